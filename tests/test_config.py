@@ -111,7 +111,7 @@ def test_every_key_is_read_somewhere():
         ("actor.optim.betas=[0.9]", "two numbers"),
         ("actor.ppo_max_token_len_per_gpu=big", "auto, a number"),
         ("trainer.launcher=local trainer.n_gpus_per_node=2", "runs one worker"),
-        ("actor_rollout_ref.model.lora_rank=8", "is not supported"),
+        ("actor_rollout_ref.model.lora.dropout=0.1", "is not supported"),
         ("algorithm=sppo algorithm.use_kl_in_reward=true", "sppo cannot use algorithm.use_kl_in_reward"),
         ("algorithm.rollout_correction.rollout_is_threshold=2_1", "rollout_is_threshold"),
         ("+reward_model.reward_kwargs.max_resp_len=7", "differs from data.max_response_length"),

@@ -40,7 +40,7 @@ def test_the_chunked_head_equals_the_plain_one(platform, scale, softcap):
     actual = torch.stack(
         chunked_head(
             hidden, Projection(head.weight, head.bias), LogitTransform(scale, softcap), targets, temperatures, chunk=1
-        )
+        )[:2]
     )
     inputs = [hidden, head.weight, head.bias]
     torch.testing.assert_close(

@@ -78,3 +78,11 @@ def save_model(path, family, seed=0, template=TEMPLATE, words=(), **changes):
     (saved := tokenizer(template)).add_tokens(list(words))
     saved.save_pretrained(path)
     return str(path)
+
+
+def chat_template(said="{{ m['content'] }}</s>"):
+    """One in which the assistant's turns open as its generation prompt does."""
+    return (
+        "<s>{% for m in messages %}{% if m['role'] == 'assistant' %}<bot>" + said + "{% else %}<user>{{ m['content'] }}"
+        "{% endif %}{% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
+    )

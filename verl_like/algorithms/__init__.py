@@ -15,7 +15,14 @@ from verl_like.algorithms.advantages import (
     soft_centered,
     value_targets,
 )
-from verl_like.algorithms.configured import actor_loss, advantage_estimator, regularized, value_loss
+from verl_like.algorithms.configured import (
+    actor_loss,
+    advantage_estimator,
+    divergence_loss,
+    imitation_loss,
+    regularized,
+    value_loss,
+)
 from verl_like.algorithms.custom import (
     AdvantageInputs,
     AdvantageOutputs,
@@ -24,6 +31,7 @@ from verl_like.algorithms.custom import (
     LossInputs,
     LossOutputs,
 )
+from verl_like.algorithms.distillation import Divergence, as_the_teacher_sees, sampled_kl
 from verl_like.algorithms.kl import KL, KLPenalty, kl_estimate
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, Entropy, PolicyGradient, PolicyLoss
@@ -31,6 +39,7 @@ from verl_like.algorithms.reduction import Reduction
 from verl_like.algorithms.returns import reward_to_go, rewards, whiten
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.algorithms.sequence_losses import DPO, SPPO, ImplicitReward
+from verl_like.algorithms.supervised import KTO, BradleyTerry, CrossEntropy, mismatched
 from verl_like.algorithms.value import ClippedValue
 
 __all__ = [
@@ -39,14 +48,18 @@ __all__ = [
     "GMPO",
     "GSPO",
     "KL",
+    "KTO",
     "SAPO",
     "SPPO",
     "AdvantageInputs",
     "AdvantageOutputs",
+    "BradleyTerry",
     "ClippedPolicy",
     "ClippedValue",
+    "CrossEntropy",
     "CustomAdvantage",
     "CustomLoss",
+    "Divergence",
     "Entropy",
     "ImplicitReward",
     "KLPenalty",
@@ -61,13 +74,17 @@ __all__ = [
     "Terms",
     "actor_loss",
     "advantage_estimator",
+    "as_the_teacher_sees",
     "best_and_worst",
+    "divergence_loss",
     "gae",
     "gpg",
     "group_normalized",
+    "imitation_loss",
     "kl_estimate",
     "leave_one_out",
     "length_weighted",
+    "mismatched",
     "pass_at_k",
     "process_and_outcome",
     "regularized",
@@ -76,6 +93,7 @@ __all__ = [
     "remax",
     "reward_to_go",
     "rewards",
+    "sampled_kl",
     "soft_centered",
     "value_loss",
     "value_targets",

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from verl_like.algorithms import advantages
 from verl_like.algorithms.custom import CustomAdvantage, CustomLoss
+from verl_like.algorithms.distillation import Divergence
 from verl_like.algorithms.kl import KL
 from verl_like.algorithms.loss import Loss
 from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, Entropy, PolicyGradient
 from verl_like.algorithms.reduction import Reduction
 from verl_like.algorithms.rollout_correction import RolloutCorrection
+from verl_like.algorithms.supervised import CrossEntropy
 from verl_like.algorithms.value import ClippedValue
 from verl_like.batch import Batch
 from verl_like.config.checks import importance_bounds
@@ -22,6 +24,23 @@ from verl_like.plugins import check_arguments, load_callable
 
 def actor_loss(config: Config) -> Loss:
     """The policy loss, with the KL term and the entropy bonus if they are on."""
+    return regularized(_policy_loss(config), config)
+
+
+def imitation_loss(config: Config) -> Loss:
+    return regularized(CrossEntropy(_reduction(config, config.actor.loss_agg_mode)), config)
+
+
+def divergence_loss(config: Config, alone: bool = False) -> Loss:
+    """To the teacher. Unless it is wanted `alone`, it has its weight, and the policy loss if there is a reward."""
+    settings, loss = config.algorithm.distill, Divergence(_reduction(config, config.actor.loss_agg_mode))
+    if alone:
+        return loss
+    weighted = settings.teacher_coef * loss
+    return regularized(weighted + _policy_loss(config) if settings.reward_coef else weighted, config)
+
+
+def _policy_loss(config: Config) -> Loss:
     actor = config.actor
     clip = actor.clip_ratio_low, actor.clip_ratio_high
     built_in: dict[str, Callable[..., Loss]] = {
@@ -36,7 +55,7 @@ def actor_loss(config: Config) -> Loss:
     build = built_in.get(name) or partial(
         CustomLoss, _own(name, "actor.policy_loss.loss_mode", kwargs, "actor.policy_loss.kwargs"), kwargs
     )
-    return regularized(build(reduction=_reduction(config, actor.loss_agg_mode), correction=_correction(config)), config)
+    return build(reduction=_reduction(config, actor.loss_agg_mode), correction=_correction(config))
 
 
 def regularized(loss: Loss, config: Config) -> Loss:

@@ -11,7 +11,7 @@ from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
 from verl_like.batch import Batch
 
 Outputs = Mapping[str, Tensor]
-"""Per token: `log_probs` and `entropy` from a language model, or `values` from a critic."""
+"""Per token: `log_probs`, `entropy` and `top_log_probs` from a language model, or `values` from a critic."""
 
 METRIC = "metric/"
 
@@ -100,10 +100,11 @@ class Objective(Loss):
                 raise ValueError(f"{type(loss).__name__} must return one term per token or per sequence")
             name = f"{loss.name}_{index}" if loss.name in metrics else loss.name
             metrics[name] = shares(terms.loss, loss.reduction)
-            total.append(coefficient * metrics[name].sum())
+            total.append(coefficient * metrics[name])
             metrics |= {key: shares(value, TOKEN_MEAN) for key, value in terms.token_metrics.items()}
             metrics |= {key: shares(value, SEQUENCE_MEAN) for key, value in terms.sequence_metrics.items()}
-        return torch.stack(total).sum(), columns | {METRIC + key: value.detach() for key, value in metrics.items()}
+        metrics["loss"] = torch.stack(total).sum(0)
+        return metrics["loss"].sum(), columns | {METRIC + key: value.detach() for key, value in metrics.items()}
 
 
 def _weights(reduction: Reduction) -> str:

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from verl_like.config import Config
 from verl_like.config.keys import leaves
-from verl_like.config.load import load_config
+from verl_like.config.load import load_config, overridden, run_of
 from verl_like.config.presets import PRESETS
 from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
 from verl_like.plugins import importing
@@ -52,11 +52,40 @@ def run_check(arguments: Sequence[str]) -> None:
             say(line)
 
 
+def run_export(arguments: Sequence[str]) -> None:
+    with _reporting():
+        config = _config("Write a checkpoint as a model that stands alone.", arguments)
+        from verl_like.job.export import export
+
+        say(f"Wrote {export(config.export)}")
+
+
+def run_eval(arguments: Sequence[str]) -> None:
+    with _reporting():
+        config = _config("Score a model or checkpoint, with confidence intervals.", arguments, from_run=True)
+        with importing():
+            from verl_like.evaluation import evaluate
+
+        evaluate(config)
+
+
+def run_generate(arguments: Sequence[str]) -> None:
+    with _reporting():
+        config = _config("Write a model's answers to Parquet.", arguments, from_run=True)
+        with importing():
+            from verl_like.evaluation import generate
+
+        generate(config)
+
+
 _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "train": (lambda arguments: main(None, arguments), "train a model, as python -m main_ppo does"),
     "check": (run_check, "check a training command, without loading any weights"),
     "config": (show_config, "print the config that training would use"),
     "plan": (show_plan, "print the memory that training would take, and a layout that fits"),
+    "export": (run_export, "write a checkpoint as a model that stands alone"),
+    "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
+    "generate": (run_generate, "write a model's answers to Parquet"),
 }
 
 
@@ -65,14 +94,15 @@ def command() -> None:
     if name in _COMMANDS:
         return _COMMANDS[name][0](arguments)
     usage = "usage: verl-like COMMAND [--config-name NAME] [key=value ...]\n\n"
-    usage += "\n".join(f"  {other:8}{summary}" for other, (_, summary) in _COMMANDS.items())
+    usage += "\n".join(f"  {other:10}{summary}" for other, (_, summary) in _COMMANDS.items())
     if name in ("-h", "--help"):
         return print(usage)
     print(f"Error: there is no command {name}.{suggestion(name, _COMMANDS)}\n{usage}", file=sys.stderr)
     sys.exit(2)
 
 
-def _config(description: str, arguments: Sequence[str] | None) -> Config:
+def _config(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Config:
+    """With `from_run`, the config of the run that `eval.checkpoint` lies in is the default."""
     keys = "\n".join(
         f"  {name}={'null' if default is None else default}\n      {rule.help}"
         + (f" [{', '.join(map(str, rule.choices))}]" if len(rule.choices) > 1 else "")
@@ -83,11 +113,14 @@ def _config(description: str, arguments: Sequence[str] | None) -> Config:
         epilog=f"presets:\n  algorithm={', '.join(PRESETS)}\n\nkeys, with their defaults:\n{keys}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--config-name", "-cn", default="ppo_trainer", help="a built-in config, or a YAML file")
+    parser.add_argument("--config-name", "-cn", help="a built-in config, or a YAML file")
     parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", help="a directory to look for it in first")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
-    name = options.config_name
+    name = options.config_name or "ppo_trainer"
+    given = from_run and not options.config_name and overridden(options.overrides, "eval.checkpoint")
+    if given and (run := run_of(Path(str(given)).expanduser().absolute())):
+        return load_config(["eval.output=null", "eval.against=null", *options.overrides], str(run / "config.yaml"))
     if options.config_path:
         path = Path(options.config_path, name).expanduser().absolute()
         name = str(path) if path.is_file() or path.with_name(f"{path.name}.yaml").is_file() else name

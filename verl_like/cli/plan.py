@@ -38,10 +38,11 @@ def _table(plan: Plan) -> str:
         lines.append(
             f"{name}: {role.token_budget} tokens a micro-batch" + ", recomputing activations" * role.recomputes
         )
-    lines.append(
-        f"A weight sync moves {_gib(plan.sync_bytes)} GiB to each of {plan.replicas} replica(s): "
-        f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
-    )
+    if plan.replicas:
+        lines.append(
+            f"A weight sync moves {_gib(plan.sync_bytes)} GiB to each of {plan.replicas} replica(s): "
+            f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
+        )
     return "\n".join(lines)
 
 

@@ -63,5 +63,5 @@ def split_by_tokens(ranks: int, arguments: Arguments) -> Scattered:
 def _assemble(batch: Batch, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
     rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
     if len(values) == len(rows):
-        return values.new_zeros(len(batch)).index_copy(0, rows, values)
-    return values.new_zeros(batch.token_count).index_copy(0, batch.tokens_of(rows), values)
+        return values.new_zeros(len(batch), *values.shape[1:]).index_copy(0, rows, values)
+    return values.new_zeros(batch.token_count, *values.shape[1:]).index_copy(0, batch.tokens_of(rows), values)

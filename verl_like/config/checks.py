@@ -5,7 +5,8 @@ from typing import Any
 
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
-from verl_like.config.schema import GROUP_ESTIMATORS, POLICY_LOSSES, Config
+from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, has_lora
+from verl_like.config.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
@@ -15,8 +16,11 @@ _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
 # What only the ppo dataflow reads, and which of the others read it too. The rest refuse it rather than ignore it.
 _READERS = {
     "algorithm.use_kl_in_reward": (),
-    "actor.policy_loss.loss_mode": ("prime",),
-    "algorithm.rollout_correction.rollout_is": ("prime",),
+    "actor.policy_loss.loss_mode": ("prime", *DISTILLING),
+    "algorithm.rollout_correction.rollout_is": ("prime", *DISTILLING),
+    "algorithm.filter_groups.enable": ("prime", "spin", "sppo", *DISTILLING),
+    "actor.use_kl_loss": ("prime", "spin", "sppo", "sft", *DISTILLING),
+    "actor.entropy_coeff": ("prime", "spin", "sppo", "sft", *DISTILLING),
 }
 
 
@@ -27,6 +31,8 @@ def finish(config: Config) -> None:
             raise ConfigError(f"{name}={value} must be two numbers from 0 to below 1.")
     _fill_in(config)
     _check_algorithm(config)
+    _check_stages(config)
+    _check_lora(config)
     _check_sampling(config)
     _check_rewards(config)
     _check_trainer(config)
@@ -53,6 +59,15 @@ def _fill_in(config: Config) -> None:
     data.train_files = _strings("data.train_files", data.train_files)
     data.val_files = _strings("data.val_files", data.val_files)
     config.rollout.multi_turn.tools = _strings("rollout.multi_turn.tools", config.rollout.multi_turn.tools)
+    config.eval.files = _strings("eval.files", config.eval.files)
+    if data.kind == AUTO:  # A dataflow of the user's own reads what the preset's would.
+        kinds = {**SUPERVISED, "opsd": "demonstrations"}
+        data.kind = kinds.get(config.algorithm.dataflow) or kinds.get(config.algorithm.name or "", "prompts")
+    if config.reward.required == AUTO:
+        algorithm = config.algorithm
+        config.reward.required = algorithm.distill.reward_coef > 0 or not {algorithm.dataflow, algorithm.name} & {
+            *DISTILLING
+        }
     config.trainer.logger = _strings("trainer.logger", config.trainer.logger)
     if actor.loss_agg_mode == AUTO:
         per_sequence = actor.policy_loss.loss_mode in _PER_SEQUENCE_LOSSES
@@ -71,9 +86,12 @@ def _strings(name: str, value: Any) -> list[str]:
 def _check_algorithm(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
     importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
+    is_rewarded = algorithm.dataflow == "ppo" or (
+        algorithm.dataflow in DISTILLING and algorithm.distill.reward_coef > 0
+    )
     if config.rollout.n == 1:
         for needs_group, cause in (
-            (algorithm.dataflow == "ppo" and algorithm.adv_estimator in GROUP_ESTIMATORS, algorithm.adv_estimator),
+            (is_rewarded and algorithm.adv_estimator in GROUP_ESTIMATORS, algorithm.adv_estimator),
             (algorithm.dataflow in ("prime", "spin"), algorithm.dataflow),
             (algorithm.filter_groups.enable, "algorithm.filter_groups"),
         ):
@@ -85,8 +103,8 @@ def _check_algorithm(config: Config) -> None:
     ):
         if kwargs and not own:
             raise ConfigError(f"{name} is for a function of your own; the built-in ones have their own keys.")
-    if algorithm.dataflow in ("prime", "spin", "sppo"):
-        if is_import_path(algorithm.adv_estimator):
+    if algorithm.dataflow in DATAFLOWS and algorithm.dataflow != "ppo":
+        if is_import_path(algorithm.adv_estimator) and algorithm.dataflow not in DISTILLING:
             raise ConfigError(f"{algorithm.dataflow} has its own advantages. Remove algorithm.adv_estimator.")
         values = {name: value for name, value, _ in leaves(config)}
         for name, default, _ in leaves(Config()):
@@ -94,6 +112,81 @@ def _check_algorithm(config: Config) -> None:
                 raise ConfigError(f"{algorithm.dataflow} cannot use {name}={values[name]}. Remove it.")
     if algorithm.prime.accuracy_lower_bound > algorithm.prime.accuracy_upper_bound:
         raise ConfigError("algorithm.prime.accuracy_lower_bound must not be above accuracy_upper_bound.")
+
+
+def _check_stages(config: Config) -> None:
+    algorithm, data, teacher = config.algorithm, config.data, config.teacher
+    dataflow, distill, is_remote = algorithm.dataflow, algorithm.distill, bool(teacher.endpoint.url)
+    wanted = {**SUPERVISED, "opsd": "demonstrations", "distill": data.kind}.get(dataflow, "prompts")
+    is_given = data.kind in SUPERVISED.values()
+    if dataflow in DATAFLOWS and (data.kind != wanted or (dataflow == "distill" and is_given)):
+        raise ConfigError(f"algorithm.dataflow={dataflow} cannot train on data.kind={data.kind}. Remove one of them.")
+    if data.kind == "prompts" and (data.response_key or data.response_dict_keys):
+        raise ConfigError("data.response_key names given answers, which RL does not read. Add algorithm=sft.")
+    if algorithm.dpo.loss_type == "ipo" and algorithm.dpo.label_smoothing:
+        raise ConfigError("algorithm.dpo.label_smoothing has no meaning in IPO. Remove one of them.")
+    if dataflow == "kto" and min(data.train_batch_size, config.actor.ppo_mini_batch_size) < 2:
+        raise ConfigError("KTO's baseline pairs each prompt with another's answer. Set data.train_batch_size above 1.")
+    if config.trainer.val_samples.enable and (not is_given or dataflow == "rm" or not data.val_files):
+        raise ConfigError("trainer.val_samples is for sft, dpo and kto, with data.val_files. Remove it.")
+    if config.eval.after_training and not config.trainer.final_model:
+        raise ConfigError("eval.after_training scores final_model. Remove trainer.final_model=false.")
+    _check_endpoint("teacher.endpoint", teacher.endpoint.url, teacher.endpoint.api_key_env)
+    if dataflow not in DISTILLING:
+        if dataflow in DATAFLOWS and (teacher.path or is_remote):
+            raise ConfigError(f"{dataflow} has no teacher. Set algorithm=distill, or remove the teacher's keys.")
+        return
+    is_flat = config.rollout.temperature == 1 and config.rollout.final_temperature is None
+    for is_fault, message in (
+        (is_remote != bool(teacher.endpoint.model), "Set teacher.endpoint.url and teacher.endpoint.model together."),
+        (is_remote and bool(teacher.path), "Set teacher.path or teacher.endpoint.url, and not both."),
+        (
+            data.kind == "prompts" and not (is_remote or teacher.path),
+            "algorithm=distill needs teacher.path or teacher.endpoint.url.",
+        ),
+        (
+            is_remote and distill.over == "vocabulary",
+            "An endpoint scores only the sampled tokens. Set algorithm.distill.over=samples, or teacher.path.",
+        ),
+        (is_remote and not is_flat, "An endpoint's log-probs are at temperature 1. Set rollout.temperature=1."),
+        (
+            distill.over == "samples" and distill.beta != 1,
+            "Samples estimate only the reverse KL. Set algorithm.distill.beta=1, or algorithm.distill.over=vocabulary.",
+        ),
+        (
+            distill.refresh_freq > 0 and (is_remote or bool(teacher.path)),
+            "algorithm.distill.refresh_freq would overwrite the teacher that you named. Remove one of them.",
+        ),
+        (algorithm.adv_estimator == "gae", f"{dataflow} has no critic. Set algorithm.adv_estimator=grpo."),
+        (
+            "{demonstration}" not in distill.demonstration_template,
+            "algorithm.distill.demonstration_template must hold {demonstration}.",
+        ),
+    ):
+        if is_fault:
+            raise ConfigError(message)
+
+
+def _check_lora(config: Config) -> None:
+    for section, keys, role in (
+        ("model", config.model, config.actor),
+        ("critic.model", config.critic.model, config.critic),
+        ("algorithm.prime.model", config.algorithm.prime.model, config.algorithm.prime),
+    ):
+        _strings(f"{section}.target_modules", keys.target_modules)
+        _strings(f"{section}.exclude_modules", keys.exclude_modules)
+        if has_lora(keys) and role.strategy == "megatron":
+            raise ConfigError(f"LoRA runs on FSDP only. Remove {section}.lora_rank, or strategy=megatron.")
+
+
+def _check_endpoint(section: str, url: str | None, key_variable: str) -> None:
+    if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
+        raise ConfigError(
+            f"{section}.url must look like https://HOST/v1, with no password or query. A key belongs in the "
+            f"environment variable that {section}.api_key_env names."
+        )
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable):
+        raise ConfigError(f"{section}.api_key_env must be a variable's name in capitals, and not the key itself.")
 
 
 def _check_sampling(config: Config) -> None:
@@ -115,13 +208,7 @@ def _check_rewards(config: Config) -> None:
         raise ConfigError("reward.reward_model.enable=true needs reward.reward_model.model_path.")
     if len({bool(judge.rubric), bool(judge.url), bool(judge.model)}) > 1:
         raise ConfigError("Set reward.judge.rubric, reward.judge.url and reward.judge.model together.")
-    if judge.url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", judge.url):
-        raise ConfigError(
-            "reward.judge.url must look like https://HOST/v1, with no password or query. A key belongs in the "
-            "environment variable that reward.judge.api_key_env names."
-        )
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.api_key_env):
-        raise ConfigError("reward.judge.api_key_env must be a variable's name in capitals, and not the key itself.")
+    _check_endpoint("reward.judge", judge.url, judge.api_key_env)
     if style is not None and not set(style.split("+")) <= set(REWARD_STYLES):
         raise ConfigError(f"reward.style={style} must be one of {', '.join(REWARD_STYLES)}, or several with +.")
 

@@ -74,6 +74,21 @@ def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer")
     return config
 
 
+def overridden(overrides: Iterable[str], name: str) -> Any:
+    """The value that the overrides give a key, before any config is chosen."""
+    return {verl_keys.native_name(written): value for written, value in _parse(overrides)}.get(name)
+
+
+def run_of(path: Path) -> Path | None:
+    """The run directory that this is, or whose checkpoint or final model it is."""
+    for run in (path, *path.parents[:3]):
+        inside = path.relative_to(run).parts[:1]
+        is_its_own = not inside or inside[0] == "final_model" or inside[0].startswith("global_step_")
+        if is_its_own and (run / "config.yaml").is_file() and (run / "metrics.jsonl").is_file():
+            return run
+    return None
+
+
 @cache
 def _default_tree() -> bytes:
     """Pickled, which copies it many times faster than OmegaConf builds it."""

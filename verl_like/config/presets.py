@@ -5,6 +5,23 @@ from typing import Any
 _GROUPS = {"rollout.n": 8}
 _GRPO = {**_GROUPS, "algorithm.adv_estimator": "grpo"}
 
+_DISTILL = {
+    "algorithm.adv_estimator": "grpo",
+    "rollout.val_kwargs.do_sample": True,  # A KL is a mean over the actor's own samples.
+    "rollout.val_kwargs.temperature": "${rollout.temperature}",
+}
+
+
+def _supervised(dataflow: str, batch_size: int, lr: float) -> dict[str, Any]:
+    """A step is one optimizer step."""
+    return {
+        "algorithm.dataflow": dataflow,
+        "data.train_batch_size": batch_size,
+        "actor.ppo_mini_batch_size": "${data.train_batch_size}",
+        "actor.optim.lr": lr,
+        "trainer.test_freq": 100,
+    }
+
 
 def _clip(low: float, high: float) -> dict[str, float]:
     return {"actor.clip_ratio_low": low, "actor.clip_ratio_high": high}
@@ -40,4 +57,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "prime": {**_GROUPS, "algorithm.dataflow": "prime", "algorithm.filter_groups.max_num_gen_batches": 20},
     "spin": {**_GROUPS, "algorithm.dataflow": "spin"},
     "sppo": {**_GROUPS, "algorithm.dataflow": "sppo"},
+    "sft": _supervised("sft", 256, 1e-5),
+    "dpo": _supervised("dpo", 64, 1e-6),
+    "kto": _supervised("kto", 64, 1e-6),
+    "rm": _supervised("rm", 64, 1e-5),
+    "distill": {**_DISTILL, "algorithm.dataflow": "distill"},
+    "opsd": {
+        **_DISTILL,
+        "algorithm.dataflow": "opsd",
+        "algorithm.distill.over": "vocabulary",
+        "algorithm.distill.beta": 0.5,
+        "data.max_length": 4096,
+    },
 }

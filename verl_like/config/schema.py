@@ -5,6 +5,18 @@ from typing import Any
 
 from verl_like.config.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
 from verl_like.config.keys import AUTO, key, section
+from verl_like.config.stages import (
+    DISTILLING,
+    SUPERVISED,
+    DistillConfig,
+    DPOConfig,
+    EvalConfig,
+    ExportConfig,
+    KTOConfig,
+    RMConfig,
+    TeacherEndpoint,
+    ValidationSamplesConfig,
+)
 from verl_like.plugins import vendor_platforms
 
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
@@ -14,18 +26,25 @@ KL_ESTIMATORS = tuple(
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
 ESTIMATORS = ("gae", "reinforce_plus_plus", "remax", *GROUP_ESTIMATORS)
 POLICY_LOSSES = ("vanilla", "gspo", "geo_mean", "cispo", "sapo", "gpg")
-DATAFLOWS = ("ppo", "prime", "spin", "sppo")
+DATAFLOWS = ("ppo", "prime", "spin", "sppo", *SUPERVISED, *DISTILLING)
+DATA_KINDS = ("prompts", "demonstrations", "completions", "pairs", "labels")
 
 
 @dataclass
 class DataConfig:
     train_files: Any = key(None, "A Parquet, JSON or JSON Lines file, or a list of them.")
     val_files: Any = key(None, "Held-out files, likewise.")
+    kind: str = key(AUTO, "What a row holds; auto is what the algorithm trains on.", choices=(AUTO, *DATA_KINDS))
     prompt_key: str = key("prompt", "The column that holds the prompt.")
+    response_key: str | None = key(None, "The one with a given answer or demonstration, if it has no usual name.")
+    prompt_dict_keys: list[str] | None = key(None, "Where the prompt lies inside its column.")
+    response_dict_keys: list[str] | None = key(None, "Likewise for the answer.")
+    messages_key: str = key("messages", "The column that holds a whole conversation.")
     image_key: str = key("images", "The column that holds its images.")
     train_batch_size: int = key(1024, "Prompts in a step.", at_least=1)
     max_prompt_length: int = key(512, "Tokens in a prompt, template included.", at_least=1)
     max_response_length: int = key(512, "Tokens in a response.", at_least=1)
+    max_length: int = key(1024, "Tokens in a prompt with its given answer or demonstration.", at_least=2)
     filter_overlong_prompts: bool = key(False, "Drop rows whose prompt is too long.")
     truncation: str = key("error", "Or else, what to cut from them.", choices=("error", "left", "right", "middle"))
     shuffle: bool = key(True, "Take the rows in a new order each epoch.")
@@ -35,7 +54,20 @@ class DataConfig:
 
 
 @dataclass
-class ModelConfig:
+class LoraKeys:
+    lora_rank: int = key(0, "Train a LoRA adapter of this rank; 0 trains every weight.", at_least=0)
+    lora_alpha: float = key(16.0, "The adapter is scaled by alpha / rank.", above=0)
+    target_modules: Any = key("all-linear", "What it adapts: all-linear, a list of names, or a pattern.")
+    exclude_modules: Any = key(None, "What it leaves out: a list of names, or a pattern.")
+    lora_adapter_path: str | None = key(None, "A PEFT adapter to start from. Its own settings replace those above.")
+
+
+def has_lora(keys: LoraKeys) -> bool:
+    return bool(keys.lora_rank or keys.lora_adapter_path)
+
+
+@dataclass
+class ModelConfig(LoraKeys):
     path: str | None = key(None, "A Hugging Face model: its name on the Hub, or a directory.")
     dtype: str = key(AUTO, "Of compute, generation and exports.", choices=(AUTO, "bfloat16", "float32"))
     enable_gradient_checkpointing: bool | str = key(AUTO, "Recompute activations.", choices=(AUTO, True, False))
@@ -133,7 +165,7 @@ class ActorConfig(TrainedConfig):
 
 
 @dataclass
-class RoleModelConfig:
+class RoleModelConfig(LoraKeys):
     path: str | None = key(None, "Where this role starts from; null is model.path.")
 
 
@@ -147,6 +179,12 @@ class CriticConfig(TrainedConfig):
     cliprange_value: float = key(0.5, "How far a value may move from its old estimate.", at_least=0)
     n_gpus_per_node: int = key(0, "Workers in a pool of its own; 0 shares the actor's.", at_least=0)
     nnodes: int = key(1, "Nodes in that pool.", at_least=1)
+
+
+@dataclass
+class TeacherConfig(FrozenConfig):
+    path: str | None = key(None, "The model to distil; null is the actor as it started.")
+    endpoint: TeacherEndpoint = section(TeacherEndpoint)
 
 
 @dataclass
@@ -184,6 +222,7 @@ class RolloutConfig:
     free_cache_engine: bool = key(True, "On a shared pool, the engine gives up its memory while others work.")
     weight_transport: str = key("broadcast", "How weights reach a pool of its own.", choices=("broadcast", "files"))
     update_weights_bucket_megabytes: float = key(256.0, "Weights move in buckets of this size.", above=0)
+    merge_lora: bool = key(False, "Send merged weights even to an engine that could load the adapter.")
     probe_tolerance: float | str = key(AUTO, "How far engine and trainer may differ.", choices=(AUTO,), above=0)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
@@ -241,10 +280,14 @@ class AlgorithmConfig:
     kl_ctrl: KLControlConfig = section(KLControlConfig)
     filter_groups: FilterGroupsConfig = section(FilterGroupsConfig)
     rollout_correction: RolloutCorrectionConfig = section(RolloutCorrectionConfig)
-    dpo_beta: float = key(0.1, "SPIN: DPO's beta.", above=0)
+    dpo_beta: float = key(0.1, "DPO's beta, in dpo and spin.", above=0)
     ref_update_freq: int = key(10, "SPIN: steps between refreshes of the reference; -1 is never.", at_least=-1)
     sppo_eta: float = key(1.0, "SPPO: scales the target, and sharpens the soft mean.", above=0)
     prime: PrimeConfig = _beside_the_actor(PrimeConfig)
+    dpo: DPOConfig = section(DPOConfig)
+    kto: KTOConfig = section(KTOConfig)
+    rm: RMConfig = section(RMConfig)
+    distill: DistillConfig = section(DistillConfig)
 
 
 @dataclass
@@ -264,6 +307,9 @@ class OverlongConfig:
 @dataclass
 class RewardConfig(RewardMixConfig):
     custom_reward_function: CustomRewardConfig = section(CustomRewardConfig)
+    required: bool | str = key(
+        AUTO, "Refuse a row that nothing scores; auto, if rewards train.", choices=(AUTO, True, False)
+    )
     overlong_buffer: OverlongConfig = section(OverlongConfig)
     num_workers: int | str = key(AUTO, "Scoring processes; 0 scores in the driver.", choices=(AUTO,), at_least=0)
     timeout: float = key(300.0, "Seconds for one score.", above=0)
@@ -275,7 +321,7 @@ class TrainerConfig:
     project_name: str = key("verl_examples", "Names the run directory.")
     experiment_name: str = key("gsm8k", "Likewise.")
     default_local_dir: str = key("checkpoints/${.project_name}/${.experiment_name}", "The run directory.")
-    total_epochs: int | None = key(None, "Passes over the data; null is 30, or what the steps need.", at_least=1)
+    total_epochs: int | None = key(None, "Null is 30, or 4 on given answers, or what the steps need.", at_least=1)
     total_training_steps: int | None = key(None, "Steps; null is what the epochs hold.", at_least=1)
     critic_warmup: int = key(0, "The first step at which the actor is updated.", at_least=0)
     seed: int = key(0, "Of the data order and the samples.", at_least=0)
@@ -292,11 +338,13 @@ class TrainerConfig:
     val_only: bool = key(False, "Validate, and stop.")
     test_freq: int = key(-1, "Validate every so many steps and at the last; -1 is never.", at_least=-1)
     log_val_generations: int = key(0, "Held-out answers to show at the end, before and after.", at_least=0)
+    val_samples: ValidationSamplesConfig = section(ValidationSamplesConfig)
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")
     save_freq: int | None = key(None, "Steps between saves; null is ten minutes, -1 is never.", at_least=-1)
     max_actor_ckpt_to_keep: int | None = key(None, "Keep the last so many checkpoints; null is all.", at_least=1)
     keep_every: int | None = key(None, "Beside those, keep the steps that are multiples of this.", at_least=1)
     keep_best: bool = key(True, "And the checkpoint with the best held-out score.")
+    final_model: bool = key(True, "A finished run leaves the actor in final_model.")
     resume_mode: str = key(AUTO, "auto takes the last checkpoint.", choices=(AUTO, "disable", "resume_path"))
     resume_from_path: str | None = key(None, "With resume_path: a global_step_N directory.")
 
@@ -313,8 +361,11 @@ class Config:
     actor: ActorConfig = section(ActorConfig)
     ref: FrozenConfig = _beside_the_actor(FrozenConfig, "ppo_max_token_len_per_gpu")
     critic: CriticConfig = _beside_the_actor(CriticConfig, "freeze_vision_tower")
+    teacher: TeacherConfig = _beside_the_actor(TeacherConfig)
     rollout: RolloutConfig = section(RolloutConfig)
     algorithm: AlgorithmConfig = section(AlgorithmConfig)
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     plan: PlanConfig = section(PlanConfig)
+    export: ExportConfig = section(ExportConfig)
+    eval: EvalConfig = section(EvalConfig)

@@ -20,10 +20,23 @@ RENAMED = {
     "custom_reward_function": "reward.custom_reward_function",
     "data.accuracy_lower_bound": "algorithm.prime.accuracy_lower_bound",
     "data.accuracy_upper_bound": "algorithm.prime.accuracy_upper_bound",
+    "data.multiturn.messages_key": "data.messages_key",
+    "data.n_samples": "eval.n",
+    "data.output_path": "eval.output",
+    "data.path": "eval.files",
     "data.seed": "trainer.seed",
     "data.trust_remote_code": "model.trust_remote_code",
+    "model.lora.adapter_path": "model.lora_adapter_path",
+    "model.lora.alpha": "model.lora_alpha",
+    "model.lora.merge": "rollout.merge_lora",
+    "model.lora.rank": "model.lora_rank",
+    "model.partial_pretrain": "model.path",
+    "model.strategy": "actor.strategy",
     "model.torch_dtype": "model.dtype",
     "nccl_timeout": "trainer.worker_timeout",
+    "optim.lr_scheduler": "actor.optim.lr_scheduler_type",
+    "optim.warmup_steps_ratio": "actor.optim.lr_warmup_steps_ratio",
+    "optim": "actor.optim",
     "ref.log_prob_max_token_len_per_gpu": "ref.ppo_max_token_len_per_gpu",
     "reward.reward_kwargs.overlong_buffer_cfg": "reward.overlong_buffer",
     "reward_model.enable": "reward.reward_model.enable",
@@ -40,10 +53,12 @@ RENAMED = {
     "reward_model.reward_manager": "reward.reward_manager.name",
     "rollout.checkpoint_engine.update_weights_bucket_megabytes": "rollout.update_weights_bucket_megabytes",
     "rollout.dtype": "model.dtype",
+    "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     "trainer.ppo_epochs": "actor.ppo_epochs",
     "trainer.ppo_mini_batch_size": "actor.ppo_mini_batch_size",
     "trainer.ref_update_freq": "algorithm.ref_update_freq",
     "trainer.train_batch_size": "data.train_batch_size",
+    "ulysses_sequence_parallel_size": "actor.context_parallel_size",
 }
 # After the name of any of these roles.
 ROLES = ("actor", "ref", "critic")
@@ -125,6 +140,7 @@ NO_EFFECT = {
         *("global_profiler.*", "*.profiler.*", "rollout.trace.*", "rollout.prometheus.*", "rollout.disable_log_stats"),
         "reward.overlong_buffer.log",
     ),
+    "A row's columns show whether it is a whole conversation": ("data.multiturn.enable",),
     "They belong to verl's own code": ("*_target_", "data.return_raw_chat", "data.return_multi_modal_inputs"),
 }
 
@@ -142,9 +158,8 @@ _OFF, _UNSET, _ZERO = (False, None), (None,), (0, None)
 _CORRECTION = "algorithm.rollout_correction."
 UNSUPPORTED = (
     Missing(
-        "LoRA",
-        {"model.lora_rank": _ZERO, "model.lora.rank": _ZERO, "model.lora_adapter_path": _UNSET},
-        ("model.lora_alpha", "model.target_modules", "model.exclude_modules", "model.lora.*"),
+        "Other kinds of adapter, their dropout, and another start than PEFT's",
+        {"model.lora.type": ("lora",), "model.lora.dropout": _ZERO, "model.lora.lora_A_init_method": ("kaiming",)},
     ),
     Missing("Video", {"data.video_key": ("videos",)}),
     Missing(
@@ -178,12 +193,6 @@ UNSUPPORTED = (
         "A router loss, which would depend on the micro-batches",
         {_LAYERS + "moe_aux_loss_coeff": _ZERO, _LAYERS + "moe_z_loss_coeff": _ZERO},
     ),
-    Missing(
-        "Supervised training",
-        dict.fromkeys(("model.partial_pretrain", "data.response_key", "data.*_dict_keys", "optim.lr"), _UNSET)
-        | {"ulysses_sequence_parallel_size": (1,)},
-    ),
-    Missing("Generation to a file", dict.fromkeys(("data.path", "data.output_path", "data.n_samples"), _UNSET)),
     Missing("An engine apart, by this key (set `rollout.n_gpus_per_node`)", {"hybrid_engine": (True,)}),
     Missing("Shuffling mini-batches, or training on greedy samples", {"*.shuffle": _OFF, "rollout.do_sample": (True,)}),
     Missing("HDFS", {"trainer.default_hdfs_dir": _UNSET}),

@@ -23,6 +23,10 @@ class Prompt:
     token_ids: Sequence[int]
 
 
+Fitted = tuple[Prompt | None, bool]
+"""A row's prompt, unless it is dropped, and whether it was too long."""
+
+
 @dataclass(frozen=True)
 class Encoder:
     template: ChatTemplate
@@ -37,22 +41,31 @@ class Encoder:
                 return [ids for row in rows for ids in self([row])]
             raise DataError(f"{rows[0].place}: {error}") from None
 
+    @property
+    def limit(self) -> str:
+        return f"data.max_prompt_length={self.config.max_prompt_length}"
 
-def tokenize(rows: Iterable[Row], encode: Encoder) -> list[Prompt]:
-    """Prompts past `max_prompt_length` are dropped, cut or refused, as the config says."""
-    config = encode.config
-    prompts, overlong, total, limit, rows = [], 0, 0, config.max_prompt_length, iter(rows)
-    while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-        total += len(chunk)
-        for row, ids in zip(chunk, encode(chunk), strict=True):
+    def fit(self, rows: Sequence[Row]) -> list[Fitted]:
+        """Those past the limit are dropped, cut or refused, as the config says."""
+        fitted: list[Fitted] = []
+        for row, ids in zip(rows, self(rows), strict=True):
             if not ids:
                 raise DataError(f"{row.place}: the prompt comes to no tokens.")
-            overlong += len(ids) > limit
-            if len(ids) <= limit or not config.filter_overlong_prompts:
-                prompts.append(_prompt(row, ids, config))
-    if overlong:
-        fate = "Dropped" if config.filter_overlong_prompts else "Cut"
-        logger.warning("%s %d of %d rows: over data.max_prompt_length=%d tokens.", fate, overlong, total, limit)
+            is_long = len(ids) > self.config.max_prompt_length
+            is_dropped = is_long and self.config.filter_overlong_prompts
+            fitted.append((None if is_dropped else _prompt(row, ids, self.config), is_long))
+        return fitted
+
+
+def tokenize(rows: Iterable[Row], encode: Encoder) -> list[Prompt]:
+    prompts, overlong, total, rows = [], 0, 0, iter(rows)
+    while chunk := list(islice(rows, _ROWS_AT_ONCE)):
+        for prompt, is_long in encode.fit(chunk):
+            total, overlong = total + 1, overlong + is_long
+            prompts += [prompt] if prompt else []
+    for fate, count in (("Dropped", total - len(prompts)), ("Cut", overlong - (total - len(prompts)))):
+        if count:
+            logger.warning("%s %d of %d rows: over %s tokens.", fate, count, total, encode.limit)
     return prompts
 
 
@@ -67,11 +80,9 @@ class LazyPrompts:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Prompt | None:
-        row, config = self.rows[index], self._encode.config
         try:
-            [ids] = self._encode([row])
-            if ids and not (len(ids) > config.max_prompt_length and config.filter_overlong_prompts):
-                return _prompt(row, ids, config)
+            if prompt := self._encode.fit([self.rows[index]])[0][0]:
+                return prompt
         except DataError as error:  # The checks at the start missed it, and hours of training may lie behind.
             logger.warning("%s It is skipped.", error)
         self.skipped += 1

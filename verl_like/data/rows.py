@@ -20,6 +20,16 @@ _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:"""
 Records = Iterable[tuple[Place, dict[str, Any]]]
 
 
+class Given(NamedTuple):
+    """What follows the prompt: an answer, a pair of them, or a demonstration."""
+
+    answers: tuple[str | Messages, ...]
+    labels: tuple[bool, ...] = (True,)
+    margin: float = 0.0
+    is_transcript: bool = False  # One conversation, which was cut before the assistant's first turn.
+    is_chat: bool = False  # Plain text that goes through the chat template.
+
+
 class Row(NamedTuple):
     place: Place
     prompt: str | Messages
@@ -29,6 +39,7 @@ class Row(NamedTuple):
     style: str | None = None  # Which rewards score it.
     agent: str | None = None
     tools: Schemas = ()
+    given: Given | None = None
 
     @property
     def question(self) -> str:
@@ -40,13 +51,23 @@ class Row(NamedTuple):
 
     @property
     def pictures(self) -> list[Picture]:
-        return [] if isinstance(self.prompt, str) else [each for part in self.prompt for each in part.get("images", ())]
+        texts = (self.prompt, *self.given.answers) if self.given else (self.prompt,)
+        return [each for text in texts if not isinstance(text, str) for part in text for each in part.get("images", ())]
+
+    @property
+    def answer_text(self) -> str:
+        return "".join(map(text_of, self.given.answers)) if self.given else ""
+
+
+def text_of(text: str | Messages) -> str:
+    return text if isinstance(text, str) else "".join(message["content"] for message in text)
 
 
 def read_rows(
     sources: Iterable[str | Records],
     config: DataConfig | None = None,
     inspect: Callable[[Row], Collection[str]] = lambda _: (),
+    parse: Callable[[Place, dict[str, Any], DataConfig], Row] | None = None,
 ) -> Table[Row]:
     """From files, or records. `inspect` may raise, and says which of `data_source` and `ground_truth` a row needs."""
     rows, config = (
@@ -56,9 +77,9 @@ def read_rows(
     for source in sources:
         for place, record in read_records(source) if isinstance(source, str) else source:
             try:
-                row = _row(place, record, config)
+                row = (parse or row_of)(place, record, config)
                 seen = str([each.key for each in pictures]) if (pictures := row.pictures) else ""
-                rows.append((*place, *row[1:]), row.question + seen)
+                rows.append((*place, *row[1:]), row.question + seen + row.answer_text)
                 _require(row, record, inspect(row))
             except RecursionError:
                 raise DataError(f"{place}: it is nested more than {MOST_NESTING} deep. Flatten it.") from None
@@ -67,13 +88,13 @@ def read_rows(
     return rows
 
 
-def _row(place: Place, record: dict[str, Any], config: DataConfig) -> Row:
+def row_of(place: Place, record: dict[str, Any], config: DataConfig) -> Row:
     if config.prompt_key not in record:
         raise ValueError(f"{_no_column(config.prompt_key, record)} data.prompt_key names the prompt's column.")
     if record.get("videos"):
         raise ValueError("it has videos, and only text and images are supported.")
     reward = _mapping(record, "reward_model")
-    prompt = _prompt(record[config.prompt_key], config.prompt_key)
+    prompt = prompt_of(record[config.prompt_key], config.prompt_key)
     if (images := record.get(config.image_key)) or (isinstance(prompt, list) and any("images" in m for m in prompt)):
         prompt = _with_images(prompt, images or [], config.image_key, Path(place.file).expanduser().parent)
     return Row(
@@ -154,7 +175,7 @@ def _parse(text: str, column: str) -> Any:
         raise ValueError(f"{column} is a string but not valid JSON ({error}): {text!r:.60}") from None
 
 
-def _prompt(value: Any, column: str) -> str | Messages:
+def prompt_of(value: Any, column: str, may_be_empty: bool = False) -> str | Messages:
     if isinstance(value, str) and _LOOKS_LIKE_MESSAGES.match(value):
         value = _parse(value, column)
     if not isinstance(value, str | list):
@@ -162,7 +183,7 @@ def _prompt(value: Any, column: str) -> str | Messages:
     prompt = (
         value if isinstance(value, str) else [message_of(entry, f"{column}[{at}]") for at, entry in enumerate(value)]
     )
-    if not (prompt if isinstance(prompt, str) else "".join(message["content"] for message in prompt)).strip():
+    if not may_be_empty and not text_of(prompt).strip():
         raise ValueError(f"{column} is empty.")
     return prompt
 

@@ -46,5 +46,5 @@ class Table(Generic[T]):
 
 
 def _depth(value: Any) -> int:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
     return 0 if children is None else 1 + max(map(_depth, children), default=0)

@@ -1,8 +1,10 @@
 """From messages to the token ids that the engine will get."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 from verl_like.data.images import MOST_IMAGE_TOKENS, Picture
@@ -12,6 +14,8 @@ Messages = list[dict[str, Any]]
 Schemas = Sequence[dict[str, Any]]
 
 IMAGE = "<image>"
+READS_PLAIN_TEXT = "reads_plain_text"
+"""In the tokenizer's config of a reward model that was trained without the chat template."""
 _QUESTION, _ANSWER, _REPLY = "qzqzqz", "azazaz", "rzrzrz"
 
 
@@ -39,7 +43,35 @@ class ChatTemplate:
             for ids, (_, pictures) in zip(encoded["input_ids"], conversations, strict=True)
         ]
 
-    def render(self, prompt: str | Messages, tools: Schemas = ()) -> tuple[str, list[Picture]]:
+    def masked(
+        self, text: str, spans: Sequence[tuple[int, int]], pictures: Sequence[Picture], is_plain: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """Its ids, and 1 for each that ends inside a span of characters."""
+        text.encode()  # As in `render`.
+        options = {"add_special_tokens": is_plain, "verbose": False}
+        encoded = self.tokenizer(text, return_offsets_mapping=self.tokenizer.is_fast, **options)
+        ids, ends = encoded["input_ids"], list(accumulate((end for _, end in encoded.get("offset_mapping", ())), max))
+
+        def tokens_before(place: int) -> int:
+            if ends:
+                return bisect_right(ends, place)
+            return shared_length(ids, self.tokenizer(text[:place], **options)["input_ids"])
+
+        mask = [0] * len(ids)
+        for first, last in (map(tokens_before, span) for span in spans):
+            mask[first:last] = [1] * (last - first)
+        return self._label(ids, pictures), mask
+
+    def marked(self, messages: Messages, tools: Schemas = ()) -> tuple[list[int], list[int]] | None:
+        """The same by the template's own generation markers, if it has any."""
+        if not re.search(r"\{%-?\s*generation\s*-?%\}", str(self.tokenizer.chat_template)):
+            return None
+        self.render(messages, tools)  # For its errors.
+        options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
+        encoded = self._apply(messages, tools, add_generation_prompt=False, **options)
+        return list(encoded["input_ids"]), list(encoded["assistant_masks"])
+
+    def render(self, prompt: str | Messages, tools: Schemas = (), **options: Any) -> tuple[str, list[Picture]]:
         messages: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not self.tokenizer.chat_template and not isinstance(prompt, str):
             raise ValueError(
@@ -47,7 +79,7 @@ class ChatTemplate:
                 "Set model.custom_chat_template, or write prompts as plain text."
             )
         try:
-            text = self._apply(messages, tools) if self.tokenizer.chat_template else messages[0]["content"]
+            text = self._apply(messages, tools, **options) if self.tokenizer.chat_template else messages[0]["content"]
             text.encode()  # JSON can hold half of a surrogate pair, which the tokenizer would refuse.
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the prompt cannot be rendered: {error}") from None
@@ -99,10 +131,10 @@ class ChatTemplate:
             raise ValueError("the chat template leaves the assistant's turns out.")
         return rest
 
-    def _apply(self, messages: Messages, tools: Schemas = ()) -> str:
+    def _apply(self, messages: Messages, tools: Schemas = (), **forced: Any) -> Any:
         options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self._options}
         messages = [_in_parts(each) if "images" in each or self._needs_parts else each for each in messages]
-        return self.tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+        return self.tokenizer.apply_chat_template(messages, **options | {"tokenize": False} | forced)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -145,6 +177,13 @@ class ChatTemplate:
             each.token_id(number) for each, count in zip(pictures, counts, strict=True) for number in range(count)
         )
         return [next(labels) if token == images.token_id else token for token in token_ids]
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of their common beginning."""
+    if first[: len(second)] == second[: len(first)]:
+        return min(len(first), len(second))
+    return next(at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from verl_like.job import Job
 def spin(job: Job) -> None:
     algorithm = job.config.algorithm
     loss = regularized(DPO(algorithm.dpo_beta), job.config)
-    actor, reference = job.actor(), job.reference()
+    actor, reference = job.actor(), job.reference(own_weights=algorithm.ref_update_freq > 0)
 
     for batch in job.steps(job.rollout(actor).sample()):
         if algorithm.ref_update_freq > 0 and job.step % algorithm.ref_update_freq == 0:

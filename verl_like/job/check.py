@@ -5,17 +5,22 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
+from verl_like.config.stages import SUPERVISED
+from verl_like.data.examples import Example
 from verl_like.data.rows import Row
 from verl_like.errors import UserError
 from verl_like.job.inputs import Inputs, read_inputs
 from verl_like.job.placement import pool_shape
-from verl_like.job.plan import USABLE_SHARE, make_plan, roles_of, shape_of, target
+from verl_like.job.plan import FROZEN, USABLE_SHARE, adapter_of, generates, make_plan, roles_of, shape_of, target
 from verl_like.plugins import is_import_path, load_callable
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.choice import rollout_spec
@@ -36,11 +41,11 @@ def check(config: Config) -> Iterator[str]:
     yield "Config: valid"
     inputs = read_inputs(config, every_row=True)
     yield from _data(config, inputs)
-    yield from _rewards(config, inputs)
-    yield (
-        f"Steps: {inputs.total_steps}, of {config.data.train_batch_size} prompts x {config.rollout.n} samples "
-        f"({inputs.order.epoch_size // config.data.train_batch_size} an epoch)"
-    )
+    if not (is_given := config.data.kind in SUPERVISED.values()):
+        yield from _rewards(config, inputs)
+    each = "rows" if is_given else f"prompts x {config.rollout.n} samples"
+    size = config.data.train_batch_size
+    yield f"Steps: {inputs.total_steps}, of {size} {each} ({inputs.order.epoch_size // size} an epoch)"
     yield from _room(config, inputs)
 
 
@@ -48,7 +53,9 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
     prompts = [prompt for prompt in inputs.order.prompts if prompt]
     dropped = inputs.rows - len(prompts)
     yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.held_out)} held out"
-    if prompts:
+    if prompts and isinstance(prompts[0], Example):
+        yield from _answers(config, inputs, cast(list[Example], prompts))
+    elif prompts:
         lengths = np.percentile([len(prompt.token_ids) for prompt in prompts], [50, 90, 99, 100], method="higher")
         yield (
             "Prompt tokens: median {}, 90% {}, 99% {}, longest {}".format(*lengths)
@@ -59,6 +66,23 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
             f"  | {one_line(line, 400)}"
             for line in inputs.template.decode(prompts[0].token_ids, special=True).split("\n")
         )
+
+
+def _answers(config: Config, inputs: Inputs, examples: list[Example]) -> Iterator[str]:
+    answers = [answer for example in examples for answer in example.answers]
+    lengths, trained = [len(answer.token_ids) for answer in answers], sum(sum(answer.mask) for answer in answers)
+    yield f"Tokens: {sum(lengths)}, of which {trained} are trained"
+    yield f"Longest: {max(lengths)} (limit {config.data.max_length})"
+    yield f"The first sequence, with what is trained in [[ ]] ({examples[0].row.place}):"
+    marks, text = zip(answers[0].token_ids, bytes(answers[0].start) + answers[0].mask, strict=True), ""
+    for is_trained, run in groupby(marks, itemgetter(1)):
+        piece = inputs.template.decode([token for token, _ in run], special=True)
+        text += f"[[{piece}]]" if is_trained else piece
+    yield from (f"  | {one_line(line, 400)}" for line in text.split("\n"))
+    if config.algorithm.dataflow == "sft" and not any(
+        inputs.stop_ids & {*each.token_ids[each.start :]} for each in answers
+    ):
+        yield "Warning: no answer holds a token that ends a response, so the model will not learn to stop."
 
 
 def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
@@ -98,20 +122,22 @@ async def _try_reward(pool: RewardPool, row: Row) -> list[str]:
 
 def _room(config: Config, inputs: Inputs) -> Iterator[str]:
     platform, memory, width = target(config)
-    spec = rollout_spec(config, inputs.source, platform, pool_shape(config, "rollout", platform), inputs.longest_prompt)
     plan = make_plan(config, inputs.longest_prompt)
     fullest = max(plan.phases, key=lambda phase: phase.total)
-    yield f"Engine: {spec.engine}, {plan.replicas} replica(s)"
+    if generates(config):
+        shape = pool_shape(config, "rollout", platform)
+        engine = rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
+        yield f"Engine: {engine}, {plan.replicas} replica(s)"
     yield f"Memory: {fullest.total / 2**30:.2f} GiB a device in the {fullest.name}, of {memory / 2**30:.1f}"
     if plan.shortage:
         yield f"Warning: it does not fit in {USABLE_SHARE:.0%} of that: {plan.shortage}. See `verl-like plan`."
 
     # Master weights, two moments and the export, for each role that is trained.
-    size = sum(
-        (12 + width) * shape_of(source, head).total
-        for name, _, source, head in roles_of(config)
-        if name not in ("reference", "scorer")
-    )
+    size = 0
+    for name, section, source, head in roles_of(config):
+        total, adapter = shape_of(source, head).total, adapter_of(config, section, source, head)
+        trained = 16 * sum(map(math.prod, adapter.shapes.values())) if adapter else 12 * total
+        size += 0 if name in FROZEN else trained + width * total
     trainer, directory = config.trainer, Path(config.trainer.default_local_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     every, keep = trainer.save_freq, trainer.max_actor_ckpt_to_keep
@@ -119,11 +145,11 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
     if keep:  # A new one is whole before an old one goes.
         most = keep + 1 + trainer.keep_best + (inputs.total_steps // trainer.keep_every if trainer.keep_every else 0)
         saves = most if saves is None else min(saves, most)
-    total = (
+    count = (
         "one every ten minutes, all kept"
         if saves is None
         else f"{size * saves / 2**30:.2f} for the {saves} that exist at once"
     )
-    yield f"Disk: {size / 2**30:.2f} GiB a checkpoint, {total}; {free / 2**30:.0f} free"
+    yield f"Disk: {size / 2**30:.2f} GiB a checkpoint, {count}; {free / 2**30:.0f} free"
     if size * (1 if saves is None else saves) > free:
         yield "Warning: the disk will fill. Set trainer.max_actor_ckpt_to_keep, or another trainer.default_local_dir."

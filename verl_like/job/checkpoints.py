@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from verl_like.config import Config
 from verl_like.errors import SaveFailed, UserError
+from verl_like.job.export import MODEL, assemble, write_card
 from verl_like.job.identity import identity, resumed_position
 from verl_like.job.inputs import Inputs
 from verl_like.job.run_directory import RunDirectory
@@ -129,14 +130,35 @@ class Checkpoints:
         try:
             for model in writers:
                 model.await_save(self._abandoned)
-                if self._inputs.processor:
-                    self._inputs.processor.save(partial / model.name / "huggingface")
-                self._inputs.tokenizer.save_pretrained(partial / model.name / "huggingface")
+                self._add_tokenizer(partial / model.name)
             logger.info("Saved %s", self._directory.commit(partial, state))
             self._recoveries.saved_step = state["progress"]["step"]
         except Exception as error:  # The tokenizer's and safetensors' writers have no error type of their own.
             shutil.rmtree(partial, ignore_errors=True)
             raise self._failure(state, error) from None
+
+    def _add_tokenizer(self, role: Path) -> None:
+        if self._inputs.processor:
+            self._inputs.processor.save(role / MODEL)
+        self._inputs.tokenizer.save_pretrained(role / MODEL)
+
+    def leave_final_model(self) -> None:
+        """The actor of the last checkpoint, or straight from its workers if this step has none."""
+        step, run = self.progress.step, self._directory.path
+
+        def fill(target: Path) -> None:
+            role = run / f"global_step_{step}" / "actor"
+            if self._saved_step != step or not role.is_dir():
+                self.models["actor"].export(role := target.with_name("actor"))
+                self._add_tokenizer(role)
+            assemble(role, target)
+            write_card(target, {"identity": self._identity, "progress": {"step": step}}, run)
+
+        try:
+            if self._trainer.final_model and "actor" in self.models:
+                self._directory.finish(fill)
+        except OSError as error:
+            raise SaveFailed(f"final_model could not be written in {run}: {error}. No checkpoint is harmed.") from None
 
     def _failure(self, state: dict[str, Any], error: Exception) -> SaveFailed:
         step, place = state["progress"]["step"], self._directory.path

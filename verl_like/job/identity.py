@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_like.config import Config
 from verl_like.config.keys import leaves
-from verl_like.config.schema import DATAFLOWS
+from verl_like.config.schema import DATAFLOWS, LoraKeys
 from verl_like.errors import UserError
 from verl_like.job.inputs import Inputs
 from verl_like.job.manifest import digest
@@ -15,6 +15,7 @@ from verl_like.tracking.metrics import plain
 logger = logging.getLogger(__name__)
 
 _UNREPORTED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
+_OF_AN_ADAPTER = vars(LoraKeys())
 _START_OVER = "use a new trainer.default_local_dir, or set trainer.resume_mode=disable"
 
 
@@ -46,6 +47,8 @@ def resumed_position(checkpoint: Path, then: dict[str, Any], now: dict[str, Any]
             f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. "
             f"Set it back, or {_START_OVER}."
         )
+    if adapted := [name for name in changed if name.rpartition(".")[2] in _OF_AN_ADAPTER and _has_lora(name, old, new)]:
+        raise UserError(f"{checkpoint} was trained with {adapted[0]}={old[adapted[0]]}. Set it back, or {_START_OVER}.")
     if changed:
         logger.warning(
             "Changed since the checkpoint: %s", "; ".join(f"{name}: {old[name]} -> {new[name]}" for name in changed)
@@ -63,3 +66,8 @@ def resumed_position(checkpoint: Path, then: dict[str, Any], now: dict[str, Any]
         )
     logger.warning("The data starts afresh, since its order changes with %s.", cause)
     return 0
+
+
+def _has_lora(key: str, *sides: dict[str, Any]) -> bool:
+    section = key.rpartition(".")[0]
+    return any(side.get(f"{section}.{leaf}") for side in sides for leaf in ("lora_rank", "lora_adapter_path"))

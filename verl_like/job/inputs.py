@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,12 +16,15 @@ from verl_like.agents.roster import Roster
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
 from verl_like.config.schema import FrozenConfig
+from verl_like.config.stages import SUPERVISED
+from verl_like.data.examples import DemonstrationEncoder, Example, ExampleEncoder
 from verl_like.data.images import ImageStore
+from verl_like.data.layouts import example_row
 from verl_like.data.order import PromptOrder
 from verl_like.data.prompts import Encoder, LazyPrompts, Prompt, tokenize
-from verl_like.data.rows import Row, read_rows
+from verl_like.data.rows import Row, read_rows, row_of, text_of
 from verl_like.data.table import Table
-from verl_like.data.template import ChatTemplate
+from verl_like.data.template import READS_PLAIN_TEXT, ChatTemplate
 from verl_like.errors import ConfigError, DataError
 from verl_like.models.images import ImageProcessor, ImageSettings, has_vision
 from verl_like.models.loading import ModelSource
@@ -29,8 +32,8 @@ from verl_like.rewards.mix import RewardMix
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_EPOCHS = 30
-# With more rows than this, only the longest and an even sample are tokenised before training.
+_DEFAULT_EPOCHS, _DEFAULT_EPOCHS_GIVEN = 30, 4
+# With more rows than this, only the longest and an even sample are tokenised before training. Given answers count 5.
 MOST_ROWS_UP_FRONT, _ROWS_TRIED = 50_000, 1000
 
 
@@ -87,19 +90,23 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     data, trainer = config.data, config.trainer
     source = model_source(config)
     rewards, roster = RewardMix(config.reward), Roster(config.rollout)
-    if not (sources := [*data.train_files, *roster.tasks("train")]):
+    if not (sources := [*data.train_files, *roster.tasks("train")]) and not trainer.val_only:
         raise ConfigError("data.train_files is not set. Give a Parquet, JSON or JSON Lines file.")
-    sizes = array("q")
+    sizes, is_given = array("q"), data.kind in SUPERVISED.values()
+    if data.kind != "prompts" and (roster.graphs or roster.environments):
+        raise ConfigError(
+            f"{config.algorithm.dataflow} cannot use graphs or environments, which write their own prompts."
+        )
 
     def inspect(row: Row) -> Collection[str]:
-        sizes.append(
-            len(row.prompt) if isinstance(row.prompt, str) else sum(len(part["content"]) for part in row.prompt)
-        )
-        return rewards.check(row, roster.check(row) in roster.environments)
+        sizes.append(len(text_of(row.prompt)) + len(row.answer_text))
+        return () if is_given else rewards.check(row, roster.check(row) in roster.environments)
 
-    train_rows = read_rows(sources, data, inspect)
-    val_rows = read_rows([*data.val_files, *roster.tasks("validation")], data, inspect)
-    rewards.check_all_are_used()
+    parse = row_of if data.kind == "prompts" else example_row
+    train_rows = read_rows(sources, data, inspect, parse)
+    val_rows = read_rows([*data.val_files, *roster.tasks("validation")], data, inspect, parse)
+    if not is_given:
+        rewards.check_all_are_used()
 
     store = ImageStore(Path(trainer.default_local_dir, "images_in_use").expanduser().absolute())
     if has_vision(source.config()) and (
@@ -109,10 +116,14 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     tokenizer, processor = source.tokenizer(config.model.custom_chat_template), source.image_processor()
     if processor and processor.chat_template and not config.model.custom_chat_template:
         tokenizer.chat_template = processor.chat_template
-    encode = Encoder(ChatTemplate(tokenizer, data.apply_chat_template_kwargs, processor), data, roster.tools_of)
-    roster.check_template(encode.template)
+    encode = _encoder(config, ChatTemplate(tokenizer, data.apply_chat_template_kwargs, processor), roster)
+    if not is_given:
+        roster.check_template(encode.template)
+    if config.algorithm.dataflow == "rm":
+        _prepare_reward_model(source, tokenizer, train_rows)
 
-    held_out, is_lazy = tokenize(val_rows, encode), len(train_rows) > MOST_ROWS_UP_FRONT and not every_row
+    held_out = tokenize(val_rows, encode)
+    is_lazy = len(train_rows) * (5 if is_given else 1) > MOST_ROWS_UP_FRONT and not every_row
     prompts: list[Prompt] | LazyPrompts
     if is_lazy:
         prompts = LazyPrompts(train_rows, encode)
@@ -123,6 +134,10 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     longest = data.max_prompt_length  # A graph writes its own prompts.
     if isinstance(prompts, list) and not roster.graphs:
         longest = max((len(prompt.token_ids) for prompt in (*prompts, *held_out)), default=0)
+    if is_given:
+        longest, sequence = _longest_given(config, held_out, prompts)
+    else:
+        sequence = longest + data.max_response_length
     if usable < data.train_batch_size and not trainer.val_only:
         dropped = f" once {len(train_rows) - usable} long ones are dropped" * (usable < len(train_rows))
         raise DataError(
@@ -130,17 +145,18 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
             f"data.train_batch_size={data.train_batch_size}. Lower that, or add rows."
         )
     if val_rows and not held_out:
-        raise DataError(f"Every row of {', '.join(data.val_files)} is too long. Raise data.max_prompt_length.")
+        raise DataError(f"Every row of {', '.join(data.val_files)} is too long. Raise {encode.limit}.")
     if 0 < data.val_max_samples < len(held_out):
         held_out = random.Random(trainer.seed).sample(held_out, data.val_max_samples)
 
-    epochs = trainer.total_epochs or (None if trainer.total_training_steps else _DEFAULT_EPOCHS)
+    usual = _DEFAULT_EPOCHS_GIVEN if is_given else _DEFAULT_EPOCHS
+    epochs = trainer.total_epochs or (None if trainer.total_training_steps else usual)
     seed = trainer.seed if data.shuffle else None
     order = PromptOrder(prompts, data.train_batch_size, epochs, seed, _shares(prompts, roster))
     total_steps = trainer.total_training_steps or usable // data.train_batch_size * (epochs or 0)
     stop_ids = {*config.rollout.stop_token_ids, *(() if config.rollout.ignore_eos else source.stop_ids(tokenizer))}
-    _check_positions(source, longest + data.max_response_length)
-    return Inputs(
+    _check_positions(source, sequence, "data.max_length" if is_given else "data.max_response_length")
+    inputs = Inputs(
         rewards,
         roster,
         source,
@@ -152,10 +168,44 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
         held_out,
         total_steps,
         longest,
-        max(longest + data.max_response_length, 3),
+        max(sequence, 3),
         len(train_rows),
         train_rows.checksum,
     )
+    if config.teacher.path:
+        inputs.beside_the_actor(model_source(config, config.teacher.path, "teacher.path"))
+    if config.teacher.endpoint.url and source.images:
+        raise ConfigError("teacher.endpoint.url is sent token ids alone, and the data has images. Set teacher.path.")
+    return inputs
+
+
+def _encoder(config: Config, template: ChatTemplate, roster: Roster) -> Encoder:
+    if config.data.kind == "demonstrations":
+        return DemonstrationEncoder(
+            template, config.data, roster.tools_of, config.algorithm.distill.demonstration_template
+        )
+    return (
+        Encoder(template, config.data, roster.tools_of)
+        if config.data.kind == "prompts"
+        else ExampleEncoder(template, config.data)
+    )
+
+
+def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: Table[Row]) -> None:
+    if source.images:
+        raise ConfigError("algorithm=rm reads text alone, and the data has images.")
+    if len(rows) and all(isinstance(answer, str) for answer in rows[0].given.answers):  # type: ignore[union-attr]
+        tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
+
+
+def _longest_given(config: Config, held_out: list[Prompt], prompts: list[Prompt] | LazyPrompts) -> tuple[int, int]:
+    """The longest prompt and sequence, with room for a validation's samples."""
+    examples = cast(list[Example], [*held_out, *(prompts if isinstance(prompts, list) else ())])
+    longest = max((len(each.token_ids) for each in examples), default=0)
+    sequence = max((len(answer.token_ids) for each in examples for answer in each.answers), default=0)
+    samples = config.trainer.val_samples
+    sampled = max(len(each.token_ids) for each in held_out) + samples.max_tokens if samples.enable and held_out else 0
+    return longest, max(sequence if isinstance(prompts, list) else config.data.max_length, sampled)
 
 
 def _shares(prompts: list[Prompt] | LazyPrompts, roster: Roster) -> list[tuple[float, list[int]]]:
@@ -181,12 +231,12 @@ def _share_that_fits(rows: Table[Row], sizes: Sequence[int], encode: Encoder) ->
     return len(tokenize((rows[index] for index in sample), encode)) / len(sample)
 
 
-def _check_positions(source: ModelSource, longest: int) -> None:
+def _check_positions(source: ModelSource, longest: int, key: str) -> None:
     """Rotary positions only degrade past the model's limit. Learned ones do not exist there."""
     model = source.config().get_text_config()
     limit = getattr(model, "max_position_embeddings", None)
     if limit and longest > limit > 0:
-        problem = f"The longest prompt and data.max_response_length come to {longest} tokens; the model has {limit}."
+        problem = f"The longest prompt and {key} come to {longest} tokens; the model has {limit}."
         if not getattr(model, "rope_parameters", None):
             raise ConfigError(f"{problem} Lower that key, or data.max_prompt_length.")
         logger.warning(problem)

@@ -6,35 +6,37 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import cache
 from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
 from verl_like.cluster import Pool
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, TrainedConfig
+from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, has_lora
+from verl_like.config.stages import SUPERVISED
 from verl_like.data.prompts import LazyPrompts
 from verl_like.errors import Interrupted, UserError, WorkerLost
 from verl_like.job.checkpoints import Checkpoints, Stateful
+from verl_like.job.examples import Examples
 from verl_like.job.inputs import model_source, read_inputs, reward_model_role
 from verl_like.job.placement import pool_shape
 from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Cancelled, Sampler
-from verl_like.job.samples import dump_samples
 from verl_like.job.scoring import RewardModel, Scoring
 from verl_like.job.signals import StopRequest
-from verl_like.job.stream import Stream, StreamEnded
-from verl_like.job.validation import validate
+from verl_like.job.source import Source, StreamEnded
+from verl_like.job.stream import Stream
 from verl_like.models.loading import Head, ModelSource
+from verl_like.models.lora import describe
 from verl_like.platforms import get_platform
 from verl_like.roles import Model, Rollout
+from verl_like.roles.remote_teacher import RemoteTeacher
 from verl_like.roles.rollout import Probe
-from verl_like.rollout.choice import rollout_spec
+from verl_like.rollout.choice import adapter_to_send, rollout_spec
 from verl_like.tracking.console import Console
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.tracking.summaries import batch_metrics
 from verl_like.training.engine import EngineSpec
 from verl_like.training.layout import Layout
 
@@ -54,11 +56,21 @@ class Job:
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
         self._recoveries, self._stop = self._metrics.recoveries, StopRequest()
         self.tokenizer, self.total_steps = self._inputs.tokenizer, self._inputs.total_steps
+        self.held_out = self._inputs.held_out
         self._pools: dict[str, Pool] = {}
         self._platform = get_platform(config.trainer.device)
         self._longest_sequence = self._inputs.longest_sequence
-        shape = pool_shape(config, "rollout", self._platform)
-        self._rollout_spec = rollout_spec(config, self._inputs.source, self._platform, shape, self._longest_sequence)
+        self._rollout_spec = cache(
+            lambda: rollout_spec(
+                config,
+                self._inputs.source,
+                self._platform,
+                pool_shape(config, "rollout", self._platform),
+                self._longest_sequence,
+            )
+        )
+        if config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable:
+            self._rollout_spec()  # For its errors.
         self._layout("actor", config.actor, "trainer").check(self._inputs.source.config())  # Before Ray starts.
         with ExitStack() as stack:
             self._directory = stack.enter_context(closing(RunDirectory(config)))
@@ -88,41 +100,77 @@ class Job:
         """The step in progress, from 1."""
         return self._progress.step + 1
 
-    def actor(self) -> Model:
-        return self._model("actor", self._inputs.source, self.config.actor, "actor")
+    def actor(self, head: Head = "lm") -> Model:
+        """With the head `reward`, it is a reward model in training."""
+        return self._model("actor", self._inputs.source, self.config.actor, "actor", head, lora=self.config.model)
 
-    def reference(self) -> Model:
-        """The actor as it started, frozen."""
-        return self._model("reference", self._inputs.source, self.config.ref, "ref")
+    def reference(self, own_weights: bool = False) -> Model:
+        """The actor as it started, frozen. Under LoRA it is the actor's base, unless `copy_from` is to change it."""
+        return self._frozen_actor("reference", self.config.ref, "ref", own_weights)
+
+    def teacher(self) -> Any:
+        """A frozen Model, or an endpoint that has only `log_probs`."""
+        settings = self.config.teacher
+        if settings.endpoint.url:
+            remote = self._cleanup.enter_context(closing(RemoteTeacher(settings.endpoint, self._loop, self._metrics)))
+            remote.check_vocabulary(self.tokenizer)
+            return remote
+        if settings.path:
+            return self._model("teacher", model_source(self.config, settings.path, "teacher.path"), settings, "teacher")
+        return self._frozen_actor("teacher", settings, "teacher", self.config.algorithm.distill.refresh_freq > 0)
+
+    def _frozen_actor(self, name: str, role: FrozenConfig, section: str, own_weights: bool) -> Model:
+        if has_lora(self.config.model) and not own_weights:
+            return self.actor().without_adapter(name)
+        return self._model(name, self._inputs.source, role, section)
 
     def critic(self) -> Model:
         critic = self.config.critic
         source = model_source(self.config, critic.model.path, "critic.model.path")
-        return self._model(
-            "critic", source, critic, "critic", "value", "critic" if critic.n_gpus_per_node else "trainer"
-        )
+        pool = "critic" if critic.n_gpus_per_node else "trainer"
+        return self._model("critic", source, critic, "critic", "value", pool, critic.model)
 
     def model(self, name: str, path: str | None = None, train: TrainedConfig | None = None, head: Head = "lm") -> Model:
         """A role of the dataflow's own, on the actor's pool and vocabulary. It is frozen unless `train` is given."""
         if not name.isidentifier():
             raise UserError(f"job.model({name!r}): a role's name is also a directory's, so it must be an identifier.")
         source = model_source(self.config, path, f"the {name}'s path")
-        return self._model(name, source, train or self.config.ref, name if train else "ref", head)
+        return self._model(
+            name, source, train or self.config.ref, name if train else "ref", head, lora=getattr(train, "model", None)
+        )
 
     def rollout(self, policy: Model) -> Stream:
         """Generation that follows the policy's weights. Call `.sample()` on it."""
+        if self.config.data.kind in SUPERVISED.values():
+            raise UserError(
+                f"data.kind={self.config.data.kind} gives the answers. Use job.examples, or data.kind=prompts."
+            )
+        scoring = self._scoring()
+        sampler = Sampler(self.config, self._inputs, self._rollout(policy), scoring, self._recoveries)
+        return Stream(self.config, sampler, self._inputs, self._metrics)
+
+    def examples(self, model: Model) -> Examples:
+        """The given answers, in the form that this model trains on."""
+        if self.config.data.kind not in SUPERVISED.values():
+            raise UserError("job.examples needs given answers. Set data.kind to completions, pairs or labels.")
+        rollout = self._rollout(model) if self.config.trainer.val_samples.enable else None
+        is_reward = model.spec.head == "reward"
+        padding = model.spec.source.skeleton("reward").config.get_text_config().pad_token_id if is_reward else None
+        return Examples(self.config, self._inputs, self._metrics, rollout, padding)
+
+    def _rollout(self, policy: Model) -> Rollout:
         config, settings = self.config, self.config.rollout
-        spec = replace(self._rollout_spec, source=policy.spec.source)
+        spec = replace(self._rollout_spec(), source=policy.spec.source)
         pool = self._pool("rollout") if settings.n_gpus_per_node else policy.workers.pool
+        if not settings.merge_lora:
+            spec = replace(spec, adapter=adapter_to_send(spec, policy.spec.adapter, pool.per_node))
         tolerance = None if settings.probe_tolerance == AUTO else float(settings.probe_tolerance)
         probe = Probe(self.tokenizer.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, spec.longest_sequence - 1)], tolerance)
         files = self._directory.path / "weights_in_transit" if settings.weight_transport == "files" else None
-        scoring = self._scoring()
         logger.info("Starting %d replica(s) of the %s engine", pool.size // spec.tensor_parallel, spec.engine)
         rollout = Rollout(policy, pool, spec, probe, self._metrics, files and files.absolute())
         rollout.max_restarts = config.trainer.max_restarts
-        sampler = Sampler(config, self._inputs, rollout, scoring, self._recoveries)
-        return Stream(config, sampler, self._inputs.order, self._metrics)
+        return rollout
 
     def _scoring(self) -> Scoring:
         config, model = self.config, None
@@ -143,7 +191,7 @@ class Job:
         """Add numbers to this step's line of metrics.jsonl."""
         self._metrics.record(metrics)
 
-    def steps(self, stream: Stream) -> Iterator[Batch]:
+    def steps(self, stream: Source) -> Iterator[Batch]:
         """The batch of each step. Between two, it logs, validates and saves."""
         trainer, progress = self.config.trainer, self._progress
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
@@ -175,23 +223,20 @@ class Job:
                     self._checkpoints.save(even_if_off=True)
                 raise Interrupted(self._stop.signal)
             self._checkpoints.save()
+            self._checkpoints.leave_final_model()
             self._stop.arm(None)
             console.answers(progress.first_answers, progress.last_answers)
 
-    def _wind_down(self, stream: Stream) -> None:
+    def _wind_down(self, stream: Source) -> None:
         logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
-        stream.sampler.cancel()
+        stream.cancel()
 
-    def _one_step(self, stream: Stream, console: Console) -> Iterator[Batch]:
-        trainer, progress, rollout = self.config.trainer, self._progress, stream.sampler.rollout
+    def _one_step(self, stream: Source, console: Console) -> Iterator[Batch]:
+        trainer, progress = self.config.trainer, self._progress
         with self._metrics.timed("step"):
             batch, position = stream.next_batch(progress.position, self.step, self.total_steps)
-            staleness = rollout.policy.version - int(batch["version"][batch.mask].min()) if batch.mask.any() else 0
             yield batch
-            rollout.follow()
-            self.log({"training/staleness/max": staleness, **batch_metrics(batch)})
-            if trainer.rollout_data_dir:
-                dump_samples(batch, Path(trainer.rollout_data_dir).expanduser() / f"{self.step}.jsonl", self._inputs)
+            stream.end_step(batch, self.step)
             self._inputs.store.trim()
         progress.step, progress.position, progress.held_out_score = self.step, position, None
         metrics = self._metrics.take() | self._recoveries.metrics()
@@ -208,11 +253,12 @@ class Job:
         self._report(console, metrics)
         self._checkpoints.save_if_due()
 
-    def _validate(self, stream: Stream) -> None:
+    def _validate(self, stream: Source) -> None:
         with self._metrics.timed("testing"):
-            metrics, answers = validate(self.config, stream.sampler, self._inputs.held_out)
+            metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
         self.log(metrics)
         core = [value for name, value in metrics.items() if name.startswith("val-core/")]
+        core = core or [-value for name, value in metrics.items() if name == "validation/loss"]
         self._progress.held_out_score = sum(core) / len(core) if core else None
         self._progress.first_answers, self._progress.last_answers = self._progress.first_answers or answers, answers
 
@@ -223,7 +269,14 @@ class Job:
         console.step(self._progress.step, metrics)
 
     def _model(
-        self, name: str, source: ModelSource, role: FrozenConfig, section: str, head: Head = "lm", pool: str = "trainer"
+        self,
+        name: str,
+        source: ModelSource,
+        role: FrozenConfig,
+        section: str,
+        head: Head = "lm",
+        pool: str = "trainer",
+        lora: LoraKeys | None = None,
     ) -> Model:
         if name not in self._checkpoints.models:
             config = self.config
@@ -238,7 +291,9 @@ class Job:
                 self._longest_sequence,
                 self._layout(section, role, pool),
                 isinstance(role, TrainedConfig) and role.freeze_vision_tower,
+                describe(source, head, lora, section, config.trainer.seed) if lora else None,
             )
+            spec.layout.check_adapter(spec.adapter)
             self._checkpoints.add_model(Model(name, self._pool(pool), spec, role, self.total_steps, self._metrics))
         return self._checkpoints.models[name]
 

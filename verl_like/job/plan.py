@@ -7,11 +7,14 @@ from operator import attrgetter
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, TrainedConfig
+from verl_like.config.schema import FrozenConfig, TrainedConfig, has_lora
+from verl_like.config.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import model_source, reward_model_role
 from verl_like.job.placement import pool_shape
+from verl_like.models.adapters import Adapter
 from verl_like.models.loading import Head, ModelSource, cache_values_per_token
+from verl_like.models.lora import describe
 from verl_like.platforms import Platform, get_platform
 from verl_like.rollout.choice import check_tensor_parallel
 from verl_like.training.engine import EngineSpec
@@ -20,6 +23,7 @@ from verl_like.training.layout import Layout
 
 # The rest goes to the driver's context, collectives' buffers and fragmentation.
 USABLE_SHARE = 0.9
+FROZEN = ("reference", "teacher", "scorer")
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,16 @@ def shape_of(source: ModelSource, head: Head) -> Shape:
 def roles_of(config: Config) -> Iterator[tuple[str, str, ModelSource, Head]]:
     """Those of the built-in dataflows, each with its section of the config."""
     algorithm, source = config.algorithm, model_source(config)
-    yield "actor", "actor", source, "lm"
-    if config.actor.use_kl_loss or algorithm.use_kl_in_reward or algorithm.dataflow in ("prime", "spin"):
+    yield "actor", "actor", source, "reward" if algorithm.dataflow == "rm" else "lm"
+    shares = has_lora(config.model)  # A frozen copy of the actor is then its base.
+    compares = (
+        config.actor.use_kl_loss or algorithm.use_kl_in_reward or algorithm.dataflow in ("prime", "spin", "dpo", "kto")
+    )
+    if compares and (not shares or (algorithm.dataflow == "spin" and algorithm.ref_update_freq > 0)):
         yield "reference", "ref", source, "lm"
+    teaches = algorithm.dataflow in DISTILLING and not config.teacher.endpoint.url
+    if teaches and (config.teacher.path or not shares or algorithm.distill.refresh_freq > 0):
+        yield "teacher", "teacher", model_source(config, config.teacher.path, "teacher.path"), "lm"
     if algorithm.dataflow == "ppo" and algorithm.adv_estimator == "gae":
         yield "critic", "critic", model_source(config, config.critic.model.path, "critic.model.path"), "value"
     if config.reward.reward_model.enable:
@@ -66,6 +77,15 @@ def roles_of(config: Config) -> Iterator[tuple[str, str, ModelSource, Head]]:
             model_source(config, algorithm.prime.model.path, "algorithm.prime.model.path"),
             "lm",
         )
+
+
+def adapter_of(config: Config, section: str, source: ModelSource, head: Head) -> Adapter | None:
+    keys = config if section == "actor" else attrgetter(section)(config)
+    return describe(source, head, keys.model, section, 0) if hasattr(keys, "model") else None
+
+
+def generates(config: Config) -> bool:
+    return config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable
 
 
 def target(config: Config) -> tuple[Platform, int, int]:
@@ -88,6 +108,8 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     (platform, memory, width), data = target(config), config.data
     longest, roles, pools = data.max_prompt_length + data.max_response_length, {}, {}
     group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
+    if data.kind in SUPERVISED.values():
+        longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
     for name, section, source, head in roles_of(config):
         settings: FrozenConfig = reward_model_role(config)[1] if head == "score" else attrgetter(section)(config)
         pools[name] = "critic" if name == "critic" and config.critic.n_gpus_per_node else "trainer"
@@ -98,6 +120,8 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
         if isinstance(settings, TrainedConfig):
             optim, groups = settings.optim, min(groups, settings.ppo_mini_batch_size)
         spec = EngineSpec(source, head, optim, AUTO, config.model.enable_gradient_checkpointing, longest, layout)
+        spec = replace(spec, adapter=adapter_of(config, section, source, head))
+        layout.check_adapter(spec.adapter)
         budget = settings.ppo_max_token_len_per_gpu
         roles[name] = footprint(
             spec,
@@ -111,7 +135,9 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
 
     policy, rollout = shape_of(model_source(config), "lm"), config.rollout
     pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
-    engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
+    engine = EngineFootprint(0, 0, 0, 0, None)
+    if generates(config):
+        engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
     idle = {name: role.idle for name, role in roles.items()}
     idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
 
@@ -122,13 +148,13 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
             for pool in dict.fromkeys(pools[role] for role in busy)
         ]
 
-    phases = phase("generation", {"rollout": engine.awake})
+    phases = phase("generation", {"rollout": engine.awake}) * generates(config)
     for name, role in roles.items():
-        phases += phase(f"{name} {'forward' if name == 'reference' else 'update'}", {name: role.working})
+        phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: role.working})
     gathering = 2 * width * policy.embedding
     phases += phase(
         "weight sync", {"actor": roles["actor"].holding + gathering, "rollout": max(engine.loading, idle["rollout"])}
-    )
+    ) * generates(config)
 
     fullest, shortage = max(phases, key=lambda phase: phase.total), engine.shortage
     if fullest.total > USABLE_SHARE * memory:

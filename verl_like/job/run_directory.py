@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import zlib
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from verl_like.tracking.metrics import MetricsFile
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_STATE = "job.json"
+_STATE, _LOCK, _FINAL = "job.json", ".lock", "final_model"
 _LATEST = "latest_checkpointed_iteration.txt"
 
 
@@ -33,7 +34,7 @@ class RunDirectory:
         self.path = Path(config.trainer.default_local_dir).expanduser().absolute()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
+            self._lock = (self.path / _LOCK).open("w")
         except OSError as error:
             raise UserError(f"trainer.default_local_dir={self.path} cannot be written: {error.strerror}.") from None
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
@@ -49,7 +50,7 @@ class RunDirectory:
             raise UserError(
                 f"Another run is using {self.path}. Give this one its own trainer.default_local_dir."
             ) from None
-        trainer, own = self._config.trainer, list(self._checkpoints().values())
+        trainer, own = self._config.trainer, list(checkpoints_in(self.path).values())
         if trainer.resume_mode != "auto" and not (is_restart and own):
             own = [Path(trainer.resume_from_path).expanduser().absolute()] if trainer.resume_from_path else []
         faults = []
@@ -74,18 +75,18 @@ class RunDirectory:
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
         """Make the directory end at `step`. What another run, or a later step, left in it is moved aside."""
         continues = checkpoint is not None and checkpoint.parent.samefile(self.path)
-        stale = [path for number, path in self._checkpoints().items() if not continues or number > step]
+        stale = [path for number, path in checkpoints_in(self.path).items() if not continues or number > step]
         if stale or not (continues or is_restart):
-            self._set_aside(stale)
+            self._set_aside([*stale, *self.path.glob(_FINAL)])
         for partial in self.path.glob("global_step_*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
         self.metrics.rewind(step if continues else -1)
         if continues:
-            _replace(self.path / _LATEST, str(step))
+            replace_file(self.path / _LATEST, str(step))
             self._prune()  # A kill may have come between a save and its pruning.
         else:
             (self.path / _LATEST).unlink(missing_ok=True)
-        _replace(self.path / "config.yaml", OmegaConf.to_yaml(self._config))
+        replace_file(self.path / "config.yaml", OmegaConf.to_yaml(self._config))
 
     def _set_aside(self, checkpoints: list[Path]) -> None:
         metrics = self.path / "metrics.jsonl"
@@ -115,13 +116,13 @@ class RunDirectory:
         sync(partial / _STATE)
         sync(partial)
         final = partial.rename(partial.with_suffix(""))
-        _replace(self.path / _LATEST, str(state["progress"]["step"]))
+        replace_file(self.path / _LATEST, str(state["progress"]["step"]))
         sync(self.path)
         self._prune()
         return final
 
     def _prune(self) -> None:
-        trainer, checkpoints = self._config.trainer, self._checkpoints()
+        trainer, checkpoints = self._config.trainer, checkpoints_in(self.path)
         if not trainer.max_actor_ckpt_to_keep:
             return
         kept = set(list(checkpoints)[-trainer.max_actor_ckpt_to_keep :])
@@ -132,12 +133,53 @@ class RunDirectory:
         for old in (path for step, path in checkpoints.items() if step not in kept):
             shutil.rmtree(old.rename(old.with_suffix(".partial")))
 
-    def _checkpoints(self) -> dict[int, Path]:
-        found = {path.name.removeprefix("global_step_"): path for path in self.path.glob("global_step_*")}
-        return dict(sorted((int(step), path) for step, path in found.items() if step.isdigit()))
+    def finish(self, fill: Callable[[Path], None]) -> None:
+        """`fill` makes the final model in the directory that it is given. An older one stays until that is whole."""
+        final, scratch = self.path / _FINAL, self.path / f"{_FINAL}.partial"
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            scratch.mkdir()
+            fill(scratch / "new")
+            for path in (scratch / "new").rglob("*"):
+                sync(path)
+            if final.exists():
+                final.rename(scratch / "old")
+            (scratch / "new").rename(final)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        logger.info("The model is in %s", final)
 
     def close(self) -> None:
         self._lock.close()
+
+
+def checkpoints_in(run: Path) -> dict[int, Path]:
+    found = {path.name.removeprefix("global_step_"): path for path in run.glob("global_step_*")}
+    return dict(sorted((int(step), path) for step, path in found.items() if step.isdigit()))
+
+
+def is_in_use(run: Path) -> bool:
+    try:
+        with (run / _LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def find_checkpoint(path: Path, key: str) -> tuple[Path, dict[str, Any]]:
+    """A checkpoint, or a run's last, with its state. What `from_pretrained` would read of it is verified."""
+    checkpoint = path if (path / _STATE).exists() else next(reversed(checkpoints_in(path).values()), None)
+    if checkpoint is None:
+        raise UserError(f"{key}={path} is neither a checkpoint nor a run that has one. Name a global_step_N.")
+    try:
+        state = _read_state(checkpoint)
+        exported = {name: known for name, known in state.get("files", {}).items() if "/state/" not in name}
+        if fault := damaged_file(checkpoint, exported):
+            raise _Damaged(fault)
+    except _Damaged as fault:
+        raise UserError(f"{checkpoint} is damaged: {fault}. Name another as {key}.") from None
+    return checkpoint, state
 
 
 def _read_state(checkpoint: Path) -> dict[str, Any]:
@@ -167,7 +209,7 @@ def _held_out_score(checkpoint: Path) -> float | None:
         return None
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
     partial = path.with_suffix(".partial")
     partial.write_text(text, encoding="utf-8")
     partial.replace(path)

@@ -5,12 +5,13 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch, flatten, host_tensor
+from verl_like.data.examples import Demonstrated
 from verl_like.data.images import images_in
 from verl_like.data.order import Draw
 from verl_like.job.inputs import Inputs
@@ -46,13 +47,16 @@ def as_batch(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch:
         column = [values[owner] for owner in owners]
         batch[name] = host_tensor(column, dtype) if dtype else column
 
+    if isinstance(samples[0].draw.prompt, Demonstrated):
+        prompts = cast(list[Demonstrated], [sample.draw.prompt for sample in samples])
+        share("teacher_prompt_ids", [tuple(prompt.teacher_ids) for prompt in prompts])
     share("group", [sample.draw.position for sample in samples], torch.long)
     share("temperature", [sample.temperature for sample in samples], torch.double)
     share("num_turns", [sample.conversation.turns for sample in samples], torch.long)
     share("episode_info", [sample.conversation.metrics for sample in samples])
     share("score", [score.value for score in scores], torch.double)
     share("acc", list(map(_accuracy, scores)), torch.double)
-    share("scored", [not score.failure for score in scores], torch.bool)
+    share("scored", [not (score.failure or score.is_absent) for score in scores], torch.bool)
     share("reward_info", [score.info for score in scores])
     for name, attribute in (("data_source", "data_source"), ("gts", "ground_truth"), ("extra_info", "extra_info")):
         share(name, [getattr(sample.conversation.row, attribute) for sample in samples])
@@ -74,12 +78,12 @@ def dump_samples(batch: Batch, path: Path, inputs: Inputs) -> None:
         "advantages": batch.masked(batch.get("advantages", nothing)),
     }
     # The dataflow's own per-token columns: enough to work the advantages out again.
-    for name in ("values", "returns", "token_rewards", "process_rewards"):
+    for name in ("values", "returns", "token_rewards", "process_rewards", "teacher_log_probs"):
         if name in batch:
             per_token[name] = batch.masked(batch[name])
     columns = {name: batch.split(values) for name, values in per_token.items()}
     names = ("input", "output", "gts", "score", "scored", "group", "branch", "num_turns", "temperature", "greedy_score")
-    columns |= {name: batch[name] for name in (*names, "prompt_ids") if name in batch}
+    columns |= {name: batch[name] for name in (*names, "prompt_ids", "teacher_prompt_ids") if name in batch}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
         for row, info in enumerate(batch["reward_info"]):

@@ -10,7 +10,8 @@ from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.data.template import ChatTemplate
+from verl_like.data.rows import text_of
+from verl_like.data.template import READS_PLAIN_TEXT, ChatTemplate
 from verl_like.errors import DataError
 from verl_like.rewards.function import Score
 from verl_like.rewards.judge import Judge
@@ -44,6 +45,9 @@ class RewardModel:
 
     def _encode(self, conversation: Conversation) -> dict[str, Any]:
         tokenizer, as_data = self._tokenizer, self._template.as_data
+        if tokenizer.init_kwargs.get(READS_PLAIN_TEXT):
+            text = as_data(text_of(conversation.row.prompt) + conversation.text) + (tokenizer.eos_token or "")
+            return self._ending(tokenizer(text, verbose=False)["input_ids"])
         if not tokenizer.chat_template:
             pair = (
                 "\n\n".join(as_data(each["content"]) for each in conversation.row.messages),
@@ -63,6 +67,9 @@ class RewardModel:
             [ids] = self._template.prompts([self._template.render(messages)])
         except ValueError as error:
             raise DataError(f"{conversation.row.place}: for the reward model, {error}") from None
+        return self._ending(ids)
+
+    def _ending(self, ids: list[int]) -> dict[str, Any]:
         self.cut += len(ids) > self._limit
         return {"input_ids": ids[-self._limit :]}  # The end holds the answer.
 

@@ -1,37 +1,37 @@
 """The stream of scored groups that a dataflow trains on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import Tensor
 
 from verl_like.algorithms.schedules import temperature
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.data.order import Draw, PromptOrder
+from verl_like.data.order import Draw
+from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
+from verl_like.job.inputs import Inputs
 from verl_like.job.sampler import Sampler
+from verl_like.job.samples import dump_samples
+from verl_like.job.source import Answers, Measure, StreamEnded
+from verl_like.job.validation import validate
 from verl_like.tracking.metrics import StepMetrics
-
-
-class StreamEnded(Exception):
-    """No further batch can be filled. `is_fault` if the user must change something for it to go on."""
-
-    def __init__(self, reason: str, is_fault: bool) -> None:
-        super().__init__(reason)
-        self.is_fault = is_fault
+from verl_like.tracking.summaries import batch_metrics
 
 
 @dataclass(frozen=True)
 class Stream:
     config: Config
     sampler: Sampler
-    order: PromptOrder
+    inputs: Inputs
     metrics: StepMetrics
     n: int = 1
     greedy: bool = False
     filters: tuple[tuple[str, Callable[[Batch], bool]], ...] = ()
+    measure: Measure | None = None
 
     def sample(self, n: int | None = None, greedy: bool = False) -> "Stream":
         """Groups of `n` answers (by default `rollout.n`). With `greedy`, each also gets `greedy_score`."""
@@ -49,7 +49,28 @@ class Stream:
         """Replace the groups that `keep` rejects by further ones. It sees a group's scored samples."""
         return replace(self, filters=(*self.filters, (name, keep)))
 
+    def measured_by(self, measure: Measure) -> "Stream":
+        return replace(self, measure=measure)
+
     def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
+        batch, position = self._fill(position, step, total_steps)
+        oldest = int(batch["version"][batch.mask].min()) if batch.mask.any() else self.sampler.rollout.policy.version
+        self.metrics.record({"training/staleness/max": self.sampler.rollout.policy.version - oldest})
+        return batch, position
+
+    def end_step(self, batch: Batch, step: int) -> None:
+        self.sampler.rollout.follow()
+        self.metrics.record(batch_metrics(batch))
+        if directory := self.config.trainer.rollout_data_dir:
+            dump_samples(batch, Path(directory).expanduser() / f"{step}.jsonl", self.inputs)
+
+    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
+        return validate(self.config, self.sampler, prompts, self.measure)
+
+    def cancel(self) -> None:
+        self.sampler.cancel()
+
+    def _fill(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
         """A full batch from the prompts at `position` on, and the position after the last one that it used.
 
         Prompts that were sampled beyond that are sampled again by the next step, so none is lost or stale.
@@ -61,10 +82,10 @@ class Stream:
         seen = 0
         while len(kept) < size:
             # With no limit set, a whole epoch without one group to keep ends it.
-            limit = rounds * size if rounds > 0 else math.inf if kept else self.order.epoch_size
+            limit = rounds * size if rounds > 0 else math.inf if kept else self.inputs.order.epoch_size
             # As many as the share kept so far suggests. Seeds belong to prompts, so the number changes no sample.
             wanted = min(math.ceil((size - len(kept)) * seen / len(kept)) if kept else size, size, limit - seen)
-            draws = self.order.draws(position, int(wanted))
+            draws = self.inputs.order.draws(position, int(wanted))
             if not draws or (len(draws) < size and not self.filters):
                 raise self._ended(len(kept), seen, gave_up=seen >= limit)
             batch = self._groups(draws, heat)

@@ -51,9 +51,9 @@ class _Share(Packed):
         # One more, which is thrown away: a rank that holds only prompt must still take part in the backward pass.
         tokens = torch.cat([mine, mine.new_zeros(1)])
         outputs = head(hidden.index_select(0, self.predictors[tokens].clamp(min=0)), tokens)
+        wholes = {name: own.new_zeros(len(self.predictors), *own.shape[1:]) for name, own in outputs.items()}
         return {
-            name: sum_shares(values.new_zeros(len(self.predictors)).index_copy(0, mine, values[:-1]), self._group)
-            for name, values in outputs.items()
+            name: sum_shares(wholes[name].index_copy(0, mine, own[:-1]), self._group) for name, own in outputs.items()
         }
 
 

@@ -46,16 +46,20 @@ class Projection(NamedTuple):
 
 def chunked_head(
     hidden: Tensor, head: Projection, transform: LogitTransform, targets: Tensor, temperatures: Tensor, chunk: int
-) -> tuple[Tensor, Tensor]:
-    """Per token, the target's log-prob and the entropy. No more than about `chunk` logits exist at once."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Per token: the target's log-prob, the entropy, and the highest log-prob, which has no gradient.
+
+    No more than about `chunk` logits exist at once.
+    """
     width, sharpness = max(chunk // len(hidden) // 256, 1) * 256, 1 / temperatures[:, None]
     targets = (targets - head.first).masked_fill(targets >= head.first + len(head.weight), -1)
     return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, sharpness, transform, width, head.group)
 
 
-def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     log_probs = (logits.float() / temperatures[:, None]).log_softmax(-1)
-    return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+    entropy = -(log_probs.exp() * log_probs).sum(-1)
+    return log_probs.gather(1, targets[:, None])[:, 0], entropy, log_probs.detach().amax(1)
 
 
 def _slices(
@@ -91,7 +95,7 @@ class _ChunkedHead(torch.autograd.Function):
         transform: LogitTransform,
         width: int,
         group: Any,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         target_logit = torch.zeros_like(sharpness)
         parts = [torch.stack([torch.full_like(sharpness, -1e30), *[torch.zeros_like(sharpness)] * 2])]  # No words.
         for _, logits, column, inside in _slices(hidden, weight, bias, targets, transform, width):
@@ -111,7 +115,8 @@ class _ChunkedHead(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets, sharpness, normalizer, entropy)
         ctx.transform, ctx.width = transform, width
         ctx.set_materialize_grads(False)
-        return (target_logit - normalizer)[:, 0], entropy
+        ctx.mark_non_differentiable(highest := (peak - normalizer)[:, 0])
+        return (target_logit - normalizer)[:, 0], entropy, highest
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -119,8 +124,8 @@ class _ChunkedHead(torch.autograd.Function):
         by_log_prob = torch.zeros_like(sharpness) if grads[0] is None else grads[0][:, None] * sharpness
         by_entropy = None if grads[1] is None else grads[1][:, None] * sharpness
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float)
-        weight_grad = torch.empty_like(weight)
-        bias_grad = None if bias is None else torch.empty_like(bias)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for words, logits, column, inside in _slices(hidden, weight, bias, targets, ctx.transform, ctx.width):
             slope = ctx.transform.slope(logits)
             log_probs = logits.mul_(sharpness).sub_(normalizer)
@@ -129,7 +134,8 @@ class _ChunkedHead(torch.autograd.Function):
             grad = log_probs.exp_().mul_(-pull).scatter_add_(1, column, by_log_prob * inside)
             grad = (grad if ctx.transform == LogitTransform() else grad.mul_(slope)).to(weight.dtype)
             hidden_grad += grad @ weight[words]
-            torch.mm(grad.T, hidden, out=weight_grad[words])
+            if weight_grad is not None:
+                torch.mm(grad.T, hidden, out=weight_grad[words])
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None, None

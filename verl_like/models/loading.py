@@ -12,10 +12,12 @@ import transformers
 from verl_like.errors import ConfigError
 from verl_like.models.images import ImageProcessor, ImageSettings, has_vision
 
-Head = Literal["lm", "value", "score"]  # The last is a sequence classifier's own.
+# `score` is a sequence classifier's own. `reward` gives a value for each token, and is saved as such a classifier.
+Head = Literal["lm", "value", "reward", "score"]
 
+VALUE_HEADS = ("value", "reward")
 NEW_HEADS = ("score.", "classifier.")
-_LOADERS = {"lm": "CausalLM", "value": "TokenClassification", "score": "SequenceClassification"}
+_LOADERS = {"lm": "CausalLM", "value": "TokenClassification"}
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,21 @@ class ModelSource:
         It is in eval mode for good: dropout would make the gradient depend on how a batch is split.
         """
         config = self.config()
-        if head == "value":
+        if head in VALUE_HEADS:
             config.num_labels = 1
+        if head == "reward" and config.get_text_config().pad_token_id is None:  # Transformers needs it to batch.
+            tokenizer = self.tokenizer()
+            config.get_text_config().pad_token_id = (
+                tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+            )
         vars(config).pop("quantization_config", None)  # What is trained and exported is never quantized.
         with self.reading("config"), quiet_transformers(), torch.device("meta"):
             model = _loader(config, head).from_config(
                 config, dtype=torch.float32, trust_remote_code=self.trust_remote_code
             )
             _give_value_head(model, head)
+        if head == "reward" and not hasattr(model, "score"):
+            raise ConfigError(f"{self.key}={self.path} is an encoder. A reward model is trained from a decoder.")
         if model.can_generate():
             with suppress(OSError):
                 model.generation_config = transformers.GenerationConfig.from_pretrained(self.path)
@@ -88,9 +97,9 @@ class ModelSource:
                 output_loading_info=True,
                 **self.overrides,
                 use_kernels=False,  # Or a GPU run would fetch code from the Hub, chosen for inference.
-                **({"num_labels": 1} if head == "value" else {}),
+                **({"num_labels": 1} if head in VALUE_HEADS else {}),
             )
-        new_head = NEW_HEADS if head == "value" else ()
+        new_head = NEW_HEADS if head in VALUE_HEADS else ()
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith(new_head)):
             raise ConfigError(f"{self.key}={self.path} lacks {len(missing)} weights, such as {missing[0]}.")
         return model.eval(), set(report["missing_keys"]) | _give_value_head(model, head)
@@ -108,9 +117,9 @@ class ModelSource:
 
 
 def _loader(config: Any, head: Head) -> Any:
-    if head != "score" and has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    if head in _LOADERS and has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
-    return getattr(transformers, f"AutoModelFor{_LOADERS[head]}")
+    return getattr(transformers, f"AutoModelFor{_LOADERS.get(head, 'SequenceClassification')}")
 
 
 def _give_value_head(model: Any, head: Head) -> set[str]:

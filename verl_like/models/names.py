@@ -12,14 +12,22 @@ _EXPERT_PARTS = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down
 
 
 def saved_tensors(model: Any) -> dict[str, Tensor]:
-    """Parameters and saved buffers as the model holds them; tied ones once."""
+    """Parameters and saved buffers as the model holds them; tied ones once. An adapter renames none of them."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
-    return {name: value for name, value in model.state_dict(keep_vars=True).items() if name in unique}
+    return {
+        name if is_adapter(name) else name.replace(".base_layer", ""): value
+        for name, value in model.state_dict(keep_vars=True).items()
+        if name in unique
+    }
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
 
 
 def stacked_experts(model: Any) -> set[str]:
     """The tensors that travel in pieces. Families that lay their experts out otherwise send them whole."""
-    stacks = {name: value for name, value in model.named_parameters() if name.endswith(tuple(_EXPERT_PARTS))}
+    stacks = {name: value for name, value in saved_tensors(model).items() if name.endswith(tuple(_EXPERT_PARTS))}
     if not stacks:
         return set()
     name, value = next(iter(stacks.items()))

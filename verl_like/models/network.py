@@ -11,10 +11,12 @@ from verl_like.batch import Batch
 from verl_like.errors import cause_of
 from verl_like.models.attention import IMPLEMENTATION, hidden_states
 from verl_like.models.context import Context
-from verl_like.models.head import LogitTransform, Projection, chunked_head, plain_head
+from verl_like.models.divergence import TeacherHead
+from verl_like.models.head import LogitTransform, Projection
 from verl_like.models.images import has_vision
 from verl_like.models.loading import Head, ModelSource, quiet_transformers
-from verl_like.models.packing import padded, targets_of
+from verl_like.models.outputs import LanguageHead
+from verl_like.models.packing import padded
 from verl_like.models.stand_ins import give_stand_ins, replace_parameters
 from verl_like.models.vision import PACKABLE, Vision
 from verl_like.platforms import Platform
@@ -34,6 +36,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.head, self.platform = source.skeleton(head), head, platform
         self.transform, self.context = LogitTransform.of(self.model.config), Context()
+        self.teacher: TeacherHead | None = None
         give_stand_ins(self.model, platform.device)
         self._experts = self.model.config._experts_implementation
         self.model.config._experts_implementation = "eager"  # Grouped products want dense weights.
@@ -58,11 +61,21 @@ class Network(nn.Module):
     def _plain(self, batch: Batch) -> dict[str, Tensor]:
         token_ids, predictors = padded(batch, self.platform.device)
         inputs = self.vision.plain_inputs(token_ids) if self.vision else {"input_ids": token_ids}
-        logits = self.model(**inputs, use_cache=False).logits[predictors]
+        if self.head == "reward":  # Its own forward pass keeps only the last token.
+            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+            return {"values": self._project(hidden[predictors])[:, 0].clone()}
         if self.head == "value":
+            logits = self.model(**inputs, use_cache=False).logits[predictors]
             return {"values": (self._project(logits) if self.model.can_generate() else logits.float())[:, 0].clone()}
-        log_probs, entropy = plain_head(logits, *targets_of(batch, self.platform.device))
-        return {"log_probs": log_probs.clone(), "entropy": entropy.clone()}
+        read: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0])):
+            logits = self.model(**inputs, use_cache=False).logits[predictors]
+        return self._language_head(batch).of_logits(logits, read[0][predictors])
+
+    def _language_head(self, batch: Batch) -> LanguageHead:
+        linear = self.model.get_output_embeddings()
+        words = Projection(linear.weight, linear.bias)
+        return LanguageHead(batch, words, self.transform, self.platform.head_chunk, self.teacher)
 
     def _project(self, hidden: Tensor) -> Tensor:
         score = self.model.score if hasattr(self.model, "score") else self.model.classifier
@@ -90,21 +103,12 @@ class Network(nn.Module):
         return (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, -1])[batch.sequence_of_token.to(device)]
 
     def _packed(self, batch: Batch) -> dict[str, Tensor]:
-        device = self.platform.device
-        targets, temperatures = targets_of(batch, device)
+        def values(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
+            return {"values": self._project(hidden)[:, 0].clone()}
 
-        def head(hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-            if self.head == "value":
-                return {"values": self._project(hidden)[:, 0].clone()}
-            linear, chunk = self.model.get_output_embeddings(), self.platform.head_chunk
-            words = Projection(linear.weight, linear.bias)
-            log_probs, entropy = chunked_head(
-                hidden, words, self.transform, targets[tokens], temperatures[tokens], chunk
-            )
-            return {"log_probs": log_probs.clone(), "entropy": entropy.clone()}
-
-        layout = self.context.lay_out(batch, self.platform, device)
-        return layout.outputs(hidden_states(self.model, layout, self.vision), head)
+        layout = self.context.lay_out(batch, self.platform, self.platform.device)
+        hidden = hidden_states(self.model, layout, self.vision)
+        return layout.outputs(hidden, self._language_head(batch) if self.head == "lm" else values)
 
     @torch.no_grad()
     def _try_packing(self) -> str | None:

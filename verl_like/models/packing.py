@@ -80,9 +80,3 @@ def padded(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor, Te
     columns = [len(row) - back for row, ids in zip(rows, responses, strict=True) for back in range(len(ids), 0, -1)]
     token_ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
     return token_ids, (batch.sequence_of_token.to(device), torch.tensor(columns, device=device))
-
-
-def targets_of(batch: Batch, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each response token's id, and the temperature at which it was drawn."""
-    temperatures = batch.spread(batch.get("temperature", torch.ones_like(batch.lengths)))
-    return batch["response_ids"].to(device).clamp(min=0), temperatures.to(device, torch.float)

@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
 from verl_like.models.dtypes import travelling_dtype
-from verl_like.models.loading import NEW_HEADS, Head, ModelSource
+from verl_like.models.loading import NEW_HEADS, VALUE_HEADS, Head, ModelSource
 from verl_like.models.names import HubNames, weight_shapes, weight_views
 
 logger = logging.getLogger(__name__)
@@ -32,17 +32,17 @@ class WeightFiles:
         with source.reading("weights"):
             stored = {} if hasattr(source.config(), "quantization_config") else _stored(source.path)
         self._places: dict[str, tuple[str, str]] = {}
-        self._are_usable = True
+        self.are_usable = True
         for name, shape in self._shapes.items():
             key = name if name in stored else name.removeprefix(f"{skeleton.base_model_prefix}.")
             if key in stored and stored[key][1] == list(shape):
                 self._places[name] = stored[key][0], key
-            elif key in stored or not (head == "value" and name.startswith(NEW_HEADS)):
-                self._are_usable = False
+            elif key in stored or not (head in VALUE_HEADS and name.startswith(NEW_HEADS)):
+                self.are_usable = False
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Tensors that are mapped from the files: only the rows that are copied get read."""
-        if not self._are_usable:
+        if not self.are_usable:
             logger.info("%s needs converting, so each worker loads all of it.", self._source.path)
             model, new = self._source.load(self._head)
             model._weight_conversions = None  # Names must not depend on those that these files had.

@@ -13,6 +13,7 @@ class EngineNeeds:
     cache_bytes_per_token: int
     sequences: int
     longest_sequence: int
+    has_adapter: bool = False  # Its base is then never sent, and must outlast its sleep.
 
 
 @dataclass(frozen=True)
@@ -24,5 +25,6 @@ class EngineSetup:
 def accelerator_options(engine: str, needs: EngineNeeds) -> dict[str, Any]:
     return {
         "vllm": {"gpu_memory_utilization": needs.memory_share, "enable_sleep_mode": needs.sleeps},
-        "sglang": {"mem_fraction_static": needs.memory_share, "enable_memory_saver": needs.sleeps},
+        "sglang": {"mem_fraction_static": needs.memory_share, "enable_memory_saver": needs.sleeps}
+        | ({"enable_weights_cpu_backup": True} if needs.sleeps and needs.has_adapter else {}),
     }.get(engine, {})

@@ -26,6 +26,7 @@ class Score:
     value: float = 0.0
     info: dict[str, Any] = field(default_factory=dict)  # The other keys of a dict result.
     failure: str | None = None
+    is_absent: bool = False  # Nothing scores its row, and nothing needs to.
 
     @classmethod
     def of(cls, value: Any, info: dict[str, Any] | None = None) -> "Score":

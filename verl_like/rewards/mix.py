@@ -20,6 +20,8 @@ class RewardMix:
 
     def parts(self, row: Row, has_environment: bool = False) -> Collection[str]:
         """Those of `rule`, `model` and `judge` that apply. Raises ValueError if one is asked for and missing."""
+        if not (self._config.required or self.function.config.path or self._models or self.function.knows(row)):
+            return ()
         if not (style := self._config.style or row.style):
             is_ruled = self.function.config.path or self.function.knows(row) or not (self._models or has_environment)
             return ("rule", *self._models) if is_ruled else self._models
@@ -51,6 +53,8 @@ class RewardMix:
 
     def combine(self, scores: Mapping[str, Score]) -> Score:
         """A sample with a part missing has no score. Accuracy stays the rule's, where there is one."""
+        if not scores:
+            return Score(is_absent=True)
         if failure := next((score.failure for score in scores.values() if score.failure), None):
             return Score(failure=failure)
         weights = vars(self._config.weights)

@@ -55,6 +55,13 @@ def answer_line(solution: str, truth: Any) -> dict[str, Any]:
     return {"score": 1.0 if right else -1.0, "acc": float(right), "pred": answer}
 
 
+def final_answer(solution: str) -> str | None:
+    """What it answers, for a vote: the last box, else the number after ####, the last number, or all its words."""
+    numbers = _AFTER_HASHES.findall(solution) or re.findall(rf"(?<![\d.]){_NUMBER}", solution)
+    answer = last_boxed(solution) or (numbers[-1] if numbers else solution)
+    return " ".join(answer.casefold().split()) or None if (number := _number(answer)) is None else str(number)
+
+
 def last_boxed(text: str) -> str | None:
     start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
     opening = re.match(r"\\(?:boxed|fbox)\s*(\{|[^\s$]+)", text[start:]) if start >= 0 else None

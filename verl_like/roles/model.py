@@ -1,10 +1,13 @@
 """Actor, critic, reference and any other model: one role, with a head and perhaps an optimizer."""
 
+import copy
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +23,15 @@ from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, TrainedConfig
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
 from verl_like.models.experts import load_metrics
+from verl_like.models.outputs import LANGUAGE_OUTPUTS, WANTS_HIDDEN
 from verl_like.roles.workers import ModelWorker
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec
+from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineFacts, EngineSpec, Part
 
 logger = logging.getLogger(__name__)
+
+Prepare = Callable[[Batch], Mapping[str, Tensor]]
+"""Further columns for a mini-batch, worked out just before its step."""
 
 _MOST_SKIPS_IN_A_ROW = 3
 _FORWARD_TIMERS = {
@@ -49,7 +56,8 @@ class Model:
         budget = config.ppo_max_token_len_per_gpu
         self.token_budget = self._facts.token_budget if budget == AUTO else int(budget)
         self.version = 0  # Counts calls that may have changed the weights. The learning rate follows it.
-        self._skips_in_a_row = 0
+        self.part: Part = "merged"
+        self._skips_in_a_row, self._has_teacher = 0, False
         logger.info(
             "%s: %.3g M parameters in %s on %d worker(s), %d tokens a micro-batch%s",
             *(name, self._facts.parameters / 1e6, self._facts.dtype, pool.size, self.token_budget),
@@ -57,6 +65,13 @@ class Model:
         )
         if self._facts.obstacle:
             logger.warning("The %s takes plain rows, which is slower: %s.", name, self._facts.obstacle)
+
+    def without_adapter(self, name: str) -> "Model":
+        """A frozen role that takes no memory: these workers, with the adapter off."""
+        base = copy.copy(self)
+        base.name, base.part, base.version, base._config = name, "base", 0, FrozenConfig()
+        base.spec = replace(self.spec, optim=None, adapter=None)
+        return base
 
     def forward(self, batch: Batch) -> Columns:
         """Per token, and 0 where masked: `log_probs` and `entropy` at each sample's temperature, or `values`."""
@@ -68,6 +83,19 @@ class Model:
         outputs = self._within_memory(self.workers.forward, batch.only(["temperature", "token_types"]))
         return {name: batch.masked(values) for name, values in outputs.items()}
 
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """Per token, what the head reads. A model that is to `learn_from` this one takes them as `teacher_hidden`."""
+        self._check_head(["log_probs"])
+        asked = batch.only([])
+        asked[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        with self._metrics.timed(self.name):
+            return self._within_memory(self.workers.forward, asked)["hidden"]
+
+    def learn_from(self, teacher: "Model", beta: float) -> None:
+        """Take a copy of the teacher's head, for the output `divergence`."""
+        self.workers.learn_from(teacher.workers, beta)
+        self._has_teacher = True
+
     def log_probs(self, batch: Batch) -> Tensor:
         return self._output(batch, "log_probs")
 
@@ -78,7 +106,7 @@ class Model:
         self._check_head([name])
         return self.forward(batch)[name] if len(batch) else torch.zeros_like(batch.mask, dtype=torch.float)
 
-    def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
+    def update(self, batch: Batch, loss: Loss, prepare: Prepare | None = None) -> dict[str, float]:
         """One optimizer step per mini-batch and epoch. Returns the metrics, which are also logged.
 
         A loss that compares with the policy that drew the batch gets `old_log_probs`; they stay in the batch.
@@ -88,10 +116,15 @@ class Model:
             raise UserError(f"The {self.name} is frozen. Build it with job.model(name, train=...) to update it.")
         self._check_head(objective.outputs)
         lr = learning_rate(config.optim, self.version, self._total_steps)
-        with self._metrics.timed(f"update_{self.name}"):
-            started = time.perf_counter()
-            steps = self._optimize(batch, objective, config, lr) if len(batch) else []
-            seconds = time.perf_counter() - started
+        started, preparing = time.perf_counter(), StepMetrics()
+
+        def columns(mini: Batch) -> Mapping[str, Tensor]:
+            with preparing.timed("apart"):
+                return prepare(mini) if prepare else {}
+
+        steps = self._optimize(batch, objective, config, lr, columns) if len(batch) else []
+        seconds = time.perf_counter() - started - sum(preparing.take().values())
+        self._metrics.add(f"timing_s/update_{self.name}", seconds)
         self.version += 1
 
         by_name = {name: [step[name] for step in steps if name in step] for step in steps for name in step}
@@ -104,19 +137,40 @@ class Model:
             self._metrics.record({f"perf/mfu/{self.name}": flops / available if steps else 0.0})
         return metrics
 
-    def _optimize(self, batch: Batch, objective: Objective, config: TrainedConfig, lr: float) -> list[dict[str, float]]:
+    def evaluate(self, batch: Batch, loss: Loss, prepare: Prepare | None = None) -> dict[str, float]:
+        """The metrics of `update`, as means over the whole batch, with no gradient."""
+        objective, totals = Objective(loss.parts()), Counter[str]()
+        self._check_head(objective.outputs)
+        objective.weigh(batch := batch.only(batch.names))
+        for mini in map(batch.select, self._mini_batches(batch, objective)):
+            columns = self._within_memory(
+                self.workers.forward, _sent(mini, prepare(mini) if prepare else {}), objective
+            )
+            totals.update({name.removeprefix(METRIC): c.sum().item() for name, c in columns.items() if METRIC in name})
+        return dict(totals)
+
+    def _mini_batches(self, batch: Batch, objective: Objective) -> list[list[int]]:
         whole = "pair" if objective.unit == "pair" else "group" if "group" in batch else "prompt_ids"
-        groups, size = batch.rows_by(whole), config.ppo_mini_batch_size
-        parts = [[row for group in groups[at : at + size] for row in group] for at in range(0, len(groups), size)]
-        tensors = batch.only(name for name in batch.names if isinstance(batch[name], Tensor))
-        minis = [tensors.select(rows) for rows in parts]
+        groups = batch.rows_by(whole)
+        size = self._config.ppo_mini_batch_size if isinstance(self._config, TrainedConfig) else len(groups)
+        return [[row for group in groups[at : at + size] for row in group] for at in range(0, len(groups), size)]
+
+    def _optimize(
+        self, batch: Batch, objective: Objective, config: TrainedConfig, lr: float, prepare: Prepare
+    ) -> list[dict[str, float]]:
+        parts = self._mini_batches(batch, objective)
+        minis = list(map(batch.select, parts))
         # The first mini-batch needs no pass of its own for these: it meets the weights that drew it.
         if objective.uses_old_log_probs and self.spec.head == "lm" and "old_log_probs" not in batch:
             for mini in minis[1:]:
                 mini["old_log_probs"] = self.log_probs(mini)
         for mini in minis:
             objective.weigh(mini)
-        steps = [self._step(mini, objective, lr, mini is minis[0]) for _ in range(config.ppo_epochs) for mini in minis]
+        steps = [
+            self._step(mini, prepare(mini), objective, lr, mini is minis[0])
+            for _ in range(config.ppo_epochs)
+            for mini in minis
+        ]
 
         known = [mini for mini in minis if "old_log_probs" in mini]
         if self.name == "actor" and known:
@@ -129,19 +183,22 @@ class Model:
                 self._metrics.record(mismatch_metrics(old[mask], engine[mask]))
         return steps
 
-    def _step(self, mini: Batch, objective: Objective, lr: float, is_first: bool) -> dict[str, float]:
+    def _step(
+        self, mini: Batch, more: Mapping[str, Tensor], objective: Objective, lr: float, is_first: bool
+    ) -> dict[str, float]:
         # A group with no gradient is only run forward, for the metrics. Its tokens are already in the weights.
-        idle = objective.idle(mini).tolist()
+        idle = objective.idle(sent := _sent(mini, more)).tolist()
         groups = mini.rows_by("pair" if objective.unit == "pair" else "prompt_ids")
         moving = [row for rows in groups if not all(idle[row] for row in rows) for row in rows]
         resting = sorted(set(range(len(mini))) - set(moving))
 
+        both = 4 if self.spec.adapter else 6  # A frozen matrix needs no product for its own gradient.
         totals: dict[str, float] = {"flops": 0.0}
         log_probs = torch.zeros_like(mini.mask, dtype=torch.float)
-        for rows, run, products in ((resting, self.workers.forward, 2), (moving, self.workers.forward_backward, 6)):
+        for rows, run, products in ((resting, self.workers.forward, 2), (moving, self.workers.forward_backward, both)):
             if not rows:
                 continue
-            part = mini.select(rows)
+            part = sent.select(rows)
             for name, values in self._within_memory(run, part, objective).items():
                 if name == "log_probs":
                     log_probs[mini.tokens_of(mini.lengths.new_tensor(rows))] = values
@@ -159,6 +216,8 @@ class Model:
 
     def _within_memory(self, run: Callable[..., Columns], batch: Batch, objective: Objective | None = None) -> Columns:
         """Out of memory, halve the micro-batches. The gradient is the same, so the work is simply done again."""
+        if self.part == "base":
+            batch[WITHOUT_ADAPTER] = torch.ones_like(batch.lengths, dtype=torch.bool)
         while True:
             try:
                 return run(batch, self._split(objective), *([objective.reduce] if objective else []))
@@ -190,7 +249,11 @@ class Model:
 
     def copy_from(self, other: "Model") -> None:
         """Take another role's current weights."""
-        self.workers.take_weights(other.workers)
+        if self.spec.adapter or self.part == "base":
+            raise UserError(
+                f"The {self.name} is a LoRA base, which cannot change. See job.reference(own_weights=True)."
+            )
+        self.workers.take_weights(other.workers, other.part)
         self.version += 1
 
     def save(self, directory: Path, wait: bool = True) -> dict[str, Any]:
@@ -206,6 +269,11 @@ class Model:
             "token_budget": self.token_budget,
             "backend": self.spec.layout.backend,
         }
+
+    def export(self, directory: Path) -> None:
+        """What a checkpoint has for `from_pretrained`, without the state."""
+        self.workers.save(directory, False)
+        self.await_save(threading.Event())
 
     def await_save(self, abandoned: threading.Event) -> None:
         """Any thread may call this, while the workers are busy with other calls."""
@@ -237,6 +305,14 @@ class Model:
         return Split(self.token_budget * layout.context, together, not self._facts.obstacle, self._seats, layout.stages)
 
     def _check_head(self, wanted: Iterable[str]) -> None:
-        has = ("log_probs", "entropy") if self.spec.head == "lm" else ("values",)
+        has = (*LANGUAGE_OUTPUTS, *["divergence"] * self._has_teacher) if self.spec.head == "lm" else ("values",)
         if missing := set(wanted) - set(has):
             raise UserError(f"The {self.name} gives {' and '.join(has)}, not {', '.join(sorted(missing))}.")
+
+
+def _sent(batch: Batch, more: Mapping[str, Tensor]) -> Batch:
+    """Text stays with the controller."""
+    sent = batch.only(name for name in batch.names if isinstance(batch[name], Tensor))
+    for name, column in more.items():
+        sent[name] = column
+    return sent

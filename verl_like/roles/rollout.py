@@ -84,7 +84,7 @@ class Rollout:
         with self._metrics.timed("probe"):
             expected = self.policy.outputs(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"]
         with self._metrics.timed("update_weights"):
-            self.sync.send(self.policy.version)
+            self.sync.send(self.policy.version, "adapter" if self._spec.adapter else self.policy.part)
         with self._metrics.timed("probe"):
             scores = self.workers.score(token_ids)[:: self._spec.tensor_parallel]
         gaps = (expected.new_tensor(scores) - expected).abs().mean(1)

@@ -16,6 +16,7 @@ from verl_like.roles.workers import ModelWorker, RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.between_pools import Broadcast, Files, Transport
 from verl_like.rollout.transports.buckets import Packer
+from verl_like.training.engine import Part
 
 
 class Courier:
@@ -27,8 +28,8 @@ class Courier:
         self._transport: Transport
 
     @broadcast
-    async def hand_over(self, source: ModelWorker, target: RolloutWorker, version: int) -> str | None:
-        return await target.load_weights(source.weights(), version)
+    async def hand_over(self, source: ModelWorker, part: Part, target: RolloutWorker, version: int) -> str | None:
+        return await target.load_weights(source.weights(part), version)
 
     @rank_zero
     def listen(self, address: str) -> int:
@@ -47,12 +48,12 @@ class Courier:
         self._transport = Files(directory, self._timeout)
 
     @broadcast
-    def send(self, source: ModelWorker) -> None:
+    def send(self, source: ModelWorker, part: Part) -> None:
         if dist.get_rank() == 0:
             dtype = self._platform.compute_dtype(self._spec.dtype)
-            self._transport.send(Packer(source.weights(), self._spec.bucket_bytes, dtype))
+            self._transport.send(Packer(source.weights(part), self._spec.bucket_bytes, dtype))
         else:
-            deque(source.weights(), maxlen=0)  # Every rank takes part in gathering them.
+            deque(source.weights(part), maxlen=0)  # Every rank takes part in gathering them.
 
     @broadcast
     async def receive(self, target: RolloutWorker, version: int) -> str | None:
@@ -78,13 +79,13 @@ class WeightSync:
             meeting = source.pool.addresses[0], self._senders.listen(source.pool.addresses[0]), target.pool.size
             self._on_both_sides(("join", *meeting, True), ("join", *meeting, False))
 
-    def send(self, version: int) -> None:
+    def send(self, version: int, part: Part = "merged") -> None:
         self._source.pool.run(self._source.take_device())
         try:
             if self._receivers is None:
-                losses = self._senders.hand_over(self._source, self._target, version)
+                losses = self._senders.hand_over(self._source, part, self._target, version)
             else:
-                losses = self._on_both_sides(("send", self._source), ("receive", self._target, version))
+                losses = self._on_both_sides(("send", self._source, part), ("receive", self._target, version))
         finally:
             if self._files:
                 shutil.rmtree(self._files.parent, ignore_errors=True)

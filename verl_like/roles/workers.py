@@ -16,18 +16,19 @@ from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
 from verl_like.errors import EngineLost, OutOfMemory, cause_of
+from verl_like.models.divergence import TeacherHead
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutEngine, RolloutSpec
 from verl_like.rollout.process.engine import ProcessEngine
 from verl_like.rollout.process.seats import take_seat
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, TrainEngine
+from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, TrainEngine
 from verl_like.training.offload import Offloaded
 from verl_like.training.saving import Saver
 
 
 class ModelWorker:
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
-        self._platform, self._offloads = platform, spec.layout.param_offload
+        self._platform, self._spec, self._offloads = platform, spec, spec.layout.param_offload
         self._offloaded: list[Offloaded] = []
         self.engine: TrainEngine
         if spec.layout.backend == "megatron":  # The controller never needs a backend.
@@ -72,20 +73,27 @@ class ModelWorker:
         """The gradient's norm, this rank's peak memory, and its tokens for each layer and expert."""
         return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
         self._platform.release_memory()  # Another process may need room for them.
         with ExitStack() as stack:
-            for part in self._offloaded[:1]:
-                stack.enter_context(part.visiting())
-            yield from self.engine.weights()
+            for offloaded in self._offloaded[:1]:
+                stack.enter_context(offloaded.visiting())
+            yield from self.engine.weights(part)
 
     @broadcast
-    def take_weights(self, source: "ModelWorker") -> None:
-        self.engine.load_weights(source.weights())
+    def take_weights(self, source: "ModelWorker", part: Part) -> None:
+        self.engine.load_weights(source.weights(part))
 
     @broadcast
-    def save(self, directory: Path) -> None:
-        self.engine.save(directory, self._saver)
+    def learn_from(self, teacher: "ModelWorker", beta: float) -> None:
+        skeleton, dtype = teacher._spec.source.skeleton(), self._platform.compute_dtype(self._spec.dtype)
+        self.engine.learn_from(TeacherHead.among(teacher.weights("base"), skeleton, dtype, beta))
+
+    @broadcast
+    def save(self, directory: Path, with_state: bool = True) -> None:
+        if with_state:
+            self.engine.save(directory, self._saver)
+        self.engine.export(directory, self._saver)
         self._saving = self._saver.finish()
 
     def save_outcome(self) -> tuple[bool, str | None]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,13 +12,17 @@ from typing import Any
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
+from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
+from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec
 
 logger = logging.getLogger(__name__)
 
 _PREFERRED = ("vllm", "sglang")
+_SERVED_LAYERS = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight")
+_HIGHEST_RANK = 512
 _LIST_INSTALLED = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
 
 
@@ -52,6 +57,26 @@ def rollout_spec(
         },
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
     )
+
+
+def adapter_to_send(spec: RolloutSpec, adapter: Adapter | None, per_node: int) -> Adapter | None:
+    """None if the engine cannot load this one, and is sent merged weights."""
+    if adapter is None:
+        return None
+    skeleton, is_ours = spec.source.skeleton(), spec.engine == "hf"
+    obstacles = {
+        "its files need converting": is_ours and not WeightFiles(spec.source, "lm", skeleton).are_usable,
+        "it runs apart": is_ours and spec.python is not None,
+        "a replica spans nodes": spec.tensor_parallel > per_node,
+        "it adapts more than plain attention and feed-forward layers": not is_ours
+        and not all(_SERVED_LAYERS.fullmatch(name) for name in adapter.deltas),
+        "its layers differ in rank or scale": not is_ours
+        and any(adapter.settings.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")),
+        f"its rank is above {_HIGHEST_RANK}": not is_ours and adapter.rank > _HIGHEST_RANK,
+    }
+    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
+        logger.info("The %s engine is sent merged weights, and not the adapter: %s.", spec.engine, obstacle)
+    return None if obstacle else adapter
 
 
 def _choose(name: str, python: str | None, platform: Platform) -> tuple[str, str | None]:

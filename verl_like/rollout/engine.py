@@ -10,6 +10,7 @@ from torch import Tensor
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.config.keys import AUTO
 from verl_like.errors import UserError
+from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
 
 
@@ -27,6 +28,7 @@ class RolloutSpec:
     bucket_bytes: int = 2**28
     options: Mapping[str, Any] = field(default_factory=dict)
     log_directory: Path | None = None
+    adapter: Adapter | None = None  # With one, it reads the base from its files, and is sent the adapter alone.
 
 
 class RolloutEngine(Protocol):

@@ -3,6 +3,7 @@
 import json
 import multiprocessing.connection
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +44,9 @@ def engine_arguments(launch: Launch) -> dict[str, Any]:
         "sleep_on_idle": True,  # Or its scheduler spins on a core while the trainer works.
         "log_level": "warning",
     }
+    if launch.lora:
+        fixed |= {"enable_lora": True, "max_lora_rank": launch.lora[0], "lora_target_modules": launch.lora[1]}
+        defaults |= {"load_format": "auto", "max_loras_per_batch": 2}
     return launch.arguments(fixed, defaults)
 
 
@@ -53,6 +57,7 @@ class SGLangAdapter:
         self._manager = self._engine.tokenizer_manager
         self._children = multiprocessing.active_children()
         self._sleeping: set[str] = set()
+        self._lora: str | None = None
 
     async def generate(
         self, request: str, prompt_ids: Sequence[int], params: SamplingParams, seen: Seen | None
@@ -90,12 +95,27 @@ class SGLangAdapter:
 
     async def _run(self, request: str, prompt_ids: Sequence[int], settings: dict[str, Any], **more: Any) -> Any:
         output = await self._engine.async_generate(
-            input_ids=list(prompt_ids), sampling_params=settings, return_logprob=True, rid=request, **more
+            input_ids=list(prompt_ids),
+            sampling_params=settings,
+            return_logprob=True,
+            rid=request,
+            lora_path=self._lora,
+            **more,
         )
         return output["meta_info"]
 
     async def abort(self, requests: list[str]) -> None:
         self._manager.abort_request(abort_all=True)
+
+    async def load_adapter(self, directory: Path) -> None:
+        await self._flush()
+        await self._wake(constants.GPU_MEMORY_TYPE_WEIGHTS)
+        if old := self._lora:
+            self._lora, unloaded = None, await self._engine.async_unload_lora_adapter(old)
+            _require(unloaded.success, unloaded.error_message)
+        loaded = await self._engine.async_load_lora_adapter(directory.name, str(directory))
+        _require(loaded.success, loaded.error_message)
+        self._lora = directory.name
 
     async def load_weights(self) -> None:
         await self._flush()

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import vllm
 from torch import Tensor
 from vllm.config import WeightTransferConfig
+from vllm.config.lora import MaxLoRARanks
 from vllm.distributed.weight_transfer import base as transfer
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -24,7 +26,8 @@ from verl_like.rollout.process.protocol import Answer, Launch, Seen
 from verl_like.rollout.transports.shared import inlet
 
 _TRANSFER = "verl_like"
-SLEEP_LEVEL = 2  # Level 1 would copy the weights to the host, though they are about to be stale.
+SLEEP_LEVEL = 2  # It drops the weights, which are about to be stale.
+BASE_SLEEP_LEVEL = 1  # It keeps an adapter's base on the host.
 SLEEPING_PARTS = ("weights", "kv_cache")
 
 
@@ -53,6 +56,10 @@ def engine_arguments(launch: Launch) -> Any:
         "enable_prefix_caching": True,
         "disable_log_stats": True,
     }
+    if launch.lora:
+        rank = min(each for each in get_args(MaxLoRARanks) if each >= max(launch.lora[0], 8))
+        fixed |= {"enable_lora": True}
+        defaults |= {"load_format": "auto", "max_lora_rank": rank}
     if launch.images:
         defaults |= {"mm_processor_kwargs": launch.images[1], "limit_mm_per_prompt": {"video": 0}}
     return vllm.AsyncEngineArgs(**launch.arguments(fixed, defaults))
@@ -67,6 +74,7 @@ class VLLMAdapter:
             self._engine = AsyncLLM.from_engine_args(arguments)
         self._sleeping: set[str] = set()
         self._prepared = False
+        self._lora: Any = None
 
     async def generate(
         self, request: str, prompt_ids: Sequence[int], params: SamplingParams, seen: Seen | None
@@ -102,21 +110,36 @@ class VLLMAdapter:
         params = vllm.SamplingParams(
             ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **settings
         )
-        return [output async for output in self._engine.generate(prompt, params, request)][-1]
+        return [output async for output in self._engine.generate(prompt, params, request, lora_request=self._lora)][-1]
 
     async def abort(self, requests: list[str]) -> None:
         await self._engine.abort(requests)
 
-    async def load_weights(self) -> None:
+    async def _prepare(self) -> None:
         if not self._prepared:
             await self._engine.collective_rpc("report_log_probs_before_truncation")
             await self._engine.init_weight_transfer_engine(transfer.WeightTransferInitRequest(init_info={}))
             self._prepared = True
         await self._wake("weights")
+
+    async def load_adapter(self, directory: Path) -> None:
+        await self._prepare()
+        if old := self._lora:
+            await self._engine.remove_lora(old.lora_int_id)
+        self._lora = LoRARequest(directory.name, old.lora_int_id + 1 if old else 1, str(directory))
+        if not await self._engine.add_lora(self._lora):
+            raise RuntimeError("it refused the adapter")
+        await self._forget_prompts()
+
+    async def load_weights(self) -> None:
+        await self._prepare()
         ranks = [{"outlet": outlet, "platform": self._launch.platform} for outlet in self._launch.outlets]
         await self._engine.start_weight_update()
         await self._engine.update_weights(transfer.WeightTransferUpdateRequest(update_info=ranks))
         await self._engine.finish_weight_update()
+        await self._forget_prompts()
+
+    async def _forget_prompts(self) -> None:
         if self._launch.images:
             await self._engine.reset_encoder_cache()
         if not await self._engine.reset_prefix_cache(reset_running_requests=True):
@@ -134,7 +157,7 @@ class VLLMAdapter:
                 raise RuntimeError("part of it is still asleep")
 
     async def sleep(self) -> None:
-        await self._engine.sleep(SLEEP_LEVEL)
+        await self._engine.sleep(BASE_SLEEP_LEVEL if self._launch.lora else SLEEP_LEVEL)
         self._sleeping = set(SLEEPING_PARTS)
 
     def has_died(self) -> bool:

@@ -8,6 +8,10 @@ from typing import Any
 from tqdm import tqdm
 
 _COLUMNS = {
+    "train/loss": "loss {:.4f}",
+    "train/token_accuracy": "accuracy {:.3f}",
+    "train/preference_accuracy": "accuracy {:.3f}",
+    "train/divergence": "divergence {:.4f}",
     "critic/score/mean": "score {:.3f}",
     "response_length/mean": "length {:.1f}",
     "actor/entropy": "entropy {:.3f}",
@@ -16,6 +20,7 @@ _COLUMNS = {
     "critic/vf_loss": "value loss {:.3g}",
     "timing_s/step": "{:.1f} s",
 }
+_HELD_OUT = ("validation/loss", "validation/token_accuracy", "validation/preference_accuracy")
 
 
 def say(text: str) -> None:
@@ -49,14 +54,15 @@ class Console:
             shown = [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if metrics.get(name) is not None]
             say(f"step {step}/{self._total}  " + "  ".join([*shown, f"{left} left"]))
         for name, value in metrics.items():
-            if name.startswith("val-core/"):
-                say(f"step {step}/{self._total}  held out: {name.removeprefix('val-core/')} {value:.3f}")
+            if name.startswith(("val-core/", *_HELD_OUT)) and value is not None:
+                say(f"step {step}/{self._total}  held out: {name.partition('/')[2]} {value:.3f}")
 
     def answers(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
         for old, new in zip(before, after, strict=False) if self._enabled else ():
             say(f"\n{one_line(new['question'])}")
             for label, answer in (("before", old), ("after ", new)):
-                say(f"  {label} [score {answer['score']:g}]  {one_line(answer['output'])}")
+                score = f" [score {answer['score']:g}]" if "score" in answer else ""
+                say(f"  {label}{score}  {one_line(answer['output'])}")
 
     def close(self) -> None:
         self._bar.close()

@@ -10,18 +10,22 @@ from verl_like.algorithms.returns import rewards
 from verl_like.batch import Batch
 
 
+def size_metrics(batch: Batch) -> dict[str, float]:
+    prompt_lengths = batch.lengths.new_tensor([len(ids) for ids in batch["prompt_ids"]])
+    sizes = _spread("response_length", batch.lengths) | _spread("prompt_length", prompt_lengths)
+    return sizes | {"perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count}
+
+
 def batch_metrics(batch: Batch) -> dict[str, float]:
-    scored, prompt_lengths = batch["scored"], batch.lengths.new_tensor([len(ids) for ids in batch["prompt_ids"]])
+    scored = batch["scored"]
     episodes = batch.only(["num_turns", "reward_info", "episode_info"]).select(is_first := batch["branch"] == 0)
     metrics = {
         **_spread("critic/score", batch["score"][scored & is_first]),
         **_spread("critic/rewards", rewards(batch)[scored & is_first]),
         **_spread("num_turns", episodes["num_turns"]),
         **means(episodes["episode_info"]),
-        **_spread("response_length", batch.lengths),
-        **_spread("prompt_length", prompt_lengths),
+        **size_metrics(batch),
         "response_length/clip_ratio": batch["truncated"].float().mean().item(),
-        "perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count,
         **{f"reward/{name}/mean": mean for name, mean in means(episodes["reward_info"]).items()},
     }
     per_action = {

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import OptimConfig
+from verl_like.models.adapters import Adapter
+from verl_like.models.divergence import TeacherHead
 from verl_like.models.experts import RouterLoad
 from verl_like.models.loading import Head, ModelSource
 from verl_like.training.layout import Layout
@@ -20,6 +22,10 @@ from verl_like.training.saving import Saver
 Columns = dict[str, Tensor]
 LossFunction = Callable[[Columns, Batch], tuple[Tensor, Columns]]
 """From a micro-batch's outputs to its share of the loss, and columns to hand back."""
+Part = Literal["merged", "base", "adapter"]
+"""Of a model with an adapter. Without one, the first two are the model."""
+WITHOUT_ADAPTER = "without_adapter"
+"""A column. Micro-batches that have it are run on the base alone."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class EngineSpec:
     longest_sequence: int = 1024
     layout: Layout = Layout()
     freeze_vision_tower: bool = False
+    adapter: Adapter | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,10 @@ class TrainEngine(Protocol):
     def step(self, lr: float) -> float:
         """Clip, update and clear. Returns the norm before clipping; if that is not finite, nothing is updated."""
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def learn_from(self, teacher: TeacherHead) -> None:
+        """From now on, a batch that has `teacher_hidden` also gets the output `divergence`."""
+
+    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, one at a time on every rank, under the names of `models.names`.
 
         They are in the compute dtype, or left for the receiver to cast: see `travelling_dtype`.
@@ -83,7 +93,10 @@ class TrainEngine(Protocol):
         """Forget a pass that raised halfway, and any gradient."""
 
     def save(self, directory: Path, saver: Saver) -> None:
-        """Start writing `state/`, which `load` reads in any layout, and `huggingface/`."""
+        """Start writing `state/`, which `load` reads in any layout."""
+
+    def export(self, directory: Path, saver: Saver) -> None:
+        """Start writing `huggingface/`, and `lora_adapter/` if it has one."""
 
     def load(self, directory: Path) -> None: ...
 

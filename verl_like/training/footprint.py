@@ -1,5 +1,6 @@
 """The memory that a role takes on its fullest device, from the shapes of its weights alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +80,10 @@ def _fsdp(spec: EngineSpec, shape: Shape, width: int, memory: int) -> tuple[floa
     gathered = shape.outside_layers + (sum(layers) if resident else 2 * max(layers))  # The next is fetched ahead.
     if not spec.optim:
         return width * shard, 0, width * gathered
+    if spec.adapter:
+        trained = sum(map(math.prod, spec.adapter.shapes.values()))
+        own = trained / layout.shards
+        return width * shard + 4 * own, 8 * own, width * gathered + 4 * own + (width + 4) * trained
     # A unit's whole gradient, and the float32 copy of it that is reduced.
     reducing = (width + 4) * max(shape.outside_layers, *layers)
     unreduced = 4 * gathered if resident and layout.ranks > 1 else 0

@@ -5,6 +5,7 @@ from typing import Any
 
 from verl_like.config.schema import FrozenConfig, MegatronConfig, TrainedConfig
 from verl_like.errors import ConfigError
+from verl_like.models.adapters import Adapter
 
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
@@ -123,6 +124,13 @@ class Layout:
             raise ConfigError(f"{key}.pipeline_model_parallel_size gives {parts} stages for {layers} layers. Lower it.")
         if self.tensor > 1 and expert_count(text) and not self.megatron.sequence_parallel:
             raise ConfigError(f"{key}.sequence_parallel must stay true for experts under tensor parallelism.")
+
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        if adapter and self.experts > 1 and any(delta.experts for delta in adapter.deltas.values()):
+            raise ConfigError(
+                f"{self.role}.expert_parallel_size must be 1 where LoRA adapts the experts. Remove it, or set "
+                "model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
+            )
 
     def check_packing(self, obstacle: str | None) -> None:
         if obstacle and self.context > 1:

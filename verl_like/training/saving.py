@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from verl_like.models.adapters import Adapter
 from verl_like.models.weight_files import export, for_export
 
 
@@ -58,6 +59,11 @@ class Saver:
             else:
                 self._now(lambda: export(skeleton, tensors, dtype, directory))
         deque(weights, maxlen=0)  # Every rank takes part in gathering them, to the end.
+
+    def write_adapter(self, adapter: Adapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
+        if dist.get_rank() == 0:
+            self._writes.append(self._thread.submit(adapter.write, copies, directory))
 
     def _now(self, write: Callable[[], Any]) -> None:
         self._writes.append(done := Future[Any]())

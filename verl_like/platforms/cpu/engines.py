@@ -39,6 +39,7 @@ def setup(engine: str, needs: EngineNeeds, memory: int) -> EngineSetup:
                 "sampling_backend": "pytorch",
                 "disable_overlap_schedule": True,
                 "max_total_tokens": tokens,
+                **({"lora_backend": "torch_native"} if needs.has_adapter else {}),
             },
             {
                 **common,

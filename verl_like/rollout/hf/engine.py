@@ -15,6 +15,7 @@ from verl_like.batch import Batch
 from verl_like.errors import UserError
 from verl_like.models.names import weight_shapes, weight_views
 from verl_like.models.network import Network
+from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
 from verl_like.rollout.hf.decoders import PlainDecoder, Request, SharedPromptDecoder
@@ -40,6 +41,8 @@ class HFEngine:
         self._linears = [module for module in self._model.modules() if type(module) is nn.Linear]
         self._shapes = {name: parameter.shape for name, parameter in self._model.named_parameters()}
         self._stream_shapes = weight_shapes(self._model)
+        if spec.adapter:
+            self._base = WeightFiles(spec.source, "lm", self._model)
         self._version: int | None = None
         self._packed = False
         self._drop_weights()
@@ -105,6 +108,10 @@ class HFEngine:
 
     async def load_weights(self, weights: Weights, version: int) -> None:
         await self.sleep()
+        if adapter := self._spec.adapter:  # Merged, it costs nothing for each token.
+            device = self._platform.device
+            factors = {name: tensor.to(device, copy=True) for name, tensor in checked(weights, adapter.shapes)}
+            weights = adapter.merged(self._base.read(self._stream_shapes), factors)
         for name, parameter in self._model.named_parameters():
             parameter.data = parameter.new_empty(self._shapes[name])
         views = weight_views(self._model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.data.images import images_in
 from verl_like.errors import ConfigError, EngineLost, UserError, WorkerError
+from verl_like.models.adapters import Adapter
 from verl_like.models.loading import cache_values_per_token
 from verl_like.models.names import HubNames, weight_shapes
 from verl_like.platforms import Platform
@@ -39,7 +41,7 @@ class ProcessEngine:
         self._version: int | None = None
 
     async def start(self) -> None:
-        spec, seat = self._spec, self._seat
+        spec, seat, adapter = self._spec, self._seat, self._spec.adapter
         if not seat.runs_engine:
             return
         assert spec.python
@@ -52,6 +54,7 @@ class ProcessEngine:
             cache_bytes_per_token=cache_values_per_token(self._config, ranks) * size,
             sequences=spec.max_num_seqs,
             longest_sequence=spec.longest_sequence,
+            has_adapter=adapter is not None,
         )
         setup = self._platform.engine_setup(spec.engine, needs)
         launch = Launch(
@@ -68,6 +71,7 @@ class ProcessEngine:
             Span(len(seat.nodes), seat.node_rank, seat.nodes[0].address, seat.nodes[0].free_port),
             spec.source.overrides,
             (str(images.directory), dict(images.options)) if (images := spec.source.images) else None,
+            (adapter.rank, sorted({name.split(".")[-2] for name in adapter.deltas})) if adapter else None,
         )
         environment = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node.address)
         environment |= interface_variables(node.address) | setup.environment
@@ -122,6 +126,20 @@ class ProcessEngine:
 
     async def load_weights(self, weights: Weights, version: int) -> None:
         self._version = None
+        await (self._load_adapter(self._spec.adapter, weights) if self._spec.adapter else self._load_whole(weights))
+        self._version = version
+
+    async def _load_adapter(self, adapter: Adapter, weights: Weights) -> None:
+        factors = {name: tensor.to("cpu", copy=True) for name, tensor in checked(weights, adapter.shapes)}
+        if self._child and not self._seat.rank:
+            adapters = self._seat.nodes[0].scratch / "adapters"
+            stale = list(adapters.glob("*"))  # The last one stays until now, since an engine may read it again.
+            adapter.write(factors, directory := adapters / uuid.uuid4().hex)
+            await self._call("load_adapter", directory)
+            for each in stale:
+                shutil.rmtree(each)
+
+    async def _load_whole(self, weights: Weights) -> None:
         loading = asyncio.create_task(self._call("load_weights"))
         stream = self._rename(checked(weights, self._shapes))
         sending = asyncio.create_task(self._outlet.send(stream, self._spec.bucket_bytes, self._dtype))
@@ -132,7 +150,6 @@ class ProcessEngine:
         refused = sending.exception() if sending.done() else None
         if errors := [error for error in (refused, loading.exception()) if error]:
             raise errors[-1] if isinstance(refused, EngineLost) else errors[0]
-        self._version = version
 
     async def survives(self) -> bool:
         with suppress(EngineLost):

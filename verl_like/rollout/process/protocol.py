@@ -43,6 +43,7 @@ class Launch:
     span: Span = Span()
     model_overrides: dict[str, Any] = field(default_factory=dict)
     images: tuple[str, dict[str, Any]] | None = None  # The store's directory, and the processor's options.
+    lora: tuple[int, list[str]] | None = None  # The adapter's rank and layers. The engine then loads the base itself.
 
     def arguments(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """For the engine's constructor. The options may change `defaults`; training depends on `fixed`."""
@@ -74,6 +75,9 @@ class Adapter(Protocol):
 
     async def load_weights(self) -> None:
         """Wake the weights' memory, have each rank drain its outlet, and forget cached prompts."""
+
+    async def load_adapter(self, directory: Path) -> None:
+        """Likewise, in place of the last adapter. The directory's name is new each time."""
 
     async def wake(self) -> None: ...
 

@@ -57,7 +57,7 @@ class Server:
             return await getattr(self._adapter, method)(request, *arguments)
         if method != "wake":
             await self._abort()
-        return None if method == "abort" else await getattr(self._adapter, method)()
+        return None if method == "abort" else await getattr(self._adapter, method)(*arguments)
 
     async def _watch(self) -> None:
         """A call that an engine sends just as one of its processes dies is never answered."""

@@ -14,14 +14,25 @@ from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
 from verl_like.models.context import Context
+from verl_like.models.divergence import TeacherHead
 from verl_like.models.dtypes import travelling_dtype
 from verl_like.models.experts import RouterLoad
 from verl_like.models.images import has_vision
-from verl_like.models.names import active_parameters, saved_tensors
+from verl_like.models.lora import attach, switched_off
+from verl_like.models.names import active_parameters, is_adapter, saved_tensors
 from verl_like.models.network import Network, repeated_layers
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, columns_of, or_filler
+from verl_like.training.engine import (
+    WITHOUT_ADAPTER,
+    Columns,
+    EngineFacts,
+    EngineSpec,
+    LossFunction,
+    Part,
+    columns_of,
+    or_filler,
+)
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
 from verl_like.training.memory import measured_activations, plan_memory, stays_gathered
@@ -59,11 +70,16 @@ class FSDPEngine:
         self.router_load.watch(self._model)
 
         self._resident = stays_gathered(parameters, platform.memory())
-        self._network.hollow(torch.float32 if spec.optim else self._dtype, trains=bool(spec.optim))
+        self._adapter = adapter = spec.adapter
+        self._skeleton = spec.source.skeleton(spec.head) if adapter else self._model
+        self._network.hollow(torch.float32 if spec.optim and not adapter else self._dtype, trains=bool(spec.optim))
+        if adapter:
+            attach(self._model, adapter)
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
         self._units = shard(self._network, layout, self._dtype, self._resident)
-        self._fill(files.read(own_rows(self._model)))
+        base = files.read(name for name in own_rows(self._model) if not is_adapter(name))
+        self._fill(adapter.with_first_weights(base) if adapter else base)
         self._optimizer = spec.optim and ShardedAdamW(
             self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform.has_fused_adamw
         )
@@ -89,7 +105,8 @@ class FSDPEngine:
         return results
 
     def _run(self, batch: Batch, loss: LossFunction | None) -> tuple[Any, Columns]:
-        return columns_of(self._network(or_filler(batch)), batch, loss, self._device)
+        with switched_off(self._model) if WITHOUT_ADAPTER in batch else nullcontext():
+            return columns_of(self._network(or_filler(batch)), batch, loss, self._device)
 
     def _reshard(self) -> None:
         for unit in self._units:
@@ -99,8 +116,15 @@ class FSDPEngine:
         assert self._optimizer, "a frozen model cannot step"
         return self._optimizer.step(lr)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return gathered(self._model, self._dtype)
+    def learn_from(self, teacher: TeacherHead) -> None:
+        self._network.teacher = teacher
+
+    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+        base = gathered(self._model, self._dtype, lambda name: not is_adapter(name))
+        if not self._adapter or part == "base":
+            return base
+        trained = gathered(self._model, torch.float32, self._adapter.shapes.__contains__)
+        return trained if part == "adapter" else self._adapter.merged(base, dict(trained))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._fill((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
@@ -127,7 +151,11 @@ class FSDPEngine:
     def save(self, directory: Path, saver: Saver) -> None:
         with self._state() as state:
             saver.write_state(state, directory / "state")
-        saver.write_export(self._model, self.weights(), self._dtype, directory / "huggingface")
+
+    def export(self, directory: Path, saver: Saver) -> None:
+        saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+        if self._adapter:
+            saver.write_adapter(self._adapter, self.weights("adapter"), directory / "lora_adapter")
 
     def load(self, directory: Path) -> None:
         with self._state() as state:
@@ -138,4 +166,6 @@ class FSDPEngine:
         held: Any = self._optimizer.state() if self._optimizer else nullcontext({})
         with held as optimizer:
             model = {name: value.detach() for name, value in saved_tensors(self._model).items()}
+            if self._adapter:  # The base never changes, and is read from its own files.
+                model = {name: model[name] for name in self._adapter.shapes}
             yield {"model": model, "optimizer": optimizer}

@@ -1,6 +1,6 @@
 """Dealing a model's parameters out over the ranks, and finding each rank's rows again."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -77,9 +77,11 @@ def own_rows(model: nn.Module) -> dict[str, tuple[Tensor, Any]]:
     return found
 
 
-def gathered(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def gathered(model: nn.Module, dtype: torch.dtype, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
     stacked = stacked_experts(model)
     for name, tensor in saved_tensors(model).items():
+        if not wanted(name):
+            continue
         if not isinstance(tensor, DTensor) or dist.get_world_size() == 1:
             whole = local(tensor).to(dtype) if isinstance(tensor, DTensor) and tensor.ndim < 2 else local(tensor)
         elif name in stacked and len(tensor) % (holders := tensor.device_mesh.size(-1)) == 0:

@@ -17,12 +17,13 @@ from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
 from verl_like.models.context import Context
+from verl_like.models.divergence import TeacherHead
 from verl_like.models.dtypes import travelling_dtype
 from verl_like.models.experts import RouterLoad
 from verl_like.models.names import active_parameters
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, columns_of, or_filler
+from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, columns_of, or_filler
 from verl_like.training.megatron import saving
 from verl_like.training.megatron.architecture import transformer_config
 from verl_like.training.megatron.groups import forget_groups, use_groups
@@ -45,6 +46,7 @@ class MegatronEngine:
         plan = plan_memory(spec, saved, platform.memory(), platform.saturating_tokens)
         self._rotary = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
         self._rows: list[Row] = []
+        self._teacher: TeacherHead | None = None
         with self._running():
             self._config = transformer_config(skeleton, spec.layout, self._dtype, plan.gradient_checkpointing, fused)
             virtual = range(spec.layout.virtual_stages) if spec.layout.virtual_stages > 1 else [None]
@@ -107,7 +109,7 @@ class MegatronEngine:
         stages = self._optimizer.wrapped if self._optimizer else self._stages
 
         def finish(number: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
-            outputs = self._stages[-1].outputs(number, hidden, self._platform.head_chunk)
+            outputs = self._stages[-1].outputs(number, hidden, self._platform.head_chunk, self._teacher)
             value, columns = columns_of(outputs, batches[number], loss, self._platform.device)
             return (
                 hidden.new_zeros(()) if value is None else value,
@@ -148,7 +150,10 @@ class MegatronEngine:
         with self._running():
             return self._optimizer.step(lr)
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def learn_from(self, teacher: TeacherHead) -> None:
+        self._teacher = teacher
+
+    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
         return self._weights.stream()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -171,6 +176,8 @@ class MegatronEngine:
     def save(self, directory: Path, saver: Saver) -> None:
         with self._state(is_loading=False) as state:
             saving.save(state, directory / "state", saver)
+
+    def export(self, directory: Path, saver: Saver) -> None:
         saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
 
     def load(self, directory: Path) -> None:

@@ -16,8 +16,10 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
-from verl_like.models.head import LogitTransform, Projection, chunked_head
-from verl_like.models.packing import Packed, targets_of
+from verl_like.models.divergence import TeacherHead
+from verl_like.models.head import LogitTransform, Projection
+from verl_like.models.outputs import LanguageHead
+from verl_like.models.packing import Packed
 from verl_like.platforms.attention import AttentionOptions
 
 _VOCABULARY_MULTIPLE = 128  # The same for every usual tensor-parallel size, so checkpoints move between them.
@@ -60,7 +62,7 @@ class Stage(GPTModel):
             position_embedding_type="none",
             vp_stage=virtual,
         )
-        if head == "value" and self.post_process:
+        if head != "lm" and self.post_process:
             del self.output_layer
             has_bias = skeleton.score.bias is not None
             self.score = nn.Linear(config.hidden_size, 1, has_bias, dtype=config.params_dtype)
@@ -88,35 +90,28 @@ class Stage(GPTModel):
         # Transformers passes no gradient to the padding token's embedding.
         return torch.where((token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
 
-    def outputs(self, number: int, hidden: Tensor, chunk: int) -> dict[str, Tensor]:
+    def outputs(self, number: int, hidden: Tensor, chunk: int, teacher: TeacherHead | None) -> dict[str, Tensor]:
         """On the last stage, from what `forward` gave."""
         row, group, is_split = self.rows[number], self.pg_collection.tp, self.head == "lm"
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split, group)
         elif is_split:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
-        targets, temperatures = targets_of(row.batch, hidden.device)
 
-        def head(states: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-            if self.head == "value":
-                bias = None if self.score.bias is None else self.score.bias.float()
-                return {"values": F.linear(states.float(), self.score.weight.float(), bias)[:, 0]}
-            weight = (
-                self.shared_embedding_or_output_weight()
-                if self.output_layer.weight is None
-                else self.output_layer.weight
-            )
-            first = group.rank() * len(weight)
-            words = Projection(weight[: max(self.words - first, 0)], None, first, group if group.size() > 1 else None)
-            log_probs, entropy = chunked_head(
-                states, words, LogitTransform(), targets[tokens], temperatures[tokens], chunk
-            )
-            return {"log_probs": log_probs, "entropy": entropy}
+        def values(states: Tensor, _: Tensor) -> dict[str, Tensor]:
+            bias = None if self.score.bias is None else self.score.bias.float()
+            return {"values": F.linear(states.float(), self.score.weight.float(), bias)[:, 0]}
 
-        return row.layout.outputs(hidden[:, 0], head)
+        if self.head != "lm":
+            return row.layout.outputs(hidden[:, 0], values)
+        own = self.output_layer.weight
+        weight = self.shared_embedding_or_output_weight() if own is None else own
+        first = group.rank() * len(weight)
+        words = Projection(weight[: max(self.words - first, 0)], None, first, group if group.size() > 1 else None)
+        return row.layout.outputs(hidden[:, 0], LanguageHead(row.batch, words, LogitTransform(), chunk, teacher))
 
     def sharded_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        if self.head == "value":  # GPTModel would look for the output layer.
+        if self.head != "lm":  # GPTModel would look for the output layer.
             return MegatronModule.sharded_state_dict(self, *arguments, **options)
         return super().sharded_state_dict(*arguments, **options)
 

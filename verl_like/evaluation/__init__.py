@@ -1,0 +1,6 @@
+"""Sampling from a model without training it: to score it, or to keep the samples."""
+
+from verl_like.evaluation.generation import generate
+from verl_like.evaluation.scores import check_final_evaluation, evaluate, evaluate_final_model
+
+__all__ = ["check_final_evaluation", "evaluate", "evaluate_final_model", "generate"]

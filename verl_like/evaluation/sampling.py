@@ -1,0 +1,88 @@
+"""A model's scored answers to the prompts of `eval.files`, through the episodes and rewards of training."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from verl_like.config import Config
+from verl_like.config.load import run_of
+from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
+from verl_like.data.rows import Row
+from verl_like.errors import ConfigError
+from verl_like.job import Job
+from verl_like.job.export import MODEL
+from verl_like.job.inputs import model_source
+from verl_like.job.run_directory import find_checkpoint
+from verl_like.job.validation import held_out_samples
+from verl_like.tracking.metrics import plain
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    path: str  # What from_pretrained loads.
+
+    @classmethod
+    def of(cls, given: str, key: str) -> "Subject":
+        """A run stands for its last checkpoint, or its final model if it has none."""
+        path = Path(given).expanduser().absolute()
+        if not path.exists():
+            if given.startswith(("/", ".", "~")) or given.count("/") > 1:
+                raise ConfigError(f"{key}={given} does not exist.")
+            return cls(given.rpartition("/")[2], given)
+        if (path / "config.json").is_file():
+            is_in_checkpoint = path.name == MODEL and run_of(path) is not None
+            return cls(path.parents[1].name if is_in_checkpoint else path.name, str(path))
+        if (path / "final_model").is_dir() and not any(path.glob("global_step_*")):
+            return cls("final_model", str(path / "final_model"))
+        checkpoint, _ = find_checkpoint(path, key)
+        return cls(checkpoint.name, str(checkpoint / "actor" / MODEL))
+
+
+@dataclass(frozen=True)
+class Answered:
+    row: Row
+    samples: list[dict[str, Any]]
+
+
+def sampling_config(config: Config, model: str | None, directory: Path, rewards: bool = True) -> Config:
+    """The same data format, episodes, rewards and engine, with nothing to train."""
+    config = copy.deepcopy(config)
+    data, trainer, settings, sampling = config.data, config.trainer, config.eval, config.rollout.val_kwargs
+    if model and not (config.model.path and model == model_source(config).path):  # Its files hold these already.
+        config.model.path, config.model.override_config = model, {}
+        config.model.lora_rank, config.model.lora_adapter_path = 0, None
+    if settings.files:
+        data.val_files, data.val_max_samples = settings.files, -1
+    if not data.val_files and not config.rollout.agent.environments:
+        raise ConfigError("eval.files is not set. Give a Parquet, JSON or JSON Lines file of prompts.")
+    data.train_files, data.kind, data.response_key = [], "prompts", None
+    config.algorithm, config.teacher = AlgorithmConfig(), TeacherConfig()
+    config.ref = FrozenConfig(**{name: getattr(config.actor, name) for name in vars(FrozenConfig())})
+    config.ref.param_offload, config.reward.required = True, rewards
+    sampling.n, sampling.do_sample = settings.n, True
+    sampling.temperature = config.rollout.temperature if settings.temperature is None else settings.temperature
+    sampling.top_p, sampling.top_k = config.rollout.top_p, config.rollout.top_k
+    trainer.default_local_dir, trainer.val_only, trainer.val_samples.enable = str(directory), True, False
+    trainer.resume_mode, trainer.resume_from_path = "disable", None
+    return config
+
+
+def answers(config: Config) -> Iterator[Answered]:
+    """`config` comes from `sampling_config`. A prompt's seeds are the same for every model."""
+    with Job(config) as job:
+        policy = job.actor() if config.model.lora_adapter_path else job.model("policy")
+        sampler, prompts, done = job.rollout(policy).sampler, job.held_out, 0
+        while chunk := prompts[done : done + max(config.data.train_batch_size, 64)]:
+            batch, _ = held_out_samples(config, sampler, chunk, done)
+            names = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
+            for prompt, rows in zip(chunk, batch.rows_by("group"), strict=True):
+                samples = [batch["reward_info"][row] | {name: batch[name][row] for name in names} for row in rows]
+                yield Answered(prompt.row, plain(samples))
+            done += len(chunk)
+            logger.info("%d of %d prompts are answered", done, len(prompts))

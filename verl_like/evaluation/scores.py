@@ -1,0 +1,139 @@
+"""`verl-like eval`: one model, two side by side, or each checkpoint of a run."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from verl_like.config import Config
+from verl_like.config.load import run_of
+from verl_like.errors import ConfigError, UserError
+from verl_like.evaluation.sampling import Answered, Subject, answers, sampling_config
+from verl_like.evaluation.summary import Summary, compare, summarize
+from verl_like.job.inputs import model_source, read_inputs
+from verl_like.job.manifest import digest
+from verl_like.job.run_directory import checkpoints_in, is_in_use, replace_file
+from verl_like.tracking.console import one_line
+from verl_like.tracking.metrics import plain
+
+logger = logging.getLogger(__name__)
+
+_RESULTS = "results.jsonl"
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+def evaluate(config: Config) -> list[dict[str, Any]]:
+    """The results, which are also logged, and added to `results.jsonl` in the output directory."""
+    settings = config.eval
+    given = settings.checkpoint or model_source(config).path
+    run = run_of(Path(given).expanduser().absolute())
+    output = Path(settings.output or (run / "eval" if run else "eval")).expanduser().absolute()
+    if settings.watch and run != Path(given).expanduser().absolute():
+        raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
+    other = Subject.of(settings.against, "eval.against") if settings.against else None
+    subjects = _arriving(run, output, config) if run and settings.watch else [Subject.of(given, "eval.checkpoint")]
+    baseline: list[Answered] | None = None
+    results = []
+    for subject in subjects:
+        try:
+            result, answered = _score(config, subject, output)
+        except UserError:
+            if not settings.watch or Path(subject.path).exists():
+                raise
+            logger.warning("%s was removed before it could be scored.", subject.name)
+            continue
+        if other:
+            if baseline is None:
+                own, baseline = _score(config, other, output)
+                results.append(_record(own, output))
+            result |= {"against": other.path, "difference": compare(answered, baseline, settings.confidence)}
+            _show(f"{subject.name} less {other.name}", result["difference"], settings.confidence)
+        results.append(_record(result, output))
+    return results
+
+
+def check_final_evaluation(config: Config) -> None:
+    """Now, and not after days of training."""
+    if config.algorithm.dataflow == "rm":
+        raise ConfigError("eval.after_training samples answers, which a reward model cannot give. Remove it.")
+    read_inputs(sampling_config(config, None, Path(config.trainer.default_local_dir, "eval")))
+    if config.eval.against:
+        Subject.of(config.eval.against, "eval.against")
+
+
+def evaluate_final_model(config: Config) -> None:
+    final = Path(config.trainer.default_local_dir, "final_model")
+    evaluate(replace(config, eval=replace(config.eval, checkpoint=str(final), watch=False)))
+
+
+def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, Any], list[Answered]]:
+    own = sampling_config(config, subject.path, output)
+    answered = list(answers(own))
+    numbered = (output / f"{subject.name}{f'_{number}' if number else ''}.jsonl" for number in count())
+    file = next(path for path in numbered if not path.exists() and path.name != _RESULTS)
+    lines = (
+        {"place": str(each.row.place), "data_source": each.row.data_source, "question": each.row.question}
+        | {"gts": plain(each.row.ground_truth), "samples": each.samples}
+        for each in answered
+    )
+    replace_file(file, "".join(json.dumps(line) + "\n" for line in lines))
+    summary = summarize(answered, config.eval.confidence)
+    _show(subject.name, summary, config.eval.confidence)
+    return {**_key(config, subject), "samples": file.name, "sources": summary}, answered
+
+
+def _key(config: Config, subject: Subject) -> dict[str, Any]:
+    """What makes a result the one that is asked for. A run that starts over writes other weights to the same names."""
+    own = sampling_config(config, None, Path())
+    weights = [digest(file, 2**22) for file in sorted(Path(subject.path).glob("*.safetensors"))]
+    settings = {"files": own.data.val_files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
+    return {"name": subject.name, "model": subject.path, "weights": weights, "settings": settings}
+
+
+def _record(result: dict[str, Any], output: Path) -> dict[str, Any]:
+    with (output / _RESULTS).open("a") as file:
+        file.write(json.dumps(result) + "\n")
+    return result
+
+
+def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
+    """The checkpoints that have no result yet, until the run has ended."""
+    done, seen = [], set[Path]()
+    for line in (output / _RESULTS).read_text().splitlines() if (output / _RESULTS).exists() else ():
+        with suppress(ValueError):
+            done.append(json.loads(line))
+    while True:
+        is_running = is_in_use(run)  # Asked first, so that its last checkpoint is not missed.
+        for checkpoint in (new := [path for path in checkpoints_in(run).values() if path not in seen]):
+            seen.add(checkpoint)
+            try:
+                key = _key(config, subject := Subject.of(str(checkpoint), "eval.checkpoint"))
+            except (UserError, OSError) as error:
+                logger.warning("%s It is passed over.", error)
+                continue
+            if not any(key.items() <= each.items() for each in done):
+                yield subject
+        if not new:
+            if not is_running:
+                return
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _show(title: str, summary: Summary, confidence: float) -> None:
+    for source, found in summary.items():
+        lines = [f"{title} on {one_line(source)}: {found['prompts']} prompts, {confidence:.0%} intervals"]
+        for name, metric in found["metrics"].items():
+            chance = f"  p = {metric['p']:.3g}" if "p" in metric else ""
+            lines.append(
+                "  {:<12}{:7.3f}  [{:.3f}, {:.3f}]".format(name, metric["value"], *metric["interval"]) + chance
+            )
+        if found.get("failures") or found.get("truncated"):
+            lines.append(
+                f"  {found['truncated']:.0%} of the answers were cut off, and {found['failures']} have no score"
+            )
+        logger.info("%s", "\n".join(lines))

@@ -1,0 +1,76 @@
+"""A teacher behind an OpenAI-compatible endpoint, which echoes the log-probs of the token ids that it is sent."""
+
+import asyncio
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.batch import Batch, flatten
+from verl_like.config.stages import TeacherEndpoint
+from verl_like.errors import ConfigError, UserError
+from verl_like.rewards.http import Service, ServiceError
+from verl_like.tracking.metrics import StepMetrics
+
+_PROBE = "the quick brown fox jumps over a lazy dog"
+
+
+class RemoteTeacher:
+    def __init__(self, config: TeacherEndpoint, loop: asyncio.AbstractEventLoop, metrics: StepMetrics) -> None:
+        self._config, self._loop, self._metrics = config, loop, metrics
+        url, key = f"{str(config.url).rstrip('/')}/completions", os.environ.get(config.api_key_env, "").strip()
+        self._service = Service(url, config.max_concurrent, config.max_retries, config.timeout, key)
+
+    def check_vocabulary(self, tokenizer: Any) -> None:
+        """The endpoint echoes the ids as text, which comes out right only if it reads them as we do."""
+        token_ids = tokenizer.encode(_PROBE, add_special_tokens=False)
+        [choice] = self._ask([token_ids])
+        self._read(choice, len(token_ids), 1)
+        if "".join(tokenizer.decode(token_ids).split()) not in "".join(str(choice.get("text")).split()):
+            raise ConfigError(
+                f"teacher.endpoint.model={self._config.model} has another vocabulary than model.path: it reads "
+                f"{_PROBE!r} as {choice.get('text')!r:.80}. They must share one."
+            )
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        responses = [each.tolist() for each in batch.split(batch["response_ids"])]
+        rows = [(*prompt, *response) for prompt, response in zip(batch["prompt_ids"], responses, strict=True)]
+        with self._metrics.timed("teacher"):
+            choices = dict(zip(distinct := list(dict.fromkeys(rows)), self._ask(distinct), strict=True))
+        found = (self._read(choices[row], len(row), len(own)) for row, own in zip(rows, responses, strict=True))
+        return batch.masked(flatten(found, torch.float))
+
+    def _ask(self, rows: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+        async def one(token_ids: Sequence[int]) -> dict[str, Any]:
+            settings = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 1.0}
+            answer = await self._service.post({"model": self._config.model, "prompt": list(token_ids), **settings})
+            choices = answer.get("choices") if isinstance(answer, dict) else None
+            return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+
+        async def together() -> list[dict[str, Any]]:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(one(row)) for row in rows]
+            return [task.result() for task in tasks]
+
+        try:
+            return self._loop.run_until_complete(together())
+        except* ServiceError as errors:
+            raise UserError(f"The teacher did not answer: {errors.exceptions[0]}. Check teacher.endpoint.") from None
+
+    def _read(self, choice: dict[str, Any], length: int, wanted: int) -> list[float]:
+        """The last `wanted` of the tokens that were sent."""
+        logged = choice.get("logprobs")
+        values = logged.get("token_logprobs") if isinstance(logged, dict) else None
+        found = values[length - wanted : length] if isinstance(values, list) and len(values) - length in (0, 1) else []
+        if not found or not all(isinstance(value, int | float) and math.isfinite(value) for value in found):
+            raise UserError(
+                f"{self._service.url} gave no log-prob for each of {length} tokens: {choice!r:.200}. The teacher's "
+                "server must support echo with logprobs, as vLLM's does."
+            )
+        return found
+
+    def close(self) -> None:
+        self._loop.run_until_complete(self._service.close())
