@@ -26,6 +26,7 @@ def check_vllm(launch):
     )
     assert inspect.signature(AsyncLLM.sleep).bind(None, adapter.SLEEP_LEVEL).arguments["level"] == 2
     assert "if level == 2" in inspect.getsource(Worker.sleep)
+    assert '("weights",) if level == 1' in inspect.getsource(Worker.sleep) and adapter.BASE_SLEEP_LEVEL == 1
     assert set(adapter.SLEEPING_PARTS) == SLEEP_TAGS
     assert "self.sampler = " in inspect.getsource(GPUModelRunner)
     draw = list(inspect.signature(Sampler._sample_random).parameters)
@@ -41,7 +42,11 @@ def check_sglang(launch):
     from verl_like.rollout import sglang as adapter
 
     arguments = adapter.engine_arguments(launch)
-    assert arguments.keys() <= {field.name for field in msgspec.structs.fields(ServerArgs)}
+    needs = EngineNeeds(["4"], 0.4, True, 1, 1, 8, 64, has_adapter=True)
+    options = get_platform("cuda").engine_setup("sglang", needs).options
+    adapted = adapter.engine_arguments(replace(launch, lora=(8, ["q_proj"]), options=options))
+    assert arguments.keys() | adapted.keys() <= {field.name for field in msgspec.structs.fields(ServerArgs)}
+    assert adapted["enable_weights_cpu_backup"]  # Or the base is gone after a sleep.
     assert (arguments["enable_memory_saver"], arguments["mem_fraction_static"], arguments["tp_size"]) == (True, 0.4, 2)
     assert {constants.GPU_MEMORY_TYPE_WEIGHTS, constants.GPU_MEMORY_TYPE_KV_CACHE} <= set(
         constants.GPU_MEMORY_ALL_TYPES

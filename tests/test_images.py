@@ -148,6 +148,27 @@ def test_ppo_with_a_reference_resumes_and_exports_a_processor(run, vision_model,
     assert transformers.AutoProcessor.from_pretrained(run.role(2) / "huggingface").image_seq_len == 4
 
 
+def test_sft_sees_the_images_of_a_prompt_and_of_a_tools_reply(run, vision_model, tmp_path):
+    run.model, roles = vision_model("qwen2_5_vl"), ("user", "assistant", "tool", "assistant")
+    rows = [
+        {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)], "images": images}
+        for texts, images in (
+            (["<image>what", "look", "<image>", "a cat"], [png(0), png(1, (84, 28))]),
+            (["say", "yes"], []),
+        )
+    ]
+    run.train("algorithm=sft", f"data.train_files={parquet(tmp_path, rows)}", "data.train_batch_size=2", *KEEP_GRADIENT)
+    model, processor = tiny_vision.load(run.model), transformers.AutoImageProcessor.from_pretrained(run.model)
+    tokenizer, terms, trained = transformers.AutoTokenizer.from_pretrained(run.model), [], set()
+    for sample in run.samples(1):
+        mask = torch.tensor(sample["response_mask"], dtype=torch.bool)
+        terms.append(-tiny_vision.log_probs(model, processor, sample, run.directory / "samples", 1)[mask])
+        trained.add(tokenizer.decode(torch.tensor(sample["response_ids"])[mask]))
+    assert trained == {"look</s>a cat</s>", "yes</s>"}
+    expected = oracle.gradient(model, oracle.aggregate(terms, "token-mean"))
+    oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), expected), expected)
+
+
 def saved(image, kind="PNG", **options):
     image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()

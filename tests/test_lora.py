@@ -96,7 +96,10 @@ def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     assert (settings["r"], settings["lora_alpha"]) == (4, 12) and not (tmp_path / "adapter/model.safetensors").exists()
     samples = run.samples(2)
     drawn = torch.tensor([value for sample in samples for value in sample["rollout_log_probs"]])
-    for model in (oracle.load(tmp_path / "merged"), peft.AutoPeftModel.from_pretrained(tmp_path / "adapter")):
+    for model in (
+        oracle.load(tmp_path / "merged"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
+    ):
         torch.testing.assert_close(torch.cat(formulas.log_probs(model, samples)), drawn, atol=1e-4, rtol=0)
 
     onward = Run(tmp_path / "onward", run.model, run.device).train(f"model.lora_adapter_path={tmp_path / 'adapter'}")

@@ -105,7 +105,26 @@ def test_the_loss_and_its_gradient_are_trls_in_any_split(chat, model_path, tmp_p
         name = "token_accuracy" if algorithm == "sft" else "preference_accuracy"
         assert chat.metrics[2][f"train/{name}"] == pytest.approx(metrics[accuracy], abs=1e-5)
     else:
-        assert chat.metrics[2]["train/kl_baseline"] == pytest.approx(metrics["kl"], abs=1e-4) != 0
+        assert chat.metrics[2]["train/kl_baseline"] == pytest.approx(metrics["kl"], abs=1e-4)
+        assert metrics["kl"] > 0 or layout == "plain"  # There it is clamped.
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("algorithm", "layout", "split"),
+    [
+        ("dpo", "chat pair", "pipeline"),
+        pytest.param("sft", "chat", "tensor", marks=pytest.mark.exhaustive),
+        pytest.param("rm", "chat pair", "tensor", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_megatron_trains_on_given_answers_as_fsdp_does(chat, tmp_path, algorithm, layout, split):
+    given = [*settings(chat, algorithm, [LAYOUTS[layout](*texts) for texts in TEXTS]), "trainer.total_training_steps=2"]
+    expected = Run(tmp_path / "fsdp", chat.model, chat.device).train(*given).metrics[2]
+    megatron = ["actor.strategy=megatron", f"actor.megatron.{split}_model_parallel_size=2"]
+    found = chat.train(*given, *megatron, "trainer.launcher=ray", "trainer.n_gpus_per_node=2").metrics[2]
+    for name in [*(name for name in expected if name.startswith("validation/")), "train/loss", "actor/grad_norm"]:
+        assert found[name] == pytest.approx(expected[name], rel=2e-3, abs=1e-4), name
 
 
 def test_label_smoothing_mixes_in_the_swapped_pair(chat):

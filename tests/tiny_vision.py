@@ -23,7 +23,8 @@ MARKS = {
 }
 TEMPLATE = (
     "<s>{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }}{% for part in m.content %}"
-    "{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}<bot>"
+    "{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<bot>{% endif %}"
 )
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.2}
 _SIGLIP = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}

@@ -1,20 +1,19 @@
-"""SmolLM2 learns to solve word problems with the calculator. Further arguments are overrides.
+"""SmolLM2 learns to use the calculator on word problems. Further arguments are overrides.
 
-A short warm start shows it how a call is written, on bare sums. Which sum a story asks for is left to GRPO.
+A short supervised warm start shows it how a call is written, in one answer out of three. The others give the result
+outright, which this model cannot do. GRPO finds that out.
 """
 
 import json
 import random
 import re
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from verl_like import Batch, Job, main
-from verl_like.algorithms import Loss, Outputs, Terms
-from verl_like.dataflows import ppo
+from verl_like import main
 
+DIRECTORY = Path("checkpoints/examples/calculator")
 SYSTEM = {"role": "system", "content": "Use the calculator."}
 STORIES = {
     "+": ["A farm has {} hens and buys {} more. How many now?", "{} adults and {} children came. How many people?"],
@@ -23,15 +22,16 @@ STORIES = {
 }
 
 
-def numbers(rng: random.Random) -> tuple[int, str, int, int]:
-    first, sign, second = rng.randint(100, 999), rng.choice("+-*"), rng.randint(11, 99)
-    return first, sign, second, {"+": first + second, "-": first - second, "*": first * second}[sign]
-
-
 def problem(rng: random.Random) -> dict[str, Any]:
-    first, sign, second, answer = numbers(rng)
-    question = {"role": "user", "content": rng.choice(STORIES[sign]).format(first, second)}
-    return {"data_source": "stories", "prompt": [SYSTEM, question], "reward_model": {"ground_truth": answer}}
+    """`messages` is for the warm start, and the other columns are for GRPO."""
+    first, sign, second = rng.randint(100, 999), rng.choice("+-*"), rng.randint(11, 99)
+    answer = {"+": first + second, "-": first - second, "*": first * second}[sign]
+    prompt = [SYSTEM, {"role": "user", "content": rng.choice(STORIES[sign]).format(first, second)}]
+    call = json.dumps({"name": "calculator", "arguments": {"expression": f"{first} {sign} {second}"}})
+    turns = [("assistant", f"<tool_call>{call}</tool_call>"), ("tool", str(answer))] * (rng.random() < 1 / 3)
+    turns.append(("assistant", f"It is {answer}."))
+    messages = prompt + [{"role": role, "content": text} for role, text in turns]
+    return {"data_source": "stories", "prompt": prompt, "reward_model": {"ground_truth": answer}, "messages": messages}
 
 
 def compute_score(messages: list[dict[str, str]], ground_truth: int) -> bool:
@@ -39,48 +39,26 @@ def compute_score(messages: list[dict[str, str]], ground_truth: int) -> bool:
     return re.findall(r"-?\d+", messages[-1]["content"])[-1:] == [str(ground_truth)]
 
 
-class Imitation(Loss):
-    name, uses_old_log_probs = "imitation", False
+def run(name: str, *agent: str) -> None:
+    rng = random.Random(0)
+    rows = list({json.dumps(row["prompt"]): row for row in (problem(rng) for _ in range(600))}.values())
+    DIRECTORY.mkdir(parents=True, exist_ok=True)
+    for split, part in (("test", rows[:48]), ("warm_start", rows[48:288]), ("train", rows[288:])):
+        (DIRECTORY / f"{split}.json").write_text(json.dumps(part))
 
-    def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        return Terms(-outputs["log_probs"])
+    if not (warm := DIRECTORY / "warm_start/final_model").exists():
+        settings = f"""algorithm=sft model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=1e-4
+            data.train_files={DIRECTORY}/warm_start.json data.train_batch_size=8 trainer.total_epochs=1
+            trainer.save_freq=-1 trainer.default_local_dir={warm.parent}"""
+        main(arguments=settings.split())
 
-
-def demonstrations(tokenizer: Any, rng: random.Random, count: int) -> Batch:
-    """Each is two sequences: the call, and the answer after the tool's reply."""
-    prompts, responses = [], []
-    for first, sign, second, answer in (numbers(rng) for _ in range(count)):
-        call = json.dumps({"name": "calculator", "arguments": {"expression": f"{first} {sign} {second}"}})
-        turns = [f"What is {first} {sign} {second}?", f"<tool_call>{call}</tool_call>", str(answer), f"It is {answer}."]
-        roles = ("user", "assistant", "tool", "assistant")
-        messages = [SYSTEM, *({"role": role, "content": text} for role, text in zip(roles, turns, strict=True))]
-        for at in (2, 4):
-            prompts.append(tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"])
-            responses.append(tokenizer.encode(messages[at]["content"] + tokenizer.eos_token, add_special_tokens=False))
-    return Batch.of(prompts, responses)
-
-
-def warm_then_grpo(job: Job, warm_steps: int = 30) -> None:
-    actor, rng = job.actor(), random.Random(0)
-    while actor.version < warm_steps:  # A run that is resumed is past this.
-        actor.update(demonstrations(job.tokenizer, rng, 2), Imitation())
-    ppo(job)
-
-
-def run(*agent: str) -> None:
-    with tempfile.TemporaryDirectory() as data:
-        rng = random.Random(0)
-        rows = list({json.dumps(problem(rng)): None for _ in range(600)})
-        Path(data, "test.jsonl").write_text("\n".join(rows[:60]))
-        Path(data, "train.jsonl").write_text("\n".join(rows[60:]))
-        settings = f"""algorithm=grpo model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=3e-5 rollout.n=6
-            data.train_batch_size=6 data.max_prompt_length=64 data.max_response_length=80 trainer.log_val_generations=2
-            rollout.multi_turn.max_assistant_turns=2 trainer.total_training_steps=10 trainer.test_freq=10
-            trainer.project_name=examples trainer.experiment_name={Path(sys.argv[0]).stem}"""
-        files = [f"data.train_files={data}/train.jsonl", f"data.val_files={data}/test.jsonl"]
-        files.append(f"reward.custom_reward_function.path={__file__}")
-        main(warm_then_grpo, [*settings.split(), *files, *agent, *sys.argv[1:]])
+    settings = f"""algorithm=grpo model.path={warm} actor.optim.lr=1e-5 rollout.n=4
+        data.train_files={DIRECTORY}/train.json data.val_files={DIRECTORY}/test.json data.train_batch_size=6
+        data.max_prompt_length=64 data.max_response_length=72 rollout.multi_turn.max_assistant_turns=2
+        trainer.total_training_steps=8 trainer.test_freq=8 trainer.log_val_generations=2
+        trainer.default_local_dir={DIRECTORY / name}"""
+    main(arguments=[*settings.split(), f"reward.custom_reward_function.path={__file__}", *agent, *sys.argv[1:]])
 
 
 if __name__ == "__main__":
-    run("rollout.multi_turn.tools=calculator")
+    run("tools", "rollout.multi_turn.tools=calculator")

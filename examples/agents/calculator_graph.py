@@ -27,4 +27,4 @@ def build(model: BaseChatModel) -> Any:
 
 
 if __name__ == "__main__":
-    run(f"+rollout.agent.graphs.calculator={__file__}:build")
+    run("graph", f"+rollout.agent.graphs.calculator={__file__}:build")

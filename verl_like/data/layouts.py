@@ -50,10 +50,10 @@ def _single(
     place: Place, record: Record, config: DataConfig, prompt: Text, answer: Text, label: bool, is_chat: bool = False
 ) -> Row:
     if isinstance(prompt, str) and isinstance(answer, str) and not record.get(config.image_key):
-        row = row_of(place, {**record, config.prompt_key: prompt + answer}, config)
+        row = row_of(place, record, config, prompt + answer)
         return row._replace(prompt=prompt, given=Given((answer,), (label,), is_chat=is_chat))
     asked, said = _as_messages(prompt, "user"), _as_messages(answer, "assistant")
-    whole = row_of(place, {**record, config.prompt_key: [*asked, *said]}, config)  # A tool's reply may hold an image.
+    whole = row_of(place, record, config, [*asked, *said])  # A tool's reply may hold an image.
     return _split(whole, len(asked), label)
 
 
@@ -61,7 +61,7 @@ def _transcript(place: Place, record: Record, config: DataConfig, label: bool) -
     if isinstance(messages := _column(record, config.messages_key), str):
         raise ValueError(f"{config.messages_key} must be a list of messages, not {messages!r:.60}.")
     first = next((at for at, each in enumerate(messages) if at and each["role"] == "assistant"), len(messages))
-    return _split(row_of(place, {**record, config.prompt_key: messages}, config), first, label, is_transcript=True)
+    return _split(row_of(place, record, config, messages), first, label, is_transcript=True)
 
 
 def _split(whole: Row, at: int, label: bool, is_transcript: bool = False) -> Row:
@@ -81,7 +81,7 @@ def _pair(place: Place, record: Record, config: DataConfig, prompt: Text | None)
             prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
         if not record.get(config.image_key):
-            row = row_of(place, {**record, config.prompt_key: prompt + chosen + rejected}, config)
+            row = row_of(place, record, config, prompt + chosen + rejected)
             return row._replace(prompt=prompt, given=Given((chosen, rejected), (True, False), margin))
     answers = [_as_messages(each, "assistant") for each in (chosen, rejected)]
     shared = shared_length(answers[0][:-1], answers[1][:-1])
@@ -91,7 +91,7 @@ def _pair(place: Place, record: Record, config: DataConfig, prompt: Text | None)
         _require_a_turn(_as_messages(prompt, "user"), answer)
         if any("images" in message for message in answer):
             raise ValueError("a pair's images must lie in its prompt.")
-    row = row_of(place, {**record, config.prompt_key: _as_messages(prompt, "user")}, config)
+    row = row_of(place, record, config, _as_messages(prompt, "user"))
     return row._replace(given=Given(tuple(answers), (True, False), margin))
 
 

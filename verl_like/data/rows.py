@@ -88,13 +88,14 @@ def read_rows(
     return rows
 
 
-def row_of(place: Place, record: dict[str, Any], config: DataConfig) -> Row:
-    if config.prompt_key not in record:
+def row_of(place: Place, record: dict[str, Any], config: DataConfig, text: str | Messages | None = None) -> Row:
+    """`text` stands in for the prompt's column."""
+    if text is None and config.prompt_key not in record:
         raise ValueError(f"{_no_column(config.prompt_key, record)} data.prompt_key names the prompt's column.")
     if record.get("videos"):
         raise ValueError("it has videos, and only text and images are supported.")
     reward = _mapping(record, "reward_model")
-    prompt = prompt_of(record[config.prompt_key], config.prompt_key)
+    prompt = prompt_of(record[config.prompt_key] if text is None else text, config.prompt_key)
     if (images := record.get(config.image_key)) or (isinstance(prompt, list) and any("images" in m for m in prompt)):
         prompt = _with_images(prompt, images or [], config.image_key, Path(place.file).expanduser().parent)
     return Row(

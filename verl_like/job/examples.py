@@ -15,6 +15,7 @@ from verl_like.config import Config
 from verl_like.data.examples import Answer, Example
 from verl_like.data.prompts import Prompt
 from verl_like.job.inputs import Inputs
+from verl_like.job.samples import dump_samples
 from verl_like.job.source import Answers, Measure, StreamEnded, evenly_spaced, measured
 from verl_like.roles import Rollout
 from verl_like.tracking.metrics import StepMetrics
@@ -44,22 +45,10 @@ class Examples:
     def end_step(self, batch: Batch, step: int) -> None:
         self.metrics.record(size_metrics(batch))
         if directory := self.config.trainer.rollout_data_dir:
-            responses = [each.tolist() for each in batch.split(batch["response_ids"])]
-            masks, template = [each.int().tolist() for each in batch.split(batch.mask)], self.inputs.template
-            lines = [
-                {"input": template.decode(prompt), "output": template.decode(response), "group": group}
-                | {"prompt_ids": template.plain_ids(prompt), "response_ids": template.plain_ids(response)}
-                | {"response_mask": mask, "chosen": chosen}
-                for prompt, response, mask, group, chosen in zip(
-                    batch["prompt_ids"],
-                    responses,
-                    masks,
-                    batch["group"].tolist(),
-                    batch["chosen"].tolist(),
-                    strict=True,
-                )
-            ]
-            _write_lines(Path(directory).expanduser() / f"{step}.jsonl", lines)
+            decode = self.inputs.template.decode
+            batch["input"] = list(map(decode, batch["prompt_ids"]))
+            batch["output"] = [decode(each.tolist()) for each in batch.split(batch["response_ids"])]
+            dump_samples(batch, Path(directory).expanduser() / f"{step}.jsonl", self.inputs)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
         metrics = measured(self.measure, self._batch(prompts))
@@ -71,7 +60,8 @@ class Examples:
             for prompt, generation in zip(shown, self._generate(self.rollout, shown), strict=True)
         ]
         directory = Path(self.config.trainer.default_local_dir).expanduser() / "validation_samples"
-        _write_lines(directory / f"{step}.jsonl", answers)
+        directory.mkdir(exist_ok=True)
+        (directory / f"{step}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in answers))
         return metrics, answers
 
     def cancel(self) -> None:
@@ -116,8 +106,3 @@ class Examples:
             )
 
         return rollout.generating(lambda: rollout.workers.pool.run(together()))
-
-
-def _write_lines(path: Path, lines: Answers) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -19,6 +19,15 @@ from verl_like.job.scoring import Parts
 from verl_like.rewards.function import Score
 from verl_like.tracking.metrics import plain
 
+_PER_SEQUENCE = (
+    *("input", "output", "gts", "score", "scored", "group", "branch", "num_turns", "temperature", "greedy_score"),
+    *("chosen", "prompt_ids", "teacher_prompt_ids"),
+)
+_PER_TOKEN = (
+    *("rollout_log_probs", "advantages", "values", "returns"),
+    *("token_rewards", "process_rewards", "teacher_log_probs"),
+)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -70,23 +79,16 @@ def _accuracy(score: Score) -> float:
 
 def dump_samples(batch: Batch, path: Path, inputs: Inputs) -> None:
     """An image's tokens get the model's own id for them, and its file is copied beside the lines."""
-    nothing = torch.zeros_like(batch.mask, dtype=torch.float)
-    per_token = {
-        "response_ids": batch["response_ids"],
-        "response_mask": batch.mask.int(),
-        "rollout_log_probs": batch.masked(batch["rollout_log_probs"]),
-        "advantages": batch.masked(batch.get("advantages", nothing)),
-    }
-    # The dataflow's own per-token columns: enough to work the advantages out again.
-    for name in ("values", "returns", "token_rewards", "process_rewards", "teacher_log_probs"):
-        if name in batch:
-            per_token[name] = batch.masked(batch[name])
+    per_token = {"response_ids": batch["response_ids"], "response_mask": batch.mask.int()}
+    if "rollout_log_probs" in batch:
+        per_token["advantages"] = torch.zeros_like(batch["rollout_log_probs"])
+    # With the dataflow's own columns: enough to work the advantages out again.
+    per_token |= {name: batch.masked(batch[name]) for name in _PER_TOKEN if name in batch}
     columns = {name: batch.split(values) for name, values in per_token.items()}
-    names = ("input", "output", "gts", "score", "scored", "group", "branch", "num_turns", "temperature", "greedy_score")
-    columns |= {name: batch[name] for name in (*names, "prompt_ids", "teacher_prompt_ids") if name in batch}
+    columns |= {name: batch[name] for name in _PER_SEQUENCE if name in batch}
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as file:
-        for row, info in enumerate(batch["reward_info"]):
+        for row, info in enumerate(batch.get("reward_info", [{}] * len(batch))):
             line = plain({**info, **{name: column[row] for name, column in columns.items()}})
             if images := [inputs.store.path(key) for key in images_in([*line["prompt_ids"], *line["response_ids"]])]:
                 (directory := path.with_name("images")).mkdir(exist_ok=True)
