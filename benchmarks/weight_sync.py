@@ -19,7 +19,8 @@ from verl_like.config.schema import FrozenConfig, OptimConfig, RolloutConfig
 from verl_like.models.loading import ModelSource
 from verl_like.platforms import Platform, get_platform
 from verl_like.roles import Model, Rollout
-from verl_like.roles.rollout import Probe
+from verl_like.roles.engines import Probe
+from verl_like.roles.replicas import Replicas
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import EngineSpec
@@ -88,7 +89,7 @@ def measure(engine: str, options: argparse.Namespace) -> str:
             sleeps=not options.apart,
             bucket_bytes=bucket,
         )
-        rollout = Rollout(actor, pools[-1], spec, Probe(range(100, 116)), metrics)
+        rollout = Rollout(actor, Replicas("rollout", pools[-1], spec), Probe(range(100, 116)), metrics)
         extra = added_memory(lambda: rollout.sync.send(0))  # The first, which makes the buffers.
         size = actor.workers.facts()[0].parameters * dtype.itemsize
         copy, rounds = plain_copy(platform, size), []

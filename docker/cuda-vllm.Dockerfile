@@ -4,7 +4,7 @@ ARG BASE=vllm/vllm-openai:v0.35.0
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir "/opt/verl-like[hub]" && PYTHON=python3 scripts/install_megatron.sh
+RUN python3 -m pip install --no-cache-dir "/opt/verl-like[hub,lora,serve]" && PYTHON=python3 scripts/install_megatron.sh
 WORKDIR /workspace
 ENTRYPOINT []
 CMD ["bash"]

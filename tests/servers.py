@@ -1,10 +1,17 @@
-"""A JSON service on loopback that answers as a test says."""
+"""Services on loopback: JSON and DNS that answer as a test says, and our own server."""
 
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from socketserver import BaseRequestHandler, UDPServer
 from types import SimpleNamespace
 
 
@@ -37,5 +44,54 @@ def serving(answer):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
+        finally:
+            server.shutdown()
+
+
+class Served:
+    """A real `verl-like serve`."""
+
+    def __init__(self, model, log, *settings, token=""):
+        given = [f"model.path={model}", "model.dtype=float32", "trainer.launcher=local", "serve.port=0", *settings]
+        self.log, environment = log, os.environ | {"VERL_LIKE_TOKEN": token}
+        with log.open("w") as output:
+            command = [Path(sys.executable).with_name("verl-like"), "serve", *given]
+            self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=log.parent)
+
+    @cached_property
+    def url(self):
+        while not (found := re.search(r"Serving .* at (http\S+)\n", self.log.read_text())):
+            assert self.process.poll() is None, self.log.read_text()
+            time.sleep(0.05)
+        return found[1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+
+
+@contextmanager
+def name_server(addresses):
+    """Answers every question for an IPv4 address with what the list holds at that moment. Yields its own address."""
+    import dns.message
+    import dns.rrset
+
+    class Handler(BaseRequestHandler):
+        def handle(self):
+            response = dns.message.make_response(query := dns.message.from_wire(self.request[0]))
+            if addresses and query.question[0].rdtype == dns.rdatatype.A:
+                response.answer.append(dns.rrset.from_text(query.question[0].name, 0, "IN", "A", *addresses))
+            self.request[1].sendto(response.to_wire(), self.client_address)
+
+    with UDPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()

@@ -19,7 +19,7 @@ from verl_like.cli import main
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
 from verl_like.platforms.engines import EngineNeeds
-from verl_like.roles import Rollout
+from verl_like.roles.replicas import least_loaded
 from verl_like.training.fsdp import FSDPEngine
 
 TWO_STEPS = ["rollout.temperature=0.8", "trainer.total_training_steps=2", "trainer.save_freq=1"]
@@ -222,8 +222,8 @@ def test_auto_takes_an_installed_engine_on_an_accelerator_and_says_which(run, sa
 def test_an_engine_that_disagrees_with_the_trainer_stops_the_run(run, monkeypatch):
     weights, first = FSDPEngine.weights, {}
 
-    def one_goes_stale(self):
-        for name, tensor in weights(self):
+    def one_goes_stale(self, *part):
+        for name, tensor in weights(self, *part):
             yield name, first.setdefault(name, tensor.clone()) if "layers.0.mlp.up" in name else tensor
 
     monkeypatch.setattr(FSDPEngine, "weights", one_goes_stale)
@@ -233,7 +233,7 @@ def test_an_engine_that_disagrees_with_the_trainer_stops_the_run(run, monkeypatc
 
 def test_an_engine_that_keeps_its_memory_is_sent_each_version_once(run, monkeypatch):
     weights, calls = FSDPEngine.weights, []
-    monkeypatch.setattr(FSDPEngine, "weights", lambda self: calls.append(1) or weights(self))
+    monkeypatch.setattr(FSDPEngine, "weights", lambda self, *part: calls.append(1) or weights(self, *part))
 
     def flow(job):
         actor = job.actor()
@@ -243,15 +243,14 @@ def test_an_engine_that_keeps_its_memory_is_sent_each_version_once(run, monkeypa
     for frees, expected in (("true", 3), ("false", 1)):
         calls.clear()
         settings = [f"rollout.free_cache_engine={frees}", "trainer.total_training_steps=2", "trainer.save_freq=-1"]
-        run.train(*settings, dataflow=flow)
+        run.train(*settings, "trainer.final_model=false", dataflow=flow)
         assert len(calls) == expected
 
 
 def test_a_group_stays_on_the_replica_with_the_least_to_do():
-    rollout = Rollout.__new__(Rollout)
-    rollout._replicas, samples = "abc", [SamplingParams(10)] * 4
-    assert ["".join(group) for group in rollout.assign([500, 5, 5, 5, 5], samples)] == ["aaaa", *["bbbb", "cccc"] * 2]
-    assert rollout.assign([5], samples) == [list("aabb")]
+    samples = [SamplingParams(10)] * 4
+    assert least_loaded(3, [500, 5, 5, 5, 5], samples) == [[replica] * 4 for replica in (0, 1, 2, 1, 2)]
+    assert least_loaded(3, [5], samples) == [[0, 0, 1, 1]]
 
 
 def test_an_option_that_training_depends_on_cannot_be_changed():

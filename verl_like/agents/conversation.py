@@ -88,6 +88,9 @@ class Conversation:
         context = (*branch.prompt_ids, *later) if later else branch.prompt_ids
         self.turns += 1
         turn = await self._generate(context, replace(self._params.seeded(next(self._numbers)), max_tokens=room))
+        self._deadline += turn.waited
+        if turn.drafted:
+            self.counts.update({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
         episode.observe(between, turn.version)
         episode.add(turn)
         said = turn.token_ids if episode.truncated else turn.token_ids[:-1]

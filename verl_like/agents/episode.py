@@ -16,6 +16,7 @@ class SamplingParams:
     top_k: int = -1
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
+    hints: tuple[tuple[int, ...], ...] = ()  # Likely answers. They may speed it up, and never change a sample.
 
     def seeded(self, *parts: int | str) -> "SamplingParams":
         """With a seed of its own, from this one and `parts`."""
@@ -28,7 +29,20 @@ class Generation:
     token_ids: list[int]  # With the stop id, if one ended it.
     log_probs: list[float]  # At the temperature (1 if greedy), before top-k and top-p.
     finish_reason: FinishReason
-    version: int  # Of the weights.
+    version: int  # Of the weights that drew its last token.
+    earlier_versions: tuple[int, ...] = ()  # Of its first tokens, if it went on across an update.
+    waited: float = 0.0  # Seconds for which generation was paused.
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def versions(self) -> list[int]:
+        return [*self.earlier_versions, *[self.version] * (len(self.token_ids) - len(self.earlier_versions))]
+
+    def followed_by(self, rest: "Generation") -> "Generation":
+        names = ("token_ids", "log_probs", "waited", "drafted", "accepted")
+        joined = {name: getattr(self, name) + getattr(rest, name) for name in names}
+        return replace(rest, earlier_versions=(*self.versions, *rest.earlier_versions), **joined)
 
 
 Generate = Callable[[Sequence[int], SamplingParams], Awaitable[Generation]]
@@ -48,7 +62,7 @@ class Episode:
         self.token_ids += turn.token_ids
         self.mask += [1] * len(turn.token_ids)
         self.log_probs += turn.log_probs
-        self.versions += [turn.version] * len(turn.token_ids)
+        self.versions += turn.versions
         self.truncated = turn.finish_reason != "stop"
 
     def observe(self, token_ids: Sequence[int], version: int) -> None:

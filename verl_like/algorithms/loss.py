@@ -14,6 +14,9 @@ Outputs = Mapping[str, Tensor]
 """Per token: `log_probs`, `entropy` and `top_log_probs` from a language model, or `values` from a critic."""
 
 METRIC = "metric/"
+STALE = "is_stale"
+"""A column: the tokens that older weights drew. A loss that is `on_policy` has their terms weighed."""
+_HIGHEST_STALE_WEIGHT = 2.0
 
 
 @dataclass
@@ -34,6 +37,11 @@ class Loss:
     unit: Literal["token", "sequence", "pair"] = "sequence"
     reduction: Reduction = TOKEN_MEAN
     uses_old_log_probs: bool = True
+
+    @property
+    def on_policy(self) -> bool:
+        """Whether it takes the tokens for the current policy's, and has no correction of its own."""
+        return self.uses_old_log_probs and getattr(self, "correction", None) is None
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
         raise NotImplementedError
@@ -98,6 +106,8 @@ class Objective(Loss):
             terms = loss(outputs, batch)
             if terms.loss.shape not in ((len(batch),), (batch.token_count,)):
                 raise ValueError(f"{type(loss).__name__} must return one term per token or per sequence")
+            if STALE in batch and loss.on_policy and "log_probs" in outputs:
+                terms = _for_the_current_policy(terms, batch)
             name = f"{loss.name}_{index}" if loss.name in metrics else loss.name
             metrics[name] = shares(terms.loss, loss.reduction)
             total.append(coefficient * metrics[name])
@@ -105,6 +115,14 @@ class Objective(Loss):
             metrics |= {key: shares(value, SEQUENCE_MEAN) for key, value in terms.sequence_metrics.items()}
         metrics["loss"] = torch.stack(total).sum(0)
         return metrics["loss"].sum(), columns | {METRIC + key: value.detach() for key, value in metrics.items()}
+
+
+def _for_the_current_policy(terms: Terms, batch: Batch) -> Terms:
+    """Truncated importance weights. Clipping then keeps near the current weights, and not those that sampled."""
+    ratio = (batch["old_log_probs"] - batch["rollout_log_probs"]).exp()
+    weights = torch.where(batch[STALE], ratio.clamp(max=_HIGHEST_STALE_WEIGHT), 1)
+    metrics = {**terms.token_metrics, "stale_weight": weights}
+    return Terms(batch.spread(terms.loss) * weights, metrics, terms.sequence_metrics)
 
 
 def _weights(reduction: Reduction) -> str:

@@ -123,6 +123,10 @@ class PolicyGradient(PolicyLoss):
     def __post_init__(self) -> None:
         self.uses_old_log_probs = self.correction is not None
 
+    @property
+    def on_policy(self) -> bool:
+        return self.correction is None
+
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
         return advantages * log_probs, {}
 

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from verl_like.config import Config
 from verl_like.config.keys import leaves
-from verl_like.config.load import load_config, overridden, run_of
+from verl_like.config.load import Origin, overridden, run_of
 from verl_like.config.presets import PRESETS
 from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
 from verl_like.plugins import importing
@@ -78,6 +78,24 @@ def run_generate(arguments: Sequence[str]) -> None:
         generate(config)
 
 
+def run_serve(arguments: Sequence[str]) -> None:
+    with _reporting():
+        config = _config("Serve a model to OpenAI's clients and to trainers.", arguments)
+        with importing():
+            from verl_like.serving import serve
+
+        serve(config)
+
+
+def run_host(arguments: Sequence[str]) -> None:
+    with _reporting():
+        (origin := _origin("Train many LoRA runs on one base model.", arguments)).load()
+        with importing():
+            from verl_like.hosting import host
+
+        host(origin)
+
+
 _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "train": (lambda arguments: main(None, arguments), "train a model, as python -m main_ppo does"),
     "check": (run_check, "check a training command, without loading any weights"),
@@ -86,6 +104,8 @@ _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "export": (run_export, "write a checkpoint as a model that stands alone"),
     "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
     "generate": (run_generate, "write a model's answers to Parquet"),
+    "serve": (run_serve, "serve a model to OpenAI's clients and to trainers"),
+    "host": (run_host, "train many LoRA runs on one base model"),
 }
 
 
@@ -102,6 +122,10 @@ def command() -> None:
 
 
 def _config(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Config:
+    return _origin(description, arguments, from_run).load()
+
+
+def _origin(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Origin:
     """With `from_run`, the config of the run that `eval.checkpoint` lies in is the default."""
     keys = "\n".join(
         f"  {name}={'null' if default is None else default}\n      {rule.help}"
@@ -120,11 +144,11 @@ def _config(description: str, arguments: Sequence[str] | None, from_run: bool = 
     name = options.config_name or "ppo_trainer"
     given = from_run and not options.config_name and overridden(options.overrides, "eval.checkpoint")
     if given and (run := run_of(Path(str(given)).expanduser().absolute())):
-        return load_config(["eval.output=null", "eval.against=null", *options.overrides], str(run / "config.yaml"))
+        return Origin(("eval.output=null", "eval.against=null", *options.overrides), str(run / "config.yaml"))
     if options.config_path:
         path = Path(options.config_path, name).expanduser().absolute()
         name = str(path) if path.is_file() or path.with_name(f"{path.name}.yaml").is_file() else name
-    return load_config(options.overrides, name)
+    return Origin(tuple(options.overrides), name)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Many ranks, called like one object."""
 
 from collections.abc import Callable
+from itertools import chain, count
 from typing import Any
 
 from verl_like.cluster.host import Colocated
@@ -16,6 +17,8 @@ class WorkerGroup:
     """
 
     def __init__(self, pool: Pool, name: str, worker: type, *arguments: Any) -> None:
+        names = chain([name], (f"{name} ({number})" for number in count(2)))
+        pool.groups.add(name := next(each for each in names if each not in pool.groups))
         self.pool, self.name, self._worker = pool, name, worker
         self._takes_turns = hasattr(worker, "release_device")
         if self._takes_turns:
@@ -44,6 +47,13 @@ class WorkerGroup:
     def peek(self, method: str) -> list[Any]:
         """A quick method that does not touch the device. Any thread may ask, even while the ranks are busy."""
         return self.pool.peek(self.name, method)
+
+    def dissolve(self) -> None:
+        """Free its workers, while the pool goes on."""
+        pool = self.pool
+        pool.holder = None if pool.holder == self.name else pool.holder
+        pool.run(pool.call("remove", dict.fromkeys(range(pool.size), (self.name,)), f"removing the {self.name}"))
+        pool.groups.discard(self.name)
 
     async def take_device(self) -> None:
         if self._takes_turns:

@@ -1,5 +1,6 @@
 """One rank of a pool: a process group, a device, and the workers that take turns on it."""
 
+import gc
 import inspect
 import os
 import socket
@@ -66,6 +67,13 @@ class Host:
         resolved = (self._workers[value.name] if isinstance(value, Colocated) else value for value in arguments)
         answer = getattr(self._workers[name], method)(*resolved)
         return await answer if inspect.isawaitable(answer) else answer
+
+    async def remove(self, name: str) -> None:
+        if hasattr(self._workers[name], "close"):
+            self._workers[name].close()
+        del self._workers[name]
+        gc.collect()  # A sharded model is full of cycles.
+        self.platform.release_memory()
 
     def peek(self, name: str, method: str) -> Any:
         return getattr(self._workers[name], method)()

@@ -1,7 +1,7 @@
 """A set of devices, each with one process that the pool's roles share."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, Self, TypeVar
 
 from verl_like.cluster.host import Host
@@ -58,6 +58,8 @@ class Pool:
     ) -> None:
         self.size, self._loop, self.timeout = nodes * per_node, loop, timeout
         self.holder: str | None = None  # The group whose turn it is on the devices.
+        self.groups: set[str] = set()
+        self.before_leaving: dict[str, Callable[[], Awaitable[None]]] = {}  # For a group that works on its own.
         self.per_node, self.addresses = per_node, [LOOPBACK] * nodes  # Ranks are numbered node by node.
         self._hosts: Hosts
         if launcher == "local":
@@ -93,6 +95,8 @@ class Pool:
     async def pass_device(self, group: str, is_new: bool = False) -> None:
         """Every rank lets go before any takes hold, since one engine may span several of the devices."""
         if group != self.holder:
+            if self.holder in self.before_leaving:
+                await self.before_leaving[self.holder]()
             previous, self.holder = self.holder, group
             for name, hook in ((previous, "release_device"), (None if is_new else group, "acquire_device")):
                 if name:

@@ -1,11 +1,13 @@
 """What a config must satisfy, and the defaults that depend on other keys."""
 
+import ipaddress
 import re
 from typing import Any
 
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, has_lora
+from verl_like.config.serving import host_and_port
 from verl_like.config.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
@@ -34,6 +36,7 @@ def finish(config: Config) -> None:
     _check_stages(config)
     _check_lora(config)
     _check_sampling(config)
+    _check_servers(config)
     _check_rewards(config)
     _check_trainer(config)
 
@@ -179,10 +182,10 @@ def _check_lora(config: Config) -> None:
             raise ConfigError(f"LoRA runs on FSDP only. Remove {section}.lora_rank, or strategy=megatron.")
 
 
-def _check_endpoint(section: str, url: str | None, key_variable: str) -> None:
+def _check_endpoint(section: str, url: str | None, key_variable: str, leaf: str = "url") -> None:
     if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
         raise ConfigError(
-            f"{section}.url must look like https://HOST/v1, with no password or query. A key belongs in the "
+            f"{section}.{leaf} must look like https://HOST/v1, with no password or query. A key belongs in the "
             f"environment variable that {section}.api_key_env names."
         )
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable):
@@ -197,6 +200,25 @@ def _check_sampling(config: Config) -> None:
         raise ConfigError(f"reward.overlong_buffer.len={overlong.len} must be at most data.max_response_length.")
     if config.data.val_max_samples == 0:
         raise ConfigError("data.val_max_samples=0 leaves nothing to validate. Set -1 for all rows.")
+
+
+def _check_servers(config: Config) -> None:
+    rollout, remote = config.rollout, config.rollout.remote
+    remote.urls = [url.rstrip("/").removesuffix("/v1") for url in _strings("rollout.remote.urls", remote.urls)]
+    for url in remote.urls or [None]:
+        _check_endpoint("rollout.remote", url, remote.api_key_env, "urls")
+    _check_endpoint("serve", None, config.serve.api_key_env)
+    if (rollout.name == "remote") != bool(remote.urls or remote.dns_name):
+        raise ConfigError("Set rollout.name=remote together with rollout.remote.urls or rollout.remote.dns_name.")
+    if rollout.name == "remote" and rollout.n_gpus_per_node:
+        raise ConfigError("rollout.name=remote takes no devices. Remove rollout.n_gpus_per_node.")
+    if remote.dns_name:
+        host_and_port(remote.dns_name, "rollout.remote.dns_name")
+    if remote.nameserver:
+        try:
+            ipaddress.ip_address(host_and_port(remote.nameserver, "rollout.remote.nameserver", 53)[0])
+        except ValueError:
+            raise ConfigError(f"rollout.remote.nameserver={remote.nameserver} must be an IP address.") from None
 
 
 def _check_rewards(config: Config) -> None:

@@ -4,6 +4,7 @@ import logging
 import pickle
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -37,7 +38,23 @@ Setting = tuple[str, Any]
 
 def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer") -> Config:
     """Return the checked config, or raise ConfigError. `config_name` is a built-in name or a YAML file's path."""
-    settings = [*_read_file(config_name), *_parse(overrides)]
+    return Origin(tuple(overrides), config_name).load()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a config is made from."""
+
+    overrides: tuple[str, ...] = ()
+    config_name: str = "ppo_trainer"
+
+    def load(self, *files: Path) -> Config:
+        """Each of `files` wins over all before it."""
+        later = (setting for file in files for setting in _read_file(str(file)))
+        return _config_of([*_read_file(self.config_name), *_parse(self.overrides), *later])
+
+
+def _config_of(settings: list[Setting]) -> Config:
     preset = next((value for name, value in reversed(settings) if name == "algorithm.name"), None)
     if preset is not None and str(preset) not in PRESETS:
         raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{suggestion(str(preset), PRESETS)}")

@@ -5,6 +5,7 @@ from typing import Any
 
 from verl_like.config.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
 from verl_like.config.keys import AUTO, key, section
+from verl_like.config.serving import HostConfig, RemoteConfig, ServeConfig, SpeculationConfig
 from verl_like.config.stages import (
     DISTILLING,
     SUPERVISED,
@@ -204,7 +205,7 @@ class EngineOptions:
 
 @dataclass
 class RolloutConfig:
-    name: str = key(AUTO, "The generation engine.", choices=(AUTO, "hf", "vllm", "sglang"))
+    name: str = key(AUTO, "The generation engine.", choices=(AUTO, "hf", "vllm", "sglang", "remote"))
     python: str | None = key(None, "The interpreter of the engine's own environment; null is the trainer's.")
     n: int = key(1, "Samples of each prompt.", at_least=1)
     temperature: float = key(1.0, "Of training samples; where a schedule starts.", above=0)
@@ -224,6 +225,10 @@ class RolloutConfig:
     update_weights_bucket_megabytes: float = key(256.0, "Weights move in buckets of this size.", above=0)
     merge_lora: bool = key(False, "Send merged weights even to an engine that could load the adapter.")
     probe_tolerance: float | str = key(AUTO, "How far engine and trainer may differ.", choices=(AUTO,), above=0)
+    max_staleness: int = key(0, "Updates by which generation may run ahead of training; 0 takes turns.", at_least=0)
+    correct_staleness: bool = key(True, "Weigh the loss of a stale token by its probability now over that then.")
+    speculation: SpeculationConfig = section(SpeculationConfig)
+    remote: RemoteConfig = section(RemoteConfig)
     multi_turn: MultiTurnConfig = section(MultiTurnConfig)
     agent: AgentConfig = section(AgentConfig)
     engine_kwargs: EngineOptions = section(EngineOptions)
@@ -369,3 +374,5 @@ class Config:
     plan: PlanConfig = section(PlanConfig)
     export: ExportConfig = section(ExportConfig)
     eval: EvalConfig = section(EvalConfig)
+    serve: ServeConfig = section(ServeConfig)
+    host: HostConfig = section(HostConfig)

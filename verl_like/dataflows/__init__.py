@@ -1,6 +1,7 @@
 """The algorithms, each a function of a Job."""
 
 from collections.abc import Callable
+from functools import partial
 
 from verl_like.config import Config
 from verl_like.dataflows.distill import distill
@@ -28,14 +29,19 @@ def train(config: Config, dataflow: Dataflow | None = None) -> None:
 
     If a worker is lost, it is run again from the last checkpoint. A new checkpoint renews the restarts that are left.
     """
+    dataflow = chosen_dataflow(config, dataflow)
+    if evaluates := config.eval.after_training and not config.trainer.val_only:
+        check_final_evaluation(config)
+    _run(config, dataflow)
+    if evaluates:
+        evaluate_final_model(config)
+
+
+def chosen_dataflow(config: Config, dataflow: Dataflow | None = None) -> Dataflow:
     name, kwargs = config.algorithm.dataflow, config.algorithm.dataflow_kwargs
     dataflow = dataflow or DATAFLOWS.get(name) or load_callable(name, "algorithm.dataflow")
     check_arguments(dataflow, 1, kwargs, "algorithm.dataflow_kwargs")
-    if evaluates := config.eval.after_training and not config.trainer.val_only:
-        check_final_evaluation(config)
-    _run(config, lambda job: dataflow(job, **kwargs))
-    if evaluates:
-        evaluate_final_model(config)
+    return partial(dataflow, **kwargs)
 
 
 def _run(config: Config, dataflow: Dataflow) -> None:

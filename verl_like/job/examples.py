@@ -29,6 +29,7 @@ class Examples:
     config: Config
     inputs: Inputs
     metrics: StepMetrics
+    loop: asyncio.AbstractEventLoop
     rollout: Rollout | None = None  # For the samples of a validation.
     padding_id: int | None = None  # Of a reward model, which reads a text at its last other token.
     measure: Measure | None = None
@@ -96,13 +97,11 @@ class Examples:
         heat, length = settings.temperature if settings.do_sample else 0, trainer.val_samples.max_tokens
         params = SamplingParams(length, heat, settings.top_p, settings.top_k, self.inputs.stop_ids, trainer.seed)
 
-        async def together() -> list[Generation]:
-            replicas = rollout.assign([len(prompt.token_ids) for prompt in prompts], [params])
-            return await asyncio.gather(
-                *(
-                    replica.generate(tuple(prompt.token_ids), params.seeded(at))
-                    for at, (prompt, [replica]) in enumerate(zip(prompts, replicas, strict=True))
-                )
-            )
-
-        return rollout.generating(lambda: rollout.workers.pool.run(together()))
+        rollout.follow()
+        engines = rollout.assign([len(prompt.token_ids) for prompt in prompts], [params])
+        answers = [
+            asyncio.ensure_future(generate(tuple(prompt.token_ids), params.seeded(at)), loop=self.loop)
+            for at, (prompt, [generate]) in enumerate(zip(prompts, engines, strict=True))
+        ]
+        rollout.follow(answers)
+        return [answer.result() for answer in sorted(answers, key=lambda answer: not answer.done())]

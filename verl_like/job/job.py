@@ -1,16 +1,16 @@
 """What a dataflow is given: it builds the roles, and does all that happens between two steps."""
 
-import asyncio
 import logging
 import math
-from collections.abc import Iterator, Mapping
+import shutil
+import signal
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
-from verl_like.cluster import Pool
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, has_lora
@@ -19,21 +19,24 @@ from verl_like.data.prompts import LazyPrompts
 from verl_like.errors import Interrupted, UserError, WorkerLost
 from verl_like.job.checkpoints import Checkpoints, Stateful
 from verl_like.job.examples import Examples
+from verl_like.job.hints import Hints
 from verl_like.job.inputs import model_source, read_inputs, reward_model_role
 from verl_like.job.placement import pool_shape
 from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Cancelled, Sampler
 from verl_like.job.scoring import RewardModel, Scoring
 from verl_like.job.signals import StopRequest
+from verl_like.job.site import Site
 from verl_like.job.source import Source, StreamEnded
 from verl_like.job.stream import Stream
 from verl_like.models.loading import Head, ModelSource
 from verl_like.models.lora import describe
 from verl_like.platforms import get_platform
 from verl_like.roles import Model, Rollout
+from verl_like.roles.engines import Probe
 from verl_like.roles.remote_teacher import RemoteTeacher
-from verl_like.roles.rollout import Probe
 from verl_like.rollout.choice import adapter_to_send, rollout_spec
+from verl_like.rollout.engine import REMOTE
 from verl_like.tracking.console import Console
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.recoveries import Recoveries
@@ -50,14 +53,24 @@ _SECONDS_IN_A_HURRY = 2
 
 
 class Job:
-    """Use it as a context manager, which ends every process that it started."""
+    """Use it as a context manager, which ends every process that it started.
 
-    def __init__(self, config: Config, recoveries: Recoveries | None = None) -> None:
+    On a `site` that it shares with others, `give_way` gets each step's metrics. It returns when it is this job's turn
+    again, and says whether to save and stop.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        recoveries: Recoveries | None = None,
+        site: Site | None = None,
+        give_way: Callable[[Mapping[str, Any]], bool] = lambda _: False,
+    ) -> None:
+        self._is_guest, self._give_way, self._leaving = site is not None, give_way, ExitStack()
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
         self._recoveries, self._stop = self._metrics.recoveries, StopRequest()
         self.tokenizer, self.total_steps = self._inputs.tokenizer, self._inputs.total_steps
         self.held_out = self._inputs.held_out
-        self._pools: dict[str, Pool] = {}
         self._platform = get_platform(config.trainer.device)
         self._longest_sequence = self._inputs.longest_sequence
         self._rollout_spec = cache(
@@ -69,14 +82,15 @@ class Job:
                 self._longest_sequence,
             )
         )
-        if config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable:
+        if not site and (config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable):
             self._rollout_spec()  # For its errors.
         self._layout("actor", config.actor, "trainer").check(self._inputs.source.config())  # Before Ray starts.
         with ExitStack() as stack:
             self._directory = stack.enter_context(closing(RunDirectory(config)))
             self._checkpoints = Checkpoints(config, self._directory, self._inputs, self._recoveries)
             self._progress = self._checkpoints.progress
-            self._loop = stack.enter_context(asyncio.Runner()).get_loop()
+            self._site = site or stack.enter_context(closing(Site(config)))
+            self._loop = self._site.loop
             stack.callback(self._inputs.store.clear)
             self._inputs.roster.start(self._directory.path / "environment_logs", self._recoveries)
             stack.callback(lambda: self._loop.run_until_complete(self._inputs.roster.close()))
@@ -90,7 +104,9 @@ class Job:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        with self._cleanup:
+        if isinstance(error, WorkerLost) or not self._is_guest:  # The workers end with their pool.
+            self._leaving.pop_all()
+        with self._leaving, self._cleanup:
             # A worker that is lost may never finish its part, and a second Ctrl-C means now.
             hurried = isinstance(error, WorkerLost | KeyboardInterrupt)
             self._checkpoints.close(_SECONDS_IN_A_HURRY if hurried else None)
@@ -146,7 +162,10 @@ class Job:
                 f"data.kind={self.config.data.kind} gives the answers. Use job.examples, or data.kind=prompts."
             )
         scoring = self._scoring()
-        sampler = Sampler(self.config, self._inputs, self._rollout(policy), scoring, self._recoveries)
+        hints = self.keep(f"{policy.name}'s hints", Hints()) if self.config.rollout.speculation.enable else None
+        rollout = self._rollout(policy)
+        sampler = Sampler(self.config, self._inputs, rollout, scoring, self._recoveries, self._loop, hints)
+        self._cleanup.callback(sampler.close)
         return Stream(self.config, sampler, self._inputs, self._metrics)
 
     def examples(self, model: Model) -> Examples:
@@ -156,20 +175,31 @@ class Job:
         rollout = self._rollout(model) if self.config.trainer.val_samples.enable else None
         is_reward = model.spec.head == "reward"
         padding = model.spec.source.skeleton("reward").config.get_text_config().pad_token_id if is_reward else None
-        return Examples(self.config, self._inputs, self._metrics, rollout, padding)
+        return Examples(self.config, self._inputs, self._metrics, self._loop, rollout, padding)
 
     def _rollout(self, policy: Model) -> Rollout:
         config, settings = self.config, self.config.rollout
-        spec = replace(self._rollout_spec(), source=policy.spec.source)
-        pool = self._pool("rollout") if settings.n_gpus_per_node else policy.workers.pool
-        if not settings.merge_lora:
-            spec = replace(spec, adapter=adapter_to_send(spec, policy.spec.adapter, pool.per_node))
+        engines = self._site.shared_engines
+        if engines is None:
+            spec = replace(self._rollout_spec(), source=policy.spec.source)
+            if not settings.merge_lora:
+                per_node = pool_shape(config, "rollout", self._platform)[1]
+                spec = replace(spec, adapter=adapter_to_send(spec, policy.spec.adapter, per_node))
+            engines = self._site.start_engines(f"{policy.name}'s rollout", spec, policy.workers.pool)
+        elif policy.spec.source.images or self._longest_sequence > engines.spec.longest_sequence:
+            raise UserError(
+                f"The engines that the runs share take text of up to {engines.spec.longest_sequence} tokens, and no "
+                "images. Lower data.max_prompt_length or data.max_response_length, or raise the host's."
+            )
         tolerance = None if settings.probe_tolerance == AUTO else float(settings.probe_tolerance)
-        probe = Probe(self.tokenizer.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, spec.longest_sequence - 1)], tolerance)
-        files = self._directory.path / "weights_in_transit" if settings.weight_transport == "files" else None
-        logger.info("Starting %d replica(s) of the %s engine", pool.size // spec.tensor_parallel, spec.engine)
-        rollout = Rollout(policy, pool, spec, probe, self._metrics, files and files.absolute())
+        token_ids = self.tokenizer.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, self._longest_sequence - 1)]
+        files = None
+        if settings.weight_transport == "files" or settings.name == REMOTE:
+            self._cleanup.callback(shutil.rmtree, files := self._directory.path / "weights_in_transit", True)
+        rollout = Rollout(policy, engines, Probe(token_ids, tolerance), self._metrics, files)
         rollout.max_restarts = config.trainer.max_restarts
+        self._leaving.callback(rollout.sync.close)
+        self._leaving.callback(rollout.abandon)
         return rollout
 
     def _scoring(self) -> Scoring:
@@ -240,7 +270,7 @@ class Job:
             self._inputs.store.trim()
         progress.step, progress.position, progress.held_out_score = self.step, position, None
         metrics = self._metrics.take() | self._recoveries.metrics()
-        workers = sum(pool.size for pool in self._pools.values())
+        workers = sum(pool.size for pool in self._site.pools.values())
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
         if isinstance(prompts := self._inputs.order.prompts, LazyPrompts):
             metrics["training/rows_skipped"] = prompts.skipped
@@ -252,6 +282,8 @@ class Job:
                 self._validate(stream)
         self._report(console, metrics)
         self._checkpoints.save_if_due()
+        if not is_last and self._give_way(metrics):
+            self._stop.signal = signal.SIGTERM
 
     def _validate(self, stream: Source) -> None:
         with self._metrics.timed("testing"):
@@ -292,25 +324,13 @@ class Job:
                 self._layout(section, role, pool),
                 isinstance(role, TrainedConfig) and role.freeze_vision_tower,
                 describe(source, head, lora, section, config.trainer.seed) if lora else None,
+                shares_base=self._is_guest,
             )
             spec.layout.check_adapter(spec.adapter)
-            self._checkpoints.add_model(Model(name, self._pool(pool), spec, role, self.total_steps, self._metrics))
+            model = Model(name, self._site.pool(pool), spec, role, self.total_steps, self._metrics)
+            self._leaving.callback(model.workers.dissolve)
+            self._checkpoints.add_model(model)
         return self._checkpoints.models[name]
 
     def _layout(self, section: str, role: FrozenConfig, pool: str) -> Layout:
         return Layout.of(section, role, math.prod(pool_shape(self.config, pool, self._platform)))
-
-    def _pool(self, name: str) -> Pool:
-        if name not in self._pools:
-            trainer, (nodes, per_node) = self.config.trainer, pool_shape(self.config, name, self._platform)
-            pool = Pool(
-                self._platform,
-                self._loop,
-                per_node,
-                nodes,
-                trainer.launcher,
-                trainer.worker_timeout,
-                trainer.heartbeat_timeout,
-            )
-            self._pools[name] = self._cleanup.enter_context(pool)
-        return self._pools[name]

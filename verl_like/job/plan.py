@@ -136,7 +136,7 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     policy, rollout = shape_of(model_source(config), "lm"), config.rollout
     pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
     engine = EngineFootprint(0, 0, 0, 0, None)
-    if generates(config):
+    if is_here := generates(config) and rollout.name != "remote":
         engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
     idle = {name: role.idle for name, role in roles.items()}
     idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
@@ -148,7 +148,7 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
             for pool in dict.fromkeys(pools[role] for role in busy)
         ]
 
-    phases = phase("generation", {"rollout": engine.awake}) * generates(config)
+    phases = phase("generation", {"rollout": engine.awake}) * is_here
     for name, role in roles.items():
         phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: role.working})
     gathering = 2 * width * policy.embedding

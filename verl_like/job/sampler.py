@@ -4,10 +4,9 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from verl_like.agents.conversation import Conversation, Setting
 from verl_like.agents.episode import Generate, SamplingParams
@@ -15,6 +14,7 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.data.order import Draw
 from verl_like.errors import UserError, WorkerLost
+from verl_like.job.hints import Hints
 from verl_like.job.inputs import Inputs
 from verl_like.job.samples import Sample, as_batch
 from verl_like.job.scoring import Scoring
@@ -24,49 +24,101 @@ from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Cancelled(Exception):
     """The run is to stop, and no model has changed since the last step."""
 
 
+@dataclass(frozen=True)
+class Group:
+    """A prompt's episodes. They go on whenever the controller waits, for them or for anything else."""
+
+    draw: Draw
+    samples: Sequence[SamplingParams]
+    version: int  # No token of theirs is older.
+    episodes: list[asyncio.Task[Sample]]
+
+    def cancel(self) -> None:
+        for episode in self.episodes:
+            episode.cancel()
+
+
 class Sampler:
     def __init__(
-        self, config: Config, inputs: Inputs, rollout: Rollout, scoring: Scoring, recoveries: Recoveries
+        self,
+        config: Config,
+        inputs: Inputs,
+        rollout: Rollout,
+        scoring: Scoring,
+        recoveries: Recoveries,
+        loop: asyncio.AbstractEventLoop,
+        hints: Hints | None = None,
     ) -> None:
         self._config, self._inputs, self.rollout, self._scoring = config, inputs, rollout, scoring
-        self._recoveries = recoveries
+        self._recoveries, self._loop, self._hints = recoveries, loop, hints
         self._setting = Setting(inputs.template, config.rollout.multi_turn, inputs.store, inputs.longest_sequence)
-        self._episodes: list[asyncio.Task[None]] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
 
     def cancel(self) -> None:
         """Make the sampling under way, and any later, raise Cancelled."""
         self._is_cancelled = True
-        for episode in self._episodes:
-            episode.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    def close(self) -> None:
+        """Episodes release their tools."""
+        self.cancel()
+        if self._tasks:
+            self._loop.run_until_complete(asyncio.wait(self._tasks))
 
     def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
         length, seed = self._config.data.max_response_length, self._config.trainer.seed
         return SamplingParams(length, temperature, top_p, top_k, self._inputs.stop_ids, seed)
 
     def groups(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> tuple[Batch, dict[str, float]]:
-        """Each prompt answered once for each of `samples`, and the time and failures that it took."""
+        return self.finish(self.start(draws, samples))
+
+    def start(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> list[Group]:
+        """Begin to answer each prompt once for each of `samples`."""
+        if not draws:
+            return []
         self.rollout.follow()
+        groups, assigned = [], self.rollout.assign([len(draw.prompt.token_ids) for draw in draws], samples)
+        for draw, engines in zip(draws, assigned, strict=True):
+            ids = tuple(draw.prompt.token_ids)
+            hints = self._hints.of(draw.index) if self._hints and _is_trained(draw) else ()
+            episodes = [
+                self._spawn(
+                    self._one(draw, ids, replace(params.seeded(draw.epoch, draw.index, at), hints=hints), engine)
+                )
+                for at, (params, engine) in enumerate(zip(samples, engines, strict=True))
+            ]
+            groups.append(Group(draw, samples, self.rollout.policy.version, episodes))
+        return groups
+
+    def finish(self, groups: Sequence[Group]) -> tuple[Batch, dict[str, float]]:
+        """Their scored samples, and the wait and the failures that they took."""
         started, trainer = time.perf_counter(), self._config.trainer
         for attempt in range(trainer.max_restarts + 1):
-            done: dict[int, Sample] = {}  # What outlives an engine that is lost.
-            self.rollout.generating(partial(self._run, self._gather, draws, samples, done))
-            results = [done[number] for number in sorted(done)]
+            results = self._await([episode for group in groups for episode in group.episodes])
             scores = self._scoring.finish([(result.conversation, result.parts) for result in results])
             if attempt == trainer.max_restarts or not (fault := self._useless(results, scores)):
                 break
             seconds = trainer.retry_backoff * 2**attempt
             self._recoveries.note("batch_retries", fault, f"The batch is drawn again in {seconds:g} s")
-            self._run(lambda: [asyncio.sleep(seconds)])  # noqa: B023
+            self._await([self._spawn(asyncio.sleep(seconds))])
+            groups = self.start([group.draw for group in groups], groups[0].samples)
         failures = self._count_failures(results, scores)
         if not any(result.conversation.last.episode.token_ids for result in results):
             raise WorkerLost("The engine keeps returning no tokens.")
-        generated, counts = max(result.generated_at for result in results), Counter[str]()
+        for group in groups:
+            if self._hints and _is_trained(group.draw):
+                answers = [episode.result().conversation.last.episode.token_ids for episode in group.episodes]
+                self._hints.remember(group.draw.index, answers)
+        generated, counts = max(started, *(result.generated_at for result in results)), Counter[str]()
         for result in results:
             counts.update(result.conversation.counts)
         costs = {"timing_s/gen": generated - started, "timing_s/reward": time.perf_counter() - generated}
@@ -77,39 +129,24 @@ class Sampler:
             "reward/failures": failures,
         }
 
-    def _run(self, make: Callable[..., list[Coroutine[Any, Any, None]]], *arguments: Any) -> None:
-        async def together() -> None:
-            self._episodes = [asyncio.create_task(episode) for episode in make(*arguments)]
-            try:
-                await asyncio.gather(*self._episodes)
-            finally:
-                for episode in self._episodes:
-                    episode.cancel()
-                await asyncio.gather(*self._episodes, return_exceptions=True)  # Their tools are released.
-                self._episodes = []
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._forget)
+        return task
 
-        with suppress(asyncio.CancelledError):
-            if not self._is_cancelled:
-                self.rollout.workers.pool.run(together())
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # Or asyncio prints it, if the run ends before its step.
+
+    def _await(self, tasks: list[asyncio.Task[T]]) -> list[T]:
+        if not self._is_cancelled:
+            self.rollout.follow(tasks)
         if self._is_cancelled:
+            self.close()
             self.rollout.abandon()
             raise Cancelled
-
-    def _gather(
-        self, draws: Sequence[Draw], samples: Sequence[SamplingParams], done: dict[int, Sample]
-    ) -> list[Coroutine[Any, Any, None]]:
-        async def keep(place: int, *arguments: Any) -> None:
-            done[place] = await self._one(*arguments)
-
-        episodes = []
-        assigned = self.rollout.assign([len(draw.prompt.token_ids) for draw in draws], samples)
-        for at, (draw, replicas) in enumerate(zip(draws, assigned, strict=True)):
-            prompt_ids = tuple(draw.prompt.token_ids)
-            for number, (params, replica) in enumerate(zip(samples, replicas, strict=True)):
-                if (place := at * len(samples) + number) not in done:
-                    seeded = params.seeded(draw.epoch, draw.index, number)
-                    episodes.append(keep(place, draw, prompt_ids, seeded, replica.generate))
-        return episodes
+        return [task.result() for task in [task for task in tasks if task.done() and task.exception()] or tasks]
 
     def _useless(self, results: list[Sample], scores: list[Score]) -> str | None:
         if all(score.failure for score in scores):
@@ -135,3 +172,7 @@ class Sampler:
                 raise UserError(f"{report} Mend it, or raise reward.max_failure_share.")
             logger.warning("%s They get advantage 0.", report)
         return len(failed)
+
+
+def _is_trained(draw: Draw) -> bool:
+    return draw.epoch >= 0

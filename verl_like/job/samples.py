@@ -25,7 +25,7 @@ _PER_SEQUENCE = (
 )
 _PER_TOKEN = (
     *("rollout_log_probs", "advantages", "values", "returns"),
-    *("token_rewards", "process_rewards", "teacher_log_probs"),
+    *("token_rewards", "process_rewards", "teacher_log_probs", "version"),
 )
 
 

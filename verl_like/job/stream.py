@@ -1,12 +1,14 @@
 """The stream of scored groups that a dataflow trains on."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
 
+from verl_like.algorithms.loss import STALE
 from verl_like.algorithms.schedules import temperature
 from verl_like.batch import Batch
 from verl_like.config import Config
@@ -14,7 +16,8 @@ from verl_like.data.order import Draw
 from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import Inputs
-from verl_like.job.sampler import Sampler
+from verl_like.job.lookahead import Lookahead
+from verl_like.job.sampler import Group, Sampler
 from verl_like.job.samples import dump_samples
 from verl_like.job.source import Answers, Measure, StreamEnded
 from verl_like.job.validation import validate
@@ -32,6 +35,8 @@ class Stream:
     greedy: bool = False
     filters: tuple[tuple[str, Callable[[Batch], bool]], ...] = ()
     measure: Measure | None = None
+    _ahead: Lookahead = field(default_factory=Lookahead, init=False)
+    _clocks: dict[str, float] = field(default_factory=dict, init=False)
 
     def sample(self, n: int | None = None, greedy: bool = False) -> "Stream":
         """Groups of `n` answers (by default `rollout.n`). With `greedy`, each also gets `greedy_score`."""
@@ -53,13 +58,25 @@ class Stream:
         return replace(self, measure=measure)
 
     def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
+        rollout, settings = self.sampler.rollout, self.config.rollout
+        self._clocks.update(started=time.perf_counter(), busy=rollout.engines.busy_seconds())
+        self._ahead.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
         batch, position = self._fill(position, step, total_steps)
-        oldest = int(batch["version"][batch.mask].min()) if batch.mask.any() else self.sampler.rollout.policy.version
-        self.metrics.record({"training/staleness/max": self.sampler.rollout.policy.version - oldest})
+        self._ahead.forget_before(position)
+        self._clocks["waited"] = time.perf_counter() - self._clocks["started"]
+        ages = batch.masked(rollout.policy.version - batch["version"])
+        mean = ages.sum() / batch.mask.sum().clamp(min=1)
+        self.metrics.record({"training/staleness/max": ages.max(), "training/staleness/mean": mean})
+        if settings.correct_staleness and ages.any():
+            batch[STALE] = ages > 0
         return batch, position
 
     def end_step(self, batch: Batch, step: int) -> None:
         self.sampler.rollout.follow()
+        engines, seconds = self.sampler.rollout.engines, time.perf_counter() - self._clocks["started"]
+        busy = min(engines.busy_seconds() - self._clocks["busy"], seconds)
+        idle = {"perf/idle/trainer": self._clocks["waited"] / seconds, "perf/idle/rollout": 1 - busy / seconds}
+        self.metrics.record(idle | engines.take_metrics())
         self.metrics.record(batch_metrics(batch))
         if directory := self.config.trainer.rollout_data_dir:
             dump_samples(batch, Path(directory).expanduser() / f"{step}.jsonl", self.inputs)
@@ -73,11 +90,10 @@ class Stream:
     def _fill(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
         """A full batch from the prompts at `position` on, and the position after the last one that it used.
 
-        Prompts that were sampled beyond that are sampled again by the next step, so none is lost or stale.
+        Groups are taken in the order of their prompts, however long each takes, so that one number says what is done.
         """
         size, rounds = self.config.data.train_batch_size, self.config.algorithm.filter_groups.max_num_gen_batches
-        heat = temperature(self.config.rollout, step, total_steps)
-        self.metrics.record({"rollout/temperature": heat})
+        self.metrics.record({"rollout/temperature": temperature(self.config.rollout, step, total_steps)})
         kept: list[Batch] = []
         seen = 0
         while len(kept) < size:
@@ -88,7 +104,13 @@ class Stream:
             draws = self.inputs.order.draws(position, int(wanted))
             if not draws or (len(draws) < size and not self.filters):
                 raise self._ended(len(kept), seen, gave_up=seen >= limit)
-            batch = self._groups(draws, heat)
+            # Any later step takes a whole batch at least, which bounds how late a prompt so far ahead is trained.
+            self._start(draws, step, total_steps)
+            later = self.inputs.order.draws(position, size - len(kept) + self._ahead.steps * size)[size - len(kept) :]
+            for ahead, at in enumerate(range(0, len(later), size), 1):
+                if len(later) - at >= size:
+                    self._start(later[at : at + size], step + ahead, total_steps)
+            batch = self._scored([self._ahead.groups[draw.position] for draw in draws])
             if not self.filters:
                 return batch, draws[-1].position + 1
             for draw, rows in zip(draws, batch.rows_by("group"), strict=True):
@@ -102,10 +124,16 @@ class Stream:
         scored = group.select(group["scored"] & (group["branch"] == 0))
         return len(scored) > 0 and all(bool(keep(scored)) for _, keep in self.filters)
 
-    def _groups(self, draws: list[Draw], heat: float) -> Batch:
-        rollout = self.config.rollout
+    def _start(self, draws: list[Draw], step: int, total_steps: int) -> None:
+        """Those that are not under way, at the temperature of the step that is expected to train them."""
+        rollout, heat = self.config.rollout, temperature(self.config.rollout, step, total_steps)
         samples = [self.sampler.params(heat, rollout.top_p, rollout.top_k)] * self.n
-        batch, costs = self.sampler.groups(draws, samples + [self.sampler.params(0.0)] * self.greedy)
+        new = [draw for draw in draws if draw.position not in self._ahead.groups]
+        for group in self.sampler.start(new, samples + [self.sampler.params(0.0)] * self.greedy):
+            self._ahead.groups[group.draw.position] = group
+
+    def _scored(self, groups: list[Group]) -> Batch:
+        batch, costs = self.sampler.finish(groups)
         for name, amount in costs.items():
             self.metrics.add(name, amount)
         if self.config.reward.overlong_buffer.enable:

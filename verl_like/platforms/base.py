@@ -48,6 +48,8 @@ class Platform(ABC):
     builds: Mapping[str, Build] = {}
     # A micro-batch of this many tokens keeps the device busy; a larger one only takes memory.
     saturating_tokens: int
+    # A decoding pass costs as much as this many further tokens in it would. It says when a draft pays.
+    decoding_overhead = 256
     # Logits that the chunked head holds at once.
     head_chunk: int
     # Of its memory, what a worker takes before it has a model.

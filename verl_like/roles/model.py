@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.loss import METRIC, Loss, Objective
+from verl_like.algorithms.loss import METRIC, STALE, Loss, Objective
 from verl_like.algorithms.rollout_correction import mismatch_metrics
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.batch import Batch
@@ -161,7 +161,8 @@ class Model:
         parts = self._mini_batches(batch, objective)
         minis = list(map(batch.select, parts))
         # The first mini-batch needs no pass of its own for these: it meets the weights that drew it.
-        if objective.uses_old_log_probs and self.spec.head == "lm" and "old_log_probs" not in batch:
+        is_weighed = STALE in batch and any(loss.on_policy for _, loss in objective.parts())
+        if (objective.uses_old_log_probs or is_weighed) and self.spec.head == "lm" and "old_log_probs" not in batch:
             for mini in minis[1:]:
                 mini["old_log_probs"] = self.log_probs(mini)
         for mini in minis:

@@ -3,6 +3,7 @@
 import shutil
 import uuid
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from verl_like.cluster import WorkerGroup, broadcast, rank_zero
 from verl_like.cluster.host import open_store
-from verl_like.errors import EngineLost
+from verl_like.errors import ConfigError, EngineLost
 from verl_like.platforms import Platform
 from verl_like.roles.workers import ModelWorker, RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
@@ -92,6 +93,32 @@ class WeightSync:
         if any(losses):
             raise EngineLost(next(filter(None, losses)))
 
+    def close(self) -> None:
+        for couriers in filter(None, (self._senders, self._receivers)):
+            couriers.dissolve()
+
     def _on_both_sides(self, sending: tuple[Any, ...], receiving: tuple[Any, ...]) -> list[Any]:
         assert self._receivers
         return self._source.pool.run(self._receivers.call(*receiving), self._senders.call(*sending))
+
+
+class WeightDrop:
+    """To servers, by way of files. The latest stay, for a server that joins."""
+
+    def __init__(self, source: WorkerGroup, spec: RolloutSpec, files: Path, announce: Callable[[Path], None]) -> None:
+        self._source, self._files, self._announce = source, files, announce
+        self._senders = WorkerGroup(source.pool, f"{source.name}'s weights", Courier, spec, source.pool.timeout)
+
+    def send(self, version: int, part: Part = "merged") -> None:
+        self._announce(directory := self._files / uuid.uuid4().hex)
+        shutil.rmtree(self._files, ignore_errors=True)
+        self._source.pool.run(self._source.take_device())
+        self._senders.use_files(directory)
+        self._senders.send(self._source, part)
+        if not directory.is_dir():
+            raise ConfigError(
+                f"{directory} did not appear. The driver and the trainer must both see the run directory."
+            )
+
+    def close(self) -> None:
+        self._senders.dissolve()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
-from verl_like.errors import EngineLost, OutOfMemory, cause_of
+from verl_like.errors import EngineLost, OutOfMemory, UserError, WorkerError, cause_of
 from verl_like.models.divergence import TeacherHead
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutEngine, RolloutSpec
@@ -143,11 +143,16 @@ class RolloutWorker:
             await self.engine.start()
 
     @broadcast
+    async def abort(self) -> None:
+        """End every request with the tokens that it has. If the engine is lost, they say so."""
+        with suppress(EngineLost):
+            await self.engine.abort()
+
+    @broadcast
     async def abandon(self) -> None:
         """End every request, and forget it."""
         requests, self._requests = self._requests, {}
-        with suppress(EngineLost):
-            await self.engine.abort()
+        await self.abort()
         await asyncio.gather(*requests, return_exceptions=True)
         self._finished.set()  # For a `collect` that nobody awaits any more.
 
@@ -166,19 +171,24 @@ class RolloutWorker:
             task.add_done_callback(lambda _: self._finished.set())
             self._requests[task] = number
 
-    async def collect(self) -> dict[int, Generation]:
-        """Wait for a request to finish, and return all that have."""
+    async def collect(self) -> dict[int, Generation | Exception]:
+        """Wait for a request to finish, and return all that have. One that is refused harms no other."""
         await self._finished.wait()
         self._finished.clear()
-        done = {task: self._requests.pop(task) for task in list(self._requests) if task.done()}
-        if errors := [error for task in done if (error := task.exception())]:
-            raise errors[0]
-        return {number: task.result() for task, number in done.items()}
+        done = {self._requests.pop(task): task for task in list(self._requests) if task.done()}
+        errors = {number: error for number, task in done.items() if (error := task.exception())}
+        if unknown := [error for error in errors.values() if not isinstance(error, UserError | WorkerError)]:
+            raise unknown[0]
+        return {number: cast(Exception, errors.get(number)) or task.result() for number, task in done.items()}
 
     @broadcast
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         await self.engine.wake()
         return await self.engine.score(token_ids)
+
+    @broadcast
+    def dtype(self) -> str:
+        return str(self._platform.compute_dtype(self._spec.dtype)).removeprefix("torch.")
 
     def acquire_device(self) -> None:
         """It wakes in two steps of its own: for the weights, while the trainer still has the device, and to `score`."""

@@ -1,5 +1,6 @@
 """Which engine a config asks for, checked before any model loads."""
 
+import importlib.util
 import logging
 import os
 import re
@@ -16,7 +17,7 @@ from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
-from verl_like.rollout.engine import RolloutSpec
+from verl_like.rollout.engine import REMOTE, RolloutSpec
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,15 @@ def rollout_spec(
     config: Config, source: ModelSource, platform: Platform, pool: tuple[int, int], longest: int
 ) -> RolloutSpec:
     settings = config.rollout
+    bucket_bytes = int(settings.update_weights_bucket_megabytes * 2**20)
+    if settings.name == REMOTE:
+        if source.images:
+            raise ConfigError("rollout.name=remote is sent token ids alone, and the data has images. Take another.")
+        if settings.remote.nameserver and not importlib.util.find_spec("dns"):
+            raise ConfigError("rollout.remote.nameserver needs dnspython: pip install '.[serve]'")
+        return RolloutSpec(
+            source, config.model.dtype, engine=REMOTE, longest_sequence=longest, bucket_bytes=bucket_bytes
+        )
     engine, python = _choose(settings.name, settings.python, platform)
     size = settings.tensor_model_parallel_size
     if engine == "hf" and size > 1:
@@ -41,6 +51,11 @@ def rollout_spec(
     hottest = max(settings.temperature, settings.final_temperature or 0, settings.val_kwargs.temperature)
     if engine == "vllm" and hottest > 2:
         raise ConfigError(f"vLLM samples at temperatures up to 2, not {hottest:g}. Lower rollout.temperature.")
+    if engine == "vllm" and settings.speculation.enable and (settings.top_p < 1 or settings.top_k > 0):
+        raise ConfigError(
+            "vLLM reports a drafted token's log-prob after top-k and top-p, and training needs it before. "
+            "Remove rollout.top_k and rollout.top_p, or rollout.speculation.enable."
+        )
     return RolloutSpec(
         source,
         config.model.dtype,
@@ -51,17 +66,18 @@ def rollout_spec(
         size,
         longest,
         sleeps=settings.free_cache_engine and not settings.n_gpus_per_node,
-        bucket_bytes=int(settings.update_weights_bucket_megabytes * 2**20),
+        bucket_bytes=bucket_bytes,
         options={
             name: value for name, value in vars(settings.engine_kwargs).get(engine, {}).items() if value is not None
         },
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
+        speculation=settings.speculation if settings.speculation.enable else None,
     )
 
 
 def adapter_to_send(spec: RolloutSpec, adapter: Adapter | None, per_node: int) -> Adapter | None:
     """None if the engine cannot load this one, and is sent merged weights."""
-    if adapter is None:
+    if adapter is None or spec.engine == REMOTE:
         return None
     skeleton, is_ours = spec.source.skeleton(), spec.engine == "hf"
     obstacles = {

@@ -9,9 +9,12 @@ from torch import Tensor
 
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.config.keys import AUTO
+from verl_like.config.serving import SpeculationConfig
 from verl_like.errors import UserError
 from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
+
+REMOTE = "remote"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class RolloutSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     log_directory: Path | None = None
     adapter: Adapter | None = None  # With one, it reads the base from its files, and is sent the adapter alone.
+    speculation: SpeculationConfig | None = None
 
 
 class RolloutEngine(Protocol):

@@ -60,6 +60,9 @@ def engine_arguments(launch: Launch) -> Any:
         rank = min(each for each in get_args(MaxLoRARanks) if each >= max(launch.lora[0], 8))
         fixed |= {"enable_lora": True}
         defaults |= {"load_format": "auto", "max_lora_rank": rank}
+    if launch.speculation:
+        lookup = {"prompt_lookup_min": 3, "prompt_lookup_max": 8}
+        defaults["speculative_config"] = {"method": "ngram", "num_speculative_tokens": launch.speculation[0], **lookup}
     if launch.images:
         defaults |= {"mm_processor_kwargs": launch.images[1], "limit_mm_per_prompt": {"video": 0}}
     return vllm.AsyncEngineArgs(**launch.arguments(fixed, defaults))

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
@@ -22,8 +23,12 @@ _COLUMNS = {
 }
 _HELD_OUT = ("validation/loss", "validation/token_accuracy", "validation/preference_accuracy")
 
+SPEAKER = ContextVar("speaker", default="")
+"""The name of the run that is writing, where several share a console."""
+
 
 def say(text: str) -> None:
+    text = f"[{one_line(SPEAKER.get())}] {text}" if SPEAKER.get() else text
     encoding = sys.stdout.encoding or "utf-8"
     tqdm.write(text.encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()
@@ -41,7 +46,8 @@ class Console:
         self._enabled, self._total = enabled, total
         layout = "{percentage:3.0f}%|{bar}| {n}/{total} steps, {elapsed} so far, {remaining} left"
         # Where output is not a terminal there is no bar, so each line carries the time left.
-        self._bar = tqdm(total=total, initial=done, bar_format=layout, leave=False, disable=None if enabled else True)
+        hidden = None if enabled and not SPEAKER.get() else True
+        self._bar = tqdm(total=total, initial=done, bar_format=layout, leave=False, disable=hidden)
         self._seconds: list[float] = []
 
     def step(self, step: int, metrics: Mapping[str, Any]) -> None:

@@ -39,6 +39,7 @@ class EngineSpec:
     layout: Layout = Layout()
     freeze_vision_tower: bool = False
     adapter: Adapter | None = None
+    shares_base: bool = False  # With every other model in its process that has an adapter on the same base.
 
 
 @dataclass(frozen=True)

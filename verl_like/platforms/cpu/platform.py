@@ -30,6 +30,7 @@ class CPU(Platform):
     name = "cpu"
     collective_backend = "gloo"
     saturating_tokens = 1536
+    decoding_overhead = 16
     head_chunk = 2**20  # Stays in cache.
     process_bytes = 2**29
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from verl_like.agents.episode import SamplingParams
+from verl_like.config.serving import SpeculationConfig
 from verl_like.models.images import ImageSettings
 from verl_like.models.loading import ModelSource
 from verl_like.platforms import get_platform
@@ -19,7 +20,8 @@ class HFAdapter:
         self._platform.prepare_worker(1)
         images = ImageSettings(Path(launch.images[0]), launch.images[1]) if launch.images else None
         source = ModelSource(launch.model, "model.path", launch.trust_remote_code, launch.model_overrides, images)
-        spec = RolloutSpec(source, launch.dtype, launch.max_num_seqs, launch.memory_share)
+        drafts = SpeculationConfig(True, *launch.speculation) if launch.speculation else None
+        spec = RolloutSpec(source, launch.dtype, launch.max_num_seqs, launch.memory_share, speculation=drafts)
         self._engine = HFEngine(spec, self._platform)
         self.wake, self.sleep = self._engine.wake, self._engine.sleep
 

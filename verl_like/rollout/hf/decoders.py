@@ -26,6 +26,15 @@ class Request:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     shift: int = 0  # Of its positions, where an image takes fewer of them than it has tokens.
+    drafted: int = 0
+    accepted: int = 0
+    _uniforms: list[float] = field(default_factory=list)
+
+    def uniforms(self, count: int) -> list[float]:
+        """For its next tokens. Each place in the answer has its own, whether or not a draft reaches it early."""
+        while len(self._uniforms) < len(self.token_ids) + count:
+            self._uniforms.append(self.rng.random())
+        return self._uniforms[len(self.token_ids) : len(self.token_ids) + count]
 
 
 class SharedPromptDecoder:
@@ -77,19 +86,22 @@ class SharedPromptDecoder:
                 self._prompts[prompt] = hidden
         return self._logits(torch.stack([self._prompts[request.prompt] for request in requests]))
 
-    def advance(self) -> Tensor:
-        """The logits of every running request's next token."""
+    def advance(self, drafts: list[list[int]]) -> Tensor:
+        """For each running request, the logits of its next token, and of the one after each token of its draft."""
         rows = {prompt: row for row, prompt in enumerate(self._prompts)}
         self._prompt_cache.fit(max(map(len, self._prompts)))
-        self._response_cache.fit(max(len(request.token_ids) for request in self.running))
+        fed = [[request.token_ids[-1], *draft] for request, draft in zip(self.running, drafts, strict=True)]
+        cached = [len(request.token_ids) - 1 for request in self.running]
+        self._response_cache.fit(max(length + len(tokens) for length, tokens in zip(cached, fed, strict=True)))
         layout = Decode(
-            [request.token_ids for request in self.running],
+            fed,
+            cached,
             [rows[request.prompt] for request in self.running],
             [len(prompt) for prompt in self._prompts],
             (self._prompt_cache, self._response_cache),
             self._network.platform.device,
         )
-        layout.shifts = [request.shift for request in self.running]
+        layout.shifts = [request.shift for request, tokens in zip(self.running, fed, strict=True) for _ in tokens]
         return self._logits(hidden_states(self._network.model, layout, self._network.vision))
 
     def retire(self, finished: set[Request]) -> None:
@@ -126,7 +138,8 @@ class PlainDecoder:
         self.running += requests
         return torch.cat([self._logits(request) for request in requests])
 
-    def advance(self) -> Tensor:
+    def advance(self, drafts: list[list[int]]) -> Tensor:
+        assert not any(drafts), "a model's own cache may not be able to forget a token"
         return torch.cat([self._logits(request) for request in self.running])
 
     def retire(self, finished: set[Request]) -> None:

@@ -5,13 +5,15 @@ import math
 import random
 from collections import deque
 from collections.abc import Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import accumulate, islice
 
 import torch
 from torch import nn
 
 from verl_like.agents.episode import FinishReason, Generation, SamplingParams
 from verl_like.batch import Batch
+from verl_like.config.keys import AUTO
 from verl_like.errors import UserError
 from verl_like.models.names import weight_shapes, weight_views
 from verl_like.models.network import Network
@@ -19,8 +21,11 @@ from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
 from verl_like.rollout.hf.decoders import PlainDecoder, Request, SharedPromptDecoder
+from verl_like.rollout.hf.drafts import Drafter, verified
 from verl_like.rollout.hf.sampling import sample
 from verl_like.rollout.transports.buckets import Weights, checked
+
+_LEAST_CHANCE = 0.3  # Below it, a draft widens everyone's attention for too little.
 
 
 class HFEngine:
@@ -44,6 +49,7 @@ class HFEngine:
         if spec.adapter:
             self._base = WeightFiles(spec.source, "lm", self._model)
         self._version: int | None = None
+        self._drafter: Drafter | None = None
         self._packed = False
         self._drop_weights()
 
@@ -75,26 +81,59 @@ class HFEngine:
         admitted = self._decoder.room_for(islice(self._waiting, seats)) if self._waiting else 0
         if admitted:
             requests = [self._waiting.popleft() for _ in range(admitted)]
+            self._admit(requests)
+            drafts: list[list[int]] = [[] for _ in requests]
             logits = self._decoder.start(requests)
         else:
-            requests, logits = self._decoder.running, self._decoder.advance()
-        tokens, log_probs = sample(logits, [r.params for r in requests], [r.rng.random() for r in requests])
+            requests = self._decoder.running
+            logits = self._decoder.advance(drafts := self._drafts(requests))
+        counts = [1 + len(draft) for draft in drafts]
+        params = [request.params for request, count in zip(requests, counts, strict=True) for _ in range(count)]
+        uniforms = [each for request, count in zip(requests, counts, strict=True) for each in request.uniforms(count)]
+        tokens, log_probs = sample(logits, params, uniforms)
         if any(map(math.isnan, log_probs)):
             raise UserError("The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.")
-        for request, token, log_prob in zip(requests, tokens, log_probs, strict=True):
-            request.token_ids.append(token)
-            request.log_probs.append(log_prob)
-            if token in request.params.stop_ids:
-                self._finish(request, "stop")
-            elif len(request.token_ids) >= request.params.max_tokens:
-                self._finish(request, "length")
+        for request, draft, first in zip(requests, drafts, accumulate(counts, initial=0), strict=False):
+            kept = verified(draft, tokens[first : first + 1 + len(draft)])
+            request.drafted, request.accepted = request.drafted + len(draft), request.accepted + len(kept) - 1
+            self._extend(request, kept, log_probs[first : first + len(kept)])
         if finished := {request for request in requests if request.result.done()}:
             self._decoder.retire(finished)
+            if self._drafter:
+                self._drafter.leave(finished)
+
+    def _admit(self, requests: list[Request]) -> None:
+        if (settings := self._spec.speculation) and self._network.packs:
+            if not self._drafter or not self._decoder.running:  # What went before must not change this batch.
+                self._drafter = Drafter(settings.tokens)
+            for request in requests:
+                self._drafter.join(request)
+
+    def _drafts(self, requests: list[Request]) -> list[list[int]]:
+        if not (self._drafter and self._spec.speculation):
+            return [[] for _ in requests]
+        # A drafted token costs one row of this pass. Accepted, it saves a row of a later one, and its share of that.
+        least, rows = self._spec.speculation.min_acceptance, len(requests)
+        least = max(rows / (rows + self._platform.decoding_overhead), _LEAST_CHANCE) if least == AUTO else float(least)
+        return [self._drafter.draft(request, least) for request in requests]
+
+    def _extend(self, request: Request, tokens: list[int], log_probs: list[float]) -> None:
+        """Only the last can end it: a draft holds no stop id, and leaves room for one more token."""
+        request.token_ids += tokens
+        request.log_probs += log_probs
+        if self._drafter:
+            for token in tokens:
+                self._drafter.saw(request, token)
+        if tokens[-1] in request.params.stop_ids:
+            self._finish(request, "stop")
+        elif len(request.token_ids) >= request.params.max_tokens:
+            self._finish(request, "length")
 
     def _finish(self, request: Request, reason: FinishReason) -> None:
         assert self._version is not None
         if not request.result.done():  # Its caller may have given up.
-            request.result.set_result(Generation(request.token_ids, request.log_probs, reason, self._version))
+            answer = Generation(request.token_ids, request.log_probs, reason, self._version)
+            request.result.set_result(replace(answer, drafted=request.drafted, accepted=request.accepted))
 
     def _clear(self) -> list[Request]:
         requests = [*self._decoder.running, *self._waiting]

@@ -1,4 +1,4 @@
-"""The two kinds of forward pass: over new prompts, and over the latest token of every sequence."""
+"""The two kinds of forward pass: over new prompts, and over the latest tokens of every sequence."""
 
 from collections import Counter
 from functools import partial
@@ -33,58 +33,56 @@ class Prefill(Packed):
 
 
 class Decode:
-    """One token per sequence. All the sequences of a prompt attend to it in one product, which reads it once."""
+    """Each sequence's last token, and perhaps a draft after it. All the tokens of a prompt's sequences attend to it in
+    one product, which reads it once.
+    """
 
     def __init__(
         self,
-        responses: list[list[int]],
+        fed: list[list[int]],
+        cached: list[int],
         prompt_rows: list[int],
         prompt_lengths: list[int],
         caches: tuple[KVCache, KVCache],
         device: torch.device,
     ) -> None:
         on_device = partial(torch.tensor, dtype=torch.long, device=device)
-        seen, ranks = Counter[int](), []
-        for row in prompt_rows:
-            ranks.append(seen[row])
-            seen[row] += 1
-        self._prompts, self._siblings = len(prompt_lengths), max(seen.values())
+        rows = [row for row, tokens in enumerate(fed) for _ in tokens]
         self._prompt_width, self._response_width = caches[0].width, caches[1].width
         self._layers = zip(caches[0].layers, caches[1].layers, strict=True)
         self._biases: dict[int | None, Tensor] = {}
-        self.shifts = [0] * len(responses)
+        self.shifts = [0] * len(rows)
 
-        self.token_ids = on_device([response[-1] for response in responses])
-        self._rows = torch.arange(len(responses), device=device)
-        self._place = on_device([len(response) - 1 for response in responses])
-        self._prompt_length = on_device([prompt_lengths[row] for row in prompt_rows])
+        self.token_ids, self._rows = on_device([token for tokens in fed for token in tokens]), on_device(rows)
+        self._place = on_device([first + at for first, own in zip(cached, fed, strict=True) for at in range(len(own))])
+        self._prompt_length = on_device([prompt_lengths[prompt_rows[row]] for row in rows])
         self.positions = self._prompt_length + self._place
-        # Each sequence's seat in a [prompts, siblings] table, and each seat's sequence. Empty seats are never read.
-        self._seat = on_device(prompt_rows) * self._siblings + on_device(ranks)
-        self._seated = self._rows.new_zeros(self._prompts * self._siblings).index_copy(0, self._seat, self._rows)
+        self._by_prompt = _Table([prompt_rows[row] for row in rows], len(prompt_lengths), device)
+        self._by_sequence = _Table(rows, len(fed), device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         shared, own = next(self._layers)
         own[0][self._rows, :, self._place], own[1][self._rows, :, self._place] = key, value
-        prompt_keys, prompt_values = (tensor[: self._prompts] for tensor in shared)
-        own_keys, own_values = (tensor[: len(query)] for tensor in own)
+        sides = (self._by_prompt, shared), (self._by_sequence, own)
 
-        query = query.unflatten(1, (key.shape[1], -1))  # [sequences, key heads, sharing heads, size]
-        on_prompt = self._by_sequence(attention_scores(self._by_prompt(query), prompt_keys, options))
-        scores = torch.cat([on_prompt, attention_scores(query, own_keys, options)], -1)
+        query = query.unflatten(1, (key.shape[1], -1))  # [tokens, key heads, sharing heads, size]
+        scores = torch.cat(
+            [
+                table.tokens(attention_scores(table.of(query), keys[: table.rows], options))
+                for table, (keys, _) in sides
+            ],
+            -1,
+        )
         probs = scores.add_(self._bias(options.window, scores)).softmax(-1)
-        on_prompt, on_own = probs.split([self._prompt_width, self._response_width], -1)
-        return (self._by_sequence(self._by_prompt(on_prompt) @ prompt_values) + on_own @ own_values).flatten(1, 2)
+        parts = probs.split([self._prompt_width, self._response_width], -1)
+        on_prompt, on_own = (
+            table.tokens(table.of(part) @ values[: table.rows])
+            for part, (table, (_, values)) in zip(parts, sides, strict=True)
+        )
+        return (on_prompt + on_own).flatten(1, 2)
 
     def grid_positions(self, vision: Vision) -> Tensor:
         return (self.positions + self.positions.new_tensor(self.shifts)).expand(3, -1)
-
-    def _by_prompt(self, rows: Tensor) -> Tensor:
-        """[sequences, key heads, sharing heads, n] to [prompts, key heads, siblings * sharing heads, n]."""
-        return rows.index_select(0, self._seated).unflatten(0, (self._prompts, -1)).transpose(1, 2).flatten(2, 3)
-
-    def _by_sequence(self, table: Tensor) -> Tensor:
-        return table.unflatten(2, (self._siblings, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seat)
 
     def _bias(self, window: int | None, like: Tensor) -> Tensor:
         if window not in self._biases:
@@ -96,3 +94,30 @@ class Decode:
                 visible &= torch.cat([in_prompt, in_response], 1) > position - window
             self._biases[window] = like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)[:, None, None]
         return self._biases[window]
+
+
+class _Table:
+    """Tokens, seated by the row of a cache that each reads. Empty seats are never read back."""
+
+    def __init__(self, row_of_token: list[int], rows: int, device: torch.device) -> None:
+        seen, ranks = Counter[int](), []
+        for row in row_of_token:
+            ranks.append(seen[row])
+            seen[row] += 1
+        self.rows, self._width = rows, max(seen.values())
+        self._is_plain = row_of_token == list(range(rows))
+        if not self._is_plain:
+            seats = [row * self._width + rank for row, rank in zip(row_of_token, ranks, strict=True)]
+            self._seat, tokens = torch.tensor(seats, device=device), torch.arange(len(seats), device=device)
+            self._seated = tokens.new_zeros(rows * self._width).index_copy(0, self._seat, tokens)
+
+    def of(self, tokens: Tensor) -> Tensor:
+        """[tokens, key heads, sharing heads, n] to [rows, key heads, seats * sharing heads, n]."""
+        if self._is_plain:
+            return tokens
+        return tokens.index_select(0, self._seated).unflatten(0, (self.rows, -1)).transpose(1, 2).flatten(2, 3)
+
+    def tokens(self, table: Tensor) -> Tensor:
+        if self._is_plain:
+            return table
+        return table.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seat)

@@ -72,6 +72,7 @@ class ProcessEngine:
             spec.source.overrides,
             (str(images.directory), dict(images.options)) if (images := spec.source.images) else None,
             (adapter.rank, sorted({name.split(".")[-2] for name in adapter.deltas})) if adapter else None,
+            (spec.speculation.tokens, spec.speculation.min_acceptance) if spec.speculation else None,
         )
         environment = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node.address)
         environment |= interface_variables(node.address) | setup.environment

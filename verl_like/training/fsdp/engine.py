@@ -1,15 +1,17 @@
 """The TrainEngine on FSDP2."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
@@ -36,8 +38,15 @@ from verl_like.training.engine import (
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
 from verl_like.training.memory import measured_activations, plan_memory, stays_gathered
-from verl_like.training.offload import Offloaded
+from verl_like.training.offload import Offloaded, local
 from verl_like.training.saving import Saver
+
+
+class _Base(dict[str, Tensor]):
+    """This rank's shards of the weights that adapters leave alone."""
+
+
+_BASES = WeakValueDictionary[tuple[Any, ...], _Base]()
 
 
 class FSDPEngine:
@@ -77,9 +86,15 @@ class FSDPEngine:
             attach(self._model, adapter)
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
-        self._units = shard(self._network, layout, self._dtype, self._resident)
-        base = files.read(name for name in own_rows(self._model) if not is_adapter(name))
-        self._fill(adapter.with_first_weights(base) if adapter else base)
+        self._base, kind = _Base(), (spec.source.path, spec.head, self._dtype, layout.shards, layout.experts)
+        if shares := adapter and spec.shares_base and not layout.param_offload:
+            self._base = _BASES.setdefault(kind, self._base)
+        self._units = shard(self._network, layout, self._dtype, self._resident, self._base)
+        base = files.read(name for name in own_rows(self._model, self._base) if not is_adapter(name))
+        self._fill(adapter.with_first_weights(base) if adapter else base, self._base)
+        for name, tensor in saved_tensors(self._model).items() if shares else ():
+            if isinstance(tensor, DTensor) and not tensor.requires_grad:
+                self._base.setdefault(name, local(tensor))
         self._optimizer = spec.optim and ShardedAdamW(
             self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform.has_fused_adamw
         )
@@ -129,8 +144,8 @@ class FSDPEngine:
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._fill((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
 
-    def _fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        missing = own_rows(self._model)
+    def _fill(self, weights: Iterable[tuple[str, Tensor]], filled: Container[str] = ()) -> None:
+        missing = own_rows(self._model, filled)
         for name, whole in weights:
             if name in missing:
                 held, rows = missing.pop(name)

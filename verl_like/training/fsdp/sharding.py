@@ -1,6 +1,6 @@
 """Dealing a model's parameters out over the ranks, and finding each rank's rows again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,13 @@ from verl_like.training.layout import Layout
 from verl_like.training.offload import local
 
 
-def shard(network: Network, layout: Layout, dtype: torch.dtype, resident: bool) -> list[Any]:
-    """Shard a network that has no weights yet. Returns its units, each of which is gathered as one."""
+def shard(
+    network: Network, layout: Layout, dtype: torch.dtype, resident: bool, at_hand: Mapping[str, Tensor]
+) -> list[Any]:
+    """Shard a network that has no weights yet. Returns its units, each of which is gathered as one.
+
+    Shards that are `at_hand` are used where they lie.
+    """
     device, replicas = network.platform.device, dist.get_world_size() // layout.shards
     precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     units: list[Any] = []
@@ -50,14 +55,24 @@ def shard(network: Network, layout: Layout, dtype: torch.dtype, resident: bool) 
     for unit in (*repeated_layers(network.model), network):
         add(unit, mesh)
     units[-1].set_reshard_after_backward(not resident)
-    network._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
+    taken = {id(tensor): at_hand[name] for name, tensor in saved_tensors(network.model).items() if name in at_hand}
+
+    def real(tensor: Any) -> Tensor:
+        if id(tensor) in taken:
+            whole = {"shape": tensor.shape, "stride": tensor.stride()}
+            return DTensor.from_local(taken.pop(id(tensor)), tensor.device_mesh, tensor.placements, **whole)
+        return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor
+
+    network._apply(real)
     return units
 
 
-def own_rows(model: nn.Module) -> dict[str, tuple[Tensor, Any]]:
+def own_rows(model: nn.Module, without: Container[str] = ()) -> dict[str, tuple[Tensor, Any]]:
     """For each weight of which this rank keeps anything: where it keeps that, and which rows they are."""
     stacked, found = stacked_experts(model), dict[str, tuple[Tensor, Any]]()
     for name, tensor in saved_tensors(model).items():
+        if name in without:
+            continue
         held = local(tensor)
         if not isinstance(tensor, DTensor):
             found[name] = held, ...

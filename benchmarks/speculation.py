@@ -1,0 +1,79 @@
+"""The hf engine's time to generate one batch, with speculation and without, from the same seeds."""
+
+import argparse
+import asyncio
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from step_time import processor
+from workloads import MODEL, WORKLOADS, prompts
+
+from verl_like.agents.episode import Generation, SamplingParams
+from verl_like.config.serving import SpeculationConfig
+from verl_like.models.loading import ModelSource
+from verl_like.models.names import weight_views
+from verl_like.platforms import get_platform
+from verl_like.rollout.engine import RolloutSpec
+from verl_like.rollout.hf import HFEngine
+
+Requests = list[tuple[list[int], SamplingParams]]
+
+
+def short(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
+    workload = WORKLOADS["short"]
+    return [
+        (ids, SamplingParams(workload.response_tokens, stop_ids=stop_ids).seeded(at, number))
+        for at, row in enumerate(prompts(workload, gsm8k, 1))
+        for ids in [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]]
+        for number in range(workload.samples)
+    ]
+
+
+def copying(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
+    """As in editing, most of the answer is in the prompt: it goes on from the first words of a second copy."""
+    solutions = [json.loads(line)["answer"] for line in gsm8k.read_text().splitlines()[:4]]
+    return [
+        (ids, SamplingParams(len(tokenizer.encode(text)), 0.7, stop_ids=stop_ids).seeded(at, number))
+        for at, text in enumerate(solutions)
+        for ids in [tokenizer.encode(f"Text:\n{text}\n\nThe same text again:\n{' '.join(text.split()[:2])}")]
+        for number in range(2)
+    ]
+
+
+async def timed(engine: HFEngine, requests: Requests) -> tuple[float, list[Generation]]:
+    started = time.perf_counter()
+    answers = await asyncio.gather(*(engine.generate(*request) for request in requests))
+    return time.perf_counter() - started, answers
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--rounds", type=int, default=3, help="the two take turns, and the fastest of each counts")
+    options = parser.parse_args()
+    (platform := get_platform()).prepare_worker(1)
+    source = ModelSource(options.model)
+    tokenizer, model = source.tokenizer(), source.load("lm")[0]
+    engines = [HFEngine(RolloutSpec(source, speculation=each), platform) for each in (None, SpeculationConfig(True))]
+    for engine in engines:
+        await engine.load_weights(weight_views(model).items(), 0)
+    print(f"{options.model} on {processor()}\n")
+    print("| workload | without (s) | with (s) | speed | tokens | drafted | accepted | equal samples |")
+    print("|---" * 8 + "|")
+    for workload in (copying, short):
+        requests = workload(tokenizer, options.gsm8k, frozenset(source.stop_ids(tokenizer)))
+        rounds = [[await timed(engine, requests) for engine in engines] for _ in range(options.rounds)]
+        plain, quick = (min(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
+        (_, expected), (_, found) = rounds[0]
+        counts = [sum(len(each.token_ids) for each in found)]
+        counts += [sum(each.drafted for each in found), sum(each.accepted for each in found)]
+        equal = sum(one.token_ids == other.token_ids for one, other in zip(expected, found, strict=True))
+        cells = [workload.__name__, f"{plain:.2f}", f"{quick:.2f}", f"{plain / quick:.2f}x", *counts]
+        print("|", " | ".join(map(str, cells)), f"| {equal} of {len(found)} |", flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,149 @@
+"""Admitting runs, giving each a step in turn, and evicting those that fail."""
+
+import logging
+import time
+import traceback
+from collections import defaultdict
+from contextlib import closing, suppress
+from pathlib import Path
+
+from verl_like.config.load import Origin
+from verl_like.dataflows import chosen_dataflow
+from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
+from verl_like.hosting.guest import Guest
+from verl_like.hosting.runs import EVICTED_FILE, RUN_FILE, run_config
+from verl_like.job.inputs import model_source
+from verl_like.job.placement import pool_shape
+from verl_like.job.signals import StopRequest
+from verl_like.job.site import Site
+from verl_like.rollout.choice import rollout_spec
+from verl_like.tracking.recoveries import Recoveries
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+def host(origin: Origin) -> None:
+    """If a worker is lost, all are restarted, and every run goes on from its last checkpoint."""
+    runs, failures, reached = _Runs(origin), 0, -1
+    while True:
+        try:
+            return runs.serve()
+        except WorkerLost as error:
+            saved = sum(each.saved_step for each in runs.recoveries.values())
+            failures, reached = 1 if saved > reached else failures + 1, saved
+            if failures > runs.config.trainer.max_restarts:
+                raise
+            for recoveries in runs.recoveries.values():
+                recoveries.counts["restarts"] += 1
+            logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
+
+
+class _Runs:
+    def __init__(self, origin: Origin) -> None:
+        self._origin, self.config = origin, origin.load()
+        if not self.config.host.directory:
+            raise ConfigError(f"host.directory is not set. Name the directory whose NAME/{RUN_FILE} are the runs.")
+        if self.config.actor.param_offload or self.config.actor.strategy == "megatron":
+            raise ConfigError("A host keeps one base on its devices, under FSDP. Remove param_offload and megatron.")
+        self._directory = Path(self.config.host.directory).expanduser().absolute()
+        try:
+            self._directory.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"host.directory={self._directory} cannot be made: {error.strerror}.") from None
+        self.config.trainer.default_local_dir = str(self._directory)  # For the engines' logs.
+        self.recoveries = defaultdict[Path, Recoveries](Recoveries)
+        self._guests: dict[Path, Guest] = {}
+        self._read: dict[Path, bytes] = {}  # Each run's file, as it was when the run was admitted.
+
+    def serve(self) -> None:
+        config, stop = self.config, StopRequest()
+        with closing(Site(config)) as site:
+            source, longest = model_source(config), config.data.max_prompt_length + config.data.max_response_length
+            spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
+            # On this thread, since Ray's processes end with the one that started them.
+            site.shared_engines = site.start_engines("rollout", spec, site.pool("trainer"))
+            if config.critic.n_gpus_per_node:
+                site.pool("critic")
+            logger.info("Each %s is a run", self._directory / "NAME" / RUN_FILE)
+            with stop.listening():
+                stop.arm(lambda: logger.info("Saving every run, and then stopping. Ctrl-C again stops at once."))
+                try:
+                    self._take_turns(site, stop)
+                except WorkerLost as error:
+                    for directory in list(self._guests):
+                        self._guests.pop(directory).leave(error)
+                        del self._read[directory]
+                    raise
+        if stop.signal:
+            raise Interrupted(stop.signal)
+
+    def _take_turns(self, site: Site, stop: StopRequest) -> None:
+        while not stop.signal:
+            self._look(site)
+            if not self._guests:
+                if not self.config.host.stay:
+                    return
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            for guest in list(self._guests.values()):
+                if not stop.signal:
+                    guest.take_turn()
+                    self._judge(guest, site)
+        for guest in list(self._guests.values()):
+            self._dismiss(guest, site)
+
+    def _look(self, site: Site) -> None:
+        """A run whose file has changed saves, and joins again with its new settings."""
+        files = {}
+        for file in sorted(self._directory.glob(f"*/{RUN_FILE}")):
+            with suppress(OSError):
+                if not file.with_name(EVICTED_FILE).exists() and (content := file.read_bytes()).strip():
+                    files[file.parent] = content
+        for directory in [each for each, content in self._read.items() if files.get(each) != content]:
+            if directory in self._guests:
+                self._dismiss(self._guests[directory], site)
+            self._read.pop(directory, None)
+            self.recoveries.pop(directory, None)
+        for directory in [each for each in files if each not in self._read]:
+            try:
+                config = run_config(directory, self._origin, self.config)
+                guest = Guest(directory, config, chosen_dataflow(config), site, self.recoveries[directory])
+            except UserError as error:
+                self._evict(directory, str(error))
+                continue
+            self._guests[directory], self._read[directory] = guest, files[directory]
+            logger.info("%s joins", directory.name)
+
+    def _dismiss(self, guest: Guest, site: Site) -> None:
+        guest.leave()
+        guest.has_ended = True
+        self._judge(guest, site)
+
+    def _judge(self, guest: Guest, site: Site) -> None:
+        if not guest.has_ended and guest.useless_steps >= (most := self.config.host.max_useless_steps):
+            guest.leave()
+            guest.error = guest.error or UserError(
+                f"{most} steps in a row gave no gradient (host.max_useless_steps). The samples of each group may all "
+                "have one score: check the reward, and that the task is neither too hard nor too easy."
+            )
+        if isinstance(error := guest.error, WorkerLost):
+            raise error
+        if not guest.has_ended:
+            return
+        del self._guests[guest.directory]
+        if error is None:
+            return logger.info("%s leaves", guest.directory.name)
+        is_explained = isinstance(error, UserError)
+        reason = str(error) if is_explained else blame_user_code(error) or "".join(traceback.format_exception(error))
+        self._evict(guest.directory, reason)
+        if isinstance(error, WorkerError) and site.pool("trainer").size > 1:
+            raise WorkerLost(f"{guest.directory.name} may have left workers waiting in a collective.")
+
+    def _evict(self, directory: Path, reason: str) -> None:
+        logger.warning("%s is evicted: %s", directory.name, reason)
+        with suppress(OSError):
+            (directory / EVICTED_FILE).write_text(f"{reason}\n\nRemove this file to let the run go on.\n")
+        if not (directory / EVICTED_FILE).exists():  # Or it would be tried again at once.
+            with suppress(OSError):
+                self._read[directory] = (directory / RUN_FILE).read_bytes()

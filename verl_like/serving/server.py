@@ -1,0 +1,94 @@
+"""Starting the engines, and listening."""
+
+import asyncio
+import importlib.util
+import ipaddress
+import logging
+import os
+import socket
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from verl_like.config import Config
+from verl_like.config.schema import has_lora
+from verl_like.config.serving import ServeConfig
+from verl_like.data.template import ChatTemplate
+from verl_like.errors import ConfigError
+from verl_like.job.inputs import model_source
+from verl_like.job.placement import pool_shape
+from verl_like.job.signals import StopRequest
+from verl_like.job.site import Site
+from verl_like.roles.replicas import Replicas
+from verl_like.rollout.choice import rollout_spec
+from verl_like.rollout.engine import REMOTE
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_FINISH = 10
+
+
+def serve(config: Config) -> None:
+    """Until a signal ends it."""
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        raise ConfigError("verl-like serve needs Starlette and Uvicorn: pip install '.[serve]'")
+    import uvicorn
+
+    from verl_like.serving.app import application
+    from verl_like.serving.model import ServedModel
+
+    if config.rollout.name == REMOTE or has_lora(config.model) or config.trainer.nnodes * config.rollout.nnodes > 1:
+        raise ConfigError(
+            "A server runs a whole model on the devices of one machine. Remove rollout.name=remote, nnodes and the "
+            "LoRA keys; `verl-like export` merges an adapter."
+        )
+    settings, source = config.serve, model_source(config)
+    token = os.environ.get(settings.api_key_env, "").strip()
+    with ExitStack() as stack:
+        listener = stack.enter_context(_bind(settings, token))
+        site = stack.enter_context(closing(Site(config)))
+        positions = getattr(source.config().get_text_config(), "max_position_embeddings", None)
+        longest = min(settings.max_length, positions if positions and positions > 0 else settings.max_length)
+        spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
+        template = ChatTemplate(
+            source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs
+        )
+        pool = site.pool("rollout")
+        stack.enter_context(StopRequest().listening())
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))
+        model = ServedModel(Replicas("server", pool, spec), template, scratch, config)
+        pool.run(model.start())
+
+        app = application(model, settings, token)
+        options = {"log_level": "warning", "lifespan": "off", "timeout_graceful_shutdown": _SECONDS_TO_FINISH}
+        server = uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=75, **options))  # type: ignore[arg-type]
+
+        async def run() -> None:
+            listener.listen()
+            address, port = listener.getsockname()[:2]
+            logger.info("Serving %s at http://%s:%d", model.name, f"[{address}]" if ":" in address else address, port)
+            serving, mending = asyncio.create_task(server.serve([listener])), asyncio.create_task(model.keep_alive())
+            try:
+                for task in (await asyncio.wait([serving, mending], return_when=asyncio.FIRST_COMPLETED))[0]:
+                    task.result()
+            finally:
+                mending.cancel()
+
+        pool.run(run())
+
+
+def _bind(settings: ServeConfig, token: str) -> socket.socket:
+    """Before the model loads, so that a port in use is answered at once. It refuses connections until it listens."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
+        if not token and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ConfigError(
+                f"serve.host={settings.host} is open to other machines, so it needs a token. Put a long random one in "
+                f"the environment variable {settings.api_key_env}, here and for the trainer."
+            )
+        listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # Only so does asyncio turn Nagle's delay off.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on serve.host={settings.host} serve.port={settings.port}: {error}.") from None
+    return listener
