@@ -18,7 +18,7 @@ PROMPTS, SAMPLES, SIGMA, LONGEST_DELAY = 4, 4, 1.2, 50.0
 
 
 class SlowTool:
-    """It answers any turn, since a model this small makes no calls. Its delays are log-normal, and fixed by the seed."""
+    """It answers any turn, since a model this small makes no calls. The seed fixes its log-normal delays."""
 
     def __init__(self, median: float) -> None:
         self.median = median
