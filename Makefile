@@ -45,7 +45,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 	$(BIN)/hadolint docker/*.Dockerfile
 
-bench: $(INSTALLED)
+.venv-vllm/.trl: .venv-vllm/.installed
+	.venv-vllm/bin/python -m uv pip install --quiet $$(grep -E '^(accelerate|datasets|trl)==' constraints.txt)
+	touch $@
+
+bench: $(INSTALLED) .venv-vllm/.trl
 	$(if $(GSM8K),,$(error Give the path of GSM8K's train.jsonl: make bench GSM8K=PATH))
 	$(BIN)/python benchmarks/step_time.py '$(GSM8K)' $(ARGS)
 

@@ -54,7 +54,7 @@ def measure(algorithm: str, trl: dict[str, Any] | None, options: argparse.Namesp
         else:
             arguments = [str(HERE / "trl_given_peer.py"), algorithm, options.model, str(data), scratch]
             arguments.append(json.dumps(trl | {"max_steps": options.steps}))
-        peak = run_measuring_memory(arguments, Path(scratch, "log"))
+        peak = run_measuring_memory([sys.executable, *arguments], Path(scratch, "log"))
         steps = [json.loads(line) for line in Path(scratch, "metrics.jsonl").read_text().splitlines()][1:]
     tokens, seconds = (sum(step[name] for step in steps) for name in ("perf/total_num_tokens", "timing_s/step"))
     return tokens / seconds, peak / 2**30

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,37 +19,48 @@ from workloads import MODEL, WORKLOADS, prompts
 HERE = Path(__file__).parent
 
 
-def ours(model: str, name: str, data: Path, steps: int, directory: Path) -> list[str]:
+def ours(launcher: str, name: str, data: Path, directory: Path, options: argparse.Namespace) -> list[str]:
     workload = WORKLOADS[name]
     settings = {
         "algorithm": "grpo",
-        "model.path": model,
+        "model.path": options.model,
         "data.train_files": data,
         "data.shuffle": False,
-        "data.train_batch_size": workload.prompts,
+        "data.train_batch_size": workload.prompts * options.scale,
         "data.max_prompt_length": 2048,
         "data.max_response_length": workload.response_tokens,
         "rollout.n": workload.samples,
         "reward.custom_reward_function.path": HERE / "workloads.py",
         "trainer.n_gpus_per_node": 1,
-        "trainer.total_training_steps": steps,
+        "trainer.total_training_steps": options.steps,
+        "trainer.launcher": launcher,
         "trainer.save_freq": -1,
         "trainer.default_local_dir": directory,
     }
-    return ["-m", "main_ppo", *(f"{key}={value}" for key, value in settings.items())]
+    return [
+        sys.executable,
+        "-m",
+        "main_ppo",
+        *(f"{key}={value}" for key, value in settings.items()),
+        *options.overrides,
+    ]
 
 
-def trl(model: str, name: str, data: Path, steps: int, directory: Path) -> list[str]:
-    return [str(part) for part in (HERE / "trl_peer.py", model, name, data, steps, directory)]
+def trl(generation: str, name: str, data: Path, directory: Path, options: argparse.Namespace) -> list[str]:
+    python = options.vllm_python if generation == "vllm" else sys.executable
+    arguments = options.model, name, generation, data, options.steps, directory
+    return [str(part) for part in (python, HERE / "trl_peer.py", *arguments)]
 
 
-SYSTEMS = {"verl_like": ours, "trl": trl}
+PEERS = {"trl": "transformers", "trl_vllm": "vllm", "trl_continuous": "continuous"}
+SYSTEMS = {"verl_like": partial(ours, "ray"), "verl_like_local": partial(ours, "local")}
+SYSTEMS |= {name: partial(trl, generation) for name, generation in PEERS.items()}
 
 
 def run_measuring_memory(arguments: list[str], log: Path) -> int:
     """Peak bytes of the process and all its children together: an upper bound, as each one's own peak is added."""
     with log.open("w") as output:
-        process = psutil.Popen([sys.executable, *arguments], stdout=output, stderr=subprocess.STDOUT)
+        process = psutil.Popen(arguments, stdout=output, stderr=subprocess.STDOUT)
     peaks: dict[int, int] = {}
     most = 0
     while process.poll() is None:
@@ -68,19 +80,18 @@ def peak_resident(process: psutil.Process) -> int:
     return process.memory_info().rss
 
 
-def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float, float, float]:
-    """The median step in seconds, response tokens a second, and GiB. The first step is warm-up."""
+def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float, ...]:
+    """The median step in seconds, response tokens a second, GiB, and the floor's share. The first step is warm-up."""
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as scratch:
         directory, data = Path(scratch), Path(scratch, "prompts.json")
-        data.write_text(json.dumps(prompts(workload, options.gsm8k, options.steps)))
-        arguments = SYSTEMS[system](options.model, name, data, options.steps, directory)
-        arguments += options.overrides * (system == "verl_like")
-        peak = run_measuring_memory(arguments, directory / "log")
+        data.write_text(json.dumps(prompts(workload, options.gsm8k, options.steps * options.scale)))
+        peak = run_measuring_memory(SYSTEMS[system](name, data, directory, options), directory / "log")
         steps = [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()][1:]
     seconds = [step["timing_s/step"] for step in steps]
     tokens = sum(step["response_length/mean"] for step in steps) * workload.prompts * workload.samples
-    return statistics.median(seconds), tokens / sum(seconds), peak / 2**30
+    floor = sum(step.get("perf/floor_s", 0) for step in steps) / sum(seconds)
+    return statistics.median(seconds), tokens * options.scale / sum(seconds), peak / 2**30, floor
 
 
 def processor() -> str:
@@ -96,22 +107,27 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["verl_like", *PEERS])
+    parser.add_argument("--vllm-python", default=HERE.parent / ".venv-vllm/bin/python", help="one with vLLM and TRL")
+    parser.add_argument("--scale", type=int, default=1, help="this many times the prompts, for verl_like alone")
     parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
     parser.add_argument("--overrides", nargs="+", default=[], metavar="key=value", help="for verl_like")
     options = parser.parse_args()
     if not options.gsm8k.is_file() or options.steps < 2:
         parser.error("give the path of GSM8K's train.jsonl, and at least 2 steps")
+    if options.scale != 1 and PEERS.keys() & options.systems:
+        parser.error("--scale needs --systems verl_like")
 
     print(f"{options.model} on {processor()}, {psutil.cpu_count()} cores\n")
-    print("| workload | system | step (s) | response tokens/s | peak memory (GiB) |\n|---|---|---|---|---|")
+    print("| workload | system | step (s) | response tokens/s | peak memory (GiB) | floor |\n|---|---|---|---|---|---|")
     for name in options.workloads:
         rates = {}
         for system in options.systems:
-            seconds, rates[system], memory = measure(system, name, options)
-            print(f"| {name} | {system} | {seconds:.1f} | {rates[system]:.1f} | {memory:.2f} |", flush=True)
-        if len(rates) == len(SYSTEMS):
-            print(f"| {name} | ratio | | {rates['verl_like'] / rates['trl']:.2f}x | |", flush=True)
+            seconds, rates[system], memory, floor = measure(system, name, options)
+            cells = f"{seconds:.1f} | {rates[system]:.1f} | {memory:.2f} | {f'{floor:.0%}' if floor else ''}"
+            print(f"| {name} | {system} | {cells} |", flush=True)
+        if "verl_like" in rates and (fastest := max(rates.get(peer, 0) for peer in PEERS)):
+            print(f"| {name} | against the fastest peer | | {rates['verl_like'] / fastest:.2f}x | | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
-"""TRL's GRPOTrainer on a workload: trl_peer.py MODEL WORKLOAD PROMPTS.json STEPS DIRECTORY. It writes metrics.jsonl."""
+"""TRL's GRPOTrainer on a workload, which writes metrics.jsonl.
+
+trl_peer.py MODEL WORKLOAD transformers|vllm|continuous PROMPTS.json STEPS DIRECTORY
+"""
 
 import json
+import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 from workloads import WORKLOADS, compute_score
 
 
@@ -29,16 +33,37 @@ class Recorder(TrainerCallback):
         self.last = now
 
 
-def main(model: str, name: str, prompts: str, steps: str, directory: str) -> None:
+def generation_settings(generation: str, on_gpu: bool, bf16: bool) -> dict[str, Any]:
+    """On a CPU, each needs to be told how much memory its cache may take."""
+    if generation == "continuous":
+        cache = {} if on_gpu else {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256}
+        return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+    if generation == "transformers":
+        return {}
+    if not on_gpu:
+        os.environ["VLLM_TARGET_DEVICE"], os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "cpu", "nobind"
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        import vllm
+
+        options = {"dtype": "bfloat16" if bf16 else "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        vllm.LLM = partial(vllm.LLM, **options)
+    return {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048}
+
+
+def main(model: str, name: str, generation: str, prompts: str, steps: str, directory: str) -> None:
     workload, recorder = WORKLOADS[name], Recorder(Path(directory, "metrics.jsonl"))
     on_gpu = torch.cuda.is_available()
+    bf16 = on_gpu or torch.cpu._is_avx512_bf16_supported()
+    settings = generation_settings(generation, on_gpu, bf16)
+    from trl import GRPOConfig, GRPOTrainer  # Only now, since it takes vLLM's class as it is imported.
+
     config = GRPOConfig(
         output_dir=directory,
         max_steps=int(steps),
         # The same step as ours: one AdamW update of float32 weights, in bfloat16 where that is native, with no KL.
         model_init_kwargs={"dtype": "float32"},
         use_cpu=not on_gpu,
-        bf16=on_gpu or torch.cpu._is_avx512_bf16_supported(),
+        bf16=bf16,
         learning_rate=1e-6,
         beta=0.0,
         num_generations=workload.samples,
@@ -51,6 +76,7 @@ def main(model: str, name: str, prompts: str, steps: str, directory: str) -> Non
         logging_strategy="no",
         report_to="none",
         save_strategy="no",
+        **settings,
     )
     dataset = Dataset.from_list(json.loads(Path(prompts).read_text()))
     GRPOTrainer(model, recorder.reward, config, train_dataset=dataset, callbacks=[recorder]).train()

@@ -61,3 +61,16 @@ def test_groups_stay_whole_unless_a_rank_would_idle():
         list(range(n, n + 4)) for n in (0, 4, 8, 12)
     ]
     assert all(rank[0] for rank in plan(batch.select(range(4)), 2, Split(100)))
+
+
+def test_groups_that_begin_alike_share_a_micro_batch():
+    systems = [[1] * 200, [2] * 200] * 2
+    batch = Batch.of([[*system, n] for n, system in enumerate(systems) for _ in range(2)], [[0] * 10] * 8)
+    assert sorted(plan(batch, 1, Split(250))[0]) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+
+
+def test_a_rank_with_a_long_sequence_gets_fewer_tokens():
+    batch = Batch.of([[n] for n in range(21)], [[0] * 999] + [[0] * 99] * 20)
+    for keys_to_a_token, beside_it in ((1e9, 5), (500, 1)):
+        first, _ = plan(batch, 2, Split(10**4, keys_to_a_token=keys_to_a_token))
+        assert first[0][0] == 0 and len(first[0]) == 1 + beside_it

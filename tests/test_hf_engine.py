@@ -1,10 +1,12 @@
 """What is particular to our engine: any family, its cache, its sampler."""
 
 import asyncio
+import itertools
 from collections import Counter
 
 import pytest
 import torch
+import transformers
 
 from tests import oracle, tiny
 from tests.test_rollout_engine import PROMPTS, REQUESTS
@@ -13,7 +15,7 @@ from verl_like.models.loading import ModelSource
 from verl_like.models.names import weight_views
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
-from verl_like.rollout.hf.sampling import sample
+from verl_like.rollout.hf.sampling import _truncate, sample
 
 pytestmark = pytest.mark.contract
 
@@ -93,3 +95,17 @@ def test_tokens_are_drawn_in_their_proportions(platform, settings, expected):
     drawn = Counter(sample(logits, [SamplingParams(1, **settings)] * draws, [n / draws for n in range(draws)])[0])
     assert set(drawn) <= set(tokens)
     assert [drawn[token] / draws for token in tokens] == pytest.approx(expected, abs=2e-3)
+
+
+def test_truncation_keeps_what_transformers_keeps(platform):
+    """From rows whose nucleus is a few tokens to those in which it is most of them."""
+    torch.manual_seed(0)
+    settings = list(itertools.product([0.5, 3.0, 9.0], [5, 300, 5000], [0.3, 0.95, 1.0]))
+    logits = torch.stack([torch.randn(5000, dtype=torch.double) * spread for spread, _, _ in settings])
+    top_k = torch.tensor([[k] for _, k, _ in settings], device=platform.device)
+    top_p = torch.tensor([[p if p < 1 else torch.inf] for *_, p in settings], device=platform.device)
+    kept = _truncate(logits.softmax(-1).to(platform.device), top_k, top_p).cpu() > 0
+    for row, found, (_, k, p) in zip(logits, kept, settings, strict=True):
+        expected = transformers.TopKLogitsWarper(k)(None, row[None])
+        expected = transformers.TopPLogitsWarper(p)(None, expected) if p < 1 else expected
+        assert torch.equal(found, expected[0].isfinite())

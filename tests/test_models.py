@@ -142,8 +142,26 @@ def test_the_calls_of_torchs_flash_kernel_fit_its_schema():
 def test_a_prompt_is_computed_once_per_group(platform, model_path):
     network, seen = Network(ModelSource(model_path()), "lm", platform), []
     network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
-    network(Batch.of([[5] * 20] * 4, [[6, 7, 8]] * 4))
+    network(Batch.of([[5] * 20] * 4, [[first, 7, 8] for first in range(6, 10)]))
     assert seen == [20 + 4 * 2]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_any_beginning_that_sequences_share_is_computed_once(platform, model_path, family):
+    """A system prompt, a later turn of an episode, answers that begin alike, and the same answer twice."""
+    system = list(range(5, 15))
+    prompts = [[*system, 20], [*system, 21], [*system, 21], [*system, 21], [*system, 21, 6, 7, 22], [9]]
+    responses = [[6, 7], [6, 7, 8], [6, 9, 8], [6, 9, 8], [5, 6], [5]]
+    network, seen, model = Network(ModelSource(model_path(family)), "lm", platform), [], oracle.load(model_path(family))
+    network.hollow(torch.float32, trains=True, device=platform.device)
+    network.model.load_state_dict(model.state_dict())
+    network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    actual = network(Batch.of(prompts, responses))["log_probs"].cpu()
+    expected = torch.cat([oracle.log_probs(model, *both) for both in zip(prompts, responses, strict=True)])
+    assert seen == [10 + 2 + 3 + 1 + 2 + 1]
+    found = [each.cpu() for each in gradients(actual, list(network.model.parameters()))]
+    wanted = list(gradients(expected, list(model.parameters())))
+    torch.testing.assert_close((actual, found), (expected, wanted), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_that_packing_would_get_wrong_takes_plain_rows(platform, model_path, monkeypatch):

@@ -43,6 +43,16 @@ def show_plan(arguments: Sequence[str]) -> None:
         print_plan(config)
 
 
+def run_bench(arguments: Sequence[str]) -> None:
+    with _reporting():
+        config = (origin := _origin("Time a few steps, phase by phase.", arguments)).load()
+        with importing():
+            from verl_like.cli.bench import bench
+
+        is_given = overridden(origin.overrides, "trainer.total_training_steps")
+        print(bench(config, config.trainer.total_training_steps if is_given else None))
+
+
 def run_check(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _config("Check a training command, without loading any weights.", arguments)
@@ -101,6 +111,7 @@ _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "check": (run_check, "check a training command, without loading any weights"),
     "config": (show_config, "print the config that training would use"),
     "plan": (show_plan, "print the memory that training would take, and a layout that fits"),
+    "bench": (run_bench, "time a few steps, phase by phase"),
     "export": (run_export, "write a checkpoint as a model that stands alone"),
     "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
     "generate": (run_generate, "write a model's answers to Parquet"),

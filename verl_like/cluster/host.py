@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from verl_like.errors import UserError
 from verl_like.platforms import get_platform
 from verl_like.platforms.network import interface_variables
+from verl_like.tracking.trace import profiler_events
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,16 @@ class Host:
         answer = getattr(self._workers[name], method)(*resolved)
         return await answer if inspect.isawaitable(answer) else answer
 
+    async def start_profile(self) -> None:
+        self._profiler = torch.profiler.profile()
+        self._profiler.start()
+
+    async def stop_profile(self, process: str, origin_ns: int) -> str:
+        profiler = vars(self).pop("_profiler")
+        self.platform.synchronize()
+        profiler.stop()
+        return profiler_events(profiler, process, origin_ns)
+
     async def remove(self, name: str) -> None:
         if hasattr(self._workers[name], "close"):
             self._workers[name].close()
@@ -85,6 +97,8 @@ class Host:
 
     def close(self) -> None:
         self.close_workers()
+        if profiler := vars(self).pop("_profiler", None):
+            profiler.stop()
         if self._joined:
             self._joined = False
             dist.destroy_process_group()

@@ -1,8 +1,13 @@
 """Which rows each rank runs, and in which micro-batch. Nothing has to divide evenly."""
 
+import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
-from verl_like.batch import Batch
+from verl_like.batch import Batch, common_length
+
+# Of a chunk's tokens. For less, it is better left free to balance the ranks.
+_WORTH_SHARING = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,8 @@ class Split:
     # For each rank, which share of the batch it gets, and whether it answers for it. By default each has its own.
     seats: tuple[tuple[int, bool], ...] | None = None
     stages: int = 1  # Of a pipeline, which needs several micro-batches to keep them busy.
+    # Attending to this many keys costs a token as much as all its products with the weights.
+    keys_to_a_token: float = math.inf
 
 
 @dataclass
@@ -32,10 +39,17 @@ def plan(batch: Batch, ranks: int, split: Split) -> list[list[list[int]]]:
         chunks = _chunks(batch, split, min(split.token_budget, -(-sum(chunk.tokens for chunk in chunks) // ranks)))
 
     schedule: list[list[_Chunk]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for chunk in sorted(chunks, key=lambda chunk: -chunk.tokens):
+    loads = [0.0] * ranks
+    prompts, lengths = batch["prompt_ids"], batch.lengths.tolist()
+
+    def work(chunk: _Chunk) -> float:
+        pairs = sum(lengths[row] * (len(prompts[row]) + lengths[row] / 2) for row in chunk.rows)
+        once = chunk.tokens - sum(lengths[row] for row in chunk.rows)  # Of the prompts, or of padding.
+        return chunk.tokens + (pairs + once * len(prompts[chunk.rows[0]]) / 2) / split.keys_to_a_token
+
+    for chunk in sorted(chunks, key=work, reverse=True):
         rank = loads.index(min(loads))
-        loads[rank] += chunk.tokens
+        loads[rank] += work(chunk)
         home = next((micro for micro in schedule[rank] if micro.tokens + chunk.tokens <= split.token_budget), None)
         if home is None or not split.shares_prompts:
             schedule[rank].append(chunk)
@@ -47,7 +61,7 @@ def plan(batch: Batch, ranks: int, split: Split) -> list[list[list[int]]]:
 
 
 def _chunks(batch: Batch, split: Split, limit: int) -> list[_Chunk]:
-    """Runs of rows that share a prompt, cut at `limit` tokens."""
+    """Runs of rows that share a prompt, or much of one, cut at `limit` tokens."""
     prompts, lengths = batch["prompt_ids"], batch.lengths.tolist()
     units = batch.rows_by(split.keep_together) if split.keep_together else [[row] for row in range(len(batch))]
 
@@ -63,4 +77,15 @@ def _chunks(batch: Batch, split: Split, limit: int) -> list[_Chunk]:
             chunks[-1] = _Chunk(chunks[-1].rows + unit, tokens)
         else:
             chunks.append(_Chunk(unit, cost(unit)))
-    return [chunk for chunks in by_prompt.values() for chunk in chunks]
+    return _joined(by_prompt, limit) if split.shares_prompts else [c for chunks in by_prompt.values() for c in chunks]
+
+
+def _joined(by_prompt: dict[tuple[int, ...], list[_Chunk]], limit: int) -> list[_Chunk]:
+    """Sorting brings together the prompts that begin alike: with a system prompt, examples, or earlier turns."""
+    joined: list[_Chunk] = []
+    for before, prompt in pairwise([(), *sorted(by_prompt)]):
+        shared, (first, *rest) = common_length(before, prompt), by_prompt[prompt]
+        if shared > _WORTH_SHARING * first.tokens and (tokens := joined[-1].tokens + first.tokens - shared) <= limit:
+            first = _Chunk(joined.pop().rows + first.rows, tokens)
+        joined += [first, *rest]
+    return joined

@@ -8,6 +8,7 @@ from verl_like.cluster.host import Host
 from verl_like.errors import UserError, WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
+from verl_like.tracking.trace import Spans
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class Pool:
         self.size, self._loop, self.timeout = nodes * per_node, loop, timeout
         self.holder: str | None = None  # The group whose turn it is on the devices.
         self.groups: set[str] = set()
+        self.spans = Spans()
         self.before_leaving: dict[str, Callable[[], Awaitable[None]]] = {}  # For a group that works on its own.
         self.per_node, self.addresses = per_node, [LOOPBACK] * nodes  # Ranks are numbered node by node.
         self._hosts: Hosts
@@ -106,7 +108,9 @@ class Pool:
         """Call hosts by rank. The first error ends the wait, since the other ranks may be stuck in a collective."""
         calls = {rank: asyncio.ensure_future(self._hosts.call(rank, method, args)) for rank, args in arguments.items()}
         try:
-            done, late = await asyncio.wait(calls.values(), timeout=self.timeout, return_when=asyncio.FIRST_EXCEPTION)
+            with self.spans.span(f"{purpose} on ranks {min(calls)} to {max(calls)}", purpose):
+                waited = calls.values()
+                done, late = await asyncio.wait(waited, timeout=self.timeout, return_when=asyncio.FIRST_EXCEPTION)
             errors = [error for call in calls.values() if call in done and (error := call.exception())]
             if errors and late and not isinstance(errors[0], UserError | WorkerLost):
                 # A rank's death first shows as its peers' broken connections.

@@ -345,6 +345,7 @@ class TrainerConfig:
     log_val_generations: int = key(0, "Held-out answers to show at the end, before and after.", at_least=0)
     val_samples: ValidationSamplesConfig = section(ValidationSamplesConfig)
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")
+    profile_steps: list[int] | None = key(None, "Write a trace of the driver and all workers for each of these steps.")
     save_freq: int | None = key(None, "Steps between saves; null is ten minutes, -1 is never.", at_least=-1)
     max_actor_ckpt_to_keep: int | None = key(None, "Keep the last so many checkpoints; null is all.", at_least=1)
     keep_every: int | None = key(None, "Beside those, keep the steps that are multiples of this.", at_least=1)

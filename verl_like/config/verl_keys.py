@@ -26,6 +26,7 @@ RENAMED = {
     "data.path": "eval.files",
     "data.seed": "trainer.seed",
     "data.trust_remote_code": "model.trust_remote_code",
+    "global_profiler.steps": "trainer.profile_steps",
     "model.lora.adapter_path": "model.lora_adapter_path",
     "model.lora.alpha": "model.lora_alpha",
     "model.lora.merge": "rollout.merge_lora",
@@ -136,7 +137,7 @@ NO_EFFECT = {
     "A checkpoint always holds every role, whole, and its Hugging Face export": (
         *("*.checkpoint.save_contents", "*.checkpoint.async_save", "trainer.max_critic_ckpt_to_keep"),
     ),
-    "There is no such profiler, trace or log": (
+    "There is one profiler, `trainer.profile_steps`, and no such trace or log": (
         *("global_profiler.*", "*.profiler.*", "rollout.trace.*", "rollout.prometheus.*", "rollout.disable_log_stats"),
         "reward.overlong_buffer.log",
     ),

@@ -5,7 +5,7 @@ import math
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, Self, TypeVar
@@ -22,6 +22,7 @@ from verl_like.job.examples import Examples
 from verl_like.job.hints import Hints
 from verl_like.job.inputs import model_source, read_inputs, reward_model_role
 from verl_like.job.placement import pool_shape
+from verl_like.job.profiling import profiled
 from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Cancelled, Sampler
 from verl_like.job.scoring import RewardModel, Scoring
@@ -263,7 +264,9 @@ class Job:
 
     def _one_step(self, stream: Source, console: Console) -> Iterator[Batch]:
         trainer, progress = self.config.trainer, self._progress
-        with self._metrics.timed("step"):
+        trace = self._directory.path / "profile" / f"step_{self.step}.json.gz"
+        profiling = profiled(trace, self._metrics.spans, self._site.pools)
+        with profiling if self.step in (trainer.profile_steps or ()) else nullcontext(), self._metrics.timed("step"):
             batch, position = stream.next_batch(progress.position, self.step, self.total_steps)
             yield batch
             stream.end_step(batch, self.step)

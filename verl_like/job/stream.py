@@ -63,6 +63,7 @@ class Stream:
         self._ahead.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
         batch, position = self._fill(position, step, total_steps)
         self._ahead.forget_before(position)
+        rollout.policy.count_passes(batch)
         self._clocks["waited"] = time.perf_counter() - self._clocks["started"]
         ages = batch.masked(rollout.policy.version - batch["version"])
         mean = ages.sum() / batch.mask.sum().clamp(min=1)

@@ -1,6 +1,5 @@
 """Log-probs and entropy from hidden states, a slice of the vocabulary at a time, in both directions."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.models.collectives import gather
+from verl_like.platforms.kernels import Kernels
 
 _PARTS_KEPT = 32
+_PLAIN_KERNELS = Kernels()
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,13 @@ class Projection(NamedTuple):
 
 
 def chunked_head(
-    hidden: Tensor, head: Projection, transform: LogitTransform, targets: Tensor, temperatures: Tensor, chunk: int
+    hidden: Tensor,
+    head: Projection,
+    transform: LogitTransform,
+    targets: Tensor,
+    temperatures: Tensor,
+    chunk: int,
+    kernels: Kernels = _PLAIN_KERNELS,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Per token: the target's log-prob, the entropy, and the highest log-prob, which has no gradient.
 
@@ -53,7 +60,7 @@ def chunked_head(
     """
     width, sharpness = max(chunk // len(hidden) // 256, 1) * 256, 1 / temperatures[:, None]
     targets = (targets - head.first).masked_fill(targets >= head.first + len(head.weight), -1)
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, sharpness, transform, width, head.group)
+    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, sharpness, transform, width, head.group, kernels)
 
 
 def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,15 +69,13 @@ def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[T
     return log_probs.gather(1, targets[:, None])[:, 0], entropy, log_probs.detach().amax(1)
 
 
-def _slices(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform, width: int
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """For each slice of the vocabulary: its logits, each target's column in it, and whether the target is in it."""
-    slice_of_target, column = targets[:, None] // width, targets[:, None] % width
-    for number, start in enumerate(range(0, len(weight), width)):
-        words = slice(start, start + width)
-        logits = transform(F.linear(hidden, weight[words], None if bias is None else bias[words]))
-        yield words, logits, column.clamp(max=logits.shape[1] - 1), slice_of_target == number
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice, transform: LogitTransform) -> Tensor:
+    raw = F.linear(hidden, weight[words], None if bias is None else bias[words])
+    return raw if transform == LogitTransform() else transform(raw)
+
+
+def _slices(words: int, width: int) -> list[slice]:
+    return [slice(start, start + width) for start in range(0, words, width)]
 
 
 def _merged(parts: list[Tensor]) -> Tensor:
@@ -95,15 +100,16 @@ class _ChunkedHead(torch.autograd.Function):
         transform: LogitTransform,
         width: int,
         group: Any,
+        kernels: Kernels,
     ) -> tuple[Tensor, Tensor, Tensor]:
         target_logit = torch.zeros_like(sharpness)
         parts = [torch.stack([torch.full_like(sharpness, -1e30), *[torch.zeros_like(sharpness)] * 2])]  # No words.
-        for _, logits, column, inside in _slices(hidden, weight, bias, targets, transform, width):
-            logits.mul_(sharpness)
-            target_logit = torch.where(inside, logits.gather(1, column), target_logit)
-            peak = logits.amax(1, keepdim=True)
-            mass = logits.sub_(peak).exp()
-            parts.append(torch.stack([peak, mass.sum(1, keepdim=True), mass.mul_(logits).sum(1, keepdim=True)]))
+        slice_of_target, column = targets[:, None] // width, targets[:, None] % width
+        for number, words in enumerate(_slices(len(weight), width)):
+            logits = _logits(hidden, weight, bias, words, transform)
+            chosen = logits.gather(1, column.clamp(max=logits.shape[1] - 1)) * sharpness
+            target_logit = torch.where(slice_of_target == number, chosen, target_logit)
+            parts.append(kernels.logit_sums(logits, sharpness))
             if len(parts) > _PARTS_KEPT:
                 parts = [_merged(parts)]
         totals = _merged(parts)
@@ -113,7 +119,7 @@ class _ChunkedHead(torch.autograd.Function):
         normalizer, entropy = peak + mass.log(), (mass.log() - moment / mass)[:, 0]
 
         ctx.save_for_backward(hidden, weight, bias, targets, sharpness, normalizer, entropy)
-        ctx.transform, ctx.width = transform, width
+        ctx.transform, ctx.width, ctx.kernels = transform, width, kernels
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(highest := (peak - normalizer)[:, 0])
         return (target_logit - normalizer)[:, 0], entropy, highest
@@ -121,21 +127,19 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, sharpness, normalizer, entropy = ctx.saved_tensors
-        by_log_prob = torch.zeros_like(sharpness) if grads[0] is None else grads[0][:, None] * sharpness
-        by_entropy = None if grads[1] is None else grads[1][:, None] * sharpness
+        pulls = [torch.zeros_like(sharpness) if grad is None else grad[:, None] * sharpness for grad in grads[:2]]
+        factors = torch.cat([sharpness, normalizer, entropy[:, None], *pulls], 1)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        for words, logits, column, inside in _slices(hidden, weight, bias, targets, ctx.transform, ctx.width):
-            slope = ctx.transform.slope(logits)
-            log_probs = logits.mul_(sharpness).sub_(normalizer)
-            # d log p(y) / dz = onehot(y) - p, and d entropy / dz = -p (log p + entropy).
-            pull = by_log_prob if by_entropy is None else (log_probs + entropy[:, None]) * by_entropy + by_log_prob
-            grad = log_probs.exp_().mul_(-pull).scatter_add_(1, column, by_log_prob * inside)
-            grad = (grad if ctx.transform == LogitTransform() else grad.mul_(slope)).to(weight.dtype)
-            hidden_grad += grad @ weight[words]
+        for words in _slices(len(weight), ctx.width):
+            logits = _logits(hidden, weight, bias, words, ctx.transform)
+            grad = ctx.kernels.logit_gradient(logits, factors, targets - words.start)
+            if ctx.transform != LogitTransform():
+                grad = grad.mul_(ctx.transform.slope(logits)).to(weight.dtype)
+            ctx.kernels.accumulate(hidden_grad, grad @ weight[words])
             if weight_grad is not None:
                 torch.mm(grad.T, hidden, out=weight_grad[words])
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, *[None] * 6

@@ -12,6 +12,7 @@ from verl_like.errors import cause_of
 from verl_like.models.attention import IMPLEMENTATION, hidden_states
 from verl_like.models.context import Context
 from verl_like.models.divergence import TeacherHead
+from verl_like.models.fusion import fuse, unfuse
 from verl_like.models.head import LogitTransform, Projection
 from verl_like.models.images import has_vision
 from verl_like.models.loading import Head, ModelSource, quiet_transformers
@@ -75,7 +76,7 @@ class Network(nn.Module):
     def _language_head(self, batch: Batch) -> LanguageHead:
         linear = self.model.get_output_embeddings()
         words = Projection(linear.weight, linear.bias)
-        return LanguageHead(batch, words, self.transform, self.platform.head_chunk, self.teacher)
+        return LanguageHead(batch, words, self.transform, self.platform, self.teacher)
 
     def _project(self, hidden: Tensor) -> Tensor:
         score = self.model.score if hasattr(self.model, "score") else self.model.classifier
@@ -120,16 +121,21 @@ class Network(nn.Module):
             original = "eager"  # The default attention leaves the cap out.
         self._use(original)
         expected = self(probe)
+        fused = fuse(self.model.get_decoder() if has_vision(self.model.config) else self.model, self.platform.kernels)
+        if obstacle := self._packed_differs(probe, expected):
+            unfuse(fused)
+            obstacle = self._packed_differs(probe, expected)
+        if obstacle:
+            self._use(original)
+        return obstacle
+
+    def _packed_differs(self, probe: Batch, expected: dict[str, Tensor]) -> str | None:
         try:
             self._use(IMPLEMENTATION)
             error = max((value - expected[name]).abs().mean().item() for name, value in self(probe).items())
-            if error < 1e-3:
-                return None
-            obstacle = f"packed outputs differ from its own by {error:.2g}"
         except Exception as failure:  # Its own path has just run, so whatever this is, packing caused it.
-            obstacle = cause_of(failure).splitlines()[0]
-        self._use(original)
-        return obstacle
+            return cause_of(failure).splitlines()[0]
+        return None if error < 1e-3 else f"packed outputs differ from its own by {error:.2g}"
 
     def _use(self, implementation: str) -> None:
         with quiet_transformers():

@@ -6,6 +6,7 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.models.divergence import TeacherHead, divergence
 from verl_like.models.head import LogitTransform, Projection, chunked_head, plain_head
+from verl_like.platforms import Platform
 
 LANGUAGE_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
 WANTS_HIDDEN = "wants_hidden"
@@ -14,9 +15,15 @@ WANTS_HIDDEN = "wants_hidden"
 
 class LanguageHead:
     def __init__(
-        self, batch: Batch, words: Projection, transform: LogitTransform, chunk: int, teacher: TeacherHead | None
+        self,
+        batch: Batch,
+        words: Projection,
+        transform: LogitTransform,
+        platform: Platform,
+        teacher: TeacherHead | None,
     ) -> None:
-        self._batch, self._words, self._transform, self._chunk, self._teacher = batch, words, transform, chunk, teacher
+        self._batch, self._words, self._transform, self._teacher = batch, words, transform, teacher
+        self._chunk, self._kernels = platform.head_chunk, platform.kernels
         device, temperatures = words.weight.device, batch.get("temperature", torch.ones_like(batch.lengths))
         self._targets = batch["response_ids"].to(device).clamp(min=0)
         self._temperatures = batch.spread(temperatures).to(device, torch.float)
@@ -24,7 +31,7 @@ class LanguageHead:
     def __call__(self, hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         """From the states that come before these of the batch's response tokens."""
         targets, temperatures = self._targets[tokens], self._temperatures[tokens]
-        outputs = chunked_head(hidden, self._words, self._transform, targets, temperatures, self._chunk)
+        outputs = chunked_head(hidden, self._words, self._transform, targets, temperatures, self._chunk, self._kernels)
         return self._completed(outputs, hidden, tokens)
 
     def of_logits(self, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:

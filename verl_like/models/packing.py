@@ -1,12 +1,13 @@
-"""Prompts and responses as one row of tokens, each distinct prompt once."""
+"""Prompts and responses as one row of tokens, in which a beginning that several share lies once."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from verl_like.batch import Batch
+from verl_like.batch import Batch, common_length
 from verl_like.models.vision import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans
@@ -18,31 +19,38 @@ Head = Callable[[Tensor, Tensor], dict[str, Tensor]]
 
 
 class Packed:
-    """The prompts, then each response but for its last token, which predicts nothing. Filler rounds the length up."""
+    """Each sequence but for its last token, which predicts nothing. Filler rounds the length up."""
 
     def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> None:
         self._platform = platform
         self._on_device = partial(torch.tensor, dtype=torch.long, device=device)
-        # Where each sequence lies: the prompt that it goes on from, and its own tokens.
-        self._sequences: list[tuple[range, range]] = []
+        # Where each sequence lies: the tokens that it goes on from, and its own.
+        self._sequences: list[tuple[list[int], range]] = []
         token_ids: list[int] = []
         positions: list[int] = []
-        predictors: list[int] = []
 
-        def append(ids: list[int], prefix: range) -> range:
+        def append(ids: tuple[int, ...], prefix: list[int]) -> list[int]:
             place = range(len(token_ids), len(token_ids) + len(ids))
             if ids:
                 token_ids.extend(ids)
                 positions.extend(range(len(prefix), len(prefix) + len(ids)))
                 self._sequences.append((prefix, place))
-            return place
+            return [*prefix, *place]
 
-        self.prompts = {prompt: append(list(prompt), range(0)) for prompt in dict.fromkeys(batch["prompt_ids"])}
-        for prompt, response in zip(batch["prompt_ids"], batch.split(batch["response_ids"]), strict=True):
-            prefix = self.prompts[prompt]
-            predictors.extend([prefix[-1], *append(response.tolist()[:-1], prefix)])
+        prompts, responses = batch["prompt_ids"], batch.split(batch["response_ids"])
+        wholes = [(*prompt, *response.tolist()[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
+        # In sorted order, none shares more with an earlier sequence than with the one just before it.
+        self._places_of: dict[tuple[int, ...], list[int]] = {(): []}
+        for before, ids in pairwise([(), *sorted({*prompts, *wholes})]):
+            shared = common_length(before, ids)
+            self._places_of[ids] = append(ids[shared:], self._places_of[before][:shared])
+        predictors = [
+            place
+            for prompt, ids in zip(prompts, wholes, strict=True)
+            for place in self._places_of[ids][len(prompt) - 1 :]
+        ]
         while filler := min(-len(token_ids) % multiple, _FILLER_RUN):
-            append([0] * filler, range(0))
+            append((0,) * filler, [])
 
         self._row = token_ids
         self.token_ids, self.positions = self._on_device(token_ids), self._on_device(positions)

@@ -18,6 +18,7 @@ from verl_like.errors import ConfigError, cause_of
 from verl_like.platforms import host_memory
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention, normalized_attention
 from verl_like.platforms.engines import EngineNeeds, EngineSetup, accelerator_options
+from verl_like.platforms.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Platform(ABC):
     # Of its memory, what a worker takes before it has a model.
     process_bytes = 0
     has_fused_adamw = True
+    kernels = Kernels()
     # Whether the buffers that carry weights to an engine last between updates. Fresh pages cost more than a copy.
     keeps_shared_buffers = True
 

@@ -52,7 +52,8 @@ class Model:
         self.workers = WorkerGroup(pool, name, ModelWorker, spec)
         facts: list[EngineFacts] = self.workers.facts()
         self._facts, self._seats = facts[0], tuple((rank.data_rank, rank.answers) for rank in facts)
-        self.dtype = self._facts.dtype
+        self.dtype, shape = self._facts.dtype, spec.source.config().get_text_config()
+        self._keys_to_a_token = self._facts.active_parameters / (2 * shape.num_hidden_layers * shape.hidden_size)
         budget = config.ppo_max_token_len_per_gpu
         self.token_budget = self._facts.token_budget if budget == AUTO else int(budget)
         self.version = 0  # Counts calls that may have changed the weights. The learning rate follows it.
@@ -75,6 +76,7 @@ class Model:
 
     def forward(self, batch: Batch) -> Columns:
         """Per token, and 0 where masked: `log_probs` and `entropy` at each sample's temperature, or `values`."""
+        self.count_passes(batch)
         with self._metrics.timed(_FORWARD_TIMERS.get(self.name, self.name)):
             return self.outputs(batch)
 
@@ -88,8 +90,17 @@ class Model:
         self._check_head(["log_probs"])
         asked = batch.only([])
         asked[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        self.count_passes(batch)
         with self._metrics.timed(self.name):
             return self._within_memory(self.workers.forward, asked)["hidden"]
+
+    def count_passes(self, batch: Batch, passes: int = 1) -> float:
+        """The operations of so many products with each weight. Their time at the peak rate adds to the step's floor."""
+        tokens = batch.token_count + sum(map(len, set(batch["prompt_ids"])))
+        flops = 2 * passes * self._facts.active_parameters * tokens
+        if self._facts.peak_flops:
+            self._metrics.add("perf/floor_s", flops / self._facts.peak_flops / self.workers.pool.size)
+        return flops
 
     def learn_from(self, teacher: "Model", beta: float) -> None:
         """Take a copy of the teacher's head, for the output `divergence`."""
@@ -193,10 +204,10 @@ class Model:
         moving = [row for rows in groups if not all(idle[row] for row in rows) for row in rows]
         resting = sorted(set(range(len(mini))) - set(moving))
 
-        both = 4 if self.spec.adapter else 6  # A frozen matrix needs no product for its own gradient.
+        both = 2 if self.spec.adapter else 3  # A frozen matrix needs no product for its own gradient.
         totals: dict[str, float] = {"flops": 0.0}
         log_probs = torch.zeros_like(mini.mask, dtype=torch.float)
-        for rows, run, products in ((resting, self.workers.forward, 2), (moving, self.workers.forward_backward, both)):
+        for rows, run, passes in ((resting, self.workers.forward, 1), (moving, self.workers.forward_backward, both)):
             if not rows:
                 continue
             part = sent.select(rows)
@@ -205,8 +216,7 @@ class Model:
                     log_probs[mini.tokens_of(mini.lengths.new_tensor(rows))] = values
                 else:
                     totals[name.removeprefix(METRIC)] = totals.get(name.removeprefix(METRIC), 0) + values.sum().item()
-            tokens = part.token_count + sum(map(len, set(part["prompt_ids"])))
-            totals["flops"] += products * self._facts.active_parameters * tokens
+            totals["flops"] += self.count_passes(part, passes)
         if is_first and self.spec.head == "lm" and "old_log_probs" not in mini:
             mini["old_log_probs"] = log_probs
 
@@ -303,7 +313,8 @@ class Model:
     def _split(self, objective: Objective | None = None) -> Split:
         pairs = objective is not None and objective.unit == "pair"
         layout, together = self.spec.layout, "pair" if pairs else None
-        return Split(self.token_budget * layout.context, together, not self._facts.obstacle, self._seats, layout.stages)
+        budget, packs = self.token_budget * layout.context, not self._facts.obstacle
+        return Split(budget, together, packs, self._seats, layout.stages, self._keys_to_a_token)
 
     def _check_head(self, wanted: Iterable[str]) -> None:
         has = (*LANGUAGE_OUTPUTS, *["divergence"] * self._has_teacher) if self.spec.head == "lm" else ("values",)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.tracking.recoveries import Recoveries
+from verl_like.tracking.trace import Spans
 
 
 class StepMetrics:
     def __init__(self, recoveries: Recoveries | None = None) -> None:
-        self.recoveries = recoveries or Recoveries()
+        self.recoveries, self.spans = recoveries or Recoveries(), Spans()
         self._values: dict[str, Any] = {}
 
     def record(self, values: Mapping[str, Any]) -> None:
@@ -25,7 +26,8 @@ class StepMetrics:
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
+        with self.spans.span("phases", phase):
+            yield
         self.add(f"timing_s/{phase}", time.perf_counter() - started)
 
     def take(self) -> dict[str, Any]:

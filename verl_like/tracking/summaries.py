@@ -13,7 +13,8 @@ from verl_like.batch import Batch
 def size_metrics(batch: Batch) -> dict[str, float]:
     prompt_lengths = batch.lengths.new_tensor([len(ids) for ids in batch["prompt_ids"]])
     sizes = _spread("response_length", batch.lengths) | _spread("prompt_length", prompt_lengths)
-    return sizes | {"perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count}
+    tokens = {"perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count}
+    return sizes | tokens | {"perf/response_tokens": batch.token_count}
 
 
 def batch_metrics(batch: Batch) -> dict[str, float]:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import engines, megatron
+from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class CPU(Platform):
     decoding_overhead = 16
     head_chunk = 2**20  # Stays in cache.
     process_bytes = 2**29
+    kernels = CPUKernels()
 
     def __init__(self) -> None:
         self.worker_environment = {"MALLOC_ARENA_MAX": "1"}  # Or the thread that computes gets a heap of its own.

@@ -99,7 +99,7 @@ class SharedPromptDecoder:
             [rows[request.prompt] for request in self.running],
             [len(prompt) for prompt in self._prompts],
             (self._prompt_cache, self._response_cache),
-            self._network.platform.device,
+            self._network.platform,
         )
         layout.shifts = [request.shift for request, tokens in zip(self.running, fed, strict=True) for _ in tokens]
         return self._logits(hidden_states(self._network.model, layout, self._network.vision))

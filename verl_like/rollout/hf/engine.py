@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import accumulate, islice
 
 import torch
-from torch import nn
 
 from verl_like.agents.episode import FinishReason, Generation, SamplingParams
 from verl_like.batch import Batch
@@ -22,6 +21,7 @@ from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
 from verl_like.rollout.hf.decoders import PlainDecoder, Request, SharedPromptDecoder
 from verl_like.rollout.hf.drafts import Drafter, verified
+from verl_like.rollout.hf.linears import FrozenLinears
 from verl_like.rollout.hf.sampling import sample
 from verl_like.rollout.transports.buckets import Weights, checked
 
@@ -43,14 +43,13 @@ class HFEngine:
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._waiting: deque[Request] = deque()
         self._loop: asyncio.Task[None] | None = None
-        self._linears = [module for module in self._model.modules() if type(module) is nn.Linear]
+        self._linears = FrozenLinears(self._model, platform)
         self._shapes = {name: parameter.shape for name, parameter in self._model.named_parameters()}
         self._stream_shapes = weight_shapes(self._model)
         if spec.adapter:
             self._base = WeightFiles(spec.source, "lm", self._model)
         self._version: int | None = None
         self._drafter: Drafter | None = None
-        self._packed = False
         self._drop_weights()
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
@@ -76,7 +75,7 @@ class HFEngine:
 
     @torch.no_grad()
     def _step(self) -> None:
-        self._pack_weights()
+        self._linears.freeze()
         seats = self._spec.max_num_seqs - len(self._decoder.running)
         admitted = self._decoder.room_for(islice(self._waiting, seats)) if self._waiting else 0
         if admitted:
@@ -158,22 +157,15 @@ class HFEngine:
             views[name].copy_(tensor.detach())
         self._version = version
 
-    def _pack_weights(self) -> None:
-        for module in () if self._packed else self._linears:
-            if linear := self._platform.frozen_linear(module.weight, module.bias):
-                vars(module)["forward"] = linear
-        self._packed = True
-
     async def sleep(self) -> None:
         await self.abort()
         self._drop_weights()
 
     def _drop_weights(self) -> None:
-        for module in self._linears:
-            vars(module).pop("forward", None)
+        self._linears.thaw()
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
-        self._version, self._packed = None, False
+        self._version = None
         self._decoder.free()
         if self._network.vision:
             self._network.vision.forget()

@@ -11,6 +11,7 @@ from verl_like.models.packing import Packed
 from verl_like.models.vision import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, attention_scores
+from verl_like.platforms.kernels import Cached
 from verl_like.rollout.hf.cache import KVCache
 
 
@@ -26,10 +27,10 @@ class Prefill(Packed):
         return super().attend(query, key, value, options)
 
     def store(self, prompt: tuple[int, ...], cache: KVCache, row: int) -> None:
-        place = self.prompts[prompt]
+        places = self._on_device(self._places_of[prompt])
         for computed, cached in zip(self.layers, cache.layers, strict=True):
             for source, target in zip(computed, cached, strict=True):
-                target[row, :, : len(place)] = source[place.start : place.stop].transpose(0, 1)
+                target[row, :, : len(prompt)] = source.index_select(0, places).transpose(0, 1)
 
 
 class Decode:
@@ -44,8 +45,9 @@ class Decode:
         prompt_rows: list[int],
         prompt_lengths: list[int],
         caches: tuple[KVCache, KVCache],
-        device: torch.device,
+        platform: Platform,
     ) -> None:
+        device, self._kernels = platform.device, platform.kernels
         on_device = partial(torch.tensor, dtype=torch.long, device=device)
         rows = [row for row, tokens in enumerate(fed) for _ in tokens]
         self._prompt_width, self._response_width = caches[0].width, caches[1].width
@@ -57,12 +59,17 @@ class Decode:
         self._place = on_device([first + at for first, own in zip(cached, fed, strict=True) for at in range(len(own))])
         self._prompt_length = on_device([prompt_lengths[prompt_rows[row]] for row in rows])
         self.positions = self._prompt_length + self._place
+        self._prompt_rows, self._length = on_device([prompt_rows[row] for row in rows]), self._place + 1
         self._by_prompt = _Table([prompt_rows[row] for row in rows], len(prompt_lengths), device)
         self._by_sequence = _Table(rows, len(fed), device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         shared, own = next(self._layers)
         own[0][self._rows, :, self._place], own[1][self._rows, :, self._place] = key, value
+        seen = Cached(shared[0], shared[1], self._prompt_rows, self._prompt_length)
+        output = self._kernels.cached_attention(query, seen, Cached(own[0], own[1], self._rows, self._length), options)
+        if output is not None:
+            return output
         sides = (self._by_prompt, shared), (self._by_sequence, own)
 
         query = query.unflatten(1, (key.shape[1], -1))  # [tokens, key heads, sharing heads, size]

@@ -9,6 +9,7 @@ from torch import Tensor
 from verl_like.agents.episode import SamplingParams
 
 _BLOCK = 256
+_FIRST_RANKED = 128
 
 
 def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> tuple[list[int], list[float]]:
@@ -29,11 +30,19 @@ def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) 
     return tokens[:, 0].tolist(), probs.gather(1, tokens).log()[:, 0].tolist()
 
 
-def _truncate(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    ranked, order = probs.topk(min(int(top_k.max()), probs.shape[1]))
-    ranked = ranked * (torch.arange(ranked.shape[1], device=probs.device) < top_k)
-    before = ranked.cumsum(-1) - ranked
-    return torch.zeros_like(probs).scatter_(1, order, ranked * (before < top_p * ranked.sum(-1, keepdim=True)))
+def _truncate(probs: Tensor, top_k: Tensor, top_p: Tensor, count: int = _FIRST_RANKED) -> Tensor:
+    """It ranks the likeliest few, and more only for the rows in which those are not enough."""
+    words = probs.shape[1]
+    ranked, order = probs.topk(count := min(count, int(top_k.max()), words))
+    ranked = ranked * (torch.arange(count, device=probs.device) < top_k)
+    ends, is_whole = ranked.cumsum(-1), top_k.clamp(max=words) <= count
+    wanted = top_p * torch.where(is_whole, ends[:, -1:], 1.0)
+    kept = torch.zeros_like(probs).scatter_(1, order, ranked * (ends - ranked < wanted))
+    is_free = (top_k >= words) & top_p.isinf()
+    is_done = is_whole | is_free | ((top_k >= words) & (ends[:, -1:] >= wanted))
+    if len(rest := (~is_done[:, 0]).nonzero()[:, 0]):
+        kept[rest] = _truncate(probs[rest], top_k[rest], top_p[rest], count * 16)
+    return torch.where(is_free, probs, kept)
 
 
 def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ from verl_like.training.engine import (
     columns_of,
     or_filler,
 )
+from verl_like.training.fsdp.alone import accumulate_directly
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
 from verl_like.training.memory import measured_activations, plan_memory, stays_gathered
@@ -90,6 +91,8 @@ class FSDPEngine:
         if shares := adapter and spec.shares_base and not layout.param_offload:
             self._base = _BASES.setdefault(kind, self._base)
         self._units = shard(self._network, layout, self._dtype, self._resident, self._base)
+        if dist.get_world_size() == 1:
+            accumulate_directly(self._units, platform.kernels)
         base = files.read(name for name in own_rows(self._model, self._base) if not is_adapter(name))
         self._fill(adapter.with_first_weights(base) if adapter else base, self._base)
         for name, tensor in saved_tensors(self._model).items() if shares else ():
@@ -110,9 +113,8 @@ class FSDPEngine:
         self.router_load.is_counting, results = True, []
         for number, batch in enumerate(micro_batches, 1):
             last = number == len(micro_batches)
-            # One rank has nothing to save by waiting, and would hold the gradient twice at the end.
-            self._network.set_requires_gradient_sync(last or not self._resident or dist.get_world_size() == 1)
-            self._network.set_requires_all_reduce(last or dist.get_world_size() == 1)
+            self._network.set_requires_gradient_sync(last or not self._resident)
+            self._network.set_requires_all_reduce(last)
             value, columns = self._run(batch, loss)
             value.backward()
             results.append(columns)

@@ -37,7 +37,7 @@ class ShardedAdamW:
         grads = {name: local(torch.zeros_like(p) if p.grad is None else p.grad) for name, p in self._parameters.items()}
         for parameter in self._parameters.values():
             parameter.grad = None
-        squares = torch.stack([grad.square().sum() for grad in grads.values()]).sum()
+        squares = torch.stack([_squared_norm(grad) for grad in grads.values()]).sum()
         dist.all_reduce(squares)
         norm = math.sqrt(squares.item() / self._replicas)
         if not math.isfinite(norm):
@@ -78,3 +78,8 @@ class ShardedAdamW:
             state = {"steps": self._steps, **self._moments}
             yield state
             self._steps = state["steps"]  # type: ignore[assignment]
+
+
+def _squared_norm(tensor: Tensor) -> Tensor:
+    """Row by row, which makes no copy. One float32 norm over millions of entries would lose digits on a CPU."""
+    return torch.linalg.vector_norm(tensor, dim=-1).square().sum()

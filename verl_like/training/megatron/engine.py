@@ -109,7 +109,7 @@ class MegatronEngine:
         stages = self._optimizer.wrapped if self._optimizer else self._stages
 
         def finish(number: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
-            outputs = self._stages[-1].outputs(number, hidden, self._platform.head_chunk, self._teacher)
+            outputs = self._stages[-1].outputs(number, hidden, self._platform, self._teacher)
             value, columns = columns_of(outputs, batches[number], loss, self._platform.device)
             return (
                 hidden.new_zeros(()) if value is None else value,

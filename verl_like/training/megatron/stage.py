@@ -20,6 +20,7 @@ from verl_like.models.divergence import TeacherHead
 from verl_like.models.head import LogitTransform, Projection
 from verl_like.models.outputs import LanguageHead
 from verl_like.models.packing import Packed
+from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions
 
 _VOCABULARY_MULTIPLE = 128  # The same for every usual tensor-parallel size, so checkpoints move between them.
@@ -90,7 +91,9 @@ class Stage(GPTModel):
         # Transformers passes no gradient to the padding token's embedding.
         return torch.where((token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
 
-    def outputs(self, number: int, hidden: Tensor, chunk: int, teacher: TeacherHead | None) -> dict[str, Tensor]:
+    def outputs(
+        self, number: int, hidden: Tensor, platform: Platform, teacher: TeacherHead | None
+    ) -> dict[str, Tensor]:
         """On the last stage, from what `forward` gave."""
         row, group, is_split = self.rows[number], self.pg_collection.tp, self.head == "lm"
         if self.config.sequence_parallel:
@@ -108,7 +111,7 @@ class Stage(GPTModel):
         weight = self.shared_embedding_or_output_weight() if own is None else own
         first = group.rank() * len(weight)
         words = Projection(weight[: max(self.words - first, 0)], None, first, group if group.size() > 1 else None)
-        return row.layout.outputs(hidden[:, 0], LanguageHead(row.batch, words, LogitTransform(), chunk, teacher))
+        return row.layout.outputs(hidden[:, 0], LanguageHead(row.batch, words, LogitTransform(), platform, teacher))
 
     def sharded_state_dict(self, *arguments: Any, **options: Any) -> Any:
         if self.head != "lm":  # GPTModel would look for the output layer.

@@ -1,0 +1,125 @@
+"""The work between the products, against Transformers' own layers and torch's own functions in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.llama import modeling_llama
+
+from tests import oracle
+from tests.test_models import gradients
+from verl_like.models.fusion import fuse
+from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms.cpu import kernels as cpu_kernels
+from verl_like.platforms.kernels import Cached, Kernels
+
+pytestmark = pytest.mark.contract
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+# Under one vector, several and a remainder, and enough to start threads.
+SHAPES = pytest.mark.parametrize(("rows", "width"), [(1, 6), (5, 70), (150, 256)])
+
+
+@pytest.fixture(params=["plain", "the platform's"])
+def kernels(request, platform, caplog):
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    yield Kernels() if request.param == "plain" else platform.kernels
+    torch.set_num_threads(1)
+    assert not caplog.get_records("call")
+
+
+def assert_same(ours, theirs, inputs, dtype, platform):
+    given = [each.to(platform.device, dtype).requires_grad_() for each in inputs]
+    exact = [each.detach().cpu().double().requires_grad_() for each in given]
+    found, expected = ours(*given), theirs(*exact)
+    found, expected = (found.float(), *gradients(found.float(), given)), (expected, *gradients(expected, exact))
+    for one, other in zip(found, expected, strict=True):
+        tolerance = (1e-5 if dtype == torch.float32 else 0.02) * other.abs().max().item()
+        torch.testing.assert_close(one.cpu().double(), other, atol=tolerance, rtol=0)
+
+
+@DTYPES
+@SHAPES
+def test_the_norm(kernels, platform, dtype, rows, width):
+    """Of some columns of a wider matrix, as a joint product gives them."""
+    assert_same(
+        lambda inputs, weight: kernels.rms_norm(inputs[..., 3:], weight, 0.1),
+        lambda inputs, weight: (
+            inputs[..., 3:] / (inputs[..., 3:].square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
+        ),
+        *([torch.randn(1, rows, width + 3), torch.randn(width)], dtype, platform),
+    )
+
+
+@DTYPES
+@SHAPES
+@pytest.mark.parametrize("size", [1, 100])
+def test_the_gate(kernels, platform, dtype, rows, width, size):
+    assert_same(
+        lambda both: kernels.gated_silu(*both.chunk(2, -1)),
+        lambda both: both[:, :width] * both[:, :width].sigmoid() * both[:, width:],
+        *([size * torch.randn(rows, 2 * width)], dtype, platform),
+    )
+
+
+@DTYPES
+@SHAPES
+def test_the_rotation(kernels, platform, dtype, rows, width):
+    angles = torch.randn(rows, width // 2).repeat(1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    assert_same(
+        lambda heads: kernels.rotate(heads, cos.to(platform.device), sin.to(platform.device)),
+        lambda heads: modeling_llama.apply_rotary_pos_emb(heads, heads, cos.double(), sin.double())[0],
+        *([torch.randn(rows, 3, width)], dtype, platform),
+    )
+
+
+@DTYPES
+@pytest.mark.parametrize(("key_size", "value_size"), [(8, 8), (64, 64), (128, 128), (96, 72)])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0), (3, None)])
+def test_attention_over_the_cache(dtype, key_size, value_size, window, softcap):
+    torch.manual_seed(0)
+    sides = [
+        Cached(*(torch.randn(3, 2, 48, size).to(dtype) for size in (key_size, value_size)), *map(torch.tensor, seen))
+        for seen in (([0, 0, 2, 1, 1], [37, 37, 1, 48, 48]), ([0, 1, 2, 2, 2], [1, 48, 16, 17, 18]))
+    ]
+    query = torch.randn(5, 6, key_size).to(dtype)
+    found = cpu_kernels.CPUKernels().cached_attention(query, *sides, AttentionOptions(0.2, window, softcap))
+    for token in range(5):
+        keys, values = (
+            torch.cat([side[part][side.rows[token], :, : side.lengths[token]] for side in sides], 1)
+            .double()
+            .repeat_interleave(3, 0)[:, -(window or 999) :]
+            for part in (0, 1)
+        )
+        scores = torch.einsum("hd,hkd->hk", query[token].double(), keys) * 0.2
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        expected = torch.einsum("hk,hkd->hd", scores.softmax(-1), values)
+        torch.testing.assert_close(found[token].double(), expected, atol=1e-5 if dtype.itemsize == 4 else 0.02, rtol=0)
+
+
+@DTYPES
+def test_what_is_not_finite_stays_so(kernels, platform, dtype):
+    """Or a model that has diverged would go on training."""
+    broken = torch.tensor([[1.0, torch.nan, 2.0]], dtype=dtype, device=platform.device)
+    ones = torch.ones(3, dtype=dtype, device=platform.device)
+    sums = kernels.logit_sums(broken, ones[:1, None].float())
+    for result in (kernels.rms_norm(broken, ones, 1e-6), kernels.gated_silu(broken, ones[None]), sums):
+        assert result.isnan().any()
+
+
+def test_only_the_layers_that_compute_the_same_are_fused(model_path):
+    def fused(model):
+        return {type(module).__name__ for module in fuse(model, Kernels())}
+
+    assert fused(oracle.load(model_path("qwen3"))) == {"Qwen3RMSNorm", "Qwen3MLP", "Qwen3Attention"}
+    assert fused(oracle.load(model_path("gemma2"))) == {"Gemma2Attention"}  # Another activation, and 1 + weight.
+    assert fused(oracle.load(model_path(hidden_act="gelu"))) == {"LlamaRMSNorm", "LlamaAttention"}
+
+
+def test_with_no_compiler_it_says_so_and_uses_torch(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "none"))
+    monkeypatch.setattr(cpu_kernels, "_checked_library", cpu_kernels._checked_library.__wrapped__)
+    gate = torch.linspace(-2, 2, 9)[None]
+    torch.testing.assert_close(cpu_kernels.CPUKernels().gated_silu(gate, gate), F.silu(gate) * gate)
+    assert "need g++" in caplog.text

@@ -1,0 +1,299 @@
+// Each of these makes one pass over memory where torch makes several. kernels.py has their Python side.
+// Arithmetic is in float32 on vectors of 16, which the compiler splits to suit the processor. Compiled with BF16
+// defined, tensors hold bfloat16. No result depends on the number of threads.
+
+typedef long Index;
+typedef float Floats __attribute__((vector_size(64)));
+typedef int Ints __attribute__((vector_size(64)));
+typedef unsigned Bits __attribute__((vector_size(64)));
+typedef unsigned short Halves __attribute__((vector_size(32)));
+#ifdef BF16
+typedef unsigned short Stored;
+#else
+typedef float Stored;
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define EACH_VECTOR(at, count) for (Index at = 0; at < (count); at += 16)
+
+static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const Index WORTH_THREADS = 1 << 15;
+static const float LOWEST = -1e30f;
+
+// `left` is how many entries the row still has. Lanes past them read as zero, and are not written.
+template <class Vector, class Entry> INLINE Vector read(const Entry* from, Index left) {
+    Vector vector = {};
+    if (__builtin_expect(left >= 16, 1)) {
+        __builtin_memcpy(&vector, from, sizeof vector);
+        return vector;
+    }
+    Vector some = {};
+    __builtin_memcpy(&some, from, left * sizeof(Entry));
+    return some;
+}
+
+template <class Vector, class Entry> INLINE void write(Entry* to, Vector vector, Index left) {
+    if (__builtin_expect(left >= 16, 1)) {
+        __builtin_memcpy(to, &vector, sizeof vector);
+    } else {
+        Vector some = vector;
+        __builtin_memcpy(to, &some, left * sizeof(Entry));
+    }
+}
+
+INLINE Floats load(const float* from, Index left) { return read<Floats>(from, left); }
+INLINE void store(float* to, Floats values, Index left) { write(to, values, left); }
+
+INLINE Floats load(const unsigned short* from, Index left) {
+    return (Floats)(__builtin_convertvector(read<Halves>(from, left), Bits) << 16);
+}
+
+INLINE void store(unsigned short* to, Floats values, Index left) {
+    Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), left);
+}
+
+INLINE Floats within(Floats values, Index left, float otherwise) {
+    return left >= 16 ? values : LANE < (int)left ? values : Floats{} + otherwise;
+}
+
+INLINE Floats larger(Floats one, Floats other) { return one > other ? one : other; }
+
+INLINE float sum(Floats values) {
+    for (int step : (const int[]){8, 4, 2, 1}) values += __builtin_shuffle(values, LANE ^ step);
+    return values[0];
+}
+
+INLINE float highest(Floats values) {
+    for (int step : (const int[]){8, 4, 2, 1}) values = larger(values, __builtin_shuffle(values, LANE ^ step));
+    return values[0];
+}
+
+// exp(x) = 2^n exp(r), with |r| under ln(2) / 2, where Taylor's series to r^7 is exact in float32.
+INLINE Floats exp(Floats x) {
+    Floats bounded = x < -80.f ? Floats{} - 80.f : x > 88.f ? Floats{} + 88.f : x;
+    Floats shifted = bounded * 1.44269504f + 12582912.f, n = shifted - 12582912.f;  // Adding 1.5 * 2^23 rounds.
+    Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f, series = Floats{} + 1.f / 5040;
+    for (float term : (const float[]){1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+        series = series * r + term;
+    return x < -80.f ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+
+INLINE float inverse_rms(const Stored* row, Index width, float eps) {
+    Floats squares = {};
+    EACH_VECTOR(at, width) squares += load(row + at, width - at) * load(row + at, width - at);
+    return 1 / __builtin_sqrtf(sum(squares) / width + eps);
+}
+
+extern "C" {
+
+void rms_norm(Stored* outputs, const Stored* inputs, Index stride, const Stored* weight, Index rows, Index width,
+              float eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) {
+        const Stored* x = inputs + row * stride;
+        float scale = inverse_rms(x, width, eps);
+        EACH_VECTOR(at, width) {
+            Index left = width - at;
+            store(outputs + row * width + at, load(x + at, left) * scale * load(weight + at, left), left);
+        }
+    }
+}
+
+// Each run of `run` rows adds its part of the weight's gradient to a row of its own.
+void rms_norm_backward(Stored* input_grads, float* weight_grads, const Stored* grads, const Stored* inputs,
+                       Index stride, const Stored* weight, Index rows, Index width, Index run, float eps) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index first = 0; first < rows; first += run)
+        for (Index row = first; row < first + run && row < rows; row++) {
+            const Stored *x = inputs + row * stride, *grad = grads + row * width;
+            float scale = inverse_rms(x, width, eps), *part = weight_grads + first / run * width;
+            Floats along = {};
+            EACH_VECTOR(at, width) {
+                Index left = width - at;
+                Floats product = load(grad + at, left) * load(x + at, left) * scale;
+                store(part + at, load(part + at, left) + product, left);
+                along += product * load(weight + at, left);
+            }
+            float shared = sum(along) / width * scale;
+            EACH_VECTOR(at, width) {
+                Index left = width - at;
+                Floats own = load(grad + at, left) * load(weight + at, left);
+                store(input_grads + row * width + at, (own - load(x + at, left) * shared) * scale, left);
+            }
+        }
+}
+
+void gated_silu(Stored* outputs, const Stored* gates, Index gate_stride, const Stored* ups, Index up_stride,
+                Index rows, Index width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) EACH_VECTOR(at, width) {
+        Index left = width - at;
+        Floats gate = load(gates + row * gate_stride + at, left), up = load(ups + row * up_stride + at, left);
+        store(outputs + row * width + at, gate * sigmoid(gate) * up, left);
+    }
+}
+
+void gated_silu_backward(Stored* gate_grads, Stored* up_grads, const Stored* grads, const Stored* gates,
+                         Index gate_stride, const Stored* ups, Index up_stride, Index rows, Index width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) EACH_VECTOR(at, width) {
+        Index left = width - at, place = row * width + at;
+        Floats gate = load(gates + row * gate_stride + at, left), up = load(ups + row * up_stride + at, left);
+        Floats open = sigmoid(gate), grad = load(grads + place, left) * open;
+        store(gate_grads + place, grad * up * (1.f + gate * (1.f - open)), left);
+        store(up_grads + place, grad * gate, left);
+    }
+}
+
+// A `direction` of -1 turns back, which is the gradient.
+void rotate(Stored* outputs, const Stored* inputs, Index stride, const Stored* cosines, const Stored* sines,
+            Index tokens, Index heads, Index size, float direction) {
+    Index half = size / 2;
+#pragma omp parallel for if (tokens * heads * size > WORTH_THREADS)
+    for (Index token = 0; token < tokens; token++) EACH_VECTOR(at, half) {
+        Index left = half - at;
+        Floats cos = load(cosines + token * size + at, left), sin = load(sines + token * size + at, left) * direction;
+        for (Index head = 0; head < heads; head++) {
+            const Stored* from = inputs + token * stride + head * size + at;
+            Stored* to = outputs + (token * heads + head) * size + at;
+            Floats first = load(from, left), second = load(from + half, left);
+            store(to, first * cos - second * sin, left);
+            store(to + half, second * cos + first * sin, left);
+        }
+    }
+}
+
+void accumulate(float* total, const Stored* more, Index count) {
+#pragma omp parallel for if (count > WORTH_THREADS)
+    EACH_VECTOR(at, count) store(total + at, load(total + at, count - at) + load(more + at, count - at), count - at);
+}
+
+void logit_sums(float* sums, const Stored* logits, const float* sharpness, Index rows, Index width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) {
+        const Stored* own = logits + row * width;
+        Floats peaks = Floats{} + LOWEST, masses = {}, moments = {};
+        EACH_VECTOR(at, width) peaks = larger(within(load(own + at, width - at), width - at, LOWEST), peaks);
+        float peak = highest(peaks) * sharpness[row];
+        EACH_VECTOR(at, width) {
+            Floats below = within(load(own + at, width - at) * sharpness[row] - peak, width - at, LOWEST);
+            masses += exp(below);
+            moments += exp(below) * below;
+        }
+        sums[row] = peak, sums[rows + row] = sum(masses), sums[2 * rows + row] = sum(moments);
+    }
+}
+
+struct Factors {
+    float sharpness, normalizer, entropy, by_log_prob, by_entropy;
+};
+
+void logit_gradient(Stored* grads, const Stored* logits, const Factors* factors, const Index* targets, Index rows,
+                    Index width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) {
+        Factors its = factors[row];
+        EACH_VECTOR(at, width) {
+            Floats log_probs = load(logits + row * width + at, width - at) * its.sharpness - its.normalizer;
+            Floats hit = LANE == (int)(targets[row] - at) ? Floats{} + its.by_log_prob : Floats{};
+            Floats pull = its.by_log_prob + its.by_entropy * (log_probs + its.entropy);
+            store(grads + row * width + at, hit - exp(log_probs) * pull, width - at);
+        }
+    }
+}
+}
+
+// What one token sees of a cache, in one head.
+struct Stretch {
+    const Stored *keys, *values;
+    Index count;
+};
+
+// Lane i of the result is the sum of rows[i]. Halving all sixteen together takes far fewer shuffles than `sum`.
+INLINE Floats sums_of_sixteen(Floats* rows) {
+#pragma GCC unroll 4
+    for (int count = 8; count; count /= 2)
+#pragma GCC unroll 8
+        for (int at = 0; at < count; at++)
+            rows[at] = __builtin_shuffle(rows[2 * at], rows[2 * at + 1], LANE * 2) +
+                       __builtin_shuffle(rows[2 * at], rows[2 * at + 1], LANE * 2 + 1);
+    return rows[0];
+}
+
+// SIZE is that of a key and of a value where it is a common one, so that its loops unroll; otherwise 0.
+template <Index SIZE>
+static void attend(Stored* output, const Stored* query, const Stretch* stretches, Index key_size, Index value_size,
+                   float scale, float softcap, float* weights) {
+    if (SIZE) key_size = value_size = SIZE;
+    Floats peaks = Floats{} + LOWEST, masses = {};
+    Index seen = 0;
+    for (const Stretch* own = stretches; own < stretches + 2; seen += own++->count) EACH_VECTOR(first, own->count) {
+        Floats products[16] = {};
+        Index left = own->count - first;
+        EACH_VECTOR(at, key_size) {
+            Floats asked = load(query + at, key_size - at);
+#pragma GCC unroll 16
+            for (Index key = 0; key < 16; key++)
+                products[key] += asked * load(own->keys + (first + (key < left ? key : 0)) * key_size + at, key_size - at);
+        }
+        Floats scores = sums_of_sixteen(products) * scale;
+        if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
+        store(weights + seen + first, scores, 16);
+        peaks = larger(scores, peaks);
+    }
+    float peak = highest(peaks);
+    EACH_VECTOR(at, seen) {
+        Floats mass = within(exp(load(weights + at, 16) - peak), seen - at, 0);
+        store(weights + at, mass, 16);
+        masses += mass;
+    }
+    float share = 1 / sum(masses);
+    for (Index start = 0; start < value_size; start += 64) {
+        Floats totals[4] = {};
+        const float* weight = weights;
+        for (const Stretch* own = stretches; own < stretches + 2; own++)
+            for (Index key = 0; key < own->count; key++, weight++)
+#pragma GCC unroll 4
+                for (Index part = 0; part < 4; part++)
+                    if (Index at = start + part * 16; at < value_size)
+                        totals[part] += *weight * load(own->values + key * value_size + at, value_size - at);
+        for (Index part = 0; part < 4; part++)
+            if (Index at = start + part * 16; at < value_size) store(output + at, totals[part] * share, value_size - at);
+    }
+}
+
+// Head by head, so that the samples of a group find their prompt in the processor's cache.
+extern "C" void cached_attention(Stored* outputs, const Stored* queries, const Stored* prompt_keys,
+                                 const Stored* prompt_values, const Index* prompt_rows, const Index* prompt_lengths,
+                                 Index prompt_width, const Stored* own_keys, const Stored* own_values,
+                                 const Index* own_rows, const Index* own_lengths, Index own_width, Index tokens,
+                                 Index heads, Index sharing, Index key_size, Index value_size, Index window,
+                                 float scale, float softcap) {
+#pragma omp parallel
+    {
+        float weights[prompt_width + own_width + 16];
+#pragma omp for collapse(2) schedule(static)
+        for (Index head = 0; head < heads; head++)
+            for (Index token = 0; token < tokens; token++) {
+                Index prompt = prompt_lengths[token], own = own_lengths[token];
+                Index hidden = window && prompt + own > window ? prompt + own - window : 0;
+                Index of_prompt = hidden < prompt ? hidden : prompt, of_own = hidden - of_prompt;
+                Index in_prompt = (prompt_rows[token] * heads + head) * prompt_width + of_prompt;
+                Index in_own = (own_rows[token] * heads + head) * own_width + of_own;
+                Stretch stretches[] = {
+                    {prompt_keys + in_prompt * key_size, prompt_values + in_prompt * value_size, prompt - of_prompt},
+                    {own_keys + in_own * key_size, own_values + in_own * value_size, own - of_own}};
+                for (Index at = (token * heads + head) * sharing, end = at + sharing; at < end; at++) {
+                    auto run = key_size != value_size ? attend<0>
+                               : key_size == 64       ? attend<64>
+                               : key_size == 128      ? attend<128>
+                                                      : attend<0>;
+                    run(outputs + at * value_size, queries + at * key_size, stretches, key_size, value_size, scale,
+                        softcap, weights);
+                }
+            }
+    }
+}

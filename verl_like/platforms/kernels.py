@@ -1,0 +1,57 @@
+"""The work between a model's matrix products, in plain torch. A platform can give faster ones, checked by these."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from verl_like.platforms.attention import AttentionOptions
+
+
+class Cached(NamedTuple):
+    """One layer's keys and values, as [rows, heads, width, size], and for each token which of them it sees."""
+
+    keys: Tensor
+    values: Tensor
+    rows: Tensor
+    lengths: Tensor
+
+
+class Kernels:
+    def rms_norm(self, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(inputs, weight.shape, weight, eps)
+
+    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotary positions: [tokens, heads, size] by angles of [tokens, size], whose two halves are the same."""
+        first, second = heads.chunk(2, -1)
+        return torch.addcmul(heads * cos[:, None], torch.cat([-second, first], -1), sin[:, None])
+
+    def accumulate(self, total: Tensor, more: Tensor) -> None:
+        """`total` is float32."""
+        total += more
+
+    def logit_sums(self, logits: Tensor, sharpness: Tensor) -> Tensor:
+        """Of z = logits * sharpness, as [3, tokens, 1]: the peak, and the sums of exp(z - peak) and of that times
+        (z - peak).
+        """
+        scaled = logits * sharpness
+        peak = scaled.amax(1, keepdim=True)
+        mass = scaled.sub_(peak).exp()
+        return torch.stack([peak, mass.sum(1, keepdim=True), mass.mul_(scaled).sum(1, keepdim=True)])
+
+    def logit_gradient(self, logits: Tensor, factors: Tensor, targets: Tensor) -> Tensor:
+        """`factors` is [tokens, 5]. A target that is no column of these logits lies in another slice."""
+        sharpness, normalizer, entropy, by_log_prob, by_entropy = factors.split(1, 1)
+        log_probs, column = (logits * sharpness).sub_(normalizer), targets[:, None].clamp(0, logits.shape[1] - 1)
+        # d log p(y) / dz = onehot(y) - p, and d entropy / dz = -p (log p + entropy).
+        pull = torch.addcmul(-by_log_prob - entropy * by_entropy, log_probs, -by_entropy)
+        grad = log_probs.exp_().mul_(pull).scatter_add_(1, column, by_log_prob * (column == targets[:, None]))
+        return grad.to(logits.dtype)
+
+    def cached_attention(self, query: Tensor, prompt: Cached, own: Cached, options: AttentionOptions) -> Tensor | None:
+        """Each token over its prompt and then its own sequence. With None, the decoder uses matrix products."""
+        return None
