@@ -1,6 +1,6 @@
 """Variable-length causal attention in plain matrix products. It runs anywhere, and checks the faster kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -88,6 +88,17 @@ class Spans:
         return _Bucket(queries, self.key_index[keys], queries + shift[:, None])
 
 
+def _masked(scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
+    """Scores of [key heads, blocks, rows, sharing heads, columns], and for each block and row its token's column."""
+    own, columns = own_column[:, :, None, None], torch.arange(scores.shape[-1], device=scores.device)
+    hidden = (columns > own) | (columns <= own - window) if window else columns > own
+    return scores + scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def causal_softmax(scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
+    return _masked(scores, own_column, window).softmax(-1)
+
+
 def normalized_attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
@@ -97,16 +108,22 @@ def normalized_attention(
 
 
 def blocked_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions, with_normalizer: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Spans,
+    options: AttentionOptions,
+    with_normalizer: bool = False,
+    softmax: Callable[..., Tensor] = causal_softmax,
 ) -> Tensor:
     buckets, places = spans.buckets(options.window)
     heads, rows = key.shape[1], torch.cat([bucket.queries.flatten() for bucket in buckets])
     queries = query.index_select(0, rows).split([bucket.queries.numel() for bucket in buckets])
-    outputs = []
+    attend, outputs = partial(_attend, options, with_normalizer, softmax), []
     for bucket, part in zip(buckets, queries, strict=True):
-        arguments = part.unflatten(1, (heads, -1)).transpose(0, 1), key, value, bucket, options, with_normalizer
+        arguments = part.unflatten(1, (heads, -1)).transpose(0, 1), key, value, bucket
         recompute = bucket.keys.shape[1] > _KEPT_KEYS and torch.is_grad_enabled()
-        outputs.append(checkpoint(_attend, *arguments, use_reentrant=False) if recompute else _attend(*arguments))
+        outputs.append(checkpoint(attend, *arguments, use_reentrant=False) if recompute else attend(*arguments))
     return torch.cat(outputs).index_select(0, places).flatten(1, 2)
 
 
@@ -116,7 +133,13 @@ def attention_scores(query: Tensor, key: Tensor, options: AttentionOptions) -> T
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket, options: AttentionOptions, with_normalizer: bool
+    options: AttentionOptions,
+    with_normalizer: bool,
+    softmax: Callable[..., Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bucket: _Bucket,
 ) -> Tensor:
     """From queries of [key heads, blocks * rows, sharing heads, size] to outputs with the first two swapped."""
     heads, _, sharing, size = query.shape
@@ -124,15 +147,12 @@ def _attend(
         tensor.index_select(0, bucket.keys.flatten()).unflatten(0, bucket.keys.shape).permute(2, 0, 1, 3).contiguous()
         for tensor in (key, value)
     )
-    own, columns = bucket.own_column[:, :, None, None], torch.arange(key.shape[2], device=key.device)
-    hidden = (columns > own) | (columns <= own - options.window) if options.window else columns > own
-    bias = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     # The query heads that share a key head become rows of its product.
     scores = attention_scores(query.reshape(heads, len(bucket.keys), -1, size), key, options)
-    scores = (scores.unflatten(2, (-1, sharing)) + bias).flatten(2, 3)
-    output = scores.softmax(-1) @ value
+    masking = scores.unflatten(2, (-1, sharing)), bucket.own_column, options.window
+    output = softmax(*masking).flatten(2, 3) @ value
     if with_normalizer:
-        output = torch.cat([output, scores.logsumexp(-1, keepdim=True)], -1)
+        output = torch.cat([output, _masked(*masking).logsumexp(-1, keepdim=True).flatten(2, 3)], -1)
     return output.view(heads, -1, sharing, output.shape[-1]).transpose(0, 1)
 
 

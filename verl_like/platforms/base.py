@@ -108,7 +108,7 @@ class Platform(ABC):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
         """Variable-length causal attention over [tokens, heads, size], aligned bottom-right."""
-        return blocked_attention(query, key, value, spans, options)
+        return blocked_attention(query, key, value, spans, options, softmax=self.kernels.causal_softmax)
 
     def partial_attention(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions

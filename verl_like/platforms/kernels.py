@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms.attention import AttentionOptions, causal_softmax
 
 
 class Cached(NamedTuple):
@@ -29,6 +29,9 @@ class Kernels:
         """Rotary positions: [tokens, heads, size] by angles of [tokens, size], whose two halves are the same."""
         first, second = heads.chunk(2, -1)
         return torch.addcmul(heads * cos[:, None], torch.cat([-second, first], -1), sin[:, None])
+
+    def causal_softmax(self, scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
+        return causal_softmax(scores, own_column, window)
 
     def accumulate(self, total: Tensor, more: Tensor) -> None:
         """`total` is float32."""

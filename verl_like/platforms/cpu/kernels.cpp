@@ -2,6 +2,10 @@
 // Arithmetic is in float32 on vectors of 16, which the compiler splits to suit the processor. Compiled with BF16
 // defined, tensors hold bfloat16. No result depends on the number of threads.
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 typedef long Index;
 typedef float Floats __attribute__((vector_size(64)));
 typedef int Ints __attribute__((vector_size(64)));
@@ -45,12 +49,20 @@ INLINE Floats load(const float* from, Index left) { return read<Floats>(from, le
 INLINE void store(float* to, Floats values, Index left) { write(to, values, left); }
 
 INLINE Floats load(const unsigned short* from, Index left) {
+#ifdef __AVX512F__  // GCC would widen each half apart.
+    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)read<Halves>(from, left)) << 16);
+#else
     return (Floats)(__builtin_convertvector(read<Halves>(from, left), Bits) << 16);
+#endif
 }
 
 INLINE void store(unsigned short* to, Floats values, Index left) {
+#ifdef __AVX512BF16__
+    write(to, (Halves)_mm512_cvtneps_pbh(values), left);
+#else
     Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), left);
+#endif
 }
 
 INLINE Floats within(Floats values, Index left, float otherwise) {
@@ -60,11 +72,13 @@ INLINE Floats within(Floats values, Index left, float otherwise) {
 INLINE Floats larger(Floats one, Floats other) { return one > other ? one : other; }
 
 INLINE float sum(Floats values) {
+#pragma GCC unroll 4
     for (int step : (const int[]){8, 4, 2, 1}) values += __builtin_shuffle(values, LANE ^ step);
     return values[0];
 }
 
 INLINE float highest(Floats values) {
+#pragma GCC unroll 4
     for (int step : (const int[]){8, 4, 2, 1}) values = larger(values, __builtin_shuffle(values, LANE ^ step));
     return values[0];
 }
@@ -74,6 +88,7 @@ INLINE Floats exp(Floats x) {
     Floats bounded = x < -80.f ? Floats{} - 80.f : x > 88.f ? Floats{} + 88.f : x;
     Floats shifted = bounded * 1.44269504f + 12582912.f, n = shifted - 12582912.f;  // Adding 1.5 * 2^23 rounds.
     Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f, series = Floats{} + 1.f / 5040;
+#pragma GCC unroll 7
     for (float term : (const float[]){1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
         series = series * r + term;
     return x < -80.f ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
@@ -171,6 +186,28 @@ void accumulate(float* total, const Stored* more, Index count) {
     EACH_VECTOR(at, count) store(total + at, load(total + at, count - at) + load(more + at, count - at), count - at);
 }
 
+// Row r sees the columns up to last[r / sharing % lasts], and `window` of them at most.
+void causal_softmax(Stored* outputs, const Stored* scores, const Index* last, Index lasts, Index sharing, Index window,
+                    Index rows, Index width) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (Index row = 0; row < rows; row++) {
+        Index end = last[row / sharing % lasts] + 1, start = window && end > window ? end - window : 0;
+        end = end < width ? end : width;
+        const Stored* own = scores + row * width;
+        Floats peaks = Floats{} + LOWEST, masses = {}, kept[width / 16 + 1];
+        EACH_VECTOR(at, end) {
+            Ints column = LANE + (int)at;
+            kept[at / 16] = (column >= (int)start) & (column < (int)end) ? load(own + at, width - at) : Floats{} + LOWEST;
+            peaks = larger(kept[at / 16], peaks);
+        }
+        float peak = highest(peaks);
+        EACH_VECTOR(at, end) masses += kept[at / 16] = exp(kept[at / 16] - peak);
+        float share = 1 / sum(masses);
+        EACH_VECTOR(at, width)
+            store(outputs + row * width + at, at < end ? kept[at / 16] * share : Floats{}, width - at);
+    }
+}
+
 void logit_sums(float* sums, const Stored* logits, const float* sharpness, Index rows, Index width) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
     for (Index row = 0; row < rows; row++) {
@@ -223,6 +260,20 @@ INLINE Floats sums_of_sixteen(Floats* rows) {
     return rows[0];
 }
 
+// Still to be summed over the lanes.
+INLINE Floats dot(const Stored* one, const Stored* other, Index size) {
+    Floats total = {};
+    Index at = 0;
+#if defined(BF16) && defined(__AVX512BF16__)
+#pragma GCC unroll 4
+    for (; at + 32 <= size; at += 32)
+        total = _mm512_dpbf16_ps(total, (__m512bh)_mm512_loadu_si512(one + at), (__m512bh)_mm512_loadu_si512(other + at));
+#endif
+#pragma GCC unroll 4
+    for (; at < size; at += 16) total += load(one + at, size - at) * load(other + at, size - at);
+    return total;
+}
+
 // SIZE is that of a key and of a value where it is a common one, so that its loops unroll; otherwise 0.
 template <Index SIZE>
 static void attend(Stored* output, const Stored* query, const Stretch* stretches, Index key_size, Index value_size,
@@ -231,14 +282,10 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
     Floats peaks = Floats{} + LOWEST, masses = {};
     Index seen = 0;
     for (const Stretch* own = stretches; own < stretches + 2; seen += own++->count) EACH_VECTOR(first, own->count) {
-        Floats products[16] = {};
-        Index left = own->count - first;
-        EACH_VECTOR(at, key_size) {
-            Floats asked = load(query + at, key_size - at);
+        Floats products[16];
 #pragma GCC unroll 16
-            for (Index key = 0; key < 16; key++)
-                products[key] += asked * load(own->keys + (first + (key < left ? key : 0)) * key_size + at, key_size - at);
-        }
+        for (Index key = 0; key < 16; key++)
+            products[key] = dot(query, own->keys + (first + key < own->count ? first + key : first) * key_size, key_size);
         Floats scores = sums_of_sixteen(products) * scale;
         if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
         store(weights + seen + first, scores, 16);
@@ -251,6 +298,7 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
         masses += mass;
     }
     float share = 1 / sum(masses);
+#pragma GCC unroll 2
     for (Index start = 0; start < value_size; start += 64) {
         Floats totals[4] = {};
         const float* weight = weights;
@@ -260,6 +308,7 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
                 for (Index part = 0; part < 4; part++)
                     if (Index at = start + part * 16; at < value_size)
                         totals[part] += *weight * load(own->values + key * value_size + at, value_size - at);
+#pragma GCC unroll 4
         for (Index part = 0; part < 4; part++)
             if (Index at = start + part * 16; at < value_size) store(output + at, totals[part] * share, value_size - at);
     }

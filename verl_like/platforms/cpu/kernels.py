@@ -34,6 +34,11 @@ class CPUKernels(Kernels):
             return _run(_Rotation, call, heads, cos.contiguous(), sin.contiguous(), 1.0)
         return super().rotate(heads, cos, sin)
 
+    def causal_softmax(self, scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
+        if scores.shape[1:3] == own_column.shape and scores.shape[4] <= _MOST_KEYS and (call := self._library(scores)):
+            return _run(_Softmax, call, scores, own_column.long().contiguous(), window or 0)
+        return super().causal_softmax(scores, own_column, window)
+
     def accumulate(self, total: Tensor, more: Tensor) -> None:
         fits = total.shape == more.shape and total.is_contiguous() and total.dtype == torch.float
         if fits and (call := self._library(more)):
@@ -159,6 +164,23 @@ class _Gate(torch.autograd.Function):
         both, (rows, stride) = (gate.new_empty(gate.shape), up.new_empty(up.shape)), _rows(gate)
         ctx.call("gated_silu_backward", *both, grads[0].contiguous(), rows, stride, *_rows(up), *rows.shape)
         return None, *both
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(call: Library, scores: Tensor, own_column: Tensor, window: int) -> Tensor:
+        output, rows = scores.new_empty(scores.shape), scores.contiguous().flatten(0, 3)
+        call("causal_softmax", output, rows, own_column, own_column.numel(), scores.shape[3], window, *rows.shape)
+        return output
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        [output] = ctx.saved_tensors
+        return None, torch._softmax_backward_data(grads[0], output, -1, output.dtype), None, None
 
 
 class _Rotation(torch.autograd.Function):
