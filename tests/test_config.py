@@ -77,7 +77,9 @@ def test_defaults_that_change_the_mathematics_are_verls(shared):
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):
             value = attrgetter(native_name(key))
-            assert value(config) == value(load_config([f"{key}={default}"])), key
+            section = ["model.lora.rank=8"] * key.endswith("lora.alpha")
+            unset = load_config(section) if section else config
+            assert value(unset) == value(load_config([*section, f"{key}={default}"])), key
             checked += 1
     assert checked > 50
 
@@ -146,9 +148,10 @@ def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
 def test_a_printed_config_loads_as_itself(preset, tmp_path, capsys):
     from verl_like.cli.commands import show_config
 
-    show_config([f"algorithm={preset}", "--config-name", "quickstart"])
+    overrides = [f"algorithm={preset}", *["teacher.path=teacher"] * (preset == "distill")]
+    show_config([*overrides, "--config-name", "quickstart"])
     (tmp_path / "config.yaml").write_text(capsys.readouterr().out)
-    assert load_config([], str(tmp_path / "config.yaml")) == load_config([f"algorithm={preset}"], "quickstart")
+    assert load_config([], str(tmp_path / "config.yaml")) == load_config(overrides, "quickstart")
 
 
 def test_help_lists_every_key(capsys):

@@ -13,6 +13,9 @@ from tests.runs import KEEP_GRADIENT, ROOT
 from verl_like import UserError
 from verl_like.config.presets import PRESETS
 
+# The others learn from given answers or from a teacher, and have their own tests.
+REWARDED = [name for name in PRESETS if name not in ("sft", "dpo", "kto", "rm", "distill", "opsd")]
+
 
 def assert_rows(samples, name, expected, tolerance=1e-4):
     for sample, values in zip(samples, expected, strict=True):
@@ -24,7 +27,7 @@ def assert_gradient(directory, model, loss):
     oracle.assert_same_gradient(oracle.saved_gradient(directory, expected), expected)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", REWARDED)
 def test_advantages_and_gradient_are_the_formulas(run, preset):
     reward = "coin" if preset in ("prime", "gpg", "dapo") else "compute_score"
     settings = [
@@ -51,7 +54,7 @@ def test_advantages_and_gradient_are_the_formulas(run, preset):
     assert twice.metrics[1].get("actor/pg_clipfrac", 1) > 0
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", REWARDED)
 def test_it_learns_to_write_early_letters(run, preset):
     settings = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     settings += ["trainer.total_training_steps=10", "trainer.save_freq=-1", "critic.optim.lr=1e-2"]

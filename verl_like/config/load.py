@@ -61,7 +61,8 @@ def _config_of(settings: list[Setting]) -> Config:
 
     tree = pickle.loads(_default_tree())
     ignored, echoes = [], []
-    for written, value in [*PRESETS.get(str(preset), {}).items(), *settings]:
+    implied = [default for name, value in settings if value for default in verl_keys.implied_by(name)]
+    for written, value in [*PRESETS.get(str(preset), {}).items(), *implied, *settings]:
         name = verl_keys.native_name(written)
         if name in _DEFAULTS:
             _assign(tree, written, name, verl_keys.native_value(name, value))

@@ -216,6 +216,11 @@ def native_name(name: str) -> str:
     return name
 
 
+def implied_by(written: str) -> list[tuple[str, Any]]:
+    """verl has two sections for LoRA, whose defaults differ."""
+    return [("model.lora_alpha", 32)] if written.removeprefix(PREFIX) == "model.lora.rank" else []
+
+
 def native_value(name: str, value: Any) -> Any:
     return VALUES.get(name, {}).get(value, value) if isinstance(value, str) else value
 

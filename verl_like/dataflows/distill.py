@@ -38,9 +38,7 @@ def distill(job: Job) -> None:
                 actor.learn_from(teacher, settings.beta)
         if reference:
             batch["ref_log_probs"] = reference.log_probs(batch)
-        rewarded = (
-            batch.spread(estimate(batch)) if settings.reward_coef else torch.zeros_like(batch["rollout_log_probs"])
-        )
+        rewarded = batch.spread(estimate(batch)) if settings.reward_coef else torch.zeros_like(batch.mask).float()
         batch["advantages"] = settings.reward_coef * rewarded
         if is_exact:
             job.log({"train/divergence": actor.update(batch, loss, hidden).get("divergence")})
