@@ -51,7 +51,7 @@ def assert_has_the_plain_gradient(run, samples, temperature=1.5):
 @pytest.mark.parametrize("case", [engines.case(name, more=name == "sglang") for name in ("hf", *engines.REAL)])
 def test_a_tool_episode_has_the_gradient_of_plain_transformers(run, model_path, case):
     run.model = run.model if case == ("hf",) else model_path(template=TEMPLATE, words=CALLS, **engines.WIDE)
-    samples = run.train(tools("echo"), *LONG, *KEEP_GRADIENT, *engines.settings(*case)).samples(1)
+    samples = run.train(tools("echo"), *LONG, "rollout.n=12", *KEEP_GRADIENT, *engines.settings(*case)).samples(1)
     assert_has_the_plain_gradient(run, samples)
     tokenizer, answered = tiny.tokenizer(), [sample for sample in samples if 0 in sample["response_mask"]]
     assert len(answered) > 3 and run.metrics[1]["num_turns/max"] > 1 and run.metrics[1]["tools/calls"] >= len(answered)

@@ -94,8 +94,9 @@ def test_a_run_resumed_at_the_end_of_an_epoch_equals_an_unbroken_one(run, settin
     def interrupt_step_5(job):
         from verl_like.dataflows import ppo
 
-        log = job.log
-        job.log = lambda metrics: sys.exit() if job.step == 5 else log(metrics)
+        actor = job.actor()
+        update = actor.update
+        actor.update = lambda *arguments: sys.exit() if job.step == 5 else update(*arguments)
         ppo(job)
 
     broken = replace(run, directory=run.directory / "broken")
