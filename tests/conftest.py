@@ -13,7 +13,7 @@ from verl_like.platforms import get_platform
 
 # Tiny tensors gain nothing from threads, and several workers then share the cores well.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 torch.set_num_threads(1)
 
 

@@ -23,6 +23,12 @@ def early_letters(solution_str):
     return float(2 * sum("a" <= letter <= "m" for letter in solution_str) > len(solution_str))
 
 
+def share_of_letters(solution_str, data_source):
+    """From the first half of the alphabet, or for the source `late`, from the second."""
+    first, last = ("n", "z") if data_source == "late" else ("a", "m")
+    return sum(first <= letter <= last for letter in solution_str) / max(len(solution_str), 1)
+
+
 def constant(solution_str):
     return 0.35
 

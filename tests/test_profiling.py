@@ -19,6 +19,8 @@ def test_one_trace_has_the_driver_and_every_worker_on_one_clock(run, workers):
     assert [file.name for file in (run.directory / "profile").iterdir()] == ["step_2.json.gz"]
     events = trace(run, 2)
     assert {event["pid"] for event in events} == {"driver", *(f"trainer rank {rank}" for rank in range(workers))}
+    logs = [(run.directory / f"logs/trainer_{rank}.log").read_text() for rank in range(workers)] if ray else []
+    assert all("Loading the actor" in log for log in logs) and len(set(logs)) == len(logs)
     driver = {event["name"]: event for event in events if event["pid"] == "driver"}
     assert driver["step"]["dur"] / 1e6 == pytest.approx(run.metrics[2]["timing_s/step"], abs=0.05)
     call = driver["actor.forward_backward"]

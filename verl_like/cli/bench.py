@@ -22,6 +22,7 @@ def bench(config: Config, steps: int | None) -> str:
     trainer = config.trainer
     trainer.total_training_steps, trainer.save_freq, trainer.test_freq = steps or _STEPS, -1, -1
     trainer.val_before_train = trainer.val_only = trainer.final_model = config.eval.after_training = False
+    trainer.logger, trainer.monitor.port = ["console"], None
     trainer.resume_mode, trainer.resume_from_path = "disable", None
     trainer.rollout_data_dir = trainer.profile_steps = None
     with tempfile.TemporaryDirectory() as trainer.default_local_dir:

@@ -17,7 +17,7 @@ from verl_like.config.load import Origin, overridden, run_of
 from verl_like.config.presets import PRESETS
 from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
 from verl_like.plugins import importing
-from verl_like.tracking.console import LogHandler, say
+from verl_like.tracking.console import LogHandler, Output, say
 
 
 def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] | None = None) -> None:
@@ -51,6 +51,22 @@ def run_bench(arguments: Sequence[str]) -> None:
 
         is_given = overridden(origin.overrides, "trainer.total_training_steps")
         print(bench(config, config.trainer.total_training_steps if is_given else None))
+
+
+def run_report(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(description="Write a run's report anew, or one that compares several runs.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run directory")
+    parser.add_argument("--output", "-o", type=Path, help="by default RUN/report.html, or comparison.html for several")
+    options = parser.parse_args(arguments)
+    output = options.output or (options.runs[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html"))
+    with _reporting():
+        from verl_like.tracking.report import write_report
+
+        try:
+            write_report(options.runs, output.expanduser())
+        except OSError as error:
+            raise UserError(f"{output} could not be written: {error}. Name another file with --output.") from None
+        say(f"Wrote {output}")
 
 
 def run_check(arguments: Sequence[str]) -> None:
@@ -99,7 +115,8 @@ def run_serve(arguments: Sequence[str]) -> None:
 
 def run_host(arguments: Sequence[str]) -> None:
     with _reporting():
-        (origin := _origin("Train many LoRA runs on one base model.", arguments)).load()
+        origin = _origin("Train many LoRA runs on one base model.", arguments)
+        Output.as_json = origin.load().trainer.log_format == "json"
         with importing():
             from verl_like.hosting import host
 
@@ -112,6 +129,7 @@ _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "config": (show_config, "print the config that training would use"),
     "plan": (show_plan, "print the memory that training would take, and a layout that fits"),
     "bench": (run_bench, "time a few steps, phase by phase"),
+    "report": (run_report, "write a run's report anew, or one that compares several runs"),
     "export": (run_export, "write a checkpoint as a model that stands alone"),
     "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
     "generate": (run_generate, "write a model's answers to Parquet"),
@@ -133,7 +151,9 @@ def command() -> None:
 
 
 def _config(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Config:
-    return _origin(description, arguments, from_run).load()
+    config = _origin(description, arguments, from_run).load()
+    Output.as_json = config.trainer.log_format == "json"
+    return config
 
 
 def _origin(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Origin:
@@ -152,6 +172,7 @@ def _origin(description: str, arguments: Sequence[str] | None, from_run: bool = 
     parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", help="a directory to look for it in first")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
+    Output.as_json = overridden(options.overrides, "trainer.log_format") == "json"  # For the config's own errors.
     name = options.config_name or "ppo_trainer"
     given = from_run and not options.config_name and overridden(options.overrides, "eval.checkpoint")
     if given and (run := run_of(Path(str(given)).expanduser().absolute())):
@@ -171,17 +192,18 @@ def _reporting(level: int = logging.INFO) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as error:
-        print("Interrupted.", file=sys.stderr)
+        say("Interrupted.", "info", sys.stderr)
         sys.exit(128 + getattr(error, "signal", signal.SIGINT))
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        say(str(error), "error", sys.stderr)
         sys.exit(2)
     except Exception as error:
         if blame := blame_user_code(error):
-            print(f"Error: {blame}", file=sys.stderr)
+            say(blame, "error", sys.stderr)
             sys.exit(2)
-        print(f"Error: {error}" if isinstance(error, WorkerError) else traceback.format_exc(), file=sys.stderr)
+        say(str(error) if isinstance(error, WorkerError) else traceback.format_exc(), "error", sys.stderr)
         sys.exit(1)
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)
+        Output.as_json = False

@@ -56,6 +56,7 @@ class Pool:
         launcher: str = "ray",
         timeout: float = 3600.0,
         heartbeat: float = 60.0,
+        logs: str | None = None,  # Each rank's file has this path, and then its number.
     ) -> None:
         self.size, self._loop, self.timeout = nodes * per_node, loop, timeout
         self.holder: str | None = None  # The group whose turn it is on the devices.
@@ -69,7 +70,7 @@ class Pool:
         else:
             from verl_like.cluster.ray_hosts import RayHosts
 
-            self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat)
+            self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat, logs)
         try:
             self.run(self._connect(platform.name, per_node))
         except BaseException:

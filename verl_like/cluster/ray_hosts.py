@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,6 +20,7 @@ from verl_like.cluster.ray_session import ray_session, set_environment
 from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, cause_of, frames_of
 from verl_like.platforms import Platform
 from verl_like.plugins import importing, uninstalled_modules
+from verl_like.tracking.worker_log import WorkerLog
 
 _SECONDS_TO_PLACE, _SECONDS_TO_CLOSE = 30, 3
 _ASIDE = "aside"
@@ -34,15 +36,19 @@ class _Raised:
 class _RemoteHost(Host):
     """An async actor, so that all of a worker's torch runs on one thread, with one pool of compute threads."""
 
-    def __init__(self, rank: int, environment: Mapping[str, str | None]) -> None:
+    def __init__(self, rank: int, environment: Mapping[str, str | None], logs: str | None) -> None:
         super().__init__()
-        self._rank = rank
+        self._rank, self._log = rank, WorkerLog(Path(f"{logs}_{rank}.log")) if logs else None
         set_environment(environment)
 
     @ray.method(concurrency_group=_ASIDE)
     async def aside(self, worker: str | None = None, method: str = "") -> Any:
         """On a second thread, so it answers while the first computes."""
         return worker and self.peek(worker, method)
+
+    def _note(self, text: str) -> None:
+        if self._log:
+            self._log.note(text)
 
     async def address(self) -> str:
         return ray.util.get_node_ip_address()
@@ -52,10 +58,14 @@ class _RemoteHost(Host):
             # Unpickled only now, after the environment is right: importing Transformers reads HOME.
             with importing():
                 arguments = ray.cloudpickle.loads(payload)
+            if method == "create":
+                self._note(f"Loading the {arguments[0]}")
             return await getattr(self, method)(*arguments)
         except (UserError, WorkerError) as error:
+            self._note(str(error))
             return _Raised(error)
         except Exception as error:
+            self._note(traceback.format_exc())
             # A collective fails when a peer has died, or the network has.
             is_cut_off = isinstance(error, dist.DistError) or re.search("Connection (closed|reset)", str(error))
             return _Raised(
@@ -66,7 +76,9 @@ class _RemoteHost(Host):
 
 
 class RayHosts:
-    def __init__(self, platform: Platform, nodes: int, per_node: int, timeout: float, heartbeat: float) -> None:
+    def __init__(
+        self, platform: Platform, nodes: int, per_node: int, timeout: float, heartbeat: float, logs: str | None
+    ) -> None:
         self._heartbeat, self._started = heartbeat, set[int]()
         self._modules_seen, device = 0, platform.ray_resource
         resources = {"CPU": 0.01} | ({device: 1} if device else {})
@@ -92,7 +104,7 @@ class RayHosts:
                     runtime_env={"env_vars": dict(platform.worker_environment)},
                     scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // per_node),
                 )
-                self._actors.append(actor.remote(rank, environment))
+                self._actors.append(actor.remote(rank, environment, logs))
                 stack.callback(ray.kill, self._actors[-1])
             self._cleanup = stack.pop_all()
 

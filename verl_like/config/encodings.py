@@ -3,6 +3,6 @@
 import json
 
 
-def decoded(content: bytes) -> str:
+def decoded(content: bytes, errors: str = "strict") -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    return content.decode(json.detect_encoding(content))
+    return content.decode(json.detect_encoding(content), errors)

@@ -322,6 +322,13 @@ class RewardConfig(RewardMixConfig):
 
 
 @dataclass
+class MonitorConfig:
+    port: int | None = key(None, "Serve /metrics, /healthz and /readyz here; 0 is any.", at_least=0, at_most=65535)
+    host: str = key("127.0.0.1", "The address to listen on. It asks for no token.")
+    stall_timeout: float = key(1800.0, "Seconds without a step ending, after which the probes fail.", above=0)
+
+
+@dataclass
 class TrainerConfig:
     project_name: str = key("verl_examples", "Names the run directory.")
     experiment_name: str = key("gsm8k", "Likewise.")
@@ -338,7 +345,9 @@ class TrainerConfig:
     heartbeat_timeout: float = key(60.0, "Seconds that a worker may show no sign of life.", above=0)
     max_restarts: int = key(3, "Tries in a row after a lost worker, engine or batch.", at_least=0)
     retry_backoff: float = key(1.0, "Seconds before a useless batch is drawn again; it doubles.", at_least=0)
-    logger: Any = key(["console"], "Where steps are shown, beside metrics.jsonl.")
+    logger: Any = key(["console"], "Beside metrics.jsonl: any of console, tensorboard, wandb and mlflow.")
+    log_format: str = key("text", "Of the console. json writes one object a line.", choices=("text", "json"))
+    monitor: MonitorConfig = section(MonitorConfig)
     val_before_train: bool = key(True, "Validate as step 0.")
     val_only: bool = key(False, "Validate, and stop.")
     test_freq: int = key(-1, "Validate every so many steps and at the last; -1 is never.", at_least=-1)

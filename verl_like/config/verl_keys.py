@@ -137,7 +137,7 @@ NO_EFFECT = {
     "A checkpoint always holds every role, whole, and its Hugging Face export": (
         *("*.checkpoint.save_contents", "*.checkpoint.async_save", "trainer.max_critic_ckpt_to_keep"),
     ),
-    "There is one profiler, `trainer.profile_steps`, and no such trace or log": (
+    "Traces come from `trainer.profile_steps`, and Prometheus reads `trainer.monitor`": (
         *("global_profiler.*", "*.profiler.*", "rollout.trace.*", "rollout.prometheus.*", "rollout.disable_log_stats"),
         "reward.overlong_buffer.log",
     ),

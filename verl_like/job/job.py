@@ -28,8 +28,9 @@ from verl_like.job.sampler import Cancelled, Sampler
 from verl_like.job.scoring import RewardModel, Scoring
 from verl_like.job.signals import StopRequest
 from verl_like.job.site import Site
-from verl_like.job.source import Source, StreamEnded
+from verl_like.job.source import Answers, Source, StreamEnded
 from verl_like.job.stream import Stream
+from verl_like.job.watch import Watch
 from verl_like.models.loading import Head, ModelSource
 from verl_like.models.lora import describe
 from verl_like.platforms import get_platform
@@ -38,8 +39,9 @@ from verl_like.roles.engines import Probe
 from verl_like.roles.remote_teacher import RemoteTeacher
 from verl_like.rollout.choice import adapter_to_send, rollout_spec
 from verl_like.rollout.engine import REMOTE
-from verl_like.tracking.console import Console
+from verl_like.tracking.console import copied_to
 from verl_like.tracking.metrics import StepMetrics
+from verl_like.tracking.monitor import Monitor
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.training.engine import EngineSpec
 from verl_like.training.layout import Layout
@@ -66,7 +68,9 @@ class Job:
         recoveries: Recoveries | None = None,
         site: Site | None = None,
         give_way: Callable[[Mapping[str, Any]], bool] = lambda _: False,
+        monitor: Monitor | None = None,
     ) -> None:
+        self._monitor = monitor
         self._is_guest, self._give_way, self._leaving = site is not None, give_way, ExitStack()
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
         self._recoveries, self._stop = self._metrics.recoveries, StopRequest()
@@ -89,6 +93,7 @@ class Job:
         with ExitStack() as stack:
             self._directory = stack.enter_context(closing(RunDirectory(config)))
             self._checkpoints = Checkpoints(config, self._directory, self._inputs, self._recoveries)
+            stack.enter_context(copied_to(self._directory.path / "logs" / "driver.log"))
             self._progress = self._checkpoints.progress
             self._site = site or stack.enter_context(closing(Site(config)))
             self._loop = self._site.loop
@@ -98,13 +103,12 @@ class Job:
             if rubric := self._inputs.rewards.rubric:
                 rubric.record(self._directory.path / "rubrics.json", bool(self._checkpoints.resumed_from))
             self._cleanup = stack.pop_all()
-        if unavailable := [name for name in config.trainer.logger if name != "console"]:
-            logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(unavailable))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._ending = error
         if isinstance(error, WorkerLost) or not self._is_guest:  # The workers end with their pool.
             self._leaving.pop_all()
         with self._leaving, self._cleanup:
@@ -224,45 +228,45 @@ class Job:
 
     def steps(self, stream: Source) -> Iterator[Batch]:
         """The batch of each step. Between two, it logs, validates and saves."""
-        trainer, progress = self.config.trainer, self._progress
+        trainer, progress, resumed = self.config.trainer, self._progress, self._checkpoints.resumed_from
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
-        with closing(Console("console" in trainer.logger, progress.step, self.total_steps)) as console:
-            resumed = self._checkpoints.resumed_from
-            if not (trainer.val_only and resumed):
-                self._directory.begin(resumed, progress.step, self._recoveries.has_begun)
-                self._recoveries.has_begun = True
-            if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
-                self._validate(stream)
-                self._report(console, {}, to_file=not resumed)
-            if trainer.val_only:
-                return
-            if progress.step >= self.total_steps:
-                logger.info("All %d steps are done. To start again, set trainer.resume_mode=disable.", progress.step)
-            self._stop.arm(lambda: self._loop.call_soon_threadsafe(self._wind_down, stream))
-            try:
-                while progress.step < self.total_steps and not self._stop.signal:
-                    yield from self._one_step(stream, console)
-            except Cancelled:
-                pass
-            except StreamEnded as ended:
-                self._checkpoints.save(even_if_off=ended.is_fault)
-                if ended.is_fault or not progress.step:
-                    raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
-                logger.info("Stopped after step %d: %s.", progress.step, ended)
-            if self._stop.signal:
-                if progress.step:
-                    self._checkpoints.save(even_if_off=True)
-                raise Interrupted(self._stop.signal)
-            self._checkpoints.save()
-            self._checkpoints.leave_final_model()
-            self._stop.arm(None)
-            console.answers(progress.first_answers, progress.last_answers)
+        if directory := None if trainer.val_only and resumed else self._directory:
+            directory.begin(resumed, progress.step, self._recoveries.has_begun)
+            self._recoveries.has_begun = True
+        watch = Watch(self.config, self._inputs, directory, progress.step, self._recoveries, self._monitor)
+        self._cleanup.callback(lambda: watch.close(self._ending))
+        if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
+            answers = self._validate(stream)
+            watch.step(progress.step, self._metrics.take(), None, answers)
+        if trainer.val_only:
+            return
+        if progress.step >= self.total_steps:
+            logger.info("All %d steps are done. To start again, set trainer.resume_mode=disable.", progress.step)
+        self._stop.arm(lambda: self._loop.call_soon_threadsafe(self._wind_down, stream))
+        try:
+            while progress.step < self.total_steps and not self._stop.signal:
+                yield from self._one_step(stream, watch)
+        except Cancelled:
+            pass
+        except StreamEnded as ended:
+            self._checkpoints.save(even_if_off=ended.is_fault)
+            if ended.is_fault or not progress.step:
+                raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
+            logger.info("Stopped after step %d: %s.", progress.step, ended)
+        if self._stop.signal:
+            if progress.step:
+                self._checkpoints.save(even_if_off=True)
+            raise Interrupted(self._stop.signal)
+        self._checkpoints.save()
+        self._checkpoints.leave_final_model()
+        self._stop.arm(None)
+        watch.console.answers(progress.first_answers, progress.last_answers)
 
     def _wind_down(self, stream: Source) -> None:
         logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
         stream.cancel()
 
-    def _one_step(self, stream: Source, console: Console) -> Iterator[Batch]:
+    def _one_step(self, stream: Source, watch: Watch) -> Iterator[Batch]:
         trainer, progress = self.config.trainer, self._progress
         trace = self._directory.path / "profile" / f"step_{self.step}.json.gz"
         profiling = profiled(trace, self._metrics.spans, self._site.pools)
@@ -280,15 +284,16 @@ class Job:
         metrics["training/epoch"] = (position - 1) // self._inputs.order.epoch_size
 
         is_last = progress.step == self.total_steps or not self._inputs.order.draws(position, 1)
+        answers: Answers = []
         if self._inputs.held_out and trainer.test_freq > 0 and (is_last or progress.step % trainer.test_freq == 0):
             with suppress(Cancelled):
-                self._validate(stream)
-        self._report(console, metrics)
+                answers = self._validate(stream)
+        watch.step(progress.step, self._metrics.take() | metrics, batch, answers)
         self._checkpoints.save_if_due()
         if not is_last and self._give_way(metrics):
             self._stop.signal = signal.SIGTERM
 
-    def _validate(self, stream: Source) -> None:
+    def _validate(self, stream: Source) -> Answers:
         with self._metrics.timed("testing"):
             metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
         self.log(metrics)
@@ -296,12 +301,7 @@ class Job:
         core = core or [-value for name, value in metrics.items() if name == "validation/loss"]
         self._progress.held_out_score = sum(core) / len(core) if core else None
         self._progress.first_answers, self._progress.last_answers = self._progress.first_answers or answers, answers
-
-    def _report(self, console: Console, metrics: dict[str, Any], to_file: bool = True) -> None:
-        metrics = self._metrics.take() | metrics
-        if to_file:
-            self._directory.metrics.append(self._progress.step, metrics)
-        console.step(self._progress.step, metrics)
+        return answers
 
     def _model(
         self,

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from verl_like.config import Config
 from verl_like.errors import UserError
 from verl_like.job.manifest import damaged_file, manifest, sync
+from verl_like.tracking import notes
 from verl_like.tracking.metrics import MetricsFile
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,8 @@ class RunDirectory:
         stale = [path for number, path in checkpoints_in(self.path).items() if not continues or number > step]
         if stale or not (continues or is_restart):
             self._set_aside([*stale, *self.path.glob(_FINAL)])
+        if not (continues or is_restart):
+            shutil.rmtree(self.path / notes.DIRECTORY, ignore_errors=True)
         for partial in self.path.glob("global_step_*.partial"):
             shutil.rmtree(partial, ignore_errors=True)
         self.metrics.rewind(step if continues else -1)
@@ -94,7 +97,7 @@ class RunDirectory:
             return
         aside = next(path for number in count(1) if not (path := self.path / f"previous_{number}").exists())
         aside.mkdir()
-        for file in (metrics, self.path / "config.yaml"):
+        for file in (metrics, self.path / "config.yaml", self.path / "report.html"):
             if file.exists():
                 shutil.copy(file, aside)
         for checkpoint in checkpoints:

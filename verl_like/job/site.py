@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import ExitStack
+from pathlib import Path
 
 from verl_like.cluster import Pool
 from verl_like.config import Config
@@ -28,7 +29,8 @@ class Site:
         if name not in self.pools:
             trainer, (nodes, per_node) = self._config.trainer, pool_shape(self._config, name, self.platform)
             timeouts = trainer.worker_timeout, trainer.heartbeat_timeout
-            pool = Pool(self.platform, self.loop, per_node, nodes, trainer.launcher, *timeouts)
+            logs = Path(trainer.default_local_dir).expanduser().absolute() / "logs" / name
+            pool = Pool(self.platform, self.loop, per_node, nodes, trainer.launcher, *timeouts, str(logs))
             self.pools[name] = self._cleanup.enter_context(pool)
         return self.pools[name]
 

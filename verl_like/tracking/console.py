@@ -1,10 +1,14 @@
-"""One readable line a step, under a progress bar."""
+"""One readable line a step, under a progress bar; or one JSON object."""
 
+import json
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ClassVar, TextIO
 
 from tqdm import tqdm
 
@@ -22,23 +26,56 @@ _COLUMNS = {
     "timing_s/step": "{:.1f} s",
 }
 _HELD_OUT = ("validation/loss", "validation/token_accuracy", "validation/preference_accuracy")
+_PREFIXES = {"warning": "Warning: ", "error": "Error: "}
 
 SPEAKER = ContextVar("speaker", default="")
 """The name of the run that is writing, where several share a console."""
 
 
-def say(text: str) -> None:
-    text = f"[{one_line(SPEAKER.get())}] {text}" if SPEAKER.get() else text
-    encoding = sys.stdout.encoding or "utf-8"
-    tqdm.write(text.encode(encoding, "replace").decode(encoding))
-    sys.stdout.flush()
+class Output:
+    as_json = False
+    copies: ClassVar[dict[str, Path]] = {}  # By speaker.
+
+
+def say(text: str, level: str = "info", stream: TextIO | None = None, **fields: Any) -> None:
+    """`fields` are for programs, and so only in JSON."""
+    now, speaker, stream = (
+        datetime.now().astimezone().isoformat(timespec="milliseconds"),
+        SPEAKER.get(),
+        stream or sys.stdout,
+    )
+    if Output.as_json:
+        text = kept = json.dumps(
+            {"time": now, "level": level, **({"run": speaker} if speaker else {}), "message": text, **fields}
+        )
+    else:
+        text = _PREFIXES.get(level, "") + text
+        text, kept = f"[{one_line(speaker)}] {text}" if speaker else text, f"{now} {text}"
+    encoding = stream.encoding or "utf-8"
+    tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
+    stream.flush()
+    if copy := Output.copies.get(speaker):
+        with suppress(OSError), copy.open("a", encoding="utf-8", errors="replace") as file:
+            print(kept, file=file)
+
+
+@contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    """What this run says."""
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+    Output.copies[speaker := SPEAKER.get()] = path
+    try:
+        yield
+    finally:
+        Output.copies.pop(speaker, None)
 
 
 class LogHandler(logging.Handler):
     """Writes above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(("Warning: " if record.levelno >= logging.WARNING else "") + self.format(record))
+        say(self.format(record), "warning" if record.levelno >= logging.WARNING else "info")
 
 
 class Console:
@@ -46,7 +83,7 @@ class Console:
         self._enabled, self._total = enabled, total
         layout = "{percentage:3.0f}%|{bar}| {n}/{total} steps, {elapsed} so far, {remaining} left"
         # Where output is not a terminal there is no bar, so each line carries the time left.
-        hidden = None if enabled and not SPEAKER.get() else True
+        hidden = None if enabled and not (SPEAKER.get() or Output.as_json) else True
         self._bar = tqdm(total=total, initial=done, bar_format=layout, leave=False, disable=hidden)
         self._seconds: list[float] = []
 
@@ -58,10 +95,14 @@ class Console:
             self._seconds = [*self._seconds[-19:], metrics["timing_s/step"] + metrics.get("timing_s/testing", 0)]
             left = tqdm.format_interval(sum(self._seconds) / len(self._seconds) * (self._total - step))
             shown = [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if metrics.get(name) is not None]
-            say(f"step {step}/{self._total}  " + "  ".join([*shown, f"{left} left"]))
+            say(f"step {step}/{self._total}  " + "  ".join([*shown, f"{left} left"]), step=step, metrics=metrics)
         for name, value in metrics.items():
             if name.startswith(("val-core/", *_HELD_OUT)) and value is not None:
-                say(f"step {step}/{self._total}  held out: {name.partition('/')[2]} {value:.3f}")
+                say(
+                    f"step {step}/{self._total}  held out: {name.partition('/')[2]} {value:.3f}",
+                    step=step,
+                    metrics={name: value},
+                )
 
     def answers(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
         for old, new in zip(before, after, strict=False) if self._enabled else ():

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from verl_like.config.encodings import decoded
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.tracking.trace import Spans
 
@@ -39,22 +40,31 @@ class MetricsFile:
     """metrics.jsonl: one flat object a step."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     def rewind(self, step: int) -> None:
         """Drop the steps after `step`, which will be run again, and a line that a crash cut off."""
-        kept = []
-        for line in self._path.read_text(errors="replace").splitlines() if self._path.exists() else []:
-            with suppress(ValueError, KeyError, TypeError):
-                if json.loads(line)["step"] <= step:
-                    kept.append(line + "\n")
-        partial = self._path.with_suffix(".partial")
+        kept = [json.dumps(line) + "\n" for line in read_lines(self.path) if line["step"] <= step]
+        partial = self.path.with_suffix(".partial")
         partial.write_text("".join(kept))
-        partial.replace(self._path)
+        partial.replace(self.path)
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
-        with self._path.open("a") as file:
+        with self.path.open("a") as file:
             file.write(json.dumps({"step": step, **dict(sorted(values.items()))}) + "\n")
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """Those that have a step. A crash, or a run that is still writing, may have left one cut off."""
+    lines = []
+    for text in decoded(path.read_bytes(), "replace").splitlines() if path.exists() else []:
+        with suppress(ValueError, KeyError, TypeError):
+            lines += [line] if isinstance((line := json.loads(text))["step"], int) else []
+    return lines
+
+
+def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def plain(value: Any) -> Any:

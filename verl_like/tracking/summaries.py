@@ -29,6 +29,10 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
         "response_length/clip_ratio": batch["truncated"].float().mean().item(),
         **{f"reward/{name}/mean": mean for name, mean in means(episodes["reward_info"]).items()},
     }
+    scores, counts = batch["score"].tolist(), (scored & is_first).tolist()
+    groups = [[scores[row] for row in rows if counts[row]] for rows in batch.rows_by("group")]
+    if flat := [len(set(group)) == 1 for group in groups if len(group) > 1]:
+        metrics["critic/score/flat_groups"] = statistics.fmean(flat)
     per_action = {
         name: batch.spread(batch[name])[batch.mask] for name in ("advantages", "returns", "values") if name in batch
     }

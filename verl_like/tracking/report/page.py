@@ -1,0 +1,39 @@
+"""The page around the data. Only its own two scripts may run, and it may fetch nothing."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+from string import Template
+
+from verl_like.tracking.report.content import content_of
+
+_HERE = Path(__file__).parent
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    runs = [run.expanduser().resolve() for run in runs]
+    above = Path(os.path.commonpath([run.parent for run in runs]))
+    contents = [content_of(run, str(run.relative_to(above)), 1 / len(runs)) for run in runs]
+    # With no "<" in it, no text can end its element.
+    data = json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c")
+    page = Template((_HERE / "page.html").read_text("utf-8")).substitute(_assets(), data=data)
+    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(page, "utf-8")
+        partial.replace(output)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@cache
+def _assets() -> dict[str, str]:
+    plotly = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
+    scripts = {"plotly": plotly.read_text("utf-8"), "script": (_HERE / "page.js").read_text("utf-8")}
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values())
+    allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
+    return scripts | {"allowed": allowed, "style": (_HERE / "page.css").read_text("utf-8")}
