@@ -36,12 +36,13 @@ else
   pins=$scripts/cpu_engines/$engine-constraints.txt
   "$python" -m pip install --quiet --constraint "$pins" torch uv
   install --constraint "$pins" --requirement "$scripts/cpu_engines/$engine.txt" --editable "$scripts/.."
-  install --no-deps "$engine==$version"
+  install --no-deps "$engine==$version" torchvision==0.28.0
+  # torchvision's compiled operators do not load beside a CPU torch. The engines need its Python alone.
+  registrations=$("$python" -c 'import site; print(site.getsitepackages()[0])')/torchvision/_meta_registrations.py
+  rm "$registrations" && touch "$registrations" # Not in place: it may be a link into uv's cache.
   if [ "$engine" = vllm ]; then
     "$python" -m uv pip uninstall --quiet triton # Its build is for CUDA, and vLLM would try to use it.
     "$python" "$scripts/cpu_engines/build_vllm.py"
-  else
-    install --no-deps torchvision==0.28.0
   fi
 fi
 echo "Installed. Train with: rollout.name=$engine rollout.python=$python"

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from verl_like.platforms import get_platform
 from verl_like.platforms.engines import EngineNeeds
@@ -10,6 +10,7 @@ from verl_like.rollout.process.protocol import Launch
 
 
 def check_vllm(launch):
+    from vllm.config.speculative import SpeculativeConfig, SpeculativeMethod
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.executor.abstract import SLEEP_TAGS
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -26,7 +27,10 @@ def check_vllm(launch):
     )
     assert inspect.signature(AsyncLLM.sleep).bind(None, adapter.SLEEP_LEVEL).arguments["level"] == 2
     assert "if level == 2" in inspect.getsource(Worker.sleep)
-    assert '("weights",) if level == 1' in inspect.getsource(Worker.sleep) and adapter.BASE_SLEEP_LEVEL == 1
+    assert "else set()" in inspect.getsource(Worker.sleep) and adapter.BASE_SLEEP_LEVEL == 1  # It discards nothing.
+    drafting = adapter.engine_arguments(replace(launch, speculation=(4, 0.5))).speculative_config
+    assert drafting.keys() <= {field.name for field in fields(SpeculativeConfig)}
+    assert f"'{drafting['method']}'" in repr(SpeculativeMethod)
     assert set(adapter.SLEEPING_PARTS) == SLEEP_TAGS
     assert "self.sampler = " in inspect.getsource(GPUModelRunner)
     draw = list(inspect.signature(Sampler._sample_random).parameters)
@@ -38,14 +42,16 @@ def check_sglang(launch):
     import msgspec
     from sglang.srt import constants
     from sglang.srt.server_args import ServerArgs
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     from verl_like.rollout import sglang as adapter
 
     arguments = adapter.engine_arguments(launch)
     needs = EngineNeeds(["4"], 0.4, True, 1, 1, 8, 64, has_adapter=True)
     options = get_platform("cuda").engine_setup("sglang", needs).options
-    adapted = adapter.engine_arguments(replace(launch, lora=(8, ["q_proj"]), options=options))
+    adapted = adapter.engine_arguments(replace(launch, lora=(8, ["q_proj"]), speculation=(4, 0.5), options=options))
     assert arguments.keys() | adapted.keys() <= {field.name for field in msgspec.structs.fields(ServerArgs)}
+    assert SpeculativeAlgorithm.from_string(adapted["speculative_algorithm"]).is_ngram()
     assert adapted["enable_weights_cpu_backup"]  # Or the base is gone after a sleep.
     assert (arguments["enable_memory_saver"], arguments["mem_fraction_static"], arguments["tp_size"]) == (True, 0.4, 2)
     assert {constants.GPU_MEMORY_TYPE_WEIGHTS, constants.GPU_MEMORY_TYPE_KV_CACHE} <= set(

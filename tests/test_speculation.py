@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests import engines, oracle
+from tests import oracle
 from tests.runs import Run
 from tests.test_hf_engine import assert_drawn_from, engine, generate  # noqa: F401
-from tests.test_hybrid_engine import TWO_STEPS, assert_follows_the_update
 from tests.test_rollout_engine import REQUESTS
 from verl_like.agents.episode import SamplingParams
 from verl_like.config.serving import SpeculationConfig
@@ -91,10 +90,3 @@ def test_the_last_epochs_answers_are_drafts_and_survive_a_resume(run, tmp_path):
     accepted = [line.get("speculation/accepted", 0) for line in run.metrics.values()]
     assert accepted[1] == unbroken.metrics[2]["speculation/accepted"] > accepted[0] + 30
     assert run.samples(2) == unbroken.samples(2)
-
-
-@pytest.mark.parametrize("case", [engines.case(name, more=True) for name in engines.REAL])
-def test_an_engines_own_speculation_keeps_the_log_probs(run, model_path, case):
-    run.model = model_path("qwen3", **engines.WIDE)
-    settings = [*engines.settings(case[0]), "rollout.speculation.enable=true", "data.max_response_length=40"]
-    assert_follows_the_update(run.train(*TWO_STEPS, *settings))

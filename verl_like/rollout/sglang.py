@@ -46,7 +46,7 @@ def engine_arguments(launch: Launch) -> dict[str, Any]:
     }
     if launch.lora:
         fixed |= {"enable_lora": True, "max_lora_rank": launch.lora[0], "lora_target_modules": launch.lora[1]}
-        defaults |= {"load_format": "auto", "max_loras_per_batch": 2}
+        defaults |= {"load_format": "auto", "max_device_loras": 2}
     if launch.speculation:
         defaults |= {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": launch.speculation[0] + 1}
     return launch.arguments(fixed, defaults)

@@ -3,6 +3,7 @@
 import os
 import sys
 import types
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,14 @@ from torch import Tensor
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
 
 _CACHE_BLOCK = 128  # vLLM's, in tokens.
+_HAS_ADAPTER = "VERL_LIKE_ENGINE_HAS_ADAPTER"
+# By Qwen3.5's module, which SGLang imports for every Qwen model that reads images.
+_LOOKED_UP_ON_IMPORT = (
+    "fused_sigmoid_mul",
+    "fused_qk_gemma_rmsnorm",
+    "fused_qk_gemma_rmsnorm_with_gate",
+    "fused_qkvzba_split_reshape_cat_contiguous",
+)
 
 
 def setup(engine: str, needs: EngineNeeds, memory: int) -> EngineSetup:
@@ -45,6 +54,7 @@ def setup(engine: str, needs: EngineNeeds, memory: int) -> EngineSetup:
                 **common,
                 "SGLANG_USE_CPU_ENGINE": "1",
                 "SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * len(needs.devices)),
+                **({_HAS_ADAPTER: "1"} if needs.has_adapter else {}),
             },
         )
     return EngineSetup(environment=common)
@@ -73,15 +83,28 @@ class _MissingKernels(types.ModuleType):
 
 
 def prepare_sglang() -> None:
-    """Stand in for the two compiled packages of SGLang's wheel, which exist for CUDA only."""
+    """Stand in for SGLang's compiled kernels, whose wheel is for CUDA only."""
     from importlib.util import find_spec
 
     if "sgl_kernel" in sys.modules or find_spec("sgl_kernel"):
         return
     sys.modules["sgl_kernel"] = _MissingKernels("sgl_kernel")
     torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", _sampling_noise, mutates_args=())
-    for operator in ("torchvision::nms", "torchvision::qnms"):  # Its import registers against these.
-        torch.library.define(operator, "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    for kernel in _LOOKED_UP_ON_IMPORT:
+        torch.library.define(f"sgl_kernel::{kernel}_cpu", "() -> ()")
+    if os.environ.get(_HAS_ADAPTER):
+        _never_pin_memory()
+
+
+def _never_pin_memory() -> None:
+    """SGLang's LoRA layers ask for pinned memory, which torch has only beside an accelerator."""
+
+    def unpinned(make: Any) -> Any:
+        return wraps(make)(lambda *arguments, pin_memory=False, **options: make(*arguments, **options))
+
+    for name in ("tensor", "zeros"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    Tensor.pin_memory = lambda self, *_: self  # type: ignore[method-assign]
 
 
 def _sampling_noise(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:
