@@ -7,7 +7,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-cluster test-engines chaos test-gpu lint bench bench-sync convergence
+.PHONY: install quickstart test test-cluster test-engines chaos test-gpu lint docs bench bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -44,6 +44,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/hadolint docker/*.Dockerfile
+
+docs: $(INSTALLED)
+	$(BIN)/python -m mkdocs build --strict
 
 .venv-vllm/.trl: .venv-vllm/.installed
 	.venv-vllm/bin/python -m uv pip install --quiet $$(grep -E '^(accelerate|datasets|trl)==' constraints.txt)

@@ -1,8 +1,10 @@
 import asyncio
+import gc
 import os
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -26,6 +28,14 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+@pytest.fixture(autouse=True)
+def no_idle_pollers():
+    """A Megatron model that is garbage keeps its process groups, whose threads poll."""
+    yield
+    if psutil.Process().num_threads() > 70:
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

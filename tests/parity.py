@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from tests import oracle, tiny
 from verl_like import Batch
@@ -30,6 +31,15 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
     config = TrainedConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
     spec = EngineSpec(ModelSource(path), head, optim, dtype, recompute, layout=Layout.of("actor", config, pool.size))
     return Model(name, pool, spec, config, 10, StepMetrics())
+
+
+class Sweeper:
+    """Ends the process groups of roles that are gone. Each has a thread that polls, and hundreds take whole cores."""
+
+    def __init__(self, platform):
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD and not group.group_desc.startswith("mesh"):  # DTensor caches meshes.
+                dist.destroy_process_group(group)
 
 
 def ragged_batch(prompts=5, seed=0):

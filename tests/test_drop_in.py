@@ -1,12 +1,11 @@
 """verl's scripts, as they are."""
 
 import re
-import runpy
 
 import pytest
 
 from tests import formulas, oracle
-from tests.runs import ROOT, WORDS, row, write_lines
+from tests.runs import WORDS, row, write_lines
 from verl_like import ConfigError, load_config
 from verl_like.cli.commands import run_check
 from verl_like.config import verl_keys
@@ -101,11 +100,6 @@ def test_the_models_config_can_be_overridden(run):
     assert oracle.load(run.role(1) / "huggingface").config.rms_norm_eps == 0.5
     with pytest.raises(ConfigError, match=r"override_config\.no_such is not in"):
         run.train("+model.override_config.no_such=1")
-
-
-def test_the_migration_page_is_the_tables():
-    script = runpy.run_path(str(ROOT / "scripts/write_migrating.py"))
-    assert script["page"]() == script["PAGE"].read_text()
 
 
 def test_check_reports_on_a_command_without_loading_weights(run, tmp_path, capsys, monkeypatch):

@@ -1,6 +1,5 @@
 """The code of the docs, the examples and the recipes, on a tiny model."""
 
-import os
 import re
 import runpy
 import shlex
@@ -30,7 +29,10 @@ def words(command):
 
 
 COMMANDS = [
-    (page, words(block)) for page in ("extending.md", "rewards.md", "agents.md") for block in blocks(page, "bash")
+    (page, words(block))
+    for page in ("extending.md", "rewards.md", "agents.md", "watching.md")
+    for block in blocks(page, "bash")
+    if block.startswith("python")
 ]
 
 
@@ -144,9 +146,3 @@ def test_the_example_environment_mixes_as_the_docs_say_and_the_example_rubric_lo
     assert (run.metrics[1]["env/easy/episodes"], run.metrics[1]["env/hard/episodes"]) == (12, 4)
     assert run.metrics[1]["critic/score/max"] == pytest.approx(-0.2)  # The tiny model has no digits.
     assert len(read_document(EXAMPLES / "agents/rubric.yaml", "", Rubric).criteria) == 3
-
-
-def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipe/*/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
-    assert links and [link for page, link in links if not os.path.exists(page.parent / link)] == []

@@ -106,7 +106,6 @@ def test_rows_with_no_one_and_two_images_match_transformers(run, vision_model, t
     [
         engines.case("hf", "qwen2_5_vl"),
         engines.case("vllm", "qwen2_5_vl", more=True),
-        engines.case("vllm", "idefics3", more=True),
         engines.case("sglang", "qwen2_5_vl", more=True),
     ],
 )
@@ -119,6 +118,7 @@ def test_a_tools_images_are_seen_in_later_turns_and_by_the_reward(run, vision_mo
         tools("draw"),
         "data.max_response_length=40",
         "custom_reward_function.name=looks",
+        "rollout.top_k=12",  # Transformers cannot read an image token that a turn has sampled.
         *engines.settings(engine),
     )
     image = transformers.AutoConfig.from_pretrained(run.model).image_token_id

@@ -11,7 +11,7 @@ import transformers
 
 from tests import oracle, parity
 from verl_like import ConfigError, load_config
-from verl_like.cluster import Pool
+from verl_like.cluster import Pool, WorkerGroup
 from verl_like.config.schema import OptimConfig
 from verl_like.platforms import get_platform
 from verl_like.training.layout import Layout
@@ -27,14 +27,29 @@ DEEP = {"num_hidden_layers": 5}
 
 
 @pytest.fixture(scope="module")
-def build():
-    """Makes a role on a pool of two or of four workers."""
+def pools():
     with (
         asyncio.Runner() as runner,
         Pool(get_platform("cpu"), runner.get_loop(), 2) as two,
         Pool(get_platform("cpu"), runner.get_loop(), 4) as four,
     ):
-        yield lambda ranks, path, **settings: parity.build({2: two, 4: four}[ranks], path, next(NAMES), **settings)
+        yield {2: two, 4: four}
+
+
+@pytest.fixture
+def build(pools):
+    """Makes a role on a pool of two or of four workers."""
+    roles = []
+
+    def make(ranks, path, **settings):
+        roles.append(parity.build(pools[ranks], path, next(NAMES), **settings))
+        return roles[-1]
+
+    yield make
+    for role in roles:
+        role.workers.dissolve()
+    for pool in {role.workers.pool for role in roles}:
+        WorkerGroup(pool, "sweeper", parity.Sweeper).dissolve()
 
 
 def layout(name, ranks, family, settings, **shape):

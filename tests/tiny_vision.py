@@ -83,6 +83,7 @@ def save_model(path, family, words=(), wide=False):
     with torch.no_grad():
         for value in model.parameters():
             value.add_(torch.randn_like(value), alpha=0.05)
+        model.lm_head.weight[image] = 0  # It is then never among the likeliest.
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     if family == "gemma3":

@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
-from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, has_lora
+from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, gives_answers, has_lora
 from verl_like.config.serving import host_and_port
 from verl_like.config.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
@@ -121,7 +121,7 @@ def _check_stages(config: Config) -> None:
     algorithm, data, teacher = config.algorithm, config.data, config.teacher
     dataflow, distill, is_remote = algorithm.dataflow, algorithm.distill, bool(teacher.endpoint.url)
     wanted = {**SUPERVISED, "opsd": "demonstrations", "distill": data.kind}.get(dataflow, "prompts")
-    is_given = data.kind in SUPERVISED.values()
+    is_given = gives_answers(data)
     if dataflow in DATAFLOWS and (data.kind != wanted or (dataflow == "distill" and is_given)):
         raise ConfigError(f"algorithm.dataflow={dataflow} cannot train on data.kind={data.kind}. Remove one of them.")
     if data.kind == "prompts" and (data.response_key or data.response_dict_keys):

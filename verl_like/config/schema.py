@@ -54,6 +54,11 @@ class DataConfig:
     mm_processor_kwargs: dict[str, Any] = key({}, "Passed to the model's image processor.")
 
 
+def gives_answers(data: DataConfig) -> bool:
+    """Or else the model samples them."""
+    return data.kind in SUPERVISED.values()
+
+
 @dataclass
 class LoraKeys:
     lora_rank: int = key(0, "Train a LoRA adapter of this rank; 0 trains every weight.", at_least=0)

@@ -17,8 +17,9 @@ from verl_like.evaluation.sampling import Answered, Subject, answers, sampling_c
 from verl_like.evaluation.summary import Summary, compare, summarize
 from verl_like.job.inputs import model_source, read_inputs
 from verl_like.job.manifest import digest
-from verl_like.job.run_directory import checkpoints_in, is_in_use, replace_file
+from verl_like.job.run_directory import checkpoints_in, is_in_use
 from verl_like.tracking.console import one_line
+from verl_like.tracking.files import replace_file
 from verl_like.tracking.metrics import plain
 
 logger = logging.getLogger(__name__)

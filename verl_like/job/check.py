@@ -14,7 +14,7 @@ import numpy as np
 
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
-from verl_like.config.stages import SUPERVISED
+from verl_like.config.schema import gives_answers
 from verl_like.data.examples import Example
 from verl_like.data.rows import Row
 from verl_like.errors import UserError
@@ -41,7 +41,7 @@ def check(config: Config) -> Iterator[str]:
     yield "Config: valid"
     inputs = read_inputs(config, every_row=True)
     yield from _data(config, inputs)
-    if not (is_given := config.data.kind in SUPERVISED.values()):
+    if not (is_given := gives_answers(config.data)):
         yield from _rewards(config, inputs)
     each = "rows" if is_given else f"prompts x {config.rollout.n} samples"
     size = config.data.train_batch_size

@@ -15,8 +15,7 @@ import numpy as np
 from verl_like.agents.roster import Roster
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
-from verl_like.config.schema import FrozenConfig
-from verl_like.config.stages import SUPERVISED
+from verl_like.config.schema import FrozenConfig, gives_answers
 from verl_like.data.examples import DemonstrationEncoder, Example, ExampleEncoder
 from verl_like.data.images import ImageStore
 from verl_like.data.layouts import example_row
@@ -92,7 +91,7 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     rewards, roster = RewardMix(config.reward), Roster(config.rollout)
     if not (sources := [*data.train_files, *roster.tasks("train")]) and not trainer.val_only:
         raise ConfigError("data.train_files is not set. Give a Parquet, JSON or JSON Lines file.")
-    sizes, is_given = array("q"), data.kind in SUPERVISED.values()
+    sizes, is_given = array("q"), gives_answers(data)
     if data.kind != "prompts" and (roster.graphs or roster.environments):
         raise ConfigError(
             f"{config.algorithm.dataflow} cannot use graphs or environments, which write their own prompts."

@@ -13,8 +13,7 @@ from typing import Any, Self, TypeVar
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, has_lora
-from verl_like.config.stages import SUPERVISED
+from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, gives_answers, has_lora
 from verl_like.data.prompts import LazyPrompts
 from verl_like.errors import Interrupted, UserError, WorkerLost
 from verl_like.job.checkpoints import Checkpoints, Stateful
@@ -22,6 +21,7 @@ from verl_like.job.examples import Examples
 from verl_like.job.hints import Hints
 from verl_like.job.inputs import model_source, read_inputs, reward_model_role
 from verl_like.job.placement import pool_shape
+from verl_like.job.plan import generates
 from verl_like.job.profiling import profiled
 from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Cancelled, Sampler
@@ -87,7 +87,7 @@ class Job:
                 self._longest_sequence,
             )
         )
-        if not site and (config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable):
+        if not site and generates(config):
             self._rollout_spec()  # For its errors.
         self._layout("actor", config.actor, "trainer").check(self._inputs.source.config())  # Before Ray starts.
         with ExitStack() as stack:
@@ -162,7 +162,7 @@ class Job:
 
     def rollout(self, policy: Model) -> Stream:
         """Generation that follows the policy's weights. Call `.sample()` on it."""
-        if self.config.data.kind in SUPERVISED.values():
+        if gives_answers(self.config.data):
             raise UserError(
                 f"data.kind={self.config.data.kind} gives the answers. Use job.examples, or data.kind=prompts."
             )
@@ -175,7 +175,7 @@ class Job:
 
     def examples(self, model: Model) -> Examples:
         """The given answers, in the form that this model trains on."""
-        if self.config.data.kind not in SUPERVISED.values():
+        if not gives_answers(self.config.data):
             raise UserError("job.examples needs given answers. Set data.kind to completions, pairs or labels.")
         rollout = self._rollout(model) if self.config.trainer.val_samples.enable else None
         is_reward = model.spec.head == "reward"

@@ -7,8 +7,8 @@ from operator import attrgetter
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, TrainedConfig, has_lora
-from verl_like.config.stages import DISTILLING, SUPERVISED
+from verl_like.config.schema import FrozenConfig, TrainedConfig, gives_answers, has_lora
+from verl_like.config.stages import DISTILLING
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import model_source, reward_model_role
 from verl_like.job.placement import pool_shape
@@ -85,7 +85,7 @@ def adapter_of(config: Config, section: str, source: ModelSource, head: Head) ->
 
 
 def generates(config: Config) -> bool:
-    return config.data.kind not in SUPERVISED.values() or config.trainer.val_samples.enable
+    return not gives_answers(config.data) or config.trainer.val_samples.enable
 
 
 def target(config: Config) -> tuple[Platform, int, int]:
@@ -108,7 +108,7 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     (platform, memory, width), data = target(config), config.data
     longest, roles, pools = data.max_prompt_length + data.max_response_length, {}, {}
     group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
-    if data.kind in SUPERVISED.values():
+    if gives_answers(data):
         longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
     for name, section, source, head in roles_of(config):
         settings: FrozenConfig = reward_model_role(config)[1] if head == "score" else attrgetter(section)(config)

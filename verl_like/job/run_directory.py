@@ -16,6 +16,7 @@ from verl_like.config import Config
 from verl_like.errors import UserError
 from verl_like.job.manifest import damaged_file, manifest, sync
 from verl_like.tracking import notes
+from verl_like.tracking.files import replace_file
 from verl_like.tracking.metrics import MetricsFile
 
 logger = logging.getLogger(__name__)
@@ -210,9 +211,3 @@ def _held_out_score(checkpoint: Path) -> float | None:
         return _read_state(checkpoint)["progress"].get("held_out_score")
     except _Damaged:
         return None
-
-
-def replace_file(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)

@@ -65,6 +65,7 @@ def engine_arguments(launch: Launch) -> Any:
         defaults["speculative_config"] = {"method": "ngram", "num_speculative_tokens": launch.speculation[0], **lookup}
     if launch.images:
         defaults |= {"mm_processor_kwargs": launch.images[1], "limit_mm_per_prompt": {"video": 0}}
+        fixed["mm_device_do_normalize"] = False  # There it would miss the processor's defaults, and our options.
     return vllm.AsyncEngineArgs(**launch.arguments(fixed, defaults))
 
 

@@ -1,1 +1,1 @@
-"""What a run reports: its metrics, the console and the sample dump."""
+"""What a run reports: its metrics, the console, loggers, diagnosis and the report."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config.encodings import decoded
+from verl_like.tracking.files import replace_file
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.tracking.trace import Spans
 
@@ -45,9 +46,7 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Drop the steps after `step`, which will be run again, and a line that a crash cut off."""
         kept = [json.dumps(line) + "\n" for line in read_lines(self.path) if line["step"] <= step]
-        partial = self.path.with_suffix(".partial")
-        partial.write_text("".join(kept))
-        partial.replace(self.path)
+        replace_file(self.path, "".join(kept))
 
     def append(self, step: int, values: Mapping[str, Any]) -> None:
         with self.path.open("a") as file:

@@ -16,6 +16,7 @@ from verl_like.errors import EngineLost, WorkerError
 from verl_like.rollout.process import protocol
 
 _PACKAGE = Path(__file__).parents[2]
+_HARMLESS = re.compile("WARNING|torchcodec")  # vLLM logs a traceback where it finds no decoder of video.
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
@@ -99,7 +100,7 @@ class Child:
             errors = [
                 found[0]
                 for line in log.read().decode(errors="replace").splitlines()
-                if "WARNING" not in line and (found := re.search(r"\b\w+(?:Error|Exception): .*", line))
+                if not _HARMLESS.search(line) and (found := re.search(r"\b\w+(?:Error|Exception): .*", line))
             ]
         # The first is the root: the engines then raise again in each process above it.
         root = f" The first error in its log is {errors[0][:600]}" if errors and errors[0] not in cause else ""

@@ -10,6 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from string import Template
 
+from verl_like.tracking.files import replace_file
 from verl_like.tracking.report.content import content_of
 
 _HERE = Path(__file__).parent
@@ -22,12 +23,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     # With no "<" in it, no text can end its element.
     data = json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c")
     page = Template((_HERE / "page.html").read_text("utf-8")).substitute(_assets(), data=data)
-    partial = output.with_name(f"{output.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(page, "utf-8")
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    replace_file(output, page)
 
 
 @cache

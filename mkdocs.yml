@@ -1,0 +1,37 @@
+site_name: verl_like
+use_directory_urls: false  # So that it also opens from the disk.
+theme:
+  name: readthedocs
+  highlightjs: false  # It would come from the web.
+hooks: [scripts/manual_hooks.py]
+validation:
+  anchors: warn
+not_in_nav: source/
+nav:
+  - index.md
+  - Using it:
+      - running.md
+      - watching.md
+      - migrating.md
+      - data.md
+      - rewards.md
+      - reliability.md
+  - Methods:
+      - algorithms.md
+      - agents.md
+      - images.md
+      - supervised.md
+      - distillation.md
+      - lora.md
+      - evaluation.md
+      - extending.md
+  - Speed and scale:
+      - engines.md
+      - async.md
+      - scaling.md
+      - platforms.md
+      - performance.md
+  - Reference:
+      - keys.md
+      - architecture.md
+      - contributing.md
