@@ -90,7 +90,7 @@ def test_a_stuck_a_failing_and_a_missing_logger_only_lose_their_own_steps(run, m
     release.set()
     assert list(run.metrics) == [1, 2, 3, 4, 5, 6]
     assert [run.metrics[6][f"logger/{name}/dropped"] for name in queued.LOGGERS] == [2, 5, 1]
-    for told in ("tensorboard logger missed 6", "mlflow logger missed 1", "server is down", "verl-like[wandb]"):
+    for told in ("tensorboard logger missed 6", "mlflow logger missed 1", "server is down", ".[wandb]"):
         assert told in caplog.text
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from itertools import compress, count
-from operator import ne
 from typing import Any, Self
 
 import torch
@@ -166,8 +164,3 @@ def flatten(rows: Iterable[Sequence[Any]], dtype: torch.dtype) -> Tensor:
 
 def _join(columns: list[Any]) -> Any:
     return torch.cat(columns) if isinstance(columns[0], Tensor) else [entry for part in columns for entry in part]
-
-
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """Of the beginning that two sequences share."""
-    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))

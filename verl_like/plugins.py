@@ -69,6 +69,13 @@ def check_arguments(function: Callable[..., Any], positional: int, kwargs: Mappi
         raise ConfigError(f"{key} does not fit {getattr(function, '__name__', function)}: {error}.") from None
 
 
+def accepted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments that it names, or all if it takes any."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+
+
 def uninstalled_modules() -> list[ModuleType]:
     """Imported modules that lie beside the user's files. Another machine may lack them, so they travel by value."""
     script = getattr(sys.modules["__main__"], "__file__", None)

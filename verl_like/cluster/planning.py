@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from verl_like.batch import Batch, common_length
+from verl_like.batch import Batch
+from verl_like.data.template import shared_length
 
 # Of a chunk's tokens. For less, it is better left free to balance the ranks.
 _WORTH_SHARING = 1 / 8
@@ -84,7 +85,7 @@ def _joined(by_prompt: dict[tuple[int, ...], list[_Chunk]], limit: int) -> list[
     """Sorting brings together the prompts that begin alike: with a system prompt, examples, or earlier turns."""
     joined: list[_Chunk] = []
     for before, prompt in pairwise([(), *sorted(by_prompt)]):
-        shared, (first, *rest) = common_length(before, prompt), by_prompt[prompt]
+        shared, (first, *rest) = shared_length(before, prompt), by_prompt[prompt]
         if shared > _WORTH_SHARING * first.tokens and (tokens := joined[-1].tokens + first.tokens - shared) <= limit:
             first = _Chunk(joined.pop().rows + first.rows, tokens)
         joined += [first, *rest]

@@ -4,7 +4,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, compress, count
+from operator import ne
 from typing import Any, Protocol
 
 from verl_like.data.images import MOST_IMAGE_TOKENS, Picture
@@ -173,17 +174,13 @@ class ChatTemplate:
         counts = [images.expansion(each.size).count(images.token_id) for each in pictures]
         if max(counts) > MOST_IMAGE_TOKENS or sum(counts) != token_ids.count(images.token_id):
             raise ValueError("its text holds the model's own image token, or an image has too many tokens.")
-        labels = (
-            each.token_id(number) for each, count in zip(pictures, counts, strict=True) for number in range(count)
-        )
+        labels = (each.token_id(number) for each, size in zip(pictures, counts, strict=True) for number in range(size))
         return [next(labels) if token == images.token_id else token for token in token_ids]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Of their common beginning."""
-    if first[: len(second)] == second[: len(first)]:
-        return min(len(first), len(second))
-    return next(at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from verl_like.batch import Batch, common_length
+from verl_like.batch import Batch
+from verl_like.data.template import shared_length
 from verl_like.models.vision import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans
@@ -42,7 +43,7 @@ class Packed:
         # In sorted order, none shares more with an earlier sequence than with the one just before it.
         self._places_of: dict[tuple[int, ...], list[int]] = {(): []}
         for before, ids in pairwise([(), *sorted({*prompts, *wholes})]):
-            shared = common_length(before, ids)
+            shared = shared_length(before, ids)
             self._places_of[ids] = append(ids[shared:], self._places_of[before][:shared])
         predictors = [
             place

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from verl_like.config.documents import Strict
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import Score
+from verl_like.tracking.files import replace_file
 
 _TASK = """You grade one answer against a rubric.
 {instructions}
@@ -102,5 +103,4 @@ class Rubric(Strict):
             )
         if not used or used[-1]["hash"] != self.hash:
             used.append({"version": self.version, "hash": self.hash, "rubric": self.model_dump()})
-            (partial := file.with_suffix(".partial")).write_text(json.dumps(used, indent=1))
-            partial.replace(file)
+            replace_file(file, json.dumps(used, indent=1))

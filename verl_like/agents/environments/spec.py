@@ -1,6 +1,5 @@
 """An environment as the config names it, and the calls that its process makes on one."""
 
-import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from verl_like.agents.replies import Reply, as_reply
 from verl_like.config.documents import Strict
 from verl_like.data.files import Place
 from verl_like.errors import ConfigError, DataError, blame_user_code, cause_of
-from verl_like.plugins import check_arguments, load_callable
+from verl_like.plugins import accepted_by, check_arguments, load_callable
 from verl_like.tracking.metrics import plain
 
 Step = tuple[Reply, bool]
@@ -66,9 +65,7 @@ class Running:
     async def start(self, kind: Any, config: dict[str, Any], task: dict[str, Any]) -> None:
         self._environment = await call(kind, **config)
         if reset := getattr(self._environment, "reset", None):
-            parameters = inspect.signature(reset).parameters
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-            await call(reset, **{name: value for name, value in task.items() if takes_any or name in parameters})
+            await call(reset, **accepted_by(reset, task))
 
     async def step(self, answer: str) -> Step:
         result = await call(self._environment.step, answer)

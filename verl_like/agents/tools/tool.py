@@ -11,6 +11,7 @@ from verl_like.agents.calling import call
 from verl_like.agents.replies import Reply, as_reply
 from verl_like.config.documents import complaint
 from verl_like.errors import ConfigError
+from verl_like.plugins import accepted_by
 
 Options = Mapping[str, Any]
 """A row's `extra_info.tools_kwargs` for one tool."""
@@ -86,9 +87,7 @@ class ClassTool(Tool):
 
     def __init__(self, kind: Callable[..., Any], config: dict[str, Any], schema: dict[str, Any] | None) -> None:
         offered = {"config": config, "tool_schema": schema and _Schema(schema)}
-        parameters = inspect.signature(kind).parameters
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self._tool = kind(**{name: value for name, value in offered.items() if takes_any or name in parameters})
+        self._tool = kind(**accepted_by(kind, offered))
         own: Any = schema or getattr(self._tool, "get_openai_tool_schema", lambda: None)()
         if not own or not hasattr(self._tool, "execute"):
             raise ConfigError(f"The tool {kind.__name__} needs an execute method, and a tool_schema in its entry.")
@@ -101,10 +100,9 @@ class ClassTool(Tool):
         if not hasattr(self._tool, "create"):
             return instance
         # verl has passed them spread out, and later as one argument. Classes of both kinds are about.
-        given, parameters = options.get("create_kwargs") or {}, inspect.signature(self._tool.create).parameters
+        given = options.get("create_kwargs") or {}
         offered = {**given, "create_kwargs": given, "instance_id": instance}
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        made = await call(self._tool.create, **{k: v for k, v in offered.items() if takes_any or k in parameters})
+        made = await call(self._tool.create, **accepted_by(self._tool.create, offered))
         made = made[0] if isinstance(made, tuple) else made
         return instance if made is None else made
 

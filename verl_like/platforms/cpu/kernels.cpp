@@ -197,7 +197,8 @@ void causal_softmax(Stored* outputs, const Stored* scores, const Index* last, In
         Floats peaks = Floats{} + LOWEST, masses = {}, kept[width / 16 + 1];
         EACH_VECTOR(at, end) {
             Ints column = LANE + (int)at;
-            kept[at / 16] = (column >= (int)start) & (column < (int)end) ? load(own + at, width - at) : Floats{} + LOWEST;
+            auto is_seen = (column >= (int)start) & (column < (int)end);
+            kept[at / 16] = is_seen ? load(own + at, width - at) : Floats{} + LOWEST;
             peaks = larger(kept[at / 16], peaks);
         }
         float peak = highest(peaks);
@@ -267,7 +268,8 @@ INLINE Floats dot(const Stored* one, const Stored* other, Index size) {
 #if defined(BF16) && defined(__AVX512BF16__)
 #pragma GCC unroll 4
     for (; at + 32 <= size; at += 32)
-        total = _mm512_dpbf16_ps(total, (__m512bh)_mm512_loadu_si512(one + at), (__m512bh)_mm512_loadu_si512(other + at));
+        total = _mm512_dpbf16_ps(total, (__m512bh)_mm512_loadu_si512(one + at),
+                                 (__m512bh)_mm512_loadu_si512(other + at));
 #endif
 #pragma GCC unroll 4
     for (; at < size; at += 16) total += load(one + at, size - at) * load(other + at, size - at);
@@ -285,7 +287,8 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
         Floats products[16];
 #pragma GCC unroll 16
         for (Index key = 0; key < 16; key++)
-            products[key] = dot(query, own->keys + (first + key < own->count ? first + key : first) * key_size, key_size);
+            products[key] =
+                dot(query, own->keys + (first + key < own->count ? first + key : first) * key_size, key_size);
         Floats scores = sums_of_sixteen(products) * scale;
         if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
         store(weights + seen + first, scores, 16);
@@ -310,7 +313,8 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
                         totals[part] += *weight * load(own->values + key * value_size + at, value_size - at);
 #pragma GCC unroll 4
         for (Index part = 0; part < 4; part++)
-            if (Index at = start + part * 16; at < value_size) store(output + at, totals[part] * share, value_size - at);
+            if (Index at = start + part * 16; at < value_size)
+                store(output + at, totals[part] * share, value_size - at);
     }
 }
 

@@ -38,7 +38,7 @@ def open_logger(name: str, run: RunInfo) -> Logger:
     try:
         return importlib.import_module(f"{__package__}.{name}").Adapter(run)
     except ModuleNotFoundError as error:
-        raise RuntimeError(f"{error}. Install it: pip install 'verl-like[{name}]'") from None
+        raise RuntimeError(f"{error}. Install it: pip install '.[{name}]'") from None
 
 
 class Queued:
