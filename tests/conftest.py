@@ -30,6 +30,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that has been imported.
+
+
 @pytest.fixture(autouse=True)
 def no_idle_pollers():
     """A Megatron model that is garbage keeps its process groups, whose threads poll."""

@@ -6,6 +6,7 @@ import logging
 import shutil
 import zlib
 from collections.abc import Callable
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ class RunDirectory:
             self._prune()  # A kill may have come between a save and its pruning.
         else:
             (self.path / _LATEST).unlink(missing_ok=True)
-        replace_file(self.path / "config.yaml", OmegaConf.to_yaml(self._config))
+        replace_file(self.path / "config.yaml", OmegaConf.to_yaml(asdict(self._config)))
 
     def _set_aside(self, checkpoints: list[Path]) -> None:
         metrics = self.path / "metrics.jsonl"

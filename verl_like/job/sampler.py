@@ -72,7 +72,7 @@ class Sampler:
         """Episodes release their tools."""
         self.cancel()
         if self._tasks:
-            self._loop.run_until_complete(asyncio.wait(self._tasks))
+            self._loop.run_until_complete(asyncio.wait(set(self._tasks)))  # The ended ones leave the set.
 
     def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
         length, seed = self._config.data.max_response_length, self._config.trainer.seed
