@@ -83,6 +83,21 @@ def plain_gradient(path, batch, **settings):
     return oracle.gradient(model, plain_loss(model, batch, **settings))
 
 
+def assert_z_loss_has_the_plain_gradient(build, path, directory):
+    """With no advantage, so that it alone moves the weights."""
+    model, batch, logits, terms = oracle.load(path), ragged_batch(), [], []
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda gate, inputs, _: logits.append(inputs[0] @ gate.weight.T))
+    for row in (batch.select([at]) for at in range(len(batch))):
+        model(torch.tensor([[*row["prompt_ids"][0], *row["response_ids"].tolist()]]))
+        squares = sum(logits.pop().logsumexp(-1).square().flatten() for _ in model.model.layers)
+        terms.append(0.5 * squares[len(row["prompt_ids"][0]) - 1 : -1][row.mask])
+    batch["advantages"] = torch.zeros(len(batch))
+    actor = build(path, override_transformer_config={"moe_z_loss_coeff": 0.5}, ppo_max_token_len_per_gpu=30)
+    expected = oracle.gradient(model, oracle.aggregate(terms, "token-mean"))
+    assert_update_has(expected, actor, batch, ClippedPolicy(), directory)
+
+
 def gradient_of_update(role, batch, loss, directory):
     """And the update's metrics. The role is left as it was."""
     state = role.save(directory / "before")

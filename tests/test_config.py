@@ -59,6 +59,12 @@ def test_a_config_file_as_an_editor_may_save_it(tmp_path, encoding):
     }
 
 
+def test_a_choice_may_be_in_any_letter_case():
+    written = ["algorithm=GRPO", "actor_rollout_ref.rollout.name=vLLM", "model.dtype=Float32", "actor.strategy=FSDP2"]
+    assert load_config([*written, "model.path=Mine"]) == load_config([*map(str.lower, written), "model.path=Mine"])
+    assert load_config(["model.path=Mine"]).model.path == "Mine"
+
+
 def test_every_rename_leads_to_a_key():
     names = [name for name, _, _ in leaves(Config())] + [
         "reward.reward_manager.name",
@@ -77,7 +83,7 @@ def test_defaults_that_change_the_mathematics_are_verls(shared):
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):
             value = attrgetter(native_name(key))
-            section = ["model.lora.rank=8"] * key.endswith("lora.alpha")
+            section = ["model.lora.rank=8"] * (".lora." in key and not key.endswith("rank"))
             unset = load_config(section) if section else config
             assert value(unset) == value(load_config([*section, f"{key}={default}"])), key
             checked += 1
@@ -115,6 +121,7 @@ def test_every_key_is_read_somewhere():
         ("trainer.launcher=local trainer.n_gpus_per_node=2", "runs one worker"),
         ("actor_rollout_ref.model.lora.dropout=0.1", "is not supported"),
         ("algorithm=sppo algorithm.use_kl_in_reward=true", "sppo cannot use algorithm.use_kl_in_reward"),
+        ("algorithm=gspo algorithm.rollout_correction.bypass_mode=true", "cannot be used with actor.policy_loss"),
         ("algorithm.rollout_correction.rollout_is_threshold=2_1", "rollout_is_threshold"),
         ("+reward_model.reward_kwargs.max_resp_len=7", "differs from data.max_response_length"),
         ("trainer.experiment_name=${nowhere}", "nowhere"),

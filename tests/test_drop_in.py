@@ -24,7 +24,9 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
             continue
         known_default = not re.match(r"absent|not |\?|\$|$", default)
         for name in filter(None, [key, spelling.split(" ")[0]]):
-            for value in [*seen.split(" | ") * bool(seen), *[default] * known_default][:values] or ["null"]:
+            for value in [*seen.split(" | ") * bool(seen), *[default] * (known_default and name == key)][:values] or [
+                "null"
+            ]:
                 tried += 1
                 try:
                     load_config([*COMPANIONS, f"++{name}={value}"])
@@ -33,8 +35,8 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
                     if value == "null":  # No value was seen, and it is a key of ours that needs one.
                         continue
                     refused.add(re.sub(r".* missing: (.*)\. Remove.*", r"\1", str(error)).split(" is not one of")[0])
-    lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline"}
-    assert tried > 300 and refused - {missing.feature for missing in verl_keys.UNSUPPORTED} <= lacking
+    lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline", "The optimal token baseline"}
+    assert tried > 300 and refused <= lacking | {"Multi-token prediction", "Router replay", "PF-PPO"}
 
 
 @pytest.mark.parametrize("missing", verl_keys.UNSUPPORTED, ids=lambda missing: missing.feature[:25])

@@ -104,6 +104,11 @@ def test_the_gradient_and_update_are_those_of_transformers(build, model_path, tm
     parity.assert_update_has(parity.plain_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
+@pytest.mark.parametrize("settings", [TENSOR | PIPELINE | {"recompute": True}, MEGATRON | RING], ids=["stages", "ring"])
+def test_the_routers_z_loss(build, model_path, tmp_path, settings):
+    parity.assert_z_loss_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen3_moe"), tmp_path)
+
+
 @pytest.mark.parametrize("settings", [TENSOR | PIPELINE, RING], ids=["megatron", "ring"])
 def test_a_critic_too(build, model_path, tmp_path, settings):
     parity.assert_critic_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen2"), tmp_path)

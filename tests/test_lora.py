@@ -11,6 +11,7 @@ from tests.test_hybrid_engine import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError, load_config
 from verl_like.job.export import export
 from verl_like.job.plan import make_plan
+from verl_like.models.adapters import Adapter, Delta
 from verl_like.roles.weight_sync import WeightSync
 
 peft = pytest.importorskip("peft")
@@ -137,6 +138,13 @@ def test_a_run_resumes_exactly_and_only_with_the_same_adapter(run, tmp_path, mor
 def test_an_adapter_that_cannot_work_is_refused(run, setting, message):
     with pytest.raises(UserError, match=message):
         run.train(*LORA, setting)
+
+
+@pytest.mark.parametrize(("init", "variance"), [("kaiming", 1 / 3 / 512), ("xavier", 2 / (512 + 64))])
+def test_the_first_factor_has_its_schemes_variance(init, variance):
+    name = "layer.lora_A.default.weight"
+    adapter = Adapter({}, {"layer.weight": Delta(name, "b", 1)}, {name: (64, 512)}, init=init)
+    assert dict(adapter.with_first_weights([]))[name].var().item() == pytest.approx(variance, rel=0.03)
 
 
 def test_the_plan_knows_what_lora_spares(run):

@@ -8,6 +8,9 @@ import transformers
 from tests import oracle, tiny
 from tests.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
+from verl_like.config.schema import DataConfig
+from verl_like.data.files import Place
+from verl_like.data.layouts import example_row
 from verl_like.job.check import check
 from verl_like.job.inputs import read_inputs
 
@@ -206,6 +209,12 @@ def test_a_long_pair_is_cut_alike(chat, cut, expected):
     assert trained_text(chat, rows, "data.max_length=8", f"data.truncation={cut}", algorithm="dpo") == expected
 
 
+@pytest.mark.parametrize(("written", "margin"), [("0.5", 0.5), (float("nan"), 0), (None, 0)])
+def test_a_margin_as_a_table_may_hold_it(written, margin):
+    record = {"prompt": "a", "chosen": "b", "rejected": "c", "margin": written}
+    assert example_row(Place("file", 0), record, DataConfig(kind="pairs")).given.margin == margin
+
+
 @pytest.mark.parametrize(
     ("algorithm", "row", "more", "message"),
     [
@@ -213,6 +222,7 @@ def test_a_long_pair_is_cut_alike(chat, cut, expected):
         ("sft", {"messages": said("alone")}, [], "row 1 .*no assistant's message"),
         ("sft", {"text": "a" * 40}, ["data.max_length=30"], "row 1 .*42 tokens, more than data.max_length=30"),
         ("dpo", {"prompt": "a", "chosen": "b"}, [], "row 1 .*needs chosen and rejected"),
+        ("rm", {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "n/a"}, [], "row 1 .*margin must be a number"),
         ("kto", {"prompt": "a", "completion": "b", "label": "maybe"}, [], "row 1 .*label must be true or false"),
         ("dpo", None, ["actor.use_kl_loss=true"], "dpo cannot use actor.use_kl_loss"),
         ("kto", None, ["actor.ppo_mini_batch_size=1"], "baseline"),

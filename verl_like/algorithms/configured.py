@@ -52,10 +52,15 @@ def _policy_loss(config: Config) -> Loss:
         "gpg": PolicyGradient,
     }
     name, kwargs = actor.policy_loss.loss_mode, actor.policy_loss.kwargs
+    reduction, settings = _reduction(config, actor.loss_agg_mode), config.algorithm.rollout_correction
+    if settings.bypass_mode and settings.loss_type == "ppo_clip":  # Its ratio is already the importance weight.
+        return built_in["vanilla"](reduction=reduction, anchor="rollout_log_probs")
+    if settings.bypass_mode:
+        return PolicyGradient(reduction=reduction, correction=_correction(config), anchor="rollout_log_probs")
     build = built_in.get(name) or partial(
         CustomLoss, _own(name, "actor.policy_loss.loss_mode", kwargs, "actor.policy_loss.kwargs"), kwargs
     )
-    return build(reduction=_reduction(config, actor.loss_agg_mode), correction=_correction(config))
+    return build(reduction=reduction, correction=_correction(config))
 
 
 def regularized(loss: Loss, config: Config) -> Loss:
@@ -107,4 +112,6 @@ def _reduction(config: Config, mode: str) -> Reduction:
 def _correction(config: Config) -> RolloutCorrection | None:
     settings = config.algorithm.rollout_correction
     low, high = importance_bounds(settings.rollout_is_threshold)
-    return RolloutCorrection(settings.rollout_is, high, low) if settings.rollout_is else None
+    if not settings.rollout_is:
+        return None
+    return RolloutCorrection(settings.rollout_is, high, low, settings.rollout_is_batch_normalize, settings.bypass_mode)

@@ -77,7 +77,7 @@ class CustomLoss(Loss):
                 mean = value.detach().float().mean() if isinstance(value, Tensor) else value
                 metrics.setdefault(name, log_probs.new_zeros(len(batch)))[row] = mean
         terms = Terms(torch.cat(losses), {}, metrics)
-        return self.correction(terms, batch) if self.correction else terms
+        return self.correction(terms, outputs, batch) if self.correction else terms
 
     def _check(self, result: Any, log_probs: Tensor) -> LossOutputs:
         loss = getattr(result, "loss", None)

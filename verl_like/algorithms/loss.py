@@ -127,3 +127,7 @@ def _for_the_current_policy(terms: Terms, batch: Batch) -> Terms:
 
 def _weights(reduction: Reduction) -> str:
     return f"weights/{reduction.mode}/{reduction.divisor}"
+
+
+TOKEN_SHARES = _weights(TOKEN_MEAN)
+"""A column: each token's weight in a mean over the actions of its whole mini-batch."""

@@ -21,16 +21,20 @@ class PolicyLoss(Loss):
     _: KW_ONLY
     reduction: Reduction = TOKEN_MEAN
     correction: RolloutCorrection | None = None
+    anchor: str = "old_log_probs"  # The column that the ratio compares with.
     name = "pg_loss"
+
+    def __post_init__(self) -> None:
+        self.uses_old_log_probs = self.anchor == "old_log_probs"
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
         raise NotImplementedError
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        log_ratio = (outputs["log_probs"] - batch["old_log_probs"]).clamp(-20, 20)
+        log_ratio = (outputs["log_probs"] - batch[self.anchor]).clamp(-20, 20)
         objective, metrics = self.surrogate(outputs["log_probs"], log_ratio, batch.spread(batch["advantages"]), batch)
         terms = Terms(-objective, {"ppo_kl": -log_ratio, **metrics})
-        return self.correction(terms, batch) if self.correction else terms
+        return self.correction(terms, outputs, batch) if self.correction else terms
 
     def idle(self, batch: Batch) -> Tensor:
         return batch.sum(batch["advantages"].abs()) == 0
@@ -121,7 +125,7 @@ class PolicyGradient(PolicyLoss):
     """A log p, with no ratio and no clip, as in GPG."""
 
     def __post_init__(self) -> None:
-        self.uses_old_log_probs = self.correction is not None
+        self.uses_old_log_probs = self.correction is not None and not self.correction.of_current
 
     @property
     def on_policy(self) -> bool:

@@ -20,6 +20,7 @@ _READERS = {
     "algorithm.use_kl_in_reward": (),
     "actor.policy_loss.loss_mode": ("prime", *DISTILLING),
     "algorithm.rollout_correction.rollout_is": ("prime", *DISTILLING),
+    "algorithm.rollout_correction.bypass_mode": ("prime", *DISTILLING),
     "algorithm.filter_groups.enable": ("prime", "spin", "sppo", *DISTILLING),
     "actor.use_kl_loss": ("prime", "spin", "sppo", "sft", *DISTILLING),
     "actor.entropy_coeff": ("prime", "spin", "sppo", "sft", *DISTILLING),
@@ -89,6 +90,9 @@ def _strings(name: str, value: Any) -> list[str]:
 def _check_algorithm(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
     importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
+    if algorithm.rollout_correction.bypass_mode and (policy_loss.loss_mode != "vanilla" or algorithm.use_kl_in_reward):
+        other = "algorithm.use_kl_in_reward" if algorithm.use_kl_in_reward else "actor.policy_loss.loss_mode"
+        raise ConfigError(f"algorithm.rollout_correction.bypass_mode cannot be used with {other}. Remove one of them.")
     is_rewarded = algorithm.dataflow == "ppo" or (
         algorithm.dataflow in DISTILLING and algorithm.distill.reward_coef > 0
     )

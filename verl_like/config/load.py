@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _BUILT_IN = Path(__file__).parent
 _DEFAULTS = {name: value for name, value, _ in leaves(Config())}
+_CHOICES = {name: rule.choices for name, _, rule in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
 _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))
 # Open dictionaries in which verl's table has keys.
 _SCREENED = ("override_transformer_config", "engine_kwargs.vllm")
@@ -55,6 +56,7 @@ class Origin:
 
 
 def _config_of(settings: list[Setting]) -> Config:
+    settings = [(name, _as_listed(name, value)) for name, value in settings]
     preset = next((value for name, value in reversed(settings) if name == "algorithm.name"), None)
     if preset is not None and str(preset) not in PRESETS:
         raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{suggestion(str(preset), PRESETS)}")
@@ -90,6 +92,12 @@ def _config_of(settings: list[Setting]) -> Config:
     if ignored:
         logger.info("No effect here: %s", ", ".join(ignored))
     return config
+
+
+def _as_listed(name: str, value: Any) -> Any:
+    """A choice may be written in any letter case: GRPO, vLLM."""
+    choices = _CHOICES.get(verl_keys.native_name(name), ()) if isinstance(value, str) else ()
+    return next((choice for choice in choices if isinstance(choice, str) and choice.lower() == value.lower()), value)
 
 
 def overridden(overrides: Iterable[str], name: str) -> Any:

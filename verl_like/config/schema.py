@@ -65,6 +65,7 @@ class LoraKeys:
     lora_alpha: float = key(16.0, "The adapter is scaled by alpha / rank.", above=0)
     target_modules: Any = key("all-linear", "What it adapts: all-linear, a list of names, or a pattern.")
     exclude_modules: Any = key(None, "What it leaves out: a list of names, or a pattern.")
+    lora_init: str = key("kaiming", "How A is drawn: PEFT's way, or Xavier's normal.", choices=("kaiming", "xavier"))
     lora_adapter_path: str | None = key(None, "A PEFT adapter to start from. Its own settings replace those above.")
 
 
@@ -259,6 +260,9 @@ class FilterGroupsConfig:
 class RolloutCorrectionConfig:
     rollout_is: str | None = key(None, "Weigh the loss by trainer / engine probability.", choices=("token", "sequence"))
     rollout_is_threshold: str = key("2.0", "HIGH truncates the weights; LOW_HIGH masks those outside the range.")
+    rollout_is_batch_normalize: bool = key(False, "Divide the weights by their mean.")
+    bypass_mode: bool = key(False, "Compare with the engine's log-probs, in place of the trainer's old ones.")
+    loss_type: str = key("ppo_clip", "The policy loss under bypass_mode.", choices=("ppo_clip", "reinforce"))
 
 
 @dataclass

@@ -29,6 +29,7 @@ RENAMED = {
     "global_profiler.steps": "trainer.profile_steps",
     "model.lora.adapter_path": "model.lora_adapter_path",
     "model.lora.alpha": "model.lora_alpha",
+    "model.lora.lora_A_init_method": "model.lora_init",
     "model.lora.merge": "rollout.merge_lora",
     "model.lora.rank": "model.lora_rank",
     "model.partial_pretrain": "model.path",
@@ -142,6 +143,7 @@ NO_EFFECT = {
         "reward.overlong_buffer.log",
     ),
     "A row's columns show whether it is a whole conversation": ("data.multiturn.enable",),
+    "verl 0.9.1 does not read it either": ("rollout.over_sample_rate",),
     "They belong to verl's own code": ("*_target_", "data.return_raw_chat", "data.return_multi_modal_inputs"),
 }
 
@@ -158,10 +160,7 @@ class Missing:
 _OFF, _UNSET, _ZERO = (False, None), (None,), (0, None)
 _CORRECTION = "algorithm.rollout_correction."
 UNSUPPORTED = (
-    Missing(
-        "Other kinds of adapter, their dropout, and another start than PEFT's",
-        {"model.lora.type": ("lora",), "model.lora.dropout": _ZERO, "model.lora.lora_A_init_method": ("kaiming",)},
-    ),
+    Missing("Other kinds of adapter, and their dropout", {"model.lora.type": ("lora",), "model.lora.dropout": _ZERO}),
     Missing("Video", {"data.video_key": ("videos",)}),
     Missing(
         "Training on a conversation that is rendered anew", {"rollout.multi_turn.use_inference_chat_template": _OFF}
@@ -174,25 +173,16 @@ UNSUPPORTED = (
         {"reward.reward_manager.name": ("naive", "dapo", "prime", None), "reward*.sandbox_fusion.url": _UNSET},
         ("reward*.sandbox_fusion.*",),
     ),
-    Missing(
-        "Rollout correction beyond importance weights",
-        {
-            _CORRECTION + "bypass_mode": _OFF,
-            _CORRECTION + "loss_type": ("ppo_clip",),
-            _CORRECTION + "rollout_is_batch_normalize": _OFF,
-            _CORRECTION + "rollout_rs": _UNSET,
-        },
-        (_CORRECTION + "rollout_rs_threshold",),
-    ),
-    Missing("Dropping the slowest samples", {"rollout.over_sample_rate": _ZERO}),
+    Missing("Rejection sampling", {_CORRECTION + "rollout_rs": _UNSET}, (_CORRECTION + "rollout_rs_threshold",)),
     Missing(
         "A dataset or sampler class of your own (prepare the rows as a file)",
         {"data.custom_cls.path": _UNSET, "data.sampler.class_path": _UNSET, "data.reward_fn_key": ("data_source",)},
         ("data.custom_cls.name", "data.sampler.class_name"),
     ),
     Missing(
-        "A router loss, which would depend on the micro-batches",
-        {_LAYERS + "moe_aux_loss_coeff": _ZERO, _LAYERS + "moe_z_loss_coeff": _ZERO},
+        "Load balancing for routers, which would depend on the micro-batches",
+        {_LAYERS + "moe_router_load_balancing_type": ("none",)},
+        (_LAYERS + "moe_aux_loss_coeff",),
     ),
     Missing("An engine apart, by this key (set `rollout.n_gpus_per_node`)", {"hybrid_engine": (True,)}),
     Missing("Shuffling mini-batches, or training on greedy samples", {"*.shuffle": _OFF, "rollout.do_sample": (True,)}),
@@ -218,7 +208,8 @@ def native_name(name: str) -> str:
 
 def implied_by(written: str) -> list[tuple[str, Any]]:
     """verl has two sections for LoRA, whose defaults differ."""
-    return [("model.lora_alpha", 32)] if written.removeprefix(PREFIX) == "model.lora.rank" else []
+    defaults: list[tuple[str, Any]] = [("model.lora_alpha", 32), ("model.lora_init", "xavier")]
+    return defaults if written.removeprefix(PREFIX) == "model.lora.rank" else []
 
 
 def native_value(name: str, value: Any) -> Any:

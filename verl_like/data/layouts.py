@@ -72,9 +72,7 @@ def _split(whole: Row, at: int, label: bool, is_transcript: bool = False) -> Row
 
 def _pair(place: Place, record: Record, config: DataConfig, prompt: Text | None) -> Row:
     chosen, rejected = (_column(record, name, may_be_empty=True) for name in ("chosen", "rejected"))
-    margin = record.get("margin") or 0
-    if not isinstance(margin, int | float) or not math.isfinite(margin):
-        raise ValueError(f"margin must be a number, not {margin!r:.60}.")
+    margin = _margin(record.get("margin"))
     answers: list[Any]
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
         if prompt is None:  # A space belongs to the word after it.
@@ -133,6 +131,13 @@ def _demonstration(record: Record, config: DataConfig) -> str:
         raise ValueError(f"it has no column {' or '.join(_DEMONSTRATIONS)}. data.response_key names another.")
     text = _column(record, *found[0])
     return text if isinstance(text, str) else "\n".join(message["content"] for message in text)
+
+
+def _margin(value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if not math.isinf(margin := float(value or 0)):
+            return 0.0 if math.isnan(margin) else margin
+    raise ValueError(f"margin must be a number, not {value!r:.60}.")
 
 
 def _label(value: Any) -> bool:

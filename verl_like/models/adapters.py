@@ -42,20 +42,24 @@ class Adapter:
     ]  # Of all that is trained: the factors, and a head that is not a language model's.
     seed: int = 0
     start: str | None = None  # The file of its first weights.
+    init: str = "kaiming"
 
     @property
     def rank(self) -> int:
         return max(self.shapes[delta.a][0] // max(delta.experts, 1) for delta in self.deltas.values())
 
     def with_first_weights(self, base: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """PEFT's start, drawn by name, so that it is the same on any number of ranks."""
+        """Drawn by name, so that they are the same on any number of ranks."""
         stored = safetensors.torch.load_file(self.start) if self.start else {}
         yield from ((name, stored.get(stored_name(name), tensor)) for name, tensor in base)
         for name in filter(is_adapter, self.shapes):
             fresh = torch.zeros(self.shapes[name], device="cpu")
             if ".lora_A." in name:
                 generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
-                fresh.uniform_(-(bound := fresh.shape[1] ** -0.5), bound, generator=generator)
+                if self.init == "xavier":
+                    fresh.normal_(0, (2 / (self.rank + fresh.shape[1])) ** 0.5, generator=generator)
+                else:
+                    fresh.uniform_(-(bound := fresh.shape[1] ** -0.5), bound, generator=generator)
             yield name, stored.get(stored_name(name), fresh)
 
     def merged(self, base: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

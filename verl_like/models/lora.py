@@ -44,7 +44,7 @@ def describe(source: ModelSource, head: Head, keys: LoraKeys, role: str, seed: i
     settings = {name: sorted(value) if isinstance(value, set) else value for name, value in settings.items()}
     settings |= {"base_model_name_or_path": source.path, "inference_mode": True, "task_type": _TASKS[head]}
     settings["modules_to_save"] = sorted({name.partition(".")[0] for name in heads}) or None
-    return Adapter(settings, deltas, shapes, seed, start)
+    return Adapter(settings, deltas, shapes, seed, start, keys.lora_init)
 
 
 def attach(model: Any, adapter: Adapter) -> None:

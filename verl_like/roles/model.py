@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.loss import METRIC, STALE, Loss, Objective
-from verl_like.algorithms.rollout_correction import mismatch_metrics
+from verl_like.algorithms.rollout_correction import mismatch_metrics, note_mean_weight
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, Split, WorkerGroup
@@ -153,6 +153,8 @@ class Model:
         objective, totals = Objective(loss.parts()), Counter[str]()
         self._check_head(objective.outputs)
         objective.weigh(batch := batch.only(batch.names))
+        for of_current in (False, True):
+            note_mean_weight(objective, batch, self.log_probs, of_current)
         for mini in map(batch.select, self._mini_batches(batch, objective)):
             columns = self._within_memory(
                 self.workers.forward, _sent(mini, prepare(mini) if prepare else {}), objective
@@ -169,6 +171,7 @@ class Model:
     def _optimize(
         self, batch: Batch, objective: Objective, config: TrainedConfig, lr: float, prepare: Prepare
     ) -> list[dict[str, float]]:
+        note_mean_weight(objective, batch, self.log_probs, of_current=False)
         parts = self._mini_batches(batch, objective)
         minis = list(map(batch.select, parts))
         # The first mini-batch needs no pass of its own for these: it meets the weights that drew it.
@@ -198,8 +201,9 @@ class Model:
     def _step(
         self, mini: Batch, more: Mapping[str, Tensor], objective: Objective, lr: float, is_first: bool
     ) -> dict[str, float]:
+        note_mean_weight(objective, sent := _sent(mini, more), self.log_probs, of_current=True)
         # A group with no gradient is only run forward, for the metrics. Its tokens are already in the weights.
-        idle = objective.idle(sent := _sent(mini, more)).tolist()
+        idle = (objective.idle(sent) & (not self.spec.layout.has_router_loss)).tolist()
         groups = mini.rows_by("pair" if objective.unit == "pair" else "prompt_ids")
         moving = [row for rows in groups if not all(idle[row] for row in rows) for row in rows]
         resting = sorted(set(range(len(mini))) - set(moving))

@@ -56,6 +56,10 @@ class Layout:
         return self.megatron.expert_tensor_parallel_size or self.tensor
 
     @property
+    def has_router_loss(self) -> bool:
+        return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
+
+    @property
     def data(self) -> int:
         """Groups of ranks that take different samples."""
         return self.ranks // (self.tensor * self.stages * self.context)
@@ -118,6 +122,10 @@ class Layout:
         }
         if reason := next((reason for reason, holds in lacks.items() if holds), None):
             raise ConfigError(f"{self.role}.strategy=megatron cannot run this model: {reason}. Use fsdp.")
+        if self.has_router_loss and "moe" in (self.megatron.override_transformer_config.get("recompute_modules") or ()):
+            raise ConfigError(
+                f"{key}: moe_z_loss_coeff needs whole layers recomputed. Take moe from recompute_modules."
+            )
         if self.virtual_stages > 1 and self.stages == 1:
             raise ConfigError(f"{key}.virtual_pipeline_model_parallel_size needs pipeline_model_parallel_size above 1.")
         if (parts := self.stages * self.virtual_stages) > layers:

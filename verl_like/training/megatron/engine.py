@@ -28,6 +28,7 @@ from verl_like.training.megatron import saving
 from verl_like.training.megatron.architecture import transformer_config
 from verl_like.training.megatron.groups import forget_groups, use_groups
 from verl_like.training.megatron.optimizer import Optimizer
+from verl_like.training.megatron.router_loss import ZLoss
 from verl_like.training.megatron.stage import Row, Stage
 from verl_like.training.megatron.weights import Weights
 from verl_like.training.memory import estimated_activations, plan_memory
@@ -76,6 +77,8 @@ class MegatronEngine:
             layer.mlp.router.register_forward_hook(
                 lambda _, __, routed, number=layer.layer_number: self.router_load.add(number, routed[1].sum(0))
             )
+            if spec.layout.has_router_loss:
+                ZLoss(layer, self._rows)
 
     def _uses_transformer_engine(self) -> bool:
         settings, key = self._layout.megatron, f"{self._layout.role}.megatron"
