@@ -24,9 +24,8 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
             continue
         known_default = not re.match(r"absent|not |\?|\$|$", default)
         for name in filter(None, [key, spelling.split(" ")[0]]):
-            for value in [*seen.split(" | ") * bool(seen), *[default] * (known_default and name == key)][:values] or [
-                "null"
-            ]:
+            defaults = [default] * (known_default and name == key)  # The other spelling has a default of its own.
+            for value in [*seen.split(" | ") * bool(seen), *defaults][:values] or ["null"]:
                 tried += 1
                 try:
                     load_config([*COMPANIONS, f"++{name}={value}"])

@@ -18,14 +18,8 @@ from verl_like.algorithms import actor_loss
 )
 def test_the_gradient_is_the_formulas(local_pool, model_path, tmp_path, case):
     model, batch = oracle.load(path := model_path("llama")), parity.ragged_batch()
-    rows, noise, engine, terms, weights = (
-        [batch.select([at]) for at in range(len(batch))],
-        torch.Generator(),
-        [],
-        [],
-        [],
-    )
-    for row in rows:
+    noise, engine, terms, weights = torch.Generator(), [], [], []
+    for row in (batch.select([at]) for at in range(len(batch))):
         new = oracle.log_probs(model, row["prompt_ids"][0], row["response_ids"].tolist(), parity.TEMPERATURE)
         engine.append(new.detach() + 0.4 * torch.randn(len(new), generator=noise))
         ratio, advantage = (new - engine[-1]).exp()[row.mask], row["advantages"]
