@@ -8,8 +8,11 @@ from transformers.models.llama import modeling_llama
 from tests import oracle
 from tests.test_models import gradients
 from verl_like.models.fusion import fuse
-from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms import CPU
+from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.platforms.cpu import kernels as cpu_kernels
+from verl_like.platforms.cpu import linears
+from verl_like.platforms.cpu.attention import fused_attention
 from verl_like.platforms.kernels import Cached, Kernels
 
 pytestmark = pytest.mark.contract
@@ -95,6 +98,40 @@ def test_attention_over_the_cache(dtype, key_size, value_size, window, softcap):
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         expected = torch.einsum("hk,hkd->hd", scores.softmax(-1), values)
         torch.testing.assert_close(found[token].double(), expected, atol=1e-5 if dtype.itemsize == 4 else 0.02, rtol=0)
+
+
+@pytest.mark.parametrize("attend", [fused_attention, blocked_attention])
+@pytest.mark.parametrize(("key_size", "value_size", "sharing"), [(8, 8, 1), (64, 64, 3), (100, 72, 2)])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (120, 2.0), (3, None)])
+def test_attention_over_shared_prefixes(attend, key_size, value_size, sharing, window, softcap):
+    """A prompt, two answers to it, one that goes on from a part of the first, and a sequence of one token."""
+    torch.manual_seed(0)
+    prompt = list(range(210))
+    rows = [prompt, [*prompt, *range(210, 260)], [*prompt, 260], [*prompt, 210, 211, *range(261, 270)], [270]]
+    spans = Spans([210, 50, 1, 9, 1], list(map(len, rows)), torch.tensor([at for row in rows for at in row]))
+    seen = torch.zeros(271, 271, dtype=torch.bool)
+    for row in rows:
+        for at, token in enumerate(row):
+            seen[token, row[: at + 1][-(window or 999) :]] = True
+
+    def dense(query, key, value):
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(sharing, 1)) * 0.2
+        scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~seen, -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(sharing, 1))
+
+    inputs = [torch.randn(271, *shape) for shape in ((2 * sharing, key_size), (2, key_size), (2, value_size))]
+    options = AttentionOptions(0.2, window, softcap)
+    assert_same(lambda *given: attend(*given, spans, options), dense, inputs, torch.float32, CPU())
+
+
+@pytest.mark.parametrize(("rows", "words", "size"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700)])
+def test_a_packed_product_gives_a_row_the_same_in_any_batch(rows, words, size):
+    torch.manual_seed(0)
+    inputs, weight, bias = torch.randn(1, rows, size + 2)[..., 2:], torch.randn(words, size), torch.randn(words)
+    product = linears._in_panels(weight, bias)
+    expected = F.linear(inputs.double(), weight.double(), bias.double())
+    torch.testing.assert_close(product(inputs).double(), expected, atol=1e-5 * expected.abs().max().item(), rtol=0)
+    assert torch.equal(product(inputs[0, -1]), product(inputs)[0, -1])
 
 
 @DTYPES

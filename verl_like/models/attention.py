@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol
 
+import transformers
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
 from verl_like.models.vision import Vision
 from verl_like.platforms.attention import AttentionOptions
@@ -66,4 +66,6 @@ def _configured_window(module: Any) -> int | None:
     return None if layer_types and layer_types[module.layer_idx] != "sliding_attention" else window
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+def register_attention() -> None:
+    """Not on import: this loads all of Transformers' modelling code, which the controller has no use for."""
+    transformers.AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,100 +1,7 @@
 // Each of these makes one pass over memory where torch makes several. kernels.py has their Python side.
-// Arithmetic is in float32 on vectors of 16, which the compiler splits to suit the processor. Compiled with BF16
-// defined, tensors hold bfloat16. No result depends on the number of threads.
+// No result depends on the number of threads.
 
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
-
-typedef long Index;
-typedef float Floats __attribute__((vector_size(64)));
-typedef int Ints __attribute__((vector_size(64)));
-typedef unsigned Bits __attribute__((vector_size(64)));
-typedef unsigned short Halves __attribute__((vector_size(32)));
-#ifdef BF16
-typedef unsigned short Stored;
-#else
-typedef float Stored;
-#endif
-
-#define INLINE static inline __attribute__((always_inline))
-#define EACH_VECTOR(at, count) for (Index at = 0; at < (count); at += 16)
-
-static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-static const Index WORTH_THREADS = 1 << 15;
-static const float LOWEST = -1e30f;
-
-// `left` is how many entries the row still has. Lanes past them read as zero, and are not written.
-template <class Vector, class Entry> INLINE Vector read(const Entry* from, Index left) {
-    Vector vector = {};
-    if (__builtin_expect(left >= 16, 1)) {
-        __builtin_memcpy(&vector, from, sizeof vector);
-        return vector;
-    }
-    Vector some = {};
-    __builtin_memcpy(&some, from, left * sizeof(Entry));
-    return some;
-}
-
-template <class Vector, class Entry> INLINE void write(Entry* to, Vector vector, Index left) {
-    if (__builtin_expect(left >= 16, 1)) {
-        __builtin_memcpy(to, &vector, sizeof vector);
-    } else {
-        Vector some = vector;
-        __builtin_memcpy(to, &some, left * sizeof(Entry));
-    }
-}
-
-INLINE Floats load(const float* from, Index left) { return read<Floats>(from, left); }
-INLINE void store(float* to, Floats values, Index left) { write(to, values, left); }
-
-INLINE Floats load(const unsigned short* from, Index left) {
-#ifdef __AVX512F__  // GCC would widen each half apart.
-    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)read<Halves>(from, left)) << 16);
-#else
-    return (Floats)(__builtin_convertvector(read<Halves>(from, left), Bits) << 16);
-#endif
-}
-
-INLINE void store(unsigned short* to, Floats values, Index left) {
-#ifdef __AVX512BF16__
-    write(to, (Halves)_mm512_cvtneps_pbh(values), left);
-#else
-    Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), left);
-#endif
-}
-
-INLINE Floats within(Floats values, Index left, float otherwise) {
-    return left >= 16 ? values : LANE < (int)left ? values : Floats{} + otherwise;
-}
-
-INLINE Floats larger(Floats one, Floats other) { return one > other ? one : other; }
-
-INLINE float sum(Floats values) {
-#pragma GCC unroll 4
-    for (int step : (const int[]){8, 4, 2, 1}) values += __builtin_shuffle(values, LANE ^ step);
-    return values[0];
-}
-
-INLINE float highest(Floats values) {
-#pragma GCC unroll 4
-    for (int step : (const int[]){8, 4, 2, 1}) values = larger(values, __builtin_shuffle(values, LANE ^ step));
-    return values[0];
-}
-
-// exp(x) = 2^n exp(r), with |r| under ln(2) / 2, where Taylor's series to r^7 is exact in float32.
-INLINE Floats exp(Floats x) {
-    Floats bounded = x < -80.f ? Floats{} - 80.f : x > 88.f ? Floats{} + 88.f : x;
-    Floats shifted = bounded * 1.44269504f + 12582912.f, n = shifted - 12582912.f;  // Adding 1.5 * 2^23 rounds.
-    Floats r = bounded - n * 0.693359375f + n * 2.12194440e-4f, series = Floats{} + 1.f / 5040;
-#pragma GCC unroll 7
-    for (float term : (const float[]){1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-        series = series * r + term;
-    return x < -80.f ? Floats{} : series * (Floats)(((Bits)shifted + 127) << 23);
-}
-
-INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+#include "vectors.h"
 
 INLINE float inverse_rms(const Stored* row, Index width, float eps) {
     Floats squares = {};
@@ -194,18 +101,18 @@ void causal_softmax(Stored* outputs, const Stored* scores, const Index* last, In
         Index end = last[row / sharing % lasts] + 1, start = window && end > window ? end - window : 0;
         end = end < width ? end : width;
         const Stored* own = scores + row * width;
-        Floats peaks = Floats{} + LOWEST, masses = {}, kept[width / 16 + 1];
+        Floats peaks = Floats{} + LOWEST, masses = {}, kept[width / LANES + 1];
         EACH_VECTOR(at, end) {
             Ints column = LANE + (int)at;
             auto is_seen = (column >= (int)start) & (column < (int)end);
-            kept[at / 16] = is_seen ? load(own + at, width - at) : Floats{} + LOWEST;
-            peaks = larger(kept[at / 16], peaks);
+            kept[at / LANES] = is_seen ? load(own + at, width - at) : Floats{} + LOWEST;
+            peaks = larger(kept[at / LANES], peaks);
         }
         float peak = highest(peaks);
-        EACH_VECTOR(at, end) masses += kept[at / 16] = exp(kept[at / 16] - peak);
+        EACH_VECTOR(at, end) masses += kept[at / LANES] = exp(kept[at / LANES] - peak);
         float share = 1 / sum(masses);
         EACH_VECTOR(at, width)
-            store(outputs + row * width + at, at < end ? kept[at / 16] * share : Floats{}, width - at);
+            store(outputs + row * width + at, at < end ? kept[at / LANES] * share : Floats{}, width - at);
     }
 }
 
@@ -250,10 +157,10 @@ struct Stretch {
     Index count;
 };
 
-// Lane i of the result is the sum of rows[i]. Halving all sixteen together takes far fewer shuffles than `sum`.
-INLINE Floats sums_of_sixteen(Floats* rows) {
+// Lane i of the result is the sum of rows[i]. Halving them all together takes far fewer shuffles than `sum`.
+INLINE Floats sums_of_rows(Floats* rows) {
 #pragma GCC unroll 4
-    for (int count = 8; count; count /= 2)
+    for (int count = LANES / 2; count; count /= 2)
 #pragma GCC unroll 8
         for (int at = 0; at < count; at++)
             rows[at] = __builtin_shuffle(rows[2 * at], rows[2 * at + 1], LANE * 2) +
@@ -272,7 +179,7 @@ INLINE Floats dot(const Stored* one, const Stored* other, Index size) {
                                  (__m512bh)_mm512_loadu_si512(other + at));
 #endif
 #pragma GCC unroll 4
-    for (; at < size; at += 16) total += load(one + at, size - at) * load(other + at, size - at);
+    for (; at < size; at += LANES) total += load(one + at, size - at) * load(other + at, size - at);
     return total;
 }
 
@@ -284,36 +191,36 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
     Floats peaks = Floats{} + LOWEST, masses = {};
     Index seen = 0;
     for (const Stretch* own = stretches; own < stretches + 2; seen += own++->count) EACH_VECTOR(first, own->count) {
-        Floats products[16];
+        Floats products[LANES];
 #pragma GCC unroll 16
-        for (Index key = 0; key < 16; key++)
+        for (Index key = 0; key < LANES; key++)
             products[key] =
                 dot(query, own->keys + (first + key < own->count ? first + key : first) * key_size, key_size);
-        Floats scores = sums_of_sixteen(products) * scale;
+        Floats scores = sums_of_rows(products) * scale;
         if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
-        store(weights + seen + first, scores, 16);
+        store(weights + seen + first, scores, LANES);
         peaks = larger(scores, peaks);
     }
     float peak = highest(peaks);
     EACH_VECTOR(at, seen) {
-        Floats mass = within(exp(load(weights + at, 16) - peak), seen - at, 0);
-        store(weights + at, mass, 16);
+        Floats mass = within(exp(load(weights + at, LANES) - peak), seen - at, 0);
+        store(weights + at, mass, LANES);
         masses += mass;
     }
     float share = 1 / sum(masses);
 #pragma GCC unroll 2
-    for (Index start = 0; start < value_size; start += 64) {
+    for (Index start = 0; start < value_size; start += 4 * LANES) {
         Floats totals[4] = {};
         const float* weight = weights;
         for (const Stretch* own = stretches; own < stretches + 2; own++)
             for (Index key = 0; key < own->count; key++, weight++)
 #pragma GCC unroll 4
                 for (Index part = 0; part < 4; part++)
-                    if (Index at = start + part * 16; at < value_size)
+                    if (Index at = start + part * LANES; at < value_size)
                         totals[part] += *weight * load(own->values + key * value_size + at, value_size - at);
 #pragma GCC unroll 4
         for (Index part = 0; part < 4; part++)
-            if (Index at = start + part * 16; at < value_size)
+            if (Index at = start + part * LANES; at < value_size)
                 store(output + at, totals[part] * share, value_size - at);
     }
 }
@@ -327,7 +234,7 @@ extern "C" void cached_attention(Stored* outputs, const Stored* queries, const S
                                  float scale, float softcap) {
 #pragma omp parallel
     {
-        float weights[prompt_width + own_width + 16];
+        float weights[prompt_width + own_width + LANES];
 #pragma omp for collapse(2) schedule(static)
         for (Index head = 0; head < heads; head++)
             for (Index token = 0; token < tokens; token++) {

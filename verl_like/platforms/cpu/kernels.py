@@ -42,8 +42,9 @@ class CPUKernels(Kernels):
     def accumulate(self, total: Tensor, more: Tensor) -> None:
         fits = total.shape == more.shape and total.is_contiguous() and total.dtype == torch.float
         if fits and (call := self._library(more)):
-            return call("accumulate", total, more.contiguous(), total.numel())
-        return super().accumulate(total, more)
+            call("accumulate", total, more.contiguous(), total.numel())
+        else:
+            super().accumulate(total, more)
 
     def logit_sums(self, logits: Tensor, sharpness: Tensor) -> Tensor:
         if not (call := self._library(logits)):

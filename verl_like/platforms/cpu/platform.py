@@ -1,7 +1,6 @@
 """Workers as processes that share a machine's cores."""
 
 import ctypes
-import logging
 import mmap
 import os
 import resource
@@ -17,12 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from verl_like.platforms.attention import AttentionOptions, Spans
 from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import engines, megatron
+from verl_like.platforms.cpu.attention import fused_attention
 from verl_like.platforms.cpu.kernels import CPUKernels
+from verl_like.platforms.cpu.linears import packer
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
-
-logger = logging.getLogger(__name__)
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
 
@@ -39,7 +39,6 @@ class CPU(Platform):
     def __init__(self) -> None:
         self.worker_environment = {"MALLOC_ARENA_MAX": "1"}  # Or the thread that computes gets a heap of its own.
         self._workers_on_node = 1
-        self._packs: dict[torch.dtype, bool] = {}
 
     @property
     def device(self) -> torch.device:
@@ -106,10 +105,12 @@ class CPU(Platform):
     def running_megatron(self) -> AbstractContextManager[None]:
         return megatron.running()
 
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
+        fused = fused_attention(query, key, value, spans, options)
+        return super().attention(query, key, value, spans, options) if fused is None else fused
+
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        if weight.dtype not in self._packs:
-            self._packs[weight.dtype] = _packing_works(weight.dtype)
-        return _packed_linear(weight, bias) if self._packs[weight.dtype] else None
+        return pack(weight, bias) if (pack := packer(weight.dtype)) else None
 
 
 def _keep_the_heap(expected_bytes: int) -> None:
@@ -136,20 +137,3 @@ def _cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, max(int(quota) // int(period), 1))
     return cores
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """oneDNN lays the weight out for its kernel once, rather than in every call."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 64)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: product(inputs, packed, bias, "none", [], "")
-
-
-def _packing_works(dtype: torch.dtype) -> bool:
-    weight, inputs = torch.linspace(-1, 1, 512, dtype=dtype, device="cpu").view(2, 16, 16)
-    try:
-        torch.testing.assert_close(_packed_linear(weight, None)(inputs), F.linear(inputs, weight), rtol=0.02, atol=0.02)
-    except (AssertionError, AttributeError, RuntimeError) as error:
-        logger.warning("Decoding without oneDNN's packed weights: %s", str(error).splitlines()[0])
-        return False
-    return True

@@ -1,0 +1,73 @@
+"""The Python side of attention.cpp."""
+
+import ctypes
+import logging
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.platforms.cpu.native import Library
+
+logger = logging.getLogger(__name__)
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (("tensors", ctypes.c_void_p * 8), ("sizes", ctypes.c_long * 6), ("factors", ctypes.c_float * 2))
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
+) -> Tensor | None:
+    """None unless all is float32. In bfloat16, torch's products have instructions that this does not use."""
+    fits = all(each.dtype == torch.float32 and each.is_cpu and each.numel() for each in (query, key, value))
+    if not fits or not (call := _checked_library()):
+        return None
+    if len(query) != sum(spans.queries) or not int(spans.key_index.max()) < len(key) == len(value):  # C checks nothing.
+        raise ValueError("the spans are not those of these queries and keys")
+    return _Attention.apply(call, spans, options, query.contiguous(), key.contiguous(), value.contiguous())
+
+
+@cache
+def _checked_library() -> Library | None:
+    try:
+        call = Library(torch.float32, "attention.cpp")
+    except OSError:  # The other kernels say that there is no compiler.
+        return None
+    given = torch.arange(3 * 9 * 2 * 8, device="cpu").sin().view(3, 9, 2, 8)
+    case = Spans([4, 5], [4, 7], given.new_tensor([0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8]).long()), AttentionOptions(0.5)
+    found = _Attention.apply(call, *case, *given)
+    if not torch.allclose(found, blocked_attention(given[0], given[1], given[2], *case), atol=1e-4):
+        logger.warning("The fused attention differs from torch's on a trial, and is not used.")
+        return None
+    return call
+
+
+def _problem(spans: Spans, options: AttentionOptions, *tensors: Tensor) -> _Problem:
+    query, key, value = tensors[:3]
+    heads = key.shape[1], query.shape[1] // key.shape[1]
+    return _Problem(
+        tuple(each.data_ptr() for each in (*tensors, spans.key_index, *spans.offsets)),
+        (len(spans.queries), *heads, key.shape[2], value.shape[2], options.window or 0),
+        (options.scale, options.softcap or 0),
+    )
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Library, spans: Spans, options: AttentionOptions, *given: Tensor) -> Tensor:
+        query, _, value = given
+        output, normalizers = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
+        call("attention", _problem(spans, options, *given, output, normalizers))
+        ctx.call, ctx.case = call, (spans, options)
+        ctx.save_for_backward(*given, output, normalizers)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        results = torch.empty_like(saved[0]), torch.zeros_like(saved[1]), torch.zeros_like(saved[2])
+        ctx.call("attention_backward", _problem(*ctx.case, *saved), grads[0].contiguous(), *results)
+        return None, None, None, *results
