@@ -27,7 +27,9 @@ def gradients(output, inputs):
 
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (2.0, 3.0)])
-def test_the_chunked_head_equals_the_plain_one(platform, scale, softcap):
+@pytest.mark.parametrize("slices_kept", [0, 1, 3])
+def test_the_chunked_head_equals_the_plain_one(platform, monkeypatch, scale, softcap, slices_kept):
+    monkeypatch.setattr("verl_like.models.head._LOGITS_KEPT", 9 * 256 * slices_kept)
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 700, device=platform.device)
     hidden = (3 * torch.randn(9, 8)).to(platform.device).requires_grad_()

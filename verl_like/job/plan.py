@@ -186,7 +186,7 @@ class EngineFootprint:
         sequences = min(-(-data.train_batch_size * settings.n // replicas), settings.max_num_seqs)
         wanted = per_token * sequences * (data.max_prompt_length / settings.n + data.max_response_length)
         awake = min(weights + wanted, max(share, weights)) if is_ours or on_cpu else max(share, weights)
-        awake += weights * (is_ours and on_cpu)  # oneDNN's packed copy.
+        awake += weights * (is_ours and on_cpu)  # The packed copy.
         buckets = 2 * max(settings.update_weights_bucket_megabytes * 2**20, width * shape.embedding)
         shortage = None
         if weights + per_token * (data.max_prompt_length + data.max_response_length) > share:

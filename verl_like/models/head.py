@@ -11,6 +11,7 @@ from verl_like.models.collectives import gather
 from verl_like.platforms.kernels import Kernels
 
 _PARTS_KEPT = 32
+_LOGITS_KEPT = 2**26  # For the backward pass, which computes any others again.
 _PLAIN_KERNELS = Kernels()
 
 
@@ -56,11 +57,13 @@ def chunked_head(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Per token: the target's log-prob, the entropy, and the highest log-prob, which has no gradient.
 
-    No more than about `chunk` logits exist at once.
+    It works on about `chunk` logits at once.
     """
     width, sharpness = max(chunk // len(hidden) // 256, 1) * 256, 1 / temperatures[:, None]
     targets = (targets - head.first).masked_fill(targets >= head.first + len(head.weight), -1)
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, targets, sharpness, transform, width, head.group, kernels)
+    kept = _LOGITS_KEPT // (len(hidden) * width) if torch.is_grad_enabled() else 0
+    given = hidden, head.weight, head.bias, targets, sharpness
+    return _ChunkedHead.apply(*given, transform, width, kept, head.group, kernels)
 
 
 def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,14 +102,18 @@ class _ChunkedHead(torch.autograd.Function):
         sharpness: Tensor,
         transform: LogitTransform,
         width: int,
+        kept: int,
         group: Any,
         kernels: Kernels,
     ) -> tuple[Tensor, Tensor, Tensor]:
         target_logit = torch.zeros_like(sharpness)
         parts = [torch.stack([torch.full_like(sharpness, -1e30), *[torch.zeros_like(sharpness)] * 2])]  # No words.
         slice_of_target, column = targets[:, None] // width, targets[:, None] % width
+        ctx.logits = {}
         for number, words in enumerate(_slices(len(weight), width)):
             logits = _logits(hidden, weight, bias, words, transform)
+            if number < kept:
+                ctx.logits[words.start] = logits
             chosen = logits.gather(1, column.clamp(max=logits.shape[1] - 1)) * sharpness
             target_logit = torch.where(slice_of_target == number, chosen, target_logit)
             parts.append(kernels.logit_sums(logits, sharpness))
@@ -133,7 +140,8 @@ class _ChunkedHead(torch.autograd.Function):
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for words in _slices(len(weight), ctx.width):
-            logits = _logits(hidden, weight, bias, words, ctx.transform)
+            if (logits := ctx.logits.pop(words.start, None)) is None:
+                logits = _logits(hidden, weight, bias, words, ctx.transform)
             grad = ctx.kernels.logit_gradient(logits, factors, targets - words.start)
             if ctx.transform != LogitTransform():
                 grad = grad.mul_(ctx.transform.slope(logits)).to(weight.dtype)
@@ -142,4 +150,4 @@ class _ChunkedHead(torch.autograd.Function):
                 torch.mm(grad.T, hidden, out=weight_grad[words])
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, *[None] * 6
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, *[None] * 7

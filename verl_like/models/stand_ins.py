@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def replace_parameters(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
     """Tied ones stay tied."""
-    made = {old: nn.Parameter(make(old.detach()), old.requires_grad) for old in model.parameters()}
+    made = {old: nn.Parameter(make(old), old.requires_grad) for old in model.parameters()}
     for module in model.modules():
         for name, old in module._parameters.items():
             if old is not None:

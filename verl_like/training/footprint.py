@@ -78,6 +78,8 @@ def _fsdp(spec: EngineSpec, shape: Shape, width: int, memory: int) -> tuple[floa
     layers = [dense + experts / layout.experts for dense, experts in shape.layers]
     resident = stays_gathered(shape.total, memory)
     gathered = shape.outside_layers + (sum(layers) if resident else 2 * max(layers))  # The next is fetched ahead.
+    if layout.ranks == 1 and (width == 4 or not spec.optim):  # It computes with the weights themselves.
+        gathered = 0
     if not spec.optim:
         return width * shard, 0, width * gathered
     if spec.adapter:

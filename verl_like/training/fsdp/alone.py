@@ -1,17 +1,31 @@
-"""With one rank there is nothing to reduce, and FSDP would still copy each gradient twice before adding it."""
+"""One rank has nothing to gather or reduce. FSDP serves it only to cast the weights, and else would just copy them."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from verl_like.models.names import saved_tensors
+from verl_like.models.network import Network
+from verl_like.models.stand_ins import replace_parameters
 from verl_like.platforms.kernels import Kernels
 from verl_like.training.offload import local
 
 
+def leave_whole(network: Network, at_hand: Mapping[str, Tensor]) -> None:
+    """Give memory to a network that has no weights yet. Those that are `at_hand` are used where they lie."""
+    taken = {id(tensor): at_hand[name] for name, tensor in saved_tensors(network.model).items() if name in at_hand}
+
+    def real(old: Tensor) -> Tensor:
+        return taken[id(old)] if id(old) in taken else torch.zeros_like(old, device=network.platform.device)
+
+    replace_parameters(network.model, real)
+
+
 def accumulate_directly(units: list[nn.Module], kernels: Kernels) -> None:
-    """Each gradient is added to its master weight's as soon as it exists, so that FSDP finds none."""
+    """Each gradient is added to its master weight's as soon as it exists. FSDP, which copies them twice, finds none."""
     for unit in units:
         masters = {
             parameter: (module, name)

@@ -10,8 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
@@ -35,7 +34,7 @@ from verl_like.training.engine import (
     columns_of,
     or_filler,
 )
-from verl_like.training.fsdp.alone import accumulate_directly
+from verl_like.training.fsdp.alone import accumulate_directly, leave_whole
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
 from verl_like.training.memory import measured_activations, plan_memory, stays_gathered
@@ -90,13 +89,18 @@ class FSDPEngine:
         self._base, kind = _Base(), (spec.source.path, spec.head, self._dtype, layout.shards, layout.experts)
         if shares := adapter and spec.shares_base and not layout.param_offload:
             self._base = _BASES.setdefault(kind, self._base)
-        self._units = shard(self._network, layout, self._dtype, self._resident, self._base)
-        if dist.get_world_size() == 1:
+        self._units: list[Any] = []
+        is_alone = dist.get_world_size() == 1
+        if is_alone and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
+            leave_whole(self._network, self._base)
+        else:
+            self._units = shard(self._network, layout, self._dtype, self._resident, self._base)
+        if is_alone:
             accumulate_directly(self._units, platform.kernels)
         base = files.read(name for name in own_rows(self._model, self._base) if not is_adapter(name))
         self._fill(adapter.with_first_weights(base) if adapter else base, self._base)
         for name, tensor in saved_tensors(self._model).items() if shares else ():
-            if isinstance(tensor, DTensor) and not tensor.requires_grad:
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self._base.setdefault(name, local(tensor))
         self._optimizer = spec.optim and ShardedAdamW(
             self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform.has_fused_adamw
@@ -112,9 +116,10 @@ class FSDPEngine:
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         self.router_load.is_counting, results = True, []
         for number, batch in enumerate(micro_batches, 1):
-            last = number == len(micro_batches)
-            self._network.set_requires_gradient_sync(last or not self._resident)
-            self._network.set_requires_all_reduce(last)
+            if self._units:
+                last = number == len(micro_batches)
+                self._network.set_requires_gradient_sync(last or not self._resident)
+                self._network.set_requires_all_reduce(last)
             value, columns = self._run(batch, loss)
             value.backward()
             results.append(columns)
@@ -162,7 +167,8 @@ class FSDPEngine:
         """All that it holds goes with it."""
 
     def discard(self) -> None:
-        self._network.reset_iter_state()
+        if self._units:
+            self._network.reset_iter_state()
         self._network.zero_grad()
 
     def save(self, directory: Path, saver: Saver) -> None:
