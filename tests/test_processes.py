@@ -105,9 +105,10 @@ def test_embedded_ray_is_private_and_a_killed_driver_leaves_nothing(isolated, ru
             sockets = [c for member in members() for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
             assert len(sockets) > 6
             assert [c.laddr for c in sockets if not ip_address(c.laddr.ip.removeprefix("::ffff:")).is_loopback] == []
-            [dashboard] = (member for member in members() if "dashboard.py" in " ".join(member.cmdline()[:3]))
-            assert dashboard.environ()["http_proxy"] == proxy
-            scratch = Path(dashboard.environ()["HOME"])
+            assert not any("dashboard.py" in " ".join(member.cmdline()[:3]) for member in members())
+            [server] = (member for member in members() if member.name() == "gcs_server")
+            assert server.environ()["http_proxy"] == proxy
+            scratch = Path(server.environ()["HOME"])
             assert (scratch / "ray_bootstrap_config.yaml").exists()
             driver.kill()
             wait_until(lambda: not members(), 15)

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -159,7 +161,8 @@ def host_tensor(values: Any, dtype: torch.dtype) -> Tensor:
 
 def flatten(rows: Iterable[Sequence[Any]], dtype: torch.dtype) -> Tensor:
     """A per-token column from one list per response."""
-    return host_tensor([value for row in rows for value in (row or (0,))], dtype)
+    values = chain.from_iterable(row or (0,) for row in rows)  # NumPy reads them several times as fast as torch.
+    return torch.from_numpy(np.fromiter(values, float if dtype.is_floating_point else np.int64)).to(dtype)
 
 
 def _join(columns: list[Any]) -> Any:

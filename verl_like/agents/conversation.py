@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -43,6 +43,7 @@ class Conversation:
         self._prompt_ids, self._generate, self._params = prompt_ids, generate, params
         self.counts = Counter[str]()  # Added up over a step.
         self.seed = params.seed
+        self._decoded: tuple[list[int], str] = [], ""
         self.restart()
 
     def restart(self) -> None:
@@ -87,14 +88,14 @@ class Conversation:
         later = [*episode.token_ids, *between]
         context = (*branch.prompt_ids, *later) if later else branch.prompt_ids
         self.turns += 1
-        turn = await self._generate(context, replace(self._params.seeded(next(self._numbers)), max_tokens=room))
+        turn = await self._generate(context, self._params.seeded(next(self._numbers), max_tokens=room))
         self._deadline += turn.waited
         if turn.drafted:
             self.counts.update({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
         episode.observe(between, turn.version)
         episode.add(turn)
         said = turn.token_ids if episode.truncated else turn.token_ids[:-1]
-        branch.messages, self.last = [*messages, {"role": "assistant", "content": self.template.decode(said)}], branch
+        branch.messages, self.last = [*messages, {"role": "assistant", "content": self._decode(said)}], branch
         return said
 
     def fork(self, token_ids: Sequence[int], messages: Messages) -> Branch:
@@ -117,5 +118,11 @@ class Conversation:
 
     def text_of(self, branch: Branch) -> str:
         """A stop id ends a turn without being part of it, whether or not the tokenizer calls it special."""
-        tokens = zip(branch.episode.token_ids, branch.episode.mask, strict=True)
-        return self.template.decode([token for token, own in tokens if not (own and token in self._params.stop_ids)])
+        tokens, stop_ids = zip(branch.episode.token_ids, branch.episode.mask, strict=True), self._params.stop_ids
+        return self._decode([token for token, own in tokens if not (own and token in stop_ids)])
+
+    def _decode(self, token_ids: list[int]) -> str:
+        """A single turn is at once a message, what is scored and what is logged."""
+        if token_ids != self._decoded[0]:
+            self._decoded = token_ids, self.template.decode(token_ids)
+        return self._decoded[1]

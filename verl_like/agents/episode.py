@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -18,10 +18,10 @@ class SamplingParams:
     seed: int = 0
     hints: tuple[tuple[int, ...], ...] = ()  # Likely answers. They may speed it up, and never change a sample.
 
-    def seeded(self, *parts: int | str) -> "SamplingParams":
+    def seeded(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """With a seed of its own, from this one and `parts`."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
-        return replace(self, seed=int.from_bytes(digest) >> 1)
+        return replace(self, seed=int.from_bytes(digest) >> 1, **changes)
 
 
 @dataclass(frozen=True)

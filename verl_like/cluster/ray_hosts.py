@@ -1,6 +1,7 @@
 """A pool's hosts as Ray actors in a placement group."""
 
 import asyncio
+import pickle
 import re
 import sys
 import traceback
@@ -16,6 +17,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from verl_like.cluster.host import Host
+from verl_like.cluster.pickling import pickled
 from verl_like.cluster.ray_session import ray_session, set_environment
 from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, cause_of, frames_of
 from verl_like.platforms import Platform
@@ -53,14 +55,14 @@ class _RemoteHost(Host):
     async def address(self) -> str:
         return ray.util.get_node_ip_address()
 
-    async def run(self, method: str, payload: bytes) -> Any:
+    async def run(self, method: str, payload: bytes) -> bytes | _Raised:
         try:
             # Unpickled only now, after the environment is right: importing Transformers reads HOME.
             with importing():
-                arguments = ray.cloudpickle.loads(payload)
+                arguments = pickle.loads(payload)
             if method == "create":
                 self._note(f"Loading the {arguments[0]}")
-            return await getattr(self, method)(*arguments)
+            return pickled(await getattr(self, method)(*arguments))
         except (UserError, WorkerError) as error:
             self._note(str(error))
             return _Raised(error)
@@ -132,7 +134,7 @@ class RayHosts:
         self._started.add(rank)
         if isinstance(answer, _Raised):
             raise answer.error
-        return answer
+        return pickle.loads(answer)
 
     def peek(self, worker: str, method: str) -> list[Any]:
         return ray.get([actor.aside.remote(worker, method) for actor in self._actors], timeout=self._heartbeat)
@@ -143,7 +145,7 @@ class RayHosts:
             for module in uninstalled_modules():
                 ray.cloudpickle.register_pickle_by_value(module)
         try:
-            return ray.cloudpickle.dumps(arguments)
+            return pickled(arguments)
         except TypeError as error:
             raise UserError(f"A loss travels to the workers, so all that it uses must pickle: {error}.") from None
 

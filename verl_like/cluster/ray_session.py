@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE, Popen
+from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
 from verl_like.errors import UserError
@@ -70,7 +72,9 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
         tokens.reset_cache()
         stack.callback(tokens.reset_cache)
         stack.callback(ray.shutdown)
-        with _environment(private):
+        # Nothing here needs an autoscaler or a job server. They cost 180 MB and seconds, and `init` has no switch.
+        idle = mock.patch.multiple(Node, create=True, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
+        with _environment(private), idle:
             # Idle workers would only take memory, and at Ray's usual low priority ours would yield to any busy process.
             system = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "worker_niceness": 0}
             gpus = devices.pop("GPU", None)

@@ -106,7 +106,9 @@ class ChatTemplate:
 
     def plain_ids(self, token_ids: Sequence[int]) -> list[int]:
         """As the model's own processor would give them."""
-        return [self._images.token_id if token < 0 and self._images else token for token in token_ids]
+        if not self._images:
+            return list(token_ids)
+        return [self._images.token_id if token < 0 else token for token in token_ids]
 
     @property
     def takes_images(self) -> bool:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from verl_like.agents.conversation import Conversation, Setting
@@ -91,9 +91,7 @@ class Sampler:
             ids = tuple(draw.prompt.token_ids)
             hints = self._hints.of(draw.index) if self._hints and _is_trained(draw) else ()
             episodes = [
-                self._spawn(
-                    self._one(draw, ids, replace(params.seeded(draw.epoch, draw.index, at), hints=hints), engine)
-                )
+                self._spawn(self._one(draw, ids, params.seeded(draw.epoch, draw.index, at, hints=hints), engine))
                 for at, (params, engine) in enumerate(zip(samples, engines, strict=True))
             ]
             groups.append(Group(draw, samples, self.rollout.policy.version, episodes))

@@ -92,7 +92,8 @@ class Scoring:
         asked = {"rule": self._pool.score(row, text, conversation.last.messages)} if "rule" in wanted else {}
         if self._judge and "judge" in wanted:
             asked["judge"] = self._judge.score(row, text)
-        parts: Parts = dict(zip(asked, await asyncio.gather(*asked.values()), strict=True))
+        scores = await asyncio.gather(*asked.values()) if len(asked) > 1 else [await one for one in asked.values()]
+        parts: Parts = dict(zip(asked, scores, strict=True))
         return (
             parts
             | {name: Score(value) for name, value in rewards.items()}

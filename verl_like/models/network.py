@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from verl_like.batch import Batch
 from verl_like.errors import cause_of
-from verl_like.models.attention import IMPLEMENTATION, hidden_states
+from verl_like.models.attention import IMPLEMENTATION, hidden_states, register_attention
 from verl_like.models.context import Context
 from verl_like.models.divergence import TeacherHead
 from verl_like.models.fusion import fuse, unfuse
@@ -35,6 +35,7 @@ class Network(nn.Module):
 
     def __init__(self, source: ModelSource, head: Head, platform: Platform) -> None:
         super().__init__()
+        register_attention()
         self.model, self.head, self.platform = source.skeleton(head), head, platform
         self.transform, self.context = LogitTransform.of(self.model.config), Context()
         self.teacher: TeacherHead | None = None

@@ -68,7 +68,8 @@ class _Process:
         try:
             if self._child is None:
                 await asyncio.wait_for(self._start(), _START_SECONDS)
-            answer = await asyncio.wait_for(self._exchange(arguments), timeout)
+            async with asyncio.timeout(timeout):
+                answer = await self._exchange(arguments)
         except BaseException:
             self.stop()
             raise

@@ -118,7 +118,7 @@ class Engines(ABC):
                 if whole.token_ids[-1] in params.stop_ids or count >= params.max_tokens:
                     return replace(whole, finish_reason="stop" if whole.token_ids[-1] in params.stop_ids else "length")
                 context = (*prompt_ids, *whole.token_ids)
-                rest = replace(params.seeded("after", count), max_tokens=params.max_tokens - count)
+                rest = params.seeded("after", count, max_tokens=params.max_tokens - count)
             piece = await self.piece(gate, attempt, context, rest)
             whole = whole.followed_by(piece) if whole else piece
         return whole
@@ -135,7 +135,8 @@ class Engines(ABC):
                 waited += time.monotonic() - since
             self._count(1)
             try:
-                return replace(await attempt(prompt_ids, params), waited=waited)
+                piece = await attempt(prompt_ids, params)
+                return replace(piece, waited=waited) if waited != piece.waited else piece
             except Dropped:
                 pass
             except EngineLost as error:

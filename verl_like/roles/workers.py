@@ -25,6 +25,8 @@ from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunc
 from verl_like.training.offload import Offloaded
 from verl_like.training.saving import Saver
 
+_SECONDS_TO_GATHER = 0.25
+
 
 class ModelWorker:
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
@@ -175,7 +177,10 @@ class RolloutWorker:
         """Wait for a request to finish, and return all that have. One that is refused harms no other."""
         await self._finished.wait()
         self._finished.clear()
-        done = {self._requests.pop(task): task for task in list(self._requests) if task.done()}
+        requests = self._requests  # If they are abandoned meanwhile, later ones are not this call's to take.
+        if sum(not task.done() for task in requests) > self._spec.max_num_seqs:
+            await asyncio.sleep(_SECONDS_TO_GATHER)  # It has work in hand, and a call costs more than its answers.
+        done = {requests.pop(task): task for task in list(requests) if task.done()}
         errors = {number: error for number, task in done.items() if (error := task.exception())}
         if unknown := [error for error in errors.values() if not isinstance(error, UserError | WorkerError)]:
             raise unknown[0]
