@@ -1,4 +1,4 @@
-"""The work between the products, against Transformers' own layers and torch's own functions in float64."""
+"""Products and the work between them, against Transformers' own layers and torch's own functions in float64."""
 
 import pytest
 import torch
@@ -11,8 +11,7 @@ from verl_like.models.fusion import fuse
 from verl_like.platforms import CPU
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.platforms.cpu import kernels as cpu_kernels
-from verl_like.platforms.cpu import linears
-from verl_like.platforms.cpu.attention import fused_attention
+from verl_like.platforms.cpu import products
 from verl_like.platforms.kernels import Cached, Kernels
 
 pytestmark = pytest.mark.contract
@@ -38,6 +37,21 @@ def assert_same(ours, theirs, inputs, dtype, platform):
     for one, other in zip(found, expected, strict=True):
         tolerance = (1e-5 if dtype == torch.float32 else 0.02) * other.abs().max().item()
         torch.testing.assert_close(one.cpu().double(), other, atol=tolerance, rtol=0)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("rows", "words", "size"), [(1, 1, 1), (7, 5, 3), (33, 192, 64), (1601, 70, 35), (150, 200, 1700)]
+)
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None), slice(None, None, 2)])
+def test_a_linear_layer(kernels, platform, dtype, rows, words, size, columns):
+    """Its gradients are products of transposed matrices, as deep as it has rows and words."""
+    inputs, bias = torch.randn(1, rows, size + 1), torch.randn(words, dtype=dtype)
+    assert_same(
+        lambda inputs, weight: kernels.linear(inputs[..., columns], weight, bias.to(platform.device)),
+        lambda inputs, weight: inputs[..., columns] @ weight.T + bias.double(),
+        *([inputs, torch.randn(words, inputs[..., columns].shape[-1])], dtype, platform),
+    )
 
 
 @DTYPES
@@ -100,10 +114,11 @@ def test_attention_over_the_cache(dtype, key_size, value_size, window, softcap):
         torch.testing.assert_close(found[token].double(), expected, atol=1e-5 if dtype.itemsize == 4 else 0.02, rtol=0)
 
 
-@pytest.mark.parametrize("attend", [fused_attention, blocked_attention])
+@DTYPES
+@pytest.mark.parametrize("attend", [CPU().attention, blocked_attention], ids=["fused", "blocked"])
 @pytest.mark.parametrize(("key_size", "value_size", "sharing"), [(8, 8, 1), (64, 64, 3), (100, 72, 2)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (120, 2.0), (3, None)])
-def test_attention_over_shared_prefixes(attend, key_size, value_size, sharing, window, softcap):
+def test_attention_over_shared_prefixes(attend, dtype, key_size, value_size, sharing, window, softcap, caplog):
     """A prompt, two answers to it, one that goes on from a part of the first, and a sequence of one token."""
     torch.manual_seed(0)
     prompt = list(range(210))
@@ -121,16 +136,22 @@ def test_attention_over_shared_prefixes(attend, key_size, value_size, sharing, w
 
     inputs = [torch.randn(271, *shape) for shape in ((2 * sharing, key_size), (2, key_size), (2, value_size))]
     options = AttentionOptions(0.2, window, softcap)
-    assert_same(lambda *given: attend(*given, spans, options), dense, inputs, torch.float32, CPU())
+    assert_same(lambda *given: attend(*given, spans, options), dense, inputs, dtype, CPU())
+    assert "is not used" not in caplog.text
 
 
-@pytest.mark.parametrize(("rows", "words", "size"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700)])
-def test_a_packed_product_gives_a_row_the_same_in_any_batch(rows, words, size):
-    torch.manual_seed(0)
-    inputs, weight, bias = torch.randn(1, rows, size + 2)[..., 2:], torch.randn(words, size), torch.randn(words)
-    product = linears._in_panels(weight, bias)
+@DTYPES
+@pytest.mark.parametrize(("rows", "words", "size"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256)])
+@pytest.mark.parametrize("kernels", ["the platform's"], indirect=True)  # For its two threads.
+def test_a_packed_product_gives_a_row_the_same_in_any_batch(kernels, dtype, rows, words, size):
+    if not products._pays(dtype):
+        pytest.skip("oneDNN packs the weights on this processor")
+    inputs = torch.randn(1, rows, size + 2, dtype=dtype)[..., 2:]
+    weight, bias = torch.randn(words, size, dtype=dtype), torch.randn(words, dtype=dtype)
+    product = products.frozen_linear(weight, bias)
     expected = F.linear(inputs.double(), weight.double(), bias.double())
-    torch.testing.assert_close(product(inputs).double(), expected, atol=1e-5 * expected.abs().max().item(), rtol=0)
+    tolerance = (1e-5 if dtype == torch.float32 else 0.01) * expected.abs().max().item()
+    torch.testing.assert_close(product(inputs).double(), expected, atol=tolerance, rtol=0)
     assert torch.equal(product(inputs[0, -1]), product(inputs)[0, -1])
 
 
@@ -146,7 +167,7 @@ def test_what_is_not_finite_stays_so(kernels, platform, dtype):
 
 def test_only_the_layers_that_compute_the_same_are_fused(model_path):
     def fused(model):
-        return {type(module).__name__ for module in fuse(model, Kernels())}
+        return {type(module).__name__ for module in fuse(model, Kernels())} - {"Linear"}
 
     assert fused(oracle.load(model_path("qwen3"))) == {"Qwen3RMSNorm", "Qwen3MLP", "Qwen3Attention"}
     assert fused(oracle.load(model_path("gemma2"))) == {"Gemma2Attention"}  # Another activation, and 1 + weight.

@@ -24,7 +24,7 @@ def test_one_trace_has_the_driver_and_every_worker_on_one_clock(run, workers):
     driver = {event["name"]: event for event in events if event["pid"] == "driver"}
     assert driver["step"]["dur"] / 1e6 == pytest.approx(run.metrics[2]["timing_s/step"], abs=0.05)
     call = driver["actor.forward_backward"]
-    backward = [event for event in events if event["name"] == "MmBackward0"]
+    backward = [event for event in events if event["name"] == "EmbeddingBackward0"]
     assert len({event["pid"] for event in backward}) == workers
     assert all(call["ts"] < event["ts"] < call["ts"] + call["dur"] for event in backward)
 

@@ -107,7 +107,7 @@ def test_what_is_offloaded_takes_no_room_on_the_device(build, local_pool, model_
             ]
         else:
             moments = [value for by_name in engine._optimizer._moments.values() for value in by_name.values()]
-            tensors = [value._local_tensor for value in (*engine._model.parameters(), *moments)]
+            tensors = [getattr(value, "_local_tensor", value) for value in (*engine._model.parameters(), *moments)]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
     batch, workers = parity.ragged_batch(), local_pool._hosts._host._workers

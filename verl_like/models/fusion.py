@@ -20,7 +20,7 @@ def fuse(model: nn.Module, kernels: Kernels) -> list[nn.Module]:
     agrees: dict[type, bool] = {}
     fused = []
     for module in model.modules():
-        for recognise in (_norm, _gated_feed_forward, _rotating_attention):
+        for recognise in (_linear, _norm, _gated_feed_forward, _rotating_attention):
             if found := recognise(module, kernels):
                 forward, trial = found
                 if type(module) not in agrees:
@@ -37,6 +37,12 @@ def unfuse(modules: list[nn.Module]) -> None:
 
 
 _Found = tuple[Callable[..., Any], Callable[[], bool]] | None
+
+
+def _linear(module: Any, kernels: Kernels) -> _Found:
+    if type(module) is not nn.Linear:
+        return None
+    return lambda inputs: kernels.linear(inputs, module.weight, module.bias), lambda: True
 
 
 def _norm(module: Any, kernels: Kernels) -> _Found:

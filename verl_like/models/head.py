@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.models.collectives import gather
@@ -72,8 +71,8 @@ def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[T
     return log_probs.gather(1, targets[:, None])[:, 0], entropy, log_probs.detach().amax(1)
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, words: slice, transform: LogitTransform) -> Tensor:
-    raw = F.linear(hidden, weight[words], None if bias is None else bias[words])
+def _logits(hidden: Tensor, head: Projection, words: slice, transform: LogitTransform, kernels: Kernels) -> Tensor:
+    raw = kernels.linear(hidden, head.weight[words], None if head.bias is None else head.bias[words])
     return raw if transform == LogitTransform() else transform(raw)
 
 
@@ -111,7 +110,7 @@ class _ChunkedHead(torch.autograd.Function):
         slice_of_target, column = targets[:, None] // width, targets[:, None] % width
         ctx.logits = {}
         for number, words in enumerate(_slices(len(weight), width)):
-            logits = _logits(hidden, weight, bias, words, transform)
+            logits = _logits(hidden, Projection(weight, bias), words, transform, kernels)
             if number < kept:
                 ctx.logits[words.start] = logits
             chosen = logits.gather(1, column.clamp(max=logits.shape[1] - 1)) * sharpness
@@ -141,13 +140,13 @@ class _ChunkedHead(torch.autograd.Function):
         bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for words in _slices(len(weight), ctx.width):
             if (logits := ctx.logits.pop(words.start, None)) is None:
-                logits = _logits(hidden, weight, bias, words, ctx.transform)
+                logits = _logits(hidden, Projection(weight, bias), words, ctx.transform, ctx.kernels)
             grad = ctx.kernels.logit_gradient(logits, factors, targets - words.start)
             if ctx.transform != LogitTransform():
                 grad = grad.mul_(ctx.transform.slope(logits)).to(weight.dtype)
-            ctx.kernels.accumulate(hidden_grad, grad @ weight[words])
+            ctx.kernels.accumulate(hidden_grad, ctx.kernels.linear(grad, weight[words].T))
             if weight_grad is not None:
-                torch.mm(grad.T, hidden, out=weight_grad[words])
+                weight_grad[words] = ctx.kernels.linear(grad.T, hidden.T)
             if bias_grad is not None:
                 bias_grad[words] = grad.sum(0)
         return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, *[None] * 7

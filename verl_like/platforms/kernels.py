@@ -1,4 +1,4 @@
-"""The work between a model's matrix products, in plain torch. A platform can give faster ones, checked by these."""
+"""A model's products and the work between them, in plain torch. A platform can give faster ones, checked by these."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ class Cached(NamedTuple):
 
 
 class Kernels:
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(inputs, weight, bias)
+
     def rms_norm(self, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(inputs, weight.shape, weight, eps)
 

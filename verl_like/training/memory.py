@@ -73,12 +73,12 @@ def estimated_activations(config: Any, layout: Layout) -> Activations:
     """From a config alone. The first stage of a pipeline has as many micro-batches in flight as there are stages."""
     width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
-    attention = (2 * heads + 2 * (getattr(config, "num_key_value_heads", None) or heads)) * size + heads * _PROBE_TOKENS
+    attention = (2 * heads + 2 * (getattr(config, "num_key_value_heads", None) or heads)) * size
     feed_forward = 4 * (getattr(config, "intermediate_size", None) or 4 * width)
     if expert_count(config):
         inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
         shared = getattr(config, "n_shared_experts", 0) or getattr(config, "num_shared_experts", 0)
         feed_forward = config.num_experts_per_tok * (4 * inner + 3 * width) + shared * 4 * inner
     spread = layout.tensor if layout.megatron.sequence_parallel else 1
-    layer = 4 * (6 * width / spread + (attention + feed_forward) / layout.tensor)
+    layer = 4 * (4 * width / spread + (attention + feed_forward) / layout.tensor)
     return Activations(layers * layer, layer + layers * width * 4 / spread)

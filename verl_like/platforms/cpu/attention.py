@@ -21,8 +21,9 @@ class _Problem(ctypes.Structure):
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
 ) -> Tensor | None:
-    """None unless all is float32. In bfloat16, torch's products have instructions that this does not use."""
-    fits = all(each.dtype == torch.float32 and each.is_cpu and each.numel() for each in (query, key, value))
+    """None where it does not apply. It computes in float32, which AMX's bfloat16 products would outrun."""
+    dtypes = [torch.float32, *[torch.bfloat16] * (not torch.cpu._is_amx_tile_supported())]
+    fits = all(each.dtype in dtypes and each.is_cpu and each.numel() for each in (query, key, value))
     if not fits or not (call := _checked_library()):
         return None
     if len(query) != sum(spans.queries) or not int(spans.key_index.max()) < len(key) == len(value):  # C checks nothing.
@@ -58,16 +59,16 @@ def _problem(spans: Spans, options: AttentionOptions, *tensors: Tensor) -> _Prob
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Library, spans: Spans, options: AttentionOptions, *given: Tensor) -> Tensor:
-        query, _, value = given
+        query, _, value = wide = [each.float() for each in given]
         output, normalizers = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
-        call("attention", _problem(spans, options, *given, output, normalizers))
+        call("attention", _problem(spans, options, *wide, output, normalizers))
         ctx.call, ctx.case = call, (spans, options)
-        ctx.save_for_backward(*given, output, normalizers)
+        ctx.save_for_backward(*given, output := output.to(given[0].dtype), normalizers)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        saved = [each.float() for each in ctx.saved_tensors]
         results = torch.empty_like(saved[0]), torch.zeros_like(saved[1]), torch.zeros_like(saved[2])
-        ctx.call("attention_backward", _problem(*ctx.case, *saved), grads[0].contiguous(), *results)
-        return None, None, None, *results
+        ctx.call("attention_backward", _problem(*ctx.case, *saved), grads[0].float().contiguous(), *results)
+        return None, None, None, *results  # Autograd rounds them to their inputs' dtype.

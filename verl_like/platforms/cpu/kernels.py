@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms.cpu import products
 from verl_like.platforms.cpu.native import Library
 from verl_like.platforms.kernels import Cached, Kernels
 
@@ -18,6 +19,12 @@ _MOST_KEYS = 2**17  # A token's weights lie on the stack.
 
 
 class CPUKernels(Kernels):
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not (call := products.library_for(inputs, weight)):
+            return super().linear(inputs, weight, bias)
+        output = products.Linear.apply(call, inputs, weight)
+        return output if bias is None else output + bias
+
     def rms_norm(self, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         if weight.shape == inputs.shape[-1:] and (call := self._library(inputs, weight)):
             return _run(_Norm, call, inputs, weight.contiguous(), float(eps))

@@ -13,15 +13,13 @@ from typing import Any
 
 import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions, Spans
 from verl_like.platforms.base import Platform
-from verl_like.platforms.cpu import engines, megatron
+from verl_like.platforms.cpu import engines, megatron, products
 from verl_like.platforms.cpu.attention import fused_attention
 from verl_like.platforms.cpu.kernels import CPUKernels
-from verl_like.platforms.cpu.linears import packer
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
@@ -71,7 +69,7 @@ class CPU(Platform):
         matrix = torch.ones(size, size, dtype=dtype, device=self.device)
         for _ in range(4):
             start = time.perf_counter()
-            F.linear(matrix, matrix)
+            self.kernels.linear(matrix, matrix)
             seconds.append(time.perf_counter() - start)
         return 2 * size**3 / min(seconds)
 
@@ -110,7 +108,7 @@ class CPU(Platform):
         return super().attention(query, key, value, spans, options) if fused is None else fused
 
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        return pack(weight, bias) if (pack := packer(weight.dtype)) else None
+        return products.frozen_linear(weight, bias)
 
 
 def _keep_the_heap(expected_bytes: int) -> None:

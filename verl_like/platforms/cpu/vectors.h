@@ -24,7 +24,8 @@ typedef unsigned short Stored;
 typedef float Stored;
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE static inline INLINED
 #define EACH_VECTOR(at, count) for (Index at = 0; at < (count); at += LANES)
 
 static const Ints LANE = {EACH_LANE};
@@ -90,6 +91,19 @@ INLINE float highest(Floats values) {
     return values[0];
 }
 
+INLINE void transpose(Floats (&square)[LANES]) {
+    const Ints zip = LANE / 2 + LANE % 2 * LANES;
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) {
+        Floats next[LANES];
+#pragma GCC unroll 16
+        for (int at = 0; at < LANES; at++)
+            next[at] = __builtin_shuffle(square[at / 2], square[at / 2 + LANES / 2], zip + at % 2 * (LANES / 2));
+#pragma GCC unroll 16
+        for (int at = 0; at < LANES; at++) square[at] = next[at];
+    }
+}
+
 // exp(x) = 2^n exp(r), with |r| under ln(2) / 2, where Taylor's series to r^7 is exact in float32.
 INLINE Floats exp(Floats x) {
     Floats bounded = x < -80.f ? Floats{} - 80.f : x > 88.f ? Floats{} + 88.f : x;
@@ -116,9 +130,19 @@ struct Tile {
     Index ahead_stride;
 };
 
-template <int ROWS, int VECTORS> INLINE void multiply(const Tile& tile, Index rows) {
+// With PAIRS, each number and each lane is two bfloat16, which follow each other in depth.
+template <bool PAIRS> INLINE Floats add_product(Floats total, const float* number, Floats vector) {
+#ifdef __AVX512BF16__
+    if constexpr (PAIRS) return _mm512_dpbf16_ps(total, (__m512bh)vector, (__m512bh)_mm512_set1_ps(*number));
+#else
+    static_assert(!PAIRS, "this processor has no bfloat16 products");
+#endif
+    return total + *number * vector;
+}
+
+template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void multiply(const Tile& tile, Index rows) {
     if constexpr (ROWS > 1)
-        if (rows < ROWS) return multiply<ROWS - 1, VECTORS>(tile, rows);
+        if (rows < ROWS) return multiply<ROWS - 1, VECTORS, PAIRS>(tile, rows);
     Floats totals[ROWS][VECTORS] = {};
     for (Index at = 0; at < tile.depth; at++) {
         if (tile.ahead) __builtin_prefetch(tile.ahead + at * tile.ahead_stride, 0, 2);
@@ -126,8 +150,9 @@ template <int ROWS, int VECTORS> INLINE void multiply(const Tile& tile, Index ro
         for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 4
             for (int part = 0; part < VECTORS; part++)
-                totals[row][part] += tile.numbers[row * tile.row_stride + at * tile.depth_stride] *
-                                     load(tile.vectors + at * tile.vector_stride + part * LANES, LANES);
+                totals[row][part] =
+                    add_product<PAIRS>(totals[row][part], tile.numbers + row * tile.row_stride + at * tile.depth_stride,
+                                       load(tile.vectors + at * tile.vector_stride + part * LANES, LANES));
     }
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; row++)

@@ -74,12 +74,11 @@ def own_rows(model: nn.Module, without: Container[str] = ()) -> dict[str, tuple[
         if name in without:
             continue
         held = local(tensor)
-        if not isinstance(tensor, DTensor):
-            found[name] = held, ...
-            continue
-        start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+        start: tuple[int, ...] = (0, 0)
+        if isinstance(tensor, DTensor):
+            start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
         if name not in stacked:
-            found[name] = held, slice(start[0], start[0] + len(held))
+            found[name] = held, slice(start[0], start[0] + len(held)) if held.ndim else ...
             continue
         for number, expert in enumerate(held, start[0]):
             parts = expert_parts(name, number)
