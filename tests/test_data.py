@@ -193,6 +193,17 @@ def test_any_table_is_prepared_by_column_names(tmp_path):
     assert not (tmp_path / "none").exists()
 
 
+def test_rows_are_held_out_of_a_single_table(tmp_path):
+    (tmp_path / "t.csv").write_text("question,answer\n" + "".join(f"q{at},{at}\n" for at in range(9)))
+    assert prepare("table", tmp_path / "t.csv", tmp_path / "out", "--held_out", "3").returncode == 0
+    train, test = ([r.question for r in read_rows([f"{tmp_path}/out/{name}.parquet"])] for name in ("train", "test"))
+    assert len(test) == 3 and sorted(train + test) == [f"q{at}" for at in range(9)]
+    for source, cause in (("t.csv", "below the 9 training rows"), ("out", "a test split of its own")):
+        columns = ["--prompt_column", "ability", "--answer_column", "ability"] * (source == "out")
+        refused = prepare("table", tmp_path / source, tmp_path / "none", "--held_out", "9", *columns)
+        assert refused.returncode == 2 and cause in refused.stderr and not (tmp_path / "none").exists()
+
+
 def test_a_hub_dataset_is_prepared_by_split(tmp_path, monkeypatch):
     from verl_like.data.prepare import make_row, prepare
 

@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import random
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -47,6 +48,7 @@ def arguments(description: str | None, name: str, hub_name: str | None) -> argpa
         default=f"~/data/{name}",
         help="the directory for SPLIT.parquet (default: %(default)s)",
     )
+    parser.add_argument("--held_out", type=int, default=0, metavar="N", help="move N random training rows to test")
     return parser
 
 
@@ -56,19 +58,23 @@ def run(
     """Convert the source that the command line names. `splits` maps the Hub's split names to ours."""
     options = parser.parse_args()
     try:
-        for path, count in prepare(options.source, Path(options.output).expanduser(), convert, splits, subset).items():
+        output = Path(options.output).expanduser()
+        for path, count in prepare(options.source, output, convert, splits, subset, options.held_out).items():
             print(f"{path}: {count} rows")
     except (UserError, OSError) as error:
         parser.exit(2, f"Error: {error}\n")
 
 
 def prepare(
-    source: str, output: Path, convert: Convert, splits: Mapping[str, str], subset: str | None = None
+    source: str, output: Path, convert: Convert, splits: Mapping[str, str], subset: str | None = None, held_out: int = 0
 ) -> dict[Path, int]:
     """Nothing is written unless every row converts."""
     tables = {}
-    for split, records in _open(source, splits, subset).items():
-        rows = [row for place, record in records if (row := _convert(convert, place, record))]
+    converted = {
+        split: [row for place, record in records if (row := _convert(convert, place, record))]
+        for split, records in _open(source, splits, subset).items()
+    }
+    for split, rows in (_hold_out(converted, held_out) if held_out else converted).items():
         if not rows:
             raise DataError(f"{source} has no rows for {split}.")
         for index, row in enumerate(rows):
@@ -83,6 +89,17 @@ def prepare(
         pyarrow.parquet.write_table(table, path.with_suffix(".partial"))
         path.with_suffix(".partial").replace(path)
     return {path: len(table) for path, table in tables.items()}
+
+
+def _hold_out(splits: dict[str, list[Record]], count: int) -> dict[str, list[Record]]:
+    rows = splits.get("train", [])
+    if "test" in splits:
+        raise DataError("The source has a test split of its own. Leave out --held_out.")
+    if not 0 < count < len(rows):
+        raise DataError(f"--held_out is {count}, and must be above 0 and below the {len(rows)} training rows.")
+    chosen = set(random.Random(0).sample(range(len(rows)), count))
+    kept = [row for at, row in enumerate(rows) if at not in chosen]
+    return splits | {"train": kept, "test": [rows[at] for at in sorted(chosen)]}
 
 
 def _convert(convert: Convert, place: Place, record: Record) -> Record | None:
