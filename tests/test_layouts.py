@@ -162,6 +162,12 @@ def test_weights_pass_between_backends_and_layouts(build, model_path):
         ("llama", 4, "strategy=megatron megatron.tensor_model_parallel_size=4", "the model's 2 key heads"),
         ("llama", 4, "strategy=megatron megatron.pipeline_model_parallel_size=4", "4 stages for 2 layers"),
         (
+            "qwen3_moe",
+            1,
+            "strategy=megatron megatron.override_transformer_config={moe_z_loss_coeff:0.1,recompute_modules:[moe]}",
+            "Take moe from recompute_modules",
+        ),
+        (
             "llama",
             2,
             "strategy=megatron megatron.tensor_model_parallel_size=2 megatron.context_parallel_size=2",
