@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.runs import row, write_lines
+from verl_like.tracking.diagnosis import Diagnosis
 from verl_like.tracking.report.content import content_of
 
 REWARD = "custom_reward_function.name"
@@ -40,6 +41,18 @@ def test_it_is_told_once_with_a_key_to_try(run, caplog, title, key, settings):
     assert title in findings(run, *settings)
     [told] = [message for message in caplog.messages if message.startswith(title)]
     assert key in told
+
+
+def test_a_wordy_model_is_given_time_to_learn_brevity(run):
+    settings = ["data.max_response_length=8", "rollout.n=16", "actor.optim.lr=0", "trainer.total_training_steps=20"]
+    assert findings(run, *settings) == ["Most answers are cut off"]
+    shares = [run.metrics[step]["response_length/clip_ratio"] for step in range(1, 21)]
+    assert 0.5 < min(shares) < 0.8, shares
+    assert content_of(Path(run.directory), "", 1)["findings"][0]["step"] == 20
+
+    recovering = Diagnosis()
+    for step, share in enumerate([*shares[:19], 0.4, *shares[:19]], 1):
+        assert recovering.see(step, {"response_length/clip_ratio": share}) == []
 
 
 def test_a_reward_that_works_against_validation(run, tmp_path):

@@ -7,6 +7,8 @@ from statistics import fmean
 from typing import Any
 
 _WINDOW = 5
+# A wordy model soon learns brevity from the answers that do end, so it is given this many steps.
+_STEPS_TO_LEARN_BREVITY = 20
 _WATCHED = {
     "flat": "critic/score/flat_groups",
     "cut": "response_length/clip_ratio",
@@ -34,6 +36,7 @@ class Diagnosis:
         self.findings: list[Finding] = []
         self._recent = defaultdict[str, deque[float]](lambda: deque(maxlen=_WINDOW))
         self._highest_entropy = 0.0
+        self._steps_mostly_cut = 0
         self._validations = deque[tuple[float, float | None]](maxlen=3)  # With the training score at the time.
 
     def see(self, step: int, metrics: Mapping[str, Any]) -> list[Finding]:
@@ -41,6 +44,8 @@ class Diagnosis:
         for short, name in _WATCHED.items():
             if metrics.get(name) is not None:
                 self._recent[short].append(metrics[name])
+        if (cut := metrics.get(_WATCHED["cut"])) is not None:
+            self._steps_mostly_cut = self._steps_mostly_cut + 1 if cut > 0.5 else 0
         if held_out := [value for name, value in metrics.items() if name.startswith("val-core/") and value is not None]:
             self._validations.append((fmean(held_out), fmean(self._recent["score"]) if self._recent["score"] else None))
         known = {finding.title for finding in self.findings}
@@ -59,7 +64,7 @@ class Diagnosis:
                 f"for {_WINDOW} steps, the answers to each prompt have all had one score, so none is preferred",
                 "a higher rollout.n or rollout.temperature, or `verl-like check` to see what the reward gives",
             )
-        if not has_teacher and min(full.get("cut", [0])) > 0.5:
+        if not has_teacher and (min(full.get("cut", [0])) > 0.8 or self._steps_mostly_cut >= _STEPS_TO_LEARN_BREVITY):
             yield (
                 "Most answers are cut off",
                 f"{fmean(full['cut']):.0%} of those of the last {_WINDOW} steps reached the limit",
