@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import distribution
@@ -28,8 +29,14 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
 
 @cache
 def _assets() -> dict[str, str]:
-    plotly = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-    scripts = {"plotly": plotly.read_text("utf-8"), "script": (_HERE / "page.js").read_text("utf-8")}
+    scripts = {"plotly": _plotly(), "script": (_HERE / "page.js").read_text("utf-8")}
     digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values())
     allowed = " ".join(f"'sha256-{digest}'" for digest in digests)
     return scripts | {"allowed": allowed, "style": (_HERE / "page.css").read_text("utf-8")}
+
+
+def _plotly() -> str:
+    """Without its module wrapper, where that is the one we know: it makes a browser parse the 5 MB once more."""
+    source = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))).read_text("utf-8")
+    wrapper = r"(/\*\*.*?\*/\n)\(\s*function\(root, factory\).{,400}?\(\) => \{\n(.*)return Plotly;\s*\}\)\);\s*"
+    return "".join(parts.groups()) if (parts := re.fullmatch(wrapper, source, re.DOTALL)) else source
