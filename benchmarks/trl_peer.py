@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
+from transformers.generation.continuous_batching import PagedAttentionCache
 from workloads import WORKLOADS, compute_score
 
 
@@ -36,6 +37,8 @@ class Recorder(TrainerCallback):
 def generation_settings(generation: str, on_gpu: bool, bf16: bool) -> dict[str, Any]:
     """On a CPU, each needs to be told how much memory its cache may take."""
     if generation == "continuous":
+        # Under autocast, Accelerate takes the cache among the model's outputs for a tensor, and calls this.
+        PagedAttentionCache.float = lambda cache: cache
         cache = {} if on_gpu else {"num_blocks": 512, "page_size": 32, "max_batch_tokens": 256}
         return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
     if generation == "transformers":
