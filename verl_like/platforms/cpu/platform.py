@@ -65,11 +65,12 @@ class CPU(Platform):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def peak_flops(self, dtype: torch.dtype) -> float:
+        """The better of our product and torch's, or a slow kernel would lower the bar that it is held to."""
         size, seconds = 768, []
         matrix = torch.ones(size, size, dtype=dtype, device=self.device)
-        for _ in range(4):
+        for linear in [self.kernels.linear, torch.nn.functional.linear] * 4:
             start = time.perf_counter()
-            self.kernels.linear(matrix, matrix)
+            linear(matrix, matrix)
             seconds.append(time.perf_counter() - start)
         return 2 * size**3 / min(seconds)
 

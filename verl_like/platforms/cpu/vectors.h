@@ -140,19 +140,31 @@ template <bool PAIRS> INLINE Floats add_product(Floats total, const float* numbe
     return total + *number * vector;
 }
 
+// With AVX2, GCC may read a vector again for every row, and then the loads set the pace.
+INLINE Floats in_register(Floats vector) {
+#if LANES == 8
+    asm("" : "+x"(vector));
+#endif
+    return vector;
+}
+
 template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void multiply(const Tile& tile, Index rows) {
     if constexpr (ROWS > 1)
         if (rows < ROWS) return multiply<ROWS - 1, VECTORS, PAIRS>(tile, rows);
     Floats totals[ROWS][VECTORS] = {};
     for (Index at = 0; at < tile.depth; at++) {
         if (tile.ahead) __builtin_prefetch(tile.ahead + at * tile.ahead_stride, 0, 2);
+        Floats vectors[VECTORS];
+#pragma GCC unroll 4
+        for (int part = 0; part < VECTORS; part++)
+            vectors[part] = in_register(load(tile.vectors + at * tile.vector_stride + part * LANES, LANES));
 #pragma GCC unroll 6
-        for (int row = 0; row < ROWS; row++)
+        for (int row = 0; row < ROWS; row++) {
+            const float* number = tile.numbers + row * tile.row_stride + at * tile.depth_stride;
 #pragma GCC unroll 4
             for (int part = 0; part < VECTORS; part++)
-                totals[row][part] =
-                    add_product<PAIRS>(totals[row][part], tile.numbers + row * tile.row_stride + at * tile.depth_stride,
-                                       load(tile.vectors + at * tile.vector_stride + part * LANES, LANES));
+                totals[row][part] = add_product<PAIRS>(totals[row][part], number, vectors[part]);
+        }
     }
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; row++)
@@ -164,5 +176,5 @@ template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void multiply(const 
 }
 
 // A tile of this shape fills three quarters of the registers.
-static const int TILE_ROWS = LANES == 16 ? 6 : 4, TILE_VECTORS = LANES == 16 ? 4 : 3;
+static const int TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2;
 static const Index PANEL = TILE_VECTORS * LANES;
