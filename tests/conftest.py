@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import importlib
 import os
 from functools import cache
 from pathlib import Path
@@ -9,9 +10,11 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.oracle import PRECISIONS
 from tests.runs import Run
 from verl_like.cluster import Pool
 from verl_like.platforms import get_platform
+from verl_like.platforms.precision import ieee_float32
 
 # Tiny tensors gain nothing from threads, and several workers then share the cores well.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,14 +23,29 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the platform of the tests that are marked contract")
+    parser.addoption("--device", default="cpu", help="the platform of the tests that are marked contract, or simulated")
+    parser.addoption("--dtype", default="float32", choices=list(PRECISIONS), help="of those that take `precision`")
     parser.addoption("--exhaustive", action="store_true", help="also run the combinations that CI has no time for")
 
 
+def pytest_configure(config):
+    if config.getoption("--device") == "simulated":
+        importlib.import_module("tests.simulated_device")
+
+
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+    is_simulated = config.getoption("--device") == "simulated"
+
+    def is_wanted(item):
+        if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            return False
+        if not is_simulated:
+            return not item.get_closest_marker("simulated")
+        # Megatron names CUDA itself, and another process would not have this device.
+        return "megatron" not in item.name and "hf-process" not in item.name
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_collection_finish():
@@ -44,10 +62,16 @@ def no_idle_pollers():
 
 @pytest.fixture(scope="session")
 def platform(request):
-    platform = get_platform(request.config.getoption("--device"))
+    platform = get_platform(request.config.getoption("--device").replace("simulated", "cuda"))
     if not platform.device_count():
         pytest.exit(f"There is no {platform.name} device here.", returncode=2)
-    return platform
+    with ieee_float32():  # The tolerances leave no room for TF32.
+        yield platform
+
+
+@pytest.fixture(scope="session")
+def precision(request):
+    return PRECISIONS[request.config.getoption("--dtype")]
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,24 @@
 """The independent side of every comparison: plain Transformers, one sequence at a time."""
 
+from dataclasses import dataclass
+
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 
 _PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A compute dtype, and how far a tiny model's results in it may be from float32's."""
+
+    dtype: str
+    log_prob: float  # Of any one token.
+    gradient: float  # As a share of its norm.
+
+
+PRECISIONS = {each.dtype: each for each in (Precision("float32", 1e-4, 1e-3), Precision("bfloat16", 0.5, 0.1))}
 
 
 def load(path, **config):

@@ -44,7 +44,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
 
     monkeypatch.setattr(saving, "export", slow_export)
     run.train("trainer.total_training_steps=3", "trainer.save_freq=2", dataflow=grpo_with({3: note}))
-    monkeypatch.setattr(saving, "_has_room", lambda _: False)
+    monkeypatch.setattr(saving.host_memory, "available", lambda: 0)
     waiting = replace(run, directory=run.directory / "waiting")
     waiting.train("trainer.total_training_steps=2", dataflow=grpo_with({}))
     for name in ("huggingface/model.safetensors", "state/__0_0.distcp"):

@@ -144,7 +144,7 @@ def test_attention_over_shared_prefixes(attend, dtype, key_size, value_size, sha
 @pytest.mark.parametrize(("rows", "words", "size"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256)])
 @pytest.mark.parametrize("kernels", ["the platform's"], indirect=True)  # For its two threads.
 def test_a_packed_product_gives_a_row_the_same_in_any_batch(kernels, dtype, rows, words, size):
-    if not products._pays(dtype):
+    if not products.pays(dtype):
         pytest.skip("oneDNN packs the weights on this processor")
     inputs = torch.randn(1, rows, size + 2, dtype=dtype)[..., 2:]
     weight, bias = torch.randn(words, size, dtype=dtype), torch.randn(words, dtype=dtype)
@@ -177,7 +177,7 @@ def test_only_the_layers_that_compute_the_same_are_fused(model_path):
 def test_with_no_compiler_it_says_so_and_uses_torch(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "none"))
-    monkeypatch.setattr(cpu_kernels, "_checked_library", cpu_kernels._checked_library.__wrapped__)
+    monkeypatch.setattr(cpu_kernels, "checked_library", cpu_kernels.checked_library.__wrapped__)
     gate = torch.linspace(-2, 2, 9)[None]
     torch.testing.assert_close(cpu_kernels.CPUKernels().gated_silu(gate, gate), F.silu(gate) * gate)
     assert "need g++" in caplog.text

@@ -13,9 +13,8 @@ from verl_like.models.head import LogitTransform, Projection, chunked_head
 from verl_like.models.loading import ModelSource
 from verl_like.models.names import weight_shapes
 from verl_like.models.network import Network
-from verl_like.platforms import attention, flash
-from verl_like.platforms.accelerator import fault_of
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms import attention, flash, get_platform
+from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans
 
 pytestmark = pytest.mark.contract
 
@@ -53,9 +52,8 @@ def test_the_chunked_head_equals_the_plain_one(platform, monkeypatch, scale, sof
 @pytest.mark.parametrize("window", [None, 3, 9])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_equals_torchs_own_under_a_mask(platform, monkeypatch, caplog, window, dtype):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(platform, "attention_blocks", BlockSizes(4, 4, pairs=3 * 32 * 64))
     monkeypatch.setattr(attention, "_KEPT_KEYS", 16)
-    monkeypatch.setattr(attention, "_PAIRS_AT_ONCE", 3 * 32 * 64)
     torch.manual_seed(0)
     spans = Spans([11, 1, 6], [11, 7, 17], torch.arange(35, device=platform.device))
     inputs = [
@@ -80,6 +78,7 @@ def test_a_kernel_must_pass_its_check():
         first_keys = Spans(spans.queries, spans.queries, spans.key_index[:8])
         return attention.blocked_attention(query, key, value, first_keys, options)
 
+    fault_of = get_platform("cuda").fault_of
     like = torch.zeros(1, 4, 8), torch.zeros(1, 2, 8), torch.zeros(1, 2, 8)
     assert fault_of(attention.blocked_attention, *like, AttentionOptions(1.0, 9, 2.0)) is None
     assert "off by" in fault_of(top_left, *like, AttentionOptions(1.0))
@@ -199,7 +198,7 @@ def test_weights_load_from_any_form_and_export_in_pieces(model_path, tmp_path, m
         (model.base_model if form == "no prefix" else model).save_pretrained(tmp_path, max_shard_size="20KB")
     source = ModelSource(str(tmp_path))
     skeleton = source.skeleton()
-    monkeypatch.setattr(weight_files, "_FILE_BYTES", 3000)
+    monkeypatch.setattr(weight_files, "EXPORT_FILE_BYTES", 3000)
     stream = weight_files.WeightFiles(source, "lm", skeleton).read(weight_shapes(skeleton))
     weight_files.export(
         skeleton, weight_files.for_export(skeleton, stream, torch.float32), torch.float32, tmp_path / "export"

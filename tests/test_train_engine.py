@@ -189,11 +189,11 @@ def test_router_load_counts_the_choices_of_transformers(build, model_path):
 
 
 def test_memory_decides_the_budget_and_recomputation(build, model_path, platform, monkeypatch):
-    def facts(memory):
+    def plan(memory):
         monkeypatch.setattr(platform, "memory", lambda: memory)
-        return build(model_path(), recompute="auto").workers.facts()[0]
+        return build(model_path(), recompute="auto")._plan
 
-    roomy, tight = facts(2**36), facts(2**21)
+    roomy, tight = plan(2**36), plan(2**21)
     assert (roomy.gradient_checkpointing, tight.gradient_checkpointing) == (False, True)
     assert 1 < tight.token_budget < roomy.token_budget
 

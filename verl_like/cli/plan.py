@@ -4,8 +4,10 @@ from verl_like.config import Config
 from verl_like.config.verl_keys import spelled
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import model_source
-from verl_like.job.plan import USABLE_SHARE, Plan, make_plan, shape_of, target
+from verl_like.job.plan import Plan, make_plan, shape_of, target
 from verl_like.job.suggestion import suggest
+from verl_like.training.memory import USABLE_SHARE
+from verl_like.training.saving import SPARE_FACTOR
 
 
 def print_plan(config: Config) -> None:
@@ -16,33 +18,40 @@ def print_plan(config: Config) -> None:
         print(f"This layout cannot work: {str(error).removesuffix(' `verl-like plan` suggests a layout.')}")
     else:
         print(_table(plan))
+        room = f"{USABLE_SHARE:.0%} of {_gib(plan.device_memory)} GiB"
+        if plan.host_memory:
+            room += f" a device, and {_gib(plan.host_memory)} GiB a host"
+        else:
+            print("Give plan.host_memory_gb, and the host's memory is checked too.")
         if not plan.shortage:
-            return print(f"It fits in {USABLE_SHARE:.0%} of {_gib(plan.device_memory)} GiB.")
-        print(f"It does not fit in {USABLE_SHARE:.0%} of {_gib(plan.device_memory)} GiB: {plan.shortage}.")
+            return print(f"It fits in {room}.")
+        print(f"It does not fit in {room}: {plan.shortage}.")
     if (changes := suggest(config)) is None:
-        return print("No layout fits. Try shorter sequences, or larger devices.")
+        return print("No layout fits. Try shorter sequences, or larger devices or hosts.")
     print("This fits:", *(f"{key}={spelled(value)}" for key, value in changes.items()), sep="\n  ")
 
 
 def _table(plan: Plan) -> str:
     roles = list(dict.fromkeys(role for phase in plan.phases for role in phase.memory))
-    rows = [["pool", "phase", *roles, "total"]]
+    rows = [["pool", "phase", *roles, "total", "host"]]
     for phase in plan.phases:
         cells = [_gib(phase.memory[role]) if role in phase.memory else "" for role in roles]
-        rows.append([phase.pool, phase.name, *cells, _gib(phase.total)])
+        rows.append([phase.pool, phase.name, *cells, _gib(phase.total), _gib(phase.host)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{plan.parameters / 1e9:.3g} B parameters. GiB on the fullest device:", ""]
+    lines = [f"{plan.parameters / 1e9:.3g} B parameters. GiB on the fullest device, and on its node's host:", ""]
     lines += ["  ".join(f"{cell:{'<' if at < 2 else '>'}{widths[at]}}" for at, cell in enumerate(row)) for row in rows]
     lines.append("")
     for name, role in plan.roles.items():
-        lines.append(
-            f"{name}: {role.token_budget} tokens a micro-batch" + ", recomputing activations" * role.recomputes
-        )
+        lines.append(f"{name}: {role}")
     if plan.replicas:
         lines.append(
             f"A weight sync moves {_gib(plan.sync_bytes)} GiB to each of {plan.replicas} replica(s): "
             f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
         )
+    lines.append(
+        f"A save copies {_gib(plan.checkpoint_copy)} GiB more to a host that has {SPARE_FACTOR} times that free, and "
+        "training goes on. Otherwise training waits for the disk."
+    )
     return "\n".join(lines)
 
 

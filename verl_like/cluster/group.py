@@ -54,6 +54,7 @@ class WorkerGroup:
         pool.holder = None if pool.holder == self.name else pool.holder
         pool.run(pool.call("remove", dict.fromkeys(range(pool.size), (self.name,)), f"removing the {self.name}"))
         pool.groups.discard(self.name)
+        pool.resident.pop(self.name, None)
 
     async def take_device(self) -> None:
         if self._takes_turns:

@@ -25,6 +25,11 @@ class Colocated:
     name: str
 
 
+def collective_timeout(worker_timeout: float) -> timedelta:
+    """How long a collective waits: longer than the controller, whose error can say which rank is late."""
+    return timedelta(seconds=worker_timeout + 60)
+
+
 def open_store(address: str, timeout: float, port: int | None = None) -> dist.TCPStore:
     """Join a rendezvous, or with no port open one. Left to itself, torch would listen on every interface."""
     patience = timedelta(seconds=timeout)
@@ -40,25 +45,30 @@ class Host:
         self._workers: dict[str, Any] = {}
         self._store: dist.Store | None = None
         self._joined = False
+        self._added_variables: list[str] = []
 
     async def listen(self, address: str, timeout: float) -> int:
         self._store = store = open_store(address, timeout)
         return store.port
 
     async def join(
-        self, platform: str, rank: int, ranks: int, per_node: int, address: str, port: int | None, timeout: float
+        self, platform: str, rank: int, per_node: int, addresses: list[str], port: int | None, timeout: float
     ) -> None:
+        """Start the process group. `addresses` has one for each node, and the first has the store."""
         if dist.is_initialized():
             raise UserError("This process already has a process group, so trainer.launcher=local cannot start one.")
         self.platform = get_platform(platform)
         self.platform.prepare_worker(per_node, rank % per_node)
-        for name, interface in interface_variables(address).items():
-            os.environ.setdefault(name, interface)
-        store = self._store or (open_store(address, timeout, port) if port else dist.HashStore())
-        # Longer than the controller's deadline, whose error can say which rank is late.
-        patience = timedelta(seconds=timeout + 60)
+        for name, interface in interface_variables(addresses[rank // per_node]).items():
+            if name not in os.environ:
+                os.environ[name] = interface
+                self._added_variables.append(name)
         dist.init_process_group(
-            self.platform.collective_backend, store=store, rank=rank, world_size=ranks, timeout=patience
+            self.platform.collective_backend,
+            store=self._store or (open_store(addresses[0], timeout, port) if port else dist.HashStore()),
+            rank=rank,
+            world_size=len(addresses) * per_node,
+            timeout=collective_timeout(timeout),
         )
         self._joined = True
 
@@ -102,3 +112,5 @@ class Host:
         if self._joined:
             self._joined = False
             dist.destroy_process_group()
+        while self._added_variables:  # Or a later run from this process would pass loopback on to its nodes.
+            os.environ.pop(self._added_variables.pop(), None)

@@ -1,7 +1,7 @@
 """A set of devices, each with one process that the pool's roles share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from verl_like.cluster.host import Host
@@ -57,10 +57,12 @@ class Pool:
         timeout: float = 3600.0,
         heartbeat: float = 60.0,
         logs: str | None = None,  # Each rank's file has this path, and then its number.
+        environment: Mapping[str, str] | None = None,  # That Ray's workers start with, beside the platform's.
     ) -> None:
-        self.size, self._loop, self.timeout = nodes * per_node, loop, timeout
+        self.platform, self.size, self._loop, self.timeout = platform, nodes * per_node, loop, timeout
         self.holder: str | None = None  # The group whose turn it is on the devices.
         self.groups: set[str] = set()
+        self.resident: dict[str, float] = {}  # The bytes that each group keeps on a device during another's turn.
         self.spans = Spans()
         self.before_leaving: dict[str, Callable[[], Awaitable[None]]] = {}  # For a group that works on its own.
         self.per_node, self.addresses = per_node, [LOOPBACK] * nodes  # Ranks are numbered node by node.
@@ -70,7 +72,7 @@ class Pool:
         else:
             from verl_like.cluster.ray_hosts import RayHosts
 
-            self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat, logs)
+            self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat, logs, environment or {})
         try:
             self.run(self._connect(platform.name, per_node))
         except BaseException:
@@ -83,7 +85,7 @@ class Pool:
             self.addresses = await self.call("address", dict.fromkeys(range(0, self.size, per_node), ()), "start-up")
         address = self.addresses[0]
         [port] = await self.call("listen", {0: (address, self.timeout)}, "start-up") if self.size > 1 else [None]
-        ranks = {rank: (platform, rank, self.size, per_node, address, port, self.timeout) for rank in range(self.size)}
+        ranks = {rank: (platform, rank, per_node, self.addresses, port, self.timeout) for rank in range(self.size)}
         await self.call("join", ranks, "start-up")
 
     def run(self, work: Coroutine[Any, Any, T], *beside: Coroutine[Any, Any, Any]) -> T:

@@ -1,6 +1,7 @@
 """A pool's hosts as Ray actors in a placement group."""
 
 import asyncio
+import os
 import pickle
 import re
 import sys
@@ -21,6 +22,7 @@ from verl_like.cluster.pickling import pickled
 from verl_like.cluster.ray_session import ray_session, set_environment
 from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, cause_of, frames_of
 from verl_like.platforms import Platform
+from verl_like.platforms.network import collective_variables, names_an_interface
 from verl_like.plugins import importing, uninstalled_modules
 from verl_like.tracking.worker_log import WorkerLog
 
@@ -41,7 +43,8 @@ class _RemoteHost(Host):
     def __init__(self, rank: int, environment: Mapping[str, str | None], logs: str | None) -> None:
         super().__init__()
         self._rank, self._log = rank, WorkerLog(Path(f"{logs}_{rank}.log")) if logs else None
-        set_environment(environment)
+        own = {name for name in environment if names_an_interface(name) and name in os.environ}
+        set_environment({name: value for name, value in environment.items() if name not in own})
 
     @ray.method(concurrency_group=_ASIDE)
     async def aside(self, worker: str | None = None, method: str = "") -> Any:
@@ -79,13 +82,23 @@ class _RemoteHost(Host):
 
 class RayHosts:
     def __init__(
-        self, platform: Platform, nodes: int, per_node: int, timeout: float, heartbeat: float, logs: str | None
+        self,
+        platform: Platform,
+        nodes: int,
+        per_node: int,
+        timeout: float,
+        heartbeat: float,
+        logs: str | None,
+        defaults: Mapping[str, str],
     ) -> None:
+        """`defaults` are variables that the workers start with, unless the driver has its own values."""
+        at_start = {**platform.worker_environment, **{name: os.environ.get(name, defaults[name]) for name in defaults}}
         self._heartbeat, self._started = heartbeat, set[int]()
         self._modules_seen, device = 0, platform.ray_resource
         resources = {"CPU": 0.01} | ({device: 1} if device else {})
         with ExitStack() as stack:
             environment = stack.enter_context(ray_session({device: platform.device_count()} if device else {}))
+            environment = {**environment, **collective_variables()}
             node = {name: amount * per_node for name, amount in resources.items()}
             _check_capacity(node, nodes)
             self.spans_machines = len(ray.nodes()) > 1
@@ -103,7 +116,7 @@ class RayHosts:
                     num_cpus=resources["CPU"],
                     num_gpus=resources.get("GPU", 0),
                     resources={name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")},
-                    runtime_env={"env_vars": dict(platform.worker_environment)},
+                    runtime_env={"env_vars": at_start},
                     scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // per_node),
                 )
                 self._actors.append(actor.remote(rank, environment, logs))

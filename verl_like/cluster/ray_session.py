@@ -18,6 +18,7 @@ from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader
 
 from verl_like.errors import UserError
+from verl_like.platforms.network import socket_directory
 
 # Ray's processes must not see the user's HOME, and Ray changes the thread count. Workers get these back.
 _RESTORED_IN_WORKERS = ("HOME", "OMP_NUM_THREADS")
@@ -57,6 +58,7 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
     private = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # It would move with HOME.
+        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or socket_directory(),
         "RAY_USAGE_STATS_ENABLED": "0",
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Despite its name, this is what binds Ray to loopback.
     }

@@ -73,6 +73,8 @@ def _fill_in(config: Config) -> None:
             *DISTILLING
         }
     config.trainer.logger = _strings("trainer.logger", config.trainer.logger)
+    if config.rollout.gpu_memory_utilization == AUTO:
+        config.rollout.gpu_memory_utilization = 0.8 if config.rollout.n_gpus_per_node else 0.5
     if actor.loss_agg_mode == AUTO:
         per_sequence = actor.policy_loss.loss_mode in _PER_SEQUENCE_LOSSES
         actor.loss_agg_mode = "seq-mean-token-mean" if per_sequence else "token-mean"

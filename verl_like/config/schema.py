@@ -222,7 +222,10 @@ class RolloutConfig:
     stop_token_ids: list[int] = key([], "Ids that end a response, beside the model's own.")
     ignore_eos: bool = key(False, "Leave the model's own out.")
     max_num_seqs: int = key(256, "Sequences that a replica decodes at once.", at_least=1)
-    gpu_memory_utilization: float = key(0.5, "The share of a worker's memory for generation.", above=0, at_most=1)
+    gpu_memory_utilization: float | int | str = key(
+        AUTO, "The engine's share of a device: 0.5, or 0.8 in a pool of its own.", choices=(AUTO,), above=0, at_most=1
+    )
+    per_request_seed: bool = key(True, "False lets SGLang use its faster sampler, whose samples do not repeat.")
     tensor_model_parallel_size: int = key(1, "Devices that share one replica of vLLM or SGLang.", at_least=1)
     n_gpus_per_node: int = key(0, "Workers in a pool of its own; 0 shares the actor's.", at_least=0)
     nnodes: int = key(1, "Nodes in that pool.", at_least=1)
@@ -376,6 +379,12 @@ class TrainerConfig:
 @dataclass
 class PlanConfig:
     device_memory_gb: float | None = key(None, "verl-like plan: GiB on each device; null is this machine's.", above=0)
+    host_memory_gb: float | None = key(None, "GiB on each node; null is this machine's, if its device is.", above=0)
+
+
+@dataclass
+class DoctorConfig:
+    output: str | None = key(None, "verl-like doctor: a JSON file for the result of each check.")
 
 
 @dataclass
@@ -391,6 +400,7 @@ class Config:
     reward: RewardConfig = section(RewardConfig)
     trainer: TrainerConfig = section(TrainerConfig)
     plan: PlanConfig = section(PlanConfig)
+    doctor: DoctorConfig = section(DoctorConfig)
     export: ExportConfig = section(ExportConfig)
     eval: EvalConfig = section(EvalConfig)
     serve: ServeConfig = section(ServeConfig)

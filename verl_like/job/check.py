@@ -20,7 +20,7 @@ from verl_like.data.rows import Row
 from verl_like.errors import UserError
 from verl_like.job.inputs import Inputs, read_inputs
 from verl_like.job.placement import pool_shape
-from verl_like.job.plan import FROZEN, USABLE_SHARE, adapter_of, generates, make_plan, roles_of, shape_of, target
+from verl_like.job.plan import FROZEN, adapter_of, generates, make_plan, roles_of, shape_of, target
 from verl_like.plugins import is_import_path, load_callable
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.choice import rollout_spec
@@ -129,8 +129,10 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
         engine = rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
         yield f"Engine: {engine}, {plan.replicas} replica(s)"
     yield f"Memory: {fullest.total / 2**30:.2f} GiB a device in the {fullest.name}, of {memory / 2**30:.1f}"
+    if platform.ray_resource:
+        yield f"Host memory: {max(phase.host for phase in plan.phases) / 2**30:.1f} GiB a node"
     if plan.shortage:
-        yield f"Warning: it does not fit in {USABLE_SHARE:.0%} of that: {plan.shortage}. See `verl-like plan`."
+        yield f"Warning: it does not fit: {plan.shortage}. See `verl-like plan`."
 
     # Master weights, two moments and the export, for each role that is trained.
     size = 0

@@ -72,7 +72,6 @@ class Checkpoints:
                 f"{self.resumed_from} has no {model.name}, so another algorithm wrote it. "
                 "Use a new trainer.default_local_dir, or set trainer.resume_mode=disable."
             )
-        model.token_budget = min(model.token_budget, self._recoveries.token_budgets.get(model.name, model.token_budget))
 
     def add_object(self, name: str, stateful: Stateful) -> None:
         self._objects[name] = stateful

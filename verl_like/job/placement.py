@@ -1,7 +1,8 @@
-"""How many workers a config gives each pool."""
+"""How many workers a config gives each pool, and what runs on them."""
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
+from verl_like.config.schema import FrozenConfig
 from verl_like.platforms import Platform
 
 
@@ -13,3 +14,13 @@ def pool_shape(config: Config, pool: str, platform: Platform) -> tuple[int, int]
     if section.n_gpus_per_node != AUTO:
         return section.nnodes, section.n_gpus_per_node
     return section.nnodes, 1 if config.trainer.launcher == "local" else max(platform.device_count(), 1)
+
+
+def runs_megatron(config: Config, pool: str) -> bool:
+    """Whether the config gives that backend to any role on this pool."""
+    roles: dict[str, list[FrozenConfig]] = {
+        "trainer": [config.actor, config.ref, config.teacher, config.algorithm.prime],
+        "critic": [],
+    }
+    roles["critic" if config.critic.n_gpus_per_node else "trainer"].append(config.critic)
+    return any(role.strategy == "megatron" for role in roles.get(pool, ()))

@@ -1,4 +1,4 @@
-"""What a run would need of each device, without loading a weight."""
+"""What a run would need of each device and host, without loading a weight."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,14 +15,17 @@ from verl_like.job.placement import pool_shape
 from verl_like.models.adapters import Adapter
 from verl_like.models.loading import Head, ModelSource, cache_values_per_token
 from verl_like.models.lora import describe
-from verl_like.platforms import Platform, get_platform
+from verl_like.models.weight_files import EXPORT_FILE_BYTES
+from verl_like.platforms import Platform, get_platform, host_memory
 from verl_like.rollout.choice import check_tensor_parallel
 from verl_like.training.engine import EngineSpec
-from verl_like.training.footprint import Footprint, Shape, footprint
+from verl_like.training.footprint import Shape, footprint, in_dtype
 from verl_like.training.layout import Layout
+from verl_like.training.memory import USABLE_SHARE, Footprint, MemoryPlan, estimated_activations, plan_memory
+from verl_like.training.saving import STATE_FILE_BYTES
 
-# The rest goes to the driver's context, collectives' buffers and fragmentation.
-USABLE_SHARE = 0.9
+# The host memory of a process that has loaded torch and an accelerator's libraries. An allowance, not a measurement.
+_PROCESS_HOST_BYTES = 4 * 2**30
 FROZEN = ("reference", "teacher", "scorer")
 
 
@@ -31,6 +34,7 @@ class Phase:
     pool: str
     name: str
     memory: dict[str, float]  # Bytes on the fullest device, by role.
+    host: float  # Bytes of host memory on the fullest node.
 
     @property
     def total(self) -> float:
@@ -40,12 +44,24 @@ class Phase:
 @dataclass(frozen=True)
 class Plan:
     device_memory: int
+    host_memory: int | None  # Of a node, if it is known.
     parameters: int
-    roles: dict[str, Footprint]
+    roles: dict[str, MemoryPlan]
     phases: list[Phase]
     sync_bytes: int  # That each replica takes.
     replicas: int
+    checkpoint_copy: float  # On the fullest node, if a save is to overlap with training.
     shortage: str | None  # Why it does not fit, if it does not.
+
+
+@dataclass(frozen=True)
+class _Role:
+    pool: str
+    spec: EngineSpec
+    shape: Shape
+    footprint: Footprint
+    budget: int | None  # The user's.
+    mini_batch_tokens: int
 
 
 @cache
@@ -105,15 +121,78 @@ def target(config: Config) -> tuple[Platform, int, int]:
 def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     if longest_prompt:
         config = replace(config, data=replace(config.data, max_prompt_length=longest_prompt))
-    (platform, memory, width), data = target(config), config.data
-    longest, roles, pools = data.max_prompt_length + data.max_response_length, {}, {}
+    (platform, memory, width), rollout = target(config), config.rollout
+    roles, policy = _roles(config, platform, memory, width), shape_of(model_source(config), "lm")
+    pools = {name: role.pool for name, role in roles.items()}
+    pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
+    engine = EngineFootprint()
+    if is_here := generates(config) and rollout.name != "remote":
+        engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
+    idle = {name: role.footprint.idle for name, role in roles.items()}
+    idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
+    on_host = {name: role.footprint.offloaded for name, role in roles.items()} | {"rollout": engine.host}
+    per_node = {pool: pool_shape(config, pool, platform)[1] for pool in pools.values()}
+
+    def phase(name: str, busy: dict[str, float], passing: float = 0) -> list[Phase]:
+        """`passing` is the host memory that a node needs in this phase alone."""
+        found = []
+        for pool in dict.fromkeys(pools[role] for role in busy):
+            here = [role for role in idle if pools[role] == pool]
+            device = {role: busy.get(role, idle[role]) for role in here}
+            device |= {"process": platform.process_bytes} if platform.process_bytes else {}
+            # A CPU's device is its host.
+            own = _PROCESS_HOST_BYTES if platform.ray_resource else sum(device.values())
+            found.append(
+                Phase(pool, name, device, per_node[pool] * (own + sum(map(on_host.__getitem__, here))) + passing)
+            )
+        return found
+
+    plans, phases = {}, []
+    for name, role in roles.items():
+        if role.spec.source.quantization():  # Each worker dequantizes all of it, to float32.
+            phases += phase(f"{name} load", {name: role.footprint.holding}, per_node[role.pool] * 4 * role.shape.total)
+    if is_here:
+        phases += phase("generation", {"rollout": engine.awake})
+    for name, role in roles.items():
+        others = sum(size for other, size in idle.items() if other != name and pools[other] == role.pool)
+        plans[name], peak = _computing(role, others, platform, width)
+        phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: peak})
+    if generates(config):  # The engine wakes all its weights while the actor still has the device.
+        busy = {"actor": roles["actor"].footprint.streaming, "rollout": max(engine.loading, idle["rollout"])}
+        phases += phase("wake and weight sync", busy)
+    copies = dict.fromkeys(per_node, 0.0)
+    for name, role in roles.items():
+        if role.spec.optim:
+            exported, state = width * role.shape.total, role.footprint.checkpoint
+            writing = per_node[role.pool] * min(state, STATE_FILE_BYTES) + min(exported, EXPORT_FILE_BYTES)
+            phases += phase(f"{name} save", {name: role.footprint.streaming}, writing)
+            copies[role.pool] += per_node[role.pool] * state + exported
+
+    host, shortage = _host_memory(config, platform), engine.shortage
+    if host and (fullest := max(phases, key=attrgetter("host"))).host > host:
+        shortage = f"the {fullest.name} needs {fullest.host / 2**30:.1f} GiB of a node's host memory"
+    if (fullest := max(phases, key=attrgetter("total"))).total > USABLE_SHARE * memory:
+        shortage = f"the {fullest.name} needs {fullest.total / 2**30:.1f} GiB of a device"
+    sync_bytes = policy.total * width
+    return Plan(memory, host, policy.total, plans, phases, sync_bytes, engine.replicas, max(copies.values()), shortage)
+
+
+def _host_memory(config: Config, platform: Platform) -> int | None:
+    if stated := config.plan.host_memory_gb:
+        return int(stated * 2**30)
+    return host_memory.total() if platform.device_count() and not config.plan.device_memory_gb else None
+
+
+def _roles(config: Config, platform: Platform, memory: int, width: int) -> dict[str, _Role]:
+    data, roles = config.data, {}
+    longest = data.max_prompt_length + data.max_response_length
     group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
     if gives_answers(data):
         longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
     for name, section, source, head in roles_of(config):
         settings: FrozenConfig = reward_model_role(config)[1] if head == "score" else attrgetter(section)(config)
-        pools[name] = "critic" if name == "critic" and config.critic.n_gpus_per_node else "trainer"
-        nodes, per_node = pool_shape(config, pools[name], platform)
+        pool = "critic" if name == "critic" and config.critic.n_gpus_per_node else "trainer"
+        nodes, per_node = pool_shape(config, pool, platform)
         layout, shape = Layout.of(section, settings, nodes * per_node), shape_of(source, head)
         layout.check(shape.config)
         optim, groups = None, data.train_batch_size
@@ -122,53 +201,34 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
         spec = EngineSpec(source, head, optim, AUTO, config.model.enable_gradient_checkpointing, longest, layout)
         spec = replace(spec, adapter=adapter_of(config, section, source, head))
         layout.check_adapter(spec.adapter)
+        held = footprint(spec, shape, estimated_activations(shape.config, layout) if optim else None, width, memory)
         budget = settings.ppo_max_token_len_per_gpu
-        roles[name] = footprint(
-            spec,
-            shape,
-            width,
-            memory,
-            platform.saturating_tokens,
-            groups * group_tokens,
-            None if budget == AUTO else int(budget),
-        )
+        roles[name] = _Role(pool, spec, shape, held, None if budget == AUTO else int(budget), groups * group_tokens)
+    return roles
 
-    policy, rollout = shape_of(model_source(config), "lm"), config.rollout
-    pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
-    engine = EngineFootprint(0, 0, 0, 0, None)
-    if is_here := generates(config) and rollout.name != "remote":
-        engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
-    idle = {name: role.idle for name, role in roles.items()}
-    idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
 
-    def phase(name: str, busy: dict[str, float]) -> list[Phase]:
-        others = {"process": platform.process_bytes} if platform.process_bytes else {}
-        return [
-            Phase(pool, name, {role: busy.get(role, idle[role]) for role in idle if pools[role] == pool} | others)
-            for pool in dict.fromkeys(pools[role] for role in busy)
-        ]
-
-    phases = phase("generation", {"rollout": engine.awake}) * is_here
-    for name, role in roles.items():
-        phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: role.working})
-    gathering = 2 * width * policy.embedding
-    phases += phase(
-        "weight sync", {"actor": roles["actor"].holding + gathering, "rollout": max(engine.loading, idle["rollout"])}
-    ) * generates(config)
-
-    fullest, shortage = max(phases, key=lambda phase: phase.total), engine.shortage
-    if fullest.total > USABLE_SHARE * memory:
-        shortage = f"the {fullest.name} needs {fullest.total / 2**30:.1f} GiB of a device"
-    return Plan(memory, policy.total, roles, phases, policy.total * width, engine.replicas, shortage)
+def _computing(role: _Role, others: float, platform: Platform, width: int) -> tuple[MemoryPlan, float]:
+    """What the role would choose beside the others' bytes, and its peak in an update or a forward pass."""
+    layout, held, longest = role.spec.layout, role.footprint, role.spec.longest_share
+    plan = plan_memory(held, others, longest, platform, role.budget, layout.recompute(role.spec.gradient_checkpointing))
+    if saved := held.activations:
+        per_token = saved.recomputed if plan.gradient_checkpointing else saved.kept
+    else:  # One layer's at a time.
+        per_token = in_dtype(estimated_activations(role.shape.config, layout), width).kept / len(role.shape.layers)
+    tokens = max(min(plan.token_budget, role.mini_batch_tokens / layout.data / layout.context), longest)
+    return plan, max(held.computing + tokens * per_token, held.stepping)
 
 
 @dataclass(frozen=True)
 class EngineFootprint:
-    asleep: float
-    loading: float
-    awake: float
-    replicas: int
-    shortage: str | None
+    """The bytes that the engine takes on each of its devices."""
+
+    asleep: float = 0
+    loading: float = 0
+    awake: float = 0
+    host: float = 0  # Beside each device.
+    replicas: int = 0
+    shortage: str | None = None
 
     @classmethod
     def of(
@@ -182,7 +242,10 @@ class EngineFootprint:
         )
         check_tensor_parallel(size, shape.config, nodes, per_node)
         replicas, weights = nodes * per_node // size, width * shape.total / size
-        share, per_token = memory * settings.gpu_memory_utilization, width * cache_values_per_token(shape.config, size)
+        share, per_token = (
+            memory * float(settings.gpu_memory_utilization),
+            width * cache_values_per_token(shape.config, size),
+        )
         sequences = min(-(-data.train_batch_size * settings.n // replicas), settings.max_num_seqs)
         wanted = per_token * sequences * (data.max_prompt_length / settings.n + data.max_response_length)
         awake = min(weights + wanted, max(share, weights)) if is_ours or on_cpu else max(share, weights)
@@ -193,5 +256,12 @@ class EngineFootprint:
             shortage = (
                 f"the engine's {weights / 2**30:.1f} GiB of weights leave no cache in rollout.gpu_memory_utilization"
             )
-        loading = weights + (0 if is_ours and pool == "trainer" else buckets)
-        return cls(awake if on_cpu and not is_ours else 0, loading, awake, replicas, shortage)
+        if is_ours:
+            return cls(0, weights + (0 if pool == "trainer" else buckets), awake, 0, replicas, shortage)
+        if on_cpu:  # It frees nothing there.
+            return cls(awake, weights + buckets, awake, 0, replicas, shortage)
+        asleep = platform.sleeping_engine_bytes
+        # An adapter's base is never sent, so it waits on the host while the engine sleeps.
+        keeps_base = has_lora(config.model) and not settings.merge_lora and settings.free_cache_engine
+        host = _PROCESS_HOST_BYTES + (weights if keeps_base and pool == "trainer" else 0)
+        return cls(asleep, asleep + weights + buckets, awake, host, replicas, shortage)

@@ -22,7 +22,8 @@ from verl_like.tracking.metrics import MetricsFile
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+# Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
+FORMAT_VERSION = 2
 _STATE, _LOCK, _FINAL = "job.json", ".lock", "final_model"
 _LATEST = "latest_checkpointed_iteration.txt"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from verl_like.cluster import Pool
 from verl_like.config import Config
-from verl_like.job.placement import pool_shape
+from verl_like.job.placement import pool_shape, runs_megatron
 from verl_like.platforms import get_platform
 from verl_like.roles.engines import Engines
 from verl_like.roles.replicas import Replicas
@@ -30,7 +30,8 @@ class Site:
             trainer, (nodes, per_node) = self._config.trainer, pool_shape(self._config, name, self.platform)
             timeouts = trainer.worker_timeout, trainer.heartbeat_timeout
             logs = Path(trainer.default_local_dir).expanduser().absolute() / "logs" / name
-            pool = Pool(self.platform, self.loop, per_node, nodes, trainer.launcher, *timeouts, str(logs))
+            environment = self.platform.megatron_environment if runs_megatron(self._config, name) else {}
+            pool = Pool(self.platform, self.loop, per_node, nodes, trainer.launcher, *timeouts, str(logs), environment)
             self.pools[name] = self._cleanup.enter_context(pool)
         return self.pools[name]
 

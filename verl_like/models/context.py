@@ -13,7 +13,7 @@ from verl_like.models.packing import Head, Packed
 from verl_like.models.ring import Block, ring_attention
 from verl_like.models.vision import Vision
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Share(Packed):
         mine = (self.predictors >= 0).nonzero()[:, 0]
         # One more, which is thrown away: a rank that holds only prompt must still take part in the backward pass.
         tokens = torch.cat([mine, mine.new_zeros(1)])
-        outputs = head(hidden.index_select(0, self.predictors[tokens].clamp(min=0)), tokens)
+        outputs = head(select_shared(hidden, self.predictors[tokens].clamp(min=0)), tokens)
         wholes = {name: own.new_zeros(len(self.predictors), *own.shape[1:]) for name, own in outputs.items()}
         return {
             name: sum_shares(wholes[name].index_copy(0, mine, own[:-1]), self._group) for name, own in outputs.items()

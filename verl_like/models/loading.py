@@ -17,6 +17,9 @@ Head = Literal["lm", "value", "reward", "score"]
 
 VALUE_HEADS = ("value", "reward")
 NEW_HEADS = ("score.", "classifier.")
+_QUANTIZATION = "quantization_config"
+# The quantization methods that Transformers can undo as it loads, on any device.
+_DEQUANTIZABLE = ("fp8", "mxfp4", "compressed-tensors")
 _LOADERS = {"lm": "CausalLM", "value": "TokenClassification"}
 
 
@@ -36,6 +39,17 @@ class ModelSource:
         if unknown := unused.keys() & self.overrides.keys():
             raise ConfigError(f"model.override_config.{min(unknown)} is not in the config of {self.path}. Remove it.")
         return config
+
+    def quantization(self) -> dict[str, Any] | None:
+        """The config's `quantization_config`, if its files are quantized."""
+        return next(filter(None, (vars(part).get(_QUANTIZATION) for part in _parts(self.config()))), None)
+
+    def check_quantization(self) -> None:
+        if (settings := self.quantization()) and (method := settings.get("quant_method")) not in _DEQUANTIZABLE:
+            raise ConfigError(
+                f"{self.key}={self.path} is quantized by {method or 'an unnamed method'}, and only "
+                f"{', '.join(_DEQUANTIZABLE)} can be read back as floats. Name the model that it was made from."
+            )
 
     def tokenizer(self, chat_template: str | None = None) -> Any:
         with self.reading("tokenizer"):
@@ -74,7 +88,7 @@ class ModelSource:
             config.get_text_config().pad_token_id = (
                 tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
             )
-        vars(config).pop("quantization_config", None)  # What is trained and exported is never quantized.
+        drop_quantization(config)
         with self.reading("config"), quiet_transformers(), torch.device("meta"):
             model = _loader(config, head).from_config(
                 config, dtype=torch.float32, trust_remote_code=self.trust_remote_code
@@ -89,20 +103,35 @@ class ModelSource:
 
     def load(self, head: Head) -> tuple[Any, set[str]]:
         """The model, in float32 on the host, and the names of its new head's weights, if it needed one."""
+        self.check_quantization()
+        config = self.config()
+        if head in VALUE_HEADS:
+            config.num_labels = 1
+        if quantization := self.quantization():  # Unasked, Transformers dequantizes only where it has no kernel.
+            config.quantization_config = quantization | {"dequantize": True}
         with self.reading("weights"), quiet_transformers():
-            model, report = _loader(self.config(), head).from_pretrained(
+            model, report = _loader(config, head).from_pretrained(
                 self.path,
+                config=config,
                 dtype=torch.float32,
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
-                **self.overrides,
                 use_kernels=False,  # Or a GPU run would fetch code from the Hub, chosen for inference.
-                **({"num_labels": 1} if head in VALUE_HEADS else {}),
             )
         new_head = NEW_HEADS if head in VALUE_HEADS else ()
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith(new_head)):
             raise ConfigError(f"{self.key}={self.path} lacks {len(missing)} weights, such as {missing[0]}.")
+        narrow = [name for name, each in model.named_parameters() if not each.is_floating_point() or each.itemsize < 2]
+        if unscaled := narrow or sorted(name for name in report["unexpected_keys"] if "weight_scale" in name):
+            raise ConfigError(self.lacks_scales(unscaled[0]))
         return model.eval(), set(report["missing_keys"]) | _give_value_head(model, head)
+
+    def lacks_scales(self, name: str) -> str:
+        """The error for a weight whose numbers mean nothing without their scales."""
+        return (
+            f"{self.key}={self.path} is quantized ({name} shows it), and its config does not say how to undo that. "
+            "Convert the model to bfloat16, or name the one that it was made from."
+        )
 
     @contextmanager
     def reading(self, part: str) -> Iterator[None]:
@@ -114,6 +143,16 @@ class ModelSource:
                 f"{self.key}={self.path}: cannot load its {part}. "
                 f"Give a directory that save_pretrained wrote, or a model's name on the Hub. ({cause})"
             ) from error
+
+
+def _parts(config: Any) -> tuple[Any, Any]:
+    return config, config.get_text_config()
+
+
+def drop_quantization(config: Any) -> None:
+    """What is trained, exported or sent to an engine is never quantized."""
+    for part in _parts(config):
+        vars(part).pop(_QUANTIZATION, None)
 
 
 def _loader(config: Any, head: Head) -> Any:

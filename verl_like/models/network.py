@@ -21,6 +21,7 @@ from verl_like.models.packing import padded
 from verl_like.models.stand_ins import give_stand_ins, replace_parameters
 from verl_like.models.vision import PACKABLE, Vision
 from verl_like.platforms import Platform
+from verl_like.platforms.precision import ieee_float32
 
 _PROBE_PROMPTS = [(3, 7, 4, 9, 5), (3, 7, 4, 9, 5), (8, 6)]
 _PROBE_RESPONSES = [[6, 3, 8, 4], [9, 5, 7], [4, 7, 3]]
@@ -113,6 +114,7 @@ class Network(nn.Module):
         return layout.outputs(hidden, self._language_head(batch) if self.head == "lm" else values)
 
     @torch.no_grad()
+    @ieee_float32()
     def _try_packing(self) -> str | None:
         probe, original = (
             Batch.of(_PROBE_PROMPTS, _PROBE_RESPONSES),
@@ -135,6 +137,8 @@ class Network(nn.Module):
             self._use(IMPLEMENTATION)
             error = max((value - expected[name]).abs().mean().item() for name, value in self(probe).items())
         except Exception as failure:  # Its own path has just run, so whatever this is, packing caused it.
+            if self.platform.is_out_of_memory(failure):
+                raise
             return cause_of(failure).splitlines()[0]
         return None if error < 1e-3 else f"packed outputs differ from its own by {error:.2g}"
 

@@ -11,7 +11,7 @@ from verl_like.batch import Batch
 from verl_like.data.template import shared_length
 from verl_like.models.vision import Vision
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 
 _FILLER_RUN = 64
 
@@ -75,7 +75,7 @@ class Packed:
 
     def outputs(self, hidden: Tensor, head: Head) -> dict[str, Tensor]:
         """For every response token of the batch."""
-        return head(hidden.index_select(0, self.predictors), torch.arange(len(self.predictors), device=hidden.device))
+        return head(select_shared(hidden, self.predictors), torch.arange(len(self.predictors), device=hidden.device))
 
 
 def padded(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor, Tensor]]:

@@ -14,14 +14,15 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import cached_file
 
+from verl_like.errors import ConfigError
 from verl_like.models.dtypes import travelling_dtype
-from verl_like.models.loading import NEW_HEADS, VALUE_HEADS, Head, ModelSource
+from verl_like.models.loading import NEW_HEADS, VALUE_HEADS, Head, ModelSource, drop_quantization
 from verl_like.models.names import HubNames, weight_shapes, weight_views
 
 logger = logging.getLogger(__name__)
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FILE_BYTES = 2**32
+EXPORT_FILE_BYTES = 2**32
 
 
 class WeightFiles:
@@ -30,7 +31,13 @@ class WeightFiles:
     def __init__(self, source: ModelSource, head: Head, skeleton: Any) -> None:
         self._source, self._head, self._shapes = source, head, weight_shapes(skeleton)
         with source.reading("weights"):
-            stored = {} if hasattr(source.config(), "quantization_config") else _stored(source.path)
+            stored = _stored(source.path)
+        # By the files, since a model that was converted to floats often keeps its `quantization_config`.
+        if quantized := next((key for key, (_, *about) in stored.items() if _is_quantized(key, *about)), None):
+            if not source.quantization():
+                raise ConfigError(source.lacks_scales(quantized))
+            source.check_quantization()
+            stored = {}
         self._places: dict[str, tuple[str, str]] = {}
         self.are_usable = True
         for name, shape in self._shapes.items():
@@ -59,8 +66,27 @@ class WeightFiles:
             yield name, tensor
 
 
-def _stored(path: str) -> dict[str, tuple[str, list[int]]]:
-    """Each tensor's file and shape. Nothing, if the model is not stored as safetensors."""
+def without_quantization(source: ModelSource, directory: Path) -> str:
+    """A path for an engine that is sent float weights. Given a quantized model's, it would build quantized layers."""
+    if not source.quantization():
+        return source.path
+    directory.mkdir()
+    for file in Path(cached_file(source.path, "config.json")).absolute().parent.iterdir():
+        if file.name != "config.json" and "quant" not in file.name and "safetensors" not in file.name:
+            (directory / file.name).symlink_to(file)
+    drop_quantization(config := source.config())
+    config.to_json_file(directory / "config.json")
+    return str(directory)
+
+
+def _is_quantized(key: str, shape: Any, dtype: Any) -> bool:
+    """Of a stored tensor. Integers may also be a buffer, such as positions or a mask."""
+    is_weight = len(shape) > 1 and any(word in key.rpartition(".")[2] for word in ("weight", "blocks", "_proj"))
+    return is_weight and dtype not in ("BF16", "F16", "F32", "F64")
+
+
+def _stored(path: str) -> dict[str, tuple[str, list[int], str]]:
+    """Each tensor's file, shape and dtype. Nothing, if the model is not stored as safetensors."""
 
     def find(name: str) -> Any:
         return cached_file(path, name, _raise_exceptions_for_missing_entries=name not in (_SINGLE, _INDEX))
@@ -69,10 +95,11 @@ def _stored(path: str) -> dict[str, tuple[str, list[int]]]:
     if not files[0]:
         index = find(_INDEX)
         files = list(map(find, set(json.loads(Path(index).read_text())["weight_map"].values()))) if index else []
-    found: dict[str, tuple[str, list[int]]] = {}
+    found: dict[str, tuple[str, list[int], str]] = {}
     for file in files:
         with safetensors.safe_open(file, "pt") as opened:
-            found |= {key: (file, opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
+            slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            found |= {key: (file, each.get_shape(), each.get_dtype()) for key, each in slices.items()}
     return found
 
 
@@ -97,7 +124,7 @@ def export(skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dt
         held.clear()
 
     for name, tensor in weights:
-        if held and size + tensor.nbytes > _FILE_BYTES:
+        if held and size + tensor.nbytes > EXPORT_FILE_BYTES:
             flush()
             size = 0
         held[name], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes

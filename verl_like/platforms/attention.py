@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-_QUERY_BLOCK = 128
-_PAIRS_AT_ONCE = 2**18  # Of a query and a key, in one product.
 # Past this many keys, the probabilities are recomputed in the backward pass, so that memory stays linear in length.
 _KEPT_KEYS = 256
 
@@ -21,6 +19,16 @@ class AttentionOptions:
     scale: float
     window: int | None = None  # A token sees this many, itself included.
     softcap: float | None = None
+
+
+@dataclass(frozen=True)
+class BlockSizes:
+    """How `blocked_attention` cuts its work. The defaults stay in a CPU's cache."""
+
+    most_queries: int = 128  # In a block. One with many keys has fewer, down to `least_queries`.
+    least_queries: int = 128
+    pairs: int = 2**18  # Of a query and a key, in one matmul.
+    similar: tuple[int, int] = (32, 64)  # Blocks whose queries and keys round up to the same multiples are batched.
 
 
 class _Block(NamedTuple):
@@ -44,36 +52,37 @@ class Spans:
 
     def __init__(self, queries: Sequence[int], keys: Sequence[int], key_index: Tensor) -> None:
         self.queries, self.keys, self.key_index = queries, keys, key_index
-        self._plans: dict[int | None, tuple[list[_Bucket], Tensor]] = {}
+        self._plans: dict[tuple[int | None, BlockSizes], tuple[list[_Bucket], Tensor]] = {}
 
     @cached_property
     def offsets(self) -> tuple[Tensor, Tensor]:
         on_device = partial(torch.tensor, dtype=torch.int32, device=self.key_index.device)
         return on_device([0, *accumulate(self.queries)]), on_device([0, *accumulate(self.keys)])
 
-    def buckets(self, window: int | None) -> tuple[list[_Bucket], Tensor]:
+    def buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
         """And where each query lies among the buckets' rows. Every layer uses the same."""
-        if window not in self._plans:
+        if (window, sizes) not in self._plans:
             buckets, places, rows = [], [0] * sum(self.queries), 0
-            for blocks in self._similar_blocks(window):
+            for blocks in self._similar_blocks(window, sizes):
                 buckets.append(self._bucket(blocks))
                 for block in blocks:
                     places[block.queries.start : block.queries.stop] = range(rows, rows + len(block.queries))
                     rows += buckets[-1].queries.shape[1]
-            self._plans[window] = buckets, self.key_index.new_tensor(places)
-        return self._plans[window]
+            self._plans[window, sizes] = buckets, self.key_index.new_tensor(places)
+        return self._plans[window, sizes]
 
-    def _similar_blocks(self, window: int | None) -> list[list[_Block]]:
+    def _similar_blocks(self, window: int | None, sizes: BlockSizes) -> list[list[_Block]]:
         by_size: dict[tuple[int, int], list[list[_Block]]] = {}
         ends = zip(accumulate(self.queries), accumulate(self.keys), strict=True)
         for queries, keys, (query_end, key_end) in zip(self.queries, self.keys, ends, strict=True):
-            for start in range(query_end - queries, query_end, _QUERY_BLOCK):
-                stop, shift = min(start + _QUERY_BLOCK, query_end), key_end - query_end
+            height = min(max(sizes.pairs // max(min(keys, window or keys), 1), sizes.least_queries), sizes.most_queries)
+            for start in range(query_end - queries, query_end, height):
+                stop, shift = min(start + height, query_end), key_end - query_end
                 first_key = max(key_end - keys, start + shift + 1 - window if window else 0)
                 block = _Block(range(start, stop), range(first_key, stop + shift))
-                size = round_up(len(block.queries), 32), round_up(len(block.keys), 64)
+                size = round_up(len(block.queries), sizes.similar[0]), round_up(len(block.keys), sizes.similar[1])
                 runs = by_size.setdefault(size, [[]])
-                if len(runs[-1]) * size[0] * size[1] >= _PAIRS_AT_ONCE:
+                if len(runs[-1]) * size[0] * size[1] >= sizes.pairs:
                     runs.append([])
                 runs[-1].append(block)
         return [run for runs in by_size.values() for run in runs]
@@ -88,6 +97,29 @@ class Spans:
         return _Bucket(queries, self.key_index[keys], queries + shift[:, None])
 
 
+class _SelectShared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.shape = rows.shape
+        ctx.save_for_backward(index)
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return sum_of_copies(grads[0], ctx.saved_tensors[0], ctx.shape).to(grads[0].dtype), None
+
+
+def select_shared(rows: Tensor, index: Tensor) -> Tensor:
+    """`index_select` of rows that may be taken many times. Torch's own would sum their gradients in bfloat16."""
+    is_exact = rows.dtype.itemsize >= 4 or not (rows.requires_grad and torch.is_grad_enabled())
+    return rows.index_select(0, index) if is_exact else _SelectShared.apply(rows, index)
+
+
+def sum_of_copies(copies: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
+    """The transpose of `index_select`, in float32."""
+    return copies.new_zeros(shape, dtype=torch.float).index_add_(0, index, copies.float())
+
+
 def _masked(scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
     """Scores of [key heads, blocks, rows, sharing heads, columns], and for each block and row its token's column."""
     own, columns = own_column[:, :, None, None], torch.arange(scores.shape[-1], device=scores.device)
@@ -100,10 +132,10 @@ def causal_softmax(scores: Tensor, own_column: Tensor, window: int | None) -> Te
 
 
 def normalized_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions, sizes: BlockSizes
 ) -> tuple[Tensor, Tensor]:
     """In float32, with the log of each softmax's sum."""
-    both = blocked_attention(query.float(), key.float(), value.float(), spans, options, with_normalizer=True)
+    both = blocked_attention(query.float(), key.float(), value.float(), spans, options, sizes, with_normalizer=True)
     return both[..., :-1], both[..., -1]
 
 
@@ -113,10 +145,11 @@ def blocked_attention(
     value: Tensor,
     spans: Spans,
     options: AttentionOptions,
+    sizes: BlockSizes = BlockSizes(),
     with_normalizer: bool = False,
     softmax: Callable[..., Tensor] = causal_softmax,
 ) -> Tensor:
-    buckets, places = spans.buckets(options.window)
+    buckets, places = spans.buckets(options.window, sizes)
     heads, rows = key.shape[1], torch.cat([bucket.queries.flatten() for bucket in buckets])
     queries = query.index_select(0, rows).split([bucket.queries.numel() for bucket in buckets])
     attend, outputs = partial(_attend, options, with_normalizer, softmax), []
@@ -144,7 +177,7 @@ def _attend(
     """From queries of [key heads, blocks * rows, sharing heads, size] to outputs with the first two swapped."""
     heads, _, sharing, size = query.shape
     key, value = (
-        tensor.index_select(0, bucket.keys.flatten()).unflatten(0, bucket.keys.shape).permute(2, 0, 1, 3).contiguous()
+        select_shared(tensor, bucket.keys.flatten()).unflatten(0, bucket.keys.shape).permute(2, 0, 1, 3).contiguous()
         for tensor in (key, value)
     )
     # The query heads that share a key head become rows of its product.

@@ -1,9 +1,10 @@
 """What a platform provides. The defaults work on any device, through plain torch and the host's memory."""
 
 import importlib
+import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,8 +16,8 @@ from torch import Tensor
 
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError, cause_of
-from verl_like.platforms import host_memory
-from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention, normalized_attention
+from verl_like.platforms import allocator, host_memory
+from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans, blocked_attention, normalized_attention
 from verl_like.platforms.engines import EngineNeeds, EngineSetup, accelerator_options
 from verl_like.platforms.kernels import Kernels
 
@@ -45,16 +46,25 @@ class Platform(ABC):
     visible_devices_variable: str | None = None
     # Variables that a worker's process must start with.
     worker_environment: Mapping[str, str] = {}
+    # And those that it must start with if one of its roles runs on Megatron.
+    megatron_environment: Mapping[str, str] = {}
     # Its own builds of torch, megatron, transformer_engine, vllm and sglang, where it has them.
     builds: Mapping[str, Build] = {}
     # A micro-batch of this many tokens keeps the device busy; a larger one only takes memory.
     saturating_tokens: int
+    # Recomputing activations costs less than training on micro-batches of fewer tokens than this would.
+    least_training_tokens = 0
+    # Of its memory, the most that activations may take, however much the roles leave.
+    activation_share = 1.0
+    attention_blocks = BlockSizes()
     # A decoding pass costs as much as this many further tokens in it would. It says when a draft pays.
     decoding_overhead = 256
     # Logits that the chunked head holds at once.
     head_chunk: int
     # Of its memory, what a worker takes before it has a model.
     process_bytes = 0
+    # And what an engine's process keeps of it while it sleeps.
+    sleeping_engine_bytes = 0
     has_fused_adamw = True
     kernels = Kernels()
     # Whether the buffers that carry weights to an engine last between updates. Fresh pages cost more than a copy.
@@ -97,6 +107,21 @@ class Platform(ABC):
     def synchronize(self) -> None:
         """Wait for the device's queued work."""
 
+    def device_name(self) -> str:
+        """The model of this worker's device."""
+        return self.name
+
+    def free_memory(self) -> int:
+        """Bytes of the device that no process holds at this moment."""
+        return self.memory()
+
+    def pin(self, region: mmap.mmap) -> None:  # noqa: B027
+        """Page-lock host memory for as long as it lives, so that copies to and from the device are fast."""
+
+    def check_kernels(self) -> Iterator[tuple[str, str | None]]:
+        """Each fast kernel's name, and its fault if it does not run or does not match its reference."""
+        return iter(())
+
     def is_out_of_memory(self, error: Exception) -> bool:
         words = ("out of memory", "can't allocate memory", "not enough memory")  # The host's allocator has no type.
         return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
@@ -108,13 +133,15 @@ class Platform(ABC):
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
         """Variable-length causal attention over [tokens, heads, size], aligned bottom-right."""
-        return blocked_attention(query, key, value, spans, options, softmax=self.kernels.causal_softmax)
+        return blocked_attention(
+            query, key, value, spans, options, self.attention_blocks, softmax=self.kernels.causal_softmax
+        )
 
     def partial_attention(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
         """Attention to some of the keys, with the log of each softmax's sum, by which the parts are merged."""
-        return normalized_attention(query, key, value, spans, options)
+        return normalized_attention(query, key, value, spans, options, self.attention_blocks)
 
     def partial_attention_gradients(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions, *whole: Tensor
@@ -123,7 +150,7 @@ class Platform(ABC):
         output, normalizer, grad = (tensor.float() for tensor in whole)
         with torch.enable_grad():
             leaves = [tensor.detach().float().requires_grad_() for tensor in (query, key, value)]
-            share, own = normalized_attention(leaves[0], leaves[1], leaves[2], spans, options)
+            share, own = normalized_attention(leaves[0], leaves[1], leaves[2], spans, options, self.attention_blocks)
             merged = (own - normalizer).exp()[..., None] * (share - output)
         return torch.autograd.grad(merged, leaves, grad)
 
@@ -175,7 +202,7 @@ class Platform(ABC):
 
     def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
         # An engine's allocator for sleeping cannot be combined with torch's expandable segments.
-        environment = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), "")
+        environment = dict.fromkeys(allocator.VARIABLES, "")
         # Ray may have named this worker's one device under either variable.
         for variable in filter(None, {self.visible_devices_variable, "CUDA_VISIBLE_DEVICES"}):
             if variable == self.visible_devices_variable or variable in os.environ:

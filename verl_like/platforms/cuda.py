@@ -1,6 +1,10 @@
 """NVIDIA's GPUs, and AMD's, which torch also calls cuda."""
 
+import logging
+import mmap
+import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -8,9 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from verl_like.platforms import flash
+from verl_like.platforms import allocator, flash
 from verl_like.platforms.accelerator import Accelerator, Kernel
 from verl_like.platforms.attention import AttentionOptions, Spans
+
+logger = logging.getLogger(__name__)
 
 
 class CUDA(Accelerator):
@@ -22,16 +28,38 @@ class CUDA(Accelerator):
         **{"A100": 312, "A800": 312, "L40S": 362},
     }
     keeps_shared_buffers = False
+    # With one queue a tensor-parallel collective starts before the matmul that hides it. FSDP's overlap needs several.
+    megatron_environment: Mapping[str, str] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    # Unless the user has said. Without them, micro-batches of changing length fragment the memory.
+    expands_segments = True
 
     def device_count(self) -> int:
         return torch.cuda.device_count() if bool(torch.version.hip) == (self.name == "rocm") else 0
 
+    def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
+        super().prepare_worker(workers_on_node, local_rank)
+        if self.expands_segments and allocator.expandable_segments() is None:
+            allocator.set_expandable_segments(True)
+
     def has_bfloat16(self) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return self.module.is_bf16_supported(including_emulation=False)
 
     def release_memory(self) -> None:
-        torch.cuda.ipc_collect()
-        torch.cuda.empty_cache()
+        self.module.ipc_collect()
+        self.module.empty_cache()
+
+    def synchronize(self) -> None:
+        self.module.synchronize(self.device)
+
+    def pin(self, region: mmap.mmap) -> None:
+        """In place. Torch's own pinned memory comes in powers of two, and is never given back."""
+        runtime, address = self.module.cudart(), torch.frombuffer(region, dtype=torch.uint8).data_ptr()
+        if not (status := int(runtime.cudaHostRegister(address, len(region), 0))):
+            weakref.finalize(region, runtime.cudaHostUnregister, address).atexit = False
+            return
+        with suppress(RuntimeError):  # The next launch would report that error as its own.
+            torch.ones(1, device=self.device)
+        logger.warning("Host memory could not be pinned (CUDA error %d), so offloading is slower.", status)
 
     def process_group(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> tuple[Any, torch.device]:
         options = dist.ProcessGroupNCCL.Options()
@@ -39,14 +67,24 @@ class CUDA(Accelerator):
         return dist.ProcessGroupNCCL(store, rank, ranks, options), self.device
 
     def shared_buffer(self, size: int) -> tuple[Tensor, Any]:
-        buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return buffer, buffer.untyped_storage()._share_cuda_()[1:]
+        if allocator.expandable_segments():  # A fixed segment cannot use what the expandable ones have cached.
+            self.release_memory()
+        with allocator.fixed_segments():
+            buffer = torch.empty(size, dtype=torch.uint8, device=self.device)
+        return buffer, (self._uuid(self._index), buffer.untyped_storage()._share_cuda_()[1:])
 
     def open_shared_buffer(self, handle: Any) -> Tensor:
-        # The same GPU has another number here, where a whole replica's are visible.
-        torch.cuda.init()
-        storage = torch.UntypedStorage._new_shared_cuda(torch.cuda.current_device(), *handle)
+        """Its GPU becomes this process's device. It has another index here, where a whole replica's are visible."""
+        self.module.init()
+        uuid, fields = handle
+        candidates = self.module.current_device(), *range(self.module.device_count())
+        if (index := next((each for each in candidates if self._uuid(each) == uuid), None)) is None:
+            raise RuntimeError(f"the trainer's GPU {uuid} is not among those that the engine sees")
+        self._index, storage = index, torch.UntypedStorage._new_shared_cuda(index, *fields)
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+    def _uuid(self, index: int) -> str:
+        return str(self.module.get_device_properties(index).uuid)
 
     def attention_kernels(self) -> Iterable[tuple[str, Kernel]]:
         return flash.kernels()
@@ -72,4 +110,6 @@ class CUDA(Accelerator):
 class ROCm(CUDA):
     name = "rocm"
     visible_devices_variable = "HIP_VISIBLE_DEVICES"
+    megatron_environment: Mapping[str, str] = {}
+    expands_segments = False  # Not every release of ROCm has them.
     peak_tflops: Mapping[str, float] = {"MI355X": 2500, "MI350X": 2300, "MI325X": 1307, "MI300X": 1307, "MI250X": 191}

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+# Of the free memory. SGLang's activations and CUDA graphs need the rest.
+_MOST_FOR_SGLANG = 0.9
+
 
 @dataclass(frozen=True)
 class EngineNeeds:
@@ -14,6 +17,7 @@ class EngineNeeds:
     sequences: int
     longest_sequence: int
     has_adapter: bool = False  # Its base is then never sent, and must outlast its sleep.
+    free_share: float = 1.0  # Of the replica's fullest device, just before the engine starts.
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,10 @@ class EngineSetup:
 
 
 def accelerator_options(engine: str, needs: EngineNeeds) -> dict[str, Any]:
+    # Ours and vLLM's is a share of the device. SGLang's is one of what it finds free.
+    of_free = max(min(needs.memory_share / needs.free_share, _MOST_FOR_SGLANG), needs.memory_share)
     return {
         "vllm": {"gpu_memory_utilization": needs.memory_share, "enable_sleep_mode": needs.sleeps},
-        "sglang": {"mem_fraction_static": needs.memory_share, "enable_memory_saver": needs.sleeps}
+        "sglang": {"mem_fraction_static": of_free, "enable_memory_saver": needs.sleeps}
         | ({"enable_weights_cpu_backup": True} if needs.sleeps and needs.has_adapter else {}),
     }.get(engine, {})

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.platforms.accelerator import Kernel
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, Spans, select_shared, sum_of_copies
 
 # Each one's module, and how it spells a window with no limit.
 _LIBRARIES = {
@@ -92,7 +92,7 @@ def backward(
         **_settings(options),
     )
     return by_query, *(
-        torch.zeros_like(like, dtype=torch.float).index_add_(0, spans.key_index, copies[..., : like.shape[-1]].float())
+        sum_of_copies(copies[..., : like.shape[-1]], spans.key_index, like.shape)
         for like, copies in zip((key, value), by_copies, strict=True)
     )
 
@@ -100,8 +100,8 @@ def backward(
 def _inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor]:
     return (
         query.contiguous(),
-        key.index_select(0, spans.key_index),
-        _widened(value, query).index_select(0, spans.key_index),
+        select_shared(key, spans.key_index),
+        select_shared(_widened(value, query), spans.key_index),
     )
 
 

@@ -1,15 +1,57 @@
-"""Host memory that two processes share."""
+"""The host's memory: how much of it this process may use, and buffers that can be pinned or shared."""
 
+import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which cgroup v2 leaves empty: the files of the limit and the usage, and the prefix in memory.stat.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def total() -> int:
+    """Bytes of the machine, or the limit of this process's container or Slurm job if that is lower."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+
+
+def available() -> int:
+    """Bytes that can still be allocated within `total`."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """The limit and usage of each cgroup that this process is in or under. The page cache counts as free."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        (limit, usage, prefix), own = _CGROUP_FILES[controller], Path(path.lstrip("/"))
+        for directory in (_CGROUP_ROOT / controller / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # It is not mounted here, or its limit is "max".
+                stat = dict(map(str.split, (directory / "memory.stat").read_text().splitlines()))
+                cache = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+                yield int((directory / limit).read_text()), int((directory / usage).read_text()) - cache
+
+
+def page_aligned_region(size: int) -> mmap.mmap:
+    """Memory that shares no page with any other allocation, so that it can be pinned by itself."""
+    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+
 
 def shared_buffer(size: int) -> tuple[Tensor, tuple[str, int]]:
+    """Bytes, and the handle by which another process on this machine opens them."""
     # Memory with no name needs no room in /dev/shm, which is small in containers, and cannot be left behind.
     if hasattr(os, "memfd_create"):
         file: Any = os.fdopen(os.memfd_create("weights"))

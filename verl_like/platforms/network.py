@@ -1,10 +1,56 @@
-"""Keeping a process's collectives off the network when all their peers are on its machine."""
+"""The interfaces, ports and socket directories by which a run's processes reach each other."""
 
+import os
+import random
+import socket
 import sys
+import tempfile
+from contextlib import suppress
+
+import psutil
 
 LOOPBACK = "127.0.0.1"
 
+_COLLECTIVE_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "HCCL_")
+# Above those of Ray's workers, and below Kubernetes' node ports and those that the kernel hands out by itself.
+_QUIET_PORTS = range(20000, 30000)
+# A Unix socket's path has at most 107 bytes, of which Ray's take about 70 below the temporary directory.
+_LONGEST_SOCKET_DIRECTORY = 32
+
 
 def interface_variables(address: str) -> dict[str, str]:
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface) if address == LOOPBACK else {}
+    """The variables that keep collectives on the interface with this address of this machine.
+
+    Left alone, gloo binds to whatever the host's name resolves to, which is often 127.0.1.1. Between machines NCCL
+    chooses better for itself, since it knows of InfiniBand.
+    """
+    if address == LOOPBACK:
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+    owners = (name for name, links in psutil.net_if_addrs().items() if any(link.address == address for link in links))
+    interface = os.environ.get("GLOO_SOCKET_IFNAME") or next(owners, None)
+    return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+
+def collective_variables() -> dict[str, str]:
+    """This process's settings of NCCL, gloo and HCCL."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_COLLECTIVE_PREFIXES)}
+
+
+def names_an_interface(variable: str) -> bool:
+    """Whether its value may have to differ from node to node."""
+    return variable.endswith(("_SOCKET_IFNAME", "_IB_HCA"))
+
+
+def free_port() -> int:
+    """A port that is free on every interface, and that no outgoing connection will take before it is bound."""
+    for port in random.SystemRandom().sample(_QUIET_PORTS, 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))  # It never listens.
+            return port
+    raise OSError(f"no port from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]} is free")
+
+
+def socket_directory() -> str:
+    """The temporary directory, or /tmp if its path leaves no room for those of Unix sockets below it."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_DIRECTORY else "/tmp"

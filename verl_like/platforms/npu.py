@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_like.platforms.accelerator import Accelerator, Kernel
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 from verl_like.platforms.base import Build
 
 _BOTTOM_RIGHT, _BAND = 3, 4  # The kernel's sparse modes.
@@ -39,8 +39,8 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, op
     band = {"pre_tockens": options.window - 1, "next_tockens": 0} if options.window else {}
     return torch_npu.npu_fusion_attention(
         query,
-        key.index_select(0, spans.key_index),
-        value.index_select(0, spans.key_index),
+        select_shared(key, spans.key_index),
+        select_shared(value, spans.key_index),
         query.shape[1],
         "TND",
         atten_mask=_compressed_mask(query.device),

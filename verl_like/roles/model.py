@@ -19,6 +19,7 @@ from verl_like.algorithms.rollout_correction import mismatch_metrics, note_mean_
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, Split, WorkerGroup
+from verl_like.cluster.host import collective_timeout
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, TrainedConfig
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
@@ -27,6 +28,7 @@ from verl_like.models.outputs import LANGUAGE_OUTPUTS, WANTS_HIDDEN
 from verl_like.roles.workers import ModelWorker
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineFacts, EngineSpec, Part
+from verl_like.training.memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
 
@@ -49,23 +51,45 @@ class Model:
         self.name, self.spec, self._config, self._total_steps, self._metrics = name, spec, config, total_steps, metrics
         spec.layout.check(spec.source.config())
         logger.info("Loading the %s from %s", name, spec.source.path)
-        self.workers = WorkerGroup(pool, name, ModelWorker, spec)
+        self.workers = WorkerGroup(pool, name, ModelWorker, replace(spec, timeout=collective_timeout(pool.timeout)))
         facts: list[EngineFacts] = self.workers.facts()
         self._facts, self._seats = facts[0], tuple((rank.data_rank, rank.answers) for rank in facts)
         self.dtype, shape = self._facts.dtype, spec.source.config().get_text_config()
         self._keys_to_a_token = self._facts.active_parameters / (2 * shape.num_hidden_layers * shape.hidden_size)
-        budget = config.ppo_max_token_len_per_gpu
-        self.token_budget = self._facts.token_budget if budget == AUTO else int(budget)
+        pool.resident[self.workers.name] = self._facts.footprint.idle
+        self._plan, self._saved_budget, self.token_budget = MemoryPlan(0, False), math.inf, 0
+        self._fit_to_device()
         self.version = 0  # Counts calls that may have changed the weights. The learning rate follows it.
         self.part: Part = "merged"
         self._skips_in_a_row, self._has_teacher = 0, False
         logger.info(
-            "%s: %.3g M parameters in %s on %d worker(s), %d tokens a micro-batch%s",
-            *(name, self._facts.parameters / 1e6, self._facts.dtype, pool.size, self.token_budget),
-            ", recomputing activations" if self._facts.gradient_checkpointing else "",
+            "%s: %.3g M parameters in %s on %d worker(s), %s",
+            *(name, self._facts.parameters / 1e6, self._facts.dtype, pool.size, self._plan),
         )
         if self._facts.obstacle:
             logger.warning("The %s takes plain rows, which is slower: %s.", name, self._facts.obstacle)
+
+    def _fit_to_device(self) -> None:
+        """Choose the token budget and recomputation for the room that the pool's other roles leave, as they come."""
+        pool, layout, asked = self.workers.pool, self.spec.layout, self._config.ppo_max_token_len_per_gpu
+        role = self._facts.footprint if self.spec.optim else replace(self._facts.footprint, activations=None)
+        plan = plan_memory(
+            role,
+            others=sum(size for name, size in pool.resident.items() if name != self.workers.name),
+            longest=self.spec.longest_share,
+            platform=pool.platform,
+            budget=None if asked == AUTO else int(asked),
+            recompute=layout.recompute(self.spec.gradient_checkpointing),
+        )
+        if plan == self._plan:
+            return
+        if self.spec.optim and plan.gradient_checkpointing != self._plan.gradient_checkpointing:
+            self.workers.set_recompute(plan.gradient_checkpointing)
+        is_first, self._plan = not self._plan.token_budget, plan
+        after_failure = self._metrics.recoveries.token_budgets.get(self.name, math.inf)
+        self.token_budget = int(min(plan.token_budget, self._saved_budget, after_failure))
+        if not is_first and self.spec.optim:
+            logger.info("%s, beside the other roles: %s", self.name, replace(plan, token_budget=self.token_budget))
 
     def without_adapter(self, name: str) -> "Model":
         """A frozen role that takes no memory: these workers, with the adapter off."""
@@ -233,6 +257,7 @@ class Model:
         """Out of memory, halve the micro-batches. The gradient is the same, so the work is simply done again."""
         if self.part == "base":
             batch[WITHOUT_ADAPTER] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        self._fit_to_device()
         while True:
             try:
                 return run(batch, self._split(objective), *([objective.reduce] if objective else []))
@@ -273,6 +298,7 @@ class Model:
 
     def save(self, directory: Path, wait: bool = True) -> dict[str, Any]:
         """Weights that never changed are not written. Returns what `load` needs beside them."""
+        self._fit_to_device()
         has_weights = bool(self.version or self.spec.optim)
         if has_weights:
             self.workers.save(directory)
@@ -312,7 +338,8 @@ class Model:
             self.workers.load(directory)
         self.version = state["version"]
         if self._config.ppo_max_token_len_per_gpu == AUTO:
-            self.token_budget = state["token_budget"]
+            self._saved_budget = state["token_budget"]
+            self.token_budget = min(self.token_budget, state["token_budget"])
 
     def _split(self, objective: Objective | None = None) -> Split:
         pairs = objective is not None and objective.unit == "pair"

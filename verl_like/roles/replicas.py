@@ -22,6 +22,7 @@ class Replicas(Engines):
         super().__init__(spec)
         self.workers = WorkerGroup(pool, name, RolloutWorker, spec)
         self.workers.start(pool.addresses, pool.per_node)
+        pool.resident[self.workers.name] = max(self.workers.resident_bytes())
         pool.before_leaving[self.workers.name] = self.pause
         self.replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tensor_parallel)]
         self._tickets, self._metrics = count(), dict[str, float]()

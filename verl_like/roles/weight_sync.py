@@ -81,7 +81,8 @@ class WeightSync:
             self._on_both_sides(("join", *meeting, True), ("join", *meeting, False))
 
     def send(self, version: int, part: Part = "merged") -> None:
-        self._source.pool.run(self._source.take_device())
+        # On every rank before any engine is told: a wake-up maps all its weights at once, on all its replica's devices.
+        self._source.release_cache()
         try:
             if self._receivers is None:
                 losses = self._senders.hand_over(self._source, part, self._target, version)

@@ -5,7 +5,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -22,7 +22,6 @@ from verl_like.rollout.engine import RolloutEngine, RolloutSpec
 from verl_like.rollout.process.engine import ProcessEngine
 from verl_like.rollout.process.seats import take_seat
 from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, TrainEngine
-from verl_like.training.offload import Offloaded
 from verl_like.training.saving import Saver
 
 _SECONDS_TO_GATHER = 0.25
@@ -30,8 +29,7 @@ _SECONDS_TO_GATHER = 0.25
 
 class ModelWorker:
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
-        self._platform, self._spec, self._offloads = platform, spec, spec.layout.param_offload
-        self._offloaded: list[Offloaded] = []
+        self._platform, self._spec = platform, spec
         self.engine: TrainEngine
         if spec.layout.backend == "megatron":  # The controller never needs a backend.
             with warnings.catch_warnings(action="ignore"):  # One for each optional package that it lacks.
@@ -43,12 +41,16 @@ class ModelWorker:
             from verl_like.training.fsdp import FSDPEngine
 
             self.engine = FSDPEngine(spec, platform)
-        self._saver = Saver(self.engine.facts.parameters, spec.layout.ranks)
+        self._saver = Saver(self.engine.facts.parameters)
         self._saving: Future[str | None]
 
     @broadcast
     def facts(self) -> EngineFacts:
         return self.engine.facts
+
+    @broadcast
+    def set_recompute(self, recompute: bool) -> None:
+        self.engine.set_recompute(recompute)
 
     @split_by_tokens
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
@@ -76,11 +78,13 @@ class ModelWorker:
         return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
 
     def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
-        self._platform.release_memory()  # Another process may need room for them.
-        with ExitStack() as stack:
-            for offloaded in self._offloaded[:1]:
-                stack.enter_context(offloaded.visiting())
+        with self.engine.offloads[0].on_device():
             yield from self.engine.weights(part)
+
+    @broadcast
+    def release_cache(self) -> None:
+        """Give the allocator's unused blocks back to the device, where another process can have them."""
+        self._platform.release_memory()
 
     @broadcast
     def take_weights(self, source: "ModelWorker", part: Part) -> None:
@@ -107,12 +111,12 @@ class ModelWorker:
         self.engine.load(directory)
 
     def acquire_device(self) -> None:
-        while self._offloaded:
-            self._offloaded.pop().restore()
+        for offload in self.engine.offloads:
+            offload.to_device()
 
     def release_device(self) -> None:
-        if self._offloads:
-            self._offloaded = self.engine.offload()
+        for offload in self.engine.offloads if self._spec.layout.param_offload else ():
+            offload.to_host()
         self._platform.release_memory()
 
     def close(self) -> None:
@@ -137,12 +141,18 @@ class RolloutWorker:
             self.engine = HFEngine(self._spec, self._platform)
             return
         old: Any = getattr(self, "engine", None)
-        device, address = self._platform.visible_device(), addresses[dist.get_rank() // per_node]
+        address = addresses[dist.get_rank() // per_node]
         is_lost = old is None or not await old.survives()
-        if seat := take_seat(device, address, self._spec.tensor_parallel, per_node, is_lost):
-            self.close()
+        if seat := take_seat(self._platform, address, self._spec.tensor_parallel, per_node, is_lost, self.close):
             self.engine = ProcessEngine(self._spec, self._platform, seat)
             await self.engine.start()
+
+    @broadcast
+    def resident_bytes(self) -> float:
+        """What it keeps of the device while another role has that."""
+        if not self._spec.sleeps:
+            return self._spec.memory_share * self._platform.memory()
+        return self._platform.sleeping_engine_bytes if self._spec.python else 0
 
     @broadcast
     async def abort(self) -> None:

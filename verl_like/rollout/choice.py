@@ -17,7 +17,7 @@ from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
-from verl_like.rollout.engine import REMOTE, RolloutSpec
+from verl_like.rollout.engine import REMOTE, RolloutSpec, temperature_fault
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,19 @@ def rollout_spec(
         )
         size = 1
     check_tensor_parallel(size, source.config().get_text_config(), *pool)
-    hottest = max(settings.temperature, settings.final_temperature or 0, settings.val_kwargs.temperature)
-    if engine == "vllm" and hottest > 2:
-        raise ConfigError(f"vLLM samples at temperatures up to 2, not {hottest:g}. Lower rollout.temperature.")
+    for key, temperature in (
+        ("rollout.temperature", settings.temperature),
+        ("rollout.final_temperature", settings.final_temperature),
+        ("rollout.val_kwargs.temperature", settings.val_kwargs.temperature),
+        ("eval.temperature", config.eval.temperature),
+    ):
+        if fault := temperature_fault(engine, temperature or 0):
+            raise ConfigError(f"{fault} Change {key}.")
+    if engine == "sglang" and settings.engine_kwargs.sglang.get("quantization"):
+        raise ConfigError(
+            "SGLang cannot take new weights once it has quantized its own. Remove "
+            "rollout.engine_kwargs.sglang.quantization, or use vLLM, which quantizes each update again."
+        )
     if engine == "vllm" and settings.speculation.enable and (settings.top_p < 1 or settings.top_k > 0):
         raise ConfigError(
             "vLLM reports a drafted token's log-prob after top-k and top-p, and training needs it before. "
@@ -60,7 +70,7 @@ def rollout_spec(
         source,
         config.model.dtype,
         settings.max_num_seqs,
-        settings.gpu_memory_utilization,
+        float(settings.gpu_memory_utilization),
         engine,
         python,
         size,
@@ -72,6 +82,7 @@ def rollout_spec(
         },
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
         speculation=settings.speculation if settings.speculation.enable else None,
+        per_request_seed=settings.per_request_seed,
     )
 
 
@@ -82,6 +93,7 @@ def adapter_to_send(spec: RolloutSpec, adapter: Adapter | None, per_node: int) -
     skeleton, is_ours = spec.source.skeleton(), spec.engine == "hf"
     obstacles = {
         "its files need converting": is_ours and not WeightFiles(spec.source, "lm", skeleton).are_usable,
+        "its files are quantized": spec.source.quantization() is not None,
         "it runs apart": is_ours and spec.python is not None,
         "a replica spans nodes": spec.tensor_parallel > per_node,
         "it adapts more than plain attention and feed-forward layers": not is_ours

@@ -15,6 +15,8 @@ from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
 
 REMOTE = "remote"
+# It refuses a higher one, and raises a lower one without saying so to its caller.
+_VLLM_TEMPERATURES = 0.01, 2.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class RolloutSpec:
     log_directory: Path | None = None
     adapter: Adapter | None = None  # With one, it reads the base from its files, and is sent the adapter alone.
     speculation: SpeculationConfig | None = None
+    per_request_seed: bool = True
 
 
 class RolloutEngine(Protocol):
@@ -60,6 +63,14 @@ class RolloutEngine(Protocol):
         """Abort, and give up the cache and the weights."""
 
     def close(self) -> None: ...
+
+
+def temperature_fault(engine: str, temperature: float) -> str | None:
+    """Why the engine would not sample at this temperature, if it would not. Every engine takes 0, which is greedy."""
+    lowest, highest = _VLLM_TEMPERATURES
+    if engine == "vllm" and temperature and not lowest <= temperature <= highest:
+        return f"vLLM samples at temperatures from {lowest:g} up to {highest:g}, or at 0, and not at {temperature:g}."
+    return None
 
 
 def check_request(prompt_ids: Sequence[int], vocabulary: int, version: int | None, spec: RolloutSpec) -> int:

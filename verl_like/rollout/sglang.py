@@ -72,7 +72,7 @@ class SGLangAdapter:
                 "temperature": params.temperature,
                 "top_p": params.top_p,
                 "top_k": params.top_k if params.top_k > 0 else -1,
-                "sampling_seed": params.seed,
+                "sampling_seed": params.seed if self._launch.per_request_seed else None,
                 "stop_token_ids": list(params.stop_ids),
                 "ignore_eos": not params.stop_ids,
             }

@@ -16,6 +16,7 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
@@ -29,6 +30,8 @@ _TRANSFER = "verl_like"
 SLEEP_LEVEL = 2  # It drops the weights, which are about to be stale.
 BASE_SLEEP_LEVEL = 1  # It keeps an adapter's base on the host.
 SLEEPING_PARTS = ("weights", "kv_cache")
+# It then sizes a prefill for throughput on this device: 16,384 tokens on an H100, where it would take 2,048.
+USAGE_CONTEXT = UsageContext.LLM_CLASS
 
 
 def engine_arguments(launch: Launch) -> Any:
@@ -73,9 +76,9 @@ class VLLMAdapter:
     def __init__(self, launch: Launch) -> None:
         self._launch, arguments = launch, engine_arguments(launch)
         if launch.span.rank:
-            self._workers = MultiprocExecutor(arguments.create_engine_config(headless=True))
+            self._workers = MultiprocExecutor(arguments.create_engine_config(USAGE_CONTEXT, headless=True))
         else:
-            self._engine = AsyncLLM.from_engine_args(arguments)
+            self._engine = AsyncLLM.from_engine_args(arguments, usage_context=USAGE_CONTEXT)
         self._sleeping: set[str] = set()
         self._prepared = False
         self._lora: Any = None
@@ -97,6 +100,7 @@ class VLLMAdapter:
             seed=params.seed,
             stop_token_ids=list(params.stop_ids),
             logprobs=0,
+            flat_logprobs=True,  # Or each token is a dict and an object, for the garbage collector to walk.
         )
         if seen and output.prompt_token_ids and list(output.prompt_token_ids) != list(prompt_ids):
             raise RuntimeError("it expands an image into other tokens than the model's processor does")

@@ -23,7 +23,7 @@ from verl_like.platforms import Platform
 from verl_like.roles.engines import Stamp
 from verl_like.roles.replicas import Replica, Replicas
 from verl_like.roles.workers import RolloutWorker
-from verl_like.rollout.engine import RolloutSpec
+from verl_like.rollout.engine import RolloutSpec, temperature_fault
 from verl_like.serving.messages import Refusal
 from verl_like.serving.uploads import Uploads
 
@@ -160,8 +160,8 @@ class ServedModel:
                 raise Refusal(f"Token ids must be from 0 to {self._vocabulary - 1}.")
         if 0 < params.temperature < _COLDEST:
             raise Refusal(f"temperature must be 0, or at least {_COLDEST}.")
-        if self._engines.spec.engine == "vllm" and params.temperature > 2:
-            raise Refusal("temperature may be up to 2 on vLLM.")
+        if fault := temperature_fault(self._engines.spec.engine, params.temperature):
+            raise Refusal(fault)
         answer = params.max_tokens
         if not prompt_ids or len(prompt_ids) + answer > self.max_length:
             raise Refusal(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -16,7 +17,8 @@ from verl_like.models.divergence import TeacherHead
 from verl_like.models.experts import RouterLoad
 from verl_like.models.loading import Head, ModelSource
 from verl_like.training.layout import Layout
-from verl_like.training.offload import Offloaded
+from verl_like.training.memory import Footprint
+from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver
 
 Columns = dict[str, Tensor]
@@ -40,18 +42,23 @@ class EngineSpec:
     freeze_vision_tower: bool = False
     adapter: Adapter | None = None
     shares_base: bool = False  # With every other model in its process that has an adapter on the same base.
+    timeout: timedelta = timedelta(hours=1)  # Of the process groups that it makes.
+
+    @property
+    def longest_share(self) -> int:
+        """One rank's tokens of the longest sequence."""
+        return -(-self.longest_sequence // self.layout.context)
 
 
 @dataclass(frozen=True)
 class EngineFacts:
     """What the controller needs to plan the work, and to report on it."""
 
-    token_budget: int  # Of one rank.
+    footprint: Footprint
     dtype: str
     parameters: int
     active_parameters: int
     peak_flops: float | None
-    gradient_checkpointing: bool
     obstacle: str | None  # Why the model takes plain rows, if it does.
     data_rank: int  # Ranks with the same one are given the same micro-batches,
     answers: bool  # and one of them returns the results.
@@ -62,6 +69,10 @@ class TrainEngine(Protocol):
 
     facts: EngineFacts
     router_load: RouterLoad
+    offloads: list[Offload]  # What can wait on the host while another role has the device: first the weights.
+
+    def set_recompute(self, recompute: bool) -> None:
+        """Turn gradient checkpointing on or off. It starts off."""
 
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
         """Each micro-batch's outputs on the host, or the columns that `loss` makes of them. No gradient."""
@@ -83,9 +94,6 @@ class TrainEngine(Protocol):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take what another engine's `weights` gives."""
-
-    def offload(self) -> list[Offloaded]:
-        """Move the weights to the host, and after them whatever else can go, until the results are restored."""
 
     def close(self) -> None:
         """Its pool is ending, and with it every other role there."""

@@ -7,7 +7,7 @@ from typing import Any
 from verl_like.models.experts import expert_modules
 from verl_like.models.network import repeated_layers
 from verl_like.training.engine import EngineSpec
-from verl_like.training.memory import estimated_activations, plan_memory, stays_gathered
+from verl_like.training.memory import Activations, Footprint, stays_gathered
 
 # Of float32's. Norms and the softmax keep float32 values in either case.
 _BFLOAT16_ACTIVATIONS = 0.62
@@ -37,40 +37,36 @@ class Shape:
         return self.outside_layers + sum(map(sum, self.layers))
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes."""
-
-    idle: float  # While another role has the device.
-    holding: float  # While it has the device, and is not computing.
-    working: float  # At the peak of its update, or of its forward pass if it is frozen.
-    token_budget: int
-    recomputes: bool
-
-
-def footprint(
-    spec: EngineSpec, shape: Shape, width: int, memory: int, saturating: int, batch_tokens: int, budget: int | None
-) -> Footprint:
-    """`width` is the bytes of a number in the compute dtype, and `batch_tokens` the most in a mini-batch."""
-    layout, saved = spec.layout, estimated_activations(shape.config, spec.layout)
-    plan = plan_memory(spec, saved if spec.optim else None, memory, saturating)
-    longest, share = spec.longest_sequence / layout.context, batch_tokens / layout.data / layout.context
-    budget = budget or plan.token_budget
-    tokens = max(min(budget, share), longest)
-    per_token = saved.recomputed if plan.gradient_checkpointing else saved.kept
-    activations = tokens * (per_token if spec.optim else saved.kept / len(shape.layers))
-    activations *= _BFLOAT16_ACTIVATIONS if width == 2 else 1
-
-    if layout.backend == "fsdp":
-        weights, optimizer, transient = _fsdp(spec, shape, width, memory)
-    else:
-        weights, optimizer, transient = _megatron(spec, shape, width)
+def footprint(spec: EngineSpec, shape: Shape, saved: Activations | None, width: int, memory: int) -> Footprint:
+    """`saved` is in float32, `width` is the bytes of a number in the compute dtype, and `memory` those of a device."""
+    layout, is_fsdp = spec.layout, spec.layout.backend == "fsdp"
+    weights, optimizer, transient = _fsdp(spec, shape, width, memory) if is_fsdp else _megatron(spec, shape, width)
     kept = 0 if layout.optimizer_offload else optimizer
-    # Megatron's offloaded optimizer comes back whole for its step, when the activations are gone.
-    visiting = optimizer - kept if layout.backend == "megatron" else 0
-    working = weights + kept + max(transient + activations, visiting)
     idle = kept + (0 if layout.param_offload else weights)
-    return Footprint(idle, weights + kept, working, budget, plan.gradient_checkpointing)
+    if spec.adapter and spec.shares_base:  # Whichever role has the device counts the base as its own.
+        idle = max(idle - width * shape.total / layout.shards, 0)
+    # Megatron's weights are counted with their gradients, which are neither saved nor copied to the host.
+    stored = weights if is_fsdp or not spec.optim else weights * width / (width + 4)
+    if is_fsdp:  # An offloaded optimizer comes back a tensor at a time, beside the gradients.
+        stepping = weights + kept + optimizer / 2 + min(optimizer - kept, 8 * shape.embedding / layout.shards)
+    else:
+        stepping = weights + optimizer
+    return Footprint(
+        device=memory,
+        idle=idle,
+        holding=weights + kept,
+        computing=weights + kept + transient,
+        stepping=stepping,
+        streaming=weights + kept + 2 * width * shape.embedding,
+        offloaded=optimizer - kept + (stored if layout.param_offload else 0),
+        checkpoint=(optimizer * 3 / 2 if is_fsdp else optimizer + stored / layout.data) if spec.optim else 0,
+        activations=saved and in_dtype(saved, width),
+    )
+
+
+def in_dtype(saved: Activations, width: int) -> Activations:
+    scale = _BFLOAT16_ACTIVATIONS if width == 2 else 1
+    return Activations(saved.kept * scale, saved.recomputed * scale)
 
 
 def _fsdp(spec: EngineSpec, shape: Shape, width: int, memory: int) -> tuple[float, float, float]:

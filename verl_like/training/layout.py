@@ -59,6 +59,11 @@ class Layout:
     def has_router_loss(self) -> bool:
         return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
 
+    def recompute(self, asked: bool | str) -> bool | str:
+        """`model.enable_gradient_checkpointing`, unless Megatron's own setting for it is overridden."""
+        overrides = self.megatron.override_transformer_config
+        return overrides["recompute_granularity"] == "full" if "recompute_granularity" in overrides else asked
+
     @property
     def data(self) -> int:
         """Groups of ranks that take different samples."""

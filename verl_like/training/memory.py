@@ -9,20 +9,37 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.models.network import Network, repeated_layers
-from verl_like.training.engine import EngineSpec
+from verl_like.platforms import Platform
 from verl_like.training.layout import Layout, expert_count
 
-# The rest is for weights, gradients, the optimizer and the other roles on the device.
-_ACTIVATION_SHARE = 0.3
+# Of a device. The rest goes to the driver's context, collectives' buffers and fragmentation.
+USABLE_SHARE = 0.9
+# Of what is then left. With several workers, a budget that is too high costs a restart from the last checkpoint.
+_MARGIN = 0.8
 _PROBE_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes that the backward pass keeps for a token on one rank, in float32."""
+    """Bytes that the backward pass keeps for a token on one rank. They are measured and estimated in float32."""
 
     kept: float
     recomputed: float  # When only each layer's input is kept, and one layer is redone at a time.
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a role takes on its fullest rank."""
+
+    device: int  # All that its device has.
+    idle: float  # While another role has the device.
+    holding: float  # While it has the device, and is not computing.
+    computing: float  # In a forward or backward pass, but for the activations.
+    stepping: float  # In its optimizer's step.
+    streaming: float  # While it gathers its weights, for an engine or for a checkpoint's export.
+    offloaded: float  # On the host, for as long as the run lasts.
+    checkpoint: float  # Its share of the state that is saved.
+    activations: Activations | None  # In the compute dtype. A frozen model keeps none.
 
 
 @dataclass(frozen=True)
@@ -30,18 +47,29 @@ class MemoryPlan:
     token_budget: int  # Of one rank.
     gradient_checkpointing: bool
 
+    def __str__(self) -> str:
+        recomputing = ", recomputing activations" if self.gradient_checkpointing else ""
+        return f"{self.token_budget} tokens a micro-batch{recomputing}"
 
-def plan_memory(spec: EngineSpec, saved: Activations | None, memory: int, saturating_tokens: int) -> MemoryPlan:
-    """Recompute activations only if the longest sequence would not fit otherwise. A frozen model keeps none."""
-    longest = -(-spec.longest_sequence // spec.layout.context)
+
+def plan_memory(
+    role: Footprint, others: float, longest: int, platform: Platform, budget: int | None, recompute: bool | str
+) -> MemoryPlan:
+    """The token budget and recomputation, where the user has left them open, that fit beside `others` bytes.
+
+    `longest` is a rank's share of the longest sequence.
+    """
     # Room beside the longest prompt for more of its responses, so that they share one pass over it.
-    wanted = max(saturating_tokens, longest * 3 // 2)
-    if saved is None:
-        return MemoryPlan(wanted, False)
-    room, recompute = memory * _ACTIVATION_SHARE, spec.gradient_checkpointing
+    wanted = max(platform.saturating_tokens, longest * 3 // 2)
+    if (saved := role.activations) is None:
+        return MemoryPlan(budget or wanted, False)
+    left = USABLE_SHARE * role.device - role.computing - others
+    room = min(_MARGIN * left, platform.activation_share * role.device)
     if recompute == AUTO:
-        recompute = saved.kept * longest > room
-    return MemoryPlan(max(min(wanted, int(room / (saved.recomputed if recompute else saved.kept))), 1), bool(recompute))
+        recompute = saved.kept * max(longest, budget or platform.least_training_tokens) > room
+    fitting = int(room / (saved.recomputed if recompute else saved.kept))
+    # A smaller budget would not lower the peak, since a sequence is never cut.
+    return MemoryPlan(budget or max(min(wanted, fitting), longest), bool(recompute))
 
 
 def stays_gathered(parameters: int, memory: int) -> bool:
@@ -50,7 +78,7 @@ def stays_gathered(parameters: int, memory: int) -> bool:
 
 
 def measured_activations(network: Network) -> Activations:
-    """On the model itself. Float32 also bounds bfloat16 with its longer attention rows."""
+    """On the model itself, with the stand-in weights that it has before it is loaded."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
     saved: dict[int, Tensor] = {}
 

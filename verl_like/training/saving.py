@@ -1,60 +1,99 @@
 """Writing a role's checkpoint while training goes on."""
 
-from collections import deque
+import math
+import socket
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from verl_like.models.adapters import Adapter
 from verl_like.models.weight_files import export, for_export
+from verl_like.platforms import host_memory
+from verl_like.training.offload import local, with_local
+
+# A copy is made only if the host has this many times its size free.
+SPARE_FACTOR = 3
+STATE_FILE_BYTES = 2**30
+
+
+class _BoundedWriter(dcp.FileSystemWriter):
+    """Writes files of a bounded size. Torch keeps a host copy of each tensor until its file is closed."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory, per_thread_copy_ahead=0)  # Copying ahead would pin memory, and keep it.
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        files: list[list[Any]] = [[]]
+        size = 0
+        for item in plan.items:
+            own = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if (data := item.tensor_data) else 0
+            if files[-1] and size + own > STATE_FILE_BYTES:
+                files.append([])
+                size = 0
+            files[-1].append(item)
+            size += own
+        results = []
+        for number, items in enumerate(files):
+            place = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{number}_" if number else ""))
+            results += super().write_data(replace(plan, items=items, storage_data=place), planner).wait()
+        (written := torch.futures.Future[Any]()).set_result(results)
+        return written
 
 
 class Saver:
     """One for each role. A copy is made only if the host has room for it; otherwise training waits for the disk."""
 
-    def __init__(self, parameters: int, ranks: int) -> None:
-        self._parameters, self._ranks = parameters, ranks
+    def __init__(self, parameters: int) -> None:
+        self._parameters = parameters
         self._group: Any = None
         self._thread = ThreadPoolExecutor(1)
         self._writes: list[Future[Any]] = []
 
-    def can_copy_state(self) -> bool:
-        """Weights and two moments, for each of up to 16 ranks on this host."""
-        return _has_room(12 * self._parameters * min(self._ranks, 16) / self._ranks)
+    def can_copy(self, size: int) -> bool:
+        """Whether every host has room for a copy of what its ranks hold. Every rank asks, with its own bytes."""
+        ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(ranks, (socket.gethostname(), size, host_memory.available()), self._own_group())
+        needed = Counter[str]()
+        for host, own, _ in ranks:
+            needed[host] += own
+        return all(SPARE_FACTOR * needed[host] < available for host, _, available in ranks)
 
     def write_state(self, state: dict[str, Any], directory: Path) -> None:
-        if self.can_copy_state():
-            self._writes.append(dcp.async_save(state, **self._options(directory)))  # type: ignore[arg-type]
-        else:
-            self.write_as_it_is(state, directory, is_copy=False)
+        size = sum(local(leaf).nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+        if is_copy := self.can_copy(size):
+            state = tree_map_only(Tensor, lambda each: with_local(each, local(each).to("cpu", copy=True)), state)
+        self.write_as_it_is(state, directory, is_copy)
 
     def write_as_it_is(self, state: dict[str, Any], directory: Path, is_copy: bool, planner: Any = None) -> None:
-        write = partial(dcp.save, state, planner=planner, **self._options(directory))
+        writer = _BoundedWriter(directory)
+        write = partial(dcp.save, state, storage_writer=writer, planner=planner, process_group=self._own_group())
         if is_copy:
             self._writes.append(self._thread.submit(write))
         else:
             self._now(write)
 
-    def _options(self, directory: Path) -> dict[str, Any]:
-        if self._group is None:  # Its own, since its messages interleave with training's.
+    def _own_group(self) -> Any:
+        if self._group is None:  # Its messages interleave with training's.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-        return {"checkpoint_id": directory, "process_group": self._group}
+        return self._group
 
     def write_export(
         self, skeleton: Any, weights: Iterator[tuple[str, Tensor]], dtype: torch.dtype, directory: Path
     ) -> None:
         if dist.get_rank() == 0:
             tensors = for_export(skeleton, weights, dtype)
-            if _has_room(self._parameters * dtype.itemsize):
+            if SPARE_FACTOR * self._parameters * dtype.itemsize < host_memory.available():
                 self._writes.append(self._thread.submit(export, skeleton, list(tensors), dtype, directory))
             else:
                 self._now(lambda: export(skeleton, tensors, dtype, directory))
@@ -87,7 +126,3 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:200]
-
-
-def _has_room(size: float) -> bool:
-    return 3 * size < psutil.virtual_memory().available

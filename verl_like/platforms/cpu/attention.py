@@ -1,7 +1,6 @@
 """The Python side of attention.cpp."""
 
 import ctypes
-import logging
 from functools import cache
 from typing import Any
 
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
-from verl_like.platforms.cpu.native import Library
-
-logger = logging.getLogger(__name__)
+from verl_like.platforms.cpu.native import Checked, Library, load_checked
 
 
 class _Problem(ctypes.Structure):
@@ -24,7 +21,7 @@ def fused_attention(
     """None where it does not apply. It computes in float32, which AMX's bfloat16 products would outrun."""
     dtypes = [torch.float32, *[torch.bfloat16] * (not torch.cpu._is_amx_tile_supported())]
     fits = all(each.dtype in dtypes and each.is_cpu and each.numel() for each in (query, key, value))
-    if not fits or not (call := _checked_library()):
+    if not fits or not (call := checked_library()[0]):
         return None
     if len(query) != sum(spans.queries) or not int(spans.key_index.max()) < len(key) == len(value):  # C checks nothing.
         raise ValueError("the spans are not those of these queries and keys")
@@ -32,18 +29,15 @@ def fused_attention(
 
 
 @cache
-def _checked_library() -> Library | None:
-    try:
-        call = Library(torch.float32, "attention.cpp")
-    except OSError:  # The other kernels say that there is no compiler.
-        return None
+def checked_library() -> Checked:
+    return load_checked(torch.float32, "attention.cpp", _trial)
+
+
+def _trial(call: Library) -> None:
     given = torch.arange(3 * 9 * 2 * 8, device="cpu").sin().view(3, 9, 2, 8)
     case = Spans([4, 5], [4, 7], given.new_tensor([0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8]).long()), AttentionOptions(0.5)
     found = _Attention.apply(call, *case, *given)
-    if not torch.allclose(found, blocked_attention(given[0], given[1], given[2], *case), atol=1e-4):
-        logger.warning("The fused attention differs from torch's on a trial, and is not used.")
-        return None
-    return call
+    torch.testing.assert_close(found, blocked_attention(given[0], given[1], given[2], *case), atol=1e-4, rtol=1e-5)
 
 
 def _problem(spans: Spans, options: AttentionOptions, *tensors: Tensor) -> _Problem:

@@ -1,6 +1,5 @@
 """The kernels of kernels.cpp, with their gradients. C checks no bounds, so what does not fit them goes to torch."""
 
-import logging
 from functools import cache
 from typing import Any
 
@@ -9,10 +8,8 @@ from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.cpu import products
-from verl_like.platforms.cpu.native import Library
+from verl_like.platforms.cpu.native import Checked, Library, load_checked
 from verl_like.platforms.kernels import Cached, Kernels
-
-logger = logging.getLogger(__name__)
 
 _ROWS_TO_A_RUN = 64
 _MOST_KEYS = 2**17  # A token's weights lie on the stack.
@@ -82,7 +79,7 @@ class CPUKernels(Kernels):
 
     def _library(self, first: Tensor, *others: Tensor) -> Library | None:
         fits = first.is_cpu and first.numel() and all(other.dtype == first.dtype for other in others)
-        return _checked_library(first.dtype) if fits else None
+        return checked_library(first.dtype)[0] if fits else None
 
 
 class _Unchecked(CPUKernels):
@@ -94,19 +91,11 @@ class _Unchecked(CPUKernels):
 
 
 @cache
-def _checked_library(dtype: torch.dtype) -> Library | None:
-    if dtype not in (torch.float32, torch.bfloat16):
-        return None
-    try:
-        library = Library(dtype)
-        with torch.no_grad():
-            torch.testing.assert_close(
-                *(_trial(k, dtype) for k in (_Unchecked(library), Kernels())), rtol=0.03, atol=0.03
-            )
-    except (OSError, AssertionError) as error:
-        logger.warning("Running without fused kernels, which need g++, and so slower: %s", str(error).splitlines()[0])
-        return None
-    return library
+def checked_library(dtype: torch.dtype) -> Checked:
+    def trial(library: Library) -> None:
+        torch.testing.assert_close(*(_trial(k, dtype) for k in (_Unchecked(library), Kernels())), rtol=0.03, atol=0.03)
+
+    return load_checked(dtype, "kernels.cpp", trial) if dtype in (torch.float32, torch.bfloat16) else (None, None)
 
 
 def _trial(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:

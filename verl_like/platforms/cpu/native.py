@@ -2,30 +2,37 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import platform
 import re
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from verl_like.platforms.precision import ieee_float32
+
+logger = logging.getLogger(__name__)
+
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-w")
 
 
 class Library:
-    def __init__(self, dtype: torch.dtype, file: str = "kernels.cpp") -> None:
+    def __init__(self, dtype: torch.dtype, file: str) -> None:
         source, flags = Path(__file__).with_name(file), [*_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
         texts = source.read_text(), source.with_name("vectors.h").read_text()
         recipe = hashlib.sha256(repr((texts, flags, _processor())).encode()).hexdigest()[:16]
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")
-        if not (library := cache / f"kernels-{recipe}.so").exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:  # Several workers may be at it.
+        directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")
+        if not (library := directory / f"kernels-{recipe}.so").exists():
+            directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=directory) as scratch:  # Several workers may be at it.
                 _compile(*flags, "-c", str(source), "-o", f"{scratch}/kernels.o")
                 # With no OpenMP of its own it takes torch's, and so torch's threads.
                 _compile("-shared", f"{scratch}/kernels.o", "-o", f"{scratch}/kernels.so")
@@ -34,6 +41,30 @@ class Library:
 
     def __call__(self, name: str, *arguments: Tensor | ctypes.Structure | int | float) -> Any:
         return getattr(self._library, name)(*map(_for_c, arguments))
+
+
+Checked = tuple[Library | None, str | None]
+"""A library that has passed its trial, or else why there is none."""
+
+
+def load_checked(dtype: torch.dtype, file: str, trial: Callable[[Library], None]) -> Checked:
+    """Compile a file, and try it. `trial` asserts that it gives torch's results."""
+    try:
+        library = Library(dtype, file)
+        with torch.no_grad(), ieee_float32():
+            trial(library)
+    except OSError as error:
+        fault = f"it does not compile: {str(error).splitlines()[0]}"
+        _warn_once(f"Running without fused kernels, which need g++, and so slower: {str(error).splitlines()[0]}")
+    except AssertionError as error:
+        fault = f"it differs from torch: {str(error).splitlines()[0]}"
+        logger.warning("%s is not used, since %s", file, fault)
+    else:
+        return library, None
+    return None, fault
+
+
+_warn_once = cache(logger.warning)
 
 
 def _for_c(value: Tensor | ctypes.Structure | int | float) -> object:

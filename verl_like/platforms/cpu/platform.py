@@ -15,10 +15,11 @@ import psutil
 import torch
 from torch import Tensor
 
+from verl_like.config.keys import AUTO
+from verl_like.platforms import host_memory
 from verl_like.platforms.attention import AttentionOptions, Spans
 from verl_like.platforms.base import Platform
-from verl_like.platforms.cpu import engines, megatron, products
-from verl_like.platforms.cpu.attention import fused_attention
+from verl_like.platforms.cpu import attention, engines, kernels, megatron, products
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
 
@@ -29,6 +30,7 @@ class CPU(Platform):
     name = "cpu"
     collective_backend = "gloo"
     saturating_tokens = 1536
+    activation_share = 0.3  # Other programs use the same memory, and running out kills the process.
     decoding_overhead = 16
     head_chunk = 2**20  # Stays in cache.
     process_bytes = 2**29
@@ -56,10 +58,18 @@ class CPU(Platform):
         return torch.cpu._is_avx512_bf16_supported()
 
     def memory(self) -> int:
-        total = psutil.virtual_memory().total
-        with suppress(OSError, ValueError):
-            total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-        return total // self._workers_on_node
+        return host_memory.total() // self._workers_on_node
+
+    def device_name(self) -> str:
+        return f"a CPU with {torch.backends.cpu.get_cpu_capability()}{' and bf16' if self.has_bfloat16() else ''}"
+
+    def check_kernels(self) -> Iterator[tuple[str, str | None]]:
+        yield "attention", attention.checked_library()[1]
+        for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
+            name = str(dtype).removeprefix("torch.")
+            yield f"norms, SwiGLU, RoPE and the head in {name}", kernels.checked_library(dtype)[1]
+            if products.pays(dtype):
+                yield f"matmul in {name}", products.checked_library(dtype)[1]
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -105,7 +115,7 @@ class CPU(Platform):
         return megatron.running()
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-        fused = fused_attention(query, key, value, spans, options)
+        fused = attention.fused_attention(query, key, value, spans, options)
         return super().attention(query, key, value, spans, options) if fused is None else fused
 
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

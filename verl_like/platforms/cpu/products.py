@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.platforms.cpu.native import Library
+from verl_like.platforms.cpu.native import Checked, Library, load_checked
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def library_for(first: Tensor, second: Tensor) -> Library | None:
         type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu and each.numel() for each in (first, second)
     )
     fits = are_plain and first.dtype == second.dtype and second.shape[1:] == first.shape[-1:]
-    return _checked_library(first.dtype) if fits else None
+    return checked_library(first.dtype)[0] if fits else None
 
 
 def by_transposed(call: Library, left: Tensor, right: Tensor, packed: Tensor | int = 0) -> Tensor:
@@ -82,7 +82,7 @@ def _side(matrix: Tensor) -> _Side:
     return _Side(matrix.data_ptr(), (*matrix.shape, *matrix.stride()))
 
 
-def _pays(dtype: torch.dtype) -> bool:
+def pays(dtype: torch.dtype) -> bool:
     """Where it has been timed. With AMX, oneDNN has instructions that this does not use."""
     if dtype == torch.bfloat16:
         return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
@@ -90,17 +90,21 @@ def _pays(dtype: torch.dtype) -> bool:
 
 
 @cache
-def _checked_library(dtype: torch.dtype) -> Library | None:
-    try:
-        call = Library(dtype, "products.cpp") if _pays(dtype) else None
-    except OSError:  # The other kernels say that there is no compiler.
-        return None
-    return call if call and _agrees(lambda inputs, weight: by_transposed(call, inputs, weight), dtype) else None
+def checked_library(dtype: torch.dtype) -> Checked:
+    def trial(call: Library) -> None:
+        _assert_agrees(lambda inputs, weight: by_transposed(call, inputs, weight), dtype)
+
+    return load_checked(dtype, "products.cpp", trial) if pays(dtype) else (None, None)
 
 
 @cache
 def _onednn_packs(dtype: torch.dtype) -> bool:
-    return _agrees(lambda inputs, weight: _for_onednn(weight, None)(inputs), dtype)
+    try:
+        _assert_agrees(lambda inputs, weight: _for_onednn(weight, None)(inputs), dtype)
+    except (AssertionError, AttributeError, RuntimeError) as error:
+        logger.warning("oneDNN's packed matmul is not used, since it failed its trial: %s", str(error).splitlines()[0])
+        return False
+    return True
 
 
 def _for_onednn(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -109,11 +113,6 @@ def _for_onednn(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tenso
     return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
-def _agrees(linear: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype) -> bool:
+def _assert_agrees(linear: Callable[[Tensor, Tensor], Tensor], dtype: torch.dtype) -> None:
     inputs, weight = torch.linspace(-1, 1, 512, dtype=dtype, device="cpu").view(2, 16, 16)
-    try:
-        torch.testing.assert_close(linear(inputs, weight), F.linear(inputs, weight), rtol=0.02, atol=0.02)
-    except (AssertionError, AttributeError, RuntimeError) as error:
-        logger.warning("A kernel for matrix products failed its trial, and is not used: %s", str(error).splitlines()[0])
-        return False
-    return True
+    torch.testing.assert_close(linear(inputs, weight), F.linear(inputs, weight), rtol=0.02, atol=0.02)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,14 @@ from verl_like.rollout.process import protocol
 
 _PACKAGE = Path(__file__).parents[2]
 _HARMLESS = re.compile("WARNING|torchcodec")  # vLLM logs a traceback where it finds no decoder of video.
+_ERROR = re.compile(r"\b\w+(?:Error|Exception): .*")
+_LOG_TAIL = 2**16
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0",
+    # It would refuse devices whose free memory differs by a tenth, as it does beside uneven pipeline stages.
+    "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
     "PYTHONUNBUFFERED": "1",
     # The job has already warned if its sequences pass the model's limit.
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
@@ -66,7 +71,7 @@ class Child:
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
         """Sent at once, before the answer is awaited."""
         if not self.is_running:
-            raise self._failure("has ended")
+            raise EngineLost(*self._ending)
         number = next(self._numbers)
         write(self._writer, number, method, arguments)
         self._answers[number] = asyncio.get_running_loop().create_future()
@@ -82,29 +87,31 @@ class Child:
                     self._log_start = self._log.stat().st_size
                 answer.set_result(value)
             else:
-                answer.set_exception(error if isinstance(error, Exception) else self._failure("failed", error))
+                is_text = not isinstance(error, Exception)
+                answer.set_exception(WorkerError(self._report("failed", error), error) if is_text else error)
         self.close()
         for answer in self._answers.values():
             if not answer.done():
-                answer.set_exception(self._failure("has ended"))
+                answer.set_exception(EngineLost(*self._ending))
 
-    def _failure(self, what: str, cause: str = "") -> WorkerError:
-        kind = WorkerError if cause else EngineLost
-        if not cause:
-            killed = self._process.returncode == -9
-            cause = (
-                "it or one of its processes was killed, or crashed" if killed else f"status {self._process.returncode}"
-            )
+    @cached_property
+    def _ending(self) -> tuple[str, str]:
+        """The message and the cause of its end. Thousands of requests may be waiting for them."""
+        status = self._process.returncode
+        cause = "it or one of its processes was killed, or crashed" if status == -9 else f"status {status}"
+        return self._report("has ended", cause), cause
+
+    def _report(self, what: str, cause: str) -> str:
         with self._log.open("rb") as log:
-            log.seek(max(self._log_start, self._log.stat().st_size - 2**16))
-            errors = [
-                found[0]
-                for line in log.read().decode(errors="replace").splitlines()
-                if not _HARMLESS.search(line) and (found := re.search(r"\b\w+(?:Error|Exception): .*", line))
-            ]
+            log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL))
+            lines = log.read().decode(errors="replace").splitlines()
         # The first is the root: the engines then raise again in each process above it.
-        root = f" The first error in its log is {errors[0][:600]}" if errors and errors[0] not in cause else ""
-        return kind(f"The {self._name} engine {what}: {cause.rstrip('.')}.{root}\nIts log is {self._log}.", cause)
+        suspects = (
+            line for line in lines if ("Error: " in line or "Exception: " in line) and not _HARMLESS.search(line)
+        )
+        first = next((found[0] for line in suspects if (found := _ERROR.search(line))), None)
+        root = f" The first error in its log is {first[:600]}" if first and first not in cause else ""
+        return f"The {self._name} engine {what}: {cause.rstrip('.')}.{root}\nIts log is {self._log}."
 
     def close(self) -> None:
         if self._process.returncode is None:

@@ -15,10 +15,11 @@ from verl_like.errors import ConfigError, EngineLost, UserError, WorkerError
 from verl_like.models.adapters import Adapter
 from verl_like.models.loading import cache_values_per_token
 from verl_like.models.names import HubNames, weight_shapes
+from verl_like.models.weight_files import without_quantization
 from verl_like.platforms import Platform
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.platforms.network import interface_variables
-from verl_like.rollout.engine import RolloutSpec, check_request
+from verl_like.rollout.engine import RolloutSpec, check_request, temperature_fault
 from verl_like.rollout.process.child import Child
 from verl_like.rollout.process.protocol import ENGINE_VARIABLE, Launch, Seen, Span
 from verl_like.rollout.process.seats import Seat
@@ -55,12 +56,13 @@ class ProcessEngine:
             sequences=spec.max_num_seqs,
             longest_sequence=spec.longest_sequence,
             has_adapter=adapter is not None,
+            free_share=seat.free_share,
         )
         setup = self._platform.engine_setup(spec.engine, needs)
         launch = Launch(
             spec.engine,
             self._platform.name,
-            spec.source.path,
+            without_quantization(spec.source, node.scratch / "model"),
             spec.source.trust_remote_code,
             str(self._dtype).removeprefix("torch."),
             spec.max_num_seqs,
@@ -73,6 +75,7 @@ class ProcessEngine:
             (str(images.directory), dict(images.options)) if (images := spec.source.images) else None,
             (adapter.rank, sorted({name.split(".")[-2] for name in adapter.deltas})) if adapter else None,
             (spec.speculation.tokens, spec.speculation.min_acceptance) if spec.speculation else None,
+            per_request_seed=spec.per_request_seed,
         )
         environment = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node.address)
         environment |= interface_variables(node.address) | setup.environment
@@ -97,6 +100,8 @@ class ProcessEngine:
         version = check_request(prompt_ids, self._config.vocab_size, self._version, self._spec)
         if (length := len(prompt_ids) + params.max_tokens) > self._spec.longest_sequence:
             raise UserError(f"A request of {length} tokens passes the {self._spec.longest_sequence} that were planned.")
+        if fault := temperature_fault(self._spec.engine, params.temperature):
+            raise UserError(fault)
         ids, seen = self._as_the_engine_takes(prompt_ids)
         token_ids, log_probs, reason = await self._call("generate", ids, params, seen)
         return Generation(token_ids, log_probs, reason, version)

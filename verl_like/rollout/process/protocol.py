@@ -45,6 +45,7 @@ class Launch:
     images: tuple[str, dict[str, Any]] | None = None  # The store's directory, and the processor's options.
     lora: tuple[int, list[str]] | None = None  # The adapter's rank and layers. The engine then loads the base itself.
     speculation: tuple[int, float | str] | None = None  # The most tokens in a draft, and hf's least acceptance.
+    per_request_seed: bool = True
 
     def arguments(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """For the engine's constructor. The options may change `defaults`; training depends on `fixed`."""

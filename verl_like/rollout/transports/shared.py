@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.errors import EngineLost, WorkerError
+from verl_like.errors import EngineLost, WorkerError, cause_of
 from verl_like.platforms import Platform
 from verl_like.rollout.transports.buckets import Bucket, Packer, Weights
 
@@ -120,8 +120,14 @@ class Inlet:
         with self._platform.copying_in_step():
             while message := self._connection.recv():
                 slot, handle, entries = message
-                if handle is not None:
-                    self._buffers[slot] = self._platform.open_shared_buffer(handle)
+                try:
+                    if handle is not None:
+                        self._buffers.pop(slot, None)
+                        self._buffers[slot] = self._platform.open_shared_buffer(handle)
+                except Exception as error:
+                    # As if it were kept, so that the sender makes a new one.
+                    self._connection.send((True, f"it cannot open the memory that they are in ({cause_of(error)})"))
+                    continue
                 yield slot, Bucket(self._buffers[slot], entries)
         if not self._platform.keeps_shared_buffers:
             self._buffers.clear()

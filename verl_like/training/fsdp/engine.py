@@ -34,11 +34,13 @@ from verl_like.training.engine import (
     columns_of,
     or_filler,
 )
+from verl_like.training.footprint import Shape, footprint
 from verl_like.training.fsdp.alone import accumulate_directly, leave_whole
 from verl_like.training.fsdp.optimizer import ShardedAdamW
+from verl_like.training.fsdp.recovery import reset_iteration
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
-from verl_like.training.memory import measured_activations, plan_memory, stays_gathered
-from verl_like.training.offload import Offloaded, local
+from verl_like.training.memory import measured_activations, stays_gathered
+from verl_like.training.offload import Offload, local
 from verl_like.training.saving import Saver
 
 
@@ -53,28 +55,26 @@ class FSDPEngine:
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
         self._device, self._dtype, layout = platform.device, platform.compute_dtype(spec.dtype), spec.layout
         self._network: Any = Network(spec.source, spec.head, platform)
-        self._model, layers = self._network.model, repeated_layers(self._network.model)
+        self._model = self._network.model
+        self._layers = [(layer, layer.forward) for layer in repeated_layers(self._model)]
         layout.check_packing(self._network.obstacle)
         files = WeightFiles(spec.source, spec.head, self._model)
         saved = measured_activations(self._network) if spec.optim else None
-        plan = plan_memory(spec, saved, platform.memory(), platform.saturating_tokens)
-        if plan.gradient_checkpointing:
-            for layer in layers:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         parameters = sum(parameter.numel() for parameter in self._model.parameters())
         self.facts = EngineFacts(
-            token_budget=plan.token_budget,
+            footprint=footprint(spec, Shape.of(self._model), saved, self._dtype.itemsize, platform.memory()),
             dtype=str(self._dtype).removeprefix("torch."),
             parameters=parameters,
             active_parameters=active_parameters(self._model),
             peak_flops=platform.peak_flops(self._dtype),
-            gradient_checkpointing=plan.gradient_checkpointing,
             obstacle=self._network.obstacle,
             data_rank=dist.get_rank() // layout.context,
             answers=dist.get_rank() % layout.context == 0,
         )
         if layout.context > 1:
-            self._network.context = Context(dist.new_subgroups(layout.context)[0], layout.context_mode)
+            self._network.context = Context(
+                dist.new_subgroups(layout.context, timeout=spec.timeout)[0], layout.context_mode
+            )
         self.router_load = RouterLoad()
         self.router_load.watch(self._model)
 
@@ -94,7 +94,7 @@ class FSDPEngine:
         if is_alone and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
             leave_whole(self._network, self._base)
         else:
-            self._units = shard(self._network, layout, self._dtype, self._resident, self._base)
+            self._units = shard(self._network, layout, self._dtype, self._resident, self._base, spec.timeout)
         if is_alone:
             accumulate_directly(self._units, platform.kernels)
         base = files.read(name for name in own_rows(self._model, self._base) if not is_adapter(name))
@@ -103,8 +103,13 @@ class FSDPEngine:
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self._base.setdefault(name, local(tensor))
         self._optimizer = spec.optim and ShardedAdamW(
-            self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform.has_fused_adamw
+            self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform
         )
+        self.offloads = [Offload(platform, self._model.parameters)]
+
+    def set_recompute(self, recompute: bool) -> None:
+        for layer, forward in self._layers:
+            layer.forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
 
     @torch.no_grad()
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
@@ -160,15 +165,12 @@ class FSDPEngine:
         if missing:
             raise ValueError(f"no weights came for {', '.join(missing)}")
 
-    def offload(self) -> list[Offloaded]:
-        return [Offloaded(self._model.parameters())]
-
     def close(self) -> None:
         """All that it holds goes with it."""
 
     def discard(self) -> None:
         if self._units:
-            self._network.reset_iter_state()
+            reset_iteration(self._network)
         self._network.zero_grad()
 
     def save(self, directory: Path, saver: Saver) -> None:

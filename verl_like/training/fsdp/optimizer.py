@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from verl_like.config.schema import OptimConfig
-from verl_like.training.offload import Offloaded, local
+from verl_like.platforms import Platform
+from verl_like.training.offload import Offload, local
 
 
 class ShardedAdamW:
@@ -20,16 +22,17 @@ class ShardedAdamW:
     With `offload` it lives on the host, and visits the device one parameter at a time.
     """
 
-    def __init__(self, model: nn.Module, config: OptimConfig, replicas: int, offload: bool, fused: bool) -> None:
-        self.config, self._steps, self._replicas, self._fused = config, 0, replicas, fused
+    def __init__(self, model: nn.Module, config: OptimConfig, replicas: int, offload: bool, platform: Platform) -> None:
+        self.config, self._steps, self._replicas, self._fused = config, 0, replicas, platform.has_fused_adamw
         self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
         self._moments: dict[str, dict[str, Tensor]] = {"exp_avg": {}, "exp_avg_sq": {}}
-        self._lots: list[tuple[list[str], Offloaded]] = [] if offload else [(list(self._parameters), Offloaded())]
+        self._offloads: dict[str, Offload] = {}
         for name, value in self._parameters.items():
             for moments in self._moments.values():
                 moments[name] = torch.zeros_like(value)
             if offload:
-                self._lots.append(([name], Offloaded(moments[name] for moments in self._moments.values())))
+                self._offloads[name] = Offload(platform, partial(list, [each[name] for each in self._moments.values()]))
+                self._offloads[name].to_host()
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
@@ -45,9 +48,11 @@ class ShardedAdamW:
 
         if norm > self.config.clip_grad:
             torch._foreach_mul_(list(grads.values()), self.config.clip_grad / (norm + 1e-6))
-        for names, offloaded in self._lots:
-            with offloaded.visiting():
-                self._update(names, grads, lr)
+        for name, offload in self._offloads.items():
+            with offload.on_device():
+                self._update([name], grads, lr)
+        if not self._offloads:
+            self._update(list(self._parameters), grads, lr)
         self._steps += 1
         return norm
 
@@ -71,13 +76,12 @@ class ShardedAdamW:
 
     @contextmanager
     def state(self) -> Iterator[dict[str, Any]]:
-        """To save, or to fill in place."""
-        with ExitStack() as stack:
-            for _, offloaded in self._lots:
-                stack.enter_context(offloaded.visiting())
-            state = {"steps": self._steps, **self._moments}
-            yield state
-            self._steps = state["steps"]  # type: ignore[assignment]
+        """To save, or to fill in place. Offloaded moments stay on the host."""
+        state: dict[str, Any] = {"steps": self._steps}
+        for kind, moments in self._moments.items():
+            state[kind] = moments | {name: each.content_of(moments[name]) for name, each in self._offloads.items()}
+        yield state
+        self._steps = state["steps"]
 
 
 def _squared_norm(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Dealing a model's parameters out over the ranks, and finding each rank's rows again."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,12 @@ from verl_like.training.offload import local
 
 
 def shard(
-    network: Network, layout: Layout, dtype: torch.dtype, resident: bool, at_hand: Mapping[str, Tensor]
+    network: Network,
+    layout: Layout,
+    dtype: torch.dtype,
+    resident: bool,
+    at_hand: Mapping[str, Tensor],
+    timeout: timedelta,
 ) -> list[Any]:
     """Shard a network that has no weights yet. Returns its units, each of which is gathered as one.
 
@@ -32,7 +38,10 @@ def shard(
 
     def mesh_of(**sizes: int) -> Any:
         sizes = {"copies": replicas} | sizes if replicas > 1 else sizes
-        return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in mesh.get_all_groups():  # A new group takes torch's default, and not the pool's.
+            group.set_timeout(timeout)
+        return mesh
 
     def add(unit: Any, mesh: Any, **options: Any) -> None:
         reshard = not resident and unit is not network

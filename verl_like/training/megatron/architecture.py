@@ -11,9 +11,10 @@ from verl_like.training.layout import Layout, expert_count
 
 # They choose kernels that exist only beside Transformer Engine, and change no result.
 _KERNELS = ("moe_permute_fusion", "moe_grouped_gemm", "moe_enable_deepep", "moe_token_dispatcher_type")
+_FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def transformer_config(skeleton: Any, layout: Layout, dtype: torch.dtype, recompute: bool, fused: bool) -> Any:
+def transformer_config(skeleton: Any, layout: Layout, dtype: torch.dtype, fused: bool) -> Any:
     """`fused` says that the layers are Transformer Engine's."""
     model, family = skeleton.config, skeleton.config.model_type
     settings: dict[str, Any] = {
@@ -42,8 +43,8 @@ def transformer_config(skeleton: Any, layout: Layout, dtype: torch.dtype, recomp
         "fp8": layout.megatron.fp8,
         **_parallelism(layout, model.num_hidden_layers, dtype),
     }
-    if recompute:
-        settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if layout.recompute(False):
+        settings |= _FULL_RECOMPUTE
     if expert_count(model):
         settings |= _experts(skeleton, fused)
     if family == "deepseek_v3":
@@ -60,6 +61,14 @@ def transformer_config(skeleton: Any, layout: Layout, dtype: torch.dtype, recomp
         raise ConfigError(
             f"Megatron refuses {layout.role}.megatron or its override_transformer_config: {error}"
         ) from None
+
+
+def set_recompute(config: Any, layout: Layout, recompute: bool) -> None:
+    """Megatron reads these at each forward pass. The user's overrides stay."""
+    overrides = layout.megatron.override_transformer_config
+    if "recompute_granularity" not in overrides:
+        for name, value in _FULL_RECOMPUTE.items():
+            setattr(config, name, overrides.get(name, value if recompute else None))
 
 
 def _leave(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,13 +3,13 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
@@ -24,15 +24,16 @@ from verl_like.models.names import active_parameters
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, columns_of, or_filler
+from verl_like.training.footprint import Shape, footprint
 from verl_like.training.megatron import saving
-from verl_like.training.megatron.architecture import transformer_config
+from verl_like.training.megatron.architecture import set_recompute, transformer_config
 from verl_like.training.megatron.groups import forget_groups, use_groups
 from verl_like.training.megatron.optimizer import Optimizer
 from verl_like.training.megatron.router_loss import ZLoss
 from verl_like.training.megatron.stage import Row, Stage
 from verl_like.training.megatron.weights import Weights
-from verl_like.training.memory import estimated_activations, plan_memory
-from verl_like.training.offload import Offloaded
+from verl_like.training.memory import estimated_activations
+from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver
 
 _FP8_TOKEN_MULTIPLE = 16
@@ -44,32 +45,36 @@ class MegatronEngine:
         self._skeleton = skeleton = spec.source.skeleton(spec.head)
         files, fused = WeightFiles(spec.source, spec.head, skeleton), self._uses_transformer_engine()
         saved = estimated_activations(skeleton.config, spec.layout) if spec.optim else None
-        plan = plan_memory(spec, saved, platform.memory(), platform.saturating_tokens)
+        self._timeout = spec.timeout
         self._rotary = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
         self._rows: list[Row] = []
         self._teacher: TeacherHead | None = None
         with self._running():
-            self._config = transformer_config(skeleton, spec.layout, self._dtype, plan.gradient_checkpointing, fused)
+            self._config = transformer_config(skeleton, spec.layout, self._dtype, fused)
             virtual = range(spec.layout.virtual_stages) if spec.layout.virtual_stages > 1 else [None]
             self._stages = [Stage(self._config, skeleton, spec.head, self._rows, at, fused) for at in virtual]
             for stage in self._stages:
                 stage.to(platform.device).requires_grad_(bool(spec.optim))
             self._weights = Weights(self._stages, skeleton)
             self._weights.load(files.read(self._weights.needed()))
-            self._optimizer = spec.optim and Optimizer(self._stages, spec.optim, spec.layout.optimizer_offload)
+            self._optimizer = spec.optim and Optimizer(
+                self._stages, spec.optim, spec.layout.optimizer_offload, platform
+            )
             self._context = Context(parallel_state.get_context_parallel_group(), spec.layout.context_mode)
             self.facts = EngineFacts(
-                token_budget=plan.token_budget,
+                footprint=footprint(spec, Shape.of(skeleton), saved, self._dtype.itemsize, platform.memory()),
                 dtype=str(self._dtype).removeprefix("torch."),
                 parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
                 active_parameters=active_parameters(skeleton),
                 peak_flops=platform.peak_flops(self._dtype),
-                gradient_checkpointing=plan.gradient_checkpointing,
                 obstacle=None,
                 data_rank=parallel_state.get_data_parallel_rank(),
                 answers=self._stages[-1].post_process
                 and parallel_state.get_tensor_model_parallel_rank() == self._context.group.rank() == 0,
             )
+        self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
+        if self._optimizer:  # The gradients are all 0 between steps.
+            self.offloads.append(Offload(platform, self._optimizer.gradients, keep_content=False))
         self.router_load = RouterLoad()
         for layer in (
             layer for stage in self._stages for layer in stage.decoder.layers if hasattr(layer.mlp, "router")
@@ -94,8 +99,11 @@ class MegatronEngine:
     def _running(self) -> Iterator[None]:
         with self._platform.running_megatron(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Torch's, about how Megatron calls it.
-            use_groups(self._layout)
+            use_groups(self._layout, self._timeout)
             yield
+
+    def set_recompute(self, recompute: bool) -> None:
+        set_recompute(self._config, self._layout, recompute)
 
     @torch.no_grad()
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
@@ -164,11 +172,6 @@ class MegatronEngine:
         if self._optimizer:
             self._optimizer.follow_model()
 
-    def offload(self) -> list[Offloaded]:
-        gradients = self._optimizer.gradients() if self._optimizer else []  # All 0 between steps.
-        parameters = [parameter for stage in self._stages for parameter in stage.parameters()]
-        return [Offloaded(parameters), Offloaded(gradients, keep_content=False)]
-
     def close(self) -> None:
         forget_groups()
 
@@ -177,25 +180,21 @@ class MegatronEngine:
             self._optimizer.zero_grad()
 
     def save(self, directory: Path, saver: Saver) -> None:
-        with self._state(is_loading=False) as state:
-            saving.save(state, directory / "state", saver)
+        with self._running():
+            saving.save(self._sharded_state(), directory / "state", saver)
 
     def export(self, directory: Path, saver: Saver) -> None:
         saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
 
     def load(self, directory: Path) -> None:
-        with self._state(is_loading=True) as wanted:
-            state = dist_checkpointing.load(wanted, str(directory / "state"))
+        with self._running():
+            state = saving.load(self._sharded_state(), directory / "state")
             for number, stage in enumerate(self._stages):
                 stage.load_state_dict(state[f"model{number}"])
             if self._optimizer:
-                self._optimizer.load(state["optimizer"])
+                self._optimizer.set_steps(state["optimizer"]["steps"])
 
-    @contextmanager
-    def _state(self, is_loading: bool) -> Iterator[dict[str, Any]]:
-        with self._running():
-            about = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-            model = {f"model{at}": stage.sharded_state_dict(metadata=about) for at, stage in enumerate(self._stages)}
-            held: Any = self._optimizer.state(model, is_loading) if self._optimizer else nullcontext({})
-            with held as optimizer:
-                yield model | {"optimizer": optimizer}
+    def _sharded_state(self) -> dict[str, Any]:
+        about = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+        model = {f"model{at}": stage.sharded_state_dict(metadata=about) for at, stage in enumerate(self._stages)}
+        return model | {"optimizer": self._optimizer.sharded_state(model) if self._optimizer else {}}

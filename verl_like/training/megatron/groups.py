@@ -1,5 +1,7 @@
 """Megatron keeps its process groups in globals. Roles on one pool may differ in layout, so each swaps its own in."""
 
+import math
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,12 +15,11 @@ def _snapshot() -> dict[str, Any]:
     return {name: value for name, value in vars(parallel_state).items() if name.startswith("_") and name.isupper()}
 
 
-_PATIENCE_MINUTES = 24 * 60  # The controller has the deadline, and can say which rank is late.
 _UNSET = _snapshot()
 _made: WeakKeyDictionary[Any, dict[tuple[int, ...], dict[str, Any]]] = WeakKeyDictionary()
 
 
-def use_groups(layout: Layout) -> None:
+def use_groups(layout: Layout, timeout: timedelta) -> None:
     sizes = layout.tensor, layout.stages, layout.virtual_stages, layout.context, layout.experts, layout.expert_tensor
     known = _made.setdefault(dist.group.WORLD, {})
     vars(parallel_state).update(known.get(sizes, _UNSET))
@@ -30,7 +31,7 @@ def use_groups(layout: Layout) -> None:
             context_parallel_size=layout.context,
             expert_model_parallel_size=layout.experts,
             expert_tensor_parallel_size=layout.expert_tensor,
-            distributed_timeout_minutes=_PATIENCE_MINUTES,
+            distributed_timeout_minutes=math.ceil(timeout / timedelta(minutes=1)),
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # Its layers insist, though nothing here is random.
         known[sizes] = _snapshot()

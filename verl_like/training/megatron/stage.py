@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
+from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import multi_latent_attention
@@ -156,7 +157,7 @@ class _Norm(nn.RMSNorm):
 def _with_our_parts(spec: Any, attention: Any) -> Any:
     if isinstance(spec, list):
         return [_with_our_parts(part, attention) for part in spec]
-    if spec is WrappedTorchNorm:
+    if spec is WrappedTorchNorm or spec is FusedLayerNorm:  # Apex's, if that is installed, has no RMSNorm.
         return _Norm
     if not is_dataclass(spec) or isinstance(spec, type):
         return spec

@@ -1,0 +1,24 @@
+"""Keeping float32 from being computed in fewer bits."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def ieee_float32() -> Iterator[None]:
+    """Turn TF32 and bfloat16 off in float32 matmuls and convolutions, whatever the user or their image has set."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        operators = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+        for operator in operators:
+            stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        # Torch's older switch must agree with those. It cannot be read if the user has made them disagree.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        yield
