@@ -2,6 +2,7 @@ import asyncio
 import gc
 import importlib
 import os
+import tarfile
 from functools import cache
 from pathlib import Path
 
@@ -100,6 +101,14 @@ def shared():
     if not (path / "data").is_dir():
         pytest.skip("the reference data is not beside this checkout")
     return path
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """What commit db67e7f stored. tests/stored/README.md says what is in it."""
+    with tarfile.open(Path(__file__).with_name("stored") / "format_1.tar.xz") as archive:
+        archive.extractall(tmp_path / "format_1", filter="data")
+    return tmp_path / "format_1"
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Run by an engine's own interpreter: what its adapter would do on a GPU, against the engine's real definitions."""
 
+import asyncio
 import inspect
 import sys
 from dataclasses import fields, replace
+from unittest import mock
 
+from verl_like.agents.episode import SamplingParams
 from verl_like.platforms import get_platform
 from verl_like.platforms.engines import EngineNeeds
+from verl_like.rollout.process import child
 from verl_like.rollout.process.protocol import Launch
 
 
@@ -37,14 +41,33 @@ def check_vllm(launch):
     assert draw[1] == "processed_logits" and {"top_k", "top_p"} <= set(draw)
     assert "self._sample_random(" in inspect.getsource(Sampler.sample)
 
+    with mock.patch.object(AsyncLLM, "from_engine_args", autospec=True) as start:
+        adapter.VLLMAdapter(launch)
+    h100 = mock.Mock(**{f"is_{kind}.return_value": False for kind in ("cpu", "tpu")})
+    h100.configure_mock(**{"get_device_total_memory.return_value": 80 * 2**30, "get_device_name.return_value": "H100"})
+    with mock.patch("vllm.engine.arg_utils.current_platform", h100):
+        assert arguments.get_batch_defaults(1)[0][start.call_args.kwargs["usage_context"]] == 16384
+
 
 def check_sglang(launch):
     import msgspec
     from sglang.srt import constants
+    from sglang.srt.environ import envs
+    from sglang.srt.sampling.sampling_params import SamplingParams as Sampling
     from sglang.srt.server_args import ServerArgs
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     from verl_like.rollout import sglang as adapter
+
+    for is_seeded in (True, False):
+        with mock.patch.object(adapter, "Engine") as engine:
+            about = {"meta_info": {"output_token_logprobs": [(0.0, 5)]}}
+            engine().async_generate = generate = mock.AsyncMock(return_value=about)
+            built = adapter.SGLangAdapter(replace(launch, per_request_seed=is_seeded))
+            asyncio.run(built.generate("request", [1], SamplingParams(1, seed=7), None))
+        assert Sampling(**generate.call_args.kwargs["sampling_params"]).sampling_seed == (7 if is_seeded else None)
+    with mock.patch.dict("os.environ", child._ENVIRONMENT):
+        assert envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.get() is False
 
     arguments = adapter.engine_arguments(launch)
     needs = EngineNeeds(["4"], 0.4, True, 1, 1, 8, 64, has_adapter=True)

@@ -66,6 +66,16 @@ def saved_gradient(role_directory, like):
     return state["optimizer"]["exp_avg"]
 
 
+def stored_tensors(role_directory):
+    """Every tensor of a checkpoint's state, whole."""
+    entries = dcp.FileSystemReader(role_directory / "state").read_metadata().state_dict_metadata.items()
+    state = {
+        name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in entries if hasattr(each, "size")
+    }
+    dcp.load(state, checkpoint_id=role_directory / "state", no_dist=True)
+    return state
+
+
 def norm(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors.values()]).norm().item()
 

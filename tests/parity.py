@@ -4,6 +4,7 @@ import random
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -27,6 +28,8 @@ _EPSILON, _RATE = 100.0, 1e4
 
 def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recompute=False, optim=None, **settings):
     optim = optim or OptimConfig(lr=lr, betas=[0.0, 0.0], eps=_EPSILON, weight_decay=0.0, clip_grad=1e9)
+    if settings.get("strategy") == "megatron":
+        pytest.importorskip("megatron.core")
     megatron = {name: settings.pop(name) for name in vars(MegatronConfig()) if name in settings}
     config = TrainedConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
     spec = EngineSpec(ModelSource(path), head, optim, dtype, recompute, layout=Layout.of("actor", config, pool.size))

@@ -6,12 +6,17 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from verl_like import load_config, train
 
 ROOT = Path(__file__).parents[1]
 REWARDS = Path(__file__).with_name("rewards.py")
 KEEP_GRADIENT = ["actor.optim.betas=[0,0.999]", "actor.optim.clip_grad=1e9"]
 WORDS = ["cat", "a long dog", "bird", "ox", "the fish swims", "hen", "blue whale", "ant", "yak", "old goat", "emu", "a"]
+
+# A run with a setting that has one of these words in it skips without that extra.
+_EXTRAS = {"strategy=megatron": "megatron.core", "lora_rank": "peft", "lora_adapter_path": "peft"}
 
 
 def row(text, **columns):
@@ -35,6 +40,9 @@ class Run:
     device: str = "cpu"
 
     def overrides(self, *more):
+        for word, module in _EXTRAS.items():
+            if any(word in setting for setting in more):
+                pytest.importorskip(module)
         self.directory.mkdir(parents=True, exist_ok=True)
         data = write_lines(self.directory / "data.jsonl", map(row, WORDS))
         return [

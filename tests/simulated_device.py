@@ -16,7 +16,6 @@ from weakref import WeakSet
 
 import torch
 from torch.utils import _device, backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 from verl_like import platforms
 from verl_like.platforms.cuda import CUDA
@@ -182,36 +181,46 @@ class DeviceTensor(torch.Tensor):
             return None
         if name == "_has_compatible_shallow_copy_type":
             return all(isinstance(each, DeviceTensor) for each in args)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        tensors = []
+
+        def unwrapped(tensor):
+            tensors.append(tensor)
+            return getattr(tensor, "host", tensor)
+
+        host_args, host_kwargs = _map(unwrapped, args), {key: _map(unwrapped, each) for key, each in kwargs.items()}
         target = kwargs.get("device") or DEVICE
         if _check_devices(operator, name, args, kwargs, tensors) or (name == "_to_copy" and target.type == "cpu"):
             _note_sync()
         if _counts and not operator.is_view:
             _counts.launches[name] += 1
         if "device" in kwargs and target.type == NAME:
-            kwargs["device"] = torch.device("cpu")
+            host_kwargs["device"] = torch.device("cpu")
 
-        args, kwargs = tree_map(lambda each: each.host if isinstance(each, DeviceTensor) else each, (args, kwargs))
         if name in _MATMULS and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            args = [*args[:-2], *map(_as_tf32, args[-2:])]
+            host_args = [*host_args[:-2], *map(_as_tf32, host_args[-2:])]
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            result = _ONLY_ON_A_GPU.get(name, operator)(*args, **kwargs)
+            result = _ONLY_ON_A_GPU.get(name, operator)(*host_args, **host_kwargs)
         if target.type != NAME:
             return result
         given = {id(getattr(each, "host", each)): each for each in tensors}
 
         def wrapped(value):
-            if not isinstance(value, torch.Tensor):
-                return value
             if (same := given.get(id(value))) is None:
                 return DeviceTensor(value)
             if (same.shape, same.stride()) != (value.shape, value.stride()):  # As by `unsqueeze_` or `out=`.
                 same.data = DeviceTensor(value)
             return same
 
-        result = tree_map(wrapped, result)
+        result = _map(wrapped, result)
         _note_memory()
         return result
+
+
+def _map(function, value):
+    """Over the tensors in nested lists and tuples. Torch's `tree_map` would take most of the time."""
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(_map(function, each) for each in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def _check_devices(operator, name, args, kwargs, tensors):

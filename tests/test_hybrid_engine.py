@@ -1,10 +1,12 @@
 """Training runs in which weights go from the trainer to an engine at every step."""
 
+import asyncio
 import os
 import subprocess
 import time
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,10 +18,11 @@ from verl_like import ConfigError, UserError
 from verl_like.agents.episode import SamplingParams
 from verl_like.algorithms import ClippedPolicy, group_normalized
 from verl_like.cli import main
-from verl_like.errors import WorkerError
+from verl_like.errors import EngineLost, WorkerError
 from verl_like.platforms import get_platform
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.roles.replicas import least_loaded
+from verl_like.rollout.process.child import Child
 from verl_like.training.fsdp import FSDPEngine
 
 TWO_STEPS = ["rollout.temperature=0.8", "trainer.total_training_steps=2", "trainer.save_freq=1"]
@@ -151,6 +154,43 @@ def test_a_killed_engine_is_an_error_within_a_minute_and_leaves_no_process(run, 
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
+def test_the_trainers_cache_is_free_before_the_engine_is_told_to_wake(run, platform, monkeypatch):
+    calls, call, forward, setup = [], Child.call, FSDPEngine.forward, platform.engine_setup
+    monkeypatch.setattr(platform, "release_memory", lambda: calls.append("free"))
+    monkeypatch.setattr(FSDPEngine, "forward", lambda *given: calls.append("compute") or forward(*given))
+    monkeypatch.setattr(Child, "call", lambda self, *given: calls.append(given[0]) or call(self, *given))
+    monkeypatch.setattr(platform, "free_memory", lambda: platform.memory() // 4)
+    monkeypatch.setattr(platform, "engine_setup", lambda name, needs: calls.append(needs) or setup(name, needs))
+    run.train("rollout.name=hf", f"rollout.python={engines.python('hf')}", *TWO_STEPS)
+    assert [calls[at - 2 : at] for at, name in enumerate(calls) if name == "load_weights"] == [["compute", "free"]] * 2
+    assert [each.free_share for each in calls if isinstance(each, EngineNeeds)] == [pytest.approx(0.25)]
+
+
+def test_a_dead_engines_log_is_read_once_for_all_its_requests(tmp_path, monkeypatch):
+    (program := tmp_path / "python").write_text("#!/bin/sh\necho 'RuntimeError: the root' && sleep 0.2\n")
+    program.chmod(0o755)
+    opened, open_file = [], Path.open
+
+    async def requests():
+        child = Child("vllm", str(program), {}, tmp_path, tmp_path / "log")
+        await child.connect()
+        monkeypatch.setattr(Path, "open", lambda path, *how: opened.append(path) or open_file(path, *how))
+        return await asyncio.gather(*(child.call("generate") for _ in range(200)), return_exceptions=True)
+
+    errors = asyncio.run(requests())
+    assert all(isinstance(error, EngineLost) and "RuntimeError: the root" in str(error) for error in errors)
+    assert opened.count(tmp_path / "log") == 1
+
+
+@pytest.mark.parametrize("case", [engines.case("sglang", more=True)])
+def test_without_seeds_sglang_draws_other_samples_each_time(run, model_path, case):
+    run.model, drawn = model_path("qwen3", **engines.WIDE), []
+    for _ in range(2):
+        run.train(*engines.settings(*case), "rollout.per_request_seed=false", "trainer.resume_mode=disable")
+        drawn.append([sample["response_ids"] for sample in run.samples(1)])
+    assert drawn[0] != drawn[1]
+
+
 def test_an_engine_ends_with_a_killed_run(run):
     driver = psutil.Popen(run.command("rollout.name=hf", f"rollout.python={engines.python('hf')}"))
     while not (children := driver.children()) or "server" not in " ".join(children[0].cmdline()):
@@ -187,6 +227,12 @@ def test_the_calls_for_a_gpu_fit_the_engine(model_path, case):
         (["rollout.name=sglang", "rollout.python=/bin/false"], "does not run as Python"),
         (["rollout.name=vllm", "rollout.python={fake}", "rollout.tensor_model_parallel_size=3"], "Choose from 1, 2, 4"),
         (["rollout.name=vllm", "rollout.python={fake}", "rollout.tensor_model_parallel_size=2"], "the 1 worker"),
+        (["rollout.name=vllm", "rollout.python={fake}", "rollout.temperature=0.005"], "Change rollout.temperature"),
+        (["rollout.name=vllm", "rollout.python={fake}", "eval.temperature=3"], "Change eval.temperature"),
+        (
+            ["rollout.name=sglang", "rollout.python={fake}", "+rollout.engine_kwargs.sglang.quantization=fp8"],
+            "use vLLM",
+        ),
     ],
 )
 def test_an_engine_that_cannot_work_is_refused_before_any_model_loads(run, capsys, settings, message, says_installed):

@@ -2,16 +2,20 @@
 
 import asyncio
 import re
+from datetime import timedelta
 from functools import partial
 from itertools import count
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from tests import oracle, parity
+from tests.allocations import Meter
+from tests.matrices import more
 from verl_like import ConfigError, load_config
-from verl_like.cluster import Pool, WorkerGroup
+from verl_like.cluster import Pool, WorkerGroup, broadcast
 from verl_like.config.schema import OptimConfig
 from verl_like.platforms import get_platform
 from verl_like.training.layout import Layout
@@ -135,6 +139,58 @@ def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, fam
         role.save(tmp_path / name)
     weights = [oracle.load(tmp_path / name / "huggingface").state_dict() for name in ("resumed", "unbroken")]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "settings"),
+    [
+        ("megatron", 4, MEGATRON | EXPERTS | {"pipeline_model_parallel_size": 2, "optimizer_offload": True}),
+        more("megatron", 4, MEGATRON),
+        more("megatron", 4, TENSOR | {"expert_tensor_parallel_size": 2}),
+        more("megatron", 2, TENSOR | EXPERTS),
+        more("fsdp", 4, {"fsdp_size": 2, "optimizer_offload": True}),
+    ],
+)
+def test_format_1_loads_whole_in_any_layout(build, format_1, tmp_path, backend, ranks, settings):
+    old, actor = (
+        format_1 / backend / "global_step_2/actor",
+        build(ranks, str(format_1 / f"{backend}_model"), **settings),
+    )
+    actor.load(old, {"has_weights": True, "version": 2, "token_budget": 99, "backend": backend})
+    actor.save(tmp_path)
+    expected = oracle.stored_tensors(old)
+    assert sum("exp_avg_sq" in name for name in expected) > 10
+    torch.testing.assert_close(oracle.stored_tensors(tmp_path), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [MEGATRON, more(MEGATRON | {"optimizer_offload": True}), more({})])
+def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp_path, settings):
+    actor = build(4, model_path("llama", **DEEP), **settings)
+    actor.update(parity.ragged_batch(), parity.grpo_loss())
+    meters = WorkerGroup(actor.workers.pool, "meter", Meter)
+    peaks = meters.save_and_load(actor.workers, tmp_path)
+    meters.dissolve()
+    # The whole state is 12 bytes a parameter, and a rank's share 3.
+    assert max(map(max, peaks)) < actor.workers.facts()[0].parameters
+
+
+class Timeouts:
+    def __init__(self, platform):
+        pass
+
+    @broadcast
+    def of(self, worker):
+        groups = [worker.engine._network.context.group]
+        groups += [group for value in worker.engine._model.parameters() for group in value.device_mesh.get_all_groups()]
+        assert any(group.size() < dist.get_world_size() for group in groups)
+        return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+
+
+def test_every_group_waits_as_long_as_its_pool(build, model_path):
+    actor = build(4, model_path("qwen3_moe"), fsdp_size=2, **EXPERTS | ULYSSES)
+    timeouts = WorkerGroup(actor.workers.pool, "timeouts", Timeouts)
+    assert timeouts.of(actor.workers) == [{timedelta(seconds=actor.workers.pool.timeout + 60)}] * 4
+    timeouts.dissolve()
 
 
 def test_weights_pass_between_backends_and_layouts(build, model_path):

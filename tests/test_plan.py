@@ -71,6 +71,38 @@ def test_what_it_suggests_fits(shapes, capsys, name, settings, complaint):
     assert "It fits" in output and re.search(r"actor update +\d", output) and "A weight sync moves" in output
 
 
+def planned(shapes, name, *settings):
+    basis = [shapes[f"Qwen/{name}"], "algorithm=grpo", "plan.device_memory_gb=79.6", "trainer.n_gpus_per_node=8"]
+    plan = make_plan(load_config([*basis, "rollout.name=vllm", *settings]))
+    return plan, {phase.name: phase for phase in plan.phases}
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("Qwen2.5-7B-Instruct", 1), ("Qwen3-30B-A3B", 2)])
+def test_short_sequences_get_large_micro_batches_on_a_gpu(shapes, name, nodes):
+    engine = ["rollout.tensor_model_parallel_size=4", "actor.optimizer_offload=true"]
+    plan, _ = planned(shapes, name, f"trainer.nnodes={nodes}", *engine)
+    assert plan.roles["actor"].token_budget >= 8192 and plan.shortage is None
+
+
+def test_it_counts_a_sleeping_engine_its_waking_and_a_save(shapes):
+    plan, phases = planned(shapes, "Qwen2.5-7B-Instruct", "actor.strategy=megatron")
+    weights, asleep = 2 * plan.parameters, phases["actor update"].memory["rollout"]
+    assert 2**30 < asleep == phases["actor save"].memory["rollout"] < 5 * 2**30
+    assert phases["wake and weight sync"].memory["rollout"] > weights + asleep
+    # bfloat16 weights, float32 gradients, and an eighth of 12 bytes. A save gathers one tensor at a time.
+    held = (2 + 4 + 12 / 8) * plan.parameters
+    assert held < phases["actor save"].memory["actor"] < 1.05 * held
+    assert plan.checkpoint_copy == pytest.approx((12 + 2 + 2) * plan.parameters)
+
+
+def test_it_counts_the_hosts_memory(shapes, capsys):
+    offloads = ["actor.optimizer_offload=true", "actor.use_kl_loss=true", "ref.param_offload=true"]
+    (plan, phases), (_, without) = (planned(shapes, "Qwen2.5-7B-Instruct", *each) for each in (offloads, []))
+    assert phases["generation"].host - without["generation"].host == pytest.approx((8 + 2) * plan.parameters)
+    assert phases["actor save"].host > phases["generation"].host and plan.shortage is None
+    assert "host memory" in planned(shapes, "Qwen2.5-7B-Instruct", *offloads, "plan.host_memory_gb=128")[0].shortage
+
+
 def test_a_device_that_is_not_here_needs_a_size(shapes, capsys):
     with pytest.raises(SystemExit, match="2"):
         show_plan([shapes["Qwen/Qwen3-30B-A3B"], "trainer.device=npu"])

@@ -1,23 +1,29 @@
 """Platforms other than the one that the tests run on."""
 
 import os
+import socket
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from verl_like import ConfigError
-from verl_like.platforms import Accelerator, Build, get_platform
+from verl_like import ConfigError, load_config
+from verl_like.job.placement import runs_megatron
+from verl_like.platforms import Accelerator, Build, flash, get_platform, network
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.platforms.engines import EngineNeeds
+from verl_like.platforms.precision import ieee_float32
 
 VENDOR = """
 from verl_like.platforms import CPU, Build
 
 class Toy(CPU):
     ray_resource = "TOY"
+    megatron_environment = {"TOY_QUEUES": "1"}
     builds = {"megatron": Build("toy-megatron", ("toy_megatron", "megatron.core"), {"TOY_KERNELS": "on"})}
 
     def device_count(self):
@@ -26,7 +32,9 @@ class Toy(CPU):
     def peak_memory(self):
         return 7 * 2**30
 """
-ITS_MEGATRON = "import os\nopen(os.environ['TOY_NOTES'], 'a').write(os.environ['TOY_KERNELS'] + ' ')\n"
+ITS_MEGATRON = (
+    "import os\nopen(os.environ['TOY_NOTES'], 'a').write(os.environ['TOY_KERNELS'] + os.environ['TOY_QUEUES'])\n"
+)
 PROJECT = """
 [project]
 name = "toy"
@@ -50,7 +58,7 @@ def test_a_vendors_platform_is_found_by_its_entry_point_and_trains_with_its_own_
     result = run.process("trainer.device=auto", "trainer.launcher=ray", "actor.strategy=megatron", env=environment)
     assert result.returncode == 0, result.stderr
     assert run.metrics[1]["perf/max_memory_allocated_gb"] == 7 and run.metrics[1]["actor/grad_norm"] > 0
-    assert (tmp_path / "notes").read_text() == "on on "  # A worker for each of its devices.
+    assert (tmp_path / "notes").read_text() == "on1on1"  # A worker for each of its devices.
 
 
 @pytest.mark.parametrize(
@@ -94,6 +102,89 @@ def test_a_kernel_that_fails_its_check_gives_way_to_the_next(caplog):
         arguments = *inputs, Spans([6], [6], torch.arange(6)), options
         assert torch.equal(platform.attention(*arguments), blocked_attention(*arguments))
     assert calls.count(6) == 2 and "broken (ZeroDivisionError" in caplog.text and "half (off by" in caplog.text
+
+
+def test_running_out_of_memory_is_not_held_against_a_kernel():
+    errors = [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def kernel(*arguments):
+        if errors:
+            raise errors.pop()
+        return blocked_attention(*arguments)
+
+    platform, inputs = Pretend(), torch.randn(3, 6, 2, 16).bfloat16()
+    platform.attention_kernels = lambda: [("good", kernel)]
+    choose = partial(platform.proven, "attention", platform.attention_kernels, *inputs, AttentionOptions(0.3))
+    with pytest.raises(torch.OutOfMemoryError):
+        choose()
+    assert choose() is kernel
+
+
+@pytest.mark.parametrize(("lengths", "most"), [([16384], 32), (list(range(40, 800, 20)), 6)])
+def test_an_accelerators_fallback_attends_in_few_matmuls_of_a_bounded_size(lengths, most):
+    spans = Spans(lengths, lengths, torch.arange(sum(lengths)))
+    buckets, _ = spans.buckets(None, get_platform("cuda").attention_blocks)
+    assert len(buckets) <= most and max(each.queries.numel() * each.keys.shape[1] for each in buckets) <= 2**24
+
+
+def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32():
+    """In bfloat16, 256 + 1 is 256."""
+    answers, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, requires_grad=True)
+    spans = Spans([1] * answers, [1] * answers, torch.zeros(answers, dtype=torch.long))
+    _, keys, values = flash._inputs(key.expand(answers, 1, 8), key, key, spans)
+    assert [torch.autograd.grad(each.sum(), key)[0].unique().item() for each in (keys, values)] == [answers] * 2
+
+
+@pytest.mark.parametrize("switch", ["the older", "the newer"])
+def test_float32_is_exact_for_a_while_whichever_switch_the_user_took(switch):
+    matmul = torch.backends.cuda.matmul
+    with ieee_float32():  # It also undoes what this test sets.
+        if switch == "the older":
+            torch.set_float32_matmul_precision("high")
+        else:
+            matmul.fp32_precision = "tf32"
+        with ieee_float32():
+            assert (matmul.fp32_precision, matmul.allow_tf32) == ("ieee", False)
+        assert matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    ("share", "free", "expected"), [(0.5, 1.0, 0.5), (0.5, 0.625, 0.8), (0.5, 0.4, 0.9), (0.95, 0.99, 0.95)]
+)
+def test_sglangs_share_is_of_the_free_memory(share, free, expected):
+    needs, platform = EngineNeeds(["0"], share, True, 1, 1, 1, 1, free_share=free), get_platform("cuda")
+    assert platform.engine_setup("sglang", needs).options["mem_fraction_static"] == pytest.approx(expected)
+    assert platform.engine_setup("vllm", needs).options["gpu_memory_utilization"] == share
+
+
+def test_gloo_takes_the_interface_with_the_nodes_address_unless_it_is_told(monkeypatch):
+    links = {"lo": "127.0.0.1", "docker0": "192.0.2.1", "ens5": "198.51.100.7"}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: {k: [SimpleNamespace(address=v)] for k, v in links.items()})
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    assert network.interface_variables("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "ens5"}
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "bond0")
+    assert network.interface_variables("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "bond0"}
+
+
+def test_a_rendezvous_port_is_free_and_not_one_that_the_kernel_hands_out(monkeypatch):
+    assert network.free_port() < 32768
+    with socket.create_server((network.LOOPBACK, network.free_port())) as taken:
+        monkeypatch.setattr(network, "_QUIET_PORTS", [taken.getsockname()[1]] * 99 + [other := network.free_port()])
+        assert network.free_port() == other
+
+
+@pytest.mark.parametrize(
+    ("settings", "pools"),
+    [
+        ("", []),
+        ("actor.strategy=megatron rollout.n_gpus_per_node=1", ["trainer"]),
+        ("critic.strategy=megatron", ["trainer"]),
+        ("critic.strategy=megatron critic.n_gpus_per_node=1", ["critic"]),
+    ],
+)
+def test_only_megatrons_pools_get_its_variables(settings, pools):
+    config = load_config(settings.split())
+    assert [pool for pool in ("trainer", "critic", "rollout") if runs_megatron(config, pool)] == pools
 
 
 def test_a_platform_knows_its_peak_rate_and_names_a_missing_build():

@@ -198,6 +198,36 @@ def test_memory_decides_the_budget_and_recomputation(build, model_path, platform
     assert 1 < tight.token_budget < roomy.token_budget
 
 
+def test_megatron_has_an_rms_norm_at_the_end_where_apex_is_installed(local_pool, model_path, monkeypatch):
+    specs = pytest.importorskip("megatron.core.models.gpt.gpt_layer_specs")
+    monkeypatch.setattr(specs, "LNImpl", pytest.importorskip("megatron.core.fusions.fused_layer_norm").FusedLayerNorm)
+    batch = parity.ragged_batch()
+    ours, theirs = (parity.build(local_pool, model_path(), strategy=each) for each in ("fsdp", "megatron"))
+    torch.testing.assert_close(theirs.log_probs(batch), ours.log_probs(batch), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_pass_that_runs_out_of_memory_in_bfloat16_leaves_nothing_behind(local_pool, model_path, tmp_path, when):
+    """Only in bfloat16 does one rank go through FSDP, whose state the error leaves halfway."""
+    batch, errors = parity.ragged_batch(), [torch.OutOfMemoryError("out of memory")]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    build = partial(parity.build, local_pool, model_path(), dtype="bfloat16", recompute=True)
+    actor, unharmed = build(ppo_max_token_len_per_gpu=80), build("unharmed", ppo_max_token_len_per_gpu=40)
+    layer = local_pool._hosts._host._workers["actor"].engine._model.model.layers[0].mlp
+    (layer.register_forward_hook if when == "forward" else layer.register_full_backward_hook)(fail_once)
+    for number in range(2):
+        found, expected = (
+            parity.gradient_of_update(role, batch, parity.grpo_loss(), tmp_path / f"{role.name}{number}")[0]
+            for role in (actor, unharmed)
+        )
+        oracle.assert_same_gradient(found, expected, 0.02)
+    assert not errors and actor.token_budget == 40
+
+
 def test_learning_rate_schedules():
     def rates(**settings):
         return [learning_rate(OptimConfig(lr=2.0, **settings), done, 6) for done in range(7)]

@@ -4,6 +4,10 @@ import ast
 import asyncio
 import inspect
 import os
+import shutil
+import socket
+import tempfile
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -40,7 +44,7 @@ def test_buckets_hold_the_stream_within_their_limit(sizes, limit):
     torch.testing.assert_close(dict(unpacked), {name: tensor.bfloat16() for name, tensor in weights}, rtol=0, atol=0)
 
 
-def through_shared_memory(*updates):
+def through_shared_memory(*updates, receiver=None):
     """Each update is its weights and a loader. Returns how many buffers were made."""
     platform, made = get_platform("cpu"), []
 
@@ -51,7 +55,7 @@ def through_shared_memory(*updates):
 
     address = str((scratch := Node([]).scratch) / "outlet")
     with closing(Outlet(address, Counting())) as outlet, ThreadPoolExecutor(1) as engine, asyncio.Runner() as runner:
-        inlet = Inlet(address, platform)
+        inlet = Inlet(address, receiver or platform)
         os.unlink(address)
         scratch.rmdir()
         for weights, load in updates:
@@ -77,6 +81,25 @@ def test_a_tensor_that_the_loader_keeps_is_never_overwritten():
 def test_the_loaders_error_reaches_the_sender():
     with pytest.raises(WorkerError, match=r"(?s)refused the new weights.*ZeroDivisionError"):
         through_shared_memory((some_weights(), lambda _: 1 / 0))
+
+
+def test_memory_that_the_engine_cannot_open_is_a_refusal():
+    class WithoutPtrace(type(get_platform("cpu"))):
+        def open_shared_buffer(self, handle):
+            raise RuntimeError("pidfd_getfd: Operation not permitted")
+
+    weights = {f"w{at}": torch.ones(32, 32) for at in range(9)}
+    with pytest.raises(WorkerError, match=r"refused the new weights: it cannot open .*pidfd_getfd"):
+        through_shared_memory((weights, lambda _: None), receiver=WithoutPtrace())
+
+
+def test_a_long_tmpdir_leaves_room_for_an_engines_sockets(tmp_path, monkeypatch):
+    (long := tmp_path / ("scratch" * 10)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    address = (scratch := Node([]).scratch) / str(uuid.uuid4())  # As vLLM names its own.
+    with socket.create_server(str(address), family=socket.AF_UNIX):
+        assert address.is_socket()
+    shutil.rmtree(scratch)
 
 
 @pytest.mark.parametrize("kind", ["broadcast", "files"])

@@ -78,6 +78,19 @@ def run_check(arguments: Sequence[str]) -> None:
             say(line)
 
 
+def run_doctor(arguments: Sequence[str]) -> None:
+    with _reporting(logging.ERROR):
+        config = (origin := _origin("Test this machine or cluster with a tiny model.", arguments)).load()
+        Output.as_json = config.trainer.log_format == "json"
+        from verl_like.preflight.doctor import doctor
+
+        is_given = overridden(origin.overrides, "trainer.worker_timeout")
+        failures = doctor(config, config.trainer.worker_timeout if is_given else None).failures
+        say(f"Failed: {'; '.join(each.name for each in failures)}." if failures else "This machine can train.")
+    if failures:
+        sys.exit(1)
+
+
 def run_export(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _config("Write a checkpoint as a model that stands alone.", arguments)
@@ -126,6 +139,7 @@ def run_host(arguments: Sequence[str]) -> None:
 _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "train": (lambda arguments: main(None, arguments), "train a model, as python -m main_ppo does"),
     "check": (run_check, "check a training command, without loading any weights"),
+    "doctor": (run_doctor, "test this machine or cluster with a tiny model"),
     "config": (show_config, "print the config that training would use"),
     "plan": (show_plan, "print the memory that training would take, and a layout that fits"),
     "bench": (run_bench, "time a few steps, phase by phase"),

@@ -142,9 +142,8 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
             device |= {"process": platform.process_bytes} if platform.process_bytes else {}
             # A CPU's device is its host.
             own = _PROCESS_HOST_BYTES if platform.ray_resource else sum(device.values())
-            found.append(
-                Phase(pool, name, device, per_node[pool] * (own + sum(map(on_host.__getitem__, here))) + passing)
-            )
+            own += sum(on_host[role] for role in here)
+            found.append(Phase(pool, name, device, per_node[pool] * own + passing))
         return found
 
     plans, phases = {}, []
@@ -242,10 +241,8 @@ class EngineFootprint:
         )
         check_tensor_parallel(size, shape.config, nodes, per_node)
         replicas, weights = nodes * per_node // size, width * shape.total / size
-        share, per_token = (
-            memory * float(settings.gpu_memory_utilization),
-            width * cache_values_per_token(shape.config, size),
-        )
+        share = memory * float(settings.gpu_memory_utilization)
+        per_token = width * cache_values_per_token(shape.config, size)
         sequences = min(-(-data.train_batch_size * settings.n // replicas), settings.max_num_seqs)
         wanted = per_token * sequences * (data.max_prompt_length / settings.n + data.max_response_length)
         awake = min(weights + wanted, max(share, weights)) if is_ours or on_cpu else max(share, weights)

@@ -111,6 +111,10 @@ class Platform(ABC):
         """The model of this worker's device."""
         return self.name
 
+    def unusable_device(self) -> str | None:
+        """If this machine has such a device and torch cannot use it: that, and the remedy."""
+        return None
+
     def free_memory(self) -> int:
         """Bytes of the device that no process holds at this moment."""
         return self.memory()

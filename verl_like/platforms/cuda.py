@@ -2,10 +2,13 @@
 
 import logging
 import mmap
+import os
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,9 @@ from verl_like.platforms.accelerator import Accelerator, Kernel
 from verl_like.platforms.attention import AttentionOptions, Spans
 
 logger = logging.getLogger(__name__)
+
+_DEVICE_FILES = Path("/dev")
+_warn_once = cache(logger.warning)
 
 
 class CUDA(Accelerator):
@@ -35,6 +41,17 @@ class CUDA(Accelerator):
 
     def device_count(self) -> int:
         return torch.cuda.device_count() if bool(torch.version.hip) == (self.name == "rocm") else 0
+
+    def unusable_device(self) -> str | None:
+        is_hidden = "CUDA_VISIBLE_DEVICES" in os.environ and not self.device_count()
+        if self.name != "cuda" or is_hidden or torch.cuda.is_available() or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+            return None
+        if not torch.version.cuda:
+            return f"There is an NVIDIA GPU, but torch {torch.__version__} has no CUDA. Install its CUDA build."
+        return (
+            f"There is an NVIDIA GPU, but torch's CUDA {torch.version.cuda} does not start on it. Upgrade the driver, "
+            "or install a torch for the CUDA version that nvidia-smi shows."
+        )
 
     def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
         super().prepare_worker(workers_on_node, local_rank)
@@ -59,7 +76,7 @@ class CUDA(Accelerator):
             return
         with suppress(RuntimeError):  # The next launch would report that error as its own.
             torch.ones(1, device=self.device)
-        logger.warning("Host memory could not be pinned (CUDA error %d), so offloading is slower.", status)
+        _warn_once("Host memory could not be pinned (CUDA error %d), so offloading is slower.", status)
 
     def process_group(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> tuple[Any, torch.device]:
         options = dist.ProcessGroupNCCL.Options()

@@ -31,9 +31,8 @@ class Offload:
     def to_host(self) -> None:
         if self._emptied:
             return
-        storages = [
-            each for each in dict.fromkeys(local(t).untyped_storage() for t in self._tensors()) if each.nbytes()
-        ]
+        distinct = dict.fromkeys(local(tensor).untyped_storage() for tensor in self._tensors())
+        storages = [storage for storage in distinct if storage.nbytes()]
         if (sizes := [storage.nbytes() for storage in storages]) != self._sizes:
             self._buffers.clear()  # Before the new ones are allocated.
             self._sizes, self._buffers = sizes, _pinned_buffers(self._platform, sizes) if self._keeps else []

@@ -106,10 +106,8 @@ class Child:
             log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL))
             lines = log.read().decode(errors="replace").splitlines()
         # The first is the root: the engines then raise again in each process above it.
-        suspects = (
-            line for line in lines if ("Error: " in line or "Exception: " in line) and not _HARMLESS.search(line)
-        )
-        first = next((found[0] for line in suspects if (found := _ERROR.search(line))), None)
+        suspects = (line for line in lines if "Error: " in line or "Exception: " in line)  # Faster than the pattern.
+        first = next((hit[0] for line in suspects if not _HARMLESS.search(line) and (hit := _ERROR.search(line))), None)
         root = f" The first error in its log is {first[:600]}" if first and first not in cause else ""
         return f"The {self._name} engine {what}: {cause.rstrip('.')}.{root}\nIts log is {self._log}."
 

@@ -1,0 +1,53 @@
+"""Counting the bytes that torch allocates."""
+
+from weakref import WeakSet
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from verl_like.cluster import broadcast
+from verl_like.training import saving
+
+
+def _storages(tree):
+    tensors = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return {tensor.untyped_storage() for tensor in tensors if tensor.is_cpu}
+
+
+class HostAllocations(TorchDispatchMode):
+    """`peak` is the most bytes that this thread's new tensors on the host have held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, WeakSet()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if new := _storages(result) - _storages((args, kwargs)):
+            self._live |= new
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
+        return result
+
+
+class Meter:
+    """A worker that measures another on its rank."""
+
+    def __init__(self, platform):
+        pass
+
+    @broadcast
+    def save_and_load(self, worker, directory):
+        """The peak of each, where the last rank's host has no room for a copy."""
+        before = saving.host_memory.available, saving.STATE_FILE_BYTES
+        is_last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
+        saving.host_memory.available, saving.STATE_FILE_BYTES = lambda: 0 if is_last else 2**50, 2**13
+        try:
+            with HostAllocations() as saved:
+                worker.engine.save(directory, worker._saver)
+            assert worker._saver.finish().result() is None
+        finally:
+            saving.host_memory.available, saving.STATE_FILE_BYTES = before
+        with HostAllocations() as loaded:
+            worker.engine.load(directory)
+        return saved.peak, loaded.peak
