@@ -7,7 +7,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-cluster test-engines chaos test-gpu lint docs bench bench-sync convergence
+.PHONY: install quickstart test test-simulated test-cluster test-engines test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ quickstart: $(INSTALLED)
 test: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'not cluster and not engines' $(ARGS)
 
+test-simulated: $(INSTALLED)
+	.ci/isolated $(BIN)/python -m pytest -m simulated --device simulated $(ARGS)
+
 test-cluster: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster and not engines' $(ARGS)
 
@@ -31,6 +34,14 @@ test-cluster: $(INSTALLED)
 
 test-engines: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m engines $(ARGS)
+
+test-all: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) --exhaustive $(ARGS)
+	.ci/isolated $(BIN)/python -m pytest -n 2 -m '(simulated or contract) and not engines and not cluster' --device simulated $(ARGS)
+
+check-installs:
+	PYTHON=$(PYTHON) scripts/install_engine.sh vllm --dry-run
+	PYTHON=$(PYTHON) scripts/install_engine.sh sglang --dry-run
 
 chaos: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest -n 2 tests/test_chaos.py --exhaustive $(ARGS)

@@ -1,4 +1,4 @@
-"""A random model learns by GRPO alone to repeat its prompt's first digit. It fails unless held-out prompts show that."""
+"""A random model learns by GRPO alone to repeat its prompt's first digit. Held-out prompts must show it."""
 
 import argparse
 import json

@@ -1,10 +1,13 @@
-# NVIDIA GPUs with vLLM, Megatron and Transformer Engine. The trainer shares vLLM's environment.
+# NVIDIA GPUs with vLLM and Megatron. The trainer shares vLLM's environment.
 # From the repository's root: docker build -f docker/cuda-vllm.Dockerfile -t verl-like:cuda-vllm .
 ARG BASE=vllm/vllm-openai:v0.35.0
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir "/opt/verl-like[hub,lora,serve]" && PYTHON=python3 scripts/install_megatron.sh
+RUN python3 -m pip install --no-cache-dir "/opt/verl-like[hub,lora,megatron,serve]"
+# With true, it also compiles Transformer Engine for Megatron.
+ARG TRANSFORMER_ENGINE=false
+RUN if [ "$TRANSFORMER_ENGINE" = true ]; then PYTHON=python3 scripts/install_megatron.sh; fi
 WORKDIR /workspace
 ENTRYPOINT []
 CMD ["bash"]

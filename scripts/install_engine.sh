@@ -3,8 +3,9 @@
 set -euo pipefail
 
 usage() {
-  echo "usage: $0 vllm|sglang [--cpu] [DIRECTORY]" >&2
+  echo "usage: $0 vllm|sglang [--cpu|--dry-run] [DIRECTORY]" >&2
   echo "DIRECTORY is .venv-ENGINE by default. --cpu makes a slow build for tests, with no need of a GPU." >&2
+  echo "--dry-run only checks that the GPU build's requirements can be met." >&2
   exit 2
 }
 
@@ -15,22 +16,39 @@ case $engine in
   *) usage ;;
 esac
 shift
-cpu=
-if [ "${1:-}" = --cpu ]; then
-  cpu=yes
-  shift
-fi
+mode=gpu
+case ${1:-} in
+  --cpu | --dry-run)
+    mode=${1#--}
+    shift
+    ;;
+esac
 if [ $# -gt 1 ] || [[ ${1:-} == -* ]]; then usage; fi
 directory=$(realpath -m "${1:-.venv-$engine}")
+if [ "$mode" = dry-run ]; then
+  directory=$(mktemp -d)
+  trap 'rm -rf "$directory"' EXIT
+fi
 scripts=$(dirname "$(realpath "$0")")
 python=$directory/bin/python
 
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$directory"
 install() { "$python" -m uv pip install --quiet --compile-bytecode "$@"; }
 
-if [ -z "$cpu" ]; then
+if [ "$mode" != cpu ]; then
   "$python" -m pip install --quiet uv
-  install "$engine==$version" psutil
+  requirements=("$engine==$version" psutil)
+  # Some of SGLang's kernels have only pre-releases.
+  if [ "$engine" = sglang ]; then requirements+=(--prerelease=allow); fi
+  if [ "$mode" = dry-run ]; then
+    install --dry-run "${requirements[@]}"
+    echo "$engine $version resolves."
+    exit
+  fi
+  install "${requirements[@]}"
+  if [ "$engine" = vllm ] && ! PATH=$directory/bin:$PATH vllm download-kernels; then
+    echo "FlashInfer's kernels were not downloaded. vLLM will compile them at its start, or without nvcc be slower." >&2
+  fi
 else
   # pip, which can be pointed at a CPU wheel of torch, goes first. The engine's own pin is for CUDA, so it comes alone.
   pins=$scripts/cpu_engines/$engine-constraints.txt

@@ -14,6 +14,20 @@ if ! command -v nvcc >/dev/null; then
   exit 2
 fi
 
+# Its build does not look in the cuDNN and NCCL that pip has installed beside torch.
+libraries=$("$python" -c 'import nvidia; print(*nvidia.__path__, sep="\n")' 2>/dev/null || true)
+while read -r root; do
+  for library in "$root/cudnn" "$root/nccl"; do
+    if [ -d "$library/include" ]; then
+      export CPATH=$library/include${CPATH:+:$CPATH} LIBRARY_PATH=$library/lib${LIBRARY_PATH:+:$LIBRARY_PATH}
+    fi
+  done
+done <<<"$libraries"
+if ! echo '#include <cudnn.h>' | nvcc -E -x cu - >/dev/null 2>&1; then
+  echo "Transformer Engine needs cudnn.h. Install nvidia-cudnn-cu$cuda with pip, or add its folder to CPATH." >&2
+  exit 2
+fi
+
 "$python" -m pip install --no-cache-dir 'megatron-core>=0.16.1,<0.17' ninja pybind11 setuptools wheel
 # The versions that this Megatron-Core asks for.
 "$python" -m pip install --no-cache-dir --no-build-isolation "transformer-engine[core_cu$cuda,pytorch]>=2.9,<2.12"

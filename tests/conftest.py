@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from tests import tiny
+from tests import engines, tiny
 from tests.oracle import PRECISIONS
 from tests.runs import Run
 from verl_like.cluster import Pool
@@ -47,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("engines"):
+        for engine in engines.REAL:
+            if not Path(engines.python(engine)).exists():
+                pytest.skip(f"needs .venv-{engine}, which `make test-engines` installs")
 
 
 def pytest_collection_finish():

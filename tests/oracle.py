@@ -16,9 +16,19 @@ class Precision:
     dtype: str
     log_prob: float  # Of any one token.
     gradient: float  # As a share of its norm.
+    rounding: float  # Of a weight, as a share of it.
+
+    def changes_to(self, family):
+        """To a tiny model's config. In bfloat16 a token takes every expert, or rounding would change its route."""
+        every_expert = {
+            "qwen3_moe": {"num_experts_per_tok": 4},
+            "afmoe": {"num_experts_per_tok": 4},
+            "deepseek_v3": {"num_experts_per_tok": 8, "n_group": 1},
+        }
+        return every_expert.get(family, {}) if self.rounding else {}
 
 
-PRECISIONS = {each.dtype: each for each in (Precision("float32", 1e-4, 1e-3), Precision("bfloat16", 0.5, 0.1))}
+PRECISIONS = {"float32": Precision("float32", 1e-4, 1e-3, 0), "bfloat16": Precision("bfloat16", 0.5, 0.1, 2**-8)}
 
 
 def load(path, **config):

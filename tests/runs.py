@@ -16,7 +16,18 @@ KEEP_GRADIENT = ["actor.optim.betas=[0,0.999]", "actor.optim.clip_grad=1e9"]
 WORDS = ["cat", "a long dog", "bird", "ox", "the fish swims", "hen", "blue whale", "ant", "yak", "old goat", "emu", "a"]
 
 # A run with a setting that has one of these words in it skips without that extra.
-_EXTRAS = {"strategy=megatron": "megatron.core", "lora_rank": "peft", "lora_adapter_path": "peft"}
+_EXTRAS = {
+    "strategy=megatron": "megatron.core",
+    "lora_rank": "peft",
+    "lora_adapter_path": "peft",
+    "rollout.agent.graphs": "langgraph",
+}
+
+
+def skip_without_extras(settings):
+    for word, module in _EXTRAS.items():
+        if any(word in setting for setting in settings):
+            pytest.importorskip(module)
 
 
 def row(text, **columns):
@@ -40,9 +51,7 @@ class Run:
     device: str = "cpu"
 
     def overrides(self, *more):
-        for word, module in _EXTRAS.items():
-            if any(word in setting for setting in more):
-                pytest.importorskip(module)
+        skip_without_extras(more)
         self.directory.mkdir(parents=True, exist_ok=True)
         data = write_lines(self.directory / "data.jsonl", map(row, WORDS))
         return [

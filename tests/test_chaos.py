@@ -43,7 +43,7 @@ def kill_at_a_random_moment(run, settings, rng, in_a_save):
 @pytest.mark.parametrize(
     ("algorithm", "kills", "launcher"),
     [
-        ("ppo", 2, "local"),
+        pytest.param("ppo", 2, "local", marks=pytest.mark.exhaustive),
         ("dapo", 2, "local"),
         *(pytest.param(name, 20, "local", marks=pytest.mark.exhaustive) for name in ALGORITHMS),
         pytest.param("dapo", 4, "ray", marks=pytest.mark.exhaustive),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.matrices import more
 from tests.runs import WORDS, row, write_lines
 from tests.test_recovery import grpo_with
 from verl_like import UserError
@@ -51,7 +52,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
         assert (run.role(2) / name).read_bytes() == (waiting.role(2) / name).read_bytes()
 
 
-@pytest.mark.parametrize("harm", ["a flipped bit", "cut off", "deleted", "job.json"])
+@pytest.mark.parametrize("harm", ["a flipped bit", more("cut off"), more("deleted"), "job.json"])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, caplog, harm):
     settings = ["trainer.total_training_steps=2", "trainer.save_freq=1"]
     whole = (run.train(*settings).role(2) / "huggingface/model.safetensors").read_bytes()

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests import formulas, losses, oracle, parity
+from tests.matrices import more
 from tests.runs import KEEP_GRADIENT
 from verl_like import ConfigError, UserError
 from verl_like.algorithms import Reduction
@@ -52,7 +53,7 @@ class Probe:
             {"raise": lambda: 1 / 0, "sleep": lambda: time.sleep(3), "die": lambda: os._exit(1)}[how]()
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[more(2), 3])
 def pool(request):
     with asyncio.Runner() as runner, Pool(get_platform("cpu"), runner.get_loop(), request.param) as pool:
         yield pool

@@ -48,6 +48,7 @@ def test_the_docs_commands_train(run, tmp_path, monkeypatch, page, command):
 
 
 @pytest.mark.cluster
+@pytest.mark.exhaustive
 def test_a_scripts_own_loss_class_reaches_ray_workers(run, tmp_path):
     (tmp_path / "flow.py").write_text(blocks("extending.md", "python")[-1])
     command = [sys.executable, tmp_path / "flow.py", *run.overrides("trainer.launcher=ray")]

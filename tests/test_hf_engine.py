@@ -22,9 +22,10 @@ pytestmark = pytest.mark.contract
 
 @pytest.fixture
 def engine(platform, model_path):
-    def build(family="llama", dtype="float32", **settings):
-        built = HFEngine(RolloutSpec(ModelSource(model_path(family)), dtype, **settings), platform)
-        asyncio.run(built.load_weights(weight_views(oracle.load(model_path(family))).items(), 0))
+    def build(family="llama", dtype="float32", changes=None, **settings):
+        path = model_path(family, **changes or {})
+        built = HFEngine(RolloutSpec(ModelSource(path), dtype, **settings), platform)
+        asyncio.run(built.load_weights(weight_views(oracle.load(path)).items(), 0))
         return built
 
     return build
@@ -44,8 +45,10 @@ def assert_drawn_from(model, results, requests=REQUESTS, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_log_probs_are_those_of_transformers(engine, model_path, family):
-    assert_drawn_from(oracle.load(model_path(family)), generate(engine(family, max_num_seqs=5)))
+def test_log_probs_are_those_of_transformers(engine, model_path, precision, family):
+    changes = precision.changes_to(family)
+    results = generate(engine(family, precision.dtype, changes, max_num_seqs=5))
+    assert_drawn_from(oracle.load(model_path(family, **changes)), results, tolerance=precision.log_prob)
 
 
 def test_bfloat16_is_close(engine, model_path):

@@ -2,8 +2,9 @@
 
 import asyncio
 import re
+from contextlib import ExitStack
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 import pytest
@@ -28,16 +29,17 @@ TENSOR, PIPELINE = MEGATRON | {"tensor_model_parallel_size": 2}, MEGATRON | {"pi
 EXPERTS, ULYSSES = {"expert_parallel_size": 2}, {"context_parallel_size": 2}
 RING = ULYSSES | {"context_parallel_mode": "ring"}
 DEEP = {"num_hidden_layers": 5}
+# Between them they have every kind of parallelism, and all take the pool of four.
+IN_CI = {
+    *("ring of four with a window", "sharded experts with ulysses", "hybrid with experts"),
+    *("megatron tensor x ring", "megatron tensor x pipeline x experts", "megatron four stages, twice"),
+}
 
 
 @pytest.fixture(scope="module")
 def pools():
-    with (
-        asyncio.Runner() as runner,
-        Pool(get_platform("cpu"), runner.get_loop(), 2) as two,
-        Pool(get_platform("cpu"), runner.get_loop(), 4) as four,
-    ):
-        yield {2: two, 4: four}
+    with asyncio.Runner() as runner, ExitStack() as stack:
+        yield cache(lambda ranks: stack.enter_context(Pool(get_platform("cpu"), runner.get_loop(), ranks)))
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def build(pools):
     roles = []
 
     def make(ranks, path, **settings):
-        roles.append(parity.build(pools[ranks], path, next(NAMES), **settings))
+        roles.append(parity.build(pools(ranks), path, next(NAMES), **settings))
         return roles[-1]
 
     yield make
@@ -57,7 +59,7 @@ def build(pools):
 
 
 def layout(name, ranks, family, settings, **shape):
-    return pytest.param(ranks, family, shape, settings, id=name)
+    return (pytest.param if name in IN_CI else more)(ranks, family, shape, settings, id=name)
 
 
 @pytest.mark.parametrize(
@@ -108,29 +110,34 @@ def test_the_gradient_and_update_are_those_of_transformers(build, model_path, tm
     parity.assert_update_has(parity.plain_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
-@pytest.mark.parametrize("settings", [TENSOR | PIPELINE | {"recompute": True}, MEGATRON | RING], ids=["stages", "ring"])
+@pytest.mark.parametrize(
+    "settings", [TENSOR | PIPELINE | {"recompute": True}, more(MEGATRON | RING)], ids=["stages", "ring"]
+)
 def test_the_routers_z_loss(build, model_path, tmp_path, settings):
     parity.assert_z_loss_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen3_moe"), tmp_path)
 
 
-@pytest.mark.parametrize("settings", [TENSOR | PIPELINE, RING], ids=["megatron", "ring"])
+@pytest.mark.parametrize("settings", [TENSOR | PIPELINE, more(RING)], ids=["megatron", "ring"])
 def test_a_critic_too(build, model_path, tmp_path, settings):
     parity.assert_critic_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen2"), tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("family", "first", "second"),
+    ("ranks", "family", "first", "second"),
     [
-        ("qwen2", TENSOR, PIPELINE),
-        ("deepseek_v3", TENSOR | EXPERTS, PIPELINE),
-        ("deepseek_v3", MEGATRON, MEGATRON | EXPERTS),
-        ("qwen3_moe", EXPERTS, {"fsdp_size": 1}),
+        (4, "qwen2", TENSOR | {"optimizer_offload": True}, PIPELINE),
+        (4, "qwen3_moe", EXPERTS | {"optimizer_offload": True}, {"fsdp_size": 2, "optimizer_offload": True}),
+        more(4, "deepseek_v3", MEGATRON | EXPERTS | ULYSSES, TENSOR | {"expert_tensor_parallel_size": 2}),
+        more(2, "qwen2", TENSOR, PIPELINE),
+        more(2, "deepseek_v3", TENSOR | EXPERTS, PIPELINE),
+        more(2, "deepseek_v3", MEGATRON, MEGATRON | EXPERTS),
+        more(2, "qwen3_moe", EXPERTS, {"fsdp_size": 1}),
     ],
 )
-def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, family, first, second):
+def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, ranks, family, first, second):
     batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3, eps=1e-4)
-    unbroken = build(2, model_path(family), optim=optim, **first)
-    resumed = build(2, model_path(family, seed=1), optim=optim, **second)
+    unbroken = build(ranks, model_path(family), optim=optim, **first)
+    resumed = build(ranks, model_path(family, seed=1), optim=optim, **second)
     unbroken.update(batch.only(batch.names), parity.grpo_loss())
     resumed.load(tmp_path, unbroken.save(tmp_path))
     for name, role in (("unbroken", unbroken), ("resumed", resumed)):

@@ -26,6 +26,7 @@ def resumed(run, logger):
 
 
 def test_tensorboard(run):
+    pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     expected = resumed(run, "tensorboard")
@@ -38,6 +39,7 @@ def test_tensorboard(run):
 
 
 def test_wandb(run):
+    pytest.importorskip("wandb")
     expected = resumed(run, "wandb")
     files = sorted(run.directory.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
@@ -53,6 +55,7 @@ def test_wandb(run):
 
 
 def test_mlflow(run):
+    pytest.importorskip("mlflow")
     expected = resumed(run, "mlflow")
     from mlflow import MlflowClient
 

@@ -23,6 +23,7 @@ COMMANDS = [
 
 
 def test_it_builds_and_every_link_and_anchor_leads_somewhere(tmp_path):
+    pytest.importorskip("mkdocs")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr

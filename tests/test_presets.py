@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests import formulas, oracle, rewards, tiny
+from tests.matrices import only
 from tests.runs import KEEP_GRADIENT, ROOT
 from verl_like import UserError
 from verl_like.config.presets import PRESETS
@@ -54,7 +55,7 @@ def test_advantages_and_gradient_are_the_formulas(run, preset):
     assert twice.metrics[1].get("actor/pg_clipfrac", 1) > 0
 
 
-@pytest.mark.parametrize("preset", REWARDED)
+@pytest.mark.parametrize("preset", only(["ppo", "grpo", "dapo", "prime", "spin", "sppo"], REWARDED))
 def test_it_learns_to_write_early_letters(run, preset):
     settings = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     settings += ["trainer.total_training_steps=10", "trainer.save_freq=-1", "critic.optim.lr=1e-2"]

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from tests import engines
+from tests.matrices import more
 from tests.test_hybrid_engine import TWO_STEPS, assert_follows_the_update
 
 BIN = Path(sys.executable).parent
@@ -118,7 +119,7 @@ def test_embedded_ray_is_private_and_a_killed_driver_leaves_nothing(isolated, ru
         assert requests == ["GET /heard HTTP/1.1"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [more(signal.SIGINT), signal.SIGKILL])
 def test_ctrl_c_or_a_kill_ends_even_a_hung_reward_process(run, tmp_path, how):
     with started(stuck_in_the_reward(run), tmp_path / "log") as (driver, members):
         wait_until(lambda: (run.directory / "scoring").exists() or not alive(driver))

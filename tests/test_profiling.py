@@ -12,7 +12,7 @@ def trace(run, step):
     return json.loads(gzip.decompress((run.directory / "profile" / f"step_{step}.json.gz").read_bytes()))["traceEvents"]
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.cluster)])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=[pytest.mark.cluster, pytest.mark.exhaustive])])
 def test_one_trace_has_the_driver_and_every_worker_on_one_clock(run, workers):
     ray = ["trainer.launcher=ray", f"trainer.n_gpus_per_node={workers}"] * (workers > 1)
     run.train("trainer.total_training_steps=3", "global_profiler.steps=[2]", "trainer.save_freq=-1", *ray)

@@ -71,7 +71,9 @@ def test_a_converted_model_that_kept_its_config_is_read_in_place(model_path, tmp
     assert given.quantization() is None and given.config().hidden_size == 128 and given.tokenizer().eos_token == "</s>"
 
 
-@pytest.mark.parametrize("case", [engines.case("hf"), engines.case("vllm"), engines.case("sglang", more=True)])
+@pytest.mark.parametrize(
+    "case", [engines.case("hf"), engines.case("vllm", more=True), engines.case("sglang", more=True)]
+)
 def test_an_engine_generates_with_the_dequantized_weights(run, model_path, tmp_path, case):
     model = oracle.load(original := model_path("qwen3", **engines.WIDE))
     model.load_state_dict(rewrite(original, tmp_path / "fp8"))

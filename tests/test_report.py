@@ -35,7 +35,7 @@ def opened():
     """Every page that it opens must end with no error, and with no request but for itself."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
     faults = []
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium, args=NO_NETWORK) as browser:

@@ -33,8 +33,10 @@ REQUESTS = [
 class Driven:
     """An engine, its event loop, and the model whose weights it should have."""
 
-    def __init__(self, engine, run, path):
+    def __init__(self, engine, run, path, precision):
         self.engine, self.run, self._path = engine, run, path
+        # These models are wider than the others, and round less.
+        self.tolerance, self.slack = (0.1, 0.1) if precision.rounding else (1e-4, 0)
 
     def load(self, seed=0, version=0):
         self.model = oracle.load(self._path(seed))
@@ -47,10 +49,10 @@ class Driven:
 
         return self.run(together())
 
-    def check(self, results, requests=REQUESTS, tolerance=1e-4):
+    def check(self, results, requests=REQUESTS):
         for (prompt, params), result in zip(requests, results, strict=True):
             expected = oracle.log_probs(self.model, prompt, result.token_ids, params.temperature or 1)
-            assert result.log_probs == pytest.approx(expected.tolist(), abs=tolerance)
+            assert result.log_probs == pytest.approx(expected.tolist(), abs=self.tolerance)
         return results
 
 
@@ -59,19 +61,19 @@ class Driven:
     params=[
         engines.case("hf", "llama"),
         engines.case("hf-process", "qwen3"),
-        engines.case("vllm", "llama"),  # Which vLLM runs through Transformers' classes,
+        engines.case("vllm", "llama", more=True),  # Which vLLM runs through Transformers' classes,
         engines.case("vllm", "qwen3"),  # and through its own.
         engines.case("sglang", "llama", more=True),
         engines.case("sglang", "qwen3"),
     ],
 )
-def started(request, platform, model_path):
+def started(request, platform, model_path, precision):
     name, family = request.param
 
     def path(seed):
         return model_path(family, seed=seed, **engines.WIDE)
 
-    spec = RolloutSpec(ModelSource(path(0)), "float32", 16, 0.3, longest_sequence=2000, bucket_bytes=2**17)
+    spec = RolloutSpec(ModelSource(path(0)), precision.dtype, 16, 0.3, longest_sequence=2000, bucket_bytes=2**17)
     with asyncio.Runner() as runner:
         if name == "hf":
             engine = HFEngine(spec, platform)
@@ -81,7 +83,7 @@ def started(request, platform, model_path):
         with closing(engine):
             if name != "hf":
                 runner.run(engine.start())
-            yield Driven(engine, runner.run, path)
+            yield Driven(engine, runner.run, path, precision)
 
 
 @pytest.fixture
@@ -93,7 +95,7 @@ def driven(started):
 def test_log_probs_are_those_of_transformers(driven):
     driven.check(driven.generate())
     expected = oracle.log_probs(driven.model, PROMPTS[2][:1], PROMPTS[2][1:]).tolist()
-    assert driven.run(driven.engine.score(PROMPTS[2])) == pytest.approx(expected, abs=1e-4)
+    assert driven.run(driven.engine.score(PROMPTS[2])) == pytest.approx(expected, abs=driven.tolerance)
 
 
 def test_nothing_listens_beyond_loopback(driven):
@@ -105,7 +107,8 @@ def test_nothing_listens_beyond_loopback(driven):
 def test_greedy_is_transformers_greedy_beside_sampled_requests(driven):
     requests = [(PROMPTS[0], SamplingParams(20, temperature=0)), *REQUESTS[:3]]
     result = driven.check(driven.generate(requests), requests)[0]
-    assert result.token_ids == oracle.logits(driven.model, PROMPTS[0], result.token_ids).argmax(-1).tolist()
+    logits = oracle.logits(driven.model, PROMPTS[0], result.token_ids)
+    assert (logits.amax(-1) - logits[range(20), result.token_ids]).max() <= driven.slack
 
 
 @pytest.mark.parametrize("limit", [{"top_k": 3}, {"top_p": 0.3}])
@@ -115,7 +118,7 @@ def test_truncation_limits_the_tokens_and_leaves_their_log_probs(driven, limit):
     assert len({tuple(result.token_ids) for result in results}) > 1
     for result in results:
         probs = (oracle.logits(driven.model, PROMPTS[0], result.token_ids) / 0.8).softmax(-1)
-        likelier = probs > probs.gather(1, torch.tensor(result.token_ids)[:, None])
+        likelier = probs > (1 + driven.slack) * probs.gather(1, torch.tensor(result.token_ids)[:, None])
         assert likelier.sum(1).max() < limit.get("top_k", 999) and (probs * likelier).sum(1).max() < limit.get(
             "top_p", 1
         )
@@ -141,6 +144,8 @@ def test_the_requests_stop_ids_end_a_response_and_no_others(driven):
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_company(driven):
+    if driven.slack:
+        pytest.skip("in bfloat16 a row's rounding depends on its batch")
     together = [result.token_ids for result in driven.generate()]
     assert len({tuple(ids) for ids in together}) == len(together)
     assert [result.token_ids for result in driven.generate(REQUESTS[::-2])] == together[::-2]

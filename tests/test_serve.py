@@ -21,6 +21,8 @@ from verl_like import UserError
 from verl_like.cli.commands import run_serve
 
 openai = pytest.importorskip("openai")
+for module in ("dns", "starlette", "uvicorn"):
+    pytest.importorskip(module)
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its completions are, by OpenAI.
 
 TOKEN = "a-token-of-this-test"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import engines, formulas, oracle
+from tests.matrices import only
 from tests.runs import KEEP_GRADIENT, REWARDS, WORDS
 from verl_like.algorithms import ClippedPolicy, PolicyGradient, group_normalized
 from verl_like.job.sampler import Sampler
@@ -41,7 +42,7 @@ def assert_drawn_by_their_versions(run, tolerance=1e-3):
     return sum(len(set(sample["version"])) > 1 for sample in samples)
 
 
-@pytest.mark.parametrize("bound", [0, 1, 2, 4])
+@pytest.mark.parametrize("bound", only([0, 2], [0, 1, 2, 4]))
 def test_it_runs_ahead_within_the_bound_and_not_past_the_end(run, monkeypatch, bound):
     begun, one = [], Sampler._one
     monkeypatch.setattr(Sampler, "_one", lambda *given: begun.append(given[1].position) or one(*given))

@@ -113,12 +113,13 @@ def test_the_loss_and_its_gradient_are_trls_in_any_split(chat, model_path, tmp_p
 
 
 @pytest.mark.cluster
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("algorithm", "layout", "split"),
     [
         ("dpo", "chat pair", "pipeline"),
-        pytest.param("sft", "chat", "tensor", marks=pytest.mark.exhaustive),
-        pytest.param("rm", "chat pair", "tensor", marks=pytest.mark.exhaustive),
+        ("sft", "chat", "tensor"),
+        ("rm", "chat pair", "tensor"),
     ],
 )
 def test_megatron_trains_on_given_answers_as_fsdp_does(chat, tmp_path, algorithm, layout, split):

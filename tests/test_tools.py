@@ -154,6 +154,7 @@ def test_a_class_written_for_verl_has_a_state_for_each_episode(tmp_path, events,
 
 
 def test_a_real_mcp_server_answers_and_is_started_again_after_a_crash(tmp_path):
+    pytest.importorskip("mcp")
     server = {"command": sys.executable, "args": [str(AGENTS)], "env": {"BIAS": 100}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"test": server}}, indent="\t"))
     entry = {"class_name": "verl.tools.MCPBaseTool", "mcp": {"mcp_servers_config_path": str(tmp_path / "mcp.json")}}

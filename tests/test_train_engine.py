@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import oracle, parity, tiny
+from tests.matrices import more
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
 from verl_like.algorithms.schedules import learning_rate
@@ -15,6 +16,8 @@ from verl_like.roles.workers import ModelWorker
 pytestmark = pytest.mark.contract
 
 MEGATRON_FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
+# Tied and untied heads, biases, soft caps and windows, experts, MLA, learned positions, and plain rows.
+KINDS = ["qwen2", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "mamba"]
 
 
 @pytest.fixture(params=["fsdp", "megatron"])
@@ -24,27 +27,33 @@ def build(request, local_pool):
 
 @pytest.mark.parametrize(
     ("strategy", "family"),
-    [*(("fsdp", name) for name in tiny.FAMILIES), *(("megatron", name) for name in MEGATRON_FAMILIES)],
+    [
+        *(("fsdp", name) if name in KINDS else more("fsdp", name) for name in tiny.FAMILIES),
+        *(("megatron", name) if name in KINDS else more("megatron", name) for name in MEGATRON_FAMILIES),
+    ],
 )
-def test_the_gradient_is_that_of_transformers_at_any_budget(local_pool, model_path, tmp_path, caplog, strategy, family):
-    batch, path = parity.ragged_batch(), model_path(family)
+def test_the_gradient_is_that_of_transformers_at_any_budget(
+    local_pool, model_path, tmp_path, caplog, precision, strategy, family
+):
+    batch, path = parity.ragged_batch(), model_path(family, **precision.changes_to(family))
     expected = parity.plain_gradient(path, batch)
     for recompute, budget in ((False, 1), (True, 40), (False, 10_000)):
-        actor = parity.build(local_pool, path, recompute=recompute, strategy=strategy, ppo_max_token_len_per_gpu=budget)
-        metrics = parity.assert_update_has(expected, actor, batch, parity.grpo_loss(), tmp_path)
+        settings = {"recompute": recompute, "strategy": strategy, "ppo_max_token_len_per_gpu": budget}
+        actor = parity.build(local_pool, path, dtype=precision.dtype, **settings)
+        metrics = parity.assert_update_has(expected, actor, batch, parity.grpo_loss(), tmp_path, precision.gradient)
         assert metrics["ppo_kl"] == metrics["pg_clipfrac"] == 0
     assert ("plain rows" in caplog.text) == (family == "mamba")
     assert ("router/max_load" in metrics) == (family in ("qwen3_moe", "deepseek_v3", "afmoe"))
     actor.save(tmp_path / "saved")
     exported, original = (oracle.load(place).state_dict() for place in (tmp_path / "saved/huggingface", path))
-    torch.testing.assert_close(exported, original, rtol=0, atol=0)
+    torch.testing.assert_close(exported, original, rtol=precision.rounding, atol=0)
 
 
 @pytest.mark.parametrize("mode", AGGREGATIONS)
-def test_each_aggregation_is_its_formula(build, model_path, tmp_path, mode):
-    batch, actor = parity.ragged_batch(), build(model_path(), ppo_max_token_len_per_gpu=25)
+def test_each_aggregation_is_its_formula(build, model_path, tmp_path, precision, mode):
+    batch, actor = parity.ragged_batch(), build(model_path(), dtype=precision.dtype, ppo_max_token_len_per_gpu=25)
     expected = parity.plain_gradient(model_path(), batch, mode=mode)
-    parity.assert_update_has(expected, actor, batch, parity.grpo_loss(mode), tmp_path)
+    parity.assert_update_has(expected, actor, batch, parity.grpo_loss(mode), tmp_path, precision.gradient)
 
 
 def test_a_value_head_starts_at_zero_and_then_has_the_plain_gradient(build, model_path, tmp_path):

@@ -1,11 +1,12 @@
 """Megatron's names under Transformer Engine, which cannot run here. Its own layers' are proved by training."""
 
 import pytest
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 
 from tests import parity
 from verl_like import ConfigError
 from verl_like.training.megatron.mapping import match
+
+get_gpt_layer_local_spec = pytest.importorskip("megatron.core.models.gpt.gpt_layer_specs").get_gpt_layer_local_spec
 
 
 @pytest.mark.parametrize("latent", [False, True])

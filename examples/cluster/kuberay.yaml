@@ -1,5 +1,8 @@
 # A run on two GPU nodes, as a KubeRay job: kubectl apply -f kuberay.yaml
 # It needs an image from docker/, and a claim named verl-like that every pod can mount, with the data on it.
+# As it stands, NCCL crosses the pods' ordinary network, which is too slow to shard a model between nodes. For RDMA, give
+# the workers your cluster's RDMA resource (such as rdma/ib or vpc.amazonaws.com/efa) and the IPC_LOCK capability.
+# NCCL_DEBUG=INFO then logs NET/IB or your provider's plugin, and not NET/Socket.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
