@@ -35,3 +35,4 @@ nav:
       - keys.md
       - architecture.md
       - contributing.md
+      - changes.md

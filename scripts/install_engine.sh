@@ -40,8 +40,12 @@ if [ "$mode" != cpu ]; then
   requirements=("$engine==$version" psutil)
   # Some of SGLang's kernels have only pre-releases.
   if [ "$engine" = sglang ]; then requirements+=(--prerelease=allow); fi
+  if ! install --dry-run "${requirements[@]}"; then
+    echo "Your package index lacks something that $engine $version needs; a mirror may lag." >&2
+    echo "Use another index (UV_DEFAULT_INDEX), or docker/cuda-$engine.Dockerfile, which starts from the engine's image." >&2
+    exit 1
+  fi
   if [ "$mode" = dry-run ]; then
-    install --dry-run "${requirements[@]}"
     echo "$engine $version resolves."
     exit
   fi

@@ -7,6 +7,7 @@ from pathlib import Path
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.runs import skip_without_extras
 from verl_like import load_config
 from verl_like.agents.conversation import Conversation, Setting
 from verl_like.agents.episode import Generation, SamplingParams
@@ -43,6 +44,7 @@ def tools(*names):
 
 def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=None):
     """One conversation for each script, all at once."""
+    skip_without_extras(overrides)
     config, tokenizer = load_config(overrides).rollout, byte_tokenizer(template)
     roster, chat = Roster(config), ChatTemplate(tokenizer, {})
     row = Row(Place("file", 0), "go", "source", None, extra_info or {})

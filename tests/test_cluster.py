@@ -59,6 +59,28 @@ def pool(request):
         yield pool
 
 
+class Environment:
+    def __init__(self, platform):
+        pass
+
+    @broadcast
+    def get(self, *names):
+        return [os.environ.get(name) for name in names]
+
+
+def test_the_drivers_collective_settings_reach_a_running_cluster_whose_own_interface_stays(isolated, pool, monkeypatch):
+    settings = {
+        "NCCL_DEBUG": "INFO",
+        "TORCH_NCCL_BLOCKING_WAIT": "1",
+        "GLOO_SOCKET_IFNAME": "the_drivers",
+        "OTHER": "1",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    with asyncio.Runner() as runner, Pool(get_platform("cpu"), runner.get_loop()) as later:
+        assert WorkerGroup(later, "environment", Environment).get(*settings) == [["INFO", "1", "lo", None]]
+
+
 def test_a_group_is_called_like_one_object(pool):
     group, ranks = WorkerGroup(pool, "probe", Probe, 10), range(pool.size)
     assert group.add(1) == [(10 + rank, sum(ranks) + pool.size) for rank in ranks]

@@ -10,6 +10,39 @@ import pytest
 from tests.runs import ROOT
 
 
+def run_script(directory, script, *arguments, **programs):
+    """With these shell programs in place of the real ones. The call of each is logged."""
+    (directory / "bin").mkdir(exist_ok=True)
+    for name, body in programs.items():
+        (program := directory / "bin" / name).write_text(
+            f'#!/bin/sh\necho "{name} $* $CPATH" >>{directory}/log\n{body}'
+        )
+        program.chmod(0o755)
+    environment = {"PATH": f"{directory}/bin:/usr/bin:/bin", "PYTHON": str(directory / "bin/python")}
+    result = subprocess.run([ROOT / "scripts" / script, *arguments], env=environment, capture_output=True, text=True)
+    return result, (directory / "log").read_text().splitlines()
+
+
+def test_an_engine_is_installed_for_a_gpu_with_its_kernels(tmp_path):
+    assert (
+        run_script(tmp_path, "install_engine.sh", "vllm", tmp_path, python="", vllm="")[1][-1]
+        == "vllm download-kernels "
+    )
+    result, calls = run_script(tmp_path, "install_engine.sh", "sglang", tmp_path, python='[ "$2" != uv ]')
+    assert "sglang==1.0.1 psutil --prerelease=allow" in calls[-1] and "a mirror may lag" in result.stderr
+
+
+def test_transformer_engine_is_compiled_with_pips_cudnn_or_not_at_all(tmp_path):
+    python = f'case "$2" in *torch*) echo 13;; *nvidia*) echo {tmp_path}/nvidia;; esac'
+    programs = {"python": python, "nvcc": 'case "$CPATH" in *cudnn*) ;; *) exit 1;; esac'}
+    result, calls = run_script(tmp_path, "install_megatron.sh", **programs)
+    assert result.returncode == 2 and "nvidia-cudnn-cu13" in result.stderr and "pip install" not in "".join(calls)
+    for library in ("cudnn", "nccl"):
+        (tmp_path / "nvidia" / library / "include").mkdir(parents=True)
+    build = run_script(tmp_path, "install_megatron.sh", **programs)[1][-1]
+    assert "transformer-engine[core_cu13" in build and build.endswith(f"nccl/include:{tmp_path}/nvidia/cudnn/include")
+
+
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_trains(run, tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"

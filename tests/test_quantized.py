@@ -6,6 +6,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from tests import engines, formulas, oracle
 from verl_like import ConfigError
@@ -50,6 +51,34 @@ def test_fp8_is_read_with_its_scales_beside_an_h100(model_path, tmp_path, monkey
     found = read(tmp_path / "fp8", head)
     layers = {name: value for name, value in floats.items() if ".layers." in name}
     torch.testing.assert_close({name: found[name] for name in layers}, layers, atol=0, rtol=2**-8)
+
+
+def test_mxfp4_is_read_with_its_scales(tmp_path):
+    """A byte holds two E2M1 numbers, the low one first, and 32 numbers share a power of two."""
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_local_experts": 2,
+        "vocab_size": 32,
+    }
+    config = transformers.GptOssConfig(num_attention_heads=2, num_key_value_heads=1, num_experts_per_tok=1, **sizes)
+    transformers.GptOssForCausalLM(config).save_pretrained(tmp_path)
+    stored, expected = safetensors.torch.load_file(tmp_path / "model.safetensors"), {}
+    numbers = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        exponents = torch.randint(-8, -2, codes.shape[:3])
+        stored[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        stored[f"{name}_scales"] = (exponents + 127).to(torch.uint8)
+        expected[name] = (numbers[codes] * 2.0 ** exponents[..., None]).flatten(2).mT
+    safetensors.torch.save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    config.save_pretrained(tmp_path)
+    found = read(tmp_path)
+    assert len(expected) == 2
+    torch.testing.assert_close({name: found[name].float() for name in expected}, expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from verl_like.rollout.engine import REMOTE
 T = TypeVar("T")
 
 _SECONDS_TO_ANSWER, _SECONDS_FOR_AN_ENGINE = 75.0, 600.0  # At its first start, an engine compiles kernels.
-_LOG_PROB_GAPS = {"float32": 0.01, "bfloat16": 0.1}  # Means, far above what rounding gives this model.
+_LOG_PROB_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3}  # Means, far above what rounding gives this model.
 _RESUME_GAP = 0.2  # Of how far an update moves the log-probs. A lost optimizer state gives more than twice that.
 _NETWORK = (
     "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface by which all the nodes reach each other, or unset "
@@ -172,7 +172,8 @@ class MachineChecks:
         if not all(0 < norm < math.inf for norm in ending.grad_norms):
             raise Failure(f"The gradient's norms were {ending.grad_norms}. Try model.dtype=float32, or another torch.")
         expected = trial.reference_log_probs(Path(self._config.trainer.default_local_dir, "final_model"))
-        if not (gap := (ending.log_probs - expected).abs().mean().item()) < _LOG_PROB_GAPS[ending.dtype]:
+        allowed = _LOG_PROB_GAPS["fp8" if self._config.actor.megatron.fp8 else ending.dtype]
+        if not (gap := (ending.log_probs - expected).abs().mean().item()) < allowed:
             raise Failure(
                 f"The trainer's log-probs are off by {gap:.2g} from those of Transformers with the saved weights. Try "
                 "model.dtype=float32 and actor.strategy=fsdp to tell the kernels from the backend."

@@ -94,7 +94,8 @@ class Model:
     def without_adapter(self, name: str) -> "Model":
         """A frozen role that takes no memory: these workers, with the adapter off."""
         base = copy.copy(self)
-        base.name, base.part, base.version, base._config = name, "base", 0, FrozenConfig()
+        base.name, base.part, base.version = name, "base", 0
+        base._config = FrozenConfig(ppo_max_token_len_per_gpu=self._config.ppo_max_token_len_per_gpu)
         base.spec = replace(self.spec, optim=None, adapter=None)
         return base
 

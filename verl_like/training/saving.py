@@ -63,7 +63,7 @@ class Saver:
     def can_copy(self, size: int) -> bool:
         """Whether every host has room for a copy of what its ranks hold. Every rank asks, with its own bytes."""
         ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, (socket.gethostname(), size, host_memory.available()), self._own_group())
+        dist.all_gather_object(ranks, (socket.gethostname(), size, host_memory.available()))
         needed = Counter[str]()
         for host, own, _ in ranks:
             needed[host] += own
@@ -76,17 +76,15 @@ class Saver:
         self.write_as_it_is(state, directory, is_copy)
 
     def write_as_it_is(self, state: dict[str, Any], directory: Path, is_copy: bool, planner: Any = None) -> None:
-        writer = _BoundedWriter(directory)
-        write = partial(dcp.save, state, storage_writer=writer, planner=planner, process_group=self._own_group())
+        if self._group is None:  # Its own, since its messages interleave with training's.
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        write = partial(
+            dcp.save, state, storage_writer=_BoundedWriter(directory), planner=planner, process_group=self._group
+        )
         if is_copy:
             self._writes.append(self._thread.submit(write))
         else:
             self._now(write)
-
-    def _own_group(self) -> Any:
-        if self._group is None:  # Its messages interleave with training's.
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-        return self._group
 
     def write_export(
         self, skeleton: Any, weights: Iterator[tuple[str, Tensor]], dtype: torch.dtype, directory: Path
@@ -105,6 +103,7 @@ class Saver:
             self._writes.append(self._thread.submit(adapter.write, copies, directory))
 
     def _now(self, write: Callable[[], Any]) -> None:
+        self._thread.submit(int).result()  # An earlier write may still be using the process group.
         self._writes.append(done := Future[Any]())
         try:
             done.set_result(write())

@@ -1,6 +1,7 @@
 """Dealing a model's parameters out over the ranks, and finding each rank's rows again."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -40,7 +41,8 @@ def shard(
         sizes = {"copies": replicas} | sizes if replicas > 1 else sizes
         mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups():  # A new group takes torch's default, and not the pool's.
-            group.set_timeout(timeout)
+            with suppress(RuntimeError):  # A vendor's backend may have no way to change it.
+                group.set_timeout(timeout)
         return mesh
 
     def add(unit: Any, mesh: Any, **options: Any) -> None:
