@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # At the top, 5.17's needs torchvision.
 
 from tests import engines, oracle, tiny_vision
 from tests.runs import KEEP_GRADIENT, ROOT, row
@@ -28,7 +29,13 @@ CALLS = tuple(call("draw", shade=shade) for shade in range(0, 240, 30))
 
 @pytest.fixture(scope="module")
 def vision_model(tmp_path_factory):
-    return cache(lambda family, **options: tiny_vision.save_model(tmp_path_factory.mktemp(family), family, **options))
+    @cache
+    def build(family, **options):
+        if family == "idefics3" and getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+            pytest.skip("this Transformers needs torchvision for Idefics3")
+        return tiny_vision.save_model(tmp_path_factory.mktemp(family), family, **options)
+
+    return build
 
 
 def parquet(directory, rows):
@@ -51,7 +58,7 @@ def mixed(run, directory, *more):
 
 def assert_matches_transformers(run, frozen=False):
     model, terms = tiny_vision.load(run.model), []
-    processor = transformers.AutoImageProcessor.from_pretrained(run.model)
+    processor = AutoImageProcessor.from_pretrained(run.model)
     model.get_encoder("image").requires_grad_(not frozen)
     for sample in run.samples(1):
         mask = torch.tensor(sample["response_mask"], dtype=torch.bool)
@@ -158,7 +165,7 @@ def test_sft_sees_the_images_of_a_prompt_and_of_a_tools_reply(run, vision_model,
         )
     ]
     run.train("algorithm=sft", f"data.train_files={parquet(tmp_path, rows)}", "data.train_batch_size=2", *KEEP_GRADIENT)
-    model, processor = tiny_vision.load(run.model), transformers.AutoImageProcessor.from_pretrained(run.model)
+    model, processor = tiny_vision.load(run.model), AutoImageProcessor.from_pretrained(run.model)
     tokenizer, terms, trained = transformers.AutoTokenizer.from_pretrained(run.model), [], set()
     for sample in run.samples(1):
         mask = torch.tensor(sample["response_mask"], dtype=torch.bool)

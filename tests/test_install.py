@@ -75,6 +75,7 @@ def test_an_installed_copy_trains(run, tmp_path, origin):
         "quickstart",
         "data.val_files=null",
     ]
-    result = run.process(*settings, env=os.environ | {"PYTHONPATH": str(site)})
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    result = run.process(*settings, env=os.environ | {"PYTHONPATH": path})
     assert result.returncode == 0, result.stderr
     assert run.samples(1)[0]["package"].startswith(str(site)) and run.metrics[1]["actor/grad_norm"] > 0

@@ -201,5 +201,7 @@ def test_the_local_launcher_is_one_process_where_a_breakpoint_works(run, tmp_pat
 
 def test_the_command_lists_what_it_can_do():
     command = os.path.join(os.path.dirname(sys.executable), "verl-like")
+    if not os.path.exists(command):
+        pytest.skip("the package is on the path, and not installed")
     result = subprocess.run([command, "trian"], capture_output=True, text=True)
     assert result.returncode == 2 and "Did you mean train?" in result.stderr

@@ -150,4 +150,7 @@ def test_the_first_factor_has_its_schemes_variance(init, variance):
 def test_the_plan_knows_what_lora_spares(run):
     whole, adapter = (make_plan(load_config(run.overrides("actor.use_kl_loss=true", *more))) for more in ([], LORA))
     assert "reference" in whole.roles and "reference" not in adapter.roles
-    assert adapter.roles["actor"].holding < 0.7 * whole.roles["actor"].holding
+    held = [
+        next(phase for phase in plan.phases if phase.name == "generation").memory["actor"] for plan in (adapter, whole)
+    ]
+    assert held[0] < 0.7 * held[1]

@@ -175,6 +175,8 @@ def test_a_real_mcp_server_answers_and_is_started_again_after_a_crash(tmp_path):
     ],
 )
 def test_an_entry_that_cannot_work_is_named(tmp_path, entry, message):
+    if "mcp" in entry:
+        pytest.importorskip("mcp")
     with pytest.raises(ConfigError, match=message):
         play(tmp_path, [], tool_file(tmp_path, entry))
 
