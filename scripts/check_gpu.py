@@ -73,7 +73,7 @@ def commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
     on_device, cores = f"trainer.device={device}", len(os.sched_getaffinity(0))
     doctor = ["doctor", on_device, f"doctor.output={output / 'doctor.json'}", f"trainer.default_local_dir={scratch}"]
     doctor.append("trainer.worker_timeout=240")  # Its workers start beside the other stages'.
-    pytest = ["-m", "pytest", "-m", "contract and not engines and not cluster", "-v", "--tb=short"]
+    pytest = ["-m", "pytest", "-m", "contract and not engines and not cluster", "--exhaustive", "-v", "--tb=short"]
     pytest += ["--device", device, "--dtype", "bfloat16", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
     # Each of pytest's processes has a CUDA context, and the other stages need cores too.
     pytest += ["-n", str(min(max(cores * 5 // 8, 2), 10)), "--basetemp", str(scratch / "tests")]

@@ -20,6 +20,7 @@ from verl_like.platforms.precision import ieee_float32
 # Tiny tensors gain nothing from threads, and several workers then share the cores well.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # For child processes. This one has `ieee_float32`.
 torch.set_num_threads(1)
 
 

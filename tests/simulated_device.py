@@ -1,8 +1,8 @@
 """A second torch device that computes on the CPU, under the CUDA platform's own class: `pytest --device simulated`.
 
 Like CUDA it refuses an operator whose tensors are on two devices. It counts kernel launches, host syncs and bytes, and
-rounds as TF32 does when that is on. It has no real kernels, streams or NCCL, and one rank.
-Importing it changes torch for the whole process.
+rounds as TF32 and bfloat16 atomics do. It has no real kernels, streams or NCCL, and one rank.
+Importing it changes torch for the whole process. An error in a backward pass aborts that: `pytest -s` shows its cause.
 """
 
 import sys
@@ -233,7 +233,9 @@ def _check_devices(operator, name, args, kwargs, tensors):
         if all(any(each is index for index in indices) for each in on_host):
             return bool(on_host) or any(index.dtype == torch.bool for index in indices)
     if on_host:
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found {DEVICE} and cpu in {operator}")
+        message = f"Expected all tensors to be on the same device, but found {DEVICE} and cpu in {operator}"
+        print(message, file=sys.stderr)
+        raise RuntimeError(message)
     return name in _BLOCKING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
 
 
@@ -279,7 +281,18 @@ def _flash_backward(grad, query, key, value, output, lse, query_offsets, key_off
     return tuple(each.transpose(0, 1).to(query.dtype).contiguous() for each in results)
 
 
+def _index_add(target, dim, index, source, **options):
+    """As atomics add: each sum is rounded to the target's dtype before the next."""
+    if target.dtype != torch.bfloat16 or len(index.unique()) == len(index):
+        return target.index_add_(dim, index, source, **options)
+    for place, row in zip(index.tolist(), source.unbind(dim), strict=True):
+        target.select(dim, place).add_(row, **options)
+    return target
+
+
 _ONLY_ON_A_GPU = {
+    "index_add_": _index_add,
+    "index_add": lambda target, *args, **options: _index_add(target.clone(), *args, **options),
     "_flash_attention_forward": _flash_forward,
     "_flash_attention_backward": _flash_backward,
     "histc": lambda values, *args, **kwargs: torch.histc(values.float(), *args, **kwargs).to(values.dtype),
@@ -325,6 +338,7 @@ _library.impl("_copy_from", _copy_from, "PrivateUse1")
 _device._device_constructors()  # `with torch.device(...)` must know the original functions.
 torch.tensor, torch.as_tensor = _from_lists(torch.tensor), _from_lists(torch.as_tensor)
 torch.UntypedStorage.resize_ = _resize
+torch.autograd.set_multithreading_enabled(False)  # So that an abort's traceback shows which backward pass it was in.
 
 
 class SimulatedCUDA(CUDA):

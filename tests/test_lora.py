@@ -21,7 +21,9 @@ PROBE = torch.tensor([[1, 7, 9, 20, 11, 5, 30]])
 
 
 def adapted(run, directory):
-    return peft.PeftModel.from_pretrained(oracle.load(run.model), directory, is_trainable=True).eval()
+    return peft.PeftModel.from_pretrained(
+        oracle.load(run.model), directory, is_trainable=True, torch_device="cpu"
+    ).eval()
 
 
 def assert_is_pefts(run):

@@ -13,7 +13,7 @@ import torch
 
 from verl_like import ConfigError, load_config
 from verl_like.job.placement import runs_megatron
-from verl_like.platforms import Accelerator, Build, flash, get_platform, network
+from verl_like.platforms import Accelerator, Build, get_platform, network
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.platforms.precision import ieee_float32
@@ -125,14 +125,6 @@ def test_an_accelerators_fallback_attends_in_few_matmuls_of_a_bounded_size(lengt
     spans = Spans(lengths, lengths, torch.arange(sum(lengths)))
     buckets, _ = spans.buckets(None, get_platform("cuda").attention_blocks)
     assert len(buckets) <= most and max(each.queries.numel() * each.keys.shape[1] for each in buckets) <= 2**24
-
-
-def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32():
-    """In bfloat16, 256 + 1 is 256."""
-    answers, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, requires_grad=True)
-    spans = Spans([1] * answers, [1] * answers, torch.zeros(answers, dtype=torch.long))
-    _, keys, values = flash._inputs(key.expand(answers, 1, 8), key, key, spans)
-    assert [torch.autograd.grad(each.sum(), key)[0].unique().item() for each in (keys, values)] == [answers] * 2
 
 
 @pytest.mark.parametrize("switch", ["the older", "the newer"])

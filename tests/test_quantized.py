@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from tests import engines, formulas, oracle
-from verl_like import ConfigError
+from verl_like import ConfigError, load_config
+from verl_like.job.plan import make_plan
 from verl_like.models.loading import ModelSource
 from verl_like.models.names import weight_shapes
 from verl_like.models.weight_files import WeightFiles, without_quantization
@@ -98,6 +99,13 @@ def test_a_converted_model_that_kept_its_config_is_read_in_place(model_path, tmp
     assert "loads all of it" not in caplog.text
     given = ModelSource(without_quantization(ModelSource(str(tmp_path / "model")), tmp_path / "for the engine"))
     assert given.quantization() is None and given.config().hidden_size == 128 and given.tokenizer().eos_token == "</s>"
+
+
+@pytest.mark.parametrize("quantizes", [True, False])
+def test_the_plan_counts_the_whole_copy_that_dequantizing_takes(run, model_path, tmp_path, quantizes):
+    rewrite(model_path("qwen3", **engines.WIDE), tmp_path / "model", quantizes=quantizes)
+    plan = make_plan(load_config(run.overrides(f"model.path={tmp_path / 'model'}")))
+    assert ("actor load" in [phase.name for phase in plan.phases]) == quantizes
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from functools import partial
 
 import pytest
 import torch
-import transformers
 
-from tests import formulas, oracle, parity, tiny
+from tests import formulas, oracle, parity
 from tests.allocations import HostAllocations
 from verl_like import Batch
 from verl_like.algorithms import ClippedPolicy
@@ -18,7 +17,8 @@ from verl_like.cli.commands import run_doctor
 from verl_like.config.schema import OptimConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.network import Network
-from verl_like.platforms import allocator
+from verl_like.platforms import allocator, flash
+from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.training import saving
 
 pytestmark = pytest.mark.simulated
@@ -140,16 +140,26 @@ def test_memory_that_cannot_be_pinned_still_serves(build, model_path, platform, 
     assert caplog.text.count("could not be pinned (CUDA error 2)") == 1
 
 
-def test_tf32_cannot_fail_the_packing_probe(platform, tmp_path):
-    shape = tiny.FAMILIES["qwen3_moe"] | {"num_hidden_layers": 12, "num_experts": 16, "hidden_size": 32}
-    transformers.AutoConfig.for_model("qwen3_moe", vocab_size=32, **shape).save_pretrained(tmp_path)
+def test_the_packing_probe_never_rounds_to_tf32(platform, model_path, monkeypatch, device):
+    """A deep mixture of experts would fail it."""
+    rounded, as_tf32 = [], device._as_tf32
+    monkeypatch.setattr(device, "_as_tf32", lambda matrix: rounded.append(matrix) or as_tf32(matrix))
     one = torch.full([1, 1], 1 + 2**-12, device=platform.device)
     torch.set_float32_matmul_precision("high")
     try:
-        assert Network(ModelSource(str(tmp_path)), "lm", platform).obstacle is None
+        assert Network(ModelSource(model_path("qwen3_moe")), "lm", platform).obstacle is None and not rounded
         assert (one @ one).item() == 1  # It is on again.
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32(platform):
+    """Each of many answers adds 1 to its value's. In bfloat16, 256 + 1 is 256."""
+    answers, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, device=platform.device, requires_grad=True)
+    spans = Spans([1] * answers, [1] * answers, torch.zeros(answers, dtype=torch.long, device=platform.device))
+    for attend in (flash.torch_attention, blocked_attention):
+        output = attend(key.detach().expand(answers, 1, 8), key.detach(), key, spans, AttentionOptions(1.0))
+        assert torch.autograd.grad(output.sum(), key)[0].flatten().tolist() == [answers] * 8
 
 
 @pytest.mark.parametrize(

@@ -218,6 +218,8 @@ def test_megatron_has_an_rms_norm_at_the_end_where_apex_is_installed(local_pool,
 @pytest.mark.parametrize("when", ["forward", "backward"])
 def test_a_pass_that_runs_out_of_memory_in_bfloat16_leaves_nothing_behind(local_pool, model_path, tmp_path, when):
     """Only in bfloat16 does one rank go through FSDP, whose state the error leaves halfway."""
+    if when == "backward" and local_pool.platform.device.type == "sim":
+        pytest.skip("an error in a backward pass aborts the simulated device")
     batch, errors = parity.ragged_batch(), [torch.OutOfMemoryError("out of memory")]
 
     def fail_once(*_):

@@ -15,7 +15,7 @@ from verl_like.job.placement import pool_shape
 from verl_like.models.adapters import Adapter
 from verl_like.models.loading import Head, ModelSource, cache_values_per_token
 from verl_like.models.lora import describe
-from verl_like.models.weight_files import EXPORT_FILE_BYTES
+from verl_like.models.weight_files import EXPORT_FILE_BYTES, needs_dequantizing
 from verl_like.platforms import Platform, get_platform, host_memory
 from verl_like.rollout.choice import check_tensor_parallel
 from verl_like.training.engine import EngineSpec
@@ -67,6 +67,9 @@ class _Role:
 @cache
 def shape_of(source: ModelSource, head: Head) -> Shape:
     return Shape.of(source.skeleton(head))
+
+
+_needs_dequantizing = cache(needs_dequantizing)  # A search for a layout makes hundreds of plans.
 
 
 def roles_of(config: Config) -> Iterator[tuple[str, str, ModelSource, Head]]:
@@ -148,7 +151,7 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
 
     plans, phases = {}, []
     for name, role in roles.items():
-        if role.spec.source.quantization():  # Each worker dequantizes all of it, to float32.
+        if _needs_dequantizing(role.spec.source):  # Each worker dequantizes all of it, to float32.
             phases += phase(f"{name} load", {name: role.footprint.holding}, per_node[role.pool] * 4 * role.shape.total)
     if is_here:
         phases += phase("generation", {"rollout": engine.awake})

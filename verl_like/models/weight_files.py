@@ -33,7 +33,7 @@ class WeightFiles:
         with source.reading("weights"):
             stored = _stored(source.path)
         # By the files, since a model that was converted to floats often keeps its `quantization_config`.
-        if quantized := next((key for key, (_, *about) in stored.items() if _is_quantized(key, *about)), None):
+        if quantized := _first_quantized(stored):
             if not source.quantization():
                 raise ConfigError(source.lacks_scales(quantized))
             source.check_quantization()
@@ -79,10 +79,22 @@ def without_quantization(source: ModelSource, directory: Path) -> str:
     return str(directory)
 
 
-def _is_quantized(key: str, shape: Any, dtype: Any) -> bool:
-    """Of a stored tensor. Integers may also be a buffer, such as positions or a mask."""
-    is_weight = len(shape) > 1 and any(word in key.rpartition(".")[2] for word in ("weight", "blocks", "_proj"))
-    return is_weight and dtype not in ("BF16", "F16", "F32", "F64")
+def needs_dequantizing(source: ModelSource) -> bool:
+    """By the files if they are on this disk, and else by the config. Nothing is downloaded."""
+    if not source.quantization():
+        return False
+    with source.reading("weights"):
+        stored = _stored(source.path) if Path(source.path).is_dir() else {}
+    return not stored or _first_quantized(stored) is not None
+
+
+def _first_quantized(stored: dict[str, tuple[str, list[int], str]]) -> str | None:
+    """Integers may also be a buffer, such as positions or a mask."""
+    for key, (_, shape, dtype) in stored.items():
+        is_weight = len(shape) > 1 and any(word in key.rpartition(".")[2] for word in ("weight", "blocks", "_proj"))
+        if is_weight and dtype not in ("BF16", "F16", "F32", "F64"):
+            return key
+    return None
 
 
 def _stored(path: str) -> dict[str, tuple[str, list[int], str]]:

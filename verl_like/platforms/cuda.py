@@ -43,7 +43,7 @@ class CUDA(Accelerator):
         return torch.cuda.device_count() if bool(torch.version.hip) == (self.name == "rocm") else 0
 
     def unusable_device(self) -> str | None:
-        is_hidden = "CUDA_VISIBLE_DEVICES" in os.environ and not self.device_count()
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if self.name != "cuda" or is_hidden or torch.cuda.is_available() or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
             return None
         if not torch.version.cuda:

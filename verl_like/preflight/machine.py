@@ -81,7 +81,8 @@ class MachineChecks:
         trainer, platform = self._config.trainer, get_platform(self._config.trainer.device)
         if trainer.launcher == "ray" and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
             return f"{platform.name}, on the cluster at {os.environ['RAY_ADDRESS']}"
-        if fault := get_platform("cuda" if trainer.device == AUTO else platform.name).unusable_device():
+        fell_back = trainer.device == AUTO and platform.ray_resource is None
+        if fault := (get_platform("cuda") if fell_back else platform).unusable_device():
             raise Failure(f"{fault} To train on the CPU, set trainer.device=cpu.")
         if not (count := platform.device_count()):
             platform.prepare_worker(1)  # For its error.

@@ -49,8 +49,10 @@ def footprint(spec: EngineSpec, shape: Shape, saved: Activations | None, width: 
     stored = weights if is_fsdp or not spec.optim else weights * width / (width + 4)
     if is_fsdp:  # An offloaded optimizer comes back a tensor at a time, beside the gradients.
         stepping = weights + kept + optimizer / 2 + min(optimizer - kept, 8 * shape.embedding / layout.shards)
+        state = optimizer * 3 / 2  # The master weights, beside two moments.
     else:
         stepping = weights + optimizer
+        state = optimizer * (3 / 2 if width == 4 else 1) + stored / layout.data
     return Footprint(
         device=memory,
         idle=idle,
@@ -59,7 +61,7 @@ def footprint(spec: EngineSpec, shape: Shape, saved: Activations | None, width: 
         stepping=stepping,
         streaming=weights + kept + 2 * width * shape.embedding,
         offloaded=optimizer - kept + (stored if layout.param_offload else 0),
-        checkpoint=(optimizer * 3 / 2 if is_fsdp else optimizer + stored / layout.data) if spec.optim else 0,
+        checkpoint=state if spec.optim else 0,
         activations=saved and in_dtype(saved, width),
     )
 
