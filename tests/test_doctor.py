@@ -48,7 +48,7 @@ def test_a_sound_machine_passes_and_an_untested_version_is_a_warning(doctor, tmp
     monkeypatch.setattr(metadata, "version", lambda name: "2.15.0+cu130" if name == "torch" else version(name))
     status, checks = doctor(LOCAL)
     assert status == 0 and having("passed", checks) == list(checks)
-    assert {"collective", "kernel, attention", "weight sync", "train and save", "resume"} < checks.keys()
+    assert {"collective", "kernel (attention)", "weight sync", "train and save", "resume"} < checks.keys()
     assert "Warning: torch 2.15.0+cu130 is outside the tested range, 2.11 to 2.14" in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["doctor.json"]
 
@@ -80,7 +80,7 @@ def test_faults_that_leave_training_possible_are_each_named(doctor, tmp_path, mo
     status, checks = doctor(LOCAL, "rollout.name=vllm", f"trainer.default_local_dir={tmp_path / 'file/run'}")
     remedies = {
         "run directory": "Set trainer.default_local_dir",
-        "kernel, attention": "Install g++",
+        "kernel (attention)": "Install g++",
         "weight sync": "Run scripts/install_engine.sh vllm",
     }
     assert status == 1 and {*remedies} <= {*having("failed", checks)}

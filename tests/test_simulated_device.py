@@ -86,7 +86,7 @@ def test_samples_follow_the_update(run, model_path, family, setting):
 def test_doctor_passes(tmp_path):
     run_doctor(["trainer.launcher=local", f"trainer.default_local_dir={tmp_path}", f"doctor.output={tmp_path}/out"])
     checks = {check["name"]: check for check in json.loads((tmp_path / "out").read_text())["checks"]}
-    assert "Simulated H100" in checks["workers"]["detail"] and "kernel, torch's flash attention" in checks
+    assert "Simulated H100" in checks["workers"]["detail"] and "kernel (torch's flash attention)" in checks
 
 
 def test_host_syncs_do_not_grow_with_the_layers_and_launches_stay_few(build, model_path, device):

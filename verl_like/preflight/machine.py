@@ -137,9 +137,9 @@ class MachineChecks:
             if faulty := [(rank, faults[name]) for rank, faults in enumerate(ranks) if faults.get(name)]:
                 advice = "Install tested versions of torch and Transformers." if name == "sequence packing" else remedy
                 detail = "On rank {}: {}. Training would take a slower path.".format(*faulty[0])
-                self._findings.add(f"kernel, {name}", "failed", f"{detail} {advice}")
+                self._findings.add(f"kernel ({name})", "failed", f"{detail} {advice}")
             else:
-                self._findings.add(f"kernel, {name}", "passed", "it matches its reference")
+                self._findings.add(f"kernel ({name})", "passed", "it matches its reference")
 
     def _job(self, dataflow: Callable[[Job], T], config: Config) -> T:
         """Every job shares the workers and one engine, whose start takes longer than all else."""

@@ -73,7 +73,7 @@ def write_inputs(config: Config, platform: Platform, directory: Path) -> None:
         shape["moe_intermediate_size"] = math.lcm(width, 64 * ways)
     for seed, name in enumerate(("model", "other_model")):
         family = "qwen3_moe" if layout.experts > 1 else "qwen3"
-        save_random_model(directory / name, family, string.ascii_lowercase + " ", seed, **shape)  # type: ignore[arg-type]
+        save_random_model(directory / name, family, string.ascii_lowercase + " ", seed, **shape)
     (directory / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in _PROMPTS]))
 
 
