@@ -12,11 +12,14 @@ from verl_like.training import saving
 
 def _storages(tree):
     tensors = (getattr(leaf, "_local_tensor", leaf) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-    return {tensor.untyped_storage() for tensor in tensors if tensor.is_cpu}
+    return {tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.is_floating_point()}
 
 
 class HostAllocations(TorchDispatchMode):
-    """`peak` is the most bytes that this thread's new tensors on the host have held at once."""
+    """`peak` is the most bytes that this thread's new tensors of floats on the host have held at once.
+
+    Pickles, which collectives carry as tensors of bytes, would outweigh a tiny model.
+    """
 
     def __init__(self):
         super().__init__()

@@ -45,6 +45,7 @@ def check_vllm(launch):
         adapter.VLLMAdapter(launch)
     h100 = mock.Mock(**{f"is_{kind}.return_value": False for kind in ("cpu", "tpu")})
     h100.configure_mock(**{"get_device_total_memory.return_value": 80 * 2**30, "get_device_name.return_value": "H100"})
+    h100.is_device_capability.side_effect = lambda capability: capability == (9, 0)
     with mock.patch("vllm.engine.arg_utils.current_platform", h100):
         assert arguments.get_batch_defaults(1)[0][start.call_args.kwargs["usage_context"]] == 16384
 

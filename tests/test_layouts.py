@@ -85,6 +85,7 @@ def layout(name, ranks, family, settings, **shape):
         layout("megatron virtual", 2, "qwen3", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}, **DEEP),
         layout("megatron experts", 2, "qwen3_moe", MEGATRON | EXPERTS),
         layout("megatron ulysses", 2, "llama3", MEGATRON | ULYSSES),
+        layout("megatron ulysses latent", 2, "deepseek_v3", MEGATRON | ULYSSES),
         layout("megatron tensor x ring", 4, "qwen3", TENSOR | RING | {"recompute": True}),
         layout("megatron tensor x pipeline", 4, "qwen2", TENSOR | PIPELINE),
         layout("megatron tensor x pipeline x experts", 4, "deepseek_v3", TENSOR | PIPELINE | EXPERTS, **DEEP),

@@ -75,6 +75,7 @@ class Stage(GPTModel):
         for layer in self.decoder.layers if config.multi_latent_attention else ():
             latent = layer.self_attention
             latent.rotary_pos_emb.inv_freq.zero_()  # It then only sorts the pairs, for us to rotate.
+            latent.rotary_pos_emb.cp_group = None  # Or it would deal its positions out in an order that is not ours.
             # Every rank's heads use one rotary key. Where ranks split its projection, Megatron omits their sum.
             rows_held = len(latent.linear_kv_down_proj.weight)
             latent.core_attention.shares_rotary_key = rows_held < config.kv_lora_rank + config.qk_pos_emb_head_dim
