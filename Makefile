@@ -7,7 +7,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-simulated test-cluster test-engines test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
+.PHONY: install quickstart test test-simulated test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -34,6 +34,10 @@ test-cluster: $(INSTALLED)
 
 test-engines: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m engines $(ARGS)
+
+# Those two in one run, so that no core waits for the other's last file.
+test-slow: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster or engines' $(ARGS)
 
 test-all: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) --exhaustive $(ARGS)

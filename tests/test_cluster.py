@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests import formulas, losses, oracle, parity
-from tests.matrices import more
+from tests.matrices import more, only
 from tests.runs import KEEP_GRADIENT
 from verl_like import ConfigError, UserError
 from verl_like.algorithms import Reduction
@@ -87,9 +87,7 @@ def test_a_group_is_called_like_one_object(pool):
     assert group.first() == 0
 
 
-@pytest.mark.parametrize(
-    "family", ["llama", "mamba", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("qwen3", "gemma2"))]
-)
+@pytest.mark.parametrize("family", only(["llama"], ["llama", "mamba", "qwen3", "gemma2"]))
 def test_the_gradient_is_that_of_transformers(pool, model_path, tmp_path, family):
     actor = parity.build(pool, model_path(family), next(NAMES), recompute=family == "qwen3")
     for prompts, actor.token_budget in ((5, 1), (5, 40), (5, 10_000), (1, 10_000)):
@@ -100,6 +98,7 @@ def test_the_gradient_is_that_of_transformers(pool, model_path, tmp_path, family
     parity.assert_update_has(parity.plain_gradient(model_path(family), lone), actor, lone, parity.grpo_loss(), tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_every_loss_has_the_gradient_of_one_worker(pool, local_pool, model_path, tmp_path):
     oracle.load_critic(model_path(), num_labels=1).save_pretrained(tmp_path / "critic")  # With a head that is not 0.
     roles = {

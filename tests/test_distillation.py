@@ -50,11 +50,12 @@ def test_the_divergence_is_trls_under_soft_capping_in_any_split(run, model_path,
 
 
 @pytest.mark.cluster
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "layout",
     [
         ["actor.strategy=megatron", "actor.megatron.tensor_model_parallel_size=2"],
-        pytest.param(["actor.context_parallel_size=2"], marks=pytest.mark.exhaustive),
+        ["actor.context_parallel_size=2"],
     ],
 )
 def test_the_divergence_on_split_words_or_tokens(run, model_path, layout):

@@ -57,7 +57,7 @@ def test_a_sound_machine_passes_and_an_untested_version_is_a_warning(doctor, tmp
 @pytest.mark.parametrize(
     "case",
     [
-        engines.case("hf", "actor.strategy=megatron actor.megatron.tensor_model_parallel_size=2"),
+        engines.case("hf", "actor.strategy=megatron actor.megatron.tensor_model_parallel_size=2", more=True),
         engines.case("hf", "actor.expert_parallel_size=2 rollout.n_gpus_per_node=1", more=True),
         engines.case("vllm", "rollout.tensor_model_parallel_size=2", more=True),
         engines.case("sglang", "actor.param_offload=true", more=True),

@@ -48,7 +48,7 @@ def assert_has_the_plain_gradient(run, samples, temperature=1.5):
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), expected), expected)
 
 
-@pytest.mark.parametrize("case", [engines.case(name, more=name == "sglang") for name in ("hf", *engines.REAL)])
+@pytest.mark.parametrize("case", [engines.case(name, more=name != "hf") for name in ("hf", *engines.REAL)])
 def test_a_tool_episode_has_the_gradient_of_plain_transformers(run, model_path, case):
     run.model = run.model if case == ("hf",) else model_path(template=TEMPLATE, words=CALLS, **engines.WIDE)
     samples = run.train(tools("echo"), *LONG, "rollout.n=12", *KEEP_GRADIENT, *engines.settings(*case)).samples(1)

@@ -40,7 +40,7 @@ def assert_follows_the_update(run, tolerance=1e-3):
 
 def layouts(engine):
     """Each family at each size and in each place. CI takes one."""
-    in_ci = [("llama", 2, "colocated") if engine == "vllm" else ("qwen3", 2, "apart")]
+    in_ci = [("llama", 2, "colocated") if engine == "vllm" else ("qwen3", 1, "apart")]
     for layout in product(("llama", "qwen3"), (1, 2), ("colocated", "apart")):
         yield engines.case(engine, *layout, more=layout not in in_ci)
 
@@ -101,7 +101,7 @@ def test_samples_follow_megatrons_update(run, model_path, case):
             assert expected.any() and sample["values"] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", [engines.case(engine, more=engine == "sglang") for engine in engines.REAL])
+@pytest.mark.parametrize("case", [engines.case(engine, more=True) for engine in engines.REAL])
 def test_an_engine_in_the_trainers_own_environment_and_in_bfloat16(run, model_path, case):
     run.model = model_path("qwen3", **engines.WIDE)
     command = run.command(f"rollout.name={case[0]}", "model.dtype=bfloat16", *TWO_STEPS)

@@ -87,7 +87,7 @@ def assert_matches_transformers(run, frozen=False):
         pytest.param(
             "qwen2_5_vl",
             f"{TWO_WORKERS} actor.ppo_max_token_len_per_gpu=30",
-            marks=pytest.mark.cluster,
+            marks=[pytest.mark.cluster, pytest.mark.exhaustive],
         ),
         *(
             pytest.param(

@@ -73,6 +73,7 @@ def test_training_is_pefts(run, model_path, family, more):
 
 
 @pytest.mark.cluster
+@pytest.mark.exhaustive
 def test_training_on_two_workers_is_pefts(run, model_path):
     run.model = model_path("qwen3_moe")
     assert_is_pefts(

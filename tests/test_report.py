@@ -100,6 +100,7 @@ def test_two_runs_side_by_side_on_a_narrow_screen(runs, opened, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") == 380
 
 
+@pytest.mark.exhaustive
 def test_ten_thousand_steps_stay_under_ten_megabytes(runs, opened, tmp_path):
     line, notes, noise = read_lines(runs[0].directory / "metrics.jsonl")[2], Notes(tmp_path), random.Random(0)
     shutil.copy(runs[0].directory / "config.yaml", tmp_path)
