@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _SECONDS_TO_ANSWER, _SECONDS_FOR_AN_ENGINE = 75.0, 600.0  # At its first start, an engine compiles kernels.
 _LOG_PROB_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3}  # Means, far above what rounding gives this model.
-_RESUME_GAP = 0.2  # Of how far an update moves the log-probs. A lost optimizer state gives more than twice that.
+_RESUME_GAP = 0.2  # Of how far an update moves the log-probs. A lost optimizer state goes above it.
 _NETWORK = (
     "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface by which all the nodes reach each other, or unset "
     "them, and let them through the firewall."
