@@ -16,6 +16,7 @@ from tests.runs import Run
 from verl_like.cluster import Pool
 from verl_like.platforms import get_platform
 from verl_like.platforms.precision import ieee_float32
+from verl_like.platforms.triton import TritonKernels
 
 # Tiny tensors gain nothing from threads, and several workers then share the cores well.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -25,7 +26,9 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="the platform of the tests that are marked contract, or simulated")
+    parser.addoption(
+        "--device", default="cpu", help="the platform of the contract suites, or simulated, or Triton's interpreter"
+    )
     parser.addoption("--dtype", default="float32", choices=list(PRECISIONS), help="of those that take `precision`")
     parser.addoption("--exhaustive", action="store_true", help="also run the combinations that CI has no time for")
 
@@ -33,6 +36,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--device") == "simulated":
         importlib.import_module("tests.simulated_device")
+    if config.getoption("--device") == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"
+        get_platform("cpu").kernels = TritonKernels("cpu")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -71,7 +77,9 @@ def no_idle_pollers():
 
 @pytest.fixture(scope="session")
 def platform(request):
-    platform = get_platform(request.config.getoption("--device").replace("simulated", "cuda"))
+    platform = get_platform(
+        request.config.getoption("--device").replace("simulated", "cuda").replace("interpreter", "cpu")
+    )
     if not platform.device_count():
         pytest.exit(f"There is no {platform.name} device here.", returncode=2)
     with ieee_float32():  # The tolerances leave no room for TF32.

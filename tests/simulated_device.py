@@ -344,7 +344,8 @@ torch.autograd.set_multithreading_enabled(False)  # So that an abort's traceback
 class SimulatedCUDA(CUDA):
     device_type = NAME
     collective_backend = f"cpu:gloo,{NAME}:gloo"
-    process_group = platforms.Platform.process_group
+    process_group, graph_pool = platforms.Platform.process_group, platforms.Platform.graph_pool
+    check_kernels = platforms.Accelerator.check_kernels
 
     def device_count(self):
         return 1

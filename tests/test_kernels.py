@@ -12,7 +12,7 @@ from verl_like.platforms import CPU
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
 from verl_like.platforms.cpu import kernels as cpu_kernels
 from verl_like.platforms.cpu import products
-from verl_like.platforms.kernels import Cached, Kernels
+from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV
 
 pytestmark = pytest.mark.contract
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -93,21 +93,27 @@ def test_the_rotation(kernels, platform, dtype, rows, width):
 @DTYPES
 @pytest.mark.parametrize(("key_size", "value_size"), [(8, 8), (64, 64), (128, 128), (96, 72)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0), (3, None)])
-def test_attention_over_the_cache(dtype, key_size, value_size, window, softcap):
+@pytest.mark.parametrize("copies", [1, 40], ids=["split", "whole"])
+def test_paged_attention(platform, dtype, key_size, value_size, window, softcap, copies):
+    """Sequences that share blocks, of which one has a draft. Slots that no token sees hold NaN."""
     torch.manual_seed(0)
-    sides = [
-        Cached(*(torch.randn(3, 2, 48, size).to(dtype) for size in (key_size, value_size)), *map(torch.tensor, seen))
-        for seen in (([0, 0, 2, 1, 1], [37, 37, 1, 48, 48]), ([0, 1, 2, 2, 2], [1, 48, 16, 17, 18]))
-    ]
-    query = torch.randn(5, 6, key_size).to(dtype)
-    found = cpu_kernels.CPUKernels().cached_attention(query, *sides, AttentionOptions(0.2, window, softcap))
-    for token in range(5):
-        keys, values = (
-            torch.cat([side[part][side.rows[token], :, : side.lengths[token]] for side in sides], 1)
-            .double()
-            .repeat_interleave(3, 0)[:, -(window or 999) :]
-            for part in (0, 1)
-        )
+    tables = torch.randperm(30).view(3, 10).int()
+    tables[1, :2] = tables[0, :2]
+    rows, lengths = [0, 1, 2, 2, 2, 0, 1], [37, 160, 16, 17, 18, 1, 65]
+    slots = (tables[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
+    seen = [slots[row, :length] for row, length in zip(rows, lengths, strict=True)]
+    cache = [torch.full((2, 30 * BLOCK_SIZE, size), torch.nan, dtype=dtype) for size in (key_size, value_size)]
+    for each in cache:
+        each[:, torch.cat(seen)] = torch.randn(each.shape).to(dtype)[:, torch.cat(seen)]
+    query = torch.randn(len(rows), 6, key_size).to(dtype)
+    given = query.repeat(copies * 2, 1, 1), *cache, tables, *torch.tensor([rows * copies * 2, lengths * copies * 2])
+    on_device, *paged = (each.to(platform.device) for each in given)
+    found = platform.kernels.paged_attention(on_device, PagedKV(*paged), AttentionOptions(0.2, window, softcap))
+    if found is None and platform.device.type not in ("cpu", "cuda"):
+        pytest.skip("this platform has no such kernel")
+    found = found.cpu()[-len(rows) :]
+    for token, places in enumerate(seen):
+        keys, values = (each[:, places[-(window or 999) :]].double().repeat_interleave(3, 0) for each in cache)
         scores = torch.einsum("hd,hkd->hk", query[token].double(), keys) * 0.2
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         expected = torch.einsum("hk,hkd->hd", scores.softmax(-1), values)

@@ -40,7 +40,13 @@ def test_the_chunked_head_equals_the_plain_one(platform, monkeypatch, scale, sof
     expected = torch.stack([plain.log_prob(targets), plain.entropy()])
     actual = torch.stack(
         chunked_head(
-            hidden, Projection(head.weight, head.bias), LogitTransform(scale, softcap), targets, temperatures, chunk=1
+            hidden,
+            Projection(head.weight, head.bias),
+            LogitTransform(scale, softcap),
+            targets,
+            temperatures,
+            1,
+            platform.kernels,
         )[:2]
     )
     inputs = [hidden, head.weight, head.bias]

@@ -16,7 +16,11 @@ _NOT_PHASES = ("step", "testing", "save_checkpoint")
 
 
 def bench(config: Config, steps: int | None) -> str:
-    """It leaves nothing behind, and never touches the config's own run directory."""
+    return table(timed_steps(config, steps))
+
+
+def timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
+    """The metrics of each step but the first. It leaves nothing behind, and never touches the run directory."""
     if steps == 1:
         raise ConfigError("The first step is warm-up. Set trainer.total_training_steps to 2 or more.")
     trainer = config.trainer
@@ -30,7 +34,7 @@ def bench(config: Config, steps: int | None) -> str:
         lines = Path(trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
     if len(lines) < 2:
         raise ConfigError("The data ended after one step, which is warm-up. Raise trainer.total_epochs.")
-    return table(list(map(json.loads, lines[1:])))
+    return list(map(json.loads, lines[1:]))
 
 
 def table(steps: list[dict[str, Any]]) -> str:

@@ -16,6 +16,7 @@ class Layout(Protocol):
 
     token_ids: Tensor
     positions: Tensor
+    may_have_images: bool
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """All of [tokens, heads, size]."""
@@ -28,7 +29,7 @@ def hidden_states(model: Any, layout: Layout, vision: Vision | None = None) -> T
     """The last layer's output, [tokens, size]."""
     inputs = (
         {"inputs_embeds": vision.embeddings(layout.token_ids)[None]}
-        if vision
+        if vision and layout.may_have_images
         else {"input_ids": layout.token_ids[None]}
     )
     positions = (

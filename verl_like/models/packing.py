@@ -22,6 +22,8 @@ Head = Callable[[Tensor, Tensor], dict[str, Tensor]]
 class Packed:
     """Each sequence but for its last token, which predicts nothing. Filler rounds the length up."""
 
+    may_have_images = True
+
     def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> None:
         self._platform = platform
         self._on_device = partial(torch.tensor, dtype=torch.long, device=device)

@@ -19,6 +19,7 @@ from verl_like.errors import ConfigError, cause_of
 from verl_like.platforms import allocator, host_memory
 from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans, blocked_attention, normalized_attention
 from verl_like.platforms.engines import EngineNeeds, EngineSetup, accelerator_options
+from verl_like.platforms.graphs import GraphPool
 from verl_like.platforms.kernels import Kernels
 
 
@@ -160,6 +161,10 @@ class Platform(ABC):
 
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
         """A faster linear map for decoding with weights that will not change, if there is one."""
+        return None
+
+    def graph_pool(self) -> GraphPool | None:
+        """For decoding with CUDA graphs, if it has them."""
         return None
 
     def process_group(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> tuple[Any, torch.device]:

@@ -4,7 +4,7 @@ import logging
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -15,9 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from verl_like.config.keys import AUTO
 from verl_like.platforms import allocator, flash
 from verl_like.platforms.accelerator import Accelerator, Kernel
 from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.graphs import GraphPool
+from verl_like.platforms.triton import TritonKernels
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class CUDA(Accelerator):
         **{"A100": 312, "A800": 312, "L40S": 362},
     }
     keeps_shared_buffers = False
+    kernels: TritonKernels = TritonKernels()
     # With one queue a tensor-parallel collective starts before the matmul that hides it. FSDP's overlap needs several.
     megatron_environment: Mapping[str, str] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     # Unless the user has said. Without them, micro-batches of changing length fragment the memory.
@@ -78,6 +82,9 @@ class CUDA(Accelerator):
             torch.ones(1, device=self.device)
         _warn_once("Host memory could not be pinned (CUDA error %d), so offloading is slower.", status)
 
+    def graph_pool(self) -> GraphPool | None:
+        return GraphPool(self.device)
+
     def process_group(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> tuple[Any, torch.device]:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
@@ -102,6 +109,10 @@ class CUDA(Accelerator):
 
     def _uuid(self, index: int) -> str:
         return str(self.module.get_device_properties(index).uuid)
+
+    def check_kernels(self) -> Iterator[tuple[str, str | None]]:
+        yield from super().check_kernels()
+        yield from self.kernels.check(self.device, self.compute_dtype(AUTO))
 
     def attention_kernels(self) -> Iterable[tuple[str, Kernel]]:
         return flash.kernels()

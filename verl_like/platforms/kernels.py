@@ -8,14 +8,20 @@ from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions, causal_softmax
 
+BLOCK_SIZE = 16  # Tokens in a block of the paged KV cache.
 
-class Cached(NamedTuple):
-    """One layer's keys and values, as [rows, heads, width, size], and for each token which of them it sees."""
 
-    keys: Tensor
+class PagedKV(NamedTuple):
+    """One layer of the paged KV cache, and what each token sees of it.
+
+    Position p of a sequence is in slot `block_tables[row, p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE`.
+    """
+
+    keys: Tensor  # [key heads, slots, size]
     values: Tensor
-    rows: Tensor
-    lengths: Tensor
+    block_tables: Tensor  # [rows, blocks], int32
+    rows: Tensor  # [tokens], int64
+    lengths: Tensor  # [tokens], int64. A token sees its sequence's first so many, of which it is the last.
 
 
 class Kernels:
@@ -58,6 +64,6 @@ class Kernels:
         grad = log_probs.exp_().mul_(pull).scatter_add_(1, column, by_log_prob * (column == targets[:, None]))
         return grad.to(logits.dtype)
 
-    def cached_attention(self, query: Tensor, prompt: Cached, own: Cached, options: AttentionOptions) -> Tensor | None:
-        """Each token over its prompt and then its own sequence. With None, the decoder uses matrix products."""
+    def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
+        """Of [tokens, heads, size], reading the cache in place. With None, the decoder gathers the keys."""
         return None

@@ -15,10 +15,13 @@ _TEMPLATE = (
 )
 
 
-def save_random_model(directory: Path, family: str, alphabet: str, seed: int = 0, **shape: Any) -> None:
+def save_random_model(
+    directory: Path, family: str, alphabet: str, seed: int = 0, device: str = "cpu", **shape: Any
+) -> None:
     """Write a model of that `model_type`, and a tokenizer with one token for each character of the alphabet.
 
     `shape` has the entries of its config. A larger `vocab_size` is filled with words that decode to their ids.
+    An accelerator `device` draws a large model's weights sooner, and not by `seed`.
     """
     words = [*_SPECIAL, *alphabet]
     words += [f"[{number}]" for number in range(len(words), shape.pop("vocab_size", 0))]
@@ -29,6 +32,6 @@ def save_random_model(directory: Path, family: str, alphabet: str, seed: int = 0
     tokenizer.save_pretrained(directory)
 
     config = transformers.AutoConfig.for_model(family, vocab_size=len(words), eos_token_id=words.index(_END), **shape)
-    with quiet_transformers(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with quiet_transformers(), torch.random.fork_rng(devices=[]), torch.device(device):
         torch.default_generator.manual_seed(seed)
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(directory)

@@ -151,10 +151,14 @@ void logit_gradient(Stored* grads, const Stored* logits, const Factors* factors,
 }
 }
 
-// What one token sees of a cache, in one head.
-struct Stretch {
+static const Index BLOCK_SIZE = 16;  // As in kernels.py. A multiple of LANES.
+
+// What one token sees of the paged KV cache, in one head: the positions from `start` to `end` of these blocks.
+struct Visible {
     const Stored *keys, *values;
-    Index count;
+    const int* blocks;
+    Index start, end;
+    Index slot(Index position) const { return blocks[position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE; }
 };
 
 // Lane i of the result is the sum of rows[i]. Halving them all together takes far fewer shuffles than `sum`.
@@ -185,25 +189,26 @@ INLINE Floats dot(const Stored* one, const Stored* other, Index size) {
 
 // SIZE is that of a key and of a value where it is a common one, so that its loops unroll; otherwise 0.
 template <Index SIZE>
-static void attend(Stored* output, const Stored* query, const Stretch* stretches, Index key_size, Index value_size,
+static void attend(Stored* output, const Stored* query, const Visible& seen, Index key_size, Index value_size,
                    float scale, float softcap, float* weights) {
     if (SIZE) key_size = value_size = SIZE;
     Floats peaks = Floats{} + LOWEST, masses = {};
-    Index seen = 0;
-    for (const Stretch* own = stretches; own < stretches + 2; seen += own++->count) EACH_VECTOR(first, own->count) {
+    Index aligned = seen.start / LANES * LANES;
+    for (Index first = aligned; first < seen.end; first += LANES) {
+        const Stored* keys = seen.keys + seen.slot(first) * key_size;
         Floats products[LANES];
 #pragma GCC unroll 16
         for (Index key = 0; key < LANES; key++)
-            products[key] =
-                dot(query, own->keys + (first + key < own->count ? first + key : first) * key_size, key_size);
+            products[key] = dot(query, keys + (first + key < seen.end ? key : 0) * key_size, key_size);
         Floats scores = sums_of_rows(products) * scale;
         if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
-        store(weights + seen + first, scores, LANES);
+        scores = LANE < (int)(seen.start - first) ? Floats{} + LOWEST : scores;
+        store(weights + first, scores, LANES);
         peaks = larger(scores, peaks);
     }
     float peak = highest(peaks);
-    EACH_VECTOR(at, seen) {
-        Floats mass = within(exp(load(weights + at, LANES) - peak), seen - at, 0);
+    for (Index at = aligned; at < seen.end; at += LANES) {
+        Floats mass = within(exp(load(weights + at, LANES) - peak), seen.end - at, 0);
         store(weights + at, mass, LANES);
         masses += mass;
     }
@@ -211,13 +216,15 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
 #pragma GCC unroll 2
     for (Index start = 0; start < value_size; start += 4 * LANES) {
         Floats totals[4] = {};
-        const float* weight = weights;
-        for (const Stretch* own = stretches; own < stretches + 2; own++)
-            for (Index key = 0; key < own->count; key++, weight++)
+        for (Index key = seen.start, stop; key < seen.end;) {
+            const Stored* value = seen.values + seen.slot(key) * value_size;
+            stop = (key / BLOCK_SIZE + 1) * BLOCK_SIZE, stop = stop < seen.end ? stop : seen.end;
+            for (; key < stop; key++, value += value_size)
 #pragma GCC unroll 4
                 for (Index part = 0; part < 4; part++)
                     if (Index at = start + part * LANES; at < value_size)
-                        totals[part] += *weight * load(own->values + key * value_size + at, value_size - at);
+                        totals[part] += weights[key] * load(value + at, value_size - at);
+        }
 #pragma GCC unroll 4
         for (Index part = 0; part < 4; part++)
             if (Index at = start + part * LANES; at < value_size)
@@ -226,32 +233,26 @@ static void attend(Stored* output, const Stored* query, const Stretch* stretches
 }
 
 // Head by head, so that the samples of a group find their prompt in the processor's cache.
-extern "C" void cached_attention(Stored* outputs, const Stored* queries, const Stored* prompt_keys,
-                                 const Stored* prompt_values, const Index* prompt_rows, const Index* prompt_lengths,
-                                 Index prompt_width, const Stored* own_keys, const Stored* own_values,
-                                 const Index* own_rows, const Index* own_lengths, Index own_width, Index tokens,
-                                 Index heads, Index sharing, Index key_size, Index value_size, Index window,
-                                 float scale, float softcap) {
+extern "C" void paged_attention(Stored* outputs, const Stored* queries, const Stored* keys, const Stored* values,
+                                const int* block_tables, const Index* rows, const Index* lengths, Index slots,
+                                Index table_width, Index tokens, Index heads, Index sharing, Index key_size,
+                                Index value_size, Index window, float scale, float softcap) {
 #pragma omp parallel
     {
-        float weights[prompt_width + own_width + LANES];
+        float weights[table_width * BLOCK_SIZE];
 #pragma omp for collapse(2) schedule(static)
         for (Index head = 0; head < heads; head++)
             for (Index token = 0; token < tokens; token++) {
-                Index prompt = prompt_lengths[token], own = own_lengths[token];
-                Index hidden = window && prompt + own > window ? prompt + own - window : 0;
-                Index of_prompt = hidden < prompt ? hidden : prompt, of_own = hidden - of_prompt;
-                Index in_prompt = (prompt_rows[token] * heads + head) * prompt_width + of_prompt;
-                Index in_own = (own_rows[token] * heads + head) * own_width + of_own;
-                Stretch stretches[] = {
-                    {prompt_keys + in_prompt * key_size, prompt_values + in_prompt * value_size, prompt - of_prompt},
-                    {own_keys + in_own * key_size, own_values + in_own * value_size, own - of_own}};
+                Index length = lengths[token];
+                Visible seen = {keys + head * slots * key_size, values + head * slots * value_size,
+                                block_tables + rows[token] * table_width,
+                                window && length > window ? length - window : 0, length};
                 for (Index at = (token * heads + head) * sharing, end = at + sharing; at < end; at++) {
                     auto run = key_size != value_size ? attend<0>
                                : key_size == 64       ? attend<64>
                                : key_size == 128      ? attend<128>
                                                       : attend<0>;
-                    run(outputs + at * value_size, queries + at * key_size, stretches, key_size, value_size, scale,
+                    run(outputs + at * value_size, queries + at * key_size, seen, key_size, value_size, scale,
                         softcap, weights);
                 }
             }

@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.cpu import products
 from verl_like.platforms.cpu.native import Checked, Library, load_checked
-from verl_like.platforms.kernels import Cached, Kernels
+from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV
 
 _ROWS_TO_A_RUN = 64
 _MOST_KEYS = 2**17  # A token's weights lie on the stack.
@@ -64,14 +64,14 @@ class CPUKernels(Kernels):
         call("logit_gradient", grad, *(tensor.contiguous() for tensor in given), *logits.shape)
         return grad
 
-    def cached_attention(self, query: Tensor, prompt: Cached, own: Cached, options: AttentionOptions) -> Tensor | None:
-        (_, heads, width, key_size), value_size = prompt.keys.shape, prompt.values.shape[3]
-        call = self._library(query, prompt.keys, prompt.values, own.keys, own.values)
-        if not call or width + own.keys.shape[2] > _MOST_KEYS:
+    def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
+        (heads, slots, key_size), value_size = cache.keys.shape, cache.values.shape[2]
+        call, table_width = self._library(query, cache.keys, cache.values), cache.block_tables.shape[1]
+        if not call or table_width * BLOCK_SIZE > _MOST_KEYS:
             return None
         output = query.new_empty(*query.shape[:2], value_size)
         call(
-            *("cached_attention", output, query.contiguous(), *prompt, width, *own, own.keys.shape[2]),
+            *("paged_attention", output, query.contiguous(), *cache, slots, table_width),
             *(len(query), heads, query.shape[1] // heads, key_size, value_size, options.window or 0),
             *(float(options.scale), float(options.softcap or 0)),
         )

@@ -58,7 +58,7 @@ class Drafter:
             for hint in request.params.hints:
                 index.add([*tail, *hint], range(len(tail), len(tail) + len(hint)))
         index.users += 1
-        index.point(cursor := _Cursor(tail))
+        index.point(cursor := _Cursor(tail + request.token_ids))
         self._cursors[request] = index, cursor
 
     def leave(self, requests: Iterable[Request]) -> None:

@@ -19,7 +19,7 @@ from verl_like.models.network import Network
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
-from verl_like.rollout.hf.decoders import PlainDecoder, Request, SharedPromptDecoder
+from verl_like.rollout.hf.decoders import PagedDecoder, PlainDecoder, Request
 from verl_like.rollout.hf.drafts import Drafter, verified
 from verl_like.rollout.hf.linears import FrozenLinears
 from verl_like.rollout.hf.sampling import sample
@@ -39,7 +39,9 @@ class HFEngine:
         if network.vision:
             network.vision.keeps_features = True
         cache_bytes = platform.memory() * spec.memory_share - sum(p.nbytes for p in self._model.parameters())
-        self._decoder = SharedPromptDecoder(network, cache_bytes) if network.packs else PlainDecoder(network)
+        self._decoder = (
+            PagedDecoder(network, cache_bytes, spec.max_num_seqs) if network.packs else PlainDecoder(network)
+        )
         self._vocabulary = self._model.get_input_embeddings().num_embeddings
         self._waiting: deque[Request] = deque()
         self._loop: asyncio.Task[None] | None = None
@@ -84,8 +86,10 @@ class HFEngine:
             drafts: list[list[int]] = [[] for _ in requests]
             logits = self._decoder.start(requests)
         else:
+            drafts = self._drafts(self._decoder.running)
+            self._preempt(self._decoder.make_room(drafts))
             requests = self._decoder.running
-            logits = self._decoder.advance(drafts := self._drafts(requests))
+            logits = self._decoder.advance(drafts := drafts[: len(requests)])
         counts = [1 + len(draft) for draft in drafts]
         params = [request.params for request, count in zip(requests, counts, strict=True) for _ in range(count)]
         uniforms = [each for request, count in zip(requests, counts, strict=True) for each in request.uniforms(count)]
@@ -107,6 +111,11 @@ class HFEngine:
                 self._drafter = Drafter(settings.tokens)
             for request in requests:
                 self._drafter.join(request)
+
+    def _preempt(self, requests: list[Request]) -> None:
+        self._waiting.extendleft(requests)
+        if self._drafter:
+            self._drafter.leave(requests)
 
     def _drafts(self, requests: list[Request]) -> list[list[int]]:
         if not (self._drafter and self._spec.speculation):

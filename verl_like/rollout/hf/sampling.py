@@ -1,20 +1,22 @@
 """Drawing the next tokens. Each request spends one random number of its own per token, whatever is batched with it."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.agents.episode import SamplingParams
 
-_BLOCK = 256
+_BLOCK = 128  # Most vocabularies are a multiple of it.
 _FIRST_RANKED = 128
 
 
 def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> tuple[list[int], list[float]]:
     """The tokens, and their log-probs at the temperature, before top-k and top-p: those that the trainer computes."""
-    on_device = partial(torch.tensor, device=logits.device)
+
+    def on_device(values: list[float] | list[int], dtype: torch.dtype | None = None) -> Tensor:
+        # A blocking copy would wait for the model's pass, and the launches below would no longer hide behind that.
+        return torch.tensor(values, dtype=dtype, device="cpu").to(logits.device, non_blocking=True)
+
     if any(request.temperature not in (0, 1) for request in params):
         logits = logits / on_device([request.temperature or 1.0 for request in params])[:, None]
     probs = logits.softmax(-1)
@@ -27,7 +29,8 @@ def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) 
     if not all(request.temperature for request in params):
         greedy = on_device([not request.temperature for request in params])
         tokens = torch.where(greedy[:, None], logits.argmax(-1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), probs.gather(1, tokens).log()[:, 0].tolist()
+    drawn, log_probs = torch.cat([tokens.double(), probs.gather(1, tokens).log().double()], 1).T.tolist()
+    return list(map(int, drawn)), log_probs
 
 
 def _truncate(probs: Tensor, top_k: Tensor, top_p: Tensor, count: int = _FIRST_RANKED) -> Tensor:
