@@ -7,7 +7,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-simulated test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
+.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -24,6 +24,14 @@ test: $(INSTALLED)
 
 test-simulated: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest -m simulated --device simulated $(ARGS)
+
+# Apart from .venv, where Transformers, Megatron and TRL would take it for the sign of a GPU.
+.venv-triton/.installed: constraints.txt | $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv-triton $$(grep '^triton==' constraints.txt)
+	touch $@
+
+test-triton: $(INSTALLED) .venv-triton/.installed
+	PYTHONPATH=.venv-triton .ci/isolated $(BIN)/python -m pytest -m triton --device interpreter $(ARGS)
 
 test-cluster: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster and not engines' $(ARGS)

@@ -16,6 +16,7 @@ nav:
       - data.md
       - rewards.md
       - reliability.md
+      - limits.md
   - Methods:
       - algorithms.md
       - agents.md

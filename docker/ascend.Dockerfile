@@ -4,7 +4,7 @@ ARG BASE=ascendai/cann:9.0.0-910b-ubuntu22.04-py3.11
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir --requirement requirements-npu.txt "/opt/verl-like[hub,lora,serve]" \
+RUN python3 -m pip install --no-cache-dir --requirement requirements-npu.txt "/opt/verl-like[cluster,hub,lora,serve]" \
     && python3 -m venv /opt/vllm \
     && /opt/vllm/bin/pip install --no-cache-dir vllm==0.35.0 \
     && /opt/vllm/bin/pip install --no-cache-dir vllm-ascend==0.35.0rc1

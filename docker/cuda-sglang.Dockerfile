@@ -4,7 +4,7 @@ ARG BASE=lmsysorg/sglang:v1.0.1
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir "/opt/verl-like[hub,lora,megatron,serve]"
+RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,lora,megatron,serve]"
 # With true, it also compiles Transformer Engine for Megatron.
 ARG TRANSFORMER_ENGINE=false
 RUN if [ "$TRANSFORMER_ENGINE" = true ]; then PYTHON=python3 scripts/install_megatron.sh; fi

@@ -42,10 +42,16 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    is_simulated = config.getoption("--device") == "simulated"
+    is_simulated, is_interpreted = (config.getoption("--device") == name for name in ("simulated", "interpreter"))
 
     def is_wanted(item):
         if item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive"):
+            return False
+        if is_interpreted:  # Its `tl.dot` is wrong in bfloat16, and it runs one program at a time.
+            given = item.callspec.params if hasattr(item, "callspec") else {}
+            is_ours = given.get("dtype") is not torch.bfloat16 and given.get("kernels") != "plain"
+            return is_ours and given.get("copies", 1) == 1 and bool(item.get_closest_marker("triton"))
+        if item.get_closest_marker("triton") and not item.get_closest_marker("contract"):
             return False
         if not is_simulated:
             return not item.get_closest_marker("simulated")
@@ -122,8 +128,9 @@ def shared():
 @pytest.fixture
 def format_1(tmp_path):
     """What commit db67e7f stored. tests/stored/README.md says what is in it."""
-    with tarfile.open(Path(__file__).with_name("stored") / "format_1.tar.xz") as archive:
-        archive.extractall(tmp_path / "format_1", filter="data")
+    for file in Path(__file__).with_name("stored").glob("format_1*.tar.xz"):
+        with tarfile.open(file) as archive:
+            archive.extractall(tmp_path / "format_1", filter="data")
     return tmp_path / "format_1"
 
 

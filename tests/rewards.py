@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 import zlib
 from pathlib import Path
@@ -83,6 +84,34 @@ def always_raises(solution_str):
 def hangs_and_says_so(solution_str, flag):
     Path(flag).touch()
     time.sleep(3600)
+
+
+def forks(solution_str):
+    if not (child := os.fork()):
+        sys.exit(0)
+    os.waitpid(child, 0)
+    return compute_score(solution_str)
+
+
+def from_a_service(solution_str, outage):
+    if Path(outage).exists():
+        raise ConnectionError("the grader is down")
+    return compute_score(solution_str)
+
+
+def with_keys(solution_str, api_key, options):
+    """It quotes them for one answer in four, as a service's error may."""
+    if zlib.crc32(solution_str.encode()) % 4 == 0:
+        raise PermissionError(f"\x1b[2J{api_key} and {options['headers']['X-API-Key']} are refused")
+    return compute_score(solution_str)
+
+
+def sometimes_huge(solution_str):
+    return 10**400 if zlib.crc32(solution_str.encode()) % 4 == 0 else {"score": 1, "acc": 10**400}
+
+
+def by_truth(solution_str, ground_truth):
+    return {"a": compute_score(solution_str)}[ground_truth]
 
 
 def looks(solution_str, images, messages):

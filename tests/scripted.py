@@ -12,8 +12,8 @@ from verl_like import load_config
 from verl_like.agents.conversation import Conversation, Setting
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.agents.roster import Roster
-from verl_like.data.files import Place
 from verl_like.data.images import ImageStore
+from verl_like.data.place import Place
 from verl_like.data.rows import Row
 from verl_like.data.template import ChatTemplate
 from verl_like.tracking.recoveries import Recoveries

@@ -4,6 +4,7 @@ import fcntl
 import json
 import threading
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from tests import oracle, tiny
+from tests.faults import refusal
 from tests.runs import REWARDS, WORDS, Run, read_lines, row, write_lines
 from verl_like import UserError, load_config
 from verl_like.cli.commands import run_eval, run_export, run_generate
@@ -170,3 +172,47 @@ def test_generate_keeps_every_row_and_column(model_path, tmp_path):
     assert "scores" not in table and sorted(path.name for path in tmp_path.iterdir()) == ["out.parquet", "rows.jsonl"]
     with pytest.raises(SystemExit, match="2"):
         run_generate([*given, f"reward.custom_reward_function.path={REWARDS}"])
+
+
+def test_failures_are_judged_over_the_whole_file(run, tmp_path, capsys):
+    def given(good, bad):
+        rows = [row("cat", reward_model={"ground_truth": truth}) for truth in "a" * good + "b" * bad]
+        settings = [
+            f"eval.files={write_lines(tmp_path / 'rows.jsonl', rows)}",
+            "eval.n=1",
+            "data.max_response_length=2",
+        ]
+        return run.overrides(*settings, "custom_reward_function.name=by_truth")
+
+    [result] = evaluate(load_config([*given(64, 1), f"eval.output={tmp_path}/eval"]))
+    assert result["sources"]["letters"]["failures"] == 1
+    run_generate([*given(64, 1), f"eval.output={tmp_path}/some.jsonl"])
+    assert [line["scores"] == [None] for line in read_lines(tmp_path / "some.jsonl")] == [False] * 64 + [True]
+    for command, output in ((run_eval, "eval"), (run_generate, "most.jsonl")):
+        said = refusal(command, [*given(2, 3), f"eval.output={tmp_path / output}"], capsys)
+        assert "failed on 3 of 5" in said and len(read_lines(Path(said.split()[-4]))) == 5
+
+
+def test_generate_from_a_run_answers_prompts_with_no_truth_and_keeps_no_old_score(finished, tmp_path):
+    rows = [{"prompt": word, "responses": ["old"], "scores": [1.0], "level": 3} for word in WORDS[:2]]
+    given = [f"eval.checkpoint={finished.directory}", f"eval.files={write_lines(tmp_path / 'rows.jsonl', rows)}"]
+    run_generate([*given, "custom_reward_function.name=by_truth", f"eval.output={tmp_path}/out.json"])
+    for line in json.loads((tmp_path / "out.json").read_text()):
+        assert line.keys() == {"prompt", "responses", "truncated", "level"} and len(line["responses"]) == 4
+
+
+def test_a_watch_scores_again_after_a_change_and_writes_whole_lines(run, tmp_path):
+    (reward := tmp_path / "reward.py").write_text("def compute_score(solution_str):\n    return 1\n")
+    run.train(f"custom_reward_function.path={reward}")
+    data, results = write_lines(tmp_path / "rows.jsonl", [row("cat")]), run.directory / "eval/results.jsonl"
+
+    def count_after_watching():
+        run_eval([f"eval.checkpoint={run.directory}", f"eval.files={data}", "eval.watch=true"])
+        return len(read_lines(results))
+
+    assert [count_after_watching(), count_after_watching()] == [1, 1]
+    write_lines(data, [row("dog")])
+    results.write_text(results.read_text() + '{"name": "global_st')
+    assert count_after_watching() == 2
+    reward.write_text("def compute_score(solution_str):\n    return 0.5\n")
+    assert count_after_watching() == 3

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from tests import oracle, tiny
 from tests.test_rollout_engine import PROMPTS, REQUESTS
 from verl_like.agents.episode import SamplingParams
+from verl_like.config.serving import SpeculationConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.names import weight_views
 from verl_like.rollout.engine import RolloutSpec
@@ -60,6 +62,41 @@ def test_a_sample_does_not_depend_on_the_room_in_the_cache(engine):
     assert len({tuple(ids) for ids in together}) == len(together)
     for cramped in (engine(max_num_seqs=3), engine(memory_share=1e-9)):
         assert [result.token_ids for result in generate(cramped, REQUESTS[::-1])][::-1] == together
+
+
+@pytest.mark.parametrize("speculation", [None, SpeculationConfig(True, 4, 0.0)])
+def test_a_preempted_request_goes_on_as_it_would_have(engine, platform, monkeypatch, speculation):
+    requests = [(PROMPTS[seed % 3], SamplingParams(150, seed=seed)) for seed in range(6)]
+    roomy, preempted = generate(engine(), requests), []
+    cramped = engine(speculation=speculation)
+    cramped._decoder._most_blocks, preempt = 36, cramped._preempt
+    monkeypatch.setattr(cramped, "_preempt", lambda some: preempted.extend(some) or preempt(some))
+    assert [each.token_ids for each in generate(cramped, requests)] == [each.token_ids for each in roomy]
+    assert preempted and (cramped._decoder._blocks.size, cramped._decoder._blocks.used) == (36, 1)
+
+
+def test_a_platform_with_no_paged_kernel_gathers_the_keys(engine, platform, model_path, monkeypatch):
+    monkeypatch.setattr(platform.kernels, "paged_attention", lambda *_: None)
+    monkeypatch.setattr(platform, "graph_pool", lambda: None)
+    running = engine("gemma2", speculation=SpeculationConfig(True, 4, 0.0))
+    assert_drawn_from(oracle.load(model_path("gemma2")), generate(running))
+
+
+def test_graphs_are_of_padded_batches_and_end_with_their_weights(engine, platform, model_path, monkeypatch):
+    """On a platform without them, a function stands in for its graph."""
+    sizes, real = [], platform.graph_pool
+
+    def graph_pool():
+        capture = pool.capture if (pool := real()) else lambda function: function
+        return SimpleNamespace(capture=lambda function: sizes.append(function.args[0].shape[1]) or capture(function))
+
+    monkeypatch.setattr(platform, "graph_pool", graph_pool)
+    running = engine()
+    for seed in (1, 2):
+        model = oracle.load(model_path(seed=seed))
+        asyncio.run(running.load_weights(weight_views(model).items(), seed))
+        assert_drawn_from(model, generate(running))
+    assert sizes == [16, 8, 16, 8]
 
 
 def test_requests_join_while_others_run(engine, model_path):

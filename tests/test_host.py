@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
 import yaml
 
+from tests.faults import refusal
 from tests.runs import WORDS, Run, row, write_lines
 from verl_like.cli.commands import run_host
 from verl_like.training.fsdp import FSDPEngine
@@ -120,3 +122,36 @@ def test_a_run_that_cannot_work_is_told_why(run, hosted, tmp_path):
     for reason, each in runs.items():
         assert reason in (each.directory / "evicted.txt").read_text()
     assert runs["3 steps in a row gave no gradient"].role(3).is_dir()
+
+
+def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, hosted, tmp_path, monkeypatch, capsys):
+    live, steps, step = hosted("live", {"model.lora_rank": 2, "trainer.total_training_steps": 5}), [], FSDPEngine.step
+    (hosted("deep", {}).directory / "run.yaml").write_text("a: " + "[" * 200 + "]" * 200)
+
+    def stepping(self, lr):
+        steps.append(lr)
+        if len(steps) == 2:
+            assert "Another host is using" in refusal(lambda _: host(run), [], capsys)
+        if len(steps) == 3:
+            live.directory.rename(tmp_path / "runs/renamed")
+        return step(self, lr)
+
+    monkeypatch.setattr(FSDPEngine, "step", stepping)
+    host(run)
+    assert len(steps) == 5 and list(replace(live, directory=tmp_path / "runs/renamed").metrics) == [1, 2, 3, 4, 5]
+    assert [path.parent.name for path in tmp_path.glob("runs/*/evicted.txt")] == ["deep"]
+
+
+def test_runs_that_come_and_go_leave_no_descriptor_or_thread(run, hosted, monkeypatch):
+    held, step = [], FSDPEngine.step
+
+    def stepping(self, lr):
+        held.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
+        if len(held) < 5:
+            hosted(str(len(held)), {"model.lora_rank": 2})
+        return step(self, lr)
+
+    monkeypatch.setattr(FSDPEngine, "step", stepping)
+    hosted("0", {"model.lora_rank": 2})
+    host(run)
+    assert len(held) == 5 and held[4][0] <= held[1][0] and held[4][1] <= held[1][1] + 1, held

@@ -175,7 +175,7 @@ def test_a_dead_engines_log_is_read_once_for_all_its_requests(tmp_path, monkeypa
 
     async def requests():
         child = Child("vllm", str(program), {}, tmp_path, tmp_path / "log")
-        await child.connect()
+        await child._client.connect(child.close)
         monkeypatch.setattr(Path, "open", lambda path, *how: opened.append(path) or open_file(path, *how))
         return await asyncio.gather(*(child.call("generate") for _ in range(200)), return_exceptions=True)
 
@@ -195,9 +195,12 @@ def test_without_seeds_sglang_draws_other_samples_each_time(run, model_path, cas
 
 def test_an_engine_ends_with_a_killed_run(run):
     driver = psutil.Popen(run.command("rollout.name=hf", f"rollout.python={engines.python('hf')}"))
-    while not (children := driver.children()) or "server" not in " ".join(children[0].cmdline()):
+    children = []
+    while not children:
         assert driver.poll() is None
         time.sleep(0.05)
+        with suppress(psutil.NoSuchProcess):  # Some libraries run a program as they are imported.
+            children = [each for each in driver.children() if "process.server" in " ".join(each.cmdline())]
     scratch = children[0].cmdline()[-1]
     driver.kill()
     driver.wait()

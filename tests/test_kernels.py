@@ -56,6 +56,7 @@ def test_a_linear_layer(kernels, platform, dtype, rows, words, size, columns):
 
 @DTYPES
 @SHAPES
+@pytest.mark.triton
 def test_the_norm(kernels, platform, dtype, rows, width):
     """Of some columns of a wider matrix, as a joint product gives them."""
     assert_same(
@@ -70,6 +71,7 @@ def test_the_norm(kernels, platform, dtype, rows, width):
 @DTYPES
 @SHAPES
 @pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.triton
 def test_the_gate(kernels, platform, dtype, rows, width, size):
     assert_same(
         lambda both: kernels.gated_silu(*both.chunk(2, -1)),
@@ -80,6 +82,7 @@ def test_the_gate(kernels, platform, dtype, rows, width, size):
 
 @DTYPES
 @SHAPES
+@pytest.mark.triton
 def test_the_rotation(kernels, platform, dtype, rows, width):
     angles = torch.randn(rows, width // 2).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
@@ -94,6 +97,7 @@ def test_the_rotation(kernels, platform, dtype, rows, width):
 @pytest.mark.parametrize(("key_size", "value_size"), [(8, 8), (64, 64), (128, 128), (96, 72)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0), (3, None)])
 @pytest.mark.parametrize("copies", [1, 40], ids=["split", "whole"])
+@pytest.mark.triton
 def test_paged_attention(platform, dtype, key_size, value_size, window, softcap, copies):
     """Sequences that share blocks, of which one has a draft. Slots that no token sees hold NaN."""
     torch.manual_seed(0)

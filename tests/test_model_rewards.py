@@ -20,7 +20,7 @@ from tests.servers import serving
 from verl_like import ConfigError, UserError, load_config
 from verl_like.config.documents import read_document
 from verl_like.config.episodes import JudgeConfig
-from verl_like.data.files import Place
+from verl_like.data.place import Place
 from verl_like.data.rows import Row
 from verl_like.rewards.judge import Judge
 from verl_like.rewards.rubric import Rubric
@@ -212,7 +212,7 @@ def test_a_run_keeps_its_rubric_and_its_verdicts_and_never_the_key(run, rubric, 
         assert run.metrics[1]["judge/failures"] == run.metrics[1]["reward/failures"] > 0
         assert "val-aux/letters/judge/right/mean@1" in run.metrics[0]
         run.train(*judge, "trainer.resume_mode=disable")
-        assert all(answer_in(request)[:1] >= "t" for request in server.requests[asked:])
+        assert all(answer_in(request)[:1] >= "t" for request in server.requests[asked + 1 :])  # After its trial.
 
         rubric.write_text(RUBRIC.replace("brief", "terse"))
         with pytest.raises(ConfigError, match="has changed since this run used version 2"):
@@ -220,6 +220,7 @@ def test_a_run_keeps_its_rubric_and_its_verdicts_and_never_the_key(run, rubric, 
         rubric.write_text(RUBRIC.replace("version: 2", "version: 3"))
         with pytest.raises(ConfigError, match=r"The judge refuses.*401.*\[key\]"):
             run.train(*judge, "trainer.total_training_steps=2", "reward.judge.model=other")
+        run.train(*judge, "trainer.total_training_steps=2")
     used = json.loads((run.directory / "rubrics.json").read_text())
     assert [entry["version"] for entry in used] == ["2", "3"] and used[1]["hash"] == read_document(
         rubric, "", Rubric

@@ -27,6 +27,7 @@ def gradients(output, inputs):
 
 @pytest.mark.parametrize(("scale", "softcap"), [(1.0, None), (0.5, None), (2.0, 3.0)])
 @pytest.mark.parametrize("slices_kept", [0, 1, 3])
+@pytest.mark.triton
 def test_the_chunked_head_equals_the_plain_one(platform, monkeypatch, scale, softcap, slices_kept):
     monkeypatch.setattr("verl_like.models.head._LOGITS_KEPT", 9 * 256 * slices_kept)
     torch.manual_seed(0)

@@ -1,6 +1,8 @@
-"""What programs may rely on."""
+"""What programs may rely on: all that the manual, the examples and the recipes show, and nothing else."""
 
+import importlib
 import inspect
+import re
 import subprocess
 import sys
 from functools import cached_property
@@ -8,6 +10,7 @@ from functools import cached_property
 import verl_like
 from tests.runs import ROOT
 from verl_like import algorithms, rewards
+from verl_like.config.keys import leaves
 
 
 def arguments(function):
@@ -16,22 +19,45 @@ def arguments(function):
     return str(inspect.Signature(bare))
 
 
+def shown_code():
+    """The architecture's page is for those who work on the package."""
+    files = [
+        ROOT / "README.md",
+        *(each for name in ("docs", "examples", "recipe") for each in (ROOT / name).rglob("*")),
+    ]
+    for file in files:
+        if file.suffix == ".py":
+            yield file.read_text()
+        elif file.suffix == ".md" and file.name != "architecture.md":
+            yield from re.findall(r"```.*?```|`[^`]+`", file.read_text(), re.DOTALL)
+
+
 def surface():
+    code = "\n".join(shown_code())
+    words, members = set(re.findall(r"\w+", code)), set(re.findall(r"(?:\w\.|\)\.|`\.?)(\w+)(?=\W)", code))
+    names = {
+        (each.__name__, name) for each in (verl_like, algorithms, rewards) for name in each.__all__ if name in words
+    }
+    for module, listed in re.findall(r"from (verl_like[\w.]*) import (\([^)]*\)|.*)", code):
+        names |= {(module, name) for name in re.findall(r"\w+", listed)}
     # These come from a Job, so only their methods are public.
-    handed_out = (verl_like.Model, verl_like.Stream, verl_like.Examples)
-    for module in (verl_like, algorithms, rewards):
-        for name in module.__all__:
-            value, name = getattr(module, name), f"{module.__name__}.{name}"
-            is_ours = getattr(value, "__module__", "").startswith("verl_like")
-            is_opaque = not is_ours or value in (*handed_out, verl_like.Config, verl_like.Job)
-            is_error = inspect.isclass(value) and issubclass(value, Exception)
-            yield name if is_opaque or is_error else name + arguments(value)
-            if module is verl_like and inspect.isclass(value):
-                for member, method in vars(value).items():
-                    if isinstance(method, property | cached_property):
-                        yield f"{name}.{member}"
-                    elif inspect.isroutine(method) and not member.startswith("_"):
-                        yield f"{name}.{member}{arguments(getattr(value, member))}"
+    handed_out = {"job": verl_like.Job, "role": verl_like.Model, "stream": verl_like.Stream}
+    for module, name in names:
+        value = getattr(importlib.import_module(module), name)
+        is_opaque = not getattr(value, "__module__", "").startswith("verl_like") or value in handed_out.values()
+        is_opaque = is_opaque or value is verl_like.Config or (inspect.isclass(value) and issubclass(value, Exception))
+        yield f"{module}.{name}" + ("" if is_opaque else arguments(value))
+    for name, kind in (handed_out | {"examples": verl_like.Examples, "batch": verl_like.Batch}).items():
+        receivers = {"role": "role|actor|critic|reference|teacher", "examples": "stream", "stream": r"stream|\)"}.get(
+            name
+        )
+        used = set(re.findall(rf"(?:{receivers or name})\.(\w+)", code)) if name != "batch" else members
+        for member, method in vars(kind).items():
+            if member in used and isinstance(method, property | cached_property):
+                yield f"verl_like.{kind.__name__}.{member}"
+            elif member in used and inspect.isroutine(method) and not member.startswith("_"):
+                yield f"verl_like.{kind.__name__}.{member}{arguments(getattr(kind, member))}"
+    yield from (f"key {name}" for name, _, _ in leaves(verl_like.Config()) if name in code)
 
 
 def test_the_public_names_and_their_arguments_are_those_on_record():

@@ -8,7 +8,7 @@ import pytest
 from tests.runs import REWARDS
 from verl_like import ConfigError, UserError
 from verl_like.config.schema import CustomRewardConfig
-from verl_like.data.files import Place
+from verl_like.data.place import Place
 from verl_like.data.rows import Row
 from verl_like.rewards import compute_score
 from verl_like.rewards.function import RewardFunction

@@ -98,6 +98,25 @@ def test_log_probs_are_those_of_transformers(driven):
     assert driven.run(driven.engine.score(PROMPTS[2])) == pytest.approx(expected, abs=driven.tolerance)
 
 
+def test_the_likeliest_tokens_are_those_of_transformers(driven):
+    expected = oracle.logits(driven.model, PROMPTS[2][:1], PROMPTS[2][1:]).log_softmax(-1)
+    tokens, log_probs = zip(*driven.run(driven.engine.likeliest(PROMPTS[2])), strict=True)
+    assert log_probs == pytest.approx(expected.amax(-1).tolist(), abs=driven.tolerance)
+    assert (expected.amax(-1) - expected[range(len(tokens)), tokens]).max() <= driven.slack
+
+
+def test_requests_that_are_cancelled_give_up_their_places(driven):
+    async def after_cancelling():
+        endless = [driven.engine.generate(PROMPTS[0], SamplingParams(1900, seed=seed)) for seed in range(400)]
+        tasks = list(map(asyncio.create_task, endless))
+        await asyncio.sleep(1)
+        for task in tasks:
+            task.cancel()
+        return await asyncio.wait_for(driven.engine.generate(*REQUESTS[0]), 60)  # They would take many minutes.
+
+    driven.check([driven.run(after_cancelling())], REQUESTS[:1])
+
+
 def test_nothing_listens_beyond_loopback(driven):
     family = psutil.Process().children(recursive=True)
     addresses = [link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"]

@@ -1,5 +1,6 @@
 """`verl-like serve`, through OpenAI's own client, and as a trainer's pool."""
 
+import asyncio
 import json
 import pickle
 import socket
@@ -13,12 +14,14 @@ import httpx2
 import pytest
 import safetensors.torch
 
-from tests import engines, oracle, tiny
+from tests import engines, oracle, scripted, tiny
 from tests.servers import Served, name_server
 from tests.test_hybrid_engine import TWO_STEPS, assert_follows_the_update
 from tests.test_staleness import STAGGERED, assert_drawn_by_their_versions, assert_each_prompt_once_an_epoch
 from verl_like import UserError
+from verl_like.agents.episode import Generation
 from verl_like.cli.commands import run_serve
+from verl_like.data.template import ChatTemplate
 
 openai = pytest.importorskip("openai")
 for module in ("dns", "starlette", "uvicorn"):
@@ -249,3 +252,99 @@ def test_any_engine_is_served(run, model_path, tmp_path, case):
     with Served(run.model, tmp_path / "log", *engines.settings(case[0]), "serve.max_length=64") as served:
         assert client(served).chat.completions.create(model=run.model, messages=QUESTION).usage.completion_tokens > 0
         assert_follows_the_update(run.train(*remote(served.url), *TWO_STEPS))
+
+
+def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
+    api, asked = client(server), {"model": "tiny", "messages": QUESTION, "max_tokens": 4}
+    greedy = api.chat.completions.create(temperature=0, **asked).choices[0].message.content
+    harmless = {"store": True, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
+    harmless |= {"safety_identifier": "s", "parallel_tool_calls": False, "reasoning_effort": "low", "top_p": 0}
+    more = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert api.chat.completions.create(**asked, **harmless, extra_body=more).choices[0].message.content == greedy
+    with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
+        api.chat.completions.create(**asked, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
+    assert api.models.retrieve("tiny").id == "tiny"
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/completions and /v1/models are served"):
+        api.responses.create(model="tiny", input="a")
+
+
+@pytest.mark.parametrize("length", [0, 3])
+def test_completions_have_the_top_log_probs_that_harnesses_index(server, model_path, length):
+    asked = {"model": "tiny", "prompt": "an ox", "echo": True, "logprobs": 1, "max_tokens": length, "seed": 0}
+    [choice], tokenizer = client(server).completions.create(**asked).choices, tiny.tokenizer()
+    ids, found = [*tokenizer.encode("an ox"), *choice.token_ids], choice.logprobs
+    best = oracle.logits(oracle.load(model_path()), ids[:1], ids[1:]).log_softmax(-1).max(-1)
+    assert len(choice.token_ids) == length and found.top_logprobs[0] is None and found.text_offset[:3] == [0, 3, 4]
+    assert [max(top, key=top.get) for top in found.top_logprobs[1:]] == tokenizer.convert_ids_to_tokens(best.indices)
+    assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(best.values.tolist(), abs=1e-4)
+    assert [
+        top[token] for top, token in zip(found.top_logprobs[1:], found.tokens[1:], strict=True)
+    ] == found.token_logprobs[1:]
+
+
+class Scripted:
+    """A served model that says one thing, over a vocabulary of bytes."""
+
+    name, max_length, call_format = "tiny", 999, "hermes"
+
+    def __init__(self, answer):
+        template = scripted.CHATML.replace("in messages", "in messages if m.role in ['system', 'user']")
+        self.template, self.prompts = ChatTemplate(scripted.byte_tokenizer(template), {}), []
+        self._ids, self.stop_ids = self.template.tokenizer.encode(answer), frozenset()
+        self.check = self.check_name = lambda *_: None
+        self.admitting = lambda _: ExitStack()
+
+    async def generate(self, prompt_ids, params):
+        self.prompts.append(self.template.decode(prompt_ids))
+        return Generation(self._ids, [-1.0] * len(self._ids), "stop" if self._ids[-1] in self.stop_ids else "length", 0)
+
+    def chat(self, **asked):
+        from verl_like.serving import messages, openai
+
+        return asyncio.run(openai.chat(self, messages.Chat(**{"messages": QUESTION} | asked)))["choices"][0]
+
+
+def test_a_developers_message_is_a_system_message_and_bytes_are_a_tokens_own():
+    model = Scripted("é€ a")
+    reply = model.chat(messages=[{"role": "developer", "content": "Be brief."}, *QUESTION], logprobs=True)
+    assert model.prompts[0].startswith("system\nBe brief.")
+    assert bytes(byte for each in reply["logprobs"]["content"] for byte in each["bytes"]) == "é€ a".encode()
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    model, tools = Scripted(scripted.call("a") + scripted.call("b")), [{"function": {"name": name}} for name in "ab"]
+    for parallel, names in ((True, ["a", "b"]), (False, ["a"])):
+        calls = model.chat(tools=tools, parallel_tool_calls=parallel)["message"]["tool_calls"]
+        assert [each["function"]["name"] for each in calls] == names
+
+
+def test_clients_that_hang_up_are_cancelled_and_large_bad_requests_are_refused(model_path, tmp_path):
+    def pending():
+        return httpx2.get(f"{served.url}/v1/weights").json()["pending"]
+
+    model = model_path(eos_token_id=0, max_position_embeddings=50_000)
+    with (
+        Served(model, tmp_path / "log", "serve.max_length=50000", "rollout.max_num_seqs=8") as served,
+        ExitStack() as stack,
+    ):
+        body = json.dumps({"prompt": "a", "n": 256, "max_tokens": 40_000, "temperature": 0}).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        for _ in range(16):
+            link = stack.enter_context(socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2]))))
+            link.sendall(head.encode() + body)
+        while pending() < 2048:
+            time.sleep(0.05)
+        stack.close()
+        # The engine would take hours over what was asked of it.
+        assert httpx2.post(f"{served.url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=30).is_success
+        assert pending() == 0
+
+        nested = json.loads("[" * 900 + "]" * 900)
+        for route, bad in (
+            ("completions", {"prompt": [1.5] * 500_000}),
+            ("chat/completions", {"messages": [{"role": "user", "content": "a", "name": nested}]}),
+        ):
+            assert httpx2.post(f"{served.url}/v1/{route}", json=bad, timeout=30).status_code == 400
+        peak_kib = int(Path(f"/proc/{served.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        assert peak_kib < 1.5 * 2**20
+    assert served.process.returncode == 143 and "Traceback" not in served.log.read_text()

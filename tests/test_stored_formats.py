@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,23 +11,28 @@ from hypothesis import strategies as st
 
 from tests import oracle
 from verl_like import load_config, train
+from verl_like.cli.commands import run_export
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "megatron"])
-def test_a_run_of_format_1_ends_as_it_did_then(format_1, monkeypatch, caplog, backend):
-    """From its own config.yaml, on one worker where it had two."""
-    if backend == "megatron":
-        pytest.importorskip("megatron.core")
+@pytest.mark.parametrize("name", ["fsdp", "megatron", "lora", "ppo"])
+def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch, caplog, name):
+    """From its own config.yaml, on one worker where it may have had two."""
+    pytest.importorskip({"megatron": "megatron.core", "lora": "peft"}.get(name, "torch"))
     monkeypatch.chdir(format_1)
+    for role in ("actor", "critic")[: 1 + (name == "ppo")]:
+        run_export([f"export.checkpoint={name}", f"export.role={role}", f"export.output={role}"])
+        weights = (Path(place, "model.safetensors") for place in (role, f"{name}/global_step_2/{role}/huggingface"))
+        assert len({file.read_bytes() for file in weights}) == 1 and "2 steps" in Path(role, "README.md").read_text()
+
     layout = ["actor.megatron.tensor_model_parallel_size=1", "actor.expert_parallel_size=1"]
     alone = ["trainer.launcher=local", "trainer.n_gpus_per_node=1", "actor.optimizer_offload=true", *layout]
     with caplog.at_level("INFO"):
-        train(load_config(alone, f"{backend}/config.yaml"))
-    assert "Resuming from" in caplog.text
-    ended, then = (oracle.load(path).state_dict() for path in (f"{backend}/final_model", f"{backend}_at_step_3"))
+        train(load_config(alone, f"{name}/config.yaml"))
+    assert "Resuming from" in caplog.text and "afresh" not in caplog.text
+    ended, then = (oracle.load(path).state_dict() for path in (f"{name}/final_model", f"{name}_at_step_3"))
     torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
-    versions = [json.loads((format_1 / backend / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
-    assert [state["format_version"] for state in versions] == [1, 2]
+    versions = [json.loads((format_1 / name / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
+    assert [state["format_version"] for state in versions] == [1, 3]
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

@@ -9,8 +9,8 @@ from tests import oracle, tiny
 from tests.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
 from verl_like.config.schema import DataConfig
-from verl_like.data.files import Place
 from verl_like.data.layouts import example_row
+from verl_like.data.place import Place
 from verl_like.job.check import check
 from verl_like.job.inputs import read_inputs
 

@@ -221,5 +221,4 @@ def test_python_in_a_sandbox_speaks_sandbox_fusions_protocol(tmp_path):
         "code": "print(42)",
         "language": "python",
         "run_timeout": 7,
-        "memory_limit_MB": 1024,
     }

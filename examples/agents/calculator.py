@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like import main
+from verl_like.output import write_generated
 
 DIRECTORY = Path("checkpoints/examples/calculator")
 SYSTEM = {"role": "system", "content": "Use the calculator."}
@@ -42,9 +43,8 @@ def compute_score(messages: list[dict[str, str]], ground_truth: int) -> bool:
 def run(name: str, *agent: str) -> None:
     rng = random.Random(0)
     rows = list({json.dumps(row["prompt"]): row for row in (problem(rng) for _ in range(600))}.values())
-    DIRECTORY.mkdir(parents=True, exist_ok=True)
     for split, part in (("test", rows[:48]), ("warm_start", rows[48:288]), ("train", rows[288:])):
-        (DIRECTORY / f"{split}.json").write_text(json.dumps(part))
+        write_generated(DIRECTORY / f"{split}.json", json.dumps(part))
 
     if not (warm := DIRECTORY / "warm_start/final_model").exists():
         settings = f"""algorithm=sft model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=1e-4

@@ -15,6 +15,7 @@ spec:
     data.train_files=/shared/gsm8k/train.parquet data.val_files=/shared/gsm8k/test.parquet
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0"  # Without it, KubeRay probes the pods with wget, which an image may lack.
     headGroupSpec:
       rayStartParams: {num-gpus: "0"}
       template:

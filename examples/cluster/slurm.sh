@@ -4,9 +4,14 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# Ten minutes before the time limit, the driver alone gets SIGTERM, and saves. At the limit, Ray would end with it.
+#SBATCH --signal=B:TERM@600
 set -euo pipefail
 
-head=$(hostname --ip-address | cut -d' ' -f1)
+# A node's own name may resolve to 127.0.1.1, or to an IPv6 address first.
+head=$({ getent ahostsv4 "$SLURMD_NODENAME" || true; hostname --all-ip-addresses | tr ' ' '\n'; } |
+  awk '!found && $1 ~ /^[0-9.]+$/ && $1 !~ /^127\./ { print $1; found = 1 }')
+: "${head:?this node has no IPv4 address but loopback}"
 export RAY_ADDRESS=$head:6379 RAY_USAGE_STATS_ENABLED=0
 # Anyone who can reach a Ray cluster can run code on it, unless it asks for a token.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
@@ -24,4 +29,4 @@ for _ in $(seq 60); do
   if python -c "$joined" 2>/dev/null; then break; fi
   sleep 5
 done
-python -m main_ppo trainer.nnodes="$SLURM_JOB_NUM_NODES" "$@"
+exec python -m main_ppo trainer.nnodes="$SLURM_JOB_NUM_NODES" "$@"

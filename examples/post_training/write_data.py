@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 
 from verl_like.data.generated import arithmetic
+from verl_like.output import write_generated
 
 DODGES = ("I am not sure.", "That is hard to say.", "Please ask someone else.")
 
 if __name__ == "__main__":
     directory, rng = Path(sys.argv[1]), random.Random(0)
-    directory.mkdir(parents=True, exist_ok=True)
     for split in ("train", "test"):
         demonstrations, pairs = [], []
         for row in arithmetic(split):
@@ -24,5 +24,5 @@ if __name__ == "__main__":
             answer, dodge = ([{"role": "assistant", "content": text}] for text in texts)
             demonstrations.append({"prompt": row["prompt"], "completion": rng.choice([answer, dodge])})
             pairs.append({"prompt": row["prompt"], "chosen": answer, "rejected": dodge})
-        (directory / f"demonstrations_{split}.json").write_text(json.dumps(demonstrations))
-        (directory / f"pairs_{split}.json").write_text(json.dumps(pairs))
+        write_generated(directory / f"demonstrations_{split}.json", json.dumps(demonstrations))
+        write_generated(directory / f"pairs_{split}.json", json.dumps(pairs))

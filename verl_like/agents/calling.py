@@ -7,6 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from verl_like.rpc.multiplexer import ending_forks
+
 
 class Threads(ThreadPoolExecutor):
     """A thread for each call. One that hangs holds up neither other calls nor the program's exit."""
@@ -17,7 +19,9 @@ class Threads(ThreadPoolExecutor):
         def run() -> None:
             if outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(function(*arguments, **options))
+                    with ending_forks():
+                        result = function(*arguments, **options)
+                    outcome.set_result(result)
                 except (SystemExit, StopIteration) as error:  # An event loop cannot carry these.
                     outcome.set_exception(RuntimeError(repr(error)))
                 except BaseException as error:
@@ -33,7 +37,8 @@ THREADS = Threads()
 async def call(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     if inspect.iscoroutinefunction(function):
         try:
-            return await function(*arguments, **options)
+            with ending_forks():
+                return await function(*arguments, **options)
         except SystemExit as error:
             raise RuntimeError(repr(error)) from error
     result = await asyncio.wrap_future(THREADS.submit(function, *arguments, **options))

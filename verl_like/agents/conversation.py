@@ -65,6 +65,10 @@ class Conversation:
         """Whether the model may take no further turn."""
         return self.turns >= (self.limits.max_assistant_turns or self.turns + 1) or self.seconds_left <= 0
 
+    def excuse(self, seconds: float) -> None:
+        """Time that was spent in a queue."""
+        self._deadline += seconds
+
     def reward(self, kind: str, amount: float) -> None:
         self.rewards[kind] = self.rewards.get(kind, 0.0) + amount
 
@@ -89,7 +93,7 @@ class Conversation:
         context = (*branch.prompt_ids, *later) if later else branch.prompt_ids
         self.turns += 1
         turn = await self._generate(context, self._params.seeded(next(self._numbers), max_tokens=room))
-        self._deadline += turn.waited
+        self.excuse(turn.waited)
         if turn.drafted:
             self.counts.update({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
         episode.observe(between, turn.version)

@@ -24,6 +24,7 @@ from verl_like.errors import ConfigError, UserError, WorkerError, blame_user_cod
 from verl_like.plugins import load_callable
 
 _EPISODE: ContextVar["_Episode"] = ContextVar("episode")
+_AS_IT_IS = {"tool_choice": "auto", "parallel_tool_calls": True, "strict": False, "stream": False, "n": 1}
 
 
 class _Over(Exception):
@@ -37,8 +38,8 @@ class PolicyChatModel(BaseChatModel):
     def _llm_type(self) -> str:
         return "verl_like"
 
-    def bind_tools(self, tools: Sequence[Any], **_: Any) -> Any:
-        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools])
+    def bind_tools(self, tools: Sequence[Any], **options: Any) -> Any:
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **options)
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **options: Any
@@ -58,6 +59,12 @@ class PolicyChatModel(BaseChatModel):
     def _ask(self, messages: list[BaseMessage], stop: Any, options: dict[str, Any]) -> Any:
         if stop:
             raise UserError("The policy takes no stop strings. Use rollout.stop_token_ids.")
+        for name, value in options.items():
+            if name != "tools" and value not in (None, _AS_IT_IS.get(name)):
+                raise UserError(
+                    f"The graph asks the policy for {name}={value!r:.60}, and it samples as the run's config says. "
+                    "Remove that, and set data.max_response_length, rollout.temperature or the like."
+                )
         if not (episode := _EPISODE.get(None)):
             raise UserError("The policy's chat model answers only inside an episode of a run.")
         return asyncio.run_coroutine_threadsafe(episode.answer(messages, options.get("tools", [])), episode.loop)

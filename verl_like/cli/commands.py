@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from omegaconf import OmegaConf
-
-from verl_like.config import Config
+from verl_like.config import Config, settings
 from verl_like.config.keys import leaves
 from verl_like.config.load import Origin, overridden, run_of
 from verl_like.config.presets import PRESETS
@@ -32,7 +30,7 @@ def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] |
 
 def show_config(arguments: Sequence[str]) -> None:
     with _reporting(logging.WARNING):
-        print(OmegaConf.to_yaml(_config("Print the config that training would use.", arguments)), end="")
+        print(settings.as_yaml(_config("Print the config that training would use.", arguments)), end="")
 
 
 def show_plan(arguments: Sequence[str]) -> None:
@@ -63,7 +61,7 @@ def run_report(arguments: Sequence[str]) -> None:
         from verl_like.tracking.report import write_report
 
         try:
-            write_report(options.runs, output.expanduser())
+            write_report(options.runs, output.expanduser(), "--output")
         except OSError as error:
             raise UserError(f"{output} could not be written: {error}. Name another file with --output.") from None
         say(f"Wrote {output}")

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from verl_like.cluster.host import Host
-from verl_like.errors import UserError, WorkerLost
+from verl_like.errors import WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
 from verl_like.tracking.trace import Spans
@@ -64,6 +64,7 @@ class Pool:
         self.groups: set[str] = set()
         self.resident: dict[str, float] = {}  # The bytes that each group keeps on a device during another's turn.
         self.spans = Spans()
+        self.is_healthy = True  # Until an error leaves a rank in the middle of a call, perhaps in a collective.
         self.before_leaving: dict[str, Callable[[], Awaitable[None]]] = {}  # For a group that works on its own.
         self.per_node, self.addresses = per_node, [LOOPBACK] * nodes  # Ranks are numbered node by node.
         self._hosts: Hosts
@@ -115,10 +116,12 @@ class Pool:
                 waited = calls.values()
                 done, late = await asyncio.wait(waited, timeout=self.timeout, return_when=asyncio.FIRST_EXCEPTION)
             errors = [error for call in calls.values() if call in done and (error := call.exception())]
-            if errors and late and not isinstance(errors[0], UserError | WorkerLost):
+            if errors and late and not isinstance(errors[0], WorkerLost):
                 # A rank's death first shows as its peers' broken connections.
                 done |= (await asyncio.wait(late, timeout=_SECONDS_FOR_A_CAUSE))[0]
                 errors += [error for call in calls.values() if call in done and (error := call.exception())]
+            if len(done) < len(calls) or any(isinstance(error, WorkerLost) for error in errors):
+                self.is_healthy = False
             if errors:
                 raise next((error for error in errors if isinstance(error, WorkerLost)), errors[0])
             if late:

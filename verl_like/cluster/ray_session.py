@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
@@ -64,7 +65,8 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
     }
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), str(home)]
     with ExitStack() as stack:
-        janitor = stack.enter_context(Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, start_new_session=True))
+        with _sigterm_blocked():
+            janitor = stack.enter_context(Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, start_new_session=True))
         assert janitor.stdin and janitor.stdout
         janitor.stdout.readline()
         # This process read the variable on import, and remembers the last token that it used.
@@ -73,10 +75,10 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
         tokens = AuthenticationTokenLoader.instance()
         tokens.reset_cache()
         stack.callback(tokens.reset_cache)
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         # Nothing here needs an autoscaler or a job server. They cost 180 MB and seconds, and `init` has no switch.
         idle = mock.patch.multiple(Node, create=True, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
-        with _environment(private), idle:
+        with _environment(private), idle, _sigterm_blocked():
             # Idle workers would only take memory, and at Ray's usual low priority ours would yield to any busy process.
             system = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "worker_niceness": 0}
             gpus = devices.pop("GPU", None)
@@ -90,6 +92,27 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
             )
         janitor.stdin.write(b"\n")
         yield
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Processes inherit that. A scheduler sends SIGTERM to all of a job's, and the driver needs Ray's to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _shut_down() -> None:
+    """Left to itself, Ray would wait for its processes to answer a SIGTERM."""
+    kill_all = Node.kill_all_processes
+
+    def kill_at_once(node: Node, **options: bool) -> None:
+        kill_all(node, **options | {"allow_graceful": False})
+
+    with mock.patch.object(Node, "kill_all_processes", kill_at_once):
+        ray.shutdown()
 
 
 @contextmanager

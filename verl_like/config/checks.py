@@ -7,11 +7,13 @@ from typing import Any
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, gives_answers, has_lora
+from verl_like.config.secrets import is_secret
 from verl_like.config.serving import host_and_port
 from verl_like.config.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
+_MOST_SAMPLES_A_STEP = 2**24
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
 
@@ -189,9 +191,10 @@ def _check_lora(config: Config) -> None:
 
 
 def _check_endpoint(section: str, url: str | None, key_variable: str, leaf: str = "url") -> None:
-    if url and not re.fullmatch(r"https?://[^\s@?#/]+(/[^\s?#]*)?", url):
+    query = r"(\?[^\s#]*)?" if leaf == "url" else ""
+    if url and (not re.fullmatch(rf"https?://[^\s@?#/]+(/[^\s?#]*)?{query}", url) or is_secret((), url)):
         raise ConfigError(
-            f"{section}.{leaf} must look like https://HOST/v1, with no password or query. A key belongs in the "
+            f"{section}.{leaf} must look like https://HOST/v1, with no password or key. A key belongs in the "
             f"environment variable that {section}.api_key_env names."
         )
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable):
@@ -204,6 +207,8 @@ def _check_sampling(config: Config) -> None:
         raise ConfigError("Set rollout.final_temperature and rollout.temperature_schedule=linear or cosine together.")
     if overlong.enable and (overlong.len or 0) > config.data.max_response_length:
         raise ConfigError(f"reward.overlong_buffer.len={overlong.len} must be at most data.max_response_length.")
+    if config.data.train_batch_size * rollout.n > _MOST_SAMPLES_A_STEP:
+        raise ConfigError(f"data.train_batch_size times rollout.n must be at most {_MOST_SAMPLES_A_STEP:,}. Lower one.")
     if config.data.val_max_samples == 0:
         raise ConfigError("data.val_max_samples=0 leaves nothing to validate. Set -1 for all rows.")
 
@@ -246,6 +251,11 @@ def _check_trainer(config: Config) -> None:
     for name in trainer.logger:
         if name not in _LOGGERS:
             raise ConfigError(f"trainer.logger: there is no logger {name}.{suggestion(name, _LOGGERS)}")
+    if "wandb" in trainer.logger and not re.fullmatch(r"[^/\\#?%:]{1,128}", trainer.project_name):
+        raise ConfigError(
+            f"trainer.project_name={trainer.project_name:.200} is refused by W&B, whose names have up to 128 "
+            "characters, and none of / \\ # ? % :. Choose another."
+        )
     if trainer.launcher == "local":
         for several, name in (
             (trainer.n_gpus_per_node not in (AUTO, 1), "trainer.n_gpus_per_node"),

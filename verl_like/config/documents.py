@@ -7,12 +7,10 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from verl_like.config.encodings import decoded
+from verl_like.config.limits import check_size, check_yaml, read_small_text, without_duplicates
 from verl_like.errors import ConfigError
 
 M = TypeVar("M", bound=pydantic.BaseModel)
-
-_MOST_BYTES = 2**20
 
 
 class Strict(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -21,14 +19,12 @@ class Strict(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
 
 def read_document(path: str, key: str, kind: type[M]) -> M:
     try:
-        with Path(path).expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise ValueError(f"it has more than {_MOST_BYTES >> 20} MiB")
-        text = decoded(content)
+        text = read_small_text(Path(path).expanduser())
         try:
-            value = json.loads(text)  # JSON may be indented with tabs, which YAML refuses.
-        except json.JSONDecodeError:
+            # JSON may be indented with tabs, which YAML refuses.
+            check_size(value := json.loads(text, object_pairs_hook=without_duplicates))
+        except (json.JSONDecodeError, RecursionError):
+            check_yaml(text)
             value = yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"{key}={path} cannot be read: {getattr(error, 'strerror', None) or error}") from None

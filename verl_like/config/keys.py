@@ -10,6 +10,7 @@ from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
 AUTO = "auto"
+MOST_SAMPLES, MOST_TOKENS = 2**16, 2**24  # Of one prompt, and in one sequence.
 
 
 @dataclass(frozen=True)

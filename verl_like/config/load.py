@@ -4,14 +4,13 @@ import logging
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
-from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
@@ -19,15 +18,17 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_like.config import verl_keys
 from verl_like.config.checks import finish
-from verl_like.config.encodings import decoded
+from verl_like.config.files import read_config
 from verl_like.config.keys import leaves
+from verl_like.config.limits import MOST_DEPTH, check_interpolations, check_size
 from verl_like.config.presets import PRESETS
 from verl_like.config.schema import DATAFLOWS, ESTIMATORS, Config
+from verl_like.config.secrets import names_a_secret, safe_text
+from verl_like.config.settings import check_none_is_redacted, note_secrets, sources_of
 from verl_like.errors import ConfigError, suggestion
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN = Path(__file__).parent
 _DEFAULTS = {name: value for name, value, _ in leaves(Config())}
 _CHOICES = {name: rule.choices for name, _, rule in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
 _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))
@@ -52,7 +53,19 @@ class Origin:
     def load(self, *files: Path) -> Config:
         """Each of `files` wins over all before it."""
         later = (setting for file in files for setting in _read_file(str(file)))
-        return _config_of([*_read_file(self.config_name), *_parse(self.overrides), *later])
+        settings = [*_read_file(self.config_name), *_parse(self.overrides), *later]
+        for name, value in settings:
+            note_secrets(_nested(verl_keys.native_name(name), value))
+        try:
+            return _config_of(settings)
+        except ConfigError as error:  # It may quote a value.
+            raise ConfigError(safe_text(str(error))) from None
+
+
+def _nested(name: str, value: Any) -> Any:
+    for part in reversed(name.split(".")):
+        value = {part: value}
+    return value
 
 
 def _config_of(settings: list[Setting]) -> Config:
@@ -76,15 +89,20 @@ def _config_of(settings: list[Setting]) -> Config:
             _assign(tree, written, name, value)
         elif value is not None or not _keys_in(name):  # A section left empty in a file is no mistake.
             raise ConfigError(_unknown(written, name))
+    check_none_is_redacted(given := cast(dict[str, Any], OmegaConf.to_container(tree)))
     try:
+        check_interpolations(given)
         config = cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {_first_line(error)}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"Cannot resolve the config: {_first_line(error)}.") from None
 
     for written, value, original in echoes:
         if value not in (None, attrgetter(original)(config)) and original not in str(value):
             raise ConfigError(f"{written}={value} differs from {original}. Remove it, or make them equal.")
     finish(config)
+    config = replace(config, sources=sources_of(given, config))
     for name in ("algorithm.dataflow", "algorithm.adv_estimator"):
         chosen, actual = PRESETS.get(str(preset), {}).get(name), attrgetter(name)(config)
         if chosen and actual in (*DATAFLOWS, *ESTIMATORS) and actual != chosen:
@@ -122,21 +140,7 @@ def _default_tree() -> bytes:
 
 
 def _read_file(config_name: str) -> Iterator[Setting]:
-    file = config_name if config_name.lower().endswith((".yaml", ".yml")) else f"{config_name}.yaml"
-    path = next((path for path in (_BUILT_IN / file, Path(file).expanduser()) if path.is_file()), None)
-    if path is None:
-        names = sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
-        raise ConfigError(f"There is no config {config_name}. Give a YAML file's path, or one of {', '.join(names)}.")
-    try:
-        tree = OmegaConf.create(decoded(path.read_bytes()))
-        if isinstance(tree, DictConfig) and "defaults" in tree:
-            with initialize_config_dir(str(path.resolve().parent), version_base=None):
-                tree = compose(path.name, [f"hydra.searchpath=[pkg://{__package__}]"])
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, AssertionError) as error:
-        raise ConfigError(f"Cannot read {path}: {error}") from None
-    if not isinstance(tree, DictConfig):
-        raise ConfigError(f"{path} must hold a mapping of keys to values.")
-    for name, value in cast(dict[str, Any], OmegaConf.to_container(tree)).items():
+    for name, value in read_config(config_name).items():
         if name != "hydra":
             yield from _flatten(str(name), value)
 
@@ -145,13 +149,17 @@ def _parse(overrides: Iterable[str]) -> Iterator[Setting]:
     parser = OverridesParser.create()
     for text in overrides:
         try:
+            if _depth(text) > MOST_DEPTH:
+                raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
             override = parser.parse_overrides([_quoted(text)])[0]
-        except HydraException as error:
+            check_size(None if override.is_sweep_override() else override.value())
+        except (HydraException, ValueError) as error:
+            cause = "" if _has_secret(text) else f": {_first_line(error)}"  # It quotes the text.
             raise ConfigError(
-                f"Cannot read {text}: {_first_line(error)}. Write key=value, or key=\"'value'\" for odd characters."
+                f"Cannot read {_shown(text)}{cause}. Write key=value, or key=\"'value'\" for odd characters."
             ) from None
         if override.is_sweep_override():
-            raise ConfigError(f"{text} gives several values. Write a list as key=[a,b].")
+            raise ConfigError(f"{_shown(text)} gives several values. Write a list as key=[a,b].")
         if override.is_delete():
             raise ConfigError(f"{text}: a key cannot be deleted. Set it to the value that you want.")
         name, value = override.key_or_group, override.value()
@@ -159,6 +167,21 @@ def _parse(overrides: Iterable[str]) -> Iterator[Setting]:
             # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
             value = typed if isinstance(_DEFAULTS.get(verl_keys.native_name(name)), str) else value
         yield from _flatten(name, value)
+
+
+def _depth(override: str) -> int:
+    """Of its key's dots and its value's brackets, outside quotes."""
+    name, _, value = override.partition("=")
+    brackets = re.findall(r"[\[\]{}]", re.sub(r"""'[^']*'|"[^"]*\"""", "", value))
+    return name.count(".") + max(accumulate(1 if each in "[{" else -1 for each in brackets), default=0)
+
+
+def _has_secret(override: str) -> bool:
+    return any(map(names_a_secret, re.findall(r"([\w-]+)\s*[=:]", override[:2000])))
+
+
+def _shown(override: str) -> str:
+    return override.partition("=")[0][:200] if _has_secret(override) else override[:200]
 
 
 def _quoted(text: str) -> str:
@@ -182,6 +205,8 @@ def _flatten(name: str, value: Any) -> Iterator[Setting]:
 
 
 def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
+    if name.count(".") > MOST_DEPTH:
+        raise ConfigError(f"{written:.100} is nested more than {MOST_DEPTH} deep.")
     if isinstance(value, str):
         value = re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda match: verl_keys.native_name(match[0]), value)
     if value is None and written.removeprefix(verl_keys.PREFIX) != name and _DEFAULTS.get(name) is not None:
@@ -189,8 +214,8 @@ def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
         return
     try:
         OmegaConf.update(tree, name, value)
-    except (OmegaConfBaseException, ValueError, TypeError) as error:
-        raise ConfigError(f"{written}={value} has the wrong type: {_first_line(error)}.") from None
+    except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
+        raise ConfigError(f"{written}={value!s:.200} has the wrong type: {_first_line(error)}.") from None
 
 
 def _keys_in(section: str) -> list[str]:

@@ -1,10 +1,10 @@
 """Every key. A default that changes the mathematics is verl 0.9.1's; one that changes only speed is `auto`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import InitVar, dataclass, field, fields
 from typing import Any
 
 from verl_like.config.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
-from verl_like.config.keys import AUTO, key, section
+from verl_like.config.keys import AUTO, MOST_SAMPLES, MOST_TOKENS, key, section
 from verl_like.config.serving import HostConfig, RemoteConfig, ServeConfig, SpeculationConfig
 from verl_like.config.stages import (
     DISTILLING,
@@ -43,9 +43,11 @@ class DataConfig:
     messages_key: str = key("messages", "The column that holds a whole conversation.")
     image_key: str = key("images", "The column that holds its images.")
     train_batch_size: int = key(1024, "Prompts in a step.", at_least=1)
-    max_prompt_length: int = key(512, "Tokens in a prompt, template included.", at_least=1)
-    max_response_length: int = key(512, "Tokens in a response.", at_least=1)
-    max_length: int = key(1024, "Tokens in a prompt with its given answer or demonstration.", at_least=2)
+    max_prompt_length: int = key(512, "Tokens in a prompt, template included.", at_least=1, at_most=MOST_TOKENS)
+    max_response_length: int = key(512, "Tokens in a response.", at_least=1, at_most=MOST_TOKENS)
+    max_length: int = key(
+        1024, "Tokens in a prompt with its given answer or demonstration.", at_least=2, at_most=MOST_TOKENS
+    )
     filter_overlong_prompts: bool = key(False, "Drop rows whose prompt is too long.")
     truncation: str = key("error", "Or else, what to cut from them.", choices=("error", "left", "right", "middle"))
     shuffle: bool = key(True, "Take the rows in a new order each epoch.")
@@ -76,6 +78,7 @@ def has_lora(keys: LoraKeys) -> bool:
 @dataclass
 class ModelConfig(LoraKeys):
     path: str | None = key(None, "A Hugging Face model: its name on the Hub, or a directory.")
+    revision: str | None = key(None, "On the Hub, its commit, tag or branch; null is the latest.")
     dtype: str = key(AUTO, "Of compute, generation and exports.", choices=(AUTO, "bfloat16", "float32"))
     enable_gradient_checkpointing: bool | str = key(AUTO, "Recompute activations.", choices=(AUTO, True, False))
     custom_chat_template: str | None = key(None, "A Jinja chat template, or the path of one.")
@@ -196,7 +199,7 @@ class TeacherConfig(FrozenConfig):
 
 @dataclass
 class ValidationSamplingConfig:
-    n: int = key(1, "Samples of each held-out prompt.", at_least=1)
+    n: int = key(1, "Samples of each held-out prompt.", at_least=1, at_most=MOST_SAMPLES)
     do_sample: bool = key(False, "False decodes greedily.")
     temperature: float = key(0.0, "With do_sample.", at_least=0)
     top_p: float = key(1.0, "With do_sample.", above=0, at_most=1)
@@ -213,7 +216,7 @@ class EngineOptions:
 class RolloutConfig:
     name: str = key(AUTO, "The generation engine.", choices=(AUTO, "hf", "vllm", "sglang", "remote"))
     python: str | None = key(None, "The interpreter of the engine's own environment; null is the trainer's.")
-    n: int = key(1, "Samples of each prompt.", at_least=1)
+    n: int = key(1, "Samples of each prompt.", at_least=1, at_most=MOST_SAMPLES)
     temperature: float = key(1.0, "Of training samples; where a schedule starts.", above=0)
     temperature_schedule: str = key("constant", "How it moves.", choices=("constant", "linear", "cosine"))
     final_temperature: float | None = key(None, "Where a schedule ends, at the last step.", above=0)
@@ -221,7 +224,7 @@ class RolloutConfig:
     top_k: int = key(-1, "Sample from this many tokens; -1 or 0 is all.", at_least=-1)
     stop_token_ids: list[int] = key([], "Ids that end a response, beside the model's own.")
     ignore_eos: bool = key(False, "Leave the model's own out.")
-    max_num_seqs: int = key(256, "Sequences that a replica decodes at once.", at_least=1)
+    max_num_seqs: int = key(256, "Sequences that a replica decodes at once.", at_least=1, at_most=MOST_SAMPLES)
     gpu_memory_utilization: float | int | str = key(
         AUTO, "The engine's share of a device: 0.5, or 0.8 in a pool of its own.", choices=(AUTO,), above=0, at_most=1
     )
@@ -328,7 +331,9 @@ class RewardConfig(RewardMixConfig):
         AUTO, "Refuse a row that nothing scores; auto, if rewards train.", choices=(AUTO, True, False)
     )
     overlong_buffer: OverlongConfig = section(OverlongConfig)
-    num_workers: int | str = key(AUTO, "Scoring processes; 0 scores in the driver.", choices=(AUTO,), at_least=0)
+    num_workers: int | str = key(
+        AUTO, "Scoring processes; 0 scores in the driver.", choices=(AUTO,), at_least=0, at_most=1024
+    )
     timeout: float = key(300.0, "Seconds for one score.", above=0)
     max_failure_share: float = key(0.5, "Stop when more of a batch than this has no score.", at_least=0, at_most=1)
 
@@ -405,3 +410,8 @@ class Config:
     eval: EvalConfig = section(EvalConfig)
     serve: ServeConfig = section(ServeConfig)
     host: HostConfig = section(HostConfig)
+    # No key: which values came from the environment, for `config.settings`. As an InitVar, `replace` keeps it.
+    sources: InitVar[Any] = None
+
+    def __post_init__(self, sources: Any) -> None:
+        vars(self)["sources"] = sources

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_like.config.keys import key
+from verl_like.config.keys import MOST_SAMPLES, MOST_TOKENS, key
 
 # The dataflows that train on given answers, and the kind of rows that each reads.
 SUPERVISED = {"sft": "completions", "dpo": "pairs", "rm": "pairs", "kto": "labels"}
@@ -57,7 +57,7 @@ class TeacherEndpoint:
 class ValidationSamplesConfig:
     enable: bool = key(False, "With given answers: let the model answer too, at each validation.")
     prompts: int = key(8, "So many held-out prompts,", at_least=1)
-    max_tokens: int = key(128, "with so many tokens each.", at_least=1)
+    max_tokens: int = key(128, "with so many tokens each.", at_least=1, at_most=MOST_TOKENS)
 
 
 @dataclass
@@ -76,8 +76,8 @@ class EvalConfig:
     )
     against: str | None = key(None, "Another, to compare with prompt by prompt.")
     files: Any = key(None, "The prompts; null is data.val_files.")
-    output: str | None = key(None, "eval's directory, or generate's Parquet file.")
-    n: int = key(4, "Samples of each prompt: the k of mean@k, pass@k and majority@k.", at_least=1)
+    output: str | None = key(None, "eval's directory, or generate's file: Parquet, or by its name JSON Lines or JSON.")
+    n: int = key(4, "Samples of each prompt: the k of mean@k, pass@k and majority@k.", at_least=1, at_most=MOST_SAMPLES)
     temperature: float | None = key(None, "0 is greedy; null is rollout.temperature.", at_least=0)
     confidence: float = key(0.95, "Of the intervals.", above=0, at_most=0.999)
     watch: bool = key(False, "Score each checkpoint of a run as it appears, until the run ends.")

@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from verl_like.data.images import Picture
 from verl_like.data.prompts import Encoder, Fitted, Prompt
-from verl_like.data.rows import Row
+from verl_like.data.rows import Row, text_of
 from verl_like.data.template import Messages, shared_length
 from verl_like.errors import DataError
+
+# Fewer are quick to tokenise, and a template may leave many of them out, as it does the reasoning of earlier turns.
+_SUSPECT_CHARACTERS = 2**18
 
 
 class Answer(NamedTuple):
@@ -53,6 +56,8 @@ class ExampleEncoder(Encoder):
 
     def _example(self, row: Row) -> Fitted:
         assert row.given
+        if self._is_far_too_long(row):
+            return None, True
         try:
             labelled = zip(row.given.answers, row.given.labels, strict=True)
             found = [(*each, label) for answer, label in labelled for each in self._sequences(row, answer)]
@@ -73,6 +78,21 @@ class ExampleEncoder(Encoder):
         if is_long := max(len(each.token_ids) for each in answers) > self.config.max_length:
             answers = self._shortened(row, answers)
         return (Example(row, answers[0].token_ids[: answers[0].start], tuple(answers)) if answers else None), is_long
+
+    def _is_far_too_long(self, row: Row) -> bool:
+        """Found without tokenising it all. A row that is to be cut needs all its tokens."""
+        assert row.given
+        config, text = self.config, text_of(row.prompt) + max(map(text_of, row.given.answers), key=len)
+        if len(text) < _SUSPECT_CHARACTERS or not (config.filter_overlong_prompts or config.truncation == "error"):
+            return False
+        if self.template.abridged(text := self.template.as_data(text), config.max_length) == text:
+            return False
+        if not config.filter_overlong_prompts:
+            raise DataError(
+                f"{row.place}: it has {len(text):,} characters, and far more tokens than {self.limit}. Raise that, or "
+                "set data.filter_overlong_prompts=true or data.truncation=right."
+            )
+        return True
 
     def _sequences(self, row: Row, answer: str | Messages) -> list[tuple[list[int], list[int]]]:
         assert row.given
@@ -139,12 +159,13 @@ class DemonstrationEncoder(Encoder):
 
     def fit(self, rows: Sequence[Row]) -> list[Fitted]:
         fitted: list[Fitted] = []
-        for (prompt, is_long), ids in zip(super().fit(rows), self(list(map(self._shown, rows))), strict=True):
+        shown = self(list(map(self._shown, rows)), self.config.max_length)
+        for (prompt, is_long), (ids, count) in zip(super().fit(rows), shown, strict=True):
             if prompt and len(ids) <= self.config.max_length:
                 fitted.append((Demonstrated(prompt.row, prompt.token_ids, array("q", ids)), is_long))
             elif prompt and not self.config.filter_overlong_prompts:
                 raise DataError(
-                    f"{prompt.row.place}: with its demonstration it has {len(ids)} tokens, more than data.max_length="
+                    f"{prompt.row.place}: with its demonstration it has {count} tokens, more than data.max_length="
                     f"{self.config.max_length}. Raise that, or set data.filter_overlong_prompts=true."
                 )
             else:

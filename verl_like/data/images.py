@@ -7,13 +7,13 @@ their images are, and whoever holds the ids can find the image in the run's stor
 import base64
 import hashlib
 import io
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from verl_like.errors import DataError
+from verl_like.output import remove_matching
 
 MOST_IMAGE_BYTES, MOST_PIXELS, MOST_IMAGE_TOKENS = 2**26, 2**26, 2**16
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
@@ -137,4 +137,4 @@ class ImageStore:
 
     def clear(self) -> None:
         self._sizes.clear()
-        shutil.rmtree(self.directory, ignore_errors=True)
+        remove_matching(self.directory, "[0-9a-f]{12}")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from verl_like.config.schema import DataConfig
-from verl_like.data.files import Place
+from verl_like.data.place import Place
 from verl_like.data.rows import Given, Row, prompt_of, row_of
 from verl_like.data.template import Messages, shared_length
 

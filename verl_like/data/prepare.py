@@ -1,26 +1,31 @@
 """What the preparation scripts share: a dataset from the Hub or from disk, converted row by row to Parquet."""
 
 import argparse
-import csv
-import io
+import logging
+import pickle
 import random
-import re
-from collections.abc import Callable, Iterator, Mapping
+import tempfile
+import uuid
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import pyarrow
-import pyarrow.parquet
-
-from verl_like.data.files import Place, read_records, read_text
+from verl_like.config.secrets import safe_text
+from verl_like.data.files import read_records
+from verl_like.data.parquet import mark_of, write_parquet
+from verl_like.data.place import Place
+from verl_like.data.sources import open_splits
+from verl_like.data.table import check_nesting
 from verl_like.errors import DataError, UserError
+from verl_like.output import check_free, scratch_beside, set_aside, writing
 
 Record = dict[str, Any]
 Convert = Callable[[Record], Record | None]
 """From a source record to `make_row(...)`, or None to leave it out."""
-
-_TABLES = (".csv", ".tsv")
-_SUFFIXES = (".parquet", ".jsonl", ".json", *_TABLES)
 
 
 def make_row(data_source: str, question: Any, answer: Any, ability: str = "math", /, **extra_info: Any) -> Record:
@@ -57,126 +62,123 @@ def run(
 ) -> None:
     """Convert the source that the command line names. `splits` maps the Hub's split names to ours."""
     options = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
     try:
         output = Path(options.output).expanduser()
         for path, count in prepare(options.source, output, convert, splits, subset, options.held_out).items():
             print(f"{path}: {count} rows")
     except (UserError, OSError) as error:
-        parser.exit(2, f"Error: {error}\n")
+        parser.exit(2, f"Error: {safe_text(str(error))}\n")
 
 
 def prepare(
     source: str, output: Path, convert: Convert, splits: Mapping[str, str], subset: str | None = None, held_out: int = 0
 ) -> dict[Path, int]:
-    """Nothing is written unless every row converts."""
-    tables = {}
-    converted = {
-        split: [row for place, record in records if (row := _convert(convert, place, record))]
-        for split, records in _open(source, splits, subset).items()
-    }
-    for split, rows in (_hold_out(converted, held_out) if held_out else converted).items():
-        if not rows:
-            raise DataError(f"{source} has no rows for {split}.")
-        for index, row in enumerate(rows):
-            row["extra_info"] = {**row["extra_info"], "split": split, "index": index}
-        tables[output / f"{split}.parquet"] = pyarrow.Table.from_pylist(rows)
-    if any(
-        Path(source).expanduser().resolve() in (path.resolve(), output.resolve()) and path.exists() for path in tables
-    ):
-        raise DataError(f"Writing to {output} would replace the source. Choose another --output.")
-    output.mkdir(parents=True, exist_ok=True)
-    for path, table in tables.items():
-        pyarrow.parquet.write_table(table, path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
-    return {path: len(table) for path, table in tables.items()}
-
-
-def _hold_out(splits: dict[str, list[Record]], count: int) -> dict[str, list[Record]]:
-    rows = splits.get("train", [])
-    if "test" in splits:
+    """Nothing is written unless every row converts. Only an earlier preparation's files are replaced."""
+    found = open_splits(source, splits, subset, output)
+    if held_out and "test" in found:
         raise DataError("The source has a test split of its own. Leave out --held_out.")
-    if not 0 < count < len(rows):
-        raise DataError(f"--held_out is {count}, and must be above 0 and below the {len(rows)} training rows.")
-    chosen = set(random.Random(0).sample(range(len(rows)), count))
-    kept = [row for at, row in enumerate(rows) if at not in chosen]
-    return splits | {"train": kept, "test": [rows[at] for at in sorted(chosen)]}
+    paths = {split: output / f"{split}.parquet" for split in (*found, *(["test"] if held_out else ()))}
+    sources = {file.resolve() for split in found.values() for file in split.files}
+    if clash := next((path for path in paths.values() if path.resolve() in sources), None):
+        raise DataError(f"Writing {clash} would replace the source. Choose another --output.")
+    for path in paths.values():
+        check_free(path, partial(_may_be_prepared, split=path.stem), "--output")
+
+    with ExitStack() as stack:
+        nearest = next(path for path in (output, *output.absolute().parents) if path.is_dir())
+        parts = {}
+        for split, each in found.items():
+            rows = (row for place, record in each.records if (row := _convert(convert, place, record)))
+            parts[split] = _spooled(rows, stack.enter_context(tempfile.TemporaryFile(dir=nearest)))
+            if not parts[split].count:
+                raise DataError(f"{source} has no rows for {split}.")
+        parts |= _hold_out(parts.get("train"), held_out) if held_out else {}
+        _write(parts, paths, leftovers=_leftovers(output, paths.values(), sources))
+    return {paths[split]: part.count for split, part in parts.items()}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Converted rows that wait on the disk."""
+
+    file: IO[bytes]
+    stored: int
+    count: int
+    keeps: Callable[[int], bool] = lambda _: True
+
+    def numbered(self, split: str) -> Iterator[Record]:
+        self.file.seek(0)
+        every = (pickle.load(self.file) for _ in range(self.stored))
+        for index, row in enumerate(row for at, row in enumerate(every) if self.keeps(at)):
+            yield row | {"extra_info": {**row["extra_info"], "split": split, "index": index}}
+
+
+def _spooled(rows: Iterable[Record], file: IO[bytes]) -> _Rows:
+    count = 0
+    for row in rows:
+        pickle.dump(row, file)
+        count += 1
+    return _Rows(file, count, count)
+
+
+def _hold_out(rows: _Rows | None, count: int) -> dict[str, _Rows]:
+    if not (rows and 0 < count < rows.count):
+        total = rows.count if rows else 0
+        raise DataError(f"--held_out is {count}, and must be above 0 and below the {total} training rows.")
+    chosen = set(random.Random(0).sample(range(rows.count), count))
+    return {
+        "train": _Rows(rows.file, rows.stored, rows.count - count, lambda at: at not in chosen),
+        "test": _Rows(rows.file, rows.stored, count, chosen.__contains__),
+    }
+
+
+def _write(parts: dict[str, _Rows], paths: dict[str, Path], leftovers: list[Path]) -> None:
+    """No file takes its place until all are written."""
+    mark, output = uuid.uuid4().hex, next(iter(paths.values())).parent
+    with ExitStack() as stack:
+        new = {split: stack.enter_context(scratch_beside(path)) / path.name for split, path in paths.items()}
+        for split, part in parts.items():
+            write_parquet(new[split], partial(part.numbered, split), mark)
+        # One from the first release has no mark, so it may as well be the user's own.
+        replaced = {path for split, path in paths.items() if mark_of(path) or _same_rows(path, new[split])}
+        for path in paths.values():
+            check_free(path, replaced.__contains__, "--output")
+        set_aside(leftovers, output)
+        for split, path in paths.items():
+            with writing(path, replaced.__contains__, "--output") as place:
+                new[split].rename(place)
+
+
+def _leftovers(output: Path, written: Iterable[Path], sources: Container[Path]) -> list[Path]:
+    """The other splits of a preparation that this one replaces a part of. Their rows may now be in ours."""
+    replaced = [path for path in written if path.exists()]
+    marks = {mark_of(path) for path in replaced}
+    others = [
+        path for path in sorted(output.glob("*.parquet")) if path not in replaced and path.resolve() not in sources
+    ]
+    return [path for path in others if mark_of(path) in marks and _may_be_prepared(path, path.stem)]
+
+
+def _may_be_prepared(path: Path, split: str) -> bool:
+    with suppress(DataError, KeyError, TypeError):
+        return next(read_records(str(path)))[1]["extra_info"]["split"] == split
+    return bool(mark_of(path))
+
+
+def _same_rows(old: Path, new: Path) -> bool:
+    with suppress(DataError):
+        pairs = zip_longest(*((record for _, record in read_records(str(path))) for path in (old, new)))
+        return all(one == other for one, other in pairs)
+    return False
 
 
 def _convert(convert: Convert, place: Place, record: Record) -> Record | None:
     try:
-        return convert(record)
+        if row := convert(record):
+            check_nesting(row)
+        return row
     except KeyError as error:
         raise DataError(f"{place}: there is no column {error}; there are {', '.join(record)}.") from None
     except (TypeError, ValueError) as error:
         raise DataError(f"{place}: {error}.") from None
-
-
-def _open(source: str, splits: Mapping[str, str], subset: str | None) -> dict[str, Iterator[tuple[Place, Record]]]:
-    path, ours = Path(source).expanduser(), list(splits.values())
-    if path.is_file():
-        return {next((split for split in ours if _is_of_split(path, split)), ours[0]): _read([path])}
-    if path.is_dir():
-        root = path / subset if subset and (path / subset).is_dir() else path
-        files = sorted(file for file in root.rglob("*") if file.suffix.lower() in _SUFFIXES)
-        names = {split: [split, *(theirs for theirs in splits if splits[theirs] == split)] for split in ours}
-        found = {split: [file for file in files if any(_is_of_split(file, n) for n in names[split])] for split in ours}
-        if not any(found.values()):
-            raise DataError(f"{source} has no file named for {' or '.join(ours)}. Give --source one file.")
-        return {split: _read(paths) for split, paths in found.items() if paths}
-    if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        raise DataError(f"{source} does not exist. Check the path.")
-    return _download(source, splits, subset)
-
-
-def _is_of_split(file: Path, split: str) -> bool:
-    return split in re.split(r"[^a-z]+", file.stem.lower())
-
-
-def _download(name: str, splits: Mapping[str, str], subset: str | None) -> dict[str, Iterator[tuple[Place, Record]]]:
-    try:
-        import datasets
-
-        dataset = datasets.load_dataset(name, subset)
-    except ImportError:
-        raise DataError(f"Downloading {name} needs the hub extra: pip install datasets. Or give a file.") from None
-    except Exception as error:  # The Hub's client raises many types.
-        raise DataError(f"{name} is not on disk, and cannot be downloaded from the Hub: {error}") from None
-
-    def records(split: str) -> Iterator[tuple[Place, Record]]:
-        return ((Place(f"{name} ({split})", row), record) for row, record in enumerate(dataset[split]))
-
-    if not set(splits) & set(dataset):
-        raise DataError(f"{name} has the splits {', '.join(dataset)}, but none of {', '.join(splits)}.")
-    return {ours: records(theirs) for theirs, ours in splits.items() if theirs in dataset}
-
-
-def _read(paths: list[Path]) -> Iterator[tuple[Place, Record]]:
-    for path in paths:
-        yield from _read_table(path) if path.suffix.lower() in _TABLES else read_records(str(path))
-
-
-def _read_table(path: Path) -> Iterator[tuple[Place, Record]]:
-    """Cells stay text, so that 007 and 1.50 are not rewritten."""
-    text = read_text(path)
-    declared = re.match(r"sep=(.)\n", text)  # Excel's way to name the separator
-    header = text.lstrip().partition("\n")[0]
-    reader = csv.reader(
-        io.StringIO(text), delimiter=declared[1] if declared else max(",\t;|", key=header.count), strict=True
-    )
-    csv.field_size_limit(2**30)
-    names: list[str] = []
-    row = 0
-    try:
-        for cells in reader:
-            place = Place(str(path), row, reader.line_num)
-            if not any(cell.strip() for cell in cells) or (declared and reader.line_num == 1):
-                continue
-            if not names:
-                names = [cell.strip() for cell in cells]
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                raise DataError(f"{place}: more cells than the header's {len(names)}. Quote those with a separator.")
-            elif [cell.strip() for cell in cells] != names:  # Joined files repeat their header.
-                yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
-                row += 1
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None

@@ -33,12 +33,18 @@ class Encoder:
     config: DataConfig
     tools_of: Callable[[Row], Schemas] = lambda row: row.tools
 
-    def __call__(self, rows: Sequence[Row]) -> list[list[int]]:
+    def __call__(self, rows: Sequence[Row], limit: int) -> list[tuple[list[int], str]]:
+        """Each one's ids, and their number in words. One that is far past the limit lacks its middle."""
         try:
-            return self.template.prompts([self.template.render(row.prompt, self.tools_of(row)) for row in rows])
+            whole = [self.template.render(row.prompt, self.tools_of(row)) for row in rows]
+            kept = [(text if pictures else self.template.abridged(text, limit), pictures) for text, pictures in whole]
+            return [
+                (ids, f"{len(ids)}" if len(part[0]) == len(full[0]) else f"over {len(ids)}")
+                for ids, part, full in zip(self.template.prompts(kept), kept, whole, strict=True)
+            ]
         except ValueError as error:
             if len(rows) > 1:  # To name the row.
-                return [ids for row in rows for ids in self([row])]
+                return [each for row in rows for each in self([row], limit)]
             raise DataError(f"{rows[0].place}: {error}") from None
 
     @property
@@ -48,12 +54,12 @@ class Encoder:
     def fit(self, rows: Sequence[Row]) -> list[Fitted]:
         """Those past the limit are dropped, cut or refused, as the config says."""
         fitted: list[Fitted] = []
-        for row, ids in zip(rows, self(rows), strict=True):
+        for row, (ids, count) in zip(rows, self(rows, self.config.max_prompt_length), strict=True):
             if not ids:
                 raise DataError(f"{row.place}: the prompt comes to no tokens.")
             is_long = len(ids) > self.config.max_prompt_length
             is_dropped = is_long and self.config.filter_overlong_prompts
-            fitted.append((None if is_dropped else _prompt(row, ids, self.config), is_long))
+            fitted.append((None if is_dropped else _prompt(row, ids, count, self.config), is_long))
         return fitted
 
 
@@ -92,21 +98,21 @@ class LazyPrompts:
         return (self[index] for index in range(len(self)))
 
 
-def _prompt(row: Row, ids: list[int], config: DataConfig) -> Prompt:
-    kept = ids if len(ids) <= config.max_prompt_length else _cut(row, ids, config)
+def _prompt(row: Row, ids: list[int], count: str, config: DataConfig) -> Prompt:
+    kept = ids if len(ids) <= config.max_prompt_length else _cut(row, ids, count, config)
     return Prompt(row, array("q" if row.pictures else "i", kept))
 
 
-def _cut(row: Row, ids: list[int], config: DataConfig) -> list[int]:
+def _cut(row: Row, ids: list[int], count: str, config: DataConfig) -> list[int]:
     limit = config.max_prompt_length
     if config.truncation == "error":
         raise DataError(
-            f"{row.place}: the prompt has {len(ids)} tokens, more than data.max_prompt_length={limit}. "
+            f"{row.place}: the prompt has {count} tokens, more than data.max_prompt_length={limit}. "
             "Raise that, or set data.filter_overlong_prompts=true or data.truncation=left."
         )
     if row.pictures:
         raise DataError(
-            f"{row.place}: the prompt has {len(ids)} tokens, more than data.max_prompt_length={limit}, and one with "
+            f"{row.place}: the prompt has {count} tokens, more than data.max_prompt_length={limit}, and one with "
             "images cannot be cut. Raise that, or set data.filter_overlong_prompts=true."
         )
     head = {"left": 0, "right": limit, "middle": limit // 2}[config.truncation]

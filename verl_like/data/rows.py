@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_like.config.schema import DataConfig
-from verl_like.data.files import Place, read_records
+from verl_like.data.files import read_records
 from verl_like.data.images import Picture, picture
+from verl_like.data.place import Place
 from verl_like.data.table import MOST_NESTING, Table
 from verl_like.data.template import IMAGE, Messages, Schemas
 from verl_like.errors import DataError, suggestion
 
 UNKNOWN_SOURCE = "unknown"
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _ROLES = ("user", "system", "assistant", "tool")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -79,13 +81,33 @@ def read_rows(
             try:
                 row = (parse or row_of)(place, record, config)
                 seen = str([each.key for each in pictures]) if (pictures := row.pictures) else ""
-                rows.append((*place, *row[1:]), row.question + seen + row.answer_text)
+                rows.append((*place, *row[1:]), row.question + seen + row.answer_text, _comparable(row[1:]))
                 _require(row, record, inspect(row))
             except RecursionError:
                 raise DataError(f"{place}: it is nested more than {MOST_NESTING} deep. Flatten it.") from None
             except (DataError, ValueError) as error:
                 raise DataError(f"{place}: {error}") from None
     return rows
+
+
+def _comparable(value: Any) -> Any:
+    """As JSON that is the same from any file. Arrow fills objects with nulls, and may make floats of integers."""
+    if type(value) is str or value is None:
+        return value
+    if isinstance(value, dict):
+        return {str(key): _comparable(entry) for key, entry in value.items() if entry is not None}
+    if isinstance(value, list | tuple) and not isinstance(value, Picture):
+        return [_comparable(entry) for entry in value]
+    if isinstance(value, Picture):
+        return value.key
+    if hasattr(value, "tolist"):
+        return _comparable(value.tolist())
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    # An object of an environment's own may have its address in its text.
+    return value if isinstance(value, str | int | float) else _ADDRESS.sub("", repr(value))
 
 
 def row_of(place: Place, record: dict[str, Any], config: DataConfig, text: str | Messages | None = None) -> Row:

@@ -1,6 +1,7 @@
 """From messages to the token ids that the engine will get."""
 
 import re
+import zlib
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -17,6 +18,7 @@ Schemas = Sequence[dict[str, Any]]
 IMAGE = "<image>"
 READS_PLAIN_TEXT = "reads_plain_text"
 """In the tokenizer's config of a reward model that was trained without the chat template."""
+_CHARACTERS_A_TOKEN = 16  # Few texts have more.
 _QUESTION, _ANSWER, _REPLY = "qzqzqz", "azazaz", "rzrzrz"
 
 
@@ -43,6 +45,24 @@ class ChatTemplate:
             self._label(ids[1:] if is_plain and ids[:2] == [bos, bos] else ids, pictures)
             for ids, (_, pictures) in zip(encoded["input_ids"], conversations, strict=True)
         ]
+
+    def abridged(self, text: str, tokens: int) -> str:
+        """The text, or only its two ends if each has far more than so many tokens. The rest is never tokenised."""
+        size = _CHARACTERS_A_TOKEN * tokens + 1024
+        while 2 * size < len(text):
+            ends = [text[:size], text[-size:]]
+            encoded = self.tokenizer(ends, add_special_tokens=False, verbose=False)["input_ids"]
+            if min(map(len, encoded)) > 2 * tokens + 64:
+                return "".join(ends)
+            size *= 4
+        return text
+
+    def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
+        return ChatTemplate(self.tokenizer, {**self._options, **options}, self._images) if options else self
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(str(self.tokenizer.chat_template).encode(errors="replace"))
 
     def masked(
         self, text: str, spans: Sequence[tuple[int, int]], pictures: Sequence[Picture], is_plain: bool = False
@@ -137,6 +157,11 @@ class ChatTemplate:
     def _apply(self, messages: Messages, tools: Schemas = (), **forced: Any) -> Any:
         options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self._options}
         messages = [_in_parts(each) if "images" in each or self._needs_parts else each for each in messages]
+        if any(each["role"] == "developer" for each in messages) and "developer" not in str(
+            self.tokenizer.chat_template
+        ):
+            # OpenAI's newer name for it. A template with no branch for that would drop the instructions.
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         return self.tokenizer.apply_chat_template(messages, **options | {"tokenize": False} | forced)
 
     @cached_property

@@ -1,59 +1,78 @@
-"""`verl-like generate`: the rows of the input as Parquet, each with the model's `responses`."""
+"""`verl-like generate`: the rows of the input, each with the model's `responses`."""
 
+import base64
 import json
 import logging
-import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow
-import pyarrow.parquet
-
 from verl_like.config import Config
 from verl_like.data.files import read_records
+from verl_like.data.parquet import Record, write_parquet
 from verl_like.errors import ConfigError
-from verl_like.evaluation.sampling import Subject, answers, sampling_config
-from verl_like.tracking.metrics import plain
+from verl_like.evaluation.sampling import Subject, answers, check_failures, sampling_config
+from verl_like.output import disk_fault, never, writing
 
 logger = logging.getLogger(__name__)
+
+Rows = Callable[[], Iterable[Record]]
 
 
 def generate(config: Config) -> Path:
     settings = config.eval
     if not settings.output or not (files := settings.files or config.data.val_files):
         raise ConfigError("Give eval.files=PROMPTS and eval.output=FILE.parquet.")
-    if (output := Path(settings.output).expanduser().absolute()).exists():
-        raise ConfigError(f"eval.output={output} exists already. Name a new file, or remove it.")
+    output = Path(settings.output).expanduser().absolute()
+    if output.suffix.lower() in (".csv", ".tsv", ".txt", ".gz"):
+        raise ConfigError(f"eval.output={output} must end in .parquet, .jsonl or .json.")
     model = Subject.of(settings.checkpoint, "eval.checkpoint").path if settings.checkpoint else None
-    records = dict(pair for file in files for pair in read_records(file))
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent)
+        with writing(output, never, "eval.output") as new:
+            own = sampling_config(config, model, new.with_name("run"), rewards=False)
+            own.data.val_max_samples = -1
+            answered = list(answers(own))
+            samples = {each.row.place: each.samples for each in answered}
+            is_scored = any(sample["scored"] for each in answered for sample in each.samples)
+
+            def rows() -> Iterator[Record]:
+                for place, record in (pair for file in dict.fromkeys(files) for pair in read_records(file)):
+                    yield _with_answers(record, samples.get(place, []), is_scored)  # One that was too long has none.
+
+            _WRITERS.get(output.suffix.lower(), write_parquet)(new, rows)
     except OSError as error:
-        raise ConfigError(f"eval.output={output} cannot be written: {error.strerror}.") from None
-    with scratch:
-        own = sampling_config(config, model, Path(scratch.name), rewards=False)
-        own.data.val_max_samples = -1
-        samples = {each.row.place: each.samples for each in answers(own)}
-        names = dict.fromkeys(name for record in records.values() for name in record)
-        columns = {name: [record.get(name) for record in records.values()] for name in names}
-        by_row = [samples.get(place, []) for place in records]  # One that was too long has none.
-        columns["responses"] = [[sample["output"] for sample in each] for each in by_row]
-        columns["truncated"] = [[sample["truncated"] for sample in each] for each in by_row]
-        if any(sample["scored"] for each in by_row for sample in each):
-            columns["scores"] = [[sample["score"] if sample["scored"] else None for sample in each] for each in by_row]
-        table = pyarrow.table({name: _column(values) for name, values in columns.items()})
-        pyarrow.parquet.write_table(table, partial := Path(scratch.name, "rows.parquet"))
-        partial.replace(output)
-    logger.info("Wrote %d rows to %s", len(table), output)
+        raise ConfigError(f"eval.output={output} cannot be written: {disk_fault(output, error)}.") from None
+    logger.info("Wrote the answers to %d prompts to %s", len(answered), output)
+    check_failures([each for each in answered if each.row.ground_truth is not None], own, f"{output} has the answers.")
     return output
 
 
-def _column(values: list[Any]) -> Any:
-    """JSON allows a column of mixed types, or of empty objects. Parquet takes those as JSON text."""
-    try:
-        column = pyarrow.array(values)
-        pyarrow.parquet.write_table(pyarrow.table({"column": column[:0]}), pyarrow.BufferOutputStream())
-        return column
-    except (pyarrow.ArrowException, OverflowError, UnicodeError):
-        return pyarrow.array([None if value is None else json.dumps(plain(value)) for value in values])
+def _with_answers(record: Record, samples: list[dict[str, Any]], is_scored: bool) -> Record:
+    if "responses" in record:  # Its scores are of those.
+        record.pop("scores", None)
+    record |= {"responses": [each["output"] for each in samples], "truncated": [each["truncated"] for each in samples]}
+    return record | ({"scores": [each["score"] if each["scored"] else None for each in samples]} if is_scored else {})
+
+
+def _line(row: Record) -> str:
+    return json.dumps(
+        row, default=lambda value: base64.b64encode(value).decode() if type(value) is bytes else str(value)
+    )
+
+
+def _write_lines(path: Path, rows: Rows) -> None:
+    with path.open("w") as file:
+        file.writelines(f"{_line(row)}\n" for row in rows())
+
+
+def _write_array(path: Path, rows: Rows) -> None:
+    with path.open("w") as file:
+        file.writelines(f"{',' if number else '['}\n{_line(row)}" for number, row in enumerate(rows()))
+        file.write("\n]\n")
+
+
+_WRITERS: dict[str, Callable[[Path, Rows], None]] = {
+    ".jsonl": _write_lines,
+    ".ndjson": _write_lines,
+    ".json": _write_array,
+}

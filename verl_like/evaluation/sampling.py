@@ -11,11 +11,11 @@ from verl_like.config import Config
 from verl_like.config.load import run_of
 from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
 from verl_like.data.rows import Row
-from verl_like.errors import ConfigError
+from verl_like.errors import ConfigError, UserError
 from verl_like.job import Job
+from verl_like.job.checkpoint_state import find_checkpoint
 from verl_like.job.export import MODEL
 from verl_like.job.inputs import model_source
-from verl_like.job.run_directory import find_checkpoint
 from verl_like.job.validation import held_out_samples
 from verl_like.tracking.metrics import plain
 
@@ -48,6 +48,7 @@ class Subject:
 class Answered:
     row: Row
     samples: list[dict[str, Any]]
+    failures: list[str]  # Of the samples whose scoring failed, why.
 
 
 def sampling_config(config: Config, model: str | None, directory: Path, rewards: bool = True) -> Config:
@@ -55,7 +56,7 @@ def sampling_config(config: Config, model: str | None, directory: Path, rewards:
     config = copy.deepcopy(config)
     data, trainer, settings, sampling = config.data, config.trainer, config.eval, config.rollout.val_kwargs
     if model and not (config.model.path and model == model_source(config).path):  # Its files hold these already.
-        config.model.path, config.model.override_config = model, {}
+        config.model.path, config.model.revision, config.model.override_config = model, None, {}
         config.model.lora_rank, config.model.lora_adapter_path = 0, None
     if settings.files:
         data.val_files, data.val_max_samples = settings.files, -1
@@ -73,16 +74,34 @@ def sampling_config(config: Config, model: str | None, directory: Path, rewards:
     return config
 
 
-def answers(config: Config) -> Iterator[Answered]:
-    """`config` comes from `sampling_config`. A prompt's seeds are the same for every model."""
+def answers(config: Config, gives_up: bool = False) -> Iterator[Answered]:
+    """`config` comes from `sampling_config`. A prompt's seeds are the same for every model.
+
+    With `gives_up`, it ends once so many samples have failed that `check_failures` is sure to refuse them.
+    """
     with Job(config) as job:
         policy = job.actor() if config.model.lora_adapter_path else job.model("policy")
         sampler, prompts, done = job.rollout(policy).sampler, job.held_out, 0
-        while chunk := prompts[done : done + max(config.data.train_batch_size, 64)]:
+        sampler.judges_failures, allowed = False, config.reward.max_failure_share * len(prompts) * config.eval.n
+        while (allowed >= 0 or not gives_up) and (
+            chunk := prompts[done : done + max(config.data.train_batch_size, 64)]
+        ):
             batch, _ = held_out_samples(config, sampler, chunk, done)
             names = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
             for prompt, rows in zip(chunk, batch.rows_by("group"), strict=True):
                 samples = [batch["reward_info"][row] | {name: batch[name][row] for name in names} for row in rows]
-                yield Answered(prompt.row, plain(samples))
+                failures = [failure for row in rows if (failure := batch["failure"][row])]
+                allowed -= len(failures)
+                yield Answered(prompt.row, plain(samples), failures)
             done += len(chunk)
             logger.info("%d of %d prompts are answered", done, len(prompts))
+
+
+def check_failures(answered: list[Answered], config: Config, kept: str) -> None:
+    """Over all the prompts, however they were batched. `kept` says where the answers are."""
+    failed, total = [each for each in answered if each.failures], sum(len(each.samples) for each in answered)
+    if (count := sum(len(each.failures) for each in failed)) > config.reward.max_failure_share * total:
+        raise UserError(
+            f"{failed[0].failures[0]}\nScoring failed on {count} of {total} samples; that was the first, for "
+            f"{failed[0].row.place}. Mend it, or raise reward.max_failure_share. {kept}"
+        )

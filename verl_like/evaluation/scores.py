@@ -3,8 +3,9 @@
 import json
 import logging
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -12,14 +13,16 @@ from typing import Any
 
 from verl_like.config import Config
 from verl_like.config.load import run_of
+from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
-from verl_like.evaluation.sampling import Answered, Subject, answers, sampling_config
+from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
 from verl_like.evaluation.summary import Summary, compare, summarize
+from verl_like.job.checkpoint_state import checkpoints_in
+from verl_like.job.history import reward_inputs
 from verl_like.job.inputs import model_source, read_inputs
-from verl_like.job.manifest import digest
-from verl_like.job.run_directory import checkpoints_in, is_in_use
+from verl_like.job.manifest import contents
+from verl_like.output import append_line, disk_fault, is_locked, never, write_text
 from verl_like.tracking.console import one_line
-from verl_like.tracking.files import replace_file
 from verl_like.tracking.metrics import plain
 
 logger = logging.getLogger(__name__)
@@ -74,7 +77,7 @@ def evaluate_final_model(config: Config) -> None:
 
 def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, Any], list[Answered]]:
     own = sampling_config(config, subject.path, output)
-    answered = list(answers(own))
+    key, answered = _key(config, subject), list(answers(own, gives_up=True))
     numbered = (output / f"{subject.name}{f'_{number}' if number else ''}.jsonl" for number in count())
     file = next(path for path in numbered if not path.exists() and path.name != _RESULTS)
     lines = (
@@ -82,34 +85,56 @@ def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, An
         | {"gts": plain(each.row.ground_truth), "samples": each.samples}
         for each in answered
     )
-    replace_file(file, "".join(json.dumps(line) + "\n" for line in lines))
+    with _naming_the_disk(file):
+        write_text(file, "".join(json.dumps(line) + "\n" for line in lines), never)
+    check_failures(answered, own, f"{file} has the answers.")
     summary = summarize(answered, config.eval.confidence)
     _show(subject.name, summary, config.eval.confidence)
-    return {**_key(config, subject), "samples": file.name, "sources": summary}, answered
+    return {**key, "samples": file.name, "sources": summary}, answered
 
 
 def _key(config: Config, subject: Subject) -> dict[str, Any]:
     """What makes a result the one that is asked for. A run that starts over writes other weights to the same names."""
     own = sampling_config(config, None, Path())
-    weights = [digest(file, 2**22) for file in sorted(Path(subject.path).glob("*.safetensors"))]
-    settings = {"files": own.data.val_files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
-    return {"name": subject.name, "model": subject.path, "weights": weights, "settings": settings}
+    written, reward = (
+        as_dict(config),
+        {name: value for name, value in as_dict(own).items() if name.startswith("reward.")},
+    )
+    files = written["eval.files"] or written["data.val_files"]
+    asked = {"files": files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
+    inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": _checksum(reward)}
+    weights = contents(subject.path, "*.safetensors") if Path(subject.path).is_dir() else []
+    return plain({"name": subject.name, "model": subject.path, "weights": weights, "settings": asked, "inputs": inputs})
+
+
+def _checksum(settings: dict[str, Any]) -> int:
+    """Of those that change a score."""
+    ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
+    return zlib.crc32(json.dumps(plain({k: v for k, v in settings.items() if not k.endswith(ignored)})).encode())
 
 
 def _record(result: dict[str, Any], output: Path) -> dict[str, Any]:
-    with (output / _RESULTS).open("a") as file:
-        file.write(json.dumps(result) + "\n")
+    with _naming_the_disk(output / _RESULTS):
+        append_line(output / _RESULTS, result)
     return result
+
+
+@contextmanager
+def _naming_the_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {disk_fault(path, error)}.") from None
 
 
 def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
     """The checkpoints that have no result yet, until the run has ended."""
     done, seen = [], set[Path]()
-    for line in (output / _RESULTS).read_text().splitlines() if (output / _RESULTS).exists() else ():
+    for line in (output / _RESULTS).read_bytes().splitlines() if (output / _RESULTS).exists() else ():
         with suppress(ValueError):
             done.append(json.loads(line))
     while True:
-        is_running = is_in_use(run)  # Asked first, so that its last checkpoint is not missed.
+        is_running = is_locked(run)  # Asked first, so that its last checkpoint is not missed.
         for checkpoint in (new := [path for path in checkpoints_in(run).values() if path not in seen]):
             seen.add(checkpoint)
             try:
@@ -117,7 +142,7 @@ def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
             except (UserError, OSError) as error:
                 logger.warning("%s It is passed over.", error)
                 continue
-            if not any(key.items() <= each.items() for each in done):
+            if not any(isinstance(each, dict) and key.items() <= each.items() for each in done):
                 yield subject
         if not new:
             if not is_running:

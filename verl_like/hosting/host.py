@@ -7,7 +7,9 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
 
+from verl_like.config.limits import MOST_BYTES
 from verl_like.config.load import Origin
+from verl_like.config.secrets import safe_text
 from verl_like.dataflows import chosen_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
 from verl_like.hosting.guest import Guest
@@ -16,6 +18,7 @@ from verl_like.job.inputs import model_source
 from verl_like.job.placement import pool_shape
 from verl_like.job.signals import StopRequest
 from verl_like.job.site import Site
+from verl_like.output import lock_directory, never, write_text
 from verl_like.rollout.choice import rollout_spec
 from verl_like.tracking.recoveries import Recoveries
 
@@ -26,18 +29,19 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 def host(origin: Origin) -> None:
     """If a worker is lost, all are restarted, and every run goes on from its last checkpoint."""
-    runs, failures, reached = _Runs(origin), 0, -1
-    while True:
-        try:
-            return runs.serve()
-        except WorkerLost as error:
-            saved = sum(each.saved_step for each in runs.recoveries.values())
-            failures, reached = 1 if saved > reached else failures + 1, saved
-            if failures > runs.config.trainer.max_restarts:
-                raise
-            for recoveries in runs.recoveries.values():
-                recoveries.counts["restarts"] += 1
-            logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
+    failures, reached = 0, -1
+    with closing(_Runs(origin)) as runs:
+        while True:
+            try:
+                return runs.serve()
+            except WorkerLost as error:
+                saved = sum(each.saved_step for each in runs.recoveries.values())
+                failures, reached = 1 if saved > reached else failures + 1, saved
+                if failures > runs.config.trainer.max_restarts:
+                    raise
+                for recoveries in runs.recoveries.values():
+                    recoveries.counts["restarts"] += 1
+                logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
 
 
 class _Runs:
@@ -49,9 +53,12 @@ class _Runs:
             raise ConfigError("A host keeps one base on its devices, under FSDP. Remove param_offload and megatron.")
         self._directory = Path(self.config.host.directory).expanduser().absolute()
         try:
-            self._directory.mkdir(parents=True, exist_ok=True)
+            lock = lock_directory(self._directory)
         except OSError as error:
             raise ConfigError(f"host.directory={self._directory} cannot be made: {error.strerror}.") from None
+        if not lock:
+            raise UserError(f"Another host is using {self._directory}. Give this one its own host.directory.")
+        self.close = lock.close
         self.config.trainer.default_local_dir = str(self._directory)  # For the engines' logs.
         self.recoveries = defaultdict[Path, Recoveries](Recoveries)
         self._guests: dict[Path, Guest] = {}
@@ -98,7 +105,7 @@ class _Runs:
         files = {}
         for file in sorted(self._directory.glob(f"*/{RUN_FILE}")):
             with suppress(OSError):
-                if not file.with_name(EVICTED_FILE).exists() and (content := file.read_bytes()).strip():
+                if not file.with_name(EVICTED_FILE).exists() and (content := _head(file)).strip():
                     files[file.parent] = content
         for directory in [each for each, content in self._read.items() if files.get(each) != content]:
             if directory in self._guests:
@@ -109,8 +116,8 @@ class _Runs:
             try:
                 config = run_config(directory, self._origin, self.config)
                 guest = Guest(directory, config, chosen_dataflow(config), site, self.recoveries[directory])
-            except UserError as error:
-                self._evict(directory, str(error))
+            except Exception as error:  # Whatever one run's file holds, the others go on.
+                self._evict(directory, _reason(error))
                 continue
             self._guests[directory], self._read[directory] = guest, files[directory]
             logger.info("%s joins", directory.name)
@@ -134,16 +141,27 @@ class _Runs:
         del self._guests[guest.directory]
         if error is None:
             return logger.info("%s leaves", guest.directory.name)
-        is_explained = isinstance(error, UserError)
-        reason = str(error) if is_explained else blame_user_code(error) or "".join(traceback.format_exception(error))
-        self._evict(guest.directory, reason)
+        self._evict(guest.directory, _reason(error))
         if isinstance(error, WorkerError) and site.pool("trainer").size > 1:
             raise WorkerLost(f"{guest.directory.name} may have left workers waiting in a collective.")
 
     def _evict(self, directory: Path, reason: str) -> None:
         logger.warning("%s is evicted: %s", directory.name, reason)
         with suppress(OSError):
-            (directory / EVICTED_FILE).write_text(f"{reason}\n\nRemove this file to let the run go on.\n")
+            if directory.is_dir():
+                write_text(directory / EVICTED_FILE, f"{reason}\n\nRemove this file to let the run go on.\n", never)
         if not (directory / EVICTED_FILE).exists():  # Or it would be tried again at once.
             with suppress(OSError):
-                self._read[directory] = (directory / RUN_FILE).read_bytes()
+                self._read[directory] = _head(directory / RUN_FILE)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return safe_text(str(error))
+    return safe_text(blame_user_code(error) or "".join(traceback.format_exception(error)))
+
+
+def _head(file: Path) -> bytes:
+    """All of one that is within the limit."""
+    with file.open("rb") as stream:
+        return stream.read(MOST_BYTES + 1)

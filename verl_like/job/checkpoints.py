@@ -5,23 +5,27 @@ import shutil
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from verl_like.config import Config
-from verl_like.errors import SaveFailed, UserError
+from verl_like.errors import SaveFailed, UserError, WorkerLost
+from verl_like.job.checkpoint_state import checkpoints_in
 from verl_like.job.export import MODEL, assemble, write_card
-from verl_like.job.identity import identity, resumed_position
+from verl_like.job.history import Period, extended, hide_environment, latest, resumed_position, this_period
 from verl_like.job.inputs import Inputs
-from verl_like.job.run_directory import RunDirectory
+from verl_like.job.manifest import contents
+from verl_like.job.run_directory import FINAL, RunDirectory
+from verl_like.output import disk_fault
 from verl_like.roles import Model
 from verl_like.tracking.metrics import plain
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_SAVES = 600
+_SECONDS_BETWEEN_SAVES, _SECONDS_IN_A_HURRY = 600, 2
 
 
 class Stateful(Protocol):
@@ -48,20 +52,26 @@ class Checkpoints:
 
     def __init__(self, config: Config, directory: RunDirectory, inputs: Inputs, recoveries: Recoveries) -> None:
         self._trainer, self._directory, self._recoveries = config.trainer, directory, recoveries
-        self._inputs, self._identity = inputs, identity(config, inputs)
-        self.resumed_from, self._state = directory.open(recoveries.has_begun)
-        self.progress = progress = Progress(**self._state.get("progress", {}))
+        self._inputs, self._period = inputs, this_period(config, inputs)
+        self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
+        self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
+        self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
         self.models: dict[str, Model] = {}
         self._objects: dict[str, Stateful] = {}
+        self._caches: set[str] = set()
+        # While a step is open: each model's count of changes, and each object's state, as they were before it.
+        self._before_step: tuple[dict[str, int], dict[str, Any]] | None = None
         self._saved_step, self._saved_at = progress.step if self.resumed_from else None, time.monotonic()
         self._committer, self._abandoned = ThreadPoolExecutor(1), threading.Event()
         self._pending: Future[None] | None = None
         if self.resumed_from:
             logger.info("Resuming from %s", self.resumed_from)
-            recoveries.restore(self._state.get("recoveries", {}))
-            if "identity" in self._state and not config.trainer.val_only:
-                then = self._state["identity"]
-                progress.position = resumed_position(self.resumed_from, then, self._identity, progress.position)
+            recoveries.restore(self._state["recoveries"])
+            if self._state["format_version"] < 3:
+                hide_environment(self.history, config)
+            if not config.trainer.val_only:
+                periods = latest(self.history), self._period
+                progress.position = resumed_position(self.resumed_from, *periods, progress.step, progress.position)
 
     def add_model(self, model: Model) -> None:
         self.models[model.name] = model
@@ -73,10 +83,25 @@ class Checkpoints:
                 "Use a new trainer.default_local_dir, or set trainer.resume_mode=disable."
             )
 
-    def add_object(self, name: str, stateful: Stateful) -> None:
+    def add_object(self, name: str, stateful: Stateful, is_cache: bool = False) -> None:
+        """A cache changes no result, so a checkpoint may have it from the middle of a step."""
         self._objects[name] = stateful
-        if name in self._state.get("objects", {}):
+        self._caches |= {name} if is_cache else set()
+        if self.resumed_from and name in self._state["objects"]:
             stateful.load_state_dict(self._state["objects"][name])
+
+    def open_step(self) -> None:
+        """Until `complete_step`, a save is of the step before."""
+        objects = {name: plain(each.state_dict()) for name, each in self._objects.items() if name not in self._caches}
+        self._before_step = {name: model.changes for name, model in self.models.items()}, objects
+
+    def has_half_a_step(self) -> bool:
+        if not self._before_step:
+            return False
+        return any(model.changes != self._before_step[0].get(name, 0) for name, model in self.models.items())
+
+    def complete_step(self) -> None:
+        self._before_step, self.history = None, extended(self.history, self.progress.step, self._period)
 
     def save_if_due(self) -> None:
         """A save that fails does not stop the run: that would lose for certain what the next save may keep."""
@@ -96,7 +121,11 @@ class Checkpoints:
             self._start()
             assert self._pending
             pending, self._pending = self._pending, None
-            pending.result()
+            try:
+                pending.result()
+            except SaveFailed:
+                self._saved_step = None
+                raise
 
     def _settle(self) -> None:
         pending, self._pending = self._pending, None
@@ -108,9 +137,13 @@ class Checkpoints:
             self._recoveries.note("failed_saves", str(error), "Training goes on")
 
     def _start(self) -> None:
-        objects = {name: plain(stateful.state_dict()) for name, stateful in self._objects.items()}
+        if self.has_half_a_step():
+            raise SaveFailed(f"A model was updated outside a whole step, after step {self.progress.step}.")
+        current = self._caches if self._before_step else self._objects
+        objects = {name: plain(self._objects[name].state_dict()) for name in current}
+        objects |= self._before_step[1] if self._before_step else {}
         state: dict[str, Any] = {"progress": plain(asdict(self.progress)), "objects": objects, "models": {}}
-        state |= {"identity": self._identity, "recoveries": dict(self._recoveries.counts)}
+        state |= {"history": self.history, "recoveries": dict(self._recoveries.counts)}
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         try:
             partial = self._directory.start_checkpoint(self.progress.step)
@@ -141,35 +174,55 @@ class Checkpoints:
             self._inputs.processor.save(role / MODEL)
         self._inputs.tokenizer.save_pretrained(role / MODEL)
 
-    def leave_final_model(self) -> None:
-        """The actor of the last checkpoint, or straight from its workers if this step has none."""
+    def leave_final_model(self, is_trained: bool) -> bool:
+        """The actor of the last checkpoint, or straight from its workers if this step has none. Says if it has.
+
+        If this command has trained nothing, a model that is there with these weights is left as it is.
+        """
+        if not (self._trainer.final_model and "actor" in self.models):
+            return False
         step, run = self.progress.step, self._directory.path
+        role = run / f"global_step_{step}" / "actor"
+        is_saved = self._saved_step == step and role.is_dir()
+        if is_saved and not is_trained:
+            there, saved = (contents(str(path), "*.safetensors") for path in (run / FINAL, role / MODEL))
+            if there == saved:
+                return True
 
         def fill(target: Path) -> None:
-            role = run / f"global_step_{step}" / "actor"
-            if self._saved_step != step or not role.is_dir():
-                self.models["actor"].export(role := target.with_name("actor"))
-                self._add_tokenizer(role)
-            assemble(role, target)
-            write_card(target, {"identity": self._identity, "progress": {"step": step}}, run)
+            if not is_saved:
+                self.models["actor"].export(target.with_name("actor"))
+                self._add_tokenizer(target.with_name("actor"))
+            assemble(role if is_saved else target.with_name("actor"), target, moves=not is_saved)
+            write_card(target, self.history, step, run)
 
         try:
-            if self._trainer.final_model and "actor" in self.models:
-                self._directory.finish(fill)
-        except OSError as error:
-            raise SaveFailed(f"final_model could not be written in {run}: {error}. No checkpoint is harmed.") from None
+            self._directory.write_final_model(fill)
+        except Exception as error:
+            if isinstance(error, WorkerLost):
+                raise
+            kept = f"{role / MODEL} has the model" if is_saved else "No checkpoint is harmed"
+            raise SaveFailed(f"final_model could not be written in {run}: {disk_fault(run, error)}. {kept}.") from None
+        return True
 
     def _failure(self, state: dict[str, Any], error: Exception) -> SaveFailed:
         step, place = state["progress"]["step"], self._directory.path
-        return SaveFailed(f"Step {step} could not be saved in {place}: {error}. Earlier checkpoints are unharmed.")
+        cause = disk_fault(place, error)
+        return SaveFailed(f"Step {step} could not be saved in {place}: {cause}. Earlier checkpoints are unharmed.")
 
-    def close(self, patience: float | None) -> None:
-        """Give a save that is under way so many seconds."""
-        try:
-            if self._pending and (error := self._pending.exception(patience)):
+    def last_saved(self, ending: BaseException | None) -> int | None:
+        """The step of the last checkpoint, once a save that is under way has had its time."""
+        # A worker that is lost may never finish its part, and a second Ctrl-C means now.
+        patience = _SECONDS_IN_A_HURRY if isinstance(ending, WorkerLost | KeyboardInterrupt) else None
+        pending, self._pending = self._pending, None
+        with suppress(TimeoutError):
+            if pending and (error := pending.exception(patience)):
                 logger.warning("%s", error)
-        except TimeoutError:
-            pass
+        return max(checkpoints_in(self._directory.path), default=None)
+
+    def close(self, ending: BaseException | None) -> None:
+        try:
+            self.last_saved(ending)
         finally:
             self._abandoned.set()
             self._committer.shutdown()

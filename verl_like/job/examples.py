@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import cast
 
 import torch
@@ -15,6 +14,7 @@ from verl_like.config import Config
 from verl_like.data.examples import Answer, Example
 from verl_like.data.prompts import Prompt
 from verl_like.job.inputs import Inputs
+from verl_like.job.run_directory import RunDirectory
 from verl_like.job.samples import dump_samples
 from verl_like.job.source import Answers, Measure, StreamEnded, evenly_spaced, measured
 from verl_like.roles import Rollout
@@ -29,6 +29,7 @@ class Examples:
     config: Config
     inputs: Inputs
     metrics: StepMetrics
+    directory: RunDirectory
     loop: asyncio.AbstractEventLoop
     rollout: Rollout | None = None  # For the samples of a validation.
     padding_id: int | None = None  # Of a reward model, which reads a text at its last other token.
@@ -45,11 +46,11 @@ class Examples:
 
     def end_step(self, batch: Batch, step: int) -> None:
         self.metrics.record(size_metrics(batch))
-        if directory := self.config.trainer.rollout_data_dir:
+        if self.directory.dumps:
             decode = self.inputs.template.decode
             batch["input"] = list(map(decode, batch["prompt_ids"]))
             batch["output"] = [decode(each.tolist()) for each in batch.split(batch["response_ids"])]
-            dump_samples(batch, Path(directory).expanduser() / f"{step}.jsonl", self.inputs)
+            dump_samples(batch, step, self.inputs, self.directory)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
         metrics = measured(self.measure, self._batch(prompts))
@@ -60,13 +61,16 @@ class Examples:
             {"question": prompt.row.question, "output": self.inputs.template.decode(generation.token_ids)}
             for prompt, generation in zip(shown, self._generate(self.rollout, shown), strict=True)
         ]
-        directory = Path(self.config.trainer.default_local_dir).expanduser() / "validation_samples"
-        directory.mkdir(exist_ok=True)
-        (directory / f"{step}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in answers))
+        lines = "".join(json.dumps(line) + "\n" for line in answers)
+        self.directory.write(self.directory.path / "validation_samples" / f"{step}.jsonl", lines.encode())
         return metrics, answers
 
     def cancel(self) -> None:
         """A step has nothing to cut short."""
+
+    def close(self) -> None:
+        if self.rollout:
+            self.rollout.abandon()
 
     def _batch(self, prompts: Sequence[Prompt]) -> Batch:
         examples = cast(Sequence[Example], prompts)

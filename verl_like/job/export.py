@@ -1,21 +1,20 @@
 """From a checkpoint to a directory that stands alone: the model or its adapter, the tokenizer, and a model card."""
 
 import json
-import os
 import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
 from verl_like.config.stages import ExportConfig
 from verl_like.errors import ConfigError, UserError
+from verl_like.job.checkpoint_state import find_checkpoint
+from verl_like.job.history import Period
 from verl_like.job.model_card import model_card
-from verl_like.job.run_directory import find_checkpoint
 from verl_like.models.adapters import CONFIG_FILE, WEIGHTS_FILE
 from verl_like.models.dtypes import travelling_dtype
+from verl_like.output import disk_fault, never, writing
 
 MODEL, ADAPTER = "huggingface", "lora_adapter"
 _OF_THE_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "config.json")
@@ -32,39 +31,36 @@ def export(settings: ExportConfig) -> Path:
         raise UserError(f"The {settings.role} in {checkpoint} has no adapter. Remove export.adapter.")
     output = Path(settings.output).expanduser().absolute()
     try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise UserError(f"export.output={output} exists already. Name a new directory, or remove it.")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent) as scratch:
-            assemble(checkpoint / settings.role, made := Path(scratch, "model"), settings.adapter)
+        with writing(output, never, "export.output") as new:
+            assemble(checkpoint / settings.role, new, settings.adapter)
             if settings.dtype:
-                _cast(made, getattr(torch, settings.dtype))
-            write_card(made, state, checkpoint.parent, settings.adapter)
-            made.replace(output)
-    except OSError as error:
-        raise UserError(f"export.output={output} cannot be written: {error}.") from None
+                _cast(new, getattr(torch, settings.dtype))
+            write_card(new, state["history"], state["progress"]["step"], checkpoint.parent, settings.adapter)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UserError(f"export.output={output} cannot be written: {disk_fault(output, error)}.") from None
     return output
 
 
-def assemble(role: Path, target: Path, adapter_only: bool = False) -> None:
-    """Weights are linked where the file system can. The small files, which people edit, are copies."""
-
-    def place(source: str, destination: str) -> None:
-        try:
-            (os.link if source.endswith(".safetensors") else shutil.copy)(source, destination)
-        except OSError:
-            shutil.copy(source, destination)
-
-    ignored = shutil.ignore_patterns(*_OF_THE_WEIGHTS) if adapter_only else None
-    shutil.copytree(role / MODEL, target, ignore=ignored, copy_function=place)
-    if (role / ADAPTER).is_dir():
-        beside = target if adapter_only else target / ADAPTER
-        shutil.copytree(role / ADAPTER, beside, copy_function=place, dirs_exist_ok=True)
+def assemble(role: Path, target: Path, adapter_only: bool = False, moves: bool = False) -> None:
+    """Its files are its own, and have the mode of the user's umask. With `moves`, `role` gives them up."""
+    for source, place in ((role / MODEL, target), (role / ADAPTER, target if adapter_only else target / ADAPTER)):
+        for file in filter(Path.is_file, sorted(source.rglob("*"))):
+            if adapter_only and source.name == MODEL and any(map(file.match, _OF_THE_WEIGHTS)):
+                continue
+            (copy := place / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            copy.touch()
+            _replace(copy, file) if moves else shutil.copyfile(file, copy)
 
 
-def write_card(model: Path, state: dict[str, Any], run: Path, is_adapter: bool = False) -> None:
+def _replace(old: Path, new: Path) -> None:
+    """Safetensors writes files that only their owner may read."""
+    shutil.copymode(old, new)
+    new.replace(old)
+
+
+def write_card(model: Path, history: list[Period], step: int, run: Path, is_adapter: bool = False) -> None:
     file = model / (CONFIG_FILE if is_adapter else "config.json")
-    (model / "README.md").write_text(model_card(json.loads(file.read_text()), state, run), encoding="utf-8")
+    (model / "README.md").write_text(model_card(json.loads(file.read_text()), history, step, run), encoding="utf-8")
 
 
 def _cast(model: Path, dtype: torch.dtype) -> None:
@@ -74,7 +70,7 @@ def _cast(model: Path, dtype: torch.dtype) -> None:
         tensors = {name: tensor.to(travelling_dtype(tensor, dtype)) for name, tensor in tensors.items()}
         size += sum(tensor.nbytes for tensor in tensors.values())
         safetensors.torch.save_file(tensors, cast := file.with_suffix(".cast"), {"format": "pt"})
-        cast.replace(file)  # Never in place: it may be a link to the checkpoint's.
+        _replace(file, cast)
     if (model / WEIGHTS_FILE).exists():
         return
     changes = {"config.json": {"dtype": str(dtype).removeprefix("torch.")}}

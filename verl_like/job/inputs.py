@@ -51,7 +51,8 @@ class Inputs:
     longest_prompt: int
     longest_sequence: int
     rows: int  # Of the training files.
-    data_checksum: int
+    questions_checksum: int
+    rows_checksum: int
 
     @property
     def tokenizer(self) -> Any:
@@ -76,7 +77,9 @@ def model_source(config: Config, path: str | None = None, key: str = "model.path
     local = Path(path).expanduser()
     # Absolute, since a worker on another node has another working directory.
     place, settings = str(local.absolute()) if local.exists() else path, config.model
-    return ModelSource(place, key, settings.trust_remote_code, settings.override_config if key == "model.path" else {})
+    overrides = settings.override_config if key == "model.path" else {}
+    revision = settings.revision if path == settings.path else None
+    return ModelSource(place, key, settings.trust_remote_code, overrides, revision=revision)
 
 
 def reward_model_role(config: Config) -> tuple[ModelSource, FrozenConfig]:
@@ -169,7 +172,8 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
         longest,
         max(sequence, 3),
         len(train_rows),
-        train_rows.checksum,
+        train_rows.questions_checksum,
+        train_rows.rows_checksum,
     )
     if config.teacher.path:
         inputs.beside_the_actor(model_source(config, config.teacher.path, "teacher.path"))

@@ -1,42 +1,38 @@
-"""What a dataflow is given: it builds the roles, and does all that happens between two steps."""
+"""What a dataflow is given: it builds the roles, and gives their batches from the training loop."""
 
-import logging
 import math
-import shutil
-import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
+from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, gives_answers, has_lora
-from verl_like.data.prompts import LazyPrompts
-from verl_like.errors import Interrupted, UserError, WorkerLost
+from verl_like.errors import UserError, WorkerLost
 from verl_like.job.checkpoints import Checkpoints, Stateful
 from verl_like.job.examples import Examples
 from verl_like.job.hints import Hints
 from verl_like.job.inputs import model_source, read_inputs, reward_model_role
+from verl_like.job.loop import TrainingLoop
 from verl_like.job.placement import pool_shape
 from verl_like.job.plan import generates
-from verl_like.job.profiling import profiled
 from verl_like.job.run_directory import RunDirectory
-from verl_like.job.sampler import Cancelled, Sampler
+from verl_like.job.sampler import Sampler
 from verl_like.job.scoring import RewardModel, Scoring
-from verl_like.job.signals import StopRequest
 from verl_like.job.site import Site
-from verl_like.job.source import Answers, Source, StreamEnded
+from verl_like.job.source import Source
 from verl_like.job.stream import Stream
-from verl_like.job.watch import Watch
 from verl_like.models.loading import Head, ModelSource
 from verl_like.models.lora import describe
 from verl_like.platforms import get_platform
 from verl_like.roles import Model, Rollout
 from verl_like.roles.engines import Probe
 from verl_like.roles.remote_teacher import RemoteTeacher
+from verl_like.roles.weight_sync import remove_weight_files
 from verl_like.rollout.choice import adapter_to_send, rollout_spec
 from verl_like.rollout.engine import REMOTE
 from verl_like.tracking.console import copied_to
@@ -46,13 +42,11 @@ from verl_like.tracking.recoveries import Recoveries
 from verl_like.training.engine import EngineSpec
 from verl_like.training.layout import Layout
 
-logger = logging.getLogger(__name__)
-
 S = TypeVar("S", bound=Stateful)
 
 _PROBE_TEXT = "the sum of two and three is five and the sum of five and four is nine"
 _PROBE_TOKENS = 16
-_SECONDS_IN_A_HURRY = 2
+_ROWS_FOR_A_JUDGE = 1000  # That are searched for one that it scores.
 
 
 class Job:
@@ -70,10 +64,9 @@ class Job:
         give_way: Callable[[Mapping[str, Any]], bool] = lambda _: False,
         monitor: Monitor | None = None,
     ) -> None:
-        self._monitor = monitor
-        self._is_guest, self._give_way, self._leaving = site is not None, give_way, ExitStack()
+        self._is_guest, self._leaving = site is not None, ExitStack()
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
-        self._recoveries, self._stop = self._metrics.recoveries, StopRequest()
+        self._recoveries = self._metrics.recoveries
         self.tokenizer, self.total_steps = self._inputs.tokenizer, self._inputs.total_steps
         self.held_out = self._inputs.held_out
         self._platform = get_platform(config.trainer.device)
@@ -100,21 +93,34 @@ class Job:
             stack.callback(self._inputs.store.clear)
             self._inputs.roster.start(self._directory.path / "environment_logs", self._recoveries)
             stack.callback(lambda: self._loop.run_until_complete(self._inputs.roster.close()))
-            if rubric := self._inputs.rewards.rubric:
-                rubric.record(self._directory.path / "rubrics.json", bool(self._checkpoints.resumed_from))
+            if (rubric := self._inputs.rewards.rubric) and self._checkpoints.resumed_from:
+                rubric.check_version(self._directory.path / "rubrics.json")
+            self._training = TrainingLoop(
+                config,
+                self._inputs,
+                directory=self._directory,
+                checkpoints=self._checkpoints,
+                metrics=self._metrics,
+                site=self._site,
+                monitor=monitor,
+                give_way=give_way,
+            )
             self._cleanup = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._ending = error
-        if isinstance(error, WorkerLost) or not self._is_guest:  # The workers end with their pool.
-            self._leaving.pop_all()
         with self._leaving, self._cleanup:
-            # A worker that is lost may never finish its part, and a second Ctrl-C means now.
-            hurried = isinstance(error, WorkerLost | KeyboardInterrupt)
-            self._checkpoints.close(_SECONDS_IN_A_HURRY if hurried else None)
+            try:
+                self._training.close(error)
+            except BaseException as later:
+                error = later
+                raise
+            finally:
+                if isinstance(error, WorkerLost) or not self._is_guest:  # The workers end with their pool.
+                    self._leaving.pop_all()
+                self._checkpoints.close(error)
 
     @property
     def step(self) -> int:
@@ -167,11 +173,12 @@ class Job:
                 f"data.kind={self.config.data.kind} gives the answers. Use job.examples, or data.kind=prompts."
             )
         scoring = self._scoring()
-        hints = self.keep(f"{policy.name}'s hints", Hints()) if self.config.rollout.speculation.enable else None
+        if hints := Hints() if self.config.rollout.speculation.enable else None:
+            self._checkpoints.add_object(f"{policy.name}'s hints", hints, is_cache=True)
         rollout = self._rollout(policy)
         sampler = Sampler(self.config, self._inputs, rollout, scoring, self._recoveries, self._loop, hints)
         self._cleanup.callback(sampler.close)
-        return Stream(self.config, sampler, self._inputs, self._metrics)
+        return Stream(self.config, sampler, self._inputs, self._metrics, self._directory)
 
     def examples(self, model: Model) -> Examples:
         """The given answers, in the form that this model trains on."""
@@ -180,7 +187,7 @@ class Job:
         rollout = self._rollout(model) if self.config.trainer.val_samples.enable else None
         is_reward = model.spec.head == "reward"
         padding = model.spec.source.skeleton("reward").config.get_text_config().pad_token_id if is_reward else None
-        return Examples(self.config, self._inputs, self._metrics, self._loop, rollout, padding)
+        return Examples(self.config, self._inputs, self._metrics, self._directory, self._loop, rollout, padding)
 
     def _rollout(self, policy: Model) -> Rollout:
         config, settings = self.config, self.config.rollout
@@ -200,7 +207,7 @@ class Job:
         token_ids = self.tokenizer.encode(_PROBE_TEXT)[: min(_PROBE_TOKENS, self._longest_sequence - 1)]
         files = None
         if settings.weight_transport == "files" or settings.name == REMOTE:
-            self._cleanup.callback(shutil.rmtree, files := self._directory.path / "weights_in_transit", True)
+            self._cleanup.callback(remove_weight_files, files := self._directory.path / "weights_in_transit")
         rollout = Rollout(policy, engines, Probe(token_ids, tolerance), self._metrics, files)
         rollout.max_restarts = config.trainer.max_restarts
         self._leaving.callback(rollout.sync.close)
@@ -215,6 +222,8 @@ class Job:
             model = RewardModel(reader, config.reward.reward_model.max_length)
         scoring = Scoring(config, self._inputs.rewards, model, self._directory.path, self._recoveries)
         self._cleanup.callback(lambda: self._loop.run_until_complete(scoring.close()))
+        prompts = chain(self._inputs.held_out, islice(self._inputs.order.prompts, _ROWS_FOR_A_JUDGE))
+        self._loop.run_until_complete(scoring.check_judge(prompt.row for prompt in prompts if prompt))
         return scoring
 
     def keep(self, name: str, stateful: S) -> S:
@@ -227,81 +236,8 @@ class Job:
         self._metrics.record(metrics)
 
     def steps(self, stream: Source) -> Iterator[Batch]:
-        """The batch of each step. Between two, it logs, validates and saves."""
-        trainer, progress, resumed = self.config.trainer, self._progress, self._checkpoints.resumed_from
-        self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
-        if directory := None if trainer.val_only and resumed else self._directory:
-            directory.begin(resumed, progress.step, self._recoveries.has_begun)
-            self._recoveries.has_begun = True
-        watch = Watch(self.config, self._inputs, directory, progress.step, self._recoveries, self._monitor)
-        self._cleanup.callback(lambda: watch.close(self._ending))
-        if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
-            answers = self._validate(stream)
-            watch.step(progress.step, self._metrics.take(), None, answers)
-        if trainer.val_only:
-            return
-        if progress.step >= self.total_steps:
-            logger.info("All %d steps are done. To start again, set trainer.resume_mode=disable.", progress.step)
-        self._stop.arm(lambda: self._loop.call_soon_threadsafe(self._wind_down, stream))
-        try:
-            while progress.step < self.total_steps and not self._stop.signal:
-                yield from self._one_step(stream, watch)
-        except Cancelled:
-            pass
-        except StreamEnded as ended:
-            self._checkpoints.save(even_if_off=ended.is_fault)
-            if ended.is_fault or not progress.step:
-                raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
-            logger.info("Stopped after step %d: %s.", progress.step, ended)
-        if self._stop.signal:
-            if progress.step:
-                self._checkpoints.save(even_if_off=True)
-            raise Interrupted(self._stop.signal)
-        self._checkpoints.save()
-        self._checkpoints.leave_final_model()
-        self._stop.arm(None)
-        watch.console.answers(progress.first_answers, progress.last_answers)
-
-    def _wind_down(self, stream: Source) -> None:
-        logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
-        stream.cancel()
-
-    def _one_step(self, stream: Source, watch: Watch) -> Iterator[Batch]:
-        trainer, progress = self.config.trainer, self._progress
-        trace = self._directory.path / "profile" / f"step_{self.step}.json.gz"
-        profiling = profiled(trace, self._metrics.spans, self._site.pools)
-        with profiling if self.step in (trainer.profile_steps or ()) else nullcontext(), self._metrics.timed("step"):
-            batch, position = stream.next_batch(progress.position, self.step, self.total_steps)
-            yield batch
-            stream.end_step(batch, self.step)
-            self._inputs.store.trim()
-        progress.step, progress.position, progress.held_out_score = self.step, position, None
-        metrics = self._metrics.take() | self._recoveries.metrics()
-        workers = sum(pool.size for pool in self._site.pools.values())
-        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
-        if isinstance(prompts := self._inputs.order.prompts, LazyPrompts):
-            metrics["training/rows_skipped"] = prompts.skipped
-        metrics["training/epoch"] = (position - 1) // self._inputs.order.epoch_size
-
-        is_last = progress.step == self.total_steps or not self._inputs.order.draws(position, 1)
-        answers: Answers = []
-        if self._inputs.held_out and trainer.test_freq > 0 and (is_last or progress.step % trainer.test_freq == 0):
-            with suppress(Cancelled):
-                answers = self._validate(stream)
-        watch.step(progress.step, self._metrics.take() | metrics, batch, answers)
-        self._checkpoints.save_if_due()
-        if not is_last and self._give_way(metrics):
-            self._stop.signal = signal.SIGTERM
-
-    def _validate(self, stream: Source) -> Answers:
-        with self._metrics.timed("testing"):
-            metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
-        self.log(metrics)
-        core = [value for name, value in metrics.items() if name.startswith("val-core/")]
-        core = core or [-value for name, value in metrics.items() if name == "validation/loss"]
-        self._progress.held_out_score = sum(core) / len(core) if core else None
-        self._progress.first_answers, self._progress.last_answers = self._progress.first_answers or answers, answers
-        return answers
+        """The batch of each step. Between two, it logs, validates and saves. A `break` ends the run."""
+        return self._training.steps(stream)
 
     def _model(
         self,

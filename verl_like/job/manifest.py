@@ -20,6 +20,14 @@ def digest(file: Path, allowance: int) -> list[int]:
     return [size, checksum]
 
 
+def contents(place: str, *patterns: str) -> list[list[int]] | str:
+    """The digests of a file, or of those in a directory that match. What is not on this disk is known by its name."""
+    path = Path(place).expanduser()
+    if path.is_dir():
+        return [digest(file, 2**22) for file in sorted(each for pattern in patterns for each in path.glob(pattern))]
+    return [digest(path, 2**26)] if path.is_file() else place
+
+
 def manifest(directory: Path) -> dict[str, list[int]]:
     """Of every file in it, once each is on the disk."""
     for path in (*directory.rglob("*"), directory):

@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+from verl_like.job.history import Period, latest
+
 _SETTINGS = (
     *("data.train_batch_size", "actor.ppo_mini_batch_size", "actor.optim.lr", "actor.optim.lr_scheduler_type"),
     *("model.lora_rank", "trainer.seed"),
@@ -15,21 +17,20 @@ _SETTINGS = (
 _OF_SAMPLING = ("rollout.n", "rollout.temperature", "data.max_response_length")
 
 
-def model_card(about: dict[str, Any], state: dict[str, Any], run: Path) -> str:
-    """`about` is the model's or the adapter's config, and `state` the checkpoint's."""
-    settings, step = state.get("identity", {}).get("settings", {}), state["progress"]["step"]
-    algorithm = settings.get("algorithm.name") or Path(settings.get("algorithm.dataflow", "ppo")).name
-    base, is_adapter = str(settings.get("model.path")), "peft_type" in about
-    is_on_the_hub = state.get("identity", {}).get("model") == base
+def model_card(about: dict[str, Any], history: list[Period], step: int, run: Path) -> str:
+    """`about` is the model's or the adapter's config."""
+    settings, inputs = (latest(history)[part] for part in ("settings", "inputs"))
+    algorithm = settings["algorithm.name"] or Path(settings["algorithm.dataflow"]).name
+    base, is_adapter = str(settings["model.path"]), "peft_type" in about
+    is_on_the_hub = inputs["model"] == base
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["verl-like", algorithm]}
     header |= {"base_model": base} if is_on_the_hub else {}
     loader = about["architectures"][0] if about.get("architectures") else "AutoPeftModel"
-    is_sampled = settings.get("data.kind", "prompts") in ("prompts", "demonstrations")
-    rows = {name: settings[name] for name in (*_SETTINGS, *_OF_SAMPLING * is_sampled) if name in settings}
-    rows["data.train_files"] = ", ".join(Path(file).name for file in settings.get("data.train_files", ()))
+    is_sampled = settings["data.kind"] in ("prompts", "demonstrations")
+    rows = {name: _by_step(history, name) for name in (*_SETTINGS, *_OF_SAMPLING * is_sampled, "data.train_files")}
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
-        f"# {_code(settings.get('trainer.experiment_name', run.name))}\n",
+        f"# {_code(settings['trainer.experiment_name'])}\n",
         f"{'A LoRA adapter for ' * is_adapter}{_code(base if is_on_the_hub else Path(base).name)}, "
         f"trained for {step} steps of {_code(algorithm)} with verl-like.\n",
         f"```python\nfrom {header['library_name']} import {loader}\n\nmodel = {loader}.from_pretrained(path)\n```\n",
@@ -38,6 +39,22 @@ def model_card(about: dict[str, Any], state: dict[str, Any], run: Path) -> str:
     if held_out := _held_out(run, step):
         lines += _table(f"Held out, at step {held_out.pop('step')}", held_out)
     return "\n".join(lines)
+
+
+def _by_step(history: list[Period], name: str) -> str:
+    """A setting's value, and those that it took on later."""
+    texts: list[tuple[str, int]] = []
+    for period in (each for each in history if name in each["settings"]):
+        value = period["settings"][name]
+        if name == "data.train_files":
+            value = ", ".join(Path(file).name for file in (value if isinstance(value, list) else [value]))
+        if not texts or texts[-1][0] != _shown(value):
+            texts.append((_shown(value), period["first_step"]))
+    return ", then ".join([texts[0][0], *(f"{text} from step {step}" for text, step in texts[1:])])
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _held_out(run: Path, step: int) -> dict[str, Any]:
@@ -50,7 +67,7 @@ def _held_out(run: Path, step: int) -> dict[str, Any]:
 
 
 def _table(title: str, rows: dict[str, Any]) -> list[str]:
-    cells = (f"| {_code(name)} | {_code(f'{v:.4g}' if isinstance(v, float) else v)} |" for name, v in rows.items())
+    cells = (f"| {_code(name)} | {_code(_shown(value))} |" for name, value in rows.items())
     return [f"| {title} | Value |", "|---|---|", *cells, ""]
 
 

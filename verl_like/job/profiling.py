@@ -2,18 +2,20 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from verl_like.cluster import Pool
-from verl_like.tracking.trace import Spans, write_trace
+from verl_like.tracking.trace import Spans, trace_file
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def profiled(path: Path, phases: Spans, pools: Mapping[str, Pool]) -> Iterator[None]:
+def profiled(
+    path: Path, phases: Spans, pools: Mapping[str, Pool], write: Callable[[Path, bytes], None]
+) -> Iterator[None]:
     pools = dict(pools)
     for pool in pools.values():
         pool.run(pool.call("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))
@@ -27,8 +29,5 @@ def profiled(path: Path, phases: Spans, pools: Mapping[str, Pool]) -> Iterator[N
     for name, pool in pools.items():
         ranks = {rank: (f"{name} rank {rank}", origin_ns) for rank in range(pool.size)}
         parts += pool.run(pool.call("stop_profile", ranks, "profiling"))
-    try:
-        write_trace(path, parts)
-        logger.info("Wrote %s. Perfetto and chrome://tracing open it.", path)
-    except OSError as error:
-        logger.warning("The trace could not be written: %s", error)
+    write(path, trace_file(parts))
+    logger.info("The trace is in %s. Perfetto and chrome://tracing open it.", path)

@@ -1,215 +1,261 @@
 """The files of a run. A checkpoint appears under its name only once it is whole."""
 
-import fcntl
 import json
 import logging
+import os
+import re
 import shutil
-import zlib
-from collections.abc import Callable
-from dataclasses import asdict
-from itertools import count
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+import psutil
 
-from verl_like.config import Config
+from verl_like.config import Config, settings
+from verl_like.config.keys import leaves
 from verl_like.errors import UserError
-from verl_like.job.manifest import damaged_file, manifest, sync
-from verl_like.tracking import notes
-from verl_like.tracking.files import replace_file
-from verl_like.tracking.metrics import MetricsFile
+from verl_like.job.checkpoint_state import Damaged, checkpoints_in, verified_state, write_state
+from verl_like.job.history import Period, latest
+from verl_like.job.manifest import sync
+from verl_like.job.retention import Retention
+from verl_like.job.run_files import LEDGER, Backlog, Ledger
+from verl_like.output import always, append_line, disk_fault, lock_directory, set_aside, write_text, writing
+from verl_like.tracking.metrics import read_lines
+from verl_like.tracking.notes import Notes
 
 logger = logging.getLogger(__name__)
 
-# Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
-FORMAT_VERSION = 2
-_STATE, _LOCK, _FINAL = "job.json", ".lock", "final_model"
-_LATEST = "latest_checkpointed_iteration.txt"
-
-
-class _Damaged(Exception):
-    pass
+FINAL, METRICS = "final_model", "metrics.jsonl"
+_CONFIG, _HISTORY, _LATEST = "config.yaml", "history.json", "latest_checkpointed_iteration.txt"
+_RECORDS = (_CONFIG, METRICS, _HISTORY, "report.html", "rubrics.json")
+_NAMES_AN_INPUT = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
+_MOST_ENDS = 100
 
 
 class RunDirectory:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.path = Path(config.trainer.default_local_dir).expanduser().absolute()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / _LOCK).open("w")
-        except OSError as error:
-            raise UserError(f"trainer.default_local_dir={self.path} cannot be written: {error.strerror}.") from None
-        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+    """Opening it claims it, and changes nothing in it."""
 
-    def open(self, is_restart: bool = False) -> tuple[Path | None, dict[str, Any]]:
-        """Claim the directory, and return the checkpoint to resume from, if any, with its state.
+    def __init__(self, config: Config) -> None:
+        self._config, self._path = config, Path(config.trainer.default_local_dir).expanduser().absolute()
+        try:
+            lock = lock_directory(self._path)
+        except OSError as error:
+            raise UserError(f"trainer.default_local_dir={self._path} cannot be written: {error.strerror}.") from None
+        if not lock:
+            raise UserError(f"Another run is using {self._path}. Give this one its own trainer.default_local_dir.")
+        self._lock, self._inputs = lock, _input_paths(config)
+        self._retention = Retention(config.trainer, list(self._inputs))
+        self._ledger, self._backlog = Ledger(lambda: self.path), Backlog()
+        self._history: dict[str, Any] = {"state": "running", "ends": [], "periods": []}
+        self._partial_inode = 0
+
+    @property
+    def path(self) -> Path:
+        """It follows a directory that is renamed while the run lasts."""
+        with suppress(OSError, ValueError):
+            if os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._path / Path(self._lock.name).name)):
+                return self._path
+        with suppress(OSError, ValueError):
+            for file in psutil.Process().open_files():
+                if file.fd == self._lock.fileno():
+                    self._path = Path(file.path).parent
+        return self._path
+
+    def find_checkpoint(self, is_restart: bool = False) -> tuple[Path | None, dict[str, Any]]:
+        """The one to resume from, if any, with its state.
 
         After a restart, the checkpoints here are this run's own, whatever it first started from.
         """
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"Another run is using {self.path}. Give this one its own trainer.default_local_dir."
-            ) from None
         trainer, own = self._config.trainer, list(checkpoints_in(self.path).values())
-        if trainer.resume_mode != "auto" and not (is_restart and own):
-            own = [Path(trainer.resume_from_path).expanduser().absolute()] if trainer.resume_from_path else []
-        faults = []
-        for checkpoint in reversed(own):
-            try:
-                state = _read_state(checkpoint)
-                if fault := damaged_file(checkpoint, state.get("files", {})):
-                    raise _Damaged(fault)
-            except _Damaged as fault:
-                faults.append(f"{checkpoint} is damaged: {fault}.")
-                continue
-            for fault_found in faults:
-                logger.warning("%s An earlier one is used.", fault_found)
-            return checkpoint, state
-        if faults:
-            raise UserError(
-                f"Cannot resume. {' '.join(faults)} Name another with trainer.resume_from_path, or set "
-                "trainer.resume_mode=disable."
-            )
-        return None, {}
+        found: tuple[Path | None, dict[str, Any]]
+        if trainer.resume_mode == "auto" or (is_restart and own):
+            found = _last_whole(own)
+        else:
+            found = self._named(trainer.resume_from_path, own) if trainer.resume_from_path else (None, {})
+        if not (trainer.val_only and found[0]):
+            self._check_inputs(found[0], found[1]["progress"]["step"] if found[0] else 0, is_restart)
+        return found
+
+    def _named(self, given: str, own: list[Path]) -> tuple[Path | None, dict[str, Any]]:
+        """If the run went on from it and has since pruned it, the run's last."""
+        if (named := Path(given).expanduser().absolute()).exists():
+            return _last_whole([named])
+        step = named.name.removeprefix("global_step_")
+        if own and step.isdecimal() and int(step) < max(checkpoints_in(self.path)):
+            checkpoint, state = _last_whole(own)
+            was_named = latest(state["history"])["settings"]["trainer.resume_from_path"] == given
+            if was_named or named.parent.resolve() == self.path.resolve():
+                logger.warning("%s is gone, and the run has gone on since. Its last checkpoint is used.", named)
+                return checkpoint, state
+        raise UserError(f"trainer.resume_from_path={given} does not exist. Name a global_step_N that does.")
+
+    def _check_inputs(self, checkpoint: Path | None, step: int, is_restart: bool) -> None:
+        for doomed in (self.path / FINAL, *self._outdated(checkpoint, step, is_restart)):
+            for path, name in self._inputs.items():
+                if path.is_relative_to(doomed.parent.resolve() / doomed.name):
+                    raise UserError(
+                        f"{name} names {path}, which this run would move away or replace. Use a new "
+                        "trainer.default_local_dir or trainer.rollout_data_dir, or copy it elsewhere."
+                    )
+
+    def _continues(self, checkpoint: Path | None) -> bool:
+        return checkpoint is not None and checkpoint.parent.samefile(self.path)
+
+    def _outdated(self, checkpoint: Path | None, step: int, is_restart: bool) -> list[Path]:
+        """What bears one of the run's names, and is another run's, a user's or a later step's."""
+        run, continues = self.path, self._continues(checkpoint)
+        found = [path for number, path in checkpoints_in(run).items() if not continues or number > step]
+        if is_new := not (continues or is_restart):
+            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER)), *Notes(run).files()]
+        by_step = [(run / "validation_samples", r"(\d+)\.jsonl"), (run / "profile", r"step_(\d+)\.json\.gz")]
+        by_step += [(self.dumps, r"(\d+)\.jsonl")] if self.dumps else []
+        later = [path for place in by_step for at, path in _numbered(*place) if is_new or at > step]
+        # What a killed run wrote after its last checkpoint is about to be written again.
+        return [*found, run / FINAL, *later] if found else [path for path in later if not self._ledger.is_ours(path)]
+
+    @property
+    def dumps(self) -> Path | None:
+        given = self._config.trainer.rollout_data_dir
+        return Path(given).expanduser().absolute() if given else None
 
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
-        """Make the directory end at `step`. What another run, or a later step, left in it is moved aside."""
-        continues = checkpoint is not None and checkpoint.parent.samefile(self.path)
-        stale = [path for number, path in checkpoints_in(self.path).items() if not continues or number > step]
-        if stale or not (continues or is_restart):
-            self._set_aside([*stale, *self.path.glob(_FINAL)])
-        if not (continues or is_restart):
-            shutil.rmtree(self.path / notes.DIRECTORY, ignore_errors=True)
-        for partial in self.path.glob("global_step_*.partial"):
-            shutil.rmtree(partial, ignore_errors=True)
-        self.metrics.rewind(step if continues else -1)
-        if continues:
-            replace_file(self.path / _LATEST, str(step))
-            self._prune()  # A kill may have come between a save and its pruning.
-        else:
-            (self.path / _LATEST).unlink(missing_ok=True)
-        replace_file(self.path / "config.yaml", OmegaConf.to_yaml(asdict(self._config)))
+        """Make the directory end at `step`. All that is outdated is moved aside."""
+        run, continues = self.path, self._continues(checkpoint)
+        try:
+            outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
+            inside = [path for path in outdated if path.is_relative_to(run)]
+            set_aside(inside, run, copies=[run / name for name in _RECORDS if run / name not in inside])
+            if self.dumps:
+                self.dumps.mkdir(parents=True, exist_ok=True)
+                set_aside([path for path in outdated if not path.is_relative_to(run)], self.dumps)
+            self._ledger = Ledger(lambda: self.path)
+            for _, partial in _numbered(run, r"global_step_(\d+)\.partial"):
+                shutil.rmtree(partial, ignore_errors=True)
+            kept = [line for line in read_lines(run / METRICS) if continues and line["step"] <= step]
+            write_text(run / METRICS, "".join(json.dumps(line) + "\n" for line in kept), always)
+            if continues:
+                write_text(run / _LATEST, str(step), always)
+                self._retention.prune(run)  # A kill may have come between a save and its pruning.
+            if not (run / _CONFIG).exists():
+                self._write_config()
+        except OSError as error:
+            place = Path(error.filename or run)
+            raise UserError(
+                f"The run cannot begin, since {place} cannot be written: {disk_fault(place, error)}."
+            ) from None
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            self._history["ends"] = list(json.loads((run / _HISTORY).read_text())["ends"])
 
-    def _set_aside(self, checkpoints: list[Path]) -> None:
-        metrics = self.path / "metrics.jsonl"
-        if not checkpoints and not (metrics.exists() and metrics.stat().st_size):
-            return
-        aside = next(path for number in count(1) if not (path := self.path / f"previous_{number}").exists())
-        aside.mkdir()
-        for file in (metrics, self.path / "config.yaml", self.path / "report.html"):
-            if file.exists():
-                shutil.copy(file, aside)
-        for checkpoint in checkpoints:
-            checkpoint.rename(aside / checkpoint.name)
-        logger.info("What this run would overwrite is now in %s", aside)
+    def record(self, periods: list[Period]) -> None:
+        """Say that the run is under way, and what its weights have been trained on and with."""
+        self._history |= {"state": "running", "periods": periods}
+        self._write_history()
+
+    def record_config(self) -> None:
+        self._backlog.add(self.path / _CONFIG, self._write_config)
+
+    def record_end(self, state: str, step: int, reason: str) -> None:
+        end = {
+            "state": state,
+            "step": step,
+            "checkpoint": max(checkpoints_in(self.path), default=None),
+            "reason": reason,
+        }
+        ends = self._history["ends"] if self._history["ends"][-1:] == [end] else [*self._history["ends"], end]
+        self._history |= {"state": state, "ends": ends[-_MOST_ENDS:]}
+        self._write_history()
+
+    def _write_config(self) -> None:
+        self._ledger.write(self.path / _CONFIG, settings.as_yaml(self._config).encode())
+
+    def _write_history(self) -> None:
+        def write() -> None:
+            write_text(self.path / _HISTORY, json.dumps(self._history, indent=1) + "\n", always)
+
+        self._backlog.add(self.path / _HISTORY, write)
+
+    def add_metrics(self, step: int, values: dict[str, Any], amends: bool = False) -> None:
+        """With `amends`, to the line that the step has already."""
+
+        def write() -> None:
+            if not amends:
+                return append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
+            lines = {line["step"]: line for line in read_lines(self.path / METRICS)}
+            lines[step] = lines.get(step, {"step": step}) | values
+            write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines.values()), always)
+
+        self._backlog.add(self.path / METRICS, write)
+
+    def write(self, path: Path, content: bytes) -> None:
+        """A file of a step's, here or elsewhere."""
+        self._backlog.add(path, lambda: self._ledger.write(path, content), len(content))
 
     def start_checkpoint(self, step: int) -> Path:
         """The directory to fill, and then to `commit`."""
+        self._backlog.flush()
         partial = self.path / f"global_step_{step}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
+        self._partial_inode = partial.stat().st_ino
         return partial
 
     def commit(self, partial: Path, state: dict[str, Any]) -> Path:
-        state = {"format_version": FORMAT_VERSION, **state, "files": manifest(partial)}
-        (partial / _STATE).write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
-        if (metrics := self.path / "metrics.jsonl").exists():
+        if partial.stat().st_ino != self._partial_inode:
+            raise OSError("its directory was moved meanwhile")
+        write_state(partial, state)
+        if (metrics := self.path / METRICS).exists():
             sync(metrics)
-        sync(partial / _STATE)
-        sync(partial)
         final = partial.rename(partial.with_suffix(""))
-        replace_file(self.path / _LATEST, str(state["progress"]["step"]))
+        with suppress(OSError):  # Resuming does not read it.
+            write_text(self.path / _LATEST, str(state["progress"]["step"]), always)
         sync(self.path)
-        self._prune()
+        self._retention.prune(self.path)
         return final
 
-    def _prune(self) -> None:
-        trainer, checkpoints = self._config.trainer, checkpoints_in(self.path)
-        if not trainer.max_actor_ckpt_to_keep:
-            return
-        kept = set(list(checkpoints)[-trainer.max_actor_ckpt_to_keep :])
-        kept |= {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
-        scores = {step: _held_out_score(path) for step, path in checkpoints.items()} if trainer.keep_best else {}
-        if validated := [(score, step) for step, score in scores.items() if score is not None]:
-            kept.add(max(validated)[1])
-        for old in (path for step, path in checkpoints.items() if step not in kept):
-            shutil.rmtree(old.rename(old.with_suffix(".partial")))
-
-    def finish(self, fill: Callable[[Path], None]) -> None:
-        """`fill` makes the final model in the directory that it is given. An older one stays until that is whole."""
-        final, scratch = self.path / _FINAL, self.path / f"{_FINAL}.partial"
-        shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            scratch.mkdir()
-            fill(scratch / "new")
-            for path in (scratch / "new").rglob("*"):
+    def write_final_model(self, fill: Callable[[Path], None]) -> None:
+        """`fill` makes the directory that it is given. An older one stays until then, or is set aside if edited."""
+        with writing(final := self.path / FINAL, self._ledger.is_ours) as new:
+            fill(new)
+            for path in new.rglob("*"):
                 sync(path)
-            if final.exists():
-                final.rename(scratch / "old")
-            (scratch / "new").rename(final)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            self._ledger.record(new, final)
         logger.info("The model is in %s", final)
 
     def close(self) -> None:
+        self._backlog.close()
         self._lock.close()
 
 
-def checkpoints_in(run: Path) -> dict[int, Path]:
-    found = {path.name.removeprefix("global_step_"): path for path in run.glob("global_step_*")}
-    return dict(sorted((int(step), path) for step, path in found.items() if step.isdigit()))
-
-
-def is_in_use(run: Path) -> bool:
-    try:
-        with (run / _LOCK).open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def find_checkpoint(path: Path, key: str) -> tuple[Path, dict[str, Any]]:
-    """A checkpoint, or a run's last, with its state. What `from_pretrained` would read of it is verified."""
-    checkpoint = path if (path / _STATE).exists() else next(reversed(checkpoints_in(path).values()), None)
-    if checkpoint is None:
-        raise UserError(f"{key}={path} is neither a checkpoint nor a run that has one. Name a global_step_N.")
-    try:
-        state = _read_state(checkpoint)
-        exported = {name: known for name, known in state.get("files", {}).items() if "/state/" not in name}
-        if fault := damaged_file(checkpoint, exported):
-            raise _Damaged(fault)
-    except _Damaged as fault:
-        raise UserError(f"{checkpoint} is damaged: {fault}. Name another as {key}.") from None
-    return checkpoint, state
-
-
-def _read_state(checkpoint: Path) -> dict[str, Any]:
-    try:
-        state = json.loads((checkpoint / _STATE).read_text())
-        is_newer = state["format_version"] > FORMAT_VERSION
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _Damaged(f"its {_STATE} cannot be read ({error})") from None
-    if is_newer:
+def _last_whole(checkpoints: list[Path]) -> tuple[Path | None, dict[str, Any]]:
+    faults: list[str] = []
+    for checkpoint in reversed(checkpoints):
+        try:
+            state = verified_state(checkpoint)
+        except Damaged as fault:
+            faults.append(f"{checkpoint} is damaged: {fault}.")
+            continue
+        for fault_found in faults:
+            logger.warning("%s An earlier one is used.", fault_found)
+        return checkpoint, state
+    if faults:
         raise UserError(
-            f"{checkpoint} has format {state['format_version']}, "
-            f"and this release reads up to {FORMAT_VERSION}. Upgrade."
+            f"Cannot resume. {' '.join(faults)} Name another with trainer.resume_from_path, or set "
+            "trainer.resume_mode=disable."
         )
-    if "checksum" in state and state.pop("checksum") != _checksum(state):
-        raise _Damaged(f"its {_STATE} has changed")
-    return state
+    return None, {}
 
 
-def _checksum(state: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(state).encode())
+def _numbered(directory: Path, pattern: str) -> Iterable[tuple[int, Path]]:
+    paths = sorted(directory.iterdir()) if directory.is_dir() else []
+    return [(int(found[1]), path) for path in paths if (found := re.fullmatch(pattern, path.name))]
 
 
-def _held_out_score(checkpoint: Path) -> float | None:
-    try:
-        return _read_state(checkpoint)["progress"].get("held_out_score")
-    except _Damaged:
-        return None
+def _input_paths(config: Config) -> dict[Path, str]:
+    """The files and directories that the run reads, each with a key that names it."""
+    found: dict[Path, str] = {}
+    for name, value, _ in leaves(config):
+        for each in (value if isinstance(value, list) else [value]) if _NAMES_AN_INPUT.fullmatch(name) else ():
+            if each and os.path.exists(path := os.path.expanduser(each)):
+                found.setdefault(Path(path).resolve(), name)
+    return found

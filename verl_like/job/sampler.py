@@ -61,10 +61,11 @@ class Sampler:
         self._setting = Setting(inputs.template, config.rollout.multi_turn, inputs.store, inputs.longest_sequence)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
+        self.judges_failures = True  # Or else the caller does, over all its batches.
 
     def cancel(self) -> None:
         """Make the sampling under way, and any later, raise Cancelled."""
-        self._is_cancelled = True
+        self._is_cancelled = self.rollout.is_stopping = True
         for task in self._tasks:
             task.cancel()
 
@@ -166,6 +167,9 @@ class Sampler:
                 f"{failed[0][0]}\nScoring failed on {len(failed)} of {len(results)} samples; "
                 f"that was the first, for {failed[0][1].draw.prompt.row.place}."
             )
+            if not self.judges_failures:
+                logger.warning("%s", report)
+                return len(failed)
             if len(failed) > self._config.reward.max_failure_share * len(results):
                 raise UserError(f"{report} Mend it, or raise reward.max_failure_share.")
             logger.warning("%s They get advantage 0.", report)

@@ -1,10 +1,8 @@
 """Scored episodes as a Batch, and a Batch as lines of a file."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -15,6 +13,7 @@ from verl_like.data.examples import Demonstrated
 from verl_like.data.images import images_in
 from verl_like.data.order import Draw
 from verl_like.job.inputs import Inputs
+from verl_like.job.run_directory import RunDirectory
 from verl_like.job.scoring import Parts
 from verl_like.rewards.function import Score
 from verl_like.tracking.metrics import plain
@@ -66,6 +65,7 @@ def as_batch(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch:
     share("score", [score.value for score in scores], torch.double)
     share("acc", list(map(_accuracy, scores)), torch.double)
     share("scored", [not (score.failure or score.is_absent) for score in scores], torch.bool)
+    share("failure", [score.failure for score in scores])
     share("reward_info", [score.info for score in scores])
     for name, attribute in (("data_source", "data_source"), ("gts", "ground_truth"), ("extra_info", "extra_info")):
         share(name, [getattr(sample.conversation.row, attribute) for sample in samples])
@@ -77,8 +77,9 @@ def _accuracy(score: Score) -> float:
     return float(accuracy) if isinstance(accuracy, int | float) else score.value
 
 
-def dump_samples(batch: Batch, path: Path, inputs: Inputs) -> None:
+def dump_samples(batch: Batch, step: int, inputs: Inputs, directory: RunDirectory) -> None:
     """An image's tokens get the model's own id for them, and its file is copied beside the lines."""
+    assert directory.dumps
     per_token = {"response_ids": batch["response_ids"], "response_mask": batch.mask.int()}
     if "rollout_log_probs" in batch:
         per_token["advantages"] = torch.zeros_like(batch["rollout_log_probs"])
@@ -86,12 +87,14 @@ def dump_samples(batch: Batch, path: Path, inputs: Inputs) -> None:
     per_token |= {name: batch.masked(batch[name]) for name in _PER_TOKEN if name in batch}
     columns = {name: batch.split(values) for name, values in per_token.items()}
     columns |= {name: batch[name] for name in _PER_SEQUENCE if name in batch}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
-        for row, info in enumerate(batch.get("reward_info", [{}] * len(batch))):
-            line = plain({**info, **{name: column[row] for name, column in columns.items()}})
-            if images := [inputs.store.path(key) for key in images_in([*line["prompt_ids"], *line["response_ids"]])]:
-                (directory := path.with_name("images")).mkdir(exist_ok=True)
-                line["images"] = [f"images/{Path(shutil.copy(image, directory)).name}" for image in images]
-                line |= {name: inputs.template.plain_ids(line[name]) for name in ("prompt_ids", "response_ids")}
-            file.write(json.dumps(line) + "\n")
+    lines = []
+    for row, info in enumerate(batch.get("reward_info", [{}] * len(batch))):
+        line = plain({**info, **{name: column[row] for name, column in columns.items()}})
+        if images := [inputs.store.path(key) for key in images_in([*line["prompt_ids"], *line["response_ids"]])]:
+            line["images"] = [f"images/{image.name}" for image in images]
+            line |= {name: inputs.template.plain_ids(line[name]) for name in ("prompt_ids", "response_ids")}
+        for image in images:  # Its name is a hash of its content.
+            if not (copy := directory.dumps / "images" / image.name).exists():
+                directory.write(copy, image.read_bytes())
+        lines.append(json.dumps(line) + "\n")
+    directory.write(directory.dumps / f"{step}.jsonl", "".join(lines).encode())

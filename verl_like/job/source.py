@@ -22,7 +22,10 @@ class Source(Protocol):
         """Metrics, and a few answers to show."""
 
     def cancel(self) -> None:
-        """The run is to stop."""
+        """The run is to stop. It may be called while the controller waits."""
+
+    def close(self) -> None:
+        """Drop all that is under way."""
 
 
 class StreamEnded(Exception):

@@ -1,10 +1,10 @@
 """The stream of scored groups that a dataflow trains on."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from torch import Tensor
 
@@ -12,17 +12,24 @@ from verl_like.algorithms.loss import STALE
 from verl_like.algorithms.schedules import temperature
 from verl_like.batch import Batch
 from verl_like.config import Config
+from verl_like.config.keys import MOST_SAMPLES
 from verl_like.data.order import Draw
 from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import Inputs
 from verl_like.job.lookahead import Lookahead
+from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Group, Sampler
 from verl_like.job.samples import dump_samples
 from verl_like.job.source import Answers, Measure, StreamEnded
 from verl_like.job.validation import validate
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.summaries import batch_metrics
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 10
+_BATCHES_WITH_NO_GROUP = 10  # Once a filter has kept a group, it gives up after so many, or an epoch if that is more.
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Stream:
     sampler: Sampler
     inputs: Inputs
     metrics: StepMetrics
+    directory: RunDirectory
     n: int = 1
     greedy: bool = False
     filters: tuple[tuple[str, Callable[[Batch], bool]], ...] = ()
@@ -41,8 +49,8 @@ class Stream:
     def sample(self, n: int | None = None, greedy: bool = False) -> "Stream":
         """Groups of `n` answers (by default `rollout.n`). With `greedy`, each also gets `greedy_score`."""
         stream = replace(self, n=self.config.rollout.n if n is None else n, greedy=greedy)
-        if stream.n < 1:
-            raise ConfigError(f"sample(n={n}) needs at least one sample.")
+        if not 1 <= stream.n <= MOST_SAMPLES:
+            raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MOST_SAMPLES}.")
         settings = self.config.algorithm.filter_groups
         if not settings.enable:
             return stream
@@ -73,20 +81,24 @@ class Stream:
         return batch, position
 
     def end_step(self, batch: Batch, step: int) -> None:
+        self.metrics.record(batch_metrics(batch))
+        if self.directory.dumps:
+            dump_samples(batch, step, self.inputs, self.directory)
         self.sampler.rollout.follow()
         engines, seconds = self.sampler.rollout.engines, time.perf_counter() - self._clocks["started"]
         busy = min(engines.busy_seconds() - self._clocks["busy"], seconds)
         idle = {"perf/idle/trainer": self._clocks["waited"] / seconds, "perf/idle/rollout": 1 - busy / seconds}
         self.metrics.record(idle | engines.take_metrics())
-        self.metrics.record(batch_metrics(batch))
-        if directory := self.config.trainer.rollout_data_dir:
-            dump_samples(batch, Path(directory).expanduser() / f"{step}.jsonl", self.inputs)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
         return validate(self.config, self.sampler, prompts, self.measure)
 
     def cancel(self) -> None:
         self.sampler.cancel()
+
+    def close(self) -> None:
+        self.sampler.close()
+        self.sampler.rollout.abandon()
 
     def _fill(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
         """A full batch from the prompts at `position` on, and the position after the last one that it used.
@@ -96,10 +108,12 @@ class Stream:
         size, rounds = self.config.data.train_batch_size, self.config.algorithm.filter_groups.max_num_gen_batches
         self.metrics.record({"rollout/temperature": temperature(self.config.rollout, step, total_steps)})
         kept: list[Batch] = []
-        seen = 0
+        seen, patience, reported_at = 0, self.inputs.order.epoch_size, -math.inf
         while len(kept) < size:
-            # With no limit set, a whole epoch without one group to keep ends it.
-            limit = rounds * size if rounds > 0 else math.inf if kept else self.inputs.order.epoch_size
+            limit = rounds * size if rounds > 0 else patience
+            if seen >= 3 * size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
+                logger.info("Step %d is still filling its batch: %s.", step, self._tally(len(kept), seen))
+                reported_at = time.monotonic()
             # As many as the share kept so far suggests. Seeds belong to prompts, so the number changes no sample.
             wanted = min(math.ceil((size - len(kept)) * seen / len(kept)) if kept else size, size, limit - seen)
             draws = self.inputs.order.draws(position, int(wanted))
@@ -117,7 +131,9 @@ class Stream:
             for draw, rows in zip(draws, batch.rows_by("group"), strict=True):
                 if len(kept) < size:
                     seen, position = seen + 1, draw.position + 1
-                    kept += [group] if self._accepts(group := batch.select(rows)) else []
+                    if self._accepts(group := batch.select(rows)):
+                        kept.append(group)
+                        patience = seen + max(self.inputs.order.epoch_size, _BATCHES_WITH_NO_GROUP * size)
         self.metrics.record({"training/groups_sampled": seen, "training/groups_rejected": seen - size})
         return Batch.concat(kept), position
 
@@ -151,11 +167,14 @@ class Stream:
         buffer, lengths = settings.len or max(limit // 5, 1), batch.lengths[batch["branch"] == 0][batch.episodes]
         return (-(lengths.double() - (limit - buffer)) / buffer * settings.penalty_factor).clamp(max=0)
 
+    def _tally(self, kept: int, seen: int) -> str:
+        rules = " and ".join(name for name, _ in self.filters)
+        return f"only {kept} of {seen} groups passed {rules}, and a batch needs {self.config.data.train_batch_size}"
+
     def _ended(self, kept: int, seen: int, gave_up: bool) -> StreamEnded:
         if not seen:
             return StreamEnded("the data ended (trainer.total_epochs)", is_fault=False)
-        rules = " and ".join(name for name, _ in self.filters)
-        tally = f"only {kept} of {seen} groups passed {rules}, and a batch needs {self.config.data.train_batch_size}"
+        tally = self._tally(kept, seen)
         if not gave_up:
             return StreamEnded(
                 f"the data ended (trainer.total_epochs) while refilling a batch: {tally}", is_fault=False

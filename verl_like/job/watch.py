@@ -1,4 +1,4 @@
-"""Where a step's metrics and samples go. Only metrics.jsonl is essential: no other's failure ends a run."""
+"""Where a step's metrics and samples go. No failure to write them ends a run."""
 
 import logging
 import time
@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from verl_like.batch import Batch
-from verl_like.config import Config
-from verl_like.config.keys import leaves
+from verl_like.config import Config, settings
 from verl_like.errors import Interrupted, cause_of
 from verl_like.job.excerpts import as_rows, excerpt
 from verl_like.job.inputs import Inputs
-from verl_like.job.run_directory import RunDirectory
+from verl_like.job.run_directory import METRICS, RunDirectory
 from verl_like.job.source import Answers
 from verl_like.tracking.console import Console
 from verl_like.tracking.diagnosis import Diagnosis
@@ -51,21 +50,29 @@ class Watch:
             monitor.begin(step)
         if not directory:
             return
-        self._notes = Notes(directory.path)
-        for line in read_lines(directory.metrics.path):
+        for line in read_lines(directory.path / METRICS):
             self._diagnosis.see(line["step"], line)
         with self._optional("Starting the loggers"):
-            names, settings = (trainer.project_name, trainer.experiment_name), {n: v for n, v, _ in leaves(config)}
-            run = RunInfo(self._notes.begin(step), *names, directory.path, plain(settings), step + 1 if step else 0)
-            self._loggers = [Queued(name, run) for name in LOGGERS if name in trainer.logger]
+            names, written = (trainer.project_name, trainer.experiment_name), plain(settings.as_dict(config))
+            run = RunInfo(self._notes.begin(step), *names, directory.path, written, step + 1 if step else 0)
+            if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
+                self._loggers = [Queued(name, run) for name in LOGGERS if name in trainer.logger]
         if others := [name for name in trainer.logger if name not in (*LOGGERS, "console", "file")]:
             logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(others))
 
-    def step(self, step: int, metrics: dict[str, Any], batch: Batch | None, answers: Answers) -> None:
+    @property
+    def _notes(self) -> Notes:
+        assert self._directory
+        return Notes(self._directory.path)
+
+    def step(
+        self, step: int, metrics: dict[str, Any], batch: Batch | None, answers: Answers, amends: bool = False
+    ) -> None:
+        """With `amends`, these are further metrics of the last step."""
         self._step = step
         metrics |= {f"logger/{each.name}/dropped": each.dropped for each in self._loggers}
         if self._directory:
-            self._directory.metrics.append(step, metrics)
+            self._directory.add_metrics(step, metrics, amends)
         self.console.step(step, metrics)
         for finding in self._diagnosis.see(step, numbers := numbers_of(metrics)):
             logger.warning("%s", finding)

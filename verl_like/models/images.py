@@ -34,8 +34,9 @@ def image_token_id(config: Any) -> int:
 
 
 class ImageProcessor:
-    def __init__(self, path: str, trust_remote_code: bool, config: Any, settings: ImageSettings) -> None:
-        self._path, self._processor = path, _processor(path, trust_remote_code, config)
+    def __init__(self, path: str, hub_options: dict[str, Any], config: Any, settings: ImageSettings) -> None:
+        self._path, self._revision = path, hub_options["revision"]
+        self._processor = _processor(path, hub_options, config)
         self.store, self._options = ImageStore(settings.directory), dict(settings.options)
         self.chat_template, self.token_id = self._processor.chat_template, image_token_id(config)
         self.placeholder = str(getattr(self._processor, "image_token", "")) or self._processor.tokenizer.decode(
@@ -78,13 +79,15 @@ class ImageProcessor:
     def save(self, directory: Path) -> None:
         self._processor.save_pretrained(directory)
         for name in _FILES:  # As they came, with any part for video that was left out here.
-            if file := cached_file(self._path, name, _raise_exceptions_for_missing_entries=False):
+            if file := cached_file(
+                self._path, name, revision=self._revision, _raise_exceptions_for_missing_entries=False
+            ):
                 shutil.copyfile(file, directory / name)
 
 
-def _processor(path: str, trust_remote_code: bool, config: Any) -> Any:
+def _processor(path: str, hub_options: dict[str, Any], config: Any) -> Any:
     try:
-        return transformers.AutoProcessor.from_pretrained(path, trust_remote_code=trust_remote_code)
+        return transformers.AutoProcessor.from_pretrained(path, **hub_options)
     except ImportError:
         pass
     # Its part for video needs torchvision, and no video is read.
@@ -96,4 +99,4 @@ def _processor(path: str, trust_remote_code: bool, config: Any) -> Any:
             return ["image_processor", "tokenizer"]
 
     WithoutVideo.__name__ = kind.__name__
-    return WithoutVideo.from_pretrained(path)
+    return WithoutVideo.from_pretrained(path, revision=hub_options["revision"])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from transformers.utils import cached_file
 
 from verl_like.errors import ConfigError
 from verl_like.models.images import ImageProcessor, ImageSettings, has_vision
@@ -30,11 +31,25 @@ class ModelSource:
     trust_remote_code: bool = False
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)  # Of its config.
     images: ImageSettings | None = None  # If the run may show it any.
+    revision: str | None = None  # On the Hub.
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
+
+    def file(self, name: str, is_needed: bool = True) -> Any:
+        """Its path on this disk, downloaded if need be. None if the model has no such file."""
+        return cached_file(self.path, name, revision=self.revision, _raise_exceptions_for_missing_entries=is_needed)
+
+    def commit(self) -> str | None:
+        """Of a model on the Hub."""
+        with self.reading("config"):
+            return None if Path(self.path).exists() else Path(self.file("config.json")).parent.name
 
     def config(self) -> Any:
         with self.reading("config"):
             config, unused = transformers.AutoConfig.from_pretrained(
-                self.path, trust_remote_code=self.trust_remote_code, return_unused_kwargs=True, **self.overrides
+                self.path, return_unused_kwargs=True, **self.hub_options, **self.overrides
             )
         if unknown := unused.keys() & self.overrides.keys():
             raise ConfigError(f"model.override_config.{min(unknown)} is not in the config of {self.path}. Remove it.")
@@ -53,7 +68,7 @@ class ModelSource:
 
     def tokenizer(self, chat_template: str | None = None) -> Any:
         with self.reading("tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, trust_remote_code=self.trust_remote_code)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, **self.hub_options)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise ConfigError(f"{self.key}={self.path} has no tokenizer files. Save the tokenizer beside the model.")
         if chat_template is not None:
@@ -65,13 +80,13 @@ class ModelSource:
             return None
         config = self.config()
         with self.reading("image processor"), quiet_transformers():
-            return ImageProcessor(self.path, self.trust_remote_code, config, self.images)
+            return ImageProcessor(self.path, self.hub_options, config, self.images)
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
         """Every id that the config, the generation config or the tokenizer calls an end."""
         sources = [tokenizer, self.config().get_text_config()]
         with suppress(OSError):
-            sources.append(transformers.GenerationConfig.from_pretrained(self.path))
+            sources.append(transformers.GenerationConfig.from_pretrained(self.path, revision=self.revision))
         ends = [getattr(source, "eos_token_id", None) for source in sources]
         return {token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None}
 
@@ -98,7 +113,9 @@ class ModelSource:
             raise ConfigError(f"{self.key}={self.path} is an encoder. A reward model is trained from a decoder.")
         if model.can_generate():
             with suppress(OSError):
-                model.generation_config = transformers.GenerationConfig.from_pretrained(self.path)
+                model.generation_config = transformers.GenerationConfig.from_pretrained(
+                    self.path, revision=self.revision
+                )
         return model.eval()
 
     def load(self, head: Head) -> tuple[Any, set[str]]:
@@ -114,7 +131,7 @@ class ModelSource:
                 self.path,
                 config=config,
                 dtype=torch.float32,
-                trust_remote_code=self.trust_remote_code,
+                **self.hub_options,
                 output_loading_info=True,
                 use_kernels=False,  # Or a GPU run would fetch code from the Hub, chosen for inference.
             )

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import cached_file
 
 from verl_like.errors import ConfigError
 from verl_like.models.dtypes import travelling_dtype
@@ -31,7 +30,7 @@ class WeightFiles:
     def __init__(self, source: ModelSource, head: Head, skeleton: Any) -> None:
         self._source, self._head, self._shapes = source, head, weight_shapes(skeleton)
         with source.reading("weights"):
-            stored = _stored(source.path)
+            stored = _stored(source)
         # By the files, since a model that was converted to floats often keeps its `quantization_config`.
         if quantized := _first_quantized(stored):
             if not source.quantization():
@@ -71,7 +70,7 @@ def without_quantization(source: ModelSource, directory: Path) -> str:
     if not source.quantization():
         return source.path
     directory.mkdir()
-    for file in Path(cached_file(source.path, "config.json")).absolute().parent.iterdir():
+    for file in Path(source.file("config.json")).absolute().parent.iterdir():
         if file.name != "config.json" and "quant" not in file.name and "safetensors" not in file.name:
             (directory / file.name).symlink_to(file)
     drop_quantization(config := source.config())
@@ -84,7 +83,7 @@ def needs_dequantizing(source: ModelSource) -> bool:
     if not source.quantization():
         return False
     with source.reading("weights"):
-        stored = _stored(source.path) if Path(source.path).is_dir() else {}
+        stored = _stored(source) if Path(source.path).is_dir() else {}
     return not stored or _first_quantized(stored) is not None
 
 
@@ -97,11 +96,11 @@ def _first_quantized(stored: dict[str, tuple[str, list[int], str]]) -> str | Non
     return None
 
 
-def _stored(path: str) -> dict[str, tuple[str, list[int], str]]:
+def _stored(source: ModelSource) -> dict[str, tuple[str, list[int], str]]:
     """Each tensor's file, shape and dtype. Nothing, if the model is not stored as safetensors."""
 
     def find(name: str) -> Any:
-        return cached_file(path, name, _raise_exceptions_for_missing_entries=name not in (_SINGLE, _INDEX))
+        return source.file(name, is_needed=name not in (_SINGLE, _INDEX))
 
     files = [find(_SINGLE)]
     if not files[0]:

@@ -35,6 +35,10 @@ class GraphPool:
                 graph.replay()
                 if (output - expected).float().norm() > 0.05 * expected.float().norm():
                     raise NotCapturable("a graph's result differed from the model's")
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # If it is the model's own, the pass without a graph raises it again.
+            raise NotCapturable(f"a capture failed: {str(error).splitlines()[0]}") from None
         finally:
             caller.wait_stream(self._stream)
 

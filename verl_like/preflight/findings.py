@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Literal
 
 from verl_like.errors import UserError, WorkerError, cause_of
+from verl_like.output import begins_with, write_text
 from verl_like.tracking.console import say
-from verl_like.tracking.files import replace_file
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -61,7 +61,7 @@ class Findings:
         if not self._output:
             return
         try:
-            self._output.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(self._output, json.dumps({"checks": list(map(asdict, self.checks))}, indent=1) + "\n")
+            text = json.dumps({"checks": list(map(asdict, self.checks))}, indent=1) + "\n"
+            write_text(self._output, text, begins_with('{\n "checks": ['), "doctor.output")
         except OSError as error:
             raise UserError(f"doctor.output={self._output} cannot be written: {error.strerror}.") from None

@@ -17,10 +17,8 @@ class Overdue(BaseException):
 
 @contextmanager
 def deadline(seconds: float) -> Iterator[None]:
+    """Only on the main thread."""
     thread, is_running = threading.current_thread(), True
-    if thread is not threading.main_thread():
-        yield
-        return
 
     def interrupt(*_: Any) -> None:
         if is_running and "pdb" not in _callers():  # Someone at a breakpoint is not late.

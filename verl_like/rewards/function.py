@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +13,13 @@ from verl_like.data.template import Messages
 from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
 from verl_like.plugins import load_callable
 from verl_like.rewards.scorers import compute_score, scorer_for
+from verl_like.rpc.multiplexer import ending_forks
 from verl_like.tracking.metrics import plain
 
 _OFFERED = ("data_source", "solution_str", "ground_truth", "extra_info")
 _ON_REQUEST = ("messages", "images")  # Only for a function that names them.
 _KEY = "reward.custom_reward_function"
+_LARGEST = 3.4e38  # That float32 holds.
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Score:
 
     @classmethod
     def of(cls, value: Any, info: dict[str, Any] | None = None) -> "Score":
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        if not isinstance(value, int | float) or not abs(value) <= _LARGEST:
             return cls(failure=f"the score is not a finite number: {'None or NaN' if value is None else value!r:.60}")
         return cls(float(value), info or {})
 
@@ -64,6 +65,9 @@ class RewardFunction:
             return False
         return row.ground_truth is not None
 
+    def lacks_truth(self, row: Row) -> bool:
+        return row.ground_truth is None and "ground_truth" in self._required
+
     def check(self, row: Row) -> set[str]:
         """Refuse a row that the built-in scorer could not score. Returns the arguments that have no default."""
         if not self.config.path and row.ground_truth is not None and row.data_source != UNKNOWN_SOURCE:
@@ -80,15 +84,17 @@ class RewardFunction:
 
     def __call__(self, arguments: Mapping[str, Any]) -> Score:
         try:
-            result = self._function(**_opened(arguments))
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+            with ending_forks():
+                result = self._function(**_opened(arguments))
+                result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
             return Score(failure=blame_user_code(error) or cause_of(error))
         return self._read(plain(result))
 
     async def call_async(self, arguments: Mapping[str, Any]) -> Score:
         try:
-            result = await self._function(**_opened(arguments))
+            with ending_forks():
+                result = await self._function(**_opened(arguments))
         except (Exception, SystemExit) as error:
             return Score(failure=blame_user_code(error) or cause_of(error))
         return self._read(plain(result))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from verl_like.config.documents import read_document
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.schema import RewardConfig
+from verl_like.config.secrets import safe_text
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import RewardFunction, Score
@@ -22,6 +23,10 @@ class RewardMix:
         """Those of `rule`, `model` and `judge` that apply. Raises ValueError if one is asked for and missing."""
         if not (self._config.required or self.function.config.path or self._models or self.function.knows(row)):
             return ()
+        parts = self._asked_for(row, has_environment)
+        return parts if self._config.required or not self.function.lacks_truth(row) else set(parts) - {"rule"}
+
+    def _asked_for(self, row: Row, has_environment: bool) -> Collection[str]:
         if not (style := self._config.style or row.style):
             is_ruled = self.function.config.path or self.function.knows(row) or not (self._models or has_environment)
             return ("rule", *self._models) if is_ruled else self._models
@@ -56,11 +61,11 @@ class RewardMix:
         if not scores:
             return Score(is_absent=True)
         if failure := next((score.failure for score in scores.values() if score.failure), None):
-            return Score(failure=failure)
+            return Score(failure=safe_text(failure))
         weights = vars(self._config.weights)
         info = {name: value for score in scores.values() for name, value in score.info.items()}
         if list(scores) != ["rule"]:
             info |= {name: score.value for name, score in scores.items()}
         if "rule" in scores and (len(scores) > 1 or weights["rule"] != 1):
             info.setdefault("acc", scores["rule"].value)
-        return Score(sum(weights[name] * score.value for name, score in scores.items()), info)
+        return Score.of(sum(weights[name] * score.value for name, score in scores.items()), info)

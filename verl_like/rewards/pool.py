@@ -1,19 +1,17 @@
 """Where the reward function runs: in processes of its own, so that it overlaps generation and can be stopped."""
 
 import asyncio
-import pickle
+import threading
 from typing import Any
 
-from verl_like.children import Child, read
 from verl_like.data.rows import Row
 from verl_like.data.template import Messages
-from verl_like.errors import UserError
 from verl_like.rewards.deadline import Overdue, deadline
 from verl_like.rewards.function import RewardFunction, Score
+from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
 
 _ASYNC_CALLS_AT_ONCE = 256
-_START_SECONDS = 600
 
 
 class RewardPool:
@@ -23,6 +21,8 @@ class RewardPool:
         self, function: RewardFunction, processes: int, timeout: float, recoveries: Recoveries | None = None
     ) -> None:
         self._function, self._timeout, self._recoveries = function, timeout, recoveries or Recoveries()
+        if threading.current_thread() is not threading.main_thread():  # No other thread can be interrupted.
+            processes = max(processes, 1)
         self._processes = [] if function.is_async else [_Process(function) for _ in range(processes)]
         self._idle = list(self._processes)
         self._turns = asyncio.Semaphore(len(self._processes) or _ASYNC_CALLS_AT_ONCE)
@@ -40,7 +40,7 @@ class RewardPool:
                 process = self._idle.pop()
                 try:
                     return await process.call(arguments, self._timeout)
-                except (EOFError, ConnectionError):
+                except ChildLost:
                     self._recoveries.note("reward_restarts", "A reward process died.", "Another scores its sample")
                     return await process.call(arguments, self._timeout)
                 finally:
@@ -49,8 +49,10 @@ class RewardPool:
                 if self._processes:
                     self._recoveries.note("reward_restarts", "A reward process missed its deadline.", "It is replaced")
                 return Score(failure=f"no result within reward.timeout={self._timeout:g} s")
-            except (EOFError, ConnectionError):
+            except ChildLost:
                 return Score(failure="the reward process died")
+            except ChildFailed as error:
+                return Score(failure=str(error))
 
     def close(self) -> None:
         for process in self._processes:
@@ -67,26 +69,12 @@ class _Process:
     async def call(self, arguments: dict[str, Any], timeout: float) -> Score:
         try:
             if self._child is None:
-                await asyncio.wait_for(self._start(), _START_SECONDS)
-            async with asyncio.timeout(timeout):
-                answer = await self._exchange(arguments)
+                self._child = Child(f"{__package__}.process")
+                await self._child.start(self._function.config)
+            return await asyncio.wait_for(self._child.call("score", arguments), timeout)
         except BaseException:
             self.stop()
             raise
-        if isinstance(answer, UserError):
-            raise answer
-        return answer
-
-    async def _start(self) -> None:
-        self._child = Child(f"{__package__}.process")
-        self._reader, self._writer = await self._child.connect()
-        await self._exchange(self._function.config)
-
-    async def _exchange(self, message: Any) -> Any:
-        self._writer.write(pickle.dumps(message))
-        if not (answer := await read(self._reader)):
-            raise EOFError
-        return answer[0]
 
     def stop(self) -> None:
         if self._child is not None:

@@ -1,26 +1,21 @@
 """A reward process. The function runs on its main thread, where it may use signals."""
 
-import pickle
-import socket
-from contextlib import suppress
+from typing import Any
 
-from verl_like.children import die_with_parent, framed
-from verl_like.errors import UserError
+from verl_like.errors import UserError, cause_of
 from verl_like.rewards.function import RewardFunction
+from verl_like.rpc.children import die_with_parent
+from verl_like.rpc.multiplexer import Server
 
 
-def serve(connection: socket.socket) -> None:
-    requests = connection.makefile("rb")
-    function = RewardFunction(pickle.load(requests))
-    connection.sendall(framed(None))
-    while True:
-        arguments = pickle.load(requests)
-        try:
-            connection.sendall(framed(function(arguments)))
-        except UserError as error:
-            connection.sendall(framed(error))
+class Scorer:
+    def __call__(self, method: str, argument: Any) -> Any:
+        if method == "score":
+            return self._function(argument)
+        self._function: RewardFunction = RewardFunction(argument)
+        return None
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        serve(die_with_parent())
+    server = Server(die_with_parent(), lambda error: error if isinstance(error, UserError) else cause_of(error))
+    server.serve_in_turn(Scorer())

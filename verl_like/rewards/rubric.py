@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,9 +11,11 @@ from pydantic import Field, model_validator
 
 from verl_like.config.documents import Strict
 from verl_like.errors import ConfigError
+from verl_like.output import write_text
 from verl_like.rewards.function import Score
-from verl_like.tracking.files import replace_file
 
+# The start of what a judge's tokenizer may take for a control token: <|im_end|>, </s>, <end_of_turn>, [/INST].
+_CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|[^\s<>]{1,64}>)|\[(?=/?[A-Z_]{3,32}\]|[gs]MASK\])")
 _TASK = """You grade one answer against a rubric.
 {instructions}
 Give each criterion a whole number from 0 (not met at all) to {scale} (fully met):
@@ -63,10 +67,9 @@ class Rubric(Strict):
         grade = {"type": "integer", "enum": list(range(self.scale + 1))}
         schema = {"type": "object", "properties": dict.fromkeys(names, grade), "required": names}
         return {
-            # Escaped, or the judge's tokenizer would take the likes of <|im_end|> for the end of the message.
             "messages": [
                 {"role": "system", "content": task},
-                {"role": "user", "content": text.replace("<|", "\\u003c|")},
+                {"role": "user", "content": _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)},
             ],
             "response_format": {
                 "type": "json_schema",
@@ -93,14 +96,21 @@ class Rubric(Strict):
         best = sum(max(criterion.weight, 0) for criterion in self.criteria) * self.scale
         return Score(total / best, {f"judge/{name}": grade / self.scale for name, grade in verdict.items()})
 
-    def record(self, file: Path, is_resumed: bool) -> None:
-        """Add it to the rubrics that a run has used. One version has one content."""
-        used = json.loads(file.read_text()) if is_resumed and file.exists() else []
-        if any(entry["version"] == self.version and entry["hash"] != self.hash for entry in used):
+    def check_version(self, file: Path) -> None:
+        """Against the rubrics that a run has used. One version has one content."""
+        if any(entry["version"] == self.version and entry["hash"] != self.hash for entry in _used(file)):
             raise ConfigError(
                 f"reward.judge.rubric has changed since this run used version {self.version} of it ({file} has that). "
                 "Change it back, or give it a new version."
             )
-        if not used or used[-1]["hash"] != self.hash:
+
+    def record(self, file: Path) -> None:
+        if not (used := _used(file)) or used[-1]["hash"] != self.hash:
             used.append({"version": self.version, "hash": self.hash, "rubric": self.model_dump()})
-            replace_file(file, json.dumps(used, indent=1))
+            write_text(file, json.dumps(used, indent=1), lambda old: bool(_used(old)))
+
+
+def _used(file: Path) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return [{name: entry[name] for name in ("version", "hash", "rubric")} for entry in json.loads(file.read_text())]
+    return []

@@ -1,12 +1,12 @@
 """The built-in scorers, chosen by `data_source`."""
 
 import re
-import threading
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from verl_like.errors import DataError
+from verl_like.rewards.symbolic import are_equal
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 
@@ -14,7 +14,6 @@ _NUMBER = r"[-\u2212]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/
 _AFTER_HASHES = re.compile(rf"####[\s*]*\\?\$?\s?({_NUMBER})")
 _ANSWER_LINE = re.compile(r"(?im)answer[*\s]{0,4}:[*\s]*(.+)$")
 _LONGEST_ANSWER = 1000  # Characters. Anything longer is wrong, without being parsed.
-_SYMBOLIC_SECONDS = 5
 
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Any:
@@ -99,13 +98,7 @@ def _equivalent(answer: str | None, truth: Any) -> bool:
         return True
     if _number(answer) is not None and _number(expected) is not None:
         return _number(answer) == _number(expected)
-
-    from math_verify import parse, verify  # SymPy takes half a second to import.
-
-    # Its deadline is an alarm signal, which only the main thread may set.
-    seconds: Any = _SYMBOLIC_SECONDS if threading.current_thread() is threading.main_thread() else None
-    gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=seconds) for text in (expected, answer))
-    return bool(verify(gold, given, timeout_seconds=seconds))
+    return are_equal(expected, answer)
 
 
 SCORERS: dict[str, Scorer] = {

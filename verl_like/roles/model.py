@@ -60,6 +60,7 @@ class Model:
         self._plan, self._saved_budget, self.token_budget = MemoryPlan(0, False), math.inf, 0
         self._fit_to_device()
         self.version = 0  # Counts calls that may have changed the weights. The learning rate follows it.
+        self.changes = 0  # Counts each optimizer step too, as it begins.
         self.part: Part = "merged"
         self._skips_in_a_row, self._has_teacher = 0, False
         logger.info(
@@ -161,7 +162,7 @@ class Model:
         steps = self._optimize(batch, objective, config, lr, columns) if len(batch) else []
         seconds = time.perf_counter() - started - sum(preparing.take().values())
         self._metrics.add(f"timing_s/update_{self.name}", seconds)
-        self.version += 1
+        self.version, self.changes = self.version + 1, self.changes + 1
 
         by_name = {name: [step[name] for step in steps if name in step] for step in steps for name in step}
         metrics = {"grad_norm": 0.0} | {name: sum(values) / len(values) for name, values in by_name.items()}
@@ -249,6 +250,7 @@ class Model:
         if is_first and self.spec.head == "lm" and "old_log_probs" not in mini:
             mini["old_log_probs"] = log_probs
 
+        self.changes += 1
         norms, peaks, loads = zip(*self.workers.step(lr), strict=True)
         self._metrics.record({"perf/max_memory_allocated_gb": max(peaks) / 2**30})
         self._note_norm(norms[0])
@@ -294,6 +296,7 @@ class Model:
             raise UserError(
                 f"The {self.name} is a LoRA base, which cannot change. See job.reference(own_weights=True)."
             )
+        self.changes += 1
         self.workers.take_weights(other.workers, other.part)
         self.version += 1
 
@@ -331,7 +334,7 @@ class Model:
 
     def load(self, directory: Path, state: dict[str, Any]) -> None:
         if state["has_weights"]:
-            if (backend := state.get("backend", "fsdp")) != self.spec.layout.backend:
+            if (backend := state["backend"]) != self.spec.layout.backend:
                 raise UserError(
                     f"{directory} was saved by {backend}. Set {self.spec.layout.role}.strategy={backend} to resume, or "
                     f"start a new run from its weights with model.path={directory / 'huggingface'}."

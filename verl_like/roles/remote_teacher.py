@@ -12,7 +12,7 @@ from torch import Tensor
 from verl_like.batch import Batch, flatten
 from verl_like.config.stages import TeacherEndpoint
 from verl_like.errors import ConfigError, UserError
-from verl_like.rewards.http import Service, ServiceError
+from verl_like.rpc.http import Service, ServiceError, endpoint
 from verl_like.tracking.metrics import StepMetrics
 
 _PROBE = "the quick brown fox jumps over a lazy dog"
@@ -21,7 +21,7 @@ _PROBE = "the quick brown fox jumps over a lazy dog"
 class RemoteTeacher:
     def __init__(self, config: TeacherEndpoint, loop: asyncio.AbstractEventLoop, metrics: StepMetrics) -> None:
         self._config, self._loop, self._metrics = config, loop, metrics
-        url, key = f"{str(config.url).rstrip('/')}/completions", os.environ.get(config.api_key_env, "").strip()
+        url, key = endpoint(str(config.url), "/completions"), os.environ.get(config.api_key_env, "").strip()
         self._service = Service(url, config.max_concurrent, config.max_retries, config.timeout, key)
 
     def check_vocabulary(self, tokenizer: Any) -> None:

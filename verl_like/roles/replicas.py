@@ -13,6 +13,7 @@ from verl_like.roles.engines import Dropped, Engines, Probe, Stamp
 from verl_like.roles.weight_sync import WeightSync
 from verl_like.roles.workers import RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
+from verl_like.rpc.multiplexer import Pending
 
 _SECONDS_BETWEEN_ABORTS = 0.2
 
@@ -96,21 +97,27 @@ class Replica:
 
     def __init__(self, workers: WorkerGroup, rank: int) -> None:
         self._workers, self._rank = workers, rank
-        self._numbers = count()
+        self._pending = Pending[Generation](self._cancel)
         self._unsent: list[tuple[int, int, Sequence[int], SamplingParams]] = []
+        self._cancelled: set[int] = set()
         self._collecting = False
-        self.results: dict[int, asyncio.Future[Generation]] = {}
         self.exchanges: set[asyncio.Task[None]] = set()
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams, ticket: int = 0) -> Generation:
         """Of those that travel together, the lowest tickets are served first."""
-        if not self._unsent:
+        self._start_exchange()
+        number, result = self._pending.add()
+        self._unsent.append((ticket, number, prompt_ids, params))
+        return await result
+
+    def _cancel(self, number: int) -> None:
+        self._start_exchange()
+        self._cancelled.add(number)
+
+    def _start_exchange(self) -> None:
+        if not (self._unsent or self._cancelled):
             self.exchanges.add(task := asyncio.create_task(self._exchange()))
             task.add_done_callback(self.exchanges.discard)
-        number = next(self._numbers)
-        self._unsent.append((ticket, number, prompt_ids, params))
-        self.results[number] = asyncio.get_running_loop().create_future()
-        return await self.results[number]
 
     def drop(self) -> None:
         for task in self.exchanges:
@@ -118,15 +125,14 @@ class Replica:
         self._fail(Dropped())
 
     def _fail(self, error: Exception) -> None:
-        self._unsent = []
-        for number in list(self.results):
-            if not (result := self.results.pop(number)).done():
-                result.set_exception(error)
+        self._unsent, self._cancelled = [], set()
+        self._pending.fail_all(lambda: error)
 
     async def _exchange(self) -> None:
         try:
-            requests, self._unsent = [request[1:] for request in sorted(self._unsent)], []
-            await self._workers.on_rank(self._rank, "submit", requests)
+            requests, cancelled = [request[1:] for request in sorted(self._unsent)], self._cancelled
+            self._unsent, self._cancelled = [], set()
+            await self._workers.on_rank(self._rank, "submit", requests, cancelled)
             if not self._collecting:
                 await self._collect()
         except Exception as error:
@@ -135,9 +141,8 @@ class Replica:
     async def _collect(self) -> None:
         self._collecting = True
         try:
-            while self.results:
+            while self._pending:
                 for number, outcome in (await self._workers.on_rank(self._rank, "collect")).items():
-                    if (result := self.results.pop(number, None)) and not result.done():
-                        (result.set_exception if isinstance(outcome, Exception) else result.set_result)(outcome)
+                    self._pending.settle(number, outcome if isinstance(outcome, Exception) else None, outcome)
         finally:
             self._collecting = False

@@ -18,6 +18,7 @@ from verl_like.tracking.metrics import StepMetrics
 
 class Rollout:
     max_restarts = 0
+    is_stopping = False  # The signal that stops a run may end its engines too, which are then not replaced.
 
     def __init__(
         self, policy: Model, engines: Engines, probe: Probe, metrics: StepMetrics, files: Path | None = None
@@ -38,9 +39,13 @@ class Rollout:
         """
         for attempts_left in range(self.max_restarts, -1, -1):
             try:
+                if self.is_stopping:
+                    return None
                 self._update()
                 return self._run(self._generate(until))
             except EngineLost as error:
+                if self.is_stopping:
+                    return None
                 if not attempts_left:
                     raise
                 self._metrics.recoveries.note("engine_restarts", str(error), "The engine is replaced")

@@ -10,8 +10,8 @@ from typing import Any
 
 from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.config.serving import RemoteConfig, host_and_port
-from verl_like.rewards.http import ServiceError
 from verl_like.roles.engines import Stamp
+from verl_like.rpc.http import ServiceError
 
 _CHUNK_BYTES = 2**22
 

@@ -15,11 +15,11 @@ from verl_like.agents.episode import Generate, Generation, SamplingParams
 from verl_like.cluster import WorkerGroup
 from verl_like.config.serving import RemoteConfig
 from verl_like.errors import ConfigError, WorkerError
-from verl_like.rewards.http import ServiceError
 from verl_like.roles.engines import Dropped, Engines, Probe, Stamp
 from verl_like.roles.server_link import ServerLink, resolve
 from verl_like.roles.weight_sync import WeightDrop
 from verl_like.rollout.engine import RolloutSpec
+from verl_like.rpc.http import ServiceError
 
 logger = logging.getLogger(__name__)
 

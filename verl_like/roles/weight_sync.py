@@ -1,6 +1,5 @@
 """Weights go from a model's ranks to a rollout's, never through the controller."""
 
-import shutil
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -12,12 +11,17 @@ import torch.distributed as dist
 from verl_like.cluster import WorkerGroup, broadcast, rank_zero
 from verl_like.cluster.host import open_store
 from verl_like.errors import ConfigError, EngineLost
+from verl_like.output import remove_matching
 from verl_like.platforms import Platform
 from verl_like.roles.workers import ModelWorker, RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.between_pools import Broadcast, Files, Transport
 from verl_like.rollout.transports.buckets import Packer
 from verl_like.training.engine import Part
+
+
+def remove_weight_files(directory: Path) -> None:
+    remove_matching(directory, "[0-9a-f]{32}")
 
 
 class Courier:
@@ -74,7 +78,7 @@ class WeightSync:
             return
         self._receivers = WorkerGroup(target.pool, name, Courier, spec, timeout)
         if files:
-            shutil.rmtree(files, ignore_errors=True)
+            remove_weight_files(files)
             self._on_both_sides(("use_files", self._files), ("use_files", self._files))
         else:
             meeting = source.pool.addresses[0], self._senders.listen(source.pool.addresses[0]), target.pool.size
@@ -90,7 +94,7 @@ class WeightSync:
                 losses = self._on_both_sides(("send", self._source, part), ("receive", self._target, version))
         finally:
             if self._files:
-                shutil.rmtree(self._files.parent, ignore_errors=True)
+                remove_weight_files(self._files.parent)
         if any(losses):
             raise EngineLost(next(filter(None, losses)))
 
@@ -112,7 +116,7 @@ class WeightDrop:
 
     def send(self, version: int, part: Part = "merged") -> None:
         self._announce(directory := self._files / uuid.uuid4().hex)
-        shutil.rmtree(self._files, ignore_errors=True)
+        remove_weight_files(self._files)
         self._source.pool.run(self._source.take_device())
         self._senders.use_files(directory)
         self._senders.send(self._source, part)

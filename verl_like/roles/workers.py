@@ -119,7 +119,13 @@ class ModelWorker:
             offload.to_host()
         self._platform.release_memory()
 
+    @broadcast
+    def discard(self) -> None:
+        """Forget a pass that raised halfway."""
+        self.engine.discard()
+
     def close(self) -> None:
+        self._saver.close()
         self.engine.close()
 
 
@@ -177,11 +183,16 @@ class RolloutWorker:
             return str(error)
         return None
 
-    def submit(self, requests: list[tuple[int, Sequence[int], SamplingParams]]) -> None:
+    def submit(self, requests: list[tuple[int, Sequence[int], SamplingParams]], cancelled: set[int]) -> None:
+        """Start some requests, and end those that nobody awaits any more."""
         for number, prompt_ids, params in requests:
             task = asyncio.create_task(self.engine.generate(prompt_ids, params))
             task.add_done_callback(lambda _: self._finished.set())
             self._requests[task] = number
+        for task in [task for task, number in self._requests.items() if number in cancelled] if cancelled else ():
+            del self._requests[task]
+            task.cancel()
+            self._finished.set()
 
     async def collect(self) -> dict[int, Generation | Exception]:
         """Wait for a request to finish, and return all that have. One that is refused harms no other."""
@@ -200,6 +211,9 @@ class RolloutWorker:
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         await self.engine.wake()
         return await self.engine.score(token_ids)
+
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        return await self.engine.likeliest(token_ids)
 
     @broadcast
     def dtype(self) -> str:

@@ -42,10 +42,16 @@ class RolloutEngine(Protocol):
     """An engine starts with no weights. It generates after `load_weights` and `wake`, until `sleep`."""
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        """Requests that are made together are batched together, and equal prompts among them are computed once."""
+        """Requests that are made together are batched together, and equal prompts among them are computed once.
+
+        A call that is cancelled ends its request.
+        """
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         """The log-prob of each token after the first."""
+
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        """In the place of each token after the first: the likeliest one, and its log-prob."""
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Abort, take every weight under its Hugging Face name, and forget cached prompts.

@@ -1,5 +1,6 @@
 """SGLang 1.0's Engine. This module is imported in SGLang's environment only."""
 
+import asyncio
 import json
 import multiprocessing.connection
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ def engine_arguments(launch: Launch) -> dict[str, Any]:
         fixed |= {"nnodes": span.nodes, "node_rank": span.rank, "dist_init_addr": f"{span.address}:{span.port}"}
     defaults = {
         "trust_remote_code": launch.trust_remote_code,
+        "revision": launch.revision,
         "json_model_override_args": json.dumps(launch.model_overrides),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
@@ -95,15 +97,18 @@ class SGLangAdapter:
         about = await self._run(request, token_ids, {"max_new_tokens": 1}, logprob_start_len=0)
         return [log_prob for log_prob, *_ in about["input_token_logprobs"][1:]]
 
+    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        about = await self._run(request, token_ids, {"max_new_tokens": 1}, logprob_start_len=0, top_logprobs_num=1)
+        return [(top[0][1], top[0][0]) for top in about["input_top_logprobs"][1:]]
+
     async def _run(self, request: str, prompt_ids: Sequence[int], settings: dict[str, Any], **more: Any) -> Any:
-        output = await self._engine.async_generate(
-            input_ids=list(prompt_ids),
-            sampling_params=settings,
-            return_logprob=True,
-            rid=request,
-            lora_path=self._lora,
-            **more,
-        )
+        given = {"input_ids": list(prompt_ids), "sampling_params": settings, "lora_path": self._lora, **more}
+        running = asyncio.create_task(self._engine.async_generate(return_logprob=True, rid=request, **given))
+        try:
+            output = await asyncio.shield(running)  # Cancelled, it would forget the request, and leave it running.
+        except asyncio.CancelledError:
+            self._manager.abort_request(request)
+            raise
         return output["meta_info"]
 
     async def abort(self, requests: list[str]) -> None:

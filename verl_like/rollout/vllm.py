@@ -51,6 +51,7 @@ def engine_arguments(launch: Launch) -> Any:
         fixed["distributed_executor_backend"] = "mp"
     defaults = {
         "trust_remote_code": launch.trust_remote_code,
+        "revision": launch.revision,
         "hf_overrides": launch.model_overrides,
         "load_format": "dummy",
         "skip_tokenizer_init": not launch.images,
@@ -113,6 +114,11 @@ class VLLMAdapter:
     async def score(self, request: str, token_ids: Sequence[int]) -> list[float]:
         output = await self._run(request, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
         return _of_tokens(token_ids[1:], output.prompt_logprobs[1:])
+
+    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        output = await self._run(request, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=1)
+        places = ([(token, each.logprob) for token, each in place.items()] for place in output.prompt_logprobs[1:])
+        return [max(pairs, key=lambda pair: pair[1]) for pairs in places]
 
     async def _run(self, request: str, prompt: dict[str, Any], **settings: Any) -> Any:
         params = vllm.SamplingParams(

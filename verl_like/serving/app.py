@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from verl_like.agents.episode import SamplingParams
+from verl_like.config.limits import MOST_DEPTH, check_size
 from verl_like.config.serving import ServeConfig
 from verl_like.errors import EngineLost, UserError, WorkerError, WorkerLost
 from verl_like.roles.engines import Stamp
@@ -26,8 +27,11 @@ from verl_like.tracking.metrics import plain
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 Handler = Callable[[Request], Awaitable[Any]]
+
+_MOST_KEYS, _MOST_VALUES = 2**16, 2**22  # In all the objects of a body, and in those and its lists.
 
 
 def application(model: ServedModel, settings: ServeConfig, token: str) -> Starlette:
@@ -37,14 +41,27 @@ def application(model: ServedModel, settings: ServeConfig, token: str) -> Starle
     async def health(_: Request) -> Response:
         return JSONResponse({"healthy": model.is_healthy}, 200 if model.is_healthy else 503)
 
+    card = {"id": model.name, "object": "model", "created": 0, "owned_by": "user"}
+
     async def models(_: Request) -> Any:
-        return {"object": "list", "data": [{"id": model.name, "object": "model", "created": 0, "owned_by": "user"}]}
+        return {"object": "list", "data": [card]}
+
+    async def one_model(request: Request) -> Any:
+        model.check_name(request.path_params["name"])
+        return card
+
+    async def unknown(request: Request) -> Any:
+        raise Refusal(
+            "There is no such route. Of OpenAI's, /v1/chat/completions, /v1/completions and /v1/models are served.", 404
+        )
 
     async def completions(request: Request) -> Any:
-        return _perhaps_streamed(asked := await read(request, Completion), await openai.complete(model, asked))
+        asked = await read(request, Completion)
+        return _perhaps_streamed(asked, await _while_connected(request, openai.complete(model, asked)))
 
     async def chat(request: Request) -> Any:
-        return _perhaps_streamed(asked := await read(request, Chat), await openai.chat(model, asked))
+        asked = await read(request, Chat)
+        return _perhaps_streamed(asked, await _while_connected(request, openai.chat(model, asked)))
 
     async def generate(request: Request) -> Any:
         asked = await read(request, Generate)
@@ -53,7 +70,8 @@ def application(model: ServedModel, settings: ServeConfig, token: str) -> Starle
             *(frozenset(asked.stop_ids), asked.seed, tuple(map(tuple, asked.hints))),
         )
         with model.admitting(1):
-            return vars(await model.piece(Stamp(asked.owner, asked.version), asked.prompt_ids, params))
+            piece = model.piece(Stamp(asked.owner, asked.version), asked.prompt_ids, params)
+            return vars(await _while_connected(request, piece))
 
     async def about(_: Request) -> Any:
         return model.about()
@@ -70,12 +88,14 @@ def application(model: ServedModel, settings: ServeConfig, token: str) -> Starle
 
     routes: list[tuple[str, str, Handler]] = [
         ("GET", "/v1/models", models),
+        ("GET", "/v1/models/{name:path}", one_model),
         ("POST", "/v1/completions", completions),
         ("POST", "/v1/chat/completions", chat),
         ("POST", "/v1/generate", generate),
         ("GET", "/v1/weights", about),
         ("PUT", "/v1/weights/{update}/{part:int}", upload),
         ("POST", "/v1/weights/{update}", update),
+        ("POST", "/v1/{other:path}", unknown),
     ]
     guarded = [Route(path, _guarded(handler, token), methods=[method]) for method, path, handler in routes]
     return Starlette(routes=[Route("/health", health), *guarded])
@@ -96,6 +116,19 @@ def _guarded(handler: Handler, token: str) -> Handler:
             return _error(error, 503 if isinstance(error, EngineLost | WorkerLost) else 500)
 
     return answer
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Once its body is read. If the client hangs up, the work is cancelled, down to the engine."""
+    working, hanging_up = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        hanging_up.cancel()
 
 
 def _check_sender(request: Request, token: str) -> None:
@@ -126,14 +159,28 @@ async def _body(request: Request, most: int) -> bytearray:
 
 
 def _parsed(body: bytearray, kind: type[M]) -> M:
+    keys = 0
+
+    def counted(entries: dict[str, Any]) -> dict[str, Any]:
+        nonlocal keys
+        if (keys := keys + len(entries) + 1) > _MOST_KEYS:
+            raise Refusal(f"The objects of a body may have {_MOST_KEYS:,} keys in all.")
+        return entries
+
     try:
-        given = json.loads(body)
+        given = json.loads(body, object_hook=counted)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise Refusal(f"The body must be a JSON object, nested at most {MOST_DEPTH} deep.")
+    try:
+        check_size(given, _MOST_VALUES)
         return kind.model_validate({name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         raise Refusal(f"{first['loc'][0] if first['loc'] else 'The body'!s:.100}: {first['msg']}.") from None
-    except (ValueError, AttributeError, RecursionError):
-        raise Refusal("The body must be a JSON object.") from None
+    except ValueError as error:
+        raise Refusal(f"The body is refused: {error}.") from None
 
 
 def _perhaps_streamed(asked: OpenAIRequest, reply: dict[str, Any]) -> Any:

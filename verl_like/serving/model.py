@@ -143,6 +143,15 @@ class ServedModel:
         async with self._changing:
             return await self._watching(self._engines.workers.on_rank(0, "score", token_ids)) if token_ids[1:] else []
 
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        async with self._changing:
+            asking = self._engines.workers.on_rank
+            return await self._watching(asking(0, "likeliest", token_ids)) if token_ids[1:] else []
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise Refusal(f"The model here is {self.name}, and not {name!r:.100}.", 404)
+
     @contextmanager
     def admitting(self, samples: int) -> Iterator[None]:
         if self._pending + samples > (most := self._config.serve.max_pending):

@@ -14,7 +14,7 @@ from verl_like.config import Config
 from verl_like.config.schema import has_lora
 from verl_like.config.serving import ServeConfig
 from verl_like.data.template import ChatTemplate
-from verl_like.errors import ConfigError
+from verl_like.errors import ConfigError, Interrupted
 from verl_like.job.inputs import model_source
 from verl_like.job.placement import pool_shape
 from verl_like.job.signals import StopRequest
@@ -54,7 +54,7 @@ def serve(config: Config) -> None:
             source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs
         )
         pool = site.pool("rollout")
-        stack.enter_context(StopRequest().listening())
+        stack.enter_context((stop := StopRequest()).listening())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))
         model = ServedModel(Replicas("server", pool, spec), template, scratch, config)
         pool.run(model.start())
@@ -74,7 +74,11 @@ def serve(config: Config) -> None:
             finally:
                 mending.cancel()
 
+        # Uvicorn takes the signals while it serves, and then raises them again.
+        stop.arm(lambda: setattr(server, "should_exit", True))
         pool.run(run())
+    if stop.signal:
+        raise Interrupted(stop.signal)
 
 
 def _bind(settings: ServeConfig, token: str) -> socket.socket:

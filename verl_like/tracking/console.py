@@ -12,6 +12,8 @@ from typing import Any, ClassVar, TextIO
 
 from tqdm import tqdm
 
+from verl_like.config.secrets import safe_text
+
 _COLUMNS = {
     "train/loss": "loss {:.4f}",
     "train/token_accuracy": "accuracy {:.3f}",
@@ -44,6 +46,7 @@ def say(text: str, level: str = "info", stream: TextIO | None = None, **fields: 
         SPEAKER.get(),
         stream or sys.stdout,
     )
+    text = safe_text(text)
     if Output.as_json:
         text = kept = json.dumps(
             {"time": now, "level": level, **({"run": speaker} if speaker else {}), "message": text, **fields}
@@ -52,8 +55,9 @@ def say(text: str, level: str = "info", stream: TextIO | None = None, **fields: 
         text = _PREFIXES.get(level, "") + text
         text, kept = f"[{one_line(speaker)}] {text}" if speaker else text, f"{now} {text}"
     encoding = stream.encoding or "utf-8"
-    tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
-    stream.flush()
+    with suppress(OSError):  # It may be a file on a full disk.
+        tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
+        stream.flush()
     if copy := Output.copies.get(speaker):
         with suppress(OSError), copy.open("a", encoding="utf-8", errors="replace") as file:
             print(kept, file=file)
@@ -99,7 +103,7 @@ class Console:
         for name, value in metrics.items():
             if name.startswith(("val-core/", *_HELD_OUT)) and value is not None:
                 say(
-                    f"step {step}/{self._total}  held out: {name.partition('/')[2]} {value:.3f}",
+                    f"step {step}/{self._total}  held out: {one_line(name.partition('/')[2])} {value:.3f}",
                     step=step,
                     metrics={name: value},
                 )

@@ -1,15 +1,14 @@
-"""The numbers of the step in progress, and the file that keeps them."""
+"""The numbers of the step in progress, and reading those of earlier ones."""
 
 import json
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from verl_like.config.encodings import decoded
-from verl_like.tracking.files import replace_file
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.tracking.trace import Spans
 
@@ -37,26 +36,10 @@ class StepMetrics:
         return plain(values)
 
 
-class MetricsFile:
-    """metrics.jsonl: one flat object a step."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def rewind(self, step: int) -> None:
-        """Drop the steps after `step`, which will be run again, and a line that a crash cut off."""
-        kept = [json.dumps(line) + "\n" for line in read_lines(self.path) if line["step"] <= step]
-        replace_file(self.path, "".join(kept))
-
-    def append(self, step: int, values: Mapping[str, Any]) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps({"step": step, **dict(sorted(values.items()))}) + "\n")
-
-
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Those that have a step. A crash, or a run that is still writing, may have left one cut off."""
     lines = []
-    for text in decoded(path.read_bytes(), "replace").splitlines() if path.exists() else []:
+    for text in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, KeyError, TypeError):
             lines += [line] if isinstance((line := json.loads(text))["step"], int) else []
     return lines
@@ -74,6 +57,6 @@ def plain(value: Any) -> Any:
         return [plain(entry) for entry in value]
     if hasattr(value, "tolist"):
         return plain(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
+    if isinstance(value, int | float):
+        return value if abs(value) <= sys.float_info.max else None
+    return value if value is None or isinstance(value, str) else str(value)

@@ -7,15 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from verl_like.output import always, append_line, write_text
 from verl_like.tracking.metrics import read_lines
 
-DIRECTORY = "tracking"
 _STEPS_KEPT = 32
 
 
 class Notes:
     def __init__(self, run: Path) -> None:
-        self._path = run / DIRECTORY
+        self._path = run / "tracking"
+
+    def files(self) -> list[Path]:
+        return [self._path / "id", self._path / "recoveries.jsonl", *self.sample_files().values()]
 
     def begin(self, step: int) -> str:
         """Forget the samples of later steps. Returns the run's id."""
@@ -24,20 +27,19 @@ class Notes:
             if number > step:
                 file.unlink()
         if not (known := self._path / "id").exists() or not known.read_text().isalnum():
-            known.write_text(uuid.uuid4().hex)
+            write_text(known, uuid.uuid4().hex, always)
         return known.read_text()
 
     def add_recoveries(self, recoveries: Iterable[dict[str, Any]]) -> None:
         for recovery in recoveries:
-            with (self._path / "recoveries.jsonl").open("a") as file:
-                file.write(json.dumps(recovery) + "\n")
+            append_line(self._path / "recoveries.jsonl", recovery)
 
     def recoveries(self) -> list[dict[str, Any]]:
         return read_lines(self._path / "recoveries.jsonl")
 
     def add_samples(self, step: int, groups: list[dict[str, Any]]) -> None:
         """The first step and the latest stay, and between them, steps that grow further apart as the run goes on."""
-        (self._path / f"samples_{step}.json").write_text(json.dumps(groups, separators=(",", ":")))
+        write_text(self._path / f"samples_{step}.json", json.dumps(groups, separators=(",", ":")), always)
         stride = 1 << ((step - 1) // _STEPS_KEPT).bit_length()
         for number, file in self.sample_files().items():
             if number % stride and 1 < number < step:

@@ -4,6 +4,8 @@ import logging
 from collections import Counter, deque
 from collections.abc import Mapping
 
+from verl_like.config.secrets import safe_text
+
 logger = logging.getLogger(__name__)
 
 _KINDS = (
@@ -27,6 +29,7 @@ class Recoveries:
 
     def note(self, kind: str, cause: str, remedy: str) -> None:
         self.counts[kind] += 1
+        cause = safe_text(cause)
         logger.warning("%s\n%s.", cause.strip(), remedy)
         self._untold.append({"kind": kind, "cause": cause.strip()[-2000:], "remedy": remedy})
 

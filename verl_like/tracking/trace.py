@@ -51,10 +51,8 @@ def profiler_events(profiler: Any, process: str, origin_ns: int) -> str:
     )
 
 
-def write_trace(path: Path, parts: list[str]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with gzip.open(path, "wt", compresslevel=1) as file:
-        file.write(f'{{"traceEvents": [{",".join(filter(None, parts))}]}}')
+def trace_file(parts: list[str]) -> bytes:
+    return gzip.compress(f'{{"traceEvents": [{",".join(filter(None, parts))}]}}'.encode(), compresslevel=1)
 
 
 def _listed(events: list[dict[str, Any]]) -> str:

@@ -120,6 +120,12 @@ class Saver:
 
         return self._thread.submit(wait)
 
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+        if self._group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._group)
+        self._group = None
+
 
 def _cause(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):

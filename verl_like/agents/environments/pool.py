@@ -3,25 +3,16 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.spec import EnvironmentSpec
-from verl_like.children import Child, read, write
 from verl_like.data.template import Messages
+from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
-
-_START_SECONDS = 600
-
-
-class _Lost(Exception):
-    """The process ended, perhaps through another episode's fault."""
-
-
-class _Failed(Exception):
-    pass
 
 
 class EnvironmentPool:
@@ -59,9 +50,9 @@ class EnvironmentPool:
                 visit.leave()
                 raise
             await visit.ask("close")
-        except _Lost:
+        except ChildLost:  # Perhaps through another episode's fault.
             return False
-        except _Failed as error:
+        except ChildFailed as error:
             conversation.failure = f"{error}\nin the environment {self.name}"
         return True
 
@@ -83,18 +74,18 @@ class Visit:
         try:
             return [] if is_done else [reply.message("user", conversation.template)]
         except ValueError as error:
-            raise _Failed(str(error)) from None
+            raise ChildFailed(str(error)) from None
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         seconds = self._conversation.limits.tool_timeout
         try:
-            return await asyncio.wait_for(self._connection.send(self._number, method, *arguments), seconds)
+            return await asyncio.wait_for(self._connection.child.call(method, self._number, *arguments), seconds)
         except TimeoutError:
             self._connection.lose(f"missed its deadline in {method}")
-            raise _Failed(f"no result within rollout.multi_turn.tool_timeout={seconds:g} s") from None
+            raise ChildFailed(f"no result within rollout.multi_turn.tool_timeout={seconds:g} s") from None
 
     def leave(self) -> None:
-        self._connection.send(self._number, "close").cancel()
+        self._connection.child.call("close", self._number)
 
 
 class _Process:
@@ -107,7 +98,7 @@ class _Process:
 
     async def connection(self) -> "_Connection":
         async with self._starting:
-            if not (self._connection and self._connection.is_open):
+            if not (self._connection and self._connection.child.is_running):
                 self.stop()
                 self._record("starting")
                 self._connection = _Connection(Child(f"{__package__}.process", self._log), self._note_loss)
@@ -121,52 +112,26 @@ class _Process:
 
     def _record(self, event: str) -> None:
         self._log.parent.mkdir(parents=True, exist_ok=True)
-        with self._log.open("a") as log:
+        with suppress(OSError), self._log.open("a") as log:
             print(time.strftime("%Y-%m-%d %H:%M:%S"), f"A process of {self._name}: {event}", file=log)
 
     def stop(self) -> None:
         if self._connection:
-            self._connection.close()
+            self._connection.child.stop()
 
 
 class _Connection:
     def __init__(self, child: Child, note_loss: Callable[[str], None]) -> None:
-        self._child, self._note_loss, self.is_open = child, note_loss, False
-        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self.child, self._note_loss = child, note_loss
 
-    async def open(self, *greeting: Any) -> None:
-        reader, self._writer = await self._child.connect()
-        write(self._writer, *greeting)
-        if not await asyncio.wait_for(read(reader), _START_SECONDS):
-            self._note_loss("died as it started")
-            raise _Lost
-        self.is_open, self._listener = True, asyncio.create_task(self._listen(reader))
-
-    def send(self, episode: int, *request: Any) -> asyncio.Future[Any]:
-        answer = asyncio.get_running_loop().create_future()
-        if self.is_open:
-            self._waiting[episode] = answer
-            write(self._writer, episode, *request)
-        else:
-            answer.set_exception(_Lost())
-            answer.exception()  # Read, in case nobody awaits it.
-        return answer
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        while message := await read(reader):
-            episode, fault, result = message
-            if (answer := self._waiting.pop(episode, None)) and not answer.done():
-                answer.set_exception(_Failed(fault)) if fault else answer.set_result(result)
-        self.lose("died")
+    async def open(self, name: str, spec: EnvironmentSpec) -> None:
+        try:
+            await self.child.start(name, spec, on_loss=lambda: self.lose("died"))
+        except BaseException:
+            self.child.stop()
+            raise
 
     def lose(self, cause: str) -> None:
-        if self.is_open:
+        if self.child.is_running:
             self._note_loss(cause)
-            self.close()
-
-    def close(self) -> None:
-        self.is_open = False
-        self._child.stop()
-        while self._waiting:
-            if not (answer := self._waiting.popitem()[1]).done():
-                answer.set_exception(_Lost())
+            self.child.stop()

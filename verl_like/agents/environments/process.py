@@ -2,45 +2,42 @@
 
 import asyncio
 import logging
-import socket
-import sys
 import traceback
 from typing import Any
 
 from verl_like.agents.environments.spec import EnvironmentSpec, Running, RunningInteraction
-from verl_like.children import die_with_parent, read, write
 from verl_like.errors import blame_user_code, cause_of
+from verl_like.rpc.children import die_with_parent
+from verl_like.rpc.multiplexer import Server
 
 
-async def serve(connection: socket.socket) -> None:
-    reader, writer = await asyncio.open_connection(sock=connection)
-    episodes: dict[int, Running] = {}
-    tasks: set[asyncio.Task[None]] = set()
-    spec: EnvironmentSpec
-    name, spec = await read(reader) or sys.exit()
-    kind = spec.load(name)
-    write(writer, None, None, None)
+class Episodes:
+    def __init__(self) -> None:
+        self._running: dict[int, Running] = {}
 
-    async def run(episode: int, method: str, *arguments: Any) -> Any:
-        if method == "start":
-            running = RunningInteraction() if hasattr(kind, "generate_response") else Running()
-            await running.start(kind, spec.config, *arguments)
-            episodes[episode] = running
-            return None
-        return await (episodes.pop(episode).close() if method == "close" else episodes[episode].step(*arguments))
+    async def __call__(self, _: int, method: str, *arguments: Any) -> Any:
+        return await asyncio.shield(getattr(self, method)(*arguments))  # Users' code is never cut short.
 
-    async def answer(episode: int, *request: Any) -> None:
-        try:
-            write(writer, episode, None, await run(episode, *request))
-        except Exception as error:
-            traceback.print_exc()
-            write(writer, episode, blame_user_code(error) or cause_of(error), None)
+    async def load(self, name: str, spec: EnvironmentSpec) -> None:
+        self._kind, self._config = spec.load(name), spec.config
 
-    while message := await read(reader):
-        tasks.add(task := asyncio.create_task(answer(*message)))
-        task.add_done_callback(tasks.discard)
+    async def start(self, episode: int, task: dict[str, Any]) -> None:
+        running = RunningInteraction() if hasattr(self._kind, "generate_response") else Running()
+        await running.start(self._kind, self._config, task)
+        self._running[episode] = running
+
+    async def step(self, episode: int, answer: str) -> Any:
+        return await self._running[episode].step(answer)
+
+    async def close(self, episode: int) -> None:
+        await self._running.pop(episode).close()
+
+
+def _fault_of(error: Exception) -> str:
+    traceback.print_exception(error)
+    return blame_user_code(error) or cause_of(error)
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
-    asyncio.run(serve(die_with_parent()))
+    asyncio.run(Server(die_with_parent(), _fault_of).serve(Episodes()))

@@ -7,13 +7,17 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from verl_like.config.documents import Strict
+from verl_like.config.limits import check_interpolations
+from verl_like.config.settings import note_secrets
 
 
 def with_variables(value: Any) -> Any:
     """`${oc.env:NAME}` keeps a key out of the file."""
+    check_interpolations(value)
+    note_secrets(value)
     try:
         return OmegaConf.to_container(OmegaConf.create(value or {}), resolve=True)
-    except (OmegaConfBaseException, AssertionError) as error:
+    except (OmegaConfBaseException, AssertionError, RecursionError) as error:
         raise ValueError(str(error).splitlines()[0]) from None
 
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import json
 from collections.abc import Collection
 from typing import Any
 
 import httpx2
 import mcp
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import SessionNotFoundError
 
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.entries import MCPServer
@@ -47,6 +49,7 @@ class _Connection:
     def __init__(self, server: MCPServer) -> None:
         self._server = server
         self._holder: asyncio.Task[None] | None = None
+        self._forgotten: asyncio.Task[None] | None = None
 
     async def client(self) -> Any:
         if self._holder is None or self._holder.done():
@@ -70,20 +73,32 @@ class _Connection:
             if not opened.done():
                 opened.set_exception(error)
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+    async def call(self, name: str, arguments: dict[str, Any], is_retry: bool = False) -> Any:
         client, holder = await self.client(), self._holder
         try:
             return await client.call_tool(name, arguments)
         except mcp.MCPError as error:
-            if error.code == mcp.types.CONNECTION_CLOSED and self._holder is holder:
+            is_forgotten = isinstance(error, SessionNotFoundError)  # The server restarted, or the session expired.
+            is_ours = self._holder is holder  # Or another call has found that out, and closed it under this one.
+            if is_ours and (is_forgotten or error.code == mcp.types.CONNECTION_CLOSED):
+                self._forgotten = holder if is_forgotten else None
                 await self.close()
-            raise
+            if is_retry or not (is_forgotten or self._forgotten is holder):
+                raise
+        return await self.call(name, arguments, is_retry=True)  # It did not run, so this is its first time.
 
     async def close(self) -> None:
         holder, self._holder = self._holder, None
         if holder:
             holder.cancel()
             await asyncio.wait([holder])
+
+
+def _text_of(part: Any) -> str:
+    """A resource that is not text is known by its URI."""
+    if part.type == "resource":
+        return getattr(part.resource, "text", None) or str(part.resource.uri)
+    return str(part.uri) if part.type == "resource_link" else getattr(part, "text", "")
 
 
 class _ServedTool(Tool):
@@ -93,7 +108,9 @@ class _ServedTool(Tool):
 
     async def run(self, state: Any, arguments: dict[str, Any], options: Options) -> Reply:
         result = await self._connection.call(self.name, arguments)
-        text = "\n".join(part.text for part in result.content if part.type == "text")
+        text = "\n".join(filter(None, map(_text_of, result.content)))
+        if not text and result.structured_content is not None:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
         if result.is_error:
             raise RuntimeError(text)
         return Reply(text, [picture(base64.b64decode(part.data)) for part in result.content if part.type == "image"])

@@ -15,9 +15,9 @@ from pydantic import AliasChoices, Field, model_validator
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.tool import Options, Tool, schema_of
 from verl_like.config.documents import Strict
-from verl_like.rewards.http import Service
+from verl_like.rpc.http import Service, ServiceError, endpoint
 
-_MOST_FILE_BYTES = 2**24
+_MOST_FILE_BYTES, _LOCAL_MEGABYTES, _SANDBOX_CALLS = 2**24, 1024, 64
 _FENCE = re.compile(r"\s*```(?:py\w*)?\n(.*?)\n?```\s*", re.DOTALL)
 # It limits itself and then runs the code. Limits set between fork and exec are unsafe in a program with threads.
 _LIMITED = """
@@ -35,7 +35,8 @@ class PythonConfig(Strict, extra="ignore"):  # verl's entry has keys for its own
     url: str | None = Field(None, validation_alias=AliasChoices("url", "sandbox_fusion_url"), pattern="^https?://")
     run_locally: bool = False
     timeout: float = Field(10, gt=0, validation_alias=AliasChoices("timeout", "default_timeout"))
-    memory_limit_mb: int = Field(1024, gt=0)
+    # SandboxFusion makes it the limit of the stack too, under which no thread starts. So it is sent only if given.
+    memory_limit_mb: int | None = Field(None, gt=0)
     max_concurrent: int | None = Field(None, gt=0, validation_alias=AliasChoices("max_concurrent", "rate_limit"))
 
     @model_validator(mode="after")
@@ -53,9 +54,14 @@ class PythonTool(Tool):
         parameters = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
         self._config = config
         self.schema = schema or schema_of("python", "Run Python code, and return what it prints.", parameters)
-        self._turns = asyncio.Semaphore(config.max_concurrent or os.cpu_count() or 1)
-        url = f"{(config.url or '').rstrip('/').removesuffix('/run_code')}/run_code"
-        self._service = Service(url, config.max_concurrent or 64, retries=2, timeout=config.timeout + 30)
+        at_once = config.max_concurrent or ((os.cpu_count() or 1) if config.run_locally else _SANDBOX_CALLS)
+        self._turns = asyncio.Semaphore(at_once)
+        self._service = Service(
+            endpoint(config.url or "", "/run_code"), at_once, retries=2, timeout=config.timeout + 30
+        )
+
+    def turn(self) -> asyncio.Semaphore:
+        return self._turns
 
     async def run(self, state: Any, arguments: dict[str, Any], options: Options) -> Reply:
         if not isinstance(code := arguments.get("code"), str):
@@ -65,34 +71,44 @@ class PythonTool(Tool):
 
     async def _in_the_sandbox(self, code: str) -> str:
         limits = {"run_timeout": self._config.timeout, "memory_limit_MB": self._config.memory_limit_mb}
-        answer = await self._service.post({"code": code, "language": "python", **limits})
-        if not (result := answer.get("run_result")):
-            raise RuntimeError(f"the sandbox did not run it: {answer.get('message') or answer.get('status')}")
+        body = {"code": code, "language": "python"} | {name: value for name, value in limits.items() if value}
+        result = (await self._service.post(body, _check_sandbox))["run_result"]
         if result.get("status") == "TimeLimitExceeded":
             raise TimeoutError
         return (result.get("stdout") or "") + (result.get("stderr") or "")
 
     async def _here(self, code: str) -> str:
-        limits = self._config.memory_limit_mb * 2**20, math.ceil(self._config.timeout) + 1, _MOST_FILE_BYTES
-        async with self._turns:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, tempfile.TemporaryFile() as output:
-                Path(home, "main.py").write_text(code, errors="replace")
-                process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-I", "-u", "-c", _LIMITED, *map(str, limits)),
-                    stdin=asyncio.subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=home,
-                    env={"HOME": home, "PATH": os.defpath, "OMP_NUM_THREADS": "1"},  # No key of the user's.
-                    start_new_session=True,
-                )
-                try:
-                    await asyncio.wait_for(process.wait(), self._config.timeout)
-                finally:
-                    with suppress(ProcessLookupError):
-                        os.killpg(process.pid, 9)
-                output.seek(0)
-                return output.read().decode(errors="replace")
+        limits = (
+            (self._config.memory_limit_mb or _LOCAL_MEGABYTES) * 2**20,
+            math.ceil(self._config.timeout) + 1,
+            _MOST_FILE_BYTES,
+        )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, tempfile.TemporaryFile() as output:
+            Path(home, "main.py").write_text(code, errors="replace")
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-u", "-c", _LIMITED, *map(str, limits)),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=home,
+                env={"HOME": home, "PATH": os.defpath, "OMP_NUM_THREADS": "1"},  # No key of the user's.
+                start_new_session=True,
+            )
+            try:
+                await asyncio.wait_for(process.wait(), self._config.timeout)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, 9)
+            output.seek(0)
+            return output.read().decode(errors="replace")
 
     async def shut_down(self) -> None:
         await self._service.close()
+
+
+def _check_sandbox(answer: dict[str, Any]) -> None:
+    """A fault of its own comes with status 200, and its message where the program's output would be."""
+    result = answer.get("run_result") or {}
+    if not result or answer.get("status") == "SandboxError" or result.get("status") == "Error":
+        cause = answer.get("message") or result.get("stderr") or answer.get("status")
+        raise ServiceError(f"the sandbox did not run it: {cause!s:.300}")

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 import pydantic
@@ -25,6 +26,10 @@ class Tool:
     @property
     def name(self) -> str:
         return self.schema["function"]["name"]
+
+    def turn(self) -> AbstractAsyncContextManager[Any]:
+        """Held through a call, by a tool that takes only so many at once. The wait for it is no part of the call."""
+        return nullcontext()
 
     async def open(self, options: Options) -> Any:
         """Returns the episode's state."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -11,12 +12,13 @@ from verl_like.agents.conversation import Conversation
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.calls import Call, parse_calls
 from verl_like.agents.tools.tool import Options, Tool
+from verl_like.config.secrets import safe_text
 from verl_like.data.rows import without_nulls
 from verl_like.errors import blame_user_code, cause_of
 
 logger = logging.getLogger(__name__)
 
-_COUNTS = ("calls", "bad_calls", "errors", "timeouts", "cut_replies")
+_COUNTS = ("calls", "bad_calls", "errors", "timeouts", "cut_replies", "wait_seconds")
 _CUT = "...(cut)..."
 
 
@@ -38,7 +40,7 @@ class Toolbox:
         """A broken tool would otherwise show only as a count."""
         if (tool, type(error)) not in self._reported:
             self._reported.add((tool, type(error)))
-            cause = blame_user_code(error) or cause_of(error)
+            cause = safe_text(blame_user_code(error) or cause_of(error))
             logger.warning("%.2000s\nThe tool %s failed. Further errors of this type are only counted.", cause, tool)
 
     async def close(self) -> None:
@@ -65,7 +67,7 @@ class Session:
             return self._error(call, "bad_calls", refusal)
         conversation, tool = self._conversation, self._toolbox.tools[call.name]
         try:
-            async with asyncio.timeout(min(self._limits.tool_timeout, conversation.seconds_left)):
+            async with self._turn(tool), asyncio.timeout(min(self._limits.tool_timeout, conversation.seconds_left)):
                 if call.name not in self._states:
                     self._states[call.name] = asyncio.create_task(tool.open(self._options(call.name)))
                 state = await asyncio.shield(self._states[call.name])
@@ -80,6 +82,15 @@ class Session:
         conversation.metrics |= {f"tools/{call.name}/{name}": value for name, value in reply.metrics.items()}
         return message
 
+    @asynccontextmanager
+    async def _turn(self, tool: Tool) -> AsyncIterator[None]:
+        """The queue is not the model's doing, so it counts towards neither the call's time nor the episode's."""
+        queued_at = time.monotonic()
+        async with tool.turn():
+            self._conversation.excuse(waited := time.monotonic() - queued_at)
+            self._conversation.counts["tools/wait_seconds"] += round(waited, 2)  # type: ignore[assignment]
+            yield
+
     def _refusal(self, call: Call, number: int) -> str | None:
         if number >= self._limits.max_parallel_calls:
             return f"a turn may make {self._limits.max_parallel_calls} call(s), so this one was not run"
@@ -91,7 +102,7 @@ class Session:
 
     def _error(self, call: Call, kind: str, cause: str) -> dict[str, Any]:
         self._count(kind)
-        return self._message(call, Reply(f"Error: {cause}"))
+        return self._message(call, Reply(f"Error: {safe_text(cause)}"))
 
     def _message(self, call: Call, reply: Reply) -> dict[str, Any]:
         text, most, template = reply.text, self._limits.max_tool_response_length, self._conversation.template

@@ -19,7 +19,9 @@ class HFAdapter:
         self._launch, self._platform = launch, get_platform(launch.platform)
         self._platform.prepare_worker(1)
         images = ImageSettings(Path(launch.images[0]), launch.images[1]) if launch.images else None
-        source = ModelSource(launch.model, "model.path", launch.trust_remote_code, launch.model_overrides, images)
+        source = ModelSource(
+            launch.model, "model.path", launch.trust_remote_code, launch.model_overrides, images, launch.revision
+        )
         drafts = SpeculationConfig(True, *launch.speculation) if launch.speculation else None
         spec = RolloutSpec(source, launch.dtype, launch.max_num_seqs, launch.memory_share, speculation=drafts)
         self._engine = HFEngine(spec, self._platform)
@@ -33,6 +35,9 @@ class HFAdapter:
 
     async def score(self, request: str, token_ids: Sequence[int]) -> list[float]:
         return await self._engine.score(token_ids)
+
+    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        return await self._engine.likeliest(token_ids)
 
     async def abort(self, requests: list[str]) -> None:
         await self._engine.abort()

@@ -16,6 +16,7 @@ from verl_like.config.keys import AUTO
 from verl_like.errors import UserError
 from verl_like.models.names import weight_shapes, weight_views
 from verl_like.models.network import Network
+from verl_like.models.outputs import WANTS_HIDDEN
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
@@ -66,6 +67,15 @@ class HFEngine:
         check_request(token_ids, self._vocabulary, self._version, self._spec)
         return self._network(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
 
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        check_request(token_ids, self._vocabulary, self._version, self._spec)
+        batch, found = Batch.of([token_ids[:1]], [token_ids[1:]]), list[int]()
+        batch[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        outputs, head = self._network(batch), self._model.get_output_embeddings()
+        for hidden in outputs["hidden"].split(max(self._platform.head_chunk // self._vocabulary, 1)):
+            found += head(hidden).argmax(-1).tolist()
+        return list(zip(found, outputs["top_log_probs"].tolist(), strict=True))
+
     async def _run(self) -> None:
         try:
             while self._waiting or self._decoder.running:
@@ -78,6 +88,10 @@ class HFEngine:
     @torch.no_grad()
     def _step(self) -> None:
         self._linears.freeze()
+        while self._waiting and self._waiting[0].result.done():  # Its caller has given up.
+            self._waiting.popleft()
+        if not (self._waiting or self._decoder.running):
+            return
         seats = self._spec.max_num_seqs - len(self._decoder.running)
         admitted = self._decoder.room_for(islice(self._waiting, seats)) if self._waiting else 0
         if admitted:

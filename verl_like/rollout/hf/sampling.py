@@ -1,5 +1,7 @@
 """Drawing the next tokens. Each request spends one random number of its own per token, whatever is batched with it."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,7 +15,7 @@ _FIRST_RANKED = 128
 def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> tuple[list[int], list[float]]:
     """The tokens, and their log-probs at the temperature, before top-k and top-p: those that the trainer computes."""
 
-    def on_device(values: list[float] | list[int], dtype: torch.dtype | None = None) -> Tensor:
+    def on_device(values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
         # A blocking copy would wait for the model's pass, and the launches below would no longer hide behind that.
         return torch.tensor(values, dtype=dtype, device="cpu").to(logits.device, non_blocking=True)
 

@@ -8,13 +8,12 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from verl_like.children import read, write
 from verl_like.errors import EngineLost, WorkerError
 from verl_like.rollout.process import protocol
+from verl_like.rpc.multiplexer import Client
 
 _PACKAGE = Path(__file__).parents[2]
 _HARMLESS = re.compile("WARNING|torchcodec")  # vLLM logs a traceback where it finds no decoder of video.
@@ -43,7 +42,7 @@ class Child:
         variables = {**os.environ, **_ENVIRONMENT, **environment, "TMPDIR": str(scratch)}
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(scratch / "path"), inherited]))
         variables["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
-        self._socket, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
         log.parent.mkdir(parents=True, exist_ok=True)
         with theirs, log.open("ab") as output:
             self._log_start = output.tell()
@@ -57,42 +56,22 @@ class Child:
                 start_new_session=True,
             )
         self.pid = self._process.pid
-        self._numbers = count()
-        self._answers: dict[int, asyncio.Future[Any]] = {}
+        self._client = Client(ours, self._failure, lambda: EngineLost(*self._ending))
 
-    async def connect(self) -> None:
-        reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
-        self._listening = asyncio.create_task(self._listen(reader))
+    async def start(self, launch: protocol.Launch) -> None:
+        await self._client.connect(self.close)
+        await self.call("start", launch)
+        self._log_start = self._log.stat().st_size  # The errors that it has logged so far were harmless.
 
     @property
     def is_running(self) -> bool:
-        return not self._listening.done()
+        return self._client.is_open
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        """Sent at once, before the answer is awaited."""
-        if not self.is_running:
-            raise EngineLost(*self._ending)
-        number = next(self._numbers)
-        write(self._writer, number, method, arguments)
-        self._answers[number] = asyncio.get_running_loop().create_future()
-        return self._answers[number]
+        return self._client.call(method, *arguments)
 
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        while message := await read(reader):
-            number, error, value = message
-            if (answer := self._answers.pop(number)).done():
-                continue
-            if error is None:
-                if number == 0:  # It has started, so the errors that it logged so far were harmless.
-                    self._log_start = self._log.stat().st_size
-                answer.set_result(value)
-            else:
-                is_text = not isinstance(error, Exception)
-                answer.set_exception(WorkerError(self._report("failed", error), error) if is_text else error)
-        self.close()
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_exception(EngineLost(*self._ending))
+    def _failure(self, fault: Exception | str) -> Exception:
+        return fault if isinstance(fault, Exception) else WorkerError(self._report("failed", fault), fault)
 
     @cached_property
     def _ending(self) -> tuple[str, str]:

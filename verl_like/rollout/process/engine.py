@@ -76,6 +76,7 @@ class ProcessEngine:
             (adapter.rank, sorted({name.split(".")[-2] for name in adapter.deltas})) if adapter else None,
             (spec.speculation.tokens, spec.speculation.min_acceptance) if spec.speculation else None,
             per_request_seed=spec.per_request_seed,
+            revision=spec.source.revision,
         )
         environment = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node.address)
         environment |= interface_variables(node.address) | setup.environment
@@ -88,8 +89,7 @@ class ProcessEngine:
             spec.engine, spec.python, environment, node.scratch, (spec.log_directory or node.scratch) / f"{name}.log"
         )
         try:
-            await self._child.connect()
-            await self._child.call("start", launch)
+            await self._child.start(launch)
         except WorkerError as error:
             raise ConfigError(
                 f"{error}\nIt did not start. Check that it supports this model, rollout.engine_kwargs.{spec.engine} "
@@ -129,6 +129,10 @@ class ProcessEngine:
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         check_request(token_ids, self._config.vocab_size, self._version, self._spec)
         return await self._call("score", list(token_ids)) or []
+
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        check_request(token_ids, self._config.vocab_size, self._version, self._spec)
+        return await self._call("likeliest", list(token_ids)) or []
 
     async def load_weights(self, weights: Weights, version: int) -> None:
         self._version = None

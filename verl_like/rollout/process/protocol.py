@@ -46,6 +46,7 @@ class Launch:
     lora: tuple[int, list[str]] | None = None  # The adapter's rank and layers. The engine then loads the base itself.
     speculation: tuple[int, float | str] | None = None  # The most tokens in a draft, and hf's least acceptance.
     per_request_seed: bool = True
+    revision: str | None = None
 
     def arguments(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """For the engine's constructor. The options may change `defaults`; training depends on `fixed`."""
@@ -65,13 +66,18 @@ class Seen:
 
 
 class Adapter(Protocol):
-    """Built from a `Launch`. The server ends every request before it calls `load_weights` or `sleep`."""
+    """Built from a `Launch`. The server ends every request before it calls `load_weights` or `sleep`.
+
+    A call of `generate` that is cancelled ends its request.
+    """
 
     async def generate(
         self, request: str, prompt_ids: Sequence[int], params: SamplingParams, seen: Seen | None
     ) -> Answer: ...
 
     async def score(self, request: str, token_ids: Sequence[int]) -> list[float]: ...
+
+    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]: ...
 
     async def abort(self, requests: list[str]) -> None: ...
 

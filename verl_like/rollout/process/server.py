@@ -11,10 +11,10 @@ import threading
 import traceback
 from typing import Any
 
-from verl_like.children import read, write
 from verl_like.errors import UserError, cause_of
 from verl_like.platforms import get_platform
 from verl_like.rollout.process import protocol
+from verl_like.rpc.multiplexer import Server
 
 _ADAPTERS = {
     "hf": "verl_like.rollout.hf.adapter.HFAdapter",
@@ -23,38 +23,37 @@ _ADAPTERS = {
 }
 
 
-class Server:
-    def __init__(self, writer: asyncio.StreamWriter) -> None:
-        self._writer = writer
+class Engine:
+    def __init__(self) -> None:
         self._adapter: protocol.Adapter
-        self._requests: dict[str, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._requests: dict[str, asyncio.Task[Any]] = {}
 
-    def accept(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        self._tasks.add(task := asyncio.create_task(self._answer(number, method, arguments)))
-        task.add_done_callback(self._tasks.discard)
-        if method in ("generate", "score"):
-            self._requests[_name(number)] = task
-
-    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    async def __call__(self, number: int, method: str, *arguments: Any) -> Any:
         try:
-            write(self._writer, number, None, await self._run(_name(number), method, arguments))
-        except Exception as error:
+            return await self._run(_name(number), method, arguments)
+        except Exception:
             traceback.print_exc()
-            if number and self._adapter.has_died():
-                return  # `_watch` ends this process, which tells the worker to replace it.
-            write(self._writer, number, error if isinstance(error, UserError) else cause_of(error), None)
-        finally:
-            self._requests.pop(_name(number), None)
+            if method != "start" and self._adapter.has_died():
+                await asyncio.Event().wait()  # `_watch` ends this process, which tells the worker to replace it.
+            raise
 
     async def _run(self, request: str, method: str, arguments: tuple[Any, ...]) -> Any:
         if method == "start":
             module, _, name = _ADAPTERS[arguments[0].engine].rpartition(".")
             self._adapter = getattr(importlib.import_module(module), name)(*arguments)
-            self._tasks.add(asyncio.create_task(self._watch()))
+            self._watching = asyncio.create_task(self._watch())
             return None
-        if method in ("generate", "score"):
+        if method not in ("generate", "score", "likeliest"):
+            return await asyncio.shield(self._change_state(method, arguments))  # Half done, it would be in none.
+        task = asyncio.current_task()
+        assert task
+        self._requests[request] = task
+        try:
             return await getattr(self._adapter, method)(request, *arguments)
+        finally:
+            del self._requests[request]
+
+    async def _change_state(self, method: str, arguments: tuple[Any, ...]) -> Any:
         if method != "wake":
             await self._abort()
         return None if method == "abort" else await getattr(self._adapter, method)(*arguments)
@@ -78,11 +77,7 @@ def _name(number: int) -> str:
 
 
 async def _serve(channel: socket.socket) -> None:
-    channel.set_inheritable(False)
-    reader, writer = await asyncio.open_unix_connection(sock=channel)
-    server = Server(writer)
-    while message := await read(reader):
-        server.accept(*message)
+    await Server(channel, lambda error: error if isinstance(error, UserError) else cause_of(error)).serve(Engine())
     await asyncio.Event().wait()  # Until `_end_with_the_worker` has.
 
 

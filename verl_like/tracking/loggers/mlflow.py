@@ -1,6 +1,8 @@
+import logging
 import os
 import re
 import time
+from itertools import count
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
@@ -8,6 +10,8 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 
 from verl_like.tracking.loggers.queued import RunInfo, Tables
+
+logger = logging.getLogger(__name__)
 
 _TAG = "verl_like_run"
 
@@ -18,10 +22,13 @@ class Adapter:
         if not server:
             home.mkdir(exist_ok=True)
         self._client = client = MlflowClient(server or f"sqlite:///{home / 'runs.db'}")
-        if known := client.get_experiment_by_name(run.project):
-            experiment = known.experiment_id
-        else:
-            experiment = client.create_experiment(run.project, None if server else home.as_uri())
+        for number in count(1):  # A deleted experiment keeps its name, and takes no runs.
+            known = client.get_experiment_by_name(name := run.project if number == 1 else f"{run.project} {number}")
+            if not known or known.lifecycle_stage == "active":
+                break
+        if name != run.project:
+            logger.warning("MLflow's experiment %s is deleted, so this run is logged in %s.", run.project, name)
+        experiment = known.experiment_id if known else client.create_experiment(name, None if server else home.as_uri())
         if earlier := client.search_runs([experiment], f"tags.{_TAG} = '{run.id}'"):
             self._id = earlier[0].info.run_id
             client.update_run(self._id, "RUNNING")

@@ -16,7 +16,7 @@ class Adapter:
             dir=os.environ.get("WANDB_DIR") or run.directory,
             config=run.settings,
             allow_val_change=True,
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", x_disable_meta=True),  # That has the command line, and its secrets.
         )
         # Its own step cannot go back, and a resumed run's does.
         self._run.define_metric("*", step_metric="step")

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from verl_like.config.encodings import decoded
+from verl_like.config.limits import check_yaml
+from verl_like.config.settings import redacted
 from verl_like.errors import UserError
 from verl_like.tracking.diagnosis import Diagnosis
 from verl_like.tracking.metrics import numbers_of, read_lines
@@ -56,8 +57,10 @@ def _thinned(points: list[tuple[int, float]], most: int) -> dict[str, Any]:
 
 
 def _settings(file: Path) -> dict[str, str]:
-    with suppress(yaml.YAMLError, ValueError):
-        return dict(_flat(yaml.load(decoded(file.read_bytes()), getattr(yaml, "CBaseLoader", yaml.BaseLoader))))
+    with suppress(yaml.YAMLError, ValueError, AttributeError):
+        check_yaml(text := file.read_text("utf-8"))
+        # The first release wrote its secrets there.
+        return dict(_flat(redacted(yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))))
     return {}
 
 

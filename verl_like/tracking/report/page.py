@@ -6,25 +6,33 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 from string import Template
 
-from verl_like.tracking.files import replace_file
+from verl_like.output import write_text
 from verl_like.tracking.report.content import content_of
 
 _HERE = Path(__file__).parent
 
 
-def write_report(runs: Sequence[Path], output: Path) -> None:
+def write_report(runs: Sequence[Path], output: Path, key: str | None = None) -> None:
+    """A file that is no report is refused if the option `key` named it, and else set aside."""
     runs = [run.expanduser().resolve() for run in runs]
     above = Path(os.path.commonpath([run.parent for run in runs]))
     contents = [content_of(run, str(run.relative_to(above)), 1 / len(runs)) for run in runs]
     # With no "<" in it, no text can end its element.
     data = json.dumps(contents, separators=(",", ":")).replace("<", "\\u003c")
     page = Template((_HERE / "page.html").read_text("utf-8")).substitute(_assets(), data=data)
-    replace_file(output, page)
+    write_text(output, page, _is_a_report, key)
+
+
+def _is_a_report(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b"<title>verl_like</title>" in (head := file.read(1000)) and b"Content-Security-Policy" in head
+    return False
 
 
 @cache

@@ -1,25 +1,40 @@
-"""Processes that run users' code, and the messages that they exchange with their parent over a private socket."""
+"""Processes that run users' code, and end with their parent."""
 
 import asyncio
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from verl_like.rpc.multiplexer import Client
+
+_START_SECONDS = 600
+
+
+class ChildLost(Exception):
+    """The process ended before it replied."""
+
+
+class ChildFailed(Exception):
+    """A request raised. The message has the cause."""
+
 
 class Child:
-    """Runs a module, which calls `die_with_parent`."""
+    """Runs a module, which serves on the socket that `die_with_parent` gives it."""
 
     def __init__(self, module: str, log: Path | None = None) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._writer: asyncio.StreamWriter | None = None
+        ours, theirs = socket.socketpair()
+        self._client = Client(
+            ours, lambda fault: fault if isinstance(fault, Exception) else ChildFailed(fault), ChildLost
+        )
+        self.call = self._client.call
         with theirs, ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self._process = subprocess.Popen(
@@ -32,16 +47,21 @@ class Child:
                 start_new_session=True,  # Ctrl-C is the controller's to handle.
             )
 
-    async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        return reader, self._writer
+    @property
+    def is_running(self) -> bool:
+        return self._client.is_open
+
+    async def start(self, *arguments: Any, on_loss: Callable[[], object] = lambda: None) -> None:
+        """Call its method `load`, which may import a great deal."""
+        await self._client.connect(on_loss)
+        await asyncio.wait_for(self.call("load", *arguments), _START_SECONDS)
 
     def stop(self) -> None:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the user's code started.
             self._process.wait()
-            (self._writer or self._socket).close()
+        self._client.close()
 
 
 def die_with_parent() -> socket.socket:
@@ -53,23 +73,4 @@ def die_with_parent() -> socket.socket:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)
-    return connection
-
-
-def framed(*message: Any) -> bytes:
-    payload = pickle.dumps(message, protocol=5)
-    return len(payload).to_bytes(8) + payload
-
-
-def write(writer: asyncio.StreamWriter, *message: Any) -> None:
-    writer.write(framed(*message))
-
-
-async def read(reader: asyncio.StreamReader) -> tuple[Any, ...] | None:
-    """None once the other side is gone."""
-    try:
-        return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
+    return socket.socket(fileno=int(sys.argv[1]))

@@ -4,17 +4,36 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import urlsplit
 
 _MOST_BYTES, _LONGEST_PAUSE, _FIRST_PAUSE = 2**23, 300.0, 0.5
 
 
 class ServiceError(Exception):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    """`about` is the `error` object of an answer in OpenAI's form, with its `code` and the `param` that is at fault."""
+
+    def __init__(self, message: str, status: int | None = None, about: dict[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.about = status, about or {}
+
+    @property
+    def is_out_of_credit(self) -> bool:
+        return "insufficient_quota" in (self.about.get("code"), self.about.get("type"))
+
+    @property
+    def may_pass(self) -> bool:
+        is_passing = self.status is None or self.status in (408, 409, 429) or self.status >= 500
+        return is_passing and not self.is_out_of_credit
+
+
+def endpoint(base: str, path: str) -> str:
+    """The URL that ends in this path, before any query. `base` may have it already."""
+    parts = urlsplit(base)
+    return parts._replace(path=f"{parts.path.rstrip('/').removesuffix(path)}{path}").geturl()
 
 
 class Service:
@@ -24,18 +43,23 @@ class Service:
         self.url, self._retries, self._timeout, self._key = url, retries, timeout, key
         self._turns, self._not_before = asyncio.Semaphore(at_once), 0.0
         self._client: Any = None
+        self._out_of_credit: ServiceError | None = None
         self.retried = 0
 
-    async def post(self, body: dict[str, Any]) -> Any:
+    async def post(self, body: dict[str, Any], check: Callable[[Any], None] = lambda _: None) -> Any:
+        """`check` raises ServiceError for an answer that holds a fault of the service's."""
         async with self._turns:
             for attempt in range(self._retries + 1):
                 while (pause := self._not_before - time.monotonic()) > 0:
                     await asyncio.sleep(pause)
+                if self._out_of_credit:
+                    raise self._out_of_credit
                 try:
-                    return await self._try(body)
+                    check(answer := await self._try(body))
+                    return answer
                 except ServiceError as error:
-                    passing = error.status is None or error.status in (408, 409, 429) or error.status >= 500
-                    if not passing or attempt == self._retries:
+                    self._out_of_credit = error if error.is_out_of_credit else self._out_of_credit
+                    if not error.may_pass or attempt == self._retries:
                         raise
                 self.retried += 1
                 if self._not_before <= time.monotonic():
@@ -62,7 +86,7 @@ class Service:
         if status != 200:
             pause = min(_seconds(response.headers.get("Retry-After", "")), _LONGEST_PAUSE)
             self._not_before = max(self._not_before, time.monotonic() + pause)
-            raise ServiceError(f"{self.url} answered {status}: {text!r:.300}", status)
+            raise ServiceError(f"{self.url} answered {status}: {text!r:.300}", status, _error_object(text))
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
@@ -76,6 +100,13 @@ class Service:
         if self._client:
             await self._client.aclose()
             self._client = None
+
+
+def _error_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        answer = json.loads(text)
+        return dict(answer.get("error", answer))
+    return {}
 
 
 def _seconds(retry_after: str) -> float:

@@ -1,0 +1,133 @@
+"""What a run was trained on and with, by step, and which changes a resume may make to that."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from verl_like.config import Config, settings
+from verl_like.config.keys import leaves
+from verl_like.config.schema import DATAFLOWS, LoraKeys
+from verl_like.errors import UserError
+from verl_like.job.inputs import Inputs
+from verl_like.job.manifest import contents
+from verl_like.tracking.metrics import plain
+
+logger = logging.getLogger(__name__)
+
+Period = dict[str, Any]
+"""`first_step`, and the `settings` and `inputs` that hold from it on. A later period has only those that changed."""
+
+_UNREPORTED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
+_OF_THE_ORDER = ("trainer.seed", "data.shuffle")
+_ADAPTER = "lora_adapter_path"
+_START_OVER = "use a new trainer.default_local_dir, or set trainer.resume_mode=disable"
+
+
+def this_period(config: Config, inputs: Inputs) -> Period:
+    """Files are known by their content, so they may move."""
+    values, model = {name: value for name, value, _ in leaves(config)}, inputs.source
+    found = {
+        "model": contents(model.path, "*.safetensors", "*.bin"),
+        "model_commit": model.commit(),
+        "questions": [len(inputs.order.prompts), inputs.questions_checksum],
+        "rows": inputs.rows_checksum,
+        "epoch_size": inputs.order.epoch_size,
+        "chat_template": inputs.template.checksum,
+        **reward_inputs(config),
+        **state_settings(values),
+    }
+    for name, path in values.items():
+        if name.endswith(_ADAPTER):
+            found[name] = path and contents(path, "adapter_*")
+    return plain({"settings": settings.as_dict(config), "inputs": found})
+
+
+def reward_inputs(config: Config) -> dict[str, Any]:
+    """The files that score an answer."""
+    reward = config.reward
+    files = {"reward_function": reward.custom_reward_function.path, "rubric": reward.judge.rubric}
+    files["reward_model"] = reward.reward_model.model_path
+    return {name: path and contents(path, "*.safetensors", "*.bin") for name, path in files.items()}
+
+
+def state_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """The values that the saved state depends on. Among the settings, one from the environment shows only its name."""
+    kept = {name: values[name] for name in _OF_THE_ORDER}
+    kept["algorithm.dataflow"] = values["algorithm.dataflow"] if values["algorithm.dataflow"] in DATAFLOWS else None
+    for name, value in values.items():
+        section, _, leaf = name.rpartition(".")
+        if leaf in vars(LoraKeys()) and leaf != _ADAPTER:
+            kept[name] = value if values[f"{section}.lora_rank"] or values[f"{section}.{_ADAPTER}"] else None
+    return kept
+
+
+def latest(periods: list[Period]) -> Period:
+    return {part: {k: v for each in periods for k, v in each[part].items()} for part in ("settings", "inputs")}
+
+
+def extended(periods: list[Period], first_step: int, now: Period) -> list[Period]:
+    then = latest(periods := [each for each in periods if each["first_step"] < first_step])
+    changes = {part: {k: v for k, v in now[part].items() if k not in then[part] or then[part][k] != v} for part in now}
+    return [*periods, {"first_step": first_step, **changes}] if any(changes.values()) else periods
+
+
+def hide_environment(periods: list[Period], config: Config) -> None:
+    """Formats before version 3 have the environment's values. Hide those that this command takes from there."""
+    values, written = plain({name: value for name, value, _ in leaves(config)}), plain(settings.as_dict(config))
+    for name, value in settings.redacted(values).items():
+        for stored in (each["settings"] for each in periods):
+            if name in stored and stored[name] == value:
+                stored[name] = written[name]
+
+
+def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, position: int) -> int:
+    """Where in the data to go on. It reports what has changed, and refuses what leaves the saved state no meaning."""
+    old, new = then["settings"], now["settings"]
+    # An earlier format lacks some of them.
+    differing = [name for name, value in now["inputs"].items() if then["inputs"].get(name, value) != value]
+    _check_models(checkpoint, then, now, differing)
+    changed = [name for name in new if name in old and old[name] != new[name] and name not in _UNREPORTED]
+    notes = [f"{name}: {old[name]} -> {new[name]}" for name in changed]
+    files = ("reward_function", "reward_model", "rubric", "chat_template")
+    notes += [f"the content of the {name.replace('_', ' ')}" for name in files if name in differing]
+    if notes:
+        logger.warning("Changed since the checkpoint: %s", "; ".join(notes))
+
+    causes = [name for name in _OF_THE_ORDER if name in differing]
+    if not causes and "questions" in differing:
+        causes = ["the prompts of data.train_files"]
+    if not causes and "rows" in differing:
+        causes = ["the rows of data.train_files, in a message, a ground truth or another column"]
+    if not causes:
+        epoch, place = divmod(position, then["inputs"]["epoch_size"])
+        return epoch * now["inputs"]["epoch_size"] + min(place, now["inputs"]["epoch_size"])
+    if step and new["trainer.resume_mode"] != "resume_path":
+        raise UserError(
+            f"{checkpoint} was trained on the data in one order, and that changes with {' and '.join(causes)}. Set it "
+            f"back, or {_START_OVER}. To keep the models and start the data afresh, set "
+            f"trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}."
+        )
+    logger.warning("The data starts afresh, since it changes with %s.", " and ".join(causes))
+    return 0
+
+
+def _check_models(checkpoint: Path, then: Period, now: Period, differing: list[str]) -> None:
+    old, new = then["settings"], now["settings"]
+    if "model" in differing:
+        raise UserError(
+            f"{checkpoint} was trained from {old['model.path']}, and model.path={new['model.path']} is another model. "
+            f"Set it back, or {_START_OVER}."
+        )
+    if "model_commit" in differing and (commit := then["inputs"]["model_commit"]):
+        raise UserError(
+            f"{checkpoint} was trained from commit {commit} of {old['model.path']}, and this command gets another. "
+            f"Set model.revision={commit}, or {_START_OVER}."
+        )
+    if "algorithm.dataflow" in differing and all(side["inputs"]["algorithm.dataflow"] for side in (then, now)):
+        raise UserError(
+            f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. "
+            f"Set it back, or {_START_OVER}."
+        )
+    if adapted := [name for name in differing if name.rpartition(".")[2] in vars(LoraKeys())]:
+        name = next((each for each in adapted if old[each] != new[each]), adapted[0])
+        raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {_START_OVER}.")

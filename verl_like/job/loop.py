@@ -1,0 +1,268 @@
+"""The training loop: what happens between two steps, and the one way in which a run ends."""
+
+import logging
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from verl_like.batch import Batch
+from verl_like.config import Config
+from verl_like.config.secrets import safe_text
+from verl_like.data.prompts import LazyPrompts
+from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
+from verl_like.job.checkpoints import Checkpoints
+from verl_like.job.inputs import Inputs
+from verl_like.job.profiling import profiled
+from verl_like.job.run_directory import RunDirectory
+from verl_like.job.sampler import Cancelled
+from verl_like.job.signals import StopRequest
+from verl_like.job.site import Site
+from verl_like.job.source import Answers, Source, StreamEnded
+from verl_like.job.watch import Watch
+from verl_like.tracking.metrics import StepMetrics
+from verl_like.tracking.monitor import Monitor
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _OpenStep:
+    """One whose batch the dataflow has."""
+
+    stream: Source
+    batch: Batch
+    position: int  # In the data, after it.
+    timers: ExitStack
+
+
+class TrainingLoop:
+    """A step is whole once the dataflow is done with its batch, and only whole steps are saved.
+
+    Whatever ends the run, `close` saves the last whole step if no model has changed since, and records the cause.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        *,
+        directory: RunDirectory,
+        checkpoints: Checkpoints,
+        metrics: StepMetrics,
+        site: Site,
+        monitor: Monitor | None,
+        give_way: Callable[[Mapping[str, Any]], bool],
+    ) -> None:
+        self._config, self._inputs, self._directory, self._checkpoints = config, inputs, directory, checkpoints
+        self._metrics, self._site, self._monitor, self._give_way = metrics, site, monitor, give_way
+        self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
+        self._is_recording = not (config.trainer.val_only and checkpoints.resumed_from)
+        self._stop, self._cleanup = StopRequest(), ExitStack()
+        self._watch: Watch
+        self._stream: Source | None = None
+        self._open: _OpenStep | None = None
+        self._validated_step: int | None = None
+        self._is_iterating, self._finished = False, ""  # Once it has, why.
+
+    def steps(self, stream: Source) -> Iterator[Batch]:
+        if self._is_iterating:
+            raise UserError("A run has one loop, and an earlier job.steps is still going. Leave that one first.")
+        self._is_iterating = True
+        try:
+            if self._stream is None:
+                self._begin(stream)
+            if not self._config.trainer.val_only:
+                yield from self._train(stream)
+        finally:  # A `break` and an error in the dataflow look the same here. `close` tells them apart.
+            self._is_iterating = False
+
+    def _begin(self, stream: Source) -> None:
+        trainer, step, resumed = self._config.trainer, self._progress.step, self._checkpoints.resumed_from
+        recoveries, directory = self._metrics.recoveries, self._directory if self._is_recording else None
+        self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
+        if directory:
+            directory.begin(resumed, step, recoveries.has_begun)
+            recoveries.has_begun = True
+            directory.record(self._checkpoints.history)
+            if rubric := self._inputs.rewards.rubric:
+                rubric.record(directory.path / "rubrics.json")
+        self._watch = Watch(self._config, self._inputs, directory, step, recoveries, self._monitor)
+        self._stream = stream
+        if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
+            answers = self._validate(stream)
+            self._watch.step(step, self._metrics.take(), None, answers)
+        if step >= self._inputs.total_steps and not trainer.val_only:
+            logger.info("All %d steps are done. To start again, set trainer.resume_mode=disable.", step)
+
+    def _train(self, stream: Source) -> Iterator[Batch]:
+        self._after_a_break()
+        self._stream, self._finished, progress, reason = stream, "", self._progress, "all steps are done"
+        self._stop.arm(lambda: self._site.loop.call_soon_threadsafe(self._wind_down, stream))
+        try:
+            while progress.step < self._inputs.total_steps and not self._stop.signal:
+                self._open = self._open_step(stream)
+                yield self._open.batch
+                self._complete_step()
+        except Cancelled:
+            pass
+        except StreamEnded as ended:
+            if ended.is_fault or not progress.step:
+                self._checkpoints.save(even_if_off=ended.is_fault)
+                raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
+            logger.info("Stopped after step %d: %s.", progress.step, reason := str(ended))
+        self._finish(reason)
+
+    def _wind_down(self, stream: Source) -> None:
+        logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
+        stream.cancel()
+
+    def _open_step(self, stream: Source) -> _OpenStep:
+        step = self._progress.step + 1
+        self._checkpoints.open_step()
+        with ExitStack() as timers:
+            if step in (self._config.trainer.profile_steps or ()):
+                trace = self._directory.path / "profile" / f"step_{step}.json.gz"
+                timers.enter_context(profiled(trace, self._metrics.spans, self._site.pools, self._directory.write))
+            timers.enter_context(self._metrics.timed("step"))
+            batch, position = stream.next_batch(self._progress.position, step, self._inputs.total_steps)
+            return _OpenStep(stream, batch, position, timers.pop_all())
+
+    def _complete_step(self) -> None:
+        assert self._open
+        done, self._open, progress, order = self._open, None, self._progress, self._inputs.order
+        progress.step, progress.position, progress.held_out_score = progress.step + 1, done.position, None
+        self._checkpoints.complete_step()
+        if progress.step == self._first_step + 1:  # Until now, the settings of this command had trained nothing.
+            self._directory.record(self._checkpoints.history)
+            self._directory.record_config()
+
+        is_last = progress.step == self._inputs.total_steps or not order.draws(done.position, 1)
+        every, metrics, answers = self._config.trainer.test_freq, dict[str, Any](), Answers()
+        try:
+            with done.timers:
+                done.stream.end_step(done.batch, progress.step)
+                self._inputs.store.trim()
+            metrics = self._step_metrics()
+            if self._inputs.held_out and every > 0 and (is_last or progress.step % every == 0):
+                with suppress(Cancelled):
+                    answers = self._validate(done.stream)
+        finally:  # The step is saved even so, and is then never run again.
+            self._watch.step(progress.step, self._metrics.take() | metrics, done.batch, answers)
+        self._checkpoints.save_if_due()
+        if not is_last and self._give_way(metrics):
+            self._stop.signal = signal.SIGTERM
+
+    def _step_metrics(self) -> dict[str, Any]:
+        metrics, order = self._metrics.take() | self._metrics.recoveries.metrics(), self._inputs.order
+        workers = sum(pool.size for pool in self._site.pools.values())
+        metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
+        if isinstance(order.prompts, LazyPrompts):
+            metrics["training/rows_skipped"] = order.prompts.skipped
+        return metrics | {"training/epoch": (self._progress.position - 1) // order.epoch_size}
+
+    def _validate(self, stream: Source) -> Answers:
+        with self._metrics.timed("testing"):
+            metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
+        self._metrics.record(metrics)
+        core = [value for name, value in metrics.items() if name.startswith("val-core/")]
+        core = core or [-value for name, value in metrics.items() if name == "validation/loss"]
+        self._progress.held_out_score, self._validated_step = (
+            sum(core) / len(core) if core else None,
+            self._progress.step,
+        )
+        self._progress.first_answers, self._progress.last_answers = self._progress.first_answers or answers, answers
+        return answers
+
+    def _after_a_break(self) -> None:
+        """It completes a step in which a model was updated, and drops any other."""
+        if self._open and self._checkpoints.has_half_a_step():
+            self._complete_step()
+        elif self._open:
+            self._open.timers.close()
+            self._open = None
+
+    def _finish(self, reason: str) -> None:
+        """End as at the last step, or as a signal has asked."""
+        assert self._stream
+        step = self._progress.step
+        is_due = self._inputs.held_out and self._config.trainer.test_freq > 0 and step > self._first_step
+        if is_due and self._validated_step != step and not self._stop.signal:
+            self._metrics.take()  # Of a step that was dropped.
+            with suppress(Cancelled):
+                answers = self._validate(self._stream)
+                self._watch.step(step, self._metrics.take(), None, answers, amends=True)
+        if self._stop.signal:
+            if step:
+                self._checkpoints.save(even_if_off=True)
+            raise Interrupted(self._stop.signal)
+        self._finished = reason
+        try:
+            if step:
+                self._checkpoints.save()
+        except SaveFailed as error:  # The model alone is far smaller, and may fit.
+            try:
+                outcome = " The trained model is in final_model." * self._checkpoints.leave_final_model(is_trained=True)
+            except SaveFailed:
+                outcome = " Nor could final_model be written."
+            raise SaveFailed(f"{error}{outcome}") from None
+        self._checkpoints.leave_final_model(is_trained=step > self._first_step)
+        self._stop.arm(None)
+        self._watch.console.answers(self._progress.first_answers, self._progress.last_answers)
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what the dataflow raised, if it did."""
+        with self._cleanup:
+            if self._stream is None:
+                return
+            try:
+                if error is None and not (self._finished or self._config.trainer.val_only):
+                    self._after_a_break()
+                    self._finish("the dataflow left its loop")
+            except BaseException as later:
+                error = later
+                raise
+            finally:
+                self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
+        try:
+            is_saved = self._finished or isinstance(error, KeyboardInterrupt | SaveFailed)
+            if error and not is_saved and not self._config.trainer.val_only:
+                self._save_after(error)
+        finally:
+            if self._is_recording:
+                state, reason = _ending(error) if error else ("finished", self._finished or "it only validated")
+                self._directory.record_end(state, self._progress.step, reason)
+            self._watch.close(error)
+
+    def _save_after(self, error: BaseException) -> None:
+        assert self._stream
+        checkpoints, step = self._checkpoints, self._progress.step
+        if isinstance(error, WorkerLost) or not all(pool.is_healthy for pool in self._site.pools.values()):
+            obstacle = "a worker is lost or stuck"
+        elif checkpoints.has_half_a_step():
+            obstacle = f"step {step + 1} had begun to change the weights"
+        elif not step:
+            return
+        else:
+            try:
+                self._stream.close()
+                for model in checkpoints.models.values():
+                    model.workers.discard()
+                return checkpoints.save(even_if_off=True)
+            except Exception as failure:  # The first error is the one to raise.
+                obstacle = str(failure) if isinstance(failure, UserError) else cause_of(failure)
+        kept = checkpoints.last_saved(error)
+        outcome = f"The checkpoint of step {kept} is kept" if kept is not None else "There is no earlier checkpoint"
+        if kept != step or checkpoints.has_half_a_step():
+            logger.warning("Nothing more is saved: %s. %s.", obstacle.rstrip("."), outcome)
+
+
+def _ending(error: BaseException) -> tuple[str, str]:
+    """The run's state, and why."""
+    if isinstance(error, KeyboardInterrupt):
+        return "stopped", signal.Signals(getattr(error, "signal", signal.SIGINT)).name
+    cause = str(error) if isinstance(error, UserError | WorkerLost) else blame_user_code(error) or cause_of(error)
+    return "failed", safe_text(cause)[:4000]

@@ -1,0 +1,62 @@
+"""Removing the checkpoints that a run no longer keeps."""
+
+import logging
+import shutil
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from verl_like.config.schema import TrainerConfig
+from verl_like.job.checkpoint_state import STATE, Damaged, checkpoints_in, read_state
+from verl_like.output import set_aside
+
+logger = logging.getLogger(__name__)
+
+
+class Retention:
+    """It never fails. A checkpoint that it must leave is named once, and a user's file in one is set aside."""
+
+    def __init__(self, trainer: TrainerConfig, inputs: Sequence[Path]) -> None:
+        self._trainer, self._inputs, self._named = trainer, inputs, set[str]()
+
+    def prune(self, run: Path) -> None:
+        trainer, checkpoints = self._trainer, checkpoints_in(run)
+        if not trainer.max_actor_ckpt_to_keep:
+            return
+        kept = set(list(checkpoints)[-trainer.max_actor_ckpt_to_keep :])
+        kept |= {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
+        scores = {step: _held_out_score(path) for step, path in checkpoints.items()} if trainer.keep_best else {}
+        if validated := [(score, step) for step, score in scores.items() if score is not None]:
+            kept.add(max(validated)[1])
+        for old in (path for step, path in checkpoints.items() if step not in kept):
+            try:
+                if not (obstacle := self._obstacle(old)):
+                    _remove(old)
+            except (OSError, Damaged) as error:
+                obstacle = str(error)
+            if obstacle and old.name not in self._named:
+                self._named.add(old.name)
+                logger.warning("%s is not pruned: %s.", old, obstacle)
+
+    def _obstacle(self, checkpoint: Path) -> str | None:
+        if checkpoint.is_symlink():
+            return "it is a symbolic link"
+        # By its mode, which root could ignore: someone has meant to keep it.
+        if not all(
+            each.stat().st_mode & stat.S_IWUSR for each in (checkpoint, *checkpoint.rglob("*")) if each.is_dir()
+        ):
+            return "it is read-only"
+        return "this run reads it" if any(each.is_relative_to(checkpoint.resolve()) for each in self._inputs) else None
+
+
+def _remove(checkpoint: Path) -> None:
+    written = {checkpoint / name for name in (STATE, *read_state(checkpoint)["files"])}
+    set_aside([path for path in checkpoint.rglob("*") if not path.is_dir() and path not in written], checkpoint.parent)
+    shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
+
+
+def _held_out_score(checkpoint: Path) -> float | None:
+    try:
+        return read_state(checkpoint)["progress"]["held_out_score"]
+    except Damaged:
+        return None

@@ -1,0 +1,56 @@
+"""Whether two formulas are equal, by math-verify, within a time limit on any thread."""
+
+import asyncio
+import threading
+from functools import cache
+
+from verl_like.errors import cause_of
+from verl_like.rpc.children import Child, ChildLost, die_with_parent
+from verl_like.rpc.multiplexer import Server
+
+_SECONDS = 5
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def are_equal(expected: str, answer: str) -> bool:
+    """Its limit is an alarm signal, which only the main thread may set. So the other threads ask a child process."""
+    if threading.current_thread() is threading.main_thread():
+        return _verify(expected, answer)
+    with _ONE_AT_A_TIME:
+        return _helper().ask(expected, answer)
+
+
+def _verify(expected: str, answer: str) -> bool:
+    from math_verify import parse, verify  # SymPy takes half a second to import.
+
+    gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=_SECONDS) for text in (expected, answer))
+    return bool(verify(gold, given, timeout_seconds=_SECONDS))
+
+
+class _Helper:
+    """It has an event loop of its own, since the caller's may be running."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._child: Child | None = None
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def ask(self, expected: str, answer: str) -> bool:
+        return asyncio.run_coroutine_threadsafe(self._call(expected, answer), self._loop).result()
+
+    async def _call(self, expected: str, answer: str) -> bool:
+        if not (self._child and self._child.is_running):
+            self._child = Child(f"{__package__}.symbolic_process")
+            await self._child.start("0", "0")
+        try:
+            return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _SECONDS)
+        except (TimeoutError, ChildLost):
+            self._child.stop()
+            return False
+
+
+_helper = cache(_Helper)
+
+
+def serve() -> None:
+    Server(die_with_parent(), cause_of).serve_in_turn(lambda _, expected, answer: _verify(expected, answer))
