@@ -11,6 +11,7 @@ from pathlib import Path
 from step_time import processor
 
 from verl_like.config.presets import PRESETS
+from verl_like.output import never, writing
 
 ACCURACY = "val-core/arithmetic/acc/mean@1"
 LEAST_GAIN = 0.1  # Over twice the standard error of 141 questions.
@@ -29,7 +30,7 @@ def train(directory: Path, overrides: list[str], jobs: int = 1) -> list[dict[str
     ]
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // jobs, 1))} if jobs > 1 else {}
     directory.mkdir(parents=True, exist_ok=True)
-    with (directory / "log").open("w") as log:
+    with (directory / "log").open("a") as log:
         if subprocess.run([*command, *settings], stdout=log, stderr=log, env=os.environ | threads).returncode:
             return []
     return [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()]
@@ -53,7 +54,8 @@ def plot(runs: dict[str, list[dict[str, float]]], path: Path) -> None:
         panel.grid(alpha=0.3)
     figure.supxlabel("step", fontsize=10)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=90)
+    with writing(path, never) as new:
+        figure.savefig(new, dpi=90, format="png")
 
 
 def main() -> None:

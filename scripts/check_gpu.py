@@ -19,6 +19,10 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[1]
+sys.path.insert(0, str(ROOT))  # It may not be installed.
+
+from verl_like.output import always, set_aside, write_text  # noqa: E402
+
 BUNDLE = ROOT / "dist/dependencies.tar.xz"
 # Of the time. The stages before the timed step share the device, and it then has that to itself.
 SHARE_BEFORE_TIMING = 0.7
@@ -64,8 +68,7 @@ class Stages:
     def _record(self, name: str, result: dict[str, object]) -> None:
         with self._lock:
             self.results[name] = result
-            (partial := self._output / "results.partial").write_text(json.dumps(self.results, indent=1) + "\n")
-            partial.replace(self._output / "results.json")
+            write_text(self._output / "results.json", json.dumps(self.results, indent=1) + "\n", always)
 
 
 def commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
@@ -98,6 +101,8 @@ def main() -> None:
     if bundle and not bundle.is_file():
         parser.error(f"there is no {bundle}. Make it with scripts/bundle_dependencies.sh.")
     output.mkdir(parents=True, exist_ok=True)
+    names = ["results.json", "doctor.json", *(f"{stage}.log" for stage in commands("", ROOT, ROOT))]
+    set_aside([output / name for name in names], output)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, ThreadPoolExecutor() as threads:
         scratch = Path(name)

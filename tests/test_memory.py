@@ -65,6 +65,7 @@ def test_a_checkpoints_budget_is_kept_unless_it_no_longer_fits(build, model_path
     ("own", "files"),
     [
         ("0::/", {"memory.max": 3 * GIB, "memory.current": 2 * GIB, "memory.stat": f"anon 5\ninactive_file {GIB}"}),
+        ("0::/", {"memory.max": 3 * GIB, "memory.current": GIB}),  # A sandbox with no memory.stat.
         (  # Slurm limits the job, and runs a task below it.
             "0::/job/step",
             {"job/step/memory.max": "max", "job/step/memory.current": 1, "job/step/memory.stat": "anon 1"}

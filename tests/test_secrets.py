@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults import files_with, refusal
 from tests.runs import WORDS, row, write_lines
+from tests.scripted import play
 from verl_like import ConfigError, load_config, main
 from verl_like.cli.commands import show_config
 
@@ -53,6 +54,15 @@ def test_values_that_are_made_from_the_environment_or_a_secret_stay_unresolved(m
 @pytest.mark.parametrize("given", [f"+{KWARGS}.api_key={LITERAL},b", f"+{KWARGS}={{api_key: {LITERAL}"])
 def test_a_mistake_beside_a_secret_does_not_quote_it(capsys, given):
     assert LITERAL not in refusal(show_config, [given], capsys)
+
+
+def test_an_environments_log_has_no_secret_of_its_config(tmp_path):
+    (tmp_path / "remote.py").write_text(
+        "class Remote:\n    def __init__(self, token):\n        raise PermissionError(token)\n    def step(self): ...\n"
+    )
+    key = "+rollout.agent.environments.remote"
+    play(tmp_path, [["a"]], f"{key}.class_name={tmp_path}/remote.py:Remote", f"{key}.config.token={LITERAL}")
+    assert "PermissionError: <redacted>" in (tmp_path / "remote.log").read_text()
 
 
 def test_terminal_escapes_in_a_data_source_stay_text(run, tmp_path, capsys):

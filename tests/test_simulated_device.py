@@ -1,10 +1,12 @@
 """Whole steps through the CUDA platform, on the device of simulated_device.py: `make test-simulated`."""
 
+import asyncio
 import gc
 import json
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,13 +14,17 @@ import torch
 from tests import formulas, oracle, parity
 from tests.allocations import HostAllocations
 from verl_like import Batch
+from verl_like.agents.episode import SamplingParams
 from verl_like.algorithms import ClippedPolicy
 from verl_like.cli.commands import run_doctor
 from verl_like.config.schema import OptimConfig
 from verl_like.models.loading import ModelSource
+from verl_like.models.names import weight_views
 from verl_like.models.network import Network
 from verl_like.platforms import allocator, flash
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.rollout.engine import RolloutSpec
+from verl_like.rollout.hf import HFEngine
 from verl_like.training import saving
 
 pytestmark = pytest.mark.simulated
@@ -100,6 +106,26 @@ def test_host_syncs_do_not_grow_with_the_layers_and_launches_stay_few(build, mod
     shallow, deep = of_an_update(1), of_an_update(3)
     assert deep.syncs == shallow.syncs and 0 < deep.syncs.total() <= 25
     assert 0 < (deep.launches.total() - shallow.launches.total()) / 2 <= 300
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_decode_pass_with_a_paged_kernel_never_waits_and_so_can_be_captured(
+    platform, model_path, monkeypatch, device, family
+):
+    syncs = []
+
+    def capture(function):
+        with device.counting() as counts:
+            function()
+        syncs.append(dict(counts.syncs))
+        return function
+
+    monkeypatch.setattr(platform, "graph_pool", lambda: SimpleNamespace(capture=capture))
+    monkeypatch.setattr(platform.kernels, "paged_attention", lambda query, *_: torch.zeros_like(query))
+    engine = HFEngine(RolloutSpec(ModelSource(model_path(family)), "bfloat16"), platform)
+    asyncio.run(engine.load_weights(weight_views(oracle.load(model_path(family))).items(), 0))
+    asyncio.run(engine.generate([5, 6, 7], SamplingParams(3)))
+    assert syncs == [{}]
 
 
 def test_an_offloaded_optimizer_never_comes_back_whole(build, model_path, tmp_path, monkeypatch, device):

@@ -17,7 +17,7 @@ _MODEL_TOKENS = (
 _HARMLESS = {"key": set(_COLUMNS.split()), "token": set(_MODEL_TOKENS.split()), "auth": set[str]()}
 _IN_A_URL = re.compile(r"://[^/\s@]*:[^/\s@]+@")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_SHORTEST = 6  # A shorter one would match ordinary text.
+_ORDINARY = re.compile(rf"(?s).{{,5}}|[A-Za-z][a-z]{{,10}}|{REDACTED}")  # Hiding a short word would garble messages.
 
 _seen: set[str] = set()
 
@@ -25,7 +25,7 @@ _seen: set[str] = set()
 def names_a_secret(name: object) -> bool:
     """As api_key, apiKey, X-API-Key, HF_TOKEN and password do, and prompt_key, eos_token and api_key_env do not."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
-    if not words or words[-1] in ("env", "path", "file", "name"):
+    if not words or name == "PWD" or words[-1] in ("env", "path", "file", "name"):
         return False
     if words[-1] in _HARMLESS and "".join(words[-2:-1]) not in _HARMLESS[words[-1]]:
         return True
@@ -46,7 +46,16 @@ def is_secret(names: Sequence[object], value: Any) -> bool:
 def remember(secret: Any) -> None:
     """From now on `safe_text` hides it."""
     text = str(secret).strip()
-    _seen.update(each for each in (text, text.removeprefix("Bearer ")) if len(each) >= _SHORTEST and each != REDACTED)
+    _seen.update(each for each in (text, text.removeprefix("Bearer ")) if not _ORDINARY.fullmatch(each))
+
+
+def remember_all(node: Any, names: tuple[object, ...] = ()) -> None:
+    """The secrets among a user's own settings, for a process that has not read the config."""
+    if isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            remember_all(child, (*names, name))
+    elif is_secret(names, node):
+        remember(node)
 
 
 def safe_text(text: str) -> str:

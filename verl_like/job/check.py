@@ -135,11 +135,12 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
         yield f"Warning: it does not fit: {plan.shortage}. See `verl-like plan`."
 
     # Master weights, two moments and the export, for each role that is trained.
-    size = 0
+    size = final = 0
     for name, section, source, head in roles_of(config):
         total, adapter = shape_of(source, head).total, adapter_of(config, section, source, head)
         trained = 16 * sum(map(math.prod, adapter.shapes.values())) if adapter else 12 * total
         size += 0 if name in FROZEN else trained + width * total
+        final += width * total if name == "actor" and config.trainer.final_model else 0
     trainer, directory = config.trainer, Path(config.trainer.default_local_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
     every, keep = trainer.save_freq, trainer.max_actor_ckpt_to_keep
@@ -153,5 +154,5 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
         else f"{size * saves / 2**30:.2f} for the {saves} that exist at once"
     )
     yield f"Disk: {size / 2**30:.2f} GiB a checkpoint, {count}; {free / 2**30:.0f} free"
-    if size * (1 if saves is None else saves) > free:
+    if size * (1 if saves is None else saves) + final > free:
         yield "Warning: the disk will fill. Set trainer.max_actor_ckpt_to_keep, or another trainer.default_local_dir."

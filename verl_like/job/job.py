@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
-from itertools import chain, islice
 from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
@@ -46,7 +45,6 @@ S = TypeVar("S", bound=Stateful)
 
 _PROBE_TEXT = "the sum of two and three is five and the sum of five and four is nine"
 _PROBE_TOKENS = 16
-_ROWS_FOR_A_JUDGE = 1000  # That are searched for one that it scores.
 
 
 class Job:
@@ -222,8 +220,7 @@ class Job:
             model = RewardModel(reader, config.reward.reward_model.max_length)
         scoring = Scoring(config, self._inputs.rewards, model, self._directory.path, self._recoveries)
         self._cleanup.callback(lambda: self._loop.run_until_complete(scoring.close()))
-        prompts = chain(self._inputs.held_out, islice(self._inputs.order.prompts, _ROWS_FOR_A_JUDGE))
-        self._loop.run_until_complete(scoring.check_judge(prompt.row for prompt in prompts if prompt))
+        self._loop.run_until_complete(scoring.check_judge())
         return scoring
 
     def keep(self, name: str, stateful: S) -> S:

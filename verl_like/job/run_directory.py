@@ -20,7 +20,16 @@ from verl_like.job.history import Period, latest
 from verl_like.job.manifest import sync
 from verl_like.job.retention import Retention
 from verl_like.job.run_files import LEDGER, Backlog, Ledger
-from verl_like.output import always, append_line, disk_fault, lock_directory, set_aside, write_text, writing
+from verl_like.output import (
+    always,
+    append_line,
+    begins_with,
+    disk_fault,
+    lock_directory,
+    set_aside,
+    write_text,
+    writing,
+)
 from verl_like.tracking.metrics import read_lines
 from verl_like.tracking.notes import Notes
 
@@ -73,7 +82,7 @@ class RunDirectory:
             found = _last_whole(own)
         else:
             found = self._named(trainer.resume_from_path, own) if trainer.resume_from_path else (None, {})
-        if not (trainer.val_only and found[0]):
+        if not trainer.val_only:  # Before any model loads. One that only validates may never begin.
             self._check_inputs(found[0], found[1]["progress"]["step"] if found[0] else 0, is_restart)
         return found
 
@@ -122,6 +131,7 @@ class RunDirectory:
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
         """Make the directory end at `step`. All that is outdated is moved aside."""
         run, continues = self.path, self._continues(checkpoint)
+        self._check_inputs(checkpoint, step, is_restart)
         try:
             outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
             inside = [path for path in outdated if path.is_relative_to(run)]
@@ -171,7 +181,7 @@ class RunDirectory:
 
     def _write_history(self) -> None:
         def write() -> None:
-            write_text(self.path / _HISTORY, json.dumps(self._history, indent=1) + "\n", always)
+            write_text(self.path / _HISTORY, json.dumps(self._history, indent=1) + "\n", begins_with('{\n "state": '))
 
         self._backlog.add(self.path / _HISTORY, write)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.data.rows import Row, text_of
+from verl_like.data.rows import text_of
 from verl_like.data.template import READS_PLAIN_TEXT, ChatTemplate
 from verl_like.errors import DataError
 from verl_like.rewards.function import Score
@@ -84,9 +84,9 @@ class Scoring:
         self._pool = RewardPool(mix.function, int(processes), config.reward.timeout, recoveries)
         self._judge = Judge(config.reward.judge, mix.rubric, directory / "verdicts.sqlite") if mix.rubric else None
 
-    async def check_judge(self, rows: Iterable[Row]) -> None:
-        if self._judge and (row := next((row for row in rows if "judge" in self._mix.parts(row)), None)):
-            await self._judge.check(row)
+    async def check_judge(self) -> None:
+        if self._judge:
+            await self._judge.check()
 
     async def start(self, conversation: Conversation) -> Parts:
         if conversation.failure:

@@ -40,9 +40,18 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         (limit, usage, prefix), own = _CGROUP_FILES[controller], Path(path.lstrip("/"))
         for directory in (_CGROUP_ROOT / controller / each for each in (own, *own.parents)):
             with suppress(OSError, ValueError):  # It is not mounted here, or its limit is "max".
-                stat = dict(map(str.split, (directory / "memory.stat").read_text().splitlines()))
-                cache = sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
-                yield int((directory / limit).read_text()), int((directory / usage).read_text()) - cache
+                most = int((directory / limit).read_text())
+                yield most, _usage(directory, usage, prefix)
+
+
+def _usage(cgroup: Path, file: str, prefix: str) -> int:
+    """A sandbox may show a limit and nothing else."""
+    used = 0
+    with suppress(OSError):
+        used = int((cgroup / file).read_text())
+        stat = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+        used -= sum(int(stat.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+    return used
 
 
 def page_aligned_region(size: int) -> mmap.mmap:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config.episodes import JudgeConfig
-from verl_like.data.rows import Row
+from verl_like.data.place import Place
+from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import Score
 from verl_like.rewards.rubric import Rubric
@@ -18,6 +19,8 @@ from verl_like.rewards.verdicts import Verdicts
 from verl_like.rpc.http import Service, ServiceError, endpoint
 
 logger = logging.getLogger(__name__)
+
+_TRIAL = Row(Place("a trial", 0), "Say hello.", UNKNOWN_SOURCE, None, {})
 
 
 class Judge:
@@ -35,10 +38,10 @@ class Judge:
         self._left_out: set[str] = set()  # The entries of a request that the server has refused.
         self._counts = dict.fromkeys(("requests", "cache_hits", "failures"), 0)
 
-    async def check(self, row: Row) -> None:
+    async def check(self) -> None:
         """Ask once, so that a fault that cannot pass ends a run before it has sampled anything."""
         try:
-            await self._post(self._request(row, "This is a test of the connection."))
+            await self._post(self._request(_TRIAL, "Hello."))
         except ServiceError as error:
             if not error.may_pass and error.status != 200:
                 raise self._refusal(error) from None

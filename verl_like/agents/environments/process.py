@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import sys
 import traceback
 from typing import Any
 
 from verl_like.agents.environments.spec import EnvironmentSpec, Running, RunningInteraction
+from verl_like.config.secrets import remember_all, safe_text
 from verl_like.errors import blame_user_code, cause_of
 from verl_like.rpc.children import die_with_parent
 from verl_like.rpc.multiplexer import Server
@@ -19,6 +21,7 @@ class Episodes:
         return await asyncio.shield(getattr(self, method)(*arguments))  # Users' code is never cut short.
 
     async def load(self, name: str, spec: EnvironmentSpec) -> None:
+        remember_all(spec.config)
         self._kind, self._config = spec.load(name), spec.config
 
     async def start(self, episode: int, task: dict[str, Any]) -> None:
@@ -34,7 +37,7 @@ class Episodes:
 
 
 def _fault_of(error: Exception) -> str:
-    traceback.print_exception(error)
+    print(safe_text("".join(traceback.format_exception(error))), file=sys.stderr)
     return blame_user_code(error) or cause_of(error)
 
 

@@ -1,4 +1,4 @@
-"""Continuous batching: between any two tokens, finished requests leave and waiting ones join."""
+"""The scheduler. Continuous batching: between any two tokens, finished requests leave and waiting ones join."""
 
 import asyncio
 import math
