@@ -95,6 +95,8 @@ def strike_at_a_random_moment(run, settings, rng, fault, outage):
                 outage.touch()
             elif fault == "disk":  # No file of any of its processes can grow, for three steps.
                 family = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+                # The limit's SIGXFSZ would kill these, and a full disk sends no signal.
+                family = [each for each in family if each.name() not in ("raylet", "gcs_server")]
                 limits = family[0].rlimit(psutil.RLIMIT_FSIZE)
                 for process in family:
                     process.rlimit(psutil.RLIMIT_FSIZE, (0, limits[1]))
