@@ -21,7 +21,6 @@ from tests.test_output import history
 from tests.test_recovery import FOUR_STEPS, assert_ends_as_unbroken, grpo_with
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy, group_normalized
-from verl_like.training import saving
 
 UNSAVED = ["trainer.total_training_steps=4"]
 
@@ -152,10 +151,10 @@ def test_training_goes_on_over_a_full_disk_and_the_lines_come_once_there_is_room
 def test_the_model_is_written_if_only_its_checkpoint_does_not_fit(run, monkeypatch):
     unbroken = replace(run, directory=run.directory / "unbroken").train()
 
-    def no_room(*_):
+    def no_room(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(saving._BoundedWriter, "write_data", no_room)
+    monkeypatch.setattr("torch.distributed.checkpoint.FileSystemWriter.finish", no_room)
     with pytest.raises(
         UserError, match=r"Step 1 could not be saved.*No space left.*The trained model is in final_model"
     ):
