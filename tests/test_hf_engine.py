@@ -111,7 +111,8 @@ def test_requests_join_while_others_run(engine, model_path):
     assert_drawn_from(oracle.load(model_path("gemma2")), asyncio.run(staggered(engine("gemma2"))))
 
 
-def test_a_group_shares_one_prompt_pass(engine):
+def test_a_group_shares_one_prompt_pass(engine, platform, monkeypatch):
+    monkeypatch.setattr(platform, "graph_pool", lambda: None)  # A graph pads its batch, and replays no hook.
     running, seen = engine(), []
     running._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     generate(running, [(PROMPTS[2], SamplingParams(3, seed=seed)) for seed in range(6)])

@@ -9,7 +9,7 @@ import socket
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from datetime import timedelta
 
 import pytest
@@ -44,6 +44,12 @@ def test_buckets_hold_the_stream_within_their_limit(sizes, limit):
     torch.testing.assert_close(dict(unpacked), {name: tensor.bfloat16() for name, tensor in weights}, rtol=0, atol=0)
 
 
+class CutShort(dict):
+    def items(self):
+        yield from super().items()
+        raise LookupError
+
+
 def through_shared_memory(*updates, receiver=None):
     """Each update is its weights and a loader. Returns how many buffers were made."""
     platform, made = get_platform("cpu"), []
@@ -60,7 +66,8 @@ def through_shared_memory(*updates, receiver=None):
         scratch.rmdir()
         for weights, load in updates:
             draining = engine.submit(inlet.drain, load)
-            runner.run(outlet.send(weights.items(), 8192, torch.float32))
+            with pytest.raises(LookupError) if isinstance(weights, CutShort) else nullcontext():
+                runner.run(asyncio.wait_for(outlet.send(weights.items(), 8192, torch.float32), 20))
             draining.result()
     return len(made)
 
@@ -76,6 +83,15 @@ def test_a_tensor_that_the_loader_keeps_is_never_overwritten():
     weights, kept = {f"w{at}": torch.full((32, 32), at * 1.0) for at in range(9)}, {}
     through_shared_memory((weights, lambda bucket: kept.update({name: tensor[1:] for name, tensor in bucket})))
     torch.testing.assert_close(kept, {name: tensor[1:] for name, tensor in weights.items()})
+
+
+@pytest.mark.parametrize("keeps_buffers", [True, False], ids=["as a CPU", "as a GPU"])
+def test_the_update_after_a_bad_stream_arrives(monkeypatch, keeps_buffers):
+    monkeypatch.setattr(type(get_platform("cpu")), "keeps_shared_buffers", keeps_buffers)
+    weights, seen = {f"w{at}": torch.full((32, 32), at * 1.0) for at in range(9)}, {}
+    update = weights, lambda bucket: seen.update({name: tensor.clone() for name, tensor in bucket})
+    through_shared_memory((CutShort(weights), lambda _: None), update)
+    torch.testing.assert_close(seen, weights)
 
 
 def test_the_loaders_error_reaches_the_sender():

@@ -47,9 +47,10 @@ class Outlet:
                 await self._await_reader(self._connection, leaving=0)
         except (EOFError, ConnectionError):
             raise EngineLost("The engine's process ended while it took new weights.") from None
-        if not self._platform.keeps_shared_buffers:
-            self._buffers.clear()
-            self._platform.release_memory()
+        finally:  # The engine lets go of them at the end of any stream, even a bad one.
+            if not self._platform.keeps_shared_buffers:
+                self._buffers.clear()
+                self._platform.release_memory()
         if self._refusal:
             raise WorkerError(f"The engine refused the new weights: {self._refusal}")
 
@@ -83,7 +84,7 @@ class Outlet:
             slot, (kept, refusal) = self._unread.pop(0), connection.recv()
             self._refusal = self._refusal or refusal
             if kept:
-                del self._buffers[slot]
+                self._buffers.pop(slot, None)  # A bad stream may have dropped it already.
 
     def close(self) -> None:
         self._listener.close()
