@@ -67,8 +67,9 @@ def through_shared_memory(*updates, receiver=None):
         scratch.rmdir()
         for weights, load in updates:
             draining = engine.submit(inlet.drain, load)
+            draining.add_done_callback(lambda done: done.exception() and inlet._connection.close())  # As a crash does.
             with pytest.raises(LookupError) if isinstance(weights, CutShort) else nullcontext():
-                runner.run(asyncio.wait_for(outlet.send(weights.items(), 8192, torch.float32), 20))
+                runner.run(outlet.send(weights.items(), 8192, torch.float32))
             draining.result()
     return len(made)
 
