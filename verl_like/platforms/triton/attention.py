@@ -10,7 +10,7 @@ from verl_like.platforms.kernels import BLOCK_SIZE, PagedKV
 
 _PROGRAMS, _MOST_SPLITS = 1024, 16
 _TILE_BYTES = 2**14  # Of the keys that a program reads at once.
-_WARPS, _STAGES = 2, 2  # On an H100, 3 to 4% faster than four warps from 256 sequences on.
+_WARPS, _STAGES = 4, 2
 
 
 def paged_attention(query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor:
