@@ -83,7 +83,8 @@ class RunDirectory:
         else:
             found = self._named(trainer.resume_from_path, own) if trainer.resume_from_path else (None, {})
         if not trainer.val_only:  # Before any model loads. One that only validates may never begin.
-            self._check_inputs(found[0], found[1]["progress"]["step"] if found[0] else 0, is_restart)
+            step = found[1]["progress"]["step"] if found[0] else 0
+            self._check_inputs(self._outdated(found[0], step, is_restart))
         return found
 
     def _named(self, given: str, own: list[Path]) -> tuple[Path | None, dict[str, Any]]:
@@ -99,8 +100,8 @@ class RunDirectory:
                 return checkpoint, state
         raise UserError(f"trainer.resume_from_path={given} does not exist. Name a global_step_N that does.")
 
-    def _check_inputs(self, checkpoint: Path | None, step: int, is_restart: bool) -> None:
-        for doomed in (self.path / FINAL, *self._outdated(checkpoint, step, is_restart)):
+    def _check_inputs(self, outdated: list[Path]) -> None:
+        for doomed in (self.path / FINAL, *outdated):
             for path, name in self._inputs.items():
                 if path.is_relative_to(doomed.parent.resolve() / doomed.name):
                     raise UserError(
@@ -131,9 +132,9 @@ class RunDirectory:
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
         """Make the directory end at `step`. All that is outdated is moved aside."""
         run, continues = self.path, self._continues(checkpoint)
-        self._check_inputs(checkpoint, step, is_restart)
         try:
             outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
+            self._check_inputs(outdated)
             inside = [path for path in outdated if path.is_relative_to(run)]
             set_aside(inside, run, copies=[run / name for name in _RECORDS if run / name not in inside])
             if self.dumps:
@@ -142,8 +143,7 @@ class RunDirectory:
             self._ledger = Ledger(lambda: self.path)
             for _, partial in _numbered(run, r"global_step_(\d+)\.partial"):
                 shutil.rmtree(partial, ignore_errors=True)
-            kept = [line for line in read_lines(run / METRICS) if continues and line["step"] <= step]
-            write_text(run / METRICS, "".join(json.dumps(line) + "\n" for line in kept), always)
+            self._replace_metrics([line for line in read_lines(run / METRICS) if continues and line["step"] <= step])
             if continues:
                 write_text(run / _LATEST, str(step), always)
                 self._retention.prune(run)  # A kill may have come between a save and its pruning.
@@ -193,9 +193,12 @@ class RunDirectory:
                 return append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
             lines = {line["step"]: line for line in read_lines(self.path / METRICS)}
             lines[step] = lines.get(step, {"step": step}) | values
-            write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines.values()), always)
+            self._replace_metrics(lines.values())
 
         self._backlog.add(self.path / METRICS, write)
+
+    def _replace_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines), always)
 
     def write(self, path: Path, content: bytes) -> None:
         """A file of a step's, here or elsewhere."""
