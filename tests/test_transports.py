@@ -18,9 +18,9 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from verl_like.cluster.host import open_store
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
+from verl_like.platforms.rendezvous import host_store, join_store
 from verl_like.rollout.process.seats import Node
 from verl_like.rollout.transports.between_pools import Broadcast, Files
 from verl_like.rollout.transports.buckets import Packer
@@ -123,10 +123,10 @@ def test_a_long_tmpdir_leaves_room_for_an_engines_sockets(tmp_path, monkeypatch)
 @pytest.mark.parametrize("kind", ["broadcast", "files"])
 def test_each_receiver_gets_each_update(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    server = open_store("127.0.0.1", 20)  # As in a run. A HashStore may wake the wrong one of two readers.
+    server = host_store("127.0.0.1", 20)  # As in a run. A HashStore may wake the wrong one of two readers.
 
     def rank(number):
-        store = open_store("127.0.0.1", 20, server.port)
+        store = join_store("127.0.0.1", 20, server.port)
         end = Files(tmp_path, 20) if kind == "files" else Broadcast(get_platform("cpu"), store, number, 3, 20)
         if number == 0:
             return [end.send(Packer(some_weights(seed).items(), 1024, torch.float32)) for seed in (1, 2)]

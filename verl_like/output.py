@@ -94,13 +94,8 @@ def write_generated(path: Path, text: str) -> None:
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A directory on the same disk, which is then removed. So are any that a killed writer left for this path."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    stem = f".{path.name[:100]}."
-    for name in os.listdir(path.parent):
-        if name.endswith(_SCRATCH) and name.startswith(stem):
-            with suppress(OSError), (path.parent / name / "lock").open("r+") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path.parent / name)
-    (scratch := path.parent / f"{stem}{secrets.token_hex(4)}{_SCRATCH}").mkdir()
+    clear_up(path)
+    (scratch := path.parent / f"{_stem(path)}{secrets.token_hex(4)}{_SCRATCH}").mkdir()
     try:
         with (scratch / "locking").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -108,6 +103,21 @@ def scratch_beside(path: Path) -> Iterator[Path]:
             yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_up(path: Path) -> None:
+    """Remove what a killed writer left for this path. One that had moved a directory out of the way is finished."""
+    for name in os.listdir(path.parent):
+        if name.endswith(_SCRATCH) and name.startswith(_stem(path)):
+            with suppress(OSError), ((scratch := path.parent / name) / "lock").open("r+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if (scratch / "old").exists() and (scratch / "new").exists() and not os.path.lexists(path):
+                    (scratch / "new").rename(path)
+                shutil.rmtree(scratch)
+
+
+def _stem(path: Path) -> str:
+    return f".{path.name[:100]}."
 
 
 def set_aside(paths: Iterable[Path], directory: Path, copies: Iterable[Path] = ()) -> None:

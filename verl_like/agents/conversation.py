@@ -1,10 +1,11 @@
 """One episode's turns, in the token ids that were really sampled."""
 
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, groupby
+from operator import itemgetter
 from typing import Any
 
 from verl_like.agents.episode import Episode, Generate, SamplingParams
@@ -12,6 +13,7 @@ from verl_like.config.episodes import MultiTurnConfig
 from verl_like.data.images import ImageStore
 from verl_like.data.rows import Row
 from verl_like.data.template import ChatTemplate, Messages
+from verl_like.rpc import clock
 
 
 @dataclass(eq=False)
@@ -44,6 +46,7 @@ class Conversation:
         self.counts = Counter[str]()  # Added up over a step.
         self.seed = params.seed
         self._decoded: tuple[list[int], str] = [], ""
+        self._waits = 0
         self.restart()
 
     def restart(self) -> None:
@@ -53,21 +56,34 @@ class Conversation:
         self.rewards: dict[str, float] = {}
         self.metrics: dict[str, Any] = {}  # Averaged over a step.
         self.failure: str | None = None
+        self.reward_failures: dict[str, str] = {}  # By kind of reward, why it is incomplete.
         self.turns, self._numbers = 0, count()
-        self._deadline = time.monotonic() + self.limits.episode_timeout
+        self._seconds_used, self._counted_at = 0.0, clock.now()
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        self._count_time()
+        return self.limits.episode_timeout - self._seconds_used
+
+    def _count_time(self) -> None:
+        before, self._counted_at = self._counted_at, clock.now()
+        self._seconds_used += 0 if self._waits else self._counted_at - before
 
     @property
     def is_over(self) -> bool:
         """Whether the model may take no further turn."""
         return self.turns >= (self.limits.max_assistant_turns or self.turns + 1) or self.seconds_left <= 0
 
-    def excuse(self, seconds: float) -> None:
-        """Time that was spent in a queue."""
-        self._deadline += seconds
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For a wait whose length depends on the other episodes: a queue, or an engine that they share."""
+        self._count_time()
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._count_time()
+            self._waits -= 1
 
     def reward(self, kind: str, amount: float) -> None:
         self.rewards[kind] = self.rewards.get(kind, 0.0) + amount
@@ -92,8 +108,8 @@ class Conversation:
         later = [*episode.token_ids, *between]
         context = (*branch.prompt_ids, *later) if later else branch.prompt_ids
         self.turns += 1
-        turn = await self._generate(context, self._params.seeded(next(self._numbers), max_tokens=room))
-        self.excuse(turn.waited)
+        with self.off_the_clock():
+            turn = await self._generate(context, self._params.seeded(next(self._numbers), max_tokens=room))
         if turn.drafted:
             self.counts.update({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
         episode.observe(between, turn.version)
@@ -117,8 +133,15 @@ class Conversation:
 
     @property
     def text(self) -> str:
-        """What is scored."""
+        """The whole response, with the replies."""
         return self.text_of(self.last)
+
+    @property
+    def own_text(self) -> str:
+        """The model's turns alone, a line apart, so that no reply can earn or cost it a score."""
+        episode, stop_ids = self.last.episode, self._params.stop_ids
+        runs = groupby(zip(episode.token_ids, episode.mask, strict=True), itemgetter(1))
+        return "\n".join(self._decode([token for token, _ in run if token not in stop_ids]) for own, run in runs if own)
 
     def text_of(self, branch: Branch) -> str:
         """A stop id ends a turn without being part of it, whether or not the tokenizer calls it special."""

@@ -31,7 +31,6 @@ class Generation:
     finish_reason: FinishReason
     version: int  # Of the weights that drew its last token.
     earlier_versions: tuple[int, ...] = ()  # Of its first tokens, if it went on across an update.
-    waited: float = 0.0  # Seconds for which generation was paused.
     drafted: int = 0
     accepted: int = 0
 
@@ -40,7 +39,7 @@ class Generation:
         return [*self.earlier_versions, *[self.version] * (len(self.token_ids) - len(self.earlier_versions))]
 
     def followed_by(self, rest: "Generation") -> "Generation":
-        names = ("token_ids", "log_probs", "waited", "drafted", "accepted")
+        names = ("token_ids", "log_probs", "drafted", "accepted")
         joined = {name: getattr(self, name) + getattr(rest, name) for name in names}
         return replace(rest, earlier_versions=(*self.versions, *rest.earlier_versions), **joined)
 

@@ -22,6 +22,7 @@ from verl_like.data.rows import message_of
 from verl_like.data.template import IMAGE, Messages, Schemas
 from verl_like.errors import ConfigError, UserError, WorkerError, blame_user_code, cause_of
 from verl_like.plugins import load_callable
+from verl_like.rpc import clock
 
 _EPISODE: ContextVar["_Episode"] = ContextVar("episode")
 _AS_IT_IS = {"tool_choice": "auto", "parallel_tool_calls": True, "strict": False, "stream": False, "n": 1}
@@ -89,7 +90,8 @@ class GraphAgent:
             run = self._graph.ainvoke(
                 {"messages": list(map(episode.outward, row.messages))}, {"configurable": settings}
             )
-            await asyncio.wait_for(run, conversation.seconds_left)
+            async with clock.timeout(lambda: conversation.seconds_left):
+                await run
         except (_Over, GraphRecursionError):
             pass
         except Exception as error:

@@ -62,9 +62,7 @@ class Roster:
         self._default = config.agent.default_agent_loop
         if self._default == AUTO:
             only = [name for name in own if name not in self._interactions and not self._brings_tasks(name)]
-            has_tools = config.multi_turn.tools or (
-                config.multi_turn.enable and (self.toolbox.tools or self._interactions)
-            )
+            has_tools = config.multi_turn.enable and (self.toolbox.tools or self._interactions)
             self._default = only[0] if len(only) == 1 else TOOL_AGENT if has_tools else SINGLE_TURN
         if problem := self._problem(self._default):
             raise ConfigError(f"{_KEY}.default_agent_loop={self._default}: {problem}")
@@ -104,7 +102,7 @@ class Roster:
             raise ConfigError(f"No row has the agent {idle[0]}. Name it in agent_name or {_KEY}.default_agent_loop.")
         if self.used <= {SINGLE_TURN}:
             if self.toolbox.tools or self._interactions:
-                logger.warning("No row meets the tools or interactions. Set rollout.multi_turn.enable=true.")
+                logger.info("No row meets the tools or interactions: every row's agent is %s.", SINGLE_TURN)
             return
         try:
             template.bridge([{"role": "user", "content": "?"}], ())

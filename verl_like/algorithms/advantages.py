@@ -77,8 +77,9 @@ def reinforce_pp_baseline(batch: Batch) -> Tensor:
 
 @estimator
 def remax(batch: Batch) -> Tensor:
-    """The return less `greedy_score`, the score of the greedy answer to the same prompt."""
-    return reward_to_go(batch, step_rewards(batch)) - batch.spread(batch["greedy_score"])
+    """The return less `greedy_score`, the score of the greedy answer to the same prompt; 0 if it has none."""
+    advantages = reward_to_go(batch, step_rewards(batch)) - batch.spread(batch["greedy_score"])
+    return torch.where(batch.spread(batch["greedy_scored"]), advantages, 0) if "greedy_scored" in batch else advantages
 
 
 @estimator

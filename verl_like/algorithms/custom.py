@@ -1,18 +1,20 @@
 """A user's own loss or advantage, written for one sequence or one problem at a time."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.loss import Loss, Outputs, Terms
+from verl_like.algorithms.loss import STALE, Loss, Outputs, Terms
 from verl_like.algorithms.reduction import TOKEN_MEAN, Reduction
 from verl_like.algorithms.returns import estimator, rewards
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.batch import Batch
 from verl_like.errors import UserError
+
+_NUDGE = 1e-3
 
 
 @dataclass
@@ -64,6 +66,8 @@ class CustomLoss(Loss):
         names = ("rollout_log_probs", "teacher_log_probs", "advantages", "response_mask", "old_log_probs")
         rows = zip(batch.split(outputs["log_probs"]), *map(pieces, (*names, "ref_log_probs")), strict=True)
         losses, metrics = [], dict[str, Tensor]()
+        is_stale = batch.sum(batch[STALE].long()).tolist() if STALE in batch else [0] * len(batch)
+        is_corrected = torch.zeros_like(batch.lengths, dtype=torch.bool)
         for row, (inputs, count) in enumerate(zip(rows, batch.action_counts.tolist(), strict=True)):
             log_probs = inputs[0]
             # A response with no action is never shown: a mean over its mask would be NaN.
@@ -71,13 +75,21 @@ class CustomLoss(Loss):
             if result is None:
                 losses.append(log_probs * 0)
                 continue
+            if is_stale[row]:
+                is_corrected[row] = self._follows_the_engine(LossInputs(*inputs), result)
             # Adding zero keeps a constant loss attached to the model.
             losses.append(log_probs * 0 + (result.loss if result.loss.dim() else result.loss / count))
             for name, value in result.metrics.items():
                 mean = value.detach().float().mean() if isinstance(value, Tensor) else value
                 metrics.setdefault(name, log_probs.new_zeros(len(batch)))[row] = mean
-        terms = Terms(torch.cat(losses), {}, metrics)
+        terms = Terms(torch.cat(losses), {}, metrics, is_corrected)
         return self.correction(terms, outputs, batch) if self.correction else terms
+
+    @torch.no_grad()
+    def _follows_the_engine(self, inputs: LossInputs, result: LossOutputs) -> Tensor:
+        """Whether the loss moves with the engine's log-probs. Then it has an importance ratio of its own."""
+        nudged = replace(inputs, inference_logprobs=inputs.inference_logprobs + _NUDGE)
+        return ~torch.isclose(self.function(nudged, **self.kwargs).loss, result.loss, rtol=_NUDGE / 100, atol=0).all()
 
     def _check(self, result: Any, log_probs: Tensor) -> LossOutputs:
         loss = getattr(result, "loss", None)

@@ -26,6 +26,7 @@ class Terms:
     loss: Tensor
     token_metrics: Mapping[str, Tensor] = field(default_factory=dict)
     sequence_metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    is_corrected: Tensor | None = None  # Per sequence: its terms compare with the engine's log-probs already.
 
 
 class Loss:
@@ -120,7 +121,8 @@ class Objective(Loss):
 def _for_the_current_policy(terms: Terms, batch: Batch) -> Terms:
     """Truncated importance weights. Clipping then keeps near the current weights, and not those that sampled."""
     ratio = (batch["old_log_probs"] - batch["rollout_log_probs"]).exp()
-    weights = torch.where(batch[STALE], ratio.clamp(max=_HIGHEST_STALE_WEIGHT), 1)
+    is_weighed = batch[STALE] if terms.is_corrected is None else batch[STALE] & ~batch.spread(terms.is_corrected)
+    weights = torch.where(is_weighed, ratio.clamp(max=_HIGHEST_STALE_WEIGHT), 1)
     metrics = {**terms.token_metrics, "stale_weight": weights}
     return Terms(batch.spread(terms.loss) * weights, metrics, terms.sequence_metrics)
 

@@ -19,7 +19,7 @@ def learning_rate(optim: OptimConfig, done: int, total: int) -> float:
 
 def temperature(rollout: RolloutConfig, step: int, total: int) -> float:
     """For step 1 to `total`: the first is at `temperature` and the last at `final_temperature`."""
-    if rollout.final_temperature is None:
+    if rollout.final_temperature is None or rollout.temperature_schedule == "constant":
         return rollout.temperature
     progress = min((step - 1) / max(total - 1, 1), 1.0)
     eased = _eased(progress) if rollout.temperature_schedule == "cosine" else progress

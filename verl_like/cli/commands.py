@@ -7,12 +7,15 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from verl_like.config import Config, settings
+from verl_like.config import Config, saved
 from verl_like.config.keys import leaves
-from verl_like.config.load import Origin, overridden, run_of
+from verl_like.config.load import Origin, overridden
 from verl_like.config.presets import PRESETS
+from verl_like.config.provenance import is_written, source_of
+from verl_like.config.run_config import CONFIG, check_trusted, run_of
 from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
 from verl_like.plugins import importing
 from verl_like.tracking.console import LogHandler, Output, say
@@ -21,7 +24,7 @@ from verl_like.tracking.console import LogHandler, Output, say
 def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] | None = None) -> None:
     """Train as the command line says. A script passes its own dataflow."""
     with _reporting():
-        config = _config("Train a model.", arguments)
+        config = _load(replace(_origin("Train a model.", arguments), has_own_dataflow=dataflow is not None))
         with importing():
             from verl_like.dataflows import train  # Only now, so that a mistyped key is answered at once.
 
@@ -30,7 +33,7 @@ def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] |
 
 def show_config(arguments: Sequence[str]) -> None:
     with _reporting(logging.WARNING):
-        print(settings.as_yaml(_config("Print the config that training would use.", arguments)), end="")
+        print(saved.as_yaml(_config("Print the config that training would use.", arguments)), end="")
 
 
 def show_plan(arguments: Sequence[str]) -> None:
@@ -43,11 +46,11 @@ def show_plan(arguments: Sequence[str]) -> None:
 
 def run_bench(arguments: Sequence[str]) -> None:
     with _reporting():
-        config = (origin := _origin("Time a few steps, phase by phase.", arguments)).load()
+        config = _origin("Time a few steps, phase by phase.", arguments).load()
         with importing():
             from verl_like.cli.bench import bench
 
-        is_given = overridden(origin.overrides, "trainer.total_training_steps")
+        is_given = source_of(config, "trainer.total_training_steps") == "command line"
         print(bench(config, config.trainer.total_training_steps if is_given else None))
 
 
@@ -78,11 +81,10 @@ def run_check(arguments: Sequence[str]) -> None:
 
 def run_doctor(arguments: Sequence[str]) -> None:
     with _reporting(logging.ERROR):
-        config = (origin := _origin("Test this machine or cluster with a tiny model.", arguments)).load()
-        Output.as_json = config.trainer.log_format == "json"
+        config = _config("Test this machine or cluster with a tiny model.", arguments)
         from verl_like.preflight.doctor import doctor
 
-        is_given = overridden(origin.overrides, "trainer.worker_timeout")
+        is_given = is_written(config, "trainer.worker_timeout")
         failures = doctor(config, config.trainer.worker_timeout if is_given else None).failures
         say(f"Failed: {'; '.join(each.name for each in failures)}." if failures else "This machine can train.")
     if failures:
@@ -94,12 +96,12 @@ def run_export(arguments: Sequence[str]) -> None:
         config = _config("Write a checkpoint as a model that stands alone.", arguments)
         from verl_like.job.export import export
 
-        say(f"Wrote {export(config.export)}")
+        say(f"Wrote {export(config)}")
 
 
 def run_eval(arguments: Sequence[str]) -> None:
     with _reporting():
-        config = _config("Score a model or checkpoint, with confidence intervals.", arguments, from_run=True)
+        config = _run_config("Score a model or checkpoint, with confidence intervals.", arguments)
         with importing():
             from verl_like.evaluation import evaluate
 
@@ -108,7 +110,7 @@ def run_eval(arguments: Sequence[str]) -> None:
 
 def run_generate(arguments: Sequence[str]) -> None:
     with _reporting():
-        config = _config("Write a model's answers to Parquet.", arguments, from_run=True)
+        config = _run_config("Write a model's answers to Parquet.", arguments)
         with importing():
             from verl_like.evaluation import generate
 
@@ -162,14 +164,28 @@ def command() -> None:
     sys.exit(2)
 
 
-def _config(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Config:
-    config = _origin(description, arguments, from_run).load()
+def _load(origin: Origin) -> Config:
+    config = origin.load()
     Output.as_json = config.trainer.log_format == "json"
     return config
 
 
-def _origin(description: str, arguments: Sequence[str] | None, from_run: bool = False) -> Origin:
-    """With `from_run`, the config of the run that `eval.checkpoint` lies in is the default."""
+def _config(description: str, arguments: Sequence[str] | None) -> Config:
+    return _load(_origin(description, arguments))
+
+
+def _run_config(description: str, arguments: Sequence[str]) -> Config:
+    """The config of the run that `eval.checkpoint` lies in is the default."""
+    origin = _origin(description, arguments, default="")
+    given = not origin.config_name and overridden(origin.overrides, "eval.checkpoint")
+    if not (given and (run := run_of(Path(str(given)).expanduser().absolute()))):
+        return _load(replace(origin, config_name=origin.config_name or Origin.config_name))
+    config = _load(Origin(("eval.output=null", "eval.against=null", *origin.overrides), str(run / CONFIG)))
+    check_trusted(config, run)
+    return config
+
+
+def _origin(description: str, arguments: Sequence[str] | None, default: str = Origin.config_name) -> Origin:
     keys = "\n".join(
         f"  {name}={'null' if default is None else default}\n      {rule.help}"
         + (f" [{', '.join(map(str, rule.choices))}]" if len(rule.choices) > 1 else "")
@@ -185,11 +201,8 @@ def _origin(description: str, arguments: Sequence[str] | None, from_run: bool = 
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
     Output.as_json = overridden(options.overrides, "trainer.log_format") == "json"  # For the config's own errors.
-    name = options.config_name or "ppo_trainer"
-    given = from_run and not options.config_name and overridden(options.overrides, "eval.checkpoint")
-    if given and (run := run_of(Path(str(given)).expanduser().absolute())):
-        return Origin(("eval.output=null", "eval.against=null", *options.overrides), str(run / "config.yaml"))
-    if options.config_path:
+    name = options.config_name or default
+    if options.config_path and name:
         path = Path(options.config_path, name).expanduser().absolute()
         name = str(path) if path.is_file() or path.with_name(f"{path.name}.yaml").is_file() else name
     return Origin(tuple(options.overrides), name)

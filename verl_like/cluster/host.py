@@ -3,7 +3,6 @@
 import gc
 import inspect
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from verl_like.errors import UserError
 from verl_like.platforms import get_platform
 from verl_like.platforms.network import interface_variables
+from verl_like.platforms.rendezvous import host_store, join_store
 from verl_like.tracking.trace import profiler_events
 
 
@@ -30,16 +30,6 @@ def collective_timeout(worker_timeout: float) -> timedelta:
     return timedelta(seconds=worker_timeout + 60)
 
 
-def open_store(address: str, timeout: float, port: int | None = None) -> dist.TCPStore:
-    """Join a rendezvous, or with no port open one. Left to itself, torch would listen on every interface."""
-    patience = timedelta(seconds=timeout)
-    if port:
-        return dist.TCPStore(address, port, timeout=patience)
-    listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, None, True, patience, False, master_listen_fd=listener.detach())
-
-
 class Host:
     def __init__(self) -> None:
         self._workers: dict[str, Any] = {}
@@ -48,7 +38,7 @@ class Host:
         self._added_variables: list[str] = []
 
     async def listen(self, address: str, timeout: float) -> int:
-        self._store = store = open_store(address, timeout)
+        self._store = store = host_store(address, timeout)
         return store.port
 
     async def join(
@@ -65,7 +55,7 @@ class Host:
                 self._added_variables.append(name)
         dist.init_process_group(
             self.platform.collective_backend,
-            store=self._store or (open_store(addresses[0], timeout, port) if port else dist.HashStore()),
+            store=self._store or (join_store(addresses[0], timeout, port) if port else dist.HashStore()),
             rank=rank,
             world_size=len(addresses) * per_node,
             timeout=collective_timeout(timeout),

@@ -50,7 +50,7 @@ def _forget() -> None:
 
 @contextmanager
 def _private_ray(devices: dict[str, int]) -> Iterator[None]:
-    home = Path(tempfile.mkdtemp(prefix="verl-like-ray-"))
+    home = Path(tempfile.mkdtemp(prefix="vl-ray-", dir=socket_directory(len("/vl-ray-12345678"))))
     # Without this file Ray asks the cloud metadata addresses where it runs, even with usage stats off.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").mkdir(0o700)
@@ -59,7 +59,7 @@ def _private_ray(devices: dict[str, int]) -> Iterator[None]:
     private = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # It would move with HOME.
-        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or socket_directory(),
+        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or str(home),  # Ray lets anyone replace the sockets in its own.
         "RAY_USAGE_STATS_ENABLED": "0",
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Despite its name, this is what binds Ray to loopback.
     }

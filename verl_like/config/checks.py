@@ -1,9 +1,10 @@
-"""What a config must satisfy, and the defaults that depend on other keys."""
+"""What a config must satisfy."""
 
 import ipaddress
 import re
 from typing import Any
 
+from verl_like.config.derived import derive
 from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, gives_answers, has_lora
@@ -14,7 +15,6 @@ from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
 _MOST_SAMPLES_A_STEP = 2**24
-_PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
 
 # What only the ppo dataflow reads, and which of the others read it too. The rest refuse it rather than ignore it.
@@ -34,7 +34,8 @@ def finish(config: Config) -> None:
         rule.check(name, value)
         if name.endswith(".betas") and not (len(value) == 2 and all(0 <= beta < 1 for beta in value)):
             raise ConfigError(f"{name}={value} must be two numbers from 0 to below 1.")
-    _fill_in(config)
+    _make_lists(config)
+    derive(config)
     _check_algorithm(config)
     _check_stages(config)
     _check_lora(config)
@@ -60,28 +61,13 @@ def importance_bounds(threshold: str) -> tuple[float | None, float]:
     )
 
 
-def _fill_in(config: Config) -> None:
-    data, actor = config.data, config.actor
+def _make_lists(config: Config) -> None:
+    data = config.data
     data.train_files = _strings("data.train_files", data.train_files)
     data.val_files = _strings("data.val_files", data.val_files)
     config.rollout.multi_turn.tools = _strings("rollout.multi_turn.tools", config.rollout.multi_turn.tools)
     config.eval.files = _strings("eval.files", config.eval.files)
-    if data.kind == AUTO:  # A dataflow of the user's own reads what the preset's would.
-        kinds = {**SUPERVISED, "opsd": "demonstrations"}
-        data.kind = kinds.get(config.algorithm.dataflow) or kinds.get(config.algorithm.name or "", "prompts")
-    if config.reward.required == AUTO:
-        algorithm = config.algorithm
-        config.reward.required = algorithm.distill.reward_coef > 0 or not {algorithm.dataflow, algorithm.name} & {
-            *DISTILLING
-        }
     config.trainer.logger = _strings("trainer.logger", config.trainer.logger)
-    if config.rollout.gpu_memory_utilization == AUTO:
-        config.rollout.gpu_memory_utilization = 0.8 if config.rollout.n_gpus_per_node else 0.5
-    if actor.loss_agg_mode == AUTO:
-        per_sequence = actor.policy_loss.loss_mode in _PER_SEQUENCE_LOSSES
-        actor.loss_agg_mode = "seq-mean-token-mean" if per_sequence else "token-mean"
-    if config.critic.loss_agg_mode == AUTO:
-        config.critic.loss_agg_mode = "token-mean"
 
 
 def _strings(name: str, value: Any) -> list[str]:
@@ -134,8 +120,6 @@ def _check_stages(config: Config) -> None:
         raise ConfigError(f"algorithm.dataflow={dataflow} cannot train on data.kind={data.kind}. Remove one of them.")
     if data.kind == "prompts" and (data.response_key or data.response_dict_keys):
         raise ConfigError("data.response_key names given answers, which RL does not read. Add algorithm=sft.")
-    if algorithm.dpo.loss_type == "ipo" and algorithm.dpo.label_smoothing:
-        raise ConfigError("algorithm.dpo.label_smoothing has no meaning in IPO. Remove one of them.")
     if dataflow == "kto" and min(data.train_batch_size, config.actor.ppo_mini_batch_size) < 2:
         raise ConfigError("KTO's baseline pairs each prompt with another's answer. Set data.train_batch_size above 1.")
     if config.trainer.val_samples.enable and (not is_given or dataflow == "rm" or not data.val_files):
@@ -147,7 +131,7 @@ def _check_stages(config: Config) -> None:
         if dataflow in DATAFLOWS and (teacher.path or is_remote):
             raise ConfigError(f"{dataflow} has no teacher. Set algorithm=distill, or remove the teacher's keys.")
         return
-    is_flat = config.rollout.temperature == 1 and config.rollout.final_temperature is None
+    is_flat = config.rollout.temperature == 1 and config.rollout.temperature_schedule == "constant"
     for is_fault, message in (
         (is_remote != bool(teacher.endpoint.model), "Set teacher.endpoint.url and teacher.endpoint.model together."),
         (is_remote and bool(teacher.path), "Set teacher.path or teacher.endpoint.url, and not both."),
@@ -203,12 +187,20 @@ def _check_endpoint(section: str, url: str | None, key_variable: str, leaf: str 
 
 def _check_sampling(config: Config) -> None:
     rollout, overlong = config.rollout, config.reward.overlong_buffer
-    if (rollout.temperature_schedule == "constant") != (rollout.final_temperature is None):
-        raise ConfigError("Set rollout.final_temperature and rollout.temperature_schedule=linear or cosine together.")
+    if rollout.temperature_schedule != "constant" and rollout.final_temperature is None:
+        raise ConfigError(
+            f"rollout.temperature_schedule={rollout.temperature_schedule} needs rollout.final_temperature."
+        )
     if overlong.enable and (overlong.len or 0) > config.data.max_response_length:
         raise ConfigError(f"reward.overlong_buffer.len={overlong.len} must be at most data.max_response_length.")
     if config.data.train_batch_size * rollout.n > _MOST_SAMPLES_A_STEP:
         raise ConfigError(f"data.train_batch_size times rollout.n must be at most {_MOST_SAMPLES_A_STEP:,}. Lower one.")
+    rounds, each = config.algorithm.filter_groups.max_num_gen_batches, config.data.gen_batch_size
+    if config.algorithm.filter_groups.enable and each and 0 < rounds * each < config.data.train_batch_size:
+        raise ConfigError(
+            f"algorithm.filter_groups.max_num_gen_batches={rounds} of data.gen_batch_size={each} can never fill "
+            f"data.train_batch_size={config.data.train_batch_size}. Raise one of them."
+        )
     if config.data.val_max_samples == 0:
         raise ConfigError("data.val_max_samples=0 leaves nothing to validate. Set -1 for all rows.")
 
@@ -219,8 +211,8 @@ def _check_servers(config: Config) -> None:
     for url in remote.urls or [None]:
         _check_endpoint("rollout.remote", url, remote.api_key_env, "urls")
     _check_endpoint("serve", None, config.serve.api_key_env)
-    if (rollout.name == "remote") != bool(remote.urls or remote.dns_name):
-        raise ConfigError("Set rollout.name=remote together with rollout.remote.urls or rollout.remote.dns_name.")
+    if rollout.name == "remote" and not (remote.urls or remote.dns_name):
+        raise ConfigError("rollout.name=remote needs rollout.remote.urls or rollout.remote.dns_name.")
     if rollout.name == "remote" and rollout.n_gpus_per_node:
         raise ConfigError("rollout.name=remote takes no devices. Remove rollout.n_gpus_per_node.")
     if remote.dns_name:
@@ -268,7 +260,7 @@ def _check_trainer(config: Config) -> None:
     for name, role in (("critic", config.critic), ("rollout", config.rollout)):
         if role.nnodes > 1 and not role.n_gpus_per_node:
             raise ConfigError(f"{name}.nnodes is for a pool of its own. Set {name}.n_gpus_per_node too.")
-    if (trainer.resume_mode == "resume_path") != (trainer.resume_from_path is not None):
-        raise ConfigError("Set trainer.resume_from_path and trainer.resume_mode=resume_path together.")
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        raise ConfigError("trainer.resume_mode=resume_path needs trainer.resume_from_path.")
     if trainer.val_only and not config.data.val_files:
         raise ConfigError("trainer.val_only needs data.val_files.")

@@ -12,7 +12,7 @@ REWARD_STYLES = ("rule", "model", "judge")
 
 @dataclass
 class MultiTurnConfig:
-    enable: bool = key(False, "Make tool_agent the default, as setting `tools` does.")
+    enable: bool | None = key(None, "Make tool_agent the default; null, if tools or interactions are named.")
     tools: Any = key(None, "calculator, or path/file.py:function; or a list of them.")
     tool_config_path: str | None = key(None, "A YAML file of tools: classes, functions and MCP servers.")
     interaction_config_path: str | None = key(None, "A YAML file of verl's interactions.")
@@ -23,7 +23,7 @@ class MultiTurnConfig:
     max_tool_response_length: int = key(256, "Characters in a tool's reply.", at_least=1)
     tool_response_truncate_side: str = key("middle", "left keeps the start.", choices=("left", "right", "middle"))
     tool_timeout: float = key(60.0, "Seconds for one call of a tool or an environment.", above=0)
-    episode_timeout: float = key(1800.0, "Seconds after which an episode takes no further turn.", above=0)
+    episode_timeout: float = key(1800.0, "Seconds in its tools, after which an episode takes no further turn.", above=0)
 
 
 @dataclass
@@ -35,8 +35,9 @@ class AgentConfig:
 
 @dataclass
 class RewardModelConfig:
-    enable: bool = key(False, "Score with a sequence-classification model.")
+    enable: bool | None = key(None, "Score with a sequence-classification model; null, if one is named.")
     model_path: str | None = key(None, "Its name on the Hub, or a directory.")
+    output: str | None = key(None, "Of a model with several, the one that is the reward: its label or its number.")
     max_length: int | None = key(None, "Tokens that it reads; null is all that it can.", at_least=8)
     param_offload: bool = key(False, "Its weights wait on the host while another role has the device.")
 

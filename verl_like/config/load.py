@@ -1,5 +1,6 @@
 """From a config name and overrides to a checked Config: defaults, then the preset, the file and the overrides."""
 
+import copy
 import logging
 import pickle
 import re
@@ -16,15 +17,18 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_like.config import verl_keys
+from verl_like.config import saved, verl_keys
 from verl_like.config.checks import finish
 from verl_like.config.files import read_config
 from verl_like.config.keys import leaves
 from verl_like.config.limits import MOST_DEPTH, check_interpolations, check_size
+from verl_like.config.precedence import Layer, Setting, in_order
 from verl_like.config.presets import PRESETS
-from verl_like.config.schema import DATAFLOWS, ESTIMATORS, Config
+from verl_like.config.provenance import Given, Provenance, Source
+from verl_like.config.schema import Config
 from verl_like.config.secrets import names_a_secret, safe_text
-from verl_like.config.settings import check_none_is_redacted, note_secrets, sources_of
+from verl_like.config.settings import by_dotted_name, check_none_is_redacted, note_secrets, private_values
+from verl_like.config.unused import unused_keys
 from verl_like.errors import ConfigError, suggestion
 
 logger = logging.getLogger(__name__)
@@ -34,8 +38,6 @@ _CHOICES = {name: rule.choices for name, _, rule in leaves(Config())} | {"algori
 _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))
 # Open dictionaries in which verl's table has keys.
 _SCREENED = ("override_transformer_config", "engine_kwargs.vllm")
-
-Setting = tuple[str, Any]
 
 
 def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer") -> Config:
@@ -49,17 +51,21 @@ class Origin:
 
     overrides: tuple[str, ...] = ()
     config_name: str = "ppo_trainer"
+    has_own_dataflow: bool = False  # A script's, which the config does not name.
 
     def load(self, *files: Path) -> Config:
         """Each of `files` wins over all before it."""
-        later = (setting for file in files for setting in _read_file(str(file)))
-        settings = [*_read_file(self.config_name), *_parse(self.overrides), *later]
-        for name, value in settings:
+        typed = Layer("command line", list(_parse(self.overrides)))
+        layers = [_read_file(self.config_name), typed, *(_read_file(str(file)) for file in files)]
+        for name, value in (setting for layer in layers for setting in layer.settings):
             note_secrets(_nested(verl_keys.native_name(name), value))
         try:
-            return _config_of(settings)
+            config, ignored = _config_of(layers)
         except ConfigError as error:  # It may quote a value.
             raise ConfigError(safe_text(str(error))) from None
+        if ignored := ignored + unused_keys(config, saved.resolved_defaults(), self.has_own_dataflow):
+            logger.info("No effect here: %s", ", ".join(ignored))
+        return config
 
 
 def _nested(name: str, value: Any) -> Any:
@@ -68,25 +74,27 @@ def _nested(name: str, value: Any) -> Any:
     return value
 
 
-def _config_of(settings: list[Setting]) -> Config:
-    settings = [(name, _as_listed(name, value)) for name, value in settings]
-    preset = next((value for name, value in reversed(settings) if name == "algorithm.name"), None)
-    if preset is not None and str(preset) not in PRESETS:
-        raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{suggestion(str(preset), PRESETS)}")
-
-    tree = pickle.loads(_default_tree())
+def _config_of(layers: list[Layer]) -> tuple[Config, list[str]]:
+    """With those of verl's keys that have no effect."""
+    layers = [replace(each, settings=[(k, _as_listed(k, v)) for k, v in each.settings]) for each in layers]
+    tree, sources = pickle.loads(_default_tree()), dict[str, Source]()
     ignored, echoes = [], []
-    implied = [default for name, value in settings if value for default in verl_keys.implied_by(name)]
-    for written, value in [*PRESETS.get(str(preset), {}).items(), *implied, *settings]:
+    for source, written, value in in_order(layers):
         name = verl_keys.native_name(written)
+        # Under an open dictionary lie the user's own arguments, whatever their names.
+        inside = next((prefix for prefix in _OPEN if name.startswith(prefix)), "")
         if name in _DEFAULTS:
+            if value is None and written.removeprefix(verl_keys.PREFIX) != name and _DEFAULTS[name] is not None:
+                continue  # verl leaves an old spelling null when it is not used.
             _assign(tree, written, name, verl_keys.native_value(name, value))
+            sources[name] = source
         elif name in verl_keys.ECHOES:
             echoes.append((written, value, verl_keys.ECHOES[name]))
-        elif verl_keys.has_no_effect(written, name, value):
+        elif verl_keys.has_no_effect(written, name, value, inside):
             ignored.append(written)
-        elif name.startswith(_OPEN):
+        elif inside:
             _assign(tree, written, name, value)
+            sources[inside.removesuffix(".")] = source
         elif value is not None or not _keys_in(name):  # A section left empty in a file is no mistake.
             raise ConfigError(_unknown(written, name))
     check_none_is_redacted(given := cast(dict[str, Any], OmegaConf.to_container(tree)))
@@ -102,14 +110,11 @@ def _config_of(settings: list[Setting]) -> Config:
         if value not in (None, attrgetter(original)(config)) and original not in str(value):
             raise ConfigError(f"{written}={value} differs from {original}. Remove it, or make them equal.")
     finish(config)
-    config = replace(config, sources=sources_of(given, config))
-    for name in ("algorithm.dataflow", "algorithm.adv_estimator"):
-        chosen, actual = PRESETS.get(str(preset), {}).get(name), attrgetter(name)(config)
-        if chosen and actual in (*DATAFLOWS, *ESTIMATORS) and actual != chosen:
-            logger.warning("algorithm=%s would use %s=%s, but it is set to %s.", preset, name, chosen, actual)
-    if ignored:
-        logger.info("No effect here: %s", ", ".join(ignored))
-    return config
+    raw = by_dotted_name(given)
+    keys = {
+        name: Given(sources.get(name, "default"), raw[name], copy.deepcopy(value)) for name, value, _ in leaves(config)
+    }
+    return replace(config, provenance=Provenance(keys, private_values(given, config))), ignored
 
 
 def _as_listed(name: str, value: Any) -> Any:
@@ -123,26 +128,20 @@ def overridden(overrides: Iterable[str], name: str) -> Any:
     return {verl_keys.native_name(written): value for written, value in _parse(overrides)}.get(name)
 
 
-def run_of(path: Path) -> Path | None:
-    """The run directory that this is, or whose checkpoint or final model it is."""
-    for run in (path, *path.parents[:3]):
-        inside = path.relative_to(run).parts[:1]
-        is_its_own = not inside or inside[0] == "final_model" or inside[0].startswith("global_step_")
-        if is_its_own and (run / "config.yaml").is_file() and (run / "metrics.jsonl").is_file():
-            return run
-    return None
-
-
 @cache
 def _default_tree() -> bytes:
     """Pickled, which copies it many times faster than OmegaConf builds it."""
     return pickle.dumps(OmegaConf.structured(Config()))
 
 
-def _read_file(config_name: str) -> Iterator[Setting]:
-    for name, value in read_config(config_name).items():
-        if name != "hydra":
-            yield from _flatten(str(name), value)
+def _read_file(config_name: str) -> Layer:
+    tree = read_config(config_name)
+    tree.pop("hydra", None)
+    sources = tree.pop(saved.SOURCES, None)
+    settings = [setting for name, value in tree.items() for setting in _flatten(str(name), value)]
+    if not saved.is_saved(values := dict(settings), sources):
+        return Layer("file", settings)
+    return Layer("file", list(saved.as_written(values, sources).items()), saved_values=values)
 
 
 def _parse(overrides: Iterable[str]) -> Iterator[Setting]:
@@ -209,9 +208,6 @@ def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
         raise ConfigError(f"{written:.100} is nested more than {MOST_DEPTH} deep.")
     if isinstance(value, str):
         value = re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda match: verl_keys.native_name(match[0]), value)
-    if value is None and written.removeprefix(verl_keys.PREFIX) != name and _DEFAULTS.get(name) is not None:
-        # verl leaves an old spelling null when it is not used.
-        return
     try:
         OmegaConf.update(tree, name, value)
     except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:

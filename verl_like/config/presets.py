@@ -1,6 +1,17 @@
-"""`algorithm=NAME`: the keys that make each algorithm. A config file or an override wins over them."""
+"""`algorithm=NAME`: the keys that make each algorithm, and its usual settings."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+from verl_like.plugins import is_import_path
+
+DATAFLOW, ESTIMATOR, LOSS = "algorithm.dataflow", "algorithm.adv_estimator", "actor.policy_loss.loss_mode"
+# Without these, a preset would be another algorithm. Its other keys are only defaults.
+_DEFINING = (
+    *(DATAFLOW, ESTIMATOR, LOSS, "algorithm.norm_adv_by_std_in_grpo", "actor.loss_agg_mode"),
+    *("algorithm.filter_groups.enable", "reward.overlong_buffer.enable", "algorithm.distill.over"),
+)
 
 _GROUPS = {"rollout.n": 8}
 _GRPO = {**_GROUPS, "algorithm.adv_estimator": "grpo"}
@@ -8,7 +19,6 @@ _GRPO = {**_GROUPS, "algorithm.adv_estimator": "grpo"}
 _DISTILL = {
     "algorithm.adv_estimator": "grpo",
     "rollout.val_kwargs.do_sample": True,  # A KL is a mean over the actor's own samples.
-    "rollout.val_kwargs.temperature": "${rollout.temperature}",
 }
 
 
@@ -70,3 +80,22 @@ PRESETS: dict[str, dict[str, Any]] = {
         "data.max_length": 4096,
     },
 }
+
+
+def defining_keys(preset: str) -> dict[str, Any]:
+    """The keys that win over a source that is earlier than the one which names the preset."""
+    keys = {name: value for name, value in PRESETS[preset].items() if name in _DEFINING}
+    if DATAFLOW not in keys:
+        return {DATAFLOW: "ppo", LOSS: "vanilla", **keys}
+    keys.pop(ESTIMATOR, None)  # Distillation takes any.
+    return keys
+
+
+def algorithm_label(settings: Mapping[str, Any]) -> str:
+    """The algorithm that settings by dotted name come to, whichever preset they name."""
+    named = [settings["algorithm.name"]] if settings["algorithm.name"] in PRESETS else []
+    fitting = [name for name in (*named, *PRESETS) if defining_keys(name).items() <= settings.items()]
+    if fitting:
+        return fitting[0] if fitting[0] in named else max(fitting, key=lambda name: len(defining_keys(name)))
+    parts = [settings[ESTIMATOR], settings[LOSS]] if settings[DATAFLOW] == "ppo" else [settings[DATAFLOW]]
+    return "+".join(Path(part).name if is_import_path(part) else part for part in parts if part != "vanilla")

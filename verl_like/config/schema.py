@@ -43,6 +43,7 @@ class DataConfig:
     messages_key: str = key("messages", "The column that holds a whole conversation.")
     image_key: str = key("images", "The column that holds its images.")
     train_batch_size: int = key(1024, "Prompts in a step.", at_least=1)
+    gen_batch_size: int | None = key(None, "Prompts in each of a filter's max_num_gen_batches.", at_least=1)
     max_prompt_length: int = key(512, "Tokens in a prompt, template included.", at_least=1, at_most=MOST_TOKENS)
     max_response_length: int = key(512, "Tokens in a response.", at_least=1, at_most=MOST_TOKENS)
     max_length: int = key(
@@ -109,6 +110,8 @@ class MegatronConfig:
     transformer_engine: bool | str = key(AUTO, "Use its layers; auto if it imports.", choices=(AUTO, True, False))
     fp8: str | None = key(None, "Its format for matrix products in FP8.", choices=("e4m3", "hybrid"))
     override_transformer_config: dict[str, Any] = key({}, "Passed to Megatron's TransformerConfig.")
+    use_dist_checkpointing: bool | None = key(None, "Start from dist_checkpointing_path; null, if that is set.")
+    dist_checkpointing_path: str | None = key(None, "A distributed checkpoint of Megatron's, with this role's weights.")
 
 
 @dataclass
@@ -143,7 +146,8 @@ def _beside_the_actor(kind: type, *more: str) -> Any:
         return {name: f"${{{prefix}.{name}}}" for name in names}
 
     shared = ["strategy", "fsdp_size", "context_parallel_size", "context_parallel_mode", "expert_parallel_size", *more]
-    megatron = [entry.name for entry in fields(MegatronConfig) if entry.name != "override_transformer_config"]
+    own = ("override_transformer_config", "use_dist_checkpointing", "dist_checkpointing_path")
+    megatron = [entry.name for entry in fields(MegatronConfig) if entry.name not in own]
     return field(
         default_factory=lambda: kind(
             **following("actor", shared), megatron=MegatronConfig(**following("actor.megatron", megatron))
@@ -200,8 +204,8 @@ class TeacherConfig(FrozenConfig):
 @dataclass
 class ValidationSamplingConfig:
     n: int = key(1, "Samples of each held-out prompt.", at_least=1, at_most=MOST_SAMPLES)
-    do_sample: bool = key(False, "False decodes greedily.")
-    temperature: float = key(0.0, "With do_sample.", at_least=0)
+    do_sample: bool | None = key(None, "False decodes greedily; null samples if another of these keys asks for it.")
+    temperature: float | None = key(None, "With do_sample; null is rollout.temperature.", at_least=0)
     top_p: float = key(1.0, "With do_sample.", above=0, at_most=1)
     top_k: int = key(-1, "With do_sample.", at_least=-1)
 
@@ -218,12 +222,17 @@ class RolloutConfig:
     python: str | None = key(None, "The interpreter of the engine's own environment; null is the trainer's.")
     n: int = key(1, "Samples of each prompt.", at_least=1, at_most=MOST_SAMPLES)
     temperature: float = key(1.0, "Of training samples; where a schedule starts.", above=0)
-    temperature_schedule: str = key("constant", "How it moves.", choices=("constant", "linear", "cosine"))
+    temperature_schedule: str = key(
+        AUTO, "How it moves; auto is linear, given an end.", choices=(AUTO, "constant", "linear", "cosine")
+    )
     final_temperature: float | None = key(None, "Where a schedule ends, at the last step.", above=0)
     top_p: float = key(1.0, "Sample from the likeliest tokens that hold this mass.", above=0, at_most=1)
     top_k: int = key(-1, "Sample from this many tokens; -1 or 0 is all.", at_least=-1)
     stop_token_ids: list[int] = key([], "Ids that end a response, beside the model's own.")
     ignore_eos: bool = key(False, "Leave the model's own out.")
+    max_model_len: int | None = key(
+        None, "Tokens in a prompt with its response; null is no further limit.", at_least=3, at_most=MOST_TOKENS
+    )
     max_num_seqs: int = key(256, "Sequences that a replica decodes at once.", at_least=1, at_most=MOST_SAMPLES)
     gpu_memory_utilization: float | int | str = key(
         AUTO, "The engine's share of a device: 0.5, or 0.8 in a pool of its own.", choices=(AUTO,), above=0, at_most=1
@@ -367,18 +376,22 @@ class TrainerConfig:
     monitor: MonitorConfig = section(MonitorConfig)
     val_before_train: bool = key(True, "Validate as step 0.")
     val_only: bool = key(False, "Validate, and stop.")
-    test_freq: int = key(-1, "Validate every so many steps and at the last; -1 is never.", at_least=-1)
+    test_freq: int | None = key(None, "Validate every so many steps, beside the last; -1 is neither.", at_least=-1)
+    best_metric: str | None = key(None, "What best_model is best by; null is val-core's mean, or validation/loss.")
     log_val_generations: int = key(0, "Held-out answers to show at the end, before and after.", at_least=0)
     val_samples: ValidationSamplesConfig = section(ValidationSamplesConfig)
     rollout_data_dir: str | None = key(None, "Write each step's samples here.")
     profile_steps: list[int] | None = key(None, "Write a trace of the driver and all workers for each of these steps.")
     save_freq: int | None = key(None, "Steps between saves; null is ten minutes, -1 is never.", at_least=-1)
-    max_actor_ckpt_to_keep: int | None = key(None, "Keep the last so many checkpoints; null is all.", at_least=1)
+    max_actor_ckpt_to_keep: int | None = key(
+        None, "Keep the last so many checkpoints; null is all, but two of those saved by the clock.", at_least=1
+    )
+    max_critic_ckpt_to_keep: int | None = key(None, "Or so many, if that is more: one holds every role.", at_least=1)
     keep_every: int | None = key(None, "Beside those, keep the steps that are multiples of this.", at_least=1)
-    keep_best: bool = key(True, "And the checkpoint with the best held-out score.")
+    keep_best: bool = key(True, "Write best_model, and keep the checkpoint with the best held-out score.")
     final_model: bool = key(True, "A finished run leaves the actor in final_model.")
     resume_mode: str = key(AUTO, "auto takes the last checkpoint.", choices=(AUTO, "disable", "resume_path"))
-    resume_from_path: str | None = key(None, "With resume_path: a global_step_N directory.")
+    resume_from_path: str | None = key(None, "A global_step_N directory to go on from.")
 
 
 @dataclass
@@ -410,8 +423,13 @@ class Config:
     eval: EvalConfig = section(EvalConfig)
     serve: ServeConfig = section(ServeConfig)
     host: HostConfig = section(HostConfig)
-    # No key: which values came from the environment, for `config.settings`. As an InitVar, `replace` keeps it.
-    sources: InitVar[Any] = None
+    # No key: where each value came from, as a `provenance.Provenance`. As an InitVar, `replace` keeps it.
+    provenance: InitVar[Any] = None
 
-    def __post_init__(self, sources: Any) -> None:
-        vars(self)["sources"] = sources
+    def __post_init__(self, provenance: Any) -> None:
+        vars(self)["provenance"] = provenance
+
+
+def longest_sampled(config: Config, prompt_length: int) -> int:
+    """Tokens in such a prompt with its response."""
+    return min(prompt_length + config.data.max_response_length, config.rollout.max_model_len or 2 * MOST_TOKENS)

@@ -17,30 +17,40 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_like.config.keys import leaves
+from verl_like.config.provenance import KeyPath, provenance_of
 from verl_like.config.schema import Config
 from verl_like.config.secrets import REDACTED, is_secret, names_a_secret, remember
 from verl_like.errors import ConfigError
 
-KeyPath = tuple[Any, ...]
-Sources = Mapping[KeyPath, tuple[str, Any]]
-"""For each value that is not to be written: the interpolation that gave it, and the value."""
-
-_KEYS = {name for name, _, _ in leaves(Config())}
+_KEYS = dict.fromkeys(name for name, _, _ in leaves(Config()))
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 # Its default may be the secret itself.
 _WITH_DEFAULT = re.compile(r"""(\$\{\s*oc\.env\s*:\s*\w+)\s*,(?!\s*(null|''|"")?\s*\})[^${}]*\}""")
 _MARK = "\0"
 
 
-def as_yaml(config: Config) -> str:
-    """A file that `--config-name` reads."""
-    return OmegaConf.to_yaml(_written(config, escape=True))
+def as_tree(config: Config) -> dict[str, Any]:
+    """For a file that OmegaConf is to read."""
+    return _written(config, escape=True)
 
 
 def as_dict(config: Config) -> dict[str, Any]:
-    """By dotted name."""
-    tree = _written(config, escape=False)
-    return {name: reduce(getitem, name.split("."), tree) for name, _, _ in leaves(config)}
+    return by_dotted_name(_written(config, escape=False))
+
+
+def by_dotted_name(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: reduce(getitem, name.split("."), tree) for name in _KEYS}
+
+
+def without_secrets(name: str, written: Any) -> Any:
+    """Of a key's value as it was written, with its interpolations."""
+
+    def leaf(path: KeyPath, value: Any) -> Any:
+        if not _is_secret(path, value):
+            return value
+        return _WITH_DEFAULT.sub(r"\1}", value) if _VARIABLE.search(str(value)) else REDACTED
+
+    return _mapped(leaf, written, tuple(name.split(".")))
 
 
 def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,7 +63,7 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _written(config: Config, escape: bool) -> dict[str, Any]:
-    sources = vars(config)["sources"] or {}
+    sources = provenance_of(config).private
 
     def visit(node: Any, path: KeyPath) -> Any:
         if path in sources and sources[path][1] == node:
@@ -90,8 +100,11 @@ def check_none_is_redacted(given: Any) -> None:
             )
 
 
-def sources_of(given: dict[str, Any], config: Config) -> Sources:
-    """`given` is the tree that `config` was resolved from."""
+def private_values(given: dict[str, Any], config: Config) -> dict[KeyPath, tuple[str, Any]]:
+    """Those that come from the environment or a secret, each with its interpolation.
+
+    `given` is the tree that `config` was resolved from.
+    """
 
     def is_private(path: KeyPath, value: Any) -> bool:
         return "oc.env" in value if isinstance(value, str) and "${" in value else _is_secret(path, value)

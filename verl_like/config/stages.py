@@ -66,7 +66,9 @@ class ExportConfig:
     output: str | None = key(None, "The directory to make.")
     role: str = key("actor", "Whose weights.")
     adapter: bool = key(False, "Write the LoRA adapter alone, and not the merged model.")
-    dtype: str | None = key(None, "Of the matrices; null keeps the checkpoint's.", choices=("bfloat16", "float32"))
+    dtype: str | None = key(
+        None, "Of any export; null is model.dtype, or float32 under LoRA.", choices=("bfloat16", "float32")
+    )
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 from verl_like.errors import ConfigError
 
 PREFIX = "actor_rollout_ref."
+_VERLS_PACKAGES = ("verl.", "recipe.")
 
 # A key, or a whole section, after PREFIX is dropped.
 RENAMED = {
@@ -96,9 +97,12 @@ ECHOES = {
 _LAYERS = "*.megatron.override_transformer_config."
 NO_EFFECT = {
     "Micro-batches are cut by a token budget, and never change the gradient": (
-        *("*micro_batch_size", "*micro_batch_size_per_gpu", "*use_dynamic_bsz", "trainer.balance_batch"),
+        *("*micro_batch_size", "*micro_batch_size_per_gpu", "*use_dynamic_bsz"),
         *("critic.forward_max_token_len_per_gpu", "rollout.log_prob_max_token_len_per_gpu"),
-        *("data.gen_batch_size", "data.oversample_factor", "data.val_batch_size"),
+        "data.val_batch_size",
+    ),
+    "Mini-batches take whole groups in the order of the prompts; workers are always balanced": (
+        "trainer.balance_batch",
     ),
     "Packing, shared prompts and the chunked head are always on": (
         *("*use_remove_padding", "actor.use_prefix_grouper", "model.use_fused_kernels", "model.fused_kernel_options.*"),
@@ -119,13 +123,12 @@ NO_EFFECT = {
         *("*.fsdp*.model_dtype", "*.fsdp*.mixed_precision.reduce_dtype", "*.fsdp*.mixed_precision.buffer_dtype"),
         "*.optim.override_optimizer_config.use_precision_aware_optimizer",
     ),
-    "Megatron reads the model's own files at `model.path`, and has no dropout to seed": (
-        *("*.megatron.use_mbridge", "*.megatron.vanilla_mbridge", "*.megatron.use_dist_checkpointing"),
-        *("*.megatron.dist_checkpointing_path", "*.megatron.seed"),
+    "Megatron needs no bridge, and draws nothing: there is no dropout, and a new head starts at 0": (
+        *("*.megatron.use_mbridge", "*.megatron.vanilla_mbridge", "*.megatron.seed"),
     ),
     "The engine is set up for you; `rollout.engine_kwargs` reaches its own options": (
         *("rollout.enable_chunked_prefill", "rollout.enable_prefix_caching", "rollout.enforce_eager", "rollout.mode"),
-        *("rollout.layered_summon", "rollout.load_format", "rollout.max_model_len", "rollout.max_num_batched_tokens"),
+        *("rollout.layered_summon", "rollout.load_format", "rollout.max_num_batched_tokens"),
         *("rollout.multi_stage_wake_up", "rollout.skip_tokenizer_init", "rollout.data_parallel_size"),
         *("rollout.expert_parallel_size", "rollout.engine_kwargs.vllm.disable_mm_preprocessor_cache"),
     ),
@@ -136,15 +139,15 @@ NO_EFFECT = {
         *("rollout.agent.num_workers", "rollout.multi_turn.tokenization_sanity_check_mode"),
     ),
     "A checkpoint always holds every role, whole, and its Hugging Face export": (
-        *("*.checkpoint.save_contents", "*.checkpoint.async_save", "trainer.max_critic_ckpt_to_keep"),
+        *("*.checkpoint.save_contents", "*.checkpoint.async_save"),
     ),
     "Traces come from `trainer.profile_steps`, and Prometheus reads `trainer.monitor`": (
         *("global_profiler.*", "*.profiler.*", "rollout.trace.*", "rollout.prometheus.*", "rollout.disable_log_stats"),
         "reward.overlong_buffer.log",
     ),
     "A row's columns show whether it is a whole conversation": ("data.multiturn.enable",),
-    "verl 0.9.1 does not read it either": ("rollout.over_sample_rate",),
-    "They belong to verl's own code": ("*_target_", "data.return_raw_chat", "data.return_multi_modal_inputs"),
+    "verl 0.9.1 does not read them either": ("rollout.over_sample_rate", "data.oversample_factor"),
+    "They belong to verl's own code": ("*._target_", "data.return_raw_chat", "data.return_multi_modal_inputs"),
 }
 
 
@@ -185,7 +188,10 @@ UNSUPPORTED = (
         (_LAYERS + "moe_aux_loss_coeff",),
     ),
     Missing("An engine apart, by this key (set `rollout.n_gpus_per_node`)", {"hybrid_engine": (True,)}),
-    Missing("Shuffling mini-batches, or training on greedy samples", {"*.shuffle": _OFF, "rollout.do_sample": (True,)}),
+    Missing(
+        "Shuffling mini-batches, or training on greedy samples",
+        {"actor.shuffle": _OFF, "critic.shuffle": _OFF, "rollout.do_sample": (True,)},
+    ),
     Missing("HDFS", {"trainer.default_hdfs_dir": _UNSET}),
     Missing("TensorRT-LLM", {}, ("rollout.engine_kwargs.trtllm.*",)),
     Missing("Multi-token prediction", {"model.mtp.enable": _OFF, "model.mtp.enable_train": _OFF}, ("model.mtp.*",)),
@@ -216,11 +222,20 @@ def native_value(name: str, value: Any) -> Any:
     return VALUES.get(name, {}).get(value, value) if isinstance(value, str) else value
 
 
-def has_no_effect(written: str, name: str, value: Any) -> bool:
-    """Whether a key that is not in the schema can be passed over. One that asks for a missing feature raises."""
+def has_no_effect(written: str, name: str, value: Any, inside: str = "") -> bool:
+    """Whether a key that is not in the schema can be passed over. One that asks for a missing feature raises.
+
+    `inside` is the open dictionary that holds it, if one does. There only a pattern that names the dictionary counts.
+    """
+
+    def matches(pattern: str) -> bool:
+        return fnmatchcase(name, pattern) and (not inside or f".{inside.split('.')[-2]}." in pattern)
+
+    if matches("*._target_") and not str(value).startswith(_VERLS_PACKAGES):
+        raise ConfigError(f"{written}={value} names a class of your own for verl to build. That is not supported.")
     for missing in UNSUPPORTED:
         for pattern, harmless in missing.switches.items():
-            if fnmatchcase(name, pattern):
+            if matches(pattern):
                 if value in harmless:
                     return True
                 raise ConfigError(
@@ -228,7 +243,7 @@ def has_no_effect(written: str, name: str, value: Any) -> bool:
                     f"Remove it, or set it to {spelled(harmless[0])}."
                 )
     groups = (*NO_EFFECT.values(), *(missing.details for missing in UNSUPPORTED))
-    return any(fnmatchcase(name, pattern) for patterns in groups for pattern in patterns)
+    return any(matches(pattern) for patterns in groups for pattern in patterns)
 
 
 def spelled(value: Any) -> str:

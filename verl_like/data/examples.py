@@ -32,6 +32,10 @@ class Answer(NamedTuple):
 class Example(Prompt):
     answers: tuple[Answer, ...]
 
+    @property
+    def longest_sequence(self) -> int:
+        return max(len(answer.token_ids) for answer in self.answers)
+
 
 @dataclass(frozen=True, slots=True)
 class Demonstrated(Prompt):

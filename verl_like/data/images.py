@@ -61,6 +61,7 @@ def picture(value: Any, beside: Path | None = None) -> Picture:
         value = next((value[name] for name in ("bytes", "image", "path", "url") if value.get(name)), None)
         return picture(value, beside)
     if hasattr(value, "save") and hasattr(value, "size"):
+        value = _in_8_bits(value)
         value.convert("RGBA" if value.has_transparency_data else "RGB").save(buffer := io.BytesIO(), "PNG")
         value = buffer.getvalue()
     elif isinstance(value, str) and value.startswith("data:"):
@@ -98,7 +99,7 @@ def open_image(content: bytes) -> Any:
     try:
         image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height <= MOST_PIXELS:
-            image = ImageOps.exif_transpose(image)
+            image = _in_8_bits(ImageOps.exif_transpose(image))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
@@ -109,6 +110,27 @@ def open_image(content: bytes) -> Any:
     except Exception as error:  # Each decoder has errors of its own.
         raise ValueError(f"it is damaged or cut off ({error}).") from None
     raise ValueError(too_large)
+
+
+def _in_8_bits(image: Any) -> Any:
+    """Pillow's own conversion of a deeper grey clips it at 255.
+
+    White is 65,535 in 16 bits. Floats and 32-bit integers have no set range, so the smallest usual one that holds them
+    is taken, or else their own.
+    """
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    import numpy as np
+    from PIL import Image
+
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
+    low, high = min(float(values.min()), 0), float(values.max())
+    white = next((each for each in usual if not low and high <= each), high)
+    grey = np.rint((values - low) * (255 / (white - low or 1))).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
 
 
 class ImageStore:

@@ -1,12 +1,11 @@
 """The order in which prompts are trained on. A single number says where a run is in it."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from verl_like.data.prompts import LazyPrompts, Prompt
+from verl_like.data.prompts import Prompt, Prompts
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Draw:
 
 
 class PromptOrder:
-    """As in verl, an epoch leaves out the rows that would not fill a batch; with shuffling, others each time.
+    """An epoch leaves out the rows that would not fill a batch of `batch_size`; with shuffling, others each time.
 
     With `shares`, which are weights and the rows that have them, each set of rows takes its share of every stretch of
     the order, and goes through epochs of its own.
@@ -28,7 +27,7 @@ class PromptOrder:
 
     def __init__(
         self,
-        prompts: Sequence[Prompt] | LazyPrompts,
+        prompts: Sequence[Prompt] | Prompts,
         batch_size: int,
         epochs: int | None,
         seed: int | None,
@@ -41,11 +40,11 @@ class PromptOrder:
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def draws(self, start: int, count: int) -> list[Draw]:
-        """The next `count` from `start` on, passing over rows that turn out too long. Fewer if the data ends."""
-        positions = itertools.count(start) if self._end is None else range(start, self._end)
-        return list(itertools.islice(filter(None, map(self._draw, positions)), count if self.epoch_size else 0))
+        """The next `count` from `start` on. Fewer if the data ends."""
+        end = start + count if self._end is None else min(start + count, self._end)
+        return list(map(self._draw, range(start, end))) if self.epoch_size else []
 
-    def _draw(self, position: int) -> Draw | None:
+    def _draw(self, position: int) -> Draw:
         if self._shares:
             share, count = _turn([weight for weight, _ in self._shares], position)
             rows = self._shares[share][1]
@@ -54,8 +53,7 @@ class PromptOrder:
         else:
             epoch, place = divmod(position, self.epoch_size)
             index = self._shuffled(0, epoch, len(self.prompts), place)
-        prompt = self.prompts[index]
-        return None if prompt is None else Draw(prompt, position, epoch, index)
+        return Draw(self.prompts[index], position, epoch, index)
 
     def _shuffled(self, share: int, epoch: int, size: int, place: int) -> int:
         if self._seed is None:

@@ -2,7 +2,7 @@
 
 import logging
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -21,6 +21,11 @@ _ROWS_AT_ONCE = 2048
 class Prompt:
     row: Row
     token_ids: Sequence[int]
+
+    @property
+    def longest_sequence(self) -> int:
+        """With any answer that is given."""
+        return len(self.token_ids)
 
 
 Fitted = tuple[Prompt | None, bool]
@@ -63,39 +68,45 @@ class Encoder:
         return fitted
 
 
-def tokenize(rows: Iterable[Row], encode: Encoder) -> list[Prompt]:
-    prompts, overlong, total, rows = [], 0, 0, iter(rows)
-    while chunk := list(islice(rows, _ROWS_AT_ONCE)):
-        for prompt, is_long in encode.fit(chunk):
-            total, overlong = total + 1, overlong + is_long
-            prompts += [prompt] if prompt else []
-    for fate, count in (("Dropped", total - len(prompts)), ("Cut", overlong - (total - len(prompts)))):
-        if count:
-            logger.warning("%s %d of %d rows: over %s tokens.", fate, count, total, encode.limit)
-    return prompts
+class Prompts:
+    """The rows that fit. Every one is tokenised at once, so a fault in any is found before training.
 
+    Without `keeps_tokens` each is tokenised again when it is drawn, which changes only the memory that they take.
+    """
 
-class LazyPrompts:
-    """Too many rows to tokenise up front. Each is when it is drawn, and is None if it is then found too long."""
-
-    def __init__(self, rows: Table[Row], encode: Encoder) -> None:
-        self.rows, self._encode = rows, encode
-        self.skipped = 0
+    def __init__(self, rows: Table[Row], encode: Encoder, keeps_tokens: bool = True) -> None:
+        self._rows, self._encode = rows, encode
+        self._indices, self._kept = array("q"), list[Prompt]()
+        self.longest_prompt = self.longest_sequence = overlong = 0
+        unread = iter(rows)
+        chunks = iter(lambda: list(islice(unread, _ROWS_AT_ONCE)), [])
+        for index, (prompt, is_long) in enumerate(fitted for chunk in chunks for fitted in encode.fit(chunk)):
+            overlong += is_long
+            if prompt:
+                self._indices.append(index)
+                self._kept += [prompt] if keeps_tokens else []
+                self.longest_prompt = max(self.longest_prompt, len(prompt.token_ids))
+                self.longest_sequence = max(self.longest_sequence, prompt.longest_sequence)
+        for fate, count in (("Dropped", len(rows) - len(self)), ("Cut", overlong - (len(rows) - len(self)))):
+            if count:
+                logger.warning("%s %d of %d rows: over %s tokens.", fate, count, len(rows), encode.limit)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._indices)
 
-    def __getitem__(self, index: int) -> Prompt | None:
-        try:
-            if prompt := self._encode.fit([self.rows[index]])[0][0]:
-                return prompt
-        except DataError as error:  # The checks at the start missed it, and hours of training may lie behind.
-            logger.warning("%s It is skipped.", error)
-        self.skipped += 1
-        return None
+    def __getitem__(self, index: int) -> Prompt:
+        if self._kept:
+            return self._kept[index]
+        [(prompt, _)] = self._encode.fit([row := self._rows[self._indices[index]]])
+        if prompt is None:  # A template may write today's date.
+            raise DataError(f"{row.place} fitted when the run began, and is now over {self._encode.limit}. Raise that.")
+        return prompt
 
-    def __iter__(self) -> Iterator[Prompt | None]:
+    def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
+
+    def rows(self) -> Iterator[Row]:
+        return (self._rows[index] for index in self._indices)
 
 
 def _prompt(row: Row, ids: list[int], count: str, config: DataConfig) -> Prompt:

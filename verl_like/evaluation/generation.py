@@ -26,10 +26,10 @@ def generate(config: Config) -> Path:
     output = Path(settings.output).expanduser().absolute()
     if output.suffix.lower() in (".csv", ".tsv", ".txt", ".gz"):
         raise ConfigError(f"eval.output={output} must end in .parquet, .jsonl or .json.")
-    model = Subject.of(settings.checkpoint, "eval.checkpoint").path if settings.checkpoint else None
+    subject = Subject.asked_for(config)
     try:
         with writing(output, never, "eval.output") as new:
-            own = sampling_config(config, model, new.with_name("run"), rewards=False)
+            own = sampling_config(config, subject, new.with_name("run"), rewards=False)
             own.data.val_max_samples = -1
             answered = list(answers(own))
             samples = {each.row.place: each.samples for each in answered}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
-from verl_like.config.load import run_of
+from verl_like.config.run_config import FINAL, run_of
 from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
@@ -26,6 +26,17 @@ logger = logging.getLogger(__name__)
 class Subject:
     name: str
     path: str  # What from_pretrained loads.
+    adapter: str | None = None
+    is_configured: bool = False  # It is the model as the config has it, and not one that `eval` names.
+
+    @classmethod
+    def asked_for(cls, config: Config) -> "Subject":
+        if config.eval.checkpoint:
+            return cls.of(config.eval.checkpoint, "eval.checkpoint")
+        path, adapter = model_source(config).path, config.model.lora_adapter_path
+        plain = cls.of(path, "model.path")
+        name = f"{plain.name}+{Path(adapter).name}" if adapter else plain.name
+        return cls(name, plain.path, adapter, is_configured=plain.path == path)
 
     @classmethod
     def of(cls, given: str, key: str) -> "Subject":
@@ -38,8 +49,8 @@ class Subject:
         if (path / "config.json").is_file():
             is_in_checkpoint = path.name == MODEL and run_of(path) is not None
             return cls(path.parents[1].name if is_in_checkpoint else path.name, str(path))
-        if (path / "final_model").is_dir() and not any(path.glob("global_step_*")):
-            return cls("final_model", str(path / "final_model"))
+        if (path / FINAL).is_dir() and not any(path.glob("global_step_*")):
+            return cls(FINAL, str(path / FINAL))
         checkpoint, _ = find_checkpoint(path, key)
         return cls(checkpoint.name, str(checkpoint / "actor" / MODEL))
 
@@ -51,13 +62,18 @@ class Answered:
     failures: list[str]  # Of the samples whose scoring failed, why.
 
 
-def sampling_config(config: Config, model: str | None, directory: Path, rewards: bool = True) -> Config:
-    """The same data format, episodes, rewards and engine, with nothing to train."""
+def sampling_config(config: Config, subject: Subject | None, directory: Path, rewards: bool = True) -> Config:
+    """The same data format, episodes, rewards and engine, with nothing to train.
+
+    With no subject, the model is the config's own.
+    """
     config = copy.deepcopy(config)
     data, trainer, settings, sampling = config.data, config.trainer, config.eval, config.rollout.val_kwargs
-    if model and not (config.model.path and model == model_source(config).path):  # Its files hold these already.
-        config.model.path, config.model.revision, config.model.override_config = model, None, {}
-        config.model.lora_rank, config.model.lora_adapter_path = 0, None
+    if subject and not subject.is_configured:
+        config.model.lora_rank, config.model.lora_adapter_path = 0, subject.adapter
+        config.actor.megatron.use_dist_checkpointing = False
+        if not (config.model.path and subject.path == model_source(config).path):  # Its files hold these already.
+            config.model.path, config.model.revision, config.model.override_config = subject.path, None, {}
     if settings.files:
         data.val_files, data.val_max_samples = settings.files, -1
     if not data.val_files and not config.rollout.agent.environments:
@@ -90,6 +106,8 @@ def answers(config: Config, gives_up: bool = False) -> Iterator[Answered]:
             names = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
             for prompt, rows in zip(chunk, batch.rows_by("group"), strict=True):
                 samples = [batch["reward_info"][row] | {name: batch[name][row] for name in names} for row in rows]
+                for row, sample in zip(rows, samples, strict=True):
+                    sample |= {"own_output": own} if (own := batch["own_output"][row]) != sample["output"] else {}
                 failures = [failure for row in rows if (failure := batch["failure"][row])]
                 allowed -= len(failures)
                 yield Answered(prompt.row, plain(samples), failures)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
-from verl_like.config.load import run_of
+from verl_like.config.run_config import FINAL, run_of
 from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
@@ -40,7 +40,7 @@ def evaluate(config: Config) -> list[dict[str, Any]]:
     if settings.watch and run != Path(given).expanduser().absolute():
         raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
     other = Subject.of(settings.against, "eval.against") if settings.against else None
-    subjects = _arriving(run, output, config) if run and settings.watch else [Subject.of(given, "eval.checkpoint")]
+    subjects = _arriving(run, output, config) if run and settings.watch else [Subject.asked_for(config)]
     baseline: list[Answered] | None = None
     results = []
     for subject in subjects:
@@ -56,7 +56,8 @@ def evaluate(config: Config) -> list[dict[str, Any]]:
                 own, baseline = _score(config, other, output)
                 results.append(_record(own, output))
             result |= {"against": other.path, "difference": compare(answered, baseline, settings.confidence)}
-            _show(f"{subject.name} less {other.name}", result["difference"], settings.confidence)
+            both = (each.path if subject.name == other.name else each.name for each in (subject, other))
+            _show(" less ".join(both), result["difference"], settings.confidence)
         results.append(_record(result, output))
     return results
 
@@ -71,12 +72,12 @@ def check_final_evaluation(config: Config) -> None:
 
 
 def evaluate_final_model(config: Config) -> None:
-    final = Path(config.trainer.default_local_dir, "final_model")
+    final = Path(config.trainer.default_local_dir, FINAL)
     evaluate(replace(config, eval=replace(config.eval, checkpoint=str(final), watch=False)))
 
 
 def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, Any], list[Answered]]:
-    own = sampling_config(config, subject.path, output)
+    own = sampling_config(config, subject, output)
     key, answered = _key(config, subject), list(answers(own, gives_up=True))
     numbered = (output / f"{subject.name}{f'_{number}' if number else ''}.jsonl" for number in count())
     file = next(path for path in numbered if not path.exists() and path.name != _RESULTS)
@@ -104,7 +105,9 @@ def _key(config: Config, subject: Subject) -> dict[str, Any]:
     asked = {"files": files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
     inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": _checksum(reward)}
     weights = contents(subject.path, "*.safetensors") if Path(subject.path).is_dir() else []
-    return plain({"name": subject.name, "model": subject.path, "weights": weights, "settings": asked, "inputs": inputs})
+    model = {"name": subject.name, "model": subject.path, "weights": weights}
+    model |= {"adapter": subject.adapter} if subject.adapter else {}
+    return plain({**model, "settings": asked, "inputs": inputs})
 
 
 def _checksum(settings: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from verl_like.evaluation.sampling import Answered
 from verl_like.evaluation.statistics import best_of, interval, majority, p_value
 from verl_like.rewards.scorers import final_answer
+from verl_like.tracking.summaries import worst_score
 
 Summary = dict[str, dict[str, Any]]
 
@@ -23,7 +24,7 @@ def summarize(answered: Sequence[Answered], confidence: float) -> Summary:
             "length": fmean(sample["length"] for sample in samples),
             "metrics": {
                 name: {"value": fmean(values), "interval": interval(values, confidence, (0, 1) if is_binary else None)}
-                for name, values in _metrics(prompts, is_binary).items()
+                for name, values in _metrics(prompts, is_binary, _worst(prompts)).items()
             },
         }
     return summary
@@ -34,9 +35,9 @@ def compare(answered: Sequence[Answered], other: Sequence[Answered], confidence:
     summary, by_place = {}, {each.row.place: each for each in other}
     for source, prompts in _by_source([each for each in answered if each.row.place in by_place]).items():
         partners = [by_place[each.row.place] for each in prompts]
-        is_binary, metrics = _is_binary([*prompts, *partners]), {}
-        second = _metrics(partners, is_binary)
-        for name, values in _metrics(prompts, is_binary).items():
+        is_binary, worst, metrics = _is_binary([*prompts, *partners]), _worst([*prompts, *partners]), {}
+        second = _metrics(partners, is_binary, worst)
+        for name, values in _metrics(prompts, is_binary, worst).items():
             gaps = [mine - theirs for mine, theirs in zip(values, second[name], strict=True)]
             spread = interval(gaps, confidence, (-1, 1) if is_binary else None)
             metrics[name] = {"value": fmean(gaps), "interval": spread, "p": p_value(gaps)}
@@ -55,19 +56,21 @@ def _is_binary(prompts: Sequence[Answered]) -> bool:
     return all(sample["acc"] in (0, 1) for each in prompts for sample in each.samples if sample["scored"])
 
 
-def _metrics(prompts: Sequence[Answered], is_binary: bool) -> dict[str, list[float]]:
-    """A sample with no score counts as the worst: leaving it out would favour answers that break the scorer."""
-    known = [sample["acc"] for each in prompts for sample in each.samples if sample["scored"]]
-    worst, n = 0 if is_binary else min(known, default=0), len(prompts[0].samples)
+def _worst(prompts: Sequence[Answered]) -> float:
+    return worst_score(sample["acc"] for each in prompts for sample in each.samples if sample["scored"])
+
+
+def _metrics(prompts: Sequence[Answered], is_binary: bool, worst: float) -> dict[str, list[float]]:
+    n = len(prompts[0].samples)
     values = [[sample["acc"] if sample["scored"] else worst for sample in each.samples] for each in prompts]
     metrics = {f"mean@{n}": list(map(fmean, values))}
     for k in sorted({n, *(2**power for power in range(1, n.bit_length()))}):
         metrics[f"{'pass' if is_binary else 'best'}@{k}"] = [best_of(each, k) for each in values]
-    votes = [list(map(_vote, each.samples)) for each in prompts]
+    votes = [[_vote(sample, each.row.ground_truth) for sample in each.samples] for each in prompts]
     return metrics | {f"majority@{n}": list(map(majority, values, votes))}
 
 
-def _vote(sample: dict[str, Any]) -> str | None:
+def _vote(sample: dict[str, Any], truth: Any) -> str | None:
     if "pred" in sample:
         return None if sample["pred"] is None else str(sample["pred"])
-    return final_answer(sample["output"])
+    return final_answer(sample.get("own_output", sample["output"]), truth)

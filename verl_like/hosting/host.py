@@ -9,6 +9,7 @@ from pathlib import Path
 
 from verl_like.config.limits import MOST_BYTES
 from verl_like.config.load import Origin
+from verl_like.config.schema import longest_sampled
 from verl_like.config.secrets import safe_text
 from verl_like.dataflows import chosen_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
@@ -67,7 +68,7 @@ class _Runs:
     def serve(self) -> None:
         config, stop = self.config, StopRequest()
         with closing(Site(config)) as site:
-            source, longest = model_source(config), config.data.max_prompt_length + config.data.max_response_length
+            source, longest = model_source(config), longest_sampled(config, config.data.max_prompt_length)
             spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
             # On this thread, since Ray's processes end with the one that started them.
             site.shared_engines = site.start_engines("rollout", spec, site.pool("trainer"))

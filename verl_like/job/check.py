@@ -14,13 +14,14 @@ import numpy as np
 
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
-from verl_like.config.schema import gives_answers
+from verl_like.config.schema import TrainerConfig, gives_answers
 from verl_like.data.examples import Example
 from verl_like.data.rows import Row
 from verl_like.errors import UserError
 from verl_like.job.inputs import Inputs, read_inputs
 from verl_like.job.placement import pool_shape
 from verl_like.job.plan import FROZEN, adapter_of, generates, make_plan, roles_of, shape_of, target
+from verl_like.job.retention import CLOCK_SAVES_KEPT, checkpoints_kept
 from verl_like.plugins import is_import_path, load_callable
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.choice import rollout_spec
@@ -28,6 +29,7 @@ from verl_like.tracking.console import one_line
 
 # The forms in which the built-in scorers, and most others, look for an answer.
 _ANSWER = "Answer: {0}\n\\boxed{{{0}}}\n#### {0}"
+_BYTES = {"bfloat16": 2, "float32": 4}
 
 
 def check(config: Config) -> Iterator[str]:
@@ -39,18 +41,18 @@ def check(config: Config) -> Iterator[str]:
         if is_import_path(name):
             load_callable(name, key)
     yield "Config: valid"
-    inputs = read_inputs(config, every_row=True)
+    inputs = read_inputs(config, keeps_tokens=True)
     yield from _data(config, inputs)
     if not (is_given := gives_answers(config.data)):
         yield from _rewards(config, inputs)
     each = "rows" if is_given else f"prompts x {config.rollout.n} samples"
     size = config.data.train_batch_size
-    yield f"Steps: {inputs.total_steps}, of {size} {each} ({inputs.order.epoch_size // size} an epoch)"
+    yield f"Steps: {inputs.total_steps}, of {size} {each} ({math.ceil(inputs.order.epoch_size / size)} an epoch)"
     yield from _room(config, inputs)
 
 
 def _data(config: Config, inputs: Inputs) -> Iterator[str]:
-    prompts = [prompt for prompt in inputs.order.prompts if prompt]
+    prompts = list(inputs.order.prompts)
     dropped = inputs.rows - len(prompts)
     yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.held_out)} held out"
     if prompts and isinstance(prompts[0], Example):
@@ -86,7 +88,7 @@ def _answers(config: Config, inputs: Inputs, examples: list[Example]) -> Iterato
 
 
 def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
-    prompts = [prompt for prompt in (*inputs.held_out, *inputs.order.prompts) if prompt][::-1]
+    prompts = [*inputs.held_out, *inputs.order.prompts][::-1]
     mix, roster = inputs.rewards, inputs.roster
     parts = [(each.row, mix.parts(each.row, roster.name_for(each.row) in roster.environments)) for each in prompts]
     rows = list({row.data_source: row for row, wanted in parts if "rule" in wanted}.values())[:20]
@@ -135,24 +137,33 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
         yield f"Warning: it does not fit: {plan.shortage}. See `verl-like plan`."
 
     # Master weights, two moments and the export, for each role that is trained.
-    size = final = 0
+    size = model = 0
     for name, section, source, head in roles_of(config):
         total, adapter = shape_of(source, head).total, adapter_of(config, section, source, head)
         trained = 16 * sum(map(math.prod, adapter.shapes.values())) if adapter else 12 * total
-        size += 0 if name in FROZEN else trained + width * total
-        final += width * total if name == "actor" and config.trainer.final_model else 0
+        size += 0 if name in FROZEN else trained + (4 if adapter else width) * total
+        exported = _BYTES.get(config.export.dtype or "", 4 if adapter else width)
+        model += exported * total if name == "actor" else 0
     trainer, directory = config.trainer, Path(config.trainer.default_local_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
-    every, keep = trainer.save_freq, trainer.max_actor_ckpt_to_keep
-    saves = None if every is None else math.ceil(inputs.total_steps / every) if every > 0 else 0
-    if keep:  # A new one is whole before an old one goes.
-        most = keep + 1 + trainer.keep_best + (inputs.total_steps // trainer.keep_every if trainer.keep_every else 0)
-        saves = most if saves is None else min(saves, most)
-    count = (
-        "one every ten minutes, all kept"
-        if saves is None
-        else f"{size * saves / 2**30:.2f} for the {saves} that exist at once"
+    keeps_best = trainer.keep_best and bool(inputs.held_out)
+    saves, models = _saves_at_once(trainer, inputs.total_steps, keeps_best), trainer.final_model + keeps_best
+    yield (
+        f"Disk: {size / 2**30:.2f} GiB a checkpoint, {size * saves / 2**30:.2f} for the {saves} that exist at once, "
+        f"and {model * models / 2**30:.2f} for {models} exported model(s); {free / 2**30:.0f} free"
     )
-    yield f"Disk: {size / 2**30:.2f} GiB a checkpoint, {count}; {free / 2**30:.0f} free"
-    if size * (1 if saves is None else saves) + final > free:
+    if size * saves + model * models > free:
         yield "Warning: the disk will fill. Set trainer.max_actor_ckpt_to_keep, or another trainer.default_local_dir."
+
+
+def _saves_at_once(trainer: TrainerConfig, steps: int, keeps_best: bool) -> int:
+    """The most checkpoints of a run that is never stopped. A new one is whole before an old one goes."""
+    every, kept = trainer.save_freq, checkpoints_kept(trainer)
+    if every is None:
+        every, kept = 1, kept or CLOCK_SAVES_KEPT
+    saves = math.ceil(steps / every) if every > 0 else 0
+    return (
+        min(saves, kept + 1 + keeps_best + (steps // trainer.keep_every if trainer.keep_every else 0))
+        if kept
+        else saves
+    )

@@ -9,11 +9,13 @@ from verl_like.config.settings import redacted
 from verl_like.errors import UserError
 from verl_like.job.history import state_settings
 from verl_like.job.manifest import damaged_file, manifest, sync
+from verl_like.output import always, writing
 
 # Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
 FORMAT_VERSION = 3
 STATE = "job.json"
+BY_THE_CLOCK = "saved_by_the_clock"
 _FIELDS = ("progress", "models", "objects", "recoveries", "files", "checksum")
 
 
@@ -27,6 +29,16 @@ def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
     (checkpoint / STATE).write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
     sync(checkpoint / STATE)
     sync(checkpoint)
+
+
+def keep_for_good(checkpoint: Path) -> None:
+    """Take away the mark that lets a later save prune it."""
+    state = json.loads((checkpoint / STATE).read_text())
+    if state.pop(BY_THE_CLOCK, False):
+        del state["checksum"]
+        with writing(checkpoint / STATE, always) as new:
+            new.write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
+            sync(new)
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -11,13 +12,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from verl_like.config import Config
+from verl_like.config.run_config import FINAL
 from verl_like.errors import SaveFailed, UserError, WorkerLost
-from verl_like.job.checkpoint_state import checkpoints_in
-from verl_like.job.export import MODEL, assemble, write_card
-from verl_like.job.history import Period, extended, hide_environment, latest, resumed_position, this_period
+from verl_like.job import history
+from verl_like.job.checkpoint_state import BY_THE_CLOCK, checkpoints_in, keep_for_good, read_state
+from verl_like.job.export import MODEL, dtype_of, write_card, write_model
+from verl_like.job.history import Period, extended, latest
 from verl_like.job.inputs import Inputs
 from verl_like.job.manifest import contents
-from verl_like.job.run_directory import FINAL, RunDirectory
+from verl_like.job.run_directory import RunDirectory
 from verl_like.output import disk_fault
 from verl_like.roles import Model
 from verl_like.tracking.metrics import plain
@@ -39,7 +42,8 @@ class Stateful(Protocol):
 class Progress:
     step: int = 0  # Finished steps.
     position: int = 0  # In the order of the prompts.
-    held_out_score: float | None = None  # If this step was validated.
+    held_out_score: float | None = None  # If this step was validated. Higher is better, so a loss is negated.
+    held_out_metric: str | None = None
     first_answers: list[dict[str, Any]] = field(default_factory=list)
     last_answers: list[dict[str, Any]] = field(default_factory=list)
 
@@ -50,9 +54,11 @@ class Checkpoints:
     Training waits only while the workers copy their state. They write it meanwhile, and a thread here commits it.
     """
 
-    def __init__(self, config: Config, directory: RunDirectory, inputs: Inputs, recoveries: Recoveries) -> None:
-        self._trainer, self._directory, self._recoveries = config.trainer, directory, recoveries
-        self._inputs, self._period = inputs, this_period(config, inputs)
+    def __init__(
+        self, config: Config, directory: RunDirectory, inputs: Inputs, recoveries: Recoveries, own_dataflow: str | None
+    ) -> None:
+        self._config, self._trainer, self._directory, self._recoveries = config, config.trainer, directory, recoveries
+        self._inputs, self._period = inputs, history.this_period(config, inputs, own_dataflow)
         self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
         self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
         self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
@@ -65,13 +71,18 @@ class Checkpoints:
         self._committer, self._abandoned = ThreadPoolExecutor(1), threading.Event()
         self._pending: Future[None] | None = None
         if self.resumed_from:
-            logger.info("Resuming from %s", self.resumed_from)
             recoveries.restore(self._state["recoveries"])
             if self._state["format_version"] < 3:
-                hide_environment(self.history, config)
-            if not config.trainer.val_only:
-                periods = latest(self.history), self._period
-                progress.position = resumed_position(self.resumed_from, *periods, progress.step, progress.position)
+                history.hide_environment(self.history, config)
+                progress.position = history.position_among_usable_rows(self.history, inputs, progress.position)
+            change = self.resumed_from, latest(self.history), self._period
+            if config.trainer.val_only:
+                history.check_same_model(*change)
+            else:
+                progress.position = history.resumed_position(*change, progress.step, progress.position)
+                if progress.step >= inputs.total_steps:
+                    history.check_same_algorithm(*change)
+            logger.info("Resuming from %s", self.resumed_from)
 
     def add_model(self, model: Model) -> None:
         self.models[model.name] = model
@@ -105,19 +116,22 @@ class Checkpoints:
 
     def save_if_due(self) -> None:
         """A save that fails does not stop the run: that would lose for certain what the next save may keep."""
-        if (every := self._trainer.save_freq) is None:
-            due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        else:
-            due = every > 0 and self.progress.step % every == 0
-        if due or (self._pending and self._pending.done()):
+        trainer = self._trainer
+        every = trainer.keep_every if trainer.save_freq is None else trainer.save_freq
+        by_step = bool(every and every > 0 and self.progress.step % every == 0)
+        by_clock = trainer.save_freq is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        if by_step or by_clock or (self._pending and self._pending.done()):
             self._settle()
-        if due:
-            self._start()
+        if by_step or by_clock:
+            self._start(by_the_clock=not by_step)
 
     def save(self, even_if_off: bool = False) -> None:
-        """Returns when this step is on the disk."""
+        """Returns when this step is on the disk, to stay there."""
         self._settle()
-        if self.progress.step != self._saved_step and (even_if_off or (self._trainer.save_freq or 1) > 0):
+        if self.progress.step == self._saved_step:
+            with suppress(OSError, ValueError):  # Nothing is lost yet: it is the last.
+                keep_for_good(self._directory.path / f"global_step_{self._saved_step}")
+        elif even_if_off or (self._trainer.save_freq or 1) > 0:
             self._start()
             assert self._pending
             pending, self._pending = self._pending, None
@@ -136,14 +150,14 @@ class Checkpoints:
             self._saved_step = None
             self._recoveries.note("failed_saves", str(error), "Training goes on")
 
-    def _start(self) -> None:
+    def _start(self, by_the_clock: bool = False) -> None:
         if self.has_half_a_step():
             raise SaveFailed(f"A model was updated outside a whole step, after step {self.progress.step}.")
         current = self._caches if self._before_step else self._objects
         objects = {name: plain(self._objects[name].state_dict()) for name in current}
         objects |= self._before_step[1] if self._before_step else {}
         state: dict[str, Any] = {"progress": plain(asdict(self.progress)), "objects": objects, "models": {}}
-        state |= {"history": self.history, "recoveries": dict(self._recoveries.counts)}
+        state |= {"history": self.history, "recoveries": dict(self._recoveries.counts), BY_THE_CLOCK: by_the_clock}
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         try:
             partial = self._directory.start_checkpoint(self.progress.step)
@@ -181,29 +195,51 @@ class Checkpoints:
         """
         if not (self._trainer.final_model and "actor" in self.models):
             return False
-        step, run = self.progress.step, self._directory.path
-        role = run / f"global_step_{step}" / "actor"
-        is_saved = self._saved_step == step and role.is_dir()
-        if is_saved and not is_trained:
-            there, saved = (contents(str(path), "*.safetensors") for path in (run / FINAL, role / MODEL))
-            if there == saved:
-                return True
+        if is_trained or not self._has_final_model():
+            self.write_actor(FINAL)
+        return True
+
+    def _has_final_model(self) -> bool:
+        final, role = self._directory.path / FINAL, self._saved_actor()
+        if not role or self._config.export.dtype not in (None, dtype_of(role / MODEL)):
+            return False
+        return contents(str(final), "*.safetensors") == contents(str(role / MODEL), "*.safetensors")
+
+    def _saved_actor(self) -> Path | None:
+        role = self._directory.path / f"global_step_{self.progress.step}" / "actor"
+        return role if self._saved_step == self.progress.step and role.is_dir() else None
+
+    def write_actor(
+        self, name: str, complete: Callable[[Path], object] = lambda _: None, checkpoint: Path | None = None
+    ) -> None:
+        """As a model of that name in the run directory: the actor as it is, or as a checkpoint has it.
+
+        `complete` may add files to it. Raises SaveFailed.
+        """
+        self._settle()  # A worker has one save under way at a time.
+        actor, run = self.models["actor"], self._directory.path
+        role, step, periods = self._saved_actor(), self.progress.step, self.history
+        if checkpoint:
+            state = read_state(checkpoint)
+            role, step, periods = checkpoint / "actor", state["progress"]["step"], state["history"]
 
         def fill(target: Path) -> None:
-            if not is_saved:
-                self.models["actor"].export(target.with_name("actor"))
-                self._add_tokenizer(target.with_name("actor"))
-            assemble(role if is_saved else target.with_name("actor"), target, moves=not is_saved)
-            write_card(target, self.history, step, run)
+            source = role or target.with_name("actor")
+            if not role:
+                needs_masters = self._config.export.dtype == "float32" != actor.dtype and not actor.spec.adapter
+                actor.save(source) if needs_masters else actor.export(source)
+                self._add_tokenizer(source)
+            write_model(source, target, self._config, periods, moves=not role)
+            write_card(target, periods, step, checkpoint.parent if checkpoint else run)
+            complete(target)
 
         try:
-            self._directory.write_final_model(fill)
+            self._directory.write_model(name, fill)
         except Exception as error:
             if isinstance(error, WorkerLost):
                 raise
-            kept = f"{role / MODEL} has the model" if is_saved else "No checkpoint is harmed"
-            raise SaveFailed(f"final_model could not be written in {run}: {disk_fault(run, error)}. {kept}.") from None
-        return True
+            kept = f"{role / MODEL} has the model" if role else "No checkpoint is harmed"
+            raise SaveFailed(f"{name} could not be written in {run}: {disk_fault(run, error)}. {kept}.") from None
 
     def _failure(self, state: dict[str, Any], error: Exception) -> SaveFailed:
         step, place = state["progress"]["step"], self._directory.path

@@ -39,8 +39,9 @@ class Examples:
         return replace(self, measure=measure)
 
     def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
-        draws = self.inputs.order.draws(position, self.config.data.train_batch_size)
-        if len(draws) < self.config.data.train_batch_size:
+        """An epoch's last batch has the rows that are left."""
+        left = self.inputs.order.epoch_size - position % self.inputs.order.epoch_size
+        if not (draws := self.inputs.order.draws(position, min(self.config.data.train_batch_size, left))):
             raise StreamEnded("the data ended (trainer.total_epochs)", is_fault=False)
         return self._batch([draw.prompt for draw in draws]), draws[-1].position + 1
 
@@ -98,13 +99,17 @@ class Examples:
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
         settings, trainer = self.config.rollout.val_kwargs, self.config.trainer
-        heat, length = settings.temperature if settings.do_sample else 0, trainer.val_samples.max_tokens
+        heat, length = (settings.temperature or 0) if settings.do_sample else 0, trainer.val_samples.max_tokens
         params = SamplingParams(length, heat, settings.top_p, settings.top_k, self.inputs.stop_ids, trainer.seed)
+
+        def for_prompt(at: int, prompt: Prompt) -> SamplingParams:
+            room = (self.config.rollout.max_model_len or self.inputs.longest_sequence) - len(prompt.token_ids)
+            return params.seeded(at, max_tokens=max(min(length, room), 1))
 
         rollout.follow()
         engines = rollout.assign([len(prompt.token_ids) for prompt in prompts], [params])
         answers = [
-            asyncio.ensure_future(generate(tuple(prompt.token_ids), params.seeded(at)), loop=self.loop)
+            asyncio.ensure_future(generate(tuple(prompt.token_ids), for_prompt(at, prompt)), loop=self.loop)
             for at, (prompt, [generate]) in enumerate(zip(prompts, engines, strict=True))
         ]
         rollout.follow(answers)

@@ -6,6 +6,7 @@ from typing import Any
 
 from verl_like.config import Config, settings
 from verl_like.config.keys import leaves
+from verl_like.config.presets import algorithm_label
 from verl_like.config.schema import DATAFLOWS, LoraKeys
 from verl_like.errors import UserError
 from verl_like.job.inputs import Inputs
@@ -20,11 +21,12 @@ Period = dict[str, Any]
 _UNREPORTED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
 _OF_THE_ORDER = ("trainer.seed", "data.shuffle")
 _ADAPTER = "lora_adapter_path"
-_START_OVER = "use a new trainer.default_local_dir, or set trainer.resume_mode=disable"
+_ELSEWHERE = "use a new trainer.default_local_dir"
+_START_OVER = f"{_ELSEWHERE}, or set trainer.resume_mode=disable"
 
 
-def this_period(config: Config, inputs: Inputs) -> Period:
-    """Files are known by their content, so they may move."""
+def this_period(config: Config, inputs: Inputs, own_dataflow: str | None) -> Period:
+    """Files are known by their content, so they may move. `own_dataflow` names one that a program passed."""
     values, model = {name: value for name, value, _ in leaves(config)}, inputs.source
     found = {
         "model": contents(model.path, "*.safetensors", "*.bin"),
@@ -33,6 +35,7 @@ def this_period(config: Config, inputs: Inputs) -> Period:
         "rows": inputs.rows_checksum,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
+        "own_dataflow": own_dataflow,
         **reward_inputs(config),
         **state_settings(values),
     }
@@ -80,12 +83,45 @@ def hide_environment(periods: list[Period], config: Config) -> None:
                 stored[name] = written[name]
 
 
+def position_among_usable_rows(periods: list[Period], inputs: Inputs, position: int) -> int:
+    """Format 1 left the long rows of a large dataset in its order, and passed over them as they came.
+
+    Without them the order is another, so the epoch begins again and no row is missed.
+    """
+    stored, usable = periods[0]["inputs"], len(inputs.order.prompts)
+    if (
+        inputs.rows <= 10_000
+        or usable == inputs.rows
+        or stored["questions"] != [inputs.rows, inputs.questions_checksum]
+    ):
+        return position
+    logger.info("The rows that are too long are now dropped before the shuffle, so this epoch begins again.")
+    epoch = position // stored["epoch_size"]
+    stored |= {"questions": [usable, inputs.questions_checksum], "epoch_size": inputs.order.epoch_size}
+    return int(epoch * inputs.order.epoch_size)
+
+
+def check_same_model(checkpoint: Path, then: Period, now: Period) -> None:
+    """Before a checkpoint is validated in the name of `model.path`."""
+    differing = [name for name in _differing(then, now) if name != "algorithm.dataflow"]
+    _check_models(checkpoint, then, now, differing, _ELSEWHERE)
+
+
+def check_same_algorithm(checkpoint: Path, then: Period, now: Period) -> None:
+    """Of a run with no step left, whose model would pass for the other algorithm's."""
+    if (old := algorithm_label(then["settings"])) != (new := algorithm_label(now["settings"])):
+        raise UserError(f"{checkpoint} ends a run of {old}, so no step is left for {new}. To train, {_START_OVER}.")
+
+
+def _differing(then: Period, now: Period) -> list[str]:
+    """An earlier format lacks some inputs."""
+    return [name for name, value in now["inputs"].items() if then["inputs"].get(name, value) != value]
+
+
 def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, position: int) -> int:
     """Where in the data to go on. It reports what has changed, and refuses what leaves the saved state no meaning."""
     old, new = then["settings"], now["settings"]
-    # An earlier format lacks some of them.
-    differing = [name for name, value in now["inputs"].items() if then["inputs"].get(name, value) != value]
-    _check_models(checkpoint, then, now, differing)
+    _check_models(checkpoint, then, now, differing := _differing(then, now), _START_OVER)
     changed = [name for name in new if name in old and old[name] != new[name] and name not in _UNREPORTED]
     notes = [f"{name}: {old[name]} -> {new[name]}" for name in changed]
     files = ("reward_function", "reward_model", "rubric", "chat_template")
@@ -111,23 +147,22 @@ def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, pos
     return 0
 
 
-def _check_models(checkpoint: Path, then: Period, now: Period, differing: list[str]) -> None:
+def _check_models(checkpoint: Path, then: Period, now: Period, differing: list[str], remedy: str) -> None:
     old, new = then["settings"], now["settings"]
     if "model" in differing:
         raise UserError(
             f"{checkpoint} was trained from {old['model.path']}, and model.path={new['model.path']} is another model. "
-            f"Set it back, or {_START_OVER}."
+            f"Set it back, or {remedy}."
         )
     if "model_commit" in differing and (commit := then["inputs"]["model_commit"]):
         raise UserError(
             f"{checkpoint} was trained from commit {commit} of {old['model.path']}, and this command gets another. "
-            f"Set model.revision={commit}, or {_START_OVER}."
+            f"Set model.revision={commit}, or {remedy}."
         )
     if "algorithm.dataflow" in differing and all(side["inputs"]["algorithm.dataflow"] for side in (then, now)):
         raise UserError(
-            f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. "
-            f"Set it back, or {_START_OVER}."
+            f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. Set it back, or {remedy}."
         )
     if adapted := [name for name in differing if name.rpartition(".")[2] in vars(LoraKeys())]:
         name = next((each for each in adapted if old[each] != new[each]), adapted[0])
-        raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {_START_OVER}.")
+        raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {remedy}.")

@@ -1,39 +1,37 @@
 """All that a run reads before any model loads, cheapest first."""
 
 import logging
+import math
 import random
-from array import array
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
-
-import numpy as np
+from typing import Any
 
 from verl_like.agents.roster import Roster
 from verl_like.config import Config
 from verl_like.config.episodes import SINGLE_TURN
-from verl_like.config.schema import FrozenConfig, gives_answers
-from verl_like.data.examples import DemonstrationEncoder, Example, ExampleEncoder
+from verl_like.config.schema import FrozenConfig, gives_answers, longest_sampled
+from verl_like.data.examples import DemonstrationEncoder, ExampleEncoder
 from verl_like.data.images import ImageStore
 from verl_like.data.layouts import example_row
 from verl_like.data.order import PromptOrder
-from verl_like.data.prompts import Encoder, LazyPrompts, Prompt, tokenize
-from verl_like.data.rows import Row, read_rows, row_of, text_of
+from verl_like.data.prompts import Encoder, Prompt, Prompts
+from verl_like.data.rows import Row, read_rows, row_of
 from verl_like.data.table import Table
 from verl_like.data.template import READS_PLAIN_TEXT, ChatTemplate
 from verl_like.errors import ConfigError, DataError
 from verl_like.models.images import ImageProcessor, ImageSettings, has_vision
 from verl_like.models.loading import ModelSource
+from verl_like.models.reward_output import reward_output
 from verl_like.rewards.mix import RewardMix
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_EPOCHS, _DEFAULT_EPOCHS_GIVEN = 30, 4
-# With more rows than this, only the longest and an even sample are tokenised before training. Given answers count 5.
-MOST_ROWS_UP_FRONT, _ROWS_TRIED = 50_000, 1000
+MOST_ROWS_KEPT = 50_000  # With more, their tokens are not kept in memory. A row with a given answer counts 5.
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Inputs:
     rows: int  # Of the training files.
     questions_checksum: int
     rows_checksum: int
+    held_out_checksum: int
 
     @property
     def tokenizer(self) -> Any:
@@ -85,23 +84,23 @@ def model_source(config: Config, path: str | None = None, key: str = "model.path
 def reward_model_role(config: Config) -> tuple[ModelSource, FrozenConfig]:
     settings = config.reward.reward_model
     role = FrozenConfig(fsdp_size=config.actor.fsdp_size, param_offload=settings.param_offload)
-    return model_source(config, settings.model_path, "reward.reward_model.model_path"), role
+    source = model_source(config, settings.model_path, "reward.reward_model.model_path")
+    return replace(source, output=settings.output), role
 
 
-def read_inputs(config: Config, every_row: bool = False) -> Inputs:
+def read_inputs(config: Config, keeps_tokens: bool = False) -> Inputs:
     data, trainer = config.data, config.trainer
     source = model_source(config)
     rewards, roster = RewardMix(config.reward), Roster(config.rollout)
     if not (sources := [*data.train_files, *roster.tasks("train")]) and not trainer.val_only:
         raise ConfigError("data.train_files is not set. Give a Parquet, JSON or JSON Lines file.")
-    sizes, is_given = array("q"), gives_answers(data)
+    is_given = gives_answers(data)
     if data.kind != "prompts" and (roster.graphs or roster.environments):
         raise ConfigError(
             f"{config.algorithm.dataflow} cannot use graphs or environments, which write their own prompts."
         )
 
     def inspect(row: Row) -> Collection[str]:
-        sizes.append(len(text_of(row.prompt)) + len(row.answer_text))
         return () if is_given else rewards.check(row, roster.check(row) in roster.environments)
 
     parse = row_of if data.kind == "prompts" else example_row
@@ -124,22 +123,12 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     if config.algorithm.dataflow == "rm":
         _prepare_reward_model(source, tokenizer, train_rows)
 
-    held_out = tokenize(val_rows, encode)
-    is_lazy = len(train_rows) * (5 if is_given else 1) > MOST_ROWS_UP_FRONT and not every_row
-    prompts: list[Prompt] | LazyPrompts
-    if is_lazy:
-        prompts = LazyPrompts(train_rows, encode)
-        usable = int(len(prompts) * _share_that_fits(train_rows, sizes[: len(train_rows)], encode))
-    else:
-        prompts = tokenize(train_rows, encode)
-        usable = len(prompts)
-    longest = data.max_prompt_length  # A graph writes its own prompts.
-    if isinstance(prompts, list) and not roster.graphs:
-        longest = max((len(prompt.token_ids) for prompt in (*prompts, *held_out)), default=0)
-    if is_given:
-        longest, sequence = _longest_given(config, held_out, prompts)
-    else:
-        sequence = longest + data.max_response_length
+    validation = Prompts(val_rows, encode)
+    keeps_tokens = keeps_tokens or len(train_rows) * (5 if is_given else 1) <= MOST_ROWS_KEPT
+    if not keeps_tokens:
+        logger.info("Checking the tokens of %d rows", len(train_rows))
+    prompts, held_out = Prompts(train_rows, encode, keeps_tokens), list(validation)
+    usable, (longest, sequence) = len(prompts), _longest(config, prompts, validation, bool(roster.graphs))
     if usable < data.train_batch_size and not trainer.val_only:
         dropped = f" once {len(train_rows) - usable} long ones are dropped" * (usable < len(train_rows))
         raise DataError(
@@ -154,8 +143,17 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
     usual = _DEFAULT_EPOCHS_GIVEN if is_given else _DEFAULT_EPOCHS
     epochs = trainer.total_epochs or (None if trainer.total_training_steps else usual)
     seed = trainer.seed if data.shuffle else None
-    order = PromptOrder(prompts, data.train_batch_size, epochs, seed, _shares(prompts, roster))
-    total_steps = trainer.total_training_steps or usable // data.train_batch_size * (epochs or 0)
+    # As in verl, every batch of RL is full. The last batch of an epoch on given answers need not be.
+    size, shares = data.train_batch_size, _shares(prompts, roster)
+    order = PromptOrder(prompts, 1 if is_given else size, epochs, seed, shares)
+    total_steps = trainer.total_training_steps or math.ceil(order.epoch_size / size) * (epochs or 0)
+    if (left := usable - order.epoch_size) and not (shares or trainer.val_only):
+        is_for_good = epochs == 1 or not data.shuffle
+        logger.log(
+            logging.WARNING if is_for_good else logging.INFO,
+            "Each epoch leaves out %d of the %d prompts, which would not fill a batch of %d. %s",
+            *(left, usable, size, "They are never trained on." if is_for_good else "They are others each time."),
+        )
     stop_ids = {*config.rollout.stop_token_ids, *(() if config.rollout.ignore_eos else source.stop_ids(tokenizer))}
     _check_positions(source, sequence, "data.max_length" if is_given else "data.max_response_length")
     inputs = Inputs(
@@ -174,7 +172,10 @@ def read_inputs(config: Config, every_row: bool = False) -> Inputs:
         len(train_rows),
         train_rows.questions_checksum,
         train_rows.rows_checksum,
+        val_rows.rows_checksum,
     )
+    if config.reward.reward_model.enable and not is_given:
+        reward_output(reward_model_role(config)[0])
     if config.teacher.path:
         inputs.beside_the_actor(model_source(config, config.teacher.path, "teacher.path"))
     if config.teacher.endpoint.url and source.images:
@@ -201,37 +202,34 @@ def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: Table[Row])
         tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
 
 
-def _longest_given(config: Config, held_out: list[Prompt], prompts: list[Prompt] | LazyPrompts) -> tuple[int, int]:
-    """The longest prompt and sequence, with room for a validation's samples."""
-    examples = cast(list[Example], [*held_out, *(prompts if isinstance(prompts, list) else ())])
-    longest = max((len(each.token_ids) for each in examples), default=0)
-    sequence = max((len(answer.token_ids) for each in examples for answer in each.answers), default=0)
-    samples = config.trainer.val_samples
-    sampled = max(len(each.token_ids) for each in held_out) + samples.max_tokens if samples.enable and held_out else 0
-    return longest, max(sequence if isinstance(prompts, list) else config.data.max_length, sampled)
+def _longest(config: Config, training: Prompts, held_out: Prompts, has_graphs: bool) -> tuple[int, int]:
+    """The longest prompt, and the longest sequence that any role will meet."""
+    prompt, most = max(training.longest_prompt, held_out.longest_prompt), config.rollout.max_model_len
+    if gives_answers(config.data):
+        samples = config.trainer.val_samples
+        sampled = held_out.longest_prompt + samples.max_tokens if samples.enable and len(held_out) else 0
+        return prompt, max(training.longest_sequence, held_out.longest_sequence, sampled)
+    if most and prompt >= most:
+        raise ConfigError(
+            f"rollout.max_model_len={most} leaves no room to answer the longest prompt, of {prompt} tokens. Raise it, "
+            "or lower data.max_prompt_length and set data.filter_overlong_prompts=true."
+        )
+    prompt = config.data.max_prompt_length if has_graphs else prompt  # A graph writes its own.
+    return prompt, longest_sampled(config, prompt)
 
 
-def _shares(prompts: list[Prompt] | LazyPrompts, roster: Roster) -> list[tuple[float, list[int]]]:
+def _shares(prompts: Prompts, roster: Roster) -> list[tuple[float, list[int]]]:
     """Once any environment has a weight, one without has 1, and so have all other rows together."""
     weights = {name: spec.weight for name, spec in roster.environments.items()}
     if all(weight is None for weight in weights.values()):
         return []
     rows = defaultdict[str, list[int]](list)
-    for index, row in enumerate(prompts.rows if isinstance(prompts, LazyPrompts) else (each.row for each in prompts)):
+    for index, row in enumerate(prompts.rows()):
         rows[name if (name := roster.name_for(row)) in weights else ""].append(index)
     shares = [(1.0 if (weight := weights.get(name)) is None else weight, rows[name]) for name in sorted(rows)]
     if not any(weight for weight, _ in shares):
         raise ConfigError("Every environment of rollout.agent.environments has weight 0. Raise one.")
     return shares
-
-
-def _share_that_fits(rows: Table[Row], sizes: Sequence[int], encode: Encoder) -> float:
-    """By a sample. If a long prompt is an error, the rows with the most characters are tried too."""
-    logger.info("%d rows are tokenised as they are drawn. A sample of them is tried now.", len(rows))
-    if not encode.config.filter_overlong_prompts and encode.config.truncation == "error":
-        tokenize((rows[index] for index in np.argsort(sizes)[: -_ROWS_TRIED - 1 : -1]), encode)
-    sample = range(0, len(rows), max(len(rows) // _ROWS_TRIED, 1))
-    return len(tokenize((rows[index] for index in sample), encode)) / len(sample)
 
 
 def _check_positions(source: ModelSource, longest: int, key: str) -> None:
@@ -241,5 +239,5 @@ def _check_positions(source: ModelSource, longest: int, key: str) -> None:
     if limit and longest > limit > 0:
         problem = f"The longest prompt and {key} come to {longest} tokens; the model has {limit}."
         if not getattr(model, "rope_parameters", None):
-            raise ConfigError(f"{problem} Lower that key, or data.max_prompt_length.")
+            raise ConfigError(f"{problem} Lower that key or data.max_prompt_length, or set rollout.max_model_len.")
         logger.warning(problem)

@@ -51,7 +51,7 @@ class Job:
     """Use it as a context manager, which ends every process that it started.
 
     On a `site` that it shares with others, `give_way` gets each step's metrics. It returns when it is this job's turn
-    again, and says whether to save and stop.
+    again, and says whether to save and stop. `own_dataflow` names one that the config does not, for the model card.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class Job:
         site: Site | None = None,
         give_way: Callable[[Mapping[str, Any]], bool] = lambda _: False,
         monitor: Monitor | None = None,
+        own_dataflow: str | None = None,
     ) -> None:
         self._is_guest, self._leaving = site is not None, ExitStack()
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
@@ -83,7 +84,7 @@ class Job:
         self._layout("actor", config.actor, "trainer").check(self._inputs.source.config())  # Before Ray starts.
         with ExitStack() as stack:
             self._directory = stack.enter_context(closing(RunDirectory(config)))
-            self._checkpoints = Checkpoints(config, self._directory, self._inputs, self._recoveries)
+            self._checkpoints = Checkpoints(config, self._directory, self._inputs, self._recoveries, own_dataflow)
             stack.enter_context(copied_to(self._directory.path / "logs" / "driver.log"))
             self._progress = self._checkpoints.progress
             self._site = site or stack.enter_context(closing(Site(config)))

@@ -9,9 +9,10 @@ from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
+from verl_like.config.run_config import BEST, FINAL
 from verl_like.config.secrets import safe_text
-from verl_like.data.prompts import LazyPrompts
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
+from verl_like.job.best_model import BestModel, HeldOutScore
 from verl_like.job.checkpoints import Checkpoints
 from verl_like.job.inputs import Inputs
 from verl_like.job.profiling import profiled
@@ -60,6 +61,7 @@ class TrainingLoop:
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
         self._is_recording = not (config.trainer.val_only and checkpoints.resumed_from)
         self._stop, self._cleanup = StopRequest(), ExitStack()
+        self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
         self._watch: Watch
         self._stream: Source | None = None
         self._open: _OpenStep | None = None
@@ -93,8 +95,17 @@ class TrainingLoop:
         if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
             answers = self._validate(stream)
             self._watch.step(step, self._metrics.take(), None, answers)
-        if step >= self._inputs.total_steps and not trainer.val_only:
-            logger.info("All %d steps are done. To start again, set trainer.resume_mode=disable.", step)
+            self._best.consider(HeldOutScore.of(self._progress))
+        if trainer.val_only:
+            adapter = self._config.model.lora_adapter_path
+            model = resumed or f"{self._config.model.path}{f' with {adapter}' if adapter else ''}"
+            logger.info("Those are the scores of %s", model)
+        elif step >= self._inputs.total_steps:
+            logger.info(
+                "All %d steps are done, so this command trains nothing. To start again, use a new "
+                "trainer.default_local_dir, or set trainer.resume_mode=disable.",
+                step,
+            )
 
     def _train(self, stream: Source) -> Iterator[Batch]:
         self._after_a_break()
@@ -145,34 +156,36 @@ class TrainingLoop:
                 done.stream.end_step(done.batch, progress.step)
                 self._inputs.store.trim()
             metrics = self._step_metrics()
-            if self._inputs.held_out and every > 0 and (is_last or progress.step % every == 0):
+            if self._validates and (is_last or (every and progress.step % every == 0)):
                 with suppress(Cancelled):
                     answers = self._validate(done.stream)
         finally:  # The step is saved even so, and is then never run again.
             self._watch.step(progress.step, self._metrics.take() | metrics, done.batch, answers)
+        self._best.consider(HeldOutScore.of(progress))
         self._checkpoints.save_if_due()
         if not is_last and self._give_way(metrics):
             self._stop.signal = signal.SIGTERM
+
+    @property
+    def _validates(self) -> bool:
+        """After training has begun."""
+        every = self._config.trainer.test_freq
+        return bool(self._inputs.held_out) and (every is None or every > 0)
 
     def _step_metrics(self) -> dict[str, Any]:
         metrics, order = self._metrics.take() | self._metrics.recoveries.metrics(), self._inputs.order
         workers = sum(pool.size for pool in self._site.pools.values())
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
-        if isinstance(order.prompts, LazyPrompts):
-            metrics["training/rows_skipped"] = order.prompts.skipped
         return metrics | {"training/epoch": (self._progress.position - 1) // order.epoch_size}
 
     def _validate(self, stream: Source) -> Answers:
         with self._metrics.timed("testing"):
             metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
         self._metrics.record(metrics)
-        core = [value for name, value in metrics.items() if name.startswith("val-core/")]
-        core = core or [-value for name, value in metrics.items() if name == "validation/loss"]
-        self._progress.held_out_score, self._validated_step = (
-            sum(core) / len(core) if core else None,
-            self._progress.step,
-        )
-        self._progress.first_answers, self._progress.last_answers = self._progress.first_answers or answers, answers
+        progress, self._validated_step = self._progress, self._progress.step
+        score = HeldOutScore.among(metrics, progress.step, self._config.trainer.best_metric)
+        progress.held_out_score, progress.held_out_metric = (score.merit, score.metric) if score else (None, None)
+        progress.first_answers, progress.last_answers = progress.first_answers or answers, answers
         return answers
 
     def _after_a_break(self) -> None:
@@ -187,12 +200,13 @@ class TrainingLoop:
         """End as at the last step, or as a signal has asked."""
         assert self._stream
         step = self._progress.step
-        is_due = self._inputs.held_out and self._config.trainer.test_freq > 0 and step > self._first_step
+        is_due = self._validates and step and self._progress.held_out_score is None
         if is_due and self._validated_step != step and not self._stop.signal:
             self._metrics.take()  # Of a step that was dropped.
             with suppress(Cancelled):
                 answers = self._validate(self._stream)
                 self._watch.step(step, self._metrics.take(), None, answers, amends=True)
+                self._best.consider(HeldOutScore.of(self._progress))
         if self._stop.signal:
             if step:
                 self._checkpoints.save(even_if_off=True)
@@ -207,9 +221,23 @@ class TrainingLoop:
             except SaveFailed:
                 outcome = " Nor could final_model be written."
             raise SaveFailed(f"{error}{outcome}") from None
-        self._checkpoints.leave_final_model(is_trained=step > self._first_step)
+        has_final_model = self._checkpoints.leave_final_model(is_trained=step > self._first_step)
         self._stop.arm(None)
         self._watch.console.answers(self._progress.first_answers, self._progress.last_answers)
+        self._name_the_models(has_final_model)
+
+    def _name_the_models(self, has_final_model: bool) -> None:
+        run, step = self._directory.path, self._progress.step
+        if best := self._best.score:
+            logger.info("Best: %s, in %s", best, run / BEST)
+        last = HeldOutScore.of(self._progress, best.metric if best else "held-out score")
+        kept = run / FINAL if has_final_model else run / f"global_step_{step}"
+        if not self._inputs.held_out and has_final_model:
+            logger.info("The model is in %s", kept)
+        elif self._inputs.held_out:
+            logger.info(
+                "Last: %s, %s", last or f"no score at step {step}", f"in {kept}" if kept.exists() else "not saved"
+            )
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what the dataflow raised, if it did."""

@@ -1,14 +1,17 @@
 """The README of an exported model. It is meant to be published, so it names no directory."""
 
-import json
 import re
-from contextlib import suppress
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from verl_like.config.presets import algorithm_label
 from verl_like.job.history import Period, latest
+from verl_like.tracking.metrics import read_lines
 
 _SETTINGS = (
     *("data.train_batch_size", "actor.ppo_mini_batch_size", "actor.optim.lr", "actor.optim.lr_scheduler_type"),
@@ -17,13 +20,16 @@ _SETTINGS = (
 _OF_SAMPLING = ("rollout.n", "rollout.temperature", "data.max_response_length")
 
 
-def model_card(about: dict[str, Any], history: list[Period], step: int, run: Path) -> str:
-    """`about` is the model's or the adapter's config."""
+def model_card(about: dict[str, Any], history: list[Period], step: int, run: Path | None) -> str:
+    """`about` is the model's or the adapter's config, and `run` has its held-out scores."""
     settings, inputs = (latest(history)[part] for part in ("settings", "inputs"))
-    algorithm = settings["algorithm.name"] or Path(settings["algorithm.dataflow"]).name
+    algorithms = _changes((_algorithm(history[: at + 1]), period["first_step"]) for at, period in enumerate(history))
     base, is_adapter = str(settings["model.path"]), "peft_type" in about
     is_on_the_hub = inputs["model"] == base
-    header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["verl-like", algorithm]}
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "tags": ["verl-like", *dict.fromkeys(name for name, _ in algorithms)],
+    }
     header |= {"base_model": base} if is_on_the_hub else {}
     loader = about["architectures"][0] if about.get("architectures") else "AutoPeftModel"
     is_sampled = settings["data.kind"] in ("prompts", "demonstrations")
@@ -32,13 +38,28 @@ def model_card(about: dict[str, Any], history: list[Period], step: int, run: Pat
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_code(settings['trainer.experiment_name'])}\n",
         f"{'A LoRA adapter for ' * is_adapter}{_code(base if is_on_the_hub else Path(base).name)}, "
-        f"trained for {step} steps of {_code(algorithm)} with verl-like.\n",
+        f"trained for {step} steps of {_code(_in_words(algorithms))} with verl-like.\n",
         f"```python\nfrom {header['library_name']} import {loader}\n\nmodel = {loader}.from_pretrained(path)\n```\n",
         *_table("Setting", rows),
     ]
-    if held_out := _held_out(run, step):
-        lines += _table(f"Held out, at step {held_out.pop('step')}", held_out)
+    if run and (held_out := _held_out(run, step)):
+        lines += _table(f"Held out, at step {step}", held_out)
     return "\n".join(lines)
+
+
+def _algorithm(history: list[Period]) -> str:
+    """Of its last period."""
+    period = latest(history)
+    return str(period["inputs"].get("own_dataflow") or algorithm_label(period["settings"]))
+
+
+def _changes(texts: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
+    """Of texts with their first steps, those that differ from the one before."""
+    return [next(same) for _, same in groupby(texts, itemgetter(0))]
+
+
+def _in_words(changes: list[tuple[str, int]]) -> str:
+    return ", then ".join([changes[0][0], *(f"{text} from step {step}" for text, step in changes[1:])])
 
 
 def _by_step(history: list[Period], name: str) -> str:
@@ -48,9 +69,8 @@ def _by_step(history: list[Period], name: str) -> str:
         value = period["settings"][name]
         if name == "data.train_files":
             value = ", ".join(Path(file).name for file in (value if isinstance(value, list) else [value]))
-        if not texts or texts[-1][0] != _shown(value):
-            texts.append((_shown(value), period["first_step"]))
-    return ", then ".join([texts[0][0], *(f"{text} from step {step}" for text, step in texts[1:])])
+        texts.append((_shown(value), period["first_step"]))
+    return _in_words(_changes(texts))
 
 
 def _shown(value: Any) -> str:
@@ -58,12 +78,9 @@ def _shown(value: Any) -> str:
 
 
 def _held_out(run: Path, step: int) -> dict[str, Any]:
-    last: dict[str, Any] = {}
-    with suppress(OSError, ValueError), (run / "metrics.jsonl").open() as file:
-        for line in map(json.loads, file):
-            shown = {name: value for name, value in line.items() if name.startswith(("val-core/", "validation/"))}
-            last = {**shown, "step": line["step"]} if shown and line["step"] <= step else last
-    return last
+    """Only that very step's: any other is another model's."""
+    line = next((line for line in read_lines(run / "metrics.jsonl") if line["step"] == step), {})
+    return {name: value for name, value in line.items() if name.startswith(("val-core/", "validation/"))}
 
 
 def _table(title: str, rows: dict[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, TrainedConfig, gives_answers, has_lora
+from verl_like.config.schema import FrozenConfig, TrainedConfig, gives_answers, has_lora, longest_sampled
 from verl_like.config.stages import DISTILLING
 from verl_like.errors import ConfigError
 from verl_like.job.inputs import model_source, reward_model_role
@@ -165,7 +165,7 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     copies = dict.fromkeys(per_node, 0.0)
     for name, role in roles.items():
         if role.spec.optim:
-            exported, state = width * role.shape.total, role.footprint.checkpoint
+            exported, state = (4 if role.spec.adapter else width) * role.shape.total, role.footprint.checkpoint
             writing = per_node[role.pool] * min(state, STATE_FILE_BYTES) + min(exported, EXPORT_FILE_BYTES)
             phases += phase(f"{name} save", {name: role.footprint.streaming}, writing)
             copies[role.pool] += per_node[role.pool] * state + exported
@@ -187,7 +187,7 @@ def _host_memory(config: Config, platform: Platform) -> int | None:
 
 def _roles(config: Config, platform: Platform, memory: int, width: int) -> dict[str, _Role]:
     data, roles = config.data, {}
-    longest = data.max_prompt_length + data.max_response_length
+    longest = longest_sampled(config, data.max_prompt_length)
     group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
     if gives_answers(data):
         longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
@@ -252,7 +252,7 @@ class EngineFootprint:
         awake += weights * (is_ours and on_cpu)  # The packed copy.
         buckets = 2 * max(settings.update_weights_bucket_megabytes * 2**20, width * shape.embedding)
         shortage = None
-        if weights + per_token * (data.max_prompt_length + data.max_response_length) > share:
+        if weights + per_token * longest_sampled(config, data.max_prompt_length) > share:
             shortage = (
                 f"the engine's {weights / 2**30:.1f} GiB of weights leave no cache in rollout.gpu_memory_utilization"
             )

@@ -10,14 +10,14 @@ from verl_like.tracking.monitor import Monitor
 from verl_like.tracking.recoveries import Recoveries
 
 
-def run_with_restarts(config: Config, dataflow: Callable[[Job], None]) -> None:
+def run_with_restarts(config: Config, dataflow: Callable[[Job], None], own_dataflow: str | None = None) -> None:
     """Each time from the last checkpoint. A new checkpoint renews the restarts that are left."""
     recoveries, failures, reached = Recoveries(), 0, -1
     settings = config.trainer.monitor
     with nullcontext() if settings.port is None else closing(Monitor(settings)) as monitor:
         while True:
             try:
-                with Job(config, recoveries, monitor=monitor) as job:
+                with Job(config, recoveries, monitor=monitor, own_dataflow=own_dataflow) as job:
                     dataflow(job)
                 return
             except WorkerLost as error:

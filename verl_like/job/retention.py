@@ -5,12 +5,20 @@ import shutil
 import stat
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from verl_like.config.schema import TrainerConfig
-from verl_like.job.checkpoint_state import STATE, Damaged, checkpoints_in, read_state
+from verl_like.job.checkpoint_state import BY_THE_CLOCK, STATE, Damaged, checkpoints_in, read_state
 from verl_like.output import set_aside
 
 logger = logging.getLogger(__name__)
+
+CLOCK_SAVES_KEPT = 2
+
+
+def checkpoints_kept(trainer: TrainerConfig) -> int | None:
+    """How many of the last, if the user has set a limit."""
+    return trainer.max_actor_ckpt_to_keep and max(trainer.max_actor_ckpt_to_keep, trainer.max_critic_ckpt_to_keep or 0)
 
 
 class Retention:
@@ -21,14 +29,18 @@ class Retention:
 
     def prune(self, run: Path) -> None:
         trainer, checkpoints = self._trainer, checkpoints_in(run)
-        if not trainer.max_actor_ckpt_to_keep:
+        if not trainer.max_actor_ckpt_to_keep and trainer.save_freq is not None:
             return
-        kept = set(list(checkpoints)[-trainer.max_actor_ckpt_to_keep :])
-        kept |= {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
-        scores = {step: _held_out_score(path) for step, path in checkpoints.items()} if trainer.keep_best else {}
-        if validated := [(score, step) for step, score in scores.items() if score is not None]:
-            kept.add(max(validated)[1])
-        for old in (path for step, path in checkpoints.items() if step not in kept):
+        states = {step: _state(path) for step, path in checkpoints.items()}
+        if count := checkpoints_kept(trainer):
+            doomed = list(checkpoints)[:-count]
+        else:
+            doomed = [step for step, state in states.items() if state.get(BY_THE_CLOCK)][:-CLOCK_SAVES_KEPT]
+        kept = {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
+        scores = {step: state["progress"]["held_out_score"] for step, state in states.items() if state}
+        if trainer.keep_best and (validated := [step for step, score in scores.items() if score is not None]):
+            kept.add(max(validated, key=scores.__getitem__))
+        for old in (checkpoints[step] for step in doomed if step not in kept):
             try:
                 if not (obstacle := self._obstacle(old)):
                     _remove(old)
@@ -55,8 +67,8 @@ def _remove(checkpoint: Path) -> None:
     shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
 
 
-def _held_out_score(checkpoint: Path) -> float | None:
+def _state(checkpoint: Path) -> dict[str, Any]:
     try:
-        return read_state(checkpoint)["progress"]["held_out_score"]
+        return read_state(checkpoint)
     except Damaged:
-        return None
+        return {}

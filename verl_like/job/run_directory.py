@@ -12,8 +12,9 @@ from typing import Any
 
 import psutil
 
-from verl_like.config import Config, settings
+from verl_like.config import Config, saved
 from verl_like.config.keys import leaves
+from verl_like.config.run_config import BEST, CONFIG, FINAL, stamp
 from verl_like.errors import UserError
 from verl_like.job.checkpoint_state import Damaged, checkpoints_in, verified_state, write_state
 from verl_like.job.history import Period, latest
@@ -24,6 +25,7 @@ from verl_like.output import (
     always,
     append_line,
     begins_with,
+    clear_up,
     disk_fault,
     lock_directory,
     set_aside,
@@ -35,9 +37,9 @@ from verl_like.tracking.notes import Notes
 
 logger = logging.getLogger(__name__)
 
-FINAL, METRICS = "final_model", "metrics.jsonl"
-_CONFIG, _HISTORY, _LATEST = "config.yaml", "history.json", "latest_checkpointed_iteration.txt"
-_RECORDS = (_CONFIG, METRICS, _HISTORY, "report.html", "rubrics.json")
+METRICS, BEST_RECORD = "metrics.jsonl", "best.json"
+_HISTORY, _LATEST = "history.json", "latest_checkpointed_iteration.txt"
+_RECORDS = (CONFIG, METRICS, _HISTORY, "report.html", "rubrics.json")
 _NAMES_AN_INPUT = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
 _MOST_ENDS = 100
 
@@ -81,7 +83,8 @@ class RunDirectory:
         if trainer.resume_mode == "auto" or (is_restart and own):
             found = _last_whole(own)
         else:
-            found = self._named(trainer.resume_from_path, own) if trainer.resume_from_path else (None, {})
+            is_named = trainer.resume_mode == "resume_path"
+            found = self._named(str(trainer.resume_from_path), own) if is_named else (None, {})
         if not trainer.val_only:  # Before any model loads. One that only validates may never begin.
             step = found[1]["progress"]["step"] if found[0] else 0
             self._check_inputs(self._outdated(found[0], step, is_restart))
@@ -101,7 +104,7 @@ class RunDirectory:
         raise UserError(f"trainer.resume_from_path={given} does not exist. Name a global_step_N that does.")
 
     def _check_inputs(self, outdated: list[Path]) -> None:
-        for doomed in (self.path / FINAL, *outdated):
+        for doomed in (self.path / FINAL, self.path / BEST, *outdated):
             for path, name in self._inputs.items():
                 if path.is_relative_to(doomed.parent.resolve() / doomed.name):
                     raise UserError(
@@ -121,8 +124,16 @@ class RunDirectory:
         by_step = [(run / "validation_samples", r"(\d+)\.jsonl"), (run / "profile", r"step_(\d+)\.json\.gz")]
         by_step += [(self.dumps, r"(\d+)\.jsonl")] if self.dumps else []
         later = [path for place in by_step for at, path in _numbered(*place) if is_new or at > step]
-        # What a killed run wrote after its last checkpoint is about to be written again.
+        if found and (is_new or self.best_record().get("step", 0) > step):
+            found.append(run / BEST)
+        # What a killed run wrote after its last checkpoint is about to be written again. Its best model stays its best.
         return [*found, run / FINAL, *later] if found else [path for path in later if not self._ledger.is_ours(path)]
+
+    def best_record(self) -> dict[str, Any]:
+        """What `best_model` says of itself. Nothing, if it has none."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / BEST / BEST_RECORD).read_text()))
+        return {}
 
     @property
     def dumps(self) -> Path | None:
@@ -133,6 +144,7 @@ class RunDirectory:
         """Make the directory end at `step`. All that is outdated is moved aside."""
         run, continues = self.path, self._continues(checkpoint)
         try:
+            clear_up(run / BEST)
             outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
             self._check_inputs(outdated)
             inside = [path for path in outdated if path.is_relative_to(run)]
@@ -147,7 +159,7 @@ class RunDirectory:
             if continues:
                 write_text(run / _LATEST, str(step), always)
                 self._retention.prune(run)  # A kill may have come between a save and its pruning.
-            if not (run / _CONFIG).exists():
+            if not (run / CONFIG).exists():
                 self._write_config()
         except OSError as error:
             place = Path(error.filename or run)
@@ -163,7 +175,7 @@ class RunDirectory:
         self._write_history()
 
     def record_config(self) -> None:
-        self._backlog.add(self.path / _CONFIG, self._write_config)
+        self._backlog.add(self.path / CONFIG, self._write_config)
 
     def record_end(self, state: str, step: int, reason: str) -> None:
         end = {
@@ -177,7 +189,8 @@ class RunDirectory:
         self._write_history()
 
     def _write_config(self) -> None:
-        self._ledger.write(self.path / _CONFIG, settings.as_yaml(self._config).encode())
+        self._ledger.write(self.path / CONFIG, saved.as_yaml(self._config).encode())
+        stamp(self.path)
 
     def _write_history(self) -> None:
         def write() -> None:
@@ -226,14 +239,13 @@ class RunDirectory:
         self._retention.prune(self.path)
         return final
 
-    def write_final_model(self, fill: Callable[[Path], None]) -> None:
+    def write_model(self, name: str, fill: Callable[[Path], None]) -> None:
         """`fill` makes the directory that it is given. An older one stays until then, or is set aside if edited."""
-        with writing(final := self.path / FINAL, self._ledger.is_ours) as new:
+        with writing(final := self.path / name, self._ledger.is_ours) as new:
             fill(new)
             for path in new.rglob("*"):
                 sync(path)
             self._ledger.record(new, final)
-        logger.info("The model is in %s", final)
 
     def close(self) -> None:
         self._backlog.close()

@@ -20,7 +20,7 @@ from verl_like.tracking.metrics import plain
 
 _PER_SEQUENCE = (
     *("input", "output", "gts", "score", "scored", "group", "branch", "num_turns", "temperature", "greedy_score"),
-    *("chosen", "prompt_ids", "teacher_prompt_ids"),
+    *("greedy_scored", "chosen", "prompt_ids", "teacher_prompt_ids"),
 )
 _PER_TOKEN = (
     *("rollout_log_probs", "advantages", "values", "returns"),
@@ -61,6 +61,7 @@ def as_batch(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch:
     share("group", [sample.draw.position for sample in samples], torch.long)
     share("temperature", [sample.temperature for sample in samples], torch.double)
     share("num_turns", [sample.conversation.turns for sample in samples], torch.long)
+    share("own_output", [sample.conversation.own_text for sample in samples])
     share("episode_info", [sample.conversation.metrics for sample in samples])
     share("score", [score.value for score in scores], torch.double)
     share("acc", list(map(_accuracy, scores)), torch.double)

@@ -46,12 +46,12 @@ class RewardModel:
     def _encode(self, conversation: Conversation) -> dict[str, Any]:
         tokenizer, as_data = self._tokenizer, self._template.as_data
         if tokenizer.init_kwargs.get(READS_PLAIN_TEXT):
-            text = as_data(text_of(conversation.row.prompt) + conversation.text) + (tokenizer.eos_token or "")
+            text = as_data(text_of(conversation.row.prompt) + conversation.own_text) + (tokenizer.eos_token or "")
             return self._ending(tokenizer(text, verbose=False)["input_ids"])
         if not tokenizer.chat_template:
             pair = (
                 "\n\n".join(as_data(each["content"]) for each in conversation.row.messages),
-                as_data(conversation.text),
+                as_data(conversation.own_text),
             )
             encoded = dict(tokenizer(*pair, verbose=False))
             if len(encoded["input_ids"]) > self._limit:
@@ -91,16 +91,19 @@ class Scoring:
     async def start(self, conversation: Conversation) -> Parts:
         if conversation.failure:
             return {"episode": Score(failure=conversation.failure)}
-        row, text, rewards = conversation.row, conversation.text, conversation.rewards
-        wanted = self._mix.parts(row, "environment" in rewards)
-        asked = {"rule": self._pool.score(row, text, conversation.last.messages)} if "rule" in wanted else {}
+        row, rewards, messages = conversation.row, conversation.rewards, conversation.last.messages
+        wanted, asked = self._mix.parts(row, "environment" in rewards), {}
+        if "rule" in wanted:
+            text = conversation.own_text if self._mix.function.is_built_in else conversation.text
+            asked["rule"] = self._pool.score(row, text, messages)
         if self._judge and "judge" in wanted:
-            asked["judge"] = self._judge.score(row, text)
+            transcript = None if all(conversation.last.episode.mask) else messages
+            asked["judge"] = self._judge.score(row, conversation.own_text, transcript)
         scores = await asyncio.gather(*asked.values()) if len(asked) > 1 else [await one for one in asked.values()]
         parts: Parts = dict(zip(asked, scores, strict=True))
         return (
             parts
-            | {name: Score(value) for name, value in rewards.items()}
+            | {name: Score(value, failure=conversation.reward_failures.get(name)) for name, value in rewards.items()}
             | ({"model": None} if "model" in wanted else {})
         )
 

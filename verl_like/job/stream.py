@@ -47,7 +47,7 @@ class Stream:
     _clocks: dict[str, float] = field(default_factory=dict, init=False)
 
     def sample(self, n: int | None = None, greedy: bool = False) -> "Stream":
-        """Groups of `n` answers (by default `rollout.n`). With `greedy`, each also gets `greedy_score`."""
+        """Groups of `n` answers (by default `rollout.n`). `greedy` adds `greedy_score` and `greedy_scored`."""
         stream = replace(self, n=self.config.rollout.n if n is None else n, greedy=greedy)
         if not 1 <= stream.n <= MOST_SAMPLES:
             raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MOST_SAMPLES}.")
@@ -110,7 +110,7 @@ class Stream:
         kept: list[Batch] = []
         seen, patience, reported_at = 0, self.inputs.order.epoch_size, -math.inf
         while len(kept) < size:
-            limit = rounds * size if rounds > 0 else patience
+            limit = rounds * (self.config.data.gen_batch_size or size) if rounds > 0 and self.filters else patience
             if seen >= 3 * size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
                 logger.info("Step %d is still filling its batch: %s.", step, self._tally(len(kept), seen))
                 reported_at = time.monotonic()
@@ -156,15 +156,16 @@ class Stream:
         if self.config.reward.overlong_buffer.enable:
             batch["score"] = batch["score"] + self._overlong_penalty(batch) * batch["scored"]
         if self.greedy:
-            greedy = batch["score"][batch["branch"] == 0][self.n :: self.n + 1]
-            batch["greedy_score"] = greedy[batch.episodes // (self.n + 1)]
+            for name in ("score", "scored"):
+                greedy = batch[name][batch["branch"] == 0][self.n :: self.n + 1]
+                batch[f"greedy_{name}"] = greedy[batch.episodes // (self.n + 1)]
             batch = batch.select(batch["temperature"] > 0)
         return batch
 
     def _overlong_penalty(self, batch: Batch) -> Tensor:
-        """DAPO's: 0 until the buffer begins, then falling evenly to -factor at the limit."""
+        """DAPO's: 0 until the buffer begins, then falling evenly to -factor at the limit. Replies do not count."""
         settings, limit = self.config.reward.overlong_buffer, self.config.data.max_response_length
-        buffer, lengths = settings.len or max(limit // 5, 1), batch.lengths[batch["branch"] == 0][batch.episodes]
+        buffer, lengths = settings.len or max(limit // 5, 1), batch.action_counts[batch["branch"] == 0][batch.episodes]
         return (-(lengths.double() - (limit - buffer)) / buffer * settings.penalty_factor).clamp(max=0)
 
     def _tally(self, kept: int, seen: int) -> str:

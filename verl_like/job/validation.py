@@ -1,6 +1,7 @@
 """Scores on the held-out prompts, under verl's names."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
@@ -8,7 +9,7 @@ from verl_like.data.order import Draw
 from verl_like.data.prompts import Prompt
 from verl_like.job.sampler import Sampler
 from verl_like.job.source import Answers, Measure, evenly_spaced, measured
-from verl_like.tracking.summaries import means
+from verl_like.tracking.summaries import means, worst_score
 
 _EPOCH = -1  # Seeds of their own, and the same at every step.
 
@@ -18,7 +19,7 @@ def held_out_samples(
 ) -> tuple[Batch, dict[str, float]]:
     """A row for each episode, and the costs. `first` numbers the first prompt, for its seeds."""
     settings = config.rollout.val_kwargs
-    params = sampler.params(settings.temperature, settings.top_p, settings.top_k)
+    params = sampler.params(settings.temperature or 0, settings.top_p, settings.top_k)
     draws = [Draw(prompt, index, _EPOCH, index) for index, prompt in enumerate(prompts, first)]
     batch, costs = sampler.groups(draws, [params if settings.do_sample else sampler.params(0)] * settings.n)
     return batch.select(batch["branch"] == 0), costs
@@ -31,9 +32,9 @@ def validate(
     settings, (batch, costs) = config.rollout.val_kwargs, held_out_samples(config, sampler, prompts)
     metrics = {"val-aux/reward_failures": costs["reward/failures"]}
     metrics["val-aux/num_turns/mean"] = batch["num_turns"].double().mean().item()
-    scores, accuracies, scored = (batch[name].tolist() for name in ("score", "acc", "scored"))
+    scores, scored = batch["score"].tolist(), batch["scored"].tolist()
     for rows in batch.rows_by("data_source"):
-        records = [{**batch["reward_info"][r], "reward": scores[r], "acc": accuracies[r]} for r in rows if scored[r]]
+        records = _records(batch, rows)
         for name, mean in means(records).items():
             section = "val-core" if name == "acc" else "val-aux"
             metrics[f"{section}/{batch['data_source'][rows[0]]}/{name}/mean@{settings.n}"] = mean
@@ -45,3 +46,12 @@ def validate(
     ]
     batch["temperature"] = batch["temperature"].new_full([len(batch)], config.rollout.temperature)  # Never greedy's 0.
     return metrics | measured(measure, batch), answers
+
+
+def _records(batch: Batch, rows: list[int]) -> list[dict[str, Any]]:
+    """Of one data source. A sample whose scoring failed counts as its worst, and one that nothing scores not at all."""
+    scored = [row for row in rows if batch["scored"][row]]
+    columns = {"reward": batch["score"], "acc": batch["acc"]}
+    records = [batch["reward_info"][row] | {name: each[row].item() for name, each in columns.items()} for row in scored]
+    worst = {name: worst_score(each[scored or batch["scored"]].tolist()) for name, each in columns.items()}
+    return records + [worst for row in rows if batch["failure"][row]]

@@ -32,6 +32,7 @@ class ModelSource:
     overrides: dict[str, Any] = field(default_factory=dict, hash=False)  # Of its config.
     images: ImageSettings | None = None  # If the run may show it any.
     revision: str | None = None  # On the Hub.
+    output: str | None = None  # Of a reward model with several, the one to read.
 
     @property
     def hub_options(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from verl_like.models.images import has_vision
 from verl_like.models.loading import Head, ModelSource, quiet_transformers
 from verl_like.models.outputs import LanguageHead
 from verl_like.models.packing import padded
+from verl_like.models.reward_output import reward_output
 from verl_like.models.stand_ins import give_stand_ins, replace_parameters
 from verl_like.models.vision import PACKABLE, Vision
 from verl_like.platforms import Platform
@@ -40,6 +41,8 @@ class Network(nn.Module):
         self.model, self.head, self.platform = source.skeleton(head), head, platform
         self.transform, self.context = LogitTransform.of(self.model.config), Context()
         self.teacher: TeacherHead | None = None
+        if head == "score":
+            self._reward_output = reward_output(source)
         give_stand_ins(self.model, platform.device)
         self._experts = self.model.config._experts_implementation
         self.model.config._experts_implementation = "eager"  # Grouped products want dense weights.
@@ -85,7 +88,7 @@ class Network(nn.Module):
         return F.linear(hidden.float(), score.weight.float(), None if score.bias is None else score.bias.float())
 
     def _score(self, batch: Batch) -> Tensor:
-        """Of each prompt, for each token of its response: the one logit, or the probability of the last label."""
+        """Of each prompt, for each token of its response: the reward."""
         device, prompts = self.platform.device, batch["prompt_ids"]
         if self.packs:
             pad = (
@@ -103,7 +106,7 @@ class Network(nn.Module):
                     **{name: torch.tensor([row], device=device) for name, row in inputs.items()}
                 ).logits
             logits = torch.cat([found[ids] for ids in prompts]).float()
-        return (logits[:, 0] if logits.shape[1] == 1 else logits.softmax(1)[:, -1])[batch.sequence_of_token.to(device)]
+        return self._reward_output(logits)[batch.sequence_of_token.to(device)]
 
     def _packed(self, batch: Batch) -> dict[str, Tensor]:
         def values(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:

@@ -50,7 +50,7 @@ def free_port() -> int:
     raise OSError(f"no port from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]} is free")
 
 
-def socket_directory() -> str:
-    """The temporary directory, or /tmp if its path leaves no room for those of Unix sockets below it."""
+def socket_directory(name_length: int = 0) -> str:
+    """The temporary directory, or /tmp if its path leaves no room for a name and those of Unix sockets below it."""
     usual = tempfile.gettempdir()
-    return usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_DIRECTORY else "/tmp"
+    return usual if len(os.fsencode(usual)) + name_length <= _LONGEST_SOCKET_DIRECTORY else "/tmp"

@@ -5,7 +5,7 @@ import json
 import math
 import string
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import torch
@@ -50,6 +50,7 @@ def trial_config(user: Config, directory: Path) -> Config:
     for section, names in _KEPT.items():
         for name in names:
             setattr(getattr(config, section), name, copy.deepcopy(getattr(getattr(user, section), name)))
+    config.actor.megatron = replace(config.actor.megatron, use_dist_checkpointing=False)
     data, trainer = config.data, config.trainer
     config.model.path, data.train_files = str(directory / "model"), [str(directory / "prompts.json")]
     data.train_batch_size, data.max_prompt_length, data.max_response_length = len(_PROMPTS), 32, 8

@@ -40,6 +40,7 @@ class RewardFunction:
     def __init__(self, config: CustomRewardConfig) -> None:
         self.config = config
         self._function = load_callable(f"{config.path}:{config.name}", f"{_KEY}.path") if config.path else compute_score
+        self.is_built_in = self._function is compute_score
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         parameters = inspect.signature(self._function).parameters.values()
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -12,6 +12,7 @@ from typing import Any
 from verl_like.config.episodes import JudgeConfig
 from verl_like.data.place import Place
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
+from verl_like.data.template import Messages
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import Score
 from verl_like.rewards.rubric import Rubric
@@ -48,10 +49,13 @@ class Judge:
             logger.warning("The judge failed a first request: %s", error)
         self._service.retried = 0
 
-    def _request(self, row: Row, answer: str) -> dict[str, Any]:
-        conversation = [{"role": message["role"], "content": message["content"]} for message in row.messages]
+    def _request(self, row: Row, answer: str, transcript: Messages | None = None) -> dict[str, Any]:
+        conversation, later = (
+            [{"role": message["role"], "content": message["content"]} for message in messages]
+            for messages in (row.messages, transcript or ())
+        )
         body = {"model": self._config.model, "temperature": 0}
-        body |= self._rubric.request(conversation, row.ground_truth, answer) | self._config.request
+        body |= self._rubric.request(conversation, row.ground_truth, answer, later) | self._config.request
         return {name: value for name, value in body.items() if value is not None}
 
     def _refusal(self, error: ServiceError) -> ConfigError:
@@ -62,8 +66,9 @@ class Judge:
             remedy = "reward.judge.request changes an entry of the request, or with null leaves it out."
         return ConfigError(f"The judge refuses: {error}. {remedy}")
 
-    async def score(self, row: Row, answer: str) -> Score:
-        body = self._request(row, answer)
+    async def score(self, row: Row, answer: str, transcript: Messages | None = None) -> Score:
+        """`answer` is the model's own text, and `transcript` an episode of several turns, with the replies."""
+        body = self._request(row, answer, transcript)
         name = hashlib.sha256(json.dumps([self._service.url, body], sort_keys=True).encode()).hexdigest()
         known = self._cache.get(name)
         self._counts["cache_hits" if known or name in self._asking else "requests"] += 1

@@ -60,9 +60,11 @@ class RewardMix:
         """A sample with a part missing has no score. Accuracy stays the rule's, where there is one."""
         if not scores:
             return Score(is_absent=True)
+        weights = vars(self._config.weights)
+        # By default the tools' rewards are only reported.
+        scores = {name: each for name, each in scores.items() if not each.failure or name != "tools" or weights[name]}
         if failure := next((score.failure for score in scores.values() if score.failure), None):
             return Score(failure=safe_text(failure))
-        weights = vars(self._config.weights)
         info = {name: value for score in scores.values() for name, value in score.info.items()}
         if list(scores) != ["rule"]:
             info |= {name: score.value for name, score in scores.items()}

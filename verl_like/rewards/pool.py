@@ -8,6 +8,7 @@ from verl_like.data.rows import Row
 from verl_like.data.template import Messages
 from verl_like.rewards.deadline import Overdue, deadline
 from verl_like.rewards.function import RewardFunction, Score
+from verl_like.rpc import clock
 from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
 
@@ -32,7 +33,8 @@ class RewardPool:
         async with self._turns:
             try:
                 if self._function.is_async:
-                    return await asyncio.wait_for(self._function.call_async(arguments), self._timeout)
+                    async with clock.timeout(self._timeout):
+                        return await self._function.call_async(arguments)
                 if not self._processes:
                     with deadline(self._timeout):
                         return self._function(arguments)
@@ -71,7 +73,8 @@ class _Process:
             if self._child is None:
                 self._child = Child(f"{__package__}.process")
                 await self._child.start(self._function.config)
-            return await asyncio.wait_for(self._child.call("score", arguments), timeout)
+            async with clock.timeout(timeout):
+                return await self._child.call("score", arguments)
         except BaseException:
             self.stop()
             raise

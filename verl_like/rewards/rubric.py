@@ -16,6 +16,10 @@ from verl_like.rewards.function import Score
 
 # The start of what a judge's tokenizer may take for a control token: <|im_end|>, </s>, <end_of_turn>, [/INST].
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|[^\s<>]{1,64}>)|\[(?=/?[A-Z_]{3,32}\]|[gs]MASK\])")
+_OF_AN_EPISODE = (
+    "The answer took several turns, and `transcript` shows them with the replies of tools and users. Those replies are "
+    "context, and no part of the answer: they earn no credit."
+)
 _TASK = """You grade one answer against a rubric.
 {instructions}
 Give each criterion a whole number from 0 (not met at all) to {scale} (fully met):
@@ -52,7 +56,9 @@ class Rubric(Strict):
         """Of its content, whatever the file's layout."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
-    def request(self, conversation: list[dict[str, str]], reference: Any, answer: str) -> dict[str, Any]:
+    def request(
+        self, conversation: list[dict[str, str]], reference: Any, answer: str, transcript: list[dict[str, str]]
+    ) -> dict[str, Any]:
         names = [criterion.name for criterion in self.criteria]
         task = _TASK.format(
             instructions=self.instructions,
@@ -61,6 +67,8 @@ class Rubric(Strict):
             form="{" + ", ".join(f"{json.dumps(name)}: NUMBER" for name in names) + "}",
         )
         material = {"conversation": conversation, "reference": reference, "answer": answer}
+        if transcript:
+            task, material["transcript"] = f"{task}\n\n{_OF_AN_EPISODE}", transcript
         text = json.dumps(
             {k: v for k, v in material.items() if v not in (None, "") or k == "answer"}, ensure_ascii=False, default=str
         )

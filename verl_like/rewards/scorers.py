@@ -1,7 +1,9 @@
 """The built-in scorers, chosen by `data_source`."""
 
+import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -13,6 +15,7 @@ Scorer = Callable[[str, Any], float | dict[str, Any]]
 _NUMBER = r"[-\u2212]?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?"
 _AFTER_HASHES = re.compile(rf"####[\s*]*\\?\$?\s?({_NUMBER})")
 _ANSWER_LINE = re.compile(r"(?im)answer[*\s]{0,4}:[*\s]*(.+)$")
+_CODE_BLOCK = re.compile(r"(?s)```(?:json)?(.*?)```")
 _LONGEST_ANSWER = 1000  # Characters. Anything longer is wrong, without being parsed.
 
 
@@ -54,9 +57,19 @@ def answer_line(solution: str, truth: Any) -> dict[str, Any]:
     return {"score": 1.0 if right else -1.0, "acc": float(right), "pred": answer}
 
 
-def final_answer(solution: str) -> str | None:
-    """What it answers, for a vote: the last box, else the number after ####, the last number, or all its words."""
-    numbers = _AFTER_HASHES.findall(solution) or re.findall(rf"(?<![\d.]){_NUMBER}", solution)
+def final_answer(solution: str, truth: Any) -> str | None:
+    """What it answers, for a vote: its JSON, what it has boxed or marked, or else all its words.
+
+    Its last number stands for it only where the truth is a number.
+    """
+    solution = solution.rpartition("</think>")[2]
+    for text in (*_CODE_BLOCK.findall(solution)[-1:], solution):
+        with suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(text), dict | list):
+                return json.dumps(value, sort_keys=True)
+    numbers = _AFTER_HASHES.findall(solution)
+    if not numbers and _number(str(truth).rpartition("####")[2]) is not None:
+        numbers = re.findall(rf"(?<![\d.]){_NUMBER}", solution)
     answer = last_boxed(solution) or (numbers[-1] if numbers else solution)
     return " ".join(answer.casefold().split()) or None if (number := _number(answer)) is None else str(number)
 

@@ -5,7 +5,7 @@ import threading
 from functools import cache
 
 from verl_like.errors import cause_of
-from verl_like.rpc.children import Child, ChildLost, die_with_parent
+from verl_like.rpc.children import Child, die_with_parent
 from verl_like.rpc.multiplexer import Server
 
 _SECONDS = 5
@@ -44,7 +44,7 @@ class _Helper:
             await self._child.start("0", "0")
         try:
             return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _SECONDS)
-        except (TimeoutError, ChildLost):
+        except TimeoutError:
             self._child.stop()
             return False
 

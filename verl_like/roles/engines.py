@@ -127,16 +127,12 @@ class Engines(ABC):
         self, gate: asyncio.Event, attempt: Generate, prompt_ids: Sequence[int], params: SamplingParams
     ) -> Generation:
         """From one version of the weights, so perhaps cut short."""
-        waited = 0.0
         while True:
             while not gate.is_set():
-                since = time.monotonic()
                 await gate.wait()
-                waited += time.monotonic() - since
             self._count(1)
             try:
-                piece = await attempt(prompt_ids, params)
-                return replace(piece, waited=waited) if waited != piece.waited else piece
+                return await attempt(prompt_ids, params)
             except Dropped:
                 pass
             except EngineLost as error:

@@ -12,6 +12,7 @@ from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.config.serving import RemoteConfig, host_and_port
 from verl_like.roles.engines import Stamp
 from verl_like.rpc.http import ServiceError
+from verl_like.rpc.local_token import find_token
 
 _CHUNK_BYTES = 2**22
 
@@ -22,7 +23,7 @@ class ServerLink:
     def __init__(self, url: str, token: str, timeout: float) -> None:
         import httpx2
 
-        self.url = url
+        self.url, self._has_token = url, bool(token)
         self._client = httpx2.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
@@ -38,11 +39,19 @@ class ServerLink:
         return about
 
     async def update(self, directory: Path, stamp: Stamp, probe_ids: Sequence[int]) -> dict[str, Any]:
-        update = f"/v1/weights/{uuid.uuid4().hex}"
+        update, headers = f"/v1/weights/{uuid.uuid4().hex}", self._local_authorization()
         for number, file in enumerate(sorted(directory.glob("*.safetensors"))):
             size = {"Content-Length": str(file.stat().st_size)}
-            await self._ask("PUT", f"{update}/{number}", content=_chunks(file), headers=size)
-        return await self._ask("POST", update, json={**stamp._asdict(), "probe_ids": list(probe_ids)})
+            await self._ask("PUT", f"{update}/{number}", content=_chunks(file), headers=headers | size)
+        return await self._ask("POST", update, json={**stamp._asdict(), "probe_ids": list(probe_ids)}, headers=headers)
+
+    def _local_authorization(self) -> dict[str, str]:
+        """Read for each update, since a server that restarts makes a new token. Nothing goes to another user's."""
+        if self._has_token:
+            return {}
+        if not (token := find_token(self.url)):
+            raise ServiceError("it is no server of yours on this machine. Give both sides one token", 401)
+        return {"Authorization": f"Bearer {token}"}
 
     async def generate(self, stamp: Stamp, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}

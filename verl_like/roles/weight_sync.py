@@ -9,10 +9,10 @@ from typing import Any
 import torch.distributed as dist
 
 from verl_like.cluster import WorkerGroup, broadcast, rank_zero
-from verl_like.cluster.host import open_store
 from verl_like.errors import ConfigError, EngineLost
 from verl_like.output import remove_matching
 from verl_like.platforms import Platform
+from verl_like.platforms.rendezvous import host_store, join_store
 from verl_like.roles.workers import ModelWorker, RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.between_pools import Broadcast, Files, Transport
@@ -38,13 +38,13 @@ class Courier:
 
     @rank_zero
     def listen(self, address: str) -> int:
-        self._store = store = open_store(address, self._timeout)
+        self._store = store = host_store(address, self._timeout)
         return store.port
 
     @broadcast
     def join(self, address: str, port: int, receivers: int, is_sender: bool) -> None:
         if self._store or not is_sender:
-            store = self._store or open_store(address, self._timeout, port)
+            store = self._store or join_store(address, self._timeout, port)
             rank = 0 if is_sender else 1 + dist.get_rank()
             self._transport = Broadcast(self._platform, store, rank, 1 + receivers, self._timeout)
 

@@ -34,7 +34,9 @@ Handler = Callable[[Request], Awaitable[Any]]
 _MOST_KEYS, _MOST_VALUES = 2**16, 2**22  # In all the objects of a body, and in those and its lists.
 
 
-def application(model: ServedModel, settings: ServeConfig, token: str) -> Starlette:
+def application(model: ServedModel, settings: ServeConfig, token: str, weights_token: str) -> Starlette:
+    """`token`, if there is one, guards every route but /health, and `weights_token` the weights."""
+
     async def read(request: Request, kind: type[M]) -> M:
         return _parsed(await _body(request, int(settings.max_request_megabytes * 2**20)), kind)
 
@@ -97,7 +99,10 @@ def application(model: ServedModel, settings: ServeConfig, token: str) -> Starle
         ("POST", "/v1/weights/{update}", update),
         ("POST", "/v1/{other:path}", unknown),
     ]
-    guarded = [Route(path, _guarded(handler, token), methods=[method]) for method, path, handler in routes]
+    guarded = [
+        Route(path, _guarded(handler, weights_token if handler in (upload, update) else token), methods=[method])
+        for method, path, handler in routes
+    ]
     return Starlette(routes=[Route("/health", health), *guarded])
 
 

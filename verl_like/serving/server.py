@@ -5,6 +5,7 @@ import importlib.util
 import ipaddress
 import logging
 import os
+import secrets
 import socket
 import tempfile
 from contextlib import ExitStack, closing
@@ -22,6 +23,7 @@ from verl_like.job.site import Site
 from verl_like.roles.replicas import Replicas
 from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
+from verl_like.rpc.local_token import issued_token, token_file
 
 logger = logging.getLogger(__name__)
 
@@ -46,9 +48,11 @@ def serve(config: Config) -> None:
     token = os.environ.get(settings.api_key_env, "").strip()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(settings, token))
+        weights_token = token or _issue_token(listener, stack, settings)
         site = stack.enter_context(closing(Site(config)))
         positions = getattr(source.config().get_text_config(), "max_position_embeddings", None)
-        longest = min(settings.max_length, positions if positions and positions > 0 else settings.max_length)
+        limits = settings.max_length, config.rollout.max_model_len, positions
+        longest = min(limit for limit in limits if limit and limit > 0)
         spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
         template = ChatTemplate(
             source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs
@@ -59,7 +63,7 @@ def serve(config: Config) -> None:
         model = ServedModel(Replicas("server", pool, spec), template, scratch, config)
         pool.run(model.start())
 
-        app = application(model, settings, token)
+        app = application(model, settings, token, weights_token)
         options = {"log_level": "warning", "lifespan": "off", "timeout_graceful_shutdown": _SECONDS_TO_FINISH}
         server = uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=75, **options))  # type: ignore[arg-type]
 
@@ -79,6 +83,17 @@ def serve(config: Config) -> None:
         pool.run(run())
     if stop.signal:
         raise Interrupted(stop.signal)
+
+
+def _issue_token(listener: socket.socket, stack: ExitStack, settings: ServeConfig) -> str:
+    """Other users of this machine reach loopback too."""
+    try:
+        token = stack.enter_context(issued_token(file := token_file(*listener.getsockname()[:2])))
+    except (OSError, RuntimeError) as error:  # No home directory, or none that can be written.
+        logger.warning("Nobody can update the weights (%s). To allow it, set %s.", error, settings.api_key_env)
+        return secrets.token_urlsafe(32)
+    logger.info("Weight updates need the token in %s. Your own trainer finds it there.", file)
+    return token
 
 
 def _bind(settings: ServeConfig, token: str) -> socket.socket:

@@ -54,6 +54,11 @@ def means(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     return {name: statistics.fmean(values) for name, values in numbers.items()}
 
 
+def worst_score(known: Iterable[float]) -> float:
+    """What a held-out sample with no score counts as. Leaving it out would favour answers that break the scorer."""
+    return min([0.0, *known])
+
+
 def _spread(name: str, values: Tensor) -> dict[str, float]:
     if not len(values):
         return {}

@@ -1,6 +1,7 @@
 """How a role's model is dealt out over its ranks, checked against the model before any weight loads."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from verl_like.config.schema import FrozenConfig, MegatronConfig, TrainedConfig
@@ -36,7 +37,7 @@ class Layout:
             config.expert_parallel_size,
             config.param_offload,
             isinstance(config, TrainedConfig) and config.optimizer_offload,
-            config.megatron if is_megatron else MegatronConfig(),
+            _with_its_checkpoint(role, config.megatron) if is_megatron else MegatronConfig(),
         )
 
     @property
@@ -153,3 +154,16 @@ class Layout:
 def expert_count(config: Any) -> int:
     names = ("num_local_experts", "num_experts", "n_routed_experts")
     return next((count for name in names if (count := getattr(config, name, None))), 0)
+
+
+def _with_its_checkpoint(role: str, settings: MegatronConfig) -> MegatronConfig:
+    """Its path is made absolute, since a worker on another node has another working directory."""
+    if not settings.use_dist_checkpointing:
+        return settings
+    path = Path(settings.dist_checkpointing_path or "").expanduser().absolute()
+    if not (settings.dist_checkpointing_path and (path / ".metadata").is_file()):
+        raise ConfigError(
+            f"{role}.megatron.dist_checkpointing_path={settings.dist_checkpointing_path} is no distributed checkpoint. "
+            f"Name one, or start from model.path with {role}.megatron.use_dist_checkpointing=false."
+        )
+    return replace(settings, dist_checkpointing_path=str(path))

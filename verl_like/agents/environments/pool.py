@@ -11,6 +11,7 @@ from typing import Any
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.spec import EnvironmentSpec
 from verl_like.data.template import Messages
+from verl_like.rpc import clock
 from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
 
@@ -42,7 +43,8 @@ class EnvironmentPool:
         row = conversation.row
         task = {"messages": row.messages, "data_source": row.data_source, "ground_truth": row.ground_truth}
         try:
-            visit = Visit(self.name, await process.connection(), next(self._numbers), conversation)
+            with conversation.off_the_clock():  # The process may have to start.
+                visit = Visit(self.name, await process.connection(), next(self._numbers), conversation)
             await visit.ask("start", task | {"extra_info": row.extra_info, "seed": conversation.seed})
             try:
                 await agent(visit)
@@ -79,7 +81,8 @@ class Visit:
     async def ask(self, method: str, *arguments: Any) -> Any:
         seconds = self._conversation.limits.tool_timeout
         try:
-            return await asyncio.wait_for(self._connection.child.call(method, self._number, *arguments), seconds)
+            async with clock.timeout(seconds):
+                return await self._connection.child.call(method, self._number, *arguments)
         except TimeoutError:
             self._connection.lose(f"missed its deadline in {method}")
             raise ChildFailed(f"no result within rollout.multi_turn.tool_timeout={seconds:g} s") from None

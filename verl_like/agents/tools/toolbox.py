@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
@@ -15,6 +15,7 @@ from verl_like.agents.tools.tool import Options, Tool
 from verl_like.config.secrets import safe_text
 from verl_like.data.rows import without_nulls
 from verl_like.errors import blame_user_code, cause_of
+from verl_like.rpc import clock
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ class Session:
             return self._error(call, "bad_calls", refusal)
         conversation, tool = self._conversation, self._toolbox.tools[call.name]
         try:
-            async with self._turn(tool), asyncio.timeout(min(self._limits.tool_timeout, conversation.seconds_left)):
+            async with self._turn(tool), clock.timeout(min(self._limits.tool_timeout, conversation.seconds_left)):
                 if call.name not in self._states:
                     self._states[call.name] = asyncio.create_task(tool.open(self._options(call.name)))
                 state = await asyncio.shield(self._states[call.name])
@@ -86,8 +87,10 @@ class Session:
     async def _turn(self, tool: Tool) -> AsyncIterator[None]:
         """The queue is not the model's doing, so it counts towards neither the call's time nor the episode's."""
         queued_at = time.monotonic()
-        async with tool.turn():
-            self._conversation.excuse(waited := time.monotonic() - queued_at)
+        async with AsyncExitStack() as stack:
+            with self._conversation.off_the_clock():
+                await stack.enter_async_context(tool.turn())
+            waited = time.monotonic() - queued_at
             self._conversation.counts["tools/wait_seconds"] += round(waited, 2)  # type: ignore[assignment]
             yield
 
@@ -120,6 +123,7 @@ class Session:
 
     def _earn(self, reward: float) -> None:
         if not math.isfinite(reward):
+            self._conversation.reward_failures["tools"] = f"a tool's reward is {reward}"
             raise ValueError(f"its reward is {reward}")
         self._conversation.reward("tools", reward)
 
@@ -129,8 +133,9 @@ class Session:
                 opening.cancel()
                 continue
             try:
-                closing = self._toolbox.tools[name].close(opening.result(), self._options(name))
-                self._earn(await asyncio.wait_for(closing, self._limits.tool_timeout))
+                async with clock.timeout(self._limits.tool_timeout):
+                    self._earn(await self._toolbox.tools[name].close(opening.result(), self._options(name)))
             except Exception as error:
+                self._conversation.reward_failures["tools"] = f"the tool {name} gave no reward: {cause_of(error)}"
                 self._toolbox.report(name, error)
                 self._count("timeouts" if isinstance(error, TimeoutError) else "errors")

@@ -19,12 +19,15 @@ from verl_like.models.weight_files import without_quantization
 from verl_like.platforms import Platform
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.platforms.network import interface_variables
+from verl_like.platforms.rendezvous import host_store
 from verl_like.rollout.engine import RolloutSpec, check_request, temperature_fault
 from verl_like.rollout.process.child import Child
 from verl_like.rollout.process.protocol import ENGINE_VARIABLE, Launch, Seen, Span
 from verl_like.rollout.process.seats import Seat
 from verl_like.rollout.transports.buckets import Weights, checked
 from verl_like.rollout.transports.shared import Outlet
+
+_RENDEZVOUS_SECONDS = 600
 
 
 class ProcessEngine:
@@ -39,6 +42,7 @@ class ProcessEngine:
         self._processor = None if spec.engine == "hf" else spec.source.image_processor()
         self._outlet = Outlet(seat.outlets[seat.rank], platform)
         self._child: Child | None = None
+        self._store: object = None
         self._version: int | None = None
 
     async def start(self) -> None:
@@ -83,6 +87,10 @@ class ProcessEngine:
         if spec.engine == "sglang" and len(seat.nodes) == 1:  # Its own rendezvous would listen on every interface.
             environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (node.scratch / "rendezvous").as_uri()
             environment |= {"MASTER_ADDR": node.address, "MASTER_PORT": str(node.free_port)}  # They name its memory.
+        if len(seat.nodes) > 1:  # Every rank then joins a store of ours, where torch's would listen on every interface.
+            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+            if not seat.node_rank:
+                self._store = host_store(node.address, _RENDEZVOUS_SECONDS, node.free_port)
         environment[ENGINE_VARIABLE] = f"{self._platform.name} {spec.engine}"
         name = f"{spec.engine}_{seat.replica}" + (f"_node_{seat.node_rank}" if seat.node_rank else "")
         self._child = Child(
@@ -182,6 +190,7 @@ class ProcessEngine:
 
     def close(self) -> None:
         self._outlet.close()
+        self._store = None
         if self._child:
             self._child.close()
             shutil.rmtree(self._seat.nodes[self._seat.node_rank].scratch, ignore_errors=True)

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from verl_like.config.limits import check_yaml
+from verl_like.config.saved import SOURCES
 from verl_like.config.settings import redacted
 from verl_like.errors import UserError
 from verl_like.tracking.diagnosis import Diagnosis
@@ -60,7 +61,8 @@ def _settings(file: Path) -> dict[str, str]:
     with suppress(yaml.YAMLError, ValueError, AttributeError):
         check_yaml(text := file.read_text("utf-8"))
         # The first release wrote its secrets there.
-        return dict(_flat(redacted(yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))))
+        tree = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        return dict(_flat(redacted({name: value for name, value in tree.items() if name != SOURCES})))
     return {}
 
 

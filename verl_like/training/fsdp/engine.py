@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 from verl_like.batch import Batch
 from verl_like.models.context import Context
 from verl_like.models.divergence import TeacherHead
-from verl_like.models.dtypes import travelling_dtype
+from verl_like.models.dtypes import in_float32, travelling_dtype
 from verl_like.models.experts import RouterLoad
 from verl_like.models.images import has_vision
 from verl_like.models.lora import attach, switched_off
-from verl_like.models.names import active_parameters, is_adapter, saved_tensors
+from verl_like.models.names import active_parameters, is_adapter, saved_tensors, weight_shapes
 from verl_like.models.network import Network, repeated_layers
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
@@ -42,6 +42,7 @@ from verl_like.training.fsdp.sharding import gathered, own_rows, shard
 from verl_like.training.memory import measured_activations, stays_gathered
 from verl_like.training.offload import Offload, local
 from verl_like.training.saving import Saver
+from verl_like.training.state_files import data_only
 
 
 class _Base(dict[str, Tensor]):
@@ -102,6 +103,9 @@ class FSDPEngine:
         for name, tensor in saved_tensors(self._model).items() if shares else ():
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self._base.setdefault(name, local(tensor))
+        # An export merges into the base as its files have it, not as the compute dtype rounds it. They are only mapped.
+        is_rounded = self._dtype != torch.float32 and files.are_usable and bool(files.stored_dtypes & {"F32", "F16"})
+        self._exact_base = list(files.read(weight_shapes(self._skeleton))) if adapter and is_rounded else None
         self._optimizer = spec.optim and ShardedAdamW(
             self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform
         )
@@ -178,12 +182,17 @@ class FSDPEngine:
             saver.write_state(state, directory / "state")
 
     def export(self, directory: Path, saver: Saver) -> None:
-        saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
-        if self._adapter:
-            saver.write_adapter(self._adapter, self.weights("adapter"), directory / "lora_adapter")
+        if not self._adapter:
+            return saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+        # In float32, since bfloat16 would round much of a small change away.
+        trained = dict(self.weights("adapter"))
+        base = self.weights("base") if self._exact_base is None else self._exact_base if dist.get_rank() == 0 else ()
+        merged = self._adapter.merged(((name, trained.get(name, each)) for name, each in base), trained)
+        saver.write_export(self._skeleton, in_float32(merged), torch.float32, directory / "huggingface")
+        saver.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
 
     def load(self, directory: Path) -> None:
-        with self._state() as state:
+        with self._state() as state, data_only(directory / "state"):
             dcp.load(state, checkpoint_id=directory / "state")
 
     @contextmanager

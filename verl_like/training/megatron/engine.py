@@ -20,7 +20,8 @@ from verl_like.models.context import Context
 from verl_like.models.divergence import TeacherHead
 from verl_like.models.dtypes import travelling_dtype
 from verl_like.models.experts import RouterLoad
-from verl_like.models.names import active_parameters
+from verl_like.models.loading import NEW_HEADS
+from verl_like.models.names import active_parameters, weight_shapes
 from verl_like.models.weight_files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, columns_of, or_filler
@@ -31,6 +32,7 @@ from verl_like.training.megatron.groups import forget_groups, use_groups
 from verl_like.training.megatron.optimizer import Optimizer
 from verl_like.training.megatron.router_loss import ZLoss
 from verl_like.training.megatron.stage import Row, Stage
+from verl_like.training.megatron.stored import StoredWeights
 from verl_like.training.megatron.weights import Weights
 from verl_like.training.memory import estimated_activations
 from verl_like.training.offload import Offload
@@ -43,7 +45,7 @@ class MegatronEngine:
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
         self._platform, self._layout, self._dtype = platform, spec.layout, platform.compute_dtype(spec.dtype)
         self._skeleton = skeleton = spec.source.skeleton(spec.head)
-        files, fused = WeightFiles(spec.source, spec.head, skeleton), self._uses_transformer_engine()
+        fused = self._uses_transformer_engine()
         saved = estimated_activations(skeleton.config, spec.layout) if spec.optim else None
         self._timeout = spec.timeout
         self._rotary = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
@@ -56,7 +58,7 @@ class MegatronEngine:
             for stage in self._stages:
                 stage.to(platform.device).requires_grad_(bool(spec.optim))
             self._weights = Weights(self._stages, skeleton)
-            self._weights.load(files.read(self._weights.needed()))
+            self._weights.load(self._first_weights(spec, self._weights.needed()))
             self._optimizer = spec.optim and Optimizer(
                 self._stages, spec.optim, spec.layout.optimizer_offload, platform
             )
@@ -84,6 +86,19 @@ class MegatronEngine:
             )
             if spec.layout.has_router_loss:
                 ZLoss(layer, self._rows)
+
+    def _first_weights(self, spec: EngineSpec, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        settings = self._layout.megatron
+        if not settings.use_dist_checkpointing:
+            yield from WeightFiles(spec.source, spec.head, self._skeleton).read(names)
+            return
+        stored, shapes = (
+            StoredWeights(Path(str(settings.dist_checkpointing_path)), self._skeleton),
+            weight_shapes(self._skeleton),
+        )
+        new_head = [name for name in names if name.startswith(NEW_HEADS) and name not in stored]
+        yield from stored.read(name for name in names if name not in new_head)
+        yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)
 
     def _uses_transformer_engine(self) -> bool:
         settings, key = self._layout.megatron, f"{self._layout.role}.megatron"

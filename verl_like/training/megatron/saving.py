@@ -10,6 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from megatron.core.dist_checkpointing.strategies import torch as torch_format
 
 from verl_like.training.saving import Saver
+from verl_like.training.state_files import data_only
 
 
 class _InProcess(torch_format.TorchDistSaveShardedStrategy):
@@ -45,4 +46,5 @@ def load(state: dict[str, Any], directory: Path) -> dict[str, Any]:
         return replace(piece, merge_fn=lambda _: piece.data) if is_fused else piece
 
     dict_list_map_inplace(in_place, state)
-    return dist_checkpointing.load(state, str(directory))
+    with data_only(directory):
+        return dist_checkpointing.load(state, str(directory))

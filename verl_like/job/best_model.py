@@ -1,0 +1,115 @@
+"""`best_model/`: the actor at its best validation."""
+
+import json
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+
+from verl_like.config import Config
+from verl_like.config.run_config import BEST
+from verl_like.errors import ConfigError, SaveFailed, suggestion
+from verl_like.job.checkpoint_state import Damaged, checkpoints_in, read_state, verified_state
+from verl_like.job.checkpoints import Checkpoints, Progress
+from verl_like.job.history import reward_inputs
+from verl_like.job.inputs import Inputs
+from verl_like.job.run_directory import BEST_RECORD, RunDirectory
+from verl_like.output import set_aside
+from verl_like.tracking.recoveries import Recoveries
+
+_A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
+
+
+@dataclass(frozen=True)
+class HeldOutScore:
+    step: int
+    metric: str
+    value: float
+
+    @classmethod
+    def among(cls, metrics: Mapping[str, float], step: int, best_metric: str | None) -> "HeldOutScore | None":
+        """`best_metric`, or else the mean of val-core, or else the loss. None if that is not a number."""
+        if best_metric and best_metric not in metrics:
+            raise ConfigError(
+                f"trainer.best_metric={best_metric} is none of a validation's: {', '.join(metrics):.1000}."
+                + suggestion(best_metric, metrics)
+            )
+        core = [name for name in metrics if name.startswith("val-core/")]
+        names = [best_metric] if best_metric else core or [name for name in metrics if name == "validation/loss"]
+        if not names or not math.isfinite(value := fmean(metrics[name] for name in names)):
+            return None
+        return cls(step, names[0] if len(names) == 1 else "mean of val-core", value)
+
+    @classmethod
+    def of(cls, progress: Progress, usual_metric: str = "held-out score") -> "HeldOutScore | None":
+        """Format 1 does not name its metric."""
+        if progress.held_out_score is None:
+            return None
+        metric = progress.held_out_metric or usual_metric
+        return cls(progress.step, metric, _sign(metric) * progress.held_out_score)
+
+    @property
+    def merit(self) -> float:
+        """Higher is better."""
+        return _sign(self.metric) * self.value
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.value:.3f} at step {self.step}"
+
+
+def _sign(metric: str) -> int:
+    return -1 if _A_LOSS.fullmatch(metric) else 1
+
+
+class BestModel:
+    """The folder holds its own score, so it and the score agree after any crash."""
+
+    def __init__(
+        self, config: Config, inputs: Inputs, directory: RunDirectory, checkpoints: Checkpoints, recoveries: Recoveries
+    ) -> None:
+        self._directory, self._checkpoints, self._recoveries = directory, checkpoints, recoveries
+        self._is_on = config.trainer.keep_best and not config.trainer.val_only
+        # Scores compare only if the same rows were sampled and scored in the same way.
+        how = inputs.held_out_checksum, len(inputs.held_out), asdict(config.rollout.val_kwargs), reward_inputs(config)
+        self._validation = zlib.crc32(json.dumps(how).encode())
+
+    @property
+    def score(self) -> HeldOutScore | None:
+        with suppress(KeyError, TypeError, ValueError):
+            record = self._directory.best_record()
+            return HeldOutScore(int(record["step"]), str(record["metric"]), float(record["value"]))
+        return None
+
+    def consider(self, score: HeldOutScore | None) -> None:
+        """Of the actor as it is now. A tie keeps the earlier. A write that fails ends no run."""
+        if not (score and self._is_on and "actor" in self._checkpoints.models):
+            return
+        best, checkpoint = self.score, None
+        if best and (best.metric, self._directory.best_record().get("validation")) != (score.metric, self._validation):
+            set_aside([self._directory.path / BEST], self._directory.path)
+        elif best and best.merit >= score.merit:
+            return
+        elif not best and (saved := self._best_checkpoint(score.metric)) and saved[0].merit >= score.merit:
+            score, checkpoint = saved
+        record = json.dumps({**asdict(score), "validation": self._validation}, indent=1) + "\n"
+        try:
+            self._checkpoints.write_actor(BEST, lambda new: (new / BEST_RECORD).write_text(record), checkpoint)
+        except SaveFailed as error:
+            self._recoveries.note("failed_saves", str(error), "Training goes on")
+
+    def _best_checkpoint(self, metric: str) -> tuple[HeldOutScore, Path] | None:
+        """A run that went back to a step, or that has no best model yet, may have saved a better one than this."""
+        resumed, found = self._checkpoints.resumed_from, []
+        for path in [resumed, *checkpoints_in(self._directory.path).values()] if resumed else ():
+            with suppress(Damaged):
+                score = HeldOutScore.of(Progress(**read_state(path)["progress"]), metric)
+                found += [(score, path)] if score and score.metric == metric else []
+        for score, path in sorted(found, key=lambda each: (-each[0].merit, each[0].step)):
+            with suppress(Damaged):
+                verified_state(path, with_optimizers=False)
+                return score, path
+        return None
