@@ -125,7 +125,9 @@ def test_the_critics_larger_count_of_checkpoints_holds(run):
 
 def test_only_validating_never_scores_one_model_in_the_name_of_another(run, model_path, capsys):
     only = [f"data.val_files={run.train().directory / 'data.jsonl'}", "trainer.val_only=true"]
-    assert "is another model" in refusal(lambda given: main(None, given), run.overrides(*only, f"model.path={model_path(seed=1)}"), capsys)
+    assert "is another model" in refusal(
+        lambda given: main(None, given), run.overrides(*only, f"model.path={model_path(seed=1)}"), capsys
+    )
     main(None, run.overrides(*only))
     assert capsys.readouterr().out.endswith(f"the scores of {run.directory / 'global_step_1'}\n")
     assert not (run.directory / "best_model").exists()

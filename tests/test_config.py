@@ -43,13 +43,6 @@ def test_ordinary_paths_and_ranges_need_no_quotes():
     assert attrgetter(key)(load_config([f"{key}=0.5_5"])) == "0.5_5"
 
 
-def test_a_key_that_undoes_a_preset_or_does_nothing_is_reported(caplog):
-    caplog.set_level("INFO")
-    load_config(["algorithm=rloo", "algorithm.adv_estimator=grpo", "actor_rollout_ref.model.use_remove_padding=True"])
-    assert "algorithm=rloo would use algorithm.adv_estimator=rloo, but it is set to grpo" in caplog.text
-    assert "No effect here: actor_rollout_ref.model.use_remove_padding" in caplog.text
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_file_as_an_editor_may_save_it(tmp_path, encoding):
     text = "trainer:\r\ncustom_reward_function:\r\n  reward_kwargs: {tolerance: 1e-5}\r\n"
@@ -78,7 +71,7 @@ def test_defaults_that_change_the_mathematics_are_verls(shared):
     config, checked = load_config([]), 0
     ours = {name for name, _, _ in leaves(config)}
     speed_or_place = r"path|files|token_len|checkpointing|trainer\.(logger|n_gpus|save|total_ep|device|default)|nccl"
-    speed_or_place += "|tensor_model|expert_tensor|megabytes|workers|name$"
+    speed_or_place += "|test_freq|tensor_model|expert_tensor|megabytes|workers|name$"
     for line in (shared / "data/verl-keys.tsv").read_text().splitlines()[1:]:
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):

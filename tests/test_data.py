@@ -13,7 +13,7 @@ from verl_like.cli import main
 from verl_like.config.schema import DataConfig
 from verl_like.data.generated import arithmetic
 from verl_like.data.order import PromptOrder
-from verl_like.data.prompts import Encoder, tokenize
+from verl_like.data.prompts import Encoder, Prompts
 from verl_like.data.rows import read_rows
 from verl_like.data.template import ChatTemplate
 from verl_like.errors import DataError
@@ -28,7 +28,7 @@ def tokens(*files, tokenizer=TOKENIZER, **settings):
     config = DataConfig(**settings)
     return [
         list(prompt.token_ids)
-        for prompt in tokenize(
+        for prompt in Prompts(
             read_rows(map(str, files)), Encoder(ChatTemplate(tokenizer, config.apply_chat_template_kwargs), config)
         )
     ]
@@ -234,16 +234,33 @@ def test_a_row_past_a_limit_is_refused(tmp_path, extra, message):
         read_rows([str(tmp_path / "d.jsonl")])
 
 
-def test_many_rows_are_tokenised_as_they_are_drawn(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_ROWS_UP_FRONT", 5)
-    data = write_lines(tmp_path / "d.jsonl", map(row, [*WORDS, "x" * 40, "y" * 40, "z" * 40, "w" * 40]))
-    settings = [f"data.train_files={data}", "data.max_prompt_length=30", "trainer.save_freq=1"]
-    with pytest.raises(DataError, match="the prompt has 43 tokens"):
-        run.train(*settings)
-    for steps in (1, 3):  # Resumed, with skipped rows behind it.
-        run.train(*settings, "data.filter_overlong_prompts=true", f"trainer.total_training_steps={steps}")
-    assert sorted(sample["input"] for step in (1, 2, 3) for sample in run.samples(step)[::4]) == sorted(WORDS)
-    assert run.metrics[3]["training/rows_skipped"] > 0
+def test_the_result_is_the_same_however_many_rows_there_are(run, tmp_path, monkeypatch):
+    """One row is long in tokens, though the others have more characters."""
+    run.model = tiny.save_model(tmp_path / "model", "llama", words=["w" * 40])
+    rows = [row(word + "w" * 40) for word in WORDS] * 100
+    data = write_lines(tmp_path / "d.jsonl", [*rows[:7], row("x" * 30), *rows[7:], *rows])
+    settings, results = [f"data.train_files={data}", "data.max_prompt_length=30"], []
+    for most in (5, 5000):
+        monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", most)
+        with pytest.raises(DataError, match=r"row 7 .*the prompt has 33 tokens"):
+            run.train(*settings)
+        run.train(*settings, "data.filter_overlong_prompts=true", "trainer.resume_mode=disable")
+        results.append(run.samples(1))
+    assert results[0] == results[1]
+
+
+def test_sft_trains_every_row_each_epoch(run, tmp_path):
+    data = write_lines(tmp_path / "d.jsonl", ({"prompt": word, "completion": " ok"} for word in WORDS[:10]))
+    settings = ["algorithm=sft", f"data.train_files={data}", "trainer.total_epochs=2", "trainer.save_freq=1"]
+    run.train(*settings, "trainer.total_training_steps=2").train(*settings, "trainer.total_training_steps=null")
+    assert [len(run.samples(step)) for step in run.metrics] == [4, 4, 2, 4, 4, 2]
+    for steps in ((1, 2, 3), (4, 5, 6)):
+        assert sorted(sample["input"] for step in steps for sample in run.samples(step)) == sorted(WORDS[:10])
+
+
+def test_prompts_that_rl_never_trains_on_are_counted(run, caplog):
+    run.train("data.train_batch_size=5", "data.shuffle=false")
+    assert "leaves out 2 of the 12 prompts" in caplog.text and "never trained on" in caplog.text
 
 
 def test_a_role_is_read_in_any_letter_case(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from tests import formulas, oracle
 from tests.runs import WORDS, row, write_lines
-from verl_like import ConfigError, load_config
+from verl_like import ConfigError, UserError, load_config
 from verl_like.cli.commands import run_check
 from verl_like.config import verl_keys
 from verl_like.models.loading import ModelSource
@@ -47,6 +47,28 @@ def test_a_missing_feature_loads_when_it_is_off_and_is_refused_when_on(missing):
         with pytest.raises(ConfigError, match=re.escape(missing.feature)):
             load_config([f"{key}=7"])
     assert load_config(details) == load_config([])
+
+
+def test_max_model_len_bounds_each_sequence(run):
+    samples = run.train(
+        "actor_rollout_ref.rollout.max_model_len=19", "rollout.ignore_eos=true", "data.train_batch_size=12"
+    ).samples(1)
+    lengths = {(len(sample["prompt_ids"]), len(sample["response_ids"])) for sample in samples}
+    assert all(response == min(10, 19 - prompt) for prompt, response in lengths) and (13, 6) in lengths
+    with pytest.raises(ConfigError, match="max_model_len=9 leaves no room"):
+        run.train("rollout.max_model_len=9")
+
+
+def test_gen_batch_size_bounds_the_refills(run):
+    settings = [
+        "algorithm=dapo",
+        "algorithm.filter_groups.max_num_gen_batches=2",
+        "custom_reward_function.name=constant",
+    ]
+    with pytest.raises(UserError, match="only 0 of 22 groups"):
+        run.train(*settings, "data.gen_batch_size=11")
+    with pytest.raises(ConfigError, match="can never fill"):
+        run.train(*settings, "data.gen_batch_size=1")
 
 
 def test_short_spellings_mean_the_native_keys():

@@ -69,13 +69,13 @@ def test_export_casts_a_copy_and_refuses_what_it_would_harm(finished, tmp_path, 
         ([f"export.checkpoint={tmp_path}"], "neither a checkpoint nor a run"),
     ):
         with pytest.raises(UserError, match=message):
-            export(load_config([*given, *more]).export)
+            export(load_config([*given, *more]))
 
 
 def test_a_damaged_checkpoint_is_not_exported(run, tmp_path):
     (run.train().role(1) / "huggingface/model.safetensors").write_bytes(b"cut")
     with pytest.raises(UserError, match=r"is damaged: actor/huggingface/model\.safetensors"):
-        export(load_config([f"export.checkpoint={run.directory}", f"export.output={tmp_path / 'out'}"]).export)
+        export(load_config([f"export.checkpoint={run.directory}", f"export.output={tmp_path / 'out'}"]))
 
 
 def test_the_statistics_equal_their_definitions():
@@ -84,7 +84,7 @@ def test_the_statistics_equal_their_definitions():
             assert best_of(values, k) == pytest.approx(fmean(map(max, combinations(values, k))))
     assert majority([1, 0, 0, 0, 0], ["a", "b", "c", None, None]) == pytest.approx(1 / 3)
     assert majority([1, 1, 0], ["a", "a", "b"]) == 1
-    assert {final_answer(text) for text in ("#### 1,000 or 7", "\\boxed{1000}", "3 then 1000.0")} == {"1000"}
+    assert {final_answer(text, 7) for text in ("#### 1,000 or 7", "\\boxed{1000}", "3 then 1000.0")} == {"1000"}
     assert p_value([1, 1, 1, 1, 1, 0, 0]) == pytest.approx(2 / 2**5, abs=0.01) and p_value([0, 0]) == 1
     assert interval([0] * 10, 0.95, (0, 1)) == pytest.approx([0, 0.2775], abs=1e-4)
     draws = np.random.default_rng(0).binomial(4, 0.3, (100, 60)) / 4

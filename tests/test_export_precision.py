@@ -37,7 +37,13 @@ def assert_rounds_to(wide, rounded):
 
 @pytest.mark.parametrize(
     ("strategy", "family"),
-    [("fsdp", "qwen3_moe"), ("megatron", "qwen3_moe"), ("megatron", "deepseek_v3"), more("megatron", "qwen2"), more("fsdp", "gpt2")],
+    [
+        ("fsdp", "qwen3_moe"),
+        ("megatron", "qwen3_moe"),
+        ("megatron", "deepseek_v3"),
+        more("megatron", "qwen2"),
+        more("fsdp", "gpt2"),
+    ],
 )
 def test_a_float32_export_of_a_bfloat16_run_has_the_master_weights(run, model_path, tmp_path, strategy, family):
     run.model = model_path(family)
@@ -53,7 +59,9 @@ def test_so_have_a_critic_and_the_models_that_a_run_leaves(run, tmp_path):
     for name in ("final_model", "best_model"):
         assert_rounds_to(run.directory / name, run.role(1) / "huggingface")
     wide = exported(run.directory, tmp_path / "critic", "export.role=critic", "export.dtype=float32")
-    assert torch.equal(weights(wide)["score.weight"].bfloat16(), weights(run.role(1, "critic") / "huggingface")["score.weight"])
+    assert torch.equal(
+        weights(wide)["score.weight"].bfloat16(), weights(run.role(1, "critic") / "huggingface")["score.weight"]
+    )
     assert "Held out" not in (wide / "README.md").read_text()
 
 
@@ -88,7 +96,10 @@ def test_an_adapter_that_format_1_merged_in_bfloat16_is_merged_anew(format_1, tm
     run.model = shutil.move("fsdp_model", "moved")
     assert "Name that with model.path" in refusal(run_export, ["export.checkpoint=half", "export.output=x"], capsys)
     assert_is_pefts_merge(exported("half", tmp_path / "again", "model.path=moved"), run)
-    assert weights(exported("half", tmp_path / "stored", "export.dtype=bfloat16")).keys() == weights(tmp_path / "again").keys()
+    assert (
+        weights(exported("half", tmp_path / "stored", "export.dtype=bfloat16")).keys()
+        == weights(tmp_path / "again").keys()
+    )
 
 
 def test_the_base_that_a_run_is_compared_with_has_no_adapter(run, tmp_path):
@@ -99,7 +110,9 @@ def test_the_base_that_a_run_is_compared_with_has_no_adapter(run, tmp_path):
     def answers(name, *settings):
         run_eval([*settings, *asked, f"eval.output={tmp_path / name}"])
         result = read_lines(tmp_path / name / "results.jsonl")[0]
-        return result["name"], [line["samples"][0]["output"] for line in read_lines(tmp_path / name / result["samples"])]
+        return result["name"], [
+            line["samples"][0]["output"] for line in read_lines(tmp_path / name / result["samples"])
+        ]
 
     plain = answers("plain", *run.overrides())
     assert answers("against", f"eval.checkpoint={run.directory}", f"eval.against={run.model}") == plain

@@ -2,25 +2,22 @@
 
 import asyncio
 import json
-import time
-import zlib
 
 import pytest
 import torch
-import transformers
 
-from tests import formulas, oracle, tiny
-from tests.runs import KEEP_GRADIENT, WORDS, read_lines, row, write_lines
+from tests import formulas, oracle
+from tests.runs import KEEP_GRADIENT, WORDS, row, write_lines
 from tests.scripted import AGENTS, call, play, tools
 from tests.servers import serving
 from tests.test_episodes import STOPS, TEMPLATE
 from tests.test_model_rewards import RUBRIC, answer_in, save_classifier, verdict
 from verl_like import ConfigError, load_config
+from verl_like.data.place import Place
+from verl_like.data.rows import Row
 from verl_like.evaluation import evaluate
 from verl_like.evaluation.sampling import Answered
 from verl_like.evaluation.summary import summarize
-from verl_like.data.place import Place
-from verl_like.data.rows import Row
 from verl_like.rollout.hf import HFEngine
 
 REPLY = "#### 72"
@@ -135,7 +132,9 @@ def test_a_held_out_answer_that_breaks_the_scorer_counts_as_the_worst(run, tmp_p
     assert result["sources"]["letters"]["metrics"]["mean@1"]["value"] == pytest.approx(mean)
 
 
-@pytest.mark.parametrize(("more", "is_sampled"), [("temperature=1", True), ("top_k=-1", True), ("do_sample=false", False)])
+@pytest.mark.parametrize(
+    ("more", "is_sampled"), [("temperature=1", True), ("top_k=-1", True), ("do_sample=false", False)]
+)
 def test_several_held_out_answers_are_sampled_unless_that_is_turned_off(run, tmp_path, more, is_sampled):
     records = reward(tmp_path, f"return print(repr(solution_str), file=open({str(tmp_path / 'seen')!r}, 'a')) or 0")
     settings = [f"data.val_files={write_lines(tmp_path / 'val.jsonl', [row('ox')])}", "trainer.val_only=true", records]
@@ -146,7 +145,9 @@ def test_several_held_out_answers_are_sampled_unless_that_is_turned_off(run, tmp
 def test_a_vote_on_json_answers_is_on_whole_answers():
 
     def voted(truth, *answers):
-        samples = [{"output": text, "acc": acc, "scored": True, "truncated": False, "length": 1} for text, acc in answers]
+        samples = [
+            {"output": text, "acc": acc, "scored": True, "truncated": False, "length": 1} for text, acc in answers
+        ]
         summary = summarize([Answered(Row(Place("file", 0), "?", "orders", truth, {}), samples, [])], 0.95)
         return summary["orders"]["metrics"][f"majority@{len(answers)}"]["value"]
 
@@ -183,6 +184,8 @@ def test_a_users_loss_is_corrected_for_staleness_exactly_once(run, tmp_path, anc
     model, samples, terms = oracle.load(run.role(1) / "huggingface"), run.samples(2), []
     for sample, own in zip(samples, formulas.log_probs(model, samples), strict=True):
         ratio = (own.detach() - torch.tensor(sample["rollout_log_probs"])).exp()
-        terms.append(-(ratio.clamp(max=2) if anchor == "old_logprobs" else ratio) * torch.tensor(sample["advantages"]) * own)
+        terms.append(
+            -(ratio.clamp(max=2) if anchor == "old_logprobs" else ratio) * torch.tensor(sample["advantages"]) * own
+        )
     expected = oracle.gradient(model, oracle.aggregate(terms, "token-mean"))
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(2), expected), expected)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from functools import cache
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
@@ -221,3 +222,14 @@ def test_geometry3k_is_prepared_with_its_images(tmp_path):
     [read] = read_rows([str(tmp_path / "out/train.parquet")])
     assert read.pictures == [picture(png(0))] and read.question.startswith("<image>Find x.")
     assert [compute_score(read.data_source, rf"\boxed{{{x}}}", read.ground_truth) for x in ("6/2", 4)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "white"),
+    [("PNG", "<u2", 65535), ("TIFF", "<u2", 65535), ("TIFF", ">u2", 65535), ("TIFF", "f4", 1), ("TIFF", "i4", 65535)],
+)
+def test_a_grey_of_more_than_8_bits_is_rescaled(kind, dtype, white):
+    ramp = np.arange(256).reshape(16, 16)
+    (image := Image.fromarray((ramp * white / 255).astype(dtype))).save(file := io.BytesIO(), kind)
+    for given in (file.getvalue(), image):
+        assert np.array_equal(np.asarray(picture(given).open()), np.stack([ramp] * 3, -1))

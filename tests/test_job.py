@@ -150,7 +150,7 @@ def test_a_live_directory_and_a_foreign_checkpoint_are_refused(run):
         run.train()
     run.train()
     with pytest.raises(UserError, match="has no critic"):
-        run.train("algorithm=ppo")
+        run.train("algorithm=ppo", "trainer.total_training_steps=2")
     state = run.directory / "global_step_1/job.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="has format 99"):

@@ -93,9 +93,7 @@ def test_an_engine_is_sent_the_adapter_alone(run, model_path, monkeypatch, case)
 def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     run.train(*LORA, *TWO_STEPS)
     for name, more in (("merged", []), ("adapter", ["export.adapter=true"])):
-        export(
-            load_config([f"export.checkpoint={run.role(1).parent}", f"export.output={tmp_path / name}", *more]).export
-        )
+        export(load_config([f"export.checkpoint={run.role(1).parent}", f"export.output={tmp_path / name}", *more]))
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert (settings["r"], settings["lora_alpha"]) == (4, 12) and not (tmp_path / "adapter/model.safetensors").exists()
     samples = run.samples(2)

@@ -102,7 +102,11 @@ def test_any_key_on_the_command_line_reaches_the_config_over_any_preset_and_a_sa
 @pytest.mark.exhaustive
 def test_every_key_does_and_few_are_refused(saved_preset):
     bases = sorted(PRESETS)
-    tried = [(name, value, bases[(at + more) % len(bases)]) for at, name in enumerate(RULES) for more, value in enumerate(values_of(name))]
+    tried = [
+        (name, value, bases[(at + more) % len(bases)])
+        for at, name in enumerate(RULES)
+        for more, value in enumerate(values_of(name))
+    ]
     assert sum(reaches(name, value, base, saved_preset(base)) for name, value, base in tried) > 0.85 * len(tried)
 
 
@@ -111,7 +115,9 @@ def test_a_preset_over_a_saved_config_trains_that_algorithm(run, tmp_path):
     file = str(run.train(*twice).directory / "config.yaml")
     direct = Run(tmp_path / "direct", run.model).train(*twice, "algorithm=gspo")
     train(load_config(["algorithm=gspo", f"trainer.default_local_dir={tmp_path / 'again'}"], file))
-    grpo, gspo, again = (path / "final_model/model.safetensors" for path in (run.directory, direct.directory, tmp_path / "again"))
+    grpo, gspo, again = (
+        path / "final_model/model.safetensors" for path in (run.directory, direct.directory, tmp_path / "again")
+    )
     assert again.read_bytes() == gspo.read_bytes() != grpo.read_bytes()
     assert "of `gspo`" in again.with_name("README.md").read_text()
     with pytest.raises(UserError, match="ends a run of grpo, so no step is left for gspo"):
@@ -130,7 +136,11 @@ def test_a_saved_config_freezes_nothing_that_was_derived(tmp_path, format_1, is_
     assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high, config.critic.ppo_epochs) == (0.3, 0.3, 3)
     assert config.trainer.default_local_dir == "checkpoints/verl_examples/new" and config.trainer.test_freq is None
     actor = (config := load_config(["algorithm=gspo"], str(file))).actor
-    assert (actor.policy_loss.loss_mode, actor.clip_ratio_low, actor.loss_agg_mode) == ("gspo", 3e-4, "seq-mean-token-mean")
+    assert (actor.policy_loss.loss_mode, actor.clip_ratio_low, actor.loss_agg_mode) == (
+        "gspo",
+        3e-4,
+        "seq-mean-token-mean",
+    )
     assert config.rollout.n == 3
 
 

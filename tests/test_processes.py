@@ -111,6 +111,7 @@ def test_embedded_ray_is_private_and_a_killed_driver_leaves_nothing(isolated, ru
             assert server.environ()["http_proxy"] == proxy
             scratch = Path(server.environ()["HOME"])
             assert (scratch / "ray_bootstrap_config.yaml").exists()
+            assert list(scratch.glob("ray/session_*/sockets/raylet")) and scratch.stat().st_mode & 0o077 == 0
             driver.kill()
             wait_until(lambda: not members(), 15)
         assert not scratch.exists()

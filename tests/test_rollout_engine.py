@@ -14,6 +14,7 @@ from verl_like import UserError
 from verl_like.agents.episode import SamplingParams
 from verl_like.models.loading import ModelSource
 from verl_like.models.names import weight_views
+from verl_like.platforms.network import free_port
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
 from verl_like.rollout.process.engine import ProcessEngine
@@ -121,6 +122,25 @@ def test_nothing_listens_beyond_loopback(driven):
     family = psutil.Process().children(recursive=True)
     addresses = [link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"]
     assert [ip for ip in addresses if not ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
+
+
+@pytest.mark.parametrize("case", [engines.case("vllm"), engines.case("sglang", more=True)])
+def test_a_replica_that_spans_nodes_listens_only_on_the_clusters_address(case, platform, model_path):
+    """Two nodes on one machine, at an address that is neither a wildcard nor the usual one."""
+    [name], source = case, ModelSource(model_path("qwen3", **engines.WIDE))
+    spec = RolloutSpec(source, "float32", 16, 0.3, longest_sequence=100, engine=name, python=engines.python(name))
+    nodes = [Node([platform.visible_device()], address="127.0.0.2", free_port=free_port()) for _ in range(2)]
+    halves = [ProcessEngine(replace(spec, tensor_parallel=2), platform, Seat(nodes, rank=rank)) for rank in range(2)]
+
+    async def start():
+        await asyncio.gather(*(half.start() for half in halves))
+
+    with asyncio.Runner() as runner, closing(halves[0]), closing(halves[1]):
+        runner.run(start())
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        listening = {link.laddr for each in family for link in each.net_connections() if link.status == "LISTEN"}
+    assert [each for each in listening if not ip_address(each.ip.removeprefix("::ffff:")).is_loopback] == []
+    assert ("127.0.0.2", nodes[0].free_port) in listening
 
 
 def test_greedy_is_transformers_greedy_beside_sampled_requests(driven):

@@ -170,6 +170,23 @@ def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(serve
     assert not (run.directory / "weights_in_transit").exists()
 
 
+def test_with_no_token_only_its_owners_trainer_replaces_the_weights(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("VERL_LIKE_TOKEN", raising=False)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    with Served(run.model, tmp_path / "log") as served:
+        asked = {"model": run.model, "prompt": "a", "max_tokens": 1}
+        assert httpx2.post(f"{served.url}/v1/completions", json=asked).status_code == 200
+        for method, path in (("PUT", "a/0"), ("POST", "a")):
+            assert httpx2.request(method, f"{served.url}/v1/weights/{path}", json={}).status_code == 401
+        [file] = (path for path in home.rglob("*") if path.parent.name == "tokens")
+        assert file.stat().st_mode & 0o077 == 0 and file.read_text() not in served.log.read_text()
+        assert_follows_the_update(run.train(*remote(served.url.replace("127.0.0.1", "localhost")), *TWO_STEPS))
+        monkeypatch.setenv("HOME", str(tmp_path / "another user"))
+        with pytest.raises(UserError, match="no server of yours"):
+            run.train(*remote(served.url), "trainer.resume_mode=disable")
+    assert not file.exists()
+
+
 def test_a_pool_that_cannot_serve_the_run_says_why(server, run, model_path, monkeypatch):
     for settings, message in (
         (["data.max_response_length=400"], "Set serve.max_length=417"),

@@ -35,6 +35,16 @@ def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch
     assert [state["format_version"] for state in versions] == [1, 3]
 
 
+def test_a_large_dataset_of_format_1_goes_on_without_its_long_rows(format_1, monkeypatch, caplog):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(format_1)
+    with caplog.at_level("INFO"):
+        train(load_config(["trainer.total_training_steps=2"], "many/config.yaml"))
+    assert "Dropped 101 of 10020" in caplog.text and "this epoch begins again" in caplog.text
+    train(load_config(["trainer.total_training_steps=3"], "many/config.yaml"))
+    assert json.loads(Path("many/global_step_3/job.json").read_text())["progress"]["position"] == 8
+
+
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())
 def test_megatrons_flat_range_is_a_few_boxes(shape, data):

@@ -17,8 +17,8 @@ from verl_like.errors import ConfigError
 from verl_like.output import always, write_text
 
 CONFIG, FINAL, BEST = "config.yaml", "final_model", "best_model"
+STAMP = ".made_here"
 
-_STAMP = ".made_here"
 _OF_A_MODEL = ("config.json", "adapter_config.json")
 _REWARD_FILE = "reward.custom_reward_function.path"
 # Of the keys that sampling reads, those that name code, or a server that is sent a key from the environment.
@@ -41,7 +41,7 @@ def run_of(path: Path) -> Path | None:
 
 def stamp(run: Path) -> None:
     """Record that this user trains in this very directory."""
-    write_text(run / _STAMP, json.dumps(_identity(run)), always)
+    write_text(run / STAMP, json.dumps(_identity(run)), always)
 
 
 def _identity(run: Path) -> list[int]:
@@ -51,7 +51,7 @@ def _identity(run: Path) -> list[int]:
 
 
 def _is_made_here(run: Path) -> bool:
-    with suppress(OSError, ValueError), (run / _STAMP).open() as file:
+    with suppress(OSError, ValueError), (run / STAMP).open() as file:
         return json.loads(file.read(200)) == (identity := _identity(run)) and identity[-1] == os.getuid()
     return False
 

@@ -19,6 +19,7 @@ from verl_like.job.history import reward_inputs
 from verl_like.job.inputs import Inputs
 from verl_like.job.run_directory import BEST_RECORD, RunDirectory
 from verl_like.output import set_aside
+from verl_like.tracking.console import one_line
 from verl_like.tracking.recoveries import Recoveries
 
 _A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
@@ -58,7 +59,7 @@ class HeldOutScore:
         return _sign(self.metric) * self.value
 
     def __str__(self) -> str:
-        return f"{self.metric} {self.value:.3f} at step {self.step}"
+        return f"{one_line(self.metric)} {self.value:.3f} at step {self.step}"
 
 
 def _sign(metric: str) -> int:

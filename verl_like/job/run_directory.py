@@ -14,7 +14,7 @@ import psutil
 
 from verl_like.config import Config, saved
 from verl_like.config.keys import leaves
-from verl_like.config.run_config import BEST, CONFIG, FINAL, stamp
+from verl_like.config.run_config import BEST, CONFIG, FINAL, STAMP, stamp
 from verl_like.errors import UserError
 from verl_like.job.checkpoint_state import Damaged, checkpoints_in, verified_state, write_state
 from verl_like.job.history import Period, latest
@@ -120,7 +120,7 @@ class RunDirectory:
         run, continues = self.path, self._continues(checkpoint)
         found = [path for number, path in checkpoints_in(run).items() if not continues or number > step]
         if is_new := not (continues or is_restart):
-            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER)), *Notes(run).files()]
+            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER, STAMP)), *Notes(run).files()]
         by_step = [(run / "validation_samples", r"(\d+)\.jsonl"), (run / "profile", r"step_(\d+)\.json\.gz")]
         by_step += [(self.dumps, r"(\d+)\.jsonl")] if self.dumps else []
         later = [path for place in by_step for at, path in _numbered(*place) if is_new or at > step]

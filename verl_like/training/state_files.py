@@ -46,7 +46,13 @@ def data_only(directory: Path) -> Iterator[None]:
     _read_index(directory)
     with mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
         os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
-        yield
+        try:
+            yield
+        except (pickle.UnpicklingError, dcp.CheckpointException) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+            if not isinstance(cause, pickle.UnpicklingError):
+                raise
+            raise UserError(f"{directory} is no distributed checkpoint of plain data: it names code to run.") from None
 
 
 class StateFiles:
