@@ -13,7 +13,8 @@ from verl_like.cli import main
 from verl_like.config.schema import DataConfig
 from verl_like.data.generated import arithmetic
 from verl_like.data.order import PromptOrder
-from verl_like.data.prompts import Encoder, Prompts
+from verl_like.data.prompt_set import Prompts
+from verl_like.data.prompts import Encoder
 from verl_like.data.rows import read_rows
 from verl_like.data.template import ChatTemplate
 from verl_like.errors import DataError
@@ -247,6 +248,16 @@ def test_the_result_is_the_same_however_many_rows_there_are(run, tmp_path, monke
         run.train(*settings, "data.filter_overlong_prompts=true", "trainer.resume_mode=disable")
         results.append(run.samples(1))
     assert results[0] == results[1]
+
+
+def test_a_short_row_that_the_template_refuses_is_found_among_many(run, model_path, tmp_path, monkeypatch):
+    run.model = model_path(
+        template="{% if 'jj' in messages[0].content %}{{ raise_exception('no jj') }}{% endif %}" + tiny.TEMPLATE
+    )
+    monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", 5)
+    data = write_lines(tmp_path / "d.jsonl", map(row, [*WORDS * 200, "jj", *WORDS]))
+    with pytest.raises(DataError, match=r"row 2400 .*no jj"):
+        run.train(f"data.train_files={data}")
 
 
 def test_sft_trains_every_row_each_epoch(run, tmp_path):

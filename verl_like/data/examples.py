@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from verl_like.data.images import Picture
-from verl_like.data.prompts import Encoder, Fitted, Prompt
+from verl_like.data.prompts import Encoder, Fitted, Prompt, Size
 from verl_like.data.rows import Row, text_of
 from verl_like.data.template import Messages, shared_length
 from verl_like.errors import DataError
@@ -57,6 +57,9 @@ class ExampleEncoder(Encoder):
 
     def fit(self, rows: Sequence[Row]) -> list[Fitted]:
         return list(map(self._example, rows))
+
+    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
+        return list(map(Size.of, self.fit(rows)))
 
     def _example(self, row: Row) -> Fitted:
         assert row.given
@@ -175,6 +178,9 @@ class DemonstrationEncoder(Encoder):
             else:
                 fitted.append((None, True))
         return fitted
+
+    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
+        return list(map(Size.of, self.fit(rows)))
 
     def _shown(self, row: Row) -> Row:
         assert row.given

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verl_like.data.prompts import Prompt, Prompts
+from verl_like.data.prompt_set import Prompts
+from verl_like.data.prompts import Prompt
 
 
 @dataclass(frozen=True)

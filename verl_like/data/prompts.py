@@ -1,20 +1,18 @@
 """Rows as the token ids that the engine will get."""
 
-import logging
+import unicodedata
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby
+from typing import NamedTuple
 
 from verl_like.config.schema import DataConfig
 from verl_like.data.rows import Row
-from verl_like.data.table import Table
 from verl_like.data.template import ChatTemplate, Schemas
 from verl_like.errors import DataError
 
-logger = logging.getLogger(__name__)
-
-_ROWS_AT_ONCE = 2048
+_ADDED_TOKENS = 8  # The most that a tokenizer puts around a text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +28,19 @@ class Prompt:
 
 Fitted = tuple[Prompt | None, bool]
 """A row's prompt, unless it is dropped, and whether it was too long."""
+
+
+class Size(NamedTuple):
+    """Of a row, in tokens. One that is dropped has none."""
+
+    prompt: int
+    sequence: int
+    is_long: bool
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> "Size":
+        prompt, is_long = fitted
+        return cls(len(prompt.token_ids), prompt.longest_sequence, is_long) if prompt else cls(0, 0, is_long)
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ class Encoder:
     def fit(self, rows: Sequence[Row]) -> list[Fitted]:
         """Those past the limit are dropped, cut or refused, as the config says."""
         fitted: list[Fitted] = []
-        for row, (ids, count) in zip(rows, self(rows, self.config.max_prompt_length), strict=True):
+        for row, (ids, count) in zip(rows, self(rows, self.config.max_prompt_length) if rows else (), strict=True):
             if not ids:
                 raise DataError(f"{row.place}: the prompt comes to no tokens.")
             is_long = len(ids) > self.config.max_prompt_length
@@ -67,46 +78,25 @@ class Encoder:
             fitted.append((None if is_dropped else _prompt(row, ids, count, self.config), is_long))
         return fitted
 
+    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
+        """It raises what `fit` would. A prompt that cannot pass `short` tokens gets a bound, and is not tokenised."""
+        bounds = [most for tools, same in groupby(rows, self.tools_of) for most in self._bounds(list(same), tools)]
+        exact = iter(self.fit([row for row, most in zip(rows, bounds, strict=True) if not 0 < most <= short]))
+        return [Size(most, most, False) if 0 < most <= short else Size.of(next(exact)) for most in bounds]
 
-class Prompts:
-    """The rows that fit. Every one is tokenised at once, so a fault in any is found before training.
+    def _bounds(self, rows: Sequence[Row], tools: Schemas) -> list[int]:
+        """0 where only tokenising can tell."""
+        try:
+            texts = self.template.texts([row.prompt for row in rows], tools)
+            return [0 if row.pictures else _most_tokens(text) for row, text in zip(rows, texts, strict=True)]
+        except Exception:  # `fit` names the row and the cause.
+            return [0] * len(rows)
 
-    Without `keeps_tokens` each is tokenised again when it is drawn, which changes only the memory that they take.
-    """
 
-    def __init__(self, rows: Table[Row], encode: Encoder, keeps_tokens: bool = True) -> None:
-        self._rows, self._encode = rows, encode
-        self._indices, self._kept = array("q"), list[Prompt]()
-        self.longest_prompt = self.longest_sequence = overlong = 0
-        unread = iter(rows)
-        chunks = iter(lambda: list(islice(unread, _ROWS_AT_ONCE)), [])
-        for index, (prompt, is_long) in enumerate(fitted for chunk in chunks for fitted in encode.fit(chunk)):
-            overlong += is_long
-            if prompt:
-                self._indices.append(index)
-                self._kept += [prompt] if keeps_tokens else []
-                self.longest_prompt = max(self.longest_prompt, len(prompt.token_ids))
-                self.longest_sequence = max(self.longest_sequence, prompt.longest_sequence)
-        for fate, count in (("Dropped", len(rows) - len(self)), ("Cut", overlong - (len(rows) - len(self)))):
-            if count:
-                logger.warning("%s %d of %d rows: over %s tokens.", fate, count, len(rows), encode.limit)
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int) -> Prompt:
-        if self._kept:
-            return self._kept[index]
-        [(prompt, _)] = self._encode.fit([row := self._rows[self._indices[index]]])
-        if prompt is None:  # A template may write today's date.
-            raise DataError(f"{row.place} fitted when the run began, and is now over {self._encode.limit}. Raise that.")
-        return prompt
-
-    def __iter__(self) -> Iterator[Prompt]:
-        return (self[index] for index in range(len(self)))
-
-    def rows(self) -> Iterator[Row]:
-        return (self._rows[index] for index in self._indices)
+def _most_tokens(text: str) -> int:
+    """A token takes at least a byte, of the text as it is or as a tokenizer may normalise it."""
+    forms = [text] if text.isascii() else [text, unicodedata.normalize("NFKD", text)]
+    return max(len(form.encode()) for form in forms) + _ADDED_TOKENS if text.strip() else 0
 
 
 def _prompt(row: Row, ids: list[int], count: str, config: DataConfig) -> Prompt:

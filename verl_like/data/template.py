@@ -106,6 +106,13 @@ class ChatTemplate:
             raise ValueError(f"the prompt cannot be rendered: {error}") from None
         return self._expand(text, messages)
 
+    def texts(self, prompts: Sequence[str | Messages], tools: Schemas = ()) -> list[str]:
+        """As `render`, without expanding images, and in half the time. It raises whatever the template does."""
+        if not self.tokenizer.chat_template:
+            return [self.render(prompt)[0] for prompt in prompts]
+        conversations = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
+        return self.tokenizer.apply_chat_template(list(map(self._adapted, conversations)), **self._arguments(tools))
+
     def bridge(self, replies: Messages, stop_ids: Collection[int]) -> list[int]:
         """What follows the model's turn, which a stop id has ended: the replies, and the opening of its next turn.
 
@@ -155,14 +162,20 @@ class ChatTemplate:
         return rest
 
     def _apply(self, messages: Messages, tools: Schemas = (), **forced: Any) -> Any:
+        return self.tokenizer.apply_chat_template(self._adapted(messages), **self._arguments(tools) | forced)
+
+    def _arguments(self, tools: Schemas) -> dict[str, Any]:
         options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self._options}
+        return options | {"tokenize": False}
+
+    def _adapted(self, messages: Messages) -> Messages:
         messages = [_in_parts(each) if "images" in each or self._needs_parts else each for each in messages]
         if any(each["role"] == "developer" for each in messages) and "developer" not in str(
             self.tokenizer.chat_template
         ):
             # OpenAI's newer name for it. A template with no branch for that would drop the instructions.
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        return self.tokenizer.apply_chat_template(messages, **options | {"tokenize": False} | forced)
+        return messages
 
     @cached_property
     def _needs_parts(self) -> bool:

@@ -18,7 +18,8 @@ from verl_like.data.examples import DemonstrationEncoder, ExampleEncoder
 from verl_like.data.images import ImageStore
 from verl_like.data.layouts import example_row
 from verl_like.data.order import PromptOrder
-from verl_like.data.prompts import Encoder, Prompt, Prompts
+from verl_like.data.prompt_set import Prompts
+from verl_like.data.prompts import Encoder, Prompt
 from verl_like.data.rows import Row, read_rows, row_of
 from verl_like.data.table import Table
 from verl_like.data.template import READS_PLAIN_TEXT, ChatTemplate
@@ -125,9 +126,8 @@ def read_inputs(config: Config, keeps_tokens: bool = False) -> Inputs:
 
     validation = Prompts(val_rows, encode)
     keeps_tokens = keeps_tokens or len(train_rows) * (5 if is_given else 1) <= MOST_ROWS_KEPT
-    if not keeps_tokens:
-        logger.info("Checking the tokens of %d rows", len(train_rows))
-    prompts, held_out = Prompts(train_rows, encode, keeps_tokens), list(validation)
+    short = None if keeps_tokens else _within_every_limit(config, source)
+    prompts, held_out = Prompts(train_rows, encode, short), list(validation)
     usable, (longest, sequence) = len(prompts), _longest(config, prompts, validation, bool(roster.graphs))
     if usable < data.train_batch_size and not trainer.val_only:
         dropped = f" once {len(train_rows) - usable} long ones are dropped" * (usable < len(train_rows))
@@ -202,6 +202,18 @@ def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: Table[Row])
         tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
 
 
+def _within_every_limit(config: Config, source: ModelSource) -> int:
+    """The tokens up to which a prompt's exact length decides nothing."""
+    data, positions = config.data, _positions(source)
+    limits = [data.max_prompt_length, *([positions - data.max_response_length] if positions else [])]
+    return min(limits + ([config.rollout.max_model_len - 1] if config.rollout.max_model_len else []))
+
+
+def _positions(source: ModelSource) -> int | None:
+    limit = getattr(source.config().get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
 def _longest(config: Config, training: Prompts, held_out: Prompts, has_graphs: bool) -> tuple[int, int]:
     """The longest prompt, and the longest sequence that any role will meet."""
     prompt, most = max(training.longest_prompt, held_out.longest_prompt), config.rollout.max_model_len
@@ -234,10 +246,8 @@ def _shares(prompts: Prompts, roster: Roster) -> list[tuple[float, list[int]]]:
 
 def _check_positions(source: ModelSource, longest: int, key: str) -> None:
     """Rotary positions only degrade past the model's limit. Learned ones do not exist there."""
-    model = source.config().get_text_config()
-    limit = getattr(model, "max_position_embeddings", None)
-    if limit and longest > limit > 0:
+    if (limit := _positions(source)) and longest > limit:
         problem = f"The longest prompt and {key} come to {longest} tokens; the model has {limit}."
-        if not getattr(model, "rope_parameters", None):
+        if not getattr(source.config().get_text_config(), "rope_parameters", None):
             raise ConfigError(f"{problem} Lower that key or data.max_prompt_length, or set rollout.max_model_len.")
         logger.warning(problem)

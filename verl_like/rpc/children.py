@@ -66,11 +66,16 @@ class Child:
 
 def die_with_parent() -> socket.socket:
     """In the child: returns its end of the socket. Code that never returns would not see that close."""
+    end_with(int(sys.argv[2]), lambda: os.killpg(0, signal.SIGKILL))
+    return socket.socket(fileno=int(sys.argv[1]))
+
+
+def end_with(parent: int, end: Callable[[], object]) -> None:
+    """In a child: call `end` once that process is no longer its parent."""
 
     def watch() -> None:
-        while os.getppid() == int(sys.argv[2]):
+        while os.getppid() == parent:
             time.sleep(0.5)
-        os.killpg(0, signal.SIGKILL)
+        end()
 
     threading.Thread(target=watch, daemon=True).start()
-    return socket.socket(fileno=int(sys.argv[1]))
