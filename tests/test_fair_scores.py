@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from verl_like import ConfigError, load_config
 from verl_like.data.place import Place
 from verl_like.data.rows import Row
 from verl_like.evaluation import evaluate
-from verl_like.evaluation.sampling import Answered
 from verl_like.evaluation.summary import summarize
 from verl_like.rollout.hf import HFEngine
 
@@ -148,7 +148,9 @@ def test_a_vote_on_json_answers_is_on_whole_answers():
         samples = [
             {"output": text, "acc": acc, "scored": True, "truncated": False, "length": 1} for text, acc in answers
         ]
-        summary = summarize([Answered(Row(Place("file", 0), "?", "orders", truth, {}), samples, [])], 0.95)
+        summary = summarize(
+            [SimpleNamespace(row=Row(Place("file", 0), "?", "orders", truth, {}), samples=samples)], 0.95
+        )
         return summary["orders"]["metrics"][f"majority@{len(answers)}"]["value"]
 
     right = ['{"item": "mug", "count": 2}', 'Here:\n```json\n{"count":2,"item":"mug"}\n```']

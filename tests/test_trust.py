@@ -43,7 +43,7 @@ def test_a_models_folder_is_never_read_as_a_runs(model_path, tmp_path):
         None,
         "model: {trust_remote_code: true}",
         "rollout: {name: vllm, python: /bin/true}",
-        f"custom_reward_function: {{path: {shutil.__file__}, name: rmtree, reward_kwargs: {{path: none}}}}",
+        f"custom_reward_function: {{path: {shutil.__file__}, name: disk_usage, reward_kwargs: {{path: none}}}}",
         "reward: {judge: {rubric: r.yaml, model: m, url: 'http://127.0.0.1:9/v1', api_key_env: HF_TOKEN}}",
     ],
     ids=["its own file", "remote code", "an interpreter", "a library's function", "a server"],

@@ -93,7 +93,7 @@ def run_doctor(arguments: Sequence[str]) -> None:
 
 def run_export(arguments: Sequence[str]) -> None:
     with _reporting():
-        config = _config("Write a checkpoint as a model that stands alone.", arguments)
+        config = _config("Write a checkpoint as a model that stands alone.", arguments, trains=False)
         from verl_like.job.export import export
 
         say(f"Wrote {export(config)}")
@@ -119,7 +119,7 @@ def run_generate(arguments: Sequence[str]) -> None:
 
 def run_serve(arguments: Sequence[str]) -> None:
     with _reporting():
-        config = _config("Serve a model to OpenAI's clients and to trainers.", arguments)
+        config = _config("Serve a model to OpenAI's clients and to trainers.", arguments, trains=False)
         with importing():
             from verl_like.serving import serve
 
@@ -129,7 +129,7 @@ def run_serve(arguments: Sequence[str]) -> None:
 def run_host(arguments: Sequence[str]) -> None:
     with _reporting():
         origin = _origin("Train many LoRA runs on one base model.", arguments)
-        Output.as_json = origin.load().trainer.log_format == "json"
+        _load(replace(origin, trains=False))
         with importing():
             from verl_like.hosting import host
 
@@ -170,17 +170,18 @@ def _load(origin: Origin) -> Config:
     return config
 
 
-def _config(description: str, arguments: Sequence[str] | None) -> Config:
-    return _load(_origin(description, arguments))
+def _config(description: str, arguments: Sequence[str] | None, trains: bool = True) -> Config:
+    return _load(replace(_origin(description, arguments), trains=trains))
 
 
 def _run_config(description: str, arguments: Sequence[str]) -> Config:
     """The config of the run that `eval.checkpoint` lies in is the default."""
-    origin = _origin(description, arguments, default="")
+    origin = replace(_origin(description, arguments, default=""), trains=False)
     given = not origin.config_name and overridden(origin.overrides, "eval.checkpoint")
     if not (given and (run := run_of(Path(str(given)).expanduser().absolute()))):
         return _load(replace(origin, config_name=origin.config_name or Origin.config_name))
-    config = _load(Origin(("eval.output=null", "eval.against=null", *origin.overrides), str(run / CONFIG)))
+    overrides = "eval.output=null", "eval.against=null", *origin.overrides
+    config = _load(replace(origin, overrides=overrides, config_name=str(run / CONFIG)))
     check_trusted(config, run)
     return config
 

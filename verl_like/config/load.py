@@ -51,6 +51,7 @@ class Origin:
 
     overrides: tuple[str, ...] = ()
     config_name: str = "ppo_trainer"
+    trains: bool = True  # Or else the command reads the keys for purposes of its own.
     has_own_dataflow: bool = False  # A script's, which the config does not name.
 
     def load(self, *files: Path) -> Config:
@@ -63,7 +64,8 @@ class Origin:
             config, ignored = _config_of(layers)
         except ConfigError as error:  # It may quote a value.
             raise ConfigError(safe_text(str(error))) from None
-        if ignored := ignored + unused_keys(config, saved.resolved_defaults(), self.has_own_dataflow):
+        ignored += unused_keys(config, saved.resolved_defaults(), self.has_own_dataflow) if self.trains else []
+        if ignored:
             logger.info("No effect here: %s", ", ".join(ignored))
         return config
 

@@ -36,6 +36,10 @@ def _has_agents(config: Config) -> bool:
     return bool(uses_tools or names_an_agent or rollout.agent.environments or rollout.agent.graphs)
 
 
+def _samples(config: Config) -> bool:
+    return not gives_answers(config.data) or config.trainer.val_samples.enable or config.eval.after_training
+
+
 def _has_a_critic(config: Config) -> bool:
     return config.algorithm.dataflow == "ppo" and config.algorithm.adv_estimator == "gae"
 
@@ -66,7 +70,7 @@ _CORRECTION = "algorithm.rollout_correction."
 _OF_DATAFLOWS = (
     Feature("a critic", _has_a_critic, ("critic.*", "algorithm.lam", "trainer.max_critic_ckpt_to_keep")),
     Feature("a reference", _has_a_reference, ("ref.*",)),
-    Feature("sampling", lambda c: not gives_answers(c.data) or c.trainer.val_samples.enable, ("rollout.*", "reward.*")),
+    Feature("sampling", _samples, ("rollout.*", "reward.*")),
     _switch("actor.use_kl_loss", "actor.kl_loss_*"),
     _switch("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.*", "algorithm.kl_penalty"),
     _choice("algorithm.kl_ctrl.type", ("adaptive",), "algorithm.kl_ctrl.target_kl", "algorithm.kl_ctrl.horizon"),

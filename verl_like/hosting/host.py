@@ -5,6 +5,7 @@ import time
 import traceback
 from collections import defaultdict
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from verl_like.config.limits import MOST_BYTES
@@ -47,7 +48,7 @@ def host(origin: Origin) -> None:
 
 class _Runs:
     def __init__(self, origin: Origin) -> None:
-        self._origin, self.config = origin, origin.load()
+        self._origin, self.config = origin, replace(origin, trains=False).load()
         if not self.config.host.directory:
             raise ConfigError(f"host.directory is not set. Name the directory whose NAME/{RUN_FILE} are the runs.")
         if self.config.actor.param_offload or self.config.actor.strategy == "megatron":
