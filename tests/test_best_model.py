@@ -77,6 +77,20 @@ def test_a_run_that_goes_back_takes_its_best_from_the_checkpoints(run):
     assert json.loads((run.directory / "previous_1/best_model/best.json").read_text())["value"] == 0.9
 
 
+def test_a_score_on_other_rows_is_no_rival(run, tmp_path):
+    settings = validating(run, 0.1, 0.9, 0.3)
+    run.train(*settings)
+    write_lines(tmp_path / "val.jsonl", [{"data_source": "letters", "prompt": "hen", "extra_info": {"a": 1}}])
+    later = Run(tmp_path / "later", run.model)
+    assert best_step(later.train(*settings, steps(2), f"trainer.resume_from_path={run.role(1).parent}")) == 2
+
+
+def test_a_source_that_fails_whole_makes_no_new_best(run):
+    settings = [*validating(run, -1, -2), "reward.max_failure_share=1", "trainer.max_restarts=0"]
+    run.train(*settings).train(*settings, steps(2))  # The scores have run out.
+    assert run.metrics[2][ACC] == -2 and best_step(run) == 0
+
+
 def test_a_loss_is_minimised(run, tmp_path):
     rows = write_lines(tmp_path / "rows.jsonl", ({"prompt": word, "completion": " is here"} for word in WORDS))
     run.train("algorithm=sft", f"data.train_files={rows}", f"data.val_files={rows}", steps(2), "trainer.test_freq=1")

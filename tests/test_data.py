@@ -269,6 +269,14 @@ def test_sft_trains_every_row_each_epoch(run, tmp_path):
         assert sorted(sample["input"] for step in steps for sample in run.samples(step)) == sorted(WORDS[:10])
 
 
+def test_a_lone_last_row_of_kto_is_not_its_own_baseline(run, tmp_path):
+    data = write_lines(
+        tmp_path / "d.jsonl", ({"prompt": word, "completion": " ok", "label": True} for word in WORDS[:5])
+    )
+    last = run.train("algorithm=kto", f"data.train_files={data}", "trainer.total_training_steps=2").metrics[2]
+    assert last["train/kl_baseline"] == 0 and last["train/loss"] < 0.49
+
+
 def test_prompts_that_rl_never_trains_on_are_counted(run, caplog):
     run.train("data.train_batch_size=5", "data.shuffle=false")
     assert "leaves out 2 of the 12 prompts" in caplog.text and "never trained on" in caplog.text

@@ -93,6 +93,23 @@ def test_nor_is_the_time_for_which_the_controller_stands_still(tmp_path):
     assert episode.turns == 2 and episode.last.messages[2]["content"] == "in time"
 
 
+@pytest.mark.parametrize("agent", ["tool", "environment"])
+def test_nor_is_the_time_for_which_other_episodes_compute(tmp_path, agent):
+    (file := tmp_path / "busy.py").write_text(
+        "import time\n"
+        "def work():\n    while time.thread_time() < 0.1: pass\n    return 'done'\n"
+        "class Game:\n    def step(self, answer): return work(), 1.0, answer == 'stop'\n"
+    )
+    setting = (
+        f"rollout.multi_turn.tools={file}:work" if agent == "tool" else f"+rollout.agent.environments.game={file}:Game"
+    )
+    scripts = [[call("work"), "stop"]] * 12
+    episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.6")
+    assert {(each.turns, each.last.messages[2]["content"]) for each in episodes} == {(2, "done")}
+    [episode] = play(tmp_path, scripts[:1], setting, "rollout.multi_turn.episode_timeout=0.05")
+    assert episode.turns == 1 and episode.counts["episodes/timeouts"] == 1
+
+
 def test_a_tools_reward_that_is_missing_is_no_score_where_it_counts(agent, tmp_path):
     (tmp_path / "broken.py").write_text(
         "class Tool:\n    def __init__(self, config, tool_schema): pass\n"
@@ -157,6 +174,7 @@ def test_a_vote_on_json_answers_is_on_whole_answers():
     wrong = [json.dumps({"item": item, "count": 3}) for item in ("mug", "cup", "pen", "hat")]
     assert voted(right[0], *((text, 1) for text in right), *((text, 0) for text in wrong)) == 1
     assert voted("Route 66", ("Route 66", 1), ("route  66", 1), ("Gate 7", 0), ("Pier 7", 0), ("Bus 7", 0)) == 1
+    assert voted("10", ("```\n[2, 8]\n```\n#### 10", 1), ("```\n[3, 7]\n```\n#### 10", 1), ("#### 9", 0)) == 1
     assert voted("12", ("so 12", 1), ("it is 12.0", 1), ("13", 0)) == 1
 
 

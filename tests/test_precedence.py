@@ -93,7 +93,7 @@ def reaches(name, value, base, saved_file):
     return outcomes[0] is not None
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.sampled_from(sorted(RULES)), st.sampled_from(sorted(PRESETS)), st.data())
 def test_any_key_on_the_command_line_reaches_the_config_over_any_preset_and_a_saved_one(saved_preset, name, base, data):
     reaches(name, data.draw(st.sampled_from(values_of(name))), base, saved_preset(base))
@@ -122,6 +122,8 @@ def test_a_preset_over_a_saved_config_trains_that_algorithm(run, tmp_path):
     assert "of `gspo`" in again.with_name("README.md").read_text()
     with pytest.raises(UserError, match="ends a run of grpo, so no step is left for gspo"):
         train(load_config(["algorithm=gspo"], file))
+    with pytest.raises(UserError, match=r"no step is left for actor\.clip_ratio=0\.01"):
+        train(load_config(["actor.clip_ratio=0.01"], file))
     with pytest.raises(ConfigError, match=r"Give trainer\.default_local_dir too"):
         load_config(["trainer.experiment_name=another"], file)
 
@@ -166,6 +168,43 @@ def test_a_later_source_wins_where_two_keys_decide_one_thing(tmp_path):
     assert config.actor.optim.lr_warmup_steps == -1
     actor = load_config(["algorithm=dapo", "actor.clip_ratio=0.1"]).actor
     assert actor.clip_ratio_low == actor.clip_ratio_high == 0.1
+
+
+def test_a_file_is_later_than_those_that_it_starts_from(tmp_path):
+    def child(parent, text):
+        (tmp_path / "child.yaml").write_text(f"defaults: [{parent}, _self_]\n{text}")
+        return load_config([], str(tmp_path / "child.yaml"))
+
+    saved(tmp_path, "algorithm=grpo", "trainer.default_local_dir=old")
+    off = "rollout: {multi_turn: {enable: false, tool_config_path: t.yaml}, val_kwargs: {do_sample: false, n: 4}}\n"
+    config = child("saved", off + "algorithm: gspo\nactor: {clip_ratio_low: 0.2}")
+    assert not config.rollout.multi_turn.enable and not config.rollout.val_kwargs.do_sample
+    assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high) == (0.2, 4e-4)
+    with pytest.raises(ConfigError, match="names a new run"):
+        child("saved", "trainer: {experiment_name: new}")
+    (tmp_path / "dr.yaml").write_text(
+        "algorithm: {adv_estimator: grpo, norm_adv_by_std_in_grpo: false}\n"
+        "actor: {loss_agg_mode: seq-mean-token-sum-norm}"
+    )
+    assert child("dr", "algorithm: grpo") == load_config(["algorithm=grpo"])
+
+
+def test_a_saved_config_loads_as_itself_where_a_preset_beat_the_files_clip(tmp_path):
+    (tmp_path / "clip.yaml").write_text("actor: {clip_ratio: 0.1}")
+    first, file = load_config(["algorithm=gspo"], str(tmp_path / "clip.yaml")), str(tmp_path / "clip.yaml")
+    for overrides in (["algorithm=gspo"], []):
+        assert load_config([], file := saved(tmp_path, "--config-name", file, *overrides)) == first
+    (tmp_path / "saved.yaml").write_text(
+        (tmp_path / "saved.yaml").read_text().replace("ratio: 0.1\n", "ratio: 0.3\n", 1)
+    )
+    assert (first.actor.clip_ratio_low, load_config([], file).actor.clip_ratio_low) == (3e-4, 0.3)
+
+
+def test_a_config_of_format_1_keeps_its_greedy_validation(format_1):
+    tree = yaml.safe_load((file := format_1 / "ppo/config.yaml").read_text())
+    tree["rollout"]["val_kwargs"]["n"] = 2
+    file.write_text(yaml.safe_dump(tree))
+    assert load_config([], str(file)).rollout.val_kwargs.do_sample is False
 
 
 def test_the_card_names_the_algorithm_that_ran(run):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import oracle
+from tests.runs import read_lines
 from verl_like import load_config, train
 from verl_like.cli.commands import run_export
 
@@ -33,6 +35,29 @@ def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch
     torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
     versions = [json.loads((format_1 / name / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
     assert [state["format_version"] for state in versions] == [1, 3]
+
+
+def test_sft_of_format_1_keeps_its_epochs_and_its_schedule(format_1, monkeypatch):
+    """As if it had been made with batches of 5, of which its 12 rows fill two."""
+    monkeypatch.chdir(format_1)
+    state = json.loads((file := Path("fsdp/global_step_2/job.json")).read_text())
+    del state["checksum"]
+    state["identity"]["epoch_size"] = state["progress"]["position"] = 10
+    file.write_text(json.dumps({**state, "checksum": zlib.crc32(json.dumps(state).encode())}))
+    settings = [
+        "data.train_batch_size=5",
+        "trainer.launcher=local",
+        "trainer.n_gpus_per_node=1",
+        "trainer.total_epochs=3",
+    ]
+    train(load_config([*settings, "trainer.total_training_steps=3"], "fsdp/config.yaml"))
+    train(
+        load_config(
+            [*settings, "trainer.total_training_steps=null", "actor.optim.lr_scheduler_type=cosine"], "fsdp/config.yaml"
+        )
+    )
+    rates = [line["actor/lr"] for line in read_lines(Path("fsdp/metrics.jsonl"))]
+    assert len(rates) == 6 and rates[3] == pytest.approx(0.01 / 2)
 
 
 def test_a_large_dataset_of_format_1_goes_on_without_its_long_rows(format_1, monkeypatch, caplog):

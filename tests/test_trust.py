@@ -60,6 +60,14 @@ def test_a_folder_that_looks_like_a_run_names_no_code_unasked(model_path, tmp_pa
         assert (folder / "ran").exists()
 
 
+def test_nor_does_a_file_that_came_beside_it(model_path, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(model_path(), tmp_path / "clone/run/final_model").parent
+    (folder / "config.yaml").write_text(planted(folder.parent))
+    (folder / "metrics.jsonl").touch()
+    assert "add --config-name" in refusal(run_generate, generating(folder, tmp_path), capsys)
+
+
 def test_ones_own_run_is_trusted_after_a_rename_and_its_copy_is_not(run, tmp_path, capsys):
     run.overrides()
     planted(run.directory)

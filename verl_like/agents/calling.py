@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from verl_like.agents.stopwatch import metered
 from verl_like.rpc.multiplexer import ending_forks
 
 
@@ -41,5 +42,6 @@ async def call(function: Callable[..., Any], /, *arguments: Any, **options: Any)
                 return await function(*arguments, **options)
         except SystemExit as error:
             raise RuntimeError(repr(error)) from error
-    result = await asyncio.wrap_future(THREADS.submit(function, *arguments, **options))
+    with metered(function) as run:
+        result = await asyncio.wrap_future(THREADS.submit(run, *arguments, **options))
     return await result if inspect.isawaitable(result) else result

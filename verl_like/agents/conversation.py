@@ -76,7 +76,7 @@ class Conversation:
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        """For a wait whose length depends on the other episodes: a queue, or an engine that they share."""
+        """For a wait whose length depends on the other episodes: a queue, or an engine or process that they share."""
         self._count_time()
         self._waits += 1
         try:
@@ -84,6 +84,10 @@ class Conversation:
         finally:
             self._count_time()
             self._waits -= 1
+
+    def charge(self, seconds: float) -> None:
+        """Its own part of a wait that was off the clock."""
+        self._seconds_used += seconds
 
     def reward(self, kind: str, amount: float) -> None:
         self.rewards[kind] = self.rewards.get(kind, 0.0) + amount

@@ -18,8 +18,8 @@ _MOST_DEFAULTS = 64
 _FAULTS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, AssertionError, RecursionError)
 
 
-def read_config(config_name: str) -> dict[str, Any]:
-    """With its interpolations unresolved."""
+def read_config(config_name: str) -> list[dict[str, Any]]:
+    """The files that it is made of, the later winning, with their interpolations unresolved."""
     file = config_name if config_name.lower().endswith((".yaml", ".yml")) else f"{config_name}.yaml"
     path = next((path for path in (_BUILT_IN / file, Path(file).expanduser()) if path.is_file()), None)
     if path is None:
@@ -31,11 +31,31 @@ def read_config(config_name: str) -> dict[str, Any]:
             _check_defaults(tree, path.resolve().parent, [path.resolve()], [])
             with initialize_config_dir(str(path.resolve().parent), version_base=None):
                 tree = compose(path.name, [f"hydra.searchpath=[pkg://{__package__}]"])
+            if chain := _chain(path):
+                return chain
     except _FAULTS as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
     if not isinstance(tree, DictConfig):
         raise ConfigError(f"{path} must hold a mapping of keys to values.")
-    return cast(dict[str, Any], OmegaConf.to_container(tree))
+    return [cast(dict[str, Any], OmegaConf.to_container(tree))]
+
+
+def _chain(path: Path) -> list[dict[str, Any]] | None:
+    """None if it uses Hydra's groups or packages, whose files count as one."""
+    own = OmegaConf.to_container(_parse(path))
+    if not isinstance(own, dict) or "@package" in read_small_text(path):
+        return None
+    names, chain = own.pop("defaults", []), list[dict[str, Any]]()
+    for name in names if "_self_" in names else [*names, "_self_"]:
+        if name == "_self_":
+            chain.append(cast(dict[str, Any], own))
+            continue
+        is_plain = isinstance(name, str) and not {"/", "@"} & set(name)
+        files = [each / f"{name.removesuffix('.yaml')}.yaml" for each in (path.resolve().parent, _BUILT_IN) if is_plain]
+        if not (file := next(filter(Path.is_file, files), None)) or not (inner := _chain(file)):
+            return None
+        chain += inner
+    return chain
 
 
 def _parse(path: Path) -> Any:

@@ -57,7 +57,7 @@ class Origin:
     def load(self, *files: Path) -> Config:
         """Each of `files` wins over all before it."""
         typed = Layer("command line", list(_parse(self.overrides)))
-        layers = [_read_file(self.config_name), typed, *(_read_file(str(file)) for file in files)]
+        layers = [*_read_file(self.config_name), typed, *(layer for file in files for layer in _read_file(str(file)))]
         for name, value in (setting for layer in layers for setting in layer.settings):
             note_secrets(_nested(verl_keys.native_name(name), value))
         try:
@@ -136,14 +136,16 @@ def _default_tree() -> bytes:
     return pickle.dumps(OmegaConf.structured(Config()))
 
 
-def _read_file(config_name: str) -> Layer:
-    tree = read_config(config_name)
-    tree.pop("hydra", None)
-    sources = tree.pop(saved.SOURCES, None)
-    settings = [setting for name, value in tree.items() for setting in _flatten(str(name), value)]
-    if not saved.is_saved(values := dict(settings), sources):
-        return Layer("file", settings)
-    return Layer("file", list(saved.as_written(values, sources).items()), saved_values=values)
+def _read_file(config_name: str) -> Iterator[Layer]:
+    for tree in read_config(config_name):
+        tree.pop("hydra", None)
+        sources = tree.pop(saved.SOURCES, None)
+        settings = [setting for name, value in tree.items() for setting in _flatten(str(name), value)]
+        if saved.is_saved(values := dict(settings), sources):
+            written, edited = saved.as_written(values, sources)
+            yield Layer("file", list(written.items()), saved_values=values)
+            settings = list(edited.items())
+        yield Layer("file", settings)
 
 
 def _parse(overrides: Iterable[str]) -> Iterator[Setting]:

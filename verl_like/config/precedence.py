@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.config import verl_keys
-from verl_like.config.presets import DATAFLOW, PRESETS, defining_keys
+from verl_like.config.keys import leaves
+from verl_like.config.presets import DATAFLOW, ESTIMATOR, LOSS, PRESETS, algorithm_label, defining_keys
 from verl_like.config.provenance import Source
+from verl_like.config.schema import Config
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
@@ -14,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 Setting = tuple[str, Any]
 
+_DEFAULTS = {name: value for name, value, _ in leaves(Config())}
 _CLIP, _SIDES = "actor.clip_ratio", ("actor.clip_ratio_low", "actor.clip_ratio_high")
 _WARMED_UP = ("actor", "critic", "algorithm.prime")
 _DIRECTORY, _NAMES = "trainer.default_local_dir", ("trainer.project_name", "trainer.experiment_name")
@@ -34,7 +37,8 @@ class Layer:
 
 def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
     """Assignments, of which the last to a key wins."""
-    _check_directory(layers)
+    for at, layer in enumerate(layers):
+        _check_directory(layer, layers[at + 1 :])
     naming = next((layer for layer in reversed(layers) if "algorithm.name" in layer.values), None)
     preset = naming.values["algorithm.name"] if naming else None
     if preset is not None and str(preset) not in PRESETS:
@@ -51,15 +55,21 @@ def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
             ordered += [("preset", *each) for each in _displaced_by(preset, earlier, layer.values).items()]
             is_after_preset = True
         masking = {*earlier, *(defaults if is_after_preset else ())}
-        ordered += [(layer.source, *each) for each in (*_unmasked(layer.values, earlier, masking), *layer.settings)]
+        resets = [] if layer.saved_values else _unmasked(layer.values, earlier, masking)  # It has its own.
+        ordered += [(layer.source, *each) for each in (*resets, *layer.settings)]
         earlier |= layer.values
     return ordered
 
 
 def _displaced_by(preset: str, earlier: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
     """The preset's values for the keys by which an earlier source made another algorithm."""
-    displaced = {}
-    for name, value in defining_keys(preset).items():
+    wanted, displaced = defining_keys(preset), {}
+    if (
+        other := algorithm_label(_DEFAULTS | earlier | {"algorithm.name": None})
+    ) in PRESETS:  # As if it had named that.
+        switches = defining_keys(other).keys() - {DATAFLOW, ESTIMATOR, LOSS}
+        wanted = {name: _DEFAULTS[name] for name in sorted(switches)} | wanted
+    for name, value in wanted.items():
         # A function of the user's own builds on a preset, unless that is all about this key.
         builds_on_it = is_import_path(str(earlier.get(name))) and (name == DATAFLOW or name not in PRESETS[preset])
         if earlier.get(name, value) != value and name not in beside and not builds_on_it:
@@ -81,9 +91,9 @@ def _unmasked(later: dict[str, Any], written: dict[str, Any], masking: set[str])
     return resets
 
 
-def _check_directory(layers: list[Layer]) -> None:
+def _check_directory(first: Layer, others: list[Layer]) -> None:
     """A saved config that names its directory outright would take a new experiment into the old one's."""
-    first, later = layers[0], {name: value for layer in layers[1:] for name, value in layer.values.items()}
+    later = {name: value for layer in others for name, value in layer.values.items()}
     if first.saved_values is None or _DIRECTORY in later or "${" in str(first.values.get(_DIRECTORY, "${")):
         return
     for name in _NAMES:

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from verl_like.plugins import is_import_path
-
 DATAFLOW, ESTIMATOR, LOSS = "algorithm.dataflow", "algorithm.adv_estimator", "actor.policy_loss.loss_mode"
 # Without these, a preset would be another algorithm. Its other keys are only defaults.
 _DEFINING = (
@@ -96,6 +94,6 @@ def algorithm_label(settings: Mapping[str, Any]) -> str:
     named = [settings["algorithm.name"]] if settings["algorithm.name"] in PRESETS else []
     fitting = [name for name in (*named, *PRESETS) if defining_keys(name).items() <= settings.items()]
     if fitting:
-        return fitting[0] if fitting[0] in named else max(fitting, key=lambda name: len(defining_keys(name)))
+        return max(fitting, key=lambda name: len(defining_keys(name)))
     parts = [settings[ESTIMATOR], settings[LOSS]] if settings[DATAFLOW] == "ppo" else [settings[DATAFLOW]]
-    return "+".join(Path(part).name if is_import_path(part) else part for part in parts if part != "vanilla")
+    return "+".join(Path(str(part)).name for part in parts if part != "vanilla")

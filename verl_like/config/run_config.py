@@ -72,12 +72,13 @@ def check_trusted(config: Config, run: Path) -> None:
 def _is_own_reward(config: Config, run: Path) -> bool:
     """A file that did not come with the run, and is no library function that the config's arguments could misuse."""
     settings = config.reward.custom_reward_function
-    given = Path(str(settings.path)).expanduser().absolute()
-    # The Hub's client marks the root of a download, or keeps it in its cache.
-    downloads = [each for each in run.parents if (each / ".cache/huggingface/download").is_dir()]
-    downloads += [each for each in run.parents if each.name.startswith(("models--", "datasets--"))]
-    if given.suffix != ".py" or any(given.resolve().is_relative_to(each.resolve()) for each in (run, *downloads)):
+    named, written_to = Path(str(settings.path)), Path(config.trainer.default_local_dir)
+    file, run = named.expanduser().resolve(), run.resolve()
+    # A download that held both would be a folder that the user is not working in, and could not know its own place.
+    is_in_place = named.is_absolute() and written_to.is_absolute() and written_to.resolve() == run
+    is_apart = Path.cwd().is_relative_to(os.path.commonpath([file, run]))
+    if file.suffix != ".py" or file.is_relative_to(run) or not (is_apart or is_in_place):
         return False
     with suppress(OSError):
-        return not settings.reward_kwargs or b"solution_str" in given.read_bytes()
+        return not settings.reward_kwargs or b"solution_str" in file.read_bytes()
     return False

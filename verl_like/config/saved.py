@@ -22,7 +22,9 @@ from verl_like.errors import ConfigError
 SOURCES = "sources"
 
 _LITERAL_DEFAULTS = {name: value for name, value, _ in leaves(Config())}
+_VALIDATION_TEMPERATURE = "rollout.val_kwargs.temperature"
 _KEYS_IN_FORMAT_1 = 340  # Its config.yaml has a few more, and no `sources`. Nobody writes so many.
+_OUTRANK_OTHERS = ("algorithm.name", "actor.clip_ratio")  # So an edit of theirs must be seen as one.
 _REFERENCE = re.compile(r"\$\{(\.?)([\w.]+)\}")
 
 
@@ -43,7 +45,9 @@ def as_yaml(config: Config) -> str:
         if keys[name].source in ("default", "preset"):
             if shown[name] != resolved_defaults()[name]:
                 sources[name] = {"from": keys[name].source, "value": shown[name]}
-        elif (written := settings.without_secrets(name, keys[name].written)) == shown[name]:
+        elif (written := settings.without_secrets(name, keys[name].written)) == shown[
+            name
+        ] and name not in _OUTRANK_OTHERS:
             sources[name] = keys[name].source
         else:
             sources[name] = {"from": keys[name].source, "written": written, "value": shown[name]}
@@ -55,20 +59,22 @@ def is_saved(values: dict[str, Any], sources: Any) -> bool:
     return sources is not None or len(values.keys() & _LITERAL_DEFAULTS.keys()) >= _KEYS_IN_FORMAT_1
 
 
-def as_written(values: dict[str, Any], sources: Any) -> dict[str, Any]:
-    """What the user wrote, of a saved config's values by dotted name."""
+def as_written(values: dict[str, Any], sources: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of a saved config's values by dotted name: what the user wrote, and what they are seen to have edited since."""
     if sources is None:
         sources = _sources_of_format_1(values)
     if not isinstance(sources, dict):
         raise ConfigError(f"`{SOURCES}` in a saved config says where its values came from. Restore it, or remove it.")
-    written: dict[str, Any] = {}
+    written, edited = dict[str, Any](), dict[str, Any]()
     for name, value in values.items():
         entry = sources.get(name)
-        if isinstance(entry, dict) and entry.get("value") == value:
+        if isinstance(entry, str):
+            written[name] = value
+        elif isinstance(entry, dict) and entry.get("value") == value:
             written |= {name: entry["written"]} if "written" in entry else {}
         elif entry or name not in _LITERAL_DEFAULTS or value != resolved_defaults()[name]:
-            written[name] = value
-    return written
+            edited[name] = value
+    return written, edited
 
 
 def _sources_of_format_1(values: dict[str, Any]) -> dict[str, Any]:
@@ -78,7 +84,9 @@ def _sources_of_format_1(values: dict[str, Any]) -> dict[str, Any]:
         default = preset.get(name, _LITERAL_DEFAULTS.get(name))
         candidates = [_interpolated(default, name, values)]
         if name in RULES and name not in preset:
-            candidates.append(_derived(RULES[name], values))
+            # Its default temperature for validation was 0, and so does not show that greedy answers were asked for.
+            is_unset = name.endswith(".do_sample") and not values.get(_VALIDATION_TEMPERATURE)
+            candidates.append(_derived(RULES[name], values | ({_VALIDATION_TEMPERATURE: None} if is_unset else {})))
         # Its defaults for these said "off", though it gave the model tools that were listed.
         if (name, value) == ("trainer.test_freq", -1) and name not in preset:
             candidates.append(value)

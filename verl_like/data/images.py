@@ -115,8 +115,8 @@ def open_image(content: bytes) -> Any:
 def _in_8_bits(image: Any) -> Any:
     """Pillow's own conversion of a deeper grey clips it at 255.
 
-    White is 65,535 in 16 bits. Floats and 32-bit integers have no set range, so the smallest usual one that holds them
-    is taken, or else their own.
+    White is 65,535 in 16 bits. Floats and 32-bit integers have no set range, so the smallest usual one that about
+    holds them is taken, or else their own.
     """
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
@@ -126,7 +126,7 @@ def _in_8_bits(image: Any) -> Any:
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
     usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535) if image.mode == "F" else (255, 65535)
     low, high = min(float(values.min()), 0), float(values.max())
-    white = next((each for each in usual if not low and high <= each), high)
+    white = next((max(each, high) for each in usual if not low and high <= 2 * each), high)
     grey = np.rint((values - low) * (255 / (white - low or 1))).astype(np.uint8)
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255

@@ -40,6 +40,15 @@ class PromptOrder:
         self._shares = [(weight, rows) for weight, rows in shares if weight and rows]
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
+    def in_full_batches(self, batch_size: int) -> "PromptOrder":
+        epochs = self._end and self._end // self.epoch_size
+        return PromptOrder(self.prompts, batch_size, epochs, self._seed, self._shares)
+
+    @property
+    def size(self) -> int | None:
+        """Of all its epochs, if they are counted."""
+        return self._end
+
     def draws(self, start: int, count: int) -> list[Draw]:
         """The next `count` from `start` on. Fewer if the data ends."""
         end = start + count if self._end is None else min(start + count, self._end)

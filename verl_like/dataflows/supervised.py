@@ -38,6 +38,8 @@ def kto(job: Job) -> None:
     def prepare(batch: Batch) -> dict[str, Tensor]:
         others = mismatched(batch)
         kl = others.sum(actor.log_probs(others) - reference.log_probs(others)).mean().clamp(min=0)
+        if len(batch.rows_by("group")) == 1:  # An epoch's last row, with no other's answer to take.
+            kl = kl * 0
         return {"ref_log_probs": reference.log_probs(batch), "kl_baseline": kl.repeat(len(batch))}
 
     supervise(job, actor, KTO(settings.beta, settings.desirable_weight, settings.undesirable_weight), prepare)

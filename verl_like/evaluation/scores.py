@@ -18,7 +18,7 @@ from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
 from verl_like.evaluation.summary import Summary, compare, summarize
 from verl_like.job.checkpoint_state import checkpoints_in
-from verl_like.job.history import reward_inputs
+from verl_like.job.history import reward_inputs, scoring_settings
 from verl_like.job.inputs import model_source, read_inputs
 from verl_like.job.manifest import contents
 from verl_like.output import append_line, disk_fault, is_locked, never, write_text
@@ -97,23 +97,14 @@ def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, An
 def _key(config: Config, subject: Subject) -> dict[str, Any]:
     """What makes a result the one that is asked for. A run that starts over writes other weights to the same names."""
     own = sampling_config(config, None, Path())
-    written, reward = (
-        as_dict(config),
-        {name: value for name, value in as_dict(own).items() if name.startswith("reward.")},
-    )
+    written, reward = as_dict(config), zlib.crc32(json.dumps(plain(scoring_settings(own))).encode())
     files = written["eval.files"] or written["data.val_files"]
     asked = {"files": files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
-    inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": _checksum(reward)}
+    inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": reward}
     weights = contents(subject.path, "*.safetensors") if Path(subject.path).is_dir() else []
     model = {"name": subject.name, "model": subject.path, "weights": weights}
     model |= {"adapter": subject.adapter} if subject.adapter else {}
     return plain({**model, "settings": asked, "inputs": inputs})
-
-
-def _checksum(settings: dict[str, Any]) -> int:
-    """Of those that change a score."""
-    ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
-    return zlib.crc32(json.dumps(plain({k: v for k, v in settings.items() if not k.endswith(ignored)})).encode())
 
 
 def _record(result: dict[str, Any], output: Path) -> dict[str, Any]:

@@ -10,16 +10,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
-from verl_like.config import Config
+from verl_like.config import Config, settings
 from verl_like.config.run_config import BEST
 from verl_like.errors import ConfigError, SaveFailed, suggestion
 from verl_like.job.checkpoint_state import Damaged, checkpoints_in, read_state, verified_state
 from verl_like.job.checkpoints import Checkpoints, Progress
-from verl_like.job.history import reward_inputs
+from verl_like.job.history import latest, reward_inputs, scoring_settings
 from verl_like.job.inputs import Inputs
 from verl_like.job.run_directory import BEST_RECORD, RunDirectory
 from verl_like.output import set_aside
 from verl_like.tracking.console import one_line
+from verl_like.tracking.metrics import plain
 from verl_like.tracking.recoveries import Recoveries
 
 _A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
@@ -66,6 +67,14 @@ def _sign(metric: str) -> int:
     return -1 if _A_LOSS.fullmatch(metric) else 1
 
 
+def _checksum(config: Config, inputs: Inputs) -> int:
+    """Of which rows are held out, and how they are sampled and scored. Files count by their content."""
+    scoring = {name: value for name, value in scoring_settings(config).items() if not name.endswith(("path", "rubric"))}
+    sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
+    how = inputs.held_out_checksum, len(inputs.held_out), sampling, scoring, reward_inputs(config)
+    return zlib.crc32(json.dumps(plain(how)).encode())
+
+
 class BestModel:
     """The folder holds its own score, so it and the score agree after any crash."""
 
@@ -74,9 +83,7 @@ class BestModel:
     ) -> None:
         self._directory, self._checkpoints, self._recoveries = directory, checkpoints, recoveries
         self._is_on = config.trainer.keep_best and not config.trainer.val_only
-        # Scores compare only if the same rows were sampled and scored in the same way.
-        how = inputs.held_out_checksum, len(inputs.held_out), asdict(config.rollout.val_kwargs), reward_inputs(config)
-        self._validation = zlib.crc32(json.dumps(how).encode())
+        self._val_files, self.validation = settings.as_dict(config)["data.val_files"], _checksum(config, inputs)
 
     @property
     def score(self) -> HeldOutScore | None:
@@ -90,13 +97,13 @@ class BestModel:
         if not (score and self._is_on and "actor" in self._checkpoints.models):
             return
         best, checkpoint = self.score, None
-        if best and (best.metric, self._directory.best_record().get("validation")) != (score.metric, self._validation):
+        if best and (best.metric, self._directory.best_record().get("validation")) != (score.metric, self.validation):
             set_aside([self._directory.path / BEST], self._directory.path)
         elif best and best.merit >= score.merit:
             return
         elif not best and (saved := self._best_checkpoint(score.metric)) and saved[0].merit >= score.merit:
             score, checkpoint = saved
-        record = json.dumps({**asdict(score), "validation": self._validation}, indent=1) + "\n"
+        record = json.dumps({**asdict(score), "validation": self.validation}, indent=1) + "\n"
         try:
             self._checkpoints.write_actor(BEST, lambda new: (new / BEST_RECORD).write_text(record), checkpoint)
         except SaveFailed as error:
@@ -107,8 +114,13 @@ class BestModel:
         resumed, found = self._checkpoints.resumed_from, []
         for path in [resumed, *checkpoints_in(self._directory.path).values()] if resumed else ():
             with suppress(Damaged):
-                score = HeldOutScore.of(Progress(**read_state(path)["progress"]), metric)
-                found += [(score, path)] if score and score.metric == metric else []
+                state = read_state(path)
+                score = HeldOutScore.of(progress := Progress(**state["progress"]), metric)
+                if progress.validation is None:  # Format 1 has only the names of the files.
+                    is_comparable = latest(state["history"])["settings"]["data.val_files"] == self._val_files
+                else:
+                    is_comparable = progress.validation == self.validation
+                found += [(score, path)] if score and score.metric == metric and is_comparable else []
         for score, path in sorted(found, key=lambda each: (-each[0].merit, each[0].step)):
             with suppress(Damaged):
                 verified_state(path, with_optimizers=False)

@@ -44,6 +44,7 @@ class Progress:
     position: int = 0  # In the order of the prompts.
     held_out_score: float | None = None  # If this step was validated. Higher is better, so a loss is negated.
     held_out_metric: str | None = None
+    validation: int | None = None  # A checksum of how it was validated. Scores compare only under the same.
     first_answers: list[dict[str, Any]] = field(default_factory=list)
     last_answers: list[dict[str, Any]] = field(default_factory=list)
 
@@ -58,8 +59,10 @@ class Checkpoints:
         self, config: Config, directory: RunDirectory, inputs: Inputs, recoveries: Recoveries, own_dataflow: str | None
     ) -> None:
         self._config, self._trainer, self._directory, self._recoveries = config, config.trainer, directory, recoveries
-        self._inputs, self._period = inputs, history.this_period(config, inputs, own_dataflow)
         self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
+        if self.resumed_from:
+            inputs = history.with_its_epochs(config, inputs, latest(self._state["history"]))
+        self.inputs, self._period = inputs, history.this_period(config, inputs, own_dataflow)
         self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
         self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
         self.models: dict[str, Model] = {}
@@ -81,7 +84,7 @@ class Checkpoints:
             else:
                 progress.position = history.resumed_position(*change, progress.step, progress.position)
                 if progress.step >= inputs.total_steps:
-                    history.check_same_algorithm(*change)
+                    history.check_same_objective(*change)
             logger.info("Resuming from %s", self.resumed_from)
 
     def add_model(self, model: Model) -> None:
@@ -95,7 +98,7 @@ class Checkpoints:
             )
 
     def add_object(self, name: str, stateful: Stateful, is_cache: bool = False) -> None:
-        """A cache changes no result, so a checkpoint may have it from the middle of a step."""
+        """A cache changes nothing that is trained, so a checkpoint may have it from the middle of a step."""
         self._objects[name] = stateful
         self._caches |= {name} if is_cache else set()
         if self.resumed_from and name in self._state["objects"]:
@@ -184,9 +187,9 @@ class Checkpoints:
             raise self._failure(state, error) from None
 
     def _add_tokenizer(self, role: Path) -> None:
-        if self._inputs.processor:
-            self._inputs.processor.save(role / MODEL)
-        self._inputs.tokenizer.save_pretrained(role / MODEL)
+        if self.inputs.processor:
+            self.inputs.processor.save(role / MODEL)
+        self.inputs.tokenizer.save_pretrained(role / MODEL)
 
     def leave_final_model(self, is_trained: bool) -> bool:
         """The actor of the last checkpoint, or straight from its workers if this step has none. Says if it has.

@@ -1,6 +1,8 @@
 """What a run was trained on and with, by step, and which changes a resume may make to that."""
 
 import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,9 @@ Period = dict[str, Any]
 
 _UNREPORTED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
 _OF_THE_ORDER = ("trainer.seed", "data.shuffle")
+_OF_THE_OBJECTIVE = re.compile(
+    r"algorithm\.(?!name|prime\.|dataflow$)|actor\.(clip_|policy_loss|loss_|tau_|entropy_|(use_)?kl_)"
+)
 _ADAPTER = "lora_adapter_path"
 _ELSEWHERE = "use a new trainer.default_local_dir"
 _START_OVER = f"{_ELSEWHERE}, or set trainer.resume_mode=disable"
@@ -53,6 +58,12 @@ def reward_inputs(config: Config) -> dict[str, Any]:
     return {name: path and contents(path, "*.safetensors", "*.bin") for name, path in files.items()}
 
 
+def scoring_settings(config: Config) -> dict[str, Any]:
+    """The reward's keys that change a score."""
+    ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
+    return {k: v for k, v in settings.as_dict(config).items() if k.startswith("reward.") and not k.endswith(ignored)}
+
+
 def state_settings(values: dict[str, Any]) -> dict[str, Any]:
     """The values that the saved state depends on. Among the settings, one from the environment shows only its name."""
     kept = {name: values[name] for name in _OF_THE_ORDER}
@@ -83,6 +94,19 @@ def hide_environment(periods: list[Period], config: Config) -> None:
                 stored[name] = written[name]
 
 
+def with_its_epochs(config: Config, inputs: Inputs, then: Period) -> Inputs:
+    """Format 1 left out an epoch's last, smaller batch of given answers. A run that began so keeps its schedule."""
+    stored, size, rows = then["inputs"], config.data.train_batch_size, inputs.order.epoch_size
+    if (
+        stored["questions"] != [rows, inputs.questions_checksum]
+        or not stored["epoch_size"] == rows // size * size < rows
+    ):
+        return inputs
+    logger.info("As when this run began, each epoch leaves out the %d rows that do not fill a batch.", rows % size)
+    order = inputs.order.in_full_batches(size)
+    return replace(inputs, order=order, total_steps=config.trainer.total_training_steps or (order.size or 0) // size)
+
+
 def position_among_usable_rows(periods: list[Period], inputs: Inputs, position: int) -> int:
     """Format 1 left the long rows of a large dataset in its order, and passed over them as they came.
 
@@ -107,10 +131,17 @@ def check_same_model(checkpoint: Path, then: Period, now: Period) -> None:
     _check_models(checkpoint, then, now, differing, _ELSEWHERE)
 
 
-def check_same_algorithm(checkpoint: Path, then: Period, now: Period) -> None:
+def check_same_objective(checkpoint: Path, then: Period, now: Period) -> None:
     """Of a run with no step left, whose model would pass for the other algorithm's."""
-    if (old := algorithm_label(then["settings"])) != (new := algorithm_label(now["settings"])):
-        raise UserError(f"{checkpoint} ends a run of {old}, so no step is left for {new}. To train, {_START_OVER}.")
+    old, new = then["settings"], now["settings"]
+    changed = [name for name in new if _OF_THE_OBJECTIVE.match(name) and old.get(name, new[name]) != new[name]]
+    if algorithm_label(old) != algorithm_label(new):
+        had, asked = algorithm_label(old), algorithm_label(new)
+    elif changed:
+        had, asked = (f"{changed[0]}={each[changed[0]]}" for each in (old, new))
+    else:
+        return
+    raise UserError(f"{checkpoint} ends a run of {had}, so no step is left for {asked}. To train, {_START_OVER}.")
 
 
 def _differing(then: Period, now: Period) -> list[str]:

@@ -25,6 +25,7 @@ from verl_like.job.scoring import RewardModel, Scoring
 from verl_like.job.site import Site
 from verl_like.job.source import Source
 from verl_like.job.stream import Stream
+from verl_like.job.validation import WorstScores
 from verl_like.models.loading import Head, ModelSource
 from verl_like.models.lora import describe
 from verl_like.platforms import get_platform
@@ -66,8 +67,7 @@ class Job:
         self._is_guest, self._leaving = site is not None, ExitStack()
         self.config, self._inputs, self._metrics = config, read_inputs(config), StepMetrics(recoveries)
         self._recoveries = self._metrics.recoveries
-        self.tokenizer, self.total_steps = self._inputs.tokenizer, self._inputs.total_steps
-        self.held_out = self._inputs.held_out
+        self.tokenizer, self.held_out = self._inputs.tokenizer, self._inputs.held_out
         self._platform = get_platform(config.trainer.device)
         self._longest_sequence = self._inputs.longest_sequence
         self._rollout_spec = cache(
@@ -85,6 +85,8 @@ class Job:
         with ExitStack() as stack:
             self._directory = stack.enter_context(closing(RunDirectory(config)))
             self._checkpoints = Checkpoints(config, self._directory, self._inputs, self._recoveries, own_dataflow)
+            self._inputs = self._checkpoints.inputs
+            self.total_steps = self._inputs.total_steps
             stack.enter_context(copied_to(self._directory.path / "logs" / "driver.log"))
             self._progress = self._checkpoints.progress
             self._site = site or stack.enter_context(closing(Site(config)))
@@ -177,7 +179,8 @@ class Job:
         rollout = self._rollout(policy)
         sampler = Sampler(self.config, self._inputs, rollout, scoring, self._recoveries, self._loop, hints)
         self._cleanup.callback(sampler.close)
-        return Stream(self.config, sampler, self._inputs, self._metrics, self._directory)
+        self._checkpoints.add_object(f"{policy.name}'s worst scores", worst := WorstScores(), is_cache=True)
+        return Stream(self.config, sampler, self._inputs, self._metrics, self._directory, worst)
 
     def examples(self, model: Model) -> Examples:
         """The given answers, in the form that this model trains on."""

@@ -9,7 +9,9 @@ from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
+from verl_like.config.keys import AUTO
 from verl_like.config.run_config import BEST, FINAL
+from verl_like.config.schema import gives_answers
 from verl_like.config.secrets import safe_text
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
 from verl_like.job.best_model import BestModel, HeldOutScore
@@ -59,7 +61,10 @@ class TrainingLoop:
         self._config, self._inputs, self._directory, self._checkpoints = config, inputs, directory, checkpoints
         self._metrics, self._site, self._monitor, self._give_way = metrics, site, monitor, give_way
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
-        self._is_recording = not (config.trainer.val_only and checkpoints.resumed_from)
+        has_a_run = checkpoints.resumed_from or (
+            config.trainer.resume_mode == AUTO and (directory.path / FINAL).exists()
+        )
+        self._is_recording = not (config.trainer.val_only and has_a_run)
         self._stop, self._cleanup = StopRequest(), ExitStack()
         self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
         self._watch: Watch
@@ -185,6 +190,7 @@ class TrainingLoop:
         progress, self._validated_step = self._progress, self._progress.step
         score = HeldOutScore.among(metrics, progress.step, self._config.trainer.best_metric)
         progress.held_out_score, progress.held_out_metric = (score.merit, score.metric) if score else (None, None)
+        progress.validation = self._best.validation
         progress.first_answers, progress.last_answers = progress.first_answers or answers, answers
         return answers
 
@@ -230,7 +236,9 @@ class TrainingLoop:
         run, step = self._directory.path, self._progress.step
         if best := self._best.score:
             logger.info("Best: %s, in %s", best, run / BEST)
-        last = HeldOutScore.of(self._progress, best.metric if best else "held-out score")
+        last = HeldOutScore.of(
+            self._progress, "validation/loss" if gives_answers(self._config.data) else "held-out score"
+        )
         kept = run / FINAL if has_final_model else run / f"global_step_{step}"
         if not self._inputs.held_out and has_final_model:
             logger.info("The model is in %s", kept)

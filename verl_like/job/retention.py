@@ -37,9 +37,14 @@ class Retention:
         else:
             doomed = [step for step, state in states.items() if state.get(BY_THE_CLOCK)][:-CLOCK_SAVES_KEPT]
         kept = {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
-        scores = {step: state["progress"]["held_out_score"] for step, state in states.items() if state}
-        if trainer.keep_best and (validated := [step for step, score in scores.items() if score is not None]):
-            kept.add(max(validated, key=scores.__getitem__))
+        progress = {step: state["progress"] for step, state in states.items() if state}
+        if trainer.keep_best and (
+            validated := [at for at, each in progress.items() if each["held_out_score"] is not None]
+        ):
+            # Format 1 does not say how it was validated.
+            comparable = (None, progress[validated[-1]].get("validation"))
+            rivals = [step for step in validated if progress[step].get("validation") in comparable]
+            kept.add(max(rivals, key=lambda step: progress[step]["held_out_score"]))
         for old in (checkpoints[step] for step in doomed if step not in kept):
             try:
                 if not (obstacle := self._obstacle(old)):

@@ -22,7 +22,7 @@ from verl_like.job.run_directory import RunDirectory
 from verl_like.job.sampler import Group, Sampler
 from verl_like.job.samples import dump_samples
 from verl_like.job.source import Answers, Measure, StreamEnded
-from verl_like.job.validation import validate
+from verl_like.job.validation import WorstScores, validate
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.summaries import batch_metrics
 
@@ -39,6 +39,7 @@ class Stream:
     inputs: Inputs
     metrics: StepMetrics
     directory: RunDirectory
+    worst_scores: WorstScores
     n: int = 1
     greedy: bool = False
     filters: tuple[tuple[str, Callable[[Batch], bool]], ...] = ()
@@ -91,7 +92,7 @@ class Stream:
         self.metrics.record(idle | engines.take_metrics())
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
-        return validate(self.config, self.sampler, prompts, self.measure)
+        return validate(self.config, self.sampler, prompts, self.measure, self.worst_scores)
 
     def cancel(self) -> None:
         self.sampler.cancel()

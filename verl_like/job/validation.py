@@ -14,6 +14,24 @@ from verl_like.tracking.summaries import means, worst_score
 _EPOCH = -1  # Seeds of their own, and the same at every step.
 
 
+class WorstScores:
+    """By data source and column, what a failure counts as. Earlier validations count, for a source that fails whole."""
+
+    def __init__(self) -> None:
+        self._lowest: dict[str, dict[str, float]] = {}
+
+    def of(self, source: str, name: str, scores: list[float]) -> float:
+        known = self._lowest.setdefault(source, {})
+        known[name] = worst_score([known.get(name, 0.0), *scores])
+        return known[name]
+
+    def state_dict(self) -> dict[str, dict[str, float]]:
+        return self._lowest
+
+    def load_state_dict(self, state: dict[str, dict[str, float]]) -> None:
+        self._lowest = state
+
+
 def held_out_samples(
     config: Config, sampler: Sampler, prompts: Sequence[Prompt], first: int = 0
 ) -> tuple[Batch, dict[str, float]]:
@@ -26,7 +44,7 @@ def held_out_samples(
 
 
 def validate(
-    config: Config, sampler: Sampler, prompts: Sequence[Prompt], measure: Measure | None
+    config: Config, sampler: Sampler, prompts: Sequence[Prompt], measure: Measure | None, worst: WorstScores
 ) -> tuple[dict[str, float], Answers]:
     """The metrics, and `log_val_generations` answers, evenly spaced whatever their scores."""
     settings, (batch, costs) = config.rollout.val_kwargs, held_out_samples(config, sampler, prompts)
@@ -34,7 +52,7 @@ def validate(
     metrics["val-aux/num_turns/mean"] = batch["num_turns"].double().mean().item()
     scores, scored = batch["score"].tolist(), batch["scored"].tolist()
     for rows in batch.rows_by("data_source"):
-        records = _records(batch, rows)
+        records = _records(batch, rows, worst)
         for name, mean in means(records).items():
             section = "val-core" if name == "acc" else "val-aux"
             metrics[f"{section}/{batch['data_source'][rows[0]]}/{name}/mean@{settings.n}"] = mean
@@ -48,10 +66,11 @@ def validate(
     return metrics | measured(measure, batch), answers
 
 
-def _records(batch: Batch, rows: list[int]) -> list[dict[str, Any]]:
+def _records(batch: Batch, rows: list[int], worst: WorstScores) -> list[dict[str, Any]]:
     """Of one data source. A sample whose scoring failed counts as its worst, and one that nothing scores not at all."""
     scored = [row for row in rows if batch["scored"][row]]
     columns = {"reward": batch["score"], "acc": batch["acc"]}
     records = [batch["reward_info"][row] | {name: each[row].item() for name, each in columns.items()} for row in scored]
-    worst = {name: worst_score(each[scored or batch["scored"]].tolist()) for name, each in columns.items()}
-    return records + [worst for row in rows if batch["failure"][row]]
+    source = batch["data_source"][rows[0]]
+    failed = {name: worst.of(source, name, each[scored].tolist()) for name, each in columns.items()}
+    return records + [failed for row in rows if batch["failure"][row]]

@@ -63,15 +63,24 @@ def final_answer(solution: str, truth: Any) -> str | None:
     Its last number stands for it only where the truth is a number.
     """
     solution = solution.rpartition("</think>")[2]
-    for text in (*_CODE_BLOCK.findall(solution)[-1:], solution):
-        with suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(text), dict | list):
-                return json.dumps(value, sort_keys=True)
+    truth = truth[0] if isinstance(truth, list) and len(truth) == 1 else truth
     numbers = _AFTER_HASHES.findall(solution)
     if not numbers and _number(str(truth).rpartition("####")[2]) is not None:
         numbers = re.findall(rf"(?<![\d.]){_NUMBER}", solution)
     answer = last_boxed(solution) or (numbers[-1] if numbers else solution)
+    may_be_in_a_block = answer is solution or isinstance(truth, dict | list) or _as_json(str(truth))
+    blocks = _CODE_BLOCK.findall(solution)[-1:] if may_be_in_a_block else []
+    if whole := next(filter(None, map(_as_json, (solution, *blocks))), None):
+        return whole
     return " ".join(answer.casefold().split()) or None if (number := _number(answer)) is None else str(number)
+
+
+def _as_json(text: str) -> str | None:
+    """An object or an array, in one spelling."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict | list):
+            return json.dumps(value, sort_keys=True)
+    return None
 
 
 def last_boxed(text: str) -> str | None:

@@ -81,11 +81,14 @@ class Visit:
     async def ask(self, method: str, *arguments: Any) -> Any:
         seconds = self._conversation.limits.tool_timeout
         try:
-            async with clock.timeout(seconds):
-                return await self._connection.child.call(method, self._number, *arguments)
+            with self._conversation.off_the_clock():
+                async with clock.timeout(seconds):
+                    result, own_seconds = await self._connection.child.call(method, self._number, *arguments)
         except TimeoutError:
             self._connection.lose(f"missed its deadline in {method}")
             raise ChildFailed(f"no result within rollout.multi_turn.tool_timeout={seconds:g} s") from None
+        self._conversation.charge(own_seconds)
+        return result
 
     def leave(self) -> None:
         self._connection.child.call("close", self._number)

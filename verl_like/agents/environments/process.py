@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import sys
+import time
 import traceback
 from typing import Any
 
 from verl_like.agents.environments.spec import EnvironmentSpec, Running, RunningInteraction
+from verl_like.agents.stopwatch import Stopwatch
 from verl_like.config.secrets import remember_all, safe_text
 from verl_like.errors import blame_user_code, cause_of
 from verl_like.rpc.children import die_with_parent
@@ -18,7 +20,10 @@ class Episodes:
         self._running: dict[int, Running] = {}
 
     async def __call__(self, _: int, method: str, *arguments: Any) -> Any:
-        return await asyncio.shield(getattr(self, method)(*arguments))  # Users' code is never cut short.
+        """The result, and the seconds that were this episode's own."""
+        watch = Stopwatch(time.monotonic)
+        result = await asyncio.shield(getattr(self, method)(*arguments))  # Users' code is never cut short.
+        return result, watch.seconds()
 
     async def load(self, name: str, spec: EnvironmentSpec) -> None:
         remember_all(spec.config)

@@ -10,6 +10,7 @@ from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.replies import Reply
+from verl_like.agents.stopwatch import Stopwatch
 from verl_like.agents.tools.calls import Call, parse_calls
 from verl_like.agents.tools.tool import Options, Tool
 from verl_like.config.secrets import safe_text
@@ -68,7 +69,7 @@ class Session:
             return self._error(call, "bad_calls", refusal)
         conversation, tool = self._conversation, self._toolbox.tools[call.name]
         try:
-            async with self._turn(tool), clock.timeout(min(self._limits.tool_timeout, conversation.seconds_left)):
+            async with self._turn(tool), self._deadline():
                 if call.name not in self._states:
                     self._states[call.name] = asyncio.create_task(tool.open(self._options(call.name)))
                 state = await asyncio.shield(self._states[call.name])
@@ -93,6 +94,16 @@ class Session:
             waited = time.monotonic() - queued_at
             self._conversation.counts["tools/wait_seconds"] += round(waited, 2)  # type: ignore[assignment]
             yield
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        limit, watch = min(self._limits.tool_timeout, self._conversation.seconds_left), Stopwatch(clock.now)
+        try:
+            with self._conversation.off_the_clock():
+                async with clock.timeout(lambda: limit - watch.seconds()):
+                    yield
+        finally:
+            self._conversation.charge(watch.seconds())
 
     def _refusal(self, call: Call, number: int) -> str | None:
         if number >= self._limits.max_parallel_calls:
