@@ -71,6 +71,21 @@ def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(run, algor
         assert sum(line["training/groups_rejected"] > 0 for line in run.metrics.values()) > steps / 2
 
 
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1200)
+def test_so_does_its_best_model(run):
+    rng, settings = random.Random(0), ["trainer.total_training_steps=120", "trainer.save_freq=3", "trainer.test_freq=1"]
+    settings += [f"data.val_files={run.directory / 'data.jsonl'}", "custom_reward_function.name=share_of_letters"]
+    settings += ["trainer.max_actor_ckpt_to_keep=1", "actor.optim.lr=1e-3"]
+    for kill in range(8):
+        kill_at_a_random_moment(run, settings, rng, in_a_save=kill % 3 == 0)
+    run.train(*settings)
+    unbroken = replace(run, directory=run.directory / "unbroken").train(*settings)
+    for name in ("best_model/best.json", "best_model/model.safetensors"):
+        assert (run.directory / name).read_bytes() == (unbroken.directory / name).read_bytes()
+    assert not list(run.directory.glob(".best_model*"))
+
+
 def last_step(run):
     """The run may be writing its line."""
     return (

@@ -11,6 +11,7 @@ from verl_like.rewards import compute_score
 
 
 @pytest.mark.parametrize("processes", [1, 0])
+@pytest.mark.cluster
 def test_a_reward_function_that_forks_scores_each_sample_itself(run, processes):
     done = run.process("custom_reward_function.name=forks", f"reward.num_workers={processes}", timeout=120)
     assert done.returncode == 0 and done.stdout.count("step 1/1") == 1

@@ -142,6 +142,7 @@ def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, hosted,
     assert [path.parent.name for path in tmp_path.glob("runs/*/evicted.txt")] == ["deep"]
 
 
+@pytest.mark.cluster
 def test_runs_that_come_and_go_leave_no_descriptor_or_thread(run, hosted, monkeypatch):
     held, step = [], FSDPEngine.step
 

@@ -193,6 +193,7 @@ def test_without_seeds_sglang_draws_other_samples_each_time(run, model_path, cas
     assert drawn[0] != drawn[1]
 
 
+@pytest.mark.cluster
 def test_an_engine_ends_with_a_killed_run(run):
     driver = psutil.Popen(run.command("rollout.name=hf", f"rollout.python={engines.python('hf')}"))
     children = []

@@ -44,6 +44,7 @@ def test_transformer_engine_is_compiled_with_pips_cudnn_or_not_at_all(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.cluster
 def test_an_installed_copy_trains(run, tmp_path, origin):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "verl_like", source / "verl_like", ignore=shutil.ignore_patterns("__pycache__"))

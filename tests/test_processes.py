@@ -121,6 +121,7 @@ def test_embedded_ray_is_private_and_a_killed_driver_leaves_nothing(isolated, ru
 
 
 @pytest.mark.parametrize("how", [more(signal.SIGINT), signal.SIGKILL])
+@pytest.mark.cluster
 def test_ctrl_c_or_a_kill_ends_even_a_hung_reward_process(run, tmp_path, how):
     with started(stuck_in_the_reward(run), tmp_path / "log") as (driver, members):
         wait_until(lambda: (run.directory / "scoring").exists() or not alive(driver))

@@ -15,6 +15,7 @@ FROM_ENVIRONMENT, LITERAL, HOME = "sk-from-the-environment", "sk-written-in-the-
 KWARGS = "reward.custom_reward_function.reward_kwargs"
 
 
+@pytest.mark.cluster
 def test_a_run_with_two_secrets_shows_neither_and_resumes(run, tmp_path):
     """A process of its own, since a logger may record its command line."""
     for module in ("wandb", "tensorboard", "mlflow"):

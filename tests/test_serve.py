@@ -170,6 +170,7 @@ def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(serve
     assert not (run.directory / "weights_in_transit").exists()
 
 
+@pytest.mark.cluster
 def test_with_no_token_only_its_owners_trainer_replaces_the_weights(run, tmp_path, monkeypatch):
     monkeypatch.delenv("VERL_LIKE_TOKEN", raising=False)
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
@@ -335,6 +336,7 @@ def test_without_parallel_calls_only_the_first_is_kept():
         assert [each["function"]["name"] for each in calls] == names
 
 
+@pytest.mark.cluster
 def test_clients_that_hang_up_are_cancelled_and_large_bad_requests_are_refused(model_path, tmp_path):
     def pending():
         return httpx2.get(f"{served.url}/v1/weights").json()["pending"]

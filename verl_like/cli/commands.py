@@ -1,6 +1,7 @@
 """`python -m main_ppo` and `verl-like COMMAND`."""
 
 import argparse
+import io
 import logging
 import signal
 import sys
@@ -33,6 +34,8 @@ def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] |
 
 def show_config(arguments: Sequence[str]) -> None:
     with _reporting(logging.WARNING):
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # It is a file, whatever the locale.
         print(saved.as_yaml(_config("Print the config that training would use.", arguments)), end="")
 
 

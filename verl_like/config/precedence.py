@@ -55,7 +55,7 @@ def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
             ordered += [("preset", *each) for each in _displaced_by(preset, earlier, layer.values).items()]
             is_after_preset = True
         masking = {*earlier, *(defaults if is_after_preset else ())}
-        resets = [] if layer.saved_values else _unmasked(layer.values, earlier, masking)  # It has its own.
+        resets = [] if layer.saved_values else _unmasked(layer.values, earlier, masking)  # Those were saved too.
         ordered += [(layer.source, *each) for each in (*resets, *layer.settings)]
         earlier |= layer.values
     return ordered
@@ -64,9 +64,8 @@ def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
 def _displaced_by(preset: str, earlier: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
     """The preset's values for the keys by which an earlier source made another algorithm."""
     wanted, displaced = defining_keys(preset), {}
-    if (
-        other := algorithm_label(_DEFAULTS | earlier | {"algorithm.name": None})
-    ) in PRESETS:  # As if it had named that.
+    other = algorithm_label(_DEFAULTS | earlier | {"algorithm.name": None})
+    if other in PRESETS:  # Its switches go, as they would if the earlier source had only named it.
         switches = defining_keys(other).keys() - {DATAFLOW, ESTIMATOR, LOSS}
         wanted = {name: _DEFAULTS[name] for name in sorted(switches)} | wanted
     for name, value in wanted.items():
@@ -82,9 +81,10 @@ def _unmasked(later: dict[str, Any], written: dict[str, Any], masking: set[str])
     """Resets for the earlier keys that would leave one of a later source with no effect."""
     resets: list[Setting] = []
     if _CLIP in later:
-        # One side that the user wrote still leaves it the other.
-        kept = [side for side in _SIDES if side in written] if not written.keys() >= {*_SIDES} else []
-        resets += [(side, "${.clip_ratio}") for side in _SIDES if side in masking and side not in kept]
+        sides = [side for side in _SIDES if side in masking]
+        if sum(side in written for side in _SIDES) == 1:  # That one stays, and leaves it the other.
+            sides = [side for side in sides if side not in written]
+        resets += [(side, "${.clip_ratio}") for side in sides]
     for role in _WARMED_UP:
         if later.get(f"{role}.optim.lr_warmup_steps_ratio") and f"{role}.optim.lr_warmup_steps" in written:
             resets.append((f"{role}.optim.lr_warmup_steps", -1))

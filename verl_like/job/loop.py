@@ -61,10 +61,8 @@ class TrainingLoop:
         self._config, self._inputs, self._directory, self._checkpoints = config, inputs, directory, checkpoints
         self._metrics, self._site, self._monitor, self._give_way = metrics, site, monitor, give_way
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
-        has_a_run = checkpoints.resumed_from or (
-            config.trainer.resume_mode == AUTO and (directory.path / FINAL).exists()
-        )
-        self._is_recording = not (config.trainer.val_only and has_a_run)
+        has_a_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL).exists()
+        self._is_recording = not (config.trainer.val_only and (checkpoints.resumed_from or has_a_model))
         self._stop, self._cleanup = StopRequest(), ExitStack()
         self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
         self._watch: Watch
@@ -236,16 +234,13 @@ class TrainingLoop:
         run, step = self._directory.path, self._progress.step
         if best := self._best.score:
             logger.info("Best: %s, in %s", best, run / BEST)
-        last = HeldOutScore.of(
-            self._progress, "validation/loss" if gives_answers(self._config.data) else "held-out score"
-        )
         kept = run / FINAL if has_final_model else run / f"global_step_{step}"
-        if not self._inputs.held_out and has_final_model:
+        if self._inputs.held_out:
+            usual_metric = "validation/loss" if gives_answers(self._config.data) else "held-out score"
+            last = HeldOutScore.of(self._progress, usual_metric) or f"no score at step {step}"
+            logger.info("Last: %s, %s", last, f"in {kept}" if kept.exists() else "not saved")
+        elif has_final_model:
             logger.info("The model is in %s", kept)
-        elif self._inputs.held_out:
-            logger.info(
-                "Last: %s, %s", last or f"no score at step {step}", f"in {kept}" if kept.exists() else "not saved"
-            )
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what the dataflow raised, if it did."""
