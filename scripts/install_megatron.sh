@@ -23,7 +23,7 @@ while read -r root; do
     fi
   done
 done <<<"$libraries"
-if ! echo '#include <cudnn.h>' | nvcc -E -x cu - >/dev/null 2>&1; then
+if ! nvcc -E -x cu - <<<'#include <cudnn.h>' >/dev/null 2>&1; then
   echo "Transformer Engine needs cudnn.h. Install nvidia-cudnn-cu$cuda with pip, or add its folder to CPATH." >&2
   exit 2
 fi
