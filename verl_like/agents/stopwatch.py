@@ -33,7 +33,7 @@ class _Meter:
 
 
 class _AllCalls:
-    """Only those that are still awaited go on counting, so one that runs away excuses nobody for ever."""
+    """The processor time of all calls. One that is no longer awaited stops counting, even if it runs on."""
 
     def __init__(self) -> None:
         self.open: set[_Meter] = set()
@@ -55,7 +55,7 @@ _METERS: ContextVar[list[_Meter]] = ContextVar("meters")
 
 
 class Stopwatch:
-    """From now on, of the calls that this task makes."""
+    """Times the calls that this task makes from now on."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._started, self._before = clock, clock(), _ALL.seconds()

@@ -1,9 +1,11 @@
 """Losses on given answers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
@@ -48,6 +50,14 @@ def mismatched(batch: Batch) -> Batch:
     others = batch.only([]).select([(row - shift) % len(batch) for row in range(len(batch))])
     others["prompt_ids"] = batch["prompt_ids"]
     return others
+
+
+def kto_baseline(batch: Batch, log_ratios: Callable[[Batch], Tensor]) -> Tensor:
+    """Per sequence: KTO's estimate of the KL. It is 0 for a lone row, which has no other's answer to take."""
+    if len(batch.rows_by("group")) == 1:
+        return torch.zeros_like(batch.lengths, dtype=torch.float)
+    others = mismatched(batch)
+    return others.sum(log_ratios(others)).mean().clamp(min=0).repeat(len(batch))
 
 
 @dataclass

@@ -11,6 +11,7 @@ from verl_like.config.stages import DISTILLING, SUPERVISED
 
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 ROLES = ("actor", "ref", "critic", "teacher", "algorithm.prime")
+TRAINED_ROLES = ("actor", "critic", "algorithm.prime")
 
 
 def _data_kind(config: Config) -> str:

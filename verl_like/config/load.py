@@ -2,11 +2,9 @@
 
 import copy
 import logging
-import pickle
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from verl_like.config import saved, verl_keys
 from verl_like.config.checks import finish
+from verl_like.config.defaults import DEFAULTS, default_tree
 from verl_like.config.files import read_config
 from verl_like.config.keys import leaves
 from verl_like.config.limits import MOST_DEPTH, check_interpolations, check_size
@@ -33,9 +32,8 @@ from verl_like.errors import ConfigError, suggestion
 
 logger = logging.getLogger(__name__)
 
-_DEFAULTS = {name: value for name, value, _ in leaves(Config())}
 _CHOICES = {name: rule.choices for name, _, rule in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
-_OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))
+_OPEN = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
 # Open dictionaries in which verl's table has keys.
 _SCREENED = ("override_transformer_config", "engine_kwargs.vllm")
 
@@ -64,7 +62,7 @@ class Origin:
             config, ignored = _config_of(layers)
         except ConfigError as error:  # It may quote a value.
             raise ConfigError(safe_text(str(error))) from None
-        ignored += unused_keys(config, saved.resolved_defaults(), self.has_own_dataflow) if self.trains else []
+        ignored += unused_keys(config, self.has_own_dataflow) if self.trains else []
         if ignored:
             logger.info("No effect here: %s", ", ".join(ignored))
         return config
@@ -79,14 +77,14 @@ def _nested(name: str, value: Any) -> Any:
 def _config_of(layers: list[Layer]) -> tuple[Config, list[str]]:
     """With those of verl's keys that have no effect."""
     layers = [replace(each, settings=[(k, _as_listed(k, v)) for k, v in each.settings]) for each in layers]
-    tree, sources = pickle.loads(_default_tree()), dict[str, Source]()
+    tree, sources = default_tree(), dict[str, Source]()
     ignored, echoes = [], []
     for source, written, value in in_order(layers):
         name = verl_keys.native_name(written)
         # Under an open dictionary lie the user's own arguments, whatever their names.
         inside = next((prefix for prefix in _OPEN if name.startswith(prefix)), "")
-        if name in _DEFAULTS:
-            if value is None and written.removeprefix(verl_keys.PREFIX) != name and _DEFAULTS[name] is not None:
+        if name in DEFAULTS:
+            if value is None and written.removeprefix(verl_keys.PREFIX) != name and DEFAULTS[name] is not None:
                 continue  # verl leaves an old spelling null when it is not used.
             _assign(tree, written, name, verl_keys.native_value(name, value))
             sources[name] = source
@@ -130,12 +128,6 @@ def overridden(overrides: Iterable[str], name: str) -> Any:
     return {verl_keys.native_name(written): value for written, value in _parse(overrides)}.get(name)
 
 
-@cache
-def _default_tree() -> bytes:
-    """Pickled, which copies it many times faster than OmegaConf builds it."""
-    return pickle.dumps(OmegaConf.structured(Config()))
-
-
 def _read_file(config_name: str) -> Iterator[Layer]:
     for tree in read_config(config_name):
         tree.pop("hydra", None)
@@ -168,7 +160,7 @@ def _parse(overrides: Iterable[str]) -> Iterator[Setting]:
         name, value = override.key_or_group, override.value()
         if isinstance(value, int | float) and "_" in (typed := text.partition("=")[2]):
             # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
-            value = typed if isinstance(_DEFAULTS.get(verl_keys.native_name(name)), str) else value
+            value = typed if isinstance(DEFAULTS.get(verl_keys.native_name(name)), str) else value
         yield from _flatten(name, value)
 
 
@@ -219,7 +211,7 @@ def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
 
 
 def _keys_in(section: str) -> list[str]:
-    return [name for name in _DEFAULTS if name.startswith(f"{section}.")]
+    return [name for name in DEFAULTS if name.startswith(f"{section}.")]
 
 
 def _unknown(written: str, name: str) -> str:
@@ -228,7 +220,7 @@ def _unknown(written: str, name: str) -> str:
     # Answer in the spelling that the user wrote; a right leaf in the wrong section is the likeliest slip.
     prefix = verl_keys.PREFIX if written.startswith("actor_") else ""
     roles = ("model.", "actor.", "ref.", "rollout.")
-    known = [prefix + other if other.startswith(roles) else other for other in [*_DEFAULTS, "algorithm"]]
+    known = [prefix + other if other.startswith(roles) else other for other in [*DEFAULTS, "algorithm"]]
     known += [f"custom_reward_function.{leaf}" for leaf in ("path", "name")]
     same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
     return f"Unknown key {written}.{suggestion(written, same_leaf) or suggestion(written, known)} --help lists them."

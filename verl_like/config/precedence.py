@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.config import verl_keys
-from verl_like.config.keys import leaves
+from verl_like.config.defaults import DEFAULTS
+from verl_like.config.derived import TRAINED_ROLES
 from verl_like.config.presets import DATAFLOW, ESTIMATOR, LOSS, PRESETS, algorithm_label, defining_keys
 from verl_like.config.provenance import Source
-from verl_like.config.schema import Config
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
@@ -16,9 +16,7 @@ logger = logging.getLogger(__name__)
 
 Setting = tuple[str, Any]
 
-_DEFAULTS = {name: value for name, value, _ in leaves(Config())}
 _CLIP, _SIDES = "actor.clip_ratio", ("actor.clip_ratio_low", "actor.clip_ratio_high")
-_WARMED_UP = ("actor", "critic", "algorithm.prime")
 _DIRECTORY, _NAMES = "trainer.default_local_dir", ("trainer.project_name", "trainer.experiment_name")
 
 
@@ -64,10 +62,10 @@ def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
 def _displaced_by(preset: str, earlier: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
     """The preset's values for the keys by which an earlier source made another algorithm."""
     wanted, displaced = defining_keys(preset), {}
-    other = algorithm_label(_DEFAULTS | earlier | {"algorithm.name": None})
+    other = algorithm_label(DEFAULTS | earlier | {"algorithm.name": None})
     if other in PRESETS:  # Its switches go, as they would if the earlier source had only named it.
         switches = defining_keys(other).keys() - {DATAFLOW, ESTIMATOR, LOSS}
-        wanted = {name: _DEFAULTS[name] for name in sorted(switches)} | wanted
+        wanted = {name: DEFAULTS[name] for name in sorted(switches)} | wanted
     for name, value in wanted.items():
         # A function of the user's own builds on a preset, unless that is all about this key.
         builds_on_it = is_import_path(str(earlier.get(name))) and (name == DATAFLOW or name not in PRESETS[preset])
@@ -85,7 +83,7 @@ def _unmasked(later: dict[str, Any], written: dict[str, Any], masking: set[str])
         if sum(side in written for side in _SIDES) == 1:  # That one stays, and leaves it the other.
             sides = [side for side in sides if side not in written]
         resets += [(side, "${.clip_ratio}") for side in sides]
-    for role in _WARMED_UP:
+    for role in TRAINED_ROLES:
         if later.get(f"{role}.optim.lr_warmup_steps_ratio") and f"{role}.optim.lr_warmup_steps" in written:
             resets.append((f"{role}.optim.lr_warmup_steps", -1))
     return resets

@@ -5,34 +5,26 @@ Reading it gives back only what the user wrote, and has edited since. So what wa
 
 import re
 from collections.abc import Callable
-from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from verl_like.config import settings
-from verl_like.config.checks import finish
+from verl_like.config.defaults import DEFAULTS, resolved_defaults
 from verl_like.config.derived import RULES
 from verl_like.config.keys import leaves
 from verl_like.config.presets import PRESETS
-from verl_like.config.provenance import provenance_of
+from verl_like.config.provenance import is_written, provenance_of
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 SOURCES = "sources"
 
-_LITERAL_DEFAULTS = {name: value for name, value, _ in leaves(Config())}
 _VALIDATION_TEMPERATURE = "rollout.val_kwargs.temperature"
 _KEYS_IN_FORMAT_1 = 340  # Its config.yaml has a few more, and no `sources`. Nobody writes so many.
 _OUTRANK_OTHERS = ("algorithm.name", "actor.clip_ratio")  # So an edit of theirs must be seen as one.
 _REFERENCE = re.compile(r"\$\{(\.?)([\w.]+)\}")
-
-
-@cache
-def resolved_defaults() -> dict[str, Any]:
-    config: Any = OmegaConf.to_object(OmegaConf.structured(Config()))
-    finish(config)
-    return {name: value for name, value, _ in leaves(config)}
 
 
 def as_yaml(config: Config) -> str:
@@ -42,21 +34,20 @@ def as_yaml(config: Config) -> str:
     for name, value, _ in leaves(config):
         if name not in keys or keys[name].value != value:  # A program has set it, which reads as an edit.
             continue
-        if keys[name].source in ("default", "preset"):
+        source, written = keys[name].source, settings.without_secrets(name, keys[name].written)
+        if not is_written(config, name):
             if shown[name] != resolved_defaults()[name]:
-                sources[name] = {"from": keys[name].source, "value": shown[name]}
-        elif (written := settings.without_secrets(name, keys[name].written)) == shown[
-            name
-        ] and name not in _OUTRANK_OTHERS:
-            sources[name] = keys[name].source
+                sources[name] = {"from": source, "value": shown[name]}
+        elif written == shown[name] and name not in _OUTRANK_OTHERS:
+            sources[name] = source
         else:
-            sources[name] = {"from": keys[name].source, "written": written, "value": shown[name]}
+            sources[name] = {"from": source, "written": written, "value": shown[name]}
     return OmegaConf.to_yaml(tree | {SOURCES: sources})
 
 
 def is_saved(values: dict[str, Any], sources: Any) -> bool:
     """Of a file's values by dotted name, and its `sources`."""
-    return sources is not None or len(values.keys() & _LITERAL_DEFAULTS.keys()) >= _KEYS_IN_FORMAT_1
+    return sources is not None or len(values.keys() & DEFAULTS.keys()) >= _KEYS_IN_FORMAT_1
 
 
 def as_written(values: dict[str, Any], sources: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -72,7 +63,7 @@ def as_written(values: dict[str, Any], sources: Any) -> tuple[dict[str, Any], di
             written[name] = value
         elif isinstance(entry, dict) and entry.get("value") == value:
             written |= {name: entry["written"]} if "written" in entry else {}
-        elif entry or name not in _LITERAL_DEFAULTS or value != resolved_defaults()[name]:
+        elif entry or name not in DEFAULTS or value != resolved_defaults()[name]:
             edited[name] = value
     return written, edited
 
@@ -81,7 +72,7 @@ def _sources_of_format_1(values: dict[str, Any]) -> dict[str, Any]:
     """It has none, so a value counts as derived if the file's other values would give it."""
     preset, sources = PRESETS.get(str(values.get("algorithm.name")), {}), dict[str, Any]()
     for name, value in values.items():
-        default = preset.get(name, _LITERAL_DEFAULTS.get(name))
+        default = preset.get(name, DEFAULTS.get(name))
         candidates = [_interpolated(default, name, values)]
         if name in RULES and name not in preset:
             # Its default temperature for validation was 0, and so does not show that greedy answers were asked for.
@@ -109,12 +100,9 @@ def _interpolated(default: Any, name: str, values: dict[str, Any]) -> Any:
 
 def _derived(rule: Callable[[Config], Any], values: dict[str, Any]) -> Any:
     config = Config()
-    for name in values.keys() & _LITERAL_DEFAULTS.keys():
-        *sections, leaf = name.split(".")
-        node = config
-        for section in sections:
-            node = getattr(node, section)
-        setattr(node, leaf, values[name])
+    for name in values.keys() & DEFAULTS.keys():
+        section, _, leaf = name.rpartition(".")
+        setattr(attrgetter(section)(config), leaf, values[name])
     try:
         return rule(config)
     except TypeError:  # A value of the wrong type, which loading is about to name.

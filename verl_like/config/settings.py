@@ -16,13 +16,12 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_like.config.keys import leaves
+from verl_like.config.defaults import DEFAULTS
 from verl_like.config.provenance import KeyPath, provenance_of
 from verl_like.config.schema import Config
 from verl_like.config.secrets import REDACTED, is_secret, names_a_secret, remember
 from verl_like.errors import ConfigError
 
-_KEYS = dict.fromkeys(name for name, _, _ in leaves(Config()))
 _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*['\"]?(\w+)")
 # Its default may be the secret itself.
 _WITH_DEFAULT = re.compile(r"""(\$\{\s*oc\.env\s*:\s*\w+)\s*,(?!\s*(null|''|"")?\s*\})[^${}]*\}""")
@@ -39,7 +38,7 @@ def as_dict(config: Config) -> dict[str, Any]:
 
 
 def by_dotted_name(tree: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: reduce(getitem, name.split("."), tree) for name in _KEYS}
+    return {name: reduce(getitem, name.split("."), tree) for name in DEFAULTS}
 
 
 def without_secrets(name: str, written: Any) -> Any:
@@ -127,7 +126,7 @@ def private_values(given: dict[str, Any], config: Config) -> dict[KeyPath, tuple
 def _is_secret(path: KeyPath, value: Any) -> bool:
     """No key of the schema's own holds one: data.prompt_key names a column."""
     names = [str(name) for name in path]
-    own = next((count for count in range(len(names), 0, -1) if ".".join(names[:count]) in _KEYS), 0)
+    own = next((count for count in range(len(names), 0, -1) if ".".join(names[:count]) in DEFAULTS), 0)
     return is_secret(names[own:], value)
 
 

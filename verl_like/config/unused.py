@@ -6,7 +6,8 @@ from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from verl_like.config.derived import ROLES
+from verl_like.config.defaults import resolved_defaults
+from verl_like.config.derived import ROLES, TRAINED_ROLES
 from verl_like.config.episodes import SINGLE_TURN
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.provenance import is_written
@@ -62,7 +63,6 @@ def _warms_up_by_ratio(role: str, config: Config) -> bool:
     return (attrgetter(role)(config).optim.lr_warmup_steps or 0) <= 0
 
 
-_TRAINED = ("actor", "critic", "algorithm.prime")
 _LORA_KEYS = [name for name in vars(LoraKeys()) if name != "lora_adapter_path"]
 _CORRECTION = "algorithm.rollout_correction."
 
@@ -118,10 +118,10 @@ _OF_ANY_RUN = (
     ),
     *(_choice(f"{role}.strategy", ("megatron",), f"{role}.megatron.*") for role in ROLES),
     *(_switch(f"{r}.megatron.use_dist_checkpointing", f"{r}.megatron.dist_checkpointing_path") for r in ROLES),
-    *(_choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio") for role in _TRAINED),
+    *(_choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio") for role in TRAINED_ROLES),
     *(
         Feature("no lr_warmup_steps", partial(_warms_up_by_ratio, role), (f"{role}.optim.lr_warmup_steps_ratio",))
-        for role in _TRAINED
+        for role in TRAINED_ROLES
     ),
     *(
         Feature(
@@ -134,13 +134,13 @@ _OF_ANY_RUN = (
 )
 
 
-def unused_keys(config: Config, defaults: dict[str, object], has_own_dataflow: bool) -> list[str]:
-    """Those that the user has changed from `defaults` to no effect, each with what it needs."""
+def unused_keys(config: Config, has_own_dataflow: bool) -> list[str]:
+    """The keys that the user has changed to no effect, each with what it needs."""
     is_built_in = not (has_own_dataflow or is_import_path(config.algorithm.dataflow))
     off = [each for each in (*(_OF_DATAFLOWS if is_built_in else ()), *_OF_ANY_RUN) if not each.is_on(config)]
     found = []
     for name, value, _ in leaves(config):
-        if is_written(config, name) and value != defaults[name]:
+        if is_written(config, name) and value != resolved_defaults()[name]:
             needs = [each.needs for each in off if any(fnmatchcase(name, pattern) for pattern in each.keys)]
             found += [f"{name} (needs {need})" for need in needs[:1]]
     return found

@@ -22,8 +22,9 @@ _ROWS_AT_ONCE, _MOST_PROCESSES = 2048, 32
 
 
 class Prompts:
-    """With `short`, no tokens are kept: a row is tokenised when it is drawn. That changes only memory and time.
+    """A dataset's usable prompts, by index.
 
+    With `short`, no tokens are kept: a row is tokenised when it is drawn. That changes only memory and time.
     Prompts of up to `short` tokens then count as somewhat longer than they are in `longest_prompt`, and never above it.
     """
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from verl_like.algorithms import DPO, KTO, BradleyTerry, Loss, imitation_loss, mismatched
+from verl_like.algorithms import DPO, KTO, BradleyTerry, Loss, imitation_loss
+from verl_like.algorithms.supervised import kto_baseline
 from verl_like.batch import Batch
 from verl_like.job import Job
 from verl_like.roles import Model, Prepare
@@ -36,11 +37,8 @@ def kto(job: Job) -> None:
     actor, reference, settings = job.actor(), job.reference(), job.config.algorithm.kto
 
     def prepare(batch: Batch) -> dict[str, Tensor]:
-        others = mismatched(batch)
-        kl = others.sum(actor.log_probs(others) - reference.log_probs(others)).mean().clamp(min=0)
-        if len(batch.rows_by("group")) == 1:  # An epoch's last row, with no other's answer to take.
-            kl = kl * 0
-        return {"ref_log_probs": reference.log_probs(batch), "kl_baseline": kl.repeat(len(batch))}
+        kl = kto_baseline(batch, lambda others: actor.log_probs(others) - reference.log_probs(others))
+        return {"ref_log_probs": reference.log_probs(batch), "kl_baseline": kl}
 
     supervise(job, actor, KTO(settings.beta, settings.desirable_weight, settings.undesirable_weight), prepare)
 

@@ -28,6 +28,8 @@ _A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)
 
 @dataclass(frozen=True)
 class HeldOutScore:
+    """The one number by which a validation is compared with others."""
+
     step: int
     metric: str
     value: float
@@ -76,7 +78,7 @@ def _checksum(config: Config, inputs: Inputs) -> int:
 
 
 class BestModel:
-    """The folder holds its own score, so it and the score agree after any crash."""
+    """Keeps `best_model/` up to date. The folder holds its own score, so the two agree after any crash."""
 
     def __init__(
         self, config: Config, inputs: Inputs, directory: RunDirectory, checkpoints: Checkpoints, recoveries: Recoveries

@@ -162,8 +162,6 @@ def _saves_at_once(trainer: TrainerConfig, steps: int, keeps_best: bool) -> int:
     if every is None:
         every, kept = 1, kept or CLOCK_SAVES_KEPT
     saves = math.ceil(steps / every) if every > 0 else 0
-    return (
-        min(saves, kept + 1 + keeps_best + (steps // trainer.keep_every if trainer.keep_every else 0))
-        if kept
-        else saves
-    )
+    if not kept:
+        return saves
+    return min(saves, kept + 1 + keeps_best + (steps // trainer.keep_every if trainer.keep_every else 0))

@@ -26,19 +26,22 @@ class Damaged(Exception):
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
     """Once all its other files are written."""
     state = {"format_version": FORMAT_VERSION, **state, "files": manifest(checkpoint)}
-    (checkpoint / STATE).write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
-    sync(checkpoint / STATE)
+    _write(checkpoint / STATE, state)
     sync(checkpoint)
 
 
-def keep_for_good(checkpoint: Path) -> None:
+def exempt_from_pruning(checkpoint: Path) -> None:
     """Take away the mark that lets a later save prune it."""
     state = json.loads((checkpoint / STATE).read_text())
     if state.pop(BY_THE_CLOCK, False):
         del state["checksum"]
         with writing(checkpoint / STATE, always) as new:
-            new.write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
-            sync(new)
+            _write(new, state)
+
+
+def _write(file: Path, state: dict[str, Any]) -> None:
+    file.write_text(json.dumps({**state, "checksum": _checksum(state)}, indent=1))
+    sync(file)
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from verl_like.config import Config
 from verl_like.config.run_config import FINAL
 from verl_like.errors import SaveFailed, UserError, WorkerLost
-from verl_like.job import history
-from verl_like.job.checkpoint_state import BY_THE_CLOCK, checkpoints_in, keep_for_good, read_state
+from verl_like.job import history, migrations
+from verl_like.job.checkpoint_state import BY_THE_CLOCK, checkpoints_in, exempt_from_pruning, read_state
 from verl_like.job.export import MODEL, dtype_of, write_card, write_model
 from verl_like.job.history import Period, extended, latest
 from verl_like.job.inputs import Inputs
@@ -61,7 +61,7 @@ class Checkpoints:
         self._config, self._trainer, self._directory, self._recoveries = config, config.trainer, directory, recoveries
         self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
         if self.resumed_from:
-            inputs = history.with_its_epochs(config, inputs, latest(self._state["history"]))
+            inputs = migrations.with_stored_epoch_size(config, inputs, latest(self._state["history"]))
         self.inputs, self._period = inputs, history.this_period(config, inputs, own_dataflow)
         self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
         self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
@@ -76,8 +76,8 @@ class Checkpoints:
         if self.resumed_from:
             recoveries.restore(self._state["recoveries"])
             if self._state["format_version"] < 3:
-                history.hide_environment(self.history, config)
-                progress.position = history.position_among_usable_rows(self.history, inputs, progress.position)
+                migrations.hide_environment(self.history, config)
+                progress.position = migrations.position_among_usable_rows(self.history, inputs, progress.position)
             change = self.resumed_from, latest(self.history), self._period
             if config.trainer.val_only:
                 history.check_same_model(*change)
@@ -133,7 +133,7 @@ class Checkpoints:
         self._settle()
         if self.progress.step == self._saved_step:
             with suppress(OSError, ValueError):  # Nothing is lost yet: it is the last.
-                keep_for_good(self._directory.path / f"global_step_{self._saved_step}")
+                exempt_from_pruning(self._directory.path / f"global_step_{self._saved_step}")
         elif even_if_off or (self._trainer.save_freq or 1) > 0:
             self._start()
             assert self._pending

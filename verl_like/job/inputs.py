@@ -204,14 +204,9 @@ def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: Table[Row])
 
 def _within_every_limit(config: Config, source: ModelSource) -> int:
     """The tokens up to which a prompt's exact length decides nothing."""
-    data, positions = config.data, _positions(source)
+    data, positions = config.data, source.max_positions()
     limits = [data.max_prompt_length, *([positions - data.max_response_length] if positions else [])]
     return min(limits + ([config.rollout.max_model_len - 1] if config.rollout.max_model_len else []))
-
-
-def _positions(source: ModelSource) -> int | None:
-    limit = getattr(source.config().get_text_config(), "max_position_embeddings", None)
-    return limit if limit and limit > 0 else None
 
 
 def _longest(config: Config, training: Prompts, held_out: Prompts, has_graphs: bool) -> tuple[int, int]:
@@ -246,7 +241,7 @@ def _shares(prompts: Prompts, roster: Roster) -> list[tuple[float, list[int]]]:
 
 def _check_positions(source: ModelSource, longest: int, key: str) -> None:
     """Rotary positions only degrade past the model's limit. Learned ones do not exist there."""
-    if (limit := _positions(source)) and longest > limit:
+    if (limit := source.max_positions()) and longest > limit:
         problem = f"The longest prompt and {key} come to {longest} tokens; the model has {limit}."
         if not getattr(source.config().get_text_config(), "rope_parameters", None):
             raise ConfigError(f"{problem} Lower that key or data.max_prompt_length, or set rollout.max_model_len.")

@@ -61,7 +61,13 @@ def as_batch(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch:
     share("group", [sample.draw.position for sample in samples], torch.long)
     share("temperature", [sample.temperature for sample in samples], torch.double)
     share("num_turns", [sample.conversation.turns for sample in samples], torch.long)
-    share("own_output", [sample.conversation.own_text for sample in samples])
+    # With no reply in it, an answer is all the model's own, and its tokens need not be walked again.
+    own = [
+        text if all(branch.episode.mask) else samples[at].conversation.own_text
+        for (at, number, branch), text in zip(numbered, batch["output"], strict=True)
+        if not number
+    ]
+    share("own_output", own)
     share("episode_info", [sample.conversation.metrics for sample in samples])
     share("score", [score.value for score in scores], torch.double)
     share("acc", list(map(_accuracy, scores)), torch.double)

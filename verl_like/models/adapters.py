@@ -63,6 +63,7 @@ class Adapter:
             yield name, stored.get(stored_name(name), fresh)
 
     def merged(self, base: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The base with each delta added, and with a head that was trained in place of its own."""
         pieces = {
             piece: (delta, expert, part, len(parts))
             for name, delta in self.deltas.items()
@@ -78,7 +79,7 @@ class Adapter:
             elif delta:
                 change = delta.of(tensors)
             else:
-                yield name, weight
+                yield name, tensors.get(name, weight)
                 continue
             yield name, change + weight.to(change.device)
 

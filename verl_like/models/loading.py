@@ -56,6 +56,11 @@ class ModelSource:
             raise ConfigError(f"model.override_config.{min(unknown)} is not in the config of {self.path}. Remove it.")
         return config
 
+    def max_positions(self) -> int | None:
+        """The longest sequence that its config allows, if it has a limit."""
+        limit = getattr(self.config().get_text_config(), "max_position_embeddings", None)
+        return limit if limit and limit > 0 else None
+
     def quantization(self) -> dict[str, Any] | None:
         """The config's `quantization_config`, if its files are quantized."""
         return next(filter(None, (vars(part).get(_QUANTIZATION) for part in _parts(self.config()))), None)

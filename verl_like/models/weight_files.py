@@ -39,9 +39,8 @@ class WeightFiles:
             stored = {}
         self._places: dict[str, tuple[str, str]] = {}
         self.are_usable = True
-        self.stored_dtypes = {
-            dtype for _, shape, dtype in stored.values() if len(shape) > 1
-        }  # As safetensors names them.
+        # Of the matrices, as safetensors names them.
+        self.stored_dtypes = {dtype for _, shape, dtype in stored.values() if len(shape) > 1}
         for name, shape in self._shapes.items():
             key = name if name in stored else name.removeprefix(f"{skeleton.base_model_prefix}.")
             if key in stored and stored[key][1] == list(shape):

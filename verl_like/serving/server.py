@@ -50,9 +50,7 @@ def serve(config: Config) -> None:
         listener = stack.enter_context(_bind(settings, token))
         weights_token = token or _issue_token(listener, stack, settings)
         site = stack.enter_context(closing(Site(config)))
-        positions = getattr(source.config().get_text_config(), "max_position_embeddings", None)
-        limits = settings.max_length, config.rollout.max_model_len, positions
-        longest = min(limit for limit in limits if limit and limit > 0)
+        longest = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
         spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
         template = ChatTemplate(
             source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs

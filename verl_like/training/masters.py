@@ -38,7 +38,7 @@ def export_merged(rounded: ModelSource, base: ModelSource, adapter_directory: Pa
     assert adapter
     trained = {name: stored[stored_name(name)] for name in adapter.shapes}
     weights = WeightFiles(base, head, skeleton).read(weight_shapes(skeleton))
-    _write(skeleton, adapter.merged(((name, trained.get(name, each)) for name, each in weights), trained), target)
+    _write(skeleton, adapter.merged(weights, trained), target)
 
 
 def _head_of(model: ModelSource, has_a_score: bool) -> Head:

@@ -187,7 +187,7 @@ class FSDPEngine:
         # In float32, since bfloat16 would round much of a small change away.
         trained = dict(self.weights("adapter"))
         base = self.weights("base") if self._exact_base is None else self._exact_base if dist.get_rank() == 0 else ()
-        merged = self._adapter.merged(((name, trained.get(name, each)) for name, each in base), trained)
+        merged = self._adapter.merged(base, trained)
         saver.write_export(self._skeleton, in_float32(merged), torch.float32, directory / "huggingface")
         saver.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
 

@@ -92,10 +92,8 @@ class MegatronEngine:
         if not settings.use_dist_checkpointing:
             yield from WeightFiles(spec.source, spec.head, self._skeleton).read(names)
             return
-        stored, shapes = (
-            StoredWeights(Path(str(settings.dist_checkpointing_path)), self._skeleton),
-            weight_shapes(self._skeleton),
-        )
+        stored = StoredWeights(Path(str(settings.dist_checkpointing_path)), self._skeleton)
+        shapes = weight_shapes(self._skeleton)
         new_head = [name for name in names if name.startswith(NEW_HEADS) and name not in stored]
         yield from stored.read(name for name in names if name not in new_head)
         yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)

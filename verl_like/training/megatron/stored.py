@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _STACKED = (
 
 
 class StoredWeights:
-    """With `masters`, the optimizer's float32 copies, of the weights that have one."""
+    """A checkpoint's weights. With `masters`, the optimizer's float32 copy of each that has one."""
 
     def __init__(self, directory: Path, skeleton: Any, masters: bool = False) -> None:
         self._directory, self._files, self._shapes = directory, StateFiles(directory), weight_shapes(skeleton)
@@ -39,16 +39,19 @@ class StoredWeights:
         return name in self._places
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        for name in names:
-            if name not in self._places:
-                raise UserError(f"{self._directory} has no weight for {name}, so it is of another model.")
-            key, at, found = self._places[name]
+        """A fused weight is read once for all its parts that are asked for in a row."""
+        for place, same in groupby(names, self._places.get):
+            parts = list(same)
+            if place is None:
+                raise UserError(f"{self._directory} has no weight for {parts[0]}, so it is of another model.")
+            key, at, found = place
             whole, shapes = self._files.read(key, at), [self._shapes[each] for each in found.names()]
             rows = sum(shape[0] for shape in shapes)
             has_rows = len(whole) >= rows if found.join is Join.WORDS else len(whole) == rows
             if not has_rows or whole.shape[1:] != shapes[0][1:]:
                 raise UserError(f"{self._directory} has {key} in another shape than this model's.")
-            yield name, from_shards(found.join, [whole], shapes, self._key_heads)[found.names().index(name)]
+            tensors = dict(zip(found.names(), from_shards(found.join, [whole], shapes, self._key_heads), strict=True))
+            yield from ((name, tensors[name]) for name in parts)
 
 
 def _unstacked(key: str, shape: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
