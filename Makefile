@@ -56,7 +56,7 @@ check-installs:
 	PYTHON=$(PYTHON) scripts/install_engine.sh sglang --dry-run
 
 chaos: $(INSTALLED)
-	.ci/isolated $(BIN)/python -m pytest -n 2 tests/test_chaos.py --exhaustive $(ARGS)
+	.ci/isolated $(BIN)/python -m pytest -n 2 tests/integration/test_chaos.py --exhaustive $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m 'contract and not engines and not cluster' --device cuda $(ARGS)

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from step_time import processor
 
-from verl_like.models.head import LogitTransform, Projection, chunked_head
+from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head
 from verl_like.platforms import get_platform
 
 

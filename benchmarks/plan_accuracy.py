@@ -10,7 +10,7 @@ from pathlib import Path
 from step_time import HERE, processor
 
 from verl_like import load_config
-from verl_like.job.plan import make_plan
+from verl_like.preflight.plan import make_plan
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 

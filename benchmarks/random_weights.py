@@ -24,13 +24,13 @@ import workloads
 from safetensors.torch import load_file
 
 from verl_like import load_config
-from verl_like.agents.episode import SamplingParams
 from verl_like.cli.bench import table, timed_steps
 from verl_like.models.loading import ModelSource
 from verl_like.platforms import get_platform
 from verl_like.preflight.random_model import save_random_model
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
+from verl_like.rollout.requests import SamplingParams
 
 QWEN3_0_6B = {"vocab_size": 151936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
 QWEN3_0_6B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}

@@ -10,13 +10,13 @@ from typing import Any
 from step_time import processor
 from workloads import MODEL, WORKLOADS, prompts
 
-from verl_like.agents.episode import Generation, SamplingParams
-from verl_like.config.serving import SpeculationConfig
+from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.models.loading import ModelSource
-from verl_like.models.names import weight_views
+from verl_like.models.weights.names import weight_views
 from verl_like.platforms import get_platform
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
+from verl_like.rollout.requests import Generation, SamplingParams
 
 Requests = list[tuple[list[int], SamplingParams]]
 

@@ -16,15 +16,15 @@ from step_time import processor
 
 from verl_like.cluster import Pool
 from verl_like.config.schema import FrozenConfig, OptimConfig, RolloutConfig
+from verl_like.fleet.base import Probe
+from verl_like.fleet.replicas import Replicas
 from verl_like.models.loading import ModelSource
+from verl_like.parallel.dims import Layout
 from verl_like.platforms import Platform, get_platform
 from verl_like.roles import Model, Rollout
-from verl_like.roles.engines import Probe
-from verl_like.roles.replicas import Replicas
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import EngineSpec
-from verl_like.training.layout import Layout
 
 ROOT = Path(__file__).parents[1]
 INTERPRETERS = {"hf": None, "hf-process": sys.executable}

@@ -10,9 +10,9 @@ import psutil
 import pytest
 import torch
 
-from tests import engines, tiny
-from tests.oracle import PRECISIONS
-from tests.runs import Run
+from tests.support import engines, tiny
+from tests.support.oracle import PRECISIONS
+from tests.support.runs import Run
 from verl_like.cluster import Pool
 from verl_like.platforms import get_platform
 from verl_like.platforms.precision import ieee_float32
@@ -35,7 +35,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--device") == "simulated":
-        importlib.import_module("tests.simulated_device")
+        importlib.import_module("tests.support.simulated_device")
     if config.getoption("--device") == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"
         get_platform("cpu").kernels = TritonKernels("cpu")

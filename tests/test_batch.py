@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from verl_like import Batch
-from verl_like.cluster.planning import Split, plan
+from verl_like.cluster.micro_batches import Split, plan
 
 
 def example():

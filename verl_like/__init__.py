@@ -11,17 +11,17 @@ _EXPORTS = {
     "Config": "config",
     "ConfigError": "errors",
     "DataError": "errors",
-    "Examples": "job.examples",
+    "Examples": "sampling.supervised",
     "Job": "job",
     "LossInputs": "algorithms",
     "LossOutputs": "algorithms",
     "Model": "roles",
-    "Stream": "job.stream",
+    "Stream": "sampling.stream",
     "UserError": "errors",
     "WorkerError": "errors",
     "load_config": "config.load",
     "main": "cli",
-    "train": "dataflows",
+    "train": "api",
 }
 __all__ = list(_EXPORTS)
 

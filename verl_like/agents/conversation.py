@@ -8,11 +8,12 @@ from itertools import count, groupby
 from operator import itemgetter
 from typing import Any
 
-from verl_like.agents.episode import Episode, Generate, SamplingParams
-from verl_like.config.episodes import MultiTurnConfig
-from verl_like.data.images import ImageStore
+from verl_like.agents.episode import Episode
+from verl_like.chat.images import ImageStore
+from verl_like.chat.template import ChatTemplate, Messages
+from verl_like.config.sections.episodes import MultiTurnConfig
 from verl_like.data.rows import Row
-from verl_like.data.template import ChatTemplate, Messages
+from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.rpc import clock
 
 

@@ -16,10 +16,10 @@ from langgraph.errors import GraphRecursionError
 from verl_like.agents.calling import THREADS
 from verl_like.agents.conversation import Branch, Conversation
 from verl_like.agents.replies import Reply
-from verl_like.agents.tools.calls import parse_calls, without_calls
+from verl_like.chat.template import IMAGE, Messages, Schemas
+from verl_like.chat.tool_calls import parse_calls, without_calls
 from verl_like.data.images import picture
 from verl_like.data.rows import message_of
-from verl_like.data.template import IMAGE, Messages, Schemas
 from verl_like.errors import ConfigError, UserError, WorkerError, blame_user_code, cause_of
 from verl_like.plugins import load_callable
 from verl_like.rpc import clock

@@ -4,8 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_like.data.images import Picture, picture
-from verl_like.data.template import IMAGE, ChatTemplate
+from verl_like.chat.images import Picture
+from verl_like.chat.template import IMAGE, ChatTemplate
+from verl_like.data.images import picture
 from verl_like.tracking.metrics import plain
 
 

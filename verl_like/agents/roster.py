@@ -13,12 +13,12 @@ from verl_like.agents.environments.spec import EnvironmentSpec, InteractionFile
 from verl_like.agents.loops import many_turns, single_turn
 from verl_like.agents.tools.loading import load_tools
 from verl_like.agents.tools.toolbox import Toolbox
-from verl_like.config.documents import read_document, validated
-from verl_like.config.episodes import SINGLE_TURN, TOOL_AGENT
+from verl_like.chat.template import ChatTemplate, Schemas
+from verl_like.config.files.documents import read_document, validated
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import RolloutConfig
+from verl_like.config.sections.episodes import SINGLE_TURN, TOOL_AGENT
 from verl_like.data.rows import Records, Row
-from verl_like.data.template import ChatTemplate, Schemas
 from verl_like.errors import ConfigError, suggestion
 from verl_like.tracking.recoveries import Recoveries
 

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from verl_like.api import train
 from verl_like.config import Config
-from verl_like.dataflows import train
 from verl_like.errors import ConfigError
 
 _STEPS = 3

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from verl_like.config import Config, saved
+from verl_like.config import Config
+from verl_like.config.files import saved
+from verl_like.config.files.run_config import CONFIG, check_trusted, run_of
 from verl_like.config.keys import leaves
 from verl_like.config.load import Origin, overridden
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import is_written, source_of
-from verl_like.config.run_config import CONFIG, check_trusted, run_of
 from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
 from verl_like.plugins import importing
 from verl_like.tracking.console import LogHandler, Output, say
@@ -27,7 +28,7 @@ def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] |
     with _reporting():
         config = _load(replace(_origin("Train a model.", arguments), has_own_dataflow=dataflow is not None))
         with importing():
-            from verl_like.dataflows import train  # Only now, so that a mistyped key is answered at once.
+            from verl_like.api import train  # Only now, so that a mistyped key is answered at once.
 
         train(config, dataflow)
 
@@ -76,7 +77,7 @@ def run_report(arguments: Sequence[str]) -> None:
 def run_check(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _config("Check a training command, without loading any weights.", arguments)
-        from verl_like.job.check import check
+        from verl_like.preflight.check import check
 
         for line in check(config):
             say(line)
@@ -97,7 +98,7 @@ def run_doctor(arguments: Sequence[str]) -> None:
 def run_export(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _config("Write a checkpoint as a model that stands alone.", arguments, trains=False)
-        from verl_like.job.export import export
+        from verl_like.checkpoint.export import export
 
         say(f"Wrote {export(config)}")
 

@@ -3,9 +3,9 @@
 from verl_like.config import Config
 from verl_like.config.verl_keys import spelled
 from verl_like.errors import ConfigError
-from verl_like.job.inputs import model_source
-from verl_like.job.plan import Plan, make_plan, shape_of, target
-from verl_like.job.suggestion import suggest
+from verl_like.preflight.plan import Plan, make_plan, shape_of, target
+from verl_like.preflight.suggestion import suggest
+from verl_like.sampling.inputs import model_source
 from verl_like.training.memory import USABLE_SHARE
 from verl_like.training.saving import SPARE_FACTOR
 

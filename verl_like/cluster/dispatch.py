@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch, host_tensor
-from verl_like.cluster.planning import Split, plan
+from verl_like.cluster.micro_batches import Split, plan
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Arguments = tuple[Any, ...]

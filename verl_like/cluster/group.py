@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import chain, count
 from typing import Any
 
-from verl_like.cluster.host import Colocated
 from verl_like.cluster.pool import Pool
+from verl_like.cluster.rank import Colocated
 from verl_like.errors import UserError
 
 

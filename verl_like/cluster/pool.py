@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
-from verl_like.cluster.host import Host
+from verl_like.cluster.rank import Host
 from verl_like.errors import WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
@@ -71,7 +71,7 @@ class Pool:
         if launcher == "local":
             self._hosts = _LocalHost()
         else:
-            from verl_like.cluster.ray_hosts import RayHosts
+            from verl_like.cluster.ray_ranks import RayHosts
 
             self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat, logs, environment or {})
         try:

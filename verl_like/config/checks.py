@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from verl_like.config.derived import derive
-from verl_like.config.episodes import REWARD_STYLES
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, gives_answers, has_lora
 from verl_like.config.secrets import is_secret
-from verl_like.config.serving import host_and_port
-from verl_like.config.stages import DISTILLING, SUPERVISED
+from verl_like.config.sections.episodes import REWARD_STYLES
+from verl_like.config.sections.serving import host_and_port
+from verl_like.config.sections.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 

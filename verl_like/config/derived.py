@@ -7,7 +7,7 @@ from typing import Any
 
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import Config
-from verl_like.config.stages import DISTILLING, SUPERVISED
+from verl_like.config.sections.stages import DISTILLING, SUPERVISED
 
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 ROLES = ("actor", "ref", "critic", "teacher", "algorithm.prime")

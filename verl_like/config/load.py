@@ -15,12 +15,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_like.config import saved, verl_keys
+from verl_like.config import verl_keys
 from verl_like.config.checks import finish
 from verl_like.config.defaults import DEFAULTS, default_tree
-from verl_like.config.files import read_config
+from verl_like.config.files import saved
+from verl_like.config.files.limits import MOST_DEPTH, check_interpolations, check_size
+from verl_like.config.files.reading import read_config
 from verl_like.config.keys import leaves
-from verl_like.config.limits import MOST_DEPTH, check_interpolations, check_size
 from verl_like.config.precedence import Layer, Setting, in_order
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import Given, Provenance, Source

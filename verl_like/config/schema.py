@@ -3,10 +3,10 @@
 from dataclasses import InitVar, dataclass, field, fields
 from typing import Any
 
-from verl_like.config.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
 from verl_like.config.keys import AUTO, MOST_SAMPLES, MOST_TOKENS, key, section
-from verl_like.config.serving import HostConfig, RemoteConfig, ServeConfig, SpeculationConfig
-from verl_like.config.stages import (
+from verl_like.config.sections.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
+from verl_like.config.sections.serving import HostConfig, RemoteConfig, ServeConfig, SpeculationConfig
+from verl_like.config.sections.stages import (
     DISTILLING,
     SUPERVISED,
     DistillConfig,

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from verl_like.config.defaults import resolved_defaults
 from verl_like.config.derived import ROLES, TRAINED_ROLES
-from verl_like.config.episodes import SINGLE_TURN
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.provenance import is_written
 from verl_like.config.schema import Config, LoraKeys, gives_answers
-from verl_like.config.stages import DISTILLING
+from verl_like.config.sections.episodes import SINGLE_TURN
+from verl_like.config.sections.stages import DISTILLING
 from verl_like.plugins import is_import_path
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from verl_like.chat.template import ChatTemplate, Schemas
 from verl_like.config.schema import DataConfig
 from verl_like.data.rows import Row
-from verl_like.data.template import ChatTemplate, Schemas
 from verl_like.errors import DataError
 
 _ADDED_TOKENS = 8  # The most that a tokenizer puts around a text.

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from verl_like.chat.images import Picture
+from verl_like.chat.template import IMAGE, Messages, Schemas
 from verl_like.config.schema import DataConfig
 from verl_like.data.files import read_records
-from verl_like.data.images import Picture, picture
+from verl_like.data.images import picture
 from verl_like.data.place import Place
 from verl_like.data.table import MOST_NESTING, Table
-from verl_like.data.template import IMAGE, Messages, Schemas
 from verl_like.errors import DataError, suggestion
 
 UNKNOWN_SOURCE = "unknown"

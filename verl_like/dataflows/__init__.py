@@ -10,8 +10,6 @@ from verl_like.dataflows.prime import prime
 from verl_like.dataflows.spin import spin
 from verl_like.dataflows.sppo import sppo
 from verl_like.dataflows.supervised import dpo, kto, rm, sft
-from verl_like.evaluation import check_final_evaluation, evaluate_final_model
-from verl_like.job.restarts import run_with_restarts
 from verl_like.plugins import check_arguments, load_callable
 
 Dataflow = Callable[..., None]
@@ -20,17 +18,6 @@ DATAFLOWS: dict[str, Dataflow] = {
     **{"ppo": ppo, "prime": prime, "spin": spin, "sppo": sppo},
     **{"sft": sft, "dpo": dpo, "kto": kto, "rm": rm, "distill": distill, "opsd": distill},
 }
-
-
-def train(config: Config, dataflow: Dataflow | None = None) -> None:
-    """Run `dataflow`, or else the one that the config names. If a worker is lost, it goes on from a checkpoint."""
-    own = getattr(dataflow, "__name__", "a dataflow of its own") if dataflow else None
-    dataflow = chosen_dataflow(config, dataflow)
-    if evaluates := config.eval.after_training and not config.trainer.val_only:
-        check_final_evaluation(config)
-    run_with_restarts(config, dataflow, own)
-    if evaluates:
-        evaluate_final_model(config)
 
 
 def chosen_dataflow(config: Config, dataflow: Dataflow | None = None) -> Dataflow:

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from verl_like.checkpoint.export import MODEL
+from verl_like.checkpoint.state import find_checkpoint
 from verl_like.config import Config
-from verl_like.config.run_config import FINAL, run_of
+from verl_like.config.files.run_config import FINAL, run_of
 from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.job import Job
-from verl_like.job.checkpoint_state import find_checkpoint
-from verl_like.job.export import MODEL
-from verl_like.job.inputs import model_source
-from verl_like.job.validation import held_out_samples
+from verl_like.sampling.inputs import model_source
+from verl_like.sampling.validation import held_out_samples
 from verl_like.tracking.metrics import plain
 
 logger = logging.getLogger(__name__)

@@ -11,17 +11,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from verl_like.checkpoint.history import reward_inputs, scoring_settings
+from verl_like.checkpoint.manifest import contents
+from verl_like.checkpoint.state import checkpoints_in
 from verl_like.config import Config
-from verl_like.config.run_config import FINAL, run_of
+from verl_like.config.files.run_config import FINAL, run_of
 from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
 from verl_like.evaluation.summary import Summary, compare, summarize
-from verl_like.job.checkpoint_state import checkpoints_in
-from verl_like.job.history import reward_inputs, scoring_settings
-from verl_like.job.inputs import model_source, read_inputs
-from verl_like.job.manifest import contents
 from verl_like.output import append_line, disk_fault, is_locked, never, write_text
+from verl_like.sampling.inputs import model_source, read_inputs
 from verl_like.tracking.console import one_line
 from verl_like.tracking.metrics import plain
 

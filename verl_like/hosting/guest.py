@@ -9,7 +9,7 @@ from verl_like.config import Config
 from verl_like.dataflows import Dataflow
 from verl_like.errors import Interrupted
 from verl_like.job import Job
-from verl_like.job.site import Site
+from verl_like.job.resources import Site
 from verl_like.tracking.console import SPEAKER
 from verl_like.tracking.recoveries import Recoveries
 

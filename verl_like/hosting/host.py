@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from verl_like.config.limits import MOST_BYTES
+from verl_like.config.files.limits import MOST_BYTES
 from verl_like.config.load import Origin
 from verl_like.config.schema import longest_sampled
 from verl_like.config.secrets import safe_text
@@ -16,12 +16,12 @@ from verl_like.dataflows import chosen_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
 from verl_like.hosting.guest import Guest
 from verl_like.hosting.runs import EVICTED_FILE, RUN_FILE, run_config
-from verl_like.job.inputs import model_source
 from verl_like.job.placement import pool_shape
+from verl_like.job.resources import Site
 from verl_like.job.signals import StopRequest
-from verl_like.job.site import Site
 from verl_like.output import lock_directory, never, write_text
 from verl_like.rollout.choice import rollout_spec
+from verl_like.sampling.inputs import model_source
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)

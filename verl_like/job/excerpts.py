@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 from verl_like.batch import Batch
-from verl_like.data.template import ChatTemplate
+from verl_like.chat.template import ChatTemplate
 from verl_like.tracking.metrics import plain
 
 _GROUPS, _SAMPLES, _TOKENS = 4, 8, 6000

@@ -8,39 +8,39 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
+from verl_like.checkpoint.manager import Checkpoints, Stateful
+from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, LoraKeys, TrainedConfig, gives_answers, has_lora
 from verl_like.errors import UserError, WorkerLost
-from verl_like.job.checkpoints import Checkpoints, Stateful
-from verl_like.job.examples import Examples
-from verl_like.job.hints import Hints
-from verl_like.job.inputs import model_source, read_inputs, reward_model_role
+from verl_like.fleet.base import Probe
+from verl_like.fleet.weight_sync import remove_weight_files
 from verl_like.job.loop import TrainingLoop
 from verl_like.job.placement import pool_shape
-from verl_like.job.plan import generates
-from verl_like.job.run_directory import RunDirectory
-from verl_like.job.sampler import Sampler
-from verl_like.job.scoring import RewardModel, Scoring
-from verl_like.job.site import Site
-from verl_like.job.source import Source
-from verl_like.job.stream import Stream
-from verl_like.job.validation import WorstScores
+from verl_like.job.resources import Site
 from verl_like.models.loading import Head, ModelSource
-from verl_like.models.lora import describe
+from verl_like.models.lora.peft import describe
+from verl_like.parallel.dims import Layout
 from verl_like.platforms import get_platform
+from verl_like.preflight.plan import generates
 from verl_like.roles import Model, Rollout
-from verl_like.roles.engines import Probe
 from verl_like.roles.remote_teacher import RemoteTeacher
-from verl_like.roles.weight_sync import remove_weight_files
 from verl_like.rollout.choice import adapter_to_send, rollout_spec
 from verl_like.rollout.engine import REMOTE
+from verl_like.sampling.draft_hints import Hints
+from verl_like.sampling.inputs import model_source, read_inputs, reward_model_role
+from verl_like.sampling.sampler import Sampler
+from verl_like.sampling.scoring import RewardModel, Scoring
+from verl_like.sampling.source import Source
+from verl_like.sampling.stream import Stream
+from verl_like.sampling.supervised import Examples
+from verl_like.sampling.validation import WorstScores
 from verl_like.tracking.console import copied_to
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.monitor import Monitor
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.training.engine import EngineSpec
-from verl_like.training.layout import Layout
 
 S = TypeVar("S", bound=Stateful)
 
@@ -266,7 +266,7 @@ class Job:
                 describe(source, head, lora, section, config.trainer.seed) if lora else None,
                 shares_base=self._is_guest,
             )
-            spec.layout.check_adapter(spec.adapter)
+            spec.layout.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
             model = Model(name, self._site.pool(pool), spec, role, self.total_steps, self._metrics)
             self._leaving.callback(model.workers.dissolve)
             self._checkpoints.add_model(model)

@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.batch import Batch
+from verl_like.checkpoint.best_model import BestModel, HeldOutScore
+from verl_like.checkpoint.manager import Checkpoints
+from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
+from verl_like.config.files.run_config import BEST, FINAL
 from verl_like.config.keys import AUTO
-from verl_like.config.run_config import BEST, FINAL
 from verl_like.config.schema import gives_answers
 from verl_like.config.secrets import safe_text
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
-from verl_like.job.best_model import BestModel, HeldOutScore
-from verl_like.job.checkpoints import Checkpoints
-from verl_like.job.inputs import Inputs
+from verl_like.job.metrics_logger import Watch
 from verl_like.job.profiling import profiled
-from verl_like.job.run_directory import RunDirectory
-from verl_like.job.sampler import Cancelled
+from verl_like.job.resources import Site
 from verl_like.job.signals import StopRequest
-from verl_like.job.site import Site
-from verl_like.job.source import Answers, Source, StreamEnded
-from verl_like.job.watch import Watch
+from verl_like.sampling.inputs import Inputs
+from verl_like.sampling.sampler import Cancelled
+from verl_like.sampling.source import Answers, Source, StreamEnded
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.monitor import Monitor
 

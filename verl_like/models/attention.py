@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import transformers
 from torch import Tensor, nn
 
-from verl_like.models.vision import Vision
+from verl_like.models.vision.embeddings import Vision
 from verl_like.platforms.attention import AttentionOptions
 
 IMPLEMENTATION = "verl_like"

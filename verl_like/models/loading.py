@@ -11,7 +11,7 @@ import transformers
 from transformers.utils import cached_file
 
 from verl_like.errors import ConfigError
-from verl_like.models.images import ImageProcessor, ImageSettings, has_vision
+from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
 
 # `score` is a sequence classifier's own. `reward` gives a value for each token, and is saved as such a classifier.
 Head = Literal["lm", "value", "reward", "score"]

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from verl_like.batch import Batch
 from verl_like.errors import cause_of
 from verl_like.models.attention import IMPLEMENTATION, hidden_states, register_attention
-from verl_like.models.context import Context
-from verl_like.models.divergence import TeacherHead
+from verl_like.models.context_parallel.sharding import Context
 from verl_like.models.fusion import fuse, unfuse
-from verl_like.models.head import LogitTransform, Projection
-from verl_like.models.images import has_vision
+from verl_like.models.lm_head.chunked import LogitTransform, Projection
+from verl_like.models.lm_head.divergence import TeacherHead
+from verl_like.models.lm_head.outputs import LanguageHead
 from verl_like.models.loading import Head, ModelSource, quiet_transformers
-from verl_like.models.outputs import LanguageHead
 from verl_like.models.packing import padded
 from verl_like.models.reward_output import reward_output
-from verl_like.models.stand_ins import give_stand_ins, replace_parameters
-from verl_like.models.vision import PACKABLE, Vision
+from verl_like.models.vision.embeddings import PACKABLE, Vision
+from verl_like.models.vision.processor import has_vision
+from verl_like.models.weights.dummy import give_stand_ins, replace_parameters
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import ieee_float32
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.data.template import shared_length
-from verl_like.models.vision import Vision
+from verl_like.chat.template import shared_length
+from verl_like.models.vision.embeddings import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 

@@ -6,6 +6,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from verl_like.compat.guard import untested_warning
 from verl_like.config import Config
 from verl_like.config.schema import has_lora
 from verl_like.preflight import versions
@@ -47,7 +48,7 @@ def _check_versions(config: Config) -> str:
     for module in ("torch", "transformers", "verl_like.preflight.machine"):
         importlib.import_module(module)
     listed = ", ".join(f"{name} {found[name]}" for name in ("Python", *needed))
-    warnings = filter(None, (versions.untested(name, found[name]) for name in needed))
+    warnings = filter(None, (untested_warning(name, found[name]) for name in needed))
     return " ".join([f"{listed}.", *(f"Warning: {warning}" for warning in warnings)])
 
 

@@ -9,19 +9,20 @@ from pathlib import Path
 from typing import TypeVar
 
 from verl_like.cluster import Pool, WorkerGroup
+from verl_like.compat.guard import untested_warning
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.errors import cause_of
 from verl_like.job import Job
-from verl_like.job.inputs import model_source
 from verl_like.job.placement import pool_shape
-from verl_like.job.site import Site
+from verl_like.job.resources import Site
 from verl_like.platforms import get_platform
 from verl_like.preflight import trial, versions
 from verl_like.preflight.findings import Failure, Findings
 from verl_like.preflight.worker import DoctorWorker
 from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
+from verl_like.sampling.inputs import model_source
 
 T = TypeVar("T")
 
@@ -162,10 +163,12 @@ class MachineChecks:
         gap = self._job(trial.sync_weights, config)
         assert self._site and self._site.shared_engines
         spec = self._site.shared_engines.spec
-        version = spec.python and spec.engine in versions.TESTED and versions.installed_in(spec.python, spec.engine)
+        version = (
+            spec.python and spec.engine in versions.TESTED_VERSIONS and versions.installed_in(spec.python, spec.engine)
+        )
         engine = f"{spec.engine} {version}" if version else spec.engine
         detail = f"{engine} took two updates, and its log-probs are off by {gap:.2g}"
-        warning = version and versions.untested(spec.engine, version)
+        warning = version and untested_warning(spec.engine, version)
         return f"{detail}. Warning: {warning}" if warning else detail
 
     def _train(self) -> str:

@@ -20,9 +20,9 @@ from verl_like.config.schema import FrozenConfig
 from verl_like.job import Job
 from verl_like.job.placement import pool_shape
 from verl_like.models.loading import quiet_transformers
+from verl_like.parallel.dims import Layout
 from verl_like.platforms import Platform
 from verl_like.preflight.random_model import save_random_model
-from verl_like.training.layout import Layout
 
 STEPS = 2
 LONGEST_SEQUENCE = 64

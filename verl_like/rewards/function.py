@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_like.chat.images import Picture
+from verl_like.chat.template import Messages
 from verl_like.config.schema import CustomRewardConfig
-from verl_like.data.images import Picture
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
-from verl_like.data.template import Messages
 from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
 from verl_like.plugins import load_callable
 from verl_like.rewards.scorers import compute_score, scorer_for

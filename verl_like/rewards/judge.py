@@ -9,10 +9,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from verl_like.config.episodes import JudgeConfig
+from verl_like.chat.template import Messages
+from verl_like.config.sections.episodes import JudgeConfig
 from verl_like.data.place import Place
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
-from verl_like.data.template import Messages
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import Score
 from verl_like.rewards.rubric import Rubric

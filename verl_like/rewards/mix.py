@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping
 
-from verl_like.config.documents import read_document
-from verl_like.config.episodes import REWARD_STYLES
+from verl_like.config.files.documents import read_document
 from verl_like.config.schema import RewardConfig
 from verl_like.config.secrets import safe_text
+from verl_like.config.sections.episodes import REWARD_STYLES
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import RewardFunction, Score

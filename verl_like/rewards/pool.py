@@ -4,8 +4,8 @@ import asyncio
 import threading
 from typing import Any
 
+from verl_like.chat.template import Messages
 from verl_like.data.rows import Row
-from verl_like.data.template import Messages
 from verl_like.rewards.deadline import Overdue, deadline
 from verl_like.rewards.function import RewardFunction, Score
 from verl_like.rpc import clock

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from verl_like.config.documents import Strict
+from verl_like.config.files.documents import Strict
 from verl_like.errors import ConfigError
 from verl_like.output import write_text
 from verl_like.rewards.function import Score

@@ -19,13 +19,13 @@ from verl_like.algorithms.rollout_correction import mismatch_metrics, note_mean_
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, Split, WorkerGroup
-from verl_like.cluster.host import collective_timeout
+from verl_like.cluster.rank import collective_timeout
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import FrozenConfig, TrainedConfig
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
-from verl_like.models.experts import load_metrics
-from verl_like.models.outputs import LANGUAGE_OUTPUTS, WANTS_HIDDEN
-from verl_like.roles.workers import ModelWorker
+from verl_like.models.expert_parallel import load_metrics
+from verl_like.models.lm_head.outputs import LANGUAGE_OUTPUTS, WANTS_HIDDEN
+from verl_like.roles.worker import ModelWorker
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineFacts, EngineSpec, Part
 from verl_like.training.memory import MemoryPlan, plan_memory

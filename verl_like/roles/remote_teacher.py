@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch, flatten
-from verl_like.config.stages import TeacherEndpoint
+from verl_like.config.sections.stages import TeacherEndpoint
 from verl_like.errors import ConfigError, UserError
 from verl_like.rpc.http import Service, ServiceError, endpoint
 from verl_like.tracking.metrics import StepMetrics

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from verl_like.agents.episode import Generate, SamplingParams
 from verl_like.batch import Batch
 from verl_like.errors import EngineLost
-from verl_like.roles.engines import Engines, Probe, Stamp
+from verl_like.fleet.base import Engines, Probe, Stamp
 from verl_like.roles.model import Model
+from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.tracking.metrics import StepMetrics
 
 

@@ -13,9 +13,9 @@ from typing import Any
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
-from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
-from verl_like.models.weight_files import WeightFiles
+from verl_like.models.lora.adapter import Adapter
+from verl_like.models.weights.files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import REMOTE, RolloutSpec, temperature_fault
 

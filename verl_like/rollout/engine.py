@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.config.keys import AUTO
-from verl_like.config.serving import SpeculationConfig
+from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.errors import UserError
-from verl_like.models.adapters import Adapter
 from verl_like.models.loading import ModelSource
+from verl_like.models.lora.adapter import Adapter
+from verl_like.rollout.requests import Generation, SamplingParams
 
 REMOTE = "remote"
 # It refuses a higher one, and raises a lower one without saying so to its caller.

@@ -13,9 +13,9 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.managers import io_struct
 from torch import Tensor
 
-from verl_like.agents.episode import SamplingParams
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import Answer, Launch, Seen
+from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.transports.shared import inlet
 
 _LOADER = f"{__name__}.load_from_outlet"

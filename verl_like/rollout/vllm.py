@@ -20,10 +20,10 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
-from verl_like.agents.episode import SamplingParams
-from verl_like.data.images import open_image
+from verl_like.chat.images import open_image
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import Answer, Launch, Seen
+from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.transports.shared import inlet
 
 _TRANSFER = "verl_like"

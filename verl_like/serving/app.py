@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from verl_like.agents.episode import SamplingParams
-from verl_like.config.limits import MOST_DEPTH, check_size
-from verl_like.config.serving import ServeConfig
+from verl_like.config.files.limits import MOST_DEPTH, check_size
+from verl_like.config.sections.serving import ServeConfig
 from verl_like.errors import EngineLost, UserError, WorkerError, WorkerLost
-from verl_like.roles.engines import Stamp
+from verl_like.fleet.base import Stamp
+from verl_like.rollout.requests import SamplingParams
 from verl_like.serving import openai
 from verl_like.serving.messages import Chat, Completion, Generate, OpenAIRequest, Refusal, Update
 from verl_like.serving.model import ServedModel

@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 import safetensors
 from torch import Tensor
 
-from verl_like.agents.episode import Generation, SamplingParams
+from verl_like.chat.template import ChatTemplate
 from verl_like.cluster import WorkerGroup, broadcast
 from verl_like.config import Config
-from verl_like.data.template import ChatTemplate
 from verl_like.errors import EngineLost, WorkerError, WorkerLost
-from verl_like.models.names import weight_shapes
-from verl_like.models.weight_files import WeightFiles
+from verl_like.fleet.base import Stamp
+from verl_like.fleet.replicas import Replica, Replicas
+from verl_like.fleet.worker import RolloutWorker
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
-from verl_like.roles.engines import Stamp
-from verl_like.roles.replicas import Replica, Replicas
-from verl_like.roles.workers import RolloutWorker
 from verl_like.rollout.engine import RolloutSpec, temperature_fault
+from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.messages import Refusal
 from verl_like.serving.uploads import Uploads
 

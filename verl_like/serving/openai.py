@@ -12,10 +12,10 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from verl_like.agents.episode import Generation, SamplingParams
-from verl_like.agents.tools.calls import parse_calls, without_calls
+from verl_like.chat.template import ChatTemplate
+from verl_like.chat.tool_calls import parse_calls, without_calls
 from verl_like.data.rows import message_of
-from verl_like.data.template import ChatTemplate
+from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.messages import Chat, Completion, OpenAIRequest, Refusal
 from verl_like.serving.model import ServedModel
 from verl_like.serving.token_bytes import token_bytes

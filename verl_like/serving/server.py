@@ -11,19 +11,19 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from verl_like.chat.template import ChatTemplate
 from verl_like.config import Config
 from verl_like.config.schema import has_lora
-from verl_like.config.serving import ServeConfig
-from verl_like.data.template import ChatTemplate
+from verl_like.config.sections.serving import ServeConfig
 from verl_like.errors import ConfigError, Interrupted
-from verl_like.job.inputs import model_source
+from verl_like.fleet.replicas import Replicas
 from verl_like.job.placement import pool_shape
+from verl_like.job.resources import Site
 from verl_like.job.signals import StopRequest
-from verl_like.job.site import Site
-from verl_like.roles.replicas import Replicas
 from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
 from verl_like.rpc.local_token import issued_token, token_file
+from verl_like.sampling.inputs import model_source
 
 logger = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import OptimConfig
-from verl_like.models.adapters import Adapter
-from verl_like.models.divergence import TeacherHead
-from verl_like.models.experts import RouterLoad
+from verl_like.models.expert_parallel import RouterLoad
+from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.loading import Head, ModelSource
-from verl_like.training.layout import Layout
+from verl_like.models.lora.adapter import Adapter
+from verl_like.parallel.dims import Layout
 from verl_like.training.memory import Footprint
 from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver

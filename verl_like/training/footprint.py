@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from verl_like.models.experts import expert_modules
+from verl_like.models.expert_parallel import expert_modules
 from verl_like.models.network import repeated_layers
 from verl_like.training.engine import EngineSpec
 from verl_like.training.memory import Activations, Footprint, stays_gathered

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from verl_like.config.schema import LoraKeys
-from verl_like.models.adapters import WEIGHTS_FILE, stored_name
-from verl_like.models.dtypes import in_float32
 from verl_like.models.loading import Head, ModelSource
-from verl_like.models.lora import describe
-from verl_like.models.names import expert_pieces, saved_tensors, stacked_experts, weight_shapes
-from verl_like.models.weight_files import WeightFiles, export, for_export
+from verl_like.models.lora.adapter import WEIGHTS_FILE, stored_name
+from verl_like.models.lora.peft import describe
+from verl_like.models.weights.dtypes import in_float32
+from verl_like.models.weights.files import WeightFiles, export, for_export
+from verl_like.models.weights.names import expert_pieces, saved_tensors, stacked_experts, weight_shapes
 from verl_like.training.megatron.stored import StoredWeights
 from verl_like.training.state_files import StateFiles
 

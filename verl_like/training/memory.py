@@ -9,8 +9,8 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.models.network import Network, repeated_layers
+from verl_like.parallel.dims import Layout, expert_count
 from verl_like.platforms import Platform
-from verl_like.training.layout import Layout, expert_count
 
 # Of a device. The rest goes to the driver's context, collectives' buffers and fragmentation.
 USABLE_SHARE = 0.9

@@ -17,8 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from verl_like.models.adapters import Adapter
-from verl_like.models.weight_files import export, for_export
+from verl_like.models.lora.adapter import Adapter
+from verl_like.models.weights.files import export, for_export
 from verl_like.platforms import host_memory
 from verl_like.training.offload import local, with_local
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.spec import EnvironmentSpec
-from verl_like.data.template import Messages
+from verl_like.chat.template import Messages
 from verl_like.rpc import clock
 from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries

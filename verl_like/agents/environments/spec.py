@@ -8,7 +8,7 @@ from pydantic import Field
 
 from verl_like.agents.calling import call
 from verl_like.agents.replies import Reply, as_reply
-from verl_like.config.documents import Strict
+from verl_like.config.files.documents import Strict
 from verl_like.data.place import Place
 from verl_like.errors import ConfigError, DataError, blame_user_code, cause_of
 from verl_like.plugins import accepted_by, check_arguments, load_callable

@@ -6,8 +6,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from verl_like.config.documents import Strict
-from verl_like.config.limits import check_interpolations
+from verl_like.config.files.documents import Strict
+from verl_like.config.files.limits import check_interpolations
 from verl_like.config.settings import note_secrets
 
 

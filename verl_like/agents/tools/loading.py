@@ -8,8 +8,8 @@ from verl_like.agents.tools.calculator import calculator
 from verl_like.agents.tools.entries import MCPEntry, MCPServer, MCPServers, ToolEntry, ToolFile
 from verl_like.agents.tools.python import PythonConfig, PythonTool
 from verl_like.agents.tools.tool import ClassTool, FunctionTool, Tool
-from verl_like.config.documents import read_document, validated
-from verl_like.config.episodes import MultiTurnConfig
+from verl_like.config.files.documents import read_document, validated
+from verl_like.config.sections.episodes import MultiTurnConfig
 from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
 from verl_like.plugins import is_import_path, load_callable
 

@@ -14,7 +14,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.tool import Options, Tool, schema_of
-from verl_like.config.documents import Strict
+from verl_like.config.files.documents import Strict
 from verl_like.rpc.http import Service, ServiceError, endpoint
 
 _MOST_FILE_BYTES, _LOCAL_MEGABYTES, _SANDBOX_CALLS = 2**24, 1024, 64

@@ -10,7 +10,7 @@ import pydantic
 
 from verl_like.agents.calling import call
 from verl_like.agents.replies import Reply, as_reply
-from verl_like.config.documents import complaint
+from verl_like.config.files.documents import complaint
 from verl_like.errors import ConfigError
 from verl_like.plugins import accepted_by
 

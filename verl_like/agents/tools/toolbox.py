@@ -11,8 +11,8 @@ from typing import Any
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.replies import Reply
 from verl_like.agents.stopwatch import Stopwatch
-from verl_like.agents.tools.calls import Call, parse_calls
 from verl_like.agents.tools.tool import Options, Tool
+from verl_like.chat.tool_calls import Call, parse_calls
 from verl_like.config.secrets import safe_text
 from verl_like.data.rows import without_nulls
 from verl_like.errors import blame_user_code, cause_of

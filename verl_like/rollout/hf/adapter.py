@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from verl_like.agents.episode import SamplingParams
-from verl_like.config.serving import SpeculationConfig
-from verl_like.models.images import ImageSettings
+from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.models.loading import ModelSource
+from verl_like.models.vision.processor import ImageSettings
 from verl_like.platforms import get_platform
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf.engine import HFEngine
 from verl_like.rollout.process.protocol import Answer, Launch, Seen
+from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.transports.shared import inlet
 
 

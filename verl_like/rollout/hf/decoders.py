@@ -11,7 +11,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from verl_like.agents.episode import Generation, SamplingParams
 from verl_like.models.attention import hidden_states
 from verl_like.models.network import Network
 from verl_like.platforms.kernels import BLOCK_SIZE
@@ -19,6 +18,7 @@ from verl_like.rollout.hf.blocks import BlockManager, Prompt, blocks_for
 from verl_like.rollout.hf.cache import KVCache
 from verl_like.rollout.hf.layouts import Prefill
 from verl_like.rollout.hf.runner import DecodeRunner
+from verl_like.rollout.requests import Generation, SamplingParams
 
 # A request is admitted only if every sequence can then grow by this many blocks. Or it would soon be preempted.
 _HEADROOM = 4

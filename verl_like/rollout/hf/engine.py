@@ -10,20 +10,20 @@ from itertools import accumulate, islice
 
 import torch
 
-from verl_like.agents.episode import FinishReason, Generation, SamplingParams
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.errors import UserError
-from verl_like.models.names import weight_shapes, weight_views
+from verl_like.models.lm_head.outputs import WANTS_HIDDEN
 from verl_like.models.network import Network
-from verl_like.models.outputs import WANTS_HIDDEN
-from verl_like.models.weight_files import WeightFiles
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import weight_shapes, weight_views
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
 from verl_like.rollout.hf.decoders import PagedDecoder, PlainDecoder, Request
 from verl_like.rollout.hf.drafts import Drafter, verified
 from verl_like.rollout.hf.linears import FrozenLinears
 from verl_like.rollout.hf.sampling import sample
+from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 from verl_like.rollout.transports.buckets import Weights, checked
 
 _LEAST_CHANCE = 0.3  # Below it, a draft widens everyone's attention for too little.

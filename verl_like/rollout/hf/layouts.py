@@ -9,7 +9,7 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.models.packing import Packed
-from verl_like.models.vision import Vision
+from verl_like.models.vision.embeddings import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans
 from verl_like.platforms.kernels import BLOCK_SIZE, PagedKV

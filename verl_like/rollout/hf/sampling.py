@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.agents.episode import SamplingParams
+from verl_like.rollout.requests import SamplingParams
 
 _BLOCK = 128  # Most vocabularies are a multiple of it.
 _FIRST_RANKED = 128

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from verl_like.agents.episode import Generation, SamplingParams
-from verl_like.data.images import images_in
+from verl_like.chat.images import images_in
 from verl_like.errors import ConfigError, EngineLost, UserError, WorkerError
-from verl_like.models.adapters import Adapter
 from verl_like.models.loading import cache_values_per_token
-from verl_like.models.names import HubNames, weight_shapes
-from verl_like.models.weight_files import without_quantization
+from verl_like.models.lora.adapter import Adapter
+from verl_like.models.weights.files import without_quantization
+from verl_like.models.weights.names import HubNames, weight_shapes
 from verl_like.platforms import Platform
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.platforms.network import interface_variables
@@ -24,6 +23,7 @@ from verl_like.rollout.engine import RolloutSpec, check_request, temperature_fau
 from verl_like.rollout.process.child import Child
 from verl_like.rollout.process.protocol import ENGINE_VARIABLE, Launch, Seen, Span
 from verl_like.rollout.process.seats import Seat
+from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.buckets import Weights, checked
 from verl_like.rollout.transports.shared import Outlet
 

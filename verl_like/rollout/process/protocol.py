@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import psutil
 
-from verl_like.agents.episode import FinishReason, SamplingParams
 from verl_like.errors import ConfigError
+from verl_like.rollout.requests import FinishReason, SamplingParams
 
 # Holds "platform engine". An engine's own children inherit it.
 ENGINE_VARIABLE = "VERL_LIKE_ENGINE"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from verl_like.models.dtypes import travelling_dtype
+from verl_like.models.weights.dtypes import travelling_dtype
 
 Weights = Iterable[tuple[str, Tensor]]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from verl_like.config.limits import check_yaml
-from verl_like.config.saved import SOURCES
+from verl_like.config.files.limits import check_yaml
+from verl_like.config.files.saved import SOURCES
 from verl_like.config.settings import redacted
 from verl_like.errors import UserError
 from verl_like.tracking.diagnosis import Diagnosis

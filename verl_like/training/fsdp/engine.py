@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
-from verl_like.models.context import Context
-from verl_like.models.divergence import TeacherHead
-from verl_like.models.dtypes import in_float32, travelling_dtype
-from verl_like.models.experts import RouterLoad
-from verl_like.models.images import has_vision
-from verl_like.models.lora import attach, switched_off
-from verl_like.models.names import active_parameters, is_adapter, saved_tensors, weight_shapes
+from verl_like.models.context_parallel.sharding import Context
+from verl_like.models.expert_parallel import RouterLoad
+from verl_like.models.lm_head.divergence import TeacherHead
+from verl_like.models.lora.peft import attach, switched_off
 from verl_like.models.network import Network, repeated_layers
-from verl_like.models.weight_files import WeightFiles
+from verl_like.models.vision.processor import has_vision
+from verl_like.models.weights.dtypes import in_float32, travelling_dtype
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import active_parameters, is_adapter, saved_tensors, weight_shapes
 from verl_like.platforms import Platform
 from verl_like.training.engine import (
     WITHOUT_ADAPTER,
@@ -35,10 +35,10 @@ from verl_like.training.engine import (
     or_filler,
 )
 from verl_like.training.footprint import Shape, footprint
-from verl_like.training.fsdp.alone import accumulate_directly, leave_whole
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.recovery import reset_iteration
 from verl_like.training.fsdp.sharding import gathered, own_rows, shard
+from verl_like.training.fsdp.single_rank import accumulate_directly, leave_whole
 from verl_like.training.memory import measured_activations, stays_gathered
 from verl_like.training.offload import Offload, local
 from verl_like.training.saving import Saver

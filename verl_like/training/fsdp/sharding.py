@@ -14,10 +14,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from verl_like.models.experts import expert_modules, expert_parallel_forward
-from verl_like.models.names import expert_parts, expert_pieces, saved_tensors, stacked_experts
+from verl_like.models.expert_parallel import expert_modules, expert_parallel_forward
 from verl_like.models.network import Network, repeated_layers
-from verl_like.training.layout import Layout
+from verl_like.models.weights.names import expert_parts, expert_pieces, saved_tensors, stacked_experts
+from verl_like.parallel.dims import Layout
 from verl_like.training.offload import local
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from verl_like.errors import ConfigError
-from verl_like.training.layout import Layout, expert_count
+from verl_like.parallel.dims import Layout, expert_count
 
 # They choose kernels that exist only beside Transformer Engine, and change no result.
 _KERNELS = ("moe_permute_fusion", "moe_grouped_gemm", "moe_enable_deepep", "moe_token_dispatcher_type")

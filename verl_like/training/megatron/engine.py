@@ -16,13 +16,13 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
-from verl_like.models.context import Context
-from verl_like.models.divergence import TeacherHead
-from verl_like.models.dtypes import travelling_dtype
-from verl_like.models.experts import RouterLoad
+from verl_like.models.context_parallel.sharding import Context
+from verl_like.models.expert_parallel import RouterLoad
+from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.loading import NEW_HEADS
-from verl_like.models.names import active_parameters, weight_shapes
-from verl_like.models.weight_files import WeightFiles
+from verl_like.models.weights.dtypes import travelling_dtype
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import active_parameters, weight_shapes
 from verl_like.platforms import Platform
 from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, columns_of, or_filler
 from verl_like.training.footprint import Shape, footprint

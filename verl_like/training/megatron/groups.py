@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from verl_like.training.layout import Layout
+from verl_like.parallel.dims import Layout
 
 
 def _snapshot() -> dict[str, Any]:

@@ -17,9 +17,9 @@ from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
-from verl_like.models.divergence import TeacherHead
-from verl_like.models.head import LogitTransform, Projection
-from verl_like.models.outputs import LanguageHead
+from verl_like.models.lm_head.chunked import LogitTransform, Projection
+from verl_like.models.lm_head.divergence import TeacherHead
+from verl_like.models.lm_head.outputs import LanguageHead
 from verl_like.models.packing import Packed
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from verl_like.errors import UserError
-from verl_like.models.names import weight_shapes
+from verl_like.models.weights.names import weight_shapes
 from verl_like.training.megatron.mapping import Join, Match, from_shards, match
 from verl_like.training.state_files import StateFiles
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state as groups
 from torch import Tensor
 
-from verl_like.models.collectives import gather
-from verl_like.models.names import weight_shapes
+from verl_like.models.weights.names import weight_shapes
+from verl_like.parallel.collectives import gather
 from verl_like.training.megatron.mapping import Join, Match, from_shards, match, to_shard
 
 

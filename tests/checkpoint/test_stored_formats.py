@@ -1,0 +1,83 @@
+"""What an earlier release stored goes on in this one."""
+
+import json
+import math
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import oracle
+from tests.support.runs import read_lines
+from verl_like import load_config, train
+from verl_like.cli.commands import run_export
+
+
+@pytest.mark.parametrize("name", ["fsdp", "megatron", "lora", "ppo"])
+def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch, caplog, name):
+    """From its own config.yaml, on one worker where it may have had two."""
+    pytest.importorskip({"megatron": "megatron.core", "lora": "peft"}.get(name, "torch"))
+    monkeypatch.chdir(format_1)
+    for role in ("actor", "critic")[: 1 + (name == "ppo")]:
+        run_export([f"export.checkpoint={name}", f"export.role={role}", f"export.output={role}"])
+        weights = (Path(place, "model.safetensors") for place in (role, f"{name}/global_step_2/{role}/huggingface"))
+        assert len({file.read_bytes() for file in weights}) == 1 and "2 steps" in Path(role, "README.md").read_text()
+
+    layout = ["actor.megatron.tensor_model_parallel_size=1", "actor.expert_parallel_size=1"]
+    alone = ["trainer.launcher=local", "trainer.n_gpus_per_node=1", "actor.optimizer_offload=true", *layout]
+    with caplog.at_level("INFO"):
+        train(load_config(alone, f"{name}/config.yaml"))
+    assert "Resuming from" in caplog.text and "afresh" not in caplog.text
+    ended, then = (oracle.load(path).state_dict() for path in (f"{name}/final_model", f"{name}_at_step_3"))
+    torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
+    versions = [json.loads((format_1 / name / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
+    assert [state["format_version"] for state in versions] == [1, 3]
+
+
+def test_sft_of_format_1_keeps_its_epochs_and_its_schedule(format_1, monkeypatch):
+    """As if it had been made with batches of 5, of which its 12 rows fill two."""
+    monkeypatch.chdir(format_1)
+    state = json.loads((file := Path("fsdp/global_step_2/job.json")).read_text())
+    del state["checksum"]
+    state["identity"]["epoch_size"] = state["progress"]["position"] = 10
+    file.write_text(json.dumps({**state, "checksum": zlib.crc32(json.dumps(state).encode())}))
+    settings = [
+        "data.train_batch_size=5",
+        "trainer.launcher=local",
+        "trainer.n_gpus_per_node=1",
+        "trainer.total_epochs=3",
+    ]
+    train(load_config([*settings, "trainer.total_training_steps=3"], "fsdp/config.yaml"))
+    train(
+        load_config(
+            [*settings, "trainer.total_training_steps=null", "actor.optim.lr_scheduler_type=cosine"], "fsdp/config.yaml"
+        )
+    )
+    rates = [line["actor/lr"] for line in read_lines(Path("fsdp/metrics.jsonl"))]
+    assert len(rates) == 6 and rates[3] == pytest.approx(0.01 / 2)
+
+
+def test_a_large_dataset_of_format_1_goes_on_without_its_long_rows(format_1, monkeypatch, caplog):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(format_1)
+    with caplog.at_level("INFO"):
+        train(load_config(["trainer.total_training_steps=2"], "many/config.yaml"))
+    assert "Dropped 101 of 10020" in caplog.text and "this epoch begins again" in caplog.text
+    train(load_config(["trainer.total_training_steps=3"], "many/config.yaml"))
+    assert json.loads(Path("many/global_step_3/job.json").read_text())["progress"]["position"] == 8
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())
+def test_megatrons_flat_range_is_a_few_boxes(shape, data):
+    pytest.importorskip("megatron.core")
+    from verl_like.training.megatron.optimizer_state import boxes
+
+    start, stop = sorted(data.draw(st.integers(0, math.prod(shape))) for _ in range(2))
+    whole, found = torch.arange(math.prod(shape)).view(shape), list(boxes(shape, start, stop))
+    pieces = [whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in found]
+    assert [tuple(piece.shape) for piece in pieces] == [size for _, size in found] and len(found) < 2 * len(shape)
+    assert [entry for piece in pieces for entry in piece.flatten().tolist()] == list(range(start, stop))

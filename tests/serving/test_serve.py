@@ -1,0 +1,369 @@
+"""`verl-like serve`, through OpenAI's own client, and as a trainer's pool."""
+
+import asyncio
+import json
+import pickle
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx2
+import pytest
+import safetensors.torch
+
+from tests.support import engines, oracle, scripted, tiny
+from tests.support.servers import Served, name_server
+from tests.support.staleness import STAGGERED, assert_drawn_by_their_versions, assert_each_prompt_once_an_epoch
+from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
+from verl_like import UserError
+from verl_like.chat.template import ChatTemplate
+from verl_like.cli.commands import run_serve
+from verl_like.rollout.requests import Generation
+
+openai = pytest.importorskip("openai")
+for module in ("dns", "starlette", "uvicorn"):
+    pytest.importorskip(module)
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its completions are, by OpenAI.
+
+TOKEN = "a-token-of-this-test"
+AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+QUESTION = [{"role": "user", "content": "a cat"}]
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory, model_path):
+    settings = ["serve.model_name=tiny", "serve.max_length=300", "serve.max_request_megabytes=0.01"]
+    with Served(model_path(), tmp_path_factory.mktemp("serve") / "log", *settings, token=TOKEN) as served:
+        yield served
+
+
+@pytest.fixture
+def server(started, model_path, monkeypatch):
+    """With the model's own weights, whatever the last test sent."""
+    monkeypatch.setenv("VERL_LIKE_TOKEN", TOKEN)
+    assert send(started, Path(model_path(), "model.safetensors").read_bytes()).status_code == 200
+    return started
+
+
+def send(server, content, **settings):
+    answer = httpx2.put(f"{server.url}/v1/weights/an-update/0", content=content, headers=AUTHORIZED)
+    if answer.status_code != 200:
+        return answer
+    return httpx2.post(f"{server.url}/v1/weights/an-update", json=settings, headers=AUTHORIZED)
+
+
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=TOKEN, max_retries=0)
+
+
+def remote(*urls):
+    return ["rollout.name=remote", f"rollout.remote.urls={json.dumps(urls)}", "rollout.remote.check_interval=0.1"]
+
+
+def test_openais_client_gets_what_transformers_would(server, model_path):
+    model, tokenizer, api = oracle.load(model_path()), tiny.tokenizer(), client(server)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    greedy = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    text, asked = tokenizer.decode(greedy, skip_special_tokens=True), {"messages": QUESTION, "temperature": 0}
+    reply = api.chat.completions.create(model="tiny", max_tokens=12, **asked)
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (text, len(greedy))
+    chunks = api.chat.completions.create(model="tiny", max_tokens=12, stream=True, stop=[text[-2:]], **asked)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text.partition(text[-2:])[0]
+
+    asked = {"model": "tiny", "prompt": ["an ox", "yak"], "n": 2, "seed": 3, "logprobs": 0, "echo": True}
+    choices = api.completions.create(**asked).choices
+    for choice, given in zip(choices, ("an ox", "an ox", "yak", "yak"), strict=True):
+        ids = [*tokenizer.encode(given), *choice.token_ids]
+        expected = oracle.log_probs(model, ids[:1], ids[1:]).tolist()
+        assert choice.text.startswith(given) and choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    texts = [choice.text for choice in choices]
+    assert len(set(texts)) == 4 and [choice.text for choice in api.completions.create(**asked).choices] == texts
+    assert [each.id for each in api.models.list()] == ["tiny"] and httpx2.get(f"{server.url}/health").is_success
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"prompt": "a", "max_tokens": 299}, 400, "serve.max_length"),
+        ({"prompt": [1, 32]}, 400, "from 0 to 31"),
+        ({"prompt": []}, 400, "needs a token"),
+        ({"prompt": "a", "frequency_penalty": 1}, 400, "frequency_penalty"),
+        ({"prompt": "a", "temperature": 1e-40}, 400, "temperature"),
+        ({"prompt": "a", "n": 10**9}, 400, "serve.max_pending"),
+        ({"prompt": "a", "model": "other"}, 404, "is tiny"),
+        ({"prompt": "a" * 20_000}, 413, "serve.max_request_megabytes"),
+        ([], 400, "JSON object"),
+    ],
+)
+def test_a_bad_request_is_told_why(started, body, status, message):
+    content = iter([json.dumps(body).encode()])  # With no length given ahead.
+    answer = httpx2.post(f"{started.url}/v1/completions", content=content, headers=AUTHORIZED)
+    assert (answer.status_code, message in answer.json()["error"]["message"]) == (status, True), answer.text
+
+
+def test_it_needs_its_token_and_will_not_leave_loopback_without_one(started, model_path, monkeypatch, capsys):
+    assert started.url.startswith("http://127.0.0.1:")
+    for headers in ({}, {"Authorization": "Bearer another"}):
+        for method, path in (("GET", "models"), ("POST", "chat/completions"), ("PUT", "weights/a/0")):
+            assert httpx2.request(method, f"{started.url}/v1/{path}", headers=headers).status_code == 401
+    monkeypatch.delenv("VERL_LIKE_TOKEN", raising=False)
+    for setting, message in (
+        ("serve.host=0.0.0.0", "needs a token"),
+        (f"serve.port={started.url.split(':')[2]}", "in use"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            run_serve([f"model.path={model_path()}", setting])
+        assert message in capsys.readouterr().err
+
+
+def test_only_whole_weights_in_safetensors_are_taken_and_an_answer_goes_on_across_them(server, model_path, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "sprung").touch, ()
+
+    def drawn_by(path):
+        [choice] = client(server).completions.create(model="tiny", prompt=[1, 9], logprobs=0, seed=0).choices
+        expected = oracle.log_probs(oracle.load(path), [1, 9], choice.token_ids).tolist()
+        return choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)
+
+    weights = safetensors.torch.load_file(Path(other := model_path(seed=1), "model.safetensors"))
+    for content, status, message in (
+        (pickle.dumps(Trap()), 400, "not a safetensors file"),
+        (safetensors.torch.save(dict(list(weights.items())[1:])), 400, "No weights came for"),
+        (safetensors.torch.save({name: value[:3] for name, value in weights.items()}), 400, "no place for"),
+        (bytes(2**25), 413, "the model in float32"),
+    ):
+        answer = send(server, content)
+        assert answer.status_code == status and message in answer.text
+    assert drawn_by(model_path()) and not (tmp_path / "sprung").exists()
+    with ThreadPoolExecutor(1) as thread:
+        long = thread.submit(client(server).completions.create, model="tiny", prompt="a", n=64, max_tokens=290)
+        while not httpx2.get(f"{server.url}/v1/weights", headers=AUTHORIZED).json()["pending"] and not long.done():
+            pass
+        assert send(server, safetensors.torch.save(weights), version=7).json()["version"] == 7
+    assert all(each.token_ids[-1] == tiny.EOS or len(each.token_ids) == 290 for each in long.result().choices)
+    assert drawn_by(other) and not drawn_by(model_path())
+
+
+def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):
+    from verl_like.fleet.server_client import ServerLink
+
+    generate, begun, out = ServerLink.generate, [], set()
+
+    async def watched(*given):
+        out.add(id(given))
+        begun.append((time.monotonic(), len(out)))
+        try:
+            return await generate(*given)
+        finally:
+            out.remove(id(given))
+
+    monkeypatch.setattr(ServerLink, "generate", watched)
+    limits = ["rollout.remote.max_concurrent=2", "rollout.remote.max_rate=200", "data.max_response_length=40"]
+    assert_follows_the_update(
+        run.train(*remote(server.url), *TWO_STEPS, *limits, "rollout.update_weights_bucket_megabytes=0.02")
+    )
+    assert max(count for _, count in begun) == 2 and begun[15][0] - begun[0][0] > 14 / 200
+    assert not (run.directory / "weights_in_transit").exists()
+
+
+@pytest.mark.cluster
+def test_with_no_token_only_its_owners_trainer_replaces_the_weights(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("VERL_LIKE_TOKEN", raising=False)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    with Served(run.model, tmp_path / "log") as served:
+        asked = {"model": run.model, "prompt": "a", "max_tokens": 1}
+        assert httpx2.post(f"{served.url}/v1/completions", json=asked).status_code == 200
+        for method, path in (("PUT", "a/0"), ("POST", "a")):
+            assert httpx2.request(method, f"{served.url}/v1/weights/{path}", json={}).status_code == 401
+        [file] = (path for path in home.rglob("*") if path.parent.name == "tokens")
+        assert file.stat().st_mode & 0o077 == 0 and file.read_text() not in served.log.read_text()
+        assert_follows_the_update(run.train(*remote(served.url.replace("127.0.0.1", "localhost")), *TWO_STEPS))
+        monkeypatch.setenv("HOME", str(tmp_path / "another user"))
+        with pytest.raises(UserError, match="no server of yours"):
+            run.train(*remote(served.url), "trainer.resume_mode=disable")
+    assert not file.exists()
+
+
+def test_a_pool_that_cannot_serve_the_run_says_why(server, run, model_path, monkeypatch):
+    for settings, message in (
+        (["data.max_response_length=400"], "Set serve.max_length=417"),
+        ([f"model.path={model_path('qwen2')}"], "has no place for"),
+        (["+model.override_config.rms_norm_eps=0.5"], "disagrees with the actor"),
+        (["rollout.remote.api_key_env=UNSET_TOKEN"], "answered 401"),
+    ):
+        with pytest.raises(UserError, match=f"No server of rollout.remote can be used.*{message}"):
+            run.train(*remote(server.url), *settings)
+
+
+def test_it_teaches_a_run_that_distils(server, run, monkeypatch):
+    endpoint = [f"url={server.url}/v1", "model=tiny", "api_key_env=VERL_LIKE_TOKEN"]
+    run.train("algorithm=distill", *(f"teacher.endpoint.{each}" for each in endpoint))
+    for sample in run.samples(1):
+        assert sample["teacher_log_probs"] == pytest.approx(sample["rollout_log_probs"], abs=1e-4)
+
+
+@pytest.mark.cluster
+def test_servers_come_and_go_by_name_and_no_sample_is_lost(run, tmp_path, caplog):
+    with socket.create_server(("127.0.0.2", 0)) as free:
+        port = free.getsockname()[1]
+    listed, killed = ["127.0.0.2"], threading.Event()
+
+    def kill_when_busy(server):
+        with httpx2.Client() as asking:
+            while asking.get(f"{server.url}/v1/weights").json()["pending"] < 3:
+                pass
+        server.process.kill()
+        killed.set()
+
+    def bring_back_when_missed():
+        while "no server to generate" not in caplog.text:
+            time.sleep(0.05)
+        listed.append("127.0.0.4")
+
+    def flow(job):
+        from verl_like.dataflows import ppo
+
+        steps = job.steps
+
+        def eventful(stream):
+            for batch in steps(stream):
+                if job.step == 1:
+                    listed.extend(["127.0.0.3", "127.0.0.4"])
+                if job.step == 3:
+                    threading.Thread(target=kill_when_busy, args=[servers[0]], daemon=True).start()
+                if job.step == 6:
+                    listed.clear()
+                    threading.Thread(target=bring_back_when_missed, daemon=True).start()
+                yield batch
+
+        job.steps = eventful
+        ppo(job)
+
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(
+                Served(run.model, tmp_path / f"{at}.log", f"serve.host=127.0.0.{at}", f"serve.port={port}")
+            )
+            for at in (2, 3, 4)
+        ]
+        for headers in ({"Origin": "http://page.example"}, {"Host": "page.example"}):
+            assert {httpx2.get(f"{each.url}/v1/models", headers=headers).status_code for each in servers} == {403}
+        pool = [f"dns_name=engines.test:{port}", f"nameserver={stack.enter_context(name_server(listed))}"]
+        settings = ["rollout.name=remote", *(f"rollout.remote.{each}" for each in (*pool, "check_interval=0.05"))]
+        settings += ["rollout.max_staleness=1", "trainer.total_training_steps=9", "data.max_response_length=60"]
+        run.train(*STAGGERED, *settings, dataflow=flow)
+        assert httpx2.get(f"{servers[1].url}/v1/weights").json()["version"] >= 3
+    assert_each_prompt_once_an_epoch(run, 1, steps=9)
+    assert_drawn_by_their_versions(run)
+    counts = [line["rollout/servers"] for line in run.metrics.values()]
+    assert killed.is_set() and sum(line["rollout/failovers"] for line in run.metrics.values()) > 0
+    assert (max(counts), counts[-1]) == (3, 1) and "no server to generate" in caplog.text
+
+
+@pytest.mark.parametrize("case", [engines.case(name, more=True) for name in engines.REAL])
+def test_any_engine_is_served(run, model_path, tmp_path, case):
+    run.model = model_path("qwen3", **engines.WIDE)
+    with Served(run.model, tmp_path / "log", *engines.settings(case[0]), "serve.max_length=64") as served:
+        assert client(served).chat.completions.create(model=run.model, messages=QUESTION).usage.completion_tokens > 0
+        assert_follows_the_update(run.train(*remote(served.url), *TWO_STEPS))
+
+
+def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
+    api, asked = client(server), {"model": "tiny", "messages": QUESTION, "max_tokens": 4}
+    greedy = api.chat.completions.create(temperature=0, **asked).choices[0].message.content
+    harmless = {"store": True, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
+    harmless |= {"safety_identifier": "s", "parallel_tool_calls": False, "reasoning_effort": "low", "top_p": 0}
+    more = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert api.chat.completions.create(**asked, **harmless, extra_body=more).choices[0].message.content == greedy
+    with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
+        api.chat.completions.create(**asked, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
+    assert api.models.retrieve("tiny").id == "tiny"
+    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/completions and /v1/models are served"):
+        api.responses.create(model="tiny", input="a")
+
+
+@pytest.mark.parametrize("length", [0, 3])
+def test_completions_have_the_top_log_probs_that_harnesses_index(server, model_path, length):
+    asked = {"model": "tiny", "prompt": "an ox", "echo": True, "logprobs": 1, "max_tokens": length, "seed": 0}
+    [choice], tokenizer = client(server).completions.create(**asked).choices, tiny.tokenizer()
+    ids, found = [*tokenizer.encode("an ox"), *choice.token_ids], choice.logprobs
+    best = oracle.logits(oracle.load(model_path()), ids[:1], ids[1:]).log_softmax(-1).max(-1)
+    assert len(choice.token_ids) == length and found.top_logprobs[0] is None and found.text_offset[:3] == [0, 3, 4]
+    assert [max(top, key=top.get) for top in found.top_logprobs[1:]] == tokenizer.convert_ids_to_tokens(best.indices)
+    assert [max(top.values()) for top in found.top_logprobs[1:]] == pytest.approx(best.values.tolist(), abs=1e-4)
+    assert [
+        top[token] for top, token in zip(found.top_logprobs[1:], found.tokens[1:], strict=True)
+    ] == found.token_logprobs[1:]
+
+
+class Scripted:
+    """A served model that says one thing, over a vocabulary of bytes."""
+
+    name, max_length, call_format = "tiny", 999, "hermes"
+
+    def __init__(self, answer):
+        template = scripted.CHATML.replace("in messages", "in messages if m.role in ['system', 'user']")
+        self.template, self.prompts = ChatTemplate(scripted.byte_tokenizer(template), {}), []
+        self._ids, self.stop_ids = self.template.tokenizer.encode(answer), frozenset()
+        self.check = self.check_name = lambda *_: None
+        self.admitting = lambda _: ExitStack()
+
+    async def generate(self, prompt_ids, params):
+        self.prompts.append(self.template.decode(prompt_ids))
+        return Generation(self._ids, [-1.0] * len(self._ids), "stop" if self._ids[-1] in self.stop_ids else "length", 0)
+
+    def chat(self, **asked):
+        from verl_like.serving import messages, openai
+
+        return asyncio.run(openai.chat(self, messages.Chat(**{"messages": QUESTION} | asked)))["choices"][0]
+
+
+def test_a_developers_message_is_a_system_message_and_bytes_are_a_tokens_own():
+    model = Scripted("é€ a")
+    reply = model.chat(messages=[{"role": "developer", "content": "Be brief."}, *QUESTION], logprobs=True)
+    assert model.prompts[0].startswith("system\nBe brief.")
+    assert bytes(byte for each in reply["logprobs"]["content"] for byte in each["bytes"]) == "é€ a".encode()
+
+
+def test_without_parallel_calls_only_the_first_is_kept():
+    model, tools = Scripted(scripted.call("a") + scripted.call("b")), [{"function": {"name": name}} for name in "ab"]
+    for parallel, names in ((True, ["a", "b"]), (False, ["a"])):
+        calls = model.chat(tools=tools, parallel_tool_calls=parallel)["message"]["tool_calls"]
+        assert [each["function"]["name"] for each in calls] == names
+
+
+@pytest.mark.cluster
+def test_clients_that_hang_up_are_cancelled_and_large_bad_requests_are_refused(model_path, tmp_path):
+    def pending():
+        return httpx2.get(f"{served.url}/v1/weights").json()["pending"]
+
+    model = model_path(eos_token_id=0, max_position_embeddings=50_000)
+    with (
+        Served(model, tmp_path / "log", "serve.max_length=50000", "rollout.max_num_seqs=8") as served,
+        ExitStack() as stack,
+    ):
+        body = json.dumps({"prompt": "a", "n": 256, "max_tokens": 40_000, "temperature": 0}).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        for _ in range(16):
+            link = stack.enter_context(socket.create_connection(("127.0.0.1", int(served.url.rpartition(":")[2]))))
+            link.sendall(head.encode() + body)
+        while pending() < 2048:
+            time.sleep(0.05)
+        stack.close()
+        # The engine would take hours over what was asked of it.
+        assert httpx2.post(f"{served.url}/v1/completions", json={"prompt": "a", "max_tokens": 1}, timeout=30).is_success
+        assert pending() == 0
+
+        nested = json.loads("[" * 900 + "]" * 900)
+        for route, bad in (
+            ("completions", {"prompt": [1.5] * 500_000}),
+            ("chat/completions", {"messages": [{"role": "user", "content": "a", "name": nested}]}),
+        ):
+            assert httpx2.post(f"{served.url}/v1/{route}", json=bad, timeout=30).status_code == 400
+        peak_kib = int(Path(f"/proc/{served.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+        assert peak_kib < 1.5 * 2**20
+    assert served.process.returncode == 143 and "Traceback" not in served.log.read_text()

@@ -1,0 +1,89 @@
+"""Episodes against a model that says what it is told to, over a vocabulary of bytes."""
+
+import asyncio
+import json
+from pathlib import Path
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.support.runs import skip_without_extras
+from verl_like import load_config
+from verl_like.agents.conversation import Conversation, Setting
+from verl_like.agents.roster import Roster
+from verl_like.chat.images import ImageStore
+from verl_like.chat.template import ChatTemplate
+from verl_like.data.place import Place
+from verl_like.data.rows import Row
+from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.tracking.recoveries import Recoveries
+
+AGENTS = Path(__file__).with_name("agents.py")
+# As Qwen3's, it drops the reasoning of earlier turns.
+CHATML = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML):
+    core = Tokenizer(models.BPE({byte: at for at, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = {"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>", "<|python_tag|>"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def call(tool, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': arguments})}\n</tool_call>"
+
+
+def tools(*names):
+    return f"rollout.multi_turn.tools={json.dumps([f'{AGENTS}:{name}' for name in names])}"
+
+
+def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=None):
+    """One conversation for each script, all at once."""
+    skip_without_extras(overrides)
+    config, tokenizer = load_config(overrides).rollout, byte_tokenizer(template)
+    roster, chat = Roster(config), ChatTemplate(tokenizer, {})
+    row = Row(Place("file", 0), "go", "source", None, extra_info or {})
+    roster.check(row)
+    roster.check_template(chat)
+    prompt = tuple(chat.prompts([chat.render(row.prompt, roster.tools_of(row))])[0])
+    setting = Setting(chat, config.multi_turn, ImageStore(directory), 10**5)
+
+    def converse(script):
+        turns = iter(script)
+
+        async def generate(context, params):
+            conversation.contexts.append(tokenizer.decode(context))
+            ids = tokenizer.encode(next(turns) + "<|im_end|>")
+            kept = ids[: params.max_tokens]
+            return Generation(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", 0)
+
+        params = SamplingParams(room, stop_ids=frozenset([tokenizer.eos_token_id]))
+        conversation = Conversation(setting, row, prompt, generate, params)
+        conversation.contexts = []
+        return conversation
+
+    async def together():
+        roster.start(directory, Recoveries())
+        try:
+            await asyncio.wait_for(asyncio.gather(*map(roster.play, conversations)), 120)
+        finally:
+            await roster.close()
+
+    conversations = list(map(converse, scripts))
+    asyncio.run(together())
+    return conversations
+
+
+def replies(conversation):
+    return [message["content"] for message in conversation.last.messages[1:] if message["role"] != "assistant"]
+
+
+def said(conversation, branch, by_the_model):
+    episode = branch.episode
+    ids = [token for token, own in zip(episode.token_ids, episode.mask, strict=True) if own == by_the_model]
+    return conversation.template.decode(ids, special=True)

@@ -1,0 +1,245 @@
+"""Every way to deal a model out over real workers gives the gradient and the update of plain Transformers."""
+
+import asyncio
+import re
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import cache, partial
+from itertools import count
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from tests.support import oracle, parity
+from tests.support.allocations import Meter
+from tests.support.matrices import more
+from verl_like import ConfigError, load_config
+from verl_like.cluster import Pool, WorkerGroup, broadcast
+from verl_like.config.schema import OptimConfig
+from verl_like.parallel.dims import Layout
+from verl_like.platforms import get_platform
+
+pytestmark = pytest.mark.cluster
+
+NAMES = (f"role_{number}" for number in count())
+MEGATRON = {"strategy": "megatron"}
+TENSOR, PIPELINE = MEGATRON | {"tensor_model_parallel_size": 2}, MEGATRON | {"pipeline_model_parallel_size": 2}
+EXPERTS, ULYSSES = {"expert_parallel_size": 2}, {"context_parallel_size": 2}
+RING = ULYSSES | {"context_parallel_mode": "ring"}
+DEEP = {"num_hidden_layers": 5}
+# Between them they have every kind of parallelism, and all take the pool of four.
+IN_CI = {
+    *("ring of four with a window", "sharded experts with ulysses", "hybrid with experts"),
+    *("megatron tensor x ring", "megatron tensor x pipeline x experts", "megatron four stages, twice"),
+}
+
+
+@pytest.fixture(scope="module")
+def pools():
+    with asyncio.Runner() as runner, ExitStack() as stack:
+        yield cache(lambda ranks: stack.enter_context(Pool(get_platform("cpu"), runner.get_loop(), ranks)))
+
+
+@pytest.fixture
+def build(pools):
+    """Makes a role on a pool of two or of four workers."""
+    roles = []
+
+    def make(ranks, path, **settings):
+        roles.append(parity.build(pools(ranks), path, next(NAMES), **settings))
+        return roles[-1]
+
+    yield make
+    for role in roles:
+        role.workers.dissolve()
+    for pool in {role.workers.pool for role in roles}:
+        WorkerGroup(pool, "sweeper", parity.Sweeper).dissolve()
+
+
+def layout(name, ranks, family, settings, **shape):
+    return (pytest.param if name in IN_CI else more)(ranks, family, shape, settings, id=name)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "shape", "settings"),
+    [
+        layout("ulysses", 2, "gemma2", ULYSSES),
+        layout("ulysses with fewer key heads than ranks", 4, "qwen3", {"context_parallel_size": 4, "recompute": True}),
+        layout("ring", 2, "deepseek_v3", RING),
+        layout("ring of four with a window", 4, "gemma2", RING | {"context_parallel_size": 4, "recompute": True}),
+        layout("ring beside data", 4, "gemma3_text", RING),
+        layout("experts", 2, "qwen3_moe", EXPERTS),
+        layout("sharded experts with ulysses", 4, "deepseek_v3", EXPERTS | ULYSSES | {"recompute": True}),
+        layout("hybrid", 4, "llama", {"fsdp_size": 2}),
+        layout("hybrid with experts", 4, "afmoe", EXPERTS | {"fsdp_size": 2}),
+        layout("unsharded copies", 2, "llama", {"fsdp_size": 1}),
+        layout("offloads", 2, "qwen3_moe", {"param_offload": True, "optimizer_offload": True}),
+        layout("megatron data", 2, "llama3", MEGATRON | {"param_offload": True, "optimizer_offload": True}),
+        layout("megatron tensor", 2, "qwen2", TENSOR),
+        layout("megatron tensor alone", 2, "qwen3", TENSOR | {"sequence_parallel": False}),
+        layout("megatron tensor latent", 2, "deepseek_v3", TENSOR | {"expert_tensor_parallel_size": 2}),
+        layout("megatron tensor with whole experts", 2, "qwen3_moe", TENSOR),
+        layout("megatron pipeline", 2, "llama", PIPELINE, **DEEP),
+        layout("megatron virtual", 2, "qwen3", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}, **DEEP),
+        layout("megatron experts", 2, "qwen3_moe", MEGATRON | EXPERTS),
+        layout("megatron ulysses", 2, "llama3", MEGATRON | ULYSSES),
+        layout("megatron ulysses latent", 2, "deepseek_v3", MEGATRON | ULYSSES),
+        layout("megatron tensor x ring", 4, "qwen3", TENSOR | RING | {"recompute": True}),
+        layout("megatron tensor x pipeline", 4, "qwen2", TENSOR | PIPELINE),
+        layout("megatron tensor x pipeline x experts", 4, "deepseek_v3", TENSOR | PIPELINE | EXPERTS, **DEEP),
+        layout(
+            "megatron four stages, twice",
+            4,
+            "llama",
+            MEGATRON | {"pipeline_model_parallel_size": 4, "virtual_pipeline_model_parallel_size": 2},
+            num_hidden_layers=9,
+        ),
+    ],
+)
+def test_the_gradient_and_update_are_those_of_transformers(build, model_path, tmp_path, ranks, family, shape, settings):
+    path, batch = model_path(family, **shape), parity.ragged_batch()
+    actor = build(ranks, path, ppo_max_token_len_per_gpu=30, **settings)
+    lone = batch.select([1])  # One token, so most ranks have nothing.
+    expected = oracle.log_probs(
+        oracle.load(path), lone["prompt_ids"][0], lone["response_ids"].tolist(), parity.TEMPERATURE
+    )
+    torch.testing.assert_close(actor.log_probs(lone), expected, atol=1e-4, rtol=0)
+    if settings.get("param_offload"):
+        build(ranks, path)  # Takes the device.
+    parity.assert_update_has(parity.plain_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings", [TENSOR | PIPELINE | {"recompute": True}, more(MEGATRON | RING)], ids=["stages", "ring"]
+)
+def test_the_routers_z_loss(build, model_path, tmp_path, settings):
+    parity.assert_z_loss_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen3_moe"), tmp_path)
+
+
+@pytest.mark.parametrize("settings", [TENSOR | PIPELINE, more(RING)], ids=["megatron", "ring"])
+def test_a_critic_too(build, model_path, tmp_path, settings):
+    parity.assert_critic_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen2"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "family", "first", "second"),
+    [
+        (4, "qwen2", TENSOR | {"optimizer_offload": True}, PIPELINE),
+        (4, "qwen3_moe", EXPERTS | {"optimizer_offload": True}, {"fsdp_size": 2, "optimizer_offload": True}),
+        more(4, "deepseek_v3", MEGATRON | EXPERTS | ULYSSES, TENSOR | {"expert_tensor_parallel_size": 2}),
+        more(2, "qwen2", TENSOR, PIPELINE),
+        more(2, "deepseek_v3", TENSOR | EXPERTS, PIPELINE),
+        more(2, "deepseek_v3", MEGATRON, MEGATRON | EXPERTS),
+        more(2, "qwen3_moe", EXPERTS, {"fsdp_size": 1}),
+    ],
+)
+def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, ranks, family, first, second):
+    batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3, eps=1e-4)
+    unbroken = build(ranks, model_path(family), optim=optim, **first)
+    resumed = build(ranks, model_path(family, seed=1), optim=optim, **second)
+    unbroken.update(batch.only(batch.names), parity.grpo_loss())
+    resumed.load(tmp_path, unbroken.save(tmp_path))
+    for name, role in (("unbroken", unbroken), ("resumed", resumed)):
+        for seed in (1, 2):
+            role.update(parity.ragged_batch(seed=seed), parity.grpo_loss())
+        role.save(tmp_path / name)
+    weights = [oracle.load(tmp_path / name / "huggingface").state_dict() for name in ("resumed", "unbroken")]
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "settings"),
+    [
+        ("megatron", 4, MEGATRON | EXPERTS | {"pipeline_model_parallel_size": 2, "optimizer_offload": True}),
+        more("megatron", 4, MEGATRON),
+        more("megatron", 4, TENSOR | {"expert_tensor_parallel_size": 2}),
+        more("megatron", 2, TENSOR | EXPERTS),
+        more("fsdp", 4, {"fsdp_size": 2, "optimizer_offload": True}),
+    ],
+)
+def test_format_1_loads_whole_in_any_layout(build, format_1, tmp_path, backend, ranks, settings):
+    old, actor = (
+        format_1 / backend / "global_step_2/actor",
+        build(ranks, str(format_1 / f"{backend}_model"), **settings),
+    )
+    actor.load(old, {"has_weights": True, "version": 2, "token_budget": 99, "backend": backend})
+    actor.save(tmp_path)
+    expected = oracle.stored_tensors(old)
+    assert sum("exp_avg_sq" in name for name in expected) > 10
+    torch.testing.assert_close(oracle.stored_tensors(tmp_path), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [MEGATRON, more(MEGATRON | {"optimizer_offload": True}), more({})])
+def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp_path, settings):
+    actor = build(4, model_path("llama", **DEEP), **settings)
+    actor.update(parity.ragged_batch(), parity.grpo_loss())
+    meters = WorkerGroup(actor.workers.pool, "meter", Meter)
+    peaks = meters.save_and_load(actor.workers, tmp_path)
+    meters.dissolve()
+    # The whole state is 12 bytes a parameter, and a rank's share 3.
+    assert max(map(max, peaks)) < actor.workers.facts()[0].parameters
+
+
+class Timeouts:
+    def __init__(self, platform):
+        pass
+
+    @broadcast
+    def of(self, worker):
+        groups = [worker.engine._network.context.group]
+        groups += [group for value in worker.engine._model.parameters() for group in value.device_mesh.get_all_groups()]
+        assert any(group.size() < dist.get_world_size() for group in groups)
+        return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
+
+
+def test_every_group_waits_as_long_as_its_pool(build, model_path):
+    actor = build(4, model_path("qwen3_moe"), fsdp_size=2, **EXPERTS | ULYSSES)
+    timeouts = WorkerGroup(actor.workers.pool, "timeouts", Timeouts)
+    assert timeouts.of(actor.workers) == [{timedelta(seconds=actor.workers.pool.timeout + 60)}] * 4
+    timeouts.dissolve()
+
+
+def test_weights_pass_between_backends_and_layouts(build, model_path):
+    batch, source = parity.ragged_batch(), build(4, model_path("deepseek_v3"), **TENSOR | PIPELINE | EXPERTS)
+    sharded, staged = (build(4, model_path("deepseek_v3", seed=1), **settings) for settings in (EXPERTS, PIPELINE))
+    sharded.copy_from(source)
+    staged.copy_from(sharded)
+    torch.testing.assert_close(staged.log_probs(batch), source.log_probs(batch), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "overrides", "message"),
+    [
+        (
+            "llama",
+            3,
+            "context_parallel_size=3",
+            "must divide the model's 4 attention heads (actor.context_parallel_mode",
+        ),
+        ("llama", 3, "context_parallel_size=2", "actor.context_parallel_size=2 must divide the 3 workers"),
+        ("llama", 4, "fsdp_size=3", "actor.fsdp_size=3 must divide the 4 workers"),
+        ("llama", 2, "expert_parallel_size=2", "the model has no experts"),
+        ("qwen3_moe", 3, "expert_parallel_size=3", "must divide the model's 4 experts"),
+        ("gemma2", 1, "strategy=megatron", "it is a gemma2, not one of llama"),
+        ("llama", 4, "strategy=megatron megatron.tensor_model_parallel_size=4", "the model's 2 key heads"),
+        ("llama", 4, "strategy=megatron megatron.pipeline_model_parallel_size=4", "4 stages for 2 layers"),
+        (
+            "qwen3_moe",
+            1,
+            "strategy=megatron megatron.override_transformer_config={moe_z_loss_coeff:0.1,recompute_modules:[moe]}",
+            "Take moe from recompute_modules",
+        ),
+        (
+            "llama",
+            2,
+            "strategy=megatron megatron.tensor_model_parallel_size=2 megatron.context_parallel_size=2",
+            "the 2 workers",
+        ),
+    ],
+)
+def test_a_layout_that_cannot_work_names_its_key(model_path, family, ranks, overrides, message):
+    config = load_config([f"actor.{override}" for override in overrides.split()])
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        Layout.of("actor", config.actor, ranks).check(transformers.AutoConfig.from_pretrained(model_path(family)))

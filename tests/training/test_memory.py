@@ -1,0 +1,87 @@
+"""The token budget on a device, and the room on its host."""
+
+from functools import partial
+
+import pytest
+
+from tests.support import parity
+from tests.support.allocations import HostAllocations
+from verl_like.algorithms import ClippedPolicy
+from verl_like.platforms import CPU, host_memory
+
+GIB = 2**30
+
+
+@pytest.fixture
+def build(local_pool, platform, monkeypatch):
+    """As on an accelerator whose memory has a size for tiny models."""
+    for name, value in {"activation_share": 1.0, "saturating_tokens": 16384, "least_training_tokens": 8192}.items():
+        monkeypatch.setattr(platform, name, value)
+    monkeypatch.setattr(platform, "memory", lambda: 2**27)
+    return partial(parity.build, local_pool, recompute="auto")
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "megatron"])
+def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_path, tmp_path, strategy):
+    actor, batch = build(model_path(num_hidden_layers=4), strategy=strategy), parity.ragged_batch()
+
+    def peak():
+        with HostAllocations() as allocations:
+            actor.update(batch.only(batch.names), ClippedPolicy())
+        return allocations.peak
+
+    alone, kept = actor._plan, peak()
+    assert not alone.gradient_checkpointing and alone.token_budget >= 8192
+    other = build(model_path(hidden_size=512, intermediate_size=1536), "other")
+    assert peak() < 0.8 * kept and actor._plan.gradient_checkpointing and actor.token_budget >= 8192
+    other.workers.dissolve()
+    assert peak() > 0.9 * kept and actor._plan == alone
+
+
+def test_bfloat16_has_room_for_more_tokens(build, model_path, platform, monkeypatch):
+    monkeypatch.setattr(platform, "least_training_tokens", 0)
+    wide, narrow = (build(model_path(num_hidden_layers=8), dtype=dtype) for dtype in ("float32", "bfloat16"))
+    assert 1.5 * wide.token_budget < narrow.token_budget < 16384
+
+
+def test_a_budget_that_the_user_gives_is_made_to_fit(build, model_path):
+    small, large = (build(model_path(), ppo_max_token_len_per_gpu=budget) for budget in (2000, 60_000))
+    assert (small._plan.gradient_checkpointing, large._plan.gradient_checkpointing) == (False, True)
+    assert (small.token_budget, large.token_budget) == (2000, 60_000)
+
+
+def test_a_checkpoints_budget_is_kept_unless_it_no_longer_fits(build, model_path, tmp_path):
+    state = build(model_path()).save(tmp_path)
+    for saved in (100, 10**6):
+        actor = build(model_path())
+        fitting = actor.token_budget
+        actor.load(tmp_path, state | {"token_budget": saved})
+        build(model_path(), "other")
+        actor.log_probs(parity.ragged_batch())
+        assert actor.token_budget == min(saved, fitting)
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/", {"memory.max": 3 * GIB, "memory.current": 2 * GIB, "memory.stat": f"anon 5\ninactive_file {GIB}"}),
+        ("0::/", {"memory.max": 3 * GIB, "memory.current": GIB}),  # A sandbox with no memory.stat.
+        (  # Slurm limits the job, and runs a task below it.
+            "0::/job/step",
+            {"job/step/memory.max": "max", "job/step/memory.current": 1, "job/step/memory.stat": "anon 1"}
+            | {"job/memory.max": 3 * GIB, "job/memory.current": GIB, "job/memory.stat": "active_file 0"},
+        ),
+        (  # Version 1, in a container that sees its own cgroup as the root.
+            "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f",
+            {"memory/memory.limit_in_bytes": 3 * GIB, "memory/memory.usage_in_bytes": 3 * GIB}
+            | {"memory/memory.stat": f"inactive_file 7\ntotal_inactive_file {GIB}\ntotal_active_file {GIB}"},
+        ),
+    ],
+)
+def test_the_hosts_room_is_within_the_containers_limit(tmp_path, monkeypatch, own, files):
+    for name, content in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_CGROUP_ROOT", tmp_path)
+    assert (host_memory.total(), host_memory.available(), CPU().memory()) == (3 * GIB, 2 * GIB, 3 * GIB)

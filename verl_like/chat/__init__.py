@@ -1,0 +1,1 @@
+"""Messages and their images, chat templates and tool-call formats."""

@@ -1,0 +1,1 @@
+"""The run directory, checkpoints, manifests and export."""

@@ -1,0 +1,127 @@
+"""Where a step's metrics and samples go. No failure to write them ends a run."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from verl_like.batch import Batch
+from verl_like.checkpoint.run_directory import METRICS, RunDirectory
+from verl_like.config import Config, settings
+from verl_like.errors import Interrupted, cause_of
+from verl_like.job.excerpts import as_rows, excerpt
+from verl_like.sampling.inputs import Inputs
+from verl_like.sampling.source import Answers
+from verl_like.tracking.console import Console
+from verl_like.tracking.diagnosis import Diagnosis
+from verl_like.tracking.loggers.queued import LOGGERS, Queued, RunInfo, Tables
+from verl_like.tracking.metrics import numbers_of, plain, read_lines
+from verl_like.tracking.monitor import Monitor
+from verl_like.tracking.notes import Notes
+from verl_like.tracking.recoveries import Recoveries
+from verl_like.tracking.report import write_report
+
+logger = logging.getLogger(__name__)
+
+_STEPS_TO_A_TABLE = 10
+_SECONDS_TO_A_REPORT, _REPORT_SHARE = 30, 0.01
+
+
+class Watch:
+    """`step` steps are done. Without a directory, it only prints."""
+
+    def __init__(
+        self,
+        config: Config,
+        inputs: Inputs,
+        directory: RunDirectory | None,
+        step: int,
+        recoveries: Recoveries,
+        monitor: Monitor | None,
+    ) -> None:
+        trainer, self._template, self._directory, self._step = config.trainer, inputs.template, directory, step
+        self._recoveries, self._monitor, self._diagnosis = recoveries, monitor, Diagnosis()
+        self.console = Console("console" in trainer.logger, step, inputs.total_steps)
+        self._loggers: list[Queued] = []
+        self._failed: set[str] = set()
+        self._report_due = 0.0
+        if monitor:
+            monitor.begin(step)
+        if not directory:
+            return
+        for line in read_lines(directory.path / METRICS):
+            self._diagnosis.see(line["step"], line)
+        with self._optional("Starting the loggers"):
+            names, written = (trainer.project_name, trainer.experiment_name), plain(settings.as_dict(config))
+            run = RunInfo(self._notes.begin(step), *names, directory.path, written, step + 1 if step else 0)
+            if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
+                self._loggers = [Queued(name, run) for name in LOGGERS if name in trainer.logger]
+        if others := [name for name in trainer.logger if name not in (*LOGGERS, "console", "file")]:
+            logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(others))
+
+    @property
+    def _notes(self) -> Notes:
+        assert self._directory
+        return Notes(self._directory.path)
+
+    def step(
+        self, step: int, metrics: dict[str, Any], batch: Batch | None, answers: Answers, amends: bool = False
+    ) -> None:
+        """With `amends`, these are further metrics of the last step."""
+        self._step = step
+        metrics |= {f"logger/{each.name}/dropped": each.dropped for each in self._loggers}
+        if self._directory:
+            self._directory.add_metrics(step, metrics, amends)
+        self.console.step(step, metrics)
+        for finding in self._diagnosis.see(step, numbers := numbers_of(metrics)):
+            logger.warning("%s", finding)
+        if self._monitor:
+            self._monitor.see(step, numbers)
+        if self._directory:
+            tables = self._keep_samples(step, batch, answers)
+            for each in self._loggers:
+                each.log(step, numbers, tables)
+            self._keep_recoveries(step)
+            if time.monotonic() >= self._report_due:
+                self._write_report()
+
+    def _keep_samples(self, step: int, batch: Batch | None, answers: Answers) -> Tables:
+        tables: Tables = {"held_out_samples": [{"score": None} | answer for answer in answers]} if answers else {}
+        if batch is not None:
+            with self._optional("Keeping samples for the report"):
+                groups = excerpt(batch, self._template)
+                tables |= {"samples": as_rows(groups)} if step == 1 or step % _STEPS_TO_A_TABLE == 0 else {}
+                self._notes.add_samples(step, groups)
+        return tables
+
+    def _keep_recoveries(self, step: int) -> None:
+        with self._optional("Keeping recoveries for the report"):
+            self._notes.add_recoveries({"step": step} | each for each in self._recoveries.take_untold())
+
+    def _write_report(self) -> None:
+        assert self._directory
+        started = time.monotonic()
+        with self._optional("Writing report.html"):
+            write_report([self._directory.path], self._directory.path / "report.html")
+        self._report_due = started + max(_SECONDS_TO_A_REPORT, (time.monotonic() - started) / _REPORT_SHARE)
+
+    @contextmanager
+    def _optional(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if work not in self._failed:
+                logger.warning("%s failed, and training goes on: %s", work, cause_of(error))
+            self._failed.add(work)
+
+    def close(self, error: BaseException | None) -> None:
+        self.console.close()
+        if self._monitor:
+            self._monitor.end()
+        if self._directory:
+            self._keep_recoveries(self._step + 1)
+            self._write_report()
+        is_hurried = isinstance(error, KeyboardInterrupt) and not isinstance(error, Interrupted)
+        for each in self._loggers:
+            each.close(error is not None and not isinstance(error, Interrupted), patience=0 if is_hurried else 1)

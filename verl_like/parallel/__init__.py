@@ -1,0 +1,1 @@
+"""ParallelDims, and collectives with autograd."""

@@ -1,0 +1,267 @@
+"""What a run would need of each device and host, without loading a weight."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
+
+from verl_like.config import Config
+from verl_like.config.keys import AUTO
+from verl_like.config.schema import FrozenConfig, TrainedConfig, gives_answers, has_lora, longest_sampled
+from verl_like.config.sections.stages import DISTILLING
+from verl_like.errors import ConfigError
+from verl_like.job.placement import pool_shape
+from verl_like.models.loading import Head, ModelSource, cache_values_per_token
+from verl_like.models.lora.adapter import Adapter
+from verl_like.models.lora.peft import describe
+from verl_like.models.weights.files import EXPORT_FILE_BYTES, needs_dequantizing
+from verl_like.parallel.dims import Layout
+from verl_like.platforms import Platform, get_platform, host_memory
+from verl_like.rollout.choice import check_tensor_parallel
+from verl_like.sampling.inputs import model_source, reward_model_role
+from verl_like.training.engine import EngineSpec
+from verl_like.training.footprint import Shape, footprint, in_dtype
+from verl_like.training.memory import USABLE_SHARE, Footprint, MemoryPlan, estimated_activations, plan_memory
+from verl_like.training.saving import STATE_FILE_BYTES
+
+# The host memory of a process that has loaded torch and an accelerator's libraries. An allowance, not a measurement.
+_PROCESS_HOST_BYTES = 4 * 2**30
+FROZEN = ("reference", "teacher", "scorer")
+
+
+@dataclass(frozen=True)
+class Phase:
+    pool: str
+    name: str
+    memory: dict[str, float]  # Bytes on the fullest device, by role.
+    host: float  # Bytes of host memory on the fullest node.
+
+    @property
+    def total(self) -> float:
+        return sum(self.memory.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    device_memory: int
+    host_memory: int | None  # Of a node, if it is known.
+    parameters: int
+    roles: dict[str, MemoryPlan]
+    phases: list[Phase]
+    sync_bytes: int  # That each replica takes.
+    replicas: int
+    checkpoint_copy: float  # On the fullest node, if a save is to overlap with training.
+    shortage: str | None  # Why it does not fit, if it does not.
+
+
+@dataclass(frozen=True)
+class _Role:
+    pool: str
+    spec: EngineSpec
+    shape: Shape
+    footprint: Footprint
+    budget: int | None  # The user's.
+    mini_batch_tokens: int
+
+
+@cache
+def shape_of(source: ModelSource, head: Head) -> Shape:
+    return Shape.of(source.skeleton(head))
+
+
+_needs_dequantizing = cache(needs_dequantizing)  # A search for a layout makes hundreds of plans.
+
+
+def roles_of(config: Config) -> Iterator[tuple[str, str, ModelSource, Head]]:
+    """Those of the built-in dataflows, each with its section of the config."""
+    algorithm, source = config.algorithm, model_source(config)
+    yield "actor", "actor", source, "reward" if algorithm.dataflow == "rm" else "lm"
+    shares = has_lora(config.model)  # A frozen copy of the actor is then its base.
+    compares = (
+        config.actor.use_kl_loss or algorithm.use_kl_in_reward or algorithm.dataflow in ("prime", "spin", "dpo", "kto")
+    )
+    if compares and (not shares or (algorithm.dataflow == "spin" and algorithm.ref_update_freq > 0)):
+        yield "reference", "ref", source, "lm"
+    teaches = algorithm.dataflow in DISTILLING and not config.teacher.endpoint.url
+    if teaches and (config.teacher.path or not shares or algorithm.distill.refresh_freq > 0):
+        yield "teacher", "teacher", model_source(config, config.teacher.path, "teacher.path"), "lm"
+    if algorithm.dataflow == "ppo" and algorithm.adv_estimator == "gae":
+        yield "critic", "critic", model_source(config, config.critic.model.path, "critic.model.path"), "value"
+    if config.reward.reward_model.enable:
+        yield "scorer", "reward.reward_model", reward_model_role(config)[0], "score"
+    if algorithm.dataflow == "prime":
+        yield (
+            "reward_model",
+            "algorithm.prime",
+            model_source(config, algorithm.prime.model.path, "algorithm.prime.model.path"),
+            "lm",
+        )
+
+
+def adapter_of(config: Config, section: str, source: ModelSource, head: Head) -> Adapter | None:
+    keys = config if section == "actor" else attrgetter(section)(config)
+    return describe(source, head, keys.model, section, 0) if hasattr(keys, "model") else None
+
+
+def generates(config: Config) -> bool:
+    return not gives_answers(config.data) or config.trainer.val_samples.enable
+
+
+def target(config: Config) -> tuple[Platform, int, int]:
+    """The platform, the bytes of a device, and those of a number."""
+    platform, stated = get_platform(config.trainer.device), config.plan.device_memory_gb
+    if stated and config.trainer.device == AUTO and platform.ray_resource is None:
+        platform = get_platform("cuda")  # A laptop that plans for a cluster.
+    if not platform.device_count():
+        if not stated:
+            raise ConfigError(f"This machine has no {platform.name} device. Give its size: plan.device_memory_gb=80.")
+        return platform, int(stated * 2**30), 4 if config.model.dtype == "float32" else 2
+    sharing = 1 if platform.ray_resource else pool_shape(config, "trainer", platform)[1]
+    memory = int(stated * 2**30) if stated else platform.memory() // sharing
+    return platform, memory, platform.compute_dtype(config.model.dtype).itemsize
+
+
+def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
+    if longest_prompt:
+        config = replace(config, data=replace(config.data, max_prompt_length=longest_prompt))
+    (platform, memory, width), rollout = target(config), config.rollout
+    roles, policy = _roles(config, platform, memory, width), shape_of(model_source(config), "lm")
+    pools = {name: role.pool for name, role in roles.items()}
+    pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
+    engine = EngineFootprint()
+    if is_here := generates(config) and rollout.name != "remote":
+        engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
+    idle = {name: role.footprint.idle for name, role in roles.items()}
+    idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
+    on_host = {name: role.footprint.offloaded for name, role in roles.items()} | {"rollout": engine.host}
+    per_node = {pool: pool_shape(config, pool, platform)[1] for pool in pools.values()}
+
+    def phase(name: str, busy: dict[str, float], passing: float = 0) -> list[Phase]:
+        """`passing` is the host memory that a node needs in this phase alone."""
+        found = []
+        for pool in dict.fromkeys(pools[role] for role in busy):
+            here = [role for role in idle if pools[role] == pool]
+            device = {role: busy.get(role, idle[role]) for role in here}
+            device |= {"process": platform.process_bytes} if platform.process_bytes else {}
+            # A CPU's device is its host.
+            own = _PROCESS_HOST_BYTES if platform.ray_resource else sum(device.values())
+            own += sum(on_host[role] for role in here)
+            found.append(Phase(pool, name, device, per_node[pool] * own + passing))
+        return found
+
+    plans, phases = {}, []
+    for name, role in roles.items():
+        if _needs_dequantizing(role.spec.source):  # Each worker dequantizes all of it, to float32.
+            phases += phase(f"{name} load", {name: role.footprint.holding}, per_node[role.pool] * 4 * role.shape.total)
+    if is_here:
+        phases += phase("generation", {"rollout": engine.awake})
+    for name, role in roles.items():
+        others = sum(size for other, size in idle.items() if other != name and pools[other] == role.pool)
+        plans[name], peak = _computing(role, others, platform, width)
+        phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: peak})
+    if generates(config):  # The engine wakes all its weights while the actor still has the device.
+        busy = {"actor": roles["actor"].footprint.streaming, "rollout": max(engine.loading, idle["rollout"])}
+        phases += phase("wake and weight sync", busy)
+    copies = dict.fromkeys(per_node, 0.0)
+    for name, role in roles.items():
+        if role.spec.optim:
+            exported, state = (4 if role.spec.adapter else width) * role.shape.total, role.footprint.checkpoint
+            writing = per_node[role.pool] * min(state, STATE_FILE_BYTES) + min(exported, EXPORT_FILE_BYTES)
+            phases += phase(f"{name} save", {name: role.footprint.streaming}, writing)
+            copies[role.pool] += per_node[role.pool] * state + exported
+
+    host, shortage = _host_memory(config, platform), engine.shortage
+    if host and (fullest := max(phases, key=attrgetter("host"))).host > host:
+        shortage = f"the {fullest.name} needs {fullest.host / 2**30:.1f} GiB of a node's host memory"
+    if (fullest := max(phases, key=attrgetter("total"))).total > USABLE_SHARE * memory:
+        shortage = f"the {fullest.name} needs {fullest.total / 2**30:.1f} GiB of a device"
+    sync_bytes = policy.total * width
+    return Plan(memory, host, policy.total, plans, phases, sync_bytes, engine.replicas, max(copies.values()), shortage)
+
+
+def _host_memory(config: Config, platform: Platform) -> int | None:
+    if stated := config.plan.host_memory_gb:
+        return int(stated * 2**30)
+    return host_memory.total() if platform.device_count() and not config.plan.device_memory_gb else None
+
+
+def _roles(config: Config, platform: Platform, memory: int, width: int) -> dict[str, _Role]:
+    data, roles = config.data, {}
+    longest = longest_sampled(config, data.max_prompt_length)
+    group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
+    if gives_answers(data):
+        longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
+    for name, section, source, head in roles_of(config):
+        settings: FrozenConfig = reward_model_role(config)[1] if head == "score" else attrgetter(section)(config)
+        pool = "critic" if name == "critic" and config.critic.n_gpus_per_node else "trainer"
+        nodes, per_node = pool_shape(config, pool, platform)
+        layout, shape = Layout.of(section, settings, nodes * per_node), shape_of(source, head)
+        layout.check(shape.config)
+        optim, groups = None, data.train_batch_size
+        if isinstance(settings, TrainedConfig):
+            optim, groups = settings.optim, min(groups, settings.ppo_mini_batch_size)
+        spec = EngineSpec(source, head, optim, AUTO, config.model.enable_gradient_checkpointing, longest, layout)
+        spec = replace(spec, adapter=adapter_of(config, section, source, head))
+        layout.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
+        held = footprint(spec, shape, estimated_activations(shape.config, layout) if optim else None, width, memory)
+        budget = settings.ppo_max_token_len_per_gpu
+        roles[name] = _Role(pool, spec, shape, held, None if budget == AUTO else int(budget), groups * group_tokens)
+    return roles
+
+
+def _computing(role: _Role, others: float, platform: Platform, width: int) -> tuple[MemoryPlan, float]:
+    """What the role would choose beside the others' bytes, and its peak in an update or a forward pass."""
+    layout, held, longest = role.spec.layout, role.footprint, role.spec.longest_share
+    plan = plan_memory(held, others, longest, platform, role.budget, layout.recompute(role.spec.gradient_checkpointing))
+    if saved := held.activations:
+        per_token = saved.recomputed if plan.gradient_checkpointing else saved.kept
+    else:  # One layer's at a time.
+        per_token = in_dtype(estimated_activations(role.shape.config, layout), width).kept / len(role.shape.layers)
+    tokens = max(min(plan.token_budget, role.mini_batch_tokens / layout.data / layout.context), longest)
+    return plan, max(held.computing + tokens * per_token, held.stepping)
+
+
+@dataclass(frozen=True)
+class EngineFootprint:
+    """The bytes that the engine takes on each of its devices."""
+
+    asleep: float = 0
+    loading: float = 0
+    awake: float = 0
+    host: float = 0  # Beside each device.
+    replicas: int = 0
+    shortage: str | None = None
+
+    @classmethod
+    def of(
+        cls, config: Config, shape: Shape, platform: Platform, memory: int, width: int, pool: str
+    ) -> "EngineFootprint":
+        settings, data, on_cpu = config.rollout, config.data, platform.ray_resource is None
+        is_ours = settings.name == "hf" or (settings.name == AUTO and on_cpu)
+        (nodes, per_node), size = (
+            pool_shape(config, pool, platform),
+            1 if is_ours else settings.tensor_model_parallel_size,
+        )
+        check_tensor_parallel(size, shape.config, nodes, per_node)
+        replicas, weights = nodes * per_node // size, width * shape.total / size
+        share = memory * float(settings.gpu_memory_utilization)
+        per_token = width * cache_values_per_token(shape.config, size)
+        sequences = min(-(-data.train_batch_size * settings.n // replicas), settings.max_num_seqs)
+        wanted = per_token * sequences * (data.max_prompt_length / settings.n + data.max_response_length)
+        awake = min(weights + wanted, max(share, weights)) if is_ours or on_cpu else max(share, weights)
+        awake += weights * (is_ours and on_cpu)  # The packed copy.
+        buckets = 2 * max(settings.update_weights_bucket_megabytes * 2**20, width * shape.embedding)
+        shortage = None
+        if weights + per_token * longest_sampled(config, data.max_prompt_length) > share:
+            shortage = (
+                f"the engine's {weights / 2**30:.1f} GiB of weights leave no cache in rollout.gpu_memory_utilization"
+            )
+        if is_ours:
+            return cls(0, weights + (0 if pool == "trainer" else buckets), awake, 0, replicas, shortage)
+        if on_cpu:  # It frees nothing there.
+            return cls(awake, weights + buckets, awake, 0, replicas, shortage)
+        asleep = platform.sleeping_engine_bytes
+        # An adapter's base is never sent, so it waits on the host while the engine sleeps.
+        keeps_base = has_lora(config.model) and not settings.merge_lora and settings.free_cache_engine
+        host = _PROCESS_HOST_BYTES + (weights if keeps_base and pool == "trainer" else 0)
+        return cls(asleep, asleep + weights + buckets, awake, host, replicas, shortage)

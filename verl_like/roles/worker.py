@@ -1,0 +1,120 @@
+"""The engines as workers of a group."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from verl_like.batch import Batch
+from verl_like.cluster import broadcast, split_by_tokens
+from verl_like.errors import OutOfMemory, cause_of
+from verl_like.models.lm_head.divergence import TeacherHead
+from verl_like.platforms import Platform
+from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, TrainEngine
+from verl_like.training.saving import Saver
+
+
+class ModelWorker:
+    def __init__(self, platform: Platform, spec: EngineSpec) -> None:
+        self._platform, self._spec = platform, spec
+        self.engine: TrainEngine
+        if spec.layout.backend == "megatron":  # The controller never needs a backend.
+            with warnings.catch_warnings(action="ignore"):  # One for each optional package that it lacks.
+                platform.load_build("megatron")
+                from verl_like.training.megatron.engine import MegatronEngine
+
+                self.engine = MegatronEngine(spec, platform)
+        else:
+            from verl_like.training.fsdp import FSDPEngine
+
+            self.engine = FSDPEngine(spec, platform)
+        self._saver = Saver(self.engine.facts.parameters)
+        self._saving: Future[str | None]
+
+    @broadcast
+    def facts(self) -> EngineFacts:
+        return self.engine.facts
+
+    @broadcast
+    def set_recompute(self, recompute: bool) -> None:
+        self.engine.set_recompute(recompute)
+
+    @split_by_tokens
+    def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
+        return self._minding_memory(self.engine.forward, micro_batches, loss)
+
+    @split_by_tokens
+    def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
+        return self._minding_memory(self.engine.forward_backward, micro_batches, loss)
+
+    def _minding_memory(self, run: Callable[..., list[Columns]], *arguments: Any) -> list[Columns]:
+        try:
+            return run(*arguments)
+        except (MemoryError, RuntimeError) as error:
+            if not self._platform.is_out_of_memory(error):
+                raise
+            cause = cause_of(error).splitlines()[0]
+        if dist.get_world_size() == 1:  # Only now: the error's frames held the activations.
+            self.engine.discard()
+            self._platform.release_memory()
+        raise OutOfMemory(cause)
+
+    @broadcast
+    def step(self, lr: float) -> tuple[float, int, dict[int, Tensor]]:
+        """The gradient's norm, this rank's peak memory, and its tokens for each layer and expert."""
+        return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
+
+    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+        with self.engine.offloads[0].on_device():
+            yield from self.engine.weights(part)
+
+    @broadcast
+    def release_cache(self) -> None:
+        """Give the allocator's unused blocks back to the device, where another process can have them."""
+        self._platform.release_memory()
+
+    @broadcast
+    def take_weights(self, source: "ModelWorker", part: Part) -> None:
+        self.engine.load_weights(source.weights(part))
+
+    @broadcast
+    def learn_from(self, teacher: "ModelWorker", beta: float) -> None:
+        skeleton, dtype = teacher._spec.source.skeleton(), self._platform.compute_dtype(self._spec.dtype)
+        self.engine.learn_from(TeacherHead.among(teacher.weights("base"), skeleton, dtype, beta))
+
+    @broadcast
+    def save(self, directory: Path, with_state: bool = True) -> None:
+        if with_state:
+            self.engine.save(directory, self._saver)
+        self.engine.export(directory, self._saver)
+        self._saving = self._saver.finish()
+
+    def save_outcome(self) -> tuple[bool, str | None]:
+        """Whether the last save has ended, and what went wrong."""
+        return (True, self._saving.result()) if self._saving.done() else (False, None)
+
+    @broadcast
+    def load(self, directory: Path) -> None:
+        self.engine.load(directory)
+
+    def acquire_device(self) -> None:
+        for offload in self.engine.offloads:
+            offload.to_device()
+
+    def release_device(self) -> None:
+        for offload in self.engine.offloads if self._spec.layout.param_offload else ():
+            offload.to_host()
+        self._platform.release_memory()
+
+    @broadcast
+    def discard(self) -> None:
+        """Forget a pass that raised halfway."""
+        self.engine.discard()
+
+    def close(self) -> None:
+        self._saver.close()
+        self.engine.close()
