@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import oracle
-from tests.support.generation import REQUESTS, assert_drawn_from, generate  # noqa: F401
+from tests.support.generation import REQUESTS, assert_drawn_from, generate
 from tests.support.runs import Run
 from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.rollout.hf import drafts
@@ -23,7 +23,7 @@ def totals(results):
 
 @pytest.mark.contract
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
-def test_the_same_seeds_give_the_same_samples_and_log_probs(engine, model_path, family):  # noqa: F811
+def test_the_same_seeds_give_the_same_samples_and_log_probs(engine, model_path, family):
     requests = [((*prompt, 8, 9), replace(params, max_tokens=20)) for prompt, params in REQUESTS]
     plain = generate(engine(family), requests)
     spoilt = [[5 if at % 7 == 6 else token for at, token in enumerate(each.token_ids)] for each in plain]
@@ -52,7 +52,7 @@ def chi_square(running, model):
     return sum((seen[answer] - 3000 * chance) ** 2 / (3000 * chance) for answer, chance in chances.items())
 
 
-def test_a_statistical_test_passes_our_verifier_and_catches_a_biased_one(engine, model_path, monkeypatch):  # noqa: F811
+def test_a_statistical_test_passes_our_verifier_and_catches_a_biased_one(engine, model_path, monkeypatch):
     limit, model = 54.05, oracle.load(model_path())  # At p = 0.001, with 26 degrees of freedom.
     assert chi_square(engine(speculation=ALWAYS), model) < limit
 
@@ -66,7 +66,7 @@ def test_a_statistical_test_passes_our_verifier_and_catches_a_biased_one(engine,
     assert chi_square(engine(speculation=ALWAYS), model) > limit
 
 
-def test_it_drafts_from_the_prompt_and_the_group_and_stops_where_that_does_not_pay(engine):  # noqa: F811
+def test_it_drafts_from_the_prompt_and_the_group_and_stops_where_that_does_not_pay(engine):
     greedy, hot = SamplingParams(40, 0), [(PROMPT, SamplingParams(60, 3, top_k=3, seed=seed)) for seed in range(16)]
     running = engine(speculation=WHILE_IT_PAYS)
 
