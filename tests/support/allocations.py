@@ -1,4 +1,4 @@
-"""Counting the bytes that torch allocates."""
+"""Counts the bytes that torch allocates."""
 
 from weakref import WeakSet
 
@@ -16,9 +16,9 @@ def _storages(tree):
 
 
 class HostAllocations(TorchDispatchMode):
-    """`peak` is the most bytes that this thread's new tensors of floats on the host have held at once.
+    """Records in `peak` the most bytes that this thread's new floating-point host tensors have held at once.
 
-    Pickles, which collectives carry as tensors of bytes, would outweigh a tiny model.
+    Other dtypes are left out, since the pickles that collectives carry as byte tensors would outweigh a tiny model.
     """
 
     def __init__(self):
@@ -33,15 +33,15 @@ class HostAllocations(TorchDispatchMode):
         return result
 
 
-class Meter:
-    """A worker that measures another on its rank."""
+class CheckpointMemoryMeter:
+    """A worker that measures the host memory with which another worker on its rank saves and loads."""
 
     def __init__(self, platform):
         pass
 
     @broadcast
     def save_and_load(self, worker, directory):
-        """The peak of each, where the last rank's host has no room for a copy."""
+        """Return the peak bytes of a save and of a load, when the last rank's host has no room to stage the state."""
         before = saving.host_memory.available, saving.STATE_FILE_BYTES
         is_last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
         saving.host_memory.available, saving.STATE_FILE_BYTES = lambda: 0 if is_last else 2**50, 2**13

@@ -1,4 +1,4 @@
-"""The token budget on a device, and the room on its host."""
+"""The choice of token budget and activation recomputation on a device, and the memory available on its host."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ GIB = 2**30
 
 @pytest.fixture
 def build(local_pool, platform, monkeypatch):
-    """As on an accelerator whose memory has a size for tiny models."""
+    """Build roles as on an accelerator whose memory is scaled down to tiny models."""
     for name, value in {"activation_share": 1.0, "saturating_tokens": 16384, "least_training_tokens": 8192}.items():
         monkeypatch.setattr(platform, name, value)
     monkeypatch.setattr(platform, "memory", lambda: 2**27)
@@ -40,11 +40,11 @@ def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_pa
 
 def test_bfloat16_has_room_for_more_tokens(build, model_path, platform, monkeypatch):
     monkeypatch.setattr(platform, "least_training_tokens", 0)
-    wide, narrow = (build(model_path(num_hidden_layers=8), dtype=dtype) for dtype in ("float32", "bfloat16"))
-    assert 1.5 * wide.token_budget < narrow.token_budget < 16384
+    float32, bfloat16 = (build(model_path(num_hidden_layers=8), dtype=dtype) for dtype in ("float32", "bfloat16"))
+    assert 1.5 * float32.token_budget < bfloat16.token_budget < 16384
 
 
-def test_a_budget_that_the_user_gives_is_made_to_fit(build, model_path):
+def test_recomputation_is_turned_on_to_fit_the_users_token_budget(build, model_path):
     small, large = (build(model_path(), ppo_max_token_len_per_gpu=budget) for budget in (2000, 60_000))
     assert (small._plan.gradient_checkpointing, large._plan.gradient_checkpointing) == (False, True)
     assert (small.token_budget, large.token_budget) == (2000, 60_000)
@@ -78,7 +78,7 @@ def test_a_checkpoints_budget_is_kept_unless_it_no_longer_fits(build, model_path
         ),
     ],
 )
-def test_the_hosts_room_is_within_the_containers_limit(tmp_path, monkeypatch, own, files):
+def test_host_memory_is_within_the_cgroup_limit(tmp_path, monkeypatch, own, files):
     for name, content in {"own": own, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")

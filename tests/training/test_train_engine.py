@@ -16,8 +16,8 @@ from verl_like.roles.worker import ModelWorker
 pytestmark = pytest.mark.contract
 
 MEGATRON_FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
-# Tied and untied heads, biases, soft caps and windows, experts, MLA, learned positions, and plain rows.
-KINDS = ["qwen2", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "mamba"]
+# Tied and untied heads, biases, soft caps and windows, experts, MLA, learned positions, and a model without packing.
+IN_CI = ["qwen2", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "mamba"]
 
 
 @pytest.fixture(params=["fsdp", "megatron"])
@@ -28,8 +28,8 @@ def build(request, local_pool):
 @pytest.mark.parametrize(
     ("strategy", "family"),
     [
-        *(("fsdp", name) if name in KINDS else more("fsdp", name) for name in tiny.FAMILIES),
-        *(("megatron", name) if name in KINDS else more("megatron", name) for name in MEGATRON_FAMILIES),
+        *(("fsdp", name) if name in IN_CI else more("fsdp", name) for name in tiny.FAMILIES),
+        *(("megatron", name) if name in IN_CI else more("megatron", name) for name in MEGATRON_FAMILIES),
     ],
 )
 def test_the_gradient_is_that_of_transformers_at_any_budget(
@@ -56,10 +56,10 @@ def test_each_aggregation_is_its_formula(build, model_path, tmp_path, precision,
     parity.assert_update_has(expected, actor, batch, parity.grpo_loss(mode), tmp_path, precision.gradient)
 
 
-def test_a_value_head_starts_at_zero_and_then_has_the_plain_gradient(build, model_path, tmp_path):
+def test_a_value_head_starts_at_zero_and_then_has_the_gradient_of_transformers(build, model_path, tmp_path):
     batch = parity.ragged_batch()
     assert not build(model_path("qwen2"), head="value").values(batch).any()
-    parity.assert_critic_has_the_plain_gradient(build, model_path("qwen2"), tmp_path)
+    parity.assert_critic_matches_hf(build, model_path("qwen2"), tmp_path)
 
 
 def test_bfloat16_is_close(build, model_path, tmp_path):
@@ -105,14 +105,14 @@ def test_mini_batches_and_epochs_are_plain_ppo_with_adamw(build, model_path, tmp
         )
 
 
-def test_what_is_offloaded_takes_no_room_on_the_device(build, local_pool, model_path, tmp_path):
-    def on_the_device(worker):
+def test_offloaded_tensors_take_no_device_memory(build, local_pool, model_path, tmp_path):
+    def device_bytes(worker):
         engine = worker.engine
         if hasattr(engine, "_stages"):
             tensors = [
                 *engine._stages[0].parameters(),
-                *engine._optimizer.gradients(),
-                *engine._optimizer._host_tensors(),
+                *engine._optimizer.grad_buffers(),
+                *engine._optimizer._offloadable_tensors(),
             ]
         else:
             moments = [value for by_name in engine._optimizer._moments.values() for value in by_name.values()]
@@ -124,12 +124,12 @@ def test_what_is_offloaded_takes_no_room_on_the_device(build, local_pool, model_
     before = actor.log_probs(batch)
     actor.update(batch, ClippedPolicy())
     build(model_path(), "other")
-    assert on_the_device(workers["actor"]) == 0 < on_the_device(workers["other"])
+    assert device_bytes(workers["actor"]) == 0 < device_bytes(workers["other"])
     assert torch.equal(actor.log_probs(batch), before)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_loaded_engine_goes_on_as_the_one_that_saved(build, model_path, tmp_path, dtype):
+def test_a_resumed_engine_trains_like_the_one_that_saved(build, model_path, tmp_path, dtype):
     batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3)
     first = build(model_path("deepseek_v3"), dtype=dtype, optim=optim)
     second = build(model_path("deepseek_v3", seed=1), "second", dtype=dtype, optim=optim, optimizer_offload=True)
@@ -141,7 +141,7 @@ def test_a_loaded_engine_goes_on_as_the_one_that_saved(build, model_path, tmp_pa
     assert (second.log_probs(batch) - first.log_probs(batch)).abs().mean() < tolerance
 
 
-def test_no_pass_is_run_whose_result_is_known(build, model_path, tmp_path, monkeypatch):
+def test_groups_with_zero_gradient_skip_the_backward_pass(build, model_path, tmp_path, monkeypatch):
     rows = {"forward": [], "forward_backward": []}
     for name, seen in rows.items():
         original = getattr(ModelWorker, name)
@@ -197,7 +197,7 @@ def test_router_load_counts_the_choices_of_transformers(build, model_path):
     )
 
 
-def test_memory_decides_the_budget_and_recomputation(build, model_path, platform, monkeypatch):
+def test_memory_decides_the_token_budget_and_activation_recomputation(build, model_path, platform, monkeypatch):
     def plan(memory):
         monkeypatch.setattr(platform, "memory", lambda: memory)
         return build(model_path(), recompute="auto")._plan
@@ -211,12 +211,12 @@ def test_megatron_has_an_rms_norm_at_the_end_where_apex_is_installed(local_pool,
     specs = pytest.importorskip("megatron.core.models.gpt.gpt_layer_specs")
     monkeypatch.setattr(specs, "LNImpl", pytest.importorskip("megatron.core.fusions.fused_layer_norm").FusedLayerNorm)
     batch = parity.ragged_batch()
-    ours, theirs = (parity.build(local_pool, model_path(), strategy=each) for each in ("fsdp", "megatron"))
-    torch.testing.assert_close(theirs.log_probs(batch), ours.log_probs(batch), atol=1e-4, rtol=0)
+    fsdp, megatron = (parity.build(local_pool, model_path(), strategy=each) for each in ("fsdp", "megatron"))
+    torch.testing.assert_close(megatron.log_probs(batch), fsdp.log_probs(batch), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("when", ["forward", "backward"])
-def test_a_pass_that_runs_out_of_memory_in_bfloat16_leaves_nothing_behind(local_pool, model_path, tmp_path, when):
+def test_an_out_of_memory_error_in_bfloat16_leaves_no_stale_fsdp_state(local_pool, model_path, tmp_path, when):
     """Only in bfloat16 does one rank go through FSDP, whose state the error leaves halfway."""
     if when == "backward" and local_pool.platform.device.type == "sim":
         pytest.skip("an error in a backward pass aborts the simulated device")
@@ -227,13 +227,13 @@ def test_a_pass_that_runs_out_of_memory_in_bfloat16_leaves_nothing_behind(local_
             raise errors.pop()
 
     build = partial(parity.build, local_pool, model_path(), dtype="bfloat16", recompute=True)
-    actor, unharmed = build(ppo_max_token_len_per_gpu=80), build("unharmed", ppo_max_token_len_per_gpu=40)
+    actor, control = build(ppo_max_token_len_per_gpu=80), build("control", ppo_max_token_len_per_gpu=40)
     layer = local_pool._hosts._host._workers["actor"].engine._model.model.layers[0].mlp
     (layer.register_forward_hook if when == "forward" else layer.register_full_backward_hook)(fail_once)
     for number in range(2):
         found, expected = (
             parity.gradient_of_update(role, batch, parity.grpo_loss(), tmp_path / f"{role.name}{number}")[0]
-            for role in (actor, unharmed)
+            for role in (actor, control)
         )
         oracle.assert_same_gradient(found, expected, 0.02)
     assert not errors and actor.token_budget == 40

@@ -1,32 +1,32 @@
-"""Megatron's names under Transformer Engine, which cannot run here. Its own layers' are proved by training."""
+"""The mapping of Transformer Engine's weight names, as it cannot run here. The parity tests cover the rest."""
 
 import pytest
 
 from tests.support import parity
 from verl_like import ConfigError
-from verl_like.training.megatron.mapping import match
+from verl_like.training.megatron.mapping import find_mapping
 
 get_gpt_layer_local_spec = pytest.importorskip("megatron.core.models.gpt.gpt_layer_specs").get_gpt_layer_local_spec
 
 
-@pytest.mark.parametrize("latent", [False, True])
-def test_a_norm_that_is_fused_with_a_product_maps_as_the_plain_one(latent):
+@pytest.mark.parametrize("is_mla", [False, True])
+def test_a_norm_fused_with_a_gemm_maps_like_the_unfused_one(is_mla):
     """Megatron lists the pairs itself, so that its checkpoints suit both kinds of layer."""
     pairs = dict(get_gpt_layer_local_spec().submodules.sharded_state_dict_keys_map)
-    if latent:
+    if is_mla:
         pairs |= {
             f"self_attention.{x}_layernorm.": f"self_attention.linear_{x}_up_proj.layer_norm_" for x in ("q", "kv")
         }
     for plain, fused in pairs.items():
-        found = [match(f"decoder.layers.1.{name}weight", 4, latent) for name in (plain, fused)]
-        assert found[0] == found[1] and found[0].names()[0].startswith("model.layers.5.")
+        found = [find_mapping(f"decoder.layers.1.{name}weight", 4, is_mla) for name in (plain, fused)]
+        assert found[0] == found[1] and found[0].hf_names()[0].startswith("model.layers.5.")
 
 
 def test_grouped_experts_map_as_separate_ones():
     names = "mlp.experts.local_experts.11.linear_fc1.weight", "mlp.experts.linear_fc1.weight11"
-    separate, grouped = (match(f"decoder.layers.0.{name}", 0, False) for name in names)
+    separate, grouped = (find_mapping(f"decoder.layers.0.{name}", 0, False) for name in names)
     assert separate == grouped
-    assert grouped.names(16) == [f"model.layers.0.mlp.experts.27.{part}_proj.weight" for part in ("gate", "up")]
+    assert grouped.hf_names(16) == [f"model.layers.0.mlp.experts.27.{part}_proj.weight" for part in ("gate", "up")]
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
-"""How a role's model is dealt out over its ranks, checked against the model before any weight loads."""
+"""The degrees of parallelism of a role, validated against its model before any weight is loaded."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from verl_like.config.schema import FrozenConfig, MegatronConfig, TrainedConfig
 from verl_like.errors import ConfigError
@@ -10,122 +12,150 @@ from verl_like.errors import ConfigError
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 
 
-@dataclass(frozen=True)
+class _Divisibility(NamedTuple):
+    """A rule that the product of some parallel sizes must divide a number."""
+
+    sizes: dict[str, int]  # By config key.
+    total: int
+    description: str  # Of `total`, for the error message.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Layout:
-    role: str = "actor"  # Its section of the config.
+    """How one role's model is parallelized over its ranks, on which backend, and what it offloads to the host.
+
+    The world size is dp x cp x tp x pp. FSDP's mesh (dp_replicate x dp_shard) spans every rank, CP ranks included.
+    Expert parallelism adds no ranks either: it regroups the same ones for the MoE layers.
+    """
+
+    role: str = "actor"  # The role's section of the config, for error messages.
     backend: str = "fsdp"
     ranks: int = 1
-    shards: int = 1  # FSDP: the ranks that hold one copy of the model between them.
-    context: int = 1
-    context_mode: str = "ulysses"
-    experts: int = 1
+    shards: int = 1  # The FSDP ranks over which one replica is sharded. Fewer than all of them is HSDP.
+    context: int = 1  # The context-parallel size.
+    context_mode: str = "ulysses"  # Or "ring".
+    experts: int = 1  # The expert-parallel size.
     param_offload: bool = False
     optimizer_offload: bool = False
     megatron: MegatronConfig = field(default_factory=MegatronConfig)
 
     @classmethod
-    def of(cls, role: str, config: FrozenConfig, ranks: int) -> "Layout":
+    def of(cls, role: str, config: FrozenConfig, world_size: int) -> Self:
+        """Read the dims from a role's section of the config. Under FSDP its Megatron settings are ignored."""
         is_megatron = config.strategy == "megatron"
         return cls(
-            role,
-            "megatron" if is_megatron else "fsdp",
-            ranks,
-            min(config.fsdp_size, ranks) if config.fsdp_size > 0 else ranks,
-            config.context_parallel_size,
-            config.context_parallel_mode,
-            config.expert_parallel_size,
-            config.param_offload,
-            isinstance(config, TrainedConfig) and config.optimizer_offload,
-            _with_its_checkpoint(role, config.megatron) if is_megatron else MegatronConfig(),
+            role=role,
+            backend="megatron" if is_megatron else "fsdp",
+            ranks=world_size,
+            shards=min(config.fsdp_size, world_size) if config.fsdp_size > 0 else world_size,
+            context=config.context_parallel_size,
+            context_mode=config.context_parallel_mode,
+            experts=config.expert_parallel_size,
+            param_offload=config.param_offload,
+            optimizer_offload=isinstance(config, TrainedConfig) and config.optimizer_offload,
+            megatron=_resolve_checkpoint_path(role, config.megatron) if is_megatron else MegatronConfig(),
         )
 
     @property
     def tensor(self) -> int:
+        """The tensor-parallel size."""
         return self.megatron.tensor_model_parallel_size
 
     @property
     def stages(self) -> int:
+        """The pipeline-parallel size."""
         return self.megatron.pipeline_model_parallel_size
 
     @property
     def virtual_stages(self) -> int:
+        """The virtual pipeline size: the number of model chunks on each pipeline rank."""
         return self.megatron.virtual_pipeline_model_parallel_size or 1
 
     @property
     def expert_tensor(self) -> int:
+        """The tensor-parallel size inside the experts, which defaults to that of the dense layers."""
         return self.megatron.expert_tensor_parallel_size or self.tensor
 
     @property
-    def has_router_loss(self) -> bool:
-        return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
-
-    def recompute(self, asked: bool | str) -> bool | str:
-        """`model.enable_gradient_checkpointing`, unless Megatron's own setting for it is overridden."""
-        overrides = self.megatron.override_transformer_config
-        return overrides["recompute_granularity"] == "full" if "recompute_granularity" in overrides else asked
-
-    @property
     def data(self) -> int:
-        """Groups of ranks that take different samples."""
+        """The data-parallel size: the number of groups of ranks that take different samples."""
         return self.ranks // (self.tensor * self.stages * self.context)
 
-    def layers_by_stage(self, layers: int) -> list[int]:
-        """In the order that a token meets them. The first and last get fewest: they have the embeddings and head."""
-        parts = self.stages * self.virtual_stages
-        even, extra = divmod(layers, parts)
-        return [even + (0 < part <= extra) for part in range(parts)]
+    @property
+    def dp_replicate(self) -> int:
+        """The number of replicas of the FSDP-sharded model, which is above 1 under HSDP."""
+        return self.ranks // self.shards
 
-    def check(self, model: Any) -> None:
-        """`model` is a Transformers config."""
-        text, role = model.get_text_config(), self.role
-        heads, experts = getattr(text, "num_attention_heads", 1), expert_count(text)
-        context, tensor = f"{role}.context_parallel_size", f"{role}.megatron.tensor_model_parallel_size"
-        workers, per_expert = f"the {self.ranks} workers", f"{role}.expert_parallel_size"
-        if self.experts > 1 and not experts:
-            raise ConfigError(f"{per_expert}={self.experts}, but the model has no experts. Remove it.")
-        rules = [({per_expert: self.experts}, experts, f"the model's {experts} experts")]
+    @property
+    def has_router_loss(self) -> bool:
+        """Whether the MoE routers add a z-loss to the gradient."""
+        return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
+
+    def recompute(self, gradient_checkpointing: bool | str) -> bool | str:
+        """Return `model.enable_gradient_checkpointing`, unless Megatron's `recompute_granularity` overrides it."""
+        overrides = self.megatron.override_transformer_config
+        if "recompute_granularity" in overrides:
+            return overrides["recompute_granularity"] == "full"
+        return gradient_checkpointing
+
+    def layers_per_stage(self, num_layers: int) -> list[int]:
+        """Return the number of layers in each of the pp x vpp pipeline stages, in the order of the forward pass.
+
+        The first and last stages get the fewest, since they also hold the embeddings and the LM head.
+        """
+        num_stages = self.stages * self.virtual_stages
+        base, remainder = divmod(num_layers, num_stages)
+        return [base + 1 if 0 < stage <= remainder else base for stage in range(num_stages)]
+
+    def check(self, hf_config: Any) -> None:
+        """Raise a ConfigError that names the keys to change if a Transformers model cannot be parallelized this way."""
+        text_config = hf_config.get_text_config()
+        if self.experts > 1 and not expert_count(text_config):
+            raise ConfigError(
+                f"{self.role}.expert_parallel_size={self.experts}, but the model has no experts. Remove it."
+            )
+        if self.backend == "megatron":
+            self._check_megatron(text_config)
+        for rule in self._divisibility_rules(text_config):
+            if rule.total % math.prod(rule.sizes.values()):
+                factors = " x ".join(f"{key}={size}" for key, size in rule.sizes.items() if size > 1)
+                raise ConfigError(f"{factors} must divide {rule.description}. `verl-like plan` suggests a layout.")
+
+    def _divisibility_rules(self, text_config: Any) -> Iterator[_Divisibility]:
+        role = self.role
+        tp = {f"{role}.megatron.tensor_model_parallel_size": self.tensor}
+        pp = {f"{role}.megatron.pipeline_model_parallel_size": self.stages}
+        etp = {f"{role}.megatron.expert_tensor_parallel_size": self.expert_tensor}
+        cp = {f"{role}.context_parallel_size": self.context}
+        ep = {f"{role}.expert_parallel_size": self.experts}
+        workers = f"the {self.ranks} workers"
+        num_heads = getattr(text_config, "num_attention_heads", 1)
+        num_experts = expert_count(text_config)
+
+        yield _Divisibility(ep, num_experts, f"the model's {num_experts} experts")
         if self.context_mode == "ulysses":
-            remedy = f"attention heads ({role}.context_parallel_mode=ring has no such limit)"
-            rules.append(({tensor: self.tensor, context: self.context}, heads, f"the model's {heads} {remedy}"))
+            remedy = f"{role}.context_parallel_mode=ring has no such limit"
+            yield _Divisibility(tp | cp, num_heads, f"the model's {num_heads} attention heads ({remedy})")
         if self.backend == "fsdp":
-            rules.append(({context: self.context}, self.ranks, workers))
-            rules.append(({f"{role}.fsdp_size": self.shards}, self.ranks, workers))
-            rules.append(({per_expert: self.experts}, self.shards, f"the {self.shards} workers that share a copy"))
-            if self.experts > 1 and (rows := self.shards // self.experts):
-                for width in (text.hidden_size, 2 * getattr(text, "moe_intermediate_size", text.intermediate_size)):
-                    rules.append(({f"{role}.fsdp_size / {per_expert}": rows}, width, f"an expert's {width} rows"))
+            yield _Divisibility(cp, self.ranks, workers)
+            yield _Divisibility({f"{role}.fsdp_size": self.shards}, self.ranks, workers)
+            yield _Divisibility(ep, self.shards, f"the {self.shards} workers that shard one replica")
+            if self.experts > 1:  # The rest of the shard group splits the rows of down_proj and gate_up_proj.
+                expert_shards = {f"{role}.fsdp_size / {role}.expert_parallel_size": self.shards // self.experts}
+                intermediate_size = getattr(text_config, "moe_intermediate_size", text_config.intermediate_size)
+                for rows in (text_config.hidden_size, 2 * intermediate_size):
+                    yield _Divisibility(expert_shards, rows, f"an expert's {rows} rows")
         else:
-            self._check_megatron(text)
-            key_heads = getattr(text, "num_key_value_heads", None) or heads
-            stages = {f"{role}.megatron.pipeline_model_parallel_size": self.stages}
-            rules.append(({tensor: self.tensor}, key_heads, f"the model's {key_heads} key heads"))
-            rules.append(({tensor: self.tensor}, text.intermediate_size, f"its {text.intermediate_size} inner units"))
-            rules.append(({tensor: self.tensor, **stages, context: self.context}, self.ranks, workers))
-            by_expert = {f"{role}.megatron.expert_tensor_parallel_size": self.expert_tensor, per_expert: self.experts}
-            rules.append((by_expert | stages, self.ranks, workers))
-        for sizes, whole, what in rules:
-            product, named = 1, [f"{key}={size}" for key, size in sizes.items() if size > 1]
-            for size in sizes.values():
-                product *= size
-            if whole % product:
-                raise ConfigError(f"{' x '.join(named)} must divide {what}. `verl-like plan` suggests a layout.")
+            num_kv_heads = getattr(text_config, "num_key_value_heads", None) or num_heads
+            intermediate_size = text_config.intermediate_size
+            yield _Divisibility(tp, num_kv_heads, f"the model's {num_kv_heads} KV heads")
+            yield _Divisibility(tp, intermediate_size, f"the model's intermediate size, {intermediate_size}")
+            yield _Divisibility(tp | pp | cp, self.ranks, workers)
+            yield _Divisibility(etp | ep | pp, self.ranks, workers)
 
-    def _check_megatron(self, text: Any) -> None:
-        key, layers = f"{self.role}.megatron", text.num_hidden_layers
-        lacks = {
-            f"it is a {text.model_type}, not one of {', '.join(MEGATRON_FAMILIES)}": text.model_type
-            not in MEGATRON_FAMILIES,
-            "it has biases outside its queries, keys and values": getattr(text, "attention_bias", False)
-            or getattr(text, "mlp_bias", False),
-            "its activation is not SiLU": getattr(text, "hidden_act", None) != "silu",
-            "its router or rotary layout differs from DeepSeek-V3's": text.model_type == "deepseek_v3"
-            and not (
-                text.norm_topk_prob
-                and text.rope_interleave
-                and (text.n_group == 1 or text.num_experts_per_tok // text.topk_group == 2)
-            ),
-        }
-        if reason := next((reason for reason, holds in lacks.items() if holds), None):
+    def _check_megatron(self, text_config: Any) -> None:
+        key = f"{self.role}.megatron"
+        if reason := _megatron_unsupported_reason(text_config):
             raise ConfigError(f"{self.role}.strategy=megatron cannot run this model: {reason}. Use fsdp.")
         if self.has_router_loss and "moe" in (self.megatron.override_transformer_config.get("recompute_modules") or ()):
             raise ConfigError(
@@ -133,30 +163,50 @@ class Layout:
             )
         if self.virtual_stages > 1 and self.stages == 1:
             raise ConfigError(f"{key}.virtual_pipeline_model_parallel_size needs pipeline_model_parallel_size above 1.")
-        if (parts := self.stages * self.virtual_stages) > layers:
-            raise ConfigError(f"{key}.pipeline_model_parallel_size gives {parts} stages for {layers} layers. Lower it.")
-        if self.tensor > 1 and expert_count(text) and not self.megatron.sequence_parallel:
+        num_stages, num_layers = self.stages * self.virtual_stages, text_config.num_hidden_layers
+        if num_stages > num_layers:
+            raise ConfigError(
+                f"{key}.pipeline_model_parallel_size gives {num_stages} stages for {num_layers} layers. Lower it."
+            )
+        if self.tensor > 1 and expert_count(text_config) and not self.megatron.sequence_parallel:
             raise ConfigError(f"{key}.sequence_parallel must stay true for experts under tensor parallelism.")
 
     def check_lora(self, adapts_experts: bool) -> None:
+        """Refuse expert parallelism for a LoRA adapter that targets the experts."""
         if adapts_experts and self.experts > 1:
             raise ConfigError(
                 f"{self.role}.expert_parallel_size must be 1 where LoRA adapts the experts. Remove it, or set "
                 "model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
             )
 
-    def check_packing(self, obstacle: str | None) -> None:
-        if obstacle and self.context > 1:
-            raise ConfigError(f"{self.role}.context_parallel_size must be 1 for this model: {obstacle}.")
+    def check_packing(self, unsupported_reason: str | None) -> None:
+        """Refuse context parallelism for a model that does not support sequence packing."""
+        if unsupported_reason and self.context > 1:
+            raise ConfigError(f"{self.role}.context_parallel_size must be 1 for this model: {unsupported_reason}.")
 
 
-def expert_count(config: Any) -> int:
+def expert_count(hf_config: Any) -> int:
+    """Return the number of routed experts in each MoE layer, or 0 for a dense model."""
     names = ("num_local_experts", "num_experts", "n_routed_experts")
-    return next((count for name in names if (count := getattr(config, name, None))), 0)
+    return next((count for name in names if (count := getattr(hf_config, name, None))), 0)
 
 
-def _with_its_checkpoint(role: str, settings: MegatronConfig) -> MegatronConfig:
-    """Its path is made absolute, since a worker on another node has another working directory."""
+def _megatron_unsupported_reason(config: Any) -> str | None:
+    if config.model_type not in MEGATRON_FAMILIES:
+        return f"it is a {config.model_type}, not one of {', '.join(MEGATRON_FAMILIES)}"
+    if getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
+        return "it has biases outside its QKV projections"
+    if getattr(config, "hidden_act", None) != "silu":
+        return "its activation is not SiLU"
+    if config.model_type == "deepseek_v3":
+        has_same_groups = config.n_group == 1 or config.num_experts_per_tok // config.topk_group == 2
+        if not (config.norm_topk_prob and config.rope_interleave and has_same_groups):
+            return "its router or RoPE layout differs from DeepSeek-V3's"
+    return None
+
+
+def _resolve_checkpoint_path(role: str, settings: MegatronConfig) -> MegatronConfig:
+    """Check `dist_checkpointing_path` and make it absolute, since other nodes have other working directories."""
     if not settings.use_dist_checkpointing:
         return settings
     path = Path(settings.dist_checkpointing_path or "").expanduser().absolute()

@@ -1,1 +1,1 @@
-"""Training backends."""
+"""The TrainEngine interface, its FSDP2 and Megatron backends, and their memory planning, offloading and saving."""

@@ -1,4 +1,4 @@
-"""What a training backend provides. It knows nothing of reinforcement learning."""
+"""TrainEngine: the interface of a training backend. It knows nothing of reinforcement learning."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -22,102 +22,114 @@ from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver
 
 Columns = dict[str, Tensor]
+"""Named tensors, each with one entry per response token or per sequence of a batch."""
 LossFunction = Callable[[Columns, Batch], tuple[Tensor, Columns]]
-"""From a micro-batch's outputs to its share of the loss, and columns to hand back."""
+"""Maps a micro-batch's model outputs to its scalar share of the loss, and to the columns to return to the caller."""
 Part = Literal["merged", "base", "adapter"]
-"""Of a model with an adapter. Without one, the first two are the model."""
+"""Which weights of a model with a LoRA adapter are meant. Without an adapter, the first two both mean the model."""
 WITHOUT_ADAPTER = "without_adapter"
-"""A column. Micro-batches that have it are run on the base alone."""
+"""The name of a column whose presence runs a micro-batch on the base model, with the LoRA adapter disabled."""
+AUX_LOSS_WEIGHTS = "weights/token-mean/1.0"
+"""The name of a column: each token's weight in a mean over its whole mini-batch. The router z-loss is reduced by it."""
 
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Everything that a worker needs to build its TrainEngine."""
+
     source: ModelSource
     head: Head = "lm"
-    optim: OptimConfig | None = None  # None is a frozen model.
+    optim: OptimConfig | None = None  # None for a frozen model.
     dtype: str = AUTO
     gradient_checkpointing: bool | str = AUTO
     longest_sequence: int = 1024
     layout: Layout = Layout()
     freeze_vision_tower: bool = False
     adapter: Adapter | None = None
-    shares_base: bool = False  # With every other model in its process that has an adapter on the same base.
-    timeout: timedelta = timedelta(hours=1)  # Of the process groups that it makes.
+    shares_base: bool = False  # Share the frozen weights with the process's other LoRA models on the same base.
+    timeout: timedelta = timedelta(hours=1)  # Of the process groups that the engine creates.
 
     @property
     def longest_share(self) -> int:
-        """One rank's tokens of the longest sequence."""
+        """The number of tokens of the longest sequence that one context-parallel rank holds."""
         return -(-self.longest_sequence // self.layout.context)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineFacts:
-    """What the controller needs to plan the work, and to report on it."""
+    """What one rank's engine tells the controller, for splitting batches, planning memory and reporting MFU."""
 
     footprint: Footprint
     dtype: str
     parameters: int
     active_parameters: int
-    peak_flops: float | None
-    obstacle: str | None  # Why the model takes plain rows, if it does.
-    data_rank: int  # Ranks with the same one are given the same micro-batches,
-    answers: bool  # and one of them returns the results.
+    peak_flops: float | None  # Of one device, per second.
+    obstacle: str | None  # None if the model supports sequence packing. Otherwise it runs padded batches.
+    data_rank: int  # Ranks with the same DP rank are given the same micro-batches.
+    answers: bool  # True on the one rank of each DP rank whose results the controller keeps.
 
 
 class TrainEngine(Protocol):
-    """Every rank makes the same calls, with the same number of micro-batches, some of which may be empty."""
+    """One rank's part of a model and of its optimizer.
+
+    Every rank makes the same calls, with the same number of micro-batches, some of which may be empty.
+    """
 
     facts: EngineFacts
     router_load: RouterLoad
-    offloads: list[Offload]  # What can wait on the host while another role has the device: first the weights.
+    offloads: list[Offload]  # What can move to the host while another role has the device. The weights come first.
 
     def set_recompute(self, recompute: bool) -> None:
-        """Turn gradient checkpointing on or off. It starts off."""
+        """Turn activation recomputation (gradient checkpointing) on or off. It starts off."""
 
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
-        """Each micro-batch's outputs on the host, or the columns that `loss` makes of them. No gradient."""
+        """Run without gradients. Return each micro-batch's outputs, or the columns of `loss`, on the host."""
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        """Add the gradient of the sum of the losses, over all micro-batches and ranks."""
+        """Accumulate the gradient of the loss, summed over all micro-batches and ranks. Return the loss's columns."""
 
     def step(self, lr: float) -> float:
-        """Clip, update and clear. Returns the norm before clipping; if that is not finite, nothing is updated."""
+        """Clip the gradient, take an optimizer step and zero the gradient.
 
-    def learn_from(self, teacher: TeacherHead) -> None:
-        """From now on, a batch that has `teacher_hidden` also gets the output `divergence`."""
+        Return the gradient's norm before clipping. If that is not finite, the step is skipped.
+        """
+
+    def learn_from(self, head: TeacherHead) -> None:
+        """Add a frozen output head beside the LM head. A batch that has the head's input column gets its output too."""
 
     def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time on every rank, under the names of `models.names`.
+        """Yield the full, unsharded weights one at a time on every rank, under their Hugging Face names.
 
         They are in the compute dtype, or left for the receiver to cast: see `travelling_dtype`.
         """
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Take what another engine's `weights` gives."""
-
-    def close(self) -> None:
-        """Its pool is ending, and with it every other role there."""
+        """Overwrite the model with the stream that another engine's `weights` yields."""
 
     def discard(self) -> None:
-        """Forget a pass that raised halfway, and any gradient."""
+        """Drop the state of a pass that raised halfway, and any accumulated gradient."""
 
-    def save(self, directory: Path, saver: Saver) -> None:
-        """Start writing `state/`, which `load` reads in any layout."""
+    def save(self, directory: Path, writer: Saver) -> None:
+        """Start writing the sharded model and optimizer state to `directory/state`."""
 
-    def export(self, directory: Path, saver: Saver) -> None:
-        """Start writing `huggingface/`, and `lora_adapter/` if it has one."""
+    def export(self, directory: Path, writer: Saver) -> None:
+        """Start writing `directory/huggingface`, and `directory/lora_adapter` if the model has an adapter."""
 
-    def load(self, directory: Path) -> None: ...
+    def load(self, directory: Path) -> None:
+        """Load what `save` wrote, resharding it if it was saved with other parallel dims."""
+
+    def close(self) -> None:
+        """Release process-wide state. It is called only when the pool ends, and with it every other role there."""
 
 
-def or_filler(batch: Batch) -> Batch:
-    """A rank with no work must still join every collective."""
+def dummy_if_empty(batch: Batch) -> Batch:
+    """Replace an empty micro-batch with one of a single token, since a rank with no work still joins collectives."""
     return batch if len(batch) else Batch.of([[0]], [[0]])
 
 
-def columns_of(outputs: Columns, batch: Batch, loss: LossFunction | None, device: torch.device) -> tuple[Any, Columns]:
-    """A micro-batch's loss, if there is one, and what goes back to the controller."""
-    if not len(batch):
+def apply_loss(outputs: Columns, batch: Batch, loss: LossFunction | None, device: torch.device) -> tuple[Any, Columns]:
+    """Return a micro-batch's scalar loss (None without a loss function), and its columns for the controller."""
+    if not len(batch):  # A zero that depends on the dummy's outputs, so that the backward pass runs its collectives.
         return next(iter(outputs.values())).sum() * 0, {}
     value, columns = loss(outputs, batch.to(device)) if loss else (None, outputs)
     return value, {name: column.detach().cpu() for name, column in columns.items()}

@@ -1,108 +1,178 @@
-"""The memory that a role takes on its fullest device, from the shapes of its weights alone."""
+"""Estimates the memory that a role takes on its fullest device, from the shapes of its weights alone."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from verl_like.models.expert_parallel import expert_modules
 from verl_like.models.network import repeated_layers
 from verl_like.training.engine import EngineSpec
-from verl_like.training.memory import Activations, Footprint, stays_gathered
+from verl_like.training.memory import Activations, Footprint, can_stay_unsharded
 
-# Of float32's. Norms and the softmax keep float32 values in either case.
-_BFLOAT16_ACTIVATIONS = 0.62
+# Bytes per parameter.
+_FLOAT32 = 4
+_ADAM_MOMENTS = 2 * _FLOAT32
+# The size of activations in bfloat16 over that in float32. Norms and the softmax keep float32 values in either case.
+_BFLOAT16_ACTIVATION_RATIO = 0.62
+
+
+class LayerSize(NamedTuple):
+    """The parameter counts of one decoder layer."""
+
+    dense: int
+    experts: int
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Numbers of parameters."""
+    """The parameter counts of a model, with its Transformers text config."""
 
     config: Any
-    layers: list[tuple[int, int]]  # Outside its experts, and in them.
+    layers: list[LayerSize]
     embedding: int
-    outside_layers: int
+    outside_layers: int  # Everything that is not in `layers`, the embedding included.
 
     @classmethod
-    def of(cls, skeleton: Any) -> "Shape":
+    def of(cls, model: Any) -> Self:
+        """Count the parameters of a Transformers model, which may be on the meta device."""
+
         def count(*modules: Any) -> int:
             return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
-        sizes = [(count(layer), count(*expert_modules(layer).values())) for layer in repeated_layers(skeleton)]
-        outside = count(skeleton) - sum(whole for whole, _ in sizes)
-        layers = [(whole - experts, experts) for whole, experts in sizes] or [(0, 0)]
-        return cls(skeleton.config.get_text_config(), layers, count(skeleton.get_input_embeddings()), outside)
+        layers = []
+        for layer in repeated_layers(model):
+            in_experts = count(*expert_modules(layer).values())
+            layers.append(LayerSize(dense=count(layer) - in_experts, experts=in_experts))
+        return cls(
+            config=model.config.get_text_config(),
+            layers=layers or [LayerSize(0, 0)],
+            embedding=count(model.get_input_embeddings()),
+            outside_layers=count(model) - sum(map(sum, layers)),
+        )
 
     @property
     def total(self) -> int:
+        """The number of parameters in the whole model."""
         return self.outside_layers + sum(map(sum, self.layers))
 
 
-def footprint(spec: EngineSpec, shape: Shape, saved: Activations | None, width: int, memory: int) -> Footprint:
-    """`saved` is in float32, `width` is the bytes of a number in the compute dtype, and `memory` those of a device."""
-    layout, is_fsdp = spec.layout, spec.layout.backend == "fsdp"
-    weights, optimizer, transient = _fsdp(spec, shape, width, memory) if is_fsdp else _megatron(spec, shape, width)
-    kept = 0 if layout.optimizer_offload else optimizer
-    idle = kept + (0 if layout.param_offload else weights)
-    if spec.adapter and spec.shares_base:  # Whichever role has the device counts the base as its own.
-        idle = max(idle - width * shape.total / layout.shards, 0)
-    # Megatron's weights are counted with their gradients, which are neither saved nor copied to the host.
-    stored = weights if is_fsdp or not spec.optim else weights * width / (width + 4)
-    if is_fsdp:  # An offloaded optimizer comes back a tensor at a time, beside the gradients.
-        stepping = weights + kept + optimizer / 2 + min(optimizer - kept, 8 * shape.embedding / layout.shards)
-        state = optimizer * 3 / 2  # The master weights, beside two moments.
+class _BackendBytes(NamedTuple):
+    """What a backend allocates on one rank."""
+
+    weights: float
+    optimizer: float
+    transient: float  # Only during a forward or backward pass, and without the activations.
+
+
+def footprint(
+    spec: EngineSpec, size: Shape, activations: Activations | None, itemsize: int, device_memory: int
+) -> Footprint:
+    """Estimate a role's memory in each phase of a step.
+
+    `activations` are in float32, and None for a frozen model. `itemsize` is that of the compute dtype.
+    """
+    parallel = spec.layout
+    is_fsdp = parallel.backend == "fsdp"
+    if is_fsdp:
+        weights, optimizer, transient = _estimate_fsdp(spec, size, itemsize, device_memory)
     else:
-        stepping = weights + optimizer
-        state = optimizer * (3 / 2 if width == 4 else 1) + stored / layout.data
+        weights, optimizer, transient = _estimate_megatron(spec, size, itemsize)
+
+    optimizer_on_device = 0 if parallel.optimizer_offload else optimizer
+    optimizer_on_host = optimizer - optimizer_on_device
+    active = weights + optimizer_on_device
+    idle = optimizer_on_device if parallel.param_offload else active
+    if spec.adapter and spec.shares_base:  # Whichever role has the device counts the shared base as its own.
+        idle = max(idle - itemsize * size.total / parallel.shards, 0)
+    # Megatron's weights are counted with their gradient buffer, which is neither saved nor copied to the host.
+    weights_alone = weights if is_fsdp or not spec.optim else weights * itemsize / (itemsize + _FLOAT32)
+
+    if is_fsdp:
+        gradients = optimizer / 2
+        # Offloaded moments come back one parameter at a time, and the embedding is the largest.
+        reloaded_moments = min(optimizer_on_host, _ADAM_MOMENTS * size.embedding / parallel.shards)
+        optimizer_step = active + gradients + reloaded_moments
+        checkpoint = optimizer * 3 / 2  # The master weights, beside two moments.
+    else:
+        optimizer_step = weights + optimizer
+        # In bfloat16 the master weights are counted in `optimizer` already.
+        checkpoint = optimizer * (3 / 2 if itemsize == _FLOAT32 else 1) + weights_alone / parallel.data
     return Footprint(
-        device=memory,
+        capacity=device_memory,
         idle=idle,
-        holding=weights + kept,
-        computing=weights + kept + transient,
-        stepping=stepping,
-        streaming=weights + kept + 2 * width * shape.embedding,
-        offloaded=optimizer - kept + (stored if layout.param_offload else 0),
-        checkpoint=state if spec.optim else 0,
-        activations=saved and in_dtype(saved, width),
+        holding=active,
+        computing=active + transient,
+        stepping=optimizer_step,
+        streaming=active + 2 * itemsize * size.embedding,
+        offloaded=optimizer_on_host + (weights_alone if parallel.param_offload else 0),
+        checkpoint=checkpoint if spec.optim else 0,
+        activations=activations and in_dtype(activations, itemsize),
     )
 
 
-def in_dtype(saved: Activations, width: int) -> Activations:
-    scale = _BFLOAT16_ACTIVATIONS if width == 2 else 1
-    return Activations(saved.kept * scale, saved.recomputed * scale)
+def in_dtype(activations: Activations, itemsize: int) -> Activations:
+    """Convert the sizes of float32 activations to those in a compute dtype of `itemsize` bytes."""
+    ratio = _BFLOAT16_ACTIVATION_RATIO if itemsize == 2 else 1
+    return Activations(activations.kept * ratio, activations.recomputed * ratio)
 
 
-def _fsdp(spec: EngineSpec, shape: Shape, width: int, memory: int) -> tuple[float, float, float]:
-    layout, shard = spec.layout, shape.total / spec.layout.shards
-    layers = [dense + experts / layout.experts for dense, experts in shape.layers]
-    resident = stays_gathered(shape.total, memory)
-    gathered = shape.outside_layers + (sum(layers) if resident else 2 * max(layers))  # The next is fetched ahead.
-    if layout.ranks == 1 and (width == 4 or not spec.optim):  # It computes with the weights themselves.
-        gathered = 0
+def _estimate_fsdp(spec: EngineSpec, size: Shape, itemsize: int, device_memory: int) -> _BackendBytes:
+    parallel = spec.layout
+    sharded = size.total / parallel.shards
+    layers = [layer.dense + layer.experts / parallel.experts for layer in size.layers]
+    stays_unsharded = can_stay_unsharded(size.total, device_memory)
+    # Otherwise two layers are unsharded at a time, since the next one is prefetched.
+    unsharded = size.outside_layers + (sum(layers) if stays_unsharded else 2 * max(layers))
+    if parallel.ranks == 1 and (itemsize == _FLOAT32 or not spec.optim):  # It computes with the weights themselves.
+        unsharded = 0
     if not spec.optim:
-        return width * shard, 0, width * gathered
+        return _BackendBytes(weights=itemsize * sharded, optimizer=0, transient=itemsize * unsharded)
     if spec.adapter:
-        trained = sum(map(math.prod, spec.adapter.shapes.values()))
-        own = trained / layout.shards
-        return width * shard + 4 * own, 8 * own, width * gathered + 4 * own + (width + 4) * trained
-    # A unit's whole gradient, and the float32 copy of it that is reduced.
-    reducing = (width + 4) * max(shape.outside_layers, *layers)
-    unreduced = 4 * gathered if resident and layout.ranks > 1 else 0
-    return 4 * shard, 8 * shard, width * gathered + 4 * shard + reducing + unreduced
+        adapter = sum(map(math.prod, spec.adapter.shapes.values()))
+        adapter_shard = adapter / parallel.shards
+        return _BackendBytes(
+            weights=itemsize * sharded + _FLOAT32 * adapter_shard,
+            optimizer=_ADAM_MOMENTS * adapter_shard,
+            transient=itemsize * unsharded + _FLOAT32 * adapter_shard + (itemsize + _FLOAT32) * adapter,
+        )
+    # One FSDP module's unsharded gradient, and the float32 copy of it that is reduce-scattered.
+    reduce_scatter = (itemsize + _FLOAT32) * max(size.outside_layers, *layers)
+    unreduced_gradients = _FLOAT32 * unsharded if stays_unsharded and parallel.ranks > 1 else 0
+    return _BackendBytes(
+        weights=_FLOAT32 * sharded,
+        optimizer=_ADAM_MOMENTS * sharded,
+        transient=itemsize * unsharded + _FLOAT32 * sharded + reduce_scatter + unreduced_gradients,
+    )
 
 
-def _megatron(spec: EngineSpec, shape: Shape, width: int) -> tuple[float, float, float]:
-    layout, layers = spec.layout, iter(shape.layers)
-    dense, experts = [0.0] * layout.stages, [0.0] * layout.stages
-    for part, count in enumerate(layout.layers_by_stage(len(shape.layers))):
-        for outside, inside in (next(layers) for _ in range(count)):
-            dense[part % layout.stages] += outside / layout.tensor
-            experts[part % layout.stages] += inside / layout.experts / layout.expert_tensor
-    ends = [shape.outside_layers] if layout.stages == 1 else [shape.embedding] * 2
-    for stage, parameters in zip((0, -1), ends, strict=False):
-        dense[stage] += parameters / layout.tensor
-    held = max(map(sum, zip(dense, experts, strict=True)))
+def _estimate_megatron(spec: EngineSpec, size: Shape, itemsize: int) -> _BackendBytes:
+    parallel = spec.layout
+    # The parameters that one rank holds, by pipeline rank.
+    dense, experts = [0.0] * parallel.stages, [0.0] * parallel.stages
+    layers = iter(size.layers)
+    for stage, num_layers in enumerate(parallel.layers_per_stage(len(size.layers))):
+        pp_rank = stage % parallel.stages
+        for _ in range(num_layers):
+            layer = next(layers)
+            dense[pp_rank] += layer.dense / parallel.tensor
+            experts[pp_rank] += layer.experts / parallel.experts / parallel.expert_tensor
+    if parallel.stages == 1:
+        dense[0] += size.outside_layers / parallel.tensor
+    else:  # The embeddings, and an LM head of the same size.
+        dense[0] += size.embedding / parallel.tensor
+        dense[-1] += size.embedding / parallel.tensor
+    by_pp_rank = list(zip(dense, experts, strict=True))
+    parameters = max(map(sum, by_pp_rank))
     if not spec.optim:
-        return width * held, 0, 0
-    expert_copies = layout.ranks / (layout.stages * layout.experts * layout.expert_tensor)
-    sliced = max(d / layout.data / layout.context + e / expert_copies for d, e in zip(dense, experts, strict=True))
-    return (width + 4) * held, (8 if width == 4 else 12) * sliced, 2 * width * shape.embedding / layout.tensor
+        return _BackendBytes(weights=itemsize * parameters, optimizer=0, transient=0)
+
+    expert_dp = parallel.ranks / (parallel.stages * parallel.experts * parallel.expert_tensor)
+    optimizer_shard = max(
+        num_dense / parallel.data / parallel.context + num_expert / expert_dp for num_dense, num_expert in by_pp_rank
+    )
+    master_copy = 0 if itemsize == _FLOAT32 else _FLOAT32
+    return _BackendBytes(
+        weights=(itemsize + _FLOAT32) * parameters,  # With the float32 gradient buffer.
+        optimizer=(_ADAM_MOMENTS + master_copy) * optimizer_shard,
+        transient=2 * itemsize * size.embedding / parallel.tensor,
+    )

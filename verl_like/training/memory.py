@@ -1,4 +1,4 @@
-"""How many tokens fit in a micro-batch."""
+"""Chooses a micro-batch's token budget, and whether to use activation recomputation (gradient checkpointing)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,39 +12,42 @@ from verl_like.models.network import Network, repeated_layers
 from verl_like.parallel.dims import Layout, expert_count
 from verl_like.platforms import Platform
 
-# Of a device. The rest goes to the driver's context, collectives' buffers and fragmentation.
+# Of a device's memory. The rest goes to the driver's context, the collectives' buffers and fragmentation.
 USABLE_SHARE = 0.9
-# Of what is then left. With several workers, a budget that is too high costs a restart from the last checkpoint.
-_MARGIN = 0.8
+# Of the memory left for activations. With several workers, running out costs a restart from the last checkpoint.
+_SAFETY_FACTOR = 0.8
 _PROBE_TOKENS = 32
+_FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes that the backward pass keeps for a token on one rank. They are measured and estimated in float32."""
+    """The bytes per token that one rank saves for the backward pass."""
 
     kept: float
-    recomputed: float  # When only each layer's input is kept, and one layer is redone at a time.
+    recomputed: float  # Only each layer's input is saved, and one layer at a time is recomputed.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """The bytes that a role takes on its fullest rank."""
+    """The bytes that a role takes on its fullest rank, in each phase of a step."""
 
-    device: int  # All that its device has.
+    capacity: int  # The device's total memory.
     idle: float  # While another role has the device.
-    holding: float  # While it has the device, and is not computing.
-    computing: float  # In a forward or backward pass, but for the activations.
-    stepping: float  # In its optimizer's step.
-    streaming: float  # While it gathers its weights, for an engine or for a checkpoint's export.
+    holding: float  # While this role has the device and is not computing.
+    computing: float  # In a forward or backward pass, without the activations.
+    stepping: float  # With the gradients, and any optimizer state that is offloaded at other times.
+    streaming: float  # While it gathers its weights, for a weight sync or for a checkpoint's export.
     offloaded: float  # On the host, for as long as the run lasts.
-    checkpoint: float  # Its share of the state that is saved.
-    activations: Activations | None  # In the compute dtype. A frozen model keeps none.
+    checkpoint: float  # This rank's shard of the saved state.
+    activations: Activations | None  # In the compute dtype. A frozen model saves none.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    token_budget: int  # Of one rank.
+    """The settings with which a role's passes fit on its device."""
+
+    token_budget: int  # The most tokens in one rank's micro-batch.
     gradient_checkpointing: bool
 
     def __str__(self) -> str:
@@ -55,58 +58,72 @@ class MemoryPlan:
 def plan_memory(
     role: Footprint, others: float, longest: int, platform: Platform, budget: int | None, recompute: bool | str
 ) -> MemoryPlan:
-    """The token budget and recomputation, where the user has left them open, that fit beside `others` bytes.
+    """Choose the token budget (if `budget` is None) and activation recomputation (if `recompute` is "auto").
 
-    `longest` is a rank's share of the longest sequence.
+    `others` is the bytes that other roles keep on the device. `longest` is one rank's tokens of the longest sequence.
     """
-    # Room beside the longest prompt for more of its responses, so that they share one pass over it.
-    wanted = max(platform.saturating_tokens, longest * 3 // 2)
-    if (saved := role.activations) is None:
-        return MemoryPlan(budget or wanted, False)
-    left = USABLE_SHARE * role.device - role.computing - others
-    room = min(_MARGIN * left, platform.activation_share * role.device)
+    # Leave room beside the longest prompt for more of its responses, so that they share one pass over it.
+    preferred_tokens = max(platform.saturating_tokens, longest * 3 // 2)
+    if (activations := role.activations) is None:
+        return MemoryPlan(budget or preferred_tokens, gradient_checkpointing=False)
+    free_bytes = USABLE_SHARE * role.capacity - role.computing - others
+    available_bytes = min(_SAFETY_FACTOR * free_bytes, platform.activation_share * role.capacity)
     if recompute == AUTO:
-        recompute = saved.kept * max(longest, budget or platform.least_training_tokens) > room
-    fitting = int(room / (saved.recomputed if recompute else saved.kept))
-    # A smaller budget would not lower the peak, since a sequence is never cut.
-    return MemoryPlan(budget or max(min(wanted, fitting), longest), bool(recompute))
+        min_tokens = max(longest, budget or platform.least_training_tokens)
+        recompute = activations.kept * min_tokens > available_bytes
+    max_tokens = int(available_bytes / (activations.recomputed if recompute else activations.kept))
+    # A budget below `longest` would not lower the peak, since a sequence is never split over micro-batches.
+    return MemoryPlan(budget or max(min(preferred_tokens, max_tokens), longest), bool(recompute))
 
 
-def stays_gathered(parameters: int, memory: int) -> bool:
-    """FSDP keeps a small model whole through a call, so it is cast and sent once, not once per micro-batch."""
-    return parameters * 6 < memory / 8
+def can_stay_unsharded(num_parameters: int, device_memory: int) -> bool:
+    """Return whether a model is small enough for FSDP to keep it unsharded through all micro-batches of a call.
+
+    It is then cast and all-gathered once per call. The cost is 6 bytes a parameter: bfloat16 weights and float32
+    gradients.
+    """
+    return num_parameters * 6 < device_memory / 8
 
 
 def measured_activations(network: Network) -> Activations:
-    """On the model itself, with the stand-in weights that it has before it is loaded."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+    """Measure float32 activations in a short forward pass, on the dummy weights that a model has before loading."""
+    weight_pointers = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
     saved: dict[int, Tensor] = {}
 
-    def note(tensor: Tensor) -> None:
-        if tensor.untyped_storage().data_ptr() not in weights:
-            saved[tensor.untyped_storage().data_ptr()] = tensor
+    def pack(tensor: Tensor) -> None:
+        if (pointer := tensor.untyped_storage().data_ptr()) not in weight_pointers:
+            saved[pointer] = tensor
 
-    def never_unpacked(_: Any) -> Tensor:
+    def unpack(_: Any) -> Tensor:
         raise AssertionError("the probe has no backward pass")
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, never_unpacked):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         network(Batch.of([[0]], [[0] * _PROBE_TOKENS]))
-    kept = sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / _PROBE_TOKENS
-    saved.clear()  # The graph holds the hook, which holds these, which hold the graph.
-    layers, width = max(len(repeated_layers(network.model)), 1), network.model.config.get_text_config().hidden_size
-    return Activations(kept, kept / layers + layers * width * 4)
+    per_token = sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / _PROBE_TOKENS
+    saved.clear()  # Breaks a cycle: the graph holds the hook, which holds these tensors, which hold the graph.
+    num_layers = max(len(repeated_layers(network.model)), 1)
+    layer_inputs = num_layers * network.model.config.get_text_config().hidden_size * _FLOAT32_BYTES
+    return Activations(per_token, per_token / num_layers + layer_inputs)
 
 
-def estimated_activations(config: Any, layout: Layout) -> Activations:
-    """From a config alone. The first stage of a pipeline has as many micro-batches in flight as there are stages."""
-    width, layers, heads = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
-    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
-    attention = (2 * heads + 2 * (getattr(config, "num_key_value_heads", None) or heads)) * size
-    feed_forward = 4 * (getattr(config, "intermediate_size", None) or 4 * width)
-    if expert_count(config):
-        inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
-        shared = getattr(config, "n_shared_experts", 0) or getattr(config, "num_shared_experts", 0)
-        feed_forward = config.num_experts_per_tok * (4 * inner + 3 * width) + shared * 4 * inner
-    spread = layout.tensor if layout.megatron.sequence_parallel else 1
-    layer = 4 * (4 * width / spread + (attention + feed_forward) / layout.tensor)
-    return Activations(layers * layer, layer + layers * width * 4 / spread)
+def estimated_activations(hf_config: Any, parallel: Layout) -> Activations:
+    """Estimate float32 activations from a Transformers config alone.
+
+    Pipeline parallelism does not lower them: the first of pp stages has pp micro-batches in flight.
+    """
+    hidden_size = hf_config.hidden_size
+    num_layers = hf_config.num_hidden_layers
+    num_heads = hf_config.num_attention_heads
+    num_kv_heads = getattr(hf_config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(hf_config, "qk_head_dim", None) or getattr(hf_config, "head_dim", None)
+    # Values per token and layer.
+    attention = (2 * num_heads + 2 * num_kv_heads) * (head_dim or hidden_size // num_heads)
+    mlp = 4 * (getattr(hf_config, "intermediate_size", None) or 4 * hidden_size)
+    if expert_count(hf_config):
+        expert_size = getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size
+        num_shared = getattr(hf_config, "n_shared_experts", 0) or getattr(hf_config, "num_shared_experts", 0)
+        mlp = hf_config.num_experts_per_tok * (4 * expert_size + 3 * hidden_size) + num_shared * 4 * expert_size
+    sequence_shards = parallel.tensor if parallel.megatron.sequence_parallel else 1
+    per_layer = _FLOAT32_BYTES * (4 * hidden_size / sequence_shards + (attention + mlp) / parallel.tensor)
+    layer_inputs = num_layers * hidden_size * _FLOAT32_BYTES / sequence_shards
+    return Activations(num_layers * per_layer, per_layer + layer_inputs)

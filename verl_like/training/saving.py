@@ -1,4 +1,4 @@
-"""Writing a role's checkpoint while training goes on."""
+"""Asynchronous checkpoint saving: a role's state and exports are written while training goes on."""
 
 import math
 import socket
@@ -15,119 +15,143 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from verl_like.compat.torch_training import extend_dcp_file_prefix, local_shard, with_local_shard
 from verl_like.models.lora.adapter import Adapter
 from verl_like.models.weights.files import export, for_export
 from verl_like.platforms import host_memory
-from verl_like.training.offload import local, with_local
 
-# A copy is made only if the host has this many times its size free.
+# State is staged (copied to the host) only if the host has this many times its size free.
 SPARE_FACTOR = 3
 STATE_FILE_BYTES = 2**30
 
 
-class _BoundedWriter(dcp.FileSystemWriter):
-    """Writes files of a bounded size. Torch keeps a host copy of each tensor until its file is closed."""
+class _BoundedFileWriter(dcp.FileSystemWriter):
+    """Writes files of a bounded size, because torch keeps a host copy of each tensor until its file is closed."""
 
     def __init__(self, directory: Path) -> None:
         super().__init__(directory, per_thread_copy_ahead=0)  # Copying ahead would pin memory, and keep it.
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        files: list[list[Any]] = [[]]
-        size = 0
-        for item in plan.items:
-            own = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if (data := item.tensor_data) else 0
-            if files[-1] and size + own > STATE_FILE_BYTES:
-                files.append([])
-                size = 0
-            files[-1].append(item)
-            size += own
         results = []
-        for number, items in enumerate(files):
-            place = replace(plan.storage_data, prefix=plan.storage_data.prefix + (f"{number}_" if number else ""))
-            results += super().write_data(replace(plan, items=items, storage_data=place), planner).wait()
-        (written := torch.futures.Future[Any]()).set_result(results)
+        for index, items in enumerate(_split_into_files(plan.items)):
+            file_plan = extend_dcp_file_prefix(replace(plan, items=items), f"{index}_" if index else "")
+            results += super().write_data(file_plan, planner).wait()
+        written = torch.futures.Future[Any]()
+        written.set_result(results)
         return written
 
 
-class Saver:
-    """One for each role. A copy is made only if the host has room for it; otherwise training waits for the disk."""
+def _split_into_files(write_items: list[Any]) -> list[list[Any]]:
+    files: list[list[Any]] = [[]]
+    file_bytes = 0
+    for item in write_items:
+        data = item.tensor_data
+        item_bytes = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if data else 0
+        if files[-1] and file_bytes + item_bytes > STATE_FILE_BYTES:
+            files.append([])
+            file_bytes = 0
+        files[-1].append(item)
+        file_bytes += item_bytes
+    return files
 
-    def __init__(self, parameters: int) -> None:
-        self._parameters = parameters
-        self._group: Any = None
-        self._thread = ThreadPoolExecutor(1)
+
+class Saver:
+    """Writes one role's checkpoints on one rank. Every rank makes the same calls.
+
+    If the host has room, the tensors are staged there and a background thread writes them. Otherwise they are written
+    from where they are, and training waits for the disk. In both cases `finish` reports a failure to write.
+    """
+
+    def __init__(self, num_parameters: int) -> None:
+        self._num_parameters = num_parameters
+        self._process_group: Any = None
+        self._executor = ThreadPoolExecutor(1)
         self._writes: list[Future[Any]] = []
 
-    def can_copy(self, size: int) -> bool:
-        """Whether every host has room for a copy of what its ranks hold. Every rank asks, with its own bytes."""
-        ranks: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, (socket.gethostname(), size, host_memory.available()))
+    def can_stage(self, num_bytes: int) -> bool:
+        """Return whether every host has room for a copy of its ranks' state. Each rank passes its own size."""
+        reports: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(reports, (socket.gethostname(), num_bytes, host_memory.available()))
         needed = Counter[str]()
-        for host, own, _ in ranks:
-            needed[host] += own
-        return all(SPARE_FACTOR * needed[host] < available for host, _, available in ranks)
+        for hostname, rank_bytes, _ in reports:
+            needed[hostname] += rank_bytes
+        return all(SPARE_FACTOR * needed[hostname] < available for hostname, _, available in reports)
 
     def write_state(self, state: dict[str, Any], directory: Path) -> None:
-        size = sum(local(leaf).nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
-        if is_copy := self.can_copy(size):
-            state = tree_map_only(Tensor, lambda each: with_local(each, local(each).to("cpu", copy=True)), state)
-        self.write_as_it_is(state, directory, is_copy)
+        """Save nested dicts of tensors and DTensors as a distributed checkpoint, staging them if there is room."""
+        is_staged = self.can_stage(_count_local_bytes(state))
+        self.write_dcp(_copy_to_host(state) if is_staged else state, directory, is_staged=is_staged)
 
-    def write_as_it_is(self, state: dict[str, Any], directory: Path, is_copy: bool, planner: Any = None) -> None:
-        if self._group is None:  # Its own, since its messages interleave with training's.
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-        write = partial(
-            dcp.save, state, storage_writer=_BoundedWriter(directory), planner=planner, process_group=self._group
-        )
-        if is_copy:
-            self._writes.append(self._thread.submit(write))
+    def write_dcp(self, state: dict[str, Any], directory: Path, *, is_staged: bool, planner: Any = None) -> None:
+        """Run `dcp.save` on `state`: in the background if it is a staged copy, and before returning if it is not."""
+        if self._process_group is None:  # A separate group, since its collectives interleave with training's.
+            self._process_group = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+        storage = _BoundedFileWriter(directory)
+        write = partial(dcp.save, state, storage_writer=storage, planner=planner, process_group=self._process_group)
+        if is_staged:
+            self._writes.append(self._executor.submit(write))
         else:
-            self._now(write)
+            self._write_blocking(write)
 
     def write_export(
         self, skeleton: Any, weights: Iterator[tuple[str, Tensor]], dtype: torch.dtype, directory: Path
     ) -> None:
+        """Save a stream of full weights as a Hugging Face model. Only rank 0 writes."""
         if dist.get_rank() == 0:
             tensors = for_export(skeleton, weights, dtype)
-            if SPARE_FACTOR * self._parameters * dtype.itemsize < host_memory.available():
-                self._writes.append(self._thread.submit(export, skeleton, list(tensors), dtype, directory))
+            if SPARE_FACTOR * self._num_parameters * dtype.itemsize < host_memory.available():
+                self._writes.append(self._executor.submit(export, skeleton, list(tensors), dtype, directory))
             else:
-                self._now(lambda: export(skeleton, tensors, dtype, directory))
-        deque(weights, maxlen=0)  # Every rank takes part in gathering them, to the end.
+                self._write_blocking(lambda: export(skeleton, tensors, dtype, directory))
+        deque(weights, maxlen=0)  # The stream runs collectives, so every rank must exhaust it.
 
     def write_adapter(self, adapter: Adapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:
+        """Save a LoRA adapter in PEFT's format. Only rank 0 writes."""
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
         if dist.get_rank() == 0:
-            self._writes.append(self._thread.submit(adapter.write, copies, directory))
+            self._writes.append(self._executor.submit(adapter.write, copies, directory))
 
-    def _now(self, write: Callable[[], Any]) -> None:
-        self._thread.submit(int).result()  # An earlier write may still be using the process group.
-        self._writes.append(done := Future[Any]())
+    def _write_blocking(self, write: Callable[[], Any]) -> None:
+        self._executor.submit(lambda: None).result()  # An earlier write may still be using the process group.
+        outcome = Future[Any]()
+        self._writes.append(outcome)
         try:
-            done.set_result(write())
+            outcome.set_result(write())
         except (Exception, dcp.CheckpointException) as error:
-            done.set_exception(error)
+            outcome.set_exception(error)
 
     def finish(self) -> Future[str | None]:
-        """Done when all that was started is written, with what went wrong, if anything did."""
+        """Return a future that is done when all writes started so far are. It holds the first error's text, or None."""
         writes, self._writes = self._writes, []
 
         def wait() -> str | None:
             errors = [error for write in writes if (error := write.exception())]
-            return _cause(errors[0]) if errors else None
+            return _summarize_error(errors[0]) if errors else None
 
-        return self._thread.submit(wait)
+        return self._executor.submit(wait)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        self._group = None
+        """Release the thread and the process group, without waiting for writes."""
+        self._executor.shutdown(wait=False)
+        if self._process_group is not None and dist.is_initialized():
+            dist.destroy_process_group(self._process_group)
+        self._process_group = None
 
 
-def _cause(error: BaseException) -> str:
+def _count_local_bytes(state: Any) -> int:
+    if isinstance(state, dict):
+        return sum(map(_count_local_bytes, state.values()))
+    return local_shard(state).nbytes if isinstance(state, Tensor) else 0
+
+
+def _copy_to_host(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _copy_to_host(value) for key, value in state.items()}
+    return with_local_shard(state, local_shard(state).to("cpu", copy=True)) if isinstance(state, Tensor) else state
+
+
+def _summarize_error(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:200]

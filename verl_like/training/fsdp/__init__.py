@@ -1,4 +1,4 @@
-"""FSDP2: float32 master weights sharded over the ranks, gathered in the compute dtype."""
+"""The FSDP2 backend: float32 master weights are sharded over the ranks, and all-gathered in the compute dtype."""
 
 from verl_like.training.fsdp.engine import FSDPEngine
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
+from verl_like.compat.torch_training import local_shard, reset_fsdp_iteration
 from verl_like.models.context_parallel.sharding import Context
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
@@ -24,6 +25,7 @@ from verl_like.models.weights.dtypes import in_float32, travelling_dtype
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import active_parameters, is_adapter, saved_tensors, weight_shapes
 from verl_like.platforms import Platform
+from verl_like.training.dcp_reader import weights_only_loading
 from verl_like.training.engine import (
     WITHOUT_ADAPTER,
     Columns,
@@ -31,175 +33,223 @@ from verl_like.training.engine import (
     EngineSpec,
     LossFunction,
     Part,
-    columns_of,
-    or_filler,
+    apply_loss,
+    dummy_if_empty,
 )
 from verl_like.training.footprint import Shape, footprint
 from verl_like.training.fsdp.optimizer import ShardedAdamW
-from verl_like.training.fsdp.recovery import reset_iteration
-from verl_like.training.fsdp.sharding import gathered, own_rows, shard
-from verl_like.training.fsdp.single_rank import accumulate_directly, leave_whole
-from verl_like.training.memory import measured_activations, stays_gathered
-from verl_like.training.offload import Offload, local
+from verl_like.training.fsdp.sharding import all_gather_weights, apply_fsdp, find_local_shards
+from verl_like.training.fsdp.single_rank import bypass_reduce_scatter, materialize_unsharded
+from verl_like.training.memory import can_stay_unsharded, measured_activations
+from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver
-from verl_like.training.state_files import data_only
 
 
-class _Base(dict[str, Tensor]):
-    """This rank's shards of the weights that adapters leave alone."""
+class _SharedBaseParams(dict[str, Tensor]):
+    """This rank's shards of the frozen weights that several LoRA models share. A plain dict has no weak references."""
 
 
-_BASES = WeakValueDictionary[tuple[Any, ...], _Base]()
+# An entry lasts as long as an engine in this process uses it.
+_SHARED_BASES = WeakValueDictionary[tuple[Any, ...], _SharedBaseParams]()
 
 
 class FSDPEngine:
+    """A TrainEngine that runs a Transformers model under FSDP2 or HSDP, with context and expert parallelism."""
+
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
-        self._device, self._dtype, layout = platform.device, platform.compute_dtype(spec.dtype), spec.layout
+        parallel = spec.layout
+        self._device = platform.device
+        self._dtype = platform.compute_dtype(spec.dtype)
+        self._adapter = spec.adapter
         self._network: Any = Network(spec.source, spec.head, platform)
         self._model = self._network.model
-        self._layers = [(layer, layer.forward) for layer in repeated_layers(self._model)]
-        layout.check_packing(self._network.obstacle)
+        self._layer_forwards = [(layer, layer.forward) for layer in repeated_layers(self._model)]
+        parallel.check_packing(self._network.obstacle)
         files = WeightFiles(spec.source, spec.head, self._model)
-        saved = measured_activations(self._network) if spec.optim else None
-        parameters = sum(parameter.numel() for parameter in self._model.parameters())
-        self.facts = EngineFacts(
-            footprint=footprint(spec, Shape.of(self._model), saved, self._dtype.itemsize, platform.memory()),
+        self.facts = self._build_info(spec, platform)
+        if parallel.context > 1:
+            cp_group, _ = dist.new_subgroups(parallel.context, timeout=spec.timeout)
+            self._network.context = Context(cp_group, parallel.context_mode)
+        self.router_load = RouterLoad()
+        self.router_load.watch(self._model)
+        # The model as it is exported, which has no LoRA modules.
+        self._skeleton = spec.source.skeleton(spec.head) if self._adapter else self._model
+        self._stays_unsharded = can_stay_unsharded(self.facts.parameters, platform.memory())
+
+        self._prepare_meta_model(spec)
+        shares_base = bool(self._adapter and spec.shares_base and not parallel.param_offload)
+        self._shared_base_params = _SharedBaseParams()
+        if shares_base:
+            key = (spec.source.path, spec.head, self._dtype, parallel.shards, parallel.experts)
+            self._shared_base_params = _SHARED_BASES.setdefault(key, self._shared_base_params)
+        self._fsdp_modules = self._parallelize(spec, platform)
+        self._load_initial_weights(files)
+        if shares_base:
+            self._share_base_params()
+        self._unrounded_base = self._map_unrounded_base(files)
+
+        self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
+        self.offloads = [Offload(platform, self._model.parameters)]
+
+    def _build_info(self, spec: EngineSpec, platform: Platform) -> EngineFacts:
+        """Describe the model. Activations are measured, so this must run while it still has its dummy weights."""
+        activations = measured_activations(self._network) if spec.optim else None
+        dp_rank, cp_rank = divmod(dist.get_rank(), spec.layout.context)
+        return EngineFacts(
+            footprint=footprint(spec, Shape.of(self._model), activations, self._dtype.itemsize, platform.memory()),
             dtype=str(self._dtype).removeprefix("torch."),
-            parameters=parameters,
+            parameters=sum(parameter.numel() for parameter in self._model.parameters()),
             active_parameters=active_parameters(self._model),
             peak_flops=platform.peak_flops(self._dtype),
             obstacle=self._network.obstacle,
-            data_rank=dist.get_rank() // layout.context,
-            answers=dist.get_rank() % layout.context == 0,
+            data_rank=dp_rank,
+            answers=cp_rank == 0,
         )
-        if layout.context > 1:
-            self._network.context = Context(
-                dist.new_subgroups(layout.context, timeout=spec.timeout)[0], layout.context_mode
-            )
-        self.router_load = RouterLoad()
-        self.router_load.watch(self._model)
 
-        self._resident = stays_gathered(parameters, platform.memory())
-        self._adapter = adapter = spec.adapter
-        self._skeleton = spec.source.skeleton(spec.head) if adapter else self._model
-        self._network.hollow(torch.float32 if spec.optim and not adapter else self._dtype, trains=bool(spec.optim))
-        if adapter:
-            attach(self._model, adapter)
+    def _prepare_meta_model(self, spec: EngineSpec) -> None:
+        """Swap the dummy weights for meta tensors, add the LoRA modules, and freeze what does not train."""
+        needs_master_weights = spec.optim and not self._adapter
+        self._network.hollow(torch.float32 if needs_master_weights else self._dtype, trains=bool(spec.optim))
+        if self._adapter:
+            attach(self._model, self._adapter)
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
-        self._base, kind = _Base(), (spec.source.path, spec.head, self._dtype, layout.shards, layout.experts)
-        if shares := adapter and spec.shares_base and not layout.param_offload:
-            self._base = _BASES.setdefault(kind, self._base)
-        self._units: list[Any] = []
-        is_alone = dist.get_world_size() == 1
-        if is_alone and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
-            leave_whole(self._network, self._base)
-        else:
-            self._units = shard(self._network, layout, self._dtype, self._resident, self._base, spec.timeout)
-        if is_alone:
-            accumulate_directly(self._units, platform.kernels)
-        base = files.read(name for name in own_rows(self._model, self._base) if not is_adapter(name))
-        self._fill(adapter.with_first_weights(base) if adapter else base, self._base)
-        for name, tensor in saved_tensors(self._model).items() if shares else ():
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-                self._base.setdefault(name, local(tensor))
-        # An export merges into the base as its files have it, not as the compute dtype rounds it. They are only mapped.
-        is_rounded = self._dtype != torch.float32 and files.are_usable and bool(files.stored_dtypes & {"F32", "F16"})
-        self._exact_base = list(files.read(weight_shapes(self._skeleton))) if adapter and is_rounded else None
-        self._optimizer = spec.optim and ShardedAdamW(
-            self._model, spec.optim, layout.ranks // layout.shards, layout.optimizer_offload, platform
+
+    def _parallelize(self, spec: EngineSpec, platform: Platform) -> list[Any]:
+        """Shard the meta model and allocate this rank's shards. Return the FSDP modules, if any are needed."""
+        is_single_rank = dist.get_world_size() == 1
+        if is_single_rank and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
+            materialize_unsharded(self._network, self._shared_base_params)
+            return []
+        fsdp_modules = apply_fsdp(
+            self._network,
+            spec.layout,
+            param_dtype=self._dtype,
+            stay_unsharded=self._stays_unsharded,
+            shared_base_params=self._shared_base_params,
+            timeout=spec.timeout,
         )
-        self.offloads = [Offload(platform, self._model.parameters)]
+        if is_single_rank:
+            bypass_reduce_scatter(fsdp_modules, platform.kernels)
+        return fsdp_modules
+
+    def _load_initial_weights(self, files: WeightFiles) -> None:
+        names = find_local_shards(self._model, skip=self._shared_base_params)
+        weights = files.read(name for name in names if not is_adapter(name))
+        if self._adapter:
+            weights = self._adapter.with_first_weights(weights)
+        self._copy_into_shards(weights, skip=self._shared_base_params)
+
+    def _share_base_params(self) -> None:
+        for name, tensor in saved_tensors(self._model).items():
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                self._shared_base_params.setdefault(name, local_shard(tensor))
+
+    def _map_unrounded_base(self, files: WeightFiles) -> list[tuple[str, Tensor]] | None:
+        """Memory-map a LoRA base's files if the compute dtype rounds them, so that an export merges into exact ones."""
+        is_rounded = self._dtype != torch.float32 and files.are_usable and bool(files.stored_dtypes & {"F32", "F16"})
+        return list(files.read(weight_shapes(self._skeleton))) if self._adapter and is_rounded else None
 
     def set_recompute(self, recompute: bool) -> None:
-        for layer, forward in self._layers:
+        # Activation recomputation (gradient checkpointing): a layer saves only its input, and runs again in backward.
+        for layer, forward in self._layer_forwards:
             layer.forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
 
     @torch.no_grad()
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
         self.router_load.is_counting = loss is not None
-        results = [self._run(batch, loss)[1] for batch in micro_batches]
+        results = [self._forward_micro_batch(batch, loss)[1] for batch in micro_batches]
         self._reshard()
         return results
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        self.router_load.is_counting, results = True, []
-        for number, batch in enumerate(micro_batches, 1):
-            if self._units:
-                last = number == len(micro_batches)
-                self._network.set_requires_gradient_sync(last or not self._resident)
-                self._network.set_requires_all_reduce(last)
-            value, columns = self._run(batch, loss)
+        self.router_load.is_counting = True
+        results = []
+        for index, batch in enumerate(micro_batches):
+            if self._fsdp_modules:
+                # Gradient accumulation. The reduce-scatter waits for the last micro-batch only if there is room for
+                # unsharded gradients. HSDP's all-reduce between the replicas always waits for it.
+                is_last = index == len(micro_batches) - 1
+                self._network.set_requires_gradient_sync(is_last or not self._stays_unsharded)
+                self._network.set_requires_all_reduce(is_last)
+            value, columns = self._forward_micro_batch(batch, loss)
             value.backward()
             results.append(columns)
         self._reshard()
         return results
 
-    def _run(self, batch: Batch, loss: LossFunction | None) -> tuple[Any, Columns]:
+    def _forward_micro_batch(self, batch: Batch, loss: LossFunction | None) -> tuple[Any, Columns]:
         with switched_off(self._model) if WITHOUT_ADAPTER in batch else nullcontext():
-            return columns_of(self._network(or_filler(batch)), batch, loss, self._device)
+            return apply_loss(self._network(dummy_if_empty(batch)), batch, loss, self._device)
 
     def _reshard(self) -> None:
-        for unit in self._units:
-            unit.reshard()
+        for module in self._fsdp_modules:
+            module.reshard()
 
     def step(self, lr: float) -> float:
         assert self._optimizer, "a frozen model cannot step"
         return self._optimizer.step(lr)
 
-    def learn_from(self, teacher: TeacherHead) -> None:
-        self._network.teacher = teacher
+    def learn_from(self, head: TeacherHead) -> None:
+        self._network.teacher = head
 
     def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
-        base = gathered(self._model, self._dtype, lambda name: not is_adapter(name))
+        base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_adapter(name))
         if not self._adapter or part == "base":
             return base
-        trained = gathered(self._model, torch.float32, self._adapter.shapes.__contains__)
+        trained = all_gather_weights(self._model, torch.float32, include=self._adapter.shapes.__contains__)
         return trained if part == "adapter" else self._adapter.merged(base, dict(trained))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._fill((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
+        self._copy_into_shards((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
 
-    def _fill(self, weights: Iterable[tuple[str, Tensor]], filled: Container[str] = ()) -> None:
-        missing = own_rows(self._model, filled)
-        for name, whole in weights:
+    def _copy_into_shards(self, weights: Iterable[tuple[str, Tensor]], skip: Container[str] = ()) -> None:
+        """Copy this rank's rows of each full weight into the model. Every weight not in `skip` must arrive."""
+        missing = find_local_shards(self._model, skip)
+        for name, full in weights:
             if name in missing:
-                held, rows = missing.pop(name)
-                held.copy_(whole[rows])
+                shard, rows = missing.pop(name)
+                shard.copy_(full[rows])
         if missing:
             raise ValueError(f"no weights came for {', '.join(missing)}")
 
-    def close(self) -> None:
-        """All that it holds goes with it."""
-
     def discard(self) -> None:
-        if self._units:
-            reset_iteration(self._network)
+        if self._fsdp_modules:
+            reset_fsdp_iteration(self._network)
         self._network.zero_grad()
 
-    def save(self, directory: Path, saver: Saver) -> None:
-        with self._state() as state:
-            saver.write_state(state, directory / "state")
+    def save(self, directory: Path, writer: Saver) -> None:
+        with self._state_dict() as state:
+            writer.write_state(state, directory / "state")
 
-    def export(self, directory: Path, saver: Saver) -> None:
+    def export(self, directory: Path, writer: Saver) -> None:
         if not self._adapter:
-            return saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
-        # In float32, since bfloat16 would round much of a small change away.
+            writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+            return
         trained = dict(self.weights("adapter"))
-        base = self.weights("base") if self._exact_base is None else self._exact_base if dist.get_rank() == 0 else ()
+        base: Iterable[tuple[str, Tensor]]
+        if self._unrounded_base is None:
+            base = self.weights("base")
+        else:  # Reading the files takes no collective, so only the rank that writes does it.
+            base = self._unrounded_base if dist.get_rank() == 0 else ()
         merged = self._adapter.merged(base, trained)
-        saver.write_export(self._skeleton, in_float32(merged), torch.float32, directory / "huggingface")
-        saver.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
+        # In float32, since bfloat16 would round away much of a small update.
+        writer.write_export(self._skeleton, in_float32(merged), torch.float32, directory / "huggingface")
+        writer.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
 
     def load(self, directory: Path) -> None:
-        with self._state() as state, data_only(directory / "state"):
+        with self._state_dict() as state, weights_only_loading(directory / "state"):
             dcp.load(state, checkpoint_id=directory / "state")
 
     @contextmanager
-    def _state(self) -> Iterator[dict[str, Any]]:
-        held: Any = self._optimizer.state() if self._optimizer else nullcontext({})
-        with held as optimizer:
-            model = {name: value.detach() for name, value in saved_tensors(self._model).items()}
+    def _state_dict(self) -> Iterator[dict[str, Any]]:
+        """Yield the sharded model and optimizer state, to save or to fill in place."""
+        optimizer_context: Any = self._optimizer.state() if self._optimizer else nullcontext({})
+        with optimizer_context as optimizer_state:
+            model_state = {name: value.detach() for name, value in saved_tensors(self._model).items()}
             if self._adapter:  # The base never changes, and is read from its own files.
-                model = {name: model[name] for name in self._adapter.shapes}
-            yield {"model": model, "optimizer": optimizer}
+                model_state = {name: model_state[name] for name in self._adapter.shapes}
+            yield {"model": model_state, "optimizer": optimizer_state}
+
+    def close(self) -> None:
+        pass  # All that this engine holds is freed with it.

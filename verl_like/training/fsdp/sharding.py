@@ -1,10 +1,11 @@
-"""Dealing a model's parameters out over the ranks, and finding each rank's rows again."""
+"""Applies FSDP2, HSDP and expert parallelism to a model, and maps between its shards and full Hugging Face weights."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from types import EllipsisType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,110 +13,166 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from verl_like.compat.torch_training import convert_module_tensors, local_shard, local_shard_offset
 from verl_like.models.expert_parallel import expert_modules, expert_parallel_forward
 from verl_like.models.network import Network, repeated_layers
 from verl_like.models.weights.names import expert_parts, expert_pieces, saved_tensors, stacked_experts
 from verl_like.parallel.dims import Layout
-from verl_like.training.offload import local
 
 
-def shard(
+class LocalShard(NamedTuple):
+    """This rank's part of one Hugging Face weight: `tensor` holds `full_weight[rows]`."""
+
+    tensor: Tensor
+    rows: slice | EllipsisType  # An ellipsis for a scalar.
+
+
+def apply_fsdp(
     network: Network,
-    layout: Layout,
-    dtype: torch.dtype,
-    resident: bool,
-    at_hand: Mapping[str, Tensor],
+    parallel: Layout,
+    *,
+    param_dtype: torch.dtype,
+    stay_unsharded: bool,
+    shared_base_params: Mapping[str, Tensor],
     timeout: timedelta,
 ) -> list[Any]:
-    """Shard a network that has no weights yet. Returns its units, each of which is gathered as one.
+    """Shard a model that is on the meta device, and allocate its shards, except those in `shared_base_params`.
 
-    Shards that are `at_hand` are used where they lie.
+    Return the FSDP modules, with the root last. Each all-gathers its parameters in `param_dtype` and reduce-scatters
+    its gradients in float32. With `stay_unsharded`, they keep the gathered parameters until `reshard` is called.
     """
-    device, replicas = network.platform.device, dist.get_world_size() // layout.shards
-    precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    units: list[Any] = []
+    build_mesh = partial(_build_mesh, network.platform.device.type, parallel.dp_replicate, timeout)
+    policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    fsdp_modules: list[Any] = []
 
-    def mesh_of(**sizes: int) -> Any:
-        sizes = {"copies": replicas} | sizes if replicas > 1 else sizes
-        mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in mesh.get_all_groups():  # A new group takes torch's default, and not the pool's.
-            with suppress(RuntimeError):  # A vendor's backend may have no way to change it.
-                group.set_timeout(timeout)
-        return mesh
+    def shard_module(module: Any, mesh: Any, **options: Any) -> None:
+        reshard = not stay_unsharded and module is not network
+        fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **options)
+        # The reduce-scatter sums and does not average, since the loss is already divided by global counts.
+        if mesh.size() > 1:  # A single rank would copy the gradients just to divide them by 1.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+        fsdp_modules.append(module)
 
-    def add(unit: Any, mesh: Any, **options: Any) -> None:
-        reshard = not resident and unit is not network
-        fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard, **options)
-        if mesh.size() > 1:  # Sum, since the loss's weights hold every divisor. One rank would copy to divide by 1.
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-        units.append(unit)
-
-    if layout.experts > 1:
-        mesh = mesh_of(rows=layout.shards // layout.experts, experts=layout.experts)
+    if parallel.experts > 1:
+        mesh = build_mesh(expert_shard=parallel.shards // parallel.experts, ep=parallel.experts)
         for experts in expert_modules(network.model).values():
-            for name, whole in list(experts.named_parameters()):
-                held = DTensor.from_local(whole.detach().chunk(layout.experts)[0], mesh["experts"], [Shard(0)])
-                setattr(experts, name, nn.Parameter(held, whole.requires_grad))
-            experts.forward = partial(expert_parallel_forward, experts, mesh.get_group("experts"))
-            add(experts, mesh[mesh.mesh_dim_names[:-1]], shard_placement_fn=lambda _: Shard(1))
-    mesh = mesh_of(shards=layout.shards)
-    # The root holds the embeddings and the head together, so tied ones stay one parameter.
-    for unit in (*repeated_layers(network.model), network):
-        add(unit, mesh)
-    units[-1].set_reshard_after_backward(not resident)
-    taken = {id(tensor): at_hand[name] for name, tensor in saved_tensors(network.model).items() if name in at_hand}
-
-    def real(tensor: Any) -> Tensor:
-        if id(tensor) in taken:
-            whole = {"shape": tensor.shape, "stride": tensor.stride()}
-            return DTensor.from_local(taken.pop(id(tensor)), tensor.device_mesh, tensor.placements, **whole)
-        return torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor
-
-    network._apply(real)
-    return units
+            _apply_expert_parallel(experts, mesh["ep"])
+            # The weights are [num_experts, rows, columns]. EP has split the experts, so FSDP shards the rows.
+            shard_module(experts, mesh[mesh.mesh_dim_names[:-1]], shard_placement_fn=lambda _: Shard(1))
+    mesh = build_mesh(dp_shard=parallel.shards)
+    # The root holds the embeddings and the LM head together, so tied ones stay one parameter.
+    for module in (*repeated_layers(network.model), network):
+        shard_module(module, mesh)
+    fsdp_modules[-1].set_reshard_after_backward(not stay_unsharded)
+    _materialize_shards(network, shared_base_params)
+    return fsdp_modules
 
 
-def own_rows(model: nn.Module, without: Container[str] = ()) -> dict[str, tuple[Tensor, Any]]:
-    """For each weight of which this rank keeps anything: where it keeps that, and which rows they are."""
-    stacked, found = stacked_experts(model), dict[str, tuple[Tensor, Any]]()
+def _build_mesh(device_type: str, dp_replicate: int, timeout: timedelta, **sizes: int) -> Any:
+    """Build a device mesh with the named dimensions, and before them HSDP's replicate dimension if there is one."""
+    if dp_replicate > 1:
+        sizes = {"dp_replicate": dp_replicate} | sizes
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # A new group takes torch's default timeout, and not the pool's.
+        with suppress(RuntimeError):  # A vendor's backend may have no way to change it.
+            group.set_timeout(timeout)
+    return mesh
+
+
+def _apply_expert_parallel(experts: Any, ep_mesh: Any) -> None:
+    """Split a layer's stacked experts over the EP ranks, and make its forward pass send them tokens by all-to-all."""
+    for name, full in list(experts.named_parameters()):
+        # Meta tensors have only a shape, so the first chunk serves every rank.
+        sharded = DTensor.from_local(full.detach().chunk(ep_mesh.size())[0], ep_mesh, [Shard(0)])
+        setattr(experts, name, nn.Parameter(sharded, full.requires_grad))
+    experts.forward = partial(expert_parallel_forward, experts, ep_mesh.get_group())
+
+
+def _materialize_shards(network: Network, shared_base_params: Mapping[str, Tensor]) -> None:
+    shared = index_shared_params(network.model, shared_base_params)
+
+    def materialize(tensor: Any) -> Tensor:
+        if id(tensor) in shared:
+            shard = shared.pop(id(tensor))
+            return DTensor.from_local(
+                shard, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
+            )
+        return torch.zeros_like(tensor, device=network.platform.device) if tensor.is_meta else tensor
+
+    convert_module_tensors(network, materialize)
+
+
+def index_shared_params(model: nn.Module, shared_base_params: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """Return the shared tensors by the `id` of the model's meta parameter that each is to replace."""
+    return {
+        id(tensor): shared_base_params[name]
+        for name, tensor in saved_tensors(model).items()
+        if name in shared_base_params
+    }
+
+
+def find_local_shards(model: nn.Module, skip: Container[str] = ()) -> dict[str, LocalShard]:
+    """Return this rank's shards by the name of their Hugging Face weight, leaving out the model's tensors in `skip`."""
+    stacked = stacked_experts(model)
+    shards: dict[str, LocalShard] = {}
     for name, tensor in saved_tensors(model).items():
-        if name in without:
+        if name in skip:
             continue
-        held = local(tensor)
-        start: tuple[int, ...] = (0, 0)
-        if isinstance(tensor, DTensor):
-            start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
-        if name not in stacked:
-            found[name] = held, slice(start[0], start[0] + len(held)) if held.ndim else ...
-            continue
-        for number, expert in enumerate(held, start[0]):
-            parts = expert_parts(name, number)
-            height = tensor.shape[1] // len(parts)
-            for at, part in enumerate(parts):
-                top, bottom = max(start[1], at * height), min(start[1] + len(expert), (at + 1) * height)
-                if top < bottom:
-                    rows = slice(top - at * height, bottom - at * height)
-                    found[part] = expert[top - start[1] : bottom - start[1]], rows
-    return found
+        shard = local_shard(tensor)
+        offset = local_shard_offset(tensor) if isinstance(tensor, DTensor) else (0, 0)
+        if name in stacked:
+            shards.update(_find_expert_shards(name, shard, offset, num_rows=tensor.shape[1]))
+        else:
+            shards[name] = LocalShard(shard, slice(offset[0], offset[0] + len(shard)) if shard.ndim else ...)
+    return shards
 
 
-def gathered(model: nn.Module, dtype: torch.dtype, wanted: Callable[[str], bool]) -> Iterator[tuple[str, Tensor]]:
+def _find_expert_shards(
+    name: str, shard: Tensor, offset: tuple[int, ...], num_rows: int
+) -> Iterator[tuple[str, LocalShard]]:
+    """Split a `[local_experts, local_rows, columns]` shard by expert, and a fused gate_up_proj by projection."""
+    first_expert, first_row = offset[:2]
+    for expert_index, expert in enumerate(shard, first_expert):
+        projections = expert_parts(name, expert_index)
+        projection_rows = num_rows // len(projections)
+        for index, projection in enumerate(projections):
+            projection_start = index * projection_rows
+            start = max(first_row, projection_start)
+            stop = min(first_row + len(expert), projection_start + projection_rows)
+            if start < stop:
+                rows = slice(start - projection_start, stop - projection_start)
+                yield projection, LocalShard(expert[start - first_row : stop - first_row], rows)
+
+
+def all_gather_weights(
+    model: nn.Module, dtype: torch.dtype, include: Callable[[str], bool]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the full Hugging Face weights one at a time, on every rank. Each is cast to `dtype` before its all-gather.
+
+    A matrix that needs no all-gather is yielded as it is, with no copy, for the receiver to cast.
+    """
     stacked = stacked_experts(model)
     for name, tensor in saved_tensors(model).items():
-        if not wanted(name):
+        if not include(name):
             continue
-        if not isinstance(tensor, DTensor) or dist.get_world_size() == 1:
-            whole = local(tensor).to(dtype) if isinstance(tensor, DTensor) and tensor.ndim < 2 else local(tensor)
-        elif name in stacked and len(tensor) % (holders := tensor.device_mesh.size(-1)) == 0:
-            # A layer's experts may not fit on a device, so each rank sends one at a time.
-            for at, expert in enumerate(local(tensor)):
-                some = DTensor.from_local(expert[None].to(dtype), tensor.device_mesh, tensor.placements).full_tensor()
-                yield from expert_pieces(name, some, range(at, len(tensor), len(tensor) // holders))
+        if not isinstance(tensor, DTensor):
+            full = tensor.detach()
+        elif dist.get_world_size() == 1:
+            full = local_shard(tensor).to(dtype) if tensor.ndim < 2 else local_shard(tensor)
+        elif name in stacked and len(tensor) % tensor.device_mesh.size(-1) == 0:
+            yield from _all_gather_experts(name, tensor, dtype)
             continue
         else:
-            whole = tensor.detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
-        yield from expert_pieces(name, whole) if name in stacked else [(name, whole)]
-        del whole
+            full = tensor.detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
+        yield from expert_pieces(name, full) if name in stacked else [(name, full)]
+        del full  # Before the next one is gathered.
+
+
+def _all_gather_experts(name: str, tensor: DTensor, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """All-gather one expert from each rank at a time, since all of a layer's experts may not fit on a device."""
+    experts_per_rank = len(tensor) // tensor.device_mesh.size(-1)
+    for index, expert in enumerate(local_shard(tensor)):
+        experts = DTensor.from_local(expert[None].to(dtype), tensor.device_mesh, tensor.placements).full_tensor()
+        yield from expert_pieces(name, experts, range(index, len(tensor), experts_per_rank))

@@ -1,52 +1,37 @@
-"""One rank has nothing to gather or reduce. FSDP serves it only to cast the weights, and else would just copy them."""
+"""Fast paths for a single rank, which has nothing to all-gather or reduce-scatter.
+
+There FSDP is needed only to cast master weights to the compute dtype. Otherwise it would just copy them.
+"""
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from verl_like.compat.torch_training import intercept_fsdp_gradients, local_shard
 from verl_like.models.network import Network
 from verl_like.models.weights.dummy import replace_parameters
-from verl_like.models.weights.names import saved_tensors
 from verl_like.platforms.kernels import Kernels
-from verl_like.training.offload import local
+from verl_like.training.fsdp.sharding import index_shared_params
 
 
-def leave_whole(network: Network, at_hand: Mapping[str, Tensor]) -> None:
-    """Give memory to a network that has no weights yet. Those that are `at_hand` are used where they lie."""
-    taken = {id(tensor): at_hand[name] for name, tensor in saved_tensors(network.model).items() if name in at_hand}
+def materialize_unsharded(network: Network, shared_base_params: Mapping[str, Tensor]) -> None:
+    """Allocate a meta model's parameters without FSDP. Those in `shared_base_params` are used in place."""
+    shared = index_shared_params(network.model, shared_base_params)
 
-    def real(old: Tensor) -> Tensor:
-        return taken[id(old)] if id(old) in taken else torch.zeros_like(old, device=network.platform.device)
+    def materialize(meta: Tensor) -> Tensor:
+        return shared[id(meta)] if id(meta) in shared else torch.zeros_like(meta, device=network.platform.device)
 
-    replace_parameters(network.model, real)
-
-
-def accumulate_directly(units: list[nn.Module], kernels: Kernels) -> None:
-    """Each gradient is added to its master weight's as soon as it exists. FSDP, which copies them twice, finds none."""
-    for unit in units:
-        masters = {
-            parameter: (module, name)
-            for module in unit.modules()
-            for name, parameter in module.named_parameters(recurse=False)
-            if parameter.requires_grad
-        }
-        unit.register_forward_pre_hook(partial(_watch_copies, masters, kernels))
+    replace_parameters(network.model, materialize)
 
 
-def _watch_copies(masters: dict[Any, tuple[nn.Module, str]], kernels: Kernels, *_: Any) -> None:
-    """At a unit's first pass, when FSDP has put the copies that it computes with in their places. It keeps them."""
-    while masters:
-        master, (module, name) = masters.popitem()
-        if (copy := getattr(module, name)) is not master:
-            copy.register_post_accumulate_grad_hook(partial(_hand_over, master, kernels))
+def bypass_reduce_scatter(fsdp_modules: list[nn.Module], kernels: Kernels) -> None:
+    """Add each gradient to that of its float32 master weight as soon as it exists. FSDP would copy it twice."""
 
+    def accumulate(master: Tensor, grad: Tensor) -> None:
+        if master.grad is None:
+            master.grad = torch.zeros_like(master)
+        kernels.accumulate(local_shard(master.grad), grad)
 
-def _hand_over(master: Tensor, kernels: Kernels, copy: Tensor) -> None:
-    grad, copy.grad = copy.grad, None
-    assert grad is not None
-    if master.grad is None:
-        master.grad = torch.zeros_like(master)
-    kernels.accumulate(local(master.grad), grad)
+    for module in fsdp_modules:
+        intercept_fsdp_gradients(module, accumulate)

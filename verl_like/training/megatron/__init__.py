@@ -1,1 +1,4 @@
-"""Megatron-Core. Import its modules inside `Platform.running_megatron`; `mapping` alone does not need it."""
+"""The Megatron-Core backend.
+
+Import its modules inside `Platform.running_megatron`. Only `mapping` and `checkpoint_reader` need no Megatron.
+"""

@@ -24,16 +24,17 @@ from verl_like.models.weights.dtypes import travelling_dtype
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import active_parameters, weight_shapes
 from verl_like.platforms import Platform
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, columns_of, or_filler
+from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, apply_loss, dummy_if_empty
 from verl_like.training.footprint import Shape, footprint
-from verl_like.training.megatron import saving
-from verl_like.training.megatron.architecture import set_recompute, transformer_config
-from verl_like.training.megatron.groups import forget_groups, use_groups
-from verl_like.training.megatron.optimizer import Optimizer
-from verl_like.training.megatron.router_loss import ZLoss
-from verl_like.training.megatron.stage import Row, Stage
-from verl_like.training.megatron.stored import StoredWeights
-from verl_like.training.megatron.weights import Weights
+from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
+from verl_like.training.megatron.checkpointing import load_sharded_state, save_sharded_state
+from verl_like.training.megatron.micro_batches import MicroBatchTable, PackedMicroBatch
+from verl_like.training.megatron.optimizer import DistributedAdamW
+from verl_like.training.megatron.process_groups import activate_process_groups, drop_process_groups
+from verl_like.training.megatron.router_loss import add_router_z_loss
+from verl_like.training.megatron.stage import PipelineStage
+from verl_like.training.megatron.transformer_config import build_transformer_config, set_activation_recomputation
+from verl_like.training.megatron.weight_bridge import WeightBridge
 from verl_like.training.memory import estimated_activations
 from verl_like.training.offload import Offload
 from verl_like.training.saving import Saver
@@ -42,172 +43,205 @@ _FP8_TOKEN_MULTIPLE = 16
 
 
 class MegatronEngine:
+    """A TrainEngine with tensor, pipeline, context and expert parallelism, and Megatron's distributed optimizer."""
+
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
-        self._platform, self._layout, self._dtype = platform, spec.layout, platform.compute_dtype(spec.dtype)
-        self._skeleton = skeleton = spec.source.skeleton(spec.head)
-        fused = self._uses_transformer_engine()
-        saved = estimated_activations(skeleton.config, spec.layout) if spec.optim else None
+        self._platform = platform
+        self._parallel = spec.layout
         self._timeout = spec.timeout
-        self._rotary = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
-        self._rows: list[Row] = []
-        self._teacher: TeacherHead | None = None
-        with self._running():
-            self._config = transformer_config(skeleton, spec.layout, self._dtype, fused)
-            virtual = range(spec.layout.virtual_stages) if spec.layout.virtual_stages > 1 else [None]
-            self._stages = [Stage(self._config, skeleton, spec.head, self._rows, at, fused) for at in virtual]
-            for stage in self._stages:
-                stage.to(platform.device).requires_grad_(bool(spec.optim))
-            self._weights = Weights(self._stages, skeleton)
-            self._weights.load(self._first_weights(spec, self._weights.needed()))
-            self._optimizer = spec.optim and Optimizer(
-                self._stages, spec.optim, spec.layout.optimizer_offload, platform
+        self._dtype = platform.compute_dtype(spec.dtype)
+        self._skeleton = skeleton = spec.source.skeleton(spec.head)
+        use_te = self._should_use_transformer_engine()
+        self._rotary_embedding = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
+        self._micro_batch_table = MicroBatchTable()
+        self._extra_head: TeacherHead | None = None
+        with self._megatron_context():
+            self._config = build_transformer_config(skeleton, self._parallel, self._dtype, use_te)
+            self._stages = self._build_stages(spec, use_te)
+            self._bridge = WeightBridge(self._stages, skeleton)
+            self._bridge.load(self._read_initial_weights(spec, self._bridge.required_names()))
+            self._optimizer = spec.optim and DistributedAdamW(
+                self._stages, spec.optim, self._parallel.optimizer_offload, platform
             )
-            self._context = Context(parallel_state.get_context_parallel_group(), spec.layout.context_mode)
-            self.facts = EngineFacts(
-                footprint=footprint(spec, Shape.of(skeleton), saved, self._dtype.itemsize, platform.memory()),
-                dtype=str(self._dtype).removeprefix("torch."),
-                parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-                active_parameters=active_parameters(skeleton),
-                peak_flops=platform.peak_flops(self._dtype),
-                obstacle=None,
-                data_rank=parallel_state.get_data_parallel_rank(),
-                answers=self._stages[-1].post_process
-                and parallel_state.get_tensor_model_parallel_rank() == self._context.group.rank() == 0,
-            )
+            self._context = Context(parallel_state.get_context_parallel_group(), self._parallel.context_mode)
+            self.facts = self._build_info(spec)
         self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
         if self._optimizer:  # The gradients are all 0 between steps.
-            self.offloads.append(Offload(platform, self._optimizer.gradients, keep_content=False))
+            self.offloads.append(Offload(platform, self._optimizer.grad_buffers, keep_content=False))
         self.router_load = RouterLoad()
-        for layer in (
-            layer for stage in self._stages for layer in stage.decoder.layers if hasattr(layer.mlp, "router")
-        ):
-            layer.mlp.router.register_forward_hook(
-                lambda _, __, routed, number=layer.layer_number: self.router_load.add(number, routed[1].sum(0))
-            )
-            if spec.layout.has_router_loss:
-                ZLoss(layer, self._rows)
+        self._hook_routers()
 
-    def _first_weights(self, spec: EngineSpec, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        settings = self._layout.megatron
-        if not settings.use_dist_checkpointing:
-            yield from WeightFiles(spec.source, spec.head, self._skeleton).read(names)
-            return
-        stored = StoredWeights(Path(str(settings.dist_checkpointing_path)), self._skeleton)
-        shapes = weight_shapes(self._skeleton)
-        new_head = [name for name in names if name.startswith(NEW_HEADS) and name not in stored]
-        yield from stored.read(name for name in names if name not in new_head)
-        yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)
-
-    def _uses_transformer_engine(self) -> bool:
-        settings, key = self._layout.megatron, f"{self._layout.role}.megatron"
+    def _should_use_transformer_engine(self) -> bool:
+        settings = self._parallel.megatron
         available = settings.transformer_engine is not False and self._platform.has_build("transformer_engine")
         if not available and (settings.fp8 or settings.transformer_engine not in (AUTO, False)):
+            key = "fp8" if settings.fp8 else "transformer_engine"
             raise ConfigError(
-                f"{key}.{'fp8' if settings.fp8 else 'transformer_engine'} needs Transformer Engine, which is off or "
-                "does not import here. See scripts/install_megatron.sh."
+                f"{self._parallel.role}.megatron.{key} needs Transformer Engine, which is off or does not import here. "
+                "See scripts/install_megatron.sh."
             )
         return available
 
+    def _build_stages(self, spec: EngineSpec, use_te: bool) -> list[PipelineStage]:
+        """Build this rank's model chunks: one for each virtual pipeline stage."""
+        vp_stages = range(self._parallel.virtual_stages) if self._parallel.virtual_stages > 1 else [None]
+        stages = [
+            PipelineStage(
+                self._config, self._skeleton, self._micro_batch_table, head=spec.head, vp_stage=vp_stage, use_te=use_te
+            )
+            for vp_stage in vp_stages
+        ]
+        for stage in stages:
+            stage.to(self._platform.device).requires_grad_(bool(spec.optim))
+        return stages
+
+    def _read_initial_weights(self, spec: EngineSpec, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the named weights from the Hugging Face files, or from `dist_checkpointing_path` if that is in use."""
+        settings = self._parallel.megatron
+        if not settings.use_dist_checkpointing:
+            yield from WeightFiles(spec.source, spec.head, self._skeleton).read(names)
+            return
+        reader = MegatronCheckpointReader(Path(str(settings.dist_checkpointing_path)), self._skeleton)
+        shapes = weight_shapes(self._skeleton)
+        new_head = [name for name in names if name.startswith(NEW_HEADS) and name not in reader]
+        yield from reader.read(name for name in names if name not in new_head)
+        yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)
+
+    def _build_info(self, spec: EngineSpec) -> EngineFacts:
+        skeleton, platform = self._skeleton, self._platform
+        activations = estimated_activations(skeleton.config, self._parallel) if spec.optim else None
+        tp_rank, cp_rank = parallel_state.get_tensor_model_parallel_rank(), self._context.group.rank()
+        return EngineFacts(
+            footprint=footprint(spec, Shape.of(skeleton), activations, self._dtype.itemsize, platform.memory()),
+            dtype=str(self._dtype).removeprefix("torch."),
+            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+            active_parameters=active_parameters(skeleton),
+            peak_flops=platform.peak_flops(self._dtype),
+            obstacle=None,
+            data_rank=parallel_state.get_data_parallel_rank(),
+            answers=self._stages[-1].post_process and tp_rank == cp_rank == 0,
+        )
+
+    def _hook_routers(self) -> None:
+        """Count the tokens that each MoE router sends to each expert, and add the z-loss if it is configured."""
+
+        def count_tokens(layer_number: int, router: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
+            _, routing_map = outputs  # [num_tokens, num_experts]
+            self.router_load.add(layer_number, routing_map.sum(0))
+
+        for stage in self._stages:
+            for layer in stage.decoder.layers:
+                if hasattr(layer.mlp, "router"):
+                    layer.mlp.router.register_forward_hook(partial(count_tokens, layer.layer_number))
+                    if self._parallel.has_router_loss:
+                        add_router_z_loss(layer, self._micro_batch_table)
+
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _megatron_context(self) -> Iterator[None]:
+        """Surround a call into Megatron with the platform's patches and this role's process groups."""
         with self._platform.running_megatron(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # Torch's, about how Megatron calls it.
-            use_groups(self._layout, self._timeout)
+            activate_process_groups(self._parallel, self._timeout)
             yield
 
     def set_recompute(self, recompute: bool) -> None:
-        set_recompute(self._config, self._layout, recompute)
+        set_activation_recomputation(self._config, self._parallel, recompute)
 
     @torch.no_grad()
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
-        return self._run(micro_batches, loss, backward=False)
+        return self._run_schedule(micro_batches, loss, forward_only=True)
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        return self._run(micro_batches, loss, backward=True)
+        return self._run_schedule(micro_batches, loss, forward_only=False)
 
-    def _run(self, micro_batches: list[Batch], loss: LossFunction | None, backward: bool) -> list[Columns]:
-        self.router_load.is_counting, batches = loss is not None, list(micro_batches)
-        if self._layout.virtual_stages > 1:  # Its schedule takes them in rounds.
-            batches += [batches[0].select([])] * (-len(batches) % self._layout.stages)
-        self._rows[:] = self._lay_out(batches)
-        stages = self._optimizer.wrapped if self._optimizer else self._stages
+    def _run_schedule(self, micro_batches: list[Batch], loss: LossFunction | None, forward_only: bool) -> list[Columns]:
+        """Run Megatron's pipeline schedule (1F1B, or interleaved 1F1B). Only the last stage has results."""
+        self.router_load.is_counting = loss is not None
+        batches = list(micro_batches)
+        if self._parallel.virtual_stages > 1:  # The interleaved schedule needs a multiple of pp micro-batches.
+            batches += [batches[0].select([])] * (-len(batches) % self._parallel.stages)
+        packed_batches = self._pack(batches)
+        model_chunks = self._optimizer.ddp_stages if self._optimizer else self._stages
 
-        def finish(number: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
-            outputs = self._stages[-1].outputs(number, hidden, self._platform, self._teacher)
-            value, columns = columns_of(outputs, batches[number], loss, self._platform.device)
-            return (
-                hidden.new_zeros(()) if value is None else value,
-                torch.zeros((), dtype=torch.int, device="cpu"),
-                columns,
-            )
+        def loss_func(index: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
+            outputs = self._stages[-1].run_head(index, hidden, self._platform, self._extra_head)
+            value, columns = apply_loss(outputs, batches[index], loss, self._platform.device)
+            num_tokens = torch.zeros((), dtype=torch.int, device="cpu")  # Unused: the loss is already normalized.
+            return hidden.new_zeros(()) if value is None else value, num_tokens, columns
 
-        def advance(numbers: Iterator[int], stage: Any) -> tuple[Tensor, Callable[..., Any]]:
-            number = next(numbers)
-            return stage(number), partial(finish, number)
+        def forward_step(indices: Iterator[int], stage: Any) -> tuple[Tensor, Callable[..., Any]]:
+            index = next(indices)
+            return stage(index), partial(loss_func, index)
 
-        with self._running():
+        with self._micro_batch_table.use(packed_batches), self._megatron_context():
             results = get_forward_backward_func()(
-                forward_step_func=advance,
-                data_iterator=[iter(range(len(batches))) for _ in stages],
-                model=stages,
+                forward_step_func=forward_step,
+                data_iterator=[iter(range(len(batches))) for _ in model_chunks],
+                model=model_chunks,
                 num_microbatches=len(batches),
-                seq_length=len(self._rows[0].layout.token_ids) * self._layout.context,
+                seq_length=len(packed_batches[0].packed.token_ids) * self._parallel.context,
                 micro_batch_size=1,
-                forward_only=not backward,
+                forward_only=forward_only,
             )
-        self._rows.clear()
         return results[: len(micro_batches)]
 
-    def _lay_out(self, batches: list[Batch]) -> list[Row]:
-        platform, multiple = self._platform, self._layout.tensor * (_FP8_TOKEN_MULTIPLE if self._config.fp8 else 1)
-        batches = list(map(or_filler, batches))
-        layouts = [self._context.lay_out(batch, platform, platform.device, multiple) for batch in batches]
+    def _pack(self, batches: list[Batch]) -> list[PackedMicroBatch]:
+        """Pack each micro-batch into one sequence, padded as sequence parallelism, FP8 and the schedule require."""
+        platform = self._platform
+        multiple = self._parallel.tensor * (_FP8_TOKEN_MULTIPLE if self._config.fp8 else 1)
+        batches = [dummy_if_empty(batch) for batch in batches]
+        packings = [self._context.lay_out(batch, platform, platform.device, multiple) for batch in batches]
         if not self._config.variable_seq_lengths:
-            longest = max(len(layout.token_ids) for layout in layouts)
-            layouts = [self._context.lay_out(batch, platform, platform.device, longest) for batch in batches]
-        like = torch.empty(0, dtype=self._dtype, device=platform.device)
-        rotations = [self._rotary(like, layout.positions[None]) for layout in layouts]
-        return [Row(*row, (cos[0], sin[0])) for *row, (cos, sin) in zip(batches, layouts, rotations, strict=True)]  # type: ignore[call-arg, arg-type]
+            longest = max(len(packed.token_ids) for packed in packings)
+            packings = [self._context.lay_out(batch, platform, platform.device, longest) for batch in batches]
+        like = torch.empty(0, dtype=self._dtype, device=platform.device)  # RoPE takes its dtype and device from this.
+        micro_batches = []
+        for batch, packed in zip(batches, packings, strict=True):
+            cos, sin = self._rotary_embedding(like, packed.positions[None])
+            micro_batches.append(PackedMicroBatch(batch, packed, cos[0], sin[0]))
+        return micro_batches
 
     def step(self, lr: float) -> float:
         assert self._optimizer, "a frozen model cannot step"
-        with self._running():
+        with self._megatron_context():
             return self._optimizer.step(lr)
 
-    def learn_from(self, teacher: TeacherHead) -> None:
-        self._teacher = teacher
+    def learn_from(self, head: TeacherHead) -> None:
+        self._extra_head = head
 
     def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
-        return self._weights.stream()
+        return self._bridge.all_gather_weights()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._weights.load((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
+        self._bridge.load((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
         if self._optimizer:
-            self._optimizer.follow_model()
-
-    def close(self) -> None:
-        forget_groups()
+            self._optimizer.reload_model_params()
 
     def discard(self) -> None:
         if self._optimizer:
             self._optimizer.zero_grad()
 
-    def save(self, directory: Path, saver: Saver) -> None:
-        with self._running():
-            saving.save(self._sharded_state(), directory / "state", saver)
+    def save(self, directory: Path, writer: Saver) -> None:
+        with self._megatron_context():
+            save_sharded_state(self._sharded_state_dict(), directory / "state", writer)
 
-    def export(self, directory: Path, saver: Saver) -> None:
-        saver.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+    def export(self, directory: Path, writer: Saver) -> None:
+        writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
 
     def load(self, directory: Path) -> None:
-        with self._running():
-            state = saving.load(self._sharded_state(), directory / "state")
-            for number, stage in enumerate(self._stages):
-                stage.load_state_dict(state[f"model{number}"])
+        with self._megatron_context():
+            state = load_sharded_state(self._sharded_state_dict(), directory / "state")
+            for index, stage in enumerate(self._stages):
+                stage.load_state_dict(state[f"model{index}"])
             if self._optimizer:
                 self._optimizer.set_steps(state["optimizer"]["steps"])
 
-    def _sharded_state(self) -> dict[str, Any]:
-        about = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-        model = {f"model{at}": stage.sharded_state_dict(metadata=about) for at, stage in enumerate(self._stages)}
-        return model | {"optimizer": self._optimizer.sharded_state(model) if self._optimizer else {}}
+    def _sharded_state_dict(self) -> dict[str, Any]:
+        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+        model_state = {
+            f"model{index}": stage.sharded_state_dict(metadata=metadata) for index, stage in enumerate(self._stages)
+        }
+        return model_state | {"optimizer": self._optimizer.sharded_state_dict(model_state) if self._optimizer else {}}
+
+    def close(self) -> None:
+        drop_process_groups()

@@ -1,4 +1,7 @@
-"""Which Hugging Face weights make up each of Megatron's, and how. It is read in both directions."""
+"""The mapping between Megatron's weights and Hugging Face's: their names, fusion and tensor-parallel sharding.
+
+One table serves both directions.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,15 +11,24 @@ import torch
 from torch import Tensor
 
 
-class Join(Enum):
-    ROWS = auto()  # One weight. If ranks split it, each has some of its rows.
-    COLUMNS = auto()  # Or some of its columns.
-    WORDS = auto()  # Rows, with zeros after the last so that they divide.
-    HEADS = auto()  # For each key head in turn: its queries, its key, its value.
-    GATED = auto()  # For each rank in turn: its rows of the gate, its rows of the other projection.
+class Partition(Enum):
+    """How a Megatron weight is fused from Hugging Face weights, and split over the tensor-parallel ranks."""
+
+    DIM0 = auto()  # One weight, replicated or split along dimension 0, as in ColumnParallelLinear.
+    DIM1 = auto()  # One weight, split along dimension 1, as in RowParallelLinear.
+    VOCAB = auto()  # Vocab-parallel: split along dimension 0, after padding with rows of zeros so that it divides.
+    QKV = auto()  # Interleaved by GQA group: for each KV head in turn, its query heads, its key and its value.
+    SWIGLU = auto()  # For each rank in turn: its rows of gate_proj, then its rows of up_proj.
+
+    @property
+    def dim(self) -> int:
+        """The dimension along which the ranks split the weight."""
+        return 1 if self is Partition.DIM1 else 0
 
 
-_ATTENTION, _EXPERT, _SHARED = "self_attention.", "mlp.experts.local_experts.{expert}.", "mlp.shared_experts."
+_ATTENTION = "self_attention."
+_EXPERT = "mlp.experts.local_experts.{expert}."
+_SHARED = "mlp.shared_experts."
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
 
@@ -24,106 +36,117 @@ def _weights(*modules: str) -> tuple[str, ...]:
     return tuple(f"{module}.weight" for module in modules)
 
 
-# Megatron's names, then Hugging Face's. A second Megatron name is Transformer Engine's, which fuses a norm with the
-# product after it, and a layer's experts with each other.
-_OUTSIDE_LAYERS = [
-    (["embedding.word_embeddings.weight"], _weights("model.embed_tokens"), Join.WORDS),
-    (["decoder.final_layernorm.weight"], _weights("model.norm"), Join.ROWS),
-    (["output_layer.weight"], _weights("lm_head"), Join.WORDS),
-    (["score.weight"], ("score.weight",), Join.ROWS),
-    (["score.bias"], ("score.bias",), Join.ROWS),
+# A rule has Megatron's names for a weight, the Hugging Face weights in it, and how it is split. A second Megatron name
+# is Transformer Engine's, which fuses a norm with the GEMM after it, and a layer's experts into a grouped GEMM.
+_NON_LAYER_RULES = [
+    (["embedding.word_embeddings.weight"], _weights("model.embed_tokens"), Partition.VOCAB),
+    (["decoder.final_layernorm.weight"], _weights("model.norm"), Partition.DIM0),
+    (["output_layer.weight"], _weights("lm_head"), Partition.VOCAB),
+    (["score.weight"], ("score.weight",), Partition.DIM0),
+    (["score.bias"], ("score.bias",), Partition.DIM0),
 ]
-_IN_A_LAYER = [
-    (["input_layernorm.weight", _ATTENTION + "linear_qkv.layer_norm_weight"], _weights("input_layernorm"), Join.ROWS),
-    ([_ATTENTION + "linear_qkv.weight"], _weights(*_QKV), Join.HEADS),
-    ([_ATTENTION + "linear_qkv.bias"], tuple(f"{module}.bias" for module in _QKV), Join.HEADS),
-    ([_ATTENTION + "linear_proj.weight"], _weights("self_attn.o_proj"), Join.COLUMNS),
-    ([_ATTENTION + "k_layernorm.weight"], _weights("self_attn.k_norm"), Join.ROWS),
-    (["pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"], _weights("post_attention_layernorm"), Join.ROWS),
-    (["mlp.linear_fc1.weight"], _weights("mlp.gate_proj", "mlp.up_proj"), Join.GATED),
-    (["mlp.linear_fc2.weight"], _weights("mlp.down_proj"), Join.COLUMNS),
-    (["mlp.router.weight"], _weights("mlp.gate"), Join.ROWS),
-    (["mlp.router.expert_bias"], ("mlp.gate.e_score_correction_bias",), Join.ROWS),
+_LAYER_RULES = [
+    (
+        ["input_layernorm.weight", _ATTENTION + "linear_qkv.layer_norm_weight"],
+        _weights("input_layernorm"),
+        Partition.DIM0,
+    ),
+    ([_ATTENTION + "linear_qkv.weight"], _weights(*_QKV), Partition.QKV),
+    ([_ATTENTION + "linear_qkv.bias"], tuple(f"{module}.bias" for module in _QKV), Partition.QKV),
+    ([_ATTENTION + "linear_proj.weight"], _weights("self_attn.o_proj"), Partition.DIM1),
+    ([_ATTENTION + "k_layernorm.weight"], _weights("self_attn.k_norm"), Partition.DIM0),
+    (
+        ["pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight"],
+        _weights("post_attention_layernorm"),
+        Partition.DIM0,
+    ),
+    (["mlp.linear_fc1.weight"], _weights("mlp.gate_proj", "mlp.up_proj"), Partition.SWIGLU),
+    (["mlp.linear_fc2.weight"], _weights("mlp.down_proj"), Partition.DIM1),
+    (["mlp.router.weight"], _weights("mlp.gate"), Partition.DIM0),
+    (["mlp.router.expert_bias"], ("mlp.gate.e_score_correction_bias",), Partition.DIM0),
     (
         [_EXPERT + "linear_fc1.weight", "mlp.experts.linear_fc1.weight{expert}"],
         _weights("mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"),
-        Join.GATED,
+        Partition.SWIGLU,
     ),
     (
         [_EXPERT + "linear_fc2.weight", "mlp.experts.linear_fc2.weight{expert}"],
         _weights("mlp.experts.{expert}.down_proj"),
-        Join.COLUMNS,
+        Partition.DIM1,
     ),
-    ([_SHARED + "linear_fc1.weight"], _weights(_SHARED + "gate_proj", _SHARED + "up_proj"), Join.GATED),
-    ([_SHARED + "linear_fc2.weight"], _weights(_SHARED + "down_proj"), Join.COLUMNS),
+    ([_SHARED + "linear_fc1.weight"], _weights(_SHARED + "gate_proj", _SHARED + "up_proj"), Partition.SWIGLU),
+    ([_SHARED + "linear_fc2.weight"], _weights(_SHARED + "down_proj"), Partition.DIM1),
 ]
-_GROUPED_ATTENTION = [([_ATTENTION + "q_layernorm.weight"], _weights("self_attn.q_norm"), Join.ROWS)]
-_LATENT_ATTENTION = [
-    ([_ATTENTION + "linear_q_proj.weight"], _weights("self_attn.q_proj"), Join.ROWS),
-    ([_ATTENTION + "linear_q_down_proj.weight"], _weights("self_attn.q_a_proj"), Join.ROWS),
-    ([_ATTENTION + "linear_q_up_proj.weight"], _weights("self_attn.q_b_proj"), Join.ROWS),
-    ([_ATTENTION + "linear_kv_down_proj.weight"], _weights("self_attn.kv_a_proj_with_mqa"), Join.ROWS),
-    ([_ATTENTION + "linear_kv_up_proj.weight"], _weights("self_attn.kv_b_proj"), Join.ROWS),
+_GQA_RULES = [([_ATTENTION + "q_layernorm.weight"], _weights("self_attn.q_norm"), Partition.DIM0)]
+_MLA_RULES = [
+    ([_ATTENTION + "linear_q_proj.weight"], _weights("self_attn.q_proj"), Partition.DIM0),
+    ([_ATTENTION + "linear_q_down_proj.weight"], _weights("self_attn.q_a_proj"), Partition.DIM0),
+    ([_ATTENTION + "linear_q_up_proj.weight"], _weights("self_attn.q_b_proj"), Partition.DIM0),
+    ([_ATTENTION + "linear_kv_down_proj.weight"], _weights("self_attn.kv_a_proj_with_mqa"), Partition.DIM0),
+    ([_ATTENTION + "linear_kv_up_proj.weight"], _weights("self_attn.kv_b_proj"), Partition.DIM0),
     (
         [_ATTENTION + "q_layernorm.weight", _ATTENTION + "linear_q_up_proj.layer_norm_weight"],
         _weights("self_attn.q_a_layernorm"),
-        Join.ROWS,
+        Partition.DIM0,
     ),
     (
         [_ATTENTION + "kv_layernorm.weight", _ATTENTION + "linear_kv_up_proj.layer_norm_weight"],
         _weights("self_attn.kv_a_layernorm"),
-        Join.ROWS,
+        Partition.DIM0,
     ),
 ]
 
 
 @dataclass(frozen=True)
-class Match:
-    """One of Megatron's weights. `expert` counts among those of its rank."""
+class WeightMapping:
+    """The Hugging Face weights that make up one of Megatron's."""
 
-    templates: tuple[str, ...]
-    join: Join
-    expert: int | None = None
+    hf_templates: tuple[str, ...]  # Names, in which `{expert}` stands for an expert's global index.
+    partition: Partition
+    local_expert: int | None = None  # The expert's index on its EP rank, or None outside the experts.
 
-    def names(self, first_expert: int = 0) -> list[str]:
-        return [template.format(expert=first_expert + (self.expert or 0)) for template in self.templates]
-
-    @property
-    def dim(self) -> int:
-        return int(self.join is Join.COLUMNS)
+    def hf_names(self, first_expert: int = 0) -> list[str]:
+        """Return the Hugging Face names on an EP rank whose experts start at the global index `first_expert`."""
+        return [template.format(expert=first_expert + (self.local_expert or 0)) for template in self.hf_templates]
 
 
-def match(name: str, first_layer: int, latent: bool) -> Match | None:
-    """`name` is local to a stage, whose layers start at `first_layer` in the whole model."""
-    rules, prefix = _OUTSIDE_LAYERS, ""
+def find_mapping(name: str, first_layer: int, is_mla: bool) -> WeightMapping | None:
+    """Look up a Megatron weight by its name in a pipeline stage, whose layers start at `first_layer` of the model."""
+    rules, prefix = _NON_LAYER_RULES, ""
     if layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.+)", name):
-        rules = _IN_A_LAYER + (_LATENT_ATTENTION if latent else _GROUPED_ATTENTION)
+        rules = _LAYER_RULES + (_MLA_RULES if is_mla else _GQA_RULES)
         name, prefix = layer[2], f"model.layers.{first_layer + int(layer[1])}."
-    number = re.search(r"(?<=local_experts\.)\d+|(?<=weight)\d+$", name)
-    general = name[: number.start()] + "{expert}" + name[number.end() :] if number else name
-    for ours, theirs, join in rules:
-        if general in ours:
-            return Match(tuple(prefix + each for each in theirs), join, int(number[0]) if number else None)
+    local_expert = None
+    if expert := re.search(r"(?<=local_experts\.)\d+|(?<=weight)\d+$", name):
+        local_expert = int(expert[0])
+        name = name[: expert.start()] + "{expert}" + name[expert.end() :]
+    for megatron_names, hf_names, partition in rules:
+        if name in megatron_names:
+            return WeightMapping(tuple(prefix + hf_name for hf_name in hf_names), partition, local_expert)
     return None
 
 
-def to_shard(join: Join, parts: list[Tensor], shape: torch.Size, rank: int, ranks: int, key_heads: int) -> Tensor:
-    """A rank's piece of Megatron's weight. Only the rows that it needs are touched."""
-    if join is Join.WORDS:
-        words = parts[0][rank * shape[0] :][: shape[0]]
-        return torch.cat([words, words.new_zeros(shape[0] - len(words), shape[1])])
-    parts = [part.chunk(ranks, int(join is Join.COLUMNS))[rank] for part in parts]
-    if len(parts) == 1:
-        return parts[0]
-    turns = key_heads // ranks if join is Join.HEADS else 1
-    return torch.cat([part.unflatten(0, (turns, -1)) for part in parts], 1).flatten(0, 1)
+def hf_to_megatron(
+    partition: Partition, hf_weights: list[Tensor], shape: torch.Size, *, tp_rank: int, tp_size: int, num_kv_heads: int
+) -> Tensor:
+    """Build one rank's shard, of `shape`, of a Megatron weight. Only the rows that the rank needs are read."""
+    if partition is Partition.VOCAB:
+        rows = hf_weights[0][tp_rank * shape[0] :][: shape[0]]
+        return torch.cat([rows, rows.new_zeros(shape[0] - len(rows), shape[1])])
+    shards = [weight.chunk(tp_size, partition.dim)[tp_rank] for weight in hf_weights]
+    if len(shards) == 1:
+        return shards[0]
+    num_groups = num_kv_heads // tp_size if partition is Partition.QKV else 1
+    return torch.cat([shard.unflatten(0, (num_groups, -1)) for shard in shards], 1).flatten(0, 1)
 
 
-def from_shards(join: Join, shards: list[Tensor], shapes: list[torch.Size], key_heads: int) -> list[Tensor]:
-    """Hugging Face's weights, of these shapes, from every rank's piece."""
-    whole = torch.cat(shards, int(join is Join.COLUMNS)) if len(shards) > 1 else shards[0]
-    if len(shapes) == 1:
-        return [whole[: shapes[0][0]]]
-    turns = key_heads if join is Join.HEADS else len(shards)
-    parts = whole.unflatten(0, (turns, -1)).split([shape[0] // turns for shape in shapes], 1)
-    return [part.flatten(0, 1) for part in parts]
+def megatron_to_hf(
+    partition: Partition, tp_shards: list[Tensor], hf_shapes: list[torch.Size], num_kv_heads: int
+) -> list[Tensor]:
+    """Rebuild the Hugging Face weights from every tensor-parallel rank's shard of a Megatron weight."""
+    full = torch.cat(tp_shards, partition.dim) if len(tp_shards) > 1 else tp_shards[0]
+    if len(hf_shapes) == 1:
+        return [full[: hf_shapes[0][0]]]  # Without any padding of the vocabulary.
+    num_groups = num_kv_heads if partition is Partition.QKV else len(tp_shards)
+    grouped = full.unflatten(0, (num_groups, -1)).split([shape[0] // num_groups for shape in hf_shapes], 1)
+    return [weight.flatten(0, 1) for weight in grouped]

@@ -1,4 +1,4 @@
-"""The routers' z-loss. Megatron's own averages over a micro-batch, so its gradient would depend on the split."""
+"""The MoE router z-loss. Megatron's own averages over each micro-batch, so its gradient would depend on the split."""
 
 from typing import Any
 
@@ -6,28 +6,27 @@ import torch
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
-from verl_like.algorithms.loss import TOKEN_SHARES
-from verl_like.training.megatron.stage import Row
+from verl_like.compat.megatron import replace_router_z_loss
+from verl_like.training.engine import AUX_LOSS_WEIGHTS
+from verl_like.training.megatron.micro_batches import MicroBatchTable
 
 
-class ZLoss:
-    """One layer's squared log-sum-exp of router logits, averaged over where the mini-batch's actions are predicted."""
+def add_router_z_loss(layer: Any, micro_batches: MicroBatchTable) -> None:
+    """Give an MoE layer a z-loss: the squared log-sum-exp of its router logits, `[num_tokens, num_experts]`.
 
-    def __init__(self, layer: Any, rows: list[Row]) -> None:
-        self._rows, self._number, self._router = rows, 0, layer.mlp.router
-        self._router.apply_z_loss = self._attach
-        layer.register_forward_pre_hook(self._note_micro_batch, with_kwargs=True)  # Recomputation calls it too.
+    It is averaged over the positions that predict the unmasked response tokens of the whole mini-batch.
+    """
+    router = layer.mlp.router
 
-    def _note_micro_batch(self, layer: Any, arguments: Any, options: dict[str, Any]) -> None:
-        self._number = int(options["attention_mask"])
-
-    def _attach(self, logits: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        row = self._rows[self._number]
-        if not torch.is_grad_enabled() or TOKEN_SHARES not in row.batch:
+    def apply_z_loss(logits: Tensor, index: int) -> Tensor:
+        batch, packed = micro_batches[index].batch, micro_batches[index].packed
+        if not torch.is_grad_enabled() or AUX_LOSS_WEIGHTS not in batch:
             return logits
-        places = row.layout.predictors  # Below 0 where another rank holds the token.
-        shares = row.batch[TOKEN_SHARES].to(logits.device) * (places >= 0)
-        by_place = shares.new_zeros(len(row.layout.token_ids)).index_add(0, places.clamp(min=0), shares)
-        own = by_place.view(-1, len(logits))[self._router.tp_group.rank()]
-        loss = self._router.config.moe_z_loss_coeff * (own * logits.float().logsumexp(-1).square()).sum()
+        indices = packed.predictors  # Negative where another context-parallel rank holds the position.
+        token_weights = batch[AUX_LOSS_WEIGHTS].to(logits.device) * (indices >= 0)
+        weights = token_weights.new_zeros(len(packed.token_ids)).index_add(0, indices.clamp(min=0), token_weights)
+        local_weights = weights.view(-1, len(logits))[router.tp_group.rank()]  # Sequence parallelism splits them.
+        loss = router.config.moe_z_loss_coeff * (local_weights * logits.float().logsumexp(-1).square()).sum()
         return MoEAuxLossAutoScaler.apply(logits, loss)
+
+    replace_router_z_loss(layer, apply_z_loss)

@@ -1,166 +1,127 @@
-"""A pipeline stage: Megatron's layers around our attention and head, so packing and context parallelism are FSDP's."""
+"""A pipeline stage: Megatron's layers around the attention and the LM head that the FSDP backend also uses.
+
+Sequence packing and context parallelism are therefore the same code on both backends.
+"""
 
 import math
-from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.fusions.fused_layer_norm import FusedLayerNorm
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.moe import moe_utils
-from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from torch import Tensor, nn
 
-from verl_like.batch import Batch
+from verl_like.compat.megatron import (
+    disable_mla_rope,
+    mark_expert_parameter,
+    patch_transformer_engine_fallbacks,
+    run_decoder,
+)
 from verl_like.models.lm_head.chunked import LogitTransform, Projection
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lm_head.outputs import LanguageHead
-from verl_like.models.packing import Packed
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms.attention import round_up
+from verl_like.training.megatron.layers import build_decoder_spec
+from verl_like.training.megatron.micro_batches import MicroBatchTable
 
-_VOCABULARY_MULTIPLE = 128  # The same for every usual tensor-parallel size, so checkpoints move between them.
-
-# Two names that Megatron 0.16 uses whether or not Transformer Engine gave them to it.
-vars(moe_utils).setdefault("te_general_gemm", None)
-multi_latent_attention.HAVE_TE = isinstance(multi_latent_attention.TELinear, type)
+_VOCAB_MULTIPLE = 128  # The same padding for every usual tensor-parallel size, so checkpoints move between them.
 
 
-@dataclass
-class Row:
-    """A micro-batch on this rank."""
-
-    batch: Batch
-    layout: Packed
-    rotation: tuple[Tensor, Tensor]  # Cosines and sines of its positions, by Transformers' own module.
-
-
-class Stage(GPTModel):
-    """Layers pass on only tensors, so a micro-batch's number travels as the mask, and attention finds it in `rows`."""
+class PipelineStage(GPTModel):
+    """One model chunk of a pipeline rank. It takes a micro-batch by its index in `micro_batches`."""
 
     def __init__(
-        self, config: Any, skeleton: Any, head: str, rows: list[Row], virtual: int | None, fused: bool
+        self,
+        config: Any,
+        skeleton: Any,
+        micro_batches: MicroBatchTable,
+        *,
+        head: str,
+        vp_stage: int | None,
+        use_te: bool,
     ) -> None:
-        self.rows, self.head, self.words = rows, head, skeleton.config.vocab_size
-        self.padding_id = skeleton.get_input_embeddings().padding_idx
-        originals = [layer.self_attn for layer in skeleton.model.layers]
-        attention = type("Attention", (_Attention,), {"rows": rows, "originals": originals})  # Specs hold classes.
-        spec = _with_our_parts(get_gpt_decoder_block_spec(config, fused, "RMSNorm", vp_stage=virtual), attention)
-        place = {"ignore_virtual": False, "vp_stage": virtual}
-        multiple = math.lcm(_VOCABULARY_MULTIPLE, config.tensor_model_parallel_size)
+        patch_transformer_engine_fallbacks()
+        hf_config = skeleton.config
         super().__init__(
             config,
-            spec,
-            self.words + -self.words % multiple,
-            skeleton.config.max_position_embeddings,
-            pre_process=parallel_state.is_pipeline_first_stage(**place),
-            post_process=parallel_state.is_pipeline_last_stage(**place),
-            share_embeddings_and_output_weights=head == "lm" and skeleton.config.tie_word_embeddings,
-            position_embedding_type="none",
-            vp_stage=virtual,
+            build_decoder_spec(config, skeleton, micro_batches, vp_stage, use_te),
+            vocab_size=round_up(hf_config.vocab_size, math.lcm(_VOCAB_MULTIPLE, config.tensor_model_parallel_size)),
+            max_sequence_length=hf_config.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            share_embeddings_and_output_weights=head == "lm" and hf_config.tie_word_embeddings,
+            position_embedding_type="none",  # Our core attention applies RoPE.
+            vp_stage=vp_stage,
         )
-        if head != "lm" and self.post_process:
+        self._micro_batches = micro_batches
+        self._has_lm_head = head == "lm"
+        self._unpadded_vocab_size = hf_config.vocab_size
+        self._padding_idx = skeleton.get_input_embeddings().padding_idx
+        if self.post_process and not self._has_lm_head:
             del self.output_layer
             has_bias = skeleton.score.bias is not None
             self.score = nn.Linear(config.hidden_size, 1, has_bias, dtype=config.params_dtype)
         for name, parameter in self.named_parameters():
             if ".experts." in name:
-                # Their copies lie in the experts' own group. Megatron looks there only under expert parallelism.
-                vars(parameter)["allreduce"] = False
-        for layer in self.decoder.layers if config.multi_latent_attention else ():
-            latent = layer.self_attention
-            latent.rotary_pos_emb.inv_freq.zero_()  # It then only sorts the pairs, for us to rotate.
-            latent.rotary_pos_emb.cp_group = None  # Or it would deal its positions out in an order that is not ours.
-            # Every rank's heads use one rotary key. Where ranks split its projection, Megatron omits their sum.
-            rows_held = len(latent.linear_kv_down_proj.weight)
-            latent.core_attention.shares_rotary_key = rows_held < config.kv_lora_rank + config.qk_pos_emb_head_dim
+                mark_expert_parameter(parameter)
+        if config.multi_latent_attention:
+            for layer in self.decoder.layers:
+                self._adapt_mla(layer.self_attention)
 
-    def forward(self, number: int) -> Tensor:
-        hidden = self._embed(self.rows[number].layout.token_ids) if self.pre_process else None
-        return self.decoder(hidden, attention_mask=torch.tensor(number, device="cpu"))
+    def _adapt_mla(self, attention: Any) -> None:
+        disable_mla_rope(attention)
+        # The heads of every TP rank share one rotary key. If the ranks split its projection, Megatron omits the sum of
+        # their gradients for it.
+        if len(attention.linear_kv_down_proj.weight) < self.config.kv_lora_rank + self.config.qk_pos_emb_head_dim:
+            attention.core_attention.enable_rope_key_grad_all_reduce()
+
+    def forward(self, index: int) -> Tensor:
+        """Return a micro-batch's hidden states, `[num_tokens, 1, hidden_size]`. Sequence parallelism splits dim 0."""
+        hidden = self._embed(self._micro_batches[index].packed.token_ids) if self.pre_process else None
+        return run_decoder(self.decoder, hidden, index)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         hidden = self.embedding(token_ids[None], None)
-        if self.padding_id is None:
+        if self._padding_idx is None:
             return hidden
         if self.config.sequence_parallel:
             token_ids = token_ids.view(-1, len(hidden))[self.pg_collection.tp.rank()]
         # Transformers passes no gradient to the padding token's embedding.
-        return torch.where((token_ids == self.padding_id)[:, None, None], hidden.detach(), hidden)
+        return torch.where((token_ids == self._padding_idx)[:, None, None], hidden.detach(), hidden)
 
-    def outputs(
-        self, number: int, hidden: Tensor, platform: Platform, teacher: TeacherHead | None
+    def run_head(
+        self, index: int, hidden: Tensor, platform: Platform, extra_head: TeacherHead | None
     ) -> dict[str, Tensor]:
-        """On the last stage, from what `forward` gave."""
-        row, group, is_split = self.rows[number], self.pg_collection.tp, self.head == "lm"
+        """On the last stage, turn the result of `forward` into outputs of shape `[num_response_tokens]`."""
+        micro_batch, tp_group = self._micro_batches[index], self.pg_collection.tp
+        # The LM head is vocab-parallel, so the ranks' gradients for `hidden` are summed. A value head is replicated.
         if self.config.sequence_parallel:
-            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_split, group)
-        elif is_split:
-            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group)
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, self._has_lm_head, tp_group)
+        elif self._has_lm_head:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
+        if not self._has_lm_head:
+            return micro_batch.packed.outputs(hidden[:, 0], self._compute_values)
+        lm_head = LanguageHead(micro_batch.batch, self._get_vocab_shard(), LogitTransform(), platform, extra_head)
+        return micro_batch.packed.outputs(hidden[:, 0], lm_head)
 
-        def values(states: Tensor, _: Tensor) -> dict[str, Tensor]:
-            bias = None if self.score.bias is None else self.score.bias.float()
-            return {"values": F.linear(states.float(), self.score.weight.float(), bias)[:, 0]}
+    def _compute_values(self, hidden: Tensor, _token_indices: Tensor) -> dict[str, Tensor]:
+        bias = None if self.score.bias is None else self.score.bias.float()
+        return {"values": F.linear(hidden.float(), self.score.weight.float(), bias)[:, 0]}
 
-        if self.head != "lm":
-            return row.layout.outputs(hidden[:, 0], values)
-        own = self.output_layer.weight
-        weight = self.shared_embedding_or_output_weight() if own is None else own
-        first = group.rank() * len(weight)
-        words = Projection(weight[: max(self.words - first, 0)], None, first, group if group.size() > 1 else None)
-        return row.layout.outputs(hidden[:, 0], LanguageHead(row.batch, words, LogitTransform(), platform, teacher))
+    def _get_vocab_shard(self) -> Projection:
+        """Return this rank's rows of the vocab-parallel LM head, without the rows that pad the vocabulary."""
+        tp_group = self.pg_collection.tp
+        weight = self.output_layer.weight
+        if weight is None:
+            weight = self.shared_embedding_or_output_weight()
+        vocab_start = tp_group.rank() * len(weight)
+        num_rows = max(self._unpadded_vocab_size - vocab_start, 0)
+        return Projection(weight[:num_rows], None, vocab_start, tp_group if tp_group.size() > 1 else None)
 
-    def sharded_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        if self.head != "lm":  # GPTModel would look for the output layer.
-            return MegatronModule.sharded_state_dict(self, *arguments, **options)
-        return super().sharded_state_dict(*arguments, **options)
-
-
-class _Attention(nn.Module):
-    rows: list[Row]
-    originals: list[Any]
-
-    def __init__(self, config: Any, layer_number: int, **_: Any) -> None:
-        super().__init__()
-        original = self.originals[layer_number - 1]
-        self._options = AttentionOptions(original.scaling, getattr(original, "sliding_window", None))
-        self.shares_rotary_key = False
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, number: Tensor, **_: Any) -> Tensor:
-        row = self.rows[int(number)]
-        query, key = _rotate(query[:, 0], *row.rotation), _rotate(key[:, 0], *row.rotation, self.shares_rotary_key)
-        return row.layout.attend(query, key, value[:, 0], self._options).flatten(1)[:, None]
-
-
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, sum_gradient: bool = False) -> Tensor:
-    """Latent attention rotates only the end of each head."""
-    still, turning = heads.split([heads.shape[-1] - cos.shape[-1], cos.shape[-1]], -1)
-    if sum_gradient:
-        turning = tensor_parallel.copy_to_tensor_model_parallel_region(turning)
-    first, second = turning.chunk(2, -1)
-    turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    return torch.cat([still, turned], -1) if still.numel() else turned
-
-
-class _Norm(nn.RMSNorm):
-    """Without Transformer Engine, Megatron's own refuses sequence parallelism."""
-
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
-
-
-def _with_our_parts(spec: Any, attention: Any) -> Any:
-    if isinstance(spec, list):
-        return [_with_our_parts(part, attention) for part in spec]
-    if spec is WrappedTorchNorm or spec is FusedLayerNorm:  # Apex's, if that is installed, has no RMSNorm.
-        return _Norm
-    if not is_dataclass(spec) or isinstance(spec, type):
-        return spec
-    parts = {field.name: _with_our_parts(getattr(spec, field.name), attention) for field in fields(spec)}
-    return replace(spec, **parts | ({"core_attention": attention} if "core_attention" in parts else {}))
+    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._has_lm_head:  # GPTModel would look for the output layer.
+            return MegatronModule.sharded_state_dict(self, *args, **kwargs)
+        return super().sharded_state_dict(*args, **kwargs)

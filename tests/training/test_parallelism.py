@@ -1,4 +1,4 @@
-"""Every way to deal a model out over real workers gives the gradient and the update of plain Transformers."""
+"""Each combination of FSDP, HSDP, TP, PP, CP and EP, on real workers, has the gradient of plain Transformers."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 
 from tests.support import oracle, parity
-from tests.support.allocations import Meter
+from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more
 from verl_like import ConfigError, load_config
 from verl_like.cluster import Pool, WorkerGroup, broadcast
@@ -31,66 +31,66 @@ RING = ULYSSES | {"context_parallel_mode": "ring"}
 DEEP = {"num_hidden_layers": 5}
 # Between them they have every kind of parallelism, and all take the pool of four.
 IN_CI = {
-    *("ring of four with a window", "sharded experts with ulysses", "hybrid with experts"),
-    *("megatron tensor x ring", "megatron tensor x pipeline x experts", "megatron four stages, twice"),
+    *("ring of four with a window", "sharded experts with ulysses", "hsdp with experts"),
+    *("megatron tensor x ring", "megatron tensor x pipeline x experts", "megatron pp4 x vpp2"),
 }
 
 
 @pytest.fixture(scope="module")
 def pools():
     with asyncio.Runner() as runner, ExitStack() as stack:
-        yield cache(lambda ranks: stack.enter_context(Pool(get_platform("cpu"), runner.get_loop(), ranks)))
+        yield cache(lambda world_size: stack.enter_context(Pool(get_platform("cpu"), runner.get_loop(), world_size)))
 
 
 @pytest.fixture
 def build(pools):
-    """Makes a role on a pool of two or of four workers."""
+    """Build a role on a pool of two or of four workers."""
     roles = []
 
-    def make(ranks, path, **settings):
-        roles.append(parity.build(pools(ranks), path, next(NAMES), **settings))
+    def make(world_size, path, **settings):
+        roles.append(parity.build(pools(world_size), path, next(NAMES), **settings))
         return roles[-1]
 
     yield make
     for role in roles:
         role.workers.dissolve()
     for pool in {role.workers.pool for role in roles}:
-        WorkerGroup(pool, "sweeper", parity.Sweeper).dissolve()
+        WorkerGroup(pool, "cleaner", parity.ProcessGroupCleaner).dissolve()
 
 
-def layout(name, ranks, family, settings, **shape):
-    return (pytest.param if name in IN_CI else more)(ranks, family, shape, settings, id=name)
+def case(name, world_size, family, settings, **shape):
+    return (pytest.param if name in IN_CI else more)(world_size, family, shape, settings, id=name)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "family", "shape", "settings"),
+    ("world_size", "family", "shape", "settings"),
     [
-        layout("ulysses", 2, "gemma2", ULYSSES),
-        layout("ulysses with fewer key heads than ranks", 4, "qwen3", {"context_parallel_size": 4, "recompute": True}),
-        layout("ring", 2, "deepseek_v3", RING),
-        layout("ring of four with a window", 4, "gemma2", RING | {"context_parallel_size": 4, "recompute": True}),
-        layout("ring beside data", 4, "gemma3_text", RING),
-        layout("experts", 2, "qwen3_moe", EXPERTS),
-        layout("sharded experts with ulysses", 4, "deepseek_v3", EXPERTS | ULYSSES | {"recompute": True}),
-        layout("hybrid", 4, "llama", {"fsdp_size": 2}),
-        layout("hybrid with experts", 4, "afmoe", EXPERTS | {"fsdp_size": 2}),
-        layout("unsharded copies", 2, "llama", {"fsdp_size": 1}),
-        layout("offloads", 2, "qwen3_moe", {"param_offload": True, "optimizer_offload": True}),
-        layout("megatron data", 2, "llama3", MEGATRON | {"param_offload": True, "optimizer_offload": True}),
-        layout("megatron tensor", 2, "qwen2", TENSOR),
-        layout("megatron tensor alone", 2, "qwen3", TENSOR | {"sequence_parallel": False}),
-        layout("megatron tensor latent", 2, "deepseek_v3", TENSOR | {"expert_tensor_parallel_size": 2}),
-        layout("megatron tensor with whole experts", 2, "qwen3_moe", TENSOR),
-        layout("megatron pipeline", 2, "llama", PIPELINE, **DEEP),
-        layout("megatron virtual", 2, "qwen3", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}, **DEEP),
-        layout("megatron experts", 2, "qwen3_moe", MEGATRON | EXPERTS),
-        layout("megatron ulysses", 2, "llama3", MEGATRON | ULYSSES),
-        layout("megatron ulysses latent", 2, "deepseek_v3", MEGATRON | ULYSSES),
-        layout("megatron tensor x ring", 4, "qwen3", TENSOR | RING | {"recompute": True}),
-        layout("megatron tensor x pipeline", 4, "qwen2", TENSOR | PIPELINE),
-        layout("megatron tensor x pipeline x experts", 4, "deepseek_v3", TENSOR | PIPELINE | EXPERTS, **DEEP),
-        layout(
-            "megatron four stages, twice",
+        case("ulysses", 2, "gemma2", ULYSSES),
+        case("ulysses with fewer KV heads than ranks", 4, "qwen3", {"context_parallel_size": 4, "recompute": True}),
+        case("ring", 2, "deepseek_v3", RING),
+        case("ring of four with a window", 4, "gemma2", RING | {"context_parallel_size": 4, "recompute": True}),
+        case("ring x dp", 4, "gemma3_text", RING),
+        case("experts", 2, "qwen3_moe", EXPERTS),
+        case("sharded experts with ulysses", 4, "deepseek_v3", EXPERTS | ULYSSES | {"recompute": True}),
+        case("hsdp", 4, "llama", {"fsdp_size": 2}),
+        case("hsdp with experts", 4, "afmoe", EXPERTS | {"fsdp_size": 2}),
+        case("replicated", 2, "llama", {"fsdp_size": 1}),
+        case("offloads", 2, "qwen3_moe", {"param_offload": True, "optimizer_offload": True}),
+        case("megatron data", 2, "llama3", MEGATRON | {"param_offload": True, "optimizer_offload": True}),
+        case("megatron tensor", 2, "qwen2", TENSOR),
+        case("megatron tensor without sequence parallelism", 2, "qwen3", TENSOR | {"sequence_parallel": False}),
+        case("megatron tensor mla", 2, "deepseek_v3", TENSOR | {"expert_tensor_parallel_size": 2}),
+        case("megatron tensor with unsplit experts", 2, "qwen3_moe", TENSOR),
+        case("megatron pipeline", 2, "llama", PIPELINE, **DEEP),
+        case("megatron virtual", 2, "qwen3", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}, **DEEP),
+        case("megatron experts", 2, "qwen3_moe", MEGATRON | EXPERTS),
+        case("megatron ulysses", 2, "llama3", MEGATRON | ULYSSES),
+        case("megatron ulysses mla", 2, "deepseek_v3", MEGATRON | ULYSSES),
+        case("megatron tensor x ring", 4, "qwen3", TENSOR | RING | {"recompute": True}),
+        case("megatron tensor x pipeline", 4, "qwen2", TENSOR | PIPELINE),
+        case("megatron tensor x pipeline x experts", 4, "deepseek_v3", TENSOR | PIPELINE | EXPERTS, **DEEP),
+        case(
+            "megatron pp4 x vpp2",
             4,
             "llama",
             MEGATRON | {"pipeline_model_parallel_size": 4, "virtual_pipeline_model_parallel_size": 2},
@@ -98,33 +98,35 @@ def layout(name, ranks, family, settings, **shape):
         ),
     ],
 )
-def test_the_gradient_and_update_are_those_of_transformers(build, model_path, tmp_path, ranks, family, shape, settings):
+def test_the_gradient_and_update_are_those_of_transformers(
+    build, model_path, tmp_path, world_size, family, shape, settings
+):
     path, batch = model_path(family, **shape), parity.ragged_batch()
-    actor = build(ranks, path, ppo_max_token_len_per_gpu=30, **settings)
-    lone = batch.select([1])  # One token, so most ranks have nothing.
+    actor = build(world_size, path, ppo_max_token_len_per_gpu=30, **settings)
+    one_token = batch.select([1])  # Most ranks have nothing.
     expected = oracle.log_probs(
-        oracle.load(path), lone["prompt_ids"][0], lone["response_ids"].tolist(), parity.TEMPERATURE
+        oracle.load(path), one_token["prompt_ids"][0], one_token["response_ids"].tolist(), parity.TEMPERATURE
     )
-    torch.testing.assert_close(actor.log_probs(lone), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(actor.log_probs(one_token), expected, atol=1e-4, rtol=0)
     if settings.get("param_offload"):
-        build(ranks, path)  # Takes the device.
+        build(world_size, path)  # Takes the device.
     parity.assert_update_has(parity.plain_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
 @pytest.mark.parametrize(
     "settings", [TENSOR | PIPELINE | {"recompute": True}, more(MEGATRON | RING)], ids=["stages", "ring"]
 )
-def test_the_routers_z_loss(build, model_path, tmp_path, settings):
-    parity.assert_z_loss_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen3_moe"), tmp_path)
+def test_the_router_z_loss_has_the_gradient_of_transformers(build, model_path, tmp_path, settings):
+    parity.assert_z_loss_matches_hf(partial(build, 4, **settings), model_path("qwen3_moe"), tmp_path)
 
 
 @pytest.mark.parametrize("settings", [TENSOR | PIPELINE, more(RING)], ids=["megatron", "ring"])
-def test_a_critic_too(build, model_path, tmp_path, settings):
-    parity.assert_critic_has_the_plain_gradient(partial(build, 4, **settings), model_path("qwen2"), tmp_path)
+def test_a_critic_has_the_gradient_of_transformers(build, model_path, tmp_path, settings):
+    parity.assert_critic_matches_hf(partial(build, 4, **settings), model_path("qwen2"), tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "family", "first", "second"),
+    ("world_size", "family", "first", "second"),
     [
         (4, "qwen2", TENSOR | {"optimizer_offload": True}, PIPELINE),
         (4, "qwen3_moe", EXPERTS | {"optimizer_offload": True}, {"fsdp_size": 2, "optimizer_offload": True}),
@@ -135,22 +137,24 @@ def test_a_critic_too(build, model_path, tmp_path, settings):
         more(2, "qwen3_moe", EXPERTS, {"fsdp_size": 1}),
     ],
 )
-def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, ranks, family, first, second):
+def test_a_checkpoint_is_resharded_to_other_parallel_dims(
+    build, model_path, tmp_path, world_size, family, first, second
+):
     batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3, eps=1e-4)
-    unbroken = build(ranks, model_path(family), optim=optim, **first)
-    resumed = build(ranks, model_path(family, seed=1), optim=optim, **second)
-    unbroken.update(batch.only(batch.names), parity.grpo_loss())
-    resumed.load(tmp_path, unbroken.save(tmp_path))
-    for name, role in (("unbroken", unbroken), ("resumed", resumed)):
+    original = build(world_size, model_path(family), optim=optim, **first)
+    resumed = build(world_size, model_path(family, seed=1), optim=optim, **second)
+    original.update(batch.only(batch.names), parity.grpo_loss())
+    resumed.load(tmp_path, original.save(tmp_path))
+    for name, role in (("original", original), ("resumed", resumed)):
         for seed in (1, 2):
             role.update(parity.ragged_batch(seed=seed), parity.grpo_loss())
         role.save(tmp_path / name)
-    weights = [oracle.load(tmp_path / name / "huggingface").state_dict() for name in ("resumed", "unbroken")]
+    weights = [oracle.load(tmp_path / name / "huggingface").state_dict() for name in ("resumed", "original")]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("backend", "ranks", "settings"),
+    ("backend", "world_size", "settings"),
     [
         ("megatron", 4, MEGATRON | EXPERTS | {"pipeline_model_parallel_size": 2, "optimizer_offload": True}),
         more("megatron", 4, MEGATRON),
@@ -159,10 +163,10 @@ def test_a_checkpoint_goes_on_in_another_layout(build, model_path, tmp_path, ran
         more("fsdp", 4, {"fsdp_size": 2, "optimizer_offload": True}),
     ],
 )
-def test_format_1_loads_whole_in_any_layout(build, format_1, tmp_path, backend, ranks, settings):
+def test_format_1_loads_completely_with_any_parallel_dims(build, format_1, tmp_path, backend, world_size, settings):
     old, actor = (
         format_1 / backend / "global_step_2/actor",
-        build(ranks, str(format_1 / f"{backend}_model"), **settings),
+        build(world_size, str(format_1 / f"{backend}_model"), **settings),
     )
     actor.load(old, {"has_weights": True, "version": 2, "token_budget": 99, "backend": backend})
     actor.save(tmp_path)
@@ -175,7 +179,7 @@ def test_format_1_loads_whole_in_any_layout(build, format_1, tmp_path, backend, 
 def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp_path, settings):
     actor = build(4, model_path("llama", **DEEP), **settings)
     actor.update(parity.ragged_batch(), parity.grpo_loss())
-    meters = WorkerGroup(actor.workers.pool, "meter", Meter)
+    meters = WorkerGroup(actor.workers.pool, "meter", CheckpointMemoryMeter)
     peaks = meters.save_and_load(actor.workers, tmp_path)
     meters.dissolve()
     # The whole state is 12 bytes a parameter, and a rank's share 3.
@@ -183,34 +187,36 @@ def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp
 
 
 class Timeouts:
+    """A worker that reads the timeouts of another worker's process groups."""
+
     def __init__(self, platform):
         pass
 
     @broadcast
-    def of(self, worker):
+    def read(self, worker):
         groups = [worker.engine._network.context.group]
         groups += [group for value in worker.engine._model.parameters() for group in value.device_mesh.get_all_groups()]
         assert any(group.size() < dist.get_world_size() for group in groups)
         return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
 
 
-def test_every_group_waits_as_long_as_its_pool(build, model_path):
+def test_every_process_group_has_the_timeout_of_its_pool(build, model_path):
     actor = build(4, model_path("qwen3_moe"), fsdp_size=2, **EXPERTS | ULYSSES)
     timeouts = WorkerGroup(actor.workers.pool, "timeouts", Timeouts)
-    assert timeouts.of(actor.workers) == [{timedelta(seconds=actor.workers.pool.timeout + 60)}] * 4
+    assert timeouts.read(actor.workers) == [{timedelta(seconds=actor.workers.pool.timeout + 60)}] * 4
     timeouts.dissolve()
 
 
-def test_weights_pass_between_backends_and_layouts(build, model_path):
+def test_weights_pass_between_backends_and_parallel_dims(build, model_path):
     batch, source = parity.ragged_batch(), build(4, model_path("deepseek_v3"), **TENSOR | PIPELINE | EXPERTS)
-    sharded, staged = (build(4, model_path("deepseek_v3", seed=1), **settings) for settings in (EXPERTS, PIPELINE))
+    sharded, pipelined = (build(4, model_path("deepseek_v3", seed=1), **settings) for settings in (EXPERTS, PIPELINE))
     sharded.copy_from(source)
-    staged.copy_from(sharded)
-    torch.testing.assert_close(staged.log_probs(batch), source.log_probs(batch), atol=1e-4, rtol=0)
+    pipelined.copy_from(sharded)
+    torch.testing.assert_close(pipelined.log_probs(batch), source.log_probs(batch), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "overrides", "message"),
+    ("family", "world_size", "overrides", "message"),
     [
         (
             "llama",
@@ -223,7 +229,7 @@ def test_weights_pass_between_backends_and_layouts(build, model_path):
         ("llama", 2, "expert_parallel_size=2", "the model has no experts"),
         ("qwen3_moe", 3, "expert_parallel_size=3", "must divide the model's 4 experts"),
         ("gemma2", 1, "strategy=megatron", "it is a gemma2, not one of llama"),
-        ("llama", 4, "strategy=megatron megatron.tensor_model_parallel_size=4", "the model's 2 key heads"),
+        ("llama", 4, "strategy=megatron megatron.tensor_model_parallel_size=4", "the model's 2 KV heads"),
         ("llama", 4, "strategy=megatron megatron.pipeline_model_parallel_size=4", "4 stages for 2 layers"),
         (
             "qwen3_moe",
@@ -239,7 +245,7 @@ def test_weights_pass_between_backends_and_layouts(build, model_path):
         ),
     ],
 )
-def test_a_layout_that_cannot_work_names_its_key(model_path, family, ranks, overrides, message):
+def test_parallel_dims_that_cannot_work_name_their_key(model_path, family, world_size, overrides, message):
     config = load_config([f"actor.{override}" for override in overrides.split()])
     with pytest.raises(ConfigError, match=re.escape(message)):
-        Layout.of("actor", config.actor, ranks).check(transformers.AutoConfig.from_pretrained(model_path(family)))
+        Layout.of("actor", config.actor, world_size).check(transformers.AutoConfig.from_pretrained(model_path(family)))

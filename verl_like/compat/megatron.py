@@ -1,0 +1,147 @@
+"""The private parts of Megatron-Core that the Megatron backend uses. Importing this module imports Megatron."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
+from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor, nn
+
+from verl_like.compat.guard import Library
+
+MEGATRON = Library("megatron-core")
+
+
+def snapshot_parallel_state() -> dict[str, Any]:
+    """Return the globals in which `parallel_state` keeps its process groups.
+
+    Its public API holds one set of groups per process, and the roles in a process may each need their own.
+    """
+    MEGATRON.get(parallel_state, "_TENSOR_MODEL_PARALLEL_GROUP")  # Fails if the groups are no longer such globals.
+    return {name: value for name, value in vars(parallel_state).items() if name.startswith("_") and name.isupper()}
+
+
+_UNINITIALIZED_PARALLEL_STATE = snapshot_parallel_state()
+
+
+def restore_parallel_state(snapshot: dict[str, Any]) -> None:
+    """Make the process groups of a snapshot the current ones."""
+    vars(parallel_state).update(snapshot)
+
+
+def clear_parallel_state() -> None:
+    """Let `initialize_model_parallel` run again. `destroy_model_parallel` would destroy groups still in use."""
+    restore_parallel_state(_UNINITIALIZED_PARALLEL_STATE)
+
+
+def release_process_groups() -> None:
+    """Drop all of Megatron's references to process groups, including its private list of those it has created."""
+    clear_parallel_state()
+    MEGATRON.replace(parallel_state, "_global_process_group_list", None)
+
+
+def patch_transformer_engine_fallbacks() -> None:
+    """Fix two names that Megatron 0.16 reads even without Transformer Engine. Call it before building layers."""
+    vars(moe_utils).setdefault("te_general_gemm", None)  # Not `replace`: the bug is that the name is missing.
+    has_transformer_engine = isinstance(MEGATRON.get(multi_latent_attention, "TELinear"), type)
+    MEGATRON.replace(multi_latent_attention, "HAVE_TE", has_transformer_engine)
+
+
+def run_decoder(decoder: nn.Module, hidden: Tensor | None, micro_batch_index: int) -> Tensor:
+    """Run a TransformerBlock, with the micro-batch's index in place of the attention mask.
+
+    Megatron has no argument for a caller's own data that reaches core attention and survives activation recomputation,
+    which passes on only tensors. It hands the mask on without reading it.
+    """
+    return decoder(hidden, attention_mask=torch.tensor(micro_batch_index, device="cpu"))
+
+
+def read_micro_batch_index(attention_mask: Tensor) -> int:
+    """Return the index that `run_decoder` passed, from the mask that core attention receives."""
+    return int(attention_mask)
+
+
+def replace_router_z_loss(layer: Any, apply_z_loss: Callable[[Tensor, int], Tensor]) -> None:
+    """Make an MoE layer's router call `apply_z_loss(logits, micro_batch_index)` in place of Megatron's own z-loss.
+
+    The router has no hook for it, and is not told the micro-batch, so the index is taken from the layer's arguments.
+    """
+    micro_batch_index = 0
+
+    def record_index(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal micro_batch_index
+        micro_batch_index = read_micro_batch_index(kwargs["attention_mask"])
+
+    def apply_to_current_micro_batch(logits: Tensor, padding_mask: Tensor | None = None) -> Tensor:
+        return apply_z_loss(logits, micro_batch_index)
+
+    MEGATRON.replace(layer.mlp.router, "apply_z_loss", apply_to_current_micro_batch)
+    layer.register_forward_pre_hook(record_index, with_kwargs=True)  # Activation recomputation calls the hook too.
+
+
+def disable_mla_rope(attention: nn.Module) -> None:
+    """Make an MLA module leave RoPE to its core attention. MLA has no option to skip it.
+
+    With frequencies of zero it only de-interleaves each head's rotary pairs. Without a CP group it does not split its
+    positions over the ranks, which it would do in another order than ours.
+    """
+    MEGATRON.get(attention, "rotary_pos_emb.inv_freq").zero_()
+    MEGATRON.replace(MEGATRON.get(attention, "rotary_pos_emb"), "cp_group", None)
+
+
+def mark_expert_parameter(parameter: Tensor) -> None:
+    """Have the parameter's gradient reduced over the expert data-parallel group, where its replicas are.
+
+    Megatron sets this attribute only under expert parallelism, but that group also differs when etp is not tp.
+    """
+    vars(parameter)["allreduce"] = False
+
+
+def mark_sequence_parallel(parameter: Tensor, sequence_parallel: bool) -> None:
+    """Say whether the parameter's gradient is summed over the tensor-parallel ranks. Megatron reads an attribute."""
+    vars(parameter)["sequence_parallel"] = sequence_parallel
+
+
+@dataclass(frozen=True)
+class OptimizerShard:
+    """This rank's range of one flattened parameter in a DistributedOptimizer."""
+
+    parameter: Tensor  # The model's.
+    start: int  # In the flattened parameter.
+    tensors: dict[str, Tensor]  # Flat views: "param" (the master weights), "exp_avg" and "exp_avg_sq".
+
+
+def iter_optimizer_shards(optimizer: Any) -> Iterator[OptimizerShard]:
+    """Yield a DistributedOptimizer's shards. Its own state dicts either gather them or tie them to one layout."""
+    get_tensors = MEGATRON.get(optimizer, "_get_main_param_and_optimizer_states")
+    for buckets_by_dtype in MEGATRON.get(optimizer, "gbuf_ranges"):
+        for buckets in buckets_by_dtype.values():
+            for bucket in buckets:
+                for parameter, ranges in bucket["param_map"].items():
+                    yield OptimizerShard(parameter, ranges["param"].start, get_tensors(parameter))
+
+
+def get_master_weight_copies(optimizer: Any) -> list[Tensor]:
+    """Return a DistributedOptimizer's float32 copies of bfloat16 weights. A float32 model has none.
+
+    `get_parameters` also returns views of the model's own float32 weights, which must not be offloaded with these.
+    """
+    return [shard for group in MEGATRON.get(optimizer, "shard_fp32_from_float16_groups") for shard in group]
+
+
+def group_by_checkpoint_key(sharded_state_dict: dict[str, Any]) -> dict[str, list[Any]]:
+    """Return the shards that this rank saves, without replicas, by their key in the checkpoint.
+
+    Megatron does this only inside its own save strategy, which starts processes.
+    """
+    return MEGATRON.get(torch_strategy, "_replace_state_dict_keys_with_sharded_keys")(sharded_state_dict, True)[0]
+
+
+def convert_for_dcp(shards_by_key: dict[str, list[Any]]) -> tuple[dict[str, Any], Any]:
+    """Return the state dict and the planner with which `dcp.save` writes what Megatron's own strategy would."""
+    state_dict = MEGATRON.get(torch_strategy, "mcore_to_pyt_state_dict")(shards_by_key, False)
+    return state_dict, MEGATRON.get(torch_strategy, "MCoreSavePlanner")(flatten_state_dict=False)

@@ -1,0 +1,137 @@
+"""Builds Megatron's TransformerConfig from a Hugging Face config and the parallel dims."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+
+from verl_like.errors import ConfigError
+from verl_like.parallel.dims import Layout, expert_count
+
+# These overrides choose kernels that exist only with Transformer Engine, and change no result.
+_TE_ONLY_OVERRIDES = ("moe_permute_fusion", "moe_grouped_gemm", "moe_enable_deepep", "moe_token_dispatcher_type")
+_FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+
+
+def build_transformer_config(skeleton: Any, parallel: Layout, dtype: torch.dtype, use_te: bool) -> Any:
+    """Build the config of a meta Transformers model, with the user's `override_transformer_config` applied last.
+
+    `use_te` says that the layers are Transformer Engine's.
+    """
+    hf_config = skeleton.config
+    family = hf_config.model_type
+    settings: dict[str, Any] = {
+        "num_layers": hf_config.num_hidden_layers,
+        "hidden_size": hf_config.hidden_size,
+        "ffn_hidden_size": hf_config.intermediate_size,
+        "num_attention_heads": hf_config.num_attention_heads,
+        "num_query_groups": hf_config.num_key_value_heads,  # GQA
+        "kv_channels": getattr(hf_config, "head_dim", None),
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": hf_config.rms_norm_eps,
+        "gated_linear_unit": True,  # With SiLU, this is SwiGLU.
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": family == "qwen2",
+        "qk_layernorm": family not in ("llama", "qwen2"),
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method": _skip_init,
+        "output_layer_init_method": _skip_init,
+        "embedding_init_method": _skip_init,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "bias_activation_fusion": use_te,
+        "calculate_per_token_loss": True,  # Megatron then only sums: the loss is already divided by global counts.
+        "fp8": parallel.megatron.fp8,
+        **_parallelism_settings(parallel, hf_config.num_hidden_layers, dtype),
+    }
+    if parallel.recompute(False):
+        settings |= _FULL_RECOMPUTE
+    if expert_count(hf_config):
+        settings |= _moe_settings(skeleton, use_te)
+    if family == "deepseek_v3":
+        settings |= _deepseek_v3_settings(hf_config)
+    for name, value in parallel.megatron.override_transformer_config.items():
+        if use_te or name not in _TE_ONLY_OVERRIDES:
+            settings[name] = value
+    config_class = MLATransformerConfig if family == "deepseek_v3" else TransformerConfig
+    try:
+        return config_class(**settings)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"Megatron refuses {parallel.role}.megatron or its override_transformer_config: {error}"
+        ) from None
+
+
+def set_activation_recomputation(config: Any, parallel: Layout, recompute: bool) -> None:
+    """Turn activation recomputation (gradient checkpointing) of whole layers on or off. The user's overrides stay.
+
+    Megatron reads these fields at each forward pass, so the model is not rebuilt.
+    """
+    overrides = parallel.megatron.override_transformer_config
+    if "recompute_granularity" not in overrides:
+        for name, value in _FULL_RECOMPUTE.items():
+            setattr(config, name, overrides.get(name, value if recompute else None))
+
+
+def _skip_init(tensor: torch.Tensor) -> torch.Tensor:
+    """Leave a weight uninitialized, since it is about to be loaded."""
+    return tensor
+
+
+def _parallelism_settings(parallel: Layout, num_layers: int, dtype: torch.dtype) -> dict[str, Any]:
+    stages = [["decoder"] * count for count in parallel.layers_per_stage(num_layers)]
+    stages[0].insert(0, "embedding")
+    stages[-1].append("loss")
+    is_interleaved = parallel.virtual_stages > 1
+    return {
+        "tensor_model_parallel_size": parallel.tensor,
+        "sequence_parallel": parallel.megatron.sequence_parallel and parallel.tensor > 1,
+        "context_parallel_size": parallel.context,
+        "expert_model_parallel_size": parallel.experts,
+        "expert_tensor_parallel_size": parallel.expert_tensor,
+        "pipeline_model_parallel_size": parallel.stages,
+        "virtual_pipeline_model_parallel_size": parallel.virtual_stages if is_interleaved else None,
+        "pipeline_model_parallel_layout": stages if parallel.stages > 1 else None,
+        "pipeline_dtype": dtype,
+        # With pp=2 the previous rank is also the next one, and Megatron would mix up the shapes that it sends.
+        "variable_seq_lengths": not (is_interleaved and parallel.stages == 2),
+        "batch_p2p_comm": not is_interleaved,
+        "moe_token_dispatcher_type": "alltoall",
+    }
+
+
+def _moe_settings(skeleton: Any, use_te: bool) -> dict[str, Any]:
+    hf_config = skeleton.config
+    return {
+        "num_moe_experts": expert_count(hf_config),
+        "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
+        "moe_layer_freq": [int(hasattr(layer.mlp, "experts")) for layer in skeleton.model.layers],
+        "moe_router_topk": hf_config.num_experts_per_tok,
+        "moe_router_pre_softmax": not hf_config.norm_topk_prob,
+        "moe_router_load_balancing_type": "none",
+        "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": use_te,
+    }
+
+
+def _deepseek_v3_settings(hf_config: Any) -> dict[str, Any]:
+    """Return the settings of multi-head latent attention (MLA), the group-limited router and the shared experts."""
+    has_groups = hf_config.n_group > 1
+    return {
+        "q_lora_rank": hf_config.q_lora_rank,
+        "kv_lora_rank": hf_config.kv_lora_rank,
+        "qk_head_dim": hf_config.qk_nope_head_dim,
+        "qk_pos_emb_head_dim": hf_config.qk_rope_head_dim,
+        "v_head_dim": hf_config.v_head_dim,
+        "rope_type": "rope",
+        "moe_router_score_function": "sigmoid",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_bias_update_rate": 0.0,  # Frozen, as under Transformers.
+        "moe_router_num_groups": hf_config.n_group if has_groups else None,
+        "moe_router_group_topk": hf_config.topk_group if has_groups else None,
+        "moe_router_topk_scaling_factor": hf_config.routed_scaling_factor,
+        "moe_shared_expert_intermediate_size": hf_config.n_shared_experts * hf_config.moe_intermediate_size or None,
+    }
