@@ -9,9 +9,11 @@ from tests.support import oracle, parity, tiny
 from tests.support.matrices import more
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
+from verl_like.algorithms.loss import Objective
 from verl_like.algorithms.schedules import learning_rate
 from verl_like.config.schema import AGGREGATIONS, OptimConfig
 from verl_like.roles.worker import ModelWorker
+from verl_like.training.engine import AUX_LOSS_WEIGHTS
 
 pytestmark = pytest.mark.contract
 
@@ -195,6 +197,12 @@ def test_router_load_counts_the_choices_of_transformers(build, model_path):
     assert (metrics["router/max_load"], metrics["router/max_load_mean"]) == pytest.approx(
         (max(busiest), sum(busiest) / 2)
     )
+
+
+def test_an_objective_writes_the_column_that_weighs_the_router_z_loss():
+    batch, objective = parity.ragged_batch(), Objective(ClippedPolicy().parts())
+    objective.weigh(batch)
+    torch.testing.assert_close(batch[AUX_LOSS_WEIGHTS], batch.mask / batch.mask.sum())
 
 
 def test_memory_decides_the_token_budget_and_activation_recomputation(build, model_path, platform, monkeypatch):
