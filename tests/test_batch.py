@@ -1,3 +1,5 @@
+"""Batch's columns and reductions, and the planning of its micro-batches."""
+
 import pickle
 
 import pytest
@@ -63,7 +65,7 @@ def test_groups_stay_whole_unless_a_rank_would_idle():
     assert all(rank[0] for rank in plan(batch.select(range(4)), 2, Split(100)))
 
 
-def test_groups_that_begin_alike_share_a_micro_batch():
+def test_groups_with_a_common_prefix_share_a_micro_batch():
     systems = [[1] * 200, [2] * 200] * 2
     batch = Batch.of([[*system, n] for n, system in enumerate(systems) for _ in range(2)], [[0] * 10] * 8)
     assert sorted(plan(batch, 1, Split(250))[0]) == [[0, 1, 4, 5], [2, 3, 6, 7]]

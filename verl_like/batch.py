@@ -1,4 +1,4 @@
-"""The one container that moves between roles."""
+"""`Batch`, the container of sequences that moves between roles. It is the counterpart of verl's DataProto."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -11,14 +11,14 @@ from torch import Tensor
 
 
 class Batch:
-    """Named columns over a set of responses, with no padding.
+    """A set of responses as named columns, with no padding.
 
-    A column has one entry per sequence (a tensor or a list), or one per response token (a flat tensor, the responses
-    end to end, where entry t describes token t). Its length says which. Every response has at least one token, so
-    the two lengths are equal only when the two readings are.
+    A column has either one entry per sequence (`[num_seqs]`, a tensor or a list), or one per response token
+    (`[num_tokens]`, a flat tensor of the responses end to end, where entry t describes token t). The column's length
+    says which. Every response has at least one token, so the lengths are equal only when both readings agree.
 
-    Always present: `length` and `prompt_ids` per sequence; `response_ids` and `response_mask` per token. The mask
-    marks the tokens that the policy produced, here called actions. An image's tokens have negative ids.
+    Every batch has `length` and `prompt_ids` per sequence, and `response_ids` and `response_mask` per token. The mask
+    marks the actions: the tokens that the policy generated. An image's tokens have negative ids.
     """
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
@@ -35,7 +35,7 @@ class Batch:
         responses: Sequence[Sequence[int]],
         masks: Sequence[Sequence[int]] | None = None,
     ) -> Self:
-        """Build a batch from token ids. An empty response is held as one masked token."""
+        """Build a batch from token ids. An empty response is stored as one masked token."""
         masks = masks or [[1] * len(response) for response in responses]
         return cls(
             {
@@ -48,7 +48,8 @@ class Batch:
 
     @classmethod
     def concat(cls, batches: Sequence["Batch"]) -> Self:
-        return cls({name: _join([batch[name] for batch in batches]) for name in batches[0].names})
+        """Concatenate the sequences of batches that have the same columns."""
+        return cls({name: _concat_columns([batch[name] for batch in batches]) for name in batches[0].names})
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -77,38 +78,44 @@ class Batch:
 
     @property
     def names(self) -> list[str]:
+        """The names of the columns."""
         return list(self._columns)
 
     @property
     def mask(self) -> Tensor:
+        """The response mask, `[num_tokens]`, which is true at actions."""
         return self["response_mask"]
 
     @property
     def action_counts(self) -> Tensor:
+        """The number of actions (unmasked tokens) in each response, `[num_seqs]`."""
         return self.sum(torch.ones_like(self["response_ids"]))
 
     @cached_property
     def sequence_of_token(self) -> Tensor:
+        """The index of the sequence that each token belongs to, `[num_tokens]`."""
         return torch.repeat_interleave(self.lengths, output_size=self.token_count)
 
     @property
     def episodes(self) -> Tensor:
-        """Per sequence: the number of its episode. A row whose `branch` is above 0 belongs to the one before it."""
+        """Each sequence's episode index, `[num_seqs]`. A row whose `branch` is above 0 shares the previous row's."""
         return (self.get("branch", torch.zeros_like(self.lengths)) == 0).cumsum(0) - 1
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return a column, or `default` if the batch has none of that name."""
         return self._columns.get(name, default)
 
     def only(self, names: Iterable[str]) -> Self:
-        """The columns that are always present, and those of `names` that exist."""
+        """Return a shallow copy with the four columns that every batch has, and those of `names` that exist."""
         wanted = {"length", "prompt_ids", "response_ids", "response_mask", *names}
         return type(self)({name: column for name, column in self._columns.items() if name in wanted})
 
     def to(self, device: torch.device) -> Self:
+        """Return a batch with every tensor column on `device`."""
         return type(self)({k: v.to(device) if isinstance(v, Tensor) else v for k, v in self._columns.items()})
 
     def select(self, rows: Tensor | Sequence[int]) -> Self:
-        """The sequences at the given indices, in that order, or where a boolean tensor is true."""
+        """Return the sequences at the given indices, in that order, or those where a boolean tensor is true."""
         index = rows if isinstance(rows, Tensor) else self.lengths.new_tensor(rows)
         index = index.nonzero().flatten() if index.dtype == torch.bool else index
         tokens = self.tokens_of(index)
@@ -121,49 +128,51 @@ class Batch:
         return type(self)({name: pick(column) for name, column in self._columns.items()})
 
     def tokens_of(self, rows: Tensor) -> Tensor:
-        """Where the tokens of the given sequences lie in a per-token column."""
+        """Return the positions that the tokens of the given sequences have in a per-token column."""
         lengths = self.lengths[rows]
-        shift = (self.lengths.cumsum(0)[rows] - lengths.cumsum(0)).repeat_interleave(lengths)
-        return shift + torch.arange(len(shift), device=shift.device)
+        offsets = (self.lengths.cumsum(0)[rows] - lengths.cumsum(0)).repeat_interleave(lengths)
+        return offsets + torch.arange(len(offsets), device=offsets.device)
 
     def rows_by(self, name: str) -> list[list[int]]:
-        """The rows that share each value of a per-sequence column, in order of first appearance."""
-        column, rows = self[name], dict[Any, list[int]]()
+        """Group the row indices by their value in a per-sequence column, in order of first appearance."""
+        column = self[name]
+        rows: dict[Any, list[int]] = {}
         for row, value in enumerate(column.tolist() if isinstance(column, Tensor) else column):
             rows.setdefault(value, []).append(row)
         return list(rows.values())
 
     def spread(self, values: Tensor) -> Tensor:
-        """Give each token its sequence's value. A per-token tensor passes through."""
+        """Broadcast `[num_seqs]` values to `[num_tokens]`. A per-token tensor is returned as it is."""
         return values if len(values) == self.token_count else values[self.sequence_of_token]
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
-        """Cut a per-token tensor into one piece per sequence."""
+        """Split a `[num_tokens]` tensor into one tensor per sequence."""
         return values.split(self.lengths.tolist())
 
     def masked(self, values: Tensor) -> Tensor:
-        """Per token: the value at actions, and 0 elsewhere."""
+        """Return per-token or per-sequence values as `[num_tokens]`, with 0 at masked tokens."""
         return torch.where(self.mask, self.spread(values), 0)
 
     def sum(self, values: Tensor) -> Tensor:
-        """Per sequence: the sum over its actions."""
+        """Sum values over each sequence's actions, giving `[num_seqs]`."""
         masked = self.masked(values)
         return masked.new_zeros(len(self)).index_add(0, self.sequence_of_token, masked)
 
     def mean(self, values: Tensor) -> Tensor:
-        """Per sequence: the mean over its actions, or 0 if it has none."""
+        """Average values over each sequence's actions, giving `[num_seqs]`. A sequence with no action gets 0."""
         return self.sum(values) / self.action_counts.clamp(min=1)
 
 
 def host_tensor(values: Any, dtype: torch.dtype) -> Tensor:
+    """Build a tensor in CPU memory, whatever torch's default device is."""
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def flatten(rows: Iterable[Sequence[Any]], dtype: torch.dtype) -> Tensor:
-    """A per-token column from one list per response."""
-    values = chain.from_iterable(row or (0,) for row in rows)  # NumPy reads them several times as fast as torch.
+    """Build a `[num_tokens]` column from one list per response. An empty list gives one 0, as in a Batch."""
+    values = chain.from_iterable(row or (0,) for row in rows)  # NumPy reads lists several times as fast as torch.
     return torch.from_numpy(np.fromiter(values, float if dtype.is_floating_point else np.int64)).to(dtype)
 
 
-def _join(columns: list[Any]) -> Any:
+def _concat_columns(columns: list[Any]) -> Any:
     return torch.cat(columns) if isinstance(columns[0], Tensor) else [entry for part in columns for entry in part]

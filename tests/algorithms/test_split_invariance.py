@@ -1,4 +1,4 @@
-"""For any loss and any batch, how it is cut changes neither the gradient nor the metrics.
+"""For any loss and any batch, the split over ranks and micro-batches changes neither the gradient nor the metrics.
 
 The real planner and dispatch run here over a toy model. test_cluster.py repeats it with FSDP on real workers.
 """
@@ -26,14 +26,14 @@ def toy_outputs(table, batch):
 def run(objective, table, batch, ranks, budget):
     split = Split(budget, "pair" if objective.unit == "pair" else None)
     by_rank, join = ModelWorker.forward_backward.scatter(ranks, (batch, split))
-    gradient, answers = torch.zeros_like(table), []
+    gradient, results = torch.zeros_like(table), []
     for [micro_batches] in by_rank:
-        answers.append([])
+        results.append([])
         for micro in micro_batches:
             loss, columns = objective.reduce(toy_outputs(table, micro), micro) if len(micro) else (table.sum() * 0, {})
             gradient += torch.autograd.grad(loss, table)[0]
-            answers[-1].append(columns)
-    return gradient, join(answers)
+            results[-1].append(columns)
+    return gradient, join(results)
 
 
 @pytest.mark.parametrize("name", every_loss(Reduction()))

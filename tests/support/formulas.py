@@ -1,4 +1,4 @@
-"""Each preset written out plainly, over the samples that a run dumped. Nothing here calls verl_like."""
+"""Reference implementations of each preset's advantage and loss, on a run's dumped samples. None calls verl_like."""
 
 import math
 from statistics import mean, stdev, variance
@@ -7,14 +7,16 @@ import torch
 
 from tests.support import oracle
 
-LIMIT = 10  # data.max_response_length
+MAX_RESPONSE_LENGTH = 10
 
 
 def siblings(sample, samples):
+    """The samples of this sample's group, itself included."""
     return [other for other in samples if other["group"] == sample["group"]]
 
 
 def others(sample, samples):
+    """The other samples of this sample's group."""
     return [other for other in siblings(sample, samples) if other is not sample]
 
 
@@ -28,11 +30,12 @@ def length(sample):
 
 def whitened(rows):
     flat = [value for values in rows for value in values]
-    center, spread = mean(flat), math.sqrt(variance(flat) + 1e-8)
-    return [[(value - center) / spread for value in values] for values in rows]
+    center, std = mean(flat), math.sqrt(variance(flat) + 1e-8)
+    return [[(value - center) / std for value in values] for values in rows]
 
 
 def per_sequence(formula):
+    """Turn a formula of (score, group's scores, sample, samples) into per-token advantages for all samples."""
     return lambda samples: [
         [formula(s["score"], scores(siblings(s, samples)), s, samples)] * length(s) for s in samples
     ]
@@ -51,12 +54,12 @@ def opo(r, _, sample, samples):
 
 @per_sequence
 def spin(r, group, sample, samples):
-    place = [s is sample for s in siblings(sample, samples)].index(True)
-    return (place == group.index(max(group))) - (place == group.index(min(group)))
+    index = [s is sample for s in siblings(sample, samples)].index(True)
+    return (index == group.index(max(group))) - (index == group.index(min(group)))
 
 
 def gae(samples, gamma=1.0, lam=1.0):
-    """Before whitening."""
+    """GAE, before whitening."""
     rows = []
     for sample in samples:
         rewards, values = list(sample.get("token_rewards", [0] * length(sample))), [*sample["values"], 0]
@@ -98,6 +101,7 @@ ADVANTAGES = {
 
 
 def clipped(new, old, advantage, high=0.2, dual=3):
+    """PPO's dual-clip loss, per token."""
     ratio = (new - old).exp()
     objective = torch.min(ratio * advantage, ratio.clamp(0.8, 1 + high) * advantage)
     return -torch.where(advantage < 0, torch.max(objective, dual * advantage), objective)
@@ -118,7 +122,7 @@ def sapo(new, old, advantage):
     return -4 / tau * torch.sigmoid(tau * ((new - old).exp() - 1)) * advantage
 
 
-TERMS = {
+TOKEN_LOSSES = {
     "drgrpo": (clipped, "seq-mean-token-sum-norm"),
     "dapo": (lambda *row: clipped(*row, high=0.28, dual=10), "token-mean"),
     "gspo": (gspo, "seq-mean-token-mean"),
@@ -131,11 +135,12 @@ TERMS = {
 
 
 def log_probs(model, samples):
+    """Each sample's response log-probs under a plain Transformers model."""
     return [oracle.log_probs(model, s["prompt_ids"], s["response_ids"], s["temperature"]) for s in samples]
 
 
 def loss(preset, samples, new, old):
-    """`old` is also the reference."""
+    """A preset's scalar loss from the current and the old log-probs. `old` also serves as the reference."""
     rows = [(n, o.detach(), torch.tensor(s["advantages"])) for n, o, s in zip(new, old, samples, strict=True)]
     if preset == "spin":
         margins = {}
@@ -143,5 +148,5 @@ def loss(preset, samples, new, old):
             if sign[0]:
                 margins[sample["group"]] = margins.get(sample["group"], 0) + sign[0] * (new_row - old_row).sum()
         return -torch.sigmoid(0.1 * torch.stack(list(margins.values()))).log().mean()
-    term, mode = TERMS.get(preset, (clipped, "token-mean"))
-    return oracle.aggregate([term(*row) for row in rows], mode, LIMIT)
+    term, mode = TOKEN_LOSSES.get(preset, (clipped, "token-mean"))
+    return oracle.aggregate([term(*row) for row in rows], mode, MAX_RESPONSE_LENGTH)

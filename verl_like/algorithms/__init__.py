@@ -1,13 +1,17 @@
-"""Advantages, losses, KL estimators and reductions: pure tensor functions over a Batch."""
+"""Advantage estimators, losses, KL estimators and loss aggregation: pure tensor functions over a Batch.
+
+In shapes, `num_seqs` is the number of responses in a batch, and `num_tokens` the number of their tokens, end to end.
+An action is a response token that the policy generated, as opposed to a masked one, such as a tool's output.
+"""
 
 from verl_like.algorithms.advantages import (
     best_and_worst,
     gae,
     gpg,
     group_normalized,
+    grpo_passk_advantages,
     leave_one_out,
-    length_weighted,
-    pass_at_k,
+    opo_advantages,
     process_and_outcome,
     reinforce_pp,
     reinforce_pp_baseline,
@@ -32,14 +36,15 @@ from verl_like.algorithms.custom import (
     LossOutputs,
 )
 from verl_like.algorithms.distillation import Divergence, as_the_teacher_sees, sampled_kl
-from verl_like.algorithms.kl import KL, KLPenalty, kl_estimate
+from verl_like.algorithms.kl import KLPenalty, estimate_kl
 from verl_like.algorithms.loss import Loss, Outputs, Terms
-from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, Entropy, PolicyGradient, PolicyLoss
+from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, PolicyGradient, PolicyLoss
 from verl_like.algorithms.reduction import Reduction
+from verl_like.algorithms.regularizers import KL, Entropy
 from verl_like.algorithms.returns import reward_to_go, rewards, whiten
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.algorithms.sequence_losses import DPO, SPPO, ImplicitReward
-from verl_like.algorithms.supervised import KTO, BradleyTerry, CrossEntropy, mismatched
+from verl_like.algorithms.supervised import KTO, BradleyTerry, CrossEntropy
 from verl_like.algorithms.value import ClippedValue
 
 __all__ = [
@@ -77,15 +82,14 @@ __all__ = [
     "as_the_teacher_sees",
     "best_and_worst",
     "divergence_loss",
+    "estimate_kl",
     "gae",
     "gpg",
     "group_normalized",
+    "grpo_passk_advantages",
     "imitation_loss",
-    "kl_estimate",
     "leave_one_out",
-    "length_weighted",
-    "mismatched",
-    "pass_at_k",
+    "opo_advantages",
     "process_and_outcome",
     "regularized",
     "reinforce_pp",

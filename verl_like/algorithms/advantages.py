@@ -1,16 +1,20 @@
-"""Advantage estimators: from a batch with `score` and `group` to one advantage per token."""
+"""Advantage estimators. Each maps a batch with `score` and `group` columns to float32 advantages, `[num_tokens]`.
+
+A group is the set of responses to one prompt. Masked tokens and unscored responses get an advantage of 0.
+docs/algorithms.md has every formula.
+"""
 
 import torch
 from torch import Tensor
 
 from verl_like.algorithms.returns import (
-    by_group,
-    centered,
+    apply_per_group,
+    compute_token_rewards,
     estimator,
-    following,
     reward_to_go,
     rewards,
-    step_rewards,
+    shift_to_next_action,
+    subtract_mean,
     whiten,
 )
 from verl_like.batch import Batch
@@ -20,108 +24,133 @@ EPSILON = 1e-6
 
 @estimator
 def group_normalized(batch: Batch, by_std: bool = True) -> Tensor:
-    """GRPO: the reward less its group's mean, over the group's deviation. Dr. GRPO leaves out the division."""
+    """Compute GRPO's advantage (arXiv:2402.03300): the reward minus the group mean, over the group's std.
+
+    `by_std=False` leaves out the division, as Dr. GRPO does (arXiv:2503.20783).
+    """
 
     def normalize(group: Tensor) -> Tensor:
-        return centered(group) / (group.std() + EPSILON if by_std else 1)
+        return subtract_mean(group) / (group.std() + EPSILON if by_std else 1)
 
-    return by_group(batch, normalize, rewards(batch))
+    return apply_per_group(batch, normalize, rewards(batch))
 
 
 @estimator
-def pass_at_k(batch: Batch, by_std: bool = True) -> Tensor:
-    """Only a group's best sample is reinforced, by its lead over the second best."""
+def grpo_passk_advantages(batch: Batch, by_std: bool = True) -> Tensor:
+    """Compute the pass@k advantage (arXiv:2503.19595).
 
-    def lead(group: Tensor) -> Tensor:
-        second = group.topk(2).values[1]
-        return (group - second).clamp(min=0) / (group.std() + EPSILON if by_std else 1)
+    Only the best response of a group is reinforced, by its margin over the second best.
+    """
 
-    return by_group(batch, lead, rewards(batch))
+    def margin_over_second(group: Tensor) -> Tensor:
+        second_best = group.topk(2).values[1]
+        return (group - second_best).clamp(min=0) / (group.std() + EPSILON if by_std else 1)
 
-
-def less_the_others(group: Tensor) -> Tensor:
-    """Each value less the mean of the rest."""
-    return centered(group) * len(group) / (len(group) - 1)
+    return apply_per_group(batch, margin_over_second, rewards(batch))
 
 
 @estimator
 def leave_one_out(batch: Batch) -> Tensor:
-    """RLOO: the reward less the mean of the group's other samples."""
-    return by_group(batch, less_the_others, rewards(batch))
+    """Compute RLOO's advantage (arXiv:2402.14740): the reward minus the mean of the group's other responses."""
+    return apply_per_group(batch, _subtract_leave_one_out_mean, rewards(batch))
+
+
+def _subtract_leave_one_out_mean(group: Tensor) -> Tensor:
+    return subtract_mean(group) * len(group) / (len(group) - 1)
 
 
 @estimator
-def length_weighted(batch: Batch) -> Tensor:
-    """OPO: the reward less its group's mean, weighted by response length."""
-    return by_group(batch, centered, rewards(batch), batch.action_counts)
+def opo_advantages(batch: Batch) -> Tensor:
+    """Compute OPO's advantage (arXiv:2505.23585): the reward minus the group's mean weighted by response length."""
+    return apply_per_group(batch, subtract_mean, rewards(batch), batch.action_counts)
 
 
 @estimator
 def gpg(batch: Batch) -> Tensor:
-    """The reward less its group's mean, scaled up by the share of samples that earned nothing."""
+    """Compute GPG's advantage (arXiv:2504.02546).
+
+    It is the reward minus the group mean, divided by the fraction of the batch's responses whose reward is not 0.
+    """
     reward = rewards(batch)
-    return by_group(batch, centered, reward) * len(batch) / reward.count_nonzero().clamp(min=1)
+    return apply_per_group(batch, subtract_mean, reward) * len(batch) / reward.count_nonzero().clamp(min=1)
 
 
 @estimator
 def reinforce_pp(batch: Batch, gamma: float = 1.0) -> Tensor:
-    """REINFORCE++: the discounted return, whitened over the batch."""
-    return whiten(batch, reward_to_go(batch, step_rewards(batch), gamma))
+    """Compute REINFORCE++'s advantage (arXiv:2501.03262): the discounted return, whitened over the batch."""
+    return whiten(batch, reward_to_go(batch, compute_token_rewards(batch), gamma))
 
 
 @estimator
 def reinforce_pp_baseline(batch: Batch) -> Tensor:
-    """The reward less its group's mean, whitened over the batch."""
-    return whiten(batch, by_group(batch, centered, rewards(batch)))
+    """Compute REINFORCE++-baseline's advantage (arXiv:2501.03262): the reward minus the group mean, whitened."""
+    return whiten(batch, apply_per_group(batch, subtract_mean, rewards(batch)))
 
 
 @estimator
 def remax(batch: Batch) -> Tensor:
-    """The return less `greedy_score`, the score of the greedy answer to the same prompt; 0 if it has none."""
-    advantages = reward_to_go(batch, step_rewards(batch)) - batch.spread(batch["greedy_score"])
-    return torch.where(batch.spread(batch["greedy_scored"]), advantages, 0) if "greedy_scored" in batch else advantages
+    """Compute ReMax's advantage (arXiv:2310.10505): the return minus `greedy_score`.
+
+    That column holds the score of the greedy response to the same prompt. Where it is unscored, the advantage is 0.
+    """
+    advantages = reward_to_go(batch, compute_token_rewards(batch)) - batch.spread(batch["greedy_score"])
+    if "greedy_scored" not in batch:
+        return advantages
+    return torch.where(batch.spread(batch["greedy_scored"]), advantages, 0)
 
 
 @estimator
 def gae(batch: Batch, gamma: float = 1.0, lam: float = 1.0) -> Tensor:
-    """The generalised advantage over the critic's `values`, whitened over the batch."""
-    return whiten(batch, _discounted_errors(batch, gamma, lam))
+    """Compute GAE, generalized advantage estimation (arXiv:1506.02438), from the critic's `values`, and whiten it."""
+    return whiten(batch, _unwhitened_gae(batch, gamma, lam))
 
 
 def value_targets(batch: Batch, gamma: float = 1.0, lam: float = 1.0) -> Tensor:
-    """What the critic learns: the lambda-return. A sample with no score keeps its values."""
-    return batch.masked(estimator(_discounted_errors)(batch, gamma, lam) + batch["values"]).float()
+    """Compute the critic's regression targets, `[num_tokens]`: the lambda-returns, which are GAE plus `values`.
+
+    An unscored response has its current values as its targets.
+    """
+    advantages = estimator(_unwhitened_gae)(batch, gamma, lam)
+    return batch.masked(advantages + batch["values"]).float()
 
 
-def _discounted_errors(batch: Batch, gamma: float, lam: float) -> Tensor:
+def _unwhitened_gae(batch: Batch, gamma: float, lam: float) -> Tensor:
     values = batch["values"].double()
-    return reward_to_go(batch, step_rewards(batch) + gamma * following(batch, values) - values, gamma * lam)
+    td_errors = compute_token_rewards(batch) + gamma * shift_to_next_action(batch, values) - values
+    return reward_to_go(batch, td_errors, gamma * lam)
 
 
 @estimator
 def soft_centered(batch: Batch, eta: float = 1.0) -> Tensor:
-    """SPPO: the reward less the batch's soft mean, log(mean(exp(eta r))) / eta."""
-    below_best = rewards(batch) - rewards(batch).max()
-    return below_best - (eta * below_best).exp().mean().log() / eta
+    """Compute SPPO's advantage (arXiv:2405.00675): the reward minus the batch's log(mean(exp(eta r))) / eta."""
+    shifted = rewards(batch) - rewards(batch).max()  # Keeps exp from overflowing.
+    return shifted - (eta * shifted).exp().mean().log() / eta
 
 
 @estimator
 def best_and_worst(batch: Batch) -> Tensor:
-    """+1 for each group's first best sample and -1 for its first worst. A tie holds no preference, and gets 0."""
+    """Mark the preference pairs of online SPIN (arXiv:2401.01335): +1 for a group's best response, -1 for its worst.
 
-    def mark(group: Tensor) -> Tensor:
-        place = torch.arange(len(group), device=group.device)
-        return (place == group.argmax()).double() - (place == group.argmin()).double()
+    Among equal scores the first is taken. A group whose scores are all equal holds no preference, and gets 0.
+    """
 
-    return by_group(batch, mark, rewards(batch))
+    def mark_best_and_worst(group: Tensor) -> Tensor:
+        index = torch.arange(len(group), device=group.device)
+        return (index == group.argmax()).double() - (index == group.argmin()).double()
+
+    return apply_per_group(batch, mark_best_and_worst, rewards(batch))
 
 
 @estimator
 def process_and_outcome(batch: Batch, process_coef: float, outcome_coef: float) -> Tensor:
-    """PRIME: leave-one-out returns of `process_rewards` and of the outcome, each against its own baseline."""
+    """Compute PRIME's advantage (arXiv:2502.01456) from `process_rewards`, `[num_tokens]`, and the outcome reward.
+
+    Each of the two gets a leave-one-out baseline of its own. Their weighted sum is whitened over the batch.
+    """
     process = batch.masked(batch["process_rewards"].double())
     process = process / (reward_to_go(batch, process).abs().max() + EPSILON)
-    others = batch.mean(process) - by_group(batch, less_the_others, batch.mean(process))
-    process_returns = reward_to_go(batch, process - batch.spread(others))
-    outcome_returns = batch.spread(by_group(batch, less_the_others, rewards(batch)))
+    mean_process = batch.mean(process)
+    process_baseline = mean_process - apply_per_group(batch, _subtract_leave_one_out_mean, mean_process)
+    process_returns = reward_to_go(batch, process - batch.spread(process_baseline))
+    outcome_returns = batch.spread(apply_per_group(batch, _subtract_leave_one_out_mean, rewards(batch)))
     return whiten(batch, process_coef * process_returns + outcome_coef * outcome_returns)

@@ -1,4 +1,4 @@
-"""The losses and the estimator that a config's keys select."""
+"""Builders of the losses and the advantage estimator that a config selects."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,10 +9,10 @@ from torch import Tensor
 from verl_like.algorithms import advantages
 from verl_like.algorithms.custom import CustomAdvantage, CustomLoss
 from verl_like.algorithms.distillation import Divergence
-from verl_like.algorithms.kl import KL
 from verl_like.algorithms.loss import Loss
-from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, Entropy, PolicyGradient
+from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, PolicyGradient
 from verl_like.algorithms.reduction import Reduction
+from verl_like.algorithms.regularizers import KL, Entropy
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.algorithms.supervised import CrossEntropy
 from verl_like.algorithms.value import ClippedValue
@@ -23,50 +23,40 @@ from verl_like.plugins import check_arguments, load_callable
 
 
 def actor_loss(config: Config) -> Loss:
-    """The policy loss, with the KL term and the entropy bonus if they are on."""
-    return regularized(_policy_loss(config), config)
+    """Build the actor's RL loss: the policy loss, plus the KL loss and the entropy bonus if they are enabled."""
+    return regularized(_build_policy_loss(config), config)
 
 
 def imitation_loss(config: Config) -> Loss:
-    return regularized(CrossEntropy(_reduction(config, config.actor.loss_agg_mode)), config)
+    """Build the SFT loss: cross-entropy, plus the KL loss and the entropy bonus if they are enabled."""
+    return regularized(CrossEntropy(_build_reduction(config, config.actor.loss_agg_mode)), config)
 
 
 def divergence_loss(config: Config, alone: bool = False) -> Loss:
-    """To the teacher. Unless it is wanted `alone`, it has its weight, and the policy loss if there is a reward."""
-    settings, loss = config.algorithm.distill, Divergence(_reduction(config, config.actor.loss_agg_mode))
+    """Build the loss of full-vocabulary distillation.
+
+    It is the divergence to the teacher times `teacher_coef`, plus the policy loss if there is a reward, plus the
+    regularizers. `alone` returns the unweighted divergence alone.
+    """
+    divergence = Divergence(_build_reduction(config, config.actor.loss_agg_mode))
     if alone:
-        return loss
-    weighted = settings.teacher_coef * loss
-    return regularized(weighted + _policy_loss(config) if settings.reward_coef else weighted, config)
+        return divergence
+    settings = config.algorithm.distill
+    loss = settings.teacher_coef * divergence
+    if settings.reward_coef:
+        loss += _build_policy_loss(config)
+    return regularized(loss, config)
 
 
-def _policy_loss(config: Config) -> Loss:
-    actor = config.actor
-    clip = actor.clip_ratio_low, actor.clip_ratio_high
-    built_in: dict[str, Callable[..., Loss]] = {
-        "vanilla": partial(ClippedPolicy, *clip, actor.clip_ratio_c),
-        "gspo": partial(GSPO, *clip),
-        "geo_mean": partial(GMPO, *clip),
-        "cispo": partial(CISPO, *clip),
-        "sapo": partial(SAPO, actor.tau_pos, actor.tau_neg),
-        "gpg": PolicyGradient,
-    }
-    name, kwargs = actor.policy_loss.loss_mode, actor.policy_loss.kwargs
-    reduction, settings = _reduction(config, actor.loss_agg_mode), config.algorithm.rollout_correction
-    if settings.bypass_mode and settings.loss_type == "ppo_clip":  # Its ratio is already the importance weight.
-        return built_in["vanilla"](reduction=reduction, anchor="rollout_log_probs")
-    if settings.bypass_mode:
-        return PolicyGradient(reduction=reduction, correction=_correction(config), anchor="rollout_log_probs")
-    build = built_in.get(name) or partial(
-        CustomLoss, _own(name, "actor.policy_loss.loss_mode", kwargs, "actor.policy_loss.kwargs"), kwargs
-    )
-    return build(reduction=reduction, correction=_correction(config))
+def value_loss(config: Config) -> Loss:
+    """Build the critic's clipped value loss."""
+    return ClippedValue(config.critic.cliprange_value, _build_reduction(config, config.critic.loss_agg_mode))
 
 
 def regularized(loss: Loss, config: Config) -> Loss:
-    """Add the config's KL term, which reads `ref_log_probs`, and its entropy bonus."""
+    """Add the KL loss, which reads `ref_log_probs`, and the entropy bonus, each if the config enables it."""
     actor = config.actor
-    reduction = _reduction(config, actor.loss_agg_mode)
+    reduction = _build_reduction(config, actor.loss_agg_mode)
     if actor.use_kl_loss:
         loss += actor.kl_loss_coef * KL(actor.kl_loss_type, reduction)
     if actor.entropy_coeff:
@@ -74,44 +64,78 @@ def regularized(loss: Loss, config: Config) -> Loss:
     return loss
 
 
-def value_loss(config: Config) -> Loss:
-    return ClippedValue(config.critic.cliprange_value, _reduction(config, config.critic.loss_agg_mode))
-
-
 def advantage_estimator(config: Config) -> Callable[[Batch], Tensor]:
+    """Build the estimator that `algorithm.adv_estimator` names: a built-in one, or a user's function."""
     algorithm = config.algorithm
     built_in: dict[str, Callable[[Batch], Tensor]] = {
         "gae": partial(advantages.gae, gamma=algorithm.gamma, lam=algorithm.lam),
         "grpo": partial(advantages.group_normalized, by_std=algorithm.norm_adv_by_std_in_grpo),
-        "grpo_passk": partial(advantages.pass_at_k, by_std=algorithm.norm_adv_by_std_in_grpo),
+        "grpo_passk": partial(advantages.grpo_passk_advantages, by_std=algorithm.norm_adv_by_std_in_grpo),
         "rloo": advantages.leave_one_out,
-        "opo": advantages.length_weighted,
+        "opo": advantages.opo_advantages,
         "gpg": advantages.gpg,
         "reinforce_plus_plus": partial(advantages.reinforce_pp, gamma=algorithm.gamma),
         "reinforce_plus_plus_baseline": advantages.reinforce_pp_baseline,
         "remax": advantages.remax,
     }
     name, kwargs = algorithm.adv_estimator, algorithm.adv_kwargs
-    return built_in.get(name) or CustomAdvantage(
-        _own(name, "algorithm.adv_estimator", kwargs, "algorithm.adv_kwargs"), kwargs
+    if name in built_in:
+        return built_in[name]
+    function = _load_user_function(name, kwargs, key="algorithm.adv_estimator", kwargs_key="algorithm.adv_kwargs")
+    return CustomAdvantage(function, kwargs)
+
+
+def _build_policy_loss(config: Config) -> Loss:
+    """Build the loss that `actor.policy_loss.loss_mode` names, or in bypass mode, the one that `loss_type` names."""
+    actor = config.actor
+    clip_range = actor.clip_ratio_low, actor.clip_ratio_high
+    built_in: dict[str, Callable[..., Loss]] = {
+        "vanilla": partial(ClippedPolicy, *clip_range, dual_clip=actor.clip_ratio_c),
+        "gspo": partial(GSPO, *clip_range),
+        "geo_mean": partial(GMPO, *clip_range),
+        "cispo": partial(CISPO, *clip_range),
+        "sapo": partial(SAPO, actor.tau_pos, actor.tau_neg),
+        "gpg": PolicyGradient,
+    }
+    reduction = _build_reduction(config, actor.loss_agg_mode)
+    settings = config.algorithm.rollout_correction
+    if settings.bypass_mode and settings.loss_type == "ppo_clip":
+        # The ratio to the rollout policy is already the importance weight, so no correction is added.
+        return built_in["vanilla"](reduction=reduction, anchor="rollout_log_probs")
+    correction = _build_rollout_correction(config)
+    if settings.bypass_mode:
+        return PolicyGradient(reduction=reduction, correction=correction, anchor="rollout_log_probs")
+    name, kwargs = actor.policy_loss.loss_mode, actor.policy_loss.kwargs
+    if name in built_in:
+        return built_in[name](reduction=reduction, correction=correction)
+    function = _load_user_function(
+        name, kwargs, key="actor.policy_loss.loss_mode", kwargs_key="actor.policy_loss.kwargs"
     )
+    return CustomLoss(function, kwargs, reduction=reduction, correction=correction)
 
 
-def _own(spec: str, key: str, kwargs: dict[str, Any], kwargs_key: str) -> Callable[..., Any]:
+def _load_user_function(spec: str, kwargs: dict[str, Any], *, key: str, kwargs_key: str) -> Callable[..., Any]:
+    """Import a function, and check that it takes one input and `kwargs`. Errors name the two config keys."""
     function = load_callable(spec, key)
     check_arguments(function, 1, kwargs, kwargs_key)
     return function
 
 
-def _reduction(config: Config, mode: str) -> Reduction:
+def _build_reduction(config: Config, mode: str) -> Reduction:
     if mode != "seq-mean-token-sum-norm":
         return Reduction(mode)
     return Reduction(mode, config.actor.loss_scale_factor or config.data.max_response_length)
 
 
-def _correction(config: Config) -> RolloutCorrection | None:
+def _build_rollout_correction(config: Config) -> RolloutCorrection | None:
     settings = config.algorithm.rollout_correction
     low, high = importance_bounds(settings.rollout_is_threshold)
     if not settings.rollout_is:
         return None
-    return RolloutCorrection(settings.rollout_is, high, low, settings.rollout_is_batch_normalize, settings.bypass_mode)
+    return RolloutCorrection(
+        level=settings.rollout_is,
+        high=high,
+        low=low,
+        batch_normalize=settings.rollout_is_batch_normalize,
+        of_current=settings.bypass_mode,
+    )

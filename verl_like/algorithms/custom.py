@@ -1,28 +1,38 @@
-"""A user's own loss or advantage, written for one sequence or one problem at a time."""
+"""Adapters for a user's own loss, written for one response, and own advantage, written for one group."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.loss import STALE, Loss, Outputs, Terms
+from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import TOKEN_MEAN, Reduction
 from verl_like.algorithms.returns import estimator, rewards
-from verl_like.algorithms.rollout_correction import RolloutCorrection
+from verl_like.algorithms.rollout_correction import STALE, RolloutCorrection
 from verl_like.batch import Batch
 from verl_like.errors import UserError
 
-_NUDGE = 1e-3
+# Added to the rollout log-probs, to find out whether a loss depends on them.
+_PERTURBATION = 1e-3
+# The batch column behind each field of LossInputs, except `trainer_logprobs`, which is a model output.
+_INPUT_COLUMNS = {
+    "inference_logprobs": "rollout_log_probs",
+    "teacher_logprobs": "teacher_log_probs",
+    "advantages": "advantages",
+    "loss_mask": "response_mask",
+    "old_logprobs": "old_log_probs",
+    "ref_logprobs": "ref_log_probs",
+}
 
 
 @dataclass
 class LossInputs:
-    """One response. Every tensor has an entry per token; only `trainer_logprobs` carries a gradient."""
+    """What a user's loss gets for one response. Every tensor is `[response_length]`."""
 
-    trainer_logprobs: Tensor
-    inference_logprobs: Tensor
+    trainer_logprobs: Tensor  # The only one that carries a gradient.
+    inference_logprobs: Tensor  # The rollout engine's.
     teacher_logprobs: Tensor | None  # The batch's `teacher_log_probs`, if the dataflow set them.
     advantages: Tensor
     loss_mask: Tensor
@@ -32,7 +42,10 @@ class LossInputs:
 
 @dataclass
 class LossOutputs:
-    """`loss` is the sum over the response's tokens, or one term per token. Metrics are averaged over responses."""
+    """What a user's loss returns for one response.
+
+    `loss` is a scalar, the sum over the response's tokens, or `[response_length]`. Metrics are averaged over responses.
+    """
 
     loss: Tensor
     metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
@@ -40,7 +53,7 @@ class LossOutputs:
 
 @dataclass
 class AdvantageInputs:
-    """One problem. Each tensor has an entry per scored sample."""
+    """What a user's advantage function gets for one group. Each tensor is `[num_scored_responses]`."""
 
     rewards: Tensor
     completion_lengths: Tensor
@@ -48,11 +61,15 @@ class AdvantageInputs:
 
 @dataclass
 class AdvantageOutputs:
+    """What a user's advantage function returns for one group: advantages of shape `[num_scored_responses]`."""
+
     advantages: Tensor
 
 
 @dataclass
 class CustomLoss(Loss):
+    """A policy loss that calls a user's function, from `LossInputs` to `LossOutputs`, on each response."""
+
     function: Callable[..., LossOutputs]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     reduction: Reduction = TOKEN_MEAN
@@ -60,53 +77,62 @@ class CustomLoss(Loss):
     name = "pg_loss"
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        def pieces(name: str) -> Any:
-            return batch.split(batch.spread(batch[name])) if name in batch else [None] * len(batch)
-
-        names = ("rollout_log_probs", "teacher_log_probs", "advantages", "response_mask", "old_log_probs")
-        rows = zip(batch.split(outputs["log_probs"]), *map(pieces, (*names, "ref_log_probs")), strict=True)
-        losses, metrics = [], dict[str, Tensor]()
-        is_stale = batch.sum(batch[STALE].long()).tolist() if STALE in batch else [0] * len(batch)
+        losses: list[Tensor] = []
+        metrics: dict[str, Tensor] = {}
+        action_counts = batch.action_counts.tolist()
+        stale_counts = batch.sum(batch[STALE].long()).tolist() if STALE in batch else [0] * len(batch)
         is_corrected = torch.zeros_like(batch.lengths, dtype=torch.bool)
-        for row, (inputs, count) in enumerate(zip(rows, batch.action_counts.tolist(), strict=True)):
-            log_probs = inputs[0]
-            # A response with no action is never shown: a mean over its mask would be NaN.
-            result = self._check(self.function(LossInputs(*inputs), **self.kwargs), log_probs) if count else None
-            if result is None:
+        for row, inputs in enumerate(_split_loss_inputs(outputs, batch)):
+            log_probs = inputs.trainer_logprobs
+            if not action_counts[row]:  # The function is not called, since a mean over this mask would be NaN.
                 losses.append(log_probs * 0)
                 continue
-            if is_stale[row]:
-                is_corrected[row] = self._follows_the_engine(LossInputs(*inputs), result)
-            # Adding zero keeps a constant loss attached to the model.
-            losses.append(log_probs * 0 + (result.loss if result.loss.dim() else result.loss / count))
+            # The function gets a copy, since it may rebind the fields and is called again below.
+            result = self._check_result(self.function(replace(inputs), **self.kwargs), log_probs)
+            if stale_counts[row]:
+                is_corrected[row] = self._depends_on_rollout_log_probs(inputs, result)
+            token_loss = result.loss if result.loss.dim() else result.loss / action_counts[row]
+            losses.append(log_probs * 0 + token_loss)  # Adding zero keeps a constant loss attached to the model.
             for name, value in result.metrics.items():
                 mean = value.detach().float().mean() if isinstance(value, Tensor) else value
                 metrics.setdefault(name, log_probs.new_zeros(len(batch)))[row] = mean
-        terms = Terms(torch.cat(losses), {}, metrics, is_corrected)
+        terms = Terms(torch.cat(losses), sequence_metrics=metrics, is_corrected=is_corrected)
         return self.correction(terms, outputs, batch) if self.correction else terms
 
     @torch.no_grad()
-    def _follows_the_engine(self, inputs: LossInputs, result: LossOutputs) -> Tensor:
-        """Whether the loss moves with the engine's log-probs. Then it has an importance ratio of its own."""
-        nudged = replace(inputs, inference_logprobs=inputs.inference_logprobs + _NUDGE)
-        return ~torch.isclose(self.function(nudged, **self.kwargs).loss, result.loss, rtol=_NUDGE / 100, atol=0).all()
+    def _depends_on_rollout_log_probs(self, inputs: LossInputs, result: LossOutputs) -> Tensor:
+        """Test whether the loss changes with the rollout log-probs. If so, it has an importance ratio of its own."""
+        perturbed = replace(inputs, inference_logprobs=inputs.inference_logprobs + _PERTURBATION)
+        perturbed_loss = self.function(perturbed, **self.kwargs).loss
+        return ~torch.isclose(perturbed_loss, result.loss, rtol=_PERTURBATION / 100, atol=0).all()
 
-    def _check(self, result: Any, log_probs: Tensor) -> LossOutputs:
+    def _check_result(self, result: Any, log_probs: Tensor) -> LossOutputs:
         loss = getattr(result, "loss", None)
         if not isinstance(loss, Tensor) or loss.shape not in ((), log_probs.shape):
             raise UserError(
-                f"{_name(self.function)} must return LossOutputs whose loss is a scalar tensor, or has one term for "
-                f"each of the {len(log_probs)} tokens. It returned {result!r:.200}."
+                f"{_function_name(self.function)} must return LossOutputs whose loss is a scalar tensor, or has one "
+                f"term for each of the {len(log_probs)} tokens. It returned {result!r:.200}."
             )
         return result
 
 
+def _split_loss_inputs(outputs: Outputs, batch: Batch) -> list[LossInputs]:
+    """Split a micro-batch into one LossInputs per response. A field whose column is absent is None."""
+    fields: dict[str, Sequence[Any]] = {"trainer_logprobs": batch.split(outputs["log_probs"])}
+    for name, column in _INPUT_COLUMNS.items():
+        fields[name] = batch.split(batch.spread(batch[column])) if column in batch else [None] * len(batch)
+    return [LossInputs(**{name: values[row] for name, values in fields.items()}) for row in range(len(batch))]
+
+
 @dataclass
 class CustomAdvantage:
+    """An estimator that calls a user's function, from `AdvantageInputs` to `AdvantageOutputs`, on each group."""
+
     function: Callable[..., AdvantageOutputs]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, batch: Batch) -> Tensor:
+        """Compute the advantages, `[num_tokens]`."""
         return estimator(self._estimate)(batch)
 
     def _estimate(self, batch: Batch) -> Tensor:
@@ -118,12 +144,12 @@ class CustomAdvantage:
             values = torch.as_tensor(getattr(result, "advantages", []), dtype=torch.float, device=reward.device)
             if values.shape != index.shape or not values.isfinite().all():
                 raise UserError(
-                    f"{_name(self.function)} must return AdvantageOutputs with {len(rows)} finite advantages. "
+                    f"{_function_name(self.function)} must return AdvantageOutputs with {len(rows)} finite advantages. "
                     f"For the rewards {reward[index].tolist()} it returned {result!r:.200}."
                 )
             advantages[index] = values
         return advantages
 
 
-def _name(function: Callable[..., Any]) -> str:
+def _function_name(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)

@@ -1,4 +1,4 @@
-"""Learning from a teacher on the actor's own samples."""
+"""On-policy distillation: learning from a teacher on the actor's own responses."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,10 @@ from verl_like.batch import Batch
 
 @dataclass
 class Divergence(Loss):
-    """Over the whole vocabulary. Reads `teacher_hidden`, once the model has been told whom to `learn_from`."""
+    """The divergence between the actor's and the teacher's next-token distributions, over the full vocabulary.
+
+    The LM head computes it from the `teacher_hidden` column, once `Model.learn_from` has named the teacher.
+    """
 
     reduction: Reduction = TOKEN_MEAN
     name = "divergence"
@@ -24,12 +27,18 @@ class Divergence(Loss):
 
 
 def sampled_kl(batch: Batch) -> Tensor:
-    """Per token, an estimate of KL(actor || teacher). As a negative advantage it gives that KL's gradient."""
+    """Estimate KL(actor || teacher) at each sampled token, `[num_tokens]`.
+
+    With its negative as the advantage, the policy gradient is the gradient of that KL.
+    """
     return batch.masked(batch["rollout_log_probs"] - batch["teacher_log_probs"])
 
 
 def as_the_teacher_sees(batch: Batch) -> Batch:
-    """The same responses, after prompts that hold the demonstration, if there is one."""
-    seen = batch.only(["temperature"])
-    seen["prompt_ids"] = batch.get("teacher_prompt_ids", batch["prompt_ids"])
-    return seen
+    """Build the teacher's input: the same responses, after `teacher_prompt_ids` if the batch has that column.
+
+    In self-distillation those prompts hold the demonstration that only the teacher sees.
+    """
+    teacher_batch = batch.only(["temperature"])
+    teacher_batch["prompt_ids"] = batch.get("teacher_prompt_ids", batch["prompt_ids"])
+    return teacher_batch

@@ -1,4 +1,4 @@
-"""What a loss is, and how losses add up."""
+"""The `Loss` interface, and `Objective`, which sums losses and reduces them to a scalar and metrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,50 +8,53 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
+from verl_like.algorithms.rollout_correction import STALE, STALENESS_CORRECTION, RolloutCorrection
 from verl_like.batch import Batch
 
 Outputs = Mapping[str, Tensor]
-"""Per token: `log_probs`, `entropy` and `top_log_probs` from a language model, or `values` from a critic."""
+"""Model outputs, each `[num_tokens]`: an LM's `log_probs`, `entropy` and `top_log_probs`, or a critic's `values`."""
 
 METRIC = "metric/"
-STALE = "is_stale"
-"""A column: the tokens that older weights drew. A loss that is `on_policy` has their terms weighed."""
-_HIGHEST_STALE_WEIGHT = 2.0
+"""The prefix of the columns in which `Objective.reduce` returns metrics."""
 
 
 @dataclass
 class Terms:
-    """An unreduced loss, per token or per sequence, and what to report beside it."""
+    """An unreduced loss, `[num_tokens]` or `[num_seqs]`, and the metrics to report with it."""
 
     loss: Tensor
-    token_metrics: Mapping[str, Tensor] = field(default_factory=dict)
-    sequence_metrics: Mapping[str, Tensor] = field(default_factory=dict)
-    is_corrected: Tensor | None = None  # Per sequence: its terms compare with the engine's log-probs already.
+    token_metrics: Mapping[str, Tensor] = field(default_factory=dict)  # Averaged over the mini-batch's actions.
+    sequence_metrics: Mapping[str, Tensor] = field(default_factory=dict)  # Averaged over its sequences.
+    # `[num_seqs]`: true where the loss has its own ratio to the rollout log-probs, and needs no off-policy correction.
+    is_corrected: Tensor | None = None
 
 
 class Loss:
-    """A picklable function from model outputs to unreduced terms. Losses add, subtract and scale."""
+    """A picklable function from a micro-batch's model outputs to unreduced `Terms`. Losses add, subtract and scale."""
 
-    name: str = "loss"
-    outputs: tuple[str, ...] = ("log_probs",)
-    # What the loss must see whole. A pair is the rows that share a value of the `pair` column.
+    name: str = "loss"  # The name of its metric.
+    outputs: tuple[str, ...] = ("log_probs",)  # The model outputs that it reads.
+    # What the loss must see whole, and so may not be split. A pair is the rows that share a value of the `pair` column.
     unit: Literal["token", "sequence", "pair"] = "sequence"
     reduction: Reduction = TOKEN_MEAN
     uses_old_log_probs: bool = True
+    correction: RolloutCorrection | None = None  # The importance weights that `__call__` applies to its own terms.
 
     @property
     def on_policy(self) -> bool:
-        """Whether it takes the tokens for the current policy's, and has no correction of its own."""
-        return self.uses_old_log_probs and getattr(self, "correction", None) is None
+        """Whether the loss assumes on-policy tokens. If so, `Objective` applies importance weights to stale ones."""
+        return self.uses_old_log_probs and self.correction is None
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
+        """Compute the unreduced loss of one micro-batch."""
         raise NotImplementedError
 
     def idle(self, batch: Batch) -> Tensor:
-        """Per sequence: whether its gradient is known to be exactly zero."""
+        """Mark the sequences, `[num_seqs]`, whose gradient is known to be exactly 0. They need no backward pass."""
         return batch.action_counts == 0
 
     def parts(self) -> list[tuple[float, "Loss"]]:
+        """List the (coefficient, loss) pairs whose sum this loss is."""
         return [(1.0, self)]
 
     def __add__(self, other: "Loss") -> "Objective":
@@ -67,7 +70,10 @@ class Loss:
 
 
 class Objective(Loss):
-    """A weighted sum of losses. `weigh` runs once on the whole mini-batch, and `reduce` on each piece of it."""
+    """A weighted sum of losses, whose value and gradient do not depend on how a mini-batch is split.
+
+    `weigh` runs once on the whole mini-batch, and `reduce` on each micro-batch of each rank.
+    """
 
     def __init__(self, parts: list[tuple[float, Loss]]) -> None:
         self._parts = parts
@@ -80,56 +86,55 @@ class Objective(Loss):
         return list(self._parts)
 
     def idle(self, batch: Batch) -> Tensor:
-        idle = torch.ones_like(batch.lengths, dtype=torch.bool)
+        is_zero = torch.ones_like(batch.lengths, dtype=torch.bool)
         for coefficient, loss in self._parts:
             if coefficient:
-                idle &= loss.idle(batch)
-        return idle
+                is_zero &= loss.idle(batch)
+        return is_zero
 
     def weigh(self, batch: Batch) -> None:
+        """Add to a whole mini-batch one column of token weights for each reduction that `reduce` will use."""
         for reduction in {TOKEN_MEAN, SEQUENCE_MEAN, *(loss.reduction for _, loss in self._parts)}:
-            batch[_weights(reduction)] = reduction.weights(batch)
+            batch[_weights_column(reduction)] = reduction.compute_weights(batch)
 
     def reduce(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        """This piece's share of the loss, and columns to return: each sequence's share of each metric."""
+        """Compute a micro-batch's contribution to the mini-batch's scalar loss, and the columns to send back.
 
-        def shares(values: Tensor, reduction: Reduction) -> Tensor:
-            return batch.sum(batch.spread(values) * batch[_weights(reduction)])
+        Those are the detached `log_probs`, `[num_tokens]`, and each sequence's contribution to each metric,
+        `[num_seqs]`. Summing a metric's column over the mini-batch gives the metric.
+        """
 
-        columns, metrics, total = {}, {}, []
+        def weighted_sums(values: Tensor, reduction: Reduction) -> Tensor:
+            return batch.sum(batch.spread(values) * batch[_weights_column(reduction)])
+
+        columns: dict[str, Tensor] = {}
+        metrics: dict[str, Tensor] = {}
+        scaled_losses: list[Tensor] = []
         if "log_probs" in outputs:
             columns["log_probs"] = outputs["log_probs"].detach()
-            if "old_log_probs" not in batch:  # The weights are those that drew the batch.
+            if "old_log_probs" not in batch:  # No update has run yet in this step, so the policy is the old policy.
                 batch["old_log_probs"] = columns["log_probs"]
         if "entropy" in outputs:
-            metrics["entropy"] = shares(outputs["entropy"], TOKEN_MEAN)
+            metrics["entropy"] = weighted_sums(outputs["entropy"], TOKEN_MEAN)
         for index, (coefficient, loss) in enumerate(self._parts):
             terms = loss(outputs, batch)
             if terms.loss.shape not in ((len(batch),), (batch.token_count,)):
                 raise ValueError(f"{type(loss).__name__} must return one term per token or per sequence")
             if STALE in batch and loss.on_policy and "log_probs" in outputs:
-                terms = _for_the_current_policy(terms, batch)
+                terms = STALENESS_CORRECTION(terms, outputs, batch)
             name = f"{loss.name}_{index}" if loss.name in metrics else loss.name
-            metrics[name] = shares(terms.loss, loss.reduction)
-            total.append(coefficient * metrics[name])
-            metrics |= {key: shares(value, TOKEN_MEAN) for key, value in terms.token_metrics.items()}
-            metrics |= {key: shares(value, SEQUENCE_MEAN) for key, value in terms.sequence_metrics.items()}
-        metrics["loss"] = torch.stack(total).sum(0)
-        return metrics["loss"].sum(), columns | {METRIC + key: value.detach() for key, value in metrics.items()}
+            metrics[name] = weighted_sums(terms.loss, loss.reduction)
+            scaled_losses.append(coefficient * metrics[name])
+            metrics |= {key: weighted_sums(value, TOKEN_MEAN) for key, value in terms.token_metrics.items()}
+            metrics |= {key: weighted_sums(value, SEQUENCE_MEAN) for key, value in terms.sequence_metrics.items()}
+        metrics["loss"] = torch.stack(scaled_losses).sum(0)
+        columns |= {METRIC + key: value.detach() for key, value in metrics.items()}
+        return metrics["loss"].sum(), columns
 
 
-def _for_the_current_policy(terms: Terms, batch: Batch) -> Terms:
-    """Truncated importance weights. Clipping then keeps near the current weights, and not those that sampled."""
-    ratio = (batch["old_log_probs"] - batch["rollout_log_probs"]).exp()
-    is_weighed = batch[STALE] if terms.is_corrected is None else batch[STALE] & ~batch.spread(terms.is_corrected)
-    weights = torch.where(is_weighed, ratio.clamp(max=_HIGHEST_STALE_WEIGHT), 1)
-    metrics = {**terms.token_metrics, "stale_weight": weights}
-    return Terms(batch.spread(terms.loss) * weights, metrics, terms.sequence_metrics)
-
-
-def _weights(reduction: Reduction) -> str:
+def _weights_column(reduction: Reduction) -> str:
     return f"weights/{reduction.mode}/{reduction.divisor}"
 
 
-TOKEN_SHARES = _weights(TOKEN_MEAN)
-"""A column: each token's weight in a mean over the actions of its whole mini-batch."""
+TOKEN_SHARES = _weights_column(TOKEN_MEAN)
+"""The column, `[num_tokens]`, of each token's weight in a mean over the actions of its whole mini-batch."""

@@ -1,4 +1,7 @@
-"""Policy-gradient losses. Each reads `advantages`, per token or per sequence."""
+"""Policy losses: PPO's dual-clip loss, GSPO, GMPO, CISPO, SAPO and the plain policy gradient.
+
+Each reads `advantages`, `[num_tokens]` or `[num_seqs]`. In formulas, r is the probability ratio and A the advantage.
+"""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -11,29 +14,33 @@ from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.batch import Batch
 
 Surrogate = tuple[Tensor, dict[str, Tensor]]
-"""The objective to maximise at each token, and metrics per token."""
+"""The surrogate objective to maximize, and its metrics, each `[num_tokens]`."""
 
 
 @dataclass
 class PolicyLoss(Loss):
-    """What they share. A subclass gives the surrogate objective, which must be proportional to the advantage."""
+    """The base of the policy losses: the negative of a subclass's `surrogate`, under an optional rollout correction."""
 
     _: KW_ONLY
     reduction: Reduction = TOKEN_MEAN
     correction: RolloutCorrection | None = None
-    anchor: str = "old_log_probs"  # The column that the ratio compares with.
+    anchor: str = "old_log_probs"  # The column of log-probs in the ratio's denominator.
     name = "pg_loss"
 
     def __post_init__(self) -> None:
         self.uses_old_log_probs = self.anchor == "old_log_probs"
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
+        """Compute the surrogate objective from tensors of shape `[num_tokens]`.
+
+        It must be proportional to the advantage, since a sequence whose advantages are all 0 gets no backward pass.
+        """
         raise NotImplementedError
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
         log_ratio = (outputs["log_probs"] - batch[self.anchor]).clamp(-20, 20)
         objective, metrics = self.surrogate(outputs["log_probs"], log_ratio, batch.spread(batch["advantages"]), batch)
-        terms = Terms(-objective, {"ppo_kl": -log_ratio, **metrics})
+        terms = Terms(-objective, token_metrics={"ppo_kl": -log_ratio, **metrics})
         return self.correction(terms, outputs, batch) if self.correction else terms
 
     def idle(self, batch: Batch) -> Tensor:
@@ -41,64 +48,83 @@ class PolicyLoss(Loss):
 
 
 @dataclass
-class _Clipping(PolicyLoss):
+class _ClippedPolicyLoss(PolicyLoss):
+    """A policy loss with a clip range. A `high` above `low` is DAPO's clip-higher (arXiv:2503.14476)."""
+
     low: float = 0.2
-    high: float | None = None  # None is the same as low
+    high: float | None = None  # None means the same as `low`.
 
     @property
     def bounds(self) -> tuple[float, float]:
+        """The clip range as signed offsets: (-low, high)."""
         return -self.low, self.low if self.high is None else self.high
 
     def clip(self, ratio: Tensor) -> Tensor:
-        return ratio.clamp(1 + self.bounds[0], 1 + self.bounds[1])
+        """Clamp a probability ratio to [1 - low, 1 + high]."""
+        lower, upper = self.bounds
+        return ratio.clamp(1 + lower, 1 + upper)
 
 
 @dataclass
-class ClippedPolicy(_Clipping):
-    """PPO: min(r A, clip(r) A), and under a negative advantage no less than `dual_clip` times A."""
+class ClippedPolicy(_ClippedPolicyLoss):
+    """PPO's clipped surrogate loss (arXiv:1707.06347), min(r A, clip(r) A), with dual-clip (arXiv:1912.09729).
+
+    Dual-clip bounds the objective from below, at `dual_clip` times A, where the advantage is negative.
+    """
 
     dual_clip: float = 3.0
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
         ratio = log_ratio.exp()
-        plain, clipped, floor = ratio * advantages, self.clip(ratio) * advantages, self.dual_clip * advantages
-        objective = torch.minimum(plain, clipped)
-        floored = (advantages < 0) & (objective < floor)
-        return torch.where(floored, floor, objective), {"pg_clipfrac": clipped < plain, "pg_clipfrac_lower": floored}
+        unclipped = ratio * advantages
+        clipped = self.clip(ratio) * advantages
+        lower_bound = self.dual_clip * advantages
+        objective = torch.minimum(unclipped, clipped)
+        is_dual_clipped = (advantages < 0) & (objective < lower_bound)
+        metrics = {"pg_clipfrac": clipped < unclipped, "pg_clipfrac_lower": is_dual_clipped}
+        return torch.where(is_dual_clipped, lower_bound, objective), metrics
 
 
 @dataclass
-class GSPO(_Clipping):
-    """PPO's clip on one ratio per sequence: the geometric mean of its tokens' ratios."""
+class GSPO(_ClippedPolicyLoss):
+    """GSPO's loss (arXiv:2507.18071): PPO's clip on one ratio per sequence, the geometric mean of its token ratios."""
 
     _: KW_ONLY
     reduction: Reduction = SEQUENCE_MEAN
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
-        # The paper's GSPO-token: the sequence's value with each token's own gradient, so advantages may vary within it.
+        # The paper's GSPO-token: the sequence's ratio with each token's own gradient, so advantages may vary by token.
         sequence_log_ratio = batch.spread(batch.mean(log_ratio)).detach()
         ratio = (sequence_log_ratio + (log_probs - log_probs.detach())).clamp(max=10).exp()
-        plain, clipped = ratio * advantages, self.clip(ratio) * advantages
-        return torch.minimum(plain, clipped), {"pg_clipfrac": clipped < plain}
+        unclipped = ratio * advantages
+        clipped = self.clip(ratio) * advantages
+        return torch.minimum(unclipped, clipped), {"pg_clipfrac": clipped < unclipped}
 
 
 @dataclass
-class GMPO(_Clipping):
-    """The geometric mean of the tokens' ratios, each clipped in log space on the side that its advantage favours."""
+class GMPO(_ClippedPolicyLoss):
+    """GMPO's loss (arXiv:2507.20673): the advantage times the geometric mean of the token ratios.
+
+    Each ratio is clipped in log space: from above where the advantage is positive, and from below where it is negative.
+    """
 
     _: KW_ONLY
     reduction: Reduction = SEQUENCE_MEAN
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
-        low, high = self.bounds
-        clipped = torch.where(advantages > 0, log_ratio.clamp(max=high), log_ratio.clamp(min=low)) * (advantages != 0)
+        lower, upper = self.bounds
+        is_nonzero = advantages != 0
+        clipped = torch.where(advantages > 0, log_ratio.clamp(max=upper), log_ratio.clamp(min=lower)) * is_nonzero
         objective = batch.mean(clipped).exp() * batch.mean(advantages)
-        return batch.spread(objective), {"pg_clipfrac": (clipped != log_ratio) & (advantages != 0)}
+        return batch.spread(objective), {"pg_clipfrac": (clipped != log_ratio) & is_nonzero}
 
 
 @dataclass
-class CISPO(_Clipping):
-    """REINFORCE under a clipped, constant importance weight, so that no token loses its gradient."""
+class CISPO(_ClippedPolicyLoss):
+    """CISPO's loss (arXiv:2506.13585): REINFORCE under a clipped importance weight with a stop-gradient.
+
+    Unlike under PPO's clip, no token loses its gradient.
+    """
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
         ratio = log_ratio.detach().exp()
@@ -108,9 +134,9 @@ class CISPO(_Clipping):
 
 @dataclass
 class SAPO(PolicyLoss):
-    """A smooth gate in place of the clip: 4 / tau * sigmoid(tau (r - 1)) A."""
+    """SAPO's loss (arXiv:2511.20347), with a smooth gate in place of the clip: 4 / tau * sigmoid(tau (r - 1)) A."""
 
-    tau_pos: float = 1.0
+    tau_pos: float = 1.0  # The gate's temperature where the advantage is positive.
     tau_neg: float = 1.05
     _: KW_ONLY
     reduction: Reduction = SEQUENCE_MEAN
@@ -122,7 +148,7 @@ class SAPO(PolicyLoss):
 
 @dataclass
 class PolicyGradient(PolicyLoss):
-    """A log p, with no ratio and no clip, as in GPG."""
+    """The REINFORCE loss, A log p, with no ratio and no clip, as in GPG (arXiv:2504.02546)."""
 
     def __post_init__(self) -> None:
         self.uses_old_log_probs = self.correction is not None and not self.correction.of_current
@@ -133,17 +159,3 @@ class PolicyGradient(PolicyLoss):
 
     def surrogate(self, log_probs: Tensor, log_ratio: Tensor, advantages: Tensor, batch: Batch) -> Surrogate:
         return advantages * log_probs, {}
-
-
-@dataclass
-class Entropy(Loss):
-    """The entropy of the next-token distribution. Subtract it for a bonus."""
-
-    reduction: Reduction = TOKEN_MEAN
-    name = "entropy_loss"
-    outputs = ("entropy",)
-    unit = "token"
-    uses_old_log_probs = False
-
-    def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        return Terms(outputs["entropy"])

@@ -1,4 +1,7 @@
-"""What estimators are built from. All of it works in float64, and passes over masked tokens as if absent."""
+"""The building blocks of advantage estimators: rewards, discounted returns, group baselines and whitening.
+
+They work in float64, and skip masked tokens as if those were absent.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,69 +16,78 @@ P = ParamSpec("P")
 
 
 def rewards(batch: Batch) -> Tensor:
-    """Per sequence: its `score`, plus its `token_rewards` if the batch has any."""
+    """Return each sequence's total reward, `[num_seqs]`: its `score`, plus its `token_rewards` if there are any."""
     score = batch["score"].double()
     return score + batch.sum(batch["token_rewards"].double()) if "token_rewards" in batch else score
 
 
-def step_rewards(batch: Batch) -> Tensor:
-    """Per token: `token_rewards`, with the `score` added at the last action."""
-    is_last = following(batch, batch.mask.double()) == 0
-    dense = batch["token_rewards"].double() if "token_rewards" in batch else 0
-    return batch.masked(batch.spread(batch["score"].double()) * is_last + dense)
+def compute_token_rewards(batch: Batch) -> Tensor:
+    """Compute the token-level rewards, `[num_tokens]`: `token_rewards`, with the `score` added at the last action."""
+    is_last_action = shift_to_next_action(batch, batch.mask.double()) == 0
+    dense_rewards = batch["token_rewards"].double() if "token_rewards" in batch else 0
+    return batch.masked(batch.spread(batch["score"].double()) * is_last_action + dense_rewards)
 
 
-def following(batch: Batch, values: Tensor) -> Tensor:
-    """Per token: the value at the next action of its sequence, or 0 after the last."""
+def shift_to_next_action(batch: Batch, values: Tensor) -> Tensor:
+    """Give each action the value of the next action of its sequence, and the last action 0. Both are `[num_tokens]`."""
     actions = batch.mask.nonzero().flatten()
-    owner = batch.sequence_of_token[actions]
+    sequence_ids = batch.sequence_of_token[actions]
     result = torch.zeros_like(values)
-    result[actions[:-1]] = torch.where(owner[:-1] == owner[1:], values[actions[1:]], 0)
+    result[actions[:-1]] = torch.where(sequence_ids[:-1] == sequence_ids[1:], values[actions[1:]], 0)
     return result
 
 
 def reward_to_go(batch: Batch, values: Tensor, discount: float = 1.0) -> Tensor:
-    """Per token: the discounted sum from this action to the end of its sequence."""
+    """Compute the discounted sum of `values` from each action to the end of its sequence. Both are `[num_tokens]`."""
     counts = batch.action_counts
-    present = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]
-    table = torch.zeros_like(present, dtype=torch.double).masked_scatter(present, values[batch.mask].double())
-    # Each pass doubles the horizon that is summed, so a long response takes a few passes and not one per token.
-    reach = 1
-    while reach < table.shape[1]:
-        table[:, :-reach] += discount**reach * table[:, reach:]
-        reach *= 2
-    return table.new_zeros(batch.token_count).masked_scatter(batch.mask, table[present])
+    is_action = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]  # [num_seqs, max_actions]
+    padded = torch.zeros_like(is_action, dtype=torch.double).masked_scatter(is_action, values[batch.mask].double())
+    # A parallel scan: each pass doubles the horizon, so a response of n tokens takes log2(n) passes and not n.
+    horizon = 1
+    while horizon < padded.shape[1]:
+        padded[:, :-horizon] += discount**horizon * padded[:, horizon:]
+        horizon *= 2
+    return padded.new_zeros(batch.token_count).masked_scatter(batch.mask, padded[is_action])
 
 
-def centered(values: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The values less their mean. Equal values give exactly 0, which a rounded mean would not."""
-    shifted = values - values[:1]
-    return shifted - (shifted.mean() if weights is None else (shifted * weights).sum() / weights.sum().clamp(min=1))
+def subtract_mean(values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Subtract the mean of a 1-D tensor from it, or its weighted mean if `weights` are given."""
+    shifted = values - values[:1]  # Equal values then give exactly 0, which a rounded mean would not.
+    if weights is None:
+        return shifted - shifted.mean()
+    return shifted - (shifted * weights).sum() / weights.sum().clamp(min=1)
 
 
 def whiten(batch: Batch, values: Tensor) -> Tensor:
-    """Per token: mean 0 and variance 1 over all the batch's actions."""
-    deviations = centered(batch.spread(values)[batch.mask].double())
+    """Normalize per-token or per-sequence values to mean 0 and variance 1 over the batch's actions, `[num_tokens]`."""
+    deviations = subtract_mean(batch.spread(values)[batch.mask].double())
     variance = deviations.square().sum() / max(len(deviations) - 1, 1)
     return deviations.new_zeros(batch.token_count).masked_scatter(batch.mask, deviations * (variance + 1e-8).rsqrt())
 
 
-def by_group(batch: Batch, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
-    """Per sequence: `function` of each group's entries of the columns. A lone sample has no baseline, and gets 0.
+def apply_per_group(batch: Batch, function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+    """Call `function` on each group's entries of the `[num_seqs]` columns, and gather the results as `[num_seqs]`.
 
-    The branches of an episode count as one sample, with the entries of the first, and all get its result.
+    A group of one response has no baseline, and gets 0. The branches of an episode count as one response: the first
+    branch supplies the entries, and every branch gets its result.
     """
-    result, episodes = torch.zeros_like(batch.lengths, dtype=torch.double), batch.episodes
-    is_first = episodes.diff(prepend=episodes[:1] - 1) > 0
+    result = torch.zeros_like(batch.lengths, dtype=torch.double)
+    episode = batch.episodes
+    is_first_branch = episode.diff(prepend=episode[:1] - 1) > 0
     for rows in batch.rows_by("group"):
         index = batch.lengths.new_tensor(rows)
-        if len(index := index[is_first[index]]) > 1:
+        index = index[is_first_branch[index]]
+        if len(index) > 1:
             result[index] = function(*(column[index] for column in columns)).double()
-    return result[is_first][is_first.cumsum(0) - 1]
+    return result[is_first_branch][is_first_branch.cumsum(0) - 1]
 
 
 def estimator(function: Callable[Concatenate[Batch, P], Tensor]) -> Callable[Concatenate[Batch, P], Tensor]:
-    """Show `function` only the samples that have a score, and return float32 per token, with 0 for the others."""
+    """Decorate an advantage function so that it sees only the responses that have a score.
+
+    `function` returns `[num_seqs]` or `[num_tokens]`. The decorated function returns float32 `[num_tokens]`, with 0 at
+    masked tokens and in unscored responses.
+    """
 
     @functools.wraps(function)
     def estimate(batch: Batch, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:

@@ -1,34 +1,40 @@
-"""Values that move with the step: the learning rate and the sampling temperature."""
+"""Schedules of the learning rate and the sampling temperature."""
 
 import math
 
 from verl_like.config.schema import OptimConfig, RolloutConfig
 
 
-def learning_rate(optim: OptimConfig, done: int, total: int) -> float:
-    """For the update that follows `done` others. As in verl, warm-up starts from the schedule's floor."""
-    warmup = optim.lr_warmup_steps
-    if warmup is None or warmup <= 0:
-        warmup = int(optim.lr_warmup_steps_ratio * total)
-    cosine = optim.lr_scheduler_type == "cosine"
-    floor = optim.min_lr_ratio if cosine else 0.0
-    if done < warmup:
-        return optim.lr * _between(floor, 1.0, done / warmup)
-    return optim.lr * _between(1.0, floor, _eased((done - warmup) / max(total - warmup, 1)) if cosine else 0.0)
+def learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> float:
+    """Compute the learning rate after `num_updates` updates: a linear warm-up, then a constant or a cosine decay.
+
+    As in verl, the warm-up of a cosine schedule starts from `min_lr_ratio`, not from 0.
+    """
+    warmup_steps = optim.lr_warmup_steps
+    if warmup_steps is None or warmup_steps <= 0:
+        warmup_steps = int(optim.lr_warmup_steps_ratio * total_steps)
+    is_cosine = optim.lr_scheduler_type == "cosine"
+    min_ratio = optim.min_lr_ratio if is_cosine else 0.0
+    if num_updates < warmup_steps:
+        return optim.lr * _lerp(min_ratio, 1.0, num_updates / warmup_steps)
+    progress = (num_updates - warmup_steps) / max(total_steps - warmup_steps, 1)
+    return optim.lr * _lerp(1.0, min_ratio, _cosine_ramp(progress) if is_cosine else 0.0)
 
 
-def temperature(rollout: RolloutConfig, step: int, total: int) -> float:
-    """For step 1 to `total`: the first is at `temperature` and the last at `final_temperature`."""
+def temperature(rollout: RolloutConfig, step: int, total_steps: int) -> float:
+    """Compute the sampling temperature, which is `temperature` at step 1 and `final_temperature` at the last step."""
     if rollout.final_temperature is None or rollout.temperature_schedule == "constant":
         return rollout.temperature
-    progress = min((step - 1) / max(total - 1, 1), 1.0)
-    eased = _eased(progress) if rollout.temperature_schedule == "cosine" else progress
-    return _between(rollout.temperature, rollout.final_temperature, eased)
+    progress = min((step - 1) / max(total_steps - 1, 1), 1.0)
+    if rollout.temperature_schedule == "cosine":
+        progress = _cosine_ramp(progress)
+    return _lerp(rollout.temperature, rollout.final_temperature, progress)
 
 
-def _between(start: float, end: float, progress: float) -> float:
+def _lerp(start: float, end: float, progress: float) -> float:
     return start + (end - start) * progress
 
 
-def _eased(progress: float) -> float:
+def _cosine_ramp(progress: float) -> float:
+    """Map a progress from 0 to 1 onto half a cosine wave, which also runs from 0 to 1."""
     return (1 - math.cos(math.pi * min(progress, 1.0))) / 2

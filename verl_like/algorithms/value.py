@@ -1,4 +1,4 @@
-"""The critic's loss."""
+"""The critic's value loss."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,10 @@ from verl_like.batch import Batch
 
 @dataclass
 class ClippedValue(Loss):
-    """Half the squared error to `returns`, with no credit for moving more than `clip` from the old `values`."""
+    """PPO's clipped value loss: half the squared error to `returns`.
+
+    Moving more than `clip` away from the old `values` earns no further decrease.
+    """
 
     clip: float = 0.5
     reduction: Reduction = TOKEN_MEAN
@@ -21,7 +24,9 @@ class ClippedValue(Loss):
     uses_old_log_probs = False
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        values, old, returns = outputs["values"], batch["values"], batch.spread(batch["returns"])
-        plain = (values - returns).square()
-        clipped = (values.clamp(old - self.clip, old + self.clip) - returns).square()
-        return Terms(torch.maximum(plain, clipped) / 2, {"vf_clipfrac": clipped > plain, "vpred_mean": values})
+        values, old_values = outputs["values"], batch["values"]
+        returns = batch.spread(batch["returns"])
+        unclipped = (values - returns).square()
+        clipped = (values.clamp(old_values - self.clip, old_values + self.clip) - returns).square()
+        metrics = {"vf_clipfrac": clipped > unclipped, "vpred_mean": values}
+        return Terms(torch.maximum(unclipped, clipped) / 2, token_metrics=metrics)
