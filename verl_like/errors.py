@@ -1,4 +1,4 @@
-"""The errors that a user can act on, and how to find the user's own line in any other."""
+"""The package's exceptions, and functions that describe an error and find the user's own code in its traceback."""
 
 import difflib
 import site
@@ -10,9 +10,9 @@ from pathlib import Path
 
 Frame = tuple[str, int, str]  # file, line, function
 
-_PACKAGE = Path(__file__).parent
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_ENTRY_POINTS = (_PACKAGE.with_name("main_ppo.py"), Path(sys.executable).with_name("verl-like"))
+_PACKAGE_DIR = Path(__file__).parent
+_LIBRARY_DIRS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_ENTRY_POINTS = (_PACKAGE_DIR.with_name("main_ppo.py"), Path(sys.executable).with_name("verl-like"))
 
 
 class UserError(Exception):
@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 class ConfigError(UserError):
-    """A key or value that cannot be used."""
+    """A config key or value that cannot be used."""
 
 
 class DataError(UserError):
@@ -28,23 +28,27 @@ class DataError(UserError):
 
 
 class WorkerError(RuntimeError):
-    """A worker process raised, died or missed its deadline."""
+    """A worker process raised an exception, died or missed its deadline.
+
+    `cause` and `frames` are the description and the traceback of the exception inside the worker, if there was one.
+    """
 
     def __init__(self, message: str, cause: str = "", frames: Iterable[Frame] = ()) -> None:
         super().__init__(message)
-        self.cause, self.frames = cause, list(frames)
+        self.cause = cause
+        self.frames = list(frames)
 
 
 class WorkerLost(WorkerError):
-    """A worker died, hangs, or is in a state that only a restart mends."""
+    """A worker died, hangs, or is in a state that only a restart can repair."""
 
 
 class EngineLost(WorkerError):
-    """An engine's process ended."""
+    """A rollout engine's process ended."""
 
 
 class OutOfMemory(WorkerError):
-    """A micro-batch did not fit."""
+    """A micro-batch did not fit in memory."""
 
 
 class SaveFailed(UserError):
@@ -52,37 +56,43 @@ class SaveFailed(UserError):
 
 
 class Interrupted(KeyboardInterrupt):
+    """The run stopped because it received the signal whose number is `signal`."""
+
     def __init__(self, signal: int) -> None:
         super().__init__()
         self.signal = signal
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known word, or nothing."""
+    """Return " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def frames_of(error: BaseException) -> list[Frame]:
-    """The calls that led to an error, outermost first, continued into the worker that raised it."""
-    here = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
-    return here + error.frames if isinstance(error, WorkerError) else here
+    """List the frames of an error's traceback, outermost first, continuing into the worker that raised it."""
+    frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
+    return frames + error.frames if isinstance(error, WorkerError) else frames
 
 
 def cause_of(error: BaseException) -> str:
+    """Describe an error as "Type: message". For a WorkerError, describe the exception inside the worker."""
     return error.cause if isinstance(error, WorkerError) and error.cause else f"{type(error).__name__}: {error}"
 
 
 def blame_user_code(error: BaseException) -> str | None:
-    """Describe an error that the user's code raised, or a library under it: their innermost line comes first."""
+    """Describe an error raised in the user's code, or in a library that it called, innermost user line first.
+
+    Return None if no user code lies between this package and the place of the error.
+    """
     lines = []
     for file, line, function in reversed(frames_of(error)):
         path = Path(file)
-        if path.is_relative_to(_PACKAGE):
+        if path.is_relative_to(_PACKAGE_DIR):
             if function == "__getitem__":  # A wrong column name is the caller's mistake.
                 continue
             break
-        if path.suffix == ".py" and path not in _ENTRY_POINTS and not file.startswith(_LIBRARIES):
+        if path.suffix == ".py" and path not in _ENTRY_POINTS and not file.startswith(_LIBRARY_DIRS):
             source = traceback.FrameSummary(file, line, function).line
             lines.append(f'File "{file}", line {line}, in {function}\n    {source}')
     if not lines:

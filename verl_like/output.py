@@ -1,7 +1,7 @@
-"""The one way in which commands and scripts write their output.
+"""Atomic writes that never destroy a user's files. Every command and script writes its output through this module.
 
-A file or directory appears whole or not at all. What is there already is replaced only if the writer knows it for its
-own; anything else is refused, or moved to `previous_N/` beside it.
+A file or directory appears whole or not at all. An existing one is replaced only if the writer recognizes it as its
+own earlier output. Anything else is either refused, or moved to a backup directory `previous_N/` beside it.
 """
 
 import fcntl
@@ -21,163 +21,193 @@ from verl_like.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-IsOurs = Callable[[Path], bool]
-"""Whether what is at a path was written by the same kind of command, and so may be replaced."""
+ReplacePolicy = Callable[[Path], bool]
+"""A test of whether an existing path was written by the same kind of command, and so may be replaced."""
 
 ASIDE = re.compile(r"previous_\d+")
 _SCRATCH = ".verl-like.partial"
-_LONGEST_LINE = 2**24
+_MAX_LINE_BYTES = 2**24
+_MAX_NAMES_LOGGED = 4
 
 
 def never(_: Path) -> bool:
+    """The policy for an output whose earlier version must be kept."""
     return False
 
 
 def always(_: Path) -> bool:
-    """For a name in a run directory, which the run made its own when it began."""
+    """The policy for a path that the writer owns, such as a name in a run directory, claimed when the run began."""
     return True
 
 
-def begins_with(start: str) -> IsOurs:
-    def is_ours(path: Path) -> bool:
+def begins_with(prefix: str) -> ReplacePolicy:
+    """Build the policy that replaces only a file whose content starts with `prefix`."""
+    expected = prefix.encode()
+
+    def starts_with_prefix(path: Path) -> bool:
         with suppress(OSError), path.open("rb") as file:
-            return file.read(len(start.encode())) == start.encode()
+            return file.read(len(expected)) == expected
         return False
 
-    return is_ours
+    return starts_with_prefix
 
 
-def is_free(path: Path, is_ours: IsOurs) -> bool:
-    """Whether writing there loses nothing. Nor does replacing an empty file or directory."""
+def _is_replaceable(path: Path, can_replace: ReplacePolicy) -> bool:
+    """Whether writing at `path` loses nothing: it is absent, empty, or the writer's own."""
     if not path.exists():
         return not path.is_symlink()
-    return (not any(path.iterdir()) if path.is_dir() else path.is_file() and not path.stat().st_size) or is_ours(path)
+    is_empty = not any(path.iterdir()) if path.is_dir() else path.is_file() and path.stat().st_size == 0
+    return is_empty or can_replace(path)
 
 
-def check_free(path: Path, is_ours: IsOurs, key: str) -> None:
-    """`key` is the option that names the output."""
-    if not is_free(path, is_ours):
-        origin = "" if is_ours is never else ", and is not as this command wrote it"
+def check_free(path: Path, can_replace: ReplacePolicy, key: str) -> None:
+    """Raise a UserError if writing at `path` would destroy something. `key` is the option that names the output."""
+    if not _is_replaceable(path, can_replace):
+        origin = "" if can_replace is never else ", and is not as this command wrote it"
         raise UserError(f"{path} exists already{origin}. Give another {key}, or move it away.")
 
 
 @contextmanager
-def writing(path: Path, is_ours: IsOurs, key: str | None = None) -> Iterator[Path]:
-    """Gives a path at which to make a file or directory, which then takes the place of `path`.
+def writing(path: Path, can_replace: ReplacePolicy, key: str | None = None) -> Iterator[Path]:
+    """Yield a temporary path at which to create a file or directory, and rename it to `path` when the block ends.
 
-    What is there and is not ours is refused if a `key` names it, and else set aside.
+    If `path` holds something that may not be replaced, that is an error when the option `key` named the path.
+    Without a `key`, it is moved to a backup directory.
     """
     if key:
-        check_free(path, is_ours, key)
-    with scratch_beside(path) as scratch:
-        yield (new := scratch / "new")
+        check_free(path, can_replace, key)
+    with scratch_beside(path) as staging:
+        new = staging / "new"
+        yield new
         if key:
-            check_free(path, is_ours, key)
-        elif not is_free(path, is_ours):
+            check_free(path, can_replace, key)
+        elif not _is_replaceable(path, can_replace):
             set_aside([path], path.parent)
-        if new.is_dir() and (path.is_symlink() or path.exists()):  # A rename replaces only a file by a file.
-            path.rename(scratch / "old")
+        if new.is_dir() and (path.is_symlink() or path.exists()):  # A rename can only replace a file by a file.
+            path.rename(staging / "old")
         new.replace(path)
 
 
-def write_text(path: Path, text: str, is_ours: IsOurs, key: str | None = None) -> None:
-    with writing(path, is_ours, key) as new:
+def write_text(path: Path, text: str, can_replace: ReplacePolicy, key: str | None = None) -> None:
+    """Write a UTF-8 text file by `writing`."""
+    with writing(path, can_replace, key) as new:
         new.write_text(text, "utf-8")
 
 
 def write_generated(path: Path, text: str) -> None:
-    """For a script that makes the same file each time. Another that has its name is set aside."""
+    """Write a file that a script generates identically each time. A different file of that name is backed up."""
     write_text(path, text, lambda old: old.is_file() and old.read_bytes() == text.encode())
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A directory on the same disk, which is then removed. So are any that a killed writer left for this path."""
+    """Yield a locked temporary directory beside `path`, and so on the same file system, and remove it afterwards.
+
+    Those that killed writers left for the same path are removed first.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     clear_up(path)
-    (scratch := path.parent / f"{_stem(path)}{secrets.token_hex(4)}{_SCRATCH}").mkdir()
+    staging = path.parent / f"{_staging_prefix(path)}{secrets.token_hex(4)}{_SCRATCH}"
+    staging.mkdir()
     try:
-        with (scratch / "locking").open("w") as lock:
+        with (staging / "locking").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            (scratch / "locking").rename(scratch / "lock")  # Only now can another writer try it.
-            yield scratch
+            (staging / "locking").rename(staging / "lock")  # Other writers see the lock file only once it is held.
+            yield staging
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def clear_up(path: Path) -> None:
-    """Remove what a killed writer left for this path. One that had moved a directory out of the way is finished."""
+    """Remove the staging directories that killed writers left for `path`.
+
+    If a writer died between moving the old directory away and renaming the new one, its write is completed first.
+    """
     for name in os.listdir(path.parent):
-        if name.endswith(_SCRATCH) and name.startswith(_stem(path)):
-            with suppress(OSError), ((scratch := path.parent / name) / "lock").open("r+") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if (scratch / "old").exists() and (scratch / "new").exists() and not os.path.lexists(path):
-                    (scratch / "new").rename(path)
-                shutil.rmtree(scratch)
+        if not (name.endswith(_SCRATCH) and name.startswith(_staging_prefix(path))):
+            continue
+        staging = path.parent / name
+        with suppress(OSError), (staging / "lock").open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Raises while the writer is alive.
+            if (staging / "old").exists() and (staging / "new").exists() and not os.path.lexists(path):
+                (staging / "new").rename(path)
+            shutil.rmtree(staging)
 
 
-def _stem(path: Path) -> str:
+def _staging_prefix(path: Path) -> str:
     return f".{path.name[:100]}."
 
 
 def set_aside(paths: Iterable[Path], directory: Path, copies: Iterable[Path] = ()) -> None:
-    """Move those that exist to a new `previous_N/` in the directory that holds them, with copies of some others."""
-    if not (moved := [path for path in paths if os.path.lexists(path)]):
+    """Move those of `paths` that exist into a new `previous_N/` in `directory`, which must contain them.
+
+    If anything is moved, the files in `copies` are copied there too.
+    """
+    existing = [path for path in paths if os.path.lexists(path)]
+    if not existing:
         return
-    aside = next(path for number in count(1) if not os.path.lexists(path := directory / f"previous_{number}"))
-    aside.mkdir()
+    candidates = (directory / f"previous_{number}" for number in count(1))
+    backup = next(path for path in candidates if not os.path.lexists(path))
+    backup.mkdir()
     for path in filter(Path.is_file, copies):
-        shutil.copyfile(path, aside / path.relative_to(directory))
-    for path in moved:
-        (target := aside / path.relative_to(directory)).parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():  # A relative one would point elsewhere.
+        shutil.copyfile(path, backup / path.relative_to(directory))
+    for path in existing:
+        target = backup / path.relative_to(directory)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():  # A relative link would point elsewhere after a move.
             target.symlink_to(path.resolve())
             path.unlink()
         else:
             path.rename(target)
-    names = ", ".join(path.name for path in moved[:4]) + (f" and {len(moved) - 4} more" if moved[4:] else "")
-    logger.warning("Moved to %s, so as not to be overwritten: %s", aside, names)
+    names = ", ".join(path.name for path in existing[:_MAX_NAMES_LOGGED])
+    if len(existing) > _MAX_NAMES_LOGGED:
+        names += f" and {len(existing) - _MAX_NAMES_LOGGED} more"
+    logger.warning("Moved to %s, so as not to be overwritten: %s", backup, names)
 
 
 def remove_matching(directory: Path, pattern: str) -> None:
-    """Remove the entries of a working directory that have our kind of name, and then it, if nothing else is in it."""
+    """Remove the entries of a directory whose names match a regex, and then the directory, if that left it empty."""
     with suppress(OSError):
         for path in directory.iterdir():
-            if re.fullmatch(pattern, path.name):
-                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            if not re.fullmatch(pattern, path.name):
+                continue
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink()
         directory.rmdir()
 
 
 def append_line(path: Path, value: object) -> None:
-    """Add a line to a JSON Lines file, whole or not at all. A last line that a crash tore is dropped first."""
+    """Append a value to a JSON Lines file, whole or not at all. A last line that a crash cut off is dropped first."""
     with path.open("a+b", buffering=0) as file:
-        end, separator = _end_of_whole_lines(file)
-        rest = separator + json.dumps(value).encode() + b"\n"
+        end, separator = _find_append_offset(file)
+        remaining = separator + json.dumps(value).encode() + b"\n"
         try:
             file.truncate(end)
-            while rest:
-                rest = rest[file.write(rest) :]
+            while remaining:
+                remaining = remaining[file.write(remaining) :]
         except OSError:
             file.truncate(end)
             raise
 
 
-def _end_of_whole_lines(file: IO[bytes]) -> tuple[int, bytes]:
-    """And the line end that is missing there, if one is."""
+def _find_append_offset(file: IO[bytes]) -> tuple[int, bytes]:
+    """Return the offset at which the file's complete lines end, and the newline to write there if one is missing."""
     size = file.seek(0, os.SEEK_END)
     if not size or os.pread(file.fileno(), 1, size - 1) == b"\n":
         return size, b""
-    tail = os.pread(file.fileno(), _LONGEST_LINE, max(size - _LONGEST_LINE, 0)).rpartition(b"\n")[2]
+    last_line = os.pread(file.fileno(), _MAX_LINE_BYTES, max(size - _MAX_LINE_BYTES, 0)).rpartition(b"\n")[2]
     try:
-        json.loads(tail)
+        json.loads(last_line)
     except ValueError:
-        if tail.startswith(b"{"):
-            return size - len(tail), b""
+        if last_line.startswith(b"{"):
+            return size - len(last_line), b""
     return size, b"\n"
 
 
 def disk_fault(path: Path, error: Exception) -> str:
-    """Why a write failed, and on which disk."""
+    """Describe why a write at `path` failed, with the mount point of its disk and the free space there."""
     nearest = next(each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each)).resolve()
     mount = next(each for each in (nearest, *nearest.parents) if os.path.ismount(each))
     cause = getattr(error, "strerror", None) or error
@@ -185,7 +215,7 @@ def disk_fault(path: Path, error: Exception) -> str:
 
 
 def lock_directory(directory: Path) -> IO[str] | None:
-    """An open file that holds the directory until it is closed, or None if another has it."""
+    """Lock a directory. Return an open file that holds the lock until it is closed, or None if the lock is taken."""
     directory.mkdir(parents=True, exist_ok=True)
     lock = (directory / ".lock").open("a")
     try:
@@ -197,6 +227,7 @@ def lock_directory(directory: Path) -> IO[str] | None:
 
 
 def is_locked(directory: Path) -> bool:
+    """Test whether anyone holds the lock of `lock_directory`."""
     try:
         with (directory / ".lock").open() as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

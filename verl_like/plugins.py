@@ -1,4 +1,4 @@
-"""Users' own functions, named as `package.module.name` or `path/file.py:name`, and vendors' platforms."""
+"""Loading of users' functions, named as `package.module.name` or `path/file.py:name`, and of vendors' platforms."""
 
 import gc
 import importlib
@@ -16,35 +16,38 @@ from typing import Any
 
 from verl_like.errors import ConfigError, blame_user_code, cause_of, suggestion
 
-_MANY_MODULES = 300
+_MIN_MODULES_TO_FREEZE = 300
 _user_directories: set[Path] = set()
 
 
 @cache
 def vendor_platforms() -> dict[str, importlib.metadata.EntryPoint]:
+    """Find the platforms that installed packages register as `verl_like.platforms` entry points, by name."""
     return {entry.name: entry for entry in importlib.metadata.entry_points(group="verl_like.platforms")}
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around heavy imports, a fifth of whose time the garbage collector would spend walking what they make."""
-    modules, was_enabled = len(sys.modules), gc.isenabled()
+    """Pause the garbage collector around heavy imports, where it would otherwise take a fifth of the time."""
+    num_modules = len(sys.modules)
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules + _MANY_MODULES:
-            gc.freeze()  # Nor need it walk them later, or at exit.
+        if len(sys.modules) > num_modules + _MIN_MODULES_TO_FREEZE:
+            gc.freeze()  # Later collections, and the one at exit, then skip the imported objects too.
         if was_enabled:
             gc.enable()
 
 
 def is_import_path(name: str) -> bool:
+    """Tell a user's `module.name` or `file.py:name` from the plain name of a built-in."""
     return "." in name or ":" in name
 
 
 def load_callable(spec: str, key: str) -> Callable[..., Any]:
-    """Import the function or class that the config key `key` names."""
+    """Import the function or class that `spec` names. `key` is the config key that holds it, for errors."""
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not source or spec.endswith(".py"):
         raise ConfigError(f"{key}={spec} names no function. Write path/file.py:name or package.module.name.")
@@ -53,7 +56,8 @@ def load_callable(spec: str, key: str) -> Callable[..., Any]:
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"{blame_user_code(error) or cause_of(error)}\n{key}: cannot import {source}.") from error
+        description = blame_user_code(error) or cause_of(error)
+        raise ConfigError(f"{description}\n{key}: cannot import {source}.") from error
     found = getattr(module, name, None)
     if not callable(found):
         defined = [other for other, value in vars(module).items() if callable(value)]
@@ -62,48 +66,57 @@ def load_callable(spec: str, key: str) -> Callable[..., Any]:
 
 
 def check_arguments(function: Callable[..., Any], positional: int, kwargs: Mapping[str, Any], key: str) -> None:
-    """Refuse kwargs that do not fit now, not after the first batch has been sampled."""
+    """Raise a ConfigError unless `function` takes that many positional arguments and `kwargs`.
+
+    This finds the mistake at start-up, and not after the first batch has been sampled.
+    """
     try:
         inspect.signature(function).bind(*[None] * positional, **kwargs)
     except TypeError as error:
         raise ConfigError(f"{key} does not fit {getattr(function, '__name__', function)}: {error}.") from None
 
 
-def accepted_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments that it names, or all if it takes any."""
+def accepted_by(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the keyword arguments that `function` names, or all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in offered.items() if takes_any or name in parameters}
+    return {name: value for name, value in kwargs.items() if takes_any or name in parameters}
 
 
 def uninstalled_modules() -> list[ModuleType]:
-    """Imported modules that lie beside the user's files. Another machine may lack them, so they travel by value."""
+    """Find the imported modules that lie beside the user's script, files or working directory.
+
+    Another machine may not have them installed, so they must be pickled by value.
+    """
     script = getattr(sys.modules["__main__"], "__file__", None)
-    directories = {*_user_directories, Path.cwd(), *([Path(script).resolve().parent] if script else [])}
+    directories = {*_user_directories, Path.cwd()}
+    if script:
+        directories.add(Path(script).resolve().parent)
     roots = {str(directory) for directory in directories if directory.name not in ("site-packages", "dist-packages")}
     found = []
     for name, module in list(sys.modules.items()):
         if "." in name or name in ("verl_like", "__main__") or not isinstance(module, ModuleType):
             continue
-        places = vars(module).get("__path__") or [vars(module).get("__file__")]
-        if any(place and str(Path(place).parent) in roots for place in places):
+        locations = vars(module).get("__path__") or [vars(module).get("__file__")]
+        if any(location and str(Path(location).parent) in roots for location in locations):
             found.append(module)
     return found
 
 
 def _import_module(name: str) -> ModuleType:
-    _add_directory(Path.cwd())
+    _add_user_directory(Path.cwd())
     return importlib.import_module(name)
 
 
 def _import_file(source: str, key: str) -> ModuleType:
+    """Import a Python file by its path, once."""
     path = Path(source).expanduser().resolve()
     name = f"{path.stem.replace('.', '_')}_{zlib.crc32(bytes(path)):08x}"  # Never shadows an installed module.
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise ConfigError(f"{key}: there is no Python file {source}.")
     if name not in sys.modules:
-        _add_directory(path.parent)
+        _add_user_directory(path.parent)
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
@@ -113,8 +126,8 @@ def _import_file(source: str, key: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _add_directory(directory: Path) -> None:
-    """Let the user's file import its neighbours, as a script could."""
+def _add_user_directory(directory: Path) -> None:
+    """Put a directory on `sys.path`, so that the user's file can import its neighbors as a script could."""
     _user_directories.add(directory)
     if str(directory) not in sys.path:
         sys.path.append(str(directory))

@@ -1,4 +1,4 @@
-"""Each finding, on a run that is built to cause it."""
+"""Each symptom is diagnosed on a run that is built to cause it."""
 
 from pathlib import Path
 
@@ -6,25 +6,25 @@ import pytest
 
 from tests.support.runs import row, write_lines
 from verl_like.tracking.diagnosis import Diagnosis
-from verl_like.tracking.report.content import content_of
+from verl_like.tracking.report.content import load_run_content
 
 REWARD = "custom_reward_function.name"
 
 
-def findings(run, *settings):
+def symptom_titles(run, *settings):
     run.train("trainer.total_training_steps=6", "trainer.save_freq=-1", "trainer.final_model=false", *settings)
-    return [finding["title"] for finding in content_of(Path(run.directory), "", 1)["findings"]]
+    return [finding["title"] for finding in load_run_content(Path(run.directory), "", 1)["findings"]]
 
 
-def test_a_healthy_run_has_none(run):
-    assert findings(run, "data.max_response_length=100", "actor.optim.lr=1e-4") == []
+def test_a_healthy_run_has_no_symptoms(run):
+    assert symptom_titles(run, "data.max_response_length=100", "actor.optim.lr=1e-4") == []
 
 
 @pytest.mark.parametrize(
     ("title", "key", "settings"),
     [
         ("No variance in any group", "rollout.n", [f"{REWARD}=constant"]),
-        ("Most answers are cut off", "data.max_response_length", ["data.max_response_length=2"]),
+        ("Most responses are truncated", "data.max_response_length", ["data.max_response_length=2"]),
         (
             "Entropy has collapsed",
             "actor.entropy_coeff",
@@ -37,26 +37,26 @@ def test_a_healthy_run_has_none(run):
         ),
     ],
 )
-def test_it_is_told_once_with_a_key_to_try(run, caplog, title, key, settings):
-    assert title in findings(run, *settings)
-    [told] = [message for message in caplog.messages if message.startswith(title)]
-    assert key in told
+def test_it_is_reported_once_with_a_key_to_try(run, caplog, title, key, settings):
+    assert title in symptom_titles(run, *settings)
+    [warning] = [message for message in caplog.messages if message.startswith(title)]
+    assert key in warning
 
 
-def test_a_wordy_model_is_given_time_to_learn_brevity(run):
+def test_a_verbose_model_is_given_time_to_learn_brevity(run):
     settings = ["data.max_response_length=8", "rollout.n=16", "actor.optim.lr=0", "trainer.total_training_steps=20"]
-    assert findings(run, *settings) == ["Most answers are cut off"]
-    shares = [run.metrics[step]["response_length/clip_ratio"] for step in range(1, 21)]
-    assert 0.5 < min(shares) < 0.8, shares
-    assert content_of(Path(run.directory), "", 1)["findings"][0]["step"] == 20
+    assert symptom_titles(run, *settings) == ["Most responses are truncated"]
+    clip_ratios = [run.metrics[step]["response_length/clip_ratio"] for step in range(1, 21)]
+    assert 0.5 < min(clip_ratios) < 0.8, clip_ratios
+    assert load_run_content(Path(run.directory), "", 1)["findings"][0]["step"] == 20
 
-    recovering = Diagnosis()
-    for step, share in enumerate([*shares[:19], 0.4, *shares[:19]], 1):
-        assert recovering.see(step, {"response_length/clip_ratio": share}) == []
+    diagnosis = Diagnosis()
+    for step, clip_ratio in enumerate([*clip_ratios[:19], 0.4, *clip_ratios[:19]], 1):
+        assert diagnosis.see(step, {"response_length/clip_ratio": clip_ratio}) == []
 
 
-def test_a_reward_that_works_against_validation(run, tmp_path):
-    held_out = write_lines(tmp_path / "held_out.jsonl", [row(word, data_source="late") for word in ("a", "ox", "hen")])
-    settings = [f"{REWARD}=share_of_letters", f"data.val_files={held_out}", "trainer.test_freq=2"]
+def test_reward_hacking_is_reported(run, tmp_path):
+    val_file = write_lines(tmp_path / "val_file.jsonl", [row(word, data_source="late") for word in ("a", "ox", "hen")])
+    settings = [f"{REWARD}=share_of_letters", f"data.val_files={val_file}", "trainer.test_freq=2"]
     settings += [f"rollout.val_kwargs.{each}" for each in ("n=16", "do_sample=true", "temperature=1")]
-    assert "Reward rises while validation falls" in findings(run, *settings)
+    assert "Reward rises while validation falls" in symptom_titles(run, *settings)

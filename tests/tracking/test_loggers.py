@@ -1,4 +1,4 @@
-"""What each library's own reader finds, after a run that was stopped and resumed."""
+"""Each logger's output, read back with its own library, after a run that was stopped and resumed."""
 
 import json
 import subprocess
@@ -11,10 +11,10 @@ import pytest
 from verl_like.cli import main
 from verl_like.tracking.loggers import queued
 
-SCORE, HELD_OUT = "critic/score/mean", "val-core/letters/acc/mean@1"
+SCORE, VALIDATION = "critic/score/mean", "val-core/letters/acc/mean@1"
 
 
-def resumed(run, logger):
+def train_and_resume(run, logger):
     """Step 3 is logged twice, since its checkpoint is lost."""
     settings = [f"trainer.logger=[{logger}]", f"data.val_files={run.directory}/data.jsonl", "trainer.save_freq=1"]
     settings += ["trainer.test_freq=1", "trainer.log_val_generations=2"]
@@ -22,25 +22,25 @@ def resumed(run, logger):
     (run.role(3).parent / "job.json").unlink()
     run.train(*settings, "trainer.total_training_steps=4")
     assert run.metrics[4][f"logger/{logger}/dropped"] == 0
-    return {name: {n: line[name] for n, line in run.metrics.items() if name in line} for name in (SCORE, HELD_OUT)}
+    return {name: {n: line[name] for n, line in run.metrics.items() if name in line} for name in (SCORE, VALIDATION)}
 
 
 def test_tensorboard(run):
     pytest.importorskip("tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    expected = resumed(run, "tensorboard")
+    expected = train_and_resume(run, "tensorboard")
     events = EventAccumulator(str(run.directory / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars(SCORE)] == [1, 2, 3, 4]
     assert {event.step: event.value for event in events.Scalars(SCORE)} == pytest.approx(expected[SCORE])
-    assert events.Scalars(HELD_OUT)[-1].value == pytest.approx(expected[HELD_OUT][4])
+    assert events.Scalars(VALIDATION)[-1].value == pytest.approx(expected[VALIDATION][4])
     rows = json.loads(events.Tensors("samples/text_summary")[0].tensor_proto.string_val[0])
     assert [row["score"] for row in rows] == [sample["score"] for sample in run.samples(1)]
 
 
 def test_wandb(run):
     pytest.importorskip("wandb")
-    expected = resumed(run, "wandb")
+    expected = train_and_resume(run, "wandb")
     files = sorted(run.directory.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
     lines = []
@@ -56,7 +56,7 @@ def test_wandb(run):
 
 def test_mlflow(run):
     pytest.importorskip("mlflow")
-    expected = resumed(run, "mlflow")
+    expected = train_and_resume(run, "mlflow")
     from mlflow import MlflowClient
 
     client = MlflowClient(f"sqlite:///{run.directory}/mlflow/runs.db")
@@ -87,14 +87,14 @@ def test_a_stuck_a_failing_and_a_missing_logger_only_lose_their_own_steps(run, m
     kinds = {"tensorboard": Stuck, "mlflow": Failing}
     monkeypatch.setitem(sys.modules, "verl_like.tracking.loggers.wandb", None)
     monkeypatch.setattr(queued, "open_logger", lambda name, info: kinds[name]() if name in kinds else real(name, info))
-    monkeypatch.setattr(queued, "_STEPS_HELD", 2)
-    monkeypatch.setattr(queued, "_SECONDS_TO_FINISH", 0.3)
+    monkeypatch.setattr(queued, "_MAX_QUEUED_STEPS", 2)
+    monkeypatch.setattr(queued, "_CLOSE_TIMEOUT_SECONDS", 0.3)
     run.train("trainer.logger=[tensorboard,mlflow,wandb]", "trainer.total_training_steps=6", "trainer.save_freq=-1")
     release.set()
     assert list(run.metrics) == [1, 2, 3, 4, 5, 6]
     assert [run.metrics[6][f"logger/{name}/dropped"] for name in queued.LOGGERS] == [2, 5, 1]
-    for told in ("tensorboard logger missed 6", "mlflow logger missed 1", "server is down", ".[wandb]"):
-        assert told in caplog.text
+    for expected in ("tensorboard logger missed 6", "mlflow logger missed 1", "server is down", ".[wandb]"):
+        assert expected in caplog.text
 
 
 def test_json_logs_are_json_to_the_last_line(run, capsys):

@@ -1,3 +1,5 @@
+"""The monitor's liveness and readiness probes, and its Prometheus endpoint, during a real run."""
+
 import json
 import shutil
 import socket
@@ -35,12 +37,12 @@ def test_the_probes_follow_loading_training_and_a_stall(run):
         time.sleep(after)
         seen.append([get(port, path)[0] for path in ("/healthz", "/readyz")])
 
-    def flow(job):
+    def dataflow(job):
         probe()
         grpo_with({2: probe, 3: lambda: probe(after=2.1), 4: probe})(job)
 
     settings = [f"trainer.monitor.port={port}", "trainer.monitor.stall_timeout=2", "trainer.total_training_steps=4"]
-    run.train(*settings, dataflow=flow)
+    run.train(*settings, dataflow=dataflow)
     assert seen == [[200, 503], [200, 200], [503, 503], [200, 200]] and get(port, "/healthz")[0] is None
     with socket.create_server(("127.0.0.1", port)), pytest.raises(ConfigError, match="Choose another port"):
         run.train(*settings)
@@ -48,22 +50,30 @@ def test_the_probes_follow_loading_training_and_a_stall(run):
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs a Prometheus server on the PATH")
 def test_prometheus_scrapes_a_live_run(run, tmp_path):
-    port, its_port, found = free_port(), free_port(), []
+    port, prometheus_port, found = free_port(), free_port(), []
     scrape = {"job_name": "run", "scrape_interval": "200ms", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
     query = urllib.parse.urlencode({"query": 'verl_like_metric{name="critic/score/mean"}'})
 
-    def ask():
+    def query_prometheus():
         deadline = time.monotonic() + 60
         while not found and time.monotonic() < deadline:
             time.sleep(0.2)
-            status, text = get(its_port, f"/api/v1/query?{query}")
+            status, text = get(prometheus_port, f"/api/v1/query?{query}")
             found.extend(json.loads(text)["data"]["result"] if status == 200 else [])
 
-    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{its_port}"]
+    options = [
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address=127.0.0.1:{prometheus_port}",
+    ]
     with subprocess.Popen(["prometheus", *options], cwd=tmp_path) as server:
         try:
-            run.train(f"trainer.monitor.port={port}", "trainer.total_training_steps=2", dataflow=grpo_with({2: ask}))
+            run.train(
+                f"trainer.monitor.port={port}",
+                "trainer.total_training_steps=2",
+                dataflow=grpo_with({2: query_prometheus}),
+            )
         finally:
             server.kill()
     assert [float(series["value"][1]) for series in found] == [run.metrics[1]["critic/score/mean"]]

@@ -1,4 +1,4 @@
-"""report.html, in Chromium."""
+"""The run report, report.html, as Chromium renders it."""
 
 import json
 import random
@@ -32,40 +32,42 @@ def runs(tmp_path_factory):
 
 
 @pytest.fixture
-def opened():
+def open_page():
     """Every page that it opens must end with no error, and with no request but for itself."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs Chromium on the PATH")
     sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
-    faults = []
+    errors = []
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium, args=NO_NETWORK) as browser:
 
-        def open_page(path, width=1300):
+        def open_in_browser(path, width=1300):
             page = browser.new_page(viewport={"width": width, "height": 900})
-            page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda request: request.url != path.as_uri() and faults.append(request.url))
+            page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+            page.on("pageerror", lambda error: errors.append(error))
+            page.on("request", lambda request: request.url != path.as_uri() and errors.append(request.url))
             page.goto(path.as_uri())
             page.wait_for_selector("body[data-ready]")
             return page
 
-        yield open_page
-    assert faults == []
+        yield open_in_browser
+    assert errors == []
 
 
-def drawn(page, title):
+def plotted_values(page, title):
     chart = page.locator(".card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
     assert chart.locator("path.js-line").count() > 0
     return chart.evaluate("place => place.data.map(trace => trace.y)")
 
 
-def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, opened):
+def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, open_page):
     run = runs[0]
-    page = opened(run.directory / "report.html")
+    page = open_page(run.directory / "report.html")
     scores = [run.metrics[step]["critic/score/mean"] for step in (1, 2, 3)]
-    assert drawn(page, "Reward") == [pytest.approx(scores, rel=1e-3)]
-    assert all(drawn(page, title) for title in ("Validation", "Response length", "Entropy", "KL", "Gradient norm"))
+    assert plotted_values(page, "Reward") == [pytest.approx(scores, rel=1e-3)]
+    assert all(
+        plotted_values(page, title) for title in ("Validation", "Response length", "Entropy", "KL", "Gradient norm")
+    )
     assert page.locator("#phases .bars .point").count() >= 4
 
     page.select_option("#step", "1")
@@ -87,12 +89,12 @@ def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, opened):
     assert page.locator("#settings tr").nth(1).inner_text().split() == ["actor.optim.lr", "0.01"]
 
 
-def test_two_runs_side_by_side_on_a_narrow_screen(runs, opened, tmp_path):
+def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
     Notes(runs[1].directory).add_recoveries([{"step": 2, "cause": HOSTILE, "remedy": "Restarting"}])
     commands.run_report([*(str(run.directory) for run in runs), "-o", str(tmp_path / "both.html")])
-    page = opened(tmp_path / "both.html", width=380)
-    assert list(map(len, drawn(page, "Reward"))) == [3, 6]
-    assert "Most answers are cut off (short, step 5)" in page.inner_text("#findings")
+    page = open_page(tmp_path / "both.html", width=380)
+    assert list(map(len, plotted_values(page, "Reward"))) == [3, 6]
+    assert "Most responses are truncated (short, step 5)" in page.inner_text("#findings")
     assert HOSTILE in page.inner_text("#recovery-list") and page.locator("img").count() == 0
     settings = page.inner_text("#settings")
     assert "data.max_response_length" in settings and "model.path" not in settings
@@ -102,7 +104,7 @@ def test_two_runs_side_by_side_on_a_narrow_screen(runs, opened, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_ten_thousand_steps_stay_under_ten_megabytes(runs, opened, tmp_path):
+def test_ten_thousand_steps_stay_under_ten_megabytes(runs, open_page, tmp_path):
     line, notes, noise = read_lines(runs[0].directory / "metrics.jsonl")[2], Notes(tmp_path), random.Random(0)
     shutil.copy(runs[0].directory / "config.yaml", tmp_path)
     lines = ({name: noise.random() for name in line} | {"step": step} for step in range(1, 10_001))
@@ -115,10 +117,10 @@ def test_ten_thousand_steps_stay_under_ten_megabytes(runs, opened, tmp_path):
     assert 16 < len(notes.sample_files()) < 35
     commands.run_report([str(tmp_path)])
     assert (tmp_path / "report.html").stat().st_size < 10**7
-    assert opened(tmp_path / "report.html").input_value("#step") == "10000"
+    assert open_page(tmp_path / "report.html").input_value("#step") == "10000"
 
 
-def test_what_is_no_run_is_refused_and_a_line_cut_off_is_passed_over(runs, tmp_path, capsys):
+def test_a_directory_that_is_no_run_is_refused_and_a_torn_line_is_skipped(runs, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         commands.run_report([str(tmp_path)])
     assert "is not a run directory" in capsys.readouterr().err

@@ -1,8 +1,9 @@
-"""One readable line a step, under a progress bar; or one JSON object."""
+"""Console output: one readable line per step above a progress bar, or one JSON object per line."""
 
 import json
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,7 +15,8 @@ from tqdm import tqdm
 
 from verl_like.config.secrets import safe_text
 
-_COLUMNS = {
+# The metrics that a step's line shows, if the step has them.
+_STEP_FORMATS = {
     "train/loss": "loss {:.4f}",
     "train/token_accuracy": "accuracy {:.3f}",
     "train/preference_accuracy": "accuracy {:.3f}",
@@ -27,100 +29,128 @@ _COLUMNS = {
     "critic/vf_loss": "value loss {:.3g}",
     "timing_s/step": "{:.1f} s",
 }
-_HELD_OUT = ("validation/loss", "validation/token_accuracy", "validation/preference_accuracy")
-_PREFIXES = {"warning": "Warning: ", "error": "Error: "}
+_VALIDATION_PREFIXES = ("val-core/", "validation/loss", "validation/token_accuracy", "validation/preference_accuracy")
+_LEVEL_PREFIXES = {"warning": "Warning: ", "error": "Error: "}
+_ETA_WINDOW = 20  # The time left is estimated from this many recent steps.
 
-SPEAKER = ContextVar("speaker", default="")
-"""The name of the run that is writing, where several share a console."""
+SPEAKER = ContextVar("current_run_name", default="")
+"""The name of the run that is writing, when several runs share one console."""
 
 
 class Output:
+    """The process-wide settings of `say`."""
+
     as_json = False
-    copies: ClassVar[dict[str, Path]] = {}  # By speaker.
+    log_files: ClassVar[dict[str, Path]] = {}  # By run name.
+
+
+def set_json_output(enabled: bool) -> None:
+    """Choose whether this process prints its messages as JSON objects or as text."""
+    Output.as_json = enabled
 
 
 def say(text: str, level: str = "info", stream: TextIO | None = None, **fields: Any) -> None:
-    """`fields` are for programs, and so only in JSON."""
-    now, speaker, stream = (
-        datetime.now().astimezone().isoformat(timespec="milliseconds"),
-        SPEAKER.get(),
-        stream or sys.stdout,
-    )
+    """Print a message above the progress bar, with secrets redacted, and append it to the current run's log file.
+
+    `fields` are meant for programs, and appear only in JSON output.
+    """
+    timestamp = datetime.now().astimezone().isoformat(timespec="milliseconds")
+    run_name = SPEAKER.get()
     text = safe_text(text)
     if Output.as_json:
-        text = kept = json.dumps(
-            {"time": now, "level": level, **({"run": speaker} if speaker else {}), "message": text, **fields}
-        )
+        record = {"time": timestamp, "level": level}
+        if run_name:
+            record["run"] = run_name
+        console_line = file_line = json.dumps({**record, "message": text, **fields})
     else:
-        text = _PREFIXES.get(level, "") + text
-        text, kept = f"[{one_line(speaker)}] {text}" if speaker else text, f"{now} {text}"
+        text = _LEVEL_PREFIXES.get(level, "") + text
+        console_line = f"[{one_line(run_name)}] {text}" if run_name else text
+        file_line = f"{timestamp} {text}"
+    stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    with suppress(OSError):  # It may be a file on a full disk.
-        tqdm.write(text.encode(encoding, "replace").decode(encoding), stream)
+    with suppress(OSError):  # The stream may be a file on a full disk.
+        tqdm.write(console_line.encode(encoding, "replace").decode(encoding), stream)
         stream.flush()
-    if copy := Output.copies.get(speaker):
-        with suppress(OSError), copy.open("a", encoding="utf-8", errors="replace") as file:
-            print(kept, file=file)
+    if log_file := Output.log_files.get(run_name):
+        with suppress(OSError), log_file.open("a", encoding="utf-8", errors="replace") as file:
+            print(file_line, file=file)
 
 
 @contextmanager
 def copied_to(path: Path) -> Iterator[None]:
-    """What this run says."""
+    """Append the current run's messages to a log file too, until the block ends."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-    Output.copies[speaker := SPEAKER.get()] = path
+    run_name = SPEAKER.get()
+    Output.log_files[run_name] = path
     try:
         yield
     finally:
-        Output.copies.pop(speaker, None)
+        Output.log_files.pop(run_name, None)
 
 
 class LogHandler(logging.Handler):
-    """Writes above the progress bar."""
+    """A logging handler that writes through `say`, and so above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record), "warning" if record.levelno >= logging.WARNING else "info")
 
 
 class Console:
-    def __init__(self, enabled: bool, done: int, total: int) -> None:
-        self._enabled, self._total = enabled, total
-        layout = "{percentage:3.0f}%|{bar}| {n}/{total} steps, {elapsed} so far, {remaining} left"
-        # Where output is not a terminal there is no bar, so each line carries the time left.
-        hidden = None if enabled and not (SPEAKER.get() or Output.as_json) else True
-        self._bar = tqdm(total=total, initial=done, bar_format=layout, leave=False, disable=hidden)
-        self._seconds: list[float] = []
+    """The console logger of a run: its progress bar, a line per step, and its validation results."""
+
+    def __init__(self, enabled: bool, initial_step: int, total_steps: int) -> None:
+        self._enabled = enabled
+        self._total_steps = total_steps
+        self._step_seconds: deque[float] = deque(maxlen=_ETA_WINDOW)
+        wants_bar = enabled and not SPEAKER.get() and not Output.as_json
+        self._bar = tqdm(
+            total=total_steps,
+            initial=initial_step,
+            bar_format="{percentage:3.0f}%|{bar}| {n}/{total} steps, {elapsed} so far, {remaining} left",
+            leave=False,
+            disable=None if wants_bar else True,  # None hides the bar unless the output is a terminal.
+        )
 
     def step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Print a step's main metrics on one line, and each of its validation results on a line of its own."""
         if not self._enabled:
             return
+        prefix = f"step {step}/{self._total_steps}  "
         if "timing_s/step" in metrics:
             self._bar.update()
-            self._seconds = [*self._seconds[-19:], metrics["timing_s/step"] + metrics.get("timing_s/testing", 0)]
-            left = tqdm.format_interval(sum(self._seconds) / len(self._seconds) * (self._total - step))
-            shown = [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if metrics.get(name) is not None]
-            say(f"step {step}/{self._total}  " + "  ".join([*shown, f"{left} left"]), step=step, metrics=metrics)
+            self._step_seconds.append(metrics["timing_s/step"] + metrics.get("timing_s/testing", 0))
+            seconds_left = sum(self._step_seconds) / len(self._step_seconds) * (self._total_steps - step)
+            cells = [
+                form.format(metrics[name]) for name, form in _STEP_FORMATS.items() if metrics.get(name) is not None
+            ]
+            cells.append(f"{tqdm.format_interval(seconds_left)} left")  # For logs, which have no bar.
+            say(prefix + "  ".join(cells), step=step, metrics=metrics)
         for name, value in metrics.items():
-            if name.startswith(("val-core/", *_HELD_OUT)) and value is not None:
-                say(
-                    f"step {step}/{self._total}  held out: {one_line(name.partition('/')[2])} {value:.3f}",
-                    step=step,
-                    metrics={name: value},
-                )
+            if name.startswith(_VALIDATION_PREFIXES) and value is not None:
+                label = one_line(name.partition("/")[2])
+                say(f"{prefix}held out: {label} {value:.3f}", step=step, metrics={name: value})
 
     def answers(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
-        for old, new in zip(before, after, strict=False) if self._enabled else ():
+        """Print each validation prompt with the model's responses before and after training."""
+        if not self._enabled:
+            return
+        for old, new in zip(before, after, strict=False):
             say(f"\n{one_line(new['question'])}")
-            for label, answer in (("before", old), ("after ", new)):
-                score = f" [score {answer['score']:g}]" if "score" in answer else ""
-                say(f"  {label}{score}  {one_line(answer['output'])}")
+            for label, sample in (("before", old), ("after ", new)):
+                score = f" [score {sample['score']:g}]" if "score" in sample else ""
+                say(f"  {label}{score}  {one_line(sample['output'])}")
 
     def close(self) -> None:
+        """Remove the progress bar."""
         self._bar.close()
 
 
 def one_line(text: str, width: int = 200) -> str:
-    """A model's text must not be able to drive the terminal."""
+    """Turn untrusted text into one printable line, without its middle if it is longer than `width`.
+
+    Control characters are dropped, so that a model's output cannot drive the terminal.
+    """
     printable = "".join(character if character.isprintable() else " " for character in text)
     line = " ".join(printable.split())
     return line if len(line) <= width else f"{line[: width // 2]} ... {line[-width // 2 :]}"

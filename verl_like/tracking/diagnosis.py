@@ -1,25 +1,26 @@
-"""The usual ways in which a run goes wrong, found in its metrics."""
+"""Detection of the usual failure modes of an RL run, such as entropy collapse and reward hacking, from its metrics."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-_WINDOW = 5
-# A wordy model soon learns brevity from the answers that do end, so it is given this many steps.
+_FLAT_GROUPS = "critic/score/flat_groups"
+_CLIP_RATIO = "response_length/clip_ratio"
+_ENTROPY = "actor/entropy"
+_PROBS_DIFF = "training/rollout_probs_diff_mean"
+_SCORE = "critic/score/mean"
+
+_WINDOW = 5  # The number of recent steps that a check looks at.
+# A verbose model soon learns brevity from the responses that do end, so it gets this many steps before a warning.
 _STEPS_TO_LEARN_BREVITY = 20
-_WATCHED = {
-    "flat": "critic/score/flat_groups",
-    "cut": "response_length/clip_ratio",
-    "entropy": "actor/entropy",
-    "drift": "training/rollout_probs_diff_mean",
-    "score": "critic/score/mean",
-}
 
 
 @dataclass(frozen=True)
-class Finding:
+class Symptom:
+    """A failure mode that was detected at `step`, with the evidence for it and the settings to try."""
+
     step: int
     title: str
     evidence: str
@@ -30,65 +31,105 @@ class Finding:
 
 
 class Diagnosis:
-    """It sees each step once, in order, and makes each finding once."""
+    """A watcher of a run's metrics. It must observe each step once, in order, and reports each symptom once."""
 
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
+        self.symptoms: list[Symptom] = []
         self._recent = defaultdict[str, deque[float]](lambda: deque(maxlen=_WINDOW))
-        self._highest_entropy = 0.0
-        self._steps_mostly_cut = 0
-        self._validations = deque[tuple[float, float | None]](maxlen=3)  # With the training score at the time.
+        self._max_entropy = 0.0
+        self._mostly_truncated_steps = 0
+        # Each is a validation score, and the training score at that time.
+        self._validations = deque[tuple[float, float | None]](maxlen=3)
 
-    def see(self, step: int, metrics: Mapping[str, Any]) -> list[Finding]:
-        """What is new."""
-        for short, name in _WATCHED.items():
-            if metrics.get(name) is not None:
-                self._recent[short].append(metrics[name])
-        if (cut := metrics.get(_WATCHED["cut"])) is not None:
-            self._steps_mostly_cut = self._steps_mostly_cut + 1 if cut > 0.5 else 0
-        if held_out := [value for name, value in metrics.items() if name.startswith("val-core/") and value is not None]:
-            self._validations.append((fmean(held_out), fmean(self._recent["score"]) if self._recent["score"] else None))
-        known = {finding.title for finding in self.findings}
-        new = [
-            Finding(step, *found) for found in self._symptoms("train/divergence" in metrics) if found[0] not in known
-        ]
-        self.findings += new
+    def see(self, step: int, metrics: Mapping[str, Any]) -> list[Symptom]:
+        """Take in a step's metrics, and return the symptoms that appear for the first time."""
+        self._record(metrics)
+        checks = [self._check_entropy_collapse, self._check_rollout_mismatch, self._check_reward_hacking]
+        # In distillation every token has a training signal, whatever the scores, and wherever the response is cut off.
+        if "train/divergence" not in metrics:
+            checks = [self._check_zero_variance, self._check_truncation, *checks]
+        reported = {symptom.title for symptom in self.symptoms}
+        new = [symptom for check in checks if (symptom := check(step)) and symptom.title not in reported]
+        self.symptoms += new
         return new
 
-    def _symptoms(self, has_teacher: bool) -> Iterator[tuple[str, str, str]]:
-        """A teacher has something to say of every token, whatever the scores, and wherever the answer is cut."""
-        full = {short: values for short, values in self._recent.items() if len(values) == _WINDOW}
-        if not has_teacher and min(full.get("flat", [0])) == 1:
-            yield (
-                "No variance in any group",
-                f"for {_WINDOW} steps, the answers to each prompt have all had one score, so none is preferred",
-                "a higher rollout.n or rollout.temperature, or `verl-like check` to see what the reward gives",
-            )
-        if not has_teacher and (min(full.get("cut", [0])) > 0.8 or self._steps_mostly_cut >= _STEPS_TO_LEARN_BREVITY):
-            yield (
-                "Most answers are cut off",
-                f"{fmean(full['cut']):.0%} of those of the last {_WINDOW} steps reached the limit",
-                "a higher data.max_response_length, or reward.overlong_buffer.enable=true to teach brevity",
-            )
-        if "entropy" in full:
-            self._highest_entropy = max(self._highest_entropy, entropy := fmean(full["entropy"]))
-            if entropy < min(0.05, self._highest_entropy / 10):
-                yield (
-                    "Entropy has collapsed",
-                    f"it fell from {self._highest_entropy:.2g} to {entropy:.2g}, so the policy no longer explores",
-                    "a lower actor.optim.lr, a higher actor.clip_ratio_high, or an actor.entropy_coeff",
-                )
-        if min(full.get("drift", [0])) > 0.02:
-            yield (
-                "The engine drifts from the trainer",
-                f"their probabilities of a sampled token differ by {fmean(full['drift']):.2g} on average",
-                "algorithm.rollout_correction.rollout_is=token, a lower rollout.max_staleness, or model.dtype=float32",
-            )
-        if len(self._validations) == 3:
-            (first, score_then), (second, _), (third, score) = self._validations
-            if first > second > third and score is not None and score_then is not None and score > score_then:
-                yield (
-                    "Reward rises while validation falls",
-                    f"the score went from {score_then:.3g} to {score:.3g}; held out from {first:.3g} to {third:.3g}",
-                    "actor.use_kl_loss=true, and read the samples for a way around the reward",
-                )
+    def _record(self, metrics: Mapping[str, Any]) -> None:
+        for name in (_FLAT_GROUPS, _CLIP_RATIO, _ENTROPY, _PROBS_DIFF, _SCORE):
+            if metrics.get(name) is not None:
+                self._recent[name].append(metrics[name])
+        if (clip_ratio := metrics.get(_CLIP_RATIO)) is not None:
+            self._mostly_truncated_steps = self._mostly_truncated_steps + 1 if clip_ratio > 0.5 else 0
+        val_scores = [value for name, value in metrics.items() if name.startswith("val-core/") and value is not None]
+        if val_scores:
+            train_score = fmean(self._recent[_SCORE]) if self._recent[_SCORE] else None
+            self._validations.append((fmean(val_scores), train_score))
+
+    def _full_window(self, name: str) -> list[float]:
+        """Return a metric's latest values, or none until there are enough to fill the window."""
+        values = self._recent[name]
+        return list(values) if len(values) == _WINDOW else []
+
+    def _check_zero_variance(self, step: int) -> Symptom | None:
+        if min(self._full_window(_FLAT_GROUPS), default=0) != 1:
+            return None
+        return Symptom(
+            step,
+            title="No variance in any group",
+            evidence=f"for {_WINDOW} steps, the responses to each prompt have all had one score, so none is preferred",
+            remedy="a higher rollout.n or rollout.temperature, or `verl-like check` to see what the reward gives",
+        )
+
+    def _check_truncation(self, step: int) -> Symptom | None:
+        clip_ratios = self._full_window(_CLIP_RATIO)
+        if not (min(clip_ratios, default=0) > 0.8 or self._mostly_truncated_steps >= _STEPS_TO_LEARN_BREVITY):
+            return None
+        return Symptom(
+            step,
+            title="Most responses are truncated",
+            evidence=f"{fmean(clip_ratios):.0%} of those of the last {_WINDOW} steps reached the length limit",
+            remedy="a higher data.max_response_length, or reward.overlong_buffer.enable=true to teach brevity",
+        )
+
+    def _check_entropy_collapse(self, step: int) -> Symptom | None:
+        entropies = self._full_window(_ENTROPY)
+        if not entropies:
+            return None
+        entropy = fmean(entropies)
+        self._max_entropy = max(self._max_entropy, entropy)
+        if not entropy < min(0.05, self._max_entropy / 10):
+            return None
+        return Symptom(
+            step,
+            title="Entropy has collapsed",
+            evidence=f"it fell from {self._max_entropy:.2g} to {entropy:.2g}, so the policy no longer explores",
+            remedy="a lower actor.optim.lr, a higher actor.clip_ratio_high, or an actor.entropy_coeff",
+        )
+
+    def _check_rollout_mismatch(self, step: int) -> Symptom | None:
+        probs_diffs = self._full_window(_PROBS_DIFF)
+        if not min(probs_diffs, default=0) > 0.02:
+            return None
+        return Symptom(
+            step,
+            title="The engine drifts from the trainer",
+            evidence=f"their probabilities of a sampled token differ by {fmean(probs_diffs):.2g} on average",
+            remedy=(
+                "algorithm.rollout_correction.rollout_is=token, a lower rollout.max_staleness, or model.dtype=float32"
+            ),
+        )
+
+    def _check_reward_hacking(self, step: int) -> Symptom | None:
+        if len(self._validations) < 3:
+            return None
+        (first, first_train), (second, _), (third, last_train) = self._validations
+        if first_train is None or last_train is None or not (first > second > third and last_train > first_train):
+            return None
+        return Symptom(
+            step,
+            title="Reward rises while validation falls",
+            evidence=(
+                f"the score went from {first_train:.3g} to {last_train:.3g}, "
+                f"and validation from {first:.3g} to {third:.3g}"
+            ),
+            remedy="actor.use_kl_loss=true, and read the samples for reward hacking",
+        )

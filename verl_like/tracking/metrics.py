@@ -1,4 +1,4 @@
-"""The numbers of the step in progress, and reading those of earlier ones."""
+"""Collection of the current step's metrics, their conversion to JSON, and reading of earlier steps' records."""
 
 import json
 import math
@@ -14,43 +14,61 @@ from verl_like.tracking.trace import Spans
 
 
 class StepMetrics:
+    """The metrics of the step in progress. Every role records into it, and the training loop takes them out."""
+
     def __init__(self, recoveries: Recoveries | None = None) -> None:
-        self.recoveries, self.spans = recoveries or Recoveries(), Spans()
+        self.recoveries = recoveries or Recoveries()
+        self.spans = Spans()
         self._values: dict[str, Any] = {}
 
     def record(self, values: Mapping[str, Any]) -> None:
+        """Set metrics, replacing any earlier values of this step."""
         self._values.update(values)
 
     def add(self, name: str, amount: float) -> None:
+        """Add to a metric that accumulates over the step."""
         self._values[name] = self._values.get(name, 0) + amount
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Add the block's duration to `timing_s/PHASE`, and to the trace if this step is being profiled."""
         started = time.perf_counter()
         with self.spans.span("phases", phase):
             yield
         self.add(f"timing_s/{phase}", time.perf_counter() - started)
 
     def take(self) -> dict[str, Any]:
+        """Return the metrics as JSON values, and start again with none."""
         values, self._values = self._values, {}
         return plain(values)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """Those that have a step. A crash, or a run that is still writing, may have left one cut off."""
-    lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    """Read the records that have a `step` from a JSON Lines file, such as metrics.jsonl, which need not exist.
+
+    Any other line is skipped, since a crash, or a run that is still writing, may have left one cut off.
+    """
+    if not path.exists():
+        return []
+    records = []
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError, KeyError, TypeError):
-            lines += [line] if isinstance((line := json.loads(text))["step"], int) else []
-    return lines
+            record = json.loads(line)
+            if isinstance(record["step"], int):
+                records.append(record)
+    return records
 
 
 def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Keep the metrics whose values are finite numbers."""
     return {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON can hold it: no arrays or NumPy scalars, and null for what is not finite."""
+    """Convert a value, recursively, to what strict JSON can hold.
+
+    Tensors, arrays and NumPy scalars become lists and numbers, NaN and infinity become None, and other objects text.
+    """
     if isinstance(value, Mapping):
         return {str(key): plain(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""What a run keeps for its report and its loggers, beside metrics.jsonl. Resuming needs none of it."""
+"""The `tracking/` folder of a run directory, which holds what the report and the loggers need beside metrics.jsonl."""
 
 import json
 import uuid
@@ -10,54 +10,74 @@ from typing import Any
 from verl_like.output import always, append_line, write_text
 from verl_like.tracking.metrics import read_lines
 
-_STEPS_KEPT = 32
+_MAX_SAMPLE_STEPS = 32  # Samples are kept for about this many steps at most, however long the run.
 
 
 class Notes:
-    def __init__(self, run: Path) -> None:
-        self._path = run / "tracking"
+    """A run's id, its recoveries, and sample responses from some of its steps. Resuming needs none of them."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / "tracking"
+        self._id_file = self._path / "id"
+        self._recoveries_file = self._path / "recoveries.jsonl"
 
     def files(self) -> list[Path]:
-        return [self._path / "id", self._path / "recoveries.jsonl", *self.sample_files().values()]
+        """List the files that the store owns. The first two need not exist."""
+        return [self._id_file, self._recoveries_file, *self.sample_files().values()]
 
     def begin(self, step: int) -> str:
-        """Forget the samples of later steps. Returns the run's id."""
+        """Start or resume after `step`: delete the samples of later steps, and return the run's lasting id."""
         self._path.mkdir(exist_ok=True)
-        for number, file in self.sample_files().items():
-            if number > step:
+        for sample_step, file in self.sample_files().items():
+            if sample_step > step:
                 file.unlink()
-        if not (known := self._path / "id").exists() or not known.read_text().isalnum():
-            write_text(known, uuid.uuid4().hex, always)
-        return known.read_text()
+        if not self._id_file.exists() or not self._id_file.read_text().isalnum():
+            write_text(self._id_file, uuid.uuid4().hex, always)
+        return self._id_file.read_text()
 
     def add_recoveries(self, recoveries: Iterable[dict[str, Any]]) -> None:
+        """Append records of recoveries, each with its `step`."""
         for recovery in recoveries:
-            append_line(self._path / "recoveries.jsonl", recovery)
+            append_line(self._recoveries_file, recovery)
 
-    def recoveries(self) -> list[dict[str, Any]]:
-        return read_lines(self._path / "recoveries.jsonl")
+    def read_recoveries(self) -> list[dict[str, Any]]:
+        """Read the records of all recoveries, oldest first."""
+        return read_lines(self._recoveries_file)
 
     def add_samples(self, step: int, groups: list[dict[str, Any]]) -> None:
-        """The first step and the latest stay, and between them, steps that grow further apart as the run goes on."""
+        """Store a step's sample groups, and thin out those of earlier steps.
+
+        The first and the latest step stay. Between them every n-th does, where n doubles as the run goes on.
+        """
         write_text(self._path / f"samples_{step}.json", json.dumps(groups, separators=(",", ":")), always)
-        stride = 1 << ((step - 1) // _STEPS_KEPT).bit_length()
-        for number, file in self.sample_files().items():
-            if number % stride and 1 < number < step:
+        stride = 1 << ((step - 1) // _MAX_SAMPLE_STEPS).bit_length()
+        for sample_step, file in self.sample_files().items():
+            if sample_step % stride and 1 < sample_step < step:
                 file.unlink()
 
     def sample_files(self) -> dict[int, Path]:
+        """Find the files of samples, by step, in ascending order."""
         found = {file.stem.removeprefix("samples_"): file for file in self._path.glob("samples_*.json")}
         return dict(sorted((int(step), file) for step, file in found.items() if step.isdigit()))
 
-    def samples(self, most_bytes: int) -> dict[int, list[dict[str, Any]]]:
-        """Of as many steps as fit. The run may be writing or thinning them now."""
-        texts, groups = {}, {}
+    def read_samples(self, max_bytes: int) -> dict[int, list[dict[str, Any]]]:
+        """Read the sample groups, by step, of as many steps as fit in `max_bytes` of the report.
+
+        A file that cannot be read is skipped, since the run may be writing or thinning the files at this moment.
+        """
+        contents: dict[int, bytes] = {}
         for step, file in self.sample_files().items():
             with suppress(OSError):
-                texts[step] = file.read_bytes()
-        while len(texts) > 1 and sum(len(text) + 5 * text.count(b"<") for text in texts.values()) > most_bytes:
-            texts = dict(list(texts.items())[::-2][::-1])
-        for step, text in texts.items():
+                contents[step] = file.read_bytes()
+        while len(contents) > 1 and sum(map(_size_in_report, contents.values())) > max_bytes:
+            every_other_from_last = list(contents.items())[::-2]
+            contents = dict(reversed(every_other_from_last))
+        groups = {}
+        for step, content in contents.items():
             with suppress(ValueError):
-                groups[step] = json.loads(text)
+                groups[step] = json.loads(content)
         return groups
+
+
+def _size_in_report(content: bytes) -> int:
+    return len(content) + 5 * content.count(b"<")  # The report escapes each "<" as six characters.

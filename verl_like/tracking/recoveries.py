@@ -1,4 +1,4 @@
-"""What a run has recovered from. It outlives a restart."""
+"""The record of the failures that a run has recovered from."""
 
 import logging
 from collections import Counter, deque
@@ -20,25 +20,47 @@ _KINDS = (
 
 
 class Recoveries:
+    """The counts of a run's recoveries, and what the next attempt must know. It outlives a restart of the job."""
+
     def __init__(self) -> None:
         self.counts = Counter[str]()
-        self.token_budgets: dict[str, int] = {}  # By role, once memory has run out.
-        self.has_begun = False  # Whether the run directory is already this run's.
-        self.saved_step = -1
-        self._untold = deque[dict[str, str]](maxlen=100)
+        self.token_budgets: dict[str, int] = {}  # By role: the micro-batch budget, lowered after running out of memory.
+        self.has_begun = False  # Whether an earlier attempt has already claimed the run directory.
+        self.saved_step = -1  # The step of the last checkpoint that this process saved.
+        self._unreported = deque[dict[str, str]](maxlen=100)
 
     def note(self, kind: str, cause: str, remedy: str) -> None:
+        """Count a recovery, log a warning about it, and queue it for the report. `remedy` says what is being done."""
+        self.count(kind)
+        cause = safe_text(cause).strip()
+        logger.warning("%s\n%s.", cause, remedy)
+        self._unreported.append({"kind": kind, "cause": cause[-2000:], "remedy": remedy})
+
+    def count(self, kind: str) -> None:
+        """Count a recovery that has been logged elsewhere."""
         self.counts[kind] += 1
-        cause = safe_text(cause)
-        logger.warning("%s\n%s.", cause.strip(), remedy)
-        self._untold.append({"kind": kind, "cause": cause.strip()[-2000:], "remedy": remedy})
+
+    def mark_begun(self) -> None:
+        """Remember that the run directory now belongs to this run."""
+        self.has_begun = True
+
+    def mark_saved(self, step: int) -> None:
+        """Remember that a checkpoint was saved, so that a later failure counts as one after progress."""
+        self.saved_step = step
+
+    def set_token_budget(self, role: str, tokens: int) -> None:
+        """Remember the micro-batch token budget that a role fell back to after running out of memory."""
+        self.token_budgets[role] = tokens
 
     def take_untold(self) -> list[dict[str, str]]:
-        return [self._untold.popleft() for _ in range(len(self._untold))]
+        """Return the recoveries recorded since the last call."""
+        return [self._unreported.popleft() for _ in range(len(self._unreported))]
 
     def restore(self, counts: Mapping[str, int]) -> None:
+        """Take over a checkpoint's counts on a resume. After a restart, the counts in memory are newer, and stay."""
         if not self.has_begun:
             self.counts = Counter(counts) | self.counts
 
     def metrics(self) -> dict[str, int]:
+        """Return the counts as `recovery/KIND` metrics."""
         return {f"recovery/{kind}": self.counts[kind] for kind in _KINDS}

@@ -1,4 +1,4 @@
-"""A batch as metrics."""
+"""Metrics that summarize a batch: its lengths, scores, advantages and values."""
 
 import statistics
 from collections.abc import Iterable, Mapping
@@ -11,33 +11,40 @@ from verl_like.batch import Batch
 
 
 def size_metrics(batch: Batch) -> dict[str, float]:
+    """Compute statistics of the prompt and response lengths, and the batch's token counts."""
     prompt_lengths = batch.lengths.new_tensor([len(ids) for ids in batch["prompt_ids"]])
-    sizes = _spread("response_length", batch.lengths) | _spread("prompt_length", prompt_lengths)
-    tokens = {"perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count}
-    return sizes | tokens | {"perf/response_tokens": batch.token_count}
+    return {
+        **_mean_max_min("response_length", batch.lengths),
+        **_mean_max_min("prompt_length", prompt_lengths),
+        "perf/total_num_tokens": int(prompt_lengths.sum()) + batch.token_count,
+        "perf/response_tokens": batch.token_count,
+    }
 
 
 def batch_metrics(batch: Batch) -> dict[str, float]:
-    scored = batch["scored"]
-    episodes = batch.only(["num_turns", "reward_info", "episode_info"]).select(is_first := batch["branch"] == 0)
+    """Compute the metrics of a sampled batch, under verl's names. An episode with several branches is scored once."""
+    is_first_branch = batch["branch"] == 0
+    is_counted = batch["scored"] & is_first_branch
+    episodes = batch.only(["num_turns", "reward_info", "episode_info"]).select(is_first_branch)
     metrics = {
-        **_spread("critic/score", batch["score"][scored & is_first]),
-        **_spread("critic/rewards", rewards(batch)[scored & is_first]),
-        **_spread("num_turns", episodes["num_turns"]),
+        **_mean_max_min("critic/score", batch["score"][is_counted]),
+        **_mean_max_min("critic/rewards", rewards(batch)[is_counted]),
+        **_mean_max_min("num_turns", episodes["num_turns"]),
         **means(episodes["episode_info"]),
         **size_metrics(batch),
         "response_length/clip_ratio": batch["truncated"].float().mean().item(),
         **{f"reward/{name}/mean": mean for name, mean in means(episodes["reward_info"]).items()},
     }
-    scores, counts = batch["score"].tolist(), (scored & is_first).tolist()
-    groups = [[scores[row] for row in rows if counts[row]] for rows in batch.rows_by("group")]
-    if flat := [len(set(group)) == 1 for group in groups if len(group) > 1]:
-        metrics["critic/score/flat_groups"] = statistics.fmean(flat)
+    scores, counted = batch["score"].tolist(), is_counted.tolist()
+    group_scores = [[scores[row] for row in rows if counted[row]] for rows in batch.rows_by("group")]
+    has_zero_variance = [len(set(group)) == 1 for group in group_scores if len(group) > 1]
+    if has_zero_variance:
+        metrics["critic/score/flat_groups"] = statistics.fmean(has_zero_variance)
     per_action = {
         name: batch.spread(batch[name])[batch.mask] for name in ("advantages", "returns", "values") if name in batch
     }
     for name, values in per_action.items():
-        metrics |= _spread(f"critic/{name}", values)
+        metrics |= _mean_max_min(f"critic/{name}", values)
     if "returns" in batch and "values" in batch and batch.mask.sum() > 1:
         unexplained = (per_action["returns"] - per_action["values"]).var() / (per_action["returns"].var() + 1e-5)
         metrics["critic/vf_explained_var"] = 1 - unexplained.item()
@@ -45,7 +52,7 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
 
 
 def means(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """Of each numeric key, over the records that have it."""
+    """Average each numeric key over the records that have it."""
     numbers: dict[str, list[float]] = {}
     for record in records:
         for name, value in record.items():
@@ -54,12 +61,15 @@ def means(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     return {name: statistics.fmean(values) for name, values in numbers.items()}
 
 
-def worst_score(known: Iterable[float]) -> float:
-    """What a held-out sample with no score counts as. Leaving it out would favour answers that break the scorer."""
-    return min([0.0, *known])
+def worst_score(known_scores: Iterable[float]) -> float:
+    """Return the score that an unscored validation sample counts as: the lowest one known, and at most 0.
+
+    Leaving such a sample out would favor responses that break the scorer.
+    """
+    return min([0.0, *known_scores])
 
 
-def _spread(name: str, values: Tensor) -> dict[str, float]:
+def _mean_max_min(name: str, values: Tensor) -> dict[str, float]:
     if not len(values):
         return {}
     values = values.double()

@@ -1,4 +1,8 @@
-"""One timeline of the driver and the workers, in Chrome's trace format."""
+"""A profile of the driver and the workers on one timeline, in Chrome's trace format.
+
+A fragment is the JSON text of some events, without the brackets of their list. Events are kept as text since a step
+has a million of them, and they are sent to the driver.
+"""
 
 import gzip
 import json
@@ -12,49 +16,57 @@ from typing import Any
 
 
 class Spans:
-    """What the driver waits for, while `events` is a list."""
+    """A recorder of the time spans in which the driver waits. It records only between `start` and `stop`."""
 
     def __init__(self) -> None:
-        self.events: list[dict[str, Any]] | None = None
-        self.origin_ns = 0
+        self._events: list[dict[str, Any]] | None = None
+        self._origin_ns = 0
 
     def start(self, origin_ns: int) -> None:
-        self.events, self.origin_ns = [], origin_ns
+        """Start recording. `origin_ns` is the wall-clock time at which the timeline begins."""
+        self._events = []
+        self._origin_ns = origin_ns
 
     def stop(self) -> str:
-        events, self.events = self.events, None
-        return _listed(events or [])
+        """Stop recording, and return the events as a fragment."""
+        events, self._events = self._events, None
+        return _to_fragment(events or [])
 
     @contextmanager
     def span(self, track: str, name: str) -> Iterator[None]:
+        """Record the block as one event on a track of the driver."""
         started = time.time_ns()
         yield
-        if self.events is not None:
-            started = max(started, self.origin_ns)
-            times = {"ts": (started - self.origin_ns) / 1e3, "dur": (time.time_ns() - started) / 1e3}
-            self.events.append({"ph": "X", "pid": "driver", "tid": track, "name": name, **times})
+        if self._events is not None:
+            started = max(started, self._origin_ns)
+            times = {"ts": (started - self._origin_ns) / 1e3, "dur": (time.time_ns() - started) / 1e3}
+            self._events.append({"ph": "X", "pid": "driver", "tid": track, "name": name, **times})
 
 
 def profiler_events(profiler: Any, process: str, origin_ns: int) -> str:
-    """Of a torch profiler that has stopped. Its own names for processes are the same on every machine and rank."""
-    with tempfile.TemporaryDirectory() as scratch:
-        profiler.export_chrome_trace(str(file := Path(scratch, "trace.json")))
+    """Export the events of a stopped torch profiler as a fragment, on the timeline that begins at `origin_ns`.
+
+    They are filed under the name `process`, since the profiler's own names are the same on every machine and rank.
+    """
+    with tempfile.TemporaryDirectory() as temp_dir:
+        file = Path(temp_dir, "trace.json")
+        profiler.export_chrome_trace(str(file))
         trace = json.loads(file.read_text(errors="replace"))
-    shift = (trace.get("baseTimeNanoseconds", 0) - origin_ns) / 1e3
-    return _listed(
-        [
-            {key: event[key] for key in ("ph", "cat", "name", "tid", "dur")}
-            | {"pid": process if event["pid"] == os.getpid() else f"{process}, device", "ts": event["ts"] + shift}
-            for event in trace["traceEvents"]
-            if event["ph"] == "X" and event["cat"] != "Trace"
-        ]
-    )
+    offset_us = (trace.get("baseTimeNanoseconds", 0) - origin_ns) / 1e3
+    events = [
+        {key: event[key] for key in ("ph", "cat", "name", "tid", "dur")}
+        | {"pid": process if event["pid"] == os.getpid() else f"{process}, device", "ts": event["ts"] + offset_us}
+        for event in trace["traceEvents"]
+        if event["ph"] == "X" and event["cat"] != "Trace"
+    ]
+    return _to_fragment(events)
 
 
-def trace_file(parts: list[str]) -> bytes:
-    return gzip.compress(f'{{"traceEvents": [{",".join(filter(None, parts))}]}}'.encode(), compresslevel=1)
+def trace_file(fragments: list[str]) -> bytes:
+    """Join fragments into the content of a gzipped trace file."""
+    events = ",".join(filter(None, fragments))
+    return gzip.compress(f'{{"traceEvents": [{events}]}}'.encode(), compresslevel=1)
 
 
-def _listed(events: list[dict[str, Any]]) -> str:
-    """As text, since a step has a million of them, and they travel to the driver."""
+def _to_fragment(events: list[dict[str, Any]]) -> str:
     return json.dumps(events, separators=(",", ":"))[1:-1]

@@ -1,4 +1,4 @@
-"""A worker's own log file: what it prints, and why it crashed."""
+"""A worker's own log file, which holds what the worker prints and why it crashed."""
 
 import faulthandler
 import logging
@@ -14,7 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerLog:
-    """For a process that is nothing but a worker. It lasts as long as that does."""
+    """A copy of this process's stdout, stderr, logging and crash tracebacks in a file.
+
+    It is never undone, so it suits only a process that is nothing but a worker.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file: TextIO | None = None
@@ -26,22 +29,26 @@ class WorkerLog:
             return
         faulthandler.enable(self._file)
         sys.stdout, sys.stderr = _Tee(sys.stdout, self._file), _Tee(sys.stderr, self._file)
-        for own in ("verl_like", "transformers", "torch"):  # Their handlers hold the streams of before.
-            if logging.getLogger(own).hasHandlers():
-                logging.getLogger(own).addHandler(logging.StreamHandler(self._file))
+        for name in ("verl_like", "transformers", "torch"):  # Their handlers still hold the original streams.
+            if logging.getLogger(name).hasHandlers():
+                logging.getLogger(name).addHandler(logging.StreamHandler(self._file))
         self.note(f"Started as process {os.getpid()} on {socket.gethostname()}")
 
     def note(self, text: str) -> None:
+        """Write a line with a timestamp to the file only."""
         if self._file:
             with suppress(OSError):
                 print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=self._file)
 
 
 class _Tee:
+    """A text stream that also writes to a second one, whose errors it ignores."""
+
     def __init__(self, stream: TextIO, copy: TextIO) -> None:
         self._stream, self._copy = stream, copy
 
     def write(self, text: str) -> int:
+        """Write to both streams."""
         with suppress(OSError):
             self._copy.write(text)
         return self._stream.write(text)

@@ -1,4 +1,4 @@
-"""A logger on a thread of its own. What it cannot take is dropped, and counted."""
+"""The interface of an experiment logger, and the queue and thread that keep one from stalling training."""
 
 import importlib
 import logging
@@ -12,78 +12,107 @@ from verl_like.errors import cause_of
 
 logger = logging.getLogger(__name__)
 
-LOGGERS = ("tensorboard", "wandb", "mlflow")
-_STEPS_HELD, _SECONDS_TO_FINISH = 256, 60.0
+# Each class is in the module that bears its key's name, which is imported only on use.
+_LOGGER_CLASSES = {"tensorboard": "TensorBoardLogger", "wandb": "WandbLogger", "mlflow": "MlflowLogger"}
+LOGGERS = tuple(_LOGGER_CLASSES)
+_MAX_QUEUED_STEPS = 256
+_CLOSE_TIMEOUT_SECONDS = 60.0
 
 Tables = dict[str, list[dict[str, Any]]]
+"""Tables by name. A table is a list of rows, each of which maps the column names to values."""
 
 
 @dataclass(frozen=True)
 class RunInfo:
+    """What a logger needs to create a run in its service, or to find it again."""
+
     id: str  # The same after a resume.
     project: str
     experiment: str
     directory: Path
     settings: dict[str, Any]
-    first_step: int  # Whatever was logged from this step on is to be run again.
+    first_step: int  # Steps from this one on that were logged before will be run again.
 
 
 class Logger(Protocol):
-    def log(self, step: int, numbers: dict[str, float], tables: Tables) -> None: ...
+    """An experiment logger. Its constructor takes a RunInfo."""
 
-    def close(self, has_failed: bool) -> None: ...
+    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        """Send one step's metrics and tables."""
+
+    def close(self, has_failed: bool) -> None:
+        """Flush what is pending, and mark the run as finished or failed."""
 
 
 def open_logger(name: str, run: RunInfo) -> Logger:
+    """Import and start the logger called `name`."""
     try:
-        return importlib.import_module(f"{__package__}.{name}").Adapter(run)
+        module = importlib.import_module(f"{__package__}.{name}")
+        return getattr(module, _LOGGER_CLASSES[name])(run)
     except ModuleNotFoundError as error:
         raise RuntimeError(f"{error}. Install it: pip install '.[{name}]'") from None
 
 
 class Queued:
+    """A logger on a thread of its own. Steps that it fails on, or has no room for, are dropped and counted."""
+
     def __init__(self, name: str, run: RunInfo) -> None:
-        self.name, self._overflowed, self._refused, self._has_failed = name, 0, 0, False
-        self._queue = queue.Queue[tuple[int, dict[str, float], Tables] | None]()
-        self._thread = threading.Thread(target=self._work, args=[run], daemon=True)
+        self.name = name
+        self._num_overflowed = 0  # Written only by the caller's thread.
+        self._num_failed = 0  # Written only by the logger's thread.
+        self._run_has_failed = False
+        self._queue = queue.Queue[tuple[int, dict[str, float], Tables] | None]()  # None ends the thread.
+        self._thread = threading.Thread(target=self._drain_queue, args=[run], daemon=True)
         self._thread.start()
 
     @property
     def dropped(self) -> int:
-        return self._overflowed + self._refused
+        """The number of steps that have not reached the logger, and never will."""
+        return self._num_overflowed + self._num_failed
 
-    def log(self, step: int, numbers: dict[str, float], tables: Tables) -> None:
-        if self._queue.qsize() < _STEPS_HELD:
-            return self._queue.put((step, numbers, tables))
-        if not self._overflowed:
-            logger.warning("The %s logger is %d steps behind, so steps are dropped from it.", self.name, _STEPS_HELD)
-        self._overflowed += 1
+    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        """Queue a step without blocking, or drop it if the queue is full."""
+        if self._queue.qsize() < _MAX_QUEUED_STEPS:
+            self._queue.put((step, scalars, tables))
+            return
+        if not self._num_overflowed:
+            logger.warning(
+                "The %s logger is %d steps behind, so steps are dropped from it.", self.name, _MAX_QUEUED_STEPS
+            )
+        self._num_overflowed += 1
 
     def close(self, has_failed: bool, patience: float = 1) -> None:
-        self._has_failed = has_failed
+        """Wait for the queue to drain, for at most `patience` times the usual timeout, and warn of any lost steps."""
+        self._run_has_failed = has_failed
         self._queue.put(None)
-        self._thread.join(_SECONDS_TO_FINISH * patience)
-        if lost := self.dropped + max(self._queue.unfinished_tasks - 1, 0):
-            logger.warning("The %s logger missed %d step(s). metrics.jsonl has them all.", self.name, lost)
+        self._thread.join(_CLOSE_TIMEOUT_SECONDS * patience)
+        num_pending = max(self._queue.unfinished_tasks - 1, 0)  # The closing None is no step.
+        if num_lost := self.dropped + num_pending:
+            logger.warning("The %s logger missed %d step(s). metrics.jsonl has them all.", self.name, num_lost)
 
-    def _work(self, run: RunInfo) -> None:
+    def _drain_queue(self, run: RunInfo) -> None:
+        """Open the logger, feed it until the queue is closed, and close it. No error leaves this thread."""
         backend = None
         try:
             backend = open_logger(self.name, run)
         except Exception as error:
             logger.warning("The %s logger cannot start, and training goes on: %s", self.name, cause_of(error))
         while entry := self._queue.get():
-            try:
-                if backend:
-                    backend.log(*entry)
-            except Exception as error:
-                if not self._refused:
-                    logger.warning("The %s logger failed at step %d: %s", self.name, entry[0], cause_of(error))
-                self._refused += 1
-            self._refused += not backend
+            if backend:
+                self._send(backend, *entry)
+            else:
+                self._num_failed += 1
             self._queue.task_done()
         try:
             if backend:
-                backend.close(self._has_failed)
+                backend.close(self._run_has_failed)
         except Exception as error:
             logger.warning("The %s logger failed to finish: %s", self.name, cause_of(error))
+
+    def _send(self, backend: Logger, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        try:
+            backend.log(step, scalars, tables)
+        except Exception as error:
+            if not self._num_failed:
+                logger.warning("The %s logger failed at step %d: %s", self.name, step, cause_of(error))
+            self._num_failed += 1

@@ -1,11 +1,16 @@
+"""The Weights & Biases logger."""
+
 import os
 
 import wandb
 
-from verl_like.tracking.loggers.queued import RunInfo, Tables
+from verl_like.compat.wandb import build_settings_without_metadata
+from verl_like.tracking.loggers.queued import Logger, RunInfo, Tables
 
 
-class Adapter:
+class WandbLogger(Logger):
+    """A logger to one W&B run, which a resumed training run continues."""
+
     def __init__(self, run: RunInfo) -> None:
         self._run = wandb.init(
             project=run.project,
@@ -16,16 +21,16 @@ class Adapter:
             dir=os.environ.get("WANDB_DIR") or run.directory,
             config=run.settings,
             allow_val_change=True,
-            settings=wandb.Settings(console="off", x_disable_meta=True),  # That has the command line, and its secrets.
+            settings=build_settings_without_metadata(wandb.Settings, console="off"),
         )
-        # Its own step cannot go back, and a resumed run's does.
+        # W&B's own step counter cannot go back, as a resumed run's step does, so charts use ours.
         self._run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, numbers: dict[str, float], tables: Tables) -> None:
-        shown = {
+    def log(self, step: int, scalars: dict[str, float], tables: Tables) -> None:
+        wandb_tables = {
             name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows]) for name, rows in tables.items()
         }
-        self._run.log({"step": step, **numbers, **shown})
+        self._run.log({"step": step, **scalars, **wandb_tables})
 
     def close(self, has_failed: bool) -> None:
-        self._run.finish(int(has_failed))
+        self._run.finish(exit_code=1 if has_failed else 0)

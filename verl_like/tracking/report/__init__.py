@@ -1,4 +1,4 @@
-"""report.html: one file that shows a run, or several side by side."""
+"""The run report, report.html: one self-contained file that shows a run, or several side by side."""
 
 from verl_like.tracking.report.page import write_report
 

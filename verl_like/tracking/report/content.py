@@ -1,5 +1,6 @@
-"""A run directory as the data of a page, of a size that does not grow with the run."""
+"""The data that the report shows of a run, downsampled so that its size does not grow with the run's length."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,58 +18,72 @@ from verl_like.tracking.diagnosis import Diagnosis
 from verl_like.tracking.metrics import numbers_of, read_lines
 from verl_like.tracking.notes import Notes
 
-# For the whole page. Its runs share them.
-_POINTS, _SAMPLE_BYTES = 600, 2_400_000
-_MOST_CURVES, _MOST_RECOVERIES = 250, 100
+# Budgets for the whole page, which its runs share.
+_MAX_POINTS_PER_CURVE = 600
+_MAX_SAMPLE_BYTES = 2_400_000
+_MAX_RECOVERIES = 100
+
+_MAX_CURVES_PER_RUN = 250
+# The data decides how many of these metrics there are, so they are the first to be left out.
+_LOW_PRIORITY_PREFIXES = ("val-aux/", "reward/", "env/")
 
 
-def content_of(run: Path, name: str, share: float) -> dict[str, Any]:
-    if not (run / "config.yaml").is_file() or not (run / "metrics.jsonl").is_file():
-        raise UserError(f"{run} is not a run directory: it needs config.yaml and metrics.jsonl.")
-    diagnosis, notes, last = Diagnosis(), Notes(run), 0
+def load_run_content(run_dir: Path, name: str, budget_fraction: float) -> dict[str, Any]:
+    """Read a run directory into the JSON object that page.js shows, within the run's fraction of the page's budgets."""
+    if not (run_dir / "config.yaml").is_file() or not (run_dir / "metrics.jsonl").is_file():
+        raise UserError(f"{run_dir} is not a run directory: it needs config.yaml and metrics.jsonl.")
+    diagnosis = Diagnosis()
     curves = defaultdict[str, list[tuple[int, float]]](list)
-    for line in read_lines(run / "metrics.jsonl"):
-        last, numbers = line.pop("step"), numbers_of(line)
-        diagnosis.see(last, numbers)
-        for metric, value in numbers.items():
-            curves[metric].append((last, value))
-    kept = sorted(curves, key=lambda metric: (metric.startswith(("val-aux/", "reward/", "env/")), metric))
+    step = 0
+    for record in read_lines(run_dir / "metrics.jsonl"):
+        step = record.pop("step")
+        scalars = numbers_of(record)
+        diagnosis.see(step, scalars)
+        for metric, value in scalars.items():
+            curves[metric].append((step, value))
+    by_priority = sorted(curves, key=lambda metric: (metric.startswith(_LOW_PRIORITY_PREFIXES), metric))
+    max_points = int(_MAX_POINTS_PER_CURVE * budget_fraction) + 1
+    max_recoveries = int(_MAX_RECOVERIES * budget_fraction) + 1
+    store = Notes(run_dir)
     return {
         "name": name,
-        "steps": last,
-        "curves": {metric: _thinned(curves[metric], int(_POINTS * share) + 1) for metric in kept[:_MOST_CURVES]},
-        "findings": list(map(asdict, diagnosis.findings)),
-        "recoveries": notes.recoveries()[-int(_MOST_RECOVERIES * share) - 1 :],
-        "samples": notes.samples(int(_SAMPLE_BYTES * share)),
-        "config": _settings(run / "config.yaml"),
+        "steps": step,
+        "curves": {metric: _downsample(curves[metric], max_points) for metric in by_priority[:_MAX_CURVES_PER_RUN]},
+        "findings": list(map(asdict, diagnosis.symptoms)),
+        "recoveries": store.read_recoveries()[-max_recoveries:],
+        "samples": store.read_samples(int(_MAX_SAMPLE_BYTES * budget_fraction)),
+        "config": _read_flat_config(run_dir / "config.yaml"),
     }
 
 
-def _thinned(points: list[tuple[int, float]], most: int) -> dict[str, Any]:
-    """Each point is the mean of a stretch, and stands at its last step."""
-    size = -(-len(points) // most)
-    stretches = [points[at : at + size] for at in range(0, len(points), size)]
-    means = (sum(value / len(stretch) for _, value in stretch) for stretch in stretches)
+def _downsample(points: list[tuple[int, float]], max_points: int) -> dict[str, Any]:
+    """Average a curve of (step, value) points over equal windows. Each mean is placed at its window's last step."""
+    window_size = math.ceil(len(points) / max_points)
+    windows = [points[start : start + window_size] for start in range(0, len(points), window_size)]
+    means = (sum(value / len(window) for _, value in window) for window in windows)
     return {
-        "x": [stretch[-1][0] for stretch in stretches],
+        "x": [window[-1][0] for window in windows],
         "y": [float(f"{mean:.4g}") for mean in means],
         "last": points[-1][1],
-        "stretch": size,
+        "window": window_size,
     }
 
 
-def _settings(file: Path) -> dict[str, str]:
+def _read_flat_config(file: Path) -> dict[str, str]:
+    """Read a saved config as text by dotted key. A file that cannot be parsed gives no keys."""
     with suppress(yaml.YAMLError, ValueError, AttributeError):
-        check_yaml(text := file.read_text("utf-8"))
-        # The first release wrote its secrets there.
+        text = file.read_text("utf-8")
+        check_yaml(text)
         tree = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        return dict(_flat(redacted({name: value for name, value in tree.items() if name != SOURCES})))
+        # A config saved in the first format may hold secrets.
+        return dict(_flatten_config(redacted({name: value for name, value in tree.items() if name != SOURCES})))
     return {}
 
 
-def _flat(node: Any, name: str = "") -> Iterator[tuple[str, str]]:
+def _flatten_config(node: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(node, dict) and node:
         for key, value in node.items():
-            yield from _flat(value, f"{name}.{key}" if name else key)
+            yield from _flatten_config(value, f"{name}.{key}" if name else key)
     else:
-        yield name, (f"[{', '.join(map(str, node))}]" if isinstance(node, list) else str(node))[:2000]
+        text = f"[{', '.join(map(str, node))}]" if isinstance(node, list) else str(node)
+        yield name, text[:2000]
