@@ -1,4 +1,4 @@
-"""What the controller costs, on a model so small that little else is left: start-up, and its work in a large step."""
+"""Measure the driver's overhead on a tiny model: the start-up time, and its CPU time in a large step."""
 
 import argparse
 import json
@@ -15,9 +15,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 
 def save_tiny_model(path: Path) -> None:
-    """A token is a byte."""
+    """Save a one-layer Llama with a byte-level tokenizer."""
     tokens = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, []))
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     template = "{{ messages[0]['content'] }}"
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", chat_template=template)
@@ -27,8 +27,8 @@ def save_tiny_model(path: Path) -> None:
     transformers.LlamaForCausalLM(config).save_pretrained(path)
 
 
-def step_ends(scratch: Path, prompts: int, launcher: str, steps: int) -> list[tuple[float, float]]:
-    """At the end of each step: the seconds since the command, and the processor seconds that the driver has used."""
+def time_steps(scratch: Path, prompts: int, launcher: str, steps: int) -> list[tuple[float, float]]:
+    """Train, and return for each step the seconds since the command and the driver's CPU seconds so far."""
     directory = Path(tempfile.mkdtemp(dir=scratch))
     questions = (f"A farm has {number} hens, and buys {number % 97} more. " * 3 for number in range(prompts * steps))
     rows = (json.dumps({"prompt": [{"role": "user", "content": question}]}) for question in questions)
@@ -37,7 +37,9 @@ def step_ends(scratch: Path, prompts: int, launcher: str, steps: int) -> list[tu
     settings += [f"data.train_batch_size={prompts}", "data.max_response_length=128", f"trainer.launcher={launcher}"]
     settings += [f"trainer.total_training_steps={steps}", f"trainer.default_local_dir={directory}/run"]
     settings += [f"reward.custom_reward_function.path={HERE / 'workloads.py'}", "trainer.save_freq=-1"]
-    started, metrics, ends = time.monotonic(), directory / "run/metrics.jsonl", list[tuple[float, float]]()
+    metrics = directory / "run/metrics.jsonl"
+    ends: list[tuple[float, float]] = []
+    started = time.monotonic()
     driver = psutil.Popen([sys.executable, "-m", "main_ppo", *settings], stdout=subprocess.DEVNULL)
     while driver.poll() is None:
         if metrics.exists() and metrics.read_text().count("\n") > len(ends):
@@ -50,14 +52,15 @@ def step_ends(scratch: Path, prompts: int, launcher: str, steps: int) -> list[tu
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sequences", type=int, default=4096, help="of the large step")
+    parser.add_argument("--sequences", type=int, default=4096, help="the number of sequences in the large step")
     options = parser.parse_args()
     print(f"{processor()}\n")
     with tempfile.TemporaryDirectory() as scratch:
         save_tiny_model(path := Path(scratch))
         for launcher in ("local", "ray"):
-            print(f"{launcher}: the first step ends {step_ends(path, 2, launcher, 1)[0][0]:.1f} s after the command")
-        first, *_, last = step_ends(path, options.sequences // 8, "ray", 3)
+            seconds, _ = time_steps(path, 2, launcher, 1)[0]
+            print(f"{launcher}: the first step ends {seconds:.1f} s after the command")
+        first, *_, last = time_steps(path, options.sequences // 8, "ray", 3)
     step, work = ((after - before) / 2 for before, after in zip(first, last, strict=True))
     print(f"{options.sequences} sequences: the driver works for {work:.2f} s of a step of {step:.1f} s")
 

@@ -1,7 +1,8 @@
-"""Train SmolLM2-135M on the quickstart's task with each preset, and fail if one does not improve on held-out data."""
+"""Train SmolLM2-135M on the quickstart's task with each preset, and fail if one does not improve on validation."""
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -14,11 +15,11 @@ from verl_like.config.presets import PRESETS
 from verl_like.output import never, writing
 
 ACCURACY = "val-core/arithmetic/acc/mean@1"
-LEAST_GAIN = 0.1  # Over twice the standard error of 141 questions.
+MIN_GAIN = 0.1  # Over twice the standard error of 141 questions.
 
 
 def train(directory: Path, overrides: list[str], jobs: int = 1) -> list[dict[str, float]]:
-    """The run's metrics, or none if it stopped."""
+    """Run the quickstart with overrides, and return its metrics by step, or an empty list if it failed."""
     settings = ["trainer.launcher=local", "trainer.save_freq=-1", "trainer.resume_mode=disable", *overrides]
     command = [
         sys.executable,
@@ -37,16 +38,17 @@ def train(directory: Path, overrides: list[str], jobs: int = 1) -> list[dict[str
 
 
 def plot(runs: dict[str, list[dict[str, float]]], path: Path) -> None:
+    """Plot each preset's training score and validation accuracy in a panel of its own."""
     from matplotlib.figure import Figure
 
     columns = min(len(runs), 6)
-    rows = -(-len(runs) // columns)
+    rows = math.ceil(len(runs) / columns)
     figure = Figure(figsize=(max(1.9 * columns, 6), 1.7 * rows + 0.7), layout="constrained")
     panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flat
     for panel, (preset, lines) in zip(panels, runs.items(), strict=False):
         for name, style, label in (
             ("critic/score/mean", "-", "score of the trained samples"),
-            (ACCURACY, "o:", "held-out accuracy"),
+            (ACCURACY, "o:", "validation accuracy"),
         ):
             points = [(line["step"], line[name]) for line in lines if name in line]
             panel.plot(*zip(*points, strict=True), style, label=label)
@@ -77,8 +79,8 @@ def main() -> None:
     def run(preset: str) -> list[dict[str, float]]:
         return train(options.output / preset, [f"algorithm={preset}", *settings], options.jobs)
 
-    print(f"{options.steps} steps on {processor()}, from a held-out accuracy of {start[0][ACCURACY]:.2f}\n")
-    print("| preset | held-out accuracy | response tokens in the last step |\n|---|---|---|")
+    print(f"{options.steps} steps on {processor()}, from a validation accuracy of {start[0][ACCURACY]:.2f}\n")
+    print("| preset | validation accuracy | response tokens in the last step |\n|---|---|---|")
     runs, failed = {}, []
     with ThreadPoolExecutor(options.jobs) as pool:
         for preset, lines in zip(options.presets, pool.map(run, options.presets), strict=True):
@@ -87,12 +89,12 @@ def main() -> None:
                 print(
                     f"| `{preset}` | {lines[-1][ACCURACY]:.2f} | {lines[-1]['response_length/mean']:.0f} |", flush=True
                 )
-            if not lines or lines[-1][ACCURACY] < start[0][ACCURACY] + LEAST_GAIN:
+            if not lines or lines[-1][ACCURACY] < start[0][ACCURACY] + MIN_GAIN:
                 failed.append(preset)
     if runs:
         plot(runs, options.output / "convergence.png")
     if failed:
-        sys.exit(f"Stopped, or gained less than {LEAST_GAIN}: {', '.join(failed)}. Their logs are in {options.output}.")
+        sys.exit(f"Stopped, or gained less than {MIN_GAIN}: {', '.join(failed)}. Their logs are in {options.output}.")
 
 
 if __name__ == "__main__":

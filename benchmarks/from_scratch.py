@@ -1,4 +1,4 @@
-"""A random model learns by GRPO alone to repeat its prompt's first digit. Held-out prompts must show it."""
+"""Train a random model by GRPO alone to repeat its prompt's first digit, and fail unless validation shows it."""
 
 import argparse
 import json
@@ -13,13 +13,14 @@ from verl_like.preflight.random_model import save_random_model
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "tie_word_embeddings": False}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-ANSWER_TOKENS, HELD_OUT = 3, 100
+RESPONSE_TOKENS, VALIDATION_ROWS = 3, 100
 # A model that ignores its prompt scores 0.1 at best.
-LEAST_SCORE = 0.8
+MIN_SCORE = 0.8
 
 
 def compute_score(solution_str: str, ground_truth: str) -> float:
-    return solution_str.count(ground_truth) / ANSWER_TOKENS
+    """Score a response by the fraction of its tokens that are the right digit."""
+    return solution_str.count(ground_truth) / RESPONSE_TOKENS
 
 
 def main() -> None:
@@ -33,15 +34,15 @@ def main() -> None:
         rows = [
             {"data_source": "digits", "prompt": text, "reward_model": {"ground_truth": text[0]}} for text in prompts
         ]
-        (scratch / "test.json").write_text(json.dumps(rows[:HELD_OUT]))
-        (scratch / "train.json").write_text(json.dumps(rows[HELD_OUT:]))
+        (scratch / "test.json").write_text(json.dumps(rows[:VALIDATION_ROWS]))
+        (scratch / "train.json").write_text(json.dumps(rows[VALIDATION_ROWS:]))
         settings = {
             "algorithm": "grpo",
             "model.path": scratch / "model",
             "data.train_files": scratch / "train.json",
             "data.val_files": scratch / "test.json",
             "data.train_batch_size": 32,
-            "data.max_response_length": ANSWER_TOKENS,
+            "data.max_response_length": RESPONSE_TOKENS,
             "rollout.name": "hf",
             "rollout.ignore_eos": True,
             "actor.optim.lr": 5e-4,
@@ -55,8 +56,8 @@ def main() -> None:
         train(load_config([*(f"{key}={value}" for key, value in settings.items()), *overrides]))
         steps = map(json.loads, (scratch / "run/metrics.jsonl").read_text().splitlines())
         scores = [value for step in steps for key, value in step.items() if key.startswith("val-core/")]
-    print(f"The held-out score went from {scores[0]:.2f} to {scores[-1]:.2f}, and must reach {LEAST_SCORE}.")
-    sys.exit(scores[-1] < LEAST_SCORE)
+    print(f"The validation score went from {scores[0]:.2f} to {scores[-1]:.2f}, and must reach {MIN_SCORE}.")
+    sys.exit(scores[-1] < MIN_SCORE)
 
 
 if __name__ == "__main__":

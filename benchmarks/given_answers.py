@@ -1,4 +1,4 @@
-"""Time SFT and DPO in verl_like and in TRL, one after the other, on the same GSM8K rows."""
+"""Time SFT and DPO in verl_like and in TRL, one after the rejected, on the same GSM8K rows."""
 
 import argparse
 import json
@@ -10,14 +10,14 @@ from typing import Any
 from step_time import HERE, processor, run_measuring_memory
 from workloads import MODEL
 
-ROWS_IN_A_STEP = {"sft": 16, "dpo": 8}
+BATCH_SIZES = {"sft": 16, "dpo": 8}
 
 
-def _micro_batches(rows: int, steps: int, **more: Any) -> dict[str, Any]:
-    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": steps, **more}
+def _micro_batches(rows: int, steps: int, **settings: Any) -> dict[str, Any]:
+    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": steps, **settings}
 
 
-# The ratio is to the fastest of these. TRL's DPO has no packing.
+# verl_like is compared with the fastest of these. TRL's DPO has no packing.
 TRL_SETTINGS = {
     "sft": {
         "padded, 4 rows": _micro_batches(4, 4),
@@ -29,24 +29,26 @@ TRL_SETTINGS = {
 }
 
 
-def rows(gsm8k: Path, algorithm: str, count: int) -> list[dict[str, Any]]:
-    """The rejected answer is the next problem's."""
+def build_rows(gsm8k: Path, algorithm: str, count: int) -> list[dict[str, Any]]:
+    """Build SFT or DPO rows from GSM8K. A pair's rejected response is the next problem's solution."""
     problems = [json.loads(line) for line in gsm8k.read_text().splitlines()[: count + 1]]
-    answers = [[{"role": "assistant", "content": problem["answer"]}] for problem in problems]
+    responses = [[{"role": "assistant", "content": problem["answer"]}] for problem in problems]
     return [
         {"prompt": [{"role": "user", "content": problem["question"]}]}
-        | ({"completion": own} if algorithm == "sft" else {"chosen": own, "rejected": other})
-        for problem, own, other in zip(problems, answers, answers[1:], strict=False)
+        | ({"completion": chosen} if algorithm == "sft" else {"chosen": chosen, "rejected": rejected})
+        for problem, chosen, rejected in zip(problems, responses, responses[1:], strict=False)
     ]
 
 
 def measure(algorithm: str, trl: dict[str, Any] | None, options: argparse.Namespace) -> tuple[float, float]:
-    """Tokens a second, without padding and without the first step, and GiB. A pair's prompt counts twice."""
-    size = ROWS_IN_A_STEP[algorithm]
+    """Train in TRL with the settings `trl`, or without them in verl_like, and return tokens/s and the peak GiB.
+
+    Padding and the first step are not counted. A pair's prompt counts twice.
+    """
+    size = BATCH_SIZES[algorithm]
     with tempfile.TemporaryDirectory() as scratch:
-        (data := Path(scratch, "rows.json")).write_text(
-            json.dumps(rows(options.gsm8k, algorithm, size * options.steps))
-        )
+        data = Path(scratch, "rows.json")
+        data.write_text(json.dumps(build_rows(options.gsm8k, algorithm, size * options.steps)))
         if trl is None:
             arguments = ["-m", "main_ppo", f"algorithm={algorithm}", f"model.path={options.model}"]
             arguments += [f"data.train_files={data}", f"data.train_batch_size={size}", "trainer.total_epochs=1"]
@@ -64,7 +66,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--algorithms", nargs="+", choices=ROWS_IN_A_STEP, default=list(ROWS_IN_A_STEP))
+    parser.add_argument("--algorithms", nargs="+", choices=BATCH_SIZES, default=list(BATCH_SIZES))
     parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
     parser.add_argument("--ours-only", action="store_true")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""How soon a million rows start training, and whether the driver's memory stays flat over many tiny steps."""
+"""Measure how soon a million rows start training, and whether the driver's memory stays flat over many steps."""
 
 import argparse
 import json
@@ -16,6 +16,8 @@ from workloads import MODEL
 
 
 def write_rows(path: Path, count: int) -> None:
+    """Write a Parquet file of generated word problems in GSM8K's format."""
+
     def row(number: int) -> dict[str, object]:
         question = f"A farm has {number} hens, and buys {number % 97} more. " + "How many does it have by then? " * 6
         return {
@@ -47,7 +49,9 @@ def main() -> None:
         settings += ["data.train_batch_size=2", "data.max_response_length=4", "data.filter_overlong_prompts=true"]
         settings += [f"trainer.total_training_steps={options.steps}", f"trainer.default_local_dir={scratch}/run"]
         settings += ["actor.entropy_coeff=0.01", "trainer.save_freq=50", "trainer.max_actor_ckpt_to_keep=1"]
-        started, metrics, sizes = time.monotonic(), Path(scratch, "run/metrics.jsonl"), dict[int, tuple[float, int]]()
+        metrics = Path(scratch, "run/metrics.jsonl")
+        sizes: dict[int, tuple[float, int]] = {}  # By step: the seconds since the command, and the driver's RSS.
+        started = time.monotonic()
         driver = psutil.Popen([sys.executable, "-m", "main_ppo", *settings], stdout=subprocess.DEVNULL)
         while driver.poll() is None:
             if metrics.exists() and (lines := metrics.read_text().split("\n")[:-1]):
@@ -56,9 +60,9 @@ def main() -> None:
     if driver.returncode:
         sys.exit("The run failed.")
     print(f"{options.rows} rows; {processor()}\n\n| step | seconds since the command | driver (MiB) |\n|---|---|---|")
-    for step in dict.fromkeys(
-        min(sizes, key=lambda seen: abs(seen - at)) for at in range(0, options.steps + 1, options.steps // 5)
-    ):
+    targets = range(0, options.steps + 1, options.steps // 5)
+    nearest_steps = (min(sizes, key=lambda seen: abs(seen - target)) for target in targets)
+    for step in dict.fromkeys(nearest_steps):
         print(f"| {step} | {sizes[step][0]:.0f} | {sizes[step][1] / 2**20:.0f} |")
 
 

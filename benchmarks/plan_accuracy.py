@@ -1,4 +1,4 @@
-"""What `verl-like plan` predicts for a worker's peak memory, beside what a run of two steps reaches."""
+"""Compare the peak worker memory that `verl-like plan` predicts with what a run of two steps reaches."""
 
 import argparse
 import json
@@ -16,8 +16,9 @@ MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 
 
 def compare(model: str, overrides: list[str]) -> tuple[float, float]:
+    """Return the planned and the measured peak, in GiB."""
     with tempfile.TemporaryDirectory() as scratch:
-        # Prompts that are cut to the limit and answers that never end, since a plan assumes the longest.
+        # A plan assumes the longest sequences, so prompts are truncated at the limit and responses ignore EOS.
         data = Path(scratch, "prompts.json")
         data.write_text(
             json.dumps([{"prompt": f"Count on from {start}: " + "and one more, " * 99} for start in range(16)])

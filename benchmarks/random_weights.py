@@ -1,7 +1,7 @@
-"""Speed on one device, with random weights of Qwen3-0.6B's shape. It needs no download.
+"""Measure speed on one device, with random weights of Qwen3-0.6B's shape. It needs no download.
 
-step: a GRPO step. peer: that step in plain Transformers. trainer: SFT on long sequences that share nothing.
-decode: the built-in engine on long contexts that share nothing, beside the time to read them at a copy's bandwidth.
+step: a GRPO step. peer: that step in plain Transformers. trainer: SFT on long sequences with no shared prefix.
+decode: the built-in engine on long contexts with no shared prefix, against the memory-bandwidth bound.
 """
 
 import argparse
@@ -37,9 +37,11 @@ QWEN3_0_6B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 
 PARTS = ("step", "trainer", "decode", "peer")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sizes:
-    steps: int = 4  # Of which the first is warm-up.
+    """The sizes of the workloads."""
+
+    steps: int = 4  # The first is warm-up.
     prompts: int = 32
     samples: int = 8
     prompt_tokens: int = 256
@@ -51,19 +53,38 @@ class Sizes:
     decoded_tokens: int = 64
 
 
-SMALL = Sizes(2, 2, 4, 32, 8, 1, 64, 2, 32, 8)
+SMALL = Sizes(
+    steps=2,
+    prompts=2,
+    samples=4,
+    prompt_tokens=32,
+    response_tokens=8,
+    trained_rows=1,
+    trained_tokens=64,
+    decoded_rows=2,
+    context_tokens=32,
+    decoded_tokens=8,
+)
 
 
 class Benchmark:
+    """One random model, and a method for each part, which returns a line of results."""
+
     def __init__(self, scratch: Path, sizes: Sizes, overrides: list[str]) -> None:
-        self._scratch, self._sizes, self._overrides, self._model = scratch, sizes, overrides, scratch / "model"
+        self._scratch = scratch
+        self._sizes = sizes
+        self._overrides = overrides
+        self._model = scratch / "model"
         self.platform = get_platform(load_config(overrides).trainer.device)
         self.platform.prepare_worker(1)
         save_random_model(self._model, "qwen3", string.ascii_letters, device=str(self.platform.device), **QWEN3_0_6B)
         # The template adds one token.
-        self._batches = [[letters(sizes.prompt_tokens - 1) for _ in range(sizes.prompts)] for _ in range(sizes.steps)]
+        self._batches = [
+            [random_letters(sizes.prompt_tokens - 1) for _ in range(sizes.prompts)] for _ in range(sizes.steps)
+        ]
 
     def step(self) -> str:
+        """Time GRPO steps."""
         sizes = self._sizes
         settings = {
             "algorithm": "grpo",
@@ -78,18 +99,30 @@ class Benchmark:
         return self._grpo_result([step["timing_s/step"] for step in steps])
 
     def peer(self) -> str:
-        given = self._model, self._batches, self._sizes.samples, self._sizes.response_tokens, self.platform
-        return self._grpo_result(list(transformers_peer.step_times(*given))[1:])
+        """Time the same GRPO steps in plain Transformers."""
+        seconds = transformers_peer.step_times(
+            self._model,
+            self._batches,
+            samples=self._sizes.samples,
+            tokens=self._sizes.response_tokens,
+            platform=self.platform,
+        )
+        return self._grpo_result(list(seconds)[1:])
 
     def trainer(self) -> str:
+        """Time SFT steps on long sequences."""
         rows, tokens = self._sizes.trained_rows, self._sizes.trained_tokens
-        # With the template's token, and the one that ends the text.
-        data = [{"prompt": letters(1), "completion": letters(tokens - 3)} for _ in range(rows * self._sizes.steps)]
+        # The other three tokens are the prompt, the template's token and EOS.
+        data = [
+            {"prompt": random_letters(1), "completion": random_letters(tokens - 3)}
+            for _ in range(rows * self._sizes.steps)
+        ]
         steps = self._train(data, {"algorithm": "sft", "data.train_batch_size": rows, "data.max_length": tokens})
         seconds, trained = [step["timing_s/step"] for step in steps], steps[0]["perf/total_num_tokens"]
-        return f"{spread(seconds)} s, {trained / statistics.median(seconds):.0f} tokens/s: {rows} x {tokens}"
+        return f"{format_timing(seconds)} s, {trained / statistics.median(seconds):.0f} tokens/s: {rows} x {tokens}"
 
     def decode(self) -> str:
+        """Time decode steps, against the time to read the weights and the KV cache at a copy's bandwidth."""
         rows, context, tokens = self._sizes.decoded_rows, self._sizes.context_tokens, self._sizes.decoded_tokens
         bandwidth, weights = self._copy_bandwidth(), load_file(self._model / "model.safetensors")
         engine = HFEngine(RolloutSpec(ModelSource(self._model), "bfloat16", rows, memory_share=0.9), self.platform)
@@ -97,20 +130,23 @@ class Benchmark:
         async def pass_times() -> list[float]:
             await engine.load_weights(weights.items(), 0)
             prompts = [random.choices(range(1000), k=context - tokens // 2) for _ in range(rows)]
-            answers, times = asyncio.gather(*(engine.generate(each, SamplingParams(tokens)) for each in prompts)), []
-            while not answers.done():  # The engine makes one pass in each turn of the event loop.
+            responses = asyncio.gather(*(engine.generate(each, SamplingParams(tokens)) for each in prompts))
+            times = []
+            while not responses.done():  # The engine runs one forward pass in each iteration of the event loop.
                 times.append(time.perf_counter())
                 await asyncio.sleep(0)
-            answers.result()
+            responses.result()
             return [later - earlier for earlier, later in pairwise(times)][tokens // 4 + 2 : tokens * 3 // 4 + 2]
 
-        seconds, shape = asyncio.run(pass_times()), QWEN3_0_6B
+        seconds = asyncio.run(pass_times())
         engine.close()
-        cached = rows * context * shape["num_hidden_layers"] * 2 * shape["num_key_value_heads"] * shape["head_dim"]
-        bound = 2 * (cached + sum(weight.numel() for weight in weights.values())) / bandwidth
+        shape = QWEN3_0_6B
+        kv_per_token = shape["num_hidden_layers"] * 2 * shape["num_key_value_heads"] * shape["head_dim"]
+        kv_cache_elements = rows * context * kv_per_token
+        bound = 2 * (kv_cache_elements + sum(weight.numel() for weight in weights.values())) / bandwidth
         return (
-            f"{spread([1000 * each for each in seconds])} ms a pass, {bound / statistics.median(seconds):.0%} of the "
-            f"bound at {bandwidth / 1e12:.2f} TB/s: {rows} x {context}"
+            f"{format_timing([1000 * each for each in seconds])} ms a pass, {bound / statistics.median(seconds):.0%} "
+            f"of the bound at {bandwidth / 1e12:.2f} TB/s: {rows} x {context}"
         )
 
     def _train(self, rows: list[dict[str, str]], settings: dict[str, Any]) -> list[dict[str, Any]]:
@@ -124,10 +160,10 @@ class Benchmark:
         sizes = self._sizes
         rate = sizes.prompts * sizes.samples * sizes.response_tokens / statistics.median(seconds)
         workload = f"{sizes.prompts} prompts of {sizes.prompt_tokens} x {sizes.samples} of {sizes.response_tokens}"
-        return f"{spread(seconds)} s, {rate:.0f} response tokens/s: {workload}"
+        return f"{format_timing(seconds)} s, {rate:.0f} response tokens/s: {workload}"
 
     def _copy_bandwidth(self) -> float:
-        """Bytes read and written in a second."""
+        """Measure the bytes per second that a device-to-device copy reads and writes."""
         source, copies = torch.rand(self.platform.memory() // 256, device=self.platform.device), 20
         target = source.clone()
         self.platform.synchronize()
@@ -138,11 +174,11 @@ class Benchmark:
         return 2 * copies * source.nbytes / (time.perf_counter() - started)
 
 
-def letters(count: int) -> str:
+def random_letters(count: int) -> str:
     return "".join(random.choices(string.ascii_letters, k=count))
 
 
-def spread(values: list[float]) -> str:
+def format_timing(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
@@ -153,7 +189,8 @@ def main() -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="for step and trainer, and the device for all"
     )
-    options, results = parser.parse_intermixed_args(), []
+    options = parser.parse_intermixed_args()
+    results = []
     random.seed(0)
     with tempfile.TemporaryDirectory() as name:
         benchmark = Benchmark(Path(name), SMALL if options.small else Sizes(), options.overrides)

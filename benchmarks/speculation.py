@@ -1,4 +1,4 @@
-"""The hf engine's time to generate one batch, with speculation and without, from the same seeds."""
+"""Time the hf engine on one batch with and without speculative decoding, from the same seeds."""
 
 import argparse
 import asyncio
@@ -22,30 +22,32 @@ Requests = list[tuple[list[int], SamplingParams]]
 
 
 def short(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
+    """Build the requests of the `short` workload."""
     workload = WORKLOADS["short"]
     return [
-        (ids, SamplingParams(workload.response_tokens, stop_ids=stop_ids).seeded(at, number))
-        for at, row in enumerate(prompts(workload, gsm8k, 1))
+        (ids, SamplingParams(workload.response_tokens, stop_ids=stop_ids).seeded(index, number))
+        for index, row in enumerate(prompts(workload, gsm8k, 1))
         for ids in [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]]
         for number in range(workload.samples)
     ]
 
 
 def copying(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
-    """As in editing, most of the answer is in the prompt: it goes on from the first words of a second copy."""
+    """Build requests whose responses mostly repeat the prompt, as in editing: each continues a copy of a text."""
     solutions = [json.loads(line)["answer"] for line in gsm8k.read_text().splitlines()[:4]]
     return [
-        (ids, SamplingParams(len(tokenizer.encode(text)), 0.7, stop_ids=stop_ids).seeded(at, number))
-        for at, text in enumerate(solutions)
+        (ids, SamplingParams(len(tokenizer.encode(text)), 0.7, stop_ids=stop_ids).seeded(index, number))
+        for index, text in enumerate(solutions)
         for ids in [tokenizer.encode(f"Text:\n{text}\n\nThe same text again:\n{' '.join(text.split()[:2])}")]
         for number in range(2)
     ]
 
 
-async def timed(engine: HFEngine, requests: Requests) -> tuple[float, list[Generation]]:
+async def time_generation(engine: HFEngine, requests: Requests) -> tuple[float, list[Generation]]:
+    """Generate all requests at once, and return the seconds and the generations."""
     started = time.perf_counter()
-    answers = await asyncio.gather(*(engine.generate(*request) for request in requests))
-    return time.perf_counter() - started, answers
+    generations = await asyncio.gather(*(engine.generate(*request) for request in requests))
+    return time.perf_counter() - started, generations
 
 
 async def main() -> None:
@@ -54,7 +56,8 @@ async def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=3, help="the two take turns, and the fastest of each counts")
     options = parser.parse_args()
-    (platform := get_platform()).prepare_worker(1)
+    platform = get_platform()
+    platform.prepare_worker(1)
     source = ModelSource(options.model)
     tokenizer, model = source.tokenizer(), source.load("lm")[0]
     engines = [HFEngine(RolloutSpec(source, speculation=each), platform) for each in (None, SpeculationConfig(True))]
@@ -65,13 +68,13 @@ async def main() -> None:
     print("|---" * 8 + "|")
     for workload in (copying, short):
         requests = workload(tokenizer, options.gsm8k, frozenset(source.stop_ids(tokenizer)))
-        rounds = [[await timed(engine, requests) for engine in engines] for _ in range(options.rounds)]
-        plain, quick = (min(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
+        rounds = [[await time_generation(engine, requests) for engine in engines] for _ in range(options.rounds)]
+        baseline, speculative = (min(seconds for seconds, _ in side) for side in zip(*rounds, strict=True))
         (_, expected), (_, found) = rounds[0]
         counts = [sum(len(each.token_ids) for each in found)]
         counts += [sum(each.drafted for each in found), sum(each.accepted for each in found)]
         equal = sum(one.token_ids == other.token_ids for one, other in zip(expected, found, strict=True))
-        cells = [workload.__name__, f"{plain:.2f}", f"{quick:.2f}", f"{plain / quick:.2f}x", *counts]
+        cells = [workload.__name__, f"{baseline:.2f}", f"{speculative:.2f}", f"{baseline / speculative:.2f}x", *counts]
         print("|", " | ".join(map(str, cells)), f"| {equal} of {len(found)} |", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Samples a second with generation running ahead and without, on the same cores, with slow replies and with none."""
+"""Compare the throughput of asynchronous off-policy RL and synchronous RL, with slow tools and with instant ones."""
 
 import argparse
 import asyncio
@@ -14,11 +14,16 @@ from pathlib import Path
 
 from step_time import processor
 
-PROMPTS, SAMPLES, SIGMA, LONGEST_DELAY = 4, 4, 1.2, 50.0
+PROMPTS, SAMPLES = 4, 4
+DELAY_SIGMA = 1.2
+MAX_DELAY_SECONDS = 50.0
 
 
 class SlowTool:
-    """It answers any turn, since a model this small makes no calls. The seed fixes its log-normal delays."""
+    """An environment that stands in for a tool with log-normal latency, fixed by the episode's seed.
+
+    It replies to every turn, since a model this small makes no tool calls.
+    """
 
     def __init__(self, median: float) -> None:
         self.median = median
@@ -26,13 +31,17 @@ class SlowTool:
     def reset(self, seed: int) -> None:
         self.rng = random.Random(seed)
 
-    async def step(self, answer: str) -> tuple[str, float, bool]:
-        await asyncio.sleep(min(self.median * math.exp(self.rng.gauss(0, SIGMA)), LONGEST_DELAY))
-        return "Check it.", zlib.crc32(answer.encode()) / 2**32, False  # It varies, so no group is skipped.
+    async def step(self, response: str) -> tuple[str, float, bool]:
+        await asyncio.sleep(min(self.median * math.exp(self.rng.gauss(0, DELAY_SIGMA)), MAX_DELAY_SECONDS))
+        reward = zlib.crc32(response.encode()) / 2**32  # It varies within a group, so no group is skipped.
+        return "Check it.", reward, False
 
 
 def measure(median: float, staleness: int, steps: int) -> tuple[float, float, float]:
-    """Over all steps, so that filling the pipeline counts. And each side's idle share."""
+    """Return the samples per second, and the fractions of time in which the trainer and the engine are idle.
+
+    All steps count, so that filling the pipeline does too.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         tool = "+rollout.agent.environments.tool"
         settings = [f"{tool}.class_name={Path(__file__).absolute()}:SlowTool", f"{tool}.config.median={median}"]
@@ -51,7 +60,7 @@ def measure(median: float, staleness: int, steps: int) -> tuple[float, float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--medians", nargs="+", type=float, default=[2.0, 0.0], help="of a reply's delay, in seconds")
+    parser.add_argument("--medians", nargs="+", type=float, default=[2.0, 0.0], help="median delays, in seconds")
     parser.add_argument("--staleness", nargs="+", type=int, default=[0, 4], help="the ratios are to the first")
     parser.add_argument("--steps", type=int, default=10)
     options = parser.parse_args()

@@ -19,7 +19,10 @@ from workloads import MODEL, WORKLOADS, prompts
 HERE = Path(__file__).parent
 
 
-def ours(launcher: str, name: str, data: Path, directory: Path, options: argparse.Namespace) -> list[str]:
+def build_verl_like_command(
+    launcher: str, name: str, data: Path, directory: Path, options: argparse.Namespace
+) -> list[str]:
+    """Build the command that runs the workload `name` in verl_like."""
     workload = WORKLOADS[name]
     settings = {
         "algorithm": "grpo",
@@ -46,34 +49,41 @@ def ours(launcher: str, name: str, data: Path, directory: Path, options: argpars
     ]
 
 
-def trl(generation: str, name: str, data: Path, directory: Path, options: argparse.Namespace) -> list[str]:
+def build_trl_command(
+    generation: str, name: str, data: Path, directory: Path, options: argparse.Namespace
+) -> list[str]:
+    """Build the command that runs the workload `name` in TRL, with the given generation backend."""
     python = options.vllm_python if generation == "vllm" else sys.executable
     arguments = options.model, name, generation, data, options.steps, directory
     return [str(part) for part in (python, HERE / "trl_peer.py", *arguments)]
 
 
 PEERS = {"trl": "transformers", "trl_vllm": "vllm", "trl_continuous": "continuous"}
-SYSTEMS = {"verl_like": partial(ours, "ray"), "verl_like_local": partial(ours, "local")}
-SYSTEMS |= {name: partial(trl, generation) for name, generation in PEERS.items()}
+SYSTEMS = {
+    "verl_like": partial(build_verl_like_command, "ray"),
+    "verl_like_local": partial(build_verl_like_command, "local"),
+}
+SYSTEMS |= {name: partial(build_trl_command, generation) for name, generation in PEERS.items()}
 
 
 def run_measuring_memory(arguments: list[str], log: Path) -> int:
-    """Peak bytes of the process and all its children together: an upper bound, as each one's own peak is added."""
+    """Run a command, and return the peak bytes of its process tree: an upper bound, as each process's peak is added."""
     with log.open("w") as output:
         process = psutil.Popen(arguments, stdout=output, stderr=subprocess.STDOUT)
     peaks: dict[int, int] = {}
-    most = 0
+    max_total = 0
     while process.poll() is None:
         with suppress(psutil.Error):
-            peaks = {member.pid: peak_resident(member) for member in [process, *process.children(recursive=True)]}
-        most = max(most, sum(peaks.values()))
+            peaks = {member.pid: read_peak_rss(member) for member in [process, *process.children(recursive=True)]}
+        max_total = max(max_total, sum(peaks.values()))
         time.sleep(1)
     if process.returncode:
         sys.exit(f"{' '.join(arguments)} failed:\n{log.read_text()[-4000:]}")
-    return most
+    return max_total
 
 
-def peak_resident(process: psutil.Process) -> int:
+def read_peak_rss(process: psutil.Process) -> int:
+    """Return a process's peak resident set size, or where that is unknown, its current one."""
     with suppress(OSError):
         if high_water := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()):
             return int(high_water[1]) * 1024
@@ -81,7 +91,10 @@ def peak_resident(process: psutil.Process) -> int:
 
 
 def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float, ...]:
-    """The median step in seconds, response tokens a second, GiB, and the floor's share. The first step is warm-up."""
+    """Return the median step time, response tokens/s, peak GiB, and the compute-bound time's fraction of the step.
+
+    The first step is warm-up.
+    """
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as scratch:
         directory, data = Path(scratch), Path(scratch, "prompts.json")
@@ -95,6 +108,7 @@ def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float,
 
 
 def processor() -> str:
+    """Describe this machine's CPU."""
     with suppress(OSError):
         info = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
         bf16 = "with" if "avx512_bf16" in info.get("flags", "") else "without"

@@ -1,4 +1,7 @@
-"""TRL's SFTTrainer or DPOTrainer: trl_given_peer.py ALGORITHM MODEL ROWS.json DIRECTORY SETTINGS_AS_JSON."""
+"""Run TRL's SFTTrainer or DPOTrainer, and write its step times to metrics.jsonl.
+
+trl_given_peer.py ALGORITHM MODEL ROWS.json DIRECTORY SETTINGS_AS_JSON
+"""
 
 import json
 import sys
@@ -13,8 +16,12 @@ from transformers import TrainerCallback
 
 
 class Recorder(TrainerCallback):
+    """A callback that writes each step's time and token count under verl_like's metric names."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.tokens, self.last = path, 0, time.perf_counter()
+        self.path = path
+        self.tokens = 0
+        self.last = time.perf_counter()
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:
@@ -40,10 +47,8 @@ def main(algorithm: str, model: str, rows: str, directory: str, settings: str) -
         save_strategy="no",
         **json.loads(settings),
     )
-    dataset, recorder = (
-        Dataset.from_list(json.loads(Path(rows).read_text())),
-        Recorder(Path(directory, "metrics.jsonl")),
-    )
+    dataset = Dataset.from_list(json.loads(Path(rows).read_text()))
+    recorder = Recorder(Path(directory, "metrics.jsonl"))
     getattr(trl, f"{algorithm.upper()}Trainer")(model, args=config, train_dataset=dataset, callbacks=[recorder]).train()
 
 

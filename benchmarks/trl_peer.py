@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer on a workload, which writes metrics.jsonl.
+"""Run TRL's GRPOTrainer on a workload, and write its step times to metrics.jsonl.
 
 trl_peer.py MODEL WORKLOAD transformers|vllm|continuous PROMPTS.json STEPS DIRECTORY
 """
@@ -19,10 +19,15 @@ from workloads import WORKLOADS, compute_score
 
 
 class Recorder(TrainerCallback):
+    """A callback that writes each step's time and mean response length under verl_like's metric names."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.lengths, self.last = path, [0], time.perf_counter()
+        self.path = path
+        self.lengths = [0]
+        self.last = time.perf_counter()
 
     def reward(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """Score a step's responses, and remember their lengths."""
         self.lengths = [len(ids) for ids in completion_ids]
         return [compute_score(messages[0]["content"]) for messages in completions]
 
@@ -35,7 +40,7 @@ class Recorder(TrainerCallback):
 
 
 def generation_settings(generation: str, on_gpu: bool, bf16: bool) -> dict[str, Any]:
-    """On a CPU, each needs to be told how much memory its cache may take."""
+    """Prepare a generation backend, and return its GRPOConfig settings. On a CPU, each needs its KV cache's size."""
     if generation == "continuous":
         # Under autocast, Accelerate takes the cache among the model's outputs for a tensor, and calls this.
         PagedAttentionCache.float = lambda cache: cache

@@ -1,4 +1,4 @@
-"""Time a weight sync beside one plain copy of the same bytes, and measure the memory that it adds."""
+"""Time a weight sync against one plain copy of the same bytes, and measure the memory that it adds."""
 
 import argparse
 import asyncio
@@ -32,7 +32,7 @@ INTERPRETERS |= {engine: str(ROOT / f".venv-{engine}/bin/python") for engine in 
 
 
 def plain_copy(platform: Platform, size: int) -> Callable[[], float]:
-    """Between two buffers whose pages exist already, on every core."""
+    """Build a function that times a copy, on every core, between two buffers whose pages are already mapped."""
     source, target = torch.ones(2, size // 4, device=platform.device)
 
     def seconds() -> float:
@@ -46,7 +46,7 @@ def plain_copy(platform: Platform, size: int) -> Callable[[], float]:
 
 
 def added_memory(work: Callable[[], None]) -> int:
-    """The rise of every process's peak, summed. Shared buffers have two users, and are counted once."""
+    """Run `work`, and sum the rise in each process's peak RSS. A shared buffer has two users, and is counted once."""
 
     def total(field: str) -> int:
         found = 0
@@ -65,14 +65,16 @@ def added_memory(work: Callable[[], None]) -> int:
 
 
 def measure(engine: str, options: argparse.Namespace) -> str:
-    platform, source, metrics = get_platform(), ModelSource(options.model), StepMetrics()
+    """Measure the weight sync to one engine, and return a row of the table."""
+    platform = get_platform()
+    source = ModelSource(options.model)
+    metrics = StepMetrics()
     launcher = "ray" if options.workers > 1 or options.apart else "local"
     bucket, dtype = int(options.bucket_megabytes * 2**20), platform.compute_dtype(options.dtype)
     with ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner()).get_loop()
-        pools = [
-            stack.enter_context(Pool(platform, loop, options.workers, 1, launcher)) for _ in range(1 + options.apart)
-        ]
+        num_pools = 2 if options.apart else 1
+        pools = [stack.enter_context(Pool(platform, loop, options.workers, 1, launcher)) for _ in range(num_pools)]
         actor = Model(
             "actor",
             pools[0],
@@ -112,7 +114,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=INTERPRETERS, default=["hf", "vllm", "sglang"])
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--workers", type=int, default=1, help="in the trainer's pool, and as many replicas")
-    parser.add_argument("--apart", action="store_true", help="generate on a pool of its own")
+    parser.add_argument("--apart", action="store_true", help="disaggregated: generate on a separate pool")
     parser.add_argument("--bucket-megabytes", type=float, default=RolloutConfig().update_weights_bucket_megabytes)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()

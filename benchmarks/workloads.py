@@ -11,10 +11,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @dataclass(frozen=True)
 class Workload:
+    """The shape of one GRPO step."""
+
     prompts: int
-    samples: int
+    samples: int  # Responses per prompt.
     response_tokens: int
-    shots: int  # Worked examples before the question.
+    shots: int  # Few-shot examples before the question.
     trl_micro_batch: int  # On `long`, 4 rows take 14.5 GiB.
 
 
@@ -25,11 +27,12 @@ WORKLOADS = {
 
 
 def compute_score(solution_str: str) -> float:
-    """A hash of the answer: it varies within every group, so no system can skip a group as having no signal."""
+    """Hash the response. That varies within every group, so no system can skip a group for having no signal."""
     return zlib.crc32(solution_str.encode()) / 2**32
 
 
 def prompts(workload: Workload, gsm8k: Path, steps: int) -> list[dict[str, Any]]:
+    """Build the prompt rows for some steps of a workload, from GSM8K's train.jsonl."""
     problems = [json.loads(line) for line in gsm8k.read_text().splitlines()]
     rows, stride = [], workload.shots + 1
     for start in range(0, workload.prompts * steps * stride, stride):

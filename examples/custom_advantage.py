@@ -1,4 +1,4 @@
-"""An advantage of your own: among equally good answers, prefer the shorter."""
+"""An advantage of your own: among equally good responses, prefer the shorter."""
 
 from verl_like import AdvantageInputs, AdvantageOutputs
 

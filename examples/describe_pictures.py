@@ -20,7 +20,7 @@ SETTINGS = """algorithm=grpo model.path=HuggingFaceTB/SmolVLM-256M-Instruct acto
 
 
 def compute_score(solution_str: str, ground_truth: list[str]) -> float:
-    """The overlap of the words said with the colours and shapes that are there, so that guessing gains little."""
+    """Compute the Jaccard overlap of the colours and shapes named with those shown, so that guessing gains little."""
     said = set(re.findall("|".join(COLOURS + SHAPES), solution_str.lower()))
     return len(said & set(ground_truth)) / len(said | set(ground_truth))
 

@@ -1,4 +1,4 @@
-"""A new dataflow with a role of its own: GRPO, with a bonus on each token that a teacher likes more than the actor."""
+"""A new dataflow with a role of its own: GRPO, with a bonus on tokens that a teacher finds likelier than the actor."""
 
 from verl_like import Job, main
 from verl_like.algorithms import ClippedPolicy, group_normalized

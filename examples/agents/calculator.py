@@ -1,7 +1,7 @@
 """SmolLM2 learns to use the calculator on word problems. Further arguments are overrides.
 
-A short supervised warm start shows it how a call is written, in one answer out of three. The others give the result
-outright, which this model cannot do. GRPO finds that out.
+A short SFT warm start shows it how a tool call is written, in one response out of three. The others state the result
+outright, which this model cannot get right. GRPO then learns that calling the tool pays.
 """
 
 import json
@@ -24,23 +24,26 @@ STORIES = {
 
 
 def problem(rng: random.Random) -> dict[str, Any]:
-    """`messages` is for the warm start, and the other columns are for GRPO."""
+    """Generate one word problem. `messages` is for the warm start, and the other columns are for GRPO."""
     first, sign, second = rng.randint(100, 999), rng.choice("+-*"), rng.randint(11, 99)
     answer = {"+": first + second, "-": first - second, "*": first * second}[sign]
     prompt = [SYSTEM, {"role": "user", "content": rng.choice(STORIES[sign]).format(first, second)}]
     call = json.dumps({"name": "calculator", "arguments": {"expression": f"{first} {sign} {second}"}})
-    turns = [("assistant", f"<tool_call>{call}</tool_call>"), ("tool", str(answer))] * (rng.random() < 1 / 3)
+    turns = []
+    if rng.random() < 1 / 3:
+        turns += [("assistant", f"<tool_call>{call}</tool_call>"), ("tool", str(answer))]
     turns.append(("assistant", f"It is {answer}."))
     messages = prompt + [{"role": role, "content": text} for role, text in turns]
     return {"data_source": "stories", "prompt": prompt, "reward_model": {"ground_truth": answer}, "messages": messages}
 
 
 def compute_score(messages: list[dict[str, str]], ground_truth: int) -> bool:
-    """The model must say the result itself, so only its last turn is read."""
+    """Check the last number of the last turn, so that the model must state the result itself."""
     return re.findall(r"-?\d+", messages[-1]["content"])[-1:] == [str(ground_truth)]
 
 
 def run(name: str, *agent: str) -> None:
+    """Write the data, run the warm start once, and train by GRPO with the `agent` overrides."""
     rng = random.Random(0)
     rows = list({json.dumps(row["prompt"]): row for row in (problem(rng) for _ in range(600))}.values())
     for split, part in (("test", rows[:48]), ("warm_start", rows[48:288]), ("train", rows[288:])):

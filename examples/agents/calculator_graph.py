@@ -11,7 +11,7 @@ from verl_like.agents.tools.calculator import calculator
 
 
 def build(model: BaseChatModel) -> Any:
-    """Nothing here knows that the model is being trained."""
+    """Build an ordinary ReAct graph. Nothing in it knows that the model is being trained."""
     with_tools = model.bind_tools([calculator])
 
     async def think(state: MessagesState) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# SmolLM2-360M teaches SmolLM2-135M on the student's own answers. validation/loss is the held-out reverse KL.
+# SmolLM2-360M teaches SmolLM2-135M on the student's own responses. validation/loss is the reverse KL.
 exec python -m main_ppo algorithm=distill algorithm.distill.over=vocabulary \
   model.path=HuggingFaceTB/SmolLM2-135M-Instruct teacher.path=HuggingFaceTB/SmolLM2-360M-Instruct \
   data.train_files=generated:arithmetic/train data.val_files=generated:arithmetic/test \

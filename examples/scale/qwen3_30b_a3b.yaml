@@ -1,4 +1,4 @@
-# A 30B mixture of experts on two nodes of eight 80 GB GPUs, with FSDP. Experts are dealt out within a node.
+# A 30B mixture of experts on two nodes of eight 80 GB GPUs, with FSDP and expert parallelism within a node.
 defaults: [common, _self_]
 model:
   path: Qwen/Qwen3-30B-A3B
