@@ -40,13 +40,13 @@ def vision_model(tmp_path_factory):
     return build
 
 
-def parquet(directory, rows):
+def write_parquet(directory, rows):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), directory / "images.parquet")
     return str(directory / "images.parquet")
 
 
-def mixed(run, directory, *more):
-    """No image, one, the same text with another, and two of other shapes. A sampled image token ends a turn."""
+def train_on_mixed_rows(run, directory, *more):
+    """Rows with no image, one, the same text with another, and two of other shapes. An image token is a stop id."""
     (directory / "far.png").write_bytes(png(3, (28, 112)))
     one, other, tall = ({"bytes": png(*seed), "path": None} for seed in ([0], [1], [2, (84, 28)]))
     rows = [row("cat", images=[]), row("<image>what", images=[one]), row("<image>what", images=[other])]
@@ -54,7 +54,7 @@ def mixed(run, directory, *more):
     config = transformers.AutoConfig.from_pretrained(run.model)
     stops = f"rollout.stop_token_ids={[config.image_token_id, *range(5, 12)]}"
     return run.train(
-        f"data.train_files={parquet(directory, rows)}", stops, "rollout.temperature=1.3", *KEEP_GRADIENT, *more
+        f"data.train_files={write_parquet(directory, rows)}", stops, "rollout.temperature=1.3", *KEEP_GRADIENT, *more
     )
 
 
@@ -103,7 +103,7 @@ def assert_matches_transformers(run, frozen=False):
 )
 def test_rows_with_no_one_and_two_images_match_transformers(run, vision_model, tmp_path, caplog, family, settings):
     run.model = vision_model(family)
-    mixed(run, tmp_path, *settings.split())
+    train_on_mixed_rows(run, tmp_path, *settings.split())
     assert sorted({len(sample.get("images", ())) for sample in run.samples(1)}) == [0, 1, 2]
     assert ("plain rows" in caplog.text) == (family == "gemma3")
     assert_matches_transformers(run, frozen="freeze" in settings)
@@ -121,7 +121,7 @@ def test_rows_with_no_one_and_two_images_match_transformers(run, vision_model, t
 def test_a_tools_images_are_seen_in_later_turns_and_by_the_reward(run, vision_model, tmp_path, case):
     engine, family = case
     run.model = vision_model(family, words=CALLS, wide=engine != "hf")
-    mixed(
+    train_on_mixed_rows(
         run,
         tmp_path,
         tools("draw"),
@@ -138,18 +138,19 @@ def test_a_tools_images_are_seen_in_later_turns_and_by_the_reward(run, vision_mo
     assert_matches_transformers(run)
 
 
-def test_an_image_is_encoded_once_for_its_group_and_travels_as_ids(run, vision_model, tmp_path, monkeypatch):
-    run.model, encoded, features = vision_model("idefics3"), [], Vision._features
-    monkeypatch.setattr(Vision, "_features", lambda self, key: encoded.append((id(self), key)) or features(self, key))
-    mixed(run, tmp_path)
+def test_an_image_is_encoded_once_for_its_group_and_is_sent_as_token_ids(run, vision_model, tmp_path, monkeypatch):
+    run.model = vision_model("idefics3")
+    encoded, encode = [], Vision._encode_image
+    monkeypatch.setattr(Vision, "_encode_image", lambda self, key: encoded.append((id(self), key)) or encode(self, key))
+    train_on_mixed_rows(run, tmp_path)
     assert len(encoded) == len(set(encoded)) == 2 * 4  # By the engine, and by the actor.
     assert images_in([7, (seen := picture(png(0))).token_id(0), seen.token_id(1)]) == [seen.key]
 
 
 def test_ppo_with_a_reference_resumes_and_exports_a_processor(run, vision_model, tmp_path):
     run.model, settings = vision_model("idefics3"), ["algorithm=ppo", "actor.use_kl_loss=true", "critic.optim.lr=1e-2"]
-    mixed(run, tmp_path, *settings)
-    mixed(run, tmp_path, *settings, "trainer.total_training_steps=2")
+    train_on_mixed_rows(run, tmp_path, *settings)
+    train_on_mixed_rows(run, tmp_path, *settings, "trainer.total_training_steps=2")
     assert (
         run.metrics[2]["critic/values/max"] > run.metrics[2]["critic/values/min"]
         and run.metrics[2]["actor/kl_loss"] > 0
@@ -166,7 +167,9 @@ def test_sft_sees_the_images_of_a_prompt_and_of_a_tools_reply(run, vision_model,
             (["say", "yes"], []),
         )
     ]
-    run.train("algorithm=sft", f"data.train_files={parquet(tmp_path, rows)}", "data.train_batch_size=2", *KEEP_GRADIENT)
+    run.train(
+        "algorithm=sft", f"data.train_files={write_parquet(tmp_path, rows)}", "data.train_batch_size=2", *KEEP_GRADIENT
+    )
     model, processor = tiny_vision.load(run.model), AutoImageProcessor.from_pretrained(run.model)
     tokenizer, terms, trained = transformers.AutoTokenizer.from_pretrained(run.model), [], set()
     for sample in run.samples(1):
@@ -178,7 +181,7 @@ def test_sft_sees_the_images_of_a_prompt_and_of_a_tools_reply(run, vision_model,
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), expected), expected)
 
 
-def saved(image, kind="PNG", **options):
+def encode_image(image, kind="PNG", **options):
     image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
 
@@ -188,7 +191,7 @@ def saved(image, kind="PNG", **options):
     [
         ("<image>", lambda: png(0)[:200], r"images\[0\]: it is damaged or cut off"),
         ("<image>", lambda: b"<html>", "it is not an image"),
-        ("<image>", lambda: saved(Image.new("1", (9000, 9000))), "more than 64 megapixels"),
+        ("<image>", lambda: encode_image(Image.new("1", (9000, 9000))), "more than 64 megapixels"),
         ("<image>", lambda: "absent.png", r"there is no file .*absent\.png"),
         ("<image>", lambda: "http://127.0.0.1:9/a.png", "is not fetched"),
         ("<image><image>", lambda: png(0), "its prompt has <image> 2 times, and images holds 1"),
@@ -196,17 +199,17 @@ def saved(image, kind="PNG", **options):
 )
 def test_a_bad_image_names_its_row(tmp_path, text, image, message):
     with pytest.raises(DataError, match=rf"images\.parquet, row 1 .*{message}"):
-        read_rows([parquet(tmp_path, [row("a", images=[]), row(text, images=[image()])])])
+        read_rows([write_parquet(tmp_path, [row("a", images=[]), row(text, images=[image()])])])
 
 
 def test_an_image_is_read_as_a_viewer_shows_it():
     (turned := Image.Exif())[0x0112] = 6
-    assert picture(saved(Image.new("CMYK", (8, 4)), "JPEG", exif=turned)).size == (4, 8)
+    assert picture(encode_image(Image.new("CMYK", (8, 4)), "JPEG", exif=turned)).size == (4, 8)
     assert picture(Image.new("RGBA", (2, 2))).open().getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_images_count_in_a_prompts_length_and_need_a_model_that_sees(run, vision_model, tmp_path, capsys):
-    data = f"data.train_files={parquet(tmp_path, [row('<image>what', images=[png(0)])] * 4)}"
+    data = f"data.train_files={write_parquet(tmp_path, [row('<image>what', images=[png(0)])] * 4)}"
     short = [f"model.path={vision_model('qwen2_5_vl')}", "data.max_prompt_length=12", "data.truncation=left"]
     for settings, message in (([], "not a vision-language model"), (short, "has 14 tokens")):
         with pytest.raises(SystemExit):
@@ -215,7 +218,7 @@ def test_images_count_in_a_prompts_length_and_need_a_model_that_sees(run, vision
 
 
 def test_geometry3k_is_prepared_with_its_images(tmp_path):
-    source = parquet(
+    source = write_parquet(
         tmp_path, [{"images": [{"bytes": png(0), "path": "0.png"}], "problem": "<image>Find x.", "answer": "3"}]
     )
     script = ROOT / "examples/data_preprocess/geometry3k.py"

@@ -11,7 +11,7 @@ from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError, load_config
 from verl_like.checkpoint.export import export
 from verl_like.fleet.weight_sync import WeightSync
-from verl_like.models.lora.adapter import Adapter, Delta
+from verl_like.models.lora.adapter import Adapter, LoraDelta
 from verl_like.preflight.plan import make_plan
 
 peft = pytest.importorskip("peft")
@@ -20,16 +20,16 @@ LORA = ["model.lora_rank=4", "model.lora_alpha=12"]
 PROBE = torch.tensor([[1, 7, 9, 20, 11, 5, 30]])
 
 
-def adapted(run, directory):
+def load_peft_model(run, directory):
     return peft.PeftModel.from_pretrained(
         oracle.load(run.model), directory, is_trainable=True, torch_device="cpu"
     ).eval()
 
 
-def assert_is_pefts(run):
-    """The second step's samples and gradient, with the KL to a reference that has no adapter."""
+def assert_matches_peft(run):
+    """Check the second step's samples and gradient, with the KL to a reference that has no adapter."""
     assert_follows_the_update(run)
-    model, base = adapted(run, run.role(1) / "lora_adapter"), oracle.load(run.model)
+    model, base = load_peft_model(run, run.role(1) / "lora_adapter"), oracle.load(run.model)
     merged = oracle.load(run.role(1) / "huggingface")
     torch.testing.assert_close(merged(PROBE).logits, model(PROBE).logits, atol=1e-4, rtol=1e-4)
     samples = run.samples(2)
@@ -65,18 +65,18 @@ WITH_KL = [
         ("deepseek_v3", ["model.target_modules=[o_proj,gate_proj,up_proj]", "rollout.merge_lora=true"]),
     ],
 )
-def test_training_is_pefts(run, model_path, family, more):
+def test_training_matches_peft(run, model_path, family, more):
     run.model = model_path(family)
-    assert_is_pefts(run.train(*WITH_KL, *more))
-    names = oracle.gradient(model := adapted(run, run.role(1) / "lora_adapter"), model(PROBE).logits.sum())
+    assert_matches_peft(run.train(*WITH_KL, *more))
+    names = oracle.gradient(model := load_peft_model(run, run.role(1) / "lora_adapter"), model(PROBE).logits.sum())
     assert any(".experts." in name for name in names) == (family in ("qwen3_moe", "deepseek_v3"))
 
 
 @pytest.mark.cluster
 @pytest.mark.exhaustive
-def test_training_on_two_workers_is_pefts(run, model_path):
+def test_training_on_two_workers_matches_peft(run, model_path):
     run.model = model_path("qwen3_moe")
-    assert_is_pefts(
+    assert_matches_peft(
         run.train(*WITH_KL, "trainer.launcher=ray", "trainer.n_gpus_per_node=2", "rollout.n_gpus_per_node=1")
     )
 
@@ -97,15 +97,17 @@ def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     assert (settings["r"], settings["lora_alpha"]) == (4, 12) and not (tmp_path / "adapter/model.safetensors").exists()
     samples = run.samples(2)
-    drawn = torch.tensor([value for sample in samples for value in sample["rollout_log_probs"]])
+    rollout_log_probs = torch.tensor([value for sample in samples for value in sample["rollout_log_probs"]])
     for model in (
         oracle.load(tmp_path / "merged"),
         peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
     ):
-        torch.testing.assert_close(torch.cat(formulas.log_probs(model, samples)), drawn, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.cat(formulas.log_probs(model, samples)), rollout_log_probs, atol=1e-4, rtol=0)
 
-    onward = Run(tmp_path / "onward", run.model, run.device).train(f"model.lora_adapter_path={tmp_path / 'adapter'}")
-    samples = onward.samples(1)
+    continued = Run(tmp_path / "continued", run.model, run.device).train(
+        f"model.lora_adapter_path={tmp_path / 'adapter'}"
+    )
+    samples = continued.samples(1)
     expected = torch.cat(formulas.log_probs(oracle.load(tmp_path / "merged"), samples)).tolist()
     assert [value for sample in samples for value in sample["rollout_log_probs"]] == pytest.approx(expected, abs=1e-4)
 
@@ -118,9 +120,13 @@ def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     ],
 )
 def test_a_run_resumes_exactly_and_only_with_the_same_adapter(run, tmp_path, more):
-    unbroken = Run(tmp_path / "unbroken", run.model, run.device).train(*LORA, *more, "trainer.total_training_steps=3")
+    uninterrupted = Run(tmp_path / "uninterrupted", run.model, run.device).train(
+        *LORA, *more, "trainer.total_training_steps=3"
+    )
     run.train(*LORA, *more, "trainer.total_training_steps=2").train(*LORA, *more, "trainer.total_training_steps=3")
-    ours, theirs = ((each.role(3) / "lora_adapter/adapter_model.safetensors").read_bytes() for each in (run, unbroken))
+    ours, theirs = (
+        (each.role(3) / "lora_adapter/adapter_model.safetensors").read_bytes() for each in (run, uninterrupted)
+    )
     assert ours == theirs and run.metrics[3]["actor/grad_norm"] > 0
     with pytest.raises(UserError, match=r"trained with model.lora_alpha=12"):
         run.train(*LORA, *more, "model.lora_alpha=4")
@@ -142,13 +148,14 @@ def test_an_adapter_that_cannot_work_is_refused(run, setting, message):
 
 
 @pytest.mark.parametrize(("init", "variance"), [("kaiming", 1 / 3 / 512), ("xavier", 2 / (512 + 64))])
-def test_the_first_factor_has_its_schemes_variance(init, variance):
+def test_lora_a_has_the_variance_of_its_init_scheme(init, variance):
     name = "layer.lora_A.default.weight"
-    adapter = Adapter({}, {"layer.weight": Delta(name, "b", 1)}, {name: (64, 512)}, init=init)
+    deltas = {"layer.weight": LoraDelta(a_name=name, b_name="b", scaling=1)}
+    adapter = Adapter(settings={}, deltas=deltas, shapes={name: (64, 512)}, init=init)
     assert dict(adapter.with_first_weights([]))[name].var().item() == pytest.approx(variance, rel=0.03)
 
 
-def test_the_plan_knows_what_lora_spares(run):
+def test_the_plan_counts_the_memory_that_lora_saves(run):
     whole, adapter = (make_plan(load_config(run.overrides("actor.use_kl_loss=true", *more))) for more in ([], LORA))
     assert "reference" in whole.roles and "reference" not in adapter.roles
     held = [

@@ -19,7 +19,7 @@ BLOCK = 32
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [BLOCK, BLOCK]}
 
 
-def rewrite(original, directory, settings=FP8, quantizes=True):
+def save_as_fp8(original, directory, settings=FP8, quantizes=True):
     """Store a model as DeepSeek-V3 and Qwen3-FP8 are. Returns the floats that its files stand for."""
     shutil.copytree(original, directory)
     stored, floats = safetensors.torch.load_file(directory / "model.safetensors"), {}
@@ -44,8 +44,8 @@ def read(directory, head="lm"):
 
 
 @pytest.mark.parametrize(("family", "head"), [("qwen3", "lm"), ("qwen3", "value"), ("qwen3_moe", "lm")])
-def test_fp8_is_read_with_its_scales_beside_an_h100(model_path, tmp_path, monkeypatch, family, head):
-    floats = rewrite(model_path(family, moe_intermediate_size=64, **engines.WIDE), tmp_path / "fp8")
+def test_fp8_is_read_with_its_scales_even_on_an_h100(model_path, tmp_path, monkeypatch, family, head):
+    floats = save_as_fp8(model_path(family, moe_intermediate_size=64, **engines.WIDE), tmp_path / "fp8")
     read(model_path())  # Its imports ask about devices too.
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
@@ -87,13 +87,13 @@ def test_mxfp4_is_read_with_its_scales(tmp_path):
     [(None, "is quantized .*_proj.weight shows it"), ({"quant_method": "awq", "bits": 4}, "is quantized by awq")],
 )
 def test_what_cannot_be_dequantized_is_refused(model_path, tmp_path, settings, message):
-    rewrite(model_path("qwen3", **engines.WIDE), tmp_path / "model", settings)
+    save_as_fp8(model_path("qwen3", **engines.WIDE), tmp_path / "model", settings)
     with pytest.raises(ConfigError, match=f"model.path=.*{message}"):
         read(tmp_path / "model")
 
 
 def test_a_converted_model_that_kept_its_config_is_read_in_place(model_path, tmp_path, caplog):
-    floats = rewrite(model_path("qwen3", **engines.WIDE), tmp_path / "model", quantizes=False)
+    floats = save_as_fp8(model_path("qwen3", **engines.WIDE), tmp_path / "model", quantizes=False)
     with caplog.at_level("INFO"):
         torch.testing.assert_close(read(tmp_path / "model"), floats, atol=0, rtol=0)
     assert "loads all of it" not in caplog.text
@@ -103,7 +103,7 @@ def test_a_converted_model_that_kept_its_config_is_read_in_place(model_path, tmp
 
 @pytest.mark.parametrize("quantizes", [True, False])
 def test_the_plan_counts_the_whole_copy_that_dequantizing_takes(run, model_path, tmp_path, quantizes):
-    rewrite(model_path("qwen3", **engines.WIDE), tmp_path / "model", quantizes=quantizes)
+    save_as_fp8(model_path("qwen3", **engines.WIDE), tmp_path / "model", quantizes=quantizes)
     plan = make_plan(load_config(run.overrides(f"model.path={tmp_path / 'model'}")))
     assert ("actor load" in [phase.name for phase in plan.phases]) == quantizes
 
@@ -113,9 +113,9 @@ def test_the_plan_counts_the_whole_copy_that_dequantizing_takes(run, model_path,
 )
 def test_an_engine_generates_with_the_dequantized_weights(run, model_path, tmp_path, case):
     model = oracle.load(original := model_path("qwen3", **engines.WIDE))
-    model.load_state_dict(rewrite(original, tmp_path / "fp8"))
+    model.load_state_dict(save_as_fp8(original, tmp_path / "fp8"))
     run.model = tmp_path / "fp8"
     run.train(*engines.settings(case[0]))
-    drawn = torch.tensor([value for sample in run.samples(1) for value in sample["rollout_log_probs"]])
-    assert (drawn - torch.cat(formulas.log_probs(model, run.samples(1)))).abs().max() < 0.05
+    rollout_log_probs = torch.tensor([value for sample in run.samples(1) for value in sample["rollout_log_probs"]])
+    assert (rollout_log_probs - torch.cat(formulas.log_probs(model, run.samples(1)))).abs().max() < 0.05
     assert ModelSource(str(run.directory / "final_model")).quantization() is None

@@ -1,4 +1,4 @@
-"""The independent side of every comparison: plain Transformers, one sequence at a time."""
+"""The reference implementation for every comparison: plain Transformers, one sequence at a time."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,11 @@ class Precision:
 
     dtype: str
     log_prob: float  # Of any one token.
-    gradient: float  # As a share of its norm.
-    rounding: float  # Of a weight, as a share of it.
+    gradient: float  # Relative to its norm.
+    rounding: float  # The relative error of a weight.
 
     def changes_to(self, family):
-        """To a tiny model's config. In bfloat16 a token takes every expert, or rounding would change its route."""
+        """Return config overrides. In bfloat16 a token takes every expert, or rounding would change its route."""
         every_expert = {
             "qwen3_moe": {"num_experts_per_tok": 4},
             "afmoe": {"num_experts_per_tok": 4},
@@ -40,6 +40,7 @@ def load_critic(path, **config):
 
 
 def logits(model, prompt, response):
+    """Return the logits that predict the response, `[len(response), vocab_size]`."""
     return model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
 
 
@@ -52,7 +53,7 @@ def entropy(model, prompt, response, temperature=1.0):
 
 
 def aggregate(terms, mode, divisor=1):
-    """`terms` has a tensor for each sequence, over its actions only."""
+    """Reduce per-token losses by a `loss_agg_mode`. `terms` has a tensor for each sequence, of its unmasked tokens."""
     terms = [sequence for sequence in terms if len(sequence)]
     total = sum(sequence.sum() for sequence in terms)
     return {
@@ -65,19 +66,20 @@ def aggregate(terms, mode, divisor=1):
 
 
 def gradient(model, loss):
+    """Return the gradient of each trainable parameter, by name."""
     names, parameters = zip(*(pair for pair in model.named_parameters() if pair[1].requires_grad), strict=True)
     return dict(zip(names, torch.autograd.grad(loss, parameters, materialize_grads=True), strict=True))
 
 
 def saved_gradient(role_directory, like):
-    """With beta1 = 0 and no clipping, Adam's first moment is the gradient of the last step."""
+    """Read the last step's gradient from a checkpoint: with beta1 = 0 and no clipping, it is Adam's first moment."""
     state = {"optimizer": {"exp_avg": {name: torch.zeros_like(value) for name, value in like.items()}}}
     dcp.load(state, checkpoint_id=role_directory / "state", no_dist=True)
     return state["optimizer"]["exp_avg"]
 
 
 def stored_tensors(role_directory):
-    """Every tensor of a checkpoint's state, whole."""
+    """Read every tensor of a checkpoint's state, unsharded."""
     entries = dcp.FileSystemReader(role_directory / "state").read_metadata().state_dict_metadata.items()
     state = {
         name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in entries if hasattr(each, "size")
@@ -91,8 +93,8 @@ def norm(tensors):
 
 
 def assert_same_gradient(actual, expected, tolerance=1e-3):
-    """As whole vectors, which is stricter than comparing their norms."""
+    """Compare two gradients as vectors, which is stricter than comparing their norms."""
     assert norm(expected) > 1e-4
     assert norm({name: actual[name] - expected[name] for name in expected}) < tolerance * norm(expected)
-    for name, part in expected.items():  # A small tensor's fault would be lost in the whole.
+    for name, part in expected.items():  # A small tensor's error would be lost in the whole.
         assert (actual[name] - part).norm() < tolerance * (10 * part.norm() + norm(expected) / 100), name

@@ -19,9 +19,9 @@ _SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "i
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 _WINDOW = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-_STRETCHED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
-_LLAMA3_ROPE = {**_STRETCHED, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_YARN = {**_STRETCHED, "rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7}
+_ROPE_SCALING = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+_LLAMA3_ROPE = {**_ROPE_SCALING, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {**_ROPE_SCALING, "rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7}
 FAMILIES = {
     "llama": {**_HEADS, "tie_word_embeddings": True, "attention_dropout": 0.5},
     "qwen3": {**_HEADS, "head_dim": 16, "tie_word_embeddings": False, "vocab_size": 300},
@@ -51,7 +51,8 @@ FAMILIES = {
 
 
 def tokenizer(template=TEMPLATE):
-    core = Tokenizer(models.WordLevel({token: at for at, token in enumerate([*SPECIAL, *LETTERS])}, "<unk>"))
+    """Build a character-level tokenizer with this chat template."""
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate([*SPECIAL, *LETTERS])}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
@@ -61,7 +62,7 @@ def tokenizer(template=TEMPLATE):
 
 
 def save_model(path, family, seed=0, template=TEMPLATE, words=(), **changes):
-    """Each of `words` is one more token, which the random model says as often as any letter."""
+    """Save a model and its tokenizer. Each of `words` is one more token, sampled as often as any letter."""
     ids = {"vocab_size": VOCABULARY + len(words), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
     changes = {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}
     config = transformers.AutoConfig.for_model(
@@ -81,7 +82,7 @@ def save_model(path, family, seed=0, template=TEMPLATE, words=(), **changes):
 
 
 def chat_template(said="{{ m['content'] }}</s>"):
-    """One in which the assistant's turns open as its generation prompt does."""
+    """Return a chat template in which the assistant's turns open as its generation prompt does."""
     return (
         "<s>{% for m in messages %}{% if m['role'] == 'assistant' %}<bot>" + said + "{% else %}<user>{{ m['content'] }}"
         "{% endif %}{% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"

@@ -10,7 +10,8 @@ from PIL import Image
 
 from tests.support import tiny
 
-MARKS = {
+# What the chat template writes for an image, then the image token, then the family's other special tokens.
+IMAGE_TOKENS = {
     "qwen2_5_vl": (
         "<|vision_start|><|image_pad|><|vision_end|>",
         "<|image_pad|>",
@@ -23,7 +24,7 @@ MARKS = {
 }
 TEMPLATE = (
     "<s>{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }}{% for part in m.content %}"
-    "{{ 'MARK' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
+    "{{ 'PLACEHOLDER' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<bot>{% endif %}"
 )
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.2}
@@ -31,6 +32,7 @@ _SIGLIP = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "image_siz
 
 
 def png(seed, size=(56, 56)):
+    """Return a PNG of noise, of this height and width."""
     Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size, 3), dtype=np.uint8)).save(
         buffer := io.BytesIO(), "PNG"
     )
@@ -38,8 +40,9 @@ def png(seed, size=(56, 56)):
 
 
 def save_model(path, family, words=(), wide=False):
-    mark, *special = MARKS[family]
-    tokenizer = tiny.tokenizer(TEMPLATE.replace("MARK", mark))
+    """Save a model with its processor. Each of `words` is one more token, and `wide` makes the hidden size 128."""
+    placeholder, *special = IMAGE_TOKENS[family]
+    tokenizer = tiny.tokenizer(TEMPLATE.replace("PLACEHOLDER", placeholder))
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens(list(words))
     image, *others = tokenizer.convert_tokens_to_ids(special)
@@ -102,6 +105,7 @@ def load(path):
 
 
 def log_probs(model, processor, sample, directory, temperature):
+    """Return the response log-probs of a dumped sample, whose images are in `directory`."""
     ids, start = torch.tensor([[*sample["prompt_ids"], *sample["response_ids"]]]), len(sample["prompt_ids"])
     inputs, targets, ids = {}, ids[0, start:, None], ids[:, :-1]
     if images := [Image.open(directory / name) for name in sample.get("images", ())]:

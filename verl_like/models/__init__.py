@@ -1,1 +1,1 @@
-"""Transformers' model classes, run on packed tokens with shared prompts and a chunked head."""
+"""Hugging Face models for training: loading, sequence packing, the chunked LM head, LoRA, vision, CP and EP."""

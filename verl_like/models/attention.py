@@ -1,4 +1,4 @@
-"""The one attention function that Transformers' models call. The `layout` of a forward pass does the work."""
+"""The attention function that is registered with Transformers. It delegates to each pass's `AttentionMetadata`."""
 
 from typing import Any, Protocol
 
@@ -8,65 +8,73 @@ from torch import Tensor, nn
 from verl_like.models.vision.embeddings import Vision
 from verl_like.platforms.attention import AttentionOptions
 
-IMPLEMENTATION = "verl_like"
+ATTN_IMPLEMENTATION = "verl_like"
 
 
-class Layout(Protocol):
-    """One row of tokens, and who attends to whom."""
+class AttentionMetadata(Protocol):
+    """The tokens of one forward pass, packed into a single row, and which of them attend to which."""
 
-    token_ids: Tensor
-    positions: Tensor
+    token_ids: Tensor  # [num_tokens]
+    positions: Tensor  # [num_tokens]
     may_have_images: bool
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """All of [tokens, heads, size]."""
+        """Compute one layer's causal attention.
+
+        The query and the result are `[num_tokens, num_heads, head_dim]`. The key and value are
+        `[num_tokens, num_kv_heads, head_dim]`, with fewer heads under GQA. Under MLA the value's head_dim may differ.
+        """
 
     def grid_positions(self, vision: Vision) -> Tensor:
-        """[3, tokens], for a model that places an image's tokens by their rows and columns."""
+        """Return the M-RoPE positions, `[3, num_tokens]`: each token's time, height and width."""
 
 
-def hidden_states(model: Any, layout: Layout, vision: Vision | None = None) -> Tensor:
-    """The last layer's output, [tokens, size]."""
-    inputs = (
-        {"inputs_embeds": vision.embeddings(layout.token_ids)[None]}
-        if vision and layout.may_have_images
-        else {"input_ids": layout.token_ids[None]}
-    )
-    positions = (
-        layout.grid_positions(vision)[:, None] if vision and vision.has_grid_positions else layout.positions[None]
-    )
-    return model.base_model(**inputs, position_ids=positions, use_cache=False, layout=layout).last_hidden_state[0]
+def hidden_states(model: Any, attn_metadata: AttentionMetadata, vision: Vision | None = None) -> Tensor:
+    """Run a model without its head, and return the last hidden states, `[num_tokens, hidden_size]`."""
+    if vision and attn_metadata.may_have_images:
+        inputs = {"inputs_embeds": vision.embed(attn_metadata.token_ids)[None]}
+    else:
+        inputs = {"input_ids": attn_metadata.token_ids[None]}
+    if vision and vision.has_grid_positions:
+        positions = attn_metadata.grid_positions(vision)[:, None]
+    else:
+        positions = attn_metadata.positions[None]
+    output = model.base_model(**inputs, position_ids=positions, use_cache=False, attn_metadata=attn_metadata)
+    return output.last_hidden_state[0]
 
 
-def _attention(
+def register_attention() -> None:
+    """Register the attention function with Transformers, as `ATTN_IMPLEMENTATION`.
+
+    This is not done on import, because it loads all of Transformers' modelling code, which the controller never uses.
+    """
+    transformers.AttentionInterface.register(ATTN_IMPLEMENTATION, _attention_forward)
+
+
+def _attention_forward(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    attn_metadata: AttentionMetadata,
     scaling: float | None = None,
     softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    """Transformers' attention interface: `[1, heads, num_tokens, head_dim]` to `[1, num_tokens, heads, head_dim]`."""
     if attention_mask is not None or kwargs.get("s_aux") is not None:
-        raise NotImplementedError("its attention has a mask or sinks of its own")
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module)
+        raise NotImplementedError("its attention has its own mask or attention sinks")
+    window = kwargs["sliding_window"] if "sliding_window" in kwargs else _sliding_window_from_config(module)
     options = AttentionOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap)
-    return layout.attend(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), options)[
-        None
-    ], None
+    output = attn_metadata.attend(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), options)
+    return output[None], None
 
 
-def _configured_window(module: Any) -> int | None:
-    """Some models leave the window to the mask, which we never build."""
+def _sliding_window_from_config(module: Any) -> int | None:
+    """Return a layer's sliding window. Some models express it only in the attention mask, which is never built."""
     config = getattr(module, "config", None)
     window = getattr(config, "sliding_window", None)
     layer_types = window and getattr(config, "layer_types", None)
     return None if layer_types and layer_types[module.layer_idx] != "sliding_attention" else window
-
-
-def register_attention() -> None:
-    """Not on import: this loads all of Transformers' modelling code, which the controller has no use for."""
-    transformers.AttentionInterface.register(IMPLEMENTATION, _attention)

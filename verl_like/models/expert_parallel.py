@@ -1,87 +1,100 @@
-"""A mixture's experts dealt out over ranks, and how evenly its routers load them."""
+"""Expert parallelism for MoE layers (all-to-all dispatch, grouped GEMM, combine), and router load-balance metrics."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.module_tracker import ModuleTracker
 
-from verl_like.parallel.collectives import exchange
+from verl_like.compat.transformers import apply_expert_gate, has_expert_gate
+from verl_like.parallel.collectives import all_to_all
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """Transformers calls each with hidden states, the chosen experts and their weights."""
+    """Return each MoE layer's fused experts by name. They are called with `(hidden, topk_ids, topk_weights)`."""
     return {
-        name: module
-        for name, module in model.named_modules()
-        if hasattr(module, "_apply_gate") and name.endswith("experts")
+        name: module for name, module in model.named_modules() if has_expert_gate(module) and name.endswith("experts")
     }
 
 
-def expert_parallel_forward(experts: Any, group: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Tokens go to the ranks that hold their experts, through two grouped matrix products, and back."""
+def expert_parallel_forward(experts: Any, group: Any, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+    """Run an MoE layer's experts, which are sharded over `group`.
+
+    `hidden` and the result are `[num_tokens, hidden_size]`; `topk_ids` and `topk_weights` are `[num_tokens, top_k]`.
+    """
     gate_up, down = (w.to_local() if isinstance(w, DTensor) else w for w in (experts.gate_up_proj, experts.down_proj))
-    ranks, held = group.size(), len(gate_up)
-    order = chosen.flatten().argsort(stable=True)
-    leaving = chosen.flatten().bincount(minlength=ranks * held).view(ranks, held)
-    arriving = exchange(leaving, group)
-    sent, received = torch.stack([leaving.sum(1), arriving.sum(1)]).tolist()
-    rows = exchange(hidden.index_select(0, order // chosen.shape[1]), group, sent, received)
+    ep_size = group.size()
+    num_local_experts = len(gate_up)
 
-    # They arrive by rank and then by expert; the products want them by expert.
-    owner = (
-        torch.arange(held, device=hidden.device)
-        .repeat(ranks)
-        .repeat_interleave(arriving.flatten(), output_size=len(rows))
-    )
-    by_expert, ends = owner.argsort(stable=True), arriving.sum(0).cumsum(0).int()
-    inner = experts._apply_gate(F.grouped_mm(rows.index_select(0, by_expert), gate_up.mT, offs=ends))
-    rows = F.grouped_mm(inner, down.mT, offs=ends).index_select(0, by_expert.argsort())
+    # Dispatch each token to the ranks that hold its experts. The counts are [ep_size, num_local_experts].
+    send_order = topk_ids.flatten().argsort(stable=True)
+    send_counts = topk_ids.flatten().bincount(minlength=ep_size * num_local_experts).view(ep_size, num_local_experts)
+    recv_counts = all_to_all(send_counts, group)
+    send_splits, recv_splits = torch.stack([send_counts.sum(1), recv_counts.sum(1)]).tolist()
+    tokens = all_to_all(hidden.index_select(0, send_order // topk_ids.shape[1]), group, send_splits, recv_splits)
 
-    rows = exchange(rows, group, received, sent).index_select(0, order.argsort())
-    return (rows.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden.dtype)
+    # Tokens arrive sorted by rank and then by expert, and a grouped GEMM needs them sorted by expert.
+    local_experts = torch.arange(num_local_experts, device=hidden.device).repeat(ep_size)
+    expert_order = local_experts.repeat_interleave(recv_counts.flatten(), output_size=len(tokens)).argsort(stable=True)
+    offsets = recv_counts.sum(0).cumsum(0).int()
+    activated = apply_expert_gate(experts, F.grouped_mm(tokens.index_select(0, expert_order), gate_up.mT, offs=offsets))
+    tokens = F.grouped_mm(activated, down.mT, offs=offsets).index_select(0, expert_order.argsort())
+
+    # Combine: send the outputs back, and take each token's weighted sum.
+    tokens = all_to_all(tokens, group, recv_splits, send_splits).index_select(0, send_order.argsort())
+    return (tokens.unflatten(0, topk_ids.shape) * topk_weights[..., None]).sum(1).to(hidden.dtype)
 
 
 class RouterLoad:
-    """Tokens that each layer has sent to each expert."""
+    """Counts the tokens that each MoE layer's router sends to each expert, on this rank."""
 
     def __init__(self) -> None:
         self.is_counting = False
         self._counts: dict[int, Tensor] = {}
+        self._autograd = ModuleTracker()
+
+    def set_counting(self, enabled: bool) -> None:
+        """Choose whether the forward passes that follow are counted."""
+        self.is_counting = enabled
 
     def add(self, layer: int, counts: Tensor) -> None:
-        is_recomputing = torch._C._current_graph_task_id() != -1
-        if self.is_counting and not is_recomputing:
+        """Add one forward pass's `[num_experts]` counts. Activation recomputation does not count a second time."""
+        if self.is_counting and not self._autograd.is_bw:
             self._counts[layer] = self._counts.get(layer, 0) + counts
 
     def watch(self, model: nn.Module) -> None:
+        """Count the routing of every MoE layer of a Transformers model."""
         for layer, experts in enumerate(expert_modules(model).values()):
-
-            def note(module: Any, arguments: tuple[Tensor, ...], layer: int = layer) -> None:
-                if len(arguments) == 3:
-                    chosen = arguments[1].flatten()
-                    self.add(layer, chosen.new_zeros(module.num_experts).index_add_(0, chosen, torch.ones_like(chosen)))
-
-            experts.register_forward_pre_hook(note)
+            experts.register_forward_pre_hook(partial(self._count_routed_tokens, layer))
 
     def take(self) -> dict[int, Tensor]:
+        """Return each layer's counts, on the CPU, and reset them."""
         counts, self._counts = self._counts, {}
         return {layer: values.cpu() for layer, values in counts.items()}
 
+    def _count_routed_tokens(self, layer: int, experts: Any, args: tuple[Tensor, ...]) -> None:
+        if len(args) == 3:
+            topk_ids = args[1].flatten()
+            self.add(layer, topk_ids.new_zeros(experts.num_experts).index_add_(0, topk_ids, torch.ones_like(topk_ids)))
 
-def load_metrics(ranks: Sequence[dict[int, Tensor]]) -> dict[str, float]:
-    """1 is an even load. The busiest expert sets the pace of its whole group."""
-    layers = sorted({layer for counts in ranks for layer in counts})
+
+def load_metrics(counts_per_rank: Sequence[dict[int, Tensor]]) -> dict[str, float]:
+    """Summarize load balance from every rank's `RouterLoad.take()`.
+
+    A layer's load is its busiest expert's count over the mean, so 1 is balanced. That expert sets its group's pace.
+    """
+    layers = sorted({layer for counts in counts_per_rank for layer in counts})
     if not layers:
         return {}
-    counts = torch.stack(
-        [torch.stack([rank[layer] for rank in ranks if layer in rank]).sum(0) for layer in layers]
-    ).float()
-    busiest = counts.amax(1) / counts.mean(1)
+    totals = [torch.stack([rank[layer] for rank in counts_per_rank if layer in rank]).sum(0) for layer in layers]
+    counts = torch.stack(totals).float()
+    max_load = counts.amax(1) / counts.mean(1)
     return {
-        "router/max_load": busiest.max().item(),
-        "router/max_load_mean": busiest.mean().item(),
+        "router/max_load": max_load.max().item(),
+        "router/max_load_mean": max_load.mean().item(),
         "router/idle_share": (counts == 0).float().mean().item(),
     }

@@ -1,4 +1,4 @@
-"""Opening a Hugging Face model, its config and its tokenizer, with errors that name the key."""
+"""Loads a Hugging Face model, its config and its tokenizer, with errors that name the config key at fault."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,45 +10,54 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from verl_like.compat.transformers import forget_tied_weights
 from verl_like.errors import ConfigError
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
 
-# `score` is a sequence classifier's own. `reward` gives a value for each token, and is saved as such a classifier.
 Head = Literal["lm", "value", "reward", "score"]
+"""What sits on top of a model.
 
-VALUE_HEADS = ("value", "reward")
-NEW_HEADS = ("score.", "classifier.")
-_QUANTIZATION = "quantization_config"
+`lm` is the LM head, and `value` a critic's. `reward` is a reward model in training: it gives a value for each token,
+and is saved as a sequence classifier. `score` is a trained sequence classifier's own head.
+"""
+
+VALUE_HEAD_TYPES = ("value", "reward")
+NEW_HEADS = ("score.", "classifier.")  # Of the weights that a language model's files lack.
+_QUANTIZATION_CONFIG = "quantization_config"
 # The quantization methods that Transformers can undo as it loads, on any device.
-_DEQUANTIZABLE = ("fp8", "mxfp4", "compressed-tensors")
-_LOADERS = {"lm": "CausalLM", "value": "TokenClassification"}
+_DEQUANTIZABLE_METHODS = ("fp8", "mxfp4", "compressed-tensors")
+_AUTO_CLASS_TASKS = {"lm": "CausalLM", "value": "TokenClassification"}
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model comes from, a local directory or a name on the Hub, and the options for loading it."""
+
     path: str
-    key: str = "model.path"
+    key: str = "model.path"  # The config key that gave the path, for error messages.
     trust_remote_code: bool = False
-    overrides: dict[str, Any] = field(default_factory=dict, hash=False)  # Of its config.
-    images: ImageSettings | None = None  # If the run may show it any.
-    revision: str | None = None  # On the Hub.
-    output: str | None = None  # Of a reward model with several, the one to read.
+    overrides: dict[str, Any] = field(default_factory=dict, hash=False)  # Changes to the model's config.
+    images: ImageSettings | None = None  # Set if the run may show the model images.
+    revision: str | None = None  # A branch, tag or commit on the Hub.
+    output: str | None = None  # The label to read, for a reward model that has several.
 
     @property
     def hub_options(self) -> dict[str, Any]:
+        """The arguments that every `from_pretrained` call takes."""
         return {"trust_remote_code": self.trust_remote_code, "revision": self.revision}
 
-    def file(self, name: str, is_needed: bool = True) -> Any:
-        """Its path on this disk, downloaded if need be. None if the model has no such file."""
-        return cached_file(self.path, name, revision=self.revision, _raise_exceptions_for_missing_entries=is_needed)
+    def resolve_file(self, name: str) -> Any:
+        """Return the local path of one of the model's files, downloading it if need be."""
+        return cached_file(self.path, name, revision=self.revision)
 
     def commit(self) -> str | None:
-        """Of a model on the Hub."""
-        with self.reading("config"):
-            return None if Path(self.path).exists() else Path(self.file("config.json")).parent.name
+        """Return the commit hash of a model on the Hub, or None for a local one."""
+        with self.explain_errors("config"):
+            return None if Path(self.path).exists() else Path(self.resolve_file("config.json")).parent.name
 
     def config(self) -> Any:
-        with self.reading("config"):
+        """Load a fresh copy of the model's config, with the overrides applied."""
+        with self.explain_errors("config"):
             config, unused = transformers.AutoConfig.from_pretrained(
                 self.path, return_unused_kwargs=True, **self.hub_options, **self.overrides
             )
@@ -57,23 +66,29 @@ class ModelSource:
         return config
 
     def max_positions(self) -> int | None:
-        """The longest sequence that its config allows, if it has a limit."""
+        """Return the model's context length, or None if it has no limit."""
         limit = getattr(self.config().get_text_config(), "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
     def quantization(self) -> dict[str, Any] | None:
-        """The config's `quantization_config`, if its files are quantized."""
-        return next(filter(None, (vars(part).get(_QUANTIZATION) for part in _parts(self.config()))), None)
+        """Return the config's `quantization_config`, if it has one."""
+        for config in _with_text_config(self.config()):
+            if quantization := vars(config).get(_QUANTIZATION_CONFIG):
+                return quantization
+        return None
 
     def check_quantization(self) -> None:
-        if (settings := self.quantization()) and (method := settings.get("quant_method")) not in _DEQUANTIZABLE:
+        """Raise ConfigError if the model is quantized by a method that cannot be dequantized."""
+        quantization = self.quantization()
+        if quantization and (method := quantization.get("quant_method")) not in _DEQUANTIZABLE_METHODS:
             raise ConfigError(
                 f"{self.key}={self.path} is quantized by {method or 'an unnamed method'}, and only "
-                f"{', '.join(_DEQUANTIZABLE)} can be read back as floats. Name the model that it was made from."
+                f"{', '.join(_DEQUANTIZABLE_METHODS)} can be read back as floats. Name the model that it was made from."
             )
 
     def tokenizer(self, chat_template: str | None = None) -> Any:
-        with self.reading("tokenizer"):
+        """Load the tokenizer. `chat_template`, a Jinja template or the path of one, replaces its own."""
+        with self.explain_errors("tokenizer"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, **self.hub_options)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise ConfigError(f"{self.key}={self.path} has no tokenizer files. Save the tokenizer beside the model.")
@@ -82,39 +97,40 @@ class ModelSource:
         return tokenizer
 
     def image_processor(self) -> ImageProcessor | None:
+        """Load the image processor, or return None if the run has no images."""
         if not self.images:
             return None
         config = self.config()
-        with self.reading("image processor"), quiet_transformers():
+        with self.explain_errors("image processor"), quiet_transformers():
             return ImageProcessor(self.path, self.hub_options, config, self.images)
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
-        """Every id that the config, the generation config or the tokenizer calls an end."""
+        """Return every EOS token id that the tokenizer, the config or the generation config names."""
         sources = [tokenizer, self.config().get_text_config()]
         with suppress(OSError):
             sources.append(transformers.GenerationConfig.from_pretrained(self.path, revision=self.revision))
-        ends = [getattr(source, "eos_token_id", None) for source in sources]
-        return {token for end in ends for token in (end if isinstance(end, list) else [end]) if token is not None}
+        token_ids: set[int | None] = set()
+        for source in sources:
+            eos = getattr(source, "eos_token_id", None)
+            token_ids.update(eos if isinstance(eos, list) else [eos])
+        return {token_id for token_id in token_ids if token_id is not None}
 
     def skeleton(self, head: Head = "lm") -> Any:
-        """The model with shapes and no weights.
+        """Build the model on the meta device, with shapes but no weights. The rest of the code calls it a skeleton.
 
-        It is in eval mode for good: dropout would make the gradient depend on how a batch is split.
+        It stays in eval mode even in training: dropout would make the gradient depend on how a batch is split.
         """
-        config = self.config()
-        if head in VALUE_HEADS:
-            config.num_labels = 1
-        if head == "reward" and config.get_text_config().pad_token_id is None:  # Transformers needs it to batch.
+        config = self._config_for_head(head)
+        if head == "reward" and config.get_text_config().pad_token_id is None:  # Transformers needs one to batch.
             tokenizer = self.tokenizer()
             config.get_text_config().pad_token_id = (
                 tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
             )
         drop_quantization(config)
-        with self.reading("config"), quiet_transformers(), torch.device("meta"):
-            model = _loader(config, head).from_config(
-                config, dtype=torch.float32, trust_remote_code=self.trust_remote_code
-            )
-            _give_value_head(model, head)
+        with self.explain_errors("config"), quiet_transformers(), torch.device("meta"):
+            auto_class = _auto_class(config, head)
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
+            _add_value_head(model, head)
         if head == "reward" and not hasattr(model, "score"):
             raise ConfigError(f"{self.key}={self.path} is an encoder. A reward model is trained from a decoder.")
         if model.can_generate():
@@ -125,39 +141,41 @@ class ModelSource:
         return model.eval()
 
     def load(self, head: Head) -> tuple[Any, set[str]]:
-        """The model, in float32 on the host, and the names of its new head's weights, if it needed one."""
+        """Load the whole model on the CPU in float32. Also return the names of newly initialized head weights."""
         self.check_quantization()
-        config = self.config()
-        if head in VALUE_HEADS:
-            config.num_labels = 1
-        if quantization := self.quantization():  # Unasked, Transformers dequantizes only where it has no kernel.
+        config = self._config_for_head(head)
+        if quantization := self.quantization():  # By default Transformers dequantizes only where it has no kernel.
             config.quantization_config = quantization | {"dequantize": True}
-        with self.reading("weights"), quiet_transformers():
-            model, report = _loader(config, head).from_pretrained(
+        with self.explain_errors("weights"), quiet_transformers():
+            model, info = _auto_class(config, head).from_pretrained(
                 self.path,
                 config=config,
                 dtype=torch.float32,
                 **self.hub_options,
                 output_loading_info=True,
-                use_kernels=False,  # Or a GPU run would fetch code from the Hub, chosen for inference.
+                use_kernels=False,  # Otherwise a GPU run would fetch inference kernels from the Hub.
             )
-        new_head = NEW_HEADS if head in VALUE_HEADS else ()
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(new_head)):
+        may_be_missing = NEW_HEADS if head in VALUE_HEAD_TYPES else ()
+        if missing := sorted(name for name in info["missing_keys"] if not name.startswith(may_be_missing)):
             raise ConfigError(f"{self.key}={self.path} lacks {len(missing)} weights, such as {missing[0]}.")
-        narrow = [name for name, each in model.named_parameters() if not each.is_floating_point() or each.itemsize < 2]
-        if unscaled := narrow or sorted(name for name in report["unexpected_keys"] if "weight_scale" in name):
-            raise ConfigError(self.lacks_scales(unscaled[0]))
-        return model.eval(), set(report["missing_keys"]) | _give_value_head(model, head)
+        still_quantized = [
+            name for name, weight in model.named_parameters() if not weight.is_floating_point() or weight.itemsize < 2
+        ]
+        unused_scales = sorted(name for name in info["unexpected_keys"] if "weight_scale" in name)
+        if evidence := still_quantized or unused_scales:
+            raise self.cannot_dequantize_error(evidence[0])
+        return model.eval(), set(info["missing_keys"]) | _add_value_head(model, head)
 
-    def lacks_scales(self, name: str) -> str:
-        """The error for a weight whose numbers mean nothing without their scales."""
-        return (
+    def cannot_dequantize_error(self, name: str) -> ConfigError:
+        """Return the error for a model whose tensor `name` shows a quantization that its config does not describe."""
+        return ConfigError(
             f"{self.key}={self.path} is quantized ({name} shows it), and its config does not say how to undo that. "
             "Convert the model to bfloat16, or name the one that it was made from."
         )
 
     @contextmanager
-    def reading(self, part: str) -> Iterator[None]:
+    def explain_errors(self, part: str) -> Iterator[None]:
+        """Turn any failure to load `part` of the model into a ConfigError that names the key and a remedy."""
         try:
             yield
         except Exception as error:  # Each file format and the Hub raise their own types.
@@ -167,47 +185,32 @@ class ModelSource:
                 f"Give a directory that save_pretrained wrote, or a model's name on the Hub. ({cause})"
             ) from error
 
-
-def _parts(config: Any) -> tuple[Any, Any]:
-    return config, config.get_text_config()
+    def _config_for_head(self, head: Head) -> Any:
+        config = self.config()
+        if head in VALUE_HEAD_TYPES:
+            config.num_labels = 1
+        return config
 
 
 def drop_quantization(config: Any) -> None:
-    """What is trained, exported or sent to an engine is never quantized."""
-    for part in _parts(config):
-        vars(part).pop(_QUANTIZATION, None)
+    """Remove `quantization_config` in place. What is trained, exported or sent to an engine is never quantized."""
+    for part in _with_text_config(config):
+        vars(part).pop(_QUANTIZATION_CONFIG, None)
 
 
-def _loader(config: Any, head: Head) -> Any:
-    if head in _LOADERS and has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return getattr(transformers, f"AutoModelFor{_LOADERS.get(head, 'SequenceClassification')}")
-
-
-def _give_value_head(model: Any, head: Head) -> set[str]:
-    """Vision-language models have no class with one. Returns the names of the weights that are new."""
-    if head != "value" or not model.can_generate():
-        return set()
-    model.score = torch.nn.Linear(model.config.get_text_config().hidden_size, 1)
-    model.set_output_embeddings(torch.nn.Identity())
-    model.all_tied_weights_keys = {}
-    return {"score.weight", "score.bias"}
-
-
-def cache_values_per_token(config: Any, ranks: int = 1) -> int:
-    """Numbers in an engine's cache for one token, on one of a replica's ranks."""
-    if latent := getattr(config, "kv_lora_rank", None):
-        return config.num_hidden_layers * (latent + config.qk_rope_head_dim)
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (
-        2 * config.num_hidden_layers * max((getattr(config, "num_key_value_heads", None) or heads) // ranks, 1) * size
-    )
+def cache_values_per_token(config: Any, tp_size: int = 1) -> int:
+    """Return how many elements one token takes in the KV cache of one tensor-parallel rank."""
+    if kv_lora_rank := getattr(config, "kv_lora_rank", None):  # MLA caches one latent, whole on every rank.
+        return config.num_hidden_layers * (kv_lora_rank + config.qk_rope_head_dim)
+    num_heads = getattr(config, "num_attention_heads", 1)
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    return 2 * config.num_hidden_layers * max(num_kv_heads // tp_size, 1) * head_dim
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Every worker would print its own progress bar and load report."""
+    """Silence Transformers' warnings and progress bars, which every worker would otherwise print."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -215,6 +218,32 @@ def quiet_transformers() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def _with_text_config(config: Any) -> tuple[Any, Any]:
+    return config, config.get_text_config()
+
+
+def _auto_class(config: Any, head: Head) -> Any:
+    """Return the `AutoModelFor...` class that builds this config with this head."""
+    if head not in _AUTO_CLASS_TASKS:
+        return transformers.AutoModelForSequenceClassification
+    if has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return getattr(transformers, f"AutoModelFor{_AUTO_CLASS_TASKS[head]}")
+
+
+def _add_value_head(model: Any, head: Head) -> set[str]:
+    """Replace a vision-language critic's LM head with a value head, and return the new weights' names.
+
+    Transformers has no token-classification class for these models. Any other model is left as it is.
+    """
+    if head != "value" or not model.can_generate():
+        return set()
+    model.score = torch.nn.Linear(model.config.get_text_config().hidden_size, 1)
+    model.set_output_embeddings(torch.nn.Identity())
+    forget_tied_weights(model)
+    return {"score.weight", "score.bias"}
 
 
 def _read_template(path: str) -> str:

@@ -1,4 +1,4 @@
-"""A Transformers model as a function from a Batch to per-token outputs."""
+"""Wraps a Hugging Face model as a function from a Batch to per-token outputs, with sequence packing where it works."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,174 +8,218 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
+from verl_like.compat.transformers import (
+    get_attn_implementation,
+    is_stateful,
+    no_split_class_names,
+    swap_experts_implementation,
+)
 from verl_like.errors import cause_of
-from verl_like.models.attention import IMPLEMENTATION, hidden_states, register_attention
+from verl_like.models.attention import ATTN_IMPLEMENTATION, hidden_states, register_attention
 from verl_like.models.context_parallel.sharding import Context
 from verl_like.models.fusion import fuse, unfuse
 from verl_like.models.lm_head.chunked import LogitTransform, Projection
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lm_head.outputs import LanguageHead
 from verl_like.models.loading import Head, ModelSource, quiet_transformers
-from verl_like.models.packing import padded
+from verl_like.models.packing import pad_batch
 from verl_like.models.reward_output import reward_output
-from verl_like.models.vision.embeddings import PACKABLE, Vision
+from verl_like.models.vision.embeddings import PACKABLE_MODEL_TYPES, Vision
 from verl_like.models.vision.processor import has_vision
-from verl_like.models.weights.dummy import give_stand_ins, replace_parameters
+from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import ieee_float32
 
 _PROBE_PROMPTS = [(3, 7, 4, 9, 5), (3, 7, 4, 9, 5), (8, 6)]
 _PROBE_RESPONSES = [[6, 3, 8, 4], [9, 5, 7], [4, 7, 3]]
+_PROBE_TOLERANCE = 1e-3
 
 
 class Network(nn.Module):
-    """Takes the packed path once it has matched the model's own on a probe, and plain rows if it cannot.
+    """A Hugging Face model with its head, for the FSDP backend and the built-in rollout engine.
 
-    The probe runs in float32, where rounding cannot pass for a fault, or hide one. Its weights are stand-ins, which
-    `hollow` takes away for the real ones to be loaded.
+    Sequence packing and fused kernels are used only if they match the model's own forward pass on a probe batch.
+    Otherwise the model runs on padded batches, and `packing_unsupported_reason` says why. The probe runs in float32,
+    where rounding can neither pass for a bug nor hide one, and on dummy weights: call `hollow` before
+    loading the real ones.
     """
 
     def __init__(self, source: ModelSource, head: Head, platform: Platform) -> None:
         super().__init__()
         register_attention()
-        self.model, self.head, self.platform = source.skeleton(head), head, platform
-        self.transform, self.context = LogitTransform.of(self.model.config), Context()
+        self.model = source.skeleton(head)
+        self.head = head
+        self.platform = platform
+        self.transform = LogitTransform.from_config(self.model.config)
+        self.context = Context()
         self.teacher: TeacherHead | None = None
         if head == "score":
-            self._reward_output = reward_output(source)
-        give_stand_ins(self.model, platform.device)
-        self._experts = self.model.config._experts_implementation
-        self.model.config._experts_implementation = "eager"  # Grouped products want dense weights.
+            self._logits_to_reward = reward_output(source)
+        init_dummy_weights(self.model, platform.device)
+        # Grouped GEMM needs dense weights, and the dummy weights are strided views.
+        self._experts_implementation = swap_experts_implementation(self.model.config, "eager")
         processor = source.image_processor()
-        self.packs, self.vision = False, Vision(self.model, processor) if processor else None
-        self.obstacle = _known_obstacle(self.model, head, bool(processor)) or self._try_packing()
+        self.vision = Vision(self.model, processor) if processor else None
+        self.packs = False
+        reason = _check_packing_support(self.model, head, has_images=bool(processor))
+        self.obstacle = reason or self._try_packing()
 
     def hollow(self, dtype: torch.dtype, trains: bool, device: torch.device | str = "meta") -> None:
-        """Buffers, such as rotary frequencies, stay exact."""
-        replace_parameters(self.model, lambda like: torch.empty(like.shape, dtype=dtype, device=device))
-        self.model.config._experts_implementation = self._experts
+        """Replace the dummy weights with uninitialized ones. Unlike `to_empty`, this keeps buffers such as RoPE's."""
+        replace_parameters(self.model, lambda old: torch.empty(old.shape, dtype=dtype, device=device))
+        swap_experts_implementation(self.model.config, self._experts_implementation)
         if not trains:
             self.requires_grad_(False)
 
+    def set_context_parallel(self, context_parallel: Context) -> None:
+        """Shard the tokens of every later batch over a context-parallel group."""
+        self.context = context_parallel
+
+    def set_teacher(self, teacher: TeacherHead) -> None:
+        """Add the output `divergence` for batches that have `teacher_hidden`."""
+        self.teacher = teacher
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Entry t is computed from the tokens before t: its `log_probs` and `entropy`, or its `values`."""
+        """Return `LANGUAGE_OUTPUTS`, or `values` for any other head, each `[num_response_tokens]`.
+
+        The entry of a response token is computed from the tokens before it.
+        """
         if self.head == "score":
-            return {"values": self._score(batch)}
-        outputs = self._packed(batch) if self.packs else self._plain(batch)
-        return self.vision.touch(outputs) if self.vision else outputs
+            return {"values": self._score_prompts(batch)}
+        outputs = self._forward_packed(batch) if self.packs else self._forward_padded(batch)
+        return self.vision.add_zero_gradients(outputs) if self.vision else outputs
 
-    def _plain(self, batch: Batch) -> dict[str, Tensor]:
-        token_ids, predictors = padded(batch, self.platform.device)
+    def _forward_packed(self, batch: Batch) -> dict[str, Tensor]:
+        def value_head(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
+            return {"values": self._apply_score_layer(hidden)[:, 0].clone()}
+
+        packed = self.context.lay_out(batch, self.platform, self.platform.device)
+        hidden = hidden_states(self.model, packed, self.vision)
+        return packed.outputs(hidden, self._build_lm_head(batch) if self.head == "lm" else value_head)
+
+    def _forward_padded(self, batch: Batch) -> dict[str, Tensor]:
+        token_ids, indices = pad_batch(batch, self.platform.device)
         inputs = self.vision.plain_inputs(token_ids) if self.vision else {"input_ids": token_ids}
-        if self.head == "reward":  # Its own forward pass keeps only the last token.
+        if self.head == "reward":  # A sequence classifier's own forward pass keeps only the last token.
             hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
-            return {"values": self._project(hidden[predictors])[:, 0].clone()}
+            return {"values": self._apply_score_layer(hidden[indices])[:, 0].clone()}
         if self.head == "value":
-            logits = self.model(**inputs, use_cache=False).logits[predictors]
-            return {"values": (self._project(logits) if self.model.can_generate() else logits.float())[:, 0].clone()}
-        read: list[Tensor] = []
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: read.append(given[0])):
-            logits = self.model(**inputs, use_cache=False).logits[predictors]
-        return self._language_head(batch).of_logits(logits, read[0][predictors])
+            logits = self.model(**inputs, use_cache=False).logits[indices]
+            # A vision-language model's LM head was replaced by the identity, so its logits are hidden states.
+            values = self._apply_score_layer(logits) if self.model.can_generate() else logits.float()
+            return {"values": values[:, 0].clone()}
+        head_inputs: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
+            logits = self.model(**inputs, use_cache=False).logits[indices]
+        return self._build_lm_head(batch).outputs_from_logits(logits, head_inputs[0][indices])
 
-    def _language_head(self, batch: Batch) -> LanguageHead:
+    def _build_lm_head(self, batch: Batch) -> LanguageHead:
         linear = self.model.get_output_embeddings()
-        words = Projection(linear.weight, linear.bias)
-        return LanguageHead(batch, words, self.transform, self.platform, self.teacher)
+        shard = Projection(linear.weight, linear.bias)
+        return LanguageHead(batch, shard, self.transform, platform=self.platform, teacher=self.teacher)
 
-    def _project(self, hidden: Tensor) -> Tensor:
+    def _apply_score_layer(self, hidden: Tensor) -> Tensor:
+        """Map `[num_tokens, hidden_size]` to `[num_tokens, num_labels]`, in float32."""
         score = self.model.score if hasattr(self.model, "score") else self.model.classifier
         return F.linear(hidden.float(), score.weight.float(), None if score.bias is None else score.bias.float())
 
-    def _score(self, batch: Batch) -> Tensor:
-        """Of each prompt, for each token of its response: the reward."""
-        device, prompts = self.platform.device, batch["prompt_ids"]
-        if self.packs:
-            pad = (
-                self.model.config.get_text_config().pad_token_id
-            )  # The model itself reads the last token that is none.
-            ends = [max((at for at, token in enumerate(ids) if token != pad), default=0) + 1 for ids in prompts]
-            whole = Batch.of([ids[:end] for ids, end in zip(prompts, ends, strict=True)], [[0]] * len(prompts))
-            layout = self.context.lay_out(whole, self.platform, device)
-            logits = self._project(hidden_states(self.model, layout)[layout.predictors])
-        else:  # One at a time, since families differ in how they take padding. A micro-batch has one distinct prompt.
-            found = {}
-            for ids, types in dict(zip(prompts, batch.get("token_types", [None] * len(prompts)), strict=True)).items():
-                inputs = {"input_ids": ids} | ({"token_type_ids": types} if types and any(types) else {})
-                found[ids] = self.model(
-                    **{name: torch.tensor([row], device=device) for name, row in inputs.items()}
-                ).logits
-            logits = torch.cat([found[ids] for ids in prompts]).float()
-        return self._reward_output(logits)[batch.sequence_of_token.to(device)]
+    def _score_prompts(self, batch: Batch) -> Tensor:
+        """Run a reward model on each prompt, and repeat the reward for each token of that prompt's response."""
+        logits = self._classify_packed(batch) if self.packs else self._classify_one_by_one(batch)
+        return self._logits_to_reward(logits)[batch.sequence_of_token.to(self.platform.device)]
 
-    def _packed(self, batch: Batch) -> dict[str, Tensor]:
-        def values(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
-            return {"values": self._project(hidden)[:, 0].clone()}
+    def _classify_packed(self, batch: Batch) -> Tensor:
+        """Return logits of `[batch_size, num_labels]`, read at the last non-padding token as Transformers does."""
+        pad_token_id = self.model.config.get_text_config().pad_token_id
+        prompts = []
+        for ids in batch["prompt_ids"]:
+            last = max((index for index, token in enumerate(ids) if token != pad_token_id), default=0)
+            prompts.append(ids[: last + 1])
+        unpadded = Batch.of(prompts, [[0]] * len(prompts))
+        packed = self.context.lay_out(unpadded, self.platform, self.platform.device)
+        return self._apply_score_layer(hidden_states(self.model, packed)[packed.predictors])
 
-        layout = self.context.lay_out(batch, self.platform, self.platform.device)
-        hidden = hidden_states(self.model, layout, self.vision)
-        return layout.outputs(hidden, self._language_head(batch) if self.head == "lm" else values)
+    def _classify_one_by_one(self, batch: Batch) -> Tensor:
+        """Return logits of `[batch_size, num_labels]` without batching, since families differ in how they pad.
+
+        On this path a micro-batch has only one distinct prompt anyway.
+        """
+        prompts = batch["prompt_ids"]
+        token_types = batch.get("token_types", [None] * len(prompts))
+        logits = {}
+        for ids, types in dict(zip(prompts, token_types, strict=True)).items():
+            inputs = {"input_ids": torch.tensor([ids], device=self.platform.device)}
+            if types and any(types):
+                inputs["token_type_ids"] = torch.tensor([types], device=self.platform.device)
+            logits[ids] = self.model(**inputs).logits
+        return torch.cat([logits[ids] for ids in prompts]).float()
 
     @torch.no_grad()
     @ieee_float32()
     def _try_packing(self) -> str | None:
-        probe, original = (
-            Batch.of(_PROBE_PROMPTS, _PROBE_RESPONSES),
-            self.model.config.get_text_config()._attn_implementation,
-        )
-        if getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None):
-            original = "eager"  # The default attention leaves the cap out.
-        self._use(original)
+        """Switch to sequence packing, with fused kernels if possible. If the probe fails, switch back and say why."""
+        probe = Batch.of(_PROBE_PROMPTS, _PROBE_RESPONSES)
+        text_config = self.model.config.get_text_config()
+        original = get_attn_implementation(text_config)
+        if getattr(text_config, "attn_logit_softcapping", None):
+            original = "eager"  # The default attention ignores the soft cap.
+        self._set_attn_implementation(original)
         expected = self(probe)
-        fused = fuse(self.model.get_decoder() if has_vision(self.model.config) else self.model, self.platform.kernels)
-        if obstacle := self._packed_differs(probe, expected):
+        fused = fuse(_text_model(self.model), self.platform.kernels)
+        if reason := self._find_packing_mismatch(probe, expected):
             unfuse(fused)
-            obstacle = self._packed_differs(probe, expected)
-        if obstacle:
-            self._use(original)
-        return obstacle
+            reason = self._find_packing_mismatch(probe, expected)
+        if reason:
+            self._set_attn_implementation(original)
+        return reason
 
-    def _packed_differs(self, probe: Batch, expected: dict[str, Tensor]) -> str | None:
+    def _find_packing_mismatch(self, probe: Batch, expected: dict[str, Tensor]) -> str | None:
         try:
-            self._use(IMPLEMENTATION)
-            error = max((value - expected[name]).abs().mean().item() for name, value in self(probe).items())
-        except Exception as failure:  # Its own path has just run, so whatever this is, packing caused it.
-            if self.platform.is_out_of_memory(failure):
+            self._set_attn_implementation(ATTN_IMPLEMENTATION)
+            difference = max((value - expected[name]).abs().mean().item() for name, value in self(probe).items())
+        except Exception as error:  # The padded path has just run, so whatever this is, packing caused it.
+            if self.platform.is_out_of_memory(error):
                 raise
-            return cause_of(failure).splitlines()[0]
-        return None if error < 1e-3 else f"packed outputs differ from its own by {error:.2g}"
+            return cause_of(error).splitlines()[0]
+        return None if difference < _PROBE_TOLERANCE else f"packed outputs differ from its own by {difference:.2g}"
 
-    def _use(self, implementation: str) -> None:
+    def _set_attn_implementation(self, implementation: str) -> None:
         with quiet_transformers():
             self.model.set_attn_implementation(
                 {"text_config": implementation} if has_vision(self.model.config) else implementation
             )
-        self.packs = implementation == IMPLEMENTATION
+        self.packs = implementation == ATTN_IMPLEMENTATION
 
 
-def repeated_layers(model: Any, names: Collection[str] | None = None) -> list[nn.Module]:
-    """The blocks that are gathered and recomputed one at a time. The outermost, where they nest.
+def repeated_layers(model: Any) -> list[nn.Module]:
+    """Return the transformer blocks, the units of FSDP wrapping and activation recomputation. The outermost, if nested.
 
-    An image encoder's are none of them, since ranks differ in how often they run it.
+    A vision tower's blocks are left out, since ranks run it different numbers of times.
     """
-    if names is None and has_vision(model.config):
-        model = model.get_decoder()
-    names = model._no_split_modules or () if names is None else names
-    if type(model).__name__ in names:
-        return [model]
-    return [layer for child in model.children() for layer in repeated_layers(child, names)]
+    text_model = _text_model(model)
+    return _find_outermost(text_model, no_split_class_names(text_model))
 
 
-def _known_obstacle(model: Any, head: Head, sees_images: bool) -> str | None:
-    """What a short probe might not show."""
+def _find_outermost(module: nn.Module, class_names: Collection[str]) -> list[nn.Module]:
+    if type(module).__name__ in class_names:
+        return [module]
+    return [layer for child in module.children() for layer in _find_outermost(child, class_names)]
+
+
+def _text_model(model: Any) -> Any:
+    return model.get_decoder() if has_vision(model.config) else model
+
+
+def _check_packing_support(model: Any, head: Head, has_images: bool) -> str | None:
+    """Return a reason against sequence packing that a short probe might not expose, if there is one."""
     if head == "score" and not hasattr(model, "score"):
         return "it is an encoder"
-    if sees_images and model.config.model_type not in PACKABLE:
-        return "its family may treat an image's tokens otherwise than text"
+    if has_images and model.config.model_type not in PACKABLE_MODEL_TYPES:
+        return "its family may treat image tokens differently from text"
     config = model.config.get_text_config()
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if other_layers or getattr(model, "_is_stateful", False):
-        return f"it has {', '.join(sorted(other_layers)) or 'recurrent'} layers"
-    if not (model.get_decoder() if has_vision(model.config) else model).is_backend_compatible():
+    other_layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layer_types or is_stateful(model):
+        return f"it has {', '.join(sorted(other_layer_types)) or 'recurrent'} layers"
+    if not _text_model(model).is_backend_compatible():
         return "its attention cannot be replaced"
     return None

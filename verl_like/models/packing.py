@@ -1,4 +1,7 @@
-"""Prompts and responses as one row of tokens, in which a beginning that several share lies once."""
+"""Prefix-tree sequence packing: a batch becomes one row of tokens, in which each shared prefix appears once.
+
+This does the job of verl's `use_remove_padding`, and also computes a group's prompt once instead of once per response.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,81 +16,93 @@ from verl_like.models.vision.embeddings import Vision
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 
-_FILLER_RUN = 64
+_MAX_PADDING_SEGMENT = 64
 
-Head = Callable[[Tensor, Tensor], dict[str, Tensor]]
-"""From hidden states, and which of the batch's response tokens they come before, to a value for each."""
+HeadFunction = Callable[[Tensor, Tensor], dict[str, Tensor]]
+"""Maps hidden states `[n, hidden_size]`, and the indices `[n]` of the response tokens they predict, to outputs."""
 
 
 class Packed:
-    """Each sequence but for its last token, which predicts nothing. Filler rounds the length up."""
+    """A batch after sequence packing, which is also the `AttentionMetadata` of its forward pass.
+
+    A sequence's last token is left out, since it predicts nothing. The row is padded to a multiple of `multiple`.
+    `token_ids` and `positions` are `[num_tokens]`. `predictors`, `[num_response_tokens]`, gives for each response
+    token the index of the token before it, whose hidden state predicts it.
+    """
 
     may_have_images = True
 
     def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> None:
         self._platform = platform
         self._on_device = partial(torch.tensor, dtype=torch.long, device=device)
-        # Where each sequence lies: the tokens that it goes on from, and its own.
-        self._sequences: list[tuple[list[int], range]] = []
+        # The edges of the prefix tree, as indices into the row: the prefix that a segment continues, and its tokens.
+        self._segments: list[tuple[list[int], range]] = []
         token_ids: list[int] = []
         positions: list[int] = []
 
-        def append(ids: tuple[int, ...], prefix: list[int]) -> list[int]:
-            place = range(len(token_ids), len(token_ids) + len(ids))
+        def append_segment(ids: tuple[int, ...], prefix: list[int]) -> list[int]:
+            suffix = range(len(token_ids), len(token_ids) + len(ids))
             if ids:
                 token_ids.extend(ids)
                 positions.extend(range(len(prefix), len(prefix) + len(ids)))
-                self._sequences.append((prefix, place))
-            return [*prefix, *place]
+                self._segments.append((prefix, suffix))
+            return [*prefix, *suffix]
 
         prompts, responses = batch["prompt_ids"], batch.split(batch["response_ids"])
-        wholes = [(*prompt, *response.tolist()[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
-        # In sorted order, none shares more with an earlier sequence than with the one just before it.
+        sequences = [(*prompt, *response.tolist()[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
         self._places_of: dict[tuple[int, ...], list[int]] = {(): []}
-        for before, ids in pairwise([(), *sorted({*prompts, *wholes})]):
-            shared = shared_length(before, ids)
-            self._places_of[ids] = append(ids[shared:], self._places_of[before][:shared])
-        predictors = [
-            place
-            for prompt, ids in zip(prompts, wholes, strict=True)
-            for place in self._places_of[ids][len(prompt) - 1 :]
+        # In sorted order, a sequence shares its longest prefix with the one just before it.
+        for previous, ids in pairwise([(), *sorted({*prompts, *sequences})]):
+            prefix_length = shared_length(previous, ids)
+            self._places_of[ids] = append_segment(ids[prefix_length:], self._places_of[previous][:prefix_length])
+        indices_before_responses = [
+            index
+            for prompt, ids in zip(prompts, sequences, strict=True)
+            for index in self._places_of[ids][len(prompt) - 1 :]
         ]
-        while filler := min(-len(token_ids) % multiple, _FILLER_RUN):
-            append((0,) * filler, [])
+        while padding := min(-len(token_ids) % multiple, _MAX_PADDING_SEGMENT):
+            append_segment((0,) * padding, [])
 
-        self._row = token_ids
-        self.token_ids, self.positions = self._on_device(token_ids), self._on_device(positions)
-        # For each response token, where the token before it lies.
-        self.predictors = self._on_device(predictors)
-        self._spans = Spans(
-            [len(own) for _, own in self._sequences],
-            [len(prefix) + len(own) for prefix, own in self._sequences],
-            self._on_device([place for prefix, own in self._sequences for place in (*prefix, *own)]),
-        )
+        self._all_token_ids = token_ids
+        self.token_ids = self._on_device(token_ids)
+        self.positions = self._on_device(positions)
+        self.predictors = self._on_device(indices_before_responses)
+        query_lengths = [len(suffix) for _, suffix in self._segments]
+        key_lengths = [len(prefix) + len(suffix) for prefix, suffix in self._segments]
+        key_indices = self._on_device([index for prefix, suffix in self._segments for index in (*prefix, *suffix)])
+        self._varlen_metadata = Spans(query_lengths, key_lengths, key_indices)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        return self._platform.attention(query, key, value, self._spans, options)
+        """Compute variable-length causal attention, in which each segment also sees its prefix."""
+        return self._platform.attention(query, key, value, self._varlen_metadata, options)
 
     def grid_positions(self, vision: Vision) -> Tensor:
-        rows = [
-            vision.positions([self._row[at] for at in (*prefix, *own)])[:, len(prefix) :]
-            for prefix, own in self._sequences
+        """Return the M-RoPE positions, `[3, num_tokens]`."""
+        segments = [
+            vision.positions([self._all_token_ids[index] for index in (*prefix, *suffix)])[:, len(prefix) :]
+            for prefix, suffix in self._segments
         ]
-        return torch.cat(rows, 1).to(self.token_ids.device)
+        return torch.cat(segments, 1).to(self.token_ids.device)
 
-    def outputs(self, hidden: Tensor, head: Head) -> dict[str, Tensor]:
-        """For every response token of the batch."""
-        return head(select_shared(hidden, self.predictors), torch.arange(len(self.predictors), device=hidden.device))
+    def outputs(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
+        """Run a head on the row's hidden states, `[num_tokens, hidden_size]`. Outputs are `[num_response_tokens]`."""
+        tokens = torch.arange(len(self.predictors), device=hidden.device)
+        return head(select_shared(hidden, self.predictors), tokens)
 
 
-def padded(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """For a model that cannot be packed: plain rows, and the row and column before each response token.
+def pad_batch(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Pad a batch for a model that does not support sequence packing.
 
-    Padding is on the right, where no causal model looks, so it needs no mask.
+    Returns the token ids, `[batch_size, max_length]`, and the row and column that predict each response token. Padding
+    is on the right, where a causal model never looks, so no attention mask is needed.
     """
     responses = [response.tolist() for response in batch.split(batch["response_ids"])]
     rows = [[*prompt, *response[:-1]] for prompt, response in zip(batch["prompt_ids"], responses, strict=True)]
-    width = max(map(len, rows))
-    columns = [len(row) - back for row, ids in zip(rows, responses, strict=True) for back in range(len(ids), 0, -1)]
-    token_ids = torch.tensor([row + [0] * (width - len(row)) for row in rows], device=device)
+    max_length = max(map(len, rows))
+    columns = [
+        column
+        for row, response in zip(rows, responses, strict=True)
+        for column in range(len(row) - len(response), len(row))
+    ]
+    token_ids = torch.tensor([row + [0] * (max_length - len(row)) for row in rows], device=device)
     return token_ids, (batch.sequence_of_token.to(device), torch.tensor(columns, device=device))

@@ -1,0 +1,1 @@
+"""Context parallelism over a packed batch: Ulysses and ring attention."""

@@ -1,4 +1,4 @@
-"""Ring attention: keys and values visit every rank, and the softmax is put together from its parts."""
+"""Ring attention: KV blocks circulate over the ranks, and partial outputs are merged by their log-sum-exp."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,93 +12,111 @@ from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans
 
 
-class Block(NamedTuple):
-    """Those of this rank's queries that see any of another rank's keys, and which they see."""
+class KVBlockMetadata(NamedTuple):
+    """How this rank's queries attend to one rank's KV block."""
 
-    queries: Tensor
-    spans: Spans
+    query_indices: Tensor  # The local queries that see any key of the block.
+    sequences: Spans  # Which keys they see.
+
+
+class _Ring(NamedTuple):
+    """What both passes need besides the tensors."""
+
+    steps: list[tuple[KVBlockMetadata, AttentionOptions] | None]  # None where no query sees that step's block.
+    platform: Platform
+    group: Any
 
 
 def ring_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    blocks: list[Block | None],
+    *,
+    blocks: list[KVBlockMetadata | None],
     options: AttentionOptions,
     platform: Platform,
     group: Any,
 ) -> Tensor:
-    parts: list[tuple[Block, AttentionOptions] | None] = []
-    for behind in range(group.size()):
-        # Of the positions in a window, that rank holds every n-th, from `behind` before the query.
-        window = options.window and -((behind - options.window) // group.size())
-        block = blocks[(group.rank() - behind) % group.size()]
-        parts.append((block, replace(options, window=window)) if block and (window is None or window > 0) else None)
-    return _Ring.apply(query, key, value, parts, platform, group)
+    """Attend from this rank's queries to every rank's keys. `blocks[r]` describes the KV block of rank r.
+
+    The query and the result are `[num_local_tokens, num_heads, head_dim]`; the key and value have `num_kv_heads`.
+    """
+    cp_rank, cp_size = group.rank(), group.size()
+    steps: list[tuple[KVBlockMetadata, AttentionOptions] | None] = []
+    for step in range(cp_size):
+        # Of a sliding window, this step's block holds every cp_size-th position, from `step` before the query.
+        window = options.window and -((step - options.window) // cp_size)
+        block = blocks[(cp_rank - step) % cp_size]
+        is_visible = window is None or window > 0
+        steps.append((block, replace(options, window=window)) if block and is_visible else None)
+    return _RingAttention.apply(query, key, value, _Ring(steps, platform, group))
 
 
-def _pass_on(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
-    """Start sending to the next rank. The result waits for the last rank's."""
-    incoming, rank, ranks = torch.empty_like(tensor), group.rank(), group.size()
+def _ring_send_recv(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
+    """Start sending a tensor to the next rank. The returned function waits for the previous rank's tensor."""
+    cp_rank, cp_size = group.rank(), group.size()
+    received = torch.empty_like(tensor)
     requests = dist.batch_isend_irecv(
         [
-            dist.P2POp(dist.isend, tensor, group=group, group_peer=(rank + 1) % ranks),
-            dist.P2POp(dist.irecv, incoming, group=group, group_peer=(rank - 1) % ranks),
+            dist.P2POp(dist.isend, tensor, group=group, group_peer=(cp_rank + 1) % cp_size),
+            dist.P2POp(dist.irecv, received, group=group, group_peer=(cp_rank - 1) % cp_size),
         ]
     )
 
-    def arrived() -> Tensor:
+    def wait() -> Tensor:
         for request in requests:
             request.wait()
-        return incoming
+        return received
 
-    return arrived
+    return wait
 
 
-def _visitors(key: Tensor, value: Tensor, group: Any) -> Iterator[tuple[Tensor, ...]]:
-    """This rank's keys and values, then those of the rank before. The next are on their way while these are used."""
-    both = torch.cat([key, value], -1)
+def _circulate_kv_blocks(key: Tensor, value: Tensor, group: Any) -> Iterator[tuple[Tensor, ...]]:
+    """Yield this rank's key and value, then the previous rank's, and so on. Each transfer overlaps with compute."""
+    kv = torch.cat([key, value], -1)
     for remaining in reversed(range(group.size())):
-        arrived = _pass_on(both, group) if remaining else None
-        yield both.split([key.shape[-1], value.shape[-1]], -1)
-        both = arrived() if arrived else both
+        wait = _ring_send_recv(kv, group) if remaining else None
+        yield kv.split([key.shape[-1], value.shape[-1]], -1)
+        if wait:
+            kv = wait()
 
 
-class _Ring(torch.autograd.Function):
-    """The keys go round again in the backward pass, so no rank ever holds more than two ranks' worth."""
+class _RingAttention(torch.autograd.Function):
+    """The KV blocks circulate again in the backward pass, so no rank ever holds more than two of them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, parts: Any, platform: Platform, group: Any
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: _Ring) -> Tensor:
+        platform = ring.platform
         output = query.new_zeros((*query.shape[:2], value.shape[-1]), dtype=torch.float)
-        normalizer = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float)
-        for part, (keys, values) in zip(parts, _visitors(key, value, group), strict=True):
-            if part:
-                (rows, spans), options = part
-                share, own = platform.partial_attention(query[rows], keys, values, spans, options)
-                merged = normalizer[rows].logaddexp(own)
-                output[rows] = output[rows].lerp(share.float(), (own - merged).exp()[..., None])
-                normalizer[rows] = merged
+        lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float)
+        for step, (keys, values) in zip(ring.steps, _circulate_kv_blocks(key, value, ring.group), strict=True):
+            if step:
+                (rows, sequences), options = step
+                block_output, block_lse = platform.partial_attention(query[rows], keys, values, sequences, options)
+                merged_lse = lse[rows].logaddexp(block_lse)
+                output[rows] = output[rows].lerp(block_output.float(), (block_lse - merged_lse).exp()[..., None])
+                lse[rows] = merged_lse
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, normalizer)
-        ctx.others = parts, platform, group
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.ring = ring
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, output, normalizer), (parts, platform, group) = ctx.saved_tensors, ctx.others
+        query, key, value, output, lse = ctx.saved_tensors
+        steps, platform, group = ctx.ring
         query_grad = torch.zeros_like(query, dtype=torch.float)
-        visiting_grad = key.new_zeros((*key.shape[:2], key.shape[-1] + value.shape[-1]), dtype=torch.float)
-        for part, (keys, values) in zip(parts, _visitors(key, value, group), strict=True):
-            if part:
-                (rows, spans), options = part
-                whole = output[rows], normalizer[rows], grads[0][rows]
-                by_query, *by_visitor = platform.partial_attention_gradients(
-                    query[rows], keys, values, spans, options, *whole
+        kv_grad = key.new_zeros((*key.shape[:2], key.shape[-1] + value.shape[-1]), dtype=torch.float)
+        for step, (keys, values) in zip(steps, _circulate_kv_blocks(key, value, group), strict=True):
+            if step:
+                (rows, sequences), options = step
+                merged = output[rows], lse[rows], grads[0][rows]
+                block_query_grad, *block_kv_grads = platform.partial_attention_gradients(
+                    query[rows], keys, values, sequences, options, *merged
                 )
-                query_grad[rows] += by_query
-                visiting_grad += torch.cat(by_visitor, -1)
-            visiting_grad = _pass_on(visiting_grad, group)()  # It follows its keys, and the last pass brings it home.
-        key_grad, value_grad = visiting_grad.to(key.dtype).split([key.shape[-1], value.shape[-1]], -1)
-        return query_grad.to(query.dtype), key_grad, value_grad, None, None, None
+                query_grad[rows] += block_query_grad
+                kv_grad += torch.cat(block_kv_grads, -1)
+            # dK and dV follow their KV block, and the last step returns them to their owner rank.
+            kv_grad = _ring_send_recv(kv_grad, group)()
+        key_grad, value_grad = kv_grad.to(key.dtype).split([key.shape[-1], value.shape[-1]], -1)
+        return query_grad.to(query.dtype), key_grad, value_grad, None

@@ -1,109 +1,129 @@
-"""Context parallelism: a packed row, with its shared prompts, dealt out over several ranks."""
+"""Context parallelism (CP): the tokens of a packed batch, shared prefixes included, are sharded over ranks."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.models.context_parallel.ring_attention import Block, ring_attention
-from verl_like.models.packing import Head, Packed
+from verl_like.models.context_parallel.ring_attention import KVBlockMetadata, ring_attention
+from verl_like.models.packing import HeadFunction, Packed
 from verl_like.models.vision.embeddings import Vision
-from verl_like.parallel.collectives import exchange, sum_shares
+from verl_like.parallel.collectives import all_reduce, all_to_all
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
 
 
 @dataclass(frozen=True)
 class Context:
+    """A CP process group and its attention algorithm, "ulysses" or "ring". The default is no context parallelism."""
+
     group: Any = None
     mode: str = "ulysses"
 
     def lay_out(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> Packed:
-        """This rank's tokens, whose number is a multiple of `multiple`, and the same on every rank."""
+        """Pack a batch and return this rank's shard. All shards have one length, a multiple of `multiple`."""
         if self.group is None or self.group.size() == 1:
             return Packed(batch, platform, device, multiple)
-        return (_Ulysses if self.mode == "ulysses" else _Ring)(batch, platform, device, multiple, self.group)
+        shard_class = _UlyssesShard if self.mode == "ulysses" else _RingShard
+        return shard_class(batch, platform, device, multiple=multiple, group=self.group)
 
 
-class _Share(Packed):
-    """Each rank runs the head on its own tokens, and then all hold every output, so a loss sees whole sequences."""
+class _Shard(Packed):
+    """One CP rank's tokens. Its `predictors` are -1 where another rank holds the token.
+
+    Each rank runs the head on its own tokens. The outputs are then all-reduced, so that a loss sees whole sequences.
+    """
 
     _group: Any
 
-    def _keep(self, places: Tensor, length: int) -> None:
-        local = torch.full_like(self.token_ids, -1).index_copy(
-            0, places, torch.arange(len(places), device=places.device)
-        )
-        self.predictors, self._places = local[self.predictors], places
-        self.token_ids, self.positions = (
-            torch.nn.functional.pad(row[places], (0, length - len(places))) for row in (self.token_ids, self.positions)
-        )
+    def _keep_tokens(self, indices: Tensor, padded_length: int) -> None:
+        """Drop all but the tokens at these indices of the packed row, and pad those to `padded_length`."""
+        local_indices = torch.arange(len(indices), device=indices.device)
+        global_to_local = torch.full_like(self.token_ids, -1).index_copy(0, indices, local_indices)
+        self.predictors = global_to_local[self.predictors]
+        self._global_indices = indices
+        padding = (0, padded_length - len(indices))
+        self.token_ids = F.pad(self.token_ids[indices], padding)
+        self.positions = F.pad(self.positions[indices], padding)
 
     def grid_positions(self, vision: Vision) -> Tensor:
-        own = super().grid_positions(vision)[:, self._places]
-        return torch.nn.functional.pad(own, (0, len(self.token_ids) - len(self._places)))
+        local = super().grid_positions(vision)[:, self._global_indices]
+        return F.pad(local, (0, len(self.token_ids) - len(self._global_indices)))
 
-    def outputs(self, hidden: Tensor, head: Head) -> dict[str, Tensor]:
-        mine = (self.predictors >= 0).nonzero()[:, 0]
-        # One more, which is thrown away: a rank that holds only prompt must still take part in the backward pass.
-        tokens = torch.cat([mine, mine.new_zeros(1)])
-        outputs = head(select_shared(hidden, self.predictors[tokens].clamp(min=0)), tokens)
-        wholes = {name: own.new_zeros(len(self.predictors), *own.shape[1:]) for name, own in outputs.items()}
-        return {
-            name: sum_shares(wholes[name].index_copy(0, mine, own[:-1]), self._group) for name, own in outputs.items()
-        }
+    def outputs(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
+        local_tokens = (self.predictors >= 0).nonzero()[:, 0]
+        # A dummy token is added and dropped: a rank that holds only prompt tokens must still join the backward pass.
+        tokens = torch.cat([local_tokens, local_tokens.new_zeros(1)])
+        local_outputs = head(select_shared(hidden, self.predictors[tokens].clamp(min=0)), tokens)
+        outputs = {}
+        for name, local in local_outputs.items():
+            zeros = local.new_zeros(len(self.predictors), *local.shape[1:])
+            outputs[name] = all_reduce(zeros.index_copy(0, local_tokens, local[:-1]), self._group)
+        return outputs
 
 
-class _Ulysses(_Share):
-    """A rank holds one stretch of the row. For attention it trades that for all the tokens of some heads."""
+class _UlyssesShard(_Shard):
+    """DeepSpeed-Ulysses: a rank holds a contiguous slice of the tokens, and attends over all tokens for some heads."""
 
-    def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int, group: Any) -> None:
+    def __init__(self, batch: Batch, platform: Platform, device: torch.device, *, multiple: int, group: Any) -> None:
         super().__init__(batch, platform, device, multiple * group.size())
-        self._group, length = group, len(self.token_ids) // group.size()
-        self._keep(torch.arange(length, device=device) + length * group.rank(), length)
+        self._group = group
+        length = len(self.token_ids) // group.size()
+        self._keep_tokens(torch.arange(length, device=device) + length * group.rank(), length)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        ranks = self._group.size()
-        if (copies := ranks // math.gcd(ranks, key.shape[1])) > 1:
-            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
-        by_head = [exchange(x.unflatten(1, (ranks, -1)).transpose(0, 1), self._group) for x in (query, key, value)]
-        query, key, value = (x.flatten(0, 1) for x in by_head)
-        output = super().attend(query, key, value, options).unflatten(0, (ranks, -1))
-        return exchange(output, self._group).transpose(0, 1).flatten(1, 2)
+        cp_size, num_kv_heads = self._group.size(), key.shape[1]
+        if (repeats := cp_size // math.gcd(cp_size, num_kv_heads)) > 1:  # Under GQA the KV heads may not split evenly.
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        query, key, value = (
+            all_to_all(x.unflatten(1, (cp_size, -1)).transpose(0, 1), self._group).flatten(0, 1)
+            for x in (query, key, value)
+        )
+        output = super().attend(query, key, value, options).unflatten(0, (cp_size, -1))
+        return all_to_all(output, self._group).transpose(0, 1).flatten(1, 2)
 
 
-class _Ring(_Share):
-    """Rank r of n holds the tokens at positions r, r + n and so on, and the keys travel round.
+class _RingShard(_Shard):
+    """Striped ring attention: rank r holds the tokens at positions r, r + cp_size, r + 2 * cp_size and so on.
 
-    Dealt so, every rank has the same work, and what its queries see of any rank's keys is again plain causal attention.
+    Striping gives every rank the same work, and its attention to any rank's KV block is again plain causal attention.
     """
 
-    def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int, group: Any) -> None:
+    def __init__(self, batch: Batch, platform: Platform, device: torch.device, *, multiple: int, group: Any) -> None:
         super().__init__(batch, platform, device)
-        self._group, rank, ranks = group, group.rank(), group.size()
-        held: list[list[int]] = [[] for _ in range(ranks)]
-        local = []
-        for place, position in enumerate(self.positions.tolist()):
-            local.append(len(held[position % ranks]))
-            held[position % ranks].append(place)
-        self._blocks = [self._block(rank, source, ranks, local) for source in range(ranks)]
-        longest = max(map(len, held))
-        self._keep(self._on_device(held[rank]), longest + -longest % multiple)
+        self._group = group
+        cp_size = group.size()
+        indices_per_rank: list[list[int]] = [[] for _ in range(cp_size)]
+        global_to_local = []
+        for index, position in enumerate(self.positions.tolist()):
+            owned = indices_per_rank[position % cp_size]
+            global_to_local.append(len(owned))
+            owned.append(index)
+        self._blocks = [self._build_block_metadata(kv_rank, global_to_local) for kv_rank in range(cp_size)]
+        max_length = max(map(len, indices_per_rank))
+        self._keep_tokens(self._on_device(indices_per_rank[group.rank()]), max_length + -max_length % multiple)
 
-    def _block(self, rank: int, source: int, ranks: int, local: list[int]) -> Block | None:
+    def _build_block_metadata(self, kv_rank: int, global_to_local: list[int]) -> KVBlockMetadata | None:
+        """Work out which local queries see which of `kv_rank`'s keys. Return None if no query sees any."""
+        cp_rank, cp_size = self._group.rank(), self._group.size()
         queries, keys = [], []
-        for prefix, own in self._sequences:
-            places, first = [*prefix, *own], max(len(prefix), source)
-            if positions := range(first + (rank - first) % ranks, len(places), ranks):
-                queries.append([local[places[position]] for position in positions])
-                keys.append([local[place] for place in places[source : positions[-1] + 1 : ranks]])
+        for prefix, suffix in self._segments:
+            indices = [*prefix, *suffix]
+            start = max(len(prefix), kv_rank)
+            if positions := range(start + (cp_rank - start) % cp_size, len(indices), cp_size):
+                queries.append([global_to_local[indices[position]] for position in positions])
+                keys.append([global_to_local[index] for index in indices[kv_rank : positions[-1] + 1 : cp_size]])
         if not queries:
             return None
-        query_index, key_index = (self._on_device([at for run in runs for at in run]) for runs in (queries, keys))
-        return Block(query_index, Spans(list(map(len, queries)), list(map(len, keys)), key_index))
+        query_indices = self._on_device([index for segment in queries for index in segment])
+        key_indices = self._on_device([index for segment in keys for index in segment])
+        return KVBlockMetadata(query_indices, Spans(list(map(len, queries)), list(map(len, keys)), key_indices))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        return ring_attention(query, key, value, self._blocks, options, self._platform, self._group)
+        return ring_attention(
+            query, key, value, blocks=self._blocks, options=options, platform=self._platform, group=self._group
+        )

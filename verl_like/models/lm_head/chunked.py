@@ -1,7 +1,10 @@
-"""Log-probs and entropy from hidden states, a slice of the vocabulary at a time, in both directions."""
+"""The chunked, vocab-parallel LM head: log-probs and entropy from hidden states, by online log-sum-exp.
+
+Both passes compute the logits one vocabulary chunk at a time, as a fused linear cross-entropy does.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -9,87 +12,117 @@ from torch import Tensor
 from verl_like.parallel.collectives import gather
 from verl_like.platforms.kernels import Kernels
 
-_PARTS_KEPT = 32
-_LOGITS_KEPT = 2**26  # For the backward pass, which computes any others again.
-_PLAIN_KERNELS = Kernels()
+_MAX_UNMERGED_STATS = 32
+_MAX_SAVED_LOGITS = 2**26  # The backward pass recomputes any beyond these.
+_CHUNK_ALIGNMENT = 256
+_REFERENCE_KERNELS = Kernels()
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its logits after the last matrix product."""
+    """The scaling and tanh soft-capping that some models apply to their logits after the LM head's matmul."""
 
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "LogitTransform":
+    def from_config(cls, config: Any) -> Self:
+        """Read the transform from a Transformers config."""
         config = config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def __call__(self, raw: Tensor) -> Tensor:
-        """In float32. It may overwrite `raw`."""
-        logits = raw.float() if self.scale == 1 else raw.float().mul_(self.scale)
+    @property
+    def is_identity(self) -> bool:
+        """Whether the logits are left as they are."""
+        return self.scale == 1 and self.softcap is None
+
+    def __call__(self, raw_logits: Tensor) -> Tensor:
+        """Return the transformed logits in float32. This may overwrite `raw_logits`."""
+        logits = raw_logits.float() if self.scale == 1 else raw_logits.float().mul_(self.scale)
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
-    def slope(self, logits: Tensor) -> Tensor | float:
+    def derivative(self, logits: Tensor) -> Tensor | float:
+        """Return the elementwise derivative of the transform, given its output."""
         return (1 - (logits / self.softcap).square_()).mul_(self.scale) if self.softcap else self.scale
 
 
 class Projection(NamedTuple):
-    """The last matrix product, or this rank's rows of it, which begin at the word `first`."""
+    """This rank's rows of a vocab-parallel LM head. Without a `group` it is the whole head."""
 
-    weight: Tensor
+    weight: Tensor  # [local_vocab_size, hidden_size]
     bias: Tensor | None = None
-    first: int = 0
-    group: Any = None  # The ranks that have the other rows. Each gets its own part of the hidden states' gradient.
+    vocab_start: int = 0  # The token id of the first row.
+    group: Any = None  # The tensor-parallel group. The caller must sum the hidden states' gradient over it.
 
 
 def chunked_head(
     hidden: Tensor,
-    head: Projection,
+    shard: Projection,
     transform: LogitTransform,
     targets: Tensor,
     temperatures: Tensor,
-    chunk: int,
-    kernels: Kernels = _PLAIN_KERNELS,
+    chunk_numel: int,
+    kernels: Kernels = _REFERENCE_KERNELS,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Per token: the target's log-prob, the entropy, and the highest log-prob, which has no gradient.
+    """Return each token's target log-prob, entropy and top log-prob, computing about `chunk_numel` logits at a time.
 
-    It works on about `chunk` logits at once.
+    `hidden` is `[num_tokens, hidden_size]`; `targets`, `temperatures` and the results are `[num_tokens]`. The top
+    log-prob has no gradient.
     """
-    width, sharpness = max(chunk // len(hidden) // 256, 1) * 256, 1 / temperatures[:, None]
-    targets = (targets - head.first).masked_fill(targets >= head.first + len(head.weight), -1)
-    kept = _LOGITS_KEPT // (len(hidden) * width) if torch.is_grad_enabled() else 0
-    given = hidden, head.weight, head.bias, targets, sharpness
-    return _ChunkedHead.apply(*given, transform, width, kept, head.group, kernels)
+    chunk_width = max(chunk_numel // len(hidden) // _CHUNK_ALIGNMENT, 1) * _CHUNK_ALIGNMENT
+    inv_temperature = 1 / temperatures[:, None]
+    # A target in another rank's shard becomes negative.
+    local_targets = (targets - shard.vocab_start).masked_fill(targets >= shard.vocab_start + len(shard.weight), -1)
+    plan = _ChunkPlan(
+        transform=transform,
+        kernels=kernels,
+        group=shard.group,
+        width=chunk_width,
+        num_saved=_MAX_SAVED_LOGITS // (len(hidden) * chunk_width) if torch.is_grad_enabled() else 0,
+    )
+    return _ChunkedLMHead.apply(hidden, shard.weight, shard.bias, local_targets, inv_temperature, plan)
 
 
-def plain_head(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def log_probs_from_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the same three results as `chunked_head`, from full logits of `[num_tokens, vocab_size]`."""
     log_probs = (logits.float() / temperatures[:, None]).log_softmax(-1)
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     return log_probs.gather(1, targets[:, None])[:, 0], entropy, log_probs.detach().amax(1)
 
 
-def _logits(hidden: Tensor, head: Projection, words: slice, transform: LogitTransform, kernels: Kernels) -> Tensor:
-    raw = kernels.linear(hidden, head.weight[words], None if head.bias is None else head.bias[words])
-    return raw if transform == LogitTransform() else transform(raw)
+@dataclass(frozen=True, kw_only=True)
+class _ChunkPlan:
+    """How both passes cut the vocabulary into chunks and compute a chunk's logits."""
+
+    transform: LogitTransform
+    kernels: Kernels
+    group: Any
+    width: int
+    num_saved: int  # Chunks whose logits are saved for the backward pass.
+
+    def chunks(self, vocab_size: int) -> list[slice]:
+        return [slice(start, start + self.width) for start in range(0, vocab_size, self.width)]
+
+    def compute_logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
+        logits = self.kernels.linear(hidden, weight[chunk], None if bias is None else bias[chunk])
+        return logits if self.transform.is_identity else self.transform(logits)
 
 
-def _slices(words: int, width: int) -> list[slice]:
-    return [slice(start, start + width) for start in range(0, words, width)]
+def _merge_softmax_stats(stats: list[Tensor]) -> Tensor:
+    """Merge the online log-sum-exp statistics of disjoint parts of the vocabulary.
+
+    Each is `[3, num_tokens, 1]`: max(z), sum(exp(z - max)) and sum(exp(z - max) * (z - max)), over scaled logits z.
+    """
+    maxes, sum_exps, weighted_sum_exps = torch.cat(stats, -1)
+    running_max = maxes.amax(1, keepdim=True)
+    shifts = maxes - running_max
+    sums = (shifts.exp() * torch.stack([sum_exps, weighted_sum_exps + shifts * sum_exps])).sum(-1, keepdim=True)
+    return torch.cat([running_max[None], sums])
 
 
-def _merged(parts: list[Tensor]) -> Tensor:
-    """A part holds, for some words: the highest logit, and the sums of exp(z - peak) and of that times (z - peak)."""
-    peaks, masses, moments = torch.cat(parts, -1)
-    offsets = peaks - (peak := peaks.amax(1, keepdim=True))
-    sums = (offsets.exp() * torch.stack([masses, moments + offsets * masses])).sum(-1, keepdim=True)
-    return torch.cat([peak[None], sums])
-
-
-class _ChunkedHead(torch.autograd.Function):
-    """Slicing the vocabulary, not the tokens, reads the weight and writes its gradient once."""
+class _ChunkedLMHead(torch.autograd.Function):
+    """Chunking the vocabulary instead of the tokens reads the weight once, and writes its gradient once."""
 
     @staticmethod
     def forward(
@@ -98,55 +131,58 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        sharpness: Tensor,
-        transform: LogitTransform,
-        width: int,
-        kept: int,
-        group: Any,
-        kernels: Kernels,
+        inv_temperature: Tensor,
+        plan: _ChunkPlan,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        target_logit = torch.zeros_like(sharpness)
-        parts = [torch.stack([torch.full_like(sharpness, -1e30), *[torch.zeros_like(sharpness)] * 2])]  # No words.
-        slice_of_target, column = targets[:, None] // width, targets[:, None] % width
-        ctx.logits = {}
-        for number, words in enumerate(_slices(len(weight), width)):
-            logits = _logits(hidden, Projection(weight, bias), words, transform, kernels)
-            if number < kept:
-                ctx.logits[words.start] = logits
-            chosen = logits.gather(1, column.clamp(max=logits.shape[1] - 1)) * sharpness
-            target_logit = torch.where(slice_of_target == number, chosen, target_logit)
-            parts.append(kernels.logit_sums(logits, sharpness))
-            if len(parts) > _PARTS_KEPT:
-                parts = [_merged(parts)]
-        totals = _merged(parts)
-        if group is not None:
-            totals, target_logit = _merged(gather(totals, group)), torch.stack(gather(target_logit, group)).sum(0)
-        peak, mass, moment = totals
-        normalizer, entropy = peak + mass.log(), (mass.log() - moment / mass)[:, 0]
+        kernels = plan.kernels
+        target_logit = zeros = torch.zeros_like(inv_temperature)
+        stats = [torch.stack([torch.full_like(zeros, -1e30), zeros, zeros])]  # Those of an empty vocabulary.
+        target_chunk, target_column = targets[:, None] // plan.width, targets[:, None] % plan.width
+        ctx.saved_logits = {}
+        for index, chunk in enumerate(plan.chunks(len(weight))):
+            logits = plan.compute_logits(hidden, weight, bias, chunk)
+            if index < plan.num_saved:
+                ctx.saved_logits[chunk.start] = logits
+            candidate = logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)) * inv_temperature
+            target_logit = torch.where(target_chunk == index, candidate, target_logit)
+            stats.append(kernels.logit_sums(logits, inv_temperature))
+            if len(stats) > _MAX_UNMERGED_STATS:
+                stats = [_merge_softmax_stats(stats)]
+        merged = _merge_softmax_stats(stats)
+        if plan.group is not None:  # The vocab-parallel reduction: ranks exchange four numbers a token, not logits.
+            merged = _merge_softmax_stats(gather(merged, plan.group))
+            target_logit = torch.stack(gather(target_logit, plan.group)).sum(0)
+        max_logit, sum_exp, weighted_sum_exp = merged
+        lse = max_logit + sum_exp.log()
+        entropy = (sum_exp.log() - weighted_sum_exp / sum_exp)[:, 0]
+        top_log_prob = (max_logit - lse)[:, 0]
 
-        ctx.save_for_backward(hidden, weight, bias, targets, sharpness, normalizer, entropy)
-        ctx.transform, ctx.width, ctx.kernels = transform, width, kernels
+        ctx.save_for_backward(hidden, weight, bias, targets, inv_temperature, lse, entropy)
+        ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(highest := (peak - normalizer)[:, 0])
-        return (target_logit - normalizer)[:, 0], entropy, highest
+        ctx.mark_non_differentiable(top_log_prob)
+        return (target_logit - lse)[:, 0], entropy, top_log_prob
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, sharpness, normalizer, entropy = ctx.saved_tensors
-        pulls = [torch.zeros_like(sharpness) if grad is None else grad[:, None] * sharpness for grad in grads[:2]]
-        factors = torch.cat([sharpness, normalizer, entropy[:, None], *pulls], 1)
+        hidden, weight, bias, targets, inv_temperature, lse, entropy = ctx.saved_tensors
+        plan, kernels = ctx.plan, ctx.plan.kernels
+        log_prob_grad, entropy_grad = (
+            torch.zeros_like(inv_temperature) if grad is None else grad[:, None] * inv_temperature for grad in grads[:2]
+        )
+        token_factors = torch.cat([inv_temperature, lse, entropy[:, None], log_prob_grad, entropy_grad], 1)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
-        for words in _slices(len(weight), ctx.width):
-            if (logits := ctx.logits.pop(words.start, None)) is None:
-                logits = _logits(hidden, Projection(weight, bias), words, ctx.transform, ctx.kernels)
-            grad = ctx.kernels.logit_gradient(logits, factors, targets - words.start)
-            if ctx.transform != LogitTransform():
-                grad = grad.mul_(ctx.transform.slope(logits)).to(weight.dtype)
-            ctx.kernels.accumulate(hidden_grad, ctx.kernels.linear(grad, weight[words].T))
+        for chunk in plan.chunks(len(weight)):
+            if (logits := ctx.saved_logits.pop(chunk.start, None)) is None:
+                logits = plan.compute_logits(hidden, weight, bias, chunk)
+            logits_grad = kernels.logit_gradient(logits, token_factors, targets - chunk.start)
+            if not plan.transform.is_identity:
+                logits_grad = logits_grad.mul_(plan.transform.derivative(logits)).to(weight.dtype)
+            kernels.accumulate(hidden_grad, kernels.linear(logits_grad, weight[chunk].T))
             if weight_grad is not None:
-                weight_grad[words] = ctx.kernels.linear(grad.T, hidden.T)
+                weight_grad[chunk] = kernels.linear(logits_grad.T, hidden.T)
             if bias_grad is not None:
-                bias_grad[words] = grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, *[None] * 7
+                bias_grad[chunk] = logits_grad.sum(0)
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None, None

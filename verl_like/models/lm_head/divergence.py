@@ -1,4 +1,4 @@
-"""The generalised Jensen-Shannon divergence to a teacher over the whole vocabulary, a few tokens at a time."""
+"""Full-vocabulary distillation: the generalized Jensen-Shannon divergence (JSD) to a teacher, in chunks of tokens."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,120 +12,161 @@ from torch import Tensor
 
 from verl_like.models.lm_head.chunked import LogitTransform, Projection
 
-_FEWEST_TOKENS = 128  # With fewer, the products would spend their time reading the weights.
+_FEWEST_TOKENS = 128  # With fewer, the matmuls would be bound by reading the weights.
 
 
 @dataclass(frozen=True)
 class TeacherHead:
-    """With it, the teacher's last hidden states stand for its whole distribution, at a fraction of the size."""
+    """A copy of the teacher's LM head, held by the student.
 
-    words: Projection
+    With it the teacher sends only its last hidden states, which are a fraction of the size of its logits.
+    """
+
+    lm_head: Projection  # The whole vocabulary.
     transform: LogitTransform
     beta: float  # 0 is KL(teacher || student), and 1 is KL(student || teacher).
 
     @classmethod
     def among(cls, weights: Iterable[tuple[str, Tensor]], skeleton: Any, dtype: torch.dtype, beta: float) -> Self:
-        linear = skeleton.get_output_embeddings()
-        wanted = {
-            name: part for name, p in skeleton.named_parameters() for part, q in linear._parameters.items() if p is q
+        """Copy the LM head out of a stream of the teacher's weights, where a tied head has the embedding's name."""
+        head_parameters = dict(skeleton.get_output_embeddings().named_parameters(recurse=False))
+        local_names = {
+            name: local_name
+            for name, parameter in skeleton.named_parameters()
+            for local_name, head_parameter in head_parameters.items()
+            if parameter is head_parameter
         }
-        found = {wanted[name]: tensor.to(dtype, copy=True) for name, tensor in weights if name in wanted}
-        return cls(Projection(found["weight"], found.get("bias")), LogitTransform.of(skeleton.config), beta)
+        copies = {local_names[name]: tensor.to(dtype, copy=True) for name, tensor in weights if name in local_names}
+        return cls(Projection(copies["weight"], copies.get("bias")), LogitTransform.from_config(skeleton.config), beta)
 
 
-def divergence(
+def compute_divergence(
     hidden: Tensor,
-    words: Projection,
+    shard: Projection,
     transform: LogitTransform,
-    taught: Tensor,
+    *,
+    teacher_hidden: Tensor,
     teacher: TeacherHead,
     temperatures: Tensor,
-    chunk: int,
+    chunk_numel: int,
 ) -> Tensor:
-    """Per token. Models pad one vocabulary to different sizes, so the rows that only one of them has are left out."""
-    count = max(min(len(words.weight), len(teacher.words.weight) - words.first), 0)
+    """Return each token's JSD, `[num_tokens]`, from both models' hidden states, `[num_tokens, their hidden_size]`.
 
-    def cut(head: Projection, first: int) -> tuple[Tensor, Tensor | None]:
-        return head.weight[first:][:count], None if head.bias is None else head.bias[first:][:count]
+    Models pad the same vocabulary to different sizes, so rows that only one of the two heads has are left out.
+    """
+    teacher_vocab_size = len(teacher.lm_head.weight)
+    num_rows = max(min(len(shard.weight), teacher_vocab_size - shard.vocab_start), 0)
 
-    # From the teacher's size, since ranks that split the vocabulary must take the same steps.
-    tokens = max(chunk // len(teacher.words.weight), _FEWEST_TOKENS)
-    problem = _Problem(transform, taught, *cut(teacher.words, words.first), teacher, temperatures, tokens, words.group)
-    return _Divergence.apply(hidden, *cut(words, 0), problem)
+    def common_rows(head: Projection, start: int) -> tuple[Tensor, Tensor | None]:
+        return head.weight[start:][:num_rows], None if head.bias is None else head.bias[start:][:num_rows]
+
+    teacher_weight, teacher_bias = common_rows(teacher.lm_head, shard.vocab_start)
+    inputs = _DivergenceInputs(
+        student_transform=transform,
+        teacher_transform=teacher.transform,
+        teacher_hidden=teacher_hidden,
+        teacher_weight=teacher_weight,
+        teacher_bias=teacher_bias,
+        beta=teacher.beta,
+        temperatures=temperatures,
+        # Not from the shard's size, since vocab-parallel ranks must make the same number of collective calls.
+        chunk_tokens=max(chunk_numel // teacher_vocab_size, _FEWEST_TOKENS),
+        group=shard.group,
+    )
+    return _ChunkedDivergence.apply(hidden, *common_rows(shard, 0), inputs)
 
 
-@dataclass(frozen=True)
-class _Problem:
-    transform: LogitTransform
-    taught: Tensor
-    taught_weight: Tensor
-    taught_bias: Tensor | None
-    teacher: TeacherHead
+@dataclass(frozen=True, kw_only=True)
+class _DivergenceInputs:
+    """The inputs that get no gradient, and the steps that both passes share."""
+
+    student_transform: LogitTransform
+    teacher_transform: LogitTransform
+    teacher_hidden: Tensor
+    teacher_weight: Tensor
+    teacher_bias: Tensor | None
+    beta: float
     temperatures: Tensor
-    tokens_at_once: int
+    chunk_tokens: int
     group: Any
 
-    def pieces(
+    def log_prob_chunks(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Iterator[tuple[slice, Any, Tensor, Tensor]]:
-        """For each run of tokens: the slope of the student's scaled logits, its log-probs, and the teacher's."""
-        for start in range(0, len(hidden), self.tokens_at_once):
-            run = slice(start, start + self.tokens_at_once)
-            heat, states = self.temperatures[run, None], self.taught[run].to(self.taught_weight)
-            own = self.transform(F.linear(hidden[run], weight, bias))
-            other = self.teacher.transform(F.linear(states, self.taught_weight, self.taught_bias))
-            slope = self.transform.slope(own) / heat
-            yield run, slope, self._normalized(own.div_(heat)), self._normalized(other.div_(heat))
+        """Yield each chunk of tokens, d(scaled logits) / d(raw logits), the student's log-probs and the teacher's."""
+        for start in range(0, len(hidden), self.chunk_tokens):
+            chunk = slice(start, start + self.chunk_tokens)
+            temperature = self.temperatures[chunk, None]
+            teacher_hidden = self.teacher_hidden[chunk].to(self.teacher_weight)
+            student = self.student_transform(F.linear(hidden[chunk], weight, bias))
+            teacher = self.teacher_transform(F.linear(teacher_hidden, self.teacher_weight, self.teacher_bias))
+            derivative = self.student_transform.derivative(student) / temperature
+            student = self._log_softmax_(student.div_(temperature))
+            teacher = self._log_softmax_(teacher.div_(temperature))
+            yield chunk, derivative, student, teacher
 
-    def _normalized(self, logits: Tensor) -> Tensor:
-        normalizer = logits.logsumexp(1, keepdim=True)
-        if self.group is not None:
-            dist.all_reduce(peak := normalizer.clone(), dist.ReduceOp.MAX, self.group)
-            normalizer = peak + self.total((normalizer - peak).exp()).log()
-        return logits.sub_(normalizer)
-
-    def total(self, terms: Tensor) -> Tensor:
-        """Over every rank's words."""
+    def sum_over_vocab(self, terms: Tensor) -> Tensor:
+        """Sum `[num_tokens, local_vocab_size]` over every rank's vocabulary shard, to `[num_tokens, 1]`."""
         total = terms.sum(1, keepdim=True)
         if self.group is not None:
             dist.all_reduce(total, group=self.group)
         return total
 
-    def mixture(self, own: Tensor, other: Tensor) -> Tensor:
-        return torch.logaddexp(own + math.log1p(-self.teacher.beta), other + math.log(self.teacher.beta))
+    def log_mixture(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """Return the log-probs of the mixture (1 - beta) * student + beta * teacher."""
+        return torch.logaddexp(student + math.log1p(-self.beta), teacher + math.log(self.beta))
+
+    def _log_softmax_(self, logits: Tensor) -> Tensor:
+        """Take a vocab-parallel log-softmax in place."""
+        lse = logits.logsumexp(1, keepdim=True)
+        if self.group is not None:
+            max_lse = lse.clone()
+            dist.all_reduce(max_lse, dist.ReduceOp.MAX, self.group)
+            lse = max_lse + self.sum_over_vocab((lse - max_lse).exp()).log()
+        return logits.sub_(lse)
 
 
-class _Divergence(torch.autograd.Function):
+class _ChunkedDivergence(torch.autograd.Function):
+    """The backward pass recomputes each chunk's log-probs, so only one chunk's are ever in memory."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, problem: _Problem) -> Tensor:
-        beta, values = problem.teacher.beta, []
-        for _, _, own, other in problem.pieces(hidden, weight, bias):
-            if beta in (0, 1):
-                terms = own.exp() * (own - other) if beta else other.exp() * (other - own)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: _DivergenceInputs) -> Tensor:
+        beta = inputs.beta
+        divergences = []
+        for _, _, student, teacher in inputs.log_prob_chunks(hidden, weight, bias):
+            if beta == 0:
+                terms = teacher.exp() * (teacher - student)
+            elif beta == 1:
+                terms = student.exp() * (student - teacher)
             else:
-                mixture = problem.mixture(own, other)
-                terms = beta * other.exp() * (other - mixture) + (1 - beta) * own.exp() * (own - mixture)
-            values.append(problem.total(terms)[:, 0])
+                mixture = inputs.log_mixture(student, teacher)
+                terms = beta * teacher.exp() * (teacher - mixture) + (1 - beta) * student.exp() * (student - mixture)
+            divergences.append(inputs.sum_over_vocab(terms)[:, 0])
         ctx.save_for_backward(hidden, weight, bias)
-        ctx.problem = problem
-        return torch.cat(values)
+        ctx.inputs = inputs
+        return torch.cat(divergences)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias), problem, beta = ctx.saved_tensors, ctx.problem, ctx.problem.teacher.beta
+        hidden, weight, bias = ctx.saved_tensors
+        inputs, beta = ctx.inputs, ctx.inputs.beta
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float) if bias is not None and ctx.needs_input_grad[2] else None
-        for run, slope, own, other in problem.pieces(hidden, weight, bias):
+        for chunk, derivative, student, teacher in inputs.log_prob_chunks(hidden, weight, bias):
             if beta == 0:
-                grad = own.exp_() - other.exp_()
-            else:  # Through the softmax: p (g - the mean of g under p), where g is the slope in p.
-                by_p = own - other if beta == 1 else (1 - beta) * (own - problem.mixture(own, other))
-                grad = own.exp_() * (by_p - problem.total(own * by_p))
-            grad = grad.mul_(slope * grads[0][run, None]).to(weight.dtype)
-            hidden_grad[run] = grad @ weight
+                logits_grad = student.exp_() - teacher.exp_()
+            else:
+                if beta == 1:
+                    probs_grad = student - teacher
+                else:
+                    probs_grad = (1 - beta) * (student - inputs.log_mixture(student, teacher))
+                student.exp_()  # Now probabilities p. The softmax's backward is p * (g - sum(p * g)).
+                logits_grad = student * (probs_grad - inputs.sum_over_vocab(student * probs_grad))
+            logits_grad = logits_grad.mul_(derivative * grads[0][chunk, None]).to(weight.dtype)
+            hidden_grad[chunk] = logits_grad @ weight
             if weight_grad is not None:
-                weight_grad += grad.T @ hidden[run]
+                weight_grad += logits_grad.T @ hidden[chunk]
             if bias_grad is not None:
-                bias_grad += grad.sum(0)
+                bias_grad += logits_grad.sum(0)
         return hidden_grad, weight_grad, bias_grad, None

@@ -1,58 +1,74 @@
-"""What a language model says of each response token of a micro-batch, on any backend."""
+"""A language model's per-token outputs for a micro-batch, shared by the FSDP and Megatron backends."""
 
 import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head, plain_head
-from verl_like.models.lm_head.divergence import TeacherHead, divergence
+from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head, log_probs_from_logits
+from verl_like.models.lm_head.divergence import TeacherHead, compute_divergence
 from verl_like.platforms import Platform
 
 LANGUAGE_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
 WANTS_HIDDEN = "wants_hidden"
-"""A column. A micro-batch that has it gets the output `hidden` too, which a student reads as `teacher_hidden`."""
+"""A column name. A micro-batch that has it also gets the output `hidden`, which a student reads as `teacher_hidden`."""
 
 
 class LanguageHead:
+    """The LM head, bound to one micro-batch's targets and temperatures. It is a `HeadFunction`.
+
+    It returns `LANGUAGE_OUTPUTS`, and also `divergence` if there is a teacher and the batch has `teacher_hidden`.
+    """
+
     def __init__(
         self,
         batch: Batch,
-        words: Projection,
+        shard: Projection,
         transform: LogitTransform,
         platform: Platform,
         teacher: TeacherHead | None,
     ) -> None:
-        self._batch, self._words, self._transform, self._teacher = batch, words, transform, teacher
-        self._chunk, self._kernels = platform.head_chunk, platform.kernels
-        device, temperatures = words.weight.device, batch.get("temperature", torch.ones_like(batch.lengths))
-        self._targets = batch["response_ids"].to(device).clamp(min=0)
+        self._batch = batch
+        self._shard = shard
+        self._transform = transform
+        self._teacher = teacher
+        self._chunk_numel = platform.head_chunk
+        self._kernels = platform.kernels
+        device = shard.weight.device
+        self._targets = batch["response_ids"].to(device).clamp(min=0)  # Image tokens have negative ids.
+        temperatures = batch.get("temperature", torch.ones_like(batch.lengths))
         self._temperatures = batch.spread(temperatures).to(device, torch.float)
 
     def __call__(self, hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        """From the states that come before these of the batch's response tokens."""
-        targets, temperatures = self._targets[tokens], self._temperatures[tokens]
-        outputs = chunked_head(hidden, self._words, self._transform, targets, temperatures, self._chunk, self._kernels)
-        return self._completed(outputs, hidden, tokens)
+        """Compute the outputs of the response tokens at indices `tokens`, from the hidden states that predict them."""
+        values = chunked_head(
+            hidden,
+            self._shard,
+            self._transform,
+            targets=self._targets[tokens],
+            temperatures=self._temperatures[tokens],
+            chunk_numel=self._chunk_numel,
+            kernels=self._kernels,
+        )
+        return self._build_outputs(values, hidden, tokens)
 
-    def of_logits(self, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:
-        """For all of its tokens, where the model has run its own head."""
-        outputs = plain_head(logits, self._targets, self._temperatures)
-        return self._completed(outputs, hidden, torch.arange(len(hidden), device=hidden.device))
+    def outputs_from_logits(self, logits: Tensor, hidden: Tensor) -> dict[str, Tensor]:
+        """Compute every response token's outputs from the model's own logits, `[num_response_tokens, vocab_size]`."""
+        values = log_probs_from_logits(logits, self._targets, self._temperatures)
+        return self._build_outputs(values, hidden, torch.arange(len(hidden), device=hidden.device))
 
-    def _completed(self, values: tuple[Tensor, ...], hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-        # FSDP's hook on an output is lost if that is a view.
+    def _build_outputs(self, values: tuple[Tensor, ...], hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+        # Cloned, because FSDP's hook on an output is lost if the output is a view.
         outputs = {name: value.clone() for name, value in zip(LANGUAGE_OUTPUTS, values, strict=True)}
         if WANTS_HIDDEN in self._batch:
             outputs["hidden"] = hidden.detach()
         if self._teacher and "teacher_hidden" in self._batch:
-            taught, heat = self._batch["teacher_hidden"].to(hidden.device)[tokens], self._temperatures[tokens]
-            outputs["divergence"] = divergence(
-                hidden.to(self._words.weight.dtype),
-                self._words,
+            outputs["divergence"] = compute_divergence(
+                hidden.to(self._shard.weight.dtype),
+                self._shard,
                 self._transform,
-                taught,
-                self._teacher,
-                heat,
-                self._chunk,
+                teacher_hidden=self._batch["teacher_hidden"].to(hidden.device)[tokens],
+                teacher=self._teacher,
+                temperatures=self._temperatures[tokens],
+                chunk_numel=self._chunk_numel,
             )
         return outputs

@@ -1,4 +1,4 @@
-"""A LoRA adapter as plain data: what it changes, its files, and its merging. This needs no PEFT."""
+"""A LoRA adapter as plain data: the weights it adapts, its initialization, merging and files. This needs no PEFT."""
 
 import json
 import zlib
@@ -13,86 +13,100 @@ from torch import Tensor
 
 from verl_like.models.weights.names import expert_parts, is_adapter
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 
 
-@dataclass(frozen=True)
-class Delta:
-    """Adds scale * B @ A to one weight. The factors of stacked experts lie side by side, as PEFT keeps them."""
+@dataclass(frozen=True, kw_only=True)
+class LoraDelta:
+    """The low-rank update of one weight, scaling * B @ A.
 
-    a: str
-    b: str
-    scale: float
-    experts: int = 0
-    is_transposed: bool = False
-    travels_whole: bool = True
+    For stacked experts, PEFT concatenates the experts' A along the rows and interleaves their B along the columns.
+    """
 
-    def of(self, tensors: Mapping[str, Tensor], expert: int = 0, part: int = 0, parts: int = 1) -> Tensor:
-        a, b, count = tensors[self.a].float(), tensors[self.b].float(), max(self.experts, 1)
-        product = self.scale * b[:, expert::count].chunk(parts)[part] @ a.chunk(count)[expert]
-        return product.T if self.is_transposed else product
+    a_name: str
+    b_name: str
+    scaling: float
+    num_experts: int = 0  # 0 unless the weight is a stack of experts.
+    is_transposed: bool = False  # The weight is [in_features, out_features].
+    is_unstacked: bool = False  # Weight streams carry its experts one by one.
+
+    def compute(self, tensors: Mapping[str, Tensor], expert: int = 0, chunk: int = 0, num_chunks: int = 1) -> Tensor:
+        """Compute the update in float32, for one expert and one of `num_chunks` equal runs of output features."""
+        a, b = tensors[self.a_name].float(), tensors[self.b_name].float()
+        stack_size = max(self.num_experts, 1)
+        update = self.scaling * b[:, expert::stack_size].chunk(num_chunks)[chunk] @ a.chunk(stack_size)[expert]
+        return update.T if self.is_transposed else update
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adapter:
-    settings: dict[str, Any]  # The content of its config file.
-    deltas: dict[str, Delta]  # By the name of the weight.
-    shapes: dict[
-        str, tuple[int, ...]
-    ]  # Of all that is trained: the factors, and a head that is not a language model's.
+    """The description of a LoRA adapter, without its weights."""
+
+    settings: dict[str, Any]  # The content of adapter_config.json.
+    deltas: dict[str, LoraDelta]  # By the name of the adapted weight.
+    shapes: dict[str, tuple[int, ...]]  # Of every trained tensor: the A and B matrices, and any value head.
     seed: int = 0
-    start: str | None = None  # The file of its first weights.
-    init: str = "kaiming"
+    initial_weights_file: str | None = None
+    init: str = "kaiming"  # How A is drawn if there is no such file: "kaiming" or "xavier".
 
     @property
     def adapts_experts(self) -> bool:
-        return any(delta.experts for delta in self.deltas.values())
+        """Whether any adapted weight is a stack of MoE experts."""
+        return any(delta.num_experts for delta in self.deltas.values())
 
     @property
     def rank(self) -> int:
-        return max(self.shapes[delta.a][0] // max(delta.experts, 1) for delta in self.deltas.values())
+        """The highest LoRA rank of any layer."""
+        return max(self.shapes[delta.a_name][0] // max(delta.num_experts, 1) for delta in self.deltas.values())
 
     def with_first_weights(self, base: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Drawn by name, so that they are the same on any number of ranks."""
-        stored = safetensors.torch.load_file(self.start) if self.start else {}
+        """Yield the base weights, then the adapter's initial ones. Those in `initial_weights_file` take precedence."""
+        stored = safetensors.torch.load_file(self.initial_weights_file) if self.initial_weights_file else {}
         yield from ((name, stored.get(stored_name(name), tensor)) for name, tensor in base)
         for name in filter(is_adapter, self.shapes):
-            fresh = torch.zeros(self.shapes[name], device="cpu")
-            if ".lora_A." in name:
-                generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
-                if self.init == "xavier":
-                    fresh.normal_(0, (2 / (self.rank + fresh.shape[1])) ** 0.5, generator=generator)
-                else:
-                    fresh.uniform_(-(bound := fresh.shape[1] ** -0.5), bound, generator=generator)
-            yield name, stored.get(stored_name(name), fresh)
+            yield name, stored.get(stored_name(name), self._initialize(name))
 
     def merged(self, base: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """The base with each delta added, and with a head that was trained in place of its own."""
-        pieces = {
-            piece: (delta, expert, part, len(parts))
-            for name, delta in self.deltas.items()
-            for expert in range(0 if delta.travels_whole else delta.experts)
-            for parts in [expert_parts(name, expert)]
-            for part, piece in enumerate(parts)
-        }
+        """Yield the base weights with the adapter's `tensors` merged in. A trained value head replaces the base's."""
+        unstacked: dict[str, tuple[LoraDelta, int, int, int]] = {}
+        for stack_name, stack_delta in self.deltas.items():
+            for expert in range(stack_delta.num_experts if stack_delta.is_unstacked else 0):
+                names = expert_parts(stack_name, expert)
+                unstacked |= {name: (stack_delta, expert, chunk, len(names)) for chunk, name in enumerate(names)}
         for name, weight in base:
-            if name in pieces:
-                change = pieces[name][0].of(tensors, *pieces[name][1:])
-            elif (delta := self.deltas.get(name)) and delta.experts:
-                change = torch.stack([delta.of(tensors, expert) for expert in range(delta.experts)])
+            if name in unstacked:
+                stack_delta, expert, chunk, num_chunks = unstacked[name]
+                update = stack_delta.compute(tensors, expert, chunk, num_chunks)
+            elif (delta := self.deltas.get(name)) and delta.num_experts:
+                update = torch.stack([delta.compute(tensors, expert) for expert in range(delta.num_experts)])
             elif delta:
-                change = delta.of(tensors)
+                update = delta.compute(tensors)
             else:
                 yield name, tensors.get(name, weight)
                 continue
-            yield name, change + weight.to(change.device)
+            yield name, update + weight.to(update.device)
 
     def write(self, tensors: Mapping[str, Tensor], directory: Path) -> None:
+        """Write the adapter's `tensors` and config in the format that `PeftModel.from_pretrained` loads."""
         directory.mkdir(parents=True, exist_ok=True)
         stored = {stored_name(name): tensor.contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(stored, directory / WEIGHTS_FILE, {"format": "pt"})
         (directory / CONFIG_FILE).write_text(json.dumps(self.settings, indent=2, sort_keys=True))
 
+    def _initialize(self, name: str) -> Tensor:
+        """Return a zero B or a random A. A is seeded by its name, so it is the same on any number of ranks."""
+        weight = torch.zeros(self.shapes[name], device="cpu")
+        if ".lora_A." not in name:
+            return weight
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {name}".encode()))
+        fan_in = weight.shape[1]
+        if self.init == "xavier":
+            return weight.normal_(0, (2 / (self.rank + fan_in)) ** 0.5, generator=generator)
+        bound = fan_in**-0.5
+        return weight.uniform_(-bound, bound, generator=generator)
+
 
 def stored_name(name: str) -> str:
+    """Return the key under which PEFT's adapter file stores a parameter."""
     return f"base_model.model.{name.replace('.default.', '.')}"

@@ -1,0 +1,1 @@
+"""Vision-language models: image preprocessing and image embeddings."""

@@ -1,4 +1,4 @@
-"""A vision-language model's processor: how many tokens an image takes, and the pixels that the model reads."""
+"""Image preprocessing for vision-language models: the tokens that an image expands to, and its pixel values."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -10,53 +10,79 @@ from typing import Any
 import transformers
 from PIL import Image
 from torch import Tensor
-from transformers.utils import cached_file
 
 from verl_like.chat.images import ImageStore, image_token, open_image
+from verl_like.compat.transformers import find_optional_file
 
-_IMAGES_KEPT = 16
-_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_MAX_CACHED_IMAGES = 16
+_MAX_CACHED_SIZES = 2**12
+_CONFIG_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
 class ImageSettings:
-    directory: Path  # Of the run's store.
-    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Where a run keeps its images, and how they are preprocessed."""
+
+    directory: Path  # Of the run's image store.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # data.mm_processor_kwargs
 
 
 def has_vision(config: Any) -> bool:
+    """Return whether a Transformers config is that of a vision-language model."""
     return getattr(config, "vision_config", None) is not None
 
 
-def image_token_id(config: Any) -> int:
-    names = ("image_token_id", "image_token_index", "media_placeholder_token_id")
-    return next(token for name in names if (token := getattr(config, name, None)) is not None)
-
-
 class ImageProcessor:
-    def __init__(self, path: str, hub_options: dict[str, Any], config: Any, settings: ImageSettings) -> None:
-        self._path, self._revision = path, hub_options["revision"]
-        self._processor = _processor(path, hub_options, config)
-        self.store, self._options = ImageStore(settings.directory), dict(settings.options)
-        self.chat_template, self.token_id = self._processor.chat_template, image_token_id(config)
-        self.placeholder = str(getattr(self._processor, "image_token", "")) or self._processor.tokenizer.decode(
-            self.token_id
-        )
-        self.expansion, self.pixels = cache(self._expansion), lru_cache(_IMAGES_KEPT)(self._pixels)
-        self.size = lru_cache(2**12)(self._size)
+    """A model's Hugging Face processor, over the run's image store, with its results cached.
 
-    def _expansion(self, size: tuple[int, int]) -> list[int]:
+    `placeholder` is the text that a chat template writes for an image. `expansion(size)` gives the token ids that it
+    expands to for an image of that size, among which `token_id` stands for each image feature. `pixels(key)`
+    gives the model's keyword arguments for a stored image.
+    """
+
+    def __init__(self, path: str, hub_options: dict[str, Any], config: Any, settings: ImageSettings) -> None:
+        self._path = path
+        self._revision = hub_options["revision"]
+        self._processor = processor = _load_hf_processor(path, hub_options, config)
+        self._options = dict(settings.options)
+        self.store = ImageStore(settings.directory)
+        self.chat_template = processor.chat_template
+        self.token_id = _image_token_id(config)
+        self.placeholder = str(getattr(processor, "image_token", "")) or processor.tokenizer.decode(self.token_id)
+        self.expansion = cache(self._expand_placeholder)
+        self.pixels = lru_cache(_MAX_CACHED_IMAGES)(self._compute_pixels)
+        self._image_size = lru_cache(_MAX_CACHED_SIZES)(self._read_image_size)
+
+    def with_placeholders(self, token_ids: Sequence[int]) -> list[int]:
+        """Turn each image's tokens back into one placeholder, for an engine that expands images itself."""
+        ids = list(token_ids)
+        placeholder_id = self._processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+        first_tokens = [index for index, token in enumerate(ids) if token < 0 and image_token(token)[1] == 0]
+        for index in reversed(first_tokens):
+            key, _ = image_token(ids[index])
+            expansion = self.expansion(self._image_size(key))
+            start = index - expansion.index(self.token_id)
+            ids[start : start + len(expansion)] = [placeholder_id]
+        return ids
+
+    def save(self, directory: Path) -> None:
+        """Write the processor's files beside an exported model."""
+        self._processor.save_pretrained(directory)
+        for name in _CONFIG_FILES:  # The originals, which keep a video processor that was not loaded here.
+            if file := find_optional_file(self._path, name, self._revision):
+                shutil.copyfile(file, directory / name)
+
+    def _expand_placeholder(self, size: tuple[int, int]) -> list[int]:
         return self._process(Image.new("RGB", size))["input_ids"][0].tolist()
 
-    def _pixels(self, key: int) -> dict[str, Tensor]:
-        return self.pixels_of(self.open(key))
-
-    def pixels_of(self, image: Any) -> dict[str, Tensor]:
-        """The arguments by which the model takes this image."""
-        inputs = self._process(image)
+    def _compute_pixels(self, key: int) -> dict[str, Tensor]:
+        inputs = self._process(self._open_image(key))
         return {name: value for name, value in inputs.items() if not name.endswith("_ids") and name != "attention_mask"}
 
-    def open(self, key: int) -> Any:
+    def _read_image_size(self, key: int) -> tuple[int, int]:
+        return self._open_image(key).size
+
+    def _open_image(self, key: int) -> Any:
         return open_image(self.store.path(key).read_bytes())
 
     def _process(self, image: Any) -> Any:
@@ -64,39 +90,24 @@ class ImageProcessor:
             text=[self.placeholder], images=[image], add_special_tokens=False, return_tensors="pt", **self._options
         )
 
-    def with_placeholders(self, token_ids: Sequence[int]) -> list[int]:
-        """Each image's tokens back as the one that a template writes, for an engine that expands them itself."""
-        ids, placeholder = list(token_ids), self._processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        for at in reversed([at for at, token in enumerate(ids) if token < 0 and not image_token(token)[1]]):
-            expansion = self.expansion(self.size(image_token(ids[at])[0]))
-            start = at - expansion.index(self.token_id)
-            ids[start : start + len(expansion)] = [placeholder]
-        return ids
 
-    def _size(self, key: int) -> tuple[int, int]:
-        return self.open(key).size
-
-    def save(self, directory: Path) -> None:
-        self._processor.save_pretrained(directory)
-        for name in _FILES:  # As they came, with any part for video that was left out here.
-            if file := cached_file(
-                self._path, name, revision=self._revision, _raise_exceptions_for_missing_entries=False
-            ):
-                shutil.copyfile(file, directory / name)
+def _image_token_id(config: Any) -> int:
+    names = ("image_token_id", "image_token_index", "media_placeholder_token_id")
+    return next(token for name in names if (token := getattr(config, name, None)) is not None)
 
 
-def _processor(path: str, hub_options: dict[str, Any], config: Any) -> Any:
+def _load_hf_processor(path: str, hub_options: dict[str, Any], config: Any) -> Any:
     try:
         return transformers.AutoProcessor.from_pretrained(path, **hub_options)
     except ImportError:
         pass
-    # Its part for video needs torchvision, and no video is read.
-    kind = transformers.PROCESSOR_MAPPING[type(config)]
+    # Its video processor needs torchvision. No video is ever read, so load the rest.
+    processor_class = transformers.PROCESSOR_MAPPING[type(config)]
 
-    class WithoutVideo(kind):  # type: ignore[misc, valid-type]
+    class WithoutVideo(processor_class):  # type: ignore[misc, valid-type]
         @classmethod
         def get_attributes(cls) -> list[str]:
             return ["image_processor", "tokenizer"]
 
-    WithoutVideo.__name__ = kind.__name__
+    WithoutVideo.__name__ = processor_class.__name__
     return WithoutVideo.from_pretrained(path, revision=hub_options["revision"])

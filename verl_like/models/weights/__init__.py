@@ -1,0 +1,1 @@
+"""Model weights: their names, dtypes and safetensors files, and dummy weights."""

@@ -1,4 +1,4 @@
-"""Random weights that take no memory, on which a model of any size can be tried before it is sharded and loaded."""
+"""Dummy weights that take almost no memory, so that a model of any size can run before it is sharded and loaded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,29 +7,30 @@ import torch
 from torch import Tensor, nn
 
 
-def replace_parameters(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-    """Tied ones stay tied."""
-    made = {old: nn.Parameter(make(old), old.requires_grad) for old in model.parameters()}
+def replace_parameters(model: nn.Module, make_tensor: Callable[[Tensor], Tensor]) -> None:
+    """Replace each of a model's parameters with `make_tensor(parameter)`. Tied parameters stay tied."""
+    replacements = {old: nn.Parameter(make_tensor(old), old.requires_grad) for old in model.parameters()}
     for module in model.modules():
-        for name, old in module._parameters.items():
-            if old is not None:
-                module._parameters[name] = made[old]
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, replacements[old])
 
 
-def give_stand_ins(skeleton: Any, device: torch.device) -> None:
-    """Each row of a matrix is the row above, moved along by one, so the whole of it is one short vector."""
+def init_dummy_weights(skeleton: Any, device: torch.device) -> None:
+    """Fill a meta model with random dummy weights and real buffers.
+
+    Each weight is a view of one short vector, with every stride 1: a row of a matrix is the row above, shifted by one.
+    """
     for module in skeleton.modules():
-        for name, buffer in module._buffers.items():
-            if buffer is not None:
-                module._buffers[name] = torch.zeros_like(buffer, device="cpu")
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     with torch.device("cpu"):
-        skeleton.initialize_weights()  # Fills the buffers that no file holds, such as rotary frequencies.
+        skeleton.initialize_weights()  # Fills the buffers that no file holds, such as RoPE's frequencies.
     generator = torch.Generator().manual_seed(0)
 
-    def stand_in(like: Tensor) -> Tensor:
-        noise = torch.randn(sum(like.shape) + 1, generator=generator, device="cpu").to(device)
-        values = noise / like.shape[-1] ** 0.5 if like.ndim > 1 else 1 + noise / 10
-        return values.as_strided(like.shape, [1] * like.ndim)
+    def make_dummy(parameter: Tensor) -> Tensor:
+        noise = torch.randn(sum(parameter.shape) + 1, generator=generator, device="cpu").to(device)
+        values = noise / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + noise / 10
+        return values.as_strided(parameter.shape, [1] * parameter.ndim)
 
-    replace_parameters(skeleton, stand_in)
+    replace_parameters(skeleton, make_dummy)
     skeleton.to(device)

@@ -1,159 +1,133 @@
-"""A model's weights where they lie, so that each rank reads only the part that it keeps."""
+"""Reads a Hugging Face model's safetensors files lazily, so that each rank reads only its own shard."""
 
-import copy
 import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
-from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from verl_like.errors import ConfigError
-from verl_like.models.loading import NEW_HEADS, VALUE_HEADS, Head, ModelSource, drop_quantization
-from verl_like.models.weights.dtypes import travelling_dtype
-from verl_like.models.weights.names import HubNames, weight_shapes, weight_views
+from verl_like.compat.transformers import find_optional_file, forget_weight_conversions
+from verl_like.models.loading import NEW_HEADS, VALUE_HEAD_TYPES, Head, ModelSource, drop_quantization
+from verl_like.models.weights.names import weight_shapes, weight_views
 
 logger = logging.getLogger(__name__)
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-EXPORT_FILE_BYTES = 2**32
+
+class _TensorHeader(NamedTuple):
+    file: str
+    key: str
+    shape: list[int]
+    dtype: str  # As safetensors names it, such as "BF16".
 
 
 class WeightFiles:
-    """A head that the files lack starts at 0: a random one would drown the first rewards in noise."""
+    """A model's weights on disk, by the names of `weight_views`.
+
+    `are_usable` is true if each can be memory-mapped as it is. If the files are quantized, pickled or named
+    otherwise, Transformers loads the whole model instead. A value head that the files lack starts at zero, since a
+    random one would drown the first rewards in noise.
+    """
 
     def __init__(self, source: ModelSource, head: Head, skeleton: Any) -> None:
-        self._source, self._head, self._shapes = source, head, weight_shapes(skeleton)
-        with source.reading("weights"):
-            stored = _stored(source)
-        # By the files, since a model that was converted to floats often keeps its `quantization_config`.
-        if quantized := _first_quantized(stored):
+        self._source = source
+        self._head = head
+        self._shapes = weight_shapes(skeleton)
+        with source.explain_errors("weights"):
+            stored = _read_headers(source)
+        # The files decide, since a model that was converted to floats often keeps its `quantization_config`.
+        if quantized := _find_quantized_weight(stored):
             if not source.quantization():
-                raise ConfigError(source.lacks_scales(quantized))
+                raise source.cannot_dequantize_error(quantized)
             source.check_quantization()
             stored = {}
-        self._places: dict[str, tuple[str, str]] = {}
+        self.stored_dtypes = {header.dtype for header in stored.values() if len(header.shape) > 1}  # Of the matrices.
         self.are_usable = True
-        # Of the matrices, as safetensors names them.
-        self.stored_dtypes = {dtype for _, shape, dtype in stored.values() if len(shape) > 1}
+        self._headers: dict[str, _TensorHeader] = {}
         for name, shape in self._shapes.items():
-            key = name if name in stored else name.removeprefix(f"{skeleton.base_model_prefix}.")
-            if key in stored and stored[key][1] == list(shape):
-                self._places[name] = stored[key][0], key
-            elif key in stored or not (head in VALUE_HEADS and name.startswith(NEW_HEADS)):
+            header = stored.get(name) or stored.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
+            may_be_missing = head in VALUE_HEAD_TYPES and name.startswith(NEW_HEADS)
+            if header and header.shape == list(shape):
+                self._headers[name] = header
+            elif header or not may_be_missing:
                 self.are_usable = False
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Tensors that are mapped from the files: only the rows that are copied get read."""
+        """Yield the named weights on the CPU. They are memory-mapped, so only the rows that are copied get read."""
         if not self.are_usable:
             logger.info("%s needs converting, so each worker loads all of it.", self._source.path)
-            model, new = self._source.load(self._head)
-            model._weight_conversions = None  # Names must not depend on those that these files had.
+            model, new_head = self._source.load(self._head)
+            forget_weight_conversions(model)  # The names must not depend on those that these files had.
             views = weight_views(model)
-            yield from ((name, views[name].zero_() if name in new else views[name]) for name in names)
+            yield from ((name, views[name].zero_() if name in new_head else views[name]) for name in names)
             return
         for name in names:
-            if name not in self._places:
+            if name not in self._headers:
                 yield name, torch.zeros(self._shapes[name], device="cpu")
                 continue
-            file, key = self._places[name]
-            with self._source.reading("weights"), safetensors.safe_open(file, "pt") as opened:
-                tensor = opened.get_tensor(key)
+            header = self._headers[name]
+            with self._source.explain_errors("weights"), safetensors.safe_open(header.file, "pt") as opened:
+                tensor = opened.get_tensor(header.key)
             yield name, tensor
 
 
 def without_quantization(source: ModelSource, directory: Path) -> str:
-    """A path for an engine that is sent float weights. Given a quantized model's, it would build quantized layers."""
+    """Return a model path from which a rollout engine builds float layers, ready for weight sync.
+
+    For a quantized model this creates `directory`, with no weights and with a config that has no quantization.
+    """
     if not source.quantization():
         return source.path
     directory.mkdir()
-    for file in Path(source.file("config.json")).absolute().parent.iterdir():
+    for file in Path(source.resolve_file("config.json")).absolute().parent.iterdir():
         if file.name != "config.json" and "quant" not in file.name and "safetensors" not in file.name:
             (directory / file.name).symlink_to(file)
-    drop_quantization(config := source.config())
+    config = source.config()
+    drop_quantization(config)
     config.to_json_file(directory / "config.json")
     return str(directory)
 
 
 def needs_dequantizing(source: ModelSource) -> bool:
-    """By the files if they are on this disk, and else by the config. Nothing is downloaded."""
+    """Return whether the weights are quantized, by the files if they are local, and otherwise by the config alone."""
     if not source.quantization():
         return False
-    with source.reading("weights"):
-        stored = _stored(source) if Path(source.path).is_dir() else {}
-    return not stored or _first_quantized(stored) is not None
+    with source.explain_errors("weights"):
+        stored = _read_headers(source) if Path(source.path).is_dir() else {}
+    return not stored or _find_quantized_weight(stored) is not None
 
 
-def _first_quantized(stored: dict[str, tuple[str, list[int], str]]) -> str | None:
-    """Integers may also be a buffer, such as positions or a mask."""
-    for key, (_, shape, dtype) in stored.items():
-        is_weight = len(shape) > 1 and any(word in key.rpartition(".")[2] for word in ("weight", "blocks", "_proj"))
-        if is_weight and dtype not in ("BF16", "F16", "F32", "F64"):
+def _find_quantized_weight(stored: dict[str, _TensorHeader]) -> str | None:
+    """Return the key of a quantized weight, if any. Integer buffers, such as positions or masks, do not count."""
+    for key, header in stored.items():
+        is_named_as_weight = any(part in key.rpartition(".")[2] for part in ("weight", "blocks", "_proj"))
+        if is_named_as_weight and len(header.shape) > 1 and header.dtype not in ("BF16", "F16", "F32", "F64"):
             return key
     return None
 
 
-def _stored(source: ModelSource) -> dict[str, tuple[str, list[int], str]]:
-    """Each tensor's file, shape and dtype. Nothing, if the model is not stored as safetensors."""
-
-    def find(name: str) -> Any:
-        return source.file(name, is_needed=name not in (_SINGLE, _INDEX))
-
-    files = [find(_SINGLE)]
-    if not files[0]:
-        index = find(_INDEX)
-        files = list(map(find, set(json.loads(Path(index).read_text())["weight_map"].values()))) if index else []
-    found: dict[str, tuple[str, list[int], str]] = {}
+def _read_headers(source: ModelSource) -> dict[str, _TensorHeader]:
+    """Return the header of every stored tensor by its key, or nothing if the model is not stored as safetensors."""
+    if single_file := find_optional_file(source.path, SAFE_WEIGHTS_NAME, source.revision):
+        files = [single_file]
+    elif index := find_optional_file(source.path, SAFE_WEIGHTS_INDEX_NAME, source.revision):
+        files = [source.resolve_file(name) for name in set(json.loads(Path(index).read_text())["weight_map"].values())]
+    else:
+        files = []
+    headers = {}
     for file in files:
         with safetensors.safe_open(file, "pt") as opened:
-            slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-            found |= {key: (file, each.get_shape(), each.get_dtype()) for key, each in slices.items()}
-    return found
+            for key in opened.keys():  # noqa: SIM118
+                tensor = opened.get_slice(key)
+                headers[key] = _TensorHeader(file, key, tensor.get_shape(), tensor.get_dtype())
+    return headers
 
 
-def for_export(
-    skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    """Copies on the host, under the names that the model's files have."""
-    for name, tensor in HubNames(skeleton)(weights):
-        yield name, tensor.to("cpu", travelling_dtype(tensor, dtype), memory_format=torch.contiguous_format, copy=True)
+# Importers of these names are moved to weights/writer.py.
+from verl_like.models.weights import writer  # noqa: E402
 
-
-def export(skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, directory: Path) -> None:
-    """Write what from_pretrained loads, from `for_export`, one file's worth of tensors at a time."""
-    directory.mkdir(parents=True, exist_ok=True)
-    files: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = size = 0
-
-    def flush() -> None:
-        safetensors.torch.save_file(held, directory / str(len(files)), {"format": "pt"})
-        files.append(list(held))
-        held.clear()
-
-    for name, tensor in weights:
-        if held and size + tensor.nbytes > EXPORT_FILE_BYTES:
-            flush()
-            size = 0
-        held[name], size, total = tensor, size + tensor.nbytes, total + tensor.nbytes
-    flush()
-
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(files):
-        file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else _SINGLE
-        (directory / str(number)).rename(directory / file)
-        weight_map |= dict.fromkeys(names, file)
-    if len(files) > 1:
-        (directory / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
-    config = copy.deepcopy(skeleton.config)
-    config.dtype, config.architectures = dtype, [type(skeleton).__name__.removeprefix("FSDP")]
-    if skeleton._auto_class:
-        custom_object_save(skeleton, directory, config)
-    config.save_pretrained(directory)
-    if skeleton.can_generate():
-        skeleton.generation_config.to_json_file(directory / "generation_config.json")
+export, for_export, EXPORT_FILE_BYTES = writer.write_hf_model, writer.copy_for_export, writer.MAX_EXPORT_FILE_BYTES

@@ -1,0 +1,48 @@
+"""Reading a model's weights from its files, and exporting them."""
+
+import pytest
+import torch
+import transformers
+
+from tests.support import oracle
+from verl_like import ConfigError
+from verl_like.models.loading import ModelSource
+from verl_like.models.weights import writer
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import weight_shapes
+
+pytestmark = pytest.mark.contract
+
+
+@pytest.mark.parametrize("form", ["shards", "no prefix", "pickle", "other names"])
+def test_weights_load_from_any_form_and_export_in_shards(model_path, tmp_path, monkeypatch, caplog, form):
+    caplog.set_level("INFO")
+    model = oracle.load(model_path("gpt2" if form == "no prefix" else "qwen3_moe"))
+    if form == "other names":
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 9}
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_attention_heads=8, **shape))
+    if form == "pickle":
+        model.config.save_pretrained(tmp_path)
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    else:
+        (model.base_model if form == "no prefix" else model).save_pretrained(tmp_path, max_shard_size="20KB")
+    source = ModelSource(str(tmp_path))
+    skeleton = source.skeleton()
+    monkeypatch.setattr(writer, "MAX_EXPORT_FILE_BYTES", 3000)
+    stream = WeightFiles(source, "lm", skeleton).read(weight_shapes(skeleton))
+    writer.write_hf_model(
+        skeleton, writer.copy_for_export(skeleton, stream, torch.float32), torch.float32, tmp_path / "export"
+    )
+    torch.testing.assert_close(oracle.load(tmp_path / "export").state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert len(list((tmp_path / "export").glob("model-*.safetensors"))) > 2
+    assert ("loads all of it" in caplog.text) == (form in ("pickle", "other names"))
+
+
+def test_a_wrong_or_incomplete_model_names_its_key(tmp_path, model_path):
+    with pytest.raises(ConfigError, match=r"critic\.model\.path=.*cannot load its config"):
+        ModelSource(str(tmp_path / "nothing"), "critic.model.path").config()
+    model = oracle.load(model_path("qwen3"))
+    model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != "lm_head.weight"})
+    source = ModelSource(str(tmp_path))
+    with pytest.raises(ConfigError, match=r"lacks 1 weights, such as lm_head\.weight"):
+        next(WeightFiles(source, "lm", source.skeleton()).read(["model.norm.weight"]))
