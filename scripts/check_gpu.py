@@ -1,4 +1,4 @@
-"""Every check of a GPU host, with no network and no install, in under ten minutes.
+"""Run every check of a GPU host, with no network and no install, in under ten minutes.
 
 It runs doctor, the contract suites in bfloat16, a model that learns from scratch, and a timed GRPO step. A stage that
 fails or is late stops no other. Logs and results.json are written as it goes.
@@ -24,21 +24,24 @@ sys.path.insert(0, str(ROOT))  # It may not be installed.
 from verl_like.output import always, set_aside, write_text  # noqa: E402
 
 BUNDLE = ROOT / "dist/dependencies.tar.xz"
-# Of the time. The stages before the timed step share the device, and it then has that to itself.
-SHARE_BEFORE_TIMING = 0.7
+# The fraction of the time for the stages that share the device. The timed step then has the device to itself.
+UNTIMED_STAGES_FRACTION = 0.7
 SECONDS_TO_STOP = 5
 
 
-class Stages:
-    """Runs commands, and keeps results.json up to date."""
+class StageRunner:
+    """Runs each stage's command in a process group of its own, and keeps results.json up to date."""
 
     def __init__(self, output: Path, environment: dict[str, str]) -> None:
-        self._output, self._environment, self._lock = output, environment, threading.Lock()
+        self._output = output
+        self._environment = environment
+        self._lock = threading.Lock()
         self.results: dict[str, dict[str, object]] = {}
 
     def run(self, name: str, arguments: list[str], deadline: float) -> None:
         """Run Python with these arguments, until `deadline` on the monotonic clock."""
-        started, log = time.monotonic(), self._output / f"{name}.log"
+        started = time.monotonic()
+        log = self._output / f"{name}.log"
         self._record(name, {"status": "running"})
         with log.open("w") as file:
             process = subprocess.Popen(
@@ -71,9 +74,10 @@ class Stages:
             write_text(self._output / "results.json", json.dumps(self.results, indent=1) + "\n", always)
 
 
-def commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
-    """The last is the timed one."""
-    on_device, cores = f"trainer.device={device}", len(os.sched_getaffinity(0))
+def build_commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
+    """Return Python's arguments for each stage, by name. The last stage is the timed one."""
+    on_device = f"trainer.device={device}"
+    cores = len(os.sched_getaffinity(0))
     doctor = ["doctor", on_device, f"doctor.output={output / 'doctor.json'}", f"trainer.default_local_dir={scratch}"]
     doctor.append("trainer.worker_timeout=240")  # Its workers start beside the other stages'.
     pytest = ["-m", "pytest", "-m", "contract and not engines and not cluster", "--exhaustive", "-v", "--tb=short"]
@@ -90,18 +94,21 @@ def commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
 
 
 def main() -> None:
+    """Run the stages, and exit with status 1 unless all pass."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("outputs/check_gpu"), help="a directory for the results")
     parser.add_argument("--device", default="cuda", help="cpu is a rehearsal, with a small batch in the timed step")
     parser.add_argument("--bundle", type=Path, help=f"what bundle_dependencies.sh wrote; {BUNDLE.name} if that exists")
     parser.add_argument("--minutes", type=float, default=9.5, help="for all stages")
-    parser.add_argument("--stages", nargs="+", choices=list(commands("", ROOT, ROOT)), help="by default all")
-    options, started = parser.parse_args(), time.monotonic()
-    output, bundle = options.output.absolute(), options.bundle or (BUNDLE if BUNDLE.exists() else None)
+    parser.add_argument("--stages", nargs="+", choices=list(build_commands("", ROOT, ROOT)), help="by default all")
+    options = parser.parse_args()
+    started = time.monotonic()
+    output = options.output.absolute()
+    bundle = options.bundle or (BUNDLE if BUNDLE.exists() else None)
     if bundle and not bundle.is_file():
         parser.error(f"there is no {bundle}. Make it with scripts/bundle_dependencies.sh.")
     output.mkdir(parents=True, exist_ok=True)
-    names = ["results.json", "doctor.json", *(f"{stage}.log" for stage in commands("", ROOT, ROOT))]
+    names = ["results.json", "doctor.json", *(f"{stage}.log" for stage in build_commands("", ROOT, ROOT))]
     set_aside([output / name for name in names], output)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, ThreadPoolExecutor() as threads:
@@ -112,11 +119,13 @@ def main() -> None:
         path = os.pathsep.join(filter(None, [str(ROOT), str(scratch / "site"), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of many processes would compile the bundle.
-        stages, seconds = Stages(output, environment), options.minutes * 60 - SECONDS_TO_STOP
-        wanted = {k: v for k, v in commands(options.device, output, scratch).items() if k in (options.stages or [k])}
-        timed = wanted.pop("step_time", None)
-        deadline = started + seconds * (SHARE_BEFORE_TIMING if timed else 1)
-        for running in [threads.submit(stages.run, *stage, deadline) for stage in wanted.items()]:
+        stages = StageRunner(output, environment)
+        seconds = options.minutes * 60 - SECONDS_TO_STOP
+        commands = build_commands(options.device, output, scratch)
+        selected = {stage: args for stage, args in commands.items() if not options.stages or stage in options.stages}
+        timed = selected.pop("step_time", None)
+        deadline = started + seconds * (UNTIMED_STAGES_FRACTION if timed else 1)
+        for running in [threads.submit(stages.run, *stage, deadline) for stage in selected.items()]:
             running.result()
         if timed:
             stages.run("step_time", timed, started + seconds)

@@ -1,4 +1,4 @@
-"""Products and the work between them, against Transformers' own layers and torch's own functions in float64."""
+"""The matmul, RMSNorm, SwiGLU, RoPE and attention kernels, against Transformers' layers and torch in float64."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ from tests.support.gradients import gradients
 from verl_like.models.fusion import fuse
 from verl_like.platforms import CPU
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.platforms.cpu import gemm
 from verl_like.platforms.cpu import kernels as cpu_kernels
-from verl_like.platforms.cpu import products
 from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV
 
 pytestmark = pytest.mark.contract
@@ -32,33 +32,33 @@ def kernels(request, platform, caplog):
 def assert_same(ours, theirs, inputs, dtype, platform):
     given = [each.to(platform.device, dtype).requires_grad_() for each in inputs]
     exact = [each.detach().cpu().double().requires_grad_() for each in given]
-    found, expected = ours(*given), theirs(*exact)
-    found, expected = (found.float(), *gradients(found.float(), given)), (expected, *gradients(expected, exact))
-    for one, other in zip(found, expected, strict=True):
+    actual, expected = ours(*given), theirs(*exact)
+    actual, expected = (actual.float(), *gradients(actual.float(), given)), (expected, *gradients(expected, exact))
+    for one, other in zip(actual, expected, strict=True):
         tolerance = (1e-5 if dtype == torch.float32 else 0.02) * other.abs().max().item()
         torch.testing.assert_close(one.cpu().double(), other, atol=tolerance, rtol=0)
 
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("rows", "words", "size"), [(1, 1, 1), (7, 5, 3), (33, 192, 64), (1601, 70, 35), (150, 200, 1700)]
+    ("rows", "out_features", "in_features"), [(1, 1, 1), (7, 5, 3), (33, 192, 64), (1601, 70, 35), (150, 200, 1700)]
 )
 @pytest.mark.parametrize("columns", [slice(None), slice(1, None), slice(None, None, 2)])
-def test_a_linear_layer(kernels, platform, dtype, rows, words, size, columns):
-    """Its gradients are products of transposed matrices, as deep as it has rows and words."""
-    inputs, bias = torch.randn(1, rows, size + 1), torch.randn(words, dtype=dtype)
+def test_a_linear_layer(kernels, platform, dtype, rows, out_features, in_features, columns):
+    """Its gradients are matmuls of transposed matrices, whose K is `rows` or `out_features`."""
+    inputs, bias = torch.randn(1, rows, in_features + 1), torch.randn(out_features, dtype=dtype)
     assert_same(
         lambda inputs, weight: kernels.linear(inputs[..., columns], weight, bias.to(platform.device)),
         lambda inputs, weight: inputs[..., columns] @ weight.T + bias.double(),
-        *([inputs, torch.randn(words, inputs[..., columns].shape[-1])], dtype, platform),
+        *([inputs, torch.randn(out_features, inputs[..., columns].shape[-1])], dtype, platform),
     )
 
 
 @DTYPES
 @SHAPES
 @pytest.mark.triton
-def test_the_norm(kernels, platform, dtype, rows, width):
-    """Of some columns of a wider matrix, as a joint product gives them."""
+def test_rms_norm(kernels, platform, dtype, rows, width):
+    """The input is a slice of a wider matrix, as a fused projection gives it."""
     assert_same(
         lambda inputs, weight: kernels.rms_norm(inputs[..., 3:], weight, 0.1),
         lambda inputs, weight: (
@@ -72,7 +72,7 @@ def test_the_norm(kernels, platform, dtype, rows, width):
 @SHAPES
 @pytest.mark.parametrize("size", [1, 100])
 @pytest.mark.triton
-def test_the_gate(kernels, platform, dtype, rows, width, size):
+def test_swiglu(kernels, platform, dtype, rows, width, size):
     assert_same(
         lambda both: kernels.gated_silu(*both.chunk(2, -1)),
         lambda both: both[:, :width] * both[:, :width].sigmoid() * both[:, width:],
@@ -83,7 +83,7 @@ def test_the_gate(kernels, platform, dtype, rows, width, size):
 @DTYPES
 @SHAPES
 @pytest.mark.triton
-def test_the_rotation(kernels, platform, dtype, rows, width):
+def test_rope(kernels, platform, dtype, rows, width):
     angles = torch.randn(rows, width // 2).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     assert_same(
@@ -94,11 +94,11 @@ def test_the_rotation(kernels, platform, dtype, rows, width):
 
 
 @DTYPES
-@pytest.mark.parametrize(("key_size", "value_size"), [(8, 8), (64, 64), (128, 128), (96, 72)])
+@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(8, 8), (64, 64), (128, 128), (96, 72)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0), (3, None)])
 @pytest.mark.parametrize("copies", [1, 40], ids=["split", "whole"])
 @pytest.mark.triton
-def test_paged_attention(platform, dtype, key_size, value_size, window, softcap, copies):
+def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap, copies):
     """Sequences that share blocks, of which one has a draft. Slots that no token sees hold NaN."""
     torch.manual_seed(0)
     tables = torch.randperm(30).view(3, 10).int()
@@ -106,67 +106,69 @@ def test_paged_attention(platform, dtype, key_size, value_size, window, softcap,
     rows, lengths = [0, 1, 2, 2, 2, 0, 1], [37, 160, 16, 17, 18, 1, 65]
     slots = (tables[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten(1)
     seen = [slots[row, :length] for row, length in zip(rows, lengths, strict=True)]
-    cache = [torch.full((2, 30 * BLOCK_SIZE, size), torch.nan, dtype=dtype) for size in (key_size, value_size)]
+    cache = [torch.full((2, 30 * BLOCK_SIZE, size), torch.nan, dtype=dtype) for size in (head_dim, v_head_dim)]
     for each in cache:
         each[:, torch.cat(seen)] = torch.randn(each.shape).to(dtype)[:, torch.cat(seen)]
-    query = torch.randn(len(rows), 6, key_size).to(dtype)
+    query = torch.randn(len(rows), 6, head_dim).to(dtype)
     given = query.repeat(copies * 2, 1, 1), *cache, tables, *torch.tensor([rows * copies * 2, lengths * copies * 2])
     on_device, *paged = (each.to(platform.device) for each in given)
-    found = platform.kernels.paged_attention(on_device, PagedKV(*paged), AttentionOptions(0.2, window, softcap))
-    if found is None and platform.device.type not in ("cpu", "cuda"):
+    actual = platform.kernels.paged_attention(on_device, PagedKV(*paged), AttentionOptions(0.2, window, softcap))
+    if actual is None and platform.device.type not in ("cpu", "cuda"):
         pytest.skip("this platform has no such kernel")
-    found = found.cpu()[-len(rows) :]
+    actual = actual.cpu()[-len(rows) :]
     for token, places in enumerate(seen):
         keys, values = (each[:, places[-(window or 999) :]].double().repeat_interleave(3, 0) for each in cache)
         scores = torch.einsum("hd,hkd->hk", query[token].double(), keys) * 0.2
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         expected = torch.einsum("hk,hkd->hd", scores.softmax(-1), values)
-        torch.testing.assert_close(found[token].double(), expected, atol=1e-5 if dtype.itemsize == 4 else 0.02, rtol=0)
+        torch.testing.assert_close(actual[token].double(), expected, atol=1e-5 if dtype.itemsize == 4 else 0.02, rtol=0)
 
 
 @DTYPES
 @pytest.mark.parametrize("attend", [CPU().attention, blocked_attention], ids=["fused", "blocked"])
-@pytest.mark.parametrize(("key_size", "value_size", "sharing"), [(8, 8, 1), (64, 64, 3), (100, 72, 2)])
+@pytest.mark.parametrize(("head_dim", "v_head_dim", "group_size"), [(8, 8, 1), (64, 64, 3), (100, 72, 2)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (120, 2.0), (3, None)])
-def test_attention_over_shared_prefixes(attend, dtype, key_size, value_size, sharing, window, softcap, caplog):
-    """A prompt, two answers to it, one that goes on from a part of the first, and a sequence of one token."""
+def test_attention_over_shared_prefixes(attend, dtype, head_dim, v_head_dim, group_size, window, softcap, caplog):
+    """A prompt, two responses to it, one that goes on from a part of the first, and a sequence of one token."""
     torch.manual_seed(0)
     prompt = list(range(210))
     rows = [prompt, [*prompt, *range(210, 260)], [*prompt, 260], [*prompt, 210, 211, *range(261, 270)], [270]]
-    spans = Spans([210, 50, 1, 9, 1], list(map(len, rows)), torch.tensor([at for row in rows for at in row]))
+    varlen = Spans([210, 50, 1, 9, 1], list(map(len, rows)), torch.tensor([at for row in rows for at in row]))
     seen = torch.zeros(271, 271, dtype=torch.bool)
     for row in rows:
         for at, token in enumerate(row):
             seen[token, row[: at + 1][-(window or 999) :]] = True
 
     def dense(query, key, value):
-        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(sharing, 1)) * 0.2
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(group_size, 1)) * 0.2
         scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~seen, -torch.inf)
-        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(sharing, 1))
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value.repeat_interleave(group_size, 1))
 
-    inputs = [torch.randn(271, *shape) for shape in ((2 * sharing, key_size), (2, key_size), (2, value_size))]
+    inputs = [torch.randn(271, *shape) for shape in ((2 * group_size, head_dim), (2, head_dim), (2, v_head_dim))]
     options = AttentionOptions(0.2, window, softcap)
-    assert_same(lambda *given: attend(*given, spans, options), dense, inputs, dtype, CPU())
+    assert_same(lambda *given: attend(*given, varlen, options), dense, inputs, dtype, CPU())
     assert "is not used" not in caplog.text
 
 
 @DTYPES
-@pytest.mark.parametrize(("rows", "words", "size"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256)])
+@pytest.mark.parametrize(
+    ("rows", "out_features", "in_features"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256)]
+)
 @pytest.mark.parametrize("kernels", ["the platform's"], indirect=True)  # For its two threads.
-def test_a_packed_product_gives_a_row_the_same_in_any_batch(kernels, dtype, rows, words, size):
-    if not products.pays(dtype):
+def test_the_gemm_with_packed_weights_is_batch_invariant(kernels, dtype, rows, out_features, in_features):
+    if not gemm.is_enabled(dtype):
         pytest.skip("oneDNN packs the weights on this processor")
-    inputs = torch.randn(1, rows, size + 2, dtype=dtype)[..., 2:]
-    weight, bias = torch.randn(words, size, dtype=dtype), torch.randn(words, dtype=dtype)
-    product = products.frozen_linear(weight, bias)
+    inputs = torch.randn(1, rows, in_features + 2, dtype=dtype)[..., 2:]
+    weight, bias = torch.randn(out_features, in_features, dtype=dtype), torch.randn(out_features, dtype=dtype)
+    linear = gemm.frozen_linear(weight, bias)
     expected = F.linear(inputs.double(), weight.double(), bias.double())
     tolerance = (1e-5 if dtype == torch.float32 else 0.01) * expected.abs().max().item()
-    torch.testing.assert_close(product(inputs).double(), expected, atol=tolerance, rtol=0)
-    assert torch.equal(product(inputs[0, -1]), product(inputs)[0, -1])
+    torch.testing.assert_close(linear(inputs).double(), expected, atol=tolerance, rtol=0)
+    assert torch.equal(linear(inputs[0, -1]), linear(inputs)[0, -1])
 
 
 @DTYPES
-def test_what_is_not_finite_stays_so(kernels, platform, dtype):
+def test_a_nan_propagates(kernels, platform, dtype):
     """Or a model that has diverged would go on training."""
     broken = torch.tensor([[1.0, torch.nan, 2.0]], dtype=dtype, device=platform.device)
     ones = torch.ones(3, dtype=dtype, device=platform.device)
@@ -187,7 +189,7 @@ def test_only_the_layers_that_compute_the_same_are_fused(model_path):
 def test_with_no_compiler_it_says_so_and_uses_torch(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "none"))
-    monkeypatch.setattr(cpu_kernels, "checked_library", cpu_kernels.checked_library.__wrapped__)
+    monkeypatch.setattr(cpu_kernels, "load_library", cpu_kernels.load_library.__wrapped__)
     gate = torch.linspace(-2, 2, 9)[None]
     torch.testing.assert_close(cpu_kernels.CPUKernels().gated_silu(gate, gate), F.silu(gate) * gate)
     assert "need g++" in caplog.text

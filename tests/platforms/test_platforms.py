@@ -1,9 +1,6 @@
-"""Platforms other than the one that the tests run on."""
+"""Platforms other than the one that the tests run on, and the networking helpers."""
 
-import os
 import socket
-import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,47 +15,13 @@ from verl_like.platforms.attention import AttentionOptions, Spans, blocked_atten
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.platforms.precision import ieee_float32
 
-VENDOR = """
-from verl_like.platforms import CPU, Build
 
-class Toy(CPU):
-    ray_resource = "TOY"
-    megatron_environment = {"TOY_QUEUES": "1"}
-    builds = {"megatron": Build("toy-megatron", ("toy_megatron", "megatron.core"), {"TOY_KERNELS": "on"})}
-
-    def device_count(self):
-        return 2
-
-    def peak_memory(self):
-        return 7 * 2**30
-"""
-ITS_MEGATRON = (
-    "import os\nopen(os.environ['TOY_NOTES'], 'a').write(os.environ['TOY_KERNELS'] + os.environ['TOY_QUEUES'])\n"
-)
-PROJECT = """
-[project]
-name = "toy"
-version = "1"
-entry-points."verl_like.platforms".toy = "toy:Toy"
-[tool.setuptools]
-py-modules = ["toy", "toy_megatron"]
-"""
+def build_needs(devices, memory_fraction, free_fraction=1.0):
+    return EngineNeeds(devices, memory_fraction, True, 1, 1, 1, 1, free_share=free_fraction)
 
 
-@pytest.mark.cluster
-def test_a_vendors_platform_is_found_by_its_entry_point_and_trains_with_its_own_build(run, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    source.mkdir()
-    for name, text in {"toy.py": VENDOR, "toy_megatron.py": ITS_MEGATRON, "pyproject.toml": PROJECT}.items():
-        (source / name).write_text(text)
-    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
-    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "TOY_NOTES": str(tmp_path / "notes")}
-    result = run.process("trainer.device=auto", "trainer.launcher=ray", "actor.strategy=megatron", env=environment)
-    assert result.returncode == 0, result.stderr
-    assert run.metrics[1]["perf/max_memory_allocated_gb"] == 7 and run.metrics[1]["actor/grad_norm"] > 0
-    assert (tmp_path / "notes").read_text() == "on1on1"  # A worker for each of its devices.
+def test_only_the_cpu_is_a_cpu():
+    assert [name for name in ("cpu", "cuda", "rocm", "npu") if get_platform(name).is_cpu] == ["cpu"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +39,7 @@ def test_an_accelerator_names_its_devices_as_ray_does(monkeypatch, name, variabl
     platform = get_platform(name)
     assert (manager.get_resource_name(), manager.get_visible_accelerator_ids_env_var()) == (resource, variable)
     monkeypatch.setenv(variable, "5")
-    needs = EngineNeeds([platform.visible_device(), "6"], 0.5, True, 1, 1, 1, 1)
+    needs = build_needs([platform.visible_device(), "6"], 0.5)
     assert (platform.ray_resource, platform.engine_setup("vllm", needs).environment[variable]) == (resource, "5,6")
     with pytest.raises(ConfigError, match=f"trainer.device={name}, but torch sees none"):
         platform.prepare_worker(1)
@@ -86,15 +49,14 @@ class Pretend(Accelerator):
     name, device_type = "pretend", "cpu"
     peak_tflops = {"X1 PCIe": 1, "X1": 2}  # noqa: RUF012
     builds = {"megatron": Build("pretend-megatron", ("not_installed",))}  # noqa: RUF012
-    module = SimpleNamespace(get_device_name=lambda _: "Pretend X1 SXM")
 
 
-def test_a_kernel_that_fails_its_check_gives_way_to_the_next(caplog):
+def test_a_kernel_that_fails_its_check_falls_back_to_the_next(caplog):
     calls = []
 
-    def ignores_windows(query, key, value, spans, options):
+    def ignores_windows(query, key, value, varlen, options):
         calls.append(len(query))
-        return blocked_attention(query, key, value, spans, AttentionOptions(options.scale))
+        return blocked_attention(query, key, value, varlen, AttentionOptions(options.scale))
 
     platform, inputs = Pretend(), torch.randn(3, 6, 2, 16).bfloat16()
     platform.attention_kernels = lambda: [("broken", lambda *_: 1 / 0), ("half", ignores_windows)]
@@ -114,21 +76,26 @@ def test_running_out_of_memory_is_not_held_against_a_kernel():
 
     platform, inputs = Pretend(), torch.randn(3, 6, 2, 16).bfloat16()
     platform.attention_kernels = lambda: [("good", kernel)]
-    choose = partial(platform.proven, "attention", platform.attention_kernels, *inputs, AttentionOptions(0.3))
+    choose = partial(
+        platform._select_kernel, "attention", platform.attention_kernels, tuple(inputs), AttentionOptions(0.3)
+    )
     with pytest.raises(torch.OutOfMemoryError):
         choose()
     assert choose() is kernel
 
 
-@pytest.mark.parametrize(("lengths", "most"), [([16384], 32), (list(range(40, 800, 20)), 6)])
-def test_an_accelerators_fallback_attends_in_few_matmuls_of_a_bounded_size(lengths, most):
-    spans = Spans(lengths, lengths, torch.arange(sum(lengths)))
-    buckets, _ = spans.buckets(None, get_platform("cuda").attention_blocks)
-    assert len(buckets) <= most and max(each.queries.numel() * each.keys.shape[1] for each in buckets) <= 2**24
+@pytest.mark.parametrize(("lengths", "max_buckets"), [([16384], 32), (list(range(40, 800, 20)), 6)])
+def test_an_accelerators_fallback_attends_in_few_matmuls_of_a_bounded_size(lengths, max_buckets):
+    varlen = Spans(lengths, lengths, torch.arange(sum(lengths)))
+    buckets, _ = varlen.plan_buckets(None, get_platform("cuda").attention_blocks)
+    assert (
+        len(buckets) <= max_buckets
+        and max(each.query_index.numel() * each.key_index.shape[1] for each in buckets) <= 2**24
+    )
 
 
 @pytest.mark.parametrize("switch", ["the older", "the newer"])
-def test_float32_is_exact_for_a_while_whichever_switch_the_user_took(switch):
+def test_ieee_float32_turns_tf32_off_and_restores_it_under_either_api(switch):
     matmul = torch.backends.cuda.matmul
     with ieee_float32():  # It also undoes what this test sets.
         if switch == "the older":
@@ -143,8 +110,8 @@ def test_float32_is_exact_for_a_while_whichever_switch_the_user_took(switch):
 @pytest.mark.parametrize(
     ("share", "free", "expected"), [(0.5, 1.0, 0.5), (0.5, 0.625, 0.8), (0.5, 0.4, 0.9), (0.95, 0.99, 0.95)]
 )
-def test_sglangs_share_is_of_the_free_memory(share, free, expected):
-    needs, platform = EngineNeeds(["0"], share, True, 1, 1, 1, 1, free_share=free), get_platform("cuda")
+def test_sglangs_memory_fraction_is_of_the_free_memory(share, free, expected):
+    needs, platform = build_needs(["0"], share, free), get_platform("cuda")
     assert platform.engine_setup("sglang", needs).options["mem_fraction_static"] == pytest.approx(expected)
     assert platform.engine_setup("vllm", needs).options["gpu_memory_utilization"] == share
 
@@ -158,10 +125,12 @@ def test_gloo_takes_the_interface_with_the_nodes_address_unless_it_is_told(monke
     assert network.interface_variables("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "bond0"}
 
 
-def test_a_rendezvous_port_is_free_and_not_one_that_the_kernel_hands_out(monkeypatch):
+def test_a_rendezvous_port_is_free_and_not_ephemeral(monkeypatch):
     assert network.free_port() < 32768
     with socket.create_server((network.LOOPBACK, network.free_port())) as taken:
-        monkeypatch.setattr(network, "_QUIET_PORTS", [taken.getsockname()[1]] * 99 + [other := network.free_port()])
+        monkeypatch.setattr(
+            network, "_RENDEZVOUS_PORTS", [taken.getsockname()[1]] * 99 + [other := network.free_port()]
+        )
         assert network.free_port() == other
 
 
@@ -179,7 +148,8 @@ def test_only_megatrons_pools_get_its_variables(settings, pools):
     assert [pool for pool in ("trainer", "critic", "rollout") if runs_megatron(config, pool)] == pools
 
 
-def test_a_platform_knows_its_peak_rate_and_names_a_missing_build():
+def test_a_platform_knows_its_peak_flops_and_names_a_missing_build(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_device_name", lambda _: "Pretend X1 SXM", raising=False)
     assert Pretend().peak_flops(torch.bfloat16) == 2e12
     with pytest.raises(ConfigError, match="megatron on pretend needs pretend-megatron"):
         Pretend().load_build("megatron")

@@ -16,6 +16,7 @@ from tests.support.allocations import HostAllocations
 from verl_like import Batch
 from verl_like.algorithms import ClippedPolicy
 from verl_like.cli.commands import run_doctor
+from verl_like.compat.torch_platforms import set_allocator_settings
 from verl_like.config.schema import OptimConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.network import Network
@@ -78,7 +79,7 @@ def test_ppo_in_bfloat16_with_offloads_resumes_as_it_would_have_gone_on(run, mod
 @pytest.mark.parametrize(
     ("family", "setting"), [("qwen3_moe", "model.enable_gradient_checkpointing=true"), ("gemma2", "model.lora_rank=4")]
 )
-def test_samples_follow_the_update(run, model_path, family, setting):
+def test_rollouts_use_the_updated_weights(run, model_path, family, setting):
     run.model = model_path(family)
     run.train(*SHORT, setting, "trainer.total_training_steps=2", "trainer.save_freq=1")
     drawn = torch.tensor([value for sample in run.samples(2) for value in sample["rollout_log_probs"]])
@@ -159,9 +160,9 @@ def test_offloads_pin_what_they_need_once_and_give_it_back(build, model_path, de
 
 
 def test_memory_that_cannot_be_pinned_still_serves(build, model_path, platform, monkeypatch, caplog):
-    runtime = platform.module.cudart()
+    runtime = platform.device_module.cudart()
     runtime.cudaHostRegister = lambda *_: 2
-    monkeypatch.setattr(platform.module, "cudart", lambda: runtime)
+    monkeypatch.setattr(platform.device_module, "cudart", lambda: runtime)
     assert build(model_path(), optimizer_offload=True).update(small_batch(), ClippedPolicy())["grad_norm"] > 0
     assert caplog.text.count("could not be pinned (CUDA error 2)") == 1
 
@@ -180,12 +181,12 @@ def test_the_packing_probe_never_rounds_to_tf32(platform, model_path, monkeypatc
 
 
 def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32(platform):
-    """Each of many answers adds 1 to its value's. In bfloat16, 256 + 1 is 256."""
-    answers, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, device=platform.device, requires_grad=True)
-    spans = Spans([1] * answers, [1] * answers, torch.zeros(answers, dtype=torch.long, device=platform.device))
+    """Each of many responses adds 1 to the shared value's gradient. In bfloat16, 256 + 1 is 256."""
+    responses, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, device=platform.device, requires_grad=True)
+    varlen = Spans([1] * responses, [1] * responses, torch.zeros(responses, dtype=torch.long, device=platform.device))
     for attend in (flash.torch_attention, blocked_attention):
-        output = attend(key.detach().expand(answers, 1, 8), key.detach(), key, spans, AttentionOptions(1.0))
-        assert torch.autograd.grad(output.sum(), key)[0].flatten().tolist() == [answers] * 8
+        output = attend(key.detach().expand(responses, 1, 8), key.detach(), key, varlen, AttentionOptions(1.0))
+        assert torch.autograd.grad(output.sum(), key)[0].flatten().tolist() == [responses] * 8
 
 
 @pytest.mark.parametrize(
@@ -197,20 +198,21 @@ def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32(platform):
     ],
 )
 def test_segments_expand_in_training_and_never_in_a_shared_buffer(platform, monkeypatch, given, in_training):
-    torch._C._accelerator_setAllocatorSettings(given)
-    monkeypatch.setattr(allocator, "_last_applied", given)
+    set_allocator_settings(given)
     seen, empty = [], torch.empty
-    monkeypatch.setattr(torch, "empty", lambda *size, **how: seen.append(allocator.settings()) or empty(*size, **how))
+    monkeypatch.setattr(
+        torch, "empty", lambda *size, **how: seen.append(allocator.read_settings()) or empty(*size, **how)
+    )
     monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: (0, "the handle"))
     platform.prepare_worker(1)
     platform.shared_buffer(8)
-    assert seen == [in_training.replace("True", "False")] and allocator.settings() == in_training
+    assert seen == [in_training.replace("True", "False")] and allocator.read_settings() == in_training
 
 
 def test_a_shared_buffer_is_opened_on_the_gpu_that_it_is_on(platform, monkeypatch):
     """Whichever is current in the engine's thread."""
     receiver, opened = type(platform)(), []
-    monkeypatch.setattr(platform.module, "device_count", lambda: 4)
+    monkeypatch.setattr(platform.device_module, "device_count", lambda: 4)
     monkeypatch.setattr(
         torch.UntypedStorage, "_new_shared_cuda", lambda *call: opened.append(call) or torch.UntypedStorage(8)
     )

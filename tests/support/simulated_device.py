@@ -22,7 +22,7 @@ from verl_like.platforms.cuda import CUDA
 
 NAME = "sim"
 MEMORY = 80 * 2**30
-# Their result, or its shape, is needed on the host.
+# Operators that synchronize, since their result or its shape is needed on the host.
 _BLOCKING = {"_local_scalar_dense", "is_nonzero", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _MATMULS = {"mm", "bmm", "addmm", "baddbmm"}
@@ -41,12 +41,13 @@ pinned = {}  # The size of each region of the host that is registered, by its ad
 
 
 def allocated():
+    """Return the bytes that tensors on the simulated device hold."""
     return sum(storage.nbytes() for storage in _storages)
 
 
 @contextmanager
 def counting(memory=False):
-    """With `memory`, it also finds the peak, which is slow."""
+    """Count launches and host syncs within the block. With `memory`, also find the peak bytes, which is slow."""
     global _counts
     _counts = Counts(peak_bytes=allocated() if memory else 0)
     try:
@@ -69,7 +70,7 @@ def _note_sync():
 
 
 class _Stream:
-    """Or an event. Nothing is ever queued."""
+    """A stand-in for a stream or an event. Nothing is ever queued."""
 
     def __init__(self, *_, **__):
         pass
@@ -81,7 +82,7 @@ class _Stream:
 
 
 class _Module(backend_registration._DummyBackendModule):
-    """What `torch.cuda` is to a GPU."""
+    """The simulated device's counterpart of `torch.cuda`."""
 
     Stream = Event = current_stream = _Stream
     _initialized = True
@@ -133,7 +134,7 @@ DEVICE = torch.device(NAME, 0)
 
 
 class DeviceTensor(torch.Tensor):
-    """Its numbers are in `host`."""
+    """A tensor on the simulated device. Its data is the CPU tensor `host`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -183,11 +184,11 @@ class DeviceTensor(torch.Tensor):
             return all(isinstance(each, DeviceTensor) for each in args)
         tensors = []
 
-        def unwrapped(tensor):
+        def unwrap(tensor):
             tensors.append(tensor)
             return getattr(tensor, "host", tensor)
 
-        host_args, host_kwargs = _map(unwrapped, args), {key: _map(unwrapped, each) for key, each in kwargs.items()}
+        host_args, host_kwargs = _map(unwrap, args), {key: _map(unwrap, each) for key, each in kwargs.items()}
         target = kwargs.get("device") or DEVICE
         if _check_devices(operator, name, args, kwargs, tensors) or (name == "_to_copy" and target.type == "cpu"):
             _note_sync()
@@ -204,20 +205,20 @@ class DeviceTensor(torch.Tensor):
             return result
         given = {id(getattr(each, "host", each)): each for each in tensors}
 
-        def wrapped(value):
+        def wrap(value):
             if (same := given.get(id(value))) is None:
                 return DeviceTensor(value)
             if (same.shape, same.stride()) != (value.shape, value.stride()):  # As by `unsqueeze_` or `out=`.
                 same.data = DeviceTensor(value)
             return same
 
-        result = _map(wrapped, result)
+        result = _map(wrap, result)
         _note_memory()
         return result
 
 
 def _map(function, value):
-    """Over the tensors in nested lists and tuples. Torch's `tree_map` would take most of the time."""
+    """Apply `function` to the tensors in nested lists and tuples. Torch's `tree_map` would take most of the time."""
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(_map(function, each) for each in value)
     return function(value) if isinstance(value, torch.Tensor) else value
@@ -240,20 +241,20 @@ def _check_devices(operator, name, args, kwargs, tensors):
 
 
 def _as_tf32(matrix):
-    """Rounded to ten bits of mantissa."""
+    """Round to TF32's ten bits of mantissa."""
     if matrix.dtype != torch.float32:
         return matrix
     return ((matrix.contiguous().view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
 
 
-def _flash_scores(query, key, value, query_offsets, key_offsets, causal, scale, window_size_left, window_size_right):
-    """Masked scores of [heads, queries, keys] and the values by query head, for what the real kernel accepts."""
+def _flash_scores(query, key, value, cu_seqlens_q, cu_seqlens_k, causal, scale, window_size_left, window_size_right):
+    """Check the inputs as the real kernel does. Returns masked scores, and the keys and values for each query head."""
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16, "it takes 16-bit floats"
-    assert query_offsets.dtype == key_offsets.dtype == torch.int32 and causal and window_size_right == 0
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and causal and window_size_right == 0
     assert key.shape == value.shape and query.shape[2] % 8 == 0 and query.shape[2] <= 256
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1
     visible = torch.zeros(len(query), len(key), dtype=torch.bool)
-    for rows, columns in zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
+    for rows, columns in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         block = visible[slice(*rows), slice(*columns)]
         own = block.shape[1] - block.shape[0]  # The diagonal, aligned bottom-right.
         block.fill_(True).tril_(own)
@@ -264,25 +265,25 @@ def _flash_scores(query, key, value, query_offsets, key_offsets, causal, scale, 
     return scores.masked_fill(~visible, -torch.inf), key.transpose(0, 1), value.transpose(0, 1)
 
 
-def _flash_forward(query, key, value, query_offsets, key_offsets, _, __, dropout, causal, debug, **options):
-    scores, _, value = _flash_scores(query, key, value, query_offsets, key_offsets, causal, **options)
+def _flash_forward(query, key, value, cu_seqlens_q, cu_seqlens_k, _, __, dropout, causal, debug, **options):
+    scores, _, value = _flash_scores(query, key, value, cu_seqlens_q, cu_seqlens_k, causal, **options)
     output = (scores.softmax(-1) @ value).transpose(0, 1).to(query.dtype).contiguous()
     return output, scores.logsumexp(-1), torch.zeros(2, dtype=torch.uint64), torch.empty(()), torch.empty(0)
 
 
-def _flash_backward(grad, query, key, value, output, lse, query_offsets, key_offsets, *rest, **options):
+def _flash_backward(grad, query, key, value, output, lse, cu_seqlens_q, cu_seqlens_k, *rest, **options):
     assert grad.dtype == output.dtype == query.dtype and lse.dtype == torch.float and lse.is_contiguous()
-    scores, keys, values = _flash_scores(query, key, value, query_offsets, key_offsets, rest[3], **options)
+    scores, keys, values = _flash_scores(query, key, value, cu_seqlens_q, cu_seqlens_k, rest[3], **options)
     queries, grad, output = (each.float().transpose(0, 1) for each in (query, grad, output))
-    weights = (scores - lse[..., None]).exp()
-    by_score = weights * (grad @ values.mT - (grad * output).sum(-1, keepdim=True)) * options["scale"]
-    shared = [(by_score.mT @ queries), (weights.mT @ grad)]
-    results = by_score @ keys, *(each.unflatten(0, (key.shape[1], -1)).sum(1) for each in shared)
+    probs = (scores - lse[..., None]).exp()
+    grad_scores = probs * (grad @ values.mT - (grad * output).sum(-1, keepdim=True)) * options["scale"]
+    shared = [(grad_scores.mT @ queries), (probs.mT @ grad)]
+    results = grad_scores @ keys, *(each.unflatten(0, (key.shape[1], -1)).sum(1) for each in shared)
     return tuple(each.transpose(0, 1).to(query.dtype).contiguous() for each in results)
 
 
 def _index_add(target, dim, index, source, **options):
-    """As atomics add: each sum is rounded to the target's dtype before the next."""
+    """Add as atomics do: each sum is rounded to the target's dtype before the next."""
     if target.dtype != torch.bfloat16 or len(index.unique()) == len(index):
         return target.index_add_(dim, index, source, **options)
     for place, row in zip(index.tolist(), source.unbind(dim), strict=True):
@@ -342,6 +343,8 @@ torch.autograd.set_multithreading_enabled(False)  # So that an abort's traceback
 
 
 class SimulatedCUDA(CUDA):
+    """The CUDA platform on the simulated device, without NCCL, CUDA graphs or Triton."""
+
     device_type = NAME
     collective_backend = f"cpu:gloo,{NAME}:gloo"
     process_group, graph_pool = platforms.Platform.process_group, platforms.Platform.graph_pool

@@ -24,18 +24,20 @@ def call_every_kernel():
     head.logit_sums(empty(5, 4096), empty(5, 1))
     head.logit_gradient(empty(5, 4096), empty(5, 5), empty(5, dtype=torch.long))
     # Qwen3's heads, whole and split, then Gemma 2's in float32, which take the most shared memory.
-    for tokens, size, dtype, softcap in (
+    for num_tokens, head_dim, dtype, softcap in (
         (256, 128, torch.bfloat16, None),
         (8, 128, torch.bfloat16, None),
         (8, 256, torch.float, 50.0),
     ):
-        cached, rows = empty(8, 32, size, dtype=dtype), empty(tokens, dtype=torch.long)
+        cached, rows = empty(8, 32, head_dim, dtype=dtype), empty(num_tokens, dtype=torch.long)
         cache = PagedKV(cached, cached, empty(1, 2, dtype=torch.int32), rows, rows)
-        attention.paged_attention(empty(tokens, 16, size, dtype=dtype), cache, AttentionOptions(1.0, None, softcap))
+        attention.paged_attention(
+            empty(num_tokens, 16, head_dim, dtype=dtype), cache, AttentionOptions(1.0, None, softcap)
+        )
 
 
-def shared_memory(target):
-    """The most that each kernel takes, by its name."""
+def measure_shared_memory(target):
+    """Compile every kernel for a target, and return the most shared memory that each takes, by its name."""
     found = {}
 
     def compile_only(kernel, grid):
@@ -46,11 +48,11 @@ def shared_memory(target):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
-    answers = {"get_current_target": target, "get_current_device": target.arch, "get_current_stream": 0}
-    triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, it=it: it for name, it in answers.items()}))
+    driver = {"get_current_target": target, "get_current_device": target.arch, "get_current_stream": 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**{name: lambda *_, it=it: it for name, it in driver.items()}))
     call_every_kernel()
     return found
 
 
 if __name__ == "__main__":
-    print(json.dumps({target.arch: shared_memory(target) for target in TARGETS}))
+    print(json.dumps({target.arch: measure_shared_memory(target) for target in TARGETS}))

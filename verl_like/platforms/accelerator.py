@@ -1,149 +1,172 @@
-"""A platform whose device has a torch module like `torch.cuda`. A vendor's subclass need only name things."""
+"""`Accelerator`, the base of every platform whose device has a torch module like `torch.cuda`."""
 
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
 from verl_like.errors import ConfigError, cause_of
-from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans, blocked_attention
+from verl_like.platforms.attention import AttentionKernel, AttentionOptions, BlockSizes, Spans, blocked_attention
 from verl_like.platforms.base import Platform
+from verl_like.platforms.kernels import describe_mismatch, isolated_autograd
 
 logger = logging.getLogger(__name__)
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Spans, AttentionOptions], Tensor]
+_MAX_RELATIVE_ERROR = 0.05
 
 
 class Accelerator(Platform):
-    device_type: str
+    """A platform with a device of its own. A vendor's subclass need only set attributes: see vendor.py."""
+
+    device_type: str  # `torch.<device_type>` is used as `torch.cuda` would be.
     ray_resource = "GPU"
     # Dense bfloat16 TFLOP/s. The first key that is in the device's name wins.
     peak_tflops: Mapping[str, float] = {}
+
     saturating_tokens = 16384
     # Below it FSDP's all-gathers and reduce-scatters, which every micro-batch repeats, outlast the matmuls.
     least_training_tokens = 8192
     head_chunk = 2**26
-    # A launch takes as long as a small matmul, so there are few large blocks.
-    attention_blocks = BlockSizes(most_queries=1024, pairs=2**23, similar=(256, 512))
-    # Its context, CUDA graphs and NCCL buffers. An allowance, not a measurement.
+    # A kernel launch takes as long as a small matmul, so blocks are few and large.
+    attention_blocks = BlockSizes(max_queries=1024, pairs=2**23, bucket_multiples=(256, 512))
+    # The CUDA context, CUDA graphs and NCCL buffers. An allowance, not a measurement.
     sleeping_engine_bytes = 3 * 2**30
 
     def __init__(self) -> None:
-        self._index = 0
-        self._chosen: dict[tuple[object, ...], Kernel | None] = {}
+        self._device_index = 0
+        self._selected_kernels: dict[tuple[object, ...], AttentionKernel | None] = {}
+
+    def device_count(self) -> int:
+        return self.device_module.device_count() if self.has_build("torch") else 0
+
+    def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
+        if not (num_devices := self.device_count()):
+            raise ConfigError(f"trainer.device={self.name}, but torch sees none. Install its build, or set it to cpu.")
+        # Ray hides the other workers' devices only if it knows this kind of device.
+        self._device_index = local_rank % num_devices
+        self.device_module.set_device(self.device)
+
+    def has_bfloat16(self) -> bool:
+        return self.device_module.is_bf16_supported()
+
+    def memory(self) -> int:
+        return self.device_module.get_device_properties(self.device).total_memory
+
+    def peak_memory(self) -> int:
+        return self.device_module.max_memory_allocated(self.device)
+
+    def attention_kernels(self) -> Iterable[tuple[str, AttentionKernel]]:
+        """Return named bfloat16 implementations of `attention`, the best first. Each is checked before it is used."""
+        return ()
 
     @property
-    def module(self) -> Any:
+    @final
+    def device_module(self) -> Any:
+        """The device's counterpart of `torch.cuda`."""
         return torch.get_device_module(self.device_type)
 
     @property
+    @final
     def device(self) -> torch.device:
-        return torch.device(self.device_type, self._index)
+        return torch.device(self.device_type, self._device_index)
 
-    def device_count(self) -> int:
-        return self.module.device_count() if self.has_build("torch") else 0
-
-    def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
-        if not (devices := self.device_count()):
-            raise ConfigError(f"trainer.device={self.name}, but torch sees none. Install its build, or set it to cpu.")
-        self._index = local_rank % devices  # Ray shows a worker only its own, of the kinds that Ray knows.
-        self.module.set_device(self.device)
-
+    @final
     def visible_device(self) -> str:
         listed = os.environ.get(self.visible_devices_variable or "")
-        return listed.split(",")[self._index] if listed else str(self._index)
+        return listed.split(",")[self._device_index] if listed else str(self._device_index)
 
-    def has_bfloat16(self) -> bool:
-        return self.module.is_bf16_supported()
-
-    def memory(self) -> int:
-        return self.module.get_device_properties(self.device).total_memory
-
+    @final
     def free_memory(self) -> int:
-        return self.module.mem_get_info(self.device)[0]
+        return self.device_module.mem_get_info(self.device)[0]
 
+    @final
     def device_name(self) -> str:
-        return self.module.get_device_name(self.device)
+        return self.device_module.get_device_name(self.device)
 
-    def peak_memory(self) -> int:
-        return self.module.max_memory_allocated(self.device)
-
+    @final
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         known = (tflops * 1e12 for name, tflops in self.peak_tflops.items() if name in self.device_name())
         return next(known, None) if dtype == torch.bfloat16 else None
 
     def release_memory(self) -> None:
-        self.module.empty_cache()
+        self.device_module.empty_cache()
 
     def synchronize(self) -> None:
-        self.module.synchronize()
+        self.device_module.synchronize()
 
-    def attention_kernels(self) -> Iterable[tuple[str, Kernel]]:
-        """Named kernels for bfloat16, the best first. Each is checked before it is used."""
-        return ()
-
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-        kernel = self.proven("attention", self.attention_kernels, query, key, value, options)
-        return (kernel or super().attention)(query, key, value, spans, options)
+    @final
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+        kernel = self._select_kernel("attention", self.attention_kernels, (query, key, value), options)
+        return (kernel or super().attention)(query, key, value, varlen, options)
 
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
-        """On the heads of today's models: GQA of 64 and of 128, with and without a sliding window."""
-        for name, kernel in self.attention_kernels() if self.has_bfloat16() else ():
-            faults = []
-            for size, window in ((64, None), (128, None), (128, 4)):
-                query = torch.empty(1, 4, size, dtype=torch.bfloat16, device=self.device)
-                faults.append(self.fault_of(kernel, query, query[:, :2], query[:, :2], AttentionOptions(1.0, window)))
-            yield name, next(filter(None, faults), None)
+        """Check each attention kernel on today's models' heads: GQA, head_dim 64 and 128, and a sliding window."""
+        if not self.has_bfloat16():
+            return
+        for name, kernel in self.attention_kernels():
+            errors = []
+            for head_dim, window in ((64, None), (128, None), (128, 4)):
+                query = torch.empty(1, 4, head_dim, dtype=torch.bfloat16, device=self.device)
+                key = value = query[:, :2]
+                errors.append(self.fault_of(kernel, query, key, value, AttentionOptions(1.0, window)))
+            yield name, next(filter(None, errors), None)
 
-    def proven(
+    def _select_kernel(
         self,
         purpose: str,
-        kernels: Callable[[], Iterable[tuple[str, Kernel]]],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        find_candidates: Callable[[], Iterable[tuple[str, AttentionKernel]]],
+        qkv: tuple[Tensor, Tensor, Tensor],
         options: AttentionOptions,
-    ) -> Kernel | None:
-        """The first kernel that is right for these heads and options."""
+    ) -> AttentionKernel | None:
+        """Return the first candidate that passes its check for these heads and options. The choice is cached."""
+        query, key, value = qkv
         if query.device.type != self.device_type or query.dtype != torch.bfloat16:
             return None
         case = purpose, query.shape[1:], key.shape[1:], value.shape[1:], bool(options.window), options.softcap
-        if case not in self._chosen:
-            faults, chosen = [], None
-            for name, kernel in kernels():
-                if not (fault := self.fault_of(kernel, query, key, value, options)):
-                    chosen = kernel
+        if case not in self._selected_kernels:
+            failures = []
+            selected = None
+            for name, kernel in find_candidates():
+                if not (error := self.fault_of(kernel, query, key, value, options)):
+                    selected = kernel
                     break
-                faults.append(f"{name} ({fault})")
-            self._chosen[case] = chosen
-            if faults:
-                logger.warning("These kernels failed their check, so attention is slower: %s", "; ".join(faults))
-        return self._chosen[case]
+                failures.append(f"{name} ({error})")
+            self._selected_kernels[case] = selected
+            if failures:
+                logger.warning("These kernels failed their check, so attention is slower: %s", "; ".join(failures))
+        return self._selected_kernels[case]
 
+    @final
     def fault_of(
-        self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> str | None:
-        """Try a kernel, forward and backward, on a tiny input with the heads of the given one."""
-        spans = Spans([5, 3], [5, 8], torch.tensor([*range(5), *range(8)], device=query.device))
+        """Compare a kernel with `blocked_attention`, forward and backward, on a tiny input with these tensors' heads.
+
+        Returns why it failed, or None.
+        """
+        varlen = Spans([5, 3], [5, 8], torch.tensor([*range(5), *range(8)], device=query.device))
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn((8, *x.shape[1:]), generator=generator, device="cpu").to(x) for x in (query, key, value)]
-        tiny = AttentionOptions(query.shape[-1] ** -0.5, options.window and 4, options.softcap and 1.0)
+        tiny_options = AttentionOptions(
+            scale=query.shape[-1] ** -0.5,
+            window=4 if options.window else None,
+            softcap=1.0 if options.softcap else None,
+        )
 
-        def results(run: Kernel, dtype: torch.dtype) -> list[Tensor]:
+        def compute_output_and_grads(attend: AttentionKernel, dtype: torch.dtype) -> list[Tensor]:
             leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-            output = run(leaves[0], leaves[1], leaves[2], spans, tiny)
+            output = attend(leaves[0], leaves[1], leaves[2], varlen, tiny_options)
             return [x.float() for x in (output, *torch.autograd.grad(output.float().square().sum(), leaves))]
 
         try:
-            # Its own hooks, or a recomputed layer would count what the check saves, and miss it the second time.
-            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
-                pairs = zip(results(kernel, query.dtype), results(blocked_attention, torch.float), strict=True)
+            with isolated_autograd():
+                actual = compute_output_and_grads(kernel, query.dtype)
+                expected = compute_output_and_grads(blocked_attention, torch.float)
         except Exception as error:  # Each library has its own way to say that it lacks this device or case.
             if self.is_out_of_memory(error):  # That says nothing of the kernel.
                 raise
             return cause_of(error).splitlines()[0]
-        error_share = max(((got - right).norm() / right.norm()).nan_to_num(1).item() for got, right in pairs)
-        return f"off by {error_share:.0%}" if error_share > 0.05 else None
+        return describe_mismatch(actual, expected, _MAX_RELATIVE_ERROR)

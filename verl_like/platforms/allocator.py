@@ -1,41 +1,40 @@
-"""The expandable segments of torch's caching allocator, switched while it runs."""
+"""Switching the expandable segments of torch's caching allocator on and off while it runs."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
+from verl_like.compat.torch_platforms import get_allocator_settings, set_allocator_settings
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # The first that is set counts.
 _EXPANDABLE = re.compile(r"\s*expandable_segments\s*:\s*(\w+)\s*,?")
-_last_applied = ""
 
 
-def settings() -> str:
-    """As in PYTORCH_ALLOC_CONF. Torch 2.11 has no way to read them back."""
-    live = getattr(torch._C, "_accelerator_getAllocatorSettings", lambda: _last_applied)()
-    return live or next(filter(None, map(os.environ.get, VARIABLES)), "")
+def read_settings() -> str:
+    """Return the allocator's settings in the syntax of PYTORCH_ALLOC_CONF: those set at run time, or the variable's."""
+    return get_allocator_settings() or next(filter(None, map(os.environ.get, VARIABLES)), "")
 
 
-def expandable_segments() -> bool | None:
-    """Whether they are on, or None if nobody has said."""
-    found = _EXPANDABLE.search(settings())
-    return found[1] == "True" if found else None
+def get_expandable_segments() -> bool | None:
+    """Return whether expandable segments are on, or None if the settings do not say."""
+    match = _EXPANDABLE.search(read_settings())
+    return match[1] == "True" if match else None
 
 
 def set_expandable_segments(enabled: bool) -> None:
-    """The other settings are given again, since torch resets those that a call leaves out."""
-    global _last_applied
-    others = _EXPANDABLE.sub("", settings()).strip(" ,")
-    _last_applied = f"{others},expandable_segments:{enabled}".removeprefix(",")
-    torch._C._accelerator_setAllocatorSettings(_last_applied)
+    """Turn expandable segments on or off, and keep the other settings, which torch resets if a call leaves them out."""
+    others = _EXPANDABLE.sub("", read_settings()).strip(" ,")
+    set_allocator_settings(f"{others},expandable_segments:{enabled}".removeprefix(","))
 
 
 @contextmanager
-def fixed_segments() -> Iterator[None]:
-    """Allocate what CUDA IPC will share. Sharing an expandable segment takes ptrace rights, which containers lack."""
-    if not expandable_segments():
+def disable_expandable_segments() -> Iterator[None]:
+    """Turn expandable segments off within the block, to allocate memory for CUDA IPC.
+
+    Sharing an expandable segment takes ptrace rights, which containers lack.
+    """
+    if not get_expandable_segments():
         yield
         return
     set_expandable_segments(False)

@@ -1,4 +1,7 @@
-"""Variable-length causal attention in plain matrix products. It runs anywhere, and checks the faster kernels."""
+"""Variable-length causal attention in plain matmuls. It runs anywhere, and is the reference for the faster kernels.
+
+Under GQA, `group_size` is the number of query heads that share one KV head.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,88 +19,119 @@ _KEPT_KEYS = 256
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    scale: float
-    window: int | None = None  # A token sees this many, itself included.
-    softcap: float | None = None
+    """One layer's settings of attention."""
+
+    scale: float  # The softmax scale, usually head_dim ** -0.5.
+    window: int | None = None  # The sliding window: a token sees this many tokens, itself included.
+    softcap: float | None = None  # Scores become softcap * tanh(scores / softcap), as in Gemma 2.
 
 
 @dataclass(frozen=True)
 class BlockSizes:
-    """How `blocked_attention` cuts its work. The defaults stay in a CPU's cache."""
+    """How `blocked_attention` cuts its work into blocks. The defaults stay in a CPU's cache."""
 
-    most_queries: int = 128  # In a block. One with many keys has fewer, down to `least_queries`.
-    least_queries: int = 128
-    pairs: int = 2**18  # Of a query and a key, in one matmul.
-    similar: tuple[int, int] = (32, 64)  # Blocks whose queries and keys round up to the same multiples are batched.
+    max_queries: int = 128  # In a block. A block with many keys has fewer, down to `min_queries`.
+    min_queries: int = 128
+    pairs: int = 2**18  # The target number of (query, key) pairs in one batched matmul.
+    # Blocks share a bucket if their numbers of queries and keys round up to the same multiples of these.
+    bucket_multiples: tuple[int, int] = (32, 64)
 
 
 class _Block(NamedTuple):
+    """Consecutive queries of one sequence, and the keys that they can see."""
+
     queries: range
-    keys: range  # Those that its queries can see, as places in `key_index`.
+    keys: range  # Indices into `key_index`.
 
 
 class _Bucket(NamedTuple):
-    """Blocks of about one size, padded to exactly one by repeating their last entry."""
+    """Blocks of about one size that run as one batched matmul. Each is padded by repeating its last entry."""
 
-    queries: Tensor  # [blocks, rows]
-    keys: Tensor  # [blocks, columns]
-    own_column: Tensor  # [blocks, rows]
+    query_index: Tensor  # [num_blocks, num_queries]
+    key_index: Tensor  # [num_blocks, num_keys]
+    diagonal: Tensor  # [num_blocks, num_queries]: the column of each query's own key, the last that it sees.
 
 
 class Spans:
-    """The sequences of a packed row. Each one's queries are its last tokens, and its keys may be shared with others.
+    """The sequences of a packed batch, for variable-length attention.
 
-    `key_index` lists where each sequence's keys lie in the row, sequence after sequence.
+    Sequence i has `seqlens_k[i]` keys, and its last `seqlens_q[i]` tokens are its queries. `key_index`,
+    `[sum(seqlens_k)]`, lists the rows of `key` and `value` that each sequence attends to, sequence after sequence.
+    Sequences with a shared prefix list the same rows.
     """
 
-    def __init__(self, queries: Sequence[int], keys: Sequence[int], key_index: Tensor) -> None:
-        self.queries, self.keys, self.key_index = queries, keys, key_index
+    def __init__(self, seqlens_q: Sequence[int], seqlens_k: Sequence[int], key_index: Tensor) -> None:
+        self.queries = seqlens_q
+        self.keys = seqlens_k
+        self.key_index = key_index
         self._plans: dict[tuple[int | None, BlockSizes], tuple[list[_Bucket], Tensor]] = {}
 
     @cached_property
-    def offsets(self) -> tuple[Tensor, Tensor]:
-        on_device = partial(torch.tensor, dtype=torch.int32, device=self.key_index.device)
-        return on_device([0, *accumulate(self.queries)]), on_device([0, *accumulate(self.keys)])
+    def cu_seqlens(self) -> tuple[Tensor, Tensor]:
+        """The cumulative lengths of the queries and of the keys, each int32 of `[num_sequences + 1]`."""
+        to_tensor = partial(torch.tensor, dtype=torch.int32, device=self.key_index.device)
+        return to_tensor([0, *accumulate(self.queries)]), to_tensor([0, *accumulate(self.keys)])
 
-    def buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
-        """And where each query lies among the buckets' rows. Every layer uses the same."""
+    @property
+    def max_seqlens(self) -> tuple[int, int]:
+        """The most queries and the most keys that a sequence has."""
+        return max(self.queries), max(self.keys)
+
+    def plan_buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
+        """Return `blocked_attention`'s buckets, and each query's row in their concatenated outputs, `[num_tokens]`.
+
+        The plan is cached, since every layer uses the same.
+        """
         if (window, sizes) not in self._plans:
-            buckets, places, rows = [], [0] * sum(self.queries), 0
-            for blocks in self._similar_blocks(window, sizes):
-                buckets.append(self._bucket(blocks))
+            buckets = []
+            output_rows = [0] * sum(self.queries)
+            row = 0
+            for blocks in self._group_blocks(window, sizes):
+                buckets.append(self._build_bucket(blocks))
                 for block in blocks:
-                    places[block.queries.start : block.queries.stop] = range(rows, rows + len(block.queries))
-                    rows += buckets[-1].queries.shape[1]
-            self._plans[window, sizes] = buckets, self.key_index.new_tensor(places)
+                    output_rows[block.queries.start : block.queries.stop] = range(row, row + len(block.queries))
+                    row += buckets[-1].query_index.shape[1]
+            self._plans[window, sizes] = buckets, self.key_index.new_tensor(output_rows)
         return self._plans[window, sizes]
 
-    def _similar_blocks(self, window: int | None, sizes: BlockSizes) -> list[list[_Block]]:
-        by_size: dict[tuple[int, int], list[list[_Block]]] = {}
+    def _group_blocks(self, window: int | None, sizes: BlockSizes) -> list[list[_Block]]:
+        """Cut each sequence's queries into blocks, and return the blocks of each bucket."""
+        groups_by_shape: dict[tuple[int, int], list[list[_Block]]] = {}
+        query_multiple, key_multiple = sizes.bucket_multiples
         ends = zip(accumulate(self.queries), accumulate(self.keys), strict=True)
-        for queries, keys, (query_end, key_end) in zip(self.queries, self.keys, ends, strict=True):
-            height = min(max(sizes.pairs // max(min(keys, window or keys), 1), sizes.least_queries), sizes.most_queries)
-            for start in range(query_end - queries, query_end, height):
-                stop, shift = min(start + height, query_end), key_end - query_end
-                first_key = max(key_end - keys, start + shift + 1 - window if window else 0)
-                block = _Block(range(start, stop), range(first_key, stop + shift))
-                size = round_up(len(block.queries), sizes.similar[0]), round_up(len(block.keys), sizes.similar[1])
-                runs = by_size.setdefault(size, [[]])
-                if len(runs[-1]) * size[0] * size[1] >= sizes.pairs:
-                    runs.append([])
-                runs[-1].append(block)
-        return [run for runs in by_size.values() for run in runs]
+        for seqlen_q, seqlen_k, (query_end, key_end) in zip(self.queries, self.keys, ends, strict=True):
+            visible_keys = max(min(seqlen_k, window or seqlen_k), 1)
+            block_length = min(max(sizes.pairs // visible_keys, sizes.min_queries), sizes.max_queries)
+            query_to_key = key_end - query_end
+            for start in range(query_end - seqlen_q, query_end, block_length):
+                stop = min(start + block_length, query_end)
+                window_start = start + query_to_key + 1 - window if window else 0
+                block = _Block(range(start, stop), range(max(key_end - seqlen_k, window_start), stop + query_to_key))
+                shape = round_up(len(block.queries), query_multiple), round_up(len(block.keys), key_multiple)
+                groups = groups_by_shape.setdefault(shape, [[]])
+                if len(groups[-1]) * shape[0] * shape[1] >= sizes.pairs:
+                    groups.append([])
+                groups[-1].append(block)
+        return [group for groups in groups_by_shape.values() for group in groups]
 
-    def _bucket(self, blocks: list[_Block]) -> _Bucket:
-        def padded(ranges: list[range], multiple: int) -> Tensor:
+    def _build_bucket(self, blocks: list[_Block]) -> _Bucket:
+        def pad(ranges: list[range], multiple: int) -> Tensor:
             start, last = self.key_index.new_tensor([[r.start for r in ranges], [r[-1] for r in ranges]])[:, :, None]
             return (start + torch.arange(round_up(max(map(len, ranges)), multiple), device=last.device)).minimum(last)
 
-        queries, keys = padded([block.queries for block in blocks], 8), padded([block.keys for block in blocks], 16)
-        shift = queries.new_tensor([len(block.keys) - block.queries.stop for block in blocks])
-        return _Bucket(queries, self.key_index[keys], queries + shift[:, None])
+        queries = pad([block.queries for block in blocks], 8)
+        keys = pad([block.keys for block in blocks], 16)
+        query_to_column = queries.new_tensor([len(block.keys) - block.queries.stop for block in blocks])
+        return _Bucket(queries, self.key_index[keys], queries + query_to_column[:, None])
+
+
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, Spans, AttentionOptions], Tensor]
+"""An implementation of `Platform.attention`."""
 
 
 class _SelectShared(torch.autograd.Function):
+    """`index_select` along dimension 0, whose backward pass accumulates in float32."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
         ctx.shape = rows.shape
@@ -106,88 +140,114 @@ class _SelectShared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return sum_of_copies(grads[0], ctx.saved_tensors[0], ctx.shape).to(grads[0].dtype), None
+        return sum_shared_grads(grads[0], ctx.saved_tensors[0], ctx.shape).to(grads[0].dtype), None
 
 
 def select_shared(rows: Tensor, index: Tensor) -> Tensor:
-    """`index_select` of rows that may be taken many times. Torch's own would sum their gradients in bfloat16."""
-    is_exact = rows.dtype.itemsize >= 4 or not (rows.requires_grad and torch.is_grad_enabled())
-    return rows.index_select(0, index) if is_exact else _SelectShared.apply(rows, index)
+    """Return `rows[index]`, where a row may be taken many times, as a shared prompt's are.
+
+    The copies' gradients are summed in float32. Torch's `index_select` would sum them in bfloat16.
+    """
+    needs_grad = rows.requires_grad and torch.is_grad_enabled()
+    if needs_grad and rows.dtype.itemsize < 4:
+        return _SelectShared.apply(rows, index)
+    return rows.index_select(0, index)
 
 
-def sum_of_copies(copies: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
-    """The transpose of `index_select`, in float32."""
-    return copies.new_zeros(shape, dtype=torch.float).index_add_(0, index, copies.float())
+def sum_shared_grads(grads: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
+    """Sum the gradients of `select_shared`'s copies into a float32 tensor of the source's `shape`."""
+    return grads.new_zeros(shape, dtype=torch.float).index_add_(0, index, grads.float())
 
 
-def _masked(scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
-    """Scores of [key heads, blocks, rows, sharing heads, columns], and for each block and row its token's column."""
-    own, columns = own_column[:, :, None, None], torch.arange(scores.shape[-1], device=scores.device)
-    hidden = (columns > own) | (columns <= own - window) if window else columns > own
-    return scores + scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+def _apply_causal_mask(scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:
+    """Add -inf to the scores past the diagonal or before the window. Shapes are as in `causal_softmax`."""
+    diagonal = diagonal[:, :, None, None]
+    columns = torch.arange(scores.shape[-1], device=scores.device)
+    is_masked = columns > diagonal
+    if window:
+        is_masked = is_masked | (columns <= diagonal - window)
+    return scores + scores.new_zeros(is_masked.shape).masked_fill_(is_masked, -torch.inf)
 
 
-def causal_softmax(scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
-    return _masked(scores, own_column, window).softmax(-1)
+def causal_softmax(scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:
+    """Compute the masked softmax of `scores`, `[num_kv_heads, num_blocks, num_queries, group_size, num_keys]`.
 
-
-def normalized_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions, sizes: BlockSizes
-) -> tuple[Tensor, Tensor]:
-    """In float32, with the log of each softmax's sum."""
-    both = blocked_attention(query.float(), key.float(), value.float(), spans, options, sizes, with_normalizer=True)
-    return both[..., :-1], both[..., -1]
+    `diagonal`, `[num_blocks, num_queries]`, is the column of each query's own key.
+    """
+    return _apply_causal_mask(scores, diagonal, window).softmax(-1)
 
 
 def blocked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: Spans,
+    varlen: Spans,
     options: AttentionOptions,
+    *,
     sizes: BlockSizes = BlockSizes(),
-    with_normalizer: bool = False,
+    append_lse: bool = False,
     softmax: Callable[..., Tensor] = causal_softmax,
 ) -> Tensor:
-    buckets, places = spans.buckets(options.window, sizes)
-    heads, rows = key.shape[1], torch.cat([bucket.queries.flatten() for bucket in buckets])
-    queries = query.index_select(0, rows).split([bucket.queries.numel() for bucket in buckets])
-    attend, outputs = partial(_attend, options, with_normalizer, softmax), []
-    for bucket, part in zip(buckets, queries, strict=True):
-        arguments = part.unflatten(1, (heads, -1)).transpose(0, 1), key, value, bucket
-        recompute = bucket.keys.shape[1] > _KEPT_KEYS and torch.is_grad_enabled()
-        outputs.append(checkpoint(attend, *arguments, use_reentrant=False) if recompute else attend(*arguments))
-    return torch.cat(outputs).index_select(0, places).flatten(1, 2)
+    """Compute `Platform.attention` block by block, with blocks of about one size batched into one matmul.
+
+    With `append_lse`, the log-sum-exp is one more entry after the output's head_dim.
+    """
+    buckets, output_rows = varlen.plan_buckets(options.window, sizes)
+    num_kv_heads = key.shape[1]
+    query_index = torch.cat([bucket.query_index.flatten() for bucket in buckets])
+    queries = query.index_select(0, query_index).split([bucket.query_index.numel() for bucket in buckets])
+    attend = partial(_attend_bucket, options=options, append_lse=append_lse, softmax=softmax)
+    outputs = []
+    for bucket, bucket_query in zip(buckets, queries, strict=True):
+        args = bucket_query.unflatten(1, (num_kv_heads, -1)).transpose(0, 1), key, value, bucket
+        recompute = bucket.key_index.shape[1] > _KEPT_KEYS and torch.is_grad_enabled()
+        outputs.append(checkpoint(attend, *args, use_reentrant=False) if recompute else attend(*args))
+    return torch.cat(outputs).index_select(0, output_rows).flatten(1, 2)
 
 
-def attention_scores(query: Tensor, key: Tensor, options: AttentionOptions) -> Tensor:
-    scores = (query * options.scale) @ key.mT
-    return (scores / options.softcap).tanh() * options.softcap if options.softcap else scores
+def blocked_attention_with_lse(
+    query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions, *, sizes: BlockSizes
+) -> tuple[Tensor, Tensor]:
+    """Return `blocked_attention`'s output and its log-sum-exp, `[num_tokens, num_heads]`, computed in float32."""
+    both = blocked_attention(query.float(), key.float(), value.float(), varlen, options, sizes=sizes, append_lse=True)
+    return both[..., :-1], both[..., -1]
 
 
-def _attend(
-    options: AttentionOptions,
-    with_normalizer: bool,
-    softmax: Callable[..., Tensor],
+def _attend_bucket(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     bucket: _Bucket,
+    *,
+    options: AttentionOptions,
+    append_lse: bool,
+    softmax: Callable[..., Tensor],
 ) -> Tensor:
-    """From queries of [key heads, blocks * rows, sharing heads, size] to outputs with the first two swapped."""
-    heads, _, sharing, size = query.shape
-    key, value = (
-        select_shared(tensor, bucket.keys.flatten()).unflatten(0, bucket.keys.shape).permute(2, 0, 1, 3).contiguous()
-        for tensor in (key, value)
-    )
-    # The query heads that share a key head become rows of its product.
-    scores = attention_scores(query.reshape(heads, len(bucket.keys), -1, size), key, options)
-    masking = scores.unflatten(2, (-1, sharing)), bucket.own_column, options.window
-    output = softmax(*masking).flatten(2, 3) @ value
-    if with_normalizer:
-        output = torch.cat([output, _masked(*masking).logsumexp(-1, keepdim=True).flatten(2, 3)], -1)
-    return output.view(heads, -1, sharing, output.shape[-1]).transpose(0, 1)
+    """Compute one bucket's attention.
+
+    `query` is `[num_kv_heads, num_blocks * num_queries, group_size, head_dim]`. The result has the first two swapped.
+    """
+    num_kv_heads, _, group_size, head_dim = query.shape
+    num_blocks, num_keys = bucket.key_index.shape
+
+    def gather(tensor: Tensor) -> Tensor:
+        """Return `[num_kv_heads, num_blocks, num_keys, head_dim]`."""
+        rows = select_shared(tensor, bucket.key_index.flatten())
+        return rows.unflatten(0, (num_blocks, num_keys)).permute(2, 0, 1, 3).contiguous()
+
+    key, value = gather(key), gather(value)
+    # The query heads of a GQA group become rows of their KV head's matmul.
+    scores = (query.reshape(num_kv_heads, num_blocks, -1, head_dim) * options.scale) @ key.mT
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    scores = scores.unflatten(2, (-1, group_size))
+    output = softmax(scores, bucket.diagonal, options.window).flatten(2, 3) @ value
+    if append_lse:
+        lse = _apply_causal_mask(scores, bucket.diagonal, options.window).logsumexp(-1, keepdim=True)
+        output = torch.cat([output, lse.flatten(2, 3)], -1)
+    return output.view(num_kv_heads, -1, group_size, output.shape[-1]).transpose(0, 1)
 
 
 def round_up(number: int, multiple: int) -> int:
+    """Return the smallest multiple of `multiple` that is at least `number`."""
     return -(-number // multiple) * multiple

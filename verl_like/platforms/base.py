@@ -1,4 +1,4 @@
-"""What a platform provides. The defaults work on any device, through plain torch and the host's memory."""
+"""`Platform`, the interface to a kind of device. Its defaults work on any, through plain torch and host memory."""
 
 import importlib
 import mmap
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, final
 
 import torch
 import torch.distributed as dist
@@ -17,68 +17,84 @@ from torch import Tensor
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError, cause_of
 from verl_like.platforms import allocator, host_memory
-from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans, blocked_attention, normalized_attention
-from verl_like.platforms.engines import EngineNeeds, EngineSetup, accelerator_options
+from verl_like.platforms.attention import (
+    AttentionOptions,
+    BlockSizes,
+    Spans,
+    blocked_attention,
+    blocked_attention_with_lse,
+)
+from verl_like.platforms.engines import EngineNeeds, EngineSetup, build_accelerator_options
 from verl_like.platforms.graphs import GraphPool
 from verl_like.platforms.kernels import Kernels
 
 
 @dataclass(frozen=True)
 class Build:
-    """A library as it is built for a platform."""
+    """A platform's own build of a library, such as torch-npu for torch, and how to load it."""
 
     package: str  # What to tell a user to install.
-    imports: tuple[str, ...] = ()  # Imported in this order before the library is used,
-    environment: Mapping[str, str] = field(default_factory=dict)  # once these are set.
+    imports: tuple[str, ...] = ()  # Modules to import, in this order, before the library is used.
+    environment: Mapping[str, str] = field(default_factory=dict)  # Defaults of variables, set before those imports.
 
 
-_USUAL_BUILDS = {
+_DEFAULT_BUILDS = {
     "megatron": Build("verl-like's megatron extra", ("megatron.core",)),
     "transformer_engine": Build("transformer-engine", ("transformer_engine.pytorch",)),
 }
+# The CPU allocator raises a plain RuntimeError, so only its message tells.
+_OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 class Platform(ABC):
+    """A kind of device: its memory, collectives, kernels, and what Megatron and the rollout engines need on it.
+
+    A vendor's subclass may override only what vendor.py lists, which the first section of attributes and the first
+    section of methods hold. The rest is internal: it is `final`, or overridden by built-in platforms alone.
+    """
+
+    # Attributes that a vendor may set.
+
     name: str
-    collective_backend: str
-    # What a worker reserves one of from Ray. With None, workers share the cores, and may outnumber them.
+    collective_backend: str  # As `init_process_group` takes it.
+    # The Ray resource that each worker reserves one of. With None, workers share the cores, and may outnumber them.
     ray_resource: str | None = None
     # The variable that limits which devices a process sees.
     visible_devices_variable: str | None = None
     # Variables that a worker's process must start with.
     worker_environment: Mapping[str, str] = {}
-    # And those that it must start with if one of its roles runs on Megatron.
+    # Further variables for a worker that has a Megatron role.
     megatron_environment: Mapping[str, str] = {}
-    # Its own builds of torch, megatron, transformer_engine, vllm and sglang, where it has them.
+    # The platform's own builds of torch, megatron, transformer_engine, vllm and sglang, where it has them.
     builds: Mapping[str, Build] = {}
+    has_fused_adamw = True
+
+    # Internal attributes.
+
+    kernels = Kernels()
+    attention_blocks = BlockSizes()
     # A micro-batch of this many tokens keeps the device busy; a larger one only takes memory.
     saturating_tokens: int
-    # Recomputing activations costs less than training on micro-batches of fewer tokens than this would.
+    # Activation recomputation costs less than training on micro-batches of fewer tokens than this.
     least_training_tokens = 0
-    # Of its memory, the most that activations may take, however much the roles leave.
+    # The largest fraction of device memory that activations may take, however much the roles leave free.
     activation_share = 1.0
-    attention_blocks = BlockSizes()
-    # A decoding pass costs as much as this many further tokens in it would. It says when a draft pays.
+    # The fixed cost of a decode step, in tokens. Speculative decoding uses it to decide when a draft pays.
     decoding_overhead = 256
-    # Logits that the chunked head holds at once.
+    # The number of logits that the chunked LM head holds at once.
     head_chunk: int
-    # Of its memory, what a worker takes before it has a model.
+    # Device memory that a worker takes before it has a model.
     process_bytes = 0
-    # And what an engine's process keeps of it while it sleeps.
+    # Device memory that a rollout engine's process keeps while it sleeps.
     sleeping_engine_bytes = 0
-    has_fused_adamw = True
-    kernels = Kernels()
-    # Whether the buffers that carry weights to an engine last between updates. Fresh pages cost more than a copy.
+    # Whether the IPC buffers of weight sync are kept between syncs. In host memory, fresh pages cost more than a copy.
     keeps_shared_buffers = True
 
-    @property
-    @abstractmethod
-    def device(self) -> torch.device:
-        """This worker's device."""
+    # Methods that a vendor may override.
 
     @abstractmethod
     def device_count(self) -> int:
-        """Devices that this process sees, and the default number of workers on a node."""
+        """Return the number of devices that this process sees, which is the default number of workers on a node."""
 
     @abstractmethod
     def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
@@ -90,104 +106,166 @@ class Platform(ABC):
 
     @abstractmethod
     def memory(self) -> int:
-        """Bytes of device memory for this worker. Capacity, not what is free, so that it is the same on every run."""
+        """Return this worker's total device memory in bytes. Unlike free memory, it is the same on every run."""
 
     @abstractmethod
     def peak_memory(self) -> int:
-        """The most bytes that this worker has held."""
+        """Return the most bytes of device memory that this worker has held."""
+
+    def process_group(
+        self, store: dist.Store, rank: int, world_size: int, timeout: timedelta
+    ) -> tuple[Any, torch.device]:
+        """Create a process group apart from the default one. Returns it and the device whose tensors it takes."""
+        return dist.ProcessGroupGloo(store, rank, world_size, timeout), torch.device("cpu")
+
+    def running_megatron(self) -> AbstractContextManager[None]:
+        """Return the context manager that wraps every call into Megatron-Core."""
+        return nullcontext()
+
+    def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
+        """Return the options and environment variables with which a rollout engine's process starts."""
+        # The allocator behind an engine's sleep mode cannot be combined with torch's expandable segments.
+        environment = dict.fromkeys(allocator.VARIABLES, "")
+        # Ray may have named this worker's one device under either variable.
+        for variable in filter(None, {self.visible_devices_variable, "CUDA_VISIBLE_DEVICES"}):
+            if variable == self.visible_devices_variable or variable in os.environ:
+                environment[variable] = ",".join(needs.devices)
+        return EngineSetup(build_accelerator_options(engine, needs), environment)
+
+    def prepare_engine_process(self, engine: str) -> None:
+        """Set up one of a rollout engine's processes, before the engine is imported."""
+        self.load_build(engine)
+
+    # Internal: the device and its memory.
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether workers compute on the CPU, so that device memory is the host's memory, which they all share."""
+        return False
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device:
+        """This worker's device."""
 
     @abstractmethod
     def peak_flops(self, dtype: torch.dtype) -> float | None:
-        """Of this worker's matrix products, if known."""
+        """Return this worker's peak matmul FLOP/s, if known."""
 
     @abstractmethod
     def release_memory(self) -> None:
-        """Return cached, unused memory to the device."""
+        """Return cached, unused memory to the device, as `torch.cuda.empty_cache` does."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the device's queued work."""
 
     def device_name(self) -> str:
-        """The model of this worker's device."""
+        """Return the product name of this worker's device."""
         return self.name
 
+    def visible_device(self) -> str:
+        """Return this worker's device as a child process must name it in `visible_devices_variable`."""
+        return "0"
+
     def unusable_device(self) -> str | None:
-        """If this machine has such a device and torch cannot use it: that, and the remedy."""
+        """Return the cause and the remedy if this machine has such a device and torch cannot use it."""
         return None
 
     def free_memory(self) -> int:
-        """Bytes of the device that no process holds at this moment."""
+        """Return the bytes of device memory that no process holds at this moment."""
         return self.memory()
 
     def pin(self, region: mmap.mmap) -> None:  # noqa: B027
-        """Page-lock host memory for as long as it lives, so that copies to and from the device are fast."""
+        """Page-lock a region of host memory for as long as it lives, so that copies to and from the device are fast."""
 
-    def check_kernels(self) -> Iterator[tuple[str, str | None]]:
-        """Each fast kernel's name, and its fault if it does not run or does not match its reference."""
-        return iter(())
-
+    @final
     def is_out_of_memory(self, error: Exception) -> bool:
-        words = ("out of memory", "can't allocate memory", "not enough memory")  # The host's allocator has no type.
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
+        """Whether an error means that the device or the host ran out of memory."""
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return True
+        return any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
 
+    @final
     def compute_dtype(self, name: str) -> torch.dtype:
+        """Return the dtype that a config names. `auto` is bfloat16 where that runs natively, and else float32."""
         if name == AUTO:
             return torch.bfloat16 if self.has_bfloat16() else torch.float32
         return getattr(torch, name)
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-        """Variable-length causal attention over [tokens, heads, size], aligned bottom-right."""
+    # Internal: kernels.
+
+    def check_kernels(self) -> Iterator[tuple[str, str | None]]:
+        """Yield each fast kernel's name, with the reason if it does not run or match its reference, and else None."""
+        return iter(())
+
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+        """Compute variable-length causal attention over packed sequences, with the mask aligned bottom-right.
+
+        `query` and the result are `[num_tokens, num_heads, head_dim]`, and `key` and `value` are
+        `[num_kv_tokens, num_kv_heads, head_dim]`. Under MLA, `value` and the result have a smaller head_dim.
+        """
         return blocked_attention(
-            query, key, value, spans, options, self.attention_blocks, softmax=self.kernels.causal_softmax
+            query, key, value, varlen, options, sizes=self.attention_blocks, softmax=self.kernels.causal_softmax
         )
 
     def partial_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
-        """Attention to some of the keys, with the log of each softmax's sum, by which the parts are merged."""
-        return normalized_attention(query, key, value, spans, options, self.attention_blocks)
+        """Compute `attention` to one KV block, and its log-sum-exp, `[num_tokens, num_heads]`.
+
+        Ring attention merges the blocks' outputs by their log-sum-exp.
+        """
+        return blocked_attention_with_lse(query, key, value, varlen, options, sizes=self.attention_blocks)
 
     def partial_attention_gradients(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions, *whole: Tensor
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions, *merged: Tensor
     ) -> tuple[Tensor, ...]:
-        """That part's, given the merged output, its log sums and its gradient."""
-        output, normalizer, grad = (tensor.float() for tensor in whole)
+        """Compute one KV block's part of the gradients of `query`, `key` and `value`.
+
+        `merged` is the output over all blocks, its log-sum-exp and its gradient.
+        """
+        output, lse, grad_output = (tensor.float() for tensor in merged)
         with torch.enable_grad():
-            leaves = [tensor.detach().float().requires_grad_() for tensor in (query, key, value)]
-            share, own = normalized_attention(leaves[0], leaves[1], leaves[2], spans, options, self.attention_blocks)
-            merged = (own - normalizer).exp()[..., None] * (share - output)
-        return torch.autograd.grad(merged, leaves, grad)
+            query, key, value = (tensor.detach().float().requires_grad_() for tensor in (query, key, value))
+            block_output, block_lse = blocked_attention_with_lse(
+                query, key, value, varlen, options, sizes=self.attention_blocks
+            )
+            # It has the merged output's derivative with respect to this block.
+            surrogate = (block_lse - lse).exp()[..., None] * (block_output - output)
+        return torch.autograd.grad(surrogate, (query, key, value), grad_output)
 
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        """A faster linear map for decoding with weights that will not change, if there is one."""
+        """Return a faster `F.linear` for decoding, with the weight packed once, or None. The weight must not change."""
         return None
 
     def graph_pool(self) -> GraphPool | None:
-        """For decoding with CUDA graphs, if it has them."""
+        """Create a pool of CUDA graphs for decoding, or return None if the platform has no graphs."""
         return None
 
-    def process_group(self, store: dist.Store, rank: int, ranks: int, timeout: timedelta) -> tuple[Any, torch.device]:
-        """A collective apart from the process's default one, and the device whose tensors it takes."""
-        return dist.ProcessGroupGloo(store, rank, ranks, timeout), torch.device("cpu")
+    # Internal: weight sync to a colocated engine.
 
-    def shared_buffer(self, size: int) -> tuple[Tensor, Any]:
-        """Bytes, and a picklable handle by which another process can open them."""
-        return host_memory.shared_buffer(size)
+    def shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:
+        """Allocate a uint8 buffer for IPC. Returns it and a picklable handle by which another process opens it."""
+        return host_memory.create_shared_buffer(num_bytes)
 
     def open_shared_buffer(self, handle: Any) -> Tensor:
+        """Map another process's IPC buffer into this one."""
         return host_memory.open_shared_buffer(handle)
 
     def copying_in_step(self) -> AbstractContextManager[None]:
-        """While one process fills shared buffers and another empties them."""
+        """Return the context manager that both sides hold while one fills IPC buffers and the other drains them."""
         return nullcontext()
 
-    def visible_device(self) -> str:
-        """This worker's device, as a child process must name it."""
-        return "0"
+    def finish_vllm_update(self, model: Any) -> None:  # noqa: B027
+        """Post-process a vLLM rank's model once it has loaded new weights."""
 
+    # Internal: libraries.
+
+    @final
     def load_build(self, library: str) -> None:
-        build = self.builds.get(library) or _USUAL_BUILDS.get(library) or Build(library)
+        """Import the platform's build of a library, or raise a ConfigError that names the package to install."""
+        build = self.builds.get(library) or _DEFAULT_BUILDS.get(library) or Build(library)
         for name, value in build.environment.items():
             os.environ.setdefault(name, value)
         try:
@@ -198,29 +276,11 @@ class Platform(ABC):
                 f"{library} on {self.name} needs {build.package}. Install it. ({cause_of(error)})"
             ) from None
 
+    @final
     def has_build(self, library: str) -> bool:
+        """Whether the platform's build of a library loads."""
         try:
             self.load_build(library)
         except ConfigError:
             return False
         return True
-
-    def running_megatron(self) -> AbstractContextManager[None]:
-        """Every call into Megatron-Core is made inside this."""
-        return nullcontext()
-
-    def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
-        # An engine's allocator for sleeping cannot be combined with torch's expandable segments.
-        environment = dict.fromkeys(allocator.VARIABLES, "")
-        # Ray may have named this worker's one device under either variable.
-        for variable in filter(None, {self.visible_devices_variable, "CUDA_VISIBLE_DEVICES"}):
-            if variable == self.visible_devices_variable or variable in os.environ:
-                environment[variable] = ",".join(needs.devices)
-        return EngineSetup(accelerator_options(engine, needs), environment)
-
-    def prepare_engine_process(self, engine: str) -> None:
-        """Runs in each of an engine's processes, before the engine is imported."""
-        self.load_build(engine)
-
-    def finish_vllm_update(self, model: Any) -> None:  # noqa: B027
-        """Runs in each of vLLM's ranks, once it has finished with new weights."""

@@ -1,36 +1,47 @@
-"""What a platform is asked, and answers, when a generation engine starts in processes of its own."""
+"""What a rollout engine in processes of its own needs from a platform, and the setup that the platform returns."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-# Of the free memory. SGLang's activations and CUDA graphs need the rest.
-_MOST_FOR_SGLANG = 0.9
+# The largest fraction of free memory for SGLang's weights and KV cache. Its activations and CUDA graphs need the rest.
+_MAX_SGLANG_MEMORY_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
 class EngineNeeds:
+    """What one replica of a rollout engine needs of its devices."""
+
     devices: list[str]  # One for each tensor-parallel rank, as `Platform.visible_device` names them.
-    memory_share: float
-    sleeps: bool
-    weight_bytes: int  # On one rank, as is the next.
-    cache_bytes_per_token: int
-    sequences: int
-    longest_sequence: int
-    has_adapter: bool = False  # Its base is then never sent, and must outlast its sleep.
-    free_share: float = 1.0  # Of the replica's fullest device, just before the engine starts.
+    memory_share: float  # The fraction of each device's memory that the engine may take.
+    sleeps: bool  # Whether it frees its memory while the trainer runs.
+    weight_bytes: int  # On one rank.
+    cache_bytes_per_token: int  # Of the KV cache, on one rank.
+    sequences: int  # The most that run at once.
+    longest_sequence: int  # In tokens, prompt included.
+    has_adapter: bool = False  # With LoRA the base weights are never synced, so they must outlast a sleep.
+    free_share: float = 1.0  # The free fraction of the replica's fullest device, just before the engine starts.
 
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """The options and environment variables with which an engine's process starts."""
+
     options: dict[str, Any] = field(default_factory=dict)  # In the engine's own names.
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def accelerator_options(engine: str, needs: EngineNeeds) -> dict[str, Any]:
-    # Ours and vLLM's is a share of the device. SGLang's is one of what it finds free.
-    of_free = max(min(needs.memory_share / needs.free_share, _MOST_FOR_SGLANG), needs.memory_share)
-    return {
-        "vllm": {"gpu_memory_utilization": needs.memory_share, "enable_sleep_mode": needs.sleeps},
-        "sglang": {"mem_fraction_static": of_free, "enable_memory_saver": needs.sleeps}
-        | ({"enable_weights_cpu_backup": True} if needs.sleeps and needs.has_adapter else {}),
-    }.get(engine, {})
+def build_accelerator_options(engine: str, needs: EngineNeeds) -> dict[str, Any]:
+    """Return an engine's options for memory and sleep mode on an accelerator."""
+    if engine == "vllm":
+        return {"gpu_memory_utilization": needs.memory_share, "enable_sleep_mode": needs.sleeps}
+    if engine == "sglang":
+        # The config's fraction, like vLLM's, is of the whole device. SGLang's is of the memory that it finds free.
+        fraction_of_free = min(needs.memory_share / needs.free_share, _MAX_SGLANG_MEMORY_FRACTION)
+        options: dict[str, Any] = {
+            "mem_fraction_static": max(fraction_of_free, needs.memory_share),
+            "enable_memory_saver": needs.sleeps,
+        }
+        if needs.sleeps and needs.has_adapter:
+            options["enable_weights_cpu_backup"] = True
+        return options
+    return {}

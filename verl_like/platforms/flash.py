@@ -1,120 +1,126 @@
-"""The flash-attention kernels, behind our one attention primitive. A response gets a copy of its prompt's keys."""
+"""`Platform.attention` by FlashAttention 4, 3 or 2, or by torch's own flash kernel.
+
+These kernels cannot share keys between sequences, so each response gets a copy of its prompt's keys and values.
+"""
 
 import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.platforms.accelerator import Kernel
-from verl_like.platforms.attention import AttentionOptions, Spans, select_shared, sum_of_copies
+from verl_like.compat.torch_platforms import flash_attention_backward, flash_attention_forward
+from verl_like.platforms.attention import AttentionKernel, AttentionOptions, Spans, select_shared, sum_shared_grads
 
-# Each one's module, and how it spells a window with no limit.
+TORCH_KERNEL_NAME = "torch's flash attention"
+
+# Each library's module, and its `window_size` for no sliding window.
 _LIBRARIES = {
-    "FlashAttention 4": ("flash_attn.cute", None),
-    "FlashAttention 3": ("flash_attn_interface", -1),
-    "FlashAttention 2": ("flash_attn", -1),
+    "FlashAttention 4": ("flash_attn.cute", (None, None)),
+    "FlashAttention 3": ("flash_attn_interface", (-1, -1)),
+    "FlashAttention 2": ("flash_attn", (-1, -1)),
 }
 
 
-def kernels() -> Iterator[tuple[str, Kernel]]:
-    for name, (module, unlimited) in _LIBRARIES.items():
+def kernels() -> Iterator[tuple[str, AttentionKernel]]:
+    """Yield the installed flash kernels with their names, the newest library first and torch's own last."""
+    for name, (module, no_window) in _LIBRARIES.items():
         try:
-            function = importlib.import_module(module).flash_attn_varlen_func
+            varlen_func = importlib.import_module(module).flash_attn_varlen_func
         except (ImportError, AttributeError):
             continue
-        yield name, partial(_library_attention, function, unlimited)
-    yield "torch's flash attention", torch_attention
+        yield name, partial(_library_attention, varlen_func=varlen_func, no_window=no_window)
+    yield TORCH_KERNEL_NAME, torch_attention
 
 
 def _library_attention(
-    function: Callable[..., Any],
-    unlimited: int | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: Spans,
+    varlen: Spans,
     options: AttentionOptions,
+    *,
+    varlen_func: Callable[..., Any],
+    no_window: tuple[int | None, int | None],
 ) -> Tensor:
-    output = function(
-        *_inputs(query, key, value, spans),
-        cu_seqlens_q=spans.offsets[0],
-        cu_seqlens_k=spans.offsets[1],
-        max_seqlen_q=max(spans.queries),
-        max_seqlen_k=max(spans.keys),
+    """Compute attention with a library's `flash_attn_varlen_func`."""
+    cu_seqlens_q, cu_seqlens_k = varlen.cu_seqlens
+    max_seqlen_q, max_seqlen_k = varlen.max_seqlens
+    output = varlen_func(
+        *_prepare_qkv(query, key, value, varlen),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
         softmax_scale=options.scale,
         causal=True,
-        window_size=(options.window - 1, 0) if options.window else (unlimited, unlimited),
+        window_size=(options.window - 1, 0) if options.window else no_window,
         softcap=options.softcap or 0.0,
     )
     return (output[0] if isinstance(output, tuple) else output)[..., : value.shape[-1]]
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-    return forward(query, key, value, spans, options)[0]
+def torch_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+    """Compute attention with torch's own flash kernel."""
+    return forward(query, key, value, varlen, options)[0]
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
-    """Torch's own kernel: the output, and the log of each softmax's sum."""
+    """Run torch's flash kernel, and return the output and its log-sum-exp, `[num_tokens, num_heads]`."""
     if options.softcap:
-        raise NotImplementedError("it cannot cap scores")
-    output, normalizer, *_ = torch.ops.aten._flash_attention_forward(
-        *_inputs(query, key, value, spans), *_layout(spans), 0.0, True, False, **_settings(options)
-    )
-    return output[..., : value.shape[-1]], normalizer.T
+        raise NotImplementedError("it has no softcap")
+    output, lse = flash_attention_forward(*_prepare_qkv(query, key, value, varlen), **_build_kwargs(varlen, options))
+    return output[..., : value.shape[-1]], lse.T
 
 
 def backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: Spans,
+    varlen: Spans,
     options: AttentionOptions,
     output: Tensor,
-    normalizer: Tensor,
-    grad: Tensor,
+    lse: Tensor,
+    grad_output: Tensor,
 ) -> tuple[Tensor, ...]:
-    no_dropout = torch.zeros(2, dtype=torch.uint64, device=query.device), torch.empty(0, device=query.device)
-    by_query, *by_copies = torch.ops.aten._flash_attention_backward(
-        _widened(grad, query),
-        *_inputs(query, key, value, spans),
-        _widened(output, query),
-        normalizer.T.contiguous(),
-        *_layout(spans),
-        0.0,
-        True,
-        *no_dropout,
-        **_settings(options),
+    """Return the gradients of `forward`'s query, key and value. The last two are float32."""
+    head_dim = query.shape[-1]
+    grad_query, grad_key_copies, grad_value_copies = flash_attention_backward(
+        *_prepare_qkv(query, key, value, varlen),
+        output=_pad_head_dim(output, head_dim),
+        lse=lse.T.contiguous(),
+        grad_output=_pad_head_dim(grad_output, head_dim),
+        **_build_kwargs(varlen, options),
     )
-    return by_query, *(
-        sum_of_copies(copies[..., : like.shape[-1]], spans.key_index, like.shape)
-        for like, copies in zip((key, value), by_copies, strict=True)
-    )
+    grad_key = sum_shared_grads(grad_key_copies, varlen.key_index, key.shape)
+    grad_value = sum_shared_grads(grad_value_copies[..., : value.shape[-1]], varlen.key_index, value.shape)
+    return grad_query, grad_key, grad_value
 
 
-def _inputs(query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare_qkv(query: Tensor, key: Tensor, value: Tensor, varlen: Spans) -> tuple[Tensor, Tensor, Tensor]:
+    """Return contiguous inputs, in which each sequence has its own copy of the keys and values that it shares."""
     return (
         query.contiguous(),
-        select_shared(key, spans.key_index),
-        select_shared(_widened(value, query), spans.key_index),
+        select_shared(key, varlen.key_index),
+        select_shared(_pad_head_dim(value, query.shape[-1]), varlen.key_index),
     )
 
 
-def _widened(values: Tensor, query: Tensor) -> Tensor:
-    """Latent attention's values are narrower than its queries, which most kernels do not allow."""
-    missing = query.shape[-1] - values.shape[-1]
+def _pad_head_dim(values: Tensor, head_dim: int) -> Tensor:
+    """Pad with zeros to the queries' head_dim. MLA's values are narrower, which most kernels do not allow."""
+    missing = head_dim - values.shape[-1]
     return F.pad(values, (0, missing)) if missing > 0 else values.contiguous()
 
 
-def _layout(spans: Spans) -> tuple[Any, ...]:
-    return *spans.offsets, max(spans.queries), max(spans.keys)
-
-
-def _settings(options: AttentionOptions) -> dict[str, Any]:
-    left = options.window - 1 if options.window else -1
-    return {"scale": options.scale, "window_size_left": left, "window_size_right": 0}
+def _build_kwargs(varlen: Spans, options: AttentionOptions) -> dict[str, Any]:
+    """The arguments that torch's forward and backward kernels share."""
+    return {
+        "cu_seqlens": varlen.cu_seqlens,
+        "max_seqlens": varlen.max_seqlens,
+        "scale": options.scale,
+        "window_size_left": options.window - 1 if options.window else -1,
+    }

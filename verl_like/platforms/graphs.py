@@ -1,4 +1,4 @@
-"""CUDA graphs: a function's kernels, recorded once and launched again as one."""
+"""CUDA graphs for decoding: a function's kernel launches, captured once and replayed as one."""
 
 import gc
 import warnings
@@ -11,36 +11,41 @@ from torch import Tensor
 
 
 class NotCapturable(Exception):
-    """Its message says why. The function can still be called."""
+    """A function cannot be captured in a CUDA graph, for the reason in the message. It can still run eagerly."""
 
 
 class GraphPool:
-    """Graphs that share their memory, so an output lasts until any of them is replayed."""
+    """CUDA graphs that share one memory pool, so an output is valid only until any of them is replayed."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._memory = _capture_stream(device), torch.cuda.graph_pool_handle()
+        self._stream = _get_capture_stream(device)
+        self._mempool = torch.cuda.graph_pool_handle()
 
     def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """The function is called several times, and must give the same each time."""
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(caller)
+        """Capture `function`, and return a function that replays it.
+
+        `function` is called several times, and must return the same values each time.
+        """
+        graph = torch.cuda.CUDAGraph()
+        caller_stream = torch.cuda.current_stream()
+        self._stream.wait_stream(caller_stream)
         try:
             with torch.cuda.stream(self._stream):
-                # A kernel's first call compiles and checks it, which waits for the device.
-                if (expected := _without_waiting(function)) is None and (
-                    expected := _without_waiting(function)
-                ) is None:
+                expected = _run_if_sync_free(function)
+                if expected is None:  # A kernel's first call compiles and checks it, which synchronizes.
+                    expected = _run_if_sync_free(function)
+                if expected is None:
                     raise NotCapturable("the model's forward pass waits for the device")
-                output = _record(graph, self._memory, function)
+                output = _capture_graph(graph, self._mempool, function)
                 graph.replay()
                 if (output - expected).float().norm() > 0.05 * expected.float().norm():
                     raise NotCapturable("a graph's result differed from the model's")
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as error:  # If it is the model's own, the pass without a graph raises it again.
+        except RuntimeError as error:  # If the error is the model's own, the eager pass raises it again.
             raise NotCapturable(f"a capture failed: {str(error).splitlines()[0]}") from None
         finally:
-            caller.wait_stream(self._stream)
+            caller_stream.wait_stream(self._stream)
 
         def replay() -> Tensor:
             graph.replay()
@@ -50,13 +55,16 @@ class GraphPool:
 
 
 @cache
-def _capture_stream(device: torch.device) -> Any:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+def _get_capture_stream(device: torch.device) -> Any:
+    """Return the process's one capture stream, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
-def _without_waiting(function: Callable[[], Tensor]) -> Tensor | None:
-    """Its result, or None if it synchronized. That would break a capture, and leave torch unable to start another."""
+def _run_if_sync_free(function: Callable[[], Tensor]) -> Tensor | None:
+    """Run `function`, and return its result, or None if it made the host wait for the device.
+
+    Such a sync would break a capture, and leave torch unable to start another.
+    """
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -65,14 +73,14 @@ def _without_waiting(function: Callable[[], Tensor]) -> Tensor | None:
             result = function()
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    return None if any("called a synchronizing" in str(each.message) for each in caught) else result
+    return None if any("called a synchronizing" in str(warning.message) for warning in caught) else result
 
 
-def _record(graph: Any, memory: Any, function: Callable[[], Tensor]) -> Tensor:
-    """`torch.cuda.graph` would also empty the allocator's cache, each time."""
+def _capture_graph(graph: Any, mempool: Any, function: Callable[[], Tensor]) -> Tensor:
+    """Capture `function` as `torch.cuda.graph` does, but without emptying the allocator's cache each time."""
     was_collecting = gc.isenabled()
     gc.disable()  # A finalizer might call CUDA.
-    graph.capture_begin(memory, capture_error_mode="thread_local")
+    graph.capture_begin(mempool, capture_error_mode="thread_local")
     try:
         return function()
     finally:

@@ -1,4 +1,4 @@
-"""The host's memory: how much of it this process may use, and buffers that can be pinned or shared."""
+"""Host memory: how much of it this process may use, and buffers that can be pinned or shared."""
 
 import mmap
 import os
@@ -22,30 +22,31 @@ _CGROUP_FILES = {
 
 
 def total() -> int:
-    """Bytes of the machine, or the limit of this process's container or Slurm job if that is lower."""
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+    """Return the machine's memory in bytes, or the limit of this process's container or Slurm job if that is lower."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _read_cgroup_limits())])
 
 
 def available() -> int:
-    """Bytes that can still be allocated within `total`."""
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _cgroup_limits())])
+    """Return the bytes that can still be allocated within `total`."""
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _read_cgroup_limits())])
 
 
-def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """The limit and usage of each cgroup that this process is in or under. The page cache counts as free."""
+def _read_cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Yield the limit and usage of each cgroup that this process is in or under. The page cache counts as free."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        (limit, usage, prefix), own = _CGROUP_FILES[controller], Path(path.lstrip("/"))
-        for directory in (_CGROUP_ROOT / controller / each for each in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # It is not mounted here, or its limit is "max".
-                most = int((directory / limit).read_text())
-                yield most, _usage(directory, usage, prefix)
+        limit_file, usage_file, prefix = _CGROUP_FILES[controller]
+        cgroup = Path(path.lstrip("/"))
+        for directory in (_CGROUP_ROOT / controller / ancestor for ancestor in (cgroup, *cgroup.parents)):
+            with suppress(OSError, ValueError):  # The cgroup is not mounted here, or its limit is "max".
+                limit = int((directory / limit_file).read_text())
+                yield limit, _read_usage(directory, usage_file, prefix)
 
 
-def _usage(cgroup: Path, file: str, prefix: str) -> int:
-    """A sandbox may show a limit and nothing else."""
+def _read_usage(cgroup: Path, file: str, prefix: str) -> int:
+    """Return a cgroup's used bytes without the page cache, or 0 in a sandbox that shows only the limit."""
     used = 0
     with suppress(OSError):
         used = int((cgroup / file).read_text())
@@ -54,24 +55,26 @@ def _usage(cgroup: Path, file: str, prefix: str) -> int:
     return used
 
 
-def page_aligned_region(size: int) -> mmap.mmap:
-    """Memory that shares no page with any other allocation, so that it can be pinned by itself."""
-    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+def page_aligned_region(num_bytes: int) -> mmap.mmap:
+    """Allocate memory that shares no page with any other allocation, so that it can be pinned by itself."""
+    return mmap.mmap(-1, max(num_bytes, 1), flags=mmap.MAP_PRIVATE)
 
 
-def shared_buffer(size: int) -> tuple[Tensor, tuple[str, int]]:
-    """Bytes, and the handle by which another process on this machine opens them."""
-    # Memory with no name needs no room in /dev/shm, which is small in containers, and cannot be left behind.
+def create_shared_buffer(num_bytes: int) -> tuple[Tensor, tuple[str, int]]:
+    """Allocate a uint8 buffer. Returns it and the handle by which another process on this machine opens it."""
+    # A memfd needs no room in /dev/shm, which is small in containers, and cannot be left behind.
     if hasattr(os, "memfd_create"):
         file: Any = os.fdopen(os.memfd_create("weights"))
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
     else:
         file = tempfile.NamedTemporaryFile()  # noqa: SIM115
         path = file.name
-    buffer = open_shared_buffer((path, size))
+    buffer = open_shared_buffer((path, num_bytes))
     weakref.finalize(buffer, file.close)
-    return buffer, (path, size)
+    return buffer, (path, num_bytes)
 
 
 def open_shared_buffer(handle: tuple[str, int]) -> Tensor:
-    return torch.from_file(handle[0], shared=True, size=handle[1], dtype=torch.uint8, device="cpu")
+    """Map the buffer of a `create_shared_buffer` into this process."""
+    path, num_bytes = handle
+    return torch.from_file(path, shared=True, size=num_bytes, dtype=torch.uint8, device="cpu")

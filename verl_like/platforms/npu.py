@@ -1,4 +1,4 @@
-"""Huawei's Ascend NPUs, through torch_npu."""
+"""The platform of Huawei's Ascend NPUs, through torch_npu."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -7,14 +7,16 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from verl_like.platforms.accelerator import Accelerator, Kernel
-from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
+from verl_like.platforms.accelerator import Accelerator
+from verl_like.platforms.attention import AttentionKernel, AttentionOptions, Spans, select_shared
 from verl_like.platforms.base import Build
 
-_BOTTOM_RIGHT, _BAND = 3, 4  # The kernel's sparse modes.
+_BOTTOM_RIGHT, _BAND = 3, 4  # `sparse_mode` for a causal mask, and for a sliding window.
 
 
 class NPU(Accelerator):
+    """Ascend NPUs: HCCL, fused attention, and MindSpeed for Megatron."""
+
     name = device_type = "npu"
     collective_backend = "cpu:gloo,npu:hccl"
     visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
@@ -27,32 +29,33 @@ class NPU(Accelerator):
         "vllm": Build("vllm-ascend"),
     }
 
-    def attention_kernels(self) -> Iterable[tuple[str, Kernel]]:
+    def attention_kernels(self) -> Iterable[tuple[str, AttentionKernel]]:
         return [("npu_fusion_attention", _fused_attention)]
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+    """Compute `Platform.attention` with `npu_fusion_attention`, in its packed TND layout."""
     import torch_npu
 
     if options.softcap:
-        raise NotImplementedError("it cannot cap scores")
+        raise NotImplementedError("it has no softcap")
     band = {"pre_tockens": options.window - 1, "next_tockens": 0} if options.window else {}
     return torch_npu.npu_fusion_attention(
         query,
-        select_shared(key, spans.key_index),
-        select_shared(value, spans.key_index),
+        select_shared(key, varlen.key_index),
+        select_shared(value, varlen.key_index),
         query.shape[1],
         "TND",
-        atten_mask=_compressed_mask(query.device),
+        atten_mask=_build_compressed_mask(query.device),
         scale=options.scale,
-        actual_seq_qlen=list(accumulate(spans.queries)),
-        actual_seq_kvlen=list(accumulate(spans.keys)),
+        actual_seq_qlen=list(accumulate(varlen.queries)),
+        actual_seq_kvlen=list(accumulate(varlen.keys)),
         sparse_mode=_BAND if band else _BOTTOM_RIGHT,
         **band,
     )[0]
 
 
 @cache
-def _compressed_mask(device: torch.device) -> Tensor:
-    """Those modes take this one mask, whatever the lengths."""
+def _build_compressed_mask(device: torch.device) -> Tensor:
+    """Return the fixed-size causal mask that both sparse modes take, whatever the sequences' lengths."""
     return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)

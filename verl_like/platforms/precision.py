@@ -1,4 +1,4 @@
-"""Keeping float32 from being computed in fewer bits."""
+"""Keeping float32 matmuls and convolutions from running in TF32 or bfloat16."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,7 +15,7 @@ def ieee_float32() -> Iterator[None]:
         operators = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
         for operator in operators:
             stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
-        # Torch's older switch must agree with those. It cannot be read if the user has made them disagree.
+        # Torch's older switch must agree with the per-operator ones. It cannot be read if they already disagree.
         with suppress(RuntimeError):
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")

@@ -1,4 +1,4 @@
-"""The key-value store at which the ranks of a process group meet."""
+"""The TCPStore at which the ranks of a process group rendezvous."""
 
 import socket
 from datetime import timedelta
@@ -7,11 +7,19 @@ import torch.distributed as dist
 
 
 def host_store(address: str, timeout: float, port: int = 0) -> dist.TCPStore:
-    """It listens on this address alone. Left to itself, torch would listen on every interface."""
+    """Start a store that listens on `address` alone. Left to itself, torch would listen on every interface."""
     listener = socket.create_server((address, port))
-    port, patience = listener.getsockname()[1], timedelta(seconds=timeout)
-    return dist.TCPStore(address, port, None, True, patience, False, master_listen_fd=listener.detach())
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
 
 
 def join_store(address: str, timeout: float, port: int) -> dist.TCPStore:
+    """Connect to a store that another process has started."""
     return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))

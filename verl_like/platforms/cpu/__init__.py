@@ -1,4 +1,4 @@
-"""The CPU, and what lets libraries that were written for GPUs run on it."""
+"""The CPU platform, and its kernels, which are compiled from C++ at run time."""
 
 from verl_like.platforms.cpu.platform import CPU
 

@@ -1,192 +1,202 @@
-// Causal attention over a packed row in float32, and its gradient, with no matrix of probabilities kept.
-// A task is one key head of one sequence. Its queries, of every head that shares that one, go through in blocks that
-// lie across the vectors' lanes, so the softmax never sums over a vector.
+// Flash attention on the CPU: variable-length causal attention in float32, and its gradient, by online softmax.
+// A task is one KV head of one sequence. The queries of its GQA group go through in blocks that lie across the SIMD
+// lanes, so the softmax never reduces within a vector. attention.py is the Python side.
 
 #include <algorithm>
 #include <vector>
 
 #include "vectors.h"
 
-static const Index BLOCK = PANEL, KEYS = 96;  // Queries and keys at a time.
-static const Index VECTORS = BLOCK / LANES;
+static const Index BLOCK_Q = PANEL, BLOCK_K = 96;  // Queries and keys at a time.
+static const Index VECTORS = BLOCK_Q / LANES;
 
-// attention.py has the same fields.
-struct Problem {
+// attention.py's `_AttentionParams` has the same layout.
+struct AttentionParams {
     const float *queries, *keys, *values;
-    float *outputs, *normalizers;
+    float *outputs, *lse;
     const Index* key_index;
-    const int *query_offsets, *key_offsets;
-    Index sequences, heads, sharing, key_size, value_size, window;
+    const int *cu_seqlens_q, *cu_seqlens_k;
+    Index num_sequences, num_kv_heads, group_size, head_dim, v_head_dim, window;
     float scale, softcap;
 };
 
-// Rows that are whole panels wide, and zero at first.
+// A zero-filled matrix whose rows are padded to whole panels.
 struct Matrix {
     Index width;
-    std::vector<float> entries;
-    Matrix(Index rows, Index columns) : width((columns + PANEL - 1) / PANEL * PANEL), entries(rows * width) {}
-    float* operator[](Index row) { return entries.data() + row * width; }
+    std::vector<float> data;
+    Matrix(Index rows, Index columns) : width((columns + PANEL - 1) / PANEL * PANEL), data(rows * width) {}
+    float* operator[](Index row) { return data.data() + row * width; }
     Floats get(Index row, Index part) { return load((*this)[row] + part * LANES, LANES); }
     void set(Index row, Index part, Floats values) { store((*this)[row] + part * LANES, values, LANES); }
 };
 
-// `outputs` is as wide as `right`. Entry (row, at) of the left side is left[row * row_stride + at * depth_stride].
-static void product(float* outputs, bool adds, const float* left, Index row_stride, Index depth_stride, Matrix& right,
-                    Index rows, Index depth) {
+// outputs = left @ right, or += with `accumulates`. left(row, k) is left[row * row_stride + k * depth_stride].
+static void matmul(float* outputs, bool accumulates, const float* left, Index row_stride, Index depth_stride,
+                   Matrix& right, Index rows, Index depth) {
     for (Index column = 0; column < right.width; column += PANEL)
         for (Index row = 0; row < rows; row += TILE_ROWS) {
             Tile tile = {outputs + row * right.width + column, right.width, left + row * row_stride, row_stride,
-                         depth_stride, right[0] + column, right.width, depth, adds};
-            multiply<TILE_ROWS, TILE_VECTORS>(tile, rows - row);
+                         depth_stride, right[0] + column, right.width, depth, accumulates};
+            micro_kernel<TILE_ROWS, TILE_VECTORS>(tile, rows - row);
         }
 }
 
-struct Task : Problem {
-    Index head, first_token, rows, columns;
-    const Index* places;
-    std::vector<float> own_keys, own_values;
+struct Task : AttentionParams {
+    Index kv_head, first_token, rows, columns;
+    const Index* key_rows;
+    std::vector<float> seq_keys, seq_values;
     Matrix block_queries, scores;
-    // Of the block at hand: its queries, as heads of tokens; each one's own column; and the columns that any sees.
-    Index count, query_of[BLOCK], start, end;
-    int own[BLOCK];
+    // The current block: how many queries it has, each one's index among all (token, head) pairs, the columns that
+    // any of them sees, and each one's own column.
+    Index count, query_of[BLOCK_Q], start, end;
+    int diagonal[BLOCK_Q];
 
-    Task(const Problem& problem, Index number)
-        : Problem(problem), head(number % heads), block_queries(key_size, BLOCK), scores(KEYS, BLOCK) {
-        Index sequence = number / heads;
-        first_token = query_offsets[sequence], rows = (query_offsets[sequence + 1] - first_token) * sharing;
-        places = key_index + key_offsets[sequence], columns = key_offsets[sequence + 1] - key_offsets[sequence];
-        own_keys = gathered(keys, key_size), own_values = gathered(values, value_size);
+    Task(const AttentionParams& params, Index task_index)
+        : AttentionParams(params), kv_head(task_index % num_kv_heads), block_queries(head_dim, BLOCK_Q),
+          scores(BLOCK_K, BLOCK_Q) {
+        Index sequence = task_index / num_kv_heads;
+        first_token = cu_seqlens_q[sequence], rows = (cu_seqlens_q[sequence + 1] - first_token) * group_size;
+        key_rows = key_index + cu_seqlens_k[sequence], columns = cu_seqlens_k[sequence + 1] - cu_seqlens_k[sequence];
+        seq_keys = gather(keys, head_dim), seq_values = gather(values, v_head_dim);
     }
 
-    std::vector<float> gathered(const float* all, Index size) {
-        std::vector<float> some(columns * size);
-        for (Index at = 0; at < columns; at++)
-            std::copy_n(all + (places[at] * heads + head) * size, size, &some[at * size]);
-        return some;
+    std::vector<float> gather(const float* all, Index size) {
+        std::vector<float> local(columns * size);
+        for (Index i = 0; i < columns; i++)
+            std::copy_n(all + (key_rows[i] * num_kv_heads + kv_head) * size, size, &local[i * size]);
+        return local;
     }
 
-    void scatter(Matrix& some, float* all, Index size) {
-        for (Index column = 0; column < columns; column++) EACH_VECTOR(at, size) {
-            float* to = all + (places[column] * heads + head) * size + at;
-            store(to, load(to, size - at) + load(some[column] + at, LANES), size - at);
+    void scatter_add(Matrix& local, float* all, Index size) {
+        for (Index column = 0; column < columns; column++) EACH_VECTOR(i, size) {
+            float* to = all + (key_rows[column] * num_kv_heads + kv_head) * size + i;
+            store(to, load(to, size - i) + load(local[column] + i, LANES), size - i);
         }
     }
 
     // Spare lanes repeat the last query.
     void begin_block(Index first) {
-        count = std::min(BLOCK, rows - first);
-        for (Index lane = 0; lane < BLOCK; lane++) {
-            Index row = std::min(first + lane, rows - 1), token = row / sharing;
-            query_of[lane] = ((first_token + token) * heads + head) * sharing + row % sharing;
-            own[lane] = columns - rows / sharing + token;
-            for (Index at = 0; at < key_size; at++)
-                block_queries[at][lane] = queries[query_of[lane] * key_size + at] * scale;
+        count = std::min(BLOCK_Q, rows - first);
+        for (Index lane = 0; lane < BLOCK_Q; lane++) {
+            Index row = std::min(first + lane, rows - 1), token = row / group_size;
+            query_of[lane] = ((first_token + token) * num_kv_heads + kv_head) * group_size + row % group_size;
+            diagonal[lane] = columns - rows / group_size + token;
+            for (Index i = 0; i < head_dim; i++)
+                block_queries[i][lane] = queries[query_of[lane] * head_dim + i] * scale;
         }
-        start = window && own[0] >= window ? own[0] + 1 - window : 0, end = own[BLOCK - 1] + 1;
+        start = window && diagonal[0] >= window ? diagonal[0] + 1 - window : 0, end = diagonal[BLOCK_Q - 1] + 1;
     }
 
-    // Fills `scores` from this column on, and returns for how many keys.
-    Index score(Index first) {
-        Index some = std::min(KEYS, end - first);
-        product(scores[0], false, &own_keys[first * key_size], key_size, 1, block_queries, some, key_size);
-        if (softcap || window || first + some > own[0] + 1)
-            for (Index key = 0; key < some; key++)
+    // Computes the masked `scores` of the keys from column `first` on, and returns how many keys those are.
+    Index compute_scores(Index first) {
+        Index num_keys = std::min(BLOCK_K, end - first);
+        matmul(scores[0], false, &seq_keys[first * head_dim], head_dim, 1, block_queries, num_keys, head_dim);
+        if (softcap || window || first + num_keys > diagonal[0] + 1)
+            for (Index key = 0; key < num_keys; key++)
                 for (Index part = 0; part < VECTORS; part++) {
                     Floats value = scores.get(key, part);
-                    Ints back = read<Ints>(own + part * LANES, LANES) - (int)(first + key);
+                    Ints distance = read<Ints>(diagonal + part * LANES, LANES) - (int)(first + key);
                     if (softcap) value = (2.f * sigmoid(value * (2 / softcap)) - 1.f) * softcap;
-                    value = back < (int)(window ? window : columns) ? value : Floats{} + LOWEST;
-                    scores.set(key, part, back >= 0 ? value : Floats{} + LOWEST);
+                    value = distance < (int)(window ? window : columns) ? value : Floats{} + LOWEST;
+                    scores.set(key, part, distance >= 0 ? value : Floats{} + LOWEST);
                 }
-        return some;
+        return num_keys;
     }
 
     void forward() {
-        Matrix totals(value_size, BLOCK);
-        for (Index first = 0; first < rows; first += BLOCK) {
+        Matrix acc(v_head_dim, BLOCK_Q);
+        for (Index first = 0; first < rows; first += BLOCK_Q) {
             begin_block(first);
-            Floats peaks[VECTORS], masses[VECTORS] = {};
-            for (Floats& peak : peaks) peak = Floats{} + LOWEST;
-            for (Index column = start; column < end; column += KEYS) {
-                Index some = score(column);
+            Floats running_max[VECTORS], sum_exp[VECTORS] = {};
+            for (Floats& initial : running_max) initial = Floats{} + LOWEST;
+            for (Index column = start; column < end; column += BLOCK_K) {
+                Index num_keys = compute_scores(column);
                 for (Index part = 0; part < VECTORS; part++) {
-                    Floats peak = peaks[part], mass = {};
-                    for (Index key = 0; key < some; key++) peak = larger(scores.get(key, part), peak);
-                    for (Index key = 0; key < some; key++) {
-                        Floats weight = exp(scores.get(key, part) - peak);
-                        scores.set(key, part, weight), mass += weight;
+                    Floats new_max = running_max[part], block_sum = {};
+                    for (Index key = 0; key < num_keys; key++) new_max = maximum(scores.get(key, part), new_max);
+                    for (Index key = 0; key < num_keys; key++) {
+                        Floats prob = exp(scores.get(key, part) - new_max);
+                        scores.set(key, part, prob), block_sum += prob;
                     }
-                    Floats kept = exp(peaks[part] - peak);  // Nothing, of what a query met before any key that it sees.
-                    peaks[part] = peak, masses[part] = masses[part] * kept + mass;
-                    for (Index at = 0; column > start && at < value_size; at++)
-                        totals.set(at, part, totals.get(at, part) * kept);
+                    Floats rescale = exp(running_max[part] - new_max);  // Zero at a query's first visible key.
+                    running_max[part] = new_max, sum_exp[part] = sum_exp[part] * rescale + block_sum;
+                    for (Index i = 0; column > start && i < v_head_dim; i++)
+                        acc.set(i, part, acc.get(i, part) * rescale);
                 }
-                const float* seen = &own_values[column * value_size];
-                product(totals[0], column > start, seen, 1, value_size, scores, value_size, some);
+                const float* block_values = &seq_values[column * v_head_dim];
+                matmul(acc[0], column > start, block_values, 1, v_head_dim, scores, v_head_dim, num_keys);
             }
             for (Index lane = 0; lane < count; lane++) {
-                float mass = masses[lane / LANES][lane % LANES], share = 1 / mass;
-                normalizers[query_of[lane]] = peaks[lane / LANES][lane % LANES] + __builtin_logf(mass);
-                for (Index at = 0; at < value_size; at++)
-                    outputs[query_of[lane] * value_size + at] = totals[at][lane] * share;
+                float total = sum_exp[lane / LANES][lane % LANES], inv_sum = 1 / total;
+                lse[query_of[lane]] = running_max[lane / LANES][lane % LANES] + __builtin_logf(total);
+                for (Index i = 0; i < v_head_dim; i++)
+                    outputs[query_of[lane] * v_head_dim + i] = acc[i][lane] * inv_sum;
             }
         }
     }
 
     void backward(const float* grads, float* query_grads, Matrix& key_grads, Matrix& value_grads) {
-        Matrix query_rows(BLOCK, key_size), grad_rows(BLOCK, value_size), block_grads(value_size, BLOCK);
-        Matrix pulls(KEYS, BLOCK), totals(key_size, BLOCK), normalizer(1, BLOCK), mean_pull(1, BLOCK);
-        for (Index first = 0; first < rows; first += BLOCK) {
+        Matrix query_rows(BLOCK_Q, head_dim), grad_rows(BLOCK_Q, v_head_dim), block_grads(v_head_dim, BLOCK_Q);
+        Matrix score_grads(BLOCK_K, BLOCK_Q), acc(head_dim, BLOCK_Q), block_lse(1, BLOCK_Q), delta(1, BLOCK_Q);
+        for (Index first = 0; first < rows; first += BLOCK_Q) {
             begin_block(first);
-            for (Index lane = 0; lane < BLOCK; lane++) {
+            for (Index lane = 0; lane < BLOCK_Q; lane++) {
                 Index query = query_of[lane];
-                Floats along = {};
-                EACH_VECTOR(at, key_size)
-                    query_rows.set(lane, at / LANES, load(queries + query * key_size + at, key_size - at) * scale);
-                EACH_VECTOR(at, value_size) {
-                    Floats grad = load(grads + query * value_size + at, value_size - at);
-                    grad_rows.set(lane, at / LANES, grad);
-                    along += grad * load(outputs + query * value_size + at, value_size - at);
+                Floats dots = {};
+                EACH_VECTOR(i, head_dim)
+                    query_rows.set(lane, i / LANES, load(queries + query * head_dim + i, head_dim - i) * scale);
+                EACH_VECTOR(i, v_head_dim) {
+                    Floats grad = load(grads + query * v_head_dim + i, v_head_dim - i);
+                    grad_rows.set(lane, i / LANES, grad);
+                    dots += grad * load(outputs + query * v_head_dim + i, v_head_dim - i);
                 }
-                for (Index at = 0; at < value_size; at++) block_grads[at][lane] = grad_rows[lane][at];
-                normalizer[0][lane] = normalizers[query], mean_pull[0][lane] = sum(along);
+                for (Index i = 0; i < v_head_dim; i++) block_grads[i][lane] = grad_rows[lane][i];
+                block_lse[0][lane] = lse[query], delta[0][lane] = reduce_sum(dots);
             }
-            for (Index column = start; column < end; column += KEYS) {
-                Index some = score(column);
-                const float *seen_keys = &own_keys[column * key_size], *seen_values = &own_values[column * value_size];
-                product(pulls[0], false, seen_values, value_size, 1, block_grads, some, value_size);
-                for (Index key = 0; key < some; key++)
+            for (Index column = start; column < end; column += BLOCK_K) {
+                Index num_keys = compute_scores(column);
+                const float* block_keys = &seq_keys[column * head_dim];
+                const float* block_values = &seq_values[column * v_head_dim];
+                matmul(score_grads[0], false, block_values, v_head_dim, 1, block_grads, num_keys, v_head_dim);
+                for (Index key = 0; key < num_keys; key++)
                     for (Index part = 0; part < VECTORS; part++) {
-                        Floats value = scores.get(key, part), weight = exp(value - normalizer.get(0, part));
-                        Floats pull = weight * (pulls.get(key, part) - mean_pull.get(0, part));
-                        if (softcap) value = larger(value / softcap, Floats{} - 1.f), pull *= 1.f - value * value;
-                        scores.set(key, part, weight), pulls.set(key, part, pull);
+                        Floats value = scores.get(key, part), prob = exp(value - block_lse.get(0, part));
+                        Floats score_grad = prob * (score_grads.get(key, part) - delta.get(0, part));
+                        if (softcap) {
+                            value = maximum(value / softcap, Floats{} - 1.f);
+                            score_grad *= 1.f - value * value;
+                        }
+                        scores.set(key, part, prob), score_grads.set(key, part, score_grad);
                     }
-                product(value_grads[column], true, scores[0], BLOCK, 1, grad_rows, some, count);
-                product(key_grads[column], true, pulls[0], BLOCK, 1, query_rows, some, count);
-                product(totals[0], column > start, seen_keys, 1, key_size, pulls, key_size, some);
+                matmul(value_grads[column], true, scores[0], BLOCK_Q, 1, grad_rows, num_keys, count);
+                matmul(key_grads[column], true, score_grads[0], BLOCK_Q, 1, query_rows, num_keys, count);
+                matmul(acc[0], column > start, block_keys, 1, head_dim, score_grads, head_dim, num_keys);
             }
             for (Index lane = 0; lane < count; lane++)
-                for (Index at = 0; at < key_size; at++)
-                    query_grads[query_of[lane] * key_size + at] = totals[at][lane] * scale;
+                for (Index i = 0; i < head_dim; i++)
+                    query_grads[query_of[lane] * head_dim + i] = acc[i][lane] * scale;
         }
     }
 };
 
-extern "C" void attention(const Problem* problem) {
+extern "C" void attention(const AttentionParams* params) {
 #pragma omp parallel for schedule(dynamic)
-    for (Index number = 0; number < problem->sequences * problem->heads; number++) Task(*problem, number).forward();
+    for (Index task_index = 0; task_index < params->num_sequences * params->num_kv_heads; task_index++)
+        Task(*params, task_index).forward();
 }
 
-// Sequences share keys. They add to those gradients in order, so no result depends on the number of threads.
-extern "C" void attention_backward(const Problem* problem, const float* grads, float* query_grads, float* key_grads,
-                                   float* value_grads) {
+// Sequences share keys. They add to the shared gradients in order, so no result depends on the number of threads.
+extern "C" void attention_backward(const AttentionParams* params, const float* grads, float* query_grads,
+                                   float* key_grads, float* value_grads) {
 #pragma omp parallel for ordered schedule(dynamic)
-    for (Index number = 0; number < problem->sequences * problem->heads; number++) {
-        Task task(*problem, number);
-        Matrix of_keys(task.columns, task.key_size), of_values(task.columns, task.value_size);
-        task.backward(grads, query_grads, of_keys, of_values);
+    for (Index task_index = 0; task_index < params->num_sequences * params->num_kv_heads; task_index++) {
+        Task task(*params, task_index);
+        Matrix local_key_grads(task.columns, task.head_dim), local_value_grads(task.columns, task.v_head_dim);
+        task.backward(grads, query_grads, local_key_grads, local_value_grads);
 #pragma omp ordered
-        task.scatter(of_keys, key_grads, task.key_size), task.scatter(of_values, value_grads, task.value_size);
+        {
+            task.scatter_add(local_key_grads, key_grads, task.head_dim);
+            task.scatter_add(local_value_grads, value_grads, task.v_head_dim);
+        }
     }
 }

@@ -1,4 +1,4 @@
-"""The Python side of attention.cpp."""
+"""Flash attention on the CPU: the Python side of attention.cpp."""
 
 import ctypes
 from functools import cache
@@ -7,62 +7,79 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.compat.torch_platforms import cpu_has_amx
 from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
-from verl_like.platforms.cpu.native import Checked, Library, load_checked
+from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
 
 
-class _Problem(ctypes.Structure):
-    _fields_ = (("tensors", ctypes.c_void_p * 8), ("sizes", ctypes.c_long * 6), ("factors", ctypes.c_float * 2))
+class _AttentionParams(ctypes.Structure):
+    """attention.cpp's `AttentionParams`: its pointers, its integers and its floats."""
+
+    _fields_ = (("pointers", ctypes.c_void_p * 8), ("sizes", ctypes.c_long * 6), ("factors", ctypes.c_float * 2))
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
 ) -> Tensor | None:
-    """None where it does not apply. It computes in float32, which AMX's bfloat16 products would outrun."""
-    dtypes = [torch.float32, *[torch.bfloat16] * (not torch.cpu._is_amx_tile_supported())]
-    fits = all(each.dtype in dtypes and each.is_cpu and each.numel() for each in (query, key, value))
-    if not fits or not (call := checked_library()[0]):
+    """Compute `Platform.attention` with the compiled kernel, or return None where that does not apply."""
+    # The kernel computes in float32, which AMX's bfloat16 matmuls would outrun.
+    dtypes = (torch.float32,) if cpu_has_amx() else (torch.float32, torch.bfloat16)
+    is_supported = all(tensor.dtype in dtypes and tensor.is_cpu and tensor.numel() for tensor in (query, key, value))
+    if not is_supported or not (library := checked_library().library):
         return None
-    if len(query) != sum(spans.queries) or not int(spans.key_index.max()) < len(key) == len(value):  # C checks nothing.
-        raise ValueError("the spans are not those of these queries and keys")
-    return _Attention.apply(call, spans, options, query.contiguous(), key.contiguous(), value.contiguous())
+    # The C++ checks no bounds.
+    if len(query) != sum(varlen.queries) or not int(varlen.key_index.max()) < len(key) == len(value):
+        raise ValueError("the sequence lengths or the key index do not match these queries and keys")
+    return _FlashAttention.apply(library, varlen, options, query.contiguous(), key.contiguous(), value.contiguous())
 
 
 @cache
-def checked_library() -> Checked:
-    return load_checked(torch.float32, "attention.cpp", _trial)
+def checked_library() -> LoadResult:
+    """Compile attention.cpp, and check it against `blocked_attention`."""
+    return compile_and_check("attention.cpp", torch.float32, _check)
 
 
-def _trial(call: Library) -> None:
-    given = torch.arange(3 * 9 * 2 * 8, device="cpu").sin().view(3, 9, 2, 8)
-    case = Spans([4, 5], [4, 7], given.new_tensor([0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8]).long()), AttentionOptions(0.5)
-    found = _Attention.apply(call, *case, *given)
-    torch.testing.assert_close(found, blocked_attention(given[0], given[1], given[2], *case), atol=1e-4, rtol=1e-5)
+def _check(library: NativeLibrary) -> None:
+    """Assert that the kernel is right on two sequences, which share their first two keys."""
+    query, key, value = torch.arange(3 * 9 * 2 * 8, device="cpu").sin().view(3, 9, 2, 8)
+    varlen = Spans([4, 5], [4, 7], torch.tensor([0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8], device="cpu"))
+    options = AttentionOptions(scale=0.5)
+    actual = _FlashAttention.apply(library, varlen, options, query, key, value)
+    torch.testing.assert_close(actual, blocked_attention(query, key, value, varlen, options), atol=1e-4, rtol=1e-5)
 
 
-def _problem(spans: Spans, options: AttentionOptions, *tensors: Tensor) -> _Problem:
+def _build_params(varlen: Spans, options: AttentionOptions, *tensors: Tensor) -> _AttentionParams:
+    """`tensors` are the query, key, value, output and log-sum-exp, in float32. The caller keeps them alive."""
     query, key, value = tensors[:3]
-    heads = key.shape[1], query.shape[1] // key.shape[1]
-    return _Problem(
-        tuple(each.data_ptr() for each in (*tensors, spans.key_index, *spans.offsets)),
-        (len(spans.queries), *heads, key.shape[2], value.shape[2], options.window or 0),
-        (options.scale, options.softcap or 0),
+    _, num_kv_heads, head_dim = key.shape
+    group_size = query.shape[1] // num_kv_heads
+    return _AttentionParams(
+        pointers=tuple(tensor.data_ptr() for tensor in (*tensors, varlen.key_index, *varlen.cu_seqlens)),
+        sizes=(len(varlen.queries), num_kv_heads, group_size, head_dim, value.shape[2], options.window or 0),
+        factors=(options.scale, options.softcap or 0),
     )
 
 
-class _Attention(torch.autograd.Function):
+class _FlashAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Library, spans: Spans, options: AttentionOptions, *given: Tensor) -> Tensor:
-        query, _, value = wide = [each.float() for each in given]
-        output, normalizers = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
-        call("attention", _problem(spans, options, *wide, output, normalizers))
-        ctx.call, ctx.case = call, (spans, options)
-        ctx.save_for_backward(*given, output := output.to(given[0].dtype), normalizers)
+    def forward(ctx: Any, library: NativeLibrary, varlen: Spans, options: AttentionOptions, *qkv: Tensor) -> Tensor:
+        query, key, value = (tensor.float() for tensor in qkv)
+        num_tokens, num_heads, _ = query.shape
+        output = query.new_empty(num_tokens, num_heads, value.shape[2])
+        lse = query.new_empty(num_tokens, num_heads)
+        library.call("attention", _build_params(varlen, options, query, key, value, output, lse))
+        output = output.to(qkv[0].dtype)
+        ctx.library = library
+        ctx.varlen = varlen
+        ctx.options = options
+        ctx.save_for_backward(*qkv, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = [each.float() for each in ctx.saved_tensors]
-        results = torch.empty_like(saved[0]), torch.zeros_like(saved[1]), torch.zeros_like(saved[2])
-        ctx.call("attention_backward", _problem(*ctx.case, *saved), grads[0].float().contiguous(), *results)
-        return None, None, None, *results  # Autograd rounds them to their inputs' dtype.
+        saved = [tensor.float() for tensor in ctx.saved_tensors]
+        query, key, value = saved[:3]
+        qkv_grads = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        params = _build_params(ctx.varlen, ctx.options, *saved)
+        ctx.library.call("attention_backward", params, grads[0].float().contiguous(), *qkv_grads)
+        return None, None, None, *qkv_grads  # Autograd rounds them to their inputs' dtype.

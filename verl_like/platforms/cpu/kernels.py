@@ -1,4 +1,7 @@
-"""The kernels of kernels.cpp, with their gradients. C checks no bounds, so what does not fit them goes to torch."""
+"""The CPU's fused kernels, with their gradients: the Python side of kernels.cpp.
+
+The C++ checks no bounds, so any input that a kernel does not support goes to plain torch.
+"""
 
 from functools import cache
 from typing import Any
@@ -6,168 +9,187 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_like.compat.torch_platforms import softmax_backward
 from verl_like.platforms.attention import AttentionOptions
-from verl_like.platforms.cpu import products
-from verl_like.platforms.cpu.native import Checked, Library, load_checked
-from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV
+from verl_like.platforms.cpu import gemm
+from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
+from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV, supports_fused_rope
 
-_ROWS_TO_A_RUN = 64
-_MOST_KEYS = 2**17  # A token's weights lie on the stack.
+_ROWS_PER_PARTIAL_GRAD = 64  # Rows of RMSNorm's input that add to one partial sum of the weight's gradient.
+_MAX_KEYS = 2**17  # A query's attention probabilities lie on the C stack.
 
 
 class CPUKernels(Kernels):
+    """The kernels of kernels.cpp and gemm.cpp, in float32 and bfloat16."""
+
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not (call := products.library_for(inputs, weight)):
+        if not (library := gemm.select_library(inputs, weight)):
             return super().linear(inputs, weight, bias)
-        output = products.Linear.apply(call, inputs, weight)
+        output = gemm.Linear.apply(library, inputs, weight)
         return output if bias is None else output + bias
 
     def rms_norm(self, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if weight.shape == inputs.shape[-1:] and (call := self._library(inputs, weight)):
-            return _run(_Norm, call, inputs, weight.contiguous(), float(eps))
+        if weight.shape == inputs.shape[-1:] and (library := self._select_library(inputs, weight)):
+            return _apply(_RMSNorm, library, inputs, weight.contiguous(), float(eps))
         return super().rms_norm(inputs, weight, eps)
 
     def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
-        if gate.shape == up.shape and (call := self._library(gate, up)):
-            return _run(_Gate, call, gate, up)
+        if gate.shape == up.shape and (library := self._select_library(gate, up)):
+            return _apply(_SwiGLU, library, gate, up)
         return super().gated_silu(gate, up)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        fits = cos.shape == sin.shape == heads.shape[::2] and not (heads.shape[2] % 2 or cos.requires_grad)
-        if fits and (call := self._library(heads, cos, sin)):
-            return _run(_Rotation, call, heads, cos.contiguous(), sin.contiguous(), 1.0)
+        if supports_fused_rope(heads, cos, sin) and (library := self._select_library(heads, cos, sin)):
+            return _apply(_RoPE, library, heads, cos.contiguous(), sin.contiguous(), 1.0)
         return super().rotate(heads, cos, sin)
 
-    def causal_softmax(self, scores: Tensor, own_column: Tensor, window: int | None) -> Tensor:
-        if scores.shape[1:3] == own_column.shape and scores.shape[4] <= _MOST_KEYS and (call := self._library(scores)):
-            return _run(_Softmax, call, scores, own_column.long().contiguous(), window or 0)
-        return super().causal_softmax(scores, own_column, window)
+    def causal_softmax(self, scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:
+        is_supported = scores.shape[1:3] == diagonal.shape and scores.shape[4] <= _MAX_KEYS
+        if is_supported and (library := self._select_library(scores)):
+            return _apply(_CausalSoftmax, library, scores, diagonal.long().contiguous(), window or 0)
+        return super().causal_softmax(scores, diagonal, window)
 
-    def accumulate(self, total: Tensor, more: Tensor) -> None:
-        fits = total.shape == more.shape and total.is_contiguous() and total.dtype == torch.float
-        if fits and (call := self._library(more)):
-            call("accumulate", total, more.contiguous(), total.numel())
+    def accumulate(self, total: Tensor, addend: Tensor) -> None:
+        is_supported = total.shape == addend.shape and total.is_contiguous() and total.dtype == torch.float
+        if is_supported and (library := self._select_library(addend)):
+            library.call("accumulate", total, addend.contiguous(), total.numel())
         else:
-            super().accumulate(total, more)
+            super().accumulate(total, addend)
 
-    def logit_sums(self, logits: Tensor, sharpness: Tensor) -> Tensor:
-        if not (call := self._library(logits)):
-            return super().logit_sums(logits, sharpness)
-        sums = logits.new_empty(3, len(logits), 1, dtype=torch.float)
-        call("logit_sums", sums, logits.contiguous(), sharpness.float().contiguous(), *logits.shape)
-        return sums
+    def logit_sums(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
+        if not (library := self._select_library(logits)):
+            return super().logit_sums(logits, inv_temperature)
+        stats = logits.new_empty(3, len(logits), 1, dtype=torch.float)
+        library.call("logit_sums", stats, logits.contiguous(), inv_temperature.float().contiguous(), *logits.shape)
+        return stats
 
-    def logit_gradient(self, logits: Tensor, factors: Tensor, targets: Tensor) -> Tensor:
-        if not (call := self._library(logits)):
-            return super().logit_gradient(logits, factors, targets)
-        grad, given = logits.new_empty(logits.shape), (logits, factors.float(), targets.long())
-        call("logit_gradient", grad, *(tensor.contiguous() for tensor in given), *logits.shape)
+    def logit_gradient(self, logits: Tensor, token_stats: Tensor, targets: Tensor) -> Tensor:
+        if not (library := self._select_library(logits)):
+            return super().logit_gradient(logits, token_stats, targets)
+        grad = logits.new_empty(logits.shape)
+        inputs = (tensor.contiguous() for tensor in (logits, token_stats.float(), targets.long()))
+        library.call("logit_gradient", grad, *inputs, *logits.shape)
         return grad
 
     def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
-        (heads, slots, key_size), value_size = cache.keys.shape, cache.values.shape[2]
-        call, table_width = self._library(query, cache.keys, cache.values), cache.block_tables.shape[1]
-        if not call or table_width * BLOCK_SIZE > _MOST_KEYS:
+        library = self._select_library(query, cache.keys, cache.values)
+        max_blocks = cache.block_tables.shape[1]
+        if not library or max_blocks * BLOCK_SIZE > _MAX_KEYS:
             return None
-        output = query.new_empty(*query.shape[:2], value_size)
-        call(
-            *("paged_attention", output, query.contiguous(), *cache, slots, table_width),
-            *(len(query), heads, query.shape[1] // heads, key_size, value_size, options.window or 0),
-            *(float(options.scale), float(options.softcap or 0)),
-        )
+        num_tokens, num_heads, _ = query.shape
+        num_kv_heads, num_slots, head_dim = cache.keys.shape
+        v_head_dim = cache.values.shape[2]
+        output = query.new_empty(num_tokens, num_heads, v_head_dim)
+        sizes = num_slots, max_blocks, num_tokens, num_kv_heads, num_heads // num_kv_heads, head_dim, v_head_dim
+        settings = options.window or 0, float(options.scale), float(options.softcap or 0)
+        library.call("paged_attention", output, query.contiguous(), *cache, *sizes, *settings)
         return output
 
-    def _library(self, first: Tensor, *others: Tensor) -> Library | None:
-        fits = first.is_cpu and first.numel() and all(other.dtype == first.dtype for other in others)
-        return checked_library(first.dtype)[0] if fits else None
+    def _select_library(self, first: Tensor, *others: Tensor) -> NativeLibrary | None:
+        """Return the library for the tensors' common dtype, or None if they need plain torch."""
+        is_supported = first.is_cpu and first.numel() and all(other.dtype == first.dtype for other in others)
+        return load_library(first.dtype).library if is_supported else None
 
 
-class _Unchecked(CPUKernels):
-    def __init__(self, library: Library) -> None:
-        self._only = library
+class _UncheckedKernels(CPUKernels):
+    """The kernels of one library that has yet to pass its check."""
 
-    def _library(self, first: Tensor, *others: Tensor) -> Library:
-        return self._only
+    def __init__(self, library: NativeLibrary) -> None:
+        self._library = library
+
+    def _select_library(self, first: Tensor, *others: Tensor) -> NativeLibrary:
+        return self._library
 
 
 @cache
-def checked_library(dtype: torch.dtype) -> Checked:
-    def trial(library: Library) -> None:
-        torch.testing.assert_close(*(_trial(k, dtype) for k in (_Unchecked(library), Kernels())), rtol=0.03, atol=0.03)
+def load_library(dtype: torch.dtype) -> LoadResult:
+    """Compile kernels.cpp for a dtype, and check it against torch."""
 
-    return load_checked(dtype, "kernels.cpp", trial) if dtype in (torch.float32, torch.bfloat16) else (None, None)
+    def check(library: NativeLibrary) -> None:
+        actual = _run_on_tiny_inputs(_UncheckedKernels(library), dtype)
+        torch.testing.assert_close(actual, _run_on_tiny_inputs(Kernels(), dtype), rtol=0.03, atol=0.03)
+
+    return compile_and_check("kernels.cpp", dtype, check) if dtype in (torch.float32, torch.bfloat16) else LoadResult()
 
 
-def _trial(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
-    one, other = torch.arange(2 * 3 * 40, device="cpu").sin().to(dtype).view(2, 3, 40)
-    angles = other[:, :20].repeat(1, 2)
+def _run_on_tiny_inputs(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
+    x, y = torch.arange(2 * 3 * 40, device="cpu").sin().to(dtype).view(2, 3, 40)
+    angles = y[:, :20].repeat(1, 2)
     return [
-        kernels.rms_norm(one, other[0], 1e-6),
-        kernels.gated_silu(one, other),
-        kernels.rotate(one[:, None], angles.cos(), angles.sin()),
-        kernels.logit_sums(one, torch.ones(3, 1, device="cpu")),
+        kernels.rms_norm(x, y[0], 1e-6),
+        kernels.gated_silu(x, y),
+        kernels.rotate(x[:, None], angles.cos(), angles.sin()),
+        kernels.logit_sums(x, torch.ones(3, 1, device="cpu")),
     ]
 
 
-def _run(function: Any, *arguments: Any) -> Tensor:
-    """A decoding step makes hundreds of these calls, and needs no graph."""
-    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(*arguments)
+def _apply(function: Any, *args: Any) -> Tensor:
+    """Apply an autograd function, and skip autograd's overhead under no_grad: a decode step makes hundreds of calls."""
+    return function.apply(*args) if torch.is_grad_enabled() else function.forward(*args)
 
 
-def _rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """As a matrix, and the distance between its rows. Some columns of a wider one are not copied."""
+def _as_matrix(tensor: Tensor) -> tuple[Tensor, int]:
+    """Return a tensor as `[rows, width]`, and its row stride. A slice of a fused projection is not copied."""
     rows = tensor.reshape(-1, tensor.shape[-1])
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
     return rows, rows.stride(0)
 
 
-class _Norm(torch.autograd.Function):
+class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(call: Library, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        output, (rows, stride) = inputs.new_empty(inputs.shape), _rows(inputs)
-        call("rms_norm", output, rows, stride, weight, *rows.shape, eps)
+    def forward(library: NativeLibrary, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output = inputs.new_empty(inputs.shape)
+        rows, stride = _as_matrix(inputs)
+        library.call("rms_norm", output, rows, stride, weight, *rows.shape, eps)
         return output
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.call, *tensors, ctx.eps = inputs
+        ctx.library, *tensors, ctx.eps = inputs
         ctx.save_for_backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        input_grad, (rows, stride) = inputs.new_empty(inputs.shape), _rows(inputs)
-        parts = weight.new_zeros(-(-len(rows) // _ROWS_TO_A_RUN), len(weight), dtype=torch.float)
-        given = grads[0].contiguous(), rows, stride, weight
-        ctx.call("rms_norm_backward", input_grad, parts, *given, *rows.shape, _ROWS_TO_A_RUN, ctx.eps)
-        return None, input_grad, parts.sum(0).to(weight.dtype), None
+        grad_input = inputs.new_empty(inputs.shape)
+        rows, stride = _as_matrix(inputs)
+        num_partials = -(-len(rows) // _ROWS_PER_PARTIAL_GRAD)
+        partial_grads = weight.new_zeros(num_partials, len(weight), dtype=torch.float)
+        args = grads[0].contiguous(), rows, stride, weight, *rows.shape, _ROWS_PER_PARTIAL_GRAD, ctx.eps
+        ctx.library.call("rms_norm_backward", grad_input, partial_grads, *args)
+        return None, grad_input, partial_grads.sum(0).to(weight.dtype), None
 
 
-class _Gate(torch.autograd.Function):
+class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(call: Library, gate: Tensor, up: Tensor) -> Tensor:
-        output, (rows, stride) = gate.new_empty(gate.shape), _rows(gate)
-        call("gated_silu", output, rows, stride, *_rows(up), *rows.shape)
+    def forward(library: NativeLibrary, gate: Tensor, up: Tensor) -> Tensor:
+        output = gate.new_empty(gate.shape)
+        rows, stride = _as_matrix(gate)
+        library.call("swiglu", output, rows, stride, *_as_matrix(up), *rows.shape)
         return output
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.call = inputs[0]
+        ctx.library = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
-        both, (rows, stride) = (gate.new_empty(gate.shape), up.new_empty(up.shape)), _rows(gate)
-        ctx.call("gated_silu_backward", *both, grads[0].contiguous(), rows, stride, *_rows(up), *rows.shape)
-        return None, *both
+        grad_gate, grad_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+        rows, stride = _as_matrix(gate)
+        args = grads[0].contiguous(), rows, stride, *_as_matrix(up), *rows.shape
+        ctx.library.call("swiglu_backward", grad_gate, grad_up, *args)
+        return None, grad_gate, grad_up
 
 
-class _Softmax(torch.autograd.Function):
+class _CausalSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(call: Library, scores: Tensor, own_column: Tensor, window: int) -> Tensor:
-        output, rows = scores.new_empty(scores.shape), scores.contiguous().flatten(0, 3)
-        call("causal_softmax", output, rows, own_column, own_column.numel(), scores.shape[3], window, *rows.shape)
+    def forward(library: NativeLibrary, scores: Tensor, diagonal: Tensor, window: int) -> Tensor:
+        output = scores.new_empty(scores.shape)
+        rows = scores.contiguous().flatten(0, 3)
+        group_size = scores.shape[3]
+        library.call("causal_softmax", output, rows, diagonal, diagonal.numel(), group_size, window, *rows.shape)
         return output
 
     @staticmethod
@@ -177,22 +199,24 @@ class _Softmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         [output] = ctx.saved_tensors
-        return None, torch._softmax_backward_data(grads[0], output, -1, output.dtype), None, None
+        return None, softmax_backward(grads[0], output), None, None
 
 
-class _Rotation(torch.autograd.Function):
+class _RoPE(torch.autograd.Function):
+    """RoPE with a `direction` of 1. Its gradient is the opposite rotation, with -1."""
+
     @staticmethod
-    def forward(call: Library, heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    def forward(library: NativeLibrary, heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
         output = heads.new_empty(heads.shape)
-        call("rotate", output, *_rows(heads.flatten(1)), cos, sin, *heads.shape, direction)
+        library.call("rope", output, *_as_matrix(heads.flatten(1)), cos, sin, *heads.shape, direction)
         return output
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.call = inputs[0]
+        ctx.library = inputs[0]
         ctx.save_for_backward(*inputs[2:4])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return None, _Rotation.forward(ctx.call, grads[0], cos, sin, -1.0), None, None, None
+        return None, _RoPE.forward(ctx.library, grads[0], cos, sin, -1.0), None, None, None

@@ -1,4 +1,4 @@
-"""Compiling a C++ file for this processor, once, and calling it with tensors."""
+"""Compiling a C++ file for this CPU at run time, caching the result, and calling it with tensors."""
 
 import ctypes
 import hashlib
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,67 +22,82 @@ from verl_like.platforms.precision import ieee_float32
 logger = logging.getLogger(__name__)
 
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-errno", "-ffp-contract=fast", "-w")
-
-
-class Library:
-    def __init__(self, dtype: torch.dtype, file: str) -> None:
-        source, flags = Path(__file__).with_name(file), [*_FLAGS, *["-DBF16"] * (dtype == torch.bfloat16)]
-        texts = source.read_text(), source.with_name("vectors.h").read_text()
-        recipe = hashlib.sha256(repr((texts, flags, _processor())).encode()).hexdigest()[:16]
-        directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")
-        if not (library := directory / f"kernels-{recipe}.so").exists():
-            directory.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=directory) as scratch:  # Several workers may be at it.
-                _compile(*flags, "-c", str(source), "-o", f"{scratch}/kernels.o")
-                # With no OpenMP of its own it takes torch's, and so torch's threads.
-                _compile("-shared", f"{scratch}/kernels.o", "-o", f"{scratch}/kernels.so")
-                Path(scratch, "kernels.so").replace(library)
-        self._library = ctypes.CDLL(str(library))
-
-    def __call__(self, name: str, *arguments: Tensor | ctypes.Structure | int | float) -> Any:
-        return getattr(self._library, name)(*map(_for_c, arguments))
-
-
-Checked = tuple[Library | None, str | None]
-"""A library that has passed its trial, or else why there is none."""
-
-
-def load_checked(dtype: torch.dtype, file: str, trial: Callable[[Library], None]) -> Checked:
-    """Compile a file, and try it. `trial` asserts that it gives torch's results."""
-    try:
-        library = Library(dtype, file)
-        with torch.no_grad(), ieee_float32():
-            trial(library)
-    except OSError as error:
-        fault = f"it does not compile: {str(error).splitlines()[0]}"
-        _warn_once(f"Running without fused kernels, which need g++, and so slower: {str(error).splitlines()[0]}")
-    except AssertionError as error:
-        fault = f"it differs from torch: {str(error).splitlines()[0]}"
-        logger.warning("%s is not used, since %s", file, fault)
-    else:
-        return library, None
-    return None, fault
-
-
 _warn_once = cache(logger.warning)
 
+_Argument = Tensor | ctypes.Structure | int | float | None
 
-def _for_c(value: Tensor | ctypes.Structure | int | float) -> object:
+
+class NativeLibrary:
+    """A C++ file of this directory, compiled for one dtype and loaded with ctypes."""
+
+    def __init__(self, file: str, dtype: torch.dtype) -> None:
+        self._cdll = ctypes.CDLL(str(_build(Path(__file__).with_name(file), dtype)))
+
+    def call(self, name: str, *args: _Argument) -> Any:
+        """Call a C function. A tensor or structure is passed as a pointer, an int as a long, and None as null."""
+        return getattr(self._cdll, name)(*map(_to_ctypes, args))
+
+
+class LoadResult(NamedTuple):
+    """A library that has passed its check, or the reason why not. Both are None if it does not apply to this CPU."""
+
+    library: NativeLibrary | None = None
+    error: str | None = None
+
+
+def compile_and_check(file: str, dtype: torch.dtype, check: Callable[[NativeLibrary], None]) -> LoadResult:
+    """Compile a file and run `check`, which asserts that it matches torch. A failure is a warning, not an error."""
+    try:
+        library = NativeLibrary(file, dtype)
+        with torch.no_grad(), ieee_float32():
+            check(library)
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        _warn_once(f"Running without fused kernels, which need g++, and so slower: {cause}")
+        return LoadResult(error=f"it does not compile: {cause}")
+    except AssertionError as error:
+        reason = f"it differs from torch: {str(error).splitlines()[0]}"
+        logger.warning("%s is not used, since %s", file, reason)
+        return LoadResult(error=reason)
+    return LoadResult(library)
+
+
+def _build(source: Path, dtype: torch.dtype) -> Path:
+    """Return the path of the shared object, which is compiled unless the cache has it."""
+    flags = list(_FLAGS)
+    if dtype == torch.bfloat16:
+        flags.append("-DBF16")
+    texts = source.read_text(), source.with_name("vectors.h").read_text()
+    cache_key = hashlib.sha256(repr((texts, flags, _identify_cpu())).encode()).hexdigest()[:16]
+    directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")
+    if not (path := directory / f"kernels-{cache_key}.so").exists():
+        directory.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=directory) as scratch:  # Several workers may be compiling at once.
+            _run_compiler(*flags, "-c", str(source), "-o", f"{scratch}/kernels.o")
+            # Linked without an OpenMP runtime, the library uses torch's, and so torch's threads.
+            _run_compiler("-shared", f"{scratch}/kernels.o", "-o", f"{scratch}/kernels.so")
+            Path(scratch, "kernels.so").replace(path)
+    return path
+
+
+def _to_ctypes(value: _Argument) -> object:
     if isinstance(value, Tensor):
         return ctypes.c_void_p(value.data_ptr())
     if isinstance(value, ctypes.Structure):
         return ctypes.byref(value)
+    if value is None:
+        return None
     return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_long(value)
 
 
-def _compile(*arguments: str) -> None:
-    done = subprocess.run([os.environ.get("CXX") or "g++", *arguments], capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(done.stderr.strip() or "the compiler failed")
+def _run_compiler(*args: str) -> None:
+    result = subprocess.run([os.environ.get("CXX") or "g++", *args], capture_output=True, text=True)
+    if result.returncode:
+        raise OSError(result.stderr.strip() or "the compiler failed")
 
 
-def _processor() -> str:
-    """A home directory may be shared by machines that differ."""
+def _identify_cpu() -> str:
+    """Return the CPU's feature flags, for the cache key: machines that differ may share a home directory."""
     with suppress(OSError):
         if features := re.search(r"(?m)^(flags|Features).*", Path("/proc/cpuinfo").read_text()):
             return features[0]

@@ -1,4 +1,4 @@
-"""Workers as processes that share a machine's cores."""
+"""The CPU platform: workers are processes that share a machine's cores and memory."""
 
 import ctypes
 import mmap
@@ -9,38 +9,53 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, final
 
 import psutil
 import torch
 from torch import Tensor
 
+from verl_like.compat.megatron_platforms import redirect_cuda_to_cpu
+from verl_like.compat.torch_platforms import cpu_has_avx512_bf16, force_num_threads
+from verl_like.compat.vllm_platforms import repack_cpu_experts
 from verl_like.config.keys import AUTO
 from verl_like.platforms import host_memory
 from verl_like.platforms.attention import AttentionOptions, Spans
 from verl_like.platforms.base import Platform
-from verl_like.platforms.cpu import attention, engines, kernels, megatron, products
+from verl_like.platforms.cpu import attention, engines, gemm, kernels
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineNeeds, EngineSetup
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
+# The parameters of glibc's `mallopt`.
+_M_MXFAST = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 class CPU(Platform):
+    """The CPU as a device, with gloo for collectives. A node's workers divide its cores and memory evenly."""
+
     name = "cpu"
     collective_backend = "gloo"
     saturating_tokens = 1536
     activation_share = 0.3  # Other programs use the same memory, and running out kills the process.
     decoding_overhead = 16
-    head_chunk = 2**20  # Stays in cache.
+    head_chunk = 2**20  # So that a chunk stays in the CPU's cache.
     process_bytes = 2**29
     kernels = CPUKernels()
 
     def __init__(self) -> None:
-        self.worker_environment = {"MALLOC_ARENA_MAX": "1"}  # Or the thread that computes gets a heap of its own.
+        self.worker_environment = {"MALLOC_ARENA_MAX": "1"}  # Or the compute thread gets a heap of its own.
         self._workers_on_node = 1
 
     @property
+    @final
+    def is_cpu(self) -> bool:
+        return True
+
+    @property
+    @final
     def device(self) -> torch.device:
         return torch.device("cpu")
 
@@ -49,34 +64,41 @@ class CPU(Platform):
 
     def prepare_worker(self, workers_on_node: int, local_rank: int = 0) -> None:
         self._workers_on_node = workers_on_node
-        chosen = os.environ.get("OMP_NUM_THREADS", "")
-        torch.set_num_threads(max(int(chosen) if chosen.isdigit() else _cores() // workers_on_node, 1))
-        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # Its threads would each keep what they had loaded.
-        _keep_the_heap(self.memory() // 2)
+        requested = os.environ.get("OMP_NUM_THREADS", "")
+        num_threads = int(requested) if requested.isdigit() else _count_cores() // workers_on_node
+        torch.set_num_threads(max(num_threads, 1))
+        # Transformers' loading threads would each keep the memory of what they had loaded.
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+        _tune_glibc_malloc(self.memory() // 2)
 
     def has_bfloat16(self) -> bool:
-        return torch.cpu._is_avx512_bf16_supported()
+        return cpu_has_avx512_bf16()
 
     def memory(self) -> int:
         return host_memory.total() // self._workers_on_node
 
+    @final
     def device_name(self) -> str:
-        return f"a CPU with {torch.backends.cpu.get_cpu_capability()}{' and bf16' if self.has_bfloat16() else ''}"
+        name = f"a CPU with {torch.backends.cpu.get_cpu_capability()}"
+        return f"{name} and bf16" if self.has_bfloat16() else name
 
+    @final
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
-        yield "attention", attention.checked_library()[1]
+        yield "attention", attention.checked_library().error
         for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
             name = str(dtype).removeprefix("torch.")
-            yield f"norms, SwiGLU, RoPE and the head in {name}", kernels.checked_library(dtype)[1]
-            if products.pays(dtype):
-                yield f"matmul in {name}", products.checked_library(dtype)[1]
+            yield f"RMSNorm, SwiGLU, RoPE and the LM head in {name}", kernels.load_library(dtype).error
+            if gemm.is_enabled(dtype):
+                yield f"matmul in {name}", gemm.load_library(dtype).error
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
+    @final
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """The better of our product and torch's, or a slow kernel would lower the bar that it is held to."""
-        size, seconds = 768, []
+        """Time a matmul by our GEMM and by torch, and take the faster, so that a slow kernel cannot inflate the MFU."""
+        size = 768
+        seconds = []
         matrix = torch.ones(size, size, dtype=dtype, device=self.device)
         for linear in [self.kernels.linear, torch.nn.functional.linear] * 4:
             start = time.perf_counter()
@@ -84,46 +106,55 @@ class CPU(Platform):
             seconds.append(time.perf_counter() - start)
         return 2 * size**3 / min(seconds)
 
+    @final
     def release_memory(self) -> None:
-        """Freed blocks already serve whichever role asks next."""
+        """Do nothing: freed blocks already serve whichever role allocates next."""
 
+    @final
     def synchronize(self) -> None:
-        """Nothing is ever queued."""
+        """Do nothing: no work is ever queued."""
 
+    @final
     @contextmanager
     def copying_in_step(self) -> Iterator[None]:
-        """Each takes half the cores. With all, either's idle threads would spin on the cores that the other needs."""
-        threads = torch.get_num_threads()
-        torch._C.set_num_threads(max(threads // 2, 1))  # vLLM disables the public name.
+        """Use half the threads. With all, each process's idle threads would spin on the cores that the other needs."""
+        num_threads = torch.get_num_threads()
+        force_num_threads(max(num_threads // 2, 1))
         try:
             yield
         finally:
-            torch._C.set_num_threads(threads)
+            force_num_threads(num_threads)
 
     def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
-        return engines.setup(engine, needs, self.memory())
+        return engines.build_engine_setup(engine, needs, self.memory())
 
     def prepare_engine_process(self, engine: str) -> None:
         super().prepare_engine_process(engine)
         if engine == "sglang":
-            engines.prepare_sglang()
+            engines.prepare_sglang_process()
 
+    @final
     def finish_vllm_update(self, model: Any) -> None:
-        engines.repack_experts(model)
+        repack_cpu_experts(model)
 
     def running_megatron(self) -> AbstractContextManager[None]:
-        return megatron.running()
+        return redirect_cuda_to_cpu()
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-        fused = attention.fused_attention(query, key, value, spans, options)
-        return super().attention(query, key, value, spans, options) if fused is None else fused
+    @final
+    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+        fused = attention.fused_attention(query, key, value, varlen, options)
+        return super().attention(query, key, value, varlen, options) if fused is None else fused
 
+    @final
     def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        return products.frozen_linear(weight, bias)
+        return gemm.frozen_linear(weight, bias)
 
 
-def _keep_the_heap(expected_bytes: int) -> None:
-    """glibc hands large blocks back to the kernel, which then zeroes them again, page by page, in every layer."""
+def _tune_glibc_malloc(expected_bytes: int) -> None:
+    """Make glibc keep freed memory in one heap, with huge pages on its first `expected_bytes`.
+
+    By default it hands large blocks back to the OS, which then zeroes them again, page by page, in every layer.
+    """
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "gnu_get_libc_version"):
         return
@@ -137,8 +168,8 @@ def _keep_the_heap(expected_bytes: int) -> None:
         libc.free(ctypes.c_void_p(start))
 
 
-def _cores() -> int:
-    """Physical cores that this process may use."""
+def _count_cores() -> int:
+    """Return the number of physical cores that this process may use, within its affinity and its cgroup's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))

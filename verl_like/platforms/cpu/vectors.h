@@ -1,5 +1,6 @@
-// Float32 arithmetic on vectors as wide as the processor's. GCC would compare wider ones an entry at a time.
-// Compiled with BF16 defined, tensors hold bfloat16.
+// SIMD helpers and the GEMM micro-kernel, shared by the CPU kernels. Arithmetic is in float32.
+// Vectors are exactly as wide as the CPU's registers: GCC would compare wider ones an element at a time.
+// `Stored` is a tensor's element type: bfloat16 if BF16 is defined, and else float32.
 
 #ifdef __AVX512F__
 #include <immintrin.h>
@@ -26,68 +27,69 @@ typedef float Stored;
 
 #define INLINED __attribute__((always_inline))
 #define INLINE static inline INLINED
-#define EACH_VECTOR(at, count) for (Index at = 0; at < (count); at += LANES)
+#define EACH_VECTOR(i, count) for (Index i = 0; i < (count); i += LANES)
 
 static const Ints LANE = {EACH_LANE};
-static const Index WORTH_THREADS = 1 << 15;
-static const float LOWEST = -1e30f;
+static const Index MIN_PARALLEL_ELEMENTS = 1 << 15;  // Elements below which a kernel stays on one thread.
+static const float LOWEST = -1e30f;  // Stands for -infinity in masks.
 
-// `left` is how many entries the row still has. Lanes past them read as zero, and are not written.
-template <class Vector, class Entry> INLINE Vector read(const Entry* from, Index left) {
+// `remaining` is how many elements the row still has. Lanes past them read as zero, and are not written.
+template <class Vector, class Element> INLINE Vector read(const Element* from, Index remaining) {
     Vector vector = {};
-    if (__builtin_expect(left >= LANES, 1)) {
+    if (__builtin_expect(remaining >= LANES, 1)) {
         __builtin_memcpy(&vector, from, sizeof vector);
         return vector;
     }
-    Vector some = {};
-    __builtin_memcpy(&some, from, left * sizeof(Entry));
-    return some;
+    Vector tail = {};
+    __builtin_memcpy(&tail, from, remaining * sizeof(Element));
+    return tail;
 }
 
-template <class Vector, class Entry> INLINE void write(Entry* to, Vector vector, Index left) {
-    if (__builtin_expect(left >= LANES, 1)) {
+template <class Vector, class Element> INLINE void write(Element* to, Vector vector, Index remaining) {
+    if (__builtin_expect(remaining >= LANES, 1)) {
         __builtin_memcpy(to, &vector, sizeof vector);
     } else {
-        Vector some = vector;
-        __builtin_memcpy(to, &some, left * sizeof(Entry));
+        Vector tail = vector;
+        __builtin_memcpy(to, &tail, remaining * sizeof(Element));
     }
 }
 
-INLINE Floats load(const float* from, Index left) { return read<Floats>(from, left); }
-INLINE void store(float* to, Floats values, Index left) { write(to, values, left); }
+INLINE Floats load(const float* from, Index remaining) { return read<Floats>(from, remaining); }
+INLINE void store(float* to, Floats values, Index remaining) { write(to, values, remaining); }
 
-INLINE Floats load(const unsigned short* from, Index left) {
-#ifdef __AVX512F__  // GCC would widen each half apart.
-    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)read<Halves>(from, left)) << 16);
+INLINE Floats load(const unsigned short* from, Index remaining) {
+#ifdef __AVX512F__  // GCC would widen each half of the vector separately.
+    return (Floats)((Bits)_mm512_cvtepu16_epi32((__m256i)read<Halves>(from, remaining)) << 16);
 #else
-    return (Floats)(__builtin_convertvector(read<Halves>(from, left), Bits) << 16);
+    return (Floats)(__builtin_convertvector(read<Halves>(from, remaining), Bits) << 16);
 #endif
 }
 
-INLINE void store(unsigned short* to, Floats values, Index left) {
+INLINE void store(unsigned short* to, Floats values, Index remaining) {
 #ifdef __AVX512BF16__
-    write(to, (Halves)_mm512_cvtneps_pbh(values), left);
+    write(to, (Halves)_mm512_cvtneps_pbh(values), remaining);
 #else
     Bits bits = (Bits)values, nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), left);
+    write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), remaining);
 #endif
 }
 
-INLINE Floats within(Floats values, Index left, float otherwise) {
-    return left >= LANES ? values : LANE < (int)left ? values : Floats{} + otherwise;
+// Replaces the lanes past `remaining` by `fill`.
+INLINE Floats mask_tail(Floats values, Index remaining, float fill) {
+    return remaining >= LANES ? values : LANE < (int)remaining ? values : Floats{} + fill;
 }
 
-INLINE Floats larger(Floats one, Floats other) { return one > other ? one : other; }
+INLINE Floats maximum(Floats x, Floats y) { return x > y ? x : y; }
 
-INLINE float sum(Floats values) {
+INLINE float reduce_sum(Floats values) {
 #pragma GCC unroll 4
     for (int step = LANES / 2; step; step /= 2) values += __builtin_shuffle(values, LANE ^ step);
     return values[0];
 }
 
-INLINE float highest(Floats values) {
+INLINE float reduce_max(Floats values) {
 #pragma GCC unroll 4
-    for (int step = LANES / 2; step; step /= 2) values = larger(values, __builtin_shuffle(values, LANE ^ step));
+    for (int step = LANES / 2; step; step /= 2) values = maximum(values, __builtin_shuffle(values, LANE ^ step));
     return values[0];
 }
 
@@ -97,10 +99,10 @@ INLINE void transpose(Floats (&square)[LANES]) {
     for (int round = 1; round < LANES; round *= 2) {
         Floats next[LANES];
 #pragma GCC unroll 16
-        for (int at = 0; at < LANES; at++)
-            next[at] = __builtin_shuffle(square[at / 2], square[at / 2 + LANES / 2], zip + at % 2 * (LANES / 2));
+        for (int i = 0; i < LANES; i++)
+            next[i] = __builtin_shuffle(square[i / 2], square[i / 2 + LANES / 2], zip + i % 2 * (LANES / 2));
 #pragma GCC unroll 16
-        for (int at = 0; at < LANES; at++) square[at] = next[at];
+        for (int i = 0; i < LANES; i++) square[i] = next[i];
     }
 }
 
@@ -117,27 +119,27 @@ INLINE Floats exp(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
 
-// The product of single numbers [rows, depth] with vectors [depth, a panel], written or added to `outputs`.
+// The micro-kernel's arguments: outputs [rows, PANEL] = a [rows, depth] @ b [depth, PANEL], or += with `accumulates`.
 struct Tile {
     float* outputs;
     Index output_stride;
-    const float* numbers;
+    const float* a;
     Index row_stride, depth_stride;
-    const float* vectors;
-    Index vector_stride, depth;
-    bool adds;
-    const char* ahead;  // Memory to fetch meanwhile.
-    Index ahead_stride;
+    const float* b;
+    Index b_stride, depth;
+    bool accumulates;
+    const char* prefetch;  // Memory to prefetch meanwhile, or null.
+    Index prefetch_stride;
 };
 
-// With PAIRS, each number and each lane is two bfloat16, which follow each other in depth.
-template <bool PAIRS> INLINE Floats add_product(Floats total, const float* number, Floats vector) {
+// With PAIRS, the scalar and each lane hold two bfloat16 values that are consecutive along `depth`.
+template <bool PAIRS> INLINE Floats multiply_add(Floats acc, const float* scalar, Floats vector) {
 #ifdef __AVX512BF16__
-    if constexpr (PAIRS) return _mm512_dpbf16_ps(total, (__m512bh)vector, (__m512bh)_mm512_set1_ps(*number));
+    if constexpr (PAIRS) return _mm512_dpbf16_ps(acc, (__m512bh)vector, (__m512bh)_mm512_set1_ps(*scalar));
 #else
-    static_assert(!PAIRS, "this processor has no bfloat16 products");
+    static_assert(!PAIRS, "this processor has no bfloat16 dot product");
 #endif
-    return total + *number * vector;
+    return acc + *scalar * vector;
 }
 
 // With AVX2, GCC may read a vector again for every row, and then the loads set the pace.
@@ -148,22 +150,23 @@ INLINE Floats in_register(Floats vector) {
     return vector;
 }
 
-template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void multiply(const Tile& tile, Index rows) {
+// The GEMM micro-kernel: a tile of at most ROWS rows, accumulated in registers.
+template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void micro_kernel(const Tile& tile, Index rows) {
     if constexpr (ROWS > 1)
-        if (rows < ROWS) return multiply<ROWS - 1, VECTORS, PAIRS>(tile, rows);
-    Floats totals[ROWS][VECTORS] = {};
-    for (Index at = 0; at < tile.depth; at++) {
-        if (tile.ahead) __builtin_prefetch(tile.ahead + at * tile.ahead_stride, 0, 2);
+        if (rows < ROWS) return micro_kernel<ROWS - 1, VECTORS, PAIRS>(tile, rows);
+    Floats acc[ROWS][VECTORS] = {};
+    for (Index i = 0; i < tile.depth; i++) {
+        if (tile.prefetch) __builtin_prefetch(tile.prefetch + i * tile.prefetch_stride, 0, 2);
         Floats vectors[VECTORS];
 #pragma GCC unroll 4
         for (int part = 0; part < VECTORS; part++)
-            vectors[part] = in_register(load(tile.vectors + at * tile.vector_stride + part * LANES, LANES));
+            vectors[part] = in_register(load(tile.b + i * tile.b_stride + part * LANES, LANES));
 #pragma GCC unroll 6
         for (int row = 0; row < ROWS; row++) {
-            const float* number = tile.numbers + row * tile.row_stride + at * tile.depth_stride;
+            const float* scalar = tile.a + row * tile.row_stride + i * tile.depth_stride;
 #pragma GCC unroll 4
             for (int part = 0; part < VECTORS; part++)
-                totals[row][part] = add_product<PAIRS>(totals[row][part], number, vectors[part]);
+                acc[row][part] = multiply_add<PAIRS>(acc[row][part], scalar, vectors[part]);
         }
     }
 #pragma GCC unroll 6
@@ -171,7 +174,7 @@ template <int ROWS, int VECTORS, bool PAIRS = false> INLINE void multiply(const 
 #pragma GCC unroll 4
         for (int part = 0; part < VECTORS; part++) {
             float* to = tile.outputs + row * tile.output_stride + part * LANES;
-            store(to, tile.adds ? load(to, LANES) + totals[row][part] : totals[row][part], LANES);
+            store(to, tile.accumulates ? load(to, LANES) + acc[row][part] : acc[row][part], LANES);
         }
 }
 

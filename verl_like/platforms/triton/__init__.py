@@ -1,4 +1,4 @@
-"""Our Triton kernels. Triton itself is imported when the first of them is called."""
+"""The Triton kernels for CUDA and ROCm. Triton itself is imported when the first of them is called."""
 
 from verl_like.platforms.triton.kernels import TritonKernels
 

@@ -7,42 +7,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 2048  # Entries that a program holds at once.
-_TILES_TO_A_PART = 16  # Of a norm's weight's gradient. The parts are then summed, with no atomics.
+_TILE = 2048  # Elements that a program holds at once.
+# Tiles that add to one partial sum of RMSNorm's weight gradient. Summing those afterwards needs no atomics.
+_TILES_PER_PARTIAL_GRAD = 16
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Compute `Kernels.rms_norm`."""
     return _RMSNorm.apply(inputs, weight.contiguous(), eps)
 
 
 def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `Kernels.gated_silu`."""
     return _SwiGLU.apply(gate, up)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Compute `Kernels.apply_rope`."""
     return _RoPE.apply(heads, cos.contiguous(), sin.contiguous(), 1.0)
 
 
-def _strided(tensor: Tensor, *shape: int) -> Tensor:
-    """In that shape, with dense rows. A slice of a fused QKV or gate-up projection is not copied."""
+def _reshape_dense_rows(tensor: Tensor, *shape: int) -> Tensor:
+    """Reshape, with a last stride of 1. A slice of a fused QKV or gate-up projection is not copied."""
     view = tensor.reshape(shape)
     return view if view.stride(-1) == 1 else view.contiguous()
 
 
-def _norm_arguments(inputs: Tensor, weight: Tensor, eps: float) -> tuple[int, tuple[Any, ...], dict[str, int]]:
-    """How many tiles there are, and the arguments that both directions take."""
-    heads, width = inputs.shape[-2] if inputs.ndim == 4 else 1, len(weight)
-    view, columns = _strided(inputs, -1, heads, width), triton.next_power_of_2(width)
-    rows, height = len(view) * heads, max(_TILE // columns, 1)
-    sizes = {"WIDTH": width, "ROWS": height, "COLUMNS": columns, "num_warps": min(max(columns // 512, 4), 16)}
-    return triton.cdiv(rows, height), (view, weight, view.stride(0), view.stride(1), heads, rows, eps), sizes
+def _build_rms_norm_args(inputs: Tensor, weight: Tensor, eps: float) -> tuple[int, tuple[Any, ...], dict[str, int]]:
+    """Return the number of tiles, and the arguments and constants that the forward and backward kernels share."""
+    heads = inputs.shape[-2] if inputs.ndim == 4 else 1  # A QK norm's input has heads.
+    width = len(weight)
+    view = _reshape_dense_rows(inputs, -1, heads, width)
+    rows = len(view) * heads
+    columns = triton.next_power_of_2(width)
+    tile_rows = max(_TILE // columns, 1)
+    constants = {"WIDTH": width, "ROWS": tile_rows, "COLUMNS": columns, "num_warps": min(max(columns // 512, 4), 16)}
+    return triton.cdiv(rows, tile_rows), (view, weight, view.stride(0), view.stride(1), heads, rows, eps), constants
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        output, (tiles, given, sizes) = inputs.new_empty(inputs.shape), _norm_arguments(inputs, weight, eps)
-        _norm[(tiles,)](output, *given, **sizes)
+        output = inputs.new_empty(inputs.shape)
+        num_tiles, args, constants = _build_rms_norm_args(inputs, weight, eps)
+        _rms_norm_kernel[(num_tiles,)](output, *args, **constants)
         ctx.save_for_backward(inputs, weight)
         ctx.eps = eps
         return output
@@ -50,14 +58,19 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
         inputs, weight = ctx.saved_tensors
-        input_grad, (tiles, given, sizes) = inputs.new_empty(inputs.shape), _norm_arguments(inputs, weight, ctx.eps)
-        parts = weight.new_empty(triton.cdiv(tiles, _TILES_TO_A_PART), len(weight), dtype=torch.float)
-        _norm_backward[(len(parts),)](input_grad, parts, grads[0].contiguous(), *given, **sizes, TILES=_TILES_TO_A_PART)
-        return input_grad, parts.sum(0).to(weight.dtype), None
+        input_grad = inputs.new_empty(inputs.shape)
+        num_tiles, args, constants = _build_rms_norm_args(inputs, weight, ctx.eps)
+        partial_grads = weight.new_empty(
+            triton.cdiv(num_tiles, _TILES_PER_PARTIAL_GRAD), len(weight), dtype=torch.float
+        )
+        _rms_norm_backward_kernel[(len(partial_grads),)](
+            input_grad, partial_grads, grads[0].contiguous(), *args, **constants, TILES=_TILES_PER_PARTIAL_GRAD
+        )
+        return input_grad, partial_grads.sum(0).to(weight.dtype), None
 
 
 @triton.jit(do_not_specialize=["heads", "rows"])
-def _norm(
+def _rms_norm_kernel(
     output: tl.tensor,
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -71,17 +84,17 @@ def _norm(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
+    mask = (row < rows) & (column < WIDTH)
     start = (row // heads).to(tl.int64) * token_stride + row % heads * head_stride
-    values = tl.load(inputs + start + column, inside, 0.0).to(tl.float32)
+    values = tl.load(inputs + start + column, mask, 0.0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
-    tl.store(output + row.to(tl.int64) * WIDTH + column, normed * tl.load(weight + column, column < WIDTH), inside)
+    tl.store(output + row.to(tl.int64) * WIDTH + column, normed * tl.load(weight + column, column < WIDTH), mask)
 
 
 @triton.jit(do_not_specialize=["heads", "rows"])
-def _norm_backward(
+def _rms_norm_backward_kernel(
     input_grad: tl.tensor,
-    weight_grads: tl.tensor,
+    partial_grads: tl.tensor,
     grads: tl.tensor,
     inputs: tl.tensor,
     weight: tl.tensor,
@@ -95,50 +108,53 @@ def _norm_backward(
     COLUMNS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    part, column = tl.program_id(0), tl.arange(0, COLUMNS)[None, :]
-    gain, by_weight = (
-        tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32),
-        tl.zeros([ROWS, COLUMNS], tl.float32),
-    )
+    partial, column = tl.program_id(0), tl.arange(0, COLUMNS)[None, :]
+    gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    grad_weight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for tile in range(TILES):
-        row = (part * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
-        inside, dense = (row < rows) & (column < WIDTH), row.to(tl.int64) * WIDTH + column
+        row = (partial * TILES + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        mask = (row < rows) & (column < WIDTH)
+        offsets = row.to(tl.int64) * WIDTH + column
         start = (row // heads).to(tl.int64) * token_stride + row % heads * head_stride
-        values = tl.load(inputs + start + column, inside, 0.0).to(tl.float32)
-        grad = tl.load(grads + dense, inside, 0.0).to(tl.float32)
+        values = tl.load(inputs + start + column, mask, 0.0).to(tl.float32)
+        grad = tl.load(grads + offsets, mask, 0.0).to(tl.float32)
         inv_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
-        normed, by_normed = tl.where(inside, values * inv_rms, 0.0), grad * gain
-        along = tl.sum(by_normed * normed, 1, keep_dims=True) / WIDTH
-        tl.store(input_grad + dense, (by_normed - normed * along) * inv_rms, inside)
-        by_weight += grad * normed
-    tl.store(weight_grads + part * WIDTH + column, tl.sum(by_weight, 0, keep_dims=True), column < WIDTH)
+        normed = tl.where(mask, values * inv_rms, 0.0)
+        grad_normed = grad * gain
+        projection = tl.sum(grad_normed * normed, 1, keep_dims=True) / WIDTH
+        tl.store(input_grad + offsets, (grad_normed - normed * projection) * inv_rms, mask)
+        grad_weight += grad * normed
+    tl.store(partial_grads + partial * WIDTH + column, tl.sum(grad_weight, 0, keep_dims=True), column < WIDTH)
 
 
-def _swiglu_arguments(gate: Tensor, up: Tensor) -> tuple[tuple[int, int], tuple[Any, ...]]:
-    """The grid, and the arguments that both directions take."""
-    gate, up = (_strided(each, -1, each.shape[-1]) for each in (gate, up))
-    (rows, width), tile = gate.shape, _TILE // 2
+def _build_swiglu_args(gate: Tensor, up: Tensor) -> tuple[tuple[int, int], tuple[Any, ...]]:
+    """Return the grid, and the arguments that the forward and backward kernels share."""
+    gate, up = (_reshape_dense_rows(tensor, -1, tensor.shape[-1]) for tensor in (gate, up))
+    rows, width = gate.shape
+    tile = _TILE // 2
     return (rows, triton.cdiv(width, tile)), (gate, up, gate.stride(0), up.stride(0), width, tile)
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        output, (grid, given) = gate.new_empty(gate.shape), _swiglu_arguments(gate, up)
-        _swiglu[grid](output, *given)
+        output = gate.new_empty(gate.shape)
+        grid, args = _build_swiglu_args(gate, up)
+        _swiglu_kernel[grid](output, *args)
         ctx.save_for_backward(gate, up)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        both, (grid, given) = (gate.new_empty(gate.shape), up.new_empty(up.shape)), _swiglu_arguments(gate, up)
-        _swiglu_backward[grid](*both, grads[0].contiguous(), *given)
-        return both
+        input_grads = (gate.new_empty(gate.shape), up.new_empty(up.shape))
+        grid, args = _build_swiglu_args(gate, up)
+        _swiglu_backward_kernel[grid](*input_grads, grads[0].contiguous(), *args)
+        return input_grads
 
 
 @triton.jit
-def _swiglu(
+def _swiglu_kernel(
     output: tl.tensor,
     gates: tl.tensor,
     ups: tl.tensor,
@@ -154,7 +170,7 @@ def _swiglu(
 
 
 @triton.jit
-def _swiglu_backward(
+def _swiglu_backward_kernel(
     gate_grad: tl.tensor,
     up_grad: tl.tensor,
     grads: tl.tensor,
@@ -166,22 +182,30 @@ def _swiglu_backward(
     TILE: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside, dense = columns < width, row * width + columns
-    gate = tl.load(gates + row * gate_stride + columns, inside).to(tl.float32)
-    up = tl.load(ups + row * up_stride + columns, inside).to(tl.float32)
-    grad, sigmoid = tl.load(grads + dense, inside).to(tl.float32), tl.sigmoid(gate)
-    tl.store(gate_grad + dense, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), inside)
-    tl.store(up_grad + dense, grad * gate * sigmoid, inside)
+    mask = columns < width
+    offsets = row * width + columns
+    gate = tl.load(gates + row * gate_stride + columns, mask).to(tl.float32)
+    up = tl.load(ups + row * up_stride + columns, mask).to(tl.float32)
+    grad = tl.load(grads + offsets, mask).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    tl.store(gate_grad + offsets, grad * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
+    tl.store(up_grad + offsets, grad * gate * sigmoid, mask)
 
 
 class _RoPE(torch.autograd.Function):
+    """RoPE with a `direction` of 1. Its gradient is the opposite rotation, with -1."""
+
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-        (tokens, count, size), output, heads = heads.shape, heads.new_empty(heads.shape), _strided(heads, *heads.shape)
-        half = triton.next_power_of_2(size // 2)
-        height = min(triton.next_power_of_2(count), max(_TILE // (2 * half), 1))
-        given = output, heads, cos, sin, heads.stride(0), heads.stride(1), direction
-        _rope[tokens, triton.cdiv(count, height)](*given, HEADS=count, HALF=size // 2, ROWS=height, COLUMNS=half)
+        num_tokens, num_heads, head_dim = heads.shape
+        output = heads.new_empty(heads.shape)
+        heads = _reshape_dense_rows(heads, *heads.shape)
+        tile_columns = triton.next_power_of_2(head_dim // 2)
+        tile_rows = min(triton.next_power_of_2(num_heads), max(_TILE // (2 * tile_columns), 1))
+        args = output, heads, cos, sin, heads.stride(0), heads.stride(1), direction
+        _rope_kernel[num_tokens, triton.cdiv(num_heads, tile_rows)](
+            *args, NUM_HEADS=num_heads, HALF_DIM=head_dim // 2, ROWS=tile_rows, COLUMNS=tile_columns
+        )
         ctx.save_for_backward(cos, sin)
         return output
 
@@ -191,7 +215,7 @@ class _RoPE(torch.autograd.Function):
 
 
 @triton.jit
-def _rope(
+def _rope_kernel(
     output: tl.tensor,
     heads: tl.tensor,
     cosines: tl.tensor,
@@ -199,18 +223,19 @@ def _rope(
     token_stride: int,
     head_stride: int,
     direction: float,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HALF_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
     head = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    inside, angle = (head < HEADS) & (column < HALF), token * 2 * HALF + column
-    cos = tl.load(cosines + angle, column < HALF).to(tl.float32)
-    sin = tl.load(sines + angle, column < HALF).to(tl.float32) * direction
+    mask = (head < NUM_HEADS) & (column < HALF_DIM)
+    angle_offsets = token * 2 * HALF_DIM + column
+    cos = tl.load(cosines + angle_offsets, column < HALF_DIM).to(tl.float32)
+    sin = tl.load(sines + angle_offsets, column < HALF_DIM).to(tl.float32) * direction
     source = heads + token * token_stride + head * head_stride + column
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
-    target = output + (token * HEADS + head) * 2 * HALF + column
-    tl.store(target, first * cos - second * sin, inside)
-    tl.store(target + HALF, second * cos + first * sin, inside)
+    first, second = tl.load(source, mask).to(tl.float32), tl.load(source + HALF_DIM, mask).to(tl.float32)
+    target = output + (token * NUM_HEADS + head) * 2 * HALF_DIM + column
+    tl.store(target, first * cos - second * sin, mask)
+    tl.store(target + HALF_DIM, second * cos + first * sin, mask)
