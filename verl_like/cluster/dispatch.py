@@ -1,4 +1,7 @@
-"""Decorators that say how a call on a group reaches its ranks, and how their answers become one."""
+"""Dispatch decorators: how a call on a worker group is scattered to its ranks, and how their results are collected.
+
+They play the part of verl's `@register(dispatch_mode=...)`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,57 +14,68 @@ from verl_like.cluster.micro_batches import Split, plan
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Arguments = tuple[Any, ...]
-Scattered = tuple[list[Arguments], Callable[[list[Any]], Any]]
-"""The arguments of ranks 0, 1 and so on, and what joins their answers."""
+Dispatch = tuple[list[Arguments], Callable[[list[Any]], Any]]
+"""The arguments of ranks 0, 1 and so on, and the function that collects their results into one."""
 
 
-def _dispatched_by(scatter: Callable[[int, Arguments], Scattered]) -> Callable[[Method], Method]:
-    def mark(method: Method) -> Method:
+def _dispatch_mode(scatter: Callable[[int, Arguments], Dispatch]) -> Callable[[Method], Method]:
+    """Turn a scatter function into a decorator, which stores it on a worker's method for `WorkerGroup` to find."""
+
+    def decorate(method: Method) -> Method:
         vars(method)["scatter"] = scatter
         return method
 
-    return mark
+    return decorate
 
 
-@_dispatched_by
-def broadcast(ranks: int, arguments: Arguments) -> Scattered:
-    """Every rank gets the same arguments. Returns a list of their answers."""
-    return [arguments] * ranks, list
+@_dispatch_mode
+def broadcast(world_size: int, arguments: Arguments) -> Dispatch:
+    """Run the method on every rank with the same arguments (verl's ONE_TO_ALL). The caller gets a list of results."""
+    return [arguments] * world_size, list
 
 
-@_dispatched_by
-def rank_zero(ranks: int, arguments: Arguments) -> Scattered:
-    """Only the first rank runs."""
-    return [arguments], lambda answers: answers[0]
+@_dispatch_mode
+def rank_zero(world_size: int, arguments: Arguments) -> Dispatch:
+    """Run the method on rank 0 only. The caller gets that rank's result."""
+    return [arguments], lambda results: results[0]
 
 
-@_dispatched_by
-def split_by_tokens(ranks: int, arguments: Arguments) -> Scattered:
-    """Called as (batch, split, ...), it runs as (micro_batches, ...) and returns a dict of columns for each.
+@_dispatch_mode
+def split_by_tokens(world_size: int, arguments: Arguments) -> Dispatch:
+    """Run the method on each data-parallel rank's micro-batches (verl's DP_COMPUTE_PROTO).
 
-    The caller gets whole columns, in the batch's order. Where a micro-batch lacks a column, it is 0.
+    The caller passes (batch, spec, ...). The method gets (micro_batches, ...), and returns a dict of columns for each
+    micro-batch. The caller gets whole columns in the batch's order, with zeros where a micro-batch lacks a column.
     """
     batch: Batch
-    split: Split
-    batch, split, *rest = arguments
-    seats = split.seats or [(rank, True) for rank in range(ranks)]
-    shares = plan(batch, sum(answers for _, answers in seats), split)
-    schedule = [[host_tensor(rows, torch.long) for rows in share] for share in shares]
+    spec: Split
+    batch, spec, *other_arguments = arguments
+    dp_assignments = spec.seats or [(rank, True) for rank in range(world_size)]
+    dp_size = len([dp_rank for dp_rank, is_output_rank in dp_assignments if is_output_rank])
+    rows_by_dp_rank = [
+        [host_tensor(rows, torch.long) for rows in micro_batches] for micro_batches in plan(batch, dp_size, spec)
+    ]
 
-    def join(answers: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
-        pieces: dict[str, list[tuple[Tensor, Tensor]]] = {}
-        for (share, counts), answer in zip(seats, answers, strict=True):
-            for rows, columns in zip(schedule[share], answer, strict=True) if counts else ():
+    def collect(results: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
+        parts_by_column: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for (dp_rank, is_output_rank), result in zip(dp_assignments, results, strict=True):
+            if not is_output_rank:
+                continue
+            for rows, columns in zip(rows_by_dp_rank[dp_rank], result, strict=True):
                 for name, values in columns.items():
-                    pieces.setdefault(name, []).append((rows, values))
-        return {name: _assemble(batch, parts) for name, parts in pieces.items()}
+                    parts_by_column.setdefault(name, []).append((rows, values))
+        return {name: _assemble_column(batch, parts) for name, parts in parts_by_column.items()}
 
-    by_share = [([batch.select(rows) for rows in share], *rest) for share in schedule]
-    return [by_share[share] for share, _ in seats], join
+    arguments_by_dp_rank = [
+        ([batch.select(rows) for rows in micro_batches], *other_arguments) for micro_batches in rows_by_dp_rank
+    ]
+    return [arguments_by_dp_rank[dp_rank] for dp_rank, _ in dp_assignments], collect
 
 
-def _assemble(batch: Batch, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
-    rows, values = (torch.cat(side) for side in zip(*parts, strict=True))
+def _assemble_column(batch: Batch, parts: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Build a `[num_sequences, ...]` or `[num_response_tokens, ...]` column from each micro-batch's (rows, values)."""
+    rows = torch.cat([rows for rows, _ in parts])
+    values = torch.cat([values for _, values in parts])
     if len(values) == len(rows):
         return values.new_zeros(len(batch), *values.shape[1:]).index_copy(0, rows, values)
     return values.new_zeros(batch.token_count, *values.shape[1:]).index_copy(0, batch.tokens_of(rows), values)

@@ -1,92 +1,127 @@
-"""Which rows each rank runs, and in which micro-batch. Nothing has to divide evenly."""
+"""Dynamic micro-batching: which rows of a batch each data-parallel rank runs, and in which micro-batch.
+
+Micro-batches are cut by a token budget, and ranks are balanced by estimated FLOPs, as with verl's `use_dynamic_bsz`
+and sequence length balancing. Rows that share a prompt stay together, so that sequence packing computes the prompt
+once. Nothing has to divide evenly.
+"""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 from verl_like.batch import Batch
-from verl_like.chat.template import shared_length
+from verl_like.cluster.prefix import common_prefix_length
 
-# Of a chunk's tokens. For less, it is better left free to balance the ranks.
-_WORTH_SHARING = 1 / 8
+# Two chunks are merged only if their common prefix is more than this fraction of the second one's tokens. For a
+# smaller saving, they are better left apart, to balance the ranks.
+_MIN_SHARED_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
 class Split:
-    token_budget: int  # Of a micro-batch. A row or pair that alone is larger runs alone.
-    keep_together: str | None = None  # A column whose equal values must share a micro-batch.
-    shares_prompts: bool = True  # False for a model that takes padded rows.
-    # For each rank, which share of the batch it gets, and whether it answers for it. By default each has its own.
+    """How to cut a batch into micro-batches, and which ranks run them."""
+
+    token_budget: int  # The most tokens in a micro-batch. A row or pair that alone is larger runs alone.
+    keep_together: str | None = None  # A column whose rows with equal values must share a micro-batch.
+    shares_prompts: bool = True  # False for a model that takes padded rows, and so cannot share a prompt.
+    # Each rank's (dp_rank, is_output_rank). By default every rank is a data-parallel rank of its own.
     seats: tuple[tuple[int, bool], ...] | None = None
-    stages: int = 1  # Of a pipeline, which needs several micro-batches to keep them busy.
-    # Attending to this many keys costs a token as much as all its products with the weights.
+    stages: int = 1  # A pipeline needs several micro-batches to keep its stages busy.
+    # A token's FLOPs in the linear layers, divided by its FLOPs to attend to one key.
     keys_to_a_token: float = math.inf
 
 
 @dataclass
 class _Chunk:
+    """Rows that run in one micro-batch, and the tokens that they take there."""
+
     rows: list[int] = field(default_factory=list)
-    tokens: int = 0
+    num_tokens: int = 0
 
 
-def plan(batch: Batch, ranks: int, split: Split) -> list[list[list[int]]]:
-    """For each rank, the same number of micro-batches, as lists of rows. Some may be empty."""
-    chunks = _chunks(batch, split, split.token_budget)
-    if split.stages > 1:
-        even = -(-sum(chunk.tokens for chunk in chunks) // (ranks * split.stages * 2))
-        split = replace(split, token_budget=min(split.token_budget, even))
-        chunks = _chunks(batch, split, split.token_budget)
-    if len(chunks) < 2 * ranks and ranks > 1:  # Too coarse to balance: computing a prompt twice beats an idle rank.
-        chunks = _chunks(batch, split, min(split.token_budget, -(-sum(chunk.tokens for chunk in chunks) // ranks)))
+def plan(batch: Batch, dp_size: int, spec: Split) -> list[list[list[int]]]:
+    """Return each data-parallel rank's micro-batches, as lists of row indices.
 
-    schedule: list[list[_Chunk]] = [[] for _ in range(ranks)]
-    loads = [0.0] * ranks
-    prompts, lengths = batch["prompt_ids"], batch.lengths.tolist()
+    Every rank gets the same number of micro-batches, since they run collectives together. Some may be empty.
+    """
+    token_budget = spec.token_budget
+    chunks = _build_chunks(batch, spec, token_budget)
+    if spec.stages > 1:
+        token_budget = min(token_budget, _divide_tokens(chunks, dp_size * spec.stages * 2))
+        chunks = _build_chunks(batch, spec, token_budget)
+    if dp_size > 1 and len(chunks) < 2 * dp_size:  # Too coarse to balance: computing a prompt twice beats an idle rank.
+        chunks = _build_chunks(batch, spec, min(token_budget, _divide_tokens(chunks, dp_size)))
 
-    def work(chunk: _Chunk) -> float:
-        pairs = sum(lengths[row] * (len(prompts[row]) + lengths[row] / 2) for row in chunk.rows)
-        once = chunk.tokens - sum(lengths[row] for row in chunk.rows)  # Of the prompts, or of padding.
-        return chunk.tokens + (pairs + once * len(prompts[chunk.rows[0]]) / 2) / split.keys_to_a_token
+    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
 
-    for chunk in sorted(chunks, key=work, reverse=True):
-        rank = loads.index(min(loads))
-        loads[rank] += work(chunk)
-        home = next((micro for micro in schedule[rank] if micro.tokens + chunk.tokens <= split.token_budget), None)
-        if home is None or not split.shares_prompts:
-            schedule[rank].append(chunk)
+    def estimate_cost(chunk: _Chunk) -> float:
+        """The chunk's FLOPs, in units of one token's FLOPs in the linear layers."""
+        response_pairs = sum(
+            response_lengths[row] * (len(prompts[row]) + response_lengths[row] / 2) for row in chunk.rows
+        )
+        prompt_tokens = chunk.num_tokens - sum(response_lengths[row] for row in chunk.rows)  # Padding included.
+        query_key_pairs = response_pairs + prompt_tokens * len(prompts[chunk.rows[0]]) / 2
+        return chunk.num_tokens + query_key_pairs / spec.keys_to_a_token
+
+    # The costliest chunk goes first, to the least loaded rank, and there into the first micro-batch that has room.
+    micro_batches_by_rank: list[list[_Chunk]] = [[] for _ in range(dp_size)]
+    loads = [0.0] * dp_size
+    for chunk in sorted(chunks, key=estimate_cost, reverse=True):
+        dp_rank = loads.index(min(loads))
+        loads[dp_rank] += estimate_cost(chunk)
+        micro_batches = micro_batches_by_rank[dp_rank]
+        first_fit = next((each for each in micro_batches if each.num_tokens + chunk.num_tokens <= token_budget), None)
+        if first_fit is None or not spec.shares_prompts:
+            micro_batches.append(chunk)
         else:
-            home.rows += chunk.rows
-            home.tokens += chunk.tokens
-    most = max(map(len, schedule))
-    return [[micro.rows for micro in rank] + [[] for _ in range(most - len(rank))] for rank in schedule]
+            first_fit.rows += chunk.rows
+            first_fit.num_tokens += chunk.num_tokens
+
+    num_micro_batches = max(map(len, micro_batches_by_rank))
+    for micro_batches in micro_batches_by_rank:
+        micro_batches.extend(_Chunk() for _ in range(num_micro_batches - len(micro_batches)))
+    return [[each.rows for each in micro_batches] for micro_batches in micro_batches_by_rank]
 
 
-def _chunks(batch: Batch, split: Split, limit: int) -> list[_Chunk]:
-    """Runs of rows that share a prompt, or much of one, cut at `limit` tokens."""
-    prompts, lengths = batch["prompt_ids"], batch.lengths.tolist()
-    units = batch.rows_by(split.keep_together) if split.keep_together else [[row] for row in range(len(batch))]
+def _divide_tokens(chunks: list[_Chunk], num_parts: int) -> int:
+    """The tokens in each of `num_parts` equal parts, rounded up."""
+    return -(-sum(chunk.num_tokens for chunk in chunks) // num_parts)
 
-    def cost(rows: list[int]) -> int:
-        if not split.shares_prompts:
-            return len(rows) * max(len(prompts[row]) + lengths[row] for row in rows)
-        return sum(lengths[row] for row in rows) + sum(map(len, {prompts[row] for row in rows}))
 
-    by_prompt: dict[tuple[int, ...], list[_Chunk]] = {}
+def _build_chunks(batch: Batch, spec: Split, max_tokens: int) -> list[_Chunk]:
+    """Group the rows that share a prompt, or a long prefix of one, into chunks of at most `max_tokens`."""
+    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
+    units = batch.rows_by(spec.keep_together) if spec.keep_together else [[row] for row in range(len(batch))]
+
+    def count_tokens(rows: list[int]) -> int:
+        if not spec.shares_prompts:
+            return len(rows) * max(len(prompts[row]) + response_lengths[row] for row in rows)
+        return sum(response_lengths[row] for row in rows) + sum(map(len, {prompts[row] for row in rows}))
+
+    chunks_by_prompt: dict[tuple[int, ...], list[_Chunk]] = {}
     for unit in units:
-        chunks = by_prompt.setdefault(prompts[unit[0]], [])
-        if chunks and (tokens := cost(chunks[-1].rows + unit)) <= limit:
-            chunks[-1] = _Chunk(chunks[-1].rows + unit, tokens)
+        chunks = chunks_by_prompt.setdefault(prompts[unit[0]], [])
+        if chunks and (num_tokens := count_tokens(chunks[-1].rows + unit)) <= max_tokens:
+            chunks[-1] = _Chunk(chunks[-1].rows + unit, num_tokens)
         else:
-            chunks.append(_Chunk(unit, cost(unit)))
-    return _joined(by_prompt, limit) if split.shares_prompts else [c for chunks in by_prompt.values() for c in chunks]
+            chunks.append(_Chunk(unit, count_tokens(unit)))
+    if spec.shares_prompts:
+        return _merge_by_prefix(chunks_by_prompt, max_tokens)
+    return [chunk for chunks in chunks_by_prompt.values() for chunk in chunks]
 
 
-def _joined(by_prompt: dict[tuple[int, ...], list[_Chunk]], limit: int) -> list[_Chunk]:
-    """Sorting brings together the prompts that begin alike: with a system prompt, examples, or earlier turns."""
-    joined: list[_Chunk] = []
-    for before, prompt in pairwise([(), *sorted(by_prompt)]):
-        shared, (first, *rest) = shared_length(before, prompt), by_prompt[prompt]
-        if shared > _WORTH_SHARING * first.tokens and (tokens := joined[-1].tokens + first.tokens - shared) <= limit:
-            first = _Chunk(joined.pop().rows + first.rows, tokens)
-        joined += [first, *rest]
-    return joined
+def _merge_by_prefix(chunks_by_prompt: dict[tuple[int, ...], list[_Chunk]], max_tokens: int) -> list[_Chunk]:
+    """Merge the chunks of prompts with a long common prefix: a system prompt, few-shot examples or earlier turns.
+
+    Sorting makes such prompts neighbours.
+    """
+    merged: list[_Chunk] = []
+    for previous_prompt, prompt in pairwise([(), *sorted(chunks_by_prompt)]):
+        first, *rest = chunks_by_prompt[prompt]
+        prefix_length = common_prefix_length(previous_prompt, prompt)
+        if prefix_length > _MIN_SHARED_FRACTION * first.num_tokens:
+            num_tokens = merged[-1].num_tokens + first.num_tokens - prefix_length
+            if num_tokens <= max_tokens:
+                first = _Chunk(merged.pop().rows + first.rows, num_tokens)
+        merged += [first, *rest]
+    return merged

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import signal
 import site
 import sys
@@ -11,112 +10,89 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE, Popen
-from unittest import mock
 
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 
+from verl_like.compat.ray import (
+    bind_to_loopback,
+    init_minimal_ray,
+    prepare_private_home,
+    reset_auth_token_cache,
+    shut_down_immediately,
+)
 from verl_like.errors import UserError
 from verl_like.platforms.network import socket_directory
 
-# Ray's processes must not see the user's HOME, and Ray changes the thread count. Workers get these back.
+# A private Ray's processes must not see the user's HOME, and Ray changes the thread count. Workers get these back.
 _RESTORED_IN_WORKERS = ("HOME", "OMP_NUM_THREADS")
-_embedded = False
+# Whether the current connection is to a private Ray. Nested sessions share the outermost one's connection.
+_is_private = False
 
 
 @contextmanager
 def ray_session(devices: Mapping[str, int] | None = None) -> Iterator[Mapping[str, str | None]]:
-    """Connect unless already connected. Gives the environment variables that workers must set first.
+    """Connect to Ray unless already connected, and yield the environment variables that workers must set first.
 
-    A private Ray is told of `devices`, since it detects only some vendors'.
+    `devices` counts this machine's accelerators by Ray resource name. A private Ray is told of them, since it detects
+    only some vendors' devices.
     """
-    global _embedded
+    global _is_private
     with ExitStack() as stack:
         if not ray.is_initialized():
-            _embedded = os.environ.get("RAY_ADDRESS", "local") in ("", "local")
-            stack.callback(_forget)
-            stack.enter_context(
-                _private_ray(dict(devices or {})) if _embedded else _joined_ray(os.environ["RAY_ADDRESS"])
-            )
-        yield {name: os.environ.get(name) for name in _RESTORED_IN_WORKERS} if _embedded else {}
+            address = os.environ.get("RAY_ADDRESS", "local")
+            _is_private = address in ("", "local")
+            stack.callback(_reset_is_private)
+            stack.enter_context(_start_private_ray(devices or {}) if _is_private else _join_cluster(address))
+        yield {name: os.environ.get(name) for name in _RESTORED_IN_WORKERS} if _is_private else {}
 
 
-def _forget() -> None:
-    global _embedded
-    _embedded = False
+def _reset_is_private() -> None:
+    global _is_private
+    _is_private = False
 
 
 @contextmanager
-def _private_ray(devices: dict[str, int]) -> Iterator[None]:
+def _start_private_ray(devices: Mapping[str, int]) -> Iterator[None]:
+    """Run a Ray that listens on loopback only, needs a fresh auth token, makes no web request and dies with us."""
     home = Path(tempfile.mkdtemp(prefix="vl-ray-", dir=socket_directory(len("/vl-ray-12345678"))))
-    # Without this file Ray asks the cloud metadata addresses where it runs, even with usage stats off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir(0o700)
-    (home / ".ray/auth_token").touch(0o600)
-    (home / ".ray/auth_token").write_text(secrets.token_hex(32))
-    private = {
+    prepare_private_home(home)
+    environment = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # It would move with HOME.
-        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or str(home),  # Ray lets anyone replace the sockets in its own.
+        "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or str(home),  # Anyone can replace the sockets in Ray's default.
         "RAY_USAGE_STATS_ENABLED": "0",
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Despite its name, this is what binds Ray to loopback.
     }
     command = [sys.executable, "-P", str(Path(__file__).with_name("janitor.py")), str(os.getpid()), str(home)]
     with ExitStack() as stack:
-        with _sigterm_blocked():
+        with _block_sigterm():
             janitor = stack.enter_context(Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, start_new_session=True))
         assert janitor.stdin and janitor.stdout
         janitor.stdout.readline()
-        # This process read the variable on import, and remembers the last token that it used.
-        stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        tokens = AuthenticationTokenLoader.instance()
-        tokens.reset_cache()
-        stack.callback(tokens.reset_cache)
-        stack.callback(_shut_down)
-        # Nothing here needs an autoscaler or a job server. They cost 180 MB and seconds, and `init` has no switch.
-        idle = mock.patch.multiple(Node, create=True, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
-        with _environment(private), idle, _sigterm_blocked():
-            # Idle workers would only take memory, and at Ray's usual low priority ours would yield to any busy process.
-            system = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "worker_niceness": 0}
-            gpus = devices.pop("GPU", None)
-            ray.init(
-                "local",
-                num_gpus=gpus,
-                resources=devices,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _system_config=system,
-            )
+        environment |= stack.enter_context(bind_to_loopback())
+        reset_auth_token_cache()
+        stack.callback(reset_auth_token_cache)
+        stack.callback(shut_down_immediately)
+        with _override_environment(environment), _block_sigterm():
+            init_minimal_ray(devices)
         janitor.stdin.write(b"\n")
         yield
 
 
 @contextmanager
-def _sigterm_blocked() -> Iterator[None]:
-    """Processes inherit that. A scheduler sends SIGTERM to all of a job's, and the driver needs Ray's to save."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+def _block_sigterm() -> Iterator[None]:
+    """Block SIGTERM in the processes that start inside the block, which inherit the signal mask.
+
+    A job scheduler sends SIGTERM to all of a job's processes, and the driver needs Ray's to save a checkpoint.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _shut_down() -> None:
-    """Left to itself, Ray would wait for its processes to answer a SIGTERM."""
-    kill_all = Node.kill_all_processes
-
-    def kill_at_once(node: Node, **options: bool) -> None:
-        kill_all(node, **options | {"allow_graceful": False})
-
-    with mock.patch.object(Node, "kill_all_processes", kill_at_once):
-        ray.shutdown()
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 @contextmanager
-def _joined_ray(address: str) -> Iterator[None]:
+def _join_cluster(address: str) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -130,6 +106,7 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 def set_environment(variables: Mapping[str, str | None]) -> None:
+    """Set this process's environment variables. A value of None unsets one."""
     for name, value in variables.items():
         if value is None:
             os.environ.pop(name, None)
@@ -138,10 +115,10 @@ def set_environment(variables: Mapping[str, str | None]) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
+def _override_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in variables}
     set_environment(variables)
     try:
         yield
     finally:
-        set_environment(before)
+        set_environment(previous)
