@@ -1,4 +1,4 @@
-"""What is particular to our engine: any family, its cache, its sampler."""
+"""The built-in engine: every model family, the scheduler, the paged KV cache, CUDA graphs and the sampler."""
 
 import asyncio
 import itertools
@@ -13,7 +13,7 @@ from tests.support import oracle, tiny
 from tests.support.generation import PROMPTS, REQUESTS, assert_drawn_from, generate
 from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.models.weights.names import weight_views
-from verl_like.rollout.hf.sampling import _truncate, sample
+from verl_like.rollout.hf.sampling import _apply_top_k_top_p, sample
 from verl_like.rollout.requests import SamplingParams
 
 pytestmark = pytest.mark.contract
@@ -30,7 +30,7 @@ def test_bfloat16_is_close(engine, model_path):
     assert_drawn_from(oracle.load(model_path()), generate(engine(dtype="bfloat16")), tolerance=0.5)
 
 
-def test_a_sample_does_not_depend_on_the_room_in_the_cache(engine):
+def test_a_sample_does_not_depend_on_the_size_of_the_kv_cache(engine):
     together = [result.token_ids for result in generate(engine())]
     assert len({tuple(ids) for ids in together}) == len(together)
     for cramped in (engine(max_num_seqs=3), engine(memory_share=1e-9)):
@@ -42,10 +42,11 @@ def test_a_preempted_request_goes_on_as_it_would_have(engine, platform, monkeypa
     requests = [(PROMPTS[seed % 3], SamplingParams(150, seed=seed)) for seed in range(6)]
     roomy, preempted = generate(engine(), requests), []
     cramped = engine(speculation=speculation)
-    cramped._decoder._most_blocks, preempt = 36, cramped._preempt
-    monkeypatch.setattr(cramped, "_preempt", lambda some: preempted.extend(some) or preempt(some))
+    cramped._runner._max_blocks, preempt = 36, cramped._scheduler._preempt_newest
+    monkeypatch.setattr(cramped._scheduler, "_preempt_newest", lambda: preempted.append(True) or preempt())
     assert [each.token_ids for each in generate(cramped, requests)] == [each.token_ids for each in roomy]
-    assert preempted and (cramped._decoder._blocks.size, cramped._decoder._blocks.used) == (36, 1)
+    blocks = cramped._runner._block_manager
+    assert preempted and (blocks.num_blocks, blocks.num_used_blocks) == (36, 1)
 
 
 def test_a_platform_with_no_paged_kernel_gathers_the_keys(engine, platform, model_path, monkeypatch):
@@ -55,7 +56,7 @@ def test_a_platform_with_no_paged_kernel_gathers_the_keys(engine, platform, mode
     assert_drawn_from(oracle.load(model_path("gemma2")), generate(running))
 
 
-def test_graphs_are_of_padded_batches_and_end_with_their_weights(engine, platform, model_path, monkeypatch):
+def test_cuda_graphs_have_padded_sizes_and_new_weights_reset_them(engine, platform, model_path, monkeypatch):
     """On a platform without them, a function stands in for its graph."""
     sizes, real = [], platform.graph_pool
 
@@ -72,7 +73,7 @@ def test_graphs_are_of_padded_batches_and_end_with_their_weights(engine, platfor
     assert sizes == [16, 8, 16, 8]
 
 
-def test_requests_join_while_others_run(engine, model_path):
+def test_continuous_batching_admits_requests_while_others_run(engine, model_path):
     async def staggered(running):
         tasks = []
         for request in REQUESTS:
@@ -84,7 +85,7 @@ def test_requests_join_while_others_run(engine, model_path):
     assert_drawn_from(oracle.load(model_path("gemma2")), asyncio.run(staggered(engine("gemma2"))))
 
 
-def test_a_group_shares_one_prompt_pass(engine, platform, monkeypatch):
+def test_a_group_shares_one_prefill(engine, platform, monkeypatch):
     monkeypatch.setattr(platform, "graph_pool", lambda: None)  # A graph pads its batch, and replays no hook.
     running, seen = engine(), []
     running._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
@@ -111,14 +112,14 @@ def test_tokens_are_drawn_in_their_proportions(platform, settings, expected):
     assert [drawn[token] / draws for token in tokens] == pytest.approx(expected, abs=2e-3)
 
 
-def test_truncation_keeps_what_transformers_keeps(platform):
+def test_top_k_and_top_p_keep_what_transformers_keeps(platform):
     """From rows whose nucleus is a few tokens to those in which it is most of them."""
     torch.manual_seed(0)
     settings = list(itertools.product([0.5, 3.0, 9.0], [5, 300, 5000], [0.3, 0.95, 1.0]))
     logits = torch.stack([torch.randn(5000, dtype=torch.double) * spread for spread, _, _ in settings])
     top_k = torch.tensor([[k] for _, k, _ in settings], device=platform.device)
     top_p = torch.tensor([[p if p < 1 else torch.inf] for *_, p in settings], device=platform.device)
-    kept = _truncate(logits.softmax(-1).to(platform.device), top_k, top_p).cpu() > 0
+    kept = _apply_top_k_top_p(logits.softmax(-1).to(platform.device), top_k, top_p).cpu() > 0
     for row, found, (_, k, p) in zip(logits, kept, settings, strict=True):
         expected = transformers.TopKLogitsWarper(k)(None, row[None])
         expected = transformers.TopPLogitsWarper(p)(None, expected) if p < 1 else expected

@@ -1,4 +1,4 @@
-"""The contract of a RolloutEngine: on ours, on ours in a process of its own, on vLLM and on SGLang."""
+"""The contract of a RolloutEngine: on the built-in engine, in the worker and in a subprocess, vLLM and SGLang."""
 
 import asyncio
 from contextlib import closing
@@ -18,7 +18,7 @@ from verl_like.platforms.network import free_port
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
 from verl_like.rollout.process.engine import ProcessEngine
-from verl_like.rollout.process.seats import Node, Seat
+from verl_like.rollout.process.seats import ReplicaNode, ReplicaPlacement
 from verl_like.rollout.requests import SamplingParams
 
 pytestmark = pytest.mark.contract
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.contract
 LONG_PROMPT = tuple(range(5, 30)) * 12  # Fills whole blocks of any engine's prefix cache.
 
 
-class Driven:
+class Harness:
     """An engine, its event loop, and the model whose weights it should have."""
 
     def __init__(self, engine, run, path, precision):
@@ -75,45 +75,45 @@ def started(request, platform, model_path, precision):
             engine = HFEngine(spec, platform)
         else:
             spec = replace(spec, engine=name.removesuffix("-process"), python=engines.python(name))
-            engine = ProcessEngine(spec, platform, Seat([Node([platform.visible_device()])]))
+            engine = ProcessEngine(spec, platform, ReplicaPlacement([ReplicaNode([platform.visible_device()])]))
         with closing(engine):
             if name != "hf":
                 runner.run(engine.start())
-            yield Driven(engine, runner.run, path, precision)
+            yield Harness(engine, runner.run, path, precision)
 
 
 @pytest.fixture
-def driven(started):
+def harness(started):
     started.load()
     return started
 
 
-def test_log_probs_are_those_of_transformers(driven):
-    driven.check(driven.generate())
-    expected = oracle.log_probs(driven.model, PROMPTS[2][:1], PROMPTS[2][1:]).tolist()
-    assert driven.run(driven.engine.score(PROMPTS[2])) == pytest.approx(expected, abs=driven.tolerance)
+def test_log_probs_are_those_of_transformers(harness):
+    harness.check(harness.generate())
+    expected = oracle.log_probs(harness.model, PROMPTS[2][:1], PROMPTS[2][1:]).tolist()
+    assert harness.run(harness.engine.score(PROMPTS[2])) == pytest.approx(expected, abs=harness.tolerance)
 
 
-def test_the_likeliest_tokens_are_those_of_transformers(driven):
-    expected = oracle.logits(driven.model, PROMPTS[2][:1], PROMPTS[2][1:]).log_softmax(-1)
-    tokens, log_probs = zip(*driven.run(driven.engine.likeliest(PROMPTS[2])), strict=True)
-    assert log_probs == pytest.approx(expected.amax(-1).tolist(), abs=driven.tolerance)
-    assert (expected.amax(-1) - expected[range(len(tokens)), tokens]).max() <= driven.slack
+def test_the_top1_tokens_are_those_of_transformers(harness):
+    expected = oracle.logits(harness.model, PROMPTS[2][:1], PROMPTS[2][1:]).log_softmax(-1)
+    tokens, log_probs = zip(*harness.run(harness.engine.likeliest(PROMPTS[2])), strict=True)
+    assert log_probs == pytest.approx(expected.amax(-1).tolist(), abs=harness.tolerance)
+    assert (expected.amax(-1) - expected[range(len(tokens)), tokens]).max() <= harness.slack
 
 
-def test_requests_that_are_cancelled_give_up_their_places(driven):
+def test_requests_that_are_cancelled_free_their_slots(harness):
     async def after_cancelling():
-        endless = [driven.engine.generate(PROMPTS[0], SamplingParams(1900, seed=seed)) for seed in range(400)]
+        endless = [harness.engine.generate(PROMPTS[0], SamplingParams(1900, seed=seed)) for seed in range(400)]
         tasks = list(map(asyncio.create_task, endless))
         await asyncio.sleep(1)
         for task in tasks:
             task.cancel()
-        return await asyncio.wait_for(driven.engine.generate(*REQUESTS[0]), 60)  # They would take many minutes.
+        return await asyncio.wait_for(harness.engine.generate(*REQUESTS[0]), 60)  # They would take many minutes.
 
-    driven.check([driven.run(after_cancelling())], REQUESTS[:1])
+    harness.check([harness.run(after_cancelling())], REQUESTS[:1])
 
 
-def test_nothing_listens_beyond_loopback(driven):
+def test_nothing_listens_beyond_loopback(harness):
     family = psutil.Process().children(recursive=True)
     addresses = [link.laddr.ip for each in family for link in each.net_connections() if link.status == "LISTEN"]
     assert [ip for ip in addresses if not ip_address(ip.removeprefix("::ffff:")).is_loopback] == []
@@ -124,8 +124,11 @@ def test_a_replica_that_spans_nodes_listens_only_on_the_clusters_address(case, p
     """Two nodes on one machine, at an address that is neither a wildcard nor the usual one."""
     [name], source = case, ModelSource(model_path("qwen3", **engines.WIDE))
     spec = RolloutSpec(source, "float32", 16, 0.3, longest_sequence=100, engine=name, python=engines.python(name))
-    nodes = [Node([platform.visible_device()], address="127.0.0.2", free_port=free_port()) for _ in range(2)]
-    halves = [ProcessEngine(replace(spec, tensor_parallel=2), platform, Seat(nodes, rank=rank)) for rank in range(2)]
+    nodes = [ReplicaNode([platform.visible_device()], address="127.0.0.2", port=free_port()) for _ in range(2)]
+    halves = [
+        ProcessEngine(replace(spec, tensor_parallel=2), platform, ReplicaPlacement(nodes, tp_rank=rank))
+        for rank in range(2)
+    ]
 
     async def start():
         await asyncio.gather(*(half.start() for half in halves))
@@ -135,111 +138,110 @@ def test_a_replica_that_spans_nodes_listens_only_on_the_clusters_address(case, p
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         listening = {link.laddr for each in family for link in each.net_connections() if link.status == "LISTEN"}
     assert [each for each in listening if not ip_address(each.ip.removeprefix("::ffff:")).is_loopback] == []
-    assert ("127.0.0.2", nodes[0].free_port) in listening
+    assert ("127.0.0.2", nodes[0].port) in listening
 
 
-def test_greedy_is_transformers_greedy_beside_sampled_requests(driven):
+def test_greedy_is_transformers_greedy_beside_sampled_requests(harness):
     requests = [(PROMPTS[0], SamplingParams(20, temperature=0)), *REQUESTS[:3]]
-    result = driven.check(driven.generate(requests), requests)[0]
-    logits = oracle.logits(driven.model, PROMPTS[0], result.token_ids)
-    assert (logits.amax(-1) - logits[range(20), result.token_ids]).max() <= driven.slack
+    result = harness.check(harness.generate(requests), requests)[0]
+    logits = oracle.logits(harness.model, PROMPTS[0], result.token_ids)
+    assert (logits.amax(-1) - logits[range(20), result.token_ids]).max() <= harness.slack
 
 
 @pytest.mark.parametrize("limit", [{"top_k": 3}, {"top_p": 0.3}])
-def test_truncation_limits_the_tokens_and_leaves_their_log_probs(driven, limit):
+def test_top_k_and_top_p_limit_the_tokens_and_leave_their_log_probs(harness, limit):
     requests = [(PROMPTS[0], SamplingParams(12, 0.8, seed=seed, **limit)) for seed in range(8)]
-    results = driven.check(driven.generate(requests), requests)
+    results = harness.check(harness.generate(requests), requests)
     assert len({tuple(result.token_ids) for result in results}) > 1
     for result in results:
-        probs = (oracle.logits(driven.model, PROMPTS[0], result.token_ids) / 0.8).softmax(-1)
-        likelier = probs > (1 + driven.slack) * probs.gather(1, torch.tensor(result.token_ids)[:, None])
-        assert likelier.sum(1).max() < limit.get("top_k", 999) and (probs * likelier).sum(1).max() < limit.get(
-            "top_p", 1
-        )
+        probs = (oracle.logits(harness.model, PROMPTS[0], result.token_ids) / 0.8).softmax(-1)
+        likelier = probs > (1 + harness.slack) * probs.gather(1, torch.tensor(result.token_ids)[:, None])
+        assert likelier.sum(1).max() < limit.get("top_k", 999)
+        assert (probs * likelier).sum(1).max() < limit.get("top_p", 1)
 
 
-def test_tokens_are_drawn_in_their_proportions(driven):
-    results = driven.generate([(PROMPTS[0], SamplingParams(1, 0.5).seeded(number)) for number in range(300)])
-    log_probs = (oracle.logits(driven.model, PROMPTS[0], [0])[0] / 0.5).log_softmax(-1)
+def test_tokens_are_drawn_in_their_proportions(harness):
+    results = harness.generate([(PROMPTS[0], SamplingParams(1, 0.5).seeded(number)) for number in range(300)])
+    log_probs = (oracle.logits(harness.model, PROMPTS[0], [0])[0] / 0.5).log_softmax(-1)
     mean = (log_probs.exp() * log_probs).sum()
     deviation = ((log_probs.exp() * (log_probs - mean) ** 2).sum() / len(results)).sqrt()
     assert abs(log_probs[[result.token_ids[0] for result in results]].mean() - mean) < 4 * deviation
 
 
-def test_the_requests_stop_ids_end_a_response_and_no_others(driven):
+def test_the_requests_stop_ids_end_a_response_and_no_others(harness):
     stops = frozenset(range(10, 16))
-    results = driven.generate([(PROMPTS[0], SamplingParams(60, 2.0, stop_ids=stops, seed=seed)) for seed in range(48)])
+    results = harness.generate([(PROMPTS[0], SamplingParams(60, 2.0, stop_ids=stops, seed=seed)) for seed in range(48)])
     ends = {result.token_ids[-1] for result in results if result.finish_reason == "stop"}
     assert len(ends) > 1 and ends <= stops and not any(stops & set(result.token_ids[:-1]) for result in results)
     assert all(len(result.token_ids) == 60 for result in results if result.finish_reason != "stop")
-    assert any(driven.model.config.eos_token_id in result.token_ids[:-1] for result in results)
-    [endless] = driven.generate([(PROMPTS[0], SamplingParams(40, 2.0))])
+    assert any(harness.model.config.eos_token_id in result.token_ids[:-1] for result in results)
+    [endless] = harness.generate([(PROMPTS[0], SamplingParams(40, 2.0))])
     assert (len(endless.token_ids), endless.finish_reason) == (40, "length")
 
 
-def test_a_sample_depends_on_its_seed_and_not_on_its_company(driven):
-    if driven.slack:
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(harness):
+    if harness.slack:
         pytest.skip("in bfloat16 a row's rounding depends on its batch")
-    together = [result.token_ids for result in driven.generate()]
+    together = [result.token_ids for result in harness.generate()]
     assert len({tuple(ids) for ids in together}) == len(together)
-    assert [result.token_ids for result in driven.generate(REQUESTS[::-2])] == together[::-2]
+    assert [result.token_ids for result in harness.generate(REQUESTS[::-2])] == together[::-2]
 
 
-def test_requests_join_while_others_run(driven):
+def test_continuous_batching_admits_requests_while_others_run(harness):
     async def staggered():
         tasks = []
         for request in REQUESTS:
-            tasks.append(asyncio.create_task(driven.engine.generate(*request)))
+            tasks.append(asyncio.create_task(harness.engine.generate(*request)))
             await asyncio.sleep(0.004)
         return await asyncio.gather(*tasks)
 
-    driven.check(driven.run(staggered()))
+    harness.check(harness.run(staggered()))
 
 
 @pytest.mark.parametrize("sleeps", [False, True])
-def test_new_weights_also_replace_what_was_cached(driven, sleeps):
+def test_new_weights_reset_the_prefix_cache(harness, sleeps):
     requests = [(LONG_PROMPT, SamplingParams(4)), *REQUESTS]
-    driven.generate(requests)
+    harness.generate(requests)
     if sleeps:
-        driven.run(driven.engine.sleep())
+        harness.run(harness.engine.sleep())
         with pytest.raises(RuntimeError, match="has no weights"):
-            driven.generate()
-    driven.load(seed=1, version=7)
-    assert {result.version for result in driven.check(driven.generate(requests), requests)} == {7}
+            harness.generate()
+    harness.load(seed=1, version=7)
+    assert {result.version for result in harness.check(harness.generate(requests), requests)} == {7}
 
 
-def test_a_missing_misshapen_or_unknown_tensor_is_an_error_and_the_next_update_mends_it(driven):
-    weights, name = weight_views(driven.model), "model.layers.1.self_attn.k_proj.weight"
+def test_a_missing_misshapen_or_unknown_tensor_is_an_error_and_the_next_update_mends_it(harness):
+    weights, name = weight_views(harness.model), "model.layers.1.self_attn.k_proj.weight"
     for faulty, message in (
         ({key: value for key, value in weights.items() if key != name}, f"no weights came for {name}"),
         (weights | {name: weights[name][:1]}, f"no place for {name}"),
         (weights | {"extra": weights[name]}, "no place for extra"),
     ):
         with pytest.raises(ValueError, match=message):
-            driven.run(driven.engine.load_weights(faulty.items(), 8))
+            harness.run(harness.engine.load_weights(faulty.items(), 8))
         with pytest.raises(RuntimeError, match="has no weights"):
-            driven.generate()
-    driven.load(seed=1)
-    driven.check(driven.generate())
+            harness.generate()
+    harness.load(seed=1)
+    harness.check(harness.generate())
 
 
 @pytest.mark.parametrize("how", ["abort", "sleep"])
-def test_requests_that_are_cut_short_return_their_tokens_so_far(driven, how):
+def test_aborted_requests_return_their_tokens_so_far(harness, how):
     requests = [(PROMPTS[0], SamplingParams(1900, seed=seed)) for seed in range(20)]  # More than run at once.
 
     async def interrupted():
-        short = asyncio.create_task(driven.engine.generate(PROMPTS[0], SamplingParams(6)))
-        tasks = [asyncio.create_task(driven.engine.generate(*request)) for request in requests]
+        short = asyncio.create_task(harness.engine.generate(PROMPTS[0], SamplingParams(6)))
+        tasks = [asyncio.create_task(harness.engine.generate(*request)) for request in requests]
         await short
-        await getattr(driven.engine, how)()
+        await getattr(harness.engine, how)()
         return await asyncio.gather(*tasks)
 
-    results = driven.check(driven.run(interrupted()), requests)
+    results = harness.check(harness.run(interrupted()), requests)
     assert {result.finish_reason for result in results} == {"abort"}
     assert 0 < max(len(result.token_ids) for result in results) < 1900
 
 
-def test_a_prompt_that_the_model_cannot_read_is_refused(driven):
+def test_a_prompt_that_the_model_cannot_read_is_refused(harness):
     for prompt in ((), (5, 10**6)):
         with pytest.raises(UserError, match="at least one token, and ids below"):
-            driven.generate([(prompt, SamplingParams(2))])
+            harness.generate([(prompt, SamplingParams(2))])

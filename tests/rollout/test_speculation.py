@@ -1,4 +1,4 @@
-"""Drafts change how many passes an answer takes, and nothing else."""
+"""N-gram speculative decoding changes how many steps a response takes, and nothing else."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.generation import REQUESTS, assert_drawn_from, generate
 from tests.support.runs import Run
 from verl_like.config.sections.serving import SpeculationConfig
-from verl_like.rollout.hf import drafts
+from verl_like.rollout.hf.drafts import verify_draft
 from verl_like.rollout.requests import SamplingParams
 
 ALWAYS, WHILE_IT_PAYS = SpeculationConfig(True, 4, 0.0), SpeculationConfig(True)
@@ -35,21 +35,23 @@ def test_the_same_seeds_give_the_same_samples_and_log_probs(engine, model_path, 
 
 
 def chi_square(running, model):
-    """Of three tokens, each among the likeliest three, against Transformers. The hint is the greedy answer."""
-    logits = lambda answer: oracle.logits(model, PROMPT, [*answer, 0])[-1].detach()  # noqa: E731
-    chances = {(): 1.0}
+    """Compare responses of three top-3 tokens with Transformers' distribution. The hint is the greedy response."""
+    logits = lambda response: oracle.logits(model, PROMPT, [*response, 0])[-1].detach()  # noqa: E731
+    probs = {(): 1.0}
     for _ in range(3):
-        top = {answer: logits(answer).topk(3) for answer in chances}
-        chances = {
-            (*answer, token): chances[answer] * share
-            for answer in chances
-            for token, share in zip(top[answer].indices.tolist(), top[answer].values.softmax(0).tolist(), strict=True)
+        top = {response: logits(response).topk(3) for response in probs}
+        probs = {
+            (*response, token): probs[response] * share
+            for response in probs
+            for token, share in zip(
+                top[response].indices.tolist(), top[response].values.softmax(0).tolist(), strict=True
+            )
         }
-    params = SamplingParams(3, top_k=3, hints=(next(iter(chances)),))
+    params = SamplingParams(3, top_k=3, hints=(next(iter(probs)),))
     results = generate(running, [(PROMPT, params.seeded(number)) for number in range(3000)])
     seen = Counter(tuple(each.token_ids) for each in results)
-    assert totals(results)[0] > 500 and seen.keys() <= chances.keys()
-    return sum((seen[answer] - 3000 * chance) ** 2 / (3000 * chance) for answer, chance in chances.items())
+    assert totals(results)[0] > 500 and seen.keys() <= probs.keys()
+    return sum((seen[response] - 3000 * prob) ** 2 / (3000 * prob) for response, prob in probs.items())
 
 
 def test_a_statistical_test_passes_our_verifier_and_catches_a_biased_one(engine, model_path, monkeypatch):
@@ -60,9 +62,9 @@ def test_a_statistical_test_passes_our_verifier_and_catches_a_biased_one(engine,
 
     def lenient(draft, drawn):
         """One time in five, it takes the first drafted token whatever was drawn."""
-        return drafts.verified(draft, [draft[0], *drawn[1:]] if draft and next(calls) % 5 == 0 else drawn)
+        return verify_draft(draft, [draft[0], *drawn[1:]] if draft and next(calls) % 5 == 0 else drawn)
 
-    monkeypatch.setattr("verl_like.rollout.hf.engine.verified", lenient)
+    monkeypatch.setattr("verl_like.rollout.hf.scheduler.verify_draft", lenient)
     assert chi_square(engine(speculation=ALWAYS), model) > limit
 
 
@@ -81,7 +83,7 @@ def test_it_drafts_from_the_prompt_and_the_group_and_stops_where_that_does_not_p
     assert chosen[0] < forced[0] / 10 and totals(generate(running, hot)) == chosen
 
 
-def test_the_last_epochs_answers_are_drafts_and_survive_a_resume(run, tmp_path):
+def test_the_last_epochs_responses_are_drafts_and_survive_a_resume(run, tmp_path):
     settings = ["rollout.speculation.enable=true", "rollout.temperature=0.1", "actor.optim.lr=1e-5"]
     settings += ["data.train_batch_size=12", "rollout.n=2", "data.max_response_length=16"]
     unbroken = Run(tmp_path / "unbroken", run.model, run.device).train(*settings, "trainer.total_training_steps=2")

@@ -1,6 +1,5 @@
-"""Buckets, and the ways they cross between processes."""
+"""Weight sync buckets, and their transports: IPC, broadcast and files."""
 
-import ast
 import asyncio
 import inspect
 import os
@@ -11,20 +10,22 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing import reductions
 
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
 from verl_like.platforms.rendezvous import host_store, join_store
-from verl_like.rollout.process.seats import Node
+from verl_like.rollout.process.seats import ReplicaNode
 from verl_like.rollout.transports.between_pools import Broadcast, Files
 from verl_like.rollout.transports.buckets import Packer
-from verl_like.rollout.transports.shared import Inlet, Outlet
+from verl_like.rollout.transports.shared import IpcWeightReceiver, IpcWeightSender
 
 
 def some_weights(seed=0):
@@ -38,10 +39,10 @@ def some_weights(seed=0):
 def test_buckets_hold_the_stream_within_their_limit(sizes, limit):
     weights = [(str(at), torch.arange(size * 2.0).view(2, size).T) for at, size in enumerate(sizes)]
     packer, unpacked = Packer(weights, limit, torch.bfloat16), []
-    while size := packer.next_size():
+    while size := packer.next_buffer_bytes():
         bucket = packer.fill(torch.empty(size, dtype=torch.uint8))
-        assert bucket.size <= max(limit, bucket.entries[0].stop)
-        unpacked += bucket.tensors()
+        assert bucket.used_bytes <= max(limit, bucket.metadata[0].end)
+        unpacked += bucket.unpack()
     torch.testing.assert_close(dict(unpacked), {name: tensor.bfloat16() for name, tensor in weights}, rtol=0, atol=0)
 
 
@@ -51,7 +52,7 @@ class CutShort(dict):
         raise LookupError
 
 
-def through_shared_memory(*updates, receiver=None):
+def through_shared_memory(*updates, receiver_platform=None):
     """Each update is its weights and a loader. Returns how many buffers were made."""
     platform, made = get_platform("cpu"), []
 
@@ -60,17 +61,23 @@ def through_shared_memory(*updates, receiver=None):
             made.append(size)
             return super().shared_buffer(size)
 
-    address = str((scratch := Node([]).scratch) / "outlet")
-    with closing(Outlet(address, Counting())) as outlet, ThreadPoolExecutor(1) as engine, asyncio.Runner() as runner:
-        inlet = Inlet(address, receiver or platform)
+    address = str((scratch := ReplicaNode([]).scratch) / "sender")
+    with (
+        closing(IpcWeightSender(address, Counting())) as sender,
+        ThreadPoolExecutor(1) as engine,
+        asyncio.Runner() as runner,
+    ):
+        receiver = IpcWeightReceiver(address, receiver_platform or platform)
         os.unlink(address)
         scratch.rmdir()
         for weights, load in updates:
-            draining = engine.submit(inlet.drain, load)
-            draining.add_done_callback(lambda done: done.exception() and inlet._connection.close())  # As a crash does.
+            loading = engine.submit(receiver.load_buckets, load)
+            loading.add_done_callback(
+                lambda done: done.exception() and receiver._connection.close()
+            )  # As a crash does.
             with pytest.raises(LookupError) if isinstance(weights, CutShort) else nullcontext():
-                runner.run(outlet.send(weights.items(), 8192, torch.float32))
-            draining.result()
+                runner.run(sender.send(weights.items(), 8192, torch.float32))
+            loading.result()
     return len(made)
 
 
@@ -108,13 +115,13 @@ def test_memory_that_the_engine_cannot_open_is_a_refusal():
 
     weights = {f"w{at}": torch.ones(32, 32) for at in range(9)}
     with pytest.raises(WorkerError, match=r"refused the new weights: it cannot open .*pidfd_getfd"):
-        through_shared_memory((weights, lambda _: None), receiver=WithoutPtrace())
+        through_shared_memory((weights, lambda _: None), receiver_platform=WithoutPtrace())
 
 
 def test_a_long_tmpdir_leaves_room_for_an_engines_sockets(tmp_path, monkeypatch):
     (long := tmp_path / ("scratch" * 10)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
-    address = (scratch := Node([]).scratch) / str(uuid.uuid4())  # As vLLM names its own.
+    address = (scratch := ReplicaNode([]).scratch) / str(uuid.uuid4())  # As vLLM names its own.
     with socket.create_server(str(address), family=socket.AF_UNIX):
         assert address.is_socket()
     shutil.rmtree(scratch)
@@ -148,19 +155,20 @@ def test_the_platforms_collective_starts_and_broadcasts(platform, monkeypatch):
     group.shutdown()
 
 
-def test_an_ipc_handle_is_opened_with_its_fields_in_the_order_that_made_it():
-    """CUDA passes all but the first field of one call to the other. Torch's own use of both shows their order."""
-    from torch.multiprocessing import reductions
-
-    def ends_with(node, name):
-        return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(name)
-
-    [made] = [
-        node.targets[0].elts
-        for node in ast.walk(ast.parse(inspect.getsource(reductions.reduce_tensor)))
-        if isinstance(node, ast.Assign) and ends_with(node.value, "._share_cuda_")
-    ]
-    rebuilding = ast.walk(ast.parse(inspect.getsource(reductions.rebuild_cuda_tensor)))
-    [opened] = [node.args for node in rebuilding if ends_with(node, "._new_shared_cuda")]
-    names = [[name.id.removeprefix("storage_") for name in side] for side in (made, opened)]
-    assert names[0] == names[1] and names[0][0] == "device"
+def test_an_ipc_handle_is_opened_with_its_fields_in_the_order_that_made_it(monkeypatch):
+    """The CUDA platform passes the fields of one call to the other in order. Torch's own round trip must do so too."""
+    fields = tuple(f"field {index}" for index in range(8))
+    tensor = mock.MagicMock(requires_grad=False, is_nested=False, layout=torch.strided)
+    storage = tensor._typed_storage()
+    storage._untyped_storage.device.type = "cuda"
+    storage._share_cuda_.return_value = fields
+    monkeypatch.setattr(reductions, "check_serializing_named_tensor", lambda _: None, raising=False)
+    monkeypatch.setattr(reductions, "shared_cache", {})
+    monkeypatch.setattr(reductions, "StorageWeakRef", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    rebuild, arguments = reductions.reduce_tensor(tensor)
+    call = inspect.signature(rebuild).bind(*arguments)
+    storage_class = call.arguments["storage_cls"] = mock.Mock(**{"_new_shared_cuda.side_effect": LookupError})
+    with pytest.raises(LookupError):
+        rebuild(*call.args)
+    assert storage_class._new_shared_cuda.call_args.args == fields and call.arguments["storage_device"] == fields[0]

@@ -9,13 +9,15 @@ from verl_like.rollout.requests import SamplingParams
 
 PROMPTS = [(1, 5, 6, 7, 8, 9, 10), (1, 2, 11), tuple(range(5, 30)), (9,)]
 REQUESTS = [
-    (prompt, SamplingParams(5 + 9 * seed, 0.7, stop_ids=frozenset({2, 20}), seed=2**62 + 10 * at + seed))
-    for at, prompt in enumerate(PROMPTS)
-    for seed in range(at + 2)
+    (prompt, SamplingParams(5 + 9 * seed, 0.7, stop_ids=frozenset({2, 20}), seed=2**62 + 10 * index + seed))
+    for index, prompt in enumerate(PROMPTS)
+    for seed in range(index + 2)
 ]
 
 
 def generate(engine, requests=REQUESTS):
+    """Submit the requests to the engine together, and return their generations."""
+
     async def together():
         return await asyncio.gather(*(engine.generate(*request) for request in requests))
 
@@ -23,6 +25,7 @@ def generate(engine, requests=REQUESTS):
 
 
 def assert_drawn_from(model, results, requests=REQUESTS, tolerance=1e-4):
+    """Assert that each generation has the log-probs that Transformers computes with this model."""
     for (prompt, params), result in zip(requests, results, strict=True):
         expected = oracle.log_probs(model, prompt, result.token_ids, params.temperature or 1)
         assert result.log_probs == pytest.approx(expected.tolist(), abs=tolerance)

@@ -1,4 +1,4 @@
-"""Which engine a config asks for, checked before any model loads."""
+"""Selects the rollout engine that a config asks for, and checks its settings before any model loads."""
 
 import importlib.util
 import logging
@@ -18,148 +18,181 @@ from verl_like.models.lora.adapter import Adapter
 from verl_like.models.weights.files import WeightFiles
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import REMOTE, RolloutSpec, temperature_fault
+from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
 
 logger = logging.getLogger(__name__)
 
-_PREFERRED = ("vllm", "sglang")
-_SERVED_LAYERS = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight")
-_HIGHEST_RANK = 512
-_LIST_INSTALLED = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
+_EXTERNAL_ENGINES = [name for name, traits in ENGINE_TRAITS.items() if not traits.is_builtin]
+# The LoRA adapters that vLLM and SGLang can both load.
+_SUPPORTED_LORA_TARGETS = re.compile(r"model\.layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.weight")
+_MAX_LORA_RANK = 512
+_LIST_INSTALLED_SCRIPT = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
 
 
 def rollout_spec(
     config: Config, source: ModelSource, platform: Platform, pool: tuple[int, int], longest: int
 ) -> RolloutSpec:
-    settings = config.rollout
-    bucket_bytes = int(settings.update_weights_bucket_megabytes * 2**20)
-    if settings.name == REMOTE:
+    """Select and check the engine for a pool of (nodes, workers per node), and return its spec."""
+    rollout = config.rollout
+    bucket_bytes = int(rollout.update_weights_bucket_megabytes * 2**20)
+    if rollout.name == REMOTE:
         if source.images:
-            raise ConfigError("rollout.name=remote is sent token ids alone, and the data has images. Take another.")
-        if settings.remote.nameserver and not importlib.util.find_spec("dns"):
+            raise ConfigError(
+                "rollout.name=remote is sent token ids alone, and the data has images. Choose another engine."
+            )
+        if rollout.remote.nameserver and not importlib.util.find_spec("dns"):
             raise ConfigError("rollout.remote.nameserver needs dnspython: pip install '.[serve]'")
         return RolloutSpec(
             source, config.model.dtype, engine=REMOTE, longest_sequence=longest, bucket_bytes=bucket_bytes
         )
-    engine, python = _choose(settings.name, settings.python, platform)
-    size = settings.tensor_model_parallel_size
-    if engine == "hf" and size > 1:
+
+    engine, python = _select_engine(rollout.name, rollout.python, platform)
+    tp_size = rollout.tensor_model_parallel_size
+    if tp_size > 1 and not ENGINE_TRAITS[engine].supports_tensor_parallel:
         logger.info(
-            "No effect on the hf engine, which has a replica on each worker: rollout.tensor_model_parallel_size"
+            "No effect on the %s engine, which has a replica on each worker: rollout.tensor_model_parallel_size", engine
         )
-        size = 1
-    check_tensor_parallel(size, source.config().get_text_config(), *pool)
-    for key, temperature in (
-        ("rollout.temperature", settings.temperature),
-        ("rollout.final_temperature", settings.final_temperature),
-        ("rollout.val_kwargs.temperature", settings.val_kwargs.temperature),
-        ("eval.temperature", config.eval.temperature),
-    ):
-        if fault := temperature_fault(engine, temperature or 0):
-            raise ConfigError(f"{fault} Change {key}.")
-    if engine == "sglang" and settings.engine_kwargs.sglang.get("quantization"):
-        raise ConfigError(
-            "SGLang cannot take new weights once it has quantized its own. Remove "
-            "rollout.engine_kwargs.sglang.quantization, or use vLLM, which quantizes each update again."
-        )
-    if engine == "vllm" and settings.speculation.enable and (settings.top_p < 1 or settings.top_k > 0):
-        raise ConfigError(
-            "vLLM reports a drafted token's log-prob after top-k and top-p, and training needs it before. "
-            "Remove rollout.top_k and rollout.top_p, or rollout.speculation.enable."
-        )
+        tp_size = 1
+    check_tensor_parallel(tp_size, source.config().get_text_config(), *pool)
+    all_kwargs = vars(rollout.engine_kwargs).get(engine, {})
+    engine_kwargs = {name: value for name, value in all_kwargs.items() if value is not None}
+    _check_engine_limits(config, engine, engine_kwargs)
     return RolloutSpec(
-        source,
-        config.model.dtype,
-        settings.max_num_seqs,
-        float(settings.gpu_memory_utilization),
-        engine,
-        python,
-        size,
-        longest,
-        sleeps=settings.free_cache_engine and not settings.n_gpus_per_node,
+        source=source,
+        dtype=config.model.dtype,
+        max_num_seqs=rollout.max_num_seqs,
+        memory_share=float(rollout.gpu_memory_utilization),
+        engine=engine,
+        python=python,
+        tensor_parallel=tp_size,
+        longest_sequence=longest,
+        sleeps=rollout.free_cache_engine and not rollout.n_gpus_per_node,
         bucket_bytes=bucket_bytes,
-        options={
-            name: value for name, value in vars(settings.engine_kwargs).get(engine, {}).items() if value is not None
-        },
+        engine_kwargs=engine_kwargs,
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
-        speculation=settings.speculation if settings.speculation.enable else None,
-        per_request_seed=settings.per_request_seed,
+        speculation=rollout.speculation if rollout.speculation.enable else None,
+        per_request_seed=rollout.per_request_seed,
     )
 
 
+def _check_engine_limits(config: Config, engine: str, engine_kwargs: dict[str, Any]) -> None:
+    """Refuse the settings that this engine cannot honour."""
+    rollout, traits = config.rollout, ENGINE_TRAITS[engine]
+    temperatures = {
+        "rollout.temperature": rollout.temperature,
+        "rollout.final_temperature": rollout.final_temperature,
+        "rollout.val_kwargs.temperature": rollout.val_kwargs.temperature,
+        "eval.temperature": config.eval.temperature,
+    }
+    for key, temperature in temperatures.items():
+        if error := temperature_fault(engine, temperature or 0):
+            raise ConfigError(f"{error} Change {key}.")
+    if engine_kwargs.get("quantization") and not traits.can_update_quantized_weights:
+        raise ConfigError(
+            f"{traits.display_name} cannot take new weights once it has quantized its own. Remove "
+            f"rollout.engine_kwargs.{engine}.quantization, or use vLLM, which quantizes each update again."
+        )
+    truncates = rollout.top_p < 1 or rollout.top_k > 0
+    if rollout.speculation.enable and truncates and not traits.can_speculate_with_truncation:
+        raise ConfigError(
+            f"{traits.display_name} reports a drafted token's log-prob after top-k and top-p, and training needs it "
+            "before. Remove rollout.top_k and rollout.top_p, or rollout.speculation.enable."
+        )
+
+
 def adapter_to_send(spec: RolloutSpec, adapter: Adapter | None, per_node: int) -> Adapter | None:
-    """None if the engine cannot load this one, and is sent merged weights."""
+    """Return the LoRA adapter if weight sync can send it alone, or None if the engine needs merged weights."""
     if adapter is None or spec.engine == REMOTE:
         return None
-    skeleton, is_ours = spec.source.skeleton(), spec.engine == "hf"
-    obstacles = {
-        "its files need converting": is_ours and not WeightFiles(spec.source, "lm", skeleton).are_usable,
-        "its files are quantized": spec.source.quantization() is not None,
-        "it runs apart": is_ours and spec.python is not None,
-        "a replica spans nodes": spec.tensor_parallel > per_node,
-        "it adapts more than plain attention and feed-forward layers": not is_ours
-        and not all(_SERVED_LAYERS.fullmatch(name) for name in adapter.deltas),
-        "its layers differ in rank or scale": not is_ours
-        and any(adapter.settings.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")),
-        f"its rank is above {_HIGHEST_RANK}": not is_ours and adapter.rank > _HIGHEST_RANK,
-    }
-    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
-        logger.info("The %s engine is sent merged weights, and not the adapter: %s.", spec.engine, obstacle)
-    return None if obstacle else adapter
+    if reason := _find_lora_unsupported_reason(spec, adapter, per_node):
+        logger.info("The %s engine is sent merged weights, and not the adapter: %s.", spec.engine, reason)
+        return None
+    return adapter
 
 
-def _choose(name: str, python: str | None, platform: Platform) -> tuple[str, str | None]:
+def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: Adapter, workers_per_node: int) -> str | None:
+    is_builtin = ENGINE_TRAITS[spec.engine].is_builtin
+    if is_builtin and not WeightFiles(spec.source, "lm", spec.source.skeleton()).are_usable:
+        return "the base model's files need converting"
+    if spec.source.quantization() is not None:
+        return "the base model's files are quantized"
+    if is_builtin and spec.python is not None:
+        return "the engine runs in a process of its own"
+    if spec.tensor_parallel > workers_per_node:
+        return "a replica spans nodes"
+    if is_builtin:
+        return None
+    if not all(_SUPPORTED_LORA_TARGETS.fullmatch(name) for name in adapter.deltas):
+        return "it adapts more than plain attention and feed-forward layers"
+    if any(adapter.settings.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")):
+        return "its layers differ in rank or scale"
+    if adapter.rank > _MAX_LORA_RANK:
+        return f"its rank is above {_MAX_LORA_RANK}"
+    return None
+
+
+def _select_engine(name: str, python: str | None, platform: Platform) -> tuple[str, str | None]:
+    """Resolve `rollout.name` and `rollout.python`. The interpreter is None for an engine inside the worker."""
     if name == AUTO and platform.ray_resource is None:
-        logger.info("rollout.name=auto takes hf, the fastest on a CPU")
-        return "hf", None
-    if name == "hf" and python is None:
+        logger.info("rollout.name=auto takes %s, the fastest on a CPU", BUILTIN_ENGINE)
+        return BUILTIN_ENGINE, None
+    if name == BUILTIN_ENGINE and python is None:
         return name, None
-    # Not resolved: a virtual environment's interpreter is a link, and is known by where the link lies.
     found = shutil.which(os.path.expanduser(python or sys.executable))
     if found is None:
         raise ConfigError(
             f"rollout.python={python} is not a program. Give an interpreter, such as .venv-vllm/bin/python."
         )
+    # Links are not resolved: a virtual environment's interpreter is a link, and its location selects the environment.
     interpreter = os.path.abspath(found)
-    installed = _installed(interpreter)
+    installed = _list_installed_engines(interpreter)
+    if name == AUTO and installed:
+        logger.info("rollout.name=auto takes %s", installed[0])
+        return installed[0], interpreter
     if name == AUTO:
-        logger.info(
-            "rollout.name=auto takes %s", installed[0] if installed else "hf: vLLM and SGLang are not installed"
-        )
-        return (installed[0], interpreter) if installed else ("hf", None)
-    if name not in (*installed, "hf"):
+        logger.info("rollout.name=auto takes %s: vLLM and SGLang are not installed", BUILTIN_ENGINE)
+        return BUILTIN_ENGINE, None
+    if name not in (*installed, BUILTIN_ENGINE):
         if build := platform.builds.get(name):
             raise ConfigError(f"rollout.name={name}, but {interpreter} has no {name}. Install {build.package} there.")
         raise ConfigError(
             f"rollout.name={name}, but {interpreter} has no {name}. Run scripts/install_engine.sh {name} and set "
-            f"rollout.python=.venv-{name}/bin/python, or set rollout.name=hf."
+            f"rollout.python=.venv-{name}/bin/python, or set rollout.name={BUILTIN_ENGINE}."
         )
     return name, interpreter
 
 
-def _installed(interpreter: str) -> list[str]:
+def _list_installed_engines(interpreter: str) -> list[str]:
+    command = [interpreter, "-P", "-c", _LIST_INSTALLED_SCRIPT, *_EXTERNAL_ENGINES]
     try:
-        command = [interpreter, "-P", "-c", _LIST_INSTALLED, *_PREFERRED]
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         raise ConfigError(f"rollout.python={interpreter} does not run as Python 3.11 or newer.") from None
-    return [name for name in _PREFERRED if name in answer.stdout.split()]
+    return [name for name in _EXTERNAL_ENGINES if name in result.stdout.split()]
 
 
-def check_tensor_parallel(size: int, model: Any, nodes: int, per_node: int) -> None:
-    if size == 1:
+def check_tensor_parallel(tp_size: int, model_config: Any, num_nodes: int, workers_per_node: int) -> None:
+    """Refuse a rollout tensor-parallel size that does not fit the model's heads or the pool's shape."""
+    if tp_size == 1:
         return
-    key = f"rollout.tensor_model_parallel_size={size}"
-    heads = model.num_attention_heads
-    key_heads = getattr(model, "num_key_value_heads", None) or heads
-    # The engines copy key heads when there are more ranks than those.
-    usable = [n for n in range(1, heads + 1) if heads % n == 0 and max(n, key_heads) % min(n, key_heads) == 0]
-    if size not in usable:
+    setting = f"rollout.tensor_model_parallel_size={tp_size}"
+    num_heads = model_config.num_attention_heads
+    num_kv_heads = getattr(model_config, "num_key_value_heads", None) or num_heads
+    # With GQA, the engines replicate the KV heads when there are more ranks than those.
+    valid_sizes = [
+        size for size in range(1, num_heads + 1) if num_heads % size == 0 and _one_divides_other(size, num_kv_heads)
+    ]
+    if tp_size not in valid_sizes:
         raise ConfigError(
-            f"{key} does not divide the model's {heads} attention heads and {key_heads} key heads. "
-            f"Choose from {', '.join(map(str, usable))}."
+            f"{setting} does not divide the model's {num_heads} attention heads and {num_kv_heads} KV heads. "
+            f"Choose from {', '.join(map(str, valid_sizes))}."
         )
-    if max(size, per_node) % min(size, per_node) or nodes * per_node % size:
+    if not _one_divides_other(tp_size, workers_per_node) or (num_nodes * workers_per_node) % tp_size:
         raise ConfigError(
-            f"{key} must divide the {per_node} worker(s) on a node of the rollout's pool, or be a number of whole "
-            f"nodes that divides its {nodes}. Lower it, or raise n_gpus_per_node."
+            f"{setting} must divide the {workers_per_node} worker(s) on a node of the rollout's pool, or be a number "
+            f"of whole nodes that divides its {num_nodes}. Lower it, or raise n_gpus_per_node."
         )
+
+
+def _one_divides_other(first: int, second: int) -> bool:
+    return max(first, second) % min(first, second) == 0

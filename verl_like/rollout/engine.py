@@ -1,4 +1,4 @@
-"""What a generation engine provides. Token ids go in and come out; it never sees text."""
+"""The interface of a rollout engine, and its settings. Token ids go in and come out: an engine never sees text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,76 +13,85 @@ from verl_like.errors import UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import Adapter
 from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
 
-REMOTE = "remote"
-# It refuses a higher one, and raises a lower one without saying so to its caller.
-_VLLM_TEMPERATURES = 0.01, 2.0
+REMOTE = "remote"  # The `rollout.name` of inference servers that the run does not start.
 
 
 @dataclass(frozen=True)
 class RolloutSpec:
+    """Everything that a worker needs to build its rollout engine."""
+
     source: ModelSource
     dtype: str = AUTO
     max_num_seqs: int = 256
-    memory_share: float = 0.5
-    engine: str = "hf"
-    python: str | None = None  # With None, hf runs inside the worker.
+    memory_share: float = 0.5  # The fraction of the device for the weights and the KV cache.
+    engine: str = BUILTIN_ENGINE
+    python: str | None = None  # The engine's interpreter. With None, the built-in engine runs inside the worker.
     tensor_parallel: int = 1
-    longest_sequence: int = 1024
-    sleeps: bool = True  # Whether it gives up the device while another role has it.
-    bucket_bytes: int = 2**28
-    options: Mapping[str, Any] = field(default_factory=dict)
+    longest_sequence: int = 1024  # The most tokens in a prompt and its response together.
+    sleeps: bool = True  # Whether it frees the device while a colocated role runs.
+    bucket_bytes: int = 2**28  # The size of a weight sync bucket.
+    engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
     log_directory: Path | None = None
-    adapter: Adapter | None = None  # With one, it reads the base from its files, and is sent the adapter alone.
+    adapter: Adapter | None = None  # If set, it loads the base model itself, and weight sync sends only LoRA.
     speculation: SpeculationConfig | None = None
     per_request_seed: bool = True
 
 
 class RolloutEngine(Protocol):
-    """An engine starts with no weights. It generates after `load_weights` and `wake`, until `sleep`."""
+    """An inference engine. It starts with no weights, and generates after `load_weights` and `wake`, until `sleep`."""
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        """Requests that are made together are batched together, and equal prompts among them are computed once.
+        """Sample one response to a prompt. Cancelling the call aborts its request.
 
-        A call that is cancelled ends its request.
+        Concurrent requests are batched together, and equal prompts among them are prefilled once.
         """
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
-        """The log-prob of each token after the first."""
+        """Return the log-prob of each token after the first (vLLM's prompt log-probs)."""
 
     async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
-        """In the place of each token after the first: the likeliest one, and its log-prob."""
+        """Return the top-1 token id and its log-prob at each position after the first."""
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
-        """Abort, take every weight under its Hugging Face name, and forget cached prompts.
+        """Abort all requests, load every weight under its Hugging Face name, and reset the prefix cache.
 
-        A tensor need only last until the next is asked for. After an error the engine has no weights.
+        A tensor need only stay valid until the next is asked for. After an error the engine has no weights.
         """
 
     async def wake(self) -> None:
-        """Take the memory for the cache."""
+        """Take the device memory for the KV cache."""
 
     async def abort(self) -> None:
-        """End every request now, with the tokens that it has."""
+        """Finish every request now, with the tokens that it has so far. Partial rollout goes on from those."""
 
     async def sleep(self) -> None:
-        """Abort, and give up the cache and the weights."""
+        """Abort all requests, and free the KV cache and the weights."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the engine's memory, and end its processes."""
 
 
 def temperature_fault(engine: str, temperature: float) -> str | None:
-    """Why the engine would not sample at this temperature, if it would not. Every engine takes 0, which is greedy."""
-    lowest, highest = _VLLM_TEMPERATURES
-    if engine == "vllm" and temperature and not lowest <= temperature <= highest:
-        return f"vLLM samples at temperatures from {lowest:g} up to {highest:g}, or at 0, and not at {temperature:g}."
-    return None
+    """Return why the engine cannot sample at this temperature, or None if it can. Every engine takes 0 (greedy)."""
+    traits = ENGINE_TRAITS[engine]
+    if traits.temperature_range is None or temperature == 0:
+        return None
+    lowest, highest = traits.temperature_range
+    if lowest <= temperature <= highest:
+        return None
+    return (
+        f"{traits.display_name} samples at temperatures from {lowest:g} up to {highest:g}, or at 0, "
+        f"and not at {temperature:g}."
+    )
 
 
-def check_request(prompt_ids: Sequence[int], vocabulary: int, version: int | None, spec: RolloutSpec) -> int:
-    """The version of the weights that will answer."""
+def check_request(prompt_ids: Sequence[int], vocab_size: int, version: int | None, spec: RolloutSpec) -> int:
+    """Check that the engine has weights and can read the prompt, and return the weights' version."""
     if version is None:
         raise RuntimeError("the engine has no weights: it is new or has slept, and has not been sent new ones")
-    if not prompt_ids or (min(prompt_ids) < 0 and not spec.source.images) or max(prompt_ids) >= vocabulary:
-        raise UserError(f"A prompt needs at least one token, and ids below the model's {vocabulary}.")
+    # Only an image's tokens have negative ids.
+    if not prompt_ids or (min(prompt_ids) < 0 and not spec.source.images) or max(prompt_ids) >= vocab_size:
+        raise UserError(f"A prompt needs at least one token, and ids below the model's {vocab_size}.")
     return version

@@ -10,38 +10,52 @@ FinishReason = Literal["stop", "length", "abort"]
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How to sample one response."""
+
     max_tokens: int
     temperature: float = 1.0  # 0 is greedy.
     top_p: float = 1.0
     top_k: int = -1
     stop_ids: frozenset[int] = frozenset()
     seed: int = 0
-    hints: tuple[tuple[int, ...], ...] = ()  # Likely answers. They may speed it up, and never change a sample.
+    # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
+    hints: tuple[tuple[int, ...], ...] = ()
 
     def seeded(self, *parts: int | str, **changes: Any) -> "SamplingParams":
-        """With a seed of its own, from this one and `parts`."""
+        """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
         return replace(self, seed=int.from_bytes(digest) >> 1, **changes)
 
 
 @dataclass(frozen=True)
 class Generation:
-    token_ids: list[int]  # With the stop id, if one ended it.
+    """A sampled response, with its log-probs and the versions of the weights that sampled it."""
+
+    token_ids: list[int]  # With the stop id, if one ended the response.
     log_probs: list[float]  # At the temperature (1 if greedy), before top-k and top-p.
     finish_reason: FinishReason
-    version: int  # Of the weights that drew its last token.
-    earlier_versions: tuple[int, ...] = ()  # Of its first tokens, if it went on across an update.
-    drafted: int = 0
-    accepted: int = 0
+    version: int  # The weight version of the last token.
+    earlier_versions: tuple[int, ...] = ()  # In a partial rollout, that of each token before the last update.
+    drafted: int = 0  # The draft tokens that speculative decoding proposed,
+    accepted: int = 0  # and those of them that were accepted.
 
     @property
     def versions(self) -> list[int]:
-        return [*self.earlier_versions, *[self.version] * (len(self.token_ids) - len(self.earlier_versions))]
+        """The weight version of each token."""
+        num_latest_tokens = len(self.token_ids) - len(self.earlier_versions)
+        return [*self.earlier_versions, *[self.version] * num_latest_tokens]
 
-    def followed_by(self, rest: "Generation") -> "Generation":
-        names = ("token_ids", "log_probs", "drafted", "accepted")
-        joined = {name: getattr(self, name) + getattr(rest, name) for name in names}
-        return replace(rest, earlier_versions=(*self.versions, *rest.earlier_versions), **joined)
+    def followed_by(self, continuation: "Generation") -> "Generation":
+        """Join this partial rollout and its continuation into one response."""
+        return replace(
+            continuation,
+            token_ids=self.token_ids + continuation.token_ids,
+            log_probs=self.log_probs + continuation.log_probs,
+            earlier_versions=(*self.versions, *continuation.earlier_versions),
+            drafted=self.drafted + continuation.drafted,
+            accepted=self.accepted + continuation.accepted,
+        )
 
 
 Generate = Callable[[Sequence[int], SamplingParams], Awaitable[Generation]]
+"""A function that samples one response to a prompt's token ids."""

@@ -1,6 +1,5 @@
-"""vLLM 0.35's AsyncLLM. This module is imported in vLLM's environment only."""
+"""The adapter for vLLM 0.35's AsyncLLM. This module is imported in vLLM's environment only."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,91 +7,103 @@ from pathlib import Path
 from typing import Any, get_args
 
 import vllm
-from torch import Tensor
 from vllm.config import WeightTransferConfig
 from vllm.config.lora import MaxLoRARanks
 from vllm.distributed.weight_transfer import base as transfer
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from verl_like.chat.images import open_image
+from verl_like.compat.vllm import HeadlessWorkers, WeightReload, report_log_probs_before_truncation
 from verl_like.platforms import get_platform
-from verl_like.rollout.process.protocol import Answer, Launch, Seen
+from verl_like.rollout.process.protocol import EngineOutput, Launch, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
-from verl_like.rollout.transports.shared import inlet
+from verl_like.rollout.transports.shared import get_weight_receiver
 
-_TRANSFER = "verl_like"
-SLEEP_LEVEL = 2  # It drops the weights, which are about to be stale.
-BASE_SLEEP_LEVEL = 1  # It keeps an adapter's base on the host.
-SLEEPING_PARTS = ("weights", "kv_cache")
-# It then sizes a prefill for throughput on this device: 16,384 tokens on an H100, where it would take 2,048.
+_WEIGHT_TRANSFER_BACKEND = "verl_like"
+SLEEP_LEVEL = 2  # Discards the weights, which are about to be stale.
+LORA_SLEEP_LEVEL = 1  # Offloads the base model to the CPU, since weight sync never sends it.
+SLEEP_TAGS = ("weights", "kv_cache")
+# vLLM then sizes a prefill batch for throughput on this device: 16,384 tokens on an H100, where it would take 2,048.
 USAGE_CONTEXT = UsageContext.LLM_CLASS
 
 
-def engine_arguments(launch: Launch) -> Any:
+def build_engine_args(launch: Launch) -> Any:
+    """Translate the launch config into vLLM's `AsyncEngineArgs`."""
     fixed = {
         "model": launch.model,
         "dtype": launch.dtype,
-        "tensor_parallel_size": len(launch.outlets),
+        "tensor_parallel_size": launch.tp_size,
         "pipeline_parallel_size": 1,
         "data_parallel_size": 1,
         "logprobs_mode": "processed_logprobs",  # The default leaves the temperature out.
         "generation_config": "vllm",  # The model's own may cap the length.
         "worker_extension_cls": f"{__name__}.WorkerExtension",
-        "weight_transfer_config": WeightTransferConfig(backend=_TRANSFER),
+        "weight_transfer_config": WeightTransferConfig(backend=_WEIGHT_TRANSFER_BACKEND),
     }
-    if (span := launch.span).nodes > 1:
-        fixed |= {"nnodes": span.nodes, "node_rank": span.rank, "master_addr": span.address, "master_port": span.port}
-        fixed["distributed_executor_backend"] = "mp"
+    if multi_node := launch.multi_node:
+        fixed |= {
+            "nnodes": multi_node.num_nodes,
+            "node_rank": multi_node.node_rank,
+            "master_addr": multi_node.master_address,
+            "master_port": multi_node.master_port,
+            "distributed_executor_backend": "mp",
+        }
     defaults = {
         "trust_remote_code": launch.trust_remote_code,
         "revision": launch.revision,
         "hf_overrides": launch.model_overrides,
         "load_format": "dummy",
         "skip_tokenizer_init": not launch.images,
-        "max_model_len": launch.longest_sequence,
+        "max_model_len": launch.max_model_len,
         "max_num_seqs": launch.max_num_seqs,
         "enable_prefix_caching": True,
         "disable_log_stats": True,
     }
     if launch.lora:
-        rank = min(each for each in get_args(MaxLoRARanks) if each >= max(launch.lora[0], 8))
-        fixed |= {"enable_lora": True}
-        defaults |= {"load_format": "auto", "max_lora_rank": rank}
+        max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= max(launch.lora.rank, 8))
+        fixed["enable_lora"] = True
+        defaults |= {"load_format": "auto", "max_lora_rank": max_lora_rank}
     if launch.speculation:
-        lookup = {"prompt_lookup_min": 3, "prompt_lookup_max": 8}
-        defaults["speculative_config"] = {"method": "ngram", "num_speculative_tokens": launch.speculation[0], **lookup}
+        defaults["speculative_config"] = {
+            "method": "ngram",
+            "num_speculative_tokens": launch.speculation.max_draft_tokens,
+            "prompt_lookup_min": 3,
+            "prompt_lookup_max": 8,
+        }
     if launch.images:
-        defaults |= {"mm_processor_kwargs": launch.images[1], "limit_mm_per_prompt": {"video": 0}}
-        fixed["mm_device_do_normalize"] = False  # There it would miss the processor's defaults, and our options.
+        defaults |= {"mm_processor_kwargs": launch.images.processor_kwargs, "limit_mm_per_prompt": {"video": 0}}
+        fixed["mm_device_do_normalize"] = False  # On the device it would miss the processor's defaults and kwargs.
     return vllm.AsyncEngineArgs(**launch.arguments(fixed, defaults))
 
 
 class VLLMAdapter:
+    """The `EngineAdapter` for vLLM. On a later node of a multi-node replica, it only runs workers."""
+
     def __init__(self, launch: Launch) -> None:
-        self._launch, arguments = launch, engine_arguments(launch)
-        if launch.span.rank:
-            self._workers = MultiprocExecutor(arguments.create_engine_config(USAGE_CONTEXT, headless=True))
+        self._launch = launch
+        engine_args = build_engine_args(launch)
+        self._headless_workers = None
+        if launch.multi_node and launch.multi_node.node_rank > 0:
+            self._headless_workers = HeadlessWorkers(engine_args.create_engine_config(USAGE_CONTEXT, headless=True))
         else:
-            self._engine = AsyncLLM.from_engine_args(arguments, usage_context=USAGE_CONTEXT)
-        self._sleeping: set[str] = set()
-        self._prepared = False
-        self._lora: Any = None
+            self._engine = AsyncLLM.from_engine_args(engine_args, usage_context=USAGE_CONTEXT)
+        self._sleeping_tags: set[str] = set()
+        self._are_workers_initialized = False
+        self._lora_request: Any = None
 
     async def generate(
-        self, request: str, prompt_ids: Sequence[int], params: SamplingParams, seen: Seen | None
-    ) -> Answer:
-        prompt: dict[str, Any] = {"prompt_token_ids": seen.short_ids if seen else prompt_ids}
-        if seen:
-            prompt["multi_modal_data"] = {"image": list(map(_opened, seen.files))}
-            prompt["multi_modal_uuids"] = {"image": [file.name for file in seen.files]}
-        output = await self._run(
-            request,
+        self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
+    ) -> EngineOutput:
+        prompt: dict[str, Any] = {"prompt_token_ids": images.placeholder_prompt_ids if images else prompt_ids}
+        if images:
+            prompt["multi_modal_data"] = {"image": [_load_image(file) for file in images.files]}
+            prompt["multi_modal_uuids"] = {"image": [file.name for file in images.files]}
+        output = await self._run_request(
+            request_id,
             prompt,
             max_tokens=params.max_tokens,
             temperature=params.temperature,
@@ -103,141 +114,143 @@ class VLLMAdapter:
             logprobs=0,
             flat_logprobs=True,  # Or each token is a dict and an object, for the garbage collector to walk.
         )
-        if seen and output.prompt_token_ids and list(output.prompt_token_ids) != list(prompt_ids):
+        if images and output.prompt_token_ids and list(output.prompt_token_ids) != list(prompt_ids):
             raise RuntimeError("it expands an image into other tokens than the model's processor does")
-        [answer] = output.outputs
-        if answer.finish_reason not in ("stop", "length", "abort"):
-            raise RuntimeError(f"a request ended with {answer.finish_reason!r}")
-        token_ids = list(answer.token_ids)
-        return token_ids, _of_tokens(token_ids, answer.logprobs or []), answer.finish_reason
+        [completion] = output.outputs
+        if completion.finish_reason not in ("stop", "length", "abort"):
+            raise RuntimeError(f"a request ended with {completion.finish_reason!r}")
+        token_ids = list(completion.token_ids)
+        log_probs = _gather_log_probs(token_ids, completion.logprobs or [])
+        return EngineOutput(token_ids, log_probs, completion.finish_reason)
 
-    async def score(self, request: str, token_ids: Sequence[int]) -> list[float]:
-        output = await self._run(request, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
-        return _of_tokens(token_ids[1:], output.prompt_logprobs[1:])
+    async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
+        output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
+        return _gather_log_probs(token_ids[1:], output.prompt_logprobs[1:])
 
-    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
-        output = await self._run(request, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=1)
-        places = ([(token, each.logprob) for token, each in place.items()] for place in output.prompt_logprobs[1:])
-        return [max(pairs, key=lambda pair: pair[1]) for pairs in places]
+    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=1)
+        top1 = []
+        for candidates in output.prompt_logprobs[1:]:  # The top-1 token, and the prompt's own.
+            token_id, best = max(candidates.items(), key=lambda item: item[1].logprob)
+            top1.append((token_id, best.logprob))
+        return top1
 
-    async def _run(self, request: str, prompt: dict[str, Any], **settings: Any) -> Any:
+    async def _run_request(self, request_id: str, prompt: dict[str, Any], **sampling_kwargs: Any) -> Any:
         params = vllm.SamplingParams(
-            ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **settings
+            ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling_kwargs
         )
-        return [output async for output in self._engine.generate(prompt, params, request, lora_request=self._lora)][-1]
+        outputs = self._engine.generate(prompt, params, request_id, lora_request=self._lora_request)
+        return [output async for output in outputs][-1]
 
-    async def abort(self, requests: list[str]) -> None:
-        await self._engine.abort(requests)
+    async def abort(self, request_ids: list[str]) -> None:
+        await self._engine.abort(request_ids)
 
-    async def _prepare(self) -> None:
-        if not self._prepared:
-            await self._engine.collective_rpc("report_log_probs_before_truncation")
-            await self._engine.init_weight_transfer_engine(transfer.WeightTransferInitRequest(init_info={}))
-            self._prepared = True
-        await self._wake("weights")
-
-    async def load_adapter(self, directory: Path) -> None:
-        await self._prepare()
-        if old := self._lora:
-            await self._engine.remove_lora(old.lora_int_id)
-        self._lora = LoRARequest(directory.name, old.lora_int_id + 1 if old else 1, str(directory))
-        if not await self._engine.add_lora(self._lora):
+    async def load_lora(self, directory: Path) -> None:
+        await self._prepare_for_weight_sync()
+        lora_id = 1
+        if self._lora_request:
+            await self._engine.remove_lora(self._lora_request.lora_int_id)
+            lora_id = self._lora_request.lora_int_id + 1
+        self._lora_request = LoRARequest(directory.name, lora_id, str(directory))
+        if not await self._engine.add_lora(self._lora_request):
             raise RuntimeError("it refused the adapter")
-        await self._forget_prompts()
+        await self._reset_caches()
 
     async def load_weights(self) -> None:
-        await self._prepare()
-        ranks = [{"outlet": outlet, "platform": self._launch.platform} for outlet in self._launch.outlets]
+        await self._prepare_for_weight_sync()
+        info_by_rank = [
+            {"address": address, "platform": self._launch.platform} for address in self._launch.weight_sockets
+        ]
         await self._engine.start_weight_update()
-        await self._engine.update_weights(transfer.WeightTransferUpdateRequest(update_info=ranks))
+        await self._engine.update_weights(transfer.WeightTransferUpdateRequest(update_info=info_by_rank))
         await self._engine.finish_weight_update()
-        await self._forget_prompts()
+        await self._reset_caches()
 
-    async def _forget_prompts(self) -> None:
+    async def _prepare_for_weight_sync(self) -> None:
+        if not self._are_workers_initialized:
+            await self._engine.collective_rpc("patch_sampler")
+            await self._engine.init_weight_transfer_engine(transfer.WeightTransferInitRequest(init_info={}))
+            self._are_workers_initialized = True
+        await self._wake_up("weights")
+
+    async def _reset_caches(self) -> None:
+        """Drop the image features and the KV blocks that the old weights computed."""
         if self._launch.images:
             await self._engine.reset_encoder_cache()
         if not await self._engine.reset_prefix_cache(reset_running_requests=True):
-            raise RuntimeError("it kept prompts that the old weights had computed")
+            raise RuntimeError("it did not reset its prefix cache, which the old weights had computed")
 
     async def wake(self) -> None:
-        for part in SLEEPING_PARTS:
-            await self._wake(part)
+        for tag in SLEEP_TAGS:
+            await self._wake_up(tag)
 
-    async def _wake(self, part: str) -> None:
-        if part in self._sleeping:
-            awake = await self._engine.wake_up([part])
-            self._sleeping.remove(part)
-            if not self._sleeping and not awake:
+    async def _wake_up(self, tag: str) -> None:
+        if tag in self._sleeping_tags:
+            is_awake = await self._engine.wake_up([tag])
+            self._sleeping_tags.remove(tag)
+            if not self._sleeping_tags and not is_awake:
                 raise RuntimeError("part of it is still asleep")
 
     async def sleep(self) -> None:
-        await self._engine.sleep(BASE_SLEEP_LEVEL if self._launch.lora else SLEEP_LEVEL)
-        self._sleeping = set(SLEEPING_PARTS)
+        await self._engine.sleep(LORA_SLEEP_LEVEL if self._launch.lora else SLEEP_LEVEL)
+        self._sleeping_tags = set(SLEEP_TAGS)
 
     def has_died(self) -> bool:
-        return self._workers.is_failed if self._launch.span.rank else self._engine.errored
+        return self._headless_workers.has_died() if self._headless_workers else self._engine.errored
 
 
 @lru_cache(16)
-def _opened(file: Path) -> Any:
+def _load_image(file: Path) -> Any:
     return open_image(file.read_bytes())
 
 
-def _of_tokens(token_ids: Sequence[int], steps: Any) -> list[float]:
-    return [step[token].logprob for token, step in zip(token_ids, steps, strict=True)]
+def _gather_log_probs(token_ids: Sequence[int], logprobs: Any) -> list[float]:
+    """Pick each token's log-prob from vLLM's candidates for its position."""
+    return [candidates[token].logprob for token, candidates in zip(token_ids, logprobs, strict=True)]
 
 
 class WorkerExtension:
-    """vLLM mixes this into each of its workers, and so imports this module there."""
+    """Methods for `collective_rpc`. vLLM mixes this class into each worker, and so imports this module there."""
 
-    model_runner: Any
-
-    def report_log_probs_before_truncation(self) -> None:
-        """vLLM offers them before the temperature or after top-k and top-p. The trainer's lie in between."""
-        sampler = self.model_runner.sampler
-        draw = sampler._sample_random
-        signature = inspect.signature(draw)
-
-        def draw_from_a_copy(logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
-            given = signature.bind(logits, *arguments, **options).arguments
-            truncates = given["top_k"] is not None or given["top_p"] is not None
-            return draw(logits.clone() if truncates else logits, *arguments, **options)[0], logits
-
-        sampler._sample_random = draw_from_a_copy
+    def patch_sampler(self) -> None:
+        """Make this worker report the log-probs that the trainer computes."""
+        report_log_probs_before_truncation(self)
 
 
 @dataclass
-class _Nothing(transfer.WeightTransferInitInfo):
+class _InitInfo(transfer.WeightTransferInitInfo):
     pass
 
 
 @dataclass
-class _Update(transfer.WeightTransferUpdateInfo):
-    outlet: str
+class _UpdateInfo(transfer.WeightTransferUpdateInfo):
+    address: str  # The socket of this rank's `IpcWeightSender`.
     platform: str
 
 
-class _Receiver(transfer.WeightTransferEngine):
-    """Through vLLM's own update session, which redoes whatever packing or quantization followed the first load."""
+class _IpcWeightTransferEngine(transfer.WeightTransferEngine):
+    """The weight transfer backend in each of vLLM's workers, which loads the buckets from an `IpcWeightReceiver`."""
 
-    init_info_cls, update_info_cls = _Nothing, _Update
+    init_info_cls = _InitInfo
+    update_info_cls = _UpdateInfo
 
-    def init_transfer_engine(self, init_info: _Nothing) -> None:
-        """The inlet connects at the first update."""
+    def init_transfer_engine(self, init_info: _InitInfo) -> None:
+        """Do nothing: the receiver connects at the first update."""
 
     def start_weight_update(self) -> None:
-        start_reload(self.model)
+        self._weight_reload = WeightReload(self.model, self.model_config, self.device)
+        self._weight_reload.start()
 
-    def receive_weights(self, update_info: _Update) -> None:
+    def receive_weights(self, update_info: _UpdateInfo) -> None:
         self._platform = get_platform(update_info.platform)
-        inlet(update_info.outlet, self._platform).drain(self.model.load_weights)
+        get_weight_receiver(update_info.address, self._platform).load_buckets(self.model.load_weights)
 
     def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
+        self._weight_reload.finish()
         self._platform.finish_vllm_update(self.model)
 
     def shutdown(self) -> None:
-        """The inlet ends with the process."""
+        """Do nothing: the receiver ends with the process."""
 
 
-WeightTransferEngineFactory.register_engine(_TRANSFER, _Receiver)
+WeightTransferEngineFactory.register_engine(_WEIGHT_TRANSFER_BACKEND, _IpcWeightTransferEngine)

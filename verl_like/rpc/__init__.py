@@ -1,1 +1,1 @@
-"""Calls to others: HTTP with retries, and child processes with their request multiplexer."""
+"""Calls to other processes: HTTP with retries, and child processes with their request multiplexer."""

@@ -1,4 +1,4 @@
-"""Processes that run users' code, and end with their parent."""
+"""Child processes that run users' code, serve their parent's requests, and die with their parent."""
 
 import asyncio
 import os
@@ -13,69 +13,79 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from verl_like.rpc.multiplexer import Client
+from verl_like.rpc.multiplexer import RpcClient
 
-_START_SECONDS = 600
+_START_TIMEOUT_SECONDS = 600
 
 
 class ChildLost(Exception):
-    """The process ended before it replied."""
+    """The child process ended before it replied."""
 
 
 class ChildFailed(Exception):
-    """A request raised. The message has the cause."""
+    """A request raised an error in the child process. The message has the cause."""
 
 
 class Child:
-    """Runs a module, which serves on the socket that `die_with_parent` gives it."""
+    """The parent's handle on a process that runs `module`, which serves on the socket from `die_with_parent`."""
 
     def __init__(self, module: str, log: Path | None = None) -> None:
-        ours, theirs = socket.socketpair()
-        self._client = Client(
-            ours, lambda fault: fault if isinstance(fault, Exception) else ChildFailed(fault), ChildLost
-        )
-        self.call = self._client.call
-        with theirs, ExitStack() as stack:
+        parent_socket, child_socket = socket.socketpair()
+        self._client = RpcClient(parent_socket, decode_error=_decode_error, build_lost_error=ChildLost)
+        with child_socket, ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-u", "-m", module, str(child_socket.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_socket.fileno()],
                 env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C is the controller's to handle.
             )
 
     @property
     def is_running(self) -> bool:
+        """Whether the child is connected: it has been started, and has neither died nor been stopped."""
         return self._client.is_open
 
     async def start(self, *arguments: Any, on_loss: Callable[[], object] = lambda: None) -> None:
-        """Call its method `load`, which may import a great deal."""
+        """Connect, and call the child's `load` method, which may import a great deal. `on_loss` runs if it dies."""
         await self._client.connect(on_loss)
-        await asyncio.wait_for(self.call("load", *arguments), _START_SECONDS)
+        await asyncio.wait_for(self.call("load", *arguments), _START_TIMEOUT_SECONDS)
+
+    def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
+        """Send a request at once, and return the future of its reply."""
+        return self._client.call(method, *arguments)
 
     def stop(self) -> None:
+        """Kill the child and whatever the user's code started there, and fail the pending requests."""
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the user's code started.
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._client.close()
 
 
+def _decode_error(error: Exception | str) -> Exception:
+    return error if isinstance(error, Exception) else ChildFailed(error)
+
+
 def die_with_parent() -> socket.socket:
-    """In the child: returns its end of the socket. Code that never returns would not see that close."""
+    """In the child: arrange to be killed when the parent dies, and return the child's end of their socket.
+
+    The socket's closing is not enough, since user code that never returns would not see it.
+    """
     end_with(int(sys.argv[2]), lambda: os.killpg(0, signal.SIGKILL))
     return socket.socket(fileno=int(sys.argv[1]))
 
 
-def end_with(parent: int, end: Callable[[], object]) -> None:
-    """In a child: call `end` once that process is no longer its parent."""
+def end_with(parent_pid: int, callback: Callable[[], object]) -> None:
+    """In a child: run `callback` on a thread as soon as that process is no longer its parent."""
 
-    def watch() -> None:
-        while os.getppid() == parent:
+    def watch_parent() -> None:
+        while os.getppid() == parent_pid:
             time.sleep(0.5)
-        end()
+        callback()
 
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watch_parent, daemon=True).start()

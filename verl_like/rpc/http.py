@@ -1,4 +1,4 @@
-"""Posting JSON to a service that may be busy, slow or down."""
+"""An HTTP client that posts JSON to a service that may be busy, slow or down, with retries and exponential backoff."""
 
 import asyncio
 import json
@@ -10,108 +10,136 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-_MOST_BYTES, _LONGEST_PAUSE, _FIRST_PAUSE = 2**23, 300.0, 0.5
+_MAX_RESPONSE_BYTES = 2**23
+_INITIAL_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 300.0
+_MIN_SECRET_LENGTH = 8  # A key that is too short to be a secret would match ordinary text.
 
 
 class ServiceError(Exception):
-    """`about` is the `error` object of an answer in OpenAI's form, with its `code` and the `param` that is at fault."""
+    """A request to an HTTP service failed. `status` is None if no response came.
 
-    def __init__(self, message: str, status: int | None = None, about: dict[str, Any] | None = None) -> None:
+    `details` is the `error` object of a response in OpenAI's format, with its `code` and the offending `param`.
+    """
+
+    def __init__(self, message: str, status: int | None = None, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
-        self.status, self.about = status, about or {}
+        self.status = status
+        self.about = details or {}
 
     @property
     def is_out_of_credit(self) -> bool:
+        """Whether the account's quota is used up, which no retry mends."""
         return "insufficient_quota" in (self.about.get("code"), self.about.get("type"))
 
     @property
     def may_pass(self) -> bool:
-        is_passing = self.status is None or self.status in (408, 409, 429) or self.status >= 500
-        return is_passing and not self.is_out_of_credit
+        """Whether the error may be transient, so that the request is worth retrying."""
+        is_transient = self.status is None or self.status in (408, 409, 429) or self.status >= 500
+        return is_transient and not self.is_out_of_credit
 
 
 def endpoint(base: str, path: str) -> str:
-    """The URL that ends in this path, before any query. `base` may have it already."""
+    """Append `path` to a base URL, before any query, unless the URL already ends in it."""
     parts = urlsplit(base)
     return parts._replace(path=f"{parts.path.rstrip('/').removesuffix(path)}{path}").geturl()
 
 
 class Service:
-    """A Retry-After pauses every request to it, and not only the one that was refused."""
+    """A client of one URL, which limits its concurrent requests and retries transient errors.
+
+    A Retry-After header pauses all the client's requests, and not only the one that was refused.
+    """
 
     def __init__(self, url: str, at_once: int, retries: int, timeout: float, key: str = "") -> None:
-        self.url, self._retries, self._timeout, self._key = url, retries, timeout, key
-        self._turns, self._not_before = asyncio.Semaphore(at_once), 0.0
+        self.url = url
+        self.retried = 0  # Retries so far, over all requests.
+        self._max_retries = retries
+        self._timeout = timeout
+        self._api_key = key
+        self._semaphore = asyncio.Semaphore(at_once)
+        self._paused_until = 0.0
         self._client: Any = None
-        self._out_of_credit: ServiceError | None = None
-        self.retried = 0
+        self._out_of_credit_error: ServiceError | None = None
 
     async def post(self, body: dict[str, Any], check: Callable[[Any], None] = lambda _: None) -> Any:
-        """`check` raises ServiceError for an answer that holds a fault of the service's."""
-        async with self._turns:
-            for attempt in range(self._retries + 1):
-                while (pause := self._not_before - time.monotonic()) > 0:
+        """Post `body`, and return the parsed JSON of the response.
+
+        `check` may raise ServiceError for a response whose status is 200 but whose body reports an error.
+        """
+        async with self._semaphore:
+            for attempt in range(self._max_retries + 1):
+                while (pause := self._paused_until - time.monotonic()) > 0:
                     await asyncio.sleep(pause)
-                if self._out_of_credit:
-                    raise self._out_of_credit
+                if self._out_of_credit_error:
+                    raise self._out_of_credit_error
                 try:
-                    check(answer := await self._try(body))
-                    return answer
+                    reply = await self._post_once(body)
+                    check(reply)
+                    return reply
                 except ServiceError as error:
-                    self._out_of_credit = error if error.is_out_of_credit else self._out_of_credit
-                    if not error.may_pass or attempt == self._retries:
+                    if error.is_out_of_credit:
+                        self._out_of_credit_error = error
+                    if not error.may_pass or attempt == self._max_retries:
                         raise
                 self.retried += 1
-                if self._not_before <= time.monotonic():
-                    await asyncio.sleep(min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * random.uniform(0.5, 1))
+                if self._paused_until <= time.monotonic():
+                    backoff = min(_INITIAL_BACKOFF_SECONDS * 2**attempt, _MAX_BACKOFF_SECONDS)
+                    await asyncio.sleep(backoff * random.uniform(0.5, 1))
 
-    async def _try(self, body: dict[str, Any]) -> Any:
+    async def _post_once(self, body: dict[str, Any]) -> Any:
         import httpx2
 
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        self._client = self._client or httpx2.AsyncClient(timeout=None, limits=httpx2.Limits(max_connections=None))
+        headers = {"Content-Type": "application/json"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        if self._client is None:
+            self._client = httpx2.AsyncClient(timeout=None, limits=httpx2.Limits(max_connections=None))
         content = bytearray()
         try:
             request = self._client.stream("POST", self.url, content=json.dumps(body), headers=headers)
             async with asyncio.timeout(self._timeout), request as response:
-                async for piece in response.aiter_bytes():
-                    content += piece
-                    if len(content) > _MOST_BYTES:
-                        raise ServiceError(f"{self.url} answered with more than {_MOST_BYTES >> 20} MiB", 413)
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > _MAX_RESPONSE_BYTES:
+                        raise ServiceError(f"{self.url} answered with more than {_MAX_RESPONSE_BYTES >> 20} MiB", 413)
         except TimeoutError:
             raise ServiceError(f"{self.url} did not answer within {self._timeout:g} s") from None
         except httpx2.HTTPError as error:
-            raise ServiceError(self._without_key(f"{self.url}: {type(error).__name__}: {error}")) from None
-        text, status = self._without_key(content.decode(errors="replace")), response.status_code
+            raise ServiceError(self._redact_key(f"{self.url}: {type(error).__name__}: {error}")) from None
+        text = self._redact_key(content.decode(errors="replace"))
+        status = response.status_code
         if status != 200:
-            pause = min(_seconds(response.headers.get("Retry-After", "")), _LONGEST_PAUSE)
-            self._not_before = max(self._not_before, time.monotonic() + pause)
-            raise ServiceError(f"{self.url} answered {status}: {text!r:.300}", status, _error_object(text))
+            pause = min(_parse_retry_after(response.headers.get("Retry-After", "")), _MAX_BACKOFF_SECONDS)
+            self._paused_until = max(self._paused_until, time.monotonic() + pause)
+            raise ServiceError(f"{self.url} answered {status}: {text!r:.300}", status, _parse_error_object(text))
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
             raise ServiceError(f"{self.url} answered with no JSON: {text!r:.100}", status) from None
 
-    def _without_key(self, text: str) -> str:
-        """Servers quote a key that they refuse. One too short to be a secret would match ordinary text."""
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+    def _redact_key(self, text: str) -> str:
+        """Remove the API key from text, since servers quote a key that they refuse."""
+        return text.replace(self._api_key, "[key]") if len(self._api_key) >= _MIN_SECRET_LENGTH else text
 
     async def close(self) -> None:
+        """Close the connections. A later request opens new ones."""
         if self._client:
             await self._client.aclose()
             self._client = None
 
 
-def _error_object(text: str) -> dict[str, Any]:
+def _parse_error_object(text: str) -> dict[str, Any]:
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
-        answer = json.loads(text)
-        return dict(answer.get("error", answer))
+        body = json.loads(text)
+        return dict(body.get("error", body))
     return {}
 
 
-def _seconds(retry_after: str) -> float:
+def _parse_retry_after(header: str) -> float:
+    """The seconds to wait, from a header that holds either a number or a date."""
     with suppress(ValueError):
-        return max(0.0, float(retry_after))
+        return max(0.0, float(header))
     with suppress(ValueError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+        return parsedate_to_datetime(header).timestamp() - time.time()
     return 0.0

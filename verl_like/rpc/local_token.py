@@ -1,4 +1,7 @@
-"""The token of a server that was given none. Only its owner, and so their trainer, can read its file."""
+"""The bearer token that a local server issues when it was given no API key.
+
+The token is kept in a file that only the same user, and so that user's trainer, can read.
+"""
 
 import fcntl
 import os
@@ -11,19 +14,23 @@ from urllib.parse import urlsplit
 
 
 def token_file(address: str, port: int | None) -> Path:
-    """A home directory may be shared by many machines."""
+    """Return the path of a server's token file. It names the machine, since many may share a home directory."""
     return Path.home() / ".cache/verl-like/tokens" / f"{socket.gethostname()}_{address}_{port}"
 
 
 @contextmanager
 def issued_token(file: Path) -> Iterator[str]:
-    """A new one, for as long as this lasts. The lock tells it from one that a killed server left."""
+    """Write a new token to `file` and yield it. The file is removed when the block ends.
+
+    The file stays locked meanwhile, which tells it from one that a killed server left.
+    """
     file.parent.mkdir(0o700, parents=True, exist_ok=True)
     file.unlink(missing_ok=True)
     with open(file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as opened:
         try:
             fcntl.flock(opened, fcntl.LOCK_EX)
-            opened.write(token := secrets.token_urlsafe(32))
+            token = secrets.token_urlsafe(32)
+            opened.write(token)
             opened.flush()
             yield token
         finally:
@@ -31,12 +38,12 @@ def issued_token(file: Path) -> Iterator[str]:
 
 
 def find_token(url: str) -> str | None:
-    """Of this user's live server at that address."""
+    """Return the token of this user's live server at `url`, or None if there is no such server."""
     parts = urlsplit(url)
     for address in ("127.0.0.1", "::1") if parts.hostname == "localhost" else (str(parts.hostname),):
         with suppress(OSError), token_file(address, parts.port).open() as opened:
             try:
                 fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
+            except BlockingIOError:  # The server holds the lock, so it is alive.
                 return opened.read()
     return None

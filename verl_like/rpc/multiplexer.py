@@ -1,6 +1,6 @@
-"""Requests to a child process over a private socket. Many may be out at once, and each reply carries its request's id.
+"""RPC to a child process over a private socket. Many requests may be in flight, and each reply has its request's id.
 
-A request is (id, method, arguments), and a reply is (id, fault, result).
+A request is (id, method, arguments), and a reply is (id, error, result). Each is a pickle after its length in bytes.
 """
 
 import asyncio
@@ -10,158 +10,195 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-_CANCEL = "cancel"  # The method by which a caller that has given up says so.
+_CANCEL = "cancel"  # The method by which a caller cancels the request of the same id.
+_HEADER_BYTES = 8
 
 
 class Pending(Generic[T]):
-    """The requests that await a reply, by id. A reply to any other id is dropped."""
+    """The futures of the requests that await a reply, by id. `on_cancel` gets the id of each that is cancelled."""
 
     def __init__(self, on_cancel: Callable[[int], None] = lambda _: None) -> None:
-        self._ids, self._on_cancel = count(), on_cancel
+        self._ids = count()
+        self._on_cancel = on_cancel
         self._replies: dict[int, asyncio.Future[T]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._replies)
 
     def add(self) -> tuple[int, asyncio.Future[T]]:
-        number, reply = next(self._ids), asyncio.get_running_loop().create_future()
-        self._replies[number] = reply
-        reply.add_done_callback(lambda _: self._replies.pop(number, None) and self._on_cancel(number))
-        return number, reply
+        """Register a new request, and return its id and the future of its reply."""
+        request_id = next(self._ids)
+        reply = self._replies[request_id] = asyncio.get_running_loop().create_future()
+        reply.add_done_callback(partial(self._report_if_cancelled, request_id))
+        return request_id, reply
 
-    def settle(self, number: int, error: BaseException | None, result: Any = None) -> None:
-        if (reply := self._replies.pop(number, None)) and not reply.done():
-            reply.set_result(result) if error is None else reply.set_exception(error)
-            reply.exception()  # Or asyncio would print one that nobody awaits.
+    def _report_if_cancelled(self, request_id: int, _: asyncio.Future[T]) -> None:
+        if self._replies.pop(request_id, None) is not None:  # A request that got its reply is already gone.
+            self._on_cancel(request_id)
 
-    def fail_all(self, error: Callable[[], BaseException]) -> None:
-        for number in list(self._replies):
-            self.settle(number, error())
+    def settle(self, request_id: int, error: BaseException | None, result: Any = None) -> None:
+        """Complete a request with `error`, or else with `result`. A reply to an unknown id is dropped."""
+        reply = self._replies.pop(request_id, None)
+        if reply is None or reply.done():
+            return
+        if error is None:
+            reply.set_result(result)
+        else:
+            reply.set_exception(error)
+            reply.exception()  # Mark it as retrieved, or asyncio would print an error that nobody awaits.
+
+    def fail_all(self, build_error: Callable[[], BaseException]) -> None:
+        """Fail every pending request."""
+        for request_id in list(self._replies):
+            self.settle(request_id, build_error())
 
 
-class Client:
-    """The parent's end. `failed` makes the error for a reply's fault, and `lost` that for a child that is gone."""
+class RpcClient:
+    """The parent's end of the socket.
+
+    `decode_error` turns a reply's error into an exception. `build_lost_error` makes the one for a child that is gone.
+    """
 
     def __init__(
-        self, connection: socket.socket, failed: Callable[[Any], BaseException], lost: Callable[[], BaseException]
+        self,
+        connection: socket.socket,
+        *,
+        decode_error: Callable[[Any], BaseException],
+        build_lost_error: Callable[[], BaseException],
     ) -> None:
-        self._socket, self._failed, self._lost = connection, failed, lost
-        self._pending = Pending[Any](lambda number: self._send(number, _CANCEL, ()))
+        self._socket = connection
+        self._decode_error = decode_error
+        self._build_lost_error = build_lost_error
+        self._pending = Pending[Any](lambda request_id: self._send(request_id, _CANCEL, ()))
         self._writer: asyncio.StreamWriter | None = None
         self.is_open = False
 
     async def connect(self, on_loss: Callable[[], object] = lambda: None) -> None:
-        """`on_loss` is called if the child goes before `close`."""
+        """Start to read replies. `on_loss` is called if the child goes away before `close`."""
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        self.is_open, self._listener = True, asyncio.create_task(self._listen(reader, on_loss))
+        self.is_open = True
+        self._reader_task = asyncio.create_task(self._read_replies(reader, on_loss))
 
     def call(self, method: str, *arguments: Any) -> asyncio.Future[Any]:
-        """Sent at once, before the reply is awaited."""
-        number, reply = self._pending.add()
+        """Send a request at once, and return the future of its reply. Cancelling the future cancels the request."""
+        request_id, reply = self._pending.add()
         if not self.is_open:
-            self._pending.settle(number, self._lost())
+            self._pending.settle(request_id, self._build_lost_error())
         try:
-            self._send(number, method, arguments)
+            self._send(request_id, method, arguments)
         except Exception as error:  # An argument does not pickle.
-            self._pending.settle(number, error)
+            self._pending.settle(request_id, error)
         return reply
 
-    def _send(self, *request: Any) -> None:
+    def _send(self, request_id: int, method: str, arguments: tuple[Any, ...]) -> None:
         if self.is_open and self._writer:
-            self._writer.write(_framed(request))
+            self._writer.write(_encode_message((request_id, method, arguments)))
 
-    async def _listen(self, reader: asyncio.StreamReader, on_loss: Callable[[], object]) -> None:
+    async def _read_replies(self, reader: asyncio.StreamReader, on_loss: Callable[[], object]) -> None:
         try:
-            while reply := await _read(reader):
-                number, fault, result = reply
-                self._pending.settle(number, None if fault is None else self._failed(fault), result)
+            while reply := await _read_message(reader):
+                request_id, error, result = reply
+                self._pending.settle(request_id, None if error is None else self._decode_error(error), result)
             if self.is_open:
                 on_loss()
         finally:
             self.close()
 
     def close(self) -> None:
+        """Close the socket, and fail the pending requests."""
         self.is_open = False
-        with suppress(RuntimeError):  # Its event loop is closed.
+        with suppress(RuntimeError):  # The event loop is closed.
             (self._writer or self._socket).close()
-            self._pending.fail_all(self._lost)
+            self._pending.fail_all(self._build_lost_error)
 
 
 class Server:
-    """The child's end. `fault_of` turns an exception into what the parent is told."""
+    """The child's end of the socket. `encode_error` turns an exception into the picklable error of a reply."""
 
-    def __init__(self, connection: socket.socket, fault_of: Callable[[Exception], Any]) -> None:
-        self._socket, self._fault_of = connection, fault_of
+    def __init__(self, connection: socket.socket, encode_error: Callable[[Exception], Any]) -> None:
+        self._socket = connection
+        self._encode_error = encode_error
         connection.set_inheritable(False)
         descriptor = connection.fileno()
-        # A fork that kept it open would hide this process's death from the parent.
+        # A fork that kept the socket open would hide this process's death from the parent.
         os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor))
 
     def serve_in_turn(self, handle: Callable[..., Any]) -> None:
-        """On this thread, one request at a time, until the parent is gone. `handle` takes a method and arguments."""
+        """Call `handle(method, *arguments)` for one request at a time, on this thread, until the parent is gone."""
         with self._socket.makefile("rb") as requests, suppress(ConnectionError):
-            while size := int.from_bytes(requests.read(8)):
-                number, method, arguments = pickle.loads(requests.read(size))
+            while size := int.from_bytes(requests.read(_HEADER_BYTES)):
+                request_id, method, arguments = pickle.loads(requests.read(size))
                 if method == _CANCEL:
                     continue
                 try:
                     with ending_forks():
-                        reply = _framed((number, None, handle(method, *arguments)))
+                        reply = _encode_message((request_id, None, handle(method, *arguments)))
                 except Exception as error:
-                    reply = _framed((number, self._fault_of(error), None))
+                    reply = _encode_message((request_id, self._encode_error(error), None))
                 self._socket.sendall(reply)
 
     async def serve(self, handle: Callable[..., Awaitable[Any]]) -> None:
-        """Each request as a task, until the parent is gone. `handle` takes its id, a method and arguments."""
+        """Run `handle(request_id, method, *arguments)` as a task for each request, until the parent is gone."""
         reader, writer = await asyncio.open_connection(sock=self._socket)
         tasks: dict[int, asyncio.Task[None]] = {}
 
-        async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        async def respond(request_id: int, method: str, arguments: tuple[Any, ...]) -> None:
             try:
                 with ending_forks():
-                    writer.write(_framed((number, None, await handle(number, method, *arguments))))
+                    result = await handle(request_id, method, *arguments)
+                    writer.write(_encode_message((request_id, None, result)))
             except Exception as error:
-                writer.write(_framed((number, self._fault_of(error), None)))
+                writer.write(_encode_message((request_id, self._encode_error(error), None)))
 
-        while request := await _read(reader):
-            number, method, _ = request
+        def forget_task(request_id: int, _: asyncio.Task[None]) -> None:
+            del tasks[request_id]
+
+        while request := await _read_message(reader):
+            request_id, method, arguments = request
             if method != _CANCEL:
-                tasks[number] = asyncio.create_task(answer(*request))
-                tasks[number].add_done_callback(lambda _, done=number: tasks.pop(done))  # type: ignore[misc]
-            elif number in tasks:
-                tasks[number].cancel()
+                tasks[request_id] = asyncio.create_task(respond(request_id, method, arguments))
+                tasks[request_id].add_done_callback(partial(forget_task, request_id))
+            elif request_id in tasks:
+                tasks[request_id].cancel()
 
 
 @contextmanager
 def ending_forks() -> Iterator[None]:
-    """Around users' code. A process that it forks ends as it comes back, and never goes on as a second copy of ours."""
-    owner, status = os.getpid(), 0
+    """Wrap users' code, so that a process that it forks exits on leaving the block.
+
+    The fork would otherwise go on as a second copy of this process.
+    """
+    original_pid = os.getpid()
+    exit_status = 0
     try:
         yield
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
-        status = code if isinstance(code, int) else int(code is not None)
+        if code is not None:
+            exit_status = code if isinstance(code, int) else 1
         raise
     finally:
-        if os.getpid() != owner:
+        if os.getpid() != original_pid:
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
-            os._exit(status & 0xFF)
+            os._exit(exit_status & 0xFF)
 
 
-def _framed(message: tuple[Any, ...]) -> bytes:
+def _encode_message(message: tuple[Any, ...]) -> bytes:
     payload = pickle.dumps(message, protocol=5)
-    return len(payload).to_bytes(8) + payload
+    return len(payload).to_bytes(_HEADER_BYTES) + payload
 
 
-async def _read(reader: asyncio.StreamReader) -> tuple[Any, ...] | None:
-    """None once the other side is gone."""
+async def _read_message(reader: asyncio.StreamReader) -> tuple[Any, ...] | None:
+    """Read the next message, or None once the other side is gone."""
     try:
-        return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(8))))
+        size = int.from_bytes(await reader.readexactly(_HEADER_BYTES))
+        return pickle.loads(await reader.readexactly(size))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None

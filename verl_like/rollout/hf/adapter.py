@@ -1,7 +1,6 @@
-"""Our engine in a process of its own."""
+"""The adapter that runs the built-in engine in a process of its own."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.models.loading import ModelSource
@@ -9,41 +8,69 @@ from verl_like.models.vision.processor import ImageSettings
 from verl_like.platforms import get_platform
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf.engine import HFEngine
-from verl_like.rollout.process.protocol import Answer, Launch, Seen
+from verl_like.rollout.process.protocol import EngineOutput, Launch, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
-from verl_like.rollout.transports.shared import inlet
+from verl_like.rollout.transports.shared import get_weight_receiver
 
 
 class HFAdapter:
+    """The `EngineAdapter` for the built-in engine. It has no `load_lora`: weight sync sends it merged weights."""
+
     def __init__(self, launch: Launch) -> None:
-        self._launch, self._platform = launch, get_platform(launch.platform)
+        self._launch = launch
+        self._platform = get_platform(launch.platform)
         self._platform.prepare_worker(1)
-        images = ImageSettings(Path(launch.images[0]), launch.images[1]) if launch.images else None
-        source = ModelSource(
-            launch.model, "model.path", launch.trust_remote_code, launch.model_overrides, images, launch.revision
-        )
-        drafts = SpeculationConfig(True, *launch.speculation) if launch.speculation else None
-        spec = RolloutSpec(source, launch.dtype, launch.max_num_seqs, launch.memory_share, speculation=drafts)
-        self._engine = HFEngine(spec, self._platform)
-        self.wake, self.sleep = self._engine.wake, self._engine.sleep
+        self._engine = HFEngine(_build_spec(launch), self._platform)
 
     async def generate(
-        self, request: str, prompt_ids: Sequence[int], params: SamplingParams, seen: Seen | None
-    ) -> Answer:
+        self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
+    ) -> EngineOutput:
         generation = await self._engine.generate(prompt_ids, params)
-        return generation.token_ids, generation.log_probs, generation.finish_reason
+        return EngineOutput(generation.token_ids, generation.log_probs, generation.finish_reason)
 
-    async def score(self, request: str, token_ids: Sequence[int]) -> list[float]:
+    async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         return await self._engine.score(token_ids)
 
-    async def likeliest(self, request: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         return await self._engine.likeliest(token_ids)
 
-    async def abort(self, requests: list[str]) -> None:
+    async def abort(self, request_ids: list[str]) -> None:
         await self._engine.abort()
+
+    async def load_weights(self) -> None:
+        receiver = get_weight_receiver(self._launch.weight_sockets[0], self._platform)
+        await self._engine.load_weights(receiver.receive(), version=0)  # The worker's side tracks the version.
+
+    async def wake(self) -> None:
+        await self._engine.wake()
+
+    async def sleep(self) -> None:
+        await self._engine.sleep()
 
     def has_died(self) -> bool:
         return False
 
-    async def load_weights(self) -> None:
-        await self._engine.load_weights(inlet(self._launch.outlets[0], self._platform).stream(), 0)
+
+def _build_spec(launch: Launch) -> RolloutSpec:
+    images = speculation = None
+    if launch.images:
+        images = ImageSettings(launch.images.store_directory, launch.images.processor_kwargs)
+    if launch.speculation:
+        speculation = SpeculationConfig(
+            enable=True, tokens=launch.speculation.max_draft_tokens, min_acceptance=launch.speculation.min_acceptance
+        )
+    source = ModelSource(
+        launch.model,
+        "model.path",
+        trust_remote_code=launch.trust_remote_code,
+        overrides=launch.model_overrides,
+        images=images,
+        revision=launch.revision,
+    )
+    return RolloutSpec(
+        source=source,
+        dtype=launch.dtype,
+        max_num_seqs=launch.max_num_seqs,
+        memory_share=launch.gpu_memory_utilization,
+        speculation=speculation,
+    )

@@ -1,4 +1,4 @@
-"""The block manager of the paged KV cache: which blocks hold which sequence. It has no tensor of the device."""
+"""The block manager of the paged KV cache, which tracks the blocks of each sequence. It holds no device tensor."""
 
 import heapq
 from collections.abc import Hashable
@@ -8,83 +8,108 @@ import numpy as np
 
 from verl_like.platforms.kernels import BLOCK_SIZE
 
-Prompt = tuple[int, ...]
-# The tokens that pad a batch have this row of the block tables, and write to this block.
-PADDING = 0
+PromptIds = tuple[int, ...]
+# The tokens that pad a decode batch read this row of the block tables, and write to this block.
+PADDING_ROW = 0
+PADDING_BLOCK = 0
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+def count_blocks(num_tokens: int) -> int:
+    """Count the blocks that this many tokens take."""
+    return -(-num_tokens // BLOCK_SIZE)
 
 
 @dataclass
-class _Prefix:
+class _CachedPrompt:
     blocks: list[int]
-    users: int = 0
+    ref_count: int = 0
 
 
 @dataclass
-class Allocation:
-    prompt: Prompt
-    row: int  # Of the block tables.
-    blocks: list[int]  # The prompt's full ones, which its other sequences share, and then its own.
+class SequenceBlocks:
+    """One sequence's block table: its prompt's full blocks, which its group shares, and then its private ones."""
 
-    def slot(self, position: int) -> int:
+    prompt: PromptIds
+    table_row: int
+    blocks: list[int]
+
+    def get_slot(self, position: int) -> int:
+        """Return the KV cache slot of the token at this position."""
         return self.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
 
 class BlockManager:
-    """A prompt is held once, while any of its sequences runs. Each of them copies its last, partly filled block."""
+    """Allocates KV cache blocks to sequences, with prefix caching of whole prompts.
 
-    def __init__(self, most_sequences: int) -> None:
-        self.size = 1  # Blocks, free or not.
-        self.tables = np.zeros((most_sequences + 1, 1), np.int32)
-        self.allocations: dict[Hashable, Allocation] = {}
-        self._prefixes: dict[Prompt, _Prefix] = {}
-        self._free: list[int] = []  # A heap. With the lowest first, a CPU never touches the pages of the others.
-        self._free_rows = list(range(most_sequences, PADDING, -1))
+    A prompt is stored once, for as long as any of its sequences runs. Each sequence gets a private copy of the prompt's
+    last, partly filled block. `block_tables` is `[max_num_seqs + 1, max_blocks_per_sequence]`.
+    """
+
+    def __init__(self, max_num_seqs: int) -> None:
+        self.num_blocks = 1  # Free or not. At first there is only the padding block.
+        self.block_tables = np.zeros((max_num_seqs + 1, 1), np.int32)
+        self.allocations: dict[Hashable, SequenceBlocks] = {}
+        self._cached_prompts: dict[PromptIds, _CachedPrompt] = {}
+        self._free_blocks: list[int] = []  # A heap. With the lowest first, a CPU never touches the others' pages.
+        self._free_rows = list(range(max_num_seqs, PADDING_ROW, -1))
 
     @property
-    def used(self) -> int:
-        return self.size - len(self._free)
+    def num_free_blocks(self) -> int:
+        """The blocks that no sequence or prompt holds."""
+        return len(self._free_blocks)
 
-    def grow(self, size: int, longest_sequence: int) -> None:
-        self._free += range(self.size, size)
-        self.size = max(self.size, size)
-        if (width := blocks_for(longest_sequence)) > self.tables.shape[1]:
-            self.tables = np.pad(self.tables, [(0, 0), (0, 2 ** (width - 1).bit_length() - self.tables.shape[1])])
+    @property
+    def num_used_blocks(self) -> int:
+        """The blocks in use, the padding block included."""
+        return self.num_blocks - len(self._free_blocks)
 
-    def has_prompt(self, prompt: Prompt) -> bool:
-        return prompt in self._prefixes
+    def grow(self, num_blocks: int, max_length: int) -> None:
+        """Manage at least `num_blocks`, and widen the block tables for sequences of `max_length` tokens."""
+        self._free_blocks += range(self.num_blocks, num_blocks)
+        self.num_blocks = max(self.num_blocks, num_blocks)
+        width, needed_width = self.block_tables.shape[1], count_blocks(max_length)
+        if needed_width > width:
+            next_power_of_two = 2 ** (needed_width - 1).bit_length()
+            self.block_tables = np.pad(self.block_tables, [(0, 0), (0, next_power_of_two - width)])
 
-    def prompt_blocks(self, prompt: Prompt) -> list[int]:
-        return self._prefixes[prompt].blocks
+    def has_prompt(self, prompt: PromptIds) -> bool:
+        """Whether the prompt already has blocks."""
+        return prompt in self._cached_prompts
 
-    def allocate(self, sequence: Hashable, prompt: Prompt, length: int) -> Allocation:
-        """Blocks for a sequence's first `length` tokens, and for its prompt if that is new."""
-        if (prefix := self._prefixes.get(prompt)) is None:
-            prefix = self._prefixes[prompt] = _Prefix(self._take(blocks_for(len(prompt))))
-        prefix.users += 1
-        held = Allocation(prompt, self._free_rows.pop(), prefix.blocks[: len(prompt) // BLOCK_SIZE])
-        self.allocations[sequence] = held
-        self.tables[held.row, : len(held.blocks)] = held.blocks
-        self.extend(held, length)
-        return held
+    def get_prompt_blocks(self, prompt: PromptIds) -> list[int]:
+        """Return all the blocks of a cached prompt, the partly filled one included."""
+        return self._cached_prompts[prompt].blocks
 
-    def extend(self, held: Allocation, length: int) -> None:
-        if (missing := blocks_for(length) - len(held.blocks)) > 0:
-            held.blocks += self._take(missing)
-            self.tables[held.row, len(held.blocks) - missing : len(held.blocks)] = held.blocks[-missing:]
+    def allocate(self, sequence: Hashable, prompt: PromptIds, length: int) -> SequenceBlocks:
+        """Allocate blocks for a sequence's first `length` tokens, and for its prompt if that is not cached."""
+        cached = self._cached_prompts.get(prompt)
+        if cached is None:
+            cached = self._cached_prompts[prompt] = _CachedPrompt(self._take_blocks(count_blocks(len(prompt))))
+        cached.ref_count += 1
+        shared_blocks = cached.blocks[: len(prompt) // BLOCK_SIZE]
+        allocation = self.allocations[sequence] = SequenceBlocks(prompt, self._free_rows.pop(), shared_blocks)
+        self.block_tables[allocation.table_row, : len(shared_blocks)] = shared_blocks
+        self.extend(allocation, length)
+        return allocation
 
-    def release(self, sequence: Hashable) -> None:
-        held = self.allocations.pop(sequence)
-        prefix, freed = self._prefixes[held.prompt], held.blocks[len(held.prompt) // BLOCK_SIZE :]
-        prefix.users -= 1
-        if not prefix.users:
-            freed += self._prefixes.pop(held.prompt).blocks
-        for block in freed:
-            heapq.heappush(self._free, block)
-        self._free_rows.append(held.row)
+    def extend(self, allocation: SequenceBlocks, length: int) -> None:
+        """Append blocks to a sequence until they hold `length` tokens."""
+        start, stop = len(allocation.blocks), count_blocks(length)
+        if stop > start:
+            allocation.blocks += self._take_blocks(stop - start)
+            self.block_tables[allocation.table_row, start:stop] = allocation.blocks[start:]
 
-    def _take(self, count: int) -> list[int]:
-        return [heapq.heappop(self._free) for _ in range(count)]
+    def free(self, sequence: Hashable) -> None:
+        """Free a sequence's private blocks, and its prompt's if no other sequence uses them."""
+        allocation = self.allocations.pop(sequence)
+        freed_blocks = allocation.blocks[len(allocation.prompt) // BLOCK_SIZE :]
+        cached = self._cached_prompts[allocation.prompt]
+        cached.ref_count -= 1
+        if cached.ref_count == 0:
+            freed_blocks += self._cached_prompts.pop(allocation.prompt).blocks
+        for block in freed_blocks:
+            heapq.heappush(self._free_blocks, block)
+        self._free_rows.append(allocation.table_row)
+
+    def _take_blocks(self, count: int) -> list[int]:
+        return [heapq.heappop(self._free_blocks) for _ in range(count)]

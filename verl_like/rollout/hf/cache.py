@@ -1,4 +1,4 @@
-"""The memory of the paged KV cache."""
+"""The tensors of the paged KV cache."""
 
 from torch import Tensor
 
@@ -6,28 +6,34 @@ from verl_like.platforms.kernels import BLOCK_SIZE
 
 
 class KVCache:
-    """`layers` holds keys and values as [heads, slots, size]. A slot that was never written may hold anything."""
+    """The paged KV cache. `layers` holds each layer's keys and values, as `[num_kv_heads, num_slots, head_dim]`.
+
+    Block b is the `BLOCK_SIZE` slots from `b * BLOCK_SIZE`. A slot that was never written may hold anything.
+    """
 
     def __init__(self, templates: list[tuple[Tensor, Tensor]]) -> None:
-        """`templates` holds each layer's keys and values for some tokens, as [tokens, heads, size]."""
-        self.block_bytes = BLOCK_SIZE * sum(like[0].nbytes for pair in templates for like in pair)
-        self.layers = [[like.transpose(0, 1) for like in pair] for pair in templates]
+        """Start empty. `templates` has some keys and values of each layer, `[num_tokens, num_kv_heads, head_dim]`."""
+        self.block_bytes = BLOCK_SIZE * sum(template[0].nbytes for pair in templates for template in pair)
+        self.layers = [[template.transpose(0, 1) for template in pair] for pair in templates]
         self.resize(0)
 
-    def resize(self, blocks: int) -> None:
-        """One tensor at a time, so that it is never held twice."""
+    def resize(self, num_blocks: int) -> None:
+        """Reallocate the cache and keep its contents, one tensor at a time, so that it is never held twice."""
+        num_slots = num_blocks * BLOCK_SIZE
         for pair in self.layers:
             for index, old in enumerate(pair):
-                kept = min(old.shape[1], blocks * BLOCK_SIZE)
-                pair[index] = old.new_empty(len(old), blocks * BLOCK_SIZE, old.shape[2])
-                pair[index][:, :kept] = old[:, :kept]
+                num_kv_heads, old_num_slots, head_dim = old.shape
+                num_kept = min(old_num_slots, num_slots)
+                pair[index] = old.new_empty(num_kv_heads, num_slots, head_dim)
+                pair[index][:, :num_kept] = old[:, :num_kept]
 
-    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
-        """Keys and values of [tokens, heads, size]."""
+    def write(self, layer: int, slot_mapping: Tensor, key: Tensor, value: Tensor) -> None:
+        """Write keys and values, `[num_tokens, num_kv_heads, head_dim]`, to the `[num_tokens]` slots of one layer."""
         for cached, new in zip(self.layers[layer], (key, value), strict=True):
-            cached.index_copy_(1, slots, new.transpose(0, 1))
+            cached.index_copy_(1, slot_mapping, new.transpose(0, 1))
 
     def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy each source block to its target block, in every layer."""
         for pair in self.layers:
             for cached in pair:
                 blocks = cached.unflatten(1, (-1, BLOCK_SIZE))

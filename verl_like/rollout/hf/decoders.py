@@ -1,10 +1,7 @@
-"""From the running sequences to their next logits: batched over a paged KV cache, or one by one for other models."""
+"""The model runners, which own the KV cache and compute the logits of a prefill or a decode step."""
 
-import asyncio
-import random
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,211 +11,246 @@ from torch import Tensor
 from verl_like.models.attention import hidden_states
 from verl_like.models.network import Network
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.blocks import BlockManager, Prompt, blocks_for
+from verl_like.rollout.hf.blocks import BlockManager, PromptIds, count_blocks
 from verl_like.rollout.hf.cache import KVCache
-from verl_like.rollout.hf.layouts import Prefill
-from verl_like.rollout.hf.runner import DecodeRunner
-from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.hf.layouts import NUM_DECODE_FIELDS, PrefillMetadata, PrefillSequence
+from verl_like.rollout.hf.request import Request
+from verl_like.rollout.hf.runner import DecodeGraphRunner
 
 # A request is admitted only if every sequence can then grow by this many blocks. Or it would soon be preempted.
-_HEADROOM = 4
+_WATERMARK_BLOCKS = 4
 
 
-@dataclass(eq=False)
-class Request:
-    prompt: tuple[int, ...]
-    params: SamplingParams
-    result: asyncio.Future[Generation]
-    rng: random.Random
-    token_ids: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
-    shift: int = 0  # Of its positions, where an image takes fewer of them than it has tokens.
-    drafted: int = 0
-    accepted: int = 0
-    _uniforms: list[float] = field(default_factory=list)
+class ModelRunner(Protocol):
+    """Runs the model for the scheduler's batches, and keeps the KV cache of the running requests."""
 
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.token_ids)
+    def count_admissible(self, waiting: Iterable[Request], num_running: int) -> int:
+        """Count the waiting requests, from the first, that fit in the KV cache. An idle engine always admits one."""
 
-    @property
-    def most_blocks(self) -> int:
-        """Of its own, when it reaches its limit."""
-        return blocks_for(len(self.prompt) + self.params.max_tokens) - len(self.prompt) // BLOCK_SIZE
+    def allocate(self, requests: list[Request], running: list[Request]) -> None:
+        """Allocate KV cache for newly admitted requests. `running` already includes them."""
 
-    def uniforms(self, count: int) -> list[float]:
-        """For its next tokens. Each place in the answer has its own, whether or not a draft reaches it early."""
-        while len(self._uniforms) < len(self.token_ids) + count:
-            self._uniforms.append(self.rng.random())
-        return self._uniforms[len(self.token_ids) : len(self.token_ids) + count]
+    def try_extend(self, request: Request, length: int) -> bool:
+        """Make room for a running request to reach `length` tokens, or return False if the KV cache is full."""
+
+    def prefill(self, requests: list[Request]) -> Tensor:
+        """Run new or preempted requests, and return their next tokens' logits, `[num_requests, vocab_size]`."""
+
+    def decode(self, requests: list[Request], drafts: list[list[int]]) -> Tensor:
+        """Run each request's last token and its draft tokens, and return the logits, `[num_tokens, vocab_size]`."""
+
+    def free(self, request: Request) -> None:
+        """Free a request's KV cache, if it has any."""
+
+    def release_cache(self) -> None:
+        """Give back the memory of the whole KV cache. No request may be running."""
 
 
-class PagedDecoder:
-    """Sequences take blocks as they grow. If the blocks run out, the newest is preempted, and prefilled again later."""
+class PagedModelRunner:
+    """The `ModelRunner` that batches requests over a paged KV cache, which grows on demand up to `max_cache_bytes`."""
 
-    def __init__(self, network: Network, cache_bytes: float, most_sequences: int) -> None:
-        self._network, self._most_sequences = network, most_sequences
-        self.running: list[Request] = []  # The oldest first.
-        self._prompt_states: dict[Prompt, Tensor] = {}  # The hidden state of each cached prompt's last token.
+    def __init__(self, network: Network, max_cache_bytes: float, max_num_seqs: int) -> None:
+        self._network = network
+        self._max_num_seqs = max_num_seqs
+        # A forward pass over one token shows the shape of each layer's keys and values.
+        probe = PrefillMetadata([(0,)], network.platform)
         with torch.no_grad():
-            hidden_states(network.model, probe := Prefill([(0,)], network.platform))
-        self._cache, self._blocks = KVCache(probe.layers), BlockManager(most_sequences)
-        self._runner = DecodeRunner(network, self._cache)
-        self._most_blocks = int(cache_bytes // self._cache.block_bytes)
+            hidden_states(network.model, probe)
+        self._kv_cache = KVCache(probe.kv_by_layer)
+        self._block_manager = BlockManager(max_num_seqs)
+        self._max_blocks = int(max_cache_bytes // self._kv_cache.block_bytes)
+        self._graph_runner = DecodeGraphRunner(network, self._kv_cache)
+        self._last_hidden_by_prompt: dict[PromptIds, Tensor] = {}  # Of each cached prompt's last token.
+        # What to add to a response token's index to get its M-RoPE position. An image in the prompt takes
+        # fewer positions than it has tokens.
+        self._rope_delta_by_request: dict[Request, int] = {}
 
-    def room_for(self, waiting: Iterable[Request]) -> int:
-        """How many of the waiting requests fit in the cache. An idle engine always takes one."""
-        free, count, new_prompts = self._most_blocks - self._blocks.used - _HEADROOM * len(self.running), 0, set()
+    def count_admissible(self, waiting: Iterable[Request], num_running: int) -> int:
+        free_blocks = self._max_blocks - self._block_manager.num_used_blocks - _WATERMARK_BLOCKS * num_running
+        num_admitted = 0
+        new_prompts = set()
         for request in waiting:
-            if not (request.prompt in new_prompts or self._blocks.has_prompt(request.prompt)):
+            if request.prompt not in new_prompts and not self._block_manager.has_prompt(request.prompt):
                 new_prompts.add(request.prompt)
-                free -= blocks_for(len(request.prompt))
-            own = blocks_for(request.length) - len(request.prompt) // BLOCK_SIZE
-            free -= min(own + _HEADROOM, request.most_blocks)
-            if free < 0 and (count or self.running):
+                free_blocks -= count_blocks(len(request.prompt))
+            free_blocks -= min(
+                request.count_private_blocks(request.length) + _WATERMARK_BLOCKS,
+                request.count_private_blocks(request.max_length),
+            )
+            if free_blocks < 0 and (num_admitted or num_running):
                 break
-            count += 1
-        return count
+            num_admitted += 1
+        return num_admitted
 
-    def start(self, requests: list[Request]) -> Tensor:
-        """Admit new or preempted requests, and return the logits of their next tokens."""
-        self.running += requests
-        self._grow_cache()
-        held = {request: self._blocks.allocate(request, request.prompt, request.length) for request in requests}
+    def allocate(self, requests: list[Request], running: list[Request]) -> None:
+        self._grow_cache(running)
+        for request in requests:
+            self._block_manager.allocate(request, request.prompt, request.length)
+
+    def try_extend(self, request: Request, length: int) -> bool:
+        allocation = self._block_manager.allocations[request]
+        if length <= len(allocation.blocks) * BLOCK_SIZE:
+            return True
+        if count_blocks(length) - len(allocation.blocks) > self._block_manager.num_free_blocks:
+            return False
+        self._block_manager.extend(allocation, length)
+        return True
+
+    def prefill(self, requests: list[Request]) -> Tensor:
+        prompts = list(dict.fromkeys(request.prompt for request in requests))
         if (vision := self._network.vision) and vision.has_grid_positions:
-            shifts = {
-                prompt: int(vision.positions(prompt).max()) + 1 - len(prompt) for prompt in {r.prompt for r in requests}
-            }
-            for request in requests:
-                request.shift = shifts[request.prompt]
+            deltas = {prompt: int(vision.positions(prompt).max()) + 1 - len(prompt) for prompt in prompts}
+            self._rope_delta_by_request |= {request: deltas[request.prompt] for request in requests}
 
-        new = [prompt for prompt in dict.fromkeys(r.prompt for r in requests) if prompt not in self._prompt_states]
-        states = self._prefill([(prompt, self._prompt_slots(prompt)) for prompt in new])
-        self._prompt_states.update(zip(new, states, strict=True))
-        if copies := [
-            (self._blocks.prompt_blocks(request.prompt)[-1], own.blocks[len(request.prompt) // BLOCK_SIZE])
-            for request, own in held.items()
-            if len(request.prompt) % BLOCK_SIZE
-        ]:
-            self._cache.copy_blocks(*torch.tensor(copies, device=self._network.platform.device).T)
+        new_prompts = [prompt for prompt in prompts if prompt not in self._last_hidden_by_prompt]
+        hidden = self._run_prefill([PrefillSequence(prompt, self._get_prompt_slots(prompt)) for prompt in new_prompts])
+        self._last_hidden_by_prompt.update(zip(new_prompts, hidden, strict=True))
+        self._copy_partial_prompt_blocks(requests)
 
+        # A preempted request recomputes the keys and values of the tokens that it had sampled.
         preempted = [request for request in requests if request.token_ids]
-        states = self._prefill(
-            [((*r.prompt, *r.token_ids), list(map(held[r].slot, range(len(r.prompt), r.length)))) for r in preempted]
-        )
-        last = dict(zip(preempted, states, strict=True))
-        return self._logits(torch.stack([last.get(r, self._prompt_states[r.prompt]) for r in requests]))
+        hidden = self._run_prefill([self._build_recompute_sequence(request) for request in preempted])
+        hidden_by_request = dict(zip(preempted, hidden, strict=True))
+        last_hidden = [
+            hidden_by_request.get(request, self._last_hidden_by_prompt[request.prompt]) for request in requests
+        ]
+        return self._compute_logits(torch.stack(last_hidden))
 
-    def make_room(self, drafts: list[list[int]]) -> list[Request]:
-        """Take blocks for the next pass. Returns the requests that were preempted for them, the newest first."""
-        blocks, preempted = self._blocks, []
-        for number, draft in enumerate(drafts):
-            if number >= len(self.running):
-                break
-            held, length = blocks.allocations[request := self.running[number]], request.length + len(draft)
-            if length <= len(held.blocks) * BLOCK_SIZE:
-                continue
-            while number < len(self.running) and blocks_for(length) - len(held.blocks) > blocks.size - blocks.used:
-                preempted.append(self.running[-1])
-                self.retire({self.running[-1]})
-            if number < len(self.running):
-                blocks.extend(held, length)
-        return preempted
-
-    def advance(self, drafts: list[list[int]]) -> Tensor:
-        """For each running request, the logits of its next token, and of the one after each token of its draft."""
-        tokens: list[int] = []
-        for request, draft in zip(self.running, drafts, strict=True):
-            held = self._blocks.allocations[request]
+    def decode(self, requests: list[Request], drafts: list[list[int]]) -> Tensor:
+        fields: list[int] = []  # Flat, since NumPy converts that much faster than a list of tuples.
+        for request, draft in zip(requests, drafts, strict=True):
+            allocation = self._block_manager.allocations[request]
+            rope_delta = self._rope_delta_by_request.get(request, 0)
             for position, token in enumerate((request.token_ids[-1], *draft), request.length - 1):
-                tokens += token, held.row, position, held.slot(position), request.shift
-        return self._logits(self._runner(np.array(tokens).reshape(-1, 5).T.copy(), self._blocks.tables))
+                fields += token, allocation.table_row, position, allocation.get_slot(position), rope_delta
+        inputs = np.array(fields).reshape(-1, NUM_DECODE_FIELDS).T.copy()
+        return self._compute_logits(self._graph_runner.run(inputs, self._block_manager.block_tables))
 
-    def retire(self, finished: set[Request]) -> None:
-        for request in self.running:
-            if request in finished and request in self._blocks.allocations:  # An error may have cut `start` short.
-                self._blocks.release(request)
-                if not self._blocks.has_prompt(request.prompt):
-                    self._prompt_states.pop(request.prompt, None)
-        self.running = [request for request in self.running if request not in finished]
+    def free(self, request: Request) -> None:
+        if request in self._block_manager.allocations:  # An error may have cut `allocate` short.
+            self._block_manager.free(request)
+            self._rope_delta_by_request.pop(request, None)
+            if not self._block_manager.has_prompt(request.prompt):
+                self._last_hidden_by_prompt.pop(request.prompt, None)
 
-    def free(self) -> None:
-        """With nothing running."""
-        self._runner.forget_graphs()
-        self._cache.resize(0)
-        self._blocks = BlockManager(self._most_sequences)
+    def release_cache(self) -> None:
+        self._graph_runner.reset_graphs()
+        self._kv_cache.resize(0)
+        self._block_manager = BlockManager(self._max_num_seqs)
 
-    def _grow_cache(self) -> None:
-        """To what the running requests can come to need, within the budget. Any one of them always fits alone."""
-        prompts, blocks = {request.prompt for request in self.running}, self._blocks
-        wanted = 1 + sum(blocks_for(len(prompt)) for prompt in prompts) + sum(r.most_blocks for r in self.running)
-        least = 1 + max(blocks_for(len(request.prompt)) + request.most_blocks for request in self.running)
-        size, width = blocks.size, blocks.tables.shape[1]
-        if wanted > size:  # By half at least, since each time it is copied and the graphs are lost.
-            size = max(min(max(wanted, size * 3 // 2), self._most_blocks), least, size)
-        if is_larger := size > blocks.size:
-            self._cache.resize(size)
-        blocks.grow(size, max(len(request.prompt) + request.params.max_tokens for request in self.running))
-        if is_larger or blocks.tables.shape[1] > width:
-            self._runner.forget_graphs()
+    def _grow_cache(self, running: list[Request]) -> None:
+        """Grow the KV cache to what the running requests can come to need, within the budget.
 
-    def _prompt_slots(self, prompt: Prompt) -> list[int]:
-        blocks = self._blocks.prompt_blocks(prompt)
+        Any one request always fits alone, even if that exceeds the budget.
+        """
+        manager = self._block_manager
+        old_num_blocks, old_width = manager.num_blocks, manager.block_tables.shape[1]
+        private_blocks = {request: request.count_private_blocks(request.max_length) for request in running}
+        prompt_blocks = sum(count_blocks(len(prompt)) for prompt in {request.prompt for request in running})
+        wanted_blocks = 1 + prompt_blocks + sum(private_blocks.values())  # With the padding block.
+        num_blocks = old_num_blocks
+        if wanted_blocks > old_num_blocks:
+            # By half at least, since each resize copies the cache and invalidates the CUDA graphs.
+            within_budget = min(max(wanted_blocks, old_num_blocks * 3 // 2), self._max_blocks)
+            min_blocks = 1 + max(count_blocks(len(request.prompt)) + private_blocks[request] for request in running)
+            num_blocks = max(within_budget, min_blocks, old_num_blocks)
+        if num_blocks > old_num_blocks:
+            self._kv_cache.resize(num_blocks)
+        manager.grow(num_blocks, max(request.max_length for request in running))
+        if num_blocks > old_num_blocks or manager.block_tables.shape[1] > old_width:
+            self._graph_runner.reset_graphs()
+
+    def _get_prompt_slots(self, prompt: PromptIds) -> list[int]:
+        blocks = self._block_manager.get_prompt_blocks(prompt)
         return [slot for block in blocks for slot in range(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)][: len(prompt)]
 
-    def _prefill(self, waiting: list[tuple[tuple[int, ...], list[int]]]) -> list[Tensor]:
-        """Run these sequences, and write their last tokens to the slots given. Returns each one's last hidden state."""
-        platform, states = self._network.platform, list[Tensor]()
-        while waiting:
-            chunk, tokens = [waiting.pop(0)], 0
-            while waiting and (tokens := tokens + len(chunk[-1][0])) + len(waiting[0][0]) <= platform.saturating_tokens:
-                chunk.append(waiting.pop(0))
-            layout = Prefill([sequence for sequence, _ in chunk], platform)
-            states += hidden_states(self._network.model, layout, self._network.vision)[layout.predictors].unbind()
-            layout.store(self._cache, chunk)
-        return states
+    def _copy_partial_prompt_blocks(self, requests: list[Request]) -> None:
+        """Copy each prompt's last, partly filled block into the request's first private block."""
+        manager = self._block_manager
+        copies = []
+        for request in requests:
+            num_full_blocks, remainder = divmod(len(request.prompt), BLOCK_SIZE)
+            if remainder:
+                source = manager.get_prompt_blocks(request.prompt)[-1]
+                copies.append((source, manager.allocations[request].blocks[num_full_blocks]))
+        if copies:
+            sources, targets = torch.tensor(copies, device=self._network.platform.device).T
+            self._kv_cache.copy_blocks(sources, targets)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
+    def _build_recompute_sequence(self, request: Request) -> PrefillSequence:
+        allocation = self._block_manager.allocations[request]
+        slots = [allocation.get_slot(position) for position in range(len(request.prompt), request.length)]
+        return PrefillSequence((*request.prompt, *request.token_ids), slots)
+
+    def _run_prefill(self, sequences: list[PrefillSequence]) -> list[Tensor]:
+        """Run the sequences, write their keys and values to the cache, and return each one's last hidden state."""
+        platform = self._network.platform
+        last_hidden: list[Tensor] = []
+        for batch in _batch_by_tokens(sequences, platform.saturating_tokens):
+            metadata = PrefillMetadata([sequence.token_ids for sequence in batch], platform)
+            hidden = hidden_states(self._network.model, metadata, self._network.vision)
+            last_hidden += hidden[metadata.predictors].unbind()
+            del hidden  # Freed before the next batch runs.
+            metadata.write_kv(self._kv_cache, batch)
+        return last_hidden
+
+    def _compute_logits(self, hidden: Tensor) -> Tensor:
         return self._network.transform(self._network.model.get_output_embeddings()(hidden))
 
 
-class PlainDecoder:
-    """Each sequence alone, through the model's own forward pass and cache."""
+def _batch_by_tokens(sequences: list[PrefillSequence], max_tokens: int) -> list[list[PrefillSequence]]:
+    """Cut the sequences, in order, into batches of at most `max_tokens`. A longer sequence runs alone."""
+    batches: list[list[PrefillSequence]] = []
+    num_tokens = 0
+    for sequence in sequences:
+        if not batches or num_tokens + len(sequence.token_ids) > max_tokens:
+            batches.append([])
+            num_tokens = 0
+        batches[-1].append(sequence)
+        num_tokens += len(sequence.token_ids)
+    return batches
+
+
+class SequentialModelRunner:
+    """The `ModelRunner` for a model that cannot be packed: one request at a time, with Transformers' own cache."""
 
     def __init__(self, network: Network) -> None:
-        self._model, self._vision = network.model, network.vision
-        self.running: list[Request] = []
-        self._caches: dict[Request, dict[str, Any]] = {}
+        self._model = network.model
+        self._vision = network.vision
+        self._cache_kwargs: dict[Request, dict[str, Any]] = {}
 
-    def room_for(self, waiting: Iterable[Request]) -> int:
-        return 0 if self.running else 1
+    def count_admissible(self, waiting: Iterable[Request], num_running: int) -> int:
+        return 0 if num_running else 1
 
-    def start(self, requests: list[Request]) -> Tensor:
-        self.running += requests
-        return torch.cat([self._logits(request) for request in requests])
+    def allocate(self, requests: list[Request], running: list[Request]) -> None:
+        """Do nothing: the model's forward pass makes its cache."""
 
-    def make_room(self, drafts: list[list[int]]) -> list[Request]:
-        return []
+    def try_extend(self, request: Request, length: int) -> bool:
+        return True
 
-    def advance(self, drafts: list[list[int]]) -> Tensor:
-        assert not any(drafts), "a model's own cache may not be able to forget a token"
-        return torch.cat([self._logits(request) for request in self.running])
+    def prefill(self, requests: list[Request]) -> Tensor:
+        return torch.cat([self._compute_logits(request) for request in requests])
 
-    def retire(self, finished: set[Request]) -> None:
-        self.running = [request for request in self.running if request not in finished]
-        self._caches = {request: cache for request, cache in self._caches.items() if request not in finished}
+    def decode(self, requests: list[Request], drafts: list[list[int]]) -> Tensor:
+        assert not any(drafts), "a model's own cache may not be able to drop a rejected token"
+        return torch.cat([self._compute_logits(request) for request in requests])
 
-    def free(self) -> None:
-        """A sequence's cache goes when it ends."""
+    def free(self, request: Request) -> None:
+        self._cache_kwargs.pop(request, None)
 
-    def _logits(self, request: Request) -> Tensor:
-        cache = self._caches.get(request, {})
-        unseen = request.token_ids[-1:] if cache else [*request.prompt, *request.token_ids]
-        ids = torch.tensor([unseen], device=self._model.device)
-        inputs = self._vision.plain_inputs(ids) if self._vision else {"input_ids": ids}
-        if not cache and hasattr(self._model.base_model, "rope_deltas"):  # It remembers the last prompt's images.
+    def release_cache(self) -> None:
+        """Do nothing: each request's cache is freed when the request ends."""
+
+    def _compute_logits(self, request: Request) -> Tensor:
+        cache_kwargs = self._cache_kwargs.get(request, {})
+        uncached_ids = request.token_ids[-1:] if cache_kwargs else [*request.prompt, *request.token_ids]
+        input_ids = torch.tensor([uncached_ids], device=self._model.device)
+        inputs = self._vision.plain_inputs(input_ids) if self._vision else {"input_ids": input_ids}
+        if not cache_kwargs and hasattr(self._model.base_model, "rope_deltas"):  # Left by the last prompt's images.
             self._model.base_model.rope_deltas = None
-        output = self._model(**inputs, use_cache=True, **cache)
-        # Families name their cache differently, but take it back under the name that they gave it.
-        self._caches[request] = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        output = self._model(**inputs, use_cache=True, **cache_kwargs)
+        # Model families name their cache differently, but take it back under the name that they returned it by.
+        self._cache_kwargs[request] = {
+            name: value for name, value in output.items() if isinstance(value, transformers.Cache)
+        }
         return output.logits[:, -1].float()

@@ -1,105 +1,145 @@
-"""Guessing a sequence's next tokens from where its last few occurred before: in its prompt, its hints or its group."""
+"""N-gram speculative decoding (prompt lookup): draft the tokens that followed a sequence's last n-gram before.
+
+The n-gram is looked up in the prompt, in the request's hints, and in the responses of the prompt's whole group.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from verl_like.rollout.hf.decoders import Request
+from verl_like.rollout.hf.blocks import PromptIds
+from verl_like.rollout.hf.request import Request
 
-_GRAM, _LONGEST_MATCH, _PLACES_KEPT = 3, 12, 8
-_DOUBT, _MEMORY = 2, 256  # Wrong guesses that a count starts with, and the count at which it is halved.
+_MIN_NGRAM = 3
+_MAX_NGRAM = 12
+_MAX_OCCURRENCES = 8  # The index keeps this many of each n-gram, the latest.
+_PRIOR_MISSES = 2  # Each acceptance rate starts as if this many guesses had been wrong.
+_DECAY_AT_GUESSES = 256  # An acceptance rate's counts are halved when they reach this, so that old guesses fade.
 
 
 @dataclass
-class _Cursor:
-    text: list[int]  # The end of the prompt, and the answer so far.
-    source: Sequence[int] = ()
-    place: int = 0  # Of the source's token that is expected next.
-    matched: int = 0
+class _Match:
+    """Where the end of one request's sequence has occurred before."""
+
+    context: list[int]  # The end of the prompt, and the response so far.
+    source: Sequence[int] = ()  # The sequence in which it occurred, or nothing if there is no match.
+    position: int = 0  # The index in `source` of the token that is expected next.
+    length: int = 0
 
 
-class _Index:
+@dataclass
+class _AcceptanceRate:
+    """How often the matches of one length have predicted the next token."""
+
+    hits: float = 0.0
+    guesses: float = _PRIOR_MISSES
+
+    def update(self, is_hit: bool) -> None:
+        if self.guesses >= _DECAY_AT_GUESSES:
+            self.hits *= 0.5
+            self.guesses *= 0.5
+        self.guesses += 1
+        if is_hit:
+            self.hits += 1
+
+
+class _NgramIndex:
+    """The latest occurrences of each n-gram in the sequences of one prompt."""
+
     def __init__(self) -> None:
-        self.places = defaultdict[tuple[int, ...], deque[tuple[Sequence[int], int]]](lambda: deque(maxlen=_PLACES_KEPT))
-        self.users = 0
+        self._occurrences: defaultdict[tuple[int, ...], deque[tuple[Sequence[int], int]]]
+        self._occurrences = defaultdict(lambda: deque(maxlen=_MAX_OCCURRENCES))
+        self.ref_count = 0
 
-    def add(self, source: Sequence[int], places: Iterable[int]) -> None:
-        for place in places:
-            if place >= _GRAM:
-                self.places[tuple(source[place - _GRAM : place])].append((source, place))
+    def add(self, source: Sequence[int], positions: Iterable[int]) -> None:
+        """Index each of these positions of `source` by the n-gram before it."""
+        for position in positions:
+            if position >= _MIN_NGRAM:
+                self._occurrences[tuple(source[position - _MIN_NGRAM : position])].append((source, position))
 
-    def point(self, cursor: _Cursor) -> None:
-        """At the longest match, and of those the latest."""
-        text, cursor.source, cursor.matched = cursor.text, (), 0
-        for source, place in self.places.get(tuple(text[-_GRAM:]), ()):
-            matched, most = _GRAM, min(_LONGEST_MATCH, place, len(text))
-            while matched < most and source[place - matched - 1] == text[-matched - 1]:
-                matched += 1
-            if matched >= cursor.matched:
-                cursor.source, cursor.place, cursor.matched = source, place, matched
+    def find_match(self, context: list[int]) -> _Match:
+        """Find the longest earlier occurrence of the end of `context`, and of those the latest."""
+        best = _Match(context)
+        for source, position in self._occurrences.get(tuple(context[-_MIN_NGRAM:]), ()):
+            length = _MIN_NGRAM
+            max_length = min(_MAX_NGRAM, position, len(context))
+            while length < max_length and source[position - length - 1] == context[-length - 1]:
+                length += 1
+            if length >= best.length:
+                best.source, best.position, best.length = source, position, length
+        return best
 
 
-class Drafter:
-    """Every guess is checked against the token that is drawn, drafted or not. So it knows, at no cost and by count
-    alone, how often a match of each length goes on, and drafts only while that pays.
+class NgramProposer:
+    """Proposes draft tokens by n-gram lookup, for as long as they are likely to be accepted.
+
+    Every match's guess is checked against the token that is sampled, whether or not it was drafted. So the proposer
+    learns the acceptance rate of each match length by counting alone, with no extra forward pass.
     """
 
-    def __init__(self, most_tokens: int) -> None:
-        self._most_tokens = most_tokens
-        self._indexes: dict[tuple[int, ...], _Index] = {}
-        self._cursors: dict[Request, tuple[_Index, _Cursor]] = {}
-        self._tally = [[0.0, _DOUBT] for _ in range(_LONGEST_MATCH + 1)]  # Right guesses, and all.
+    def __init__(self, max_draft_tokens: int) -> None:
+        self._max_draft_tokens = max_draft_tokens
+        self._index_by_prompt: dict[PromptIds, _NgramIndex] = {}
+        self._lookups: dict[Request, tuple[_NgramIndex, _Match]] = {}
+        self._rate_by_match_length = [_AcceptanceRate() for _ in range(_MAX_NGRAM + 1)]
 
-    def join(self, request: Request) -> None:
-        tail = list(request.prompt[-_LONGEST_MATCH:])
-        if (index := self._indexes.get(request.prompt)) is None:
-            index = self._indexes[request.prompt] = _Index()
+    def add_request(self, request: Request) -> None:
+        """Start to track a request. The first request of a prompt indexes the prompt and its hints."""
+        prompt_tail = list(request.prompt[-_MAX_NGRAM:])
+        index = self._index_by_prompt.get(request.prompt)
+        if index is None:
+            index = self._index_by_prompt[request.prompt] = _NgramIndex()
             index.add(request.prompt, range(len(request.prompt)))
             for hint in request.params.hints:
-                index.add([*tail, *hint], range(len(tail), len(tail) + len(hint)))
-        index.users += 1
-        index.point(cursor := _Cursor(tail + request.token_ids))
-        self._cursors[request] = index, cursor
+                index.add([*prompt_tail, *hint], range(len(prompt_tail), len(prompt_tail) + len(hint)))
+        index.ref_count += 1
+        self._lookups[request] = index, index.find_match(prompt_tail + request.token_ids)
 
-    def leave(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            index, _ = self._cursors.pop(request)
-            index.users -= 1
-            if not index.users:
-                del self._indexes[request.prompt]
+    def remove_request(self, request: Request) -> None:
+        """Stop tracking a request. A prompt's index goes with its last request."""
+        index, _ = self._lookups.pop(request)
+        index.ref_count -= 1
+        if index.ref_count == 0:
+            del self._index_by_prompt[request.prompt]
 
-    def saw(self, request: Request, token: int) -> None:
-        index, cursor = self._cursors[request]
-        is_right = False
-        if cursor.place < len(cursor.source):
-            is_right, tally = cursor.source[cursor.place] == token, self._tally[cursor.matched]
-            fading = 0.5 if tally[1] >= _MEMORY else 1
-            tally[:] = tally[0] * fading + is_right, tally[1] * fading + 1
-        cursor.text.append(token)
-        index.add(cursor.text, [len(cursor.text) - 1])
-        if is_right and cursor.place + 1 < len(cursor.source):
-            cursor.place, cursor.matched = cursor.place + 1, min(cursor.matched + 1, _LONGEST_MATCH)
+    def observe(self, request: Request, token: int) -> None:
+        """Record a request's next token: update the acceptance rate, index the token, and move or renew the match."""
+        index, match = self._lookups[request]
+        is_hit = False
+        if match.position < len(match.source):
+            is_hit = match.source[match.position] == token
+            self._rate_by_match_length[match.length].update(is_hit)
+        match.context.append(token)
+        index.add(match.context, [len(match.context) - 1])
+        if is_hit and match.position + 1 < len(match.source):
+            match.position += 1
+            match.length = min(match.length + 1, _MAX_NGRAM)
         else:
-            index.point(cursor)
+            self._lookups[request] = index, index.find_match(match.context)
 
-    def draft(self, request: Request, least_chance: float) -> list[int]:
-        """The tokens that have at least this chance of being reached and accepted."""
-        cursor, chance, drafted = self._cursors[request][1], 1.0, list[int]()
-        room = min(self._most_tokens, request.params.max_tokens - len(request.token_ids) - 1)
-        for matched, token in enumerate(cursor.source[cursor.place : cursor.place + room], cursor.matched):
-            right, all_ = self._tally[min(matched, _LONGEST_MATCH)]
-            chance *= right / all_
-            if chance < least_chance or token < 0 or token in request.params.stop_ids:  # An image's, or the last.
+    def propose(self, request: Request, min_acceptance: float) -> list[int]:
+        """Return the draft tokens that have at least this probability of being reached and accepted."""
+        _, match = self._lookups[request]
+        max_tokens = min(self._max_draft_tokens, request.params.max_tokens - len(request.token_ids) - 1)
+        candidates = match.source[match.position : match.position + max_tokens]
+        draft: list[int] = []
+        probability = 1.0
+        for match_length, token in enumerate(candidates, match.length):
+            rate = self._rate_by_match_length[min(match_length, _MAX_NGRAM)]
+            probability *= rate.hits / rate.guesses
+            is_image_token = token < 0
+            if probability < min_acceptance or is_image_token or token in request.params.stop_ids:
                 break
-            drafted.append(token)
-        return drafted
+            draft.append(token)
+        return draft
 
 
-def verified(draft: Sequence[int], drawn: Sequence[int]) -> list[int]:
-    """`drawn` holds a token from the model's own distribution after each beginning of the draft, the empty one first.
+def verify_draft(draft: Sequence[int], sampled: Sequence[int]) -> list[int]:
+    """Return the sampled tokens up to and including the first that differs from the draft.
 
-    They count up to the first that departs from the draft. So a draft decides how many tokens a pass gives, and never
-    which: they are those that decoding one at a time would draw from the same random numbers.
+    `sampled` has one token from the model's own distribution after each prefix of the draft, the empty one first. So a
+    draft decides how many tokens a step yields, and never which: they are the tokens that plain decoding would sample
+    from the same random numbers.
     """
-    agreed = next((at for at, token in enumerate(draft) if token != drawn[at]), len(draft))
-    return list(drawn[: agreed + 1])
+    num_accepted = next((index for index, token in enumerate(draft) if token != sampled[index]), len(draft))
+    return list(sampled[: num_accepted + 1])

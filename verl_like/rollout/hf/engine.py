@@ -1,17 +1,13 @@
-"""The scheduler. Continuous batching: between any two tokens, finished requests leave and waiting ones join."""
+"""The built-in rollout engine: its step loop, and the loading and freeing of its weights."""
 
 import asyncio
 import math
-import random
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate, islice
 
 import torch
+from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.config.keys import AUTO
 from verl_like.errors import UserError
 from verl_like.models.lm_head.outputs import WANTS_HIDDEN
 from verl_like.models.network import Network
@@ -19,183 +15,150 @@ from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes, weight_views
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
-from verl_like.rollout.hf.decoders import PagedDecoder, PlainDecoder, Request
-from verl_like.rollout.hf.drafts import Drafter, verified
-from verl_like.rollout.hf.linears import FrozenLinears
+from verl_like.rollout.hf.decoders import ModelRunner, PagedModelRunner, SequentialModelRunner
+from verl_like.rollout.hf.linears import InferenceLinears
+from verl_like.rollout.hf.request import Request
 from verl_like.rollout.hf.sampling import sample
-from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
-from verl_like.rollout.transports.buckets import Weights, checked
-
-_LEAST_CHANCE = 0.3  # Below it, a draft widens everyone's attention for too little.
+from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler
+from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.transports.buckets import WeightStream, validate_weights
 
 
 class HFEngine:
+    """The `RolloutEngine` over Transformers' model classes. It steps as a task on its caller's event loop."""
+
     def __init__(self, spec: RolloutSpec, platform: Platform) -> None:
-        self._platform, self._spec = platform, spec
-        network = Network(spec.source, "lm", platform)
-        self._network, self._model = network, network.model
+        self._spec = spec
+        self._platform = platform
+        self._network = network = Network(spec.source, "lm", platform)
+        self._model = network.model
         network.hollow(platform.compute_dtype(spec.dtype), trains=False, device=platform.device)
         for parameter in network.parameters():
             parameter.zero_()
         if network.vision:
             network.vision.keeps_features = True
-        cache_bytes = platform.memory() * spec.memory_share - sum(p.nbytes for p in self._model.parameters())
-        self._decoder = (
-            PagedDecoder(network, cache_bytes, spec.max_num_seqs) if network.packs else PlainDecoder(network)
+
+        self._runner: ModelRunner
+        if network.packs:
+            weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+            max_cache_bytes = platform.memory() * spec.memory_share - weight_bytes
+            self._runner = PagedModelRunner(network, max_cache_bytes, spec.max_num_seqs)
+        else:
+            self._runner = SequentialModelRunner(network)
+        self._scheduler = Scheduler(
+            self._runner,
+            max_num_seqs=spec.max_num_seqs,
+            speculation=spec.speculation if network.packs else None,
+            decode_overhead_rows=platform.decoding_overhead,
         )
-        self._vocabulary = self._model.get_input_embeddings().num_embeddings
-        self._waiting: deque[Request] = deque()
-        self._loop: asyncio.Task[None] | None = None
-        self._linears = FrozenLinears(self._model, platform)
-        self._shapes = {name: parameter.shape for name, parameter in self._model.named_parameters()}
-        self._stream_shapes = weight_shapes(self._model)
+        self._step_task: asyncio.Task[None] | None = None
+
+        self._vocab_size = self._model.get_input_embeddings().num_embeddings
+        self._linears = InferenceLinears(self._model, platform)
+        self._parameter_shapes = {name: parameter.shape for name, parameter in self._model.named_parameters()}
+        self._weight_shapes = weight_shapes(self._model)  # By the names that weight sync uses.
         if spec.adapter:
-            self._base = WeightFiles(spec.source, "lm", self._model)
+            self._base_weights = WeightFiles(spec.source, "lm", self._model)
         self._version: int | None = None
-        self._drafter: Drafter | None = None
-        self._drop_weights()
+        self._free_memory()
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        check_request(prompt_ids, self._vocabulary, self._version, self._spec)
+        version = check_request(prompt_ids, self._vocab_size, self._version, self._spec)
         result = asyncio.get_running_loop().create_future()
-        self._waiting.append(Request(tuple(prompt_ids), params, result, random.Random(params.seed)))
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._run())
+        self._scheduler.add(Request(prompt=tuple(prompt_ids), params=params, result=result, weight_version=version))
+        if self._step_task is None or self._step_task.done():
+            self._step_task = asyncio.create_task(self._run_until_idle())
         return await result
 
-    async def score(self, token_ids: Sequence[int]) -> list[float]:
-        check_request(token_ids, self._vocabulary, self._version, self._spec)
-        return self._network(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
-
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
-        check_request(token_ids, self._vocabulary, self._version, self._spec)
-        batch, found = Batch.of([token_ids[:1]], [token_ids[1:]]), list[int]()
-        batch[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
-        outputs, head = self._network(batch), self._model.get_output_embeddings()
-        for hidden in outputs["hidden"].split(max(self._platform.head_chunk // self._vocabulary, 1)):
-            found += head(hidden).argmax(-1).tolist()
-        return list(zip(found, outputs["top_log_probs"].tolist(), strict=True))
-
-    async def _run(self) -> None:
+    async def _run_until_idle(self) -> None:
         try:
-            while self._waiting or self._decoder.running:
+            while self._scheduler.has_requests():
                 self._step()
-                await asyncio.sleep(0)
+                await asyncio.sleep(0)  # Lets new requests join, and finished ones return.
         except Exception as error:
-            for request in self._clear():
+            for request in self._scheduler.remove_all():
                 request.result.set_exception(error)
 
     @torch.no_grad()
     def _step(self) -> None:
-        self._linears.freeze()
-        while self._waiting and self._waiting[0].result.done():  # Its caller has given up.
-            self._waiting.popleft()
-        if not (self._waiting or self._decoder.running):
+        """Schedule a batch, run the model, sample, and postprocess."""
+        self._linears.prepack()
+        batch = self._scheduler.schedule()
+        if batch is None:
             return
-        seats = self._spec.max_num_seqs - len(self._decoder.running)
-        admitted = self._decoder.room_for(islice(self._waiting, seats)) if self._waiting else 0
-        if admitted:
-            requests = [self._waiting.popleft() for _ in range(admitted)]
-            self._admit(requests)
-            drafts: list[list[int]] = [[] for _ in requests]
-            logits = self._decoder.start(requests)
+        if batch.is_prefill:
+            logits = self._runner.prefill(batch.requests)
         else:
-            drafts = self._drafts(self._decoder.running)
-            self._preempt(self._decoder.make_room(drafts))
-            requests = self._decoder.running
-            logits = self._decoder.advance(drafts := drafts[: len(requests)])
-        counts = [1 + len(draft) for draft in drafts]
-        params = [request.params for request, count in zip(requests, counts, strict=True) for _ in range(count)]
-        uniforms = [each for request, count in zip(requests, counts, strict=True) for each in request.uniforms(count)]
-        tokens, log_probs = sample(logits, params, uniforms)
-        if any(map(math.isnan, log_probs)):
-            raise UserError("The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.")
-        for request, draft, first in zip(requests, drafts, accumulate(counts, initial=0), strict=False):
-            kept = verified(draft, tokens[first : first + 1 + len(draft)])
-            request.drafted, request.accepted = request.drafted + len(draft), request.accepted + len(kept) - 1
-            self._extend(request, kept, log_probs[first : first + len(kept)])
-        if finished := {request for request in requests if request.result.done()}:
-            self._decoder.retire(finished)
-            if self._drafter:
-                self._drafter.leave(finished)
+            logits = self._runner.decode(batch.requests, batch.drafts)
+        token_ids, log_probs = _sample_batch(logits, batch)
+        self._scheduler.postprocess(batch, token_ids, log_probs)
 
-    def _admit(self, requests: list[Request]) -> None:
-        if (settings := self._spec.speculation) and self._network.packs:
-            if not self._drafter or not self._decoder.running:  # What went before must not change this batch.
-                self._drafter = Drafter(settings.tokens)
-            for request in requests:
-                self._drafter.join(request)
+    async def score(self, token_ids: Sequence[int]) -> list[float]:
+        check_request(token_ids, self._vocab_size, self._version, self._spec)
+        return self._network(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
 
-    def _preempt(self, requests: list[Request]) -> None:
-        self._waiting.extendleft(requests)
-        if self._drafter:
-            self._drafter.leave(requests)
-
-    def _drafts(self, requests: list[Request]) -> list[list[int]]:
-        if not (self._drafter and self._spec.speculation):
-            return [[] for _ in requests]
-        # A drafted token costs one row of this pass. Accepted, it saves a row of a later one, and its share of that.
-        least, rows = self._spec.speculation.min_acceptance, len(requests)
-        least = max(rows / (rows + self._platform.decoding_overhead), _LEAST_CHANCE) if least == AUTO else float(least)
-        return [self._drafter.draft(request, least) for request in requests]
-
-    def _extend(self, request: Request, tokens: list[int], log_probs: list[float]) -> None:
-        """Only the last can end it: a draft holds no stop id, and leaves room for one more token."""
-        request.token_ids += tokens
-        request.log_probs += log_probs
-        if self._drafter:
-            for token in tokens:
-                self._drafter.saw(request, token)
-        if tokens[-1] in request.params.stop_ids:
-            self._finish(request, "stop")
-        elif len(request.token_ids) >= request.params.max_tokens:
-            self._finish(request, "length")
-
-    def _finish(self, request: Request, reason: FinishReason) -> None:
-        assert self._version is not None
-        if not request.result.done():  # Its caller may have given up.
-            answer = Generation(request.token_ids, request.log_probs, reason, self._version)
-            request.result.set_result(replace(answer, drafted=request.drafted, accepted=request.accepted))
-
-    def _clear(self) -> list[Request]:
-        requests = [*self._decoder.running, *self._waiting]
-        self._waiting.clear()
-        self._decoder.retire(set(self._decoder.running))
-        return [request for request in requests if not request.result.done()]
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        check_request(token_ids, self._vocab_size, self._version, self._spec)
+        batch = Batch.of([token_ids[:1]], [token_ids[1:]])
+        batch[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        outputs = self._network(batch)
+        lm_head = self._model.get_output_embeddings()
+        rows_per_chunk = max(self._platform.head_chunk // self._vocab_size, 1)
+        top1_ids: list[int] = []
+        for hidden in outputs["hidden"].split(rows_per_chunk):
+            top1_ids += lm_head(hidden).argmax(-1).tolist()
+        return list(zip(top1_ids, outputs["top_log_probs"].tolist(), strict=True))
 
     async def abort(self) -> None:
-        for request in self._clear():
-            self._finish(request, "abort")
+        for request in self._scheduler.remove_all():
+            request.finish("abort")
 
-    async def load_weights(self, weights: Weights, version: int) -> None:
+    async def load_weights(self, weights: WeightStream, version: int) -> None:
         await self.sleep()
-        if adapter := self._spec.adapter:  # Merged, it costs nothing for each token.
-            device = self._platform.device
-            factors = {name: tensor.to(device, copy=True) for name, tensor in checked(weights, adapter.shapes)}
-            weights = adapter.merged(self._base.read(self._stream_shapes), factors)
+        if adapter := self._spec.adapter:  # Merged into the base model, LoRA costs nothing for each token.
+            factors = {
+                name: tensor.to(self._platform.device, copy=True)
+                for name, tensor in validate_weights(weights, adapter.shapes)
+            }
+            weights = adapter.merged(self._base_weights.read(self._weight_shapes), factors)
         for name, parameter in self._model.named_parameters():
-            parameter.data = parameter.new_empty(self._shapes[name])
+            parameter.data = parameter.new_empty(self._parameter_shapes[name])
         views = weight_views(self._model)
-        for name, tensor in checked(weights, self._stream_shapes):
+        for name, tensor in validate_weights(weights, self._weight_shapes):
             views[name].copy_(tensor.detach())
         self._version = version
 
+    async def wake(self) -> None:
+        """Do nothing: the first requests prepack the weights, and show how large the KV cache must be."""
+
     async def sleep(self) -> None:
         await self.abort()
-        self._drop_weights()
+        self._free_memory()
 
-    def _drop_weights(self) -> None:
-        self._linears.thaw()
+    def close(self) -> None:
+        self._free_memory()
+
+    def _free_memory(self) -> None:
+        """Free the weights, the KV cache and the cached image features."""
+        self._linears.restore()
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
         self._version = None
-        self._decoder.free()
+        self._runner.release_cache()
         if self._network.vision:
             self._network.vision.forget()
         self._platform.release_memory()
 
-    async def wake(self) -> None:
-        """The first requests pack the weights, and show how large the cache must be."""
 
-    def close(self) -> None:
-        self._drop_weights()
+def _sample_batch(logits: Tensor, batch: ScheduledBatch) -> tuple[list[int], list[float]]:
+    """Sample a token from each row of `[num_rows, vocab_size]` logits, by its request's settings and random numbers."""
+    params: list[SamplingParams] = []
+    uniforms: list[float] = []
+    for request, draft in zip(batch.requests, batch.drafts, strict=True):
+        num_rows = 1 + len(draft)
+        params += [request.params] * num_rows
+        uniforms += request.draw_uniforms(num_rows)
+    token_ids, log_probs = sample(logits, params, uniforms)
+    if any(map(math.isnan, log_probs)):
+        raise UserError("The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.")
+    return token_ids, log_probs

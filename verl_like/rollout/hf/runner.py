@@ -1,4 +1,4 @@
-"""The model runner: a decode pass, replayed from a CUDA graph where the platform has them."""
+"""The forward pass of a decode step, replayed from a CUDA graph where the platform has them."""
 
 import logging
 from collections.abc import Callable
@@ -13,55 +13,69 @@ from verl_like.models.network import Network
 from verl_like.platforms.attention import round_up
 from verl_like.platforms.graphs import NotCapturable
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.blocks import PADDING
+from verl_like.rollout.hf.blocks import PADDING_BLOCK, PADDING_ROW
 from verl_like.rollout.hf.cache import KVCache
-from verl_like.rollout.hf.layouts import Decode
+from verl_like.rollout.hf.layouts import DecodeMetadata
 
 logger = logging.getLogger(__name__)
 
-# Every weight update ends the graphs, so there are few: for the powers of two between these, then for multiples.
-_FEWEST_TOKENS, _TOKENS_STEP = 8, 256
-_PADDING_TOKEN = [[0], [PADDING], [0], [PADDING * BLOCK_SIZE], [0]]
+# Every weight update invalidates the graphs, so few sizes are captured: the powers of two between these two numbers of
+# tokens, and then the multiples of the second.
+_MIN_GRAPH_SIZE = 8
+_GRAPH_SIZE_STEP = 256
+_PADDING_TOKEN = [[0], [PADDING_ROW], [0], [PADDING_BLOCK * BLOCK_SIZE], [0]]  # A column of `DecodeMetadata`'s inputs.
 
 
-class DecodeRunner:
-    def __init__(self, network: Network, cache: KVCache) -> None:
-        self._network, self._cache, self._platform = network, cache, network.platform
+class DecodeGraphRunner:
+    """Runs decode passes. It captures a CUDA graph for each padded batch size, or runs eagerly if it cannot."""
+
+    def __init__(self, network: Network, kv_cache: KVCache) -> None:
+        self._network = network
+        self._kv_cache = kv_cache
+        self._platform = network.platform
         self._is_capturable = True
-        self.forget_graphs()
+        self.reset_graphs()
 
-    def forget_graphs(self) -> None:
-        """A graph holds the addresses of the weights and of the cache, and the shape of the block tables."""
-        self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._pool = self._platform.graph_pool() if self._is_capturable else None
-        self._tables: Tensor | None = None
+    def reset_graphs(self) -> None:
+        """Drop the graphs. They hold the addresses of the weights and the KV cache, and the block tables' shape."""
+        self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # By size: static inputs, and replay.
+        self._graph_pool = self._platform.graph_pool() if self._is_capturable else None
+        self._static_block_tables: Tensor | None = None
 
-    def __call__(self, tokens: np.ndarray, block_tables: np.ndarray) -> Tensor:
-        """The hidden states of the tokens that `Decode` describes. They last until the next call."""
-        if self._pool:
+    def run(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor:
+        """Return the hidden states, `[num_tokens, hidden_size]`, which stay valid until the next call.
+
+        `inputs` is as `DecodeMetadata` describes it.
+        """
+        if self._graph_pool:
             try:
-                return self._replay(tokens, block_tables)
+                return self._replay(inputs, block_tables)
             except NotCapturable as error:
                 logger.warning("Decoding without CUDA graphs, and so slower, since %s.", error)
                 self._is_capturable = False
-                self.forget_graphs()
-        return self._run(*(torch.from_numpy(each).to(self._platform.device) for each in (tokens, block_tables)))
+                self.reset_graphs()
+        device = self._platform.device
+        return self._forward(torch.from_numpy(inputs).to(device), torch.from_numpy(block_tables).to(device))
 
-    def _replay(self, tokens: np.ndarray, block_tables: np.ndarray) -> Tensor:
-        assert self._pool
-        count, device = tokens.shape[1], self._platform.device
-        size = min(max(2 ** (count - 1).bit_length(), _FEWEST_TOKENS), round_up(count, _TOKENS_STEP))
-        padded = torch.from_numpy(np.concatenate([tokens, np.repeat(_PADDING_TOKEN, size - count, 1)], 1))
-        if self._tables is None:
-            self._tables = torch.empty(block_tables.shape, dtype=torch.int32, device=device)
-        self._tables.copy_(torch.from_numpy(block_tables), non_blocking=True)
-        if size not in self._graphs:
-            given = padded.to(device)
-            self._graphs[size] = given, self._pool.capture(partial(self._run, given, self._tables))
-        given, replay = self._graphs[size]
-        given.copy_(padded, non_blocking=True)
-        return replay()[:count]
+    def _replay(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor:
+        assert self._graph_pool
+        device = self._platform.device
+        num_tokens = inputs.shape[1]
+        next_power_of_two = 2 ** (num_tokens - 1).bit_length()
+        graph_size = min(max(next_power_of_two, _MIN_GRAPH_SIZE), round_up(num_tokens, _GRAPH_SIZE_STEP))
+        padding = np.repeat(_PADDING_TOKEN, graph_size - num_tokens, 1)
+        padded_inputs = torch.from_numpy(np.concatenate([inputs, padding], 1))
+        if self._static_block_tables is None:
+            self._static_block_tables = torch.empty(block_tables.shape, dtype=torch.int32, device=device)
+        self._static_block_tables.copy_(torch.from_numpy(block_tables), non_blocking=True)
+        if graph_size not in self._graphs:
+            static_inputs = padded_inputs.to(device)
+            replay = self._graph_pool.capture(partial(self._forward, static_inputs, self._static_block_tables))
+            self._graphs[graph_size] = static_inputs, replay
+        static_inputs, replay = self._graphs[graph_size]
+        static_inputs.copy_(padded_inputs, non_blocking=True)
+        return replay()[:num_tokens]
 
-    def _run(self, tokens: Tensor, block_tables: Tensor) -> Tensor:
-        layout = Decode(tokens, block_tables, self._cache, self._platform)
-        return hidden_states(self._network.model, layout, self._network.vision)
+    def _forward(self, inputs: Tensor, block_tables: Tensor) -> Tensor:
+        metadata = DecodeMetadata(inputs, block_tables, self._kv_cache, self._platform)
+        return hidden_states(self._network.model, metadata, self._network.vision)

@@ -1,4 +1,7 @@
-"""Drawing the next tokens. Each request spends one random number of its own per token, whatever is batched with it."""
+"""The sampler: temperature, top-k, top-p and inverse-CDF sampling.
+
+Each request spends one random number of its own on each token, so its sample does not depend on the rest of the batch.
+"""
 
 from collections.abc import Sequence
 
@@ -8,61 +11,84 @@ from torch import Tensor
 
 from verl_like.rollout.requests import SamplingParams
 
-_BLOCK = 128  # Most vocabularies are a multiple of it.
-_FIRST_RANKED = 128
+_VOCAB_CHUNK = 128  # Most vocabulary sizes are a multiple of it.
+_INITIAL_CANDIDATES = 128
 
 
 def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> tuple[list[int], list[float]]:
-    """The tokens, and their log-probs at the temperature, before top-k and top-p: those that the trainer computes."""
+    """Sample a token from each row of `[num_rows, vocab_size]` logits, given each row's settings and uniform number.
 
-    def on_device(values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
+    Returns the token ids and their log-probs. As in the trainer, those are at the temperature, before top-k and top-p.
+    """
+    vocab_size = logits.shape[1]
+
+    def to_device(values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
+        """Copy one value for each row to the device, as `[num_rows, 1]`."""
         # A blocking copy would wait for the model's pass, and the launches below would no longer hide behind that.
-        return torch.tensor(values, dtype=dtype, device="cpu").to(logits.device, non_blocking=True)
+        return torch.tensor(values, dtype=dtype, device="cpu").to(logits.device, non_blocking=True)[:, None]
 
-    if any(request.temperature not in (0, 1) for request in params):
-        logits = logits / on_device([request.temperature or 1.0 for request in params])[:, None]
+    if any(row.temperature not in (0, 1) for row in params):
+        logits = logits / to_device([row.temperature or 1.0 for row in params])
     probs = logits.softmax(-1)
-    drawn_from = probs
-    if any(request.temperature and (request.top_k > 0 or request.top_p < 1) for request in params):
-        top_k = on_device([request.top_k if request.top_k > 0 else probs.shape[1] for request in params])
-        top_p = on_device([request.top_p if request.top_p < 1 else torch.inf for request in params])
-        drawn_from = _truncate(probs, top_k[:, None], top_p[:, None])
-    tokens = _draw(drawn_from, on_device(uniforms, dtype=torch.double)[:, None]).clamp(max=probs.shape[1] - 1)
-    if not all(request.temperature for request in params):
-        greedy = on_device([not request.temperature for request in params])
-        tokens = torch.where(greedy[:, None], logits.argmax(-1, keepdim=True), tokens)
-    drawn, log_probs = torch.cat([tokens.double(), probs.gather(1, tokens).log().double()], 1).T.tolist()
-    return list(map(int, drawn)), log_probs
+    truncated_probs = probs
+    if any(row.temperature and (row.top_k > 0 or row.top_p < 1) for row in params):
+        top_k = to_device([row.top_k if row.top_k > 0 else vocab_size for row in params])
+        top_p = to_device([row.top_p if row.top_p < 1 else torch.inf for row in params])
+        truncated_probs = _apply_top_k_top_p(probs, top_k, top_p)
+    tokens = _sample_inverse_cdf(truncated_probs, to_device(uniforms, dtype=torch.double)).clamp(max=vocab_size - 1)
+    if any(row.temperature == 0 for row in params):
+        is_greedy = to_device([row.temperature == 0 for row in params])
+        tokens = torch.where(is_greedy, logits.argmax(-1, keepdim=True), tokens)
+    # Both results come back in one copy from the device.
+    token_ids, log_probs = torch.cat([tokens.double(), probs.gather(1, tokens).log().double()], 1).T.tolist()
+    return list(map(int, token_ids)), log_probs
 
 
-def _truncate(probs: Tensor, top_k: Tensor, top_p: Tensor, count: int = _FIRST_RANKED) -> Tensor:
-    """It ranks the likeliest few, and more only for the rows in which those are not enough."""
-    words = probs.shape[1]
-    ranked, order = probs.topk(count := min(count, int(top_k.max()), words))
-    ranked = ranked * (torch.arange(count, device=probs.device) < top_k)
-    ends, is_whole = ranked.cumsum(-1), top_k.clamp(max=words) <= count
-    wanted = top_p * torch.where(is_whole, ends[:, -1:], 1.0)
-    kept = torch.zeros_like(probs).scatter_(1, order, ranked * (ends - ranked < wanted))
-    is_free = (top_k >= words) & top_p.isinf()
-    is_done = is_whole | is_free | ((top_k >= words) & (ends[:, -1:] >= wanted))
-    if len(rest := (~is_done[:, 0]).nonzero()[:, 0]):
-        kept[rest] = _truncate(probs[rest], top_k[rest], top_p[rest], count * 16)
-    return torch.where(is_free, probs, kept)
+def _apply_top_k_top_p(
+    probs: Tensor, top_k: Tensor, top_p: Tensor, num_candidates: int = _INITIAL_CANDIDATES
+) -> Tensor:
+    """Zero the `[num_rows, vocab_size]` probabilities outside top-k, and then outside top-p. It does not renormalize.
+
+    `top_k` and `top_p` are `[num_rows, 1]`, and are the vocabulary size and infinity where they are off. To avoid a
+    full sort, it ranks only the top `num_candidates`, and retries with more for the rows in which those are too few.
+    """
+    vocab_size = probs.shape[1]
+    num_candidates = min(num_candidates, int(top_k.max()), vocab_size)
+    sorted_probs, sorted_ids = probs.topk(num_candidates)
+    sorted_probs = sorted_probs * (torch.arange(num_candidates, device=probs.device) < top_k)
+    cumulative = sorted_probs.cumsum(-1)
+    covers_top_k = top_k.clamp(max=vocab_size) <= num_candidates
+    threshold = top_p * torch.where(covers_top_k, cumulative[:, -1:], 1.0)  # Top-p is of what top-k leaves.
+    kept = torch.zeros_like(probs).scatter_(1, sorted_ids, sorted_probs * (cumulative - sorted_probs < threshold))
+
+    has_no_top_k = top_k >= vocab_size
+    is_untruncated = has_no_top_k & top_p.isinf()
+    is_done = covers_top_k | is_untruncated | (has_no_top_k & (cumulative[:, -1:] >= threshold))
+    retry_rows = (~is_done[:, 0]).nonzero()[:, 0]
+    if len(retry_rows):
+        kept[retry_rows] = _apply_top_k_top_p(
+            probs[retry_rows], top_k[retry_rows], top_p[retry_rows], num_candidates * 16
+        )
+    return torch.where(is_untruncated, probs, kept)
 
 
-def _draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert the cumulative distribution in two levels: a running sum over the vocabulary is slow and inexact."""
-    if padding := -weights.shape[1] % _BLOCK:
+def _sample_inverse_cdf(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Sample `[num_rows, 1]` indices in proportion to `[num_rows, vocab_size]` weights.
+
+    It picks a chunk of the vocabulary and then a token in it, since one cumulative sum over all is slow and inexact.
+    """
+    if padding := -weights.shape[1] % _VOCAB_CHUNK:
         weights = F.pad(weights, (0, padding))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
-    block, rest = _invert(blocks.sum(-1), uniforms)
-    place, _ = _invert(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], rest)
-    return block * _BLOCK + place
+    chunks = weights.unflatten(1, (-1, _VOCAB_CHUNK))
+    chunk_index, inner_uniforms = _invert_cdf(chunks.sum(-1), uniforms)
+    chosen_chunk = chunks.gather(1, chunk_index[:, :, None].expand(-1, 1, _VOCAB_CHUNK))[:, 0]
+    offset, _ = _invert_cdf(chosen_chunk, inner_uniforms)
+    return chunk_index * _VOCAB_CHUNK + offset
 
 
-def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each uniform number falls, and how far into it, which is again uniform."""
-    ends = weights.double().cumsum(-1)
-    point = uniforms.clamp(0, 1 - 1e-12) * ends[:, -1:]
-    entry = (ends <= point).sum(-1, keepdim=True).clamp(max=weights.shape[1] - 1)
-    return entry, 1 - (ends.gather(1, entry) - point) / weights.gather(1, entry)
+def _invert_cdf(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bin in which each row's uniform number falls, and how far into the bin, which is again uniform."""
+    cumulative = weights.double().cumsum(-1)
+    target = uniforms.clamp(0, 1 - 1e-12) * cumulative[:, -1:]
+    index = (cumulative <= target).sum(-1, keepdim=True).clamp(max=weights.shape[1] - 1)
+    return index, 1 - (cumulative.gather(1, index) - target) / weights.gather(1, index)

@@ -1,1 +1,1 @@
-"""An engine in processes of its own, and so perhaps in an environment of its own."""
+"""Runs a rollout engine in a subprocess of its worker, and so, if need be, in another Python environment."""

@@ -1,4 +1,4 @@
-"""A worker's side of an engine that has processes of its own."""
+"""The worker's side of a rollout engine that runs in processes of its own."""
 
 import asyncio
 import shutil
@@ -21,158 +21,223 @@ from verl_like.platforms.network import interface_variables
 from verl_like.platforms.rendezvous import host_store
 from verl_like.rollout.engine import RolloutSpec, check_request, temperature_fault
 from verl_like.rollout.process.child import Child
-from verl_like.rollout.process.protocol import ENGINE_VARIABLE, Launch, Seen, Span
-from verl_like.rollout.process.seats import Seat
+from verl_like.rollout.process.protocol import (
+    ENGINE_VARIABLE,
+    ImageOptions,
+    Launch,
+    LoRAOptions,
+    MultiModalInputs,
+    MultiNodeOptions,
+    SpeculativeOptions,
+)
+from verl_like.rollout.process.seats import ReplicaPlacement
 from verl_like.rollout.requests import Generation, SamplingParams
-from verl_like.rollout.transports.buckets import Weights, checked
-from verl_like.rollout.transports.shared import Outlet
+from verl_like.rollout.traits import ENGINE_TRAITS
+from verl_like.rollout.transports.buckets import WeightStream, validate_weights
+from verl_like.rollout.transports.shared import IpcWeightSender
 
-_RENDEZVOUS_SECONDS = 600
+_RENDEZVOUS_TIMEOUT_SECONDS = 600
 
 
 class ProcessEngine:
-    """Await `start` first. On any seat but a replica's first, only `load_weights` does anything."""
+    """A `RolloutEngine` that forwards each call to an engine in a subprocess. Await `start` first.
 
-    def __init__(self, spec: RolloutSpec, platform: Platform, seat: Seat) -> None:
-        self._spec, self._platform, self._seat = spec, platform, seat
+    Every worker of a tensor-parallel replica has one. Only that of rank 0 calls the engine; the others just send
+    weights to the engine's rank on their own device.
+    """
+
+    def __init__(self, spec: RolloutSpec, platform: Platform, placement: ReplicaPlacement) -> None:
+        self._spec = spec
+        self._platform = platform
+        self._placement = placement
+        self._traits = ENGINE_TRAITS[spec.engine]
         self._dtype = platform.compute_dtype(spec.dtype)
         skeleton = spec.source.skeleton()
-        self._config, self._shapes = skeleton.config.get_text_config(), weight_shapes(skeleton)
-        self._rename = iter if spec.engine == "hf" else HubNames(skeleton)
-        self._processor = None if spec.engine == "hf" else spec.source.image_processor()
-        self._outlet = Outlet(seat.outlets[seat.rank], platform)
-        self._child: Child | None = None
-        self._store: object = None
+        self._model_config = skeleton.config.get_text_config()
+        self._weight_shapes = weight_shapes(skeleton)
+        self._to_checkpoint_names = None if self._traits.is_builtin else HubNames(skeleton)
+        self._image_processor = spec.source.image_processor() if self._traits.image_format else None
+        self._weight_sender = IpcWeightSender(placement.weight_sockets[placement.tp_rank], platform)
+        self._process: Child | None = None
+        self._rendezvous_store: object = None
         self._version: int | None = None
 
     async def start(self) -> None:
-        spec, seat, adapter = self._spec, self._seat, self._spec.adapter
-        if not seat.runs_engine:
+        """Start the engine's process, if this worker is the replica's first on its node."""
+        spec, placement = self._spec, self._placement
+        if not placement.starts_engine:
             return
         assert spec.python
-        node, ranks, size = seat.nodes[seat.node_rank], len(seat.outlets), self._dtype.itemsize
-        needs = EngineNeeds(
-            node.devices,
-            spec.memory_share,
-            spec.sleeps,
-            weight_bytes=sum(shape.numel() for shape in self._shapes.values()) * size // ranks,
-            cache_bytes_per_token=cache_values_per_token(self._config, ranks) * size,
-            sequences=spec.max_num_seqs,
-            longest_sequence=spec.longest_sequence,
-            has_adapter=adapter is not None,
-            free_share=seat.free_share,
-        )
-        setup = self._platform.engine_setup(spec.engine, needs)
-        launch = Launch(
-            spec.engine,
-            self._platform.name,
-            without_quantization(spec.source, node.scratch / "model"),
-            spec.source.trust_remote_code,
-            str(self._dtype).removeprefix("torch."),
-            spec.max_num_seqs,
-            spec.memory_share,
-            spec.longest_sequence,
-            seat.outlets,
-            setup.options | dict(spec.options),
-            Span(len(seat.nodes), seat.node_rank, seat.nodes[0].address, seat.nodes[0].free_port),
-            spec.source.overrides,
-            (str(images.directory), dict(images.options)) if (images := spec.source.images) else None,
-            (adapter.rank, sorted({name.split(".")[-2] for name in adapter.deltas})) if adapter else None,
-            (spec.speculation.tokens, spec.speculation.min_acceptance) if spec.speculation else None,
-            per_request_seed=spec.per_request_seed,
-            revision=spec.source.revision,
-        )
-        environment = dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), node.address)
-        environment |= interface_variables(node.address) | setup.environment
-        if spec.engine == "sglang" and len(seat.nodes) == 1:  # Its own rendezvous would listen on every interface.
-            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = (node.scratch / "rendezvous").as_uri()
-            environment |= {"MASTER_ADDR": node.address, "MASTER_PORT": str(node.free_port)}  # They name its memory.
-        if len(seat.nodes) > 1:  # Every rank then joins a store of ours, where torch's would listen on every interface.
-            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-            if not seat.node_rank:
-                self._store = host_store(node.address, _RENDEZVOUS_SECONDS, node.free_port)
-        environment[ENGINE_VARIABLE] = f"{self._platform.name} {spec.engine}"
-        name = f"{spec.engine}_{seat.replica}" + (f"_node_{seat.node_rank}" if seat.node_rank else "")
-        self._child = Child(
-            spec.engine, spec.python, environment, node.scratch, (spec.log_directory or node.scratch) / f"{name}.log"
-        )
+        node = placement.node
+        setup = self._platform.engine_setup(spec.engine, self._estimate_needs())
+        launch = self._build_launch_config(setup.options | dict(spec.engine_kwargs))
+        environment = self._build_environment(setup.environment)
+        if launch.multi_node and placement.node_rank == 0:
+            self._rendezvous_store = host_store(node.address, _RENDEZVOUS_TIMEOUT_SECONDS, node.port)
+        log_name = f"{spec.engine}_{placement.replica_index}"
+        if placement.node_rank > 0:
+            log_name += f"_node_{placement.node_rank}"
+        log = (spec.log_directory or node.scratch) / f"{log_name}.log"
+        self._process = Child(spec.engine, spec.python, environment=environment, scratch=node.scratch, log=log)
         try:
-            await self._child.start(launch)
+            await self._process.start(launch)
         except WorkerError as error:
             raise ConfigError(
                 f"{error}\nIt did not start. Check that it supports this model, rollout.engine_kwargs.{spec.engine} "
                 "and rollout.gpu_memory_utilization."
             ) from None
 
-    async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        version = check_request(prompt_ids, self._config.vocab_size, self._version, self._spec)
-        if (length := len(prompt_ids) + params.max_tokens) > self._spec.longest_sequence:
-            raise UserError(f"A request of {length} tokens passes the {self._spec.longest_sequence} that were planned.")
-        if fault := temperature_fault(self._spec.engine, params.temperature):
-            raise UserError(fault)
-        ids, seen = self._as_the_engine_takes(prompt_ids)
-        token_ids, log_probs, reason = await self._call("generate", ids, params, seen)
-        return Generation(token_ids, log_probs, reason, version)
-
-    def _as_the_engine_takes(self, prompt_ids: Sequence[int]) -> tuple[list[int], Seen | None]:
-        if not (processor := self._processor):
-            return list(prompt_ids), None
-
-        def plain(ids: Sequence[int]) -> list[int]:
-            return [processor.token_id if token < 0 else token for token in ids]
-
-        # The engine would take an image token that the model sampled for the place of an image.
-        prompt_ids = [0 if token == processor.token_id else token for token in prompt_ids]
-        if not (keys := images_in(prompt_ids)):
-            return prompt_ids, None
-        if self._spec.engine == "vllm":
-            return plain(prompt_ids), Seen(
-                processor.with_placeholders(prompt_ids), list(map(processor.store.path, keys)), {}
-            )
-        images = list(map(processor.pixels, keys))
-        return plain(prompt_ids), Seen(
-            [], [], {name: torch.cat([each[name] for each in images]).numpy() for name in images[0]}
+    def _estimate_needs(self) -> EngineNeeds:
+        """The devices and memory that the engine needs, from which the platform derives the engine's settings."""
+        spec, placement = self._spec, self._placement
+        tp_size = len(placement.weight_sockets)
+        num_parameters = sum(shape.numel() for shape in self._weight_shapes.values())
+        return EngineNeeds(
+            placement.node.devices,
+            spec.memory_share,
+            spec.sleeps,
+            weight_bytes=num_parameters * self._dtype.itemsize // tp_size,
+            cache_bytes_per_token=cache_values_per_token(self._model_config, tp_size) * self._dtype.itemsize,
+            sequences=spec.max_num_seqs,
+            longest_sequence=spec.longest_sequence,
+            has_adapter=spec.adapter is not None,
+            free_share=placement.free_memory_fraction,
         )
 
+    def _build_launch_config(self, engine_kwargs: dict[str, Any]) -> Launch:
+        spec, placement = self._spec, self._placement
+        multi_node = image_options = lora = speculation = None
+        if len(placement.nodes) > 1:
+            multi_node = MultiNodeOptions(
+                num_nodes=len(placement.nodes),
+                node_rank=placement.node_rank,
+                master_address=placement.nodes[0].address,
+                master_port=placement.nodes[0].port,
+            )
+        if images := spec.source.images:
+            image_options = ImageOptions(images.directory, dict(images.options))
+        if adapter := spec.adapter:
+            lora = LoRAOptions(adapter.rank, target_modules=sorted({name.split(".")[-2] for name in adapter.deltas}))
+        if spec.speculation:
+            speculation = SpeculativeOptions(spec.speculation.tokens, spec.speculation.min_acceptance)
+        return Launch(
+            engine=spec.engine,
+            platform=self._platform.name,
+            model=without_quantization(spec.source, placement.node.scratch / "model"),
+            trust_remote_code=spec.source.trust_remote_code,
+            dtype=str(self._dtype).removeprefix("torch."),
+            max_num_seqs=spec.max_num_seqs,
+            gpu_memory_utilization=spec.memory_share,
+            max_model_len=spec.longest_sequence,
+            weight_sockets=placement.weight_sockets,
+            engine_kwargs=engine_kwargs,
+            multi_node=multi_node,
+            model_overrides=spec.source.overrides,
+            images=image_options,
+            lora=lora,
+            speculation=speculation,
+            per_request_seed=spec.per_request_seed,
+            revision=spec.source.revision,
+        )
+
+    def _build_environment(self, platform_environment: dict[str, str]) -> dict[str, str]:
+        """The engine's environment variables, which keep all its listeners on the node's address."""
+        traits, node = self._traits, self._placement.node
+        environment = dict(traits.environment)
+        if traits.host_ip_variable:
+            environment[traits.host_ip_variable] = node.address
+        environment |= interface_variables(node.address) | platform_environment
+        if len(self._placement.nodes) > 1:
+            # Every rank then joins the store that `start` hosts. Torch's own would listen on every interface.
+            environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        elif traits.init_method_variable:
+            # The engine's own rendezvous would listen on every interface. It names its shared memory by the other two.
+            environment[traits.init_method_variable] = (node.scratch / "rendezvous").as_uri()
+            environment |= {"MASTER_ADDR": node.address, "MASTER_PORT": str(node.port)}
+        environment[ENGINE_VARIABLE] = f"{self._platform.name} {self._spec.engine}"
+        return environment
+
+    async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
+        version = check_request(prompt_ids, self._model_config.vocab_size, self._version, self._spec)
+        if (length := len(prompt_ids) + params.max_tokens) > self._spec.longest_sequence:
+            raise UserError(f"A request of {length} tokens passes the {self._spec.longest_sequence} that were planned.")
+        if error := temperature_fault(self._spec.engine, params.temperature):
+            raise UserError(error)
+        input_ids, images = self._prepare_inputs(prompt_ids)
+        token_ids, log_probs, finish_reason = await self._call("generate", input_ids, params, images)
+        return Generation(token_ids, log_probs, finish_reason, version)
+
+    def _prepare_inputs(self, prompt_ids: Sequence[int]) -> tuple[list[int], MultiModalInputs | None]:
+        """Replace the negative ids of a prompt's images by the model's image token, and collect those images."""
+        processor = self._image_processor
+        if not processor:
+            return list(prompt_ids), None
+        # The engine would mistake an image token that the model sampled for the place of an image.
+        prompt_ids = [0 if token == processor.token_id else token for token in prompt_ids]
+        image_keys = images_in(prompt_ids)
+        if not image_keys:
+            return prompt_ids, None
+        input_ids = [processor.token_id if token < 0 else token for token in prompt_ids]
+        if self._traits.image_format == "files":
+            files = list(map(processor.store.path, image_keys))
+            placeholder_prompt_ids = processor.with_placeholders(prompt_ids)
+            return input_ids, MultiModalInputs(files=files, placeholder_prompt_ids=placeholder_prompt_ids)
+        per_image = list(map(processor.pixels, image_keys))
+        arrays = {name: torch.cat([outputs[name] for outputs in per_image]).numpy() for name in per_image[0]}
+        return input_ids, MultiModalInputs(processor_outputs=arrays)
+
     async def score(self, token_ids: Sequence[int]) -> list[float]:
-        check_request(token_ids, self._config.vocab_size, self._version, self._spec)
+        check_request(token_ids, self._model_config.vocab_size, self._version, self._spec)
         return await self._call("score", list(token_ids)) or []
 
     async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
-        check_request(token_ids, self._config.vocab_size, self._version, self._spec)
+        check_request(token_ids, self._model_config.vocab_size, self._version, self._spec)
         return await self._call("likeliest", list(token_ids)) or []
 
-    async def load_weights(self, weights: Weights, version: int) -> None:
+    async def load_weights(self, weights: WeightStream, version: int) -> None:
         self._version = None
-        await (self._load_adapter(self._spec.adapter, weights) if self._spec.adapter else self._load_whole(weights))
+        if self._spec.adapter:
+            await self._load_lora(self._spec.adapter, weights)
+        else:
+            await self._load_full_weights(weights)
         self._version = version
 
-    async def _load_adapter(self, adapter: Adapter, weights: Weights) -> None:
-        factors = {name: tensor.to("cpu", copy=True) for name, tensor in checked(weights, adapter.shapes)}
-        if self._child and not self._seat.rank:
-            adapters = self._seat.nodes[0].scratch / "adapters"
-            stale = list(adapters.glob("*"))  # The last one stays until now, since an engine may read it again.
-            adapter.write(factors, directory := adapters / uuid.uuid4().hex)
-            await self._call("load_adapter", directory)
-            for each in stale:
-                shutil.rmtree(each)
+    async def _load_lora(self, adapter: Adapter, weights: WeightStream) -> None:
+        """Write the LoRA factors to a new directory, and have the engine load them from there."""
+        factors = {name: tensor.to("cpu", copy=True) for name, tensor in validate_weights(weights, adapter.shapes)}
+        if self._process and self._placement.tp_rank == 0:
+            root = self._placement.node.scratch / "adapters"
+            stale_directories = list(root.glob("*"))  # The last one stays until now, since an engine may read it again.
+            directory = root / uuid.uuid4().hex
+            adapter.write(factors, directory)
+            await self._call("load_lora", directory)
+            for stale in stale_directories:
+                shutil.rmtree(stale)
 
-    async def _load_whole(self, weights: Weights) -> None:
+    async def _load_full_weights(self, weights: WeightStream) -> None:
+        """Stream the weights over IPC while the engine loads them."""
         loading = asyncio.create_task(self._call("load_weights"))
-        stream = self._rename(checked(weights, self._shapes))
-        sending = asyncio.create_task(self._outlet.send(stream, self._spec.bucket_bytes, self._dtype))
+        weights = validate_weights(weights, self._weight_shapes)
+        if self._to_checkpoint_names is not None:
+            weights = self._to_checkpoint_names(weights)
+        sending = asyncio.create_task(self._weight_sender.send(weights, self._spec.bucket_bytes, self._dtype))
         await asyncio.wait([loading])
-        # An engine that fails first may never come for the stream. If the stream failed first, that is the cause.
-        await asyncio.wait([sending], timeout=1 if loading.exception() else None)
+        load_error = loading.exception()
+        # An engine that fails first may never come for the stream.
+        await asyncio.wait([sending], timeout=1 if load_error else None)
         sending.cancel()
-        refused = sending.exception() if sending.done() else None
-        if errors := [error for error in (refused, loading.exception()) if error]:
-            raise errors[-1] if isinstance(refused, EngineLost) else errors[0]
+        send_error = sending.exception() if sending.done() else None
+        # A failed stream is the cause of the engine's error, unless it failed because the engine had died.
+        if send_error and not isinstance(send_error, EngineLost):
+            raise send_error
+        if error := load_error or send_error:
+            raise error
 
     async def survives(self) -> bool:
+        """Abort all requests, and return whether the engine's process is still alive."""
         with suppress(EngineLost):
             await self._call("abort")
-            return self._child is None or self._child.is_running
+            return self._process is None or self._process.is_running
         return False
 
     async def wake(self) -> None:
@@ -186,11 +251,14 @@ class ProcessEngine:
         await self._call("sleep")
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        return await self._child.call(method, *arguments) if self._child and not self._seat.rank else None
+        """Call the engine from tensor-parallel rank 0. Any other rank gets None."""
+        if self._process and self._placement.tp_rank == 0:
+            return await self._process.call(method, *arguments)
+        return None
 
     def close(self) -> None:
-        self._outlet.close()
-        self._store = None
-        if self._child:
-            self._child.close()
-            shutil.rmtree(self._seat.nodes[self._seat.node_rank].scratch, ignore_errors=True)
+        self._weight_sender.close()
+        self._rendezvous_store = None
+        if self._process:
+            self._process.close()
+            shutil.rmtree(self._placement.node.scratch, ignore_errors=True)

@@ -1,4 +1,7 @@
-"""Which workers make up a replica. On each node the first of them runs the engine on the devices of all."""
+"""Replica placement: which workers, nodes and devices make up one tensor-parallel replica of an engine.
+
+On each node, the replica's first worker starts the engine on the devices of all its workers there.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -12,58 +15,80 @@ from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK, free_port, socket_directory
 
 
-def _new_scratch() -> Path:
+def _make_scratch_directory() -> Path:
     return Path(tempfile.mkdtemp(prefix="verl-like-", dir=socket_directory()))
 
 
 @dataclass(frozen=True)
-class Node:
+class ReplicaNode:
+    """The part of a replica that is on one node."""
+
     devices: list[str]
-    scratch: Path = field(default_factory=_new_scratch)  # Only this user can open it.
+    scratch: Path = field(default_factory=_make_scratch_directory)  # For sockets. Only this user can open it.
     address: str = LOOPBACK
-    free_port: int = 0
+    port: int = 0  # A free port, for the rendezvous of the engine's ranks.
 
 
 @dataclass(frozen=True)
-class Seat:
-    nodes: list[Node]
-    replica: int = 0
-    rank: int = 0  # Each worker feeds weights to the engine's rank on its own device.
-    free_share: float = 1.0  # Of the memory of the replica's fullest device.
+class ReplicaPlacement:
+    """A replica's nodes, and one worker's place among them."""
+
+    nodes: list[ReplicaNode]
+    replica_index: int = 0
+    tp_rank: int = 0  # Each worker sends weights to the engine's rank on its own device.
+    free_memory_fraction: float = 1.0  # On the replica's fullest device.
 
     @property
     def node_rank(self) -> int:
-        return self.rank // len(self.nodes[0].devices)
+        """The index of this worker's node."""
+        return self.tp_rank // len(self.nodes[0].devices)
 
     @property
-    def runs_engine(self) -> bool:
-        return self.rank % len(self.nodes[0].devices) == 0
+    def node(self) -> ReplicaNode:
+        """This worker's node."""
+        return self.nodes[self.node_rank]
 
     @property
-    def outlets(self) -> list[str]:
-        return [str(node.scratch / f"weights-{at}") for node in self.nodes for at in range(len(node.devices))]
+    def starts_engine(self) -> bool:
+        """Whether this worker is the first on its node, which starts the engine's process there."""
+        return self.tp_rank % len(self.nodes[0].devices) == 0
+
+    @property
+    def weight_sockets(self) -> list[str]:
+        """The address of each tensor-parallel rank's `IpcWeightSender`."""
+        return [str(node.scratch / f"weights-{index}") for node in self.nodes for index in range(len(node.devices))]
 
 
 def take_seat(
     platform: Platform, address: str, size: int, per_node: int, is_needed: bool, close_old: Callable[[], None]
-) -> Seat | None:
-    """Every worker of the pool calls this together. A replica gets new seats if any of its workers needs one."""
-    (replica, rank), part = divmod(dist.get_rank(), size), min(size, per_node)
+) -> ReplicaPlacement | None:
+    """Place this worker in a new replica, or return None if its replica can keep the engine that it has.
 
-    def of_the_replica(value: Any) -> list[Any]:
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, value)
-        return everyone[replica * size :][:size]
+    This is a collective: every worker of the pool calls it together. If any worker of a replica needs a new engine,
+    all of them close their old ones and are placed again.
+    """
+    replica_index, tp_rank = divmod(dist.get_rank(), size)
+    ranks_per_node = min(size, per_node)
 
-    is_needed, about_node = any(of_the_replica(is_needed)), None
-    if is_needed:
+    def all_gather_in_replica(value: Any) -> list[Any]:
+        values: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value)
+        return values[replica_index * size : (replica_index + 1) * size]
+
+    restarts_replica = any(all_gather_in_replica(is_needed))
+    own_node_info = None
+    if restarts_replica:
         close_old()
-        if rank % part == 0:
-            about_node = _new_scratch(), address if size > part else LOOPBACK, free_port()
-    devices, nodes = zip(*of_the_replica((platform.visible_device(), about_node)), strict=True)
-    # Only now, when the old engine has ended on every rank.
-    free_share = min(of_the_replica(platform.free_memory() / platform.memory()))
-    if not is_needed:
+        if tp_rank % ranks_per_node == 0:
+            node_address = address if size > ranks_per_node else LOOPBACK
+            own_node_info = _make_scratch_directory(), node_address, free_port()
+    devices, node_infos = zip(*all_gather_in_replica((platform.visible_device(), own_node_info)), strict=True)
+    # Measured only now, when the old engine has ended on every rank.
+    free_memory_fraction = min(all_gather_in_replica(platform.free_memory() / platform.memory()))
+    if not restarts_replica:
         return None
-    replica_nodes = [Node(list(devices[at : at + part]), *nodes[at]) for at in range(0, size, part)]
-    return Seat(replica_nodes, replica, rank, free_share)
+    nodes = [
+        ReplicaNode(list(devices[first : first + ranks_per_node]), *node_infos[first])
+        for first in range(0, size, ranks_per_node)
+    ]
+    return ReplicaPlacement(nodes, replica_index, tp_rank, free_memory_fraction)

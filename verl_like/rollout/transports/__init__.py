@@ -1,1 +1,1 @@
-"""How a stream of named tensors crosses from one process to another, a bounded bucket at a time."""
+"""The transports of weight sync, which carry a stream of named tensors between processes in bounded buckets."""

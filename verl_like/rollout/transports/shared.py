@@ -1,147 +1,163 @@
-"""From a worker to an engine's process on the same device: shared memory on a CPU, IPC handles on a GPU.
+"""Weight sync from a worker to an engine's process on the same device: CUDA IPC on a GPU, shared memory on a CPU.
 
-Two buffers take turns, so one is filled while the other is read. A socket carries only what lies where.
+It is double-buffered, so one buffer is filled while the other is read. A Unix socket carries only metadata:
+
+- for each bucket, the sender sends (slot, the buffer's IPC handle if the buffer is new, the tensors' metadata),
+- the receiver acknowledges with (whether the sender must give up that buffer, an error message or None),
+- and the sender ends the update with None.
 """
 
 import asyncio
 import socket
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import count
+from itertools import cycle
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from verl_like.compat.torch_rollout import count_storage_references
 from verl_like.errors import EngineLost, WorkerError, cause_of
 from verl_like.platforms import Platform
-from verl_like.rollout.transports.buckets import Bucket, Packer, Weights
+from verl_like.rollout.transports.buckets import Bucket, Packer, WeightStream
+
+_NUM_BUFFERS = 2
 
 
-class Outlet:
-    """The sending end. It serves one process, which connects at its first update."""
+class IpcWeightSender:
+    """The worker's end. It serves one `IpcWeightReceiver`, which connects at its first update."""
 
     def __init__(self, address: str, platform: Platform) -> None:
         self._platform = platform
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
         self._listener.setblocking(False)
         self._connection: Connection | None = None
-        self._buffers: dict[int, Tensor] = {}
-        self._unread: list[int] = []
-        self._refusal: str | None = None
+        self._buffers: dict[int, Tensor] = {}  # By slot.
+        self._slots_in_flight: deque[int] = deque()
+        self._receiver_error: str | None = None
 
-    async def send(self, weights: Weights, limit: int, dtype: torch.dtype) -> None:
+    async def send(self, weights: WeightStream, bucket_bytes: int, dtype: torch.dtype) -> None:
+        """Send one whole update, and wait until the engine has read it."""
         if self._connection is None:
             peer, _ = await asyncio.get_running_loop().sock_accept(self._listener)
             peer.setblocking(True)
             self._connection = Connection(peer.detach())
-        self._refusal = None
+        self._receiver_error = None
         try:
             try:
                 with self._platform.copying_in_step():
-                    await self._send_buckets(self._connection, Packer(weights, limit, dtype))
-            finally:  # Also after a bad stream, so that the engine is ready for the next.
+                    await self._send_buckets(self._connection, Packer(weights, bucket_bytes, dtype))
+            finally:  # Also after a failed stream, so that the engine is ready for the next.
                 self._connection.send(None)
-                await self._await_reader(self._connection, leaving=0)
+                await self._wait_for_acks(self._connection, max_in_flight=0)
         except (EOFError, ConnectionError):
             raise EngineLost("The engine's process ended while it took new weights.") from None
-        finally:  # The engine lets go of them at the end of any stream, even a bad one.
+        finally:  # The engine lets go of the buffers at the end of any stream, even a failed one.
             if not self._platform.keeps_shared_buffers:
                 self._buffers.clear()
                 self._platform.release_memory()
-        if self._refusal:
-            raise WorkerError(f"The engine refused the new weights: {self._refusal}")
+        if self._receiver_error:
+            raise WorkerError(f"The engine refused the new weights: {self._receiver_error}")
 
     async def _send_buckets(self, connection: Connection, packer: Packer) -> None:
-        for number in count():
-            if not (size := packer.next_size()):
-                return
-            await self._await_reader(connection, leaving=1)
-            slot, handle = number % 2, None
-            if len(self._buffers.get(slot, ())) < size:
-                self._buffers.pop(slot, None)
-                self._buffers[slot], handle = self._platform.shared_buffer(size)
+        slots = cycle(range(_NUM_BUFFERS))
+        while num_bytes := packer.next_buffer_bytes():
+            await self._wait_for_acks(connection, max_in_flight=_NUM_BUFFERS - 1)
+            slot = next(slots)
+            handle = None
+            if len(self._buffers.get(slot, ())) < num_bytes:
+                self._buffers.pop(slot, None)  # Freed before the larger one is allocated.
+                self._buffers[slot], handle = self._platform.shared_buffer(num_bytes)
             try:
-                entries = packer.fill(self._buffers[slot]).entries
+                metadata = packer.fill(self._buffers[slot]).metadata
             except BaseException:
-                del self._buffers[slot]  # The engine may never have seen it.
+                del self._buffers[slot]  # The engine may never have got its handle.
                 raise
             self._platform.synchronize()
-            connection.send((slot, handle, entries))
-            self._unread.append(slot)
+            connection.send((slot, handle, metadata))
+            self._slots_in_flight.append(slot)
 
-    async def _await_reader(self, connection: Connection, leaving: int) -> None:
+    async def _wait_for_acks(self, connection: Connection, max_in_flight: int) -> None:
         loop = asyncio.get_running_loop()
-        while len(self._unread) > leaving:
+        while len(self._slots_in_flight) > max_in_flight:
             readable = asyncio.Event()
             loop.add_reader(connection.fileno(), readable.set)
             try:
                 await readable.wait()
             finally:
                 loop.remove_reader(connection.fileno())
-            slot, (kept, refusal) = self._unread.pop(0), connection.recv()
-            self._refusal = self._refusal or refusal
-            if kept:
-                self._buffers.pop(slot, None)  # A bad stream may have dropped it already.
+            slot = self._slots_in_flight.popleft()
+            must_replace_buffer, error = connection.recv()
+            self._receiver_error = self._receiver_error or error
+            if must_replace_buffer:
+                self._buffers.pop(slot, None)  # A failed stream may have dropped it already.
 
     def close(self) -> None:
+        """Close the sockets, and free the buffers."""
         self._listener.close()
         self._buffers.clear()
         if self._connection:
             self._connection.close()
 
 
-class Inlet:
-    """The receiving end, inside the engine."""
+class IpcWeightReceiver:
+    """The engine's end, in each of its tensor-parallel ranks."""
 
     def __init__(self, address: str, platform: Platform) -> None:
-        self._connection, self._platform = Client(address, "AF_UNIX"), platform
-        self._buffers: dict[int, Tensor] = {}
+        self._connection = Client(address, "AF_UNIX")
+        self._platform = platform
+        self._buffers: dict[int, Tensor] = {}  # By slot.
 
-    def drain(self, load: Callable[[list[tuple[str, Tensor]]], Any]) -> None:
-        """Give `load` each bucket of one update. Its error goes to the sender, since raising might end the engine."""
-        for slot, bucket in self._buckets():
-            users, refusal = _users(bucket.buffer), None
+    def load_buckets(self, load: Callable[[list[tuple[str, Tensor]]], Any]) -> None:
+        """Receive one update, and call `load` with the named tensors of each bucket.
+
+        An error in `load` is reported to the sender, since raising it here might end the engine.
+        """
+        for slot, bucket in self._receive_buckets():
+            references_before = count_storage_references(bucket.buffer)
+            error = None
             try:
-                load(bucket.tensors())
+                load(bucket.unpack())
             except Exception:
-                refusal = traceback.format_exc(limit=-3)
-            # A loader may hold one part of a fused weight until the other comes. That buffer is then left to it.
-            self._answer(slot, _users(bucket.buffer) > users, refusal)
+                error = traceback.format_exc(limit=-3)
+            # A loader may hold one shard of a fused weight until the other comes. That buffer is then left to it.
+            is_retained = count_storage_references(bucket.buffer) > references_before
+            self._acknowledge(slot, is_retained=is_retained, error=error)
 
-    def stream(self) -> Iterator[tuple[str, Tensor]]:
-        """One update, for a loader that copies each tensor at once."""
-        for slot, bucket in self._buckets():
-            yield from bucket.tensors()
-            self._answer(slot, False, None)
+    def receive(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors of one update, for a loader that copies each before it asks for the next."""
+        for slot, bucket in self._receive_buckets():
+            yield from bucket.unpack()
+            self._acknowledge(slot, is_retained=False, error=None)
 
-    def _buckets(self) -> Iterator[tuple[int, Bucket]]:
+    def _receive_buckets(self) -> Iterator[tuple[int, Bucket]]:
         with self._platform.copying_in_step():
             while message := self._connection.recv():
-                slot, handle, entries = message
+                slot, handle, metadata = message
                 try:
                     if handle is not None:
                         self._buffers.pop(slot, None)
                         self._buffers[slot] = self._platform.open_shared_buffer(handle)
                 except Exception as error:
-                    # As if it were kept, so that the sender makes a new one.
+                    # The sender must replace the buffer, so that the slot's next bucket comes with a handle.
                     self._connection.send((True, f"it cannot open the memory that they are in ({cause_of(error)})"))
                     continue
-                yield slot, Bucket(self._buffers[slot], entries)
+                yield slot, Bucket(self._buffers[slot], metadata)
         if not self._platform.keeps_shared_buffers:
             self._buffers.clear()
 
-    def _answer(self, slot: int, kept: bool, refusal: str | None) -> None:
+    def _acknowledge(self, slot: int, *, is_retained: bool, error: str | None) -> None:
         self._platform.synchronize()
-        if kept:
+        if is_retained:
             del self._buffers[slot]
-        self._connection.send((kept, refusal))
+        self._connection.send((is_retained, error))
 
 
-inlet = cache(Inlet)
-
-
-def _users(buffer: Tensor) -> int:
-    return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata)
+@cache
+def get_weight_receiver(address: str, platform: Platform) -> IpcWeightReceiver:
+    """Return this process's receiver for a sender's address. The first call connects it."""
+    return IpcWeightReceiver(address, platform)

@@ -1,0 +1,67 @@
+"""vLLM's internals. The functions here run in vLLM's environment only."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from verl_like.compat.guard import Library
+
+VLLM = Library("vllm")
+
+
+def report_log_probs_before_truncation(worker: Any) -> None:
+    """Patch a worker's sampler to report log-probs after the temperature, but before top-k and top-p.
+
+    Those are the log-probs that the trainer computes. vLLM's `logprobs_mode` offers only the ones before the
+    temperature, or after top-k and top-p, which mask the logits in place.
+    """
+    sampler = VLLM.get(worker, "model_runner.sampler")
+    sample_random = VLLM.get(sampler, "_sample_random")
+    signature = inspect.signature(sample_random)
+    if not {"top_k", "top_p"} <= signature.parameters.keys():
+        raise VLLM.incompatible("Sampler._sample_random that takes top_k and top_p")
+
+    def sample_from_copy(logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        bound = signature.bind(logits, *arguments, **options).arguments
+        truncates = bound["top_k"] is not None or bound["top_p"] is not None
+        token_ids, _ = sample_random(logits.clone() if truncates else logits, *arguments, **options)
+        return token_ids, logits
+
+    VLLM.replace(sampler, "_sample_random", sample_from_copy)
+
+
+class WeightReload:
+    """vLLM's reload session, which redoes whatever packing or quantization followed a model's first load.
+
+    A weight transfer backend must open and close the session itself, and only vLLM's model loader exposes it.
+    """
+
+    def __init__(self, model: Any, model_config: Any, device: Any) -> None:
+        module = VLLM.import_module("vllm.model_executor.model_loader.reload")
+        self._start_reload = VLLM.get(module, "start_reload")
+        self._finish_reload = VLLM.get(module, "finish_reload")
+        self._model, self._model_config, self._device = model, model_config, device
+
+    def start(self) -> None:
+        """Restore the checkpoint's layout, so that the model's `load_weights` can be called again."""
+        self._start_reload(self._model)
+
+    def finish(self) -> None:
+        """Pack or quantize the new weights."""
+        self._finish_reload(self._model, self._model_config, self._device)
+
+
+class HeadlessWorkers:
+    """The workers on a later node of a multi-node replica, which follow the engine on its first node.
+
+    vLLM starts them only from its command line, `vllm serve --headless`.
+    """
+
+    def __init__(self, vllm_config: Any) -> None:
+        module = VLLM.import_module("vllm.v1.executor.multiproc_executor")
+        self._executor = VLLM.get(module, "MultiprocExecutor")(vllm_config)
+
+    def has_died(self) -> bool:
+        """Whether any of the workers has died."""
+        return VLLM.get(self._executor, "is_failed")

@@ -1,0 +1,83 @@
+"""The state of one request inside the built-in engine."""
+
+import asyncio
+import random
+from dataclasses import dataclass, field
+
+from verl_like.platforms.kernels import BLOCK_SIZE
+from verl_like.rollout.hf.blocks import PromptIds, count_blocks
+from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
+
+
+@dataclass(eq=False, kw_only=True)
+class Request:
+    """A prompt, the response sampled so far, and the future that the caller awaits. It is hashed by identity."""
+
+    prompt: PromptIds
+    params: SamplingParams
+    result: asyncio.Future[Generation]
+    weight_version: int  # It never changes, since new weights abort every request.
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self._rng = random.Random(self.params.seed)
+        self._uniforms: list[float] = []
+
+    @property
+    def length(self) -> int:
+        """The tokens of the prompt and of the response so far."""
+        return len(self.prompt) + len(self.token_ids)
+
+    @property
+    def max_length(self) -> int:
+        """The length that the request has when it reaches `max_tokens`."""
+        return len(self.prompt) + self.params.max_tokens
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the request has its result, or its caller has cancelled it."""
+        return self.result.done()
+
+    def count_private_blocks(self, length: int) -> int:
+        """Count the KV cache blocks that it needs at this length, beyond the prompt's full blocks, which it shares."""
+        return count_blocks(length) - len(self.prompt) // BLOCK_SIZE
+
+    def draw_uniforms(self, count: int) -> list[float]:
+        """Return the uniform random numbers for the next `count` tokens.
+
+        Each position of the response has its own number, whether or not a draft reaches that position early.
+        """
+        start = len(self.token_ids)
+        while len(self._uniforms) < start + count:
+            self._uniforms.append(self._rng.random())
+        return self._uniforms[start : start + count]
+
+    def append_tokens(self, token_ids: list[int], log_probs: list[float], num_draft_tokens: int) -> None:
+        """Append one step's tokens, which are the accepted draft tokens and one more, and finish if that is due.
+
+        Only the last token can end the response: a draft holds no stop id, and leaves room for one more token.
+        """
+        self.token_ids += token_ids
+        self.log_probs += log_probs
+        self.num_draft_tokens += num_draft_tokens
+        self.num_accepted_tokens += len(token_ids) - 1
+        if token_ids[-1] in self.params.stop_ids:
+            self.finish("stop")
+        elif len(self.token_ids) >= self.params.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        """Give the caller the response so far, unless the caller has cancelled the request."""
+        if not self.is_finished:
+            generation = Generation(
+                token_ids=self.token_ids,
+                log_probs=self.log_probs,
+                finish_reason=reason,
+                version=self.weight_version,
+                drafted=self.num_draft_tokens,
+                accepted=self.num_accepted_tokens,
+            )
+            self.result.set_result(generation)
