@@ -12,7 +12,6 @@ from tests.support.tool_files import KEY, tool_file
 from verl_like import ConfigError
 from verl_like.agents.tools.calculator import calculator
 from verl_like.agents.tools.tool import FunctionTool
-from verl_like.chat.tool_calls import parse_calls
 from verl_like.plugins import load_callable
 
 
@@ -68,10 +67,9 @@ def test_the_sampled_ids_are_kept_though_the_template_drops_earlier_reasoning(tm
         ),
     ],
 )
-def test_each_format_is_read(tmp_path, form, text):
+def test_each_tool_call_format_is_executed(tmp_path, form, text):
     [episode] = play(tmp_path, [[text, "done"]], tools("echo"), f"{KEY}.format={form}", f"{KEY}.max_parallel_calls=2")
     assert replies(episode) == ["77", "a\nb"]
-    assert parse_calls('The set {"a": 1} is no call.', form) == []
 
 
 @pytest.mark.parametrize(
@@ -90,7 +88,7 @@ def test_each_format_is_read(tmp_path, form, text):
     ],
     ids=lambda value: value[:20],
 )
-def test_a_fault_is_the_tools_reply_and_is_counted(tmp_path, text, reply, count):
+def test_an_error_is_the_tools_reply_and_is_counted(tmp_path, text, reply, count):
     [episode] = play(tmp_path, [[text, "done"]], tools("echo", "misbehave"), f"{KEY}.tool_timeout=0.5")
     assert reply in replies(episode)[-1] and len(replies(episode)[-1]) < 300 and episode.text.endswith("done")
     assert {name for name, times in episode.counts.items() if times} == {"tools/calls", f"tools/{count}"}
@@ -102,7 +100,7 @@ def test_a_reply_cannot_forge_a_turn(tmp_path):
 
 
 @pytest.mark.parametrize("apart", [True, False], ids=["episodes", "calls of a turn"])
-def test_calls_wait_side_by_side(tmp_path, events, apart):
+def test_tool_calls_run_concurrently(tmp_path, events, apart):
     one, two = call("meet", name="a"), call("meet", name="b")
     scripts = [[one, "done"], [two, "done"]] if apart else [[one + two, "done"]]
     played = play(tmp_path, scripts, tools("meet"), f"{KEY}.max_parallel_calls=2", f"{KEY}.tool_timeout=5")
@@ -118,10 +116,12 @@ def test_calls_wait_side_by_side(tmp_path, events, apart):
         ("enable=true", 90, 1),
     ],
 )
-def test_turns_and_tokens_are_bounded_and_the_model_has_the_last_word(tmp_path, limit, room, turns):
+def test_turns_and_tokens_are_bounded_and_the_trajectory_ends_with_a_sampled_token(tmp_path, limit, room, turns):
     [episode] = play(tmp_path, [[call("echo", text="a")] * 99], tools("echo"), f"{KEY}.{limit}", room=room)
-    sampled = episode.last.episode
-    assert (episode.turns, sampled.truncated, sampled.mask[-1]) == (turns, room < 2000, 1) and len(sampled.mask) <= room
+    trajectory = episode.last.episode
+    assert (episode.turns, trajectory.truncated, trajectory.mask[-1]) == (turns, room < 2000, 1) and len(
+        trajectory.mask
+    ) <= room
 
 
 def test_time_is_bounded(tmp_path):

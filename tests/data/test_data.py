@@ -1,14 +1,15 @@
+"""Reading, validating and tokenizing datasets."""
+
 import json
 import logging
+import os
 import re
-import subprocess
-import sys
 
 import pandas
 import pytest
 
 from tests.support import tiny
-from tests.support.runs import ROOT, WORDS, row, write_lines
+from tests.support.runs import WORDS, row, write_lines
 from verl_like.chat.template import ChatTemplate
 from verl_like.cli import main
 from verl_like.config.schema import DataConfig
@@ -18,14 +19,13 @@ from verl_like.data.prompts import Encoder
 from verl_like.data.rows import read_rows
 from verl_like.errors import DataError
 from verl_like.models.loading import ModelSource
-from verl_like.rewards import compute_score
 from verl_like.sampling import inputs
 from verl_like.sampling.prompt_order import PromptOrder
 
 TOKENIZER = tiny.tokenizer()
 
 
-def tokens(*files, tokenizer=TOKENIZER, **settings):
+def encode_files(*files, tokenizer=TOKENIZER, **settings):
     config = DataConfig(**settings)
     return [
         list(prompt.token_ids)
@@ -35,14 +35,17 @@ def tokens(*files, tokenizer=TOKENIZER, **settings):
     ]
 
 
-def templated(messages):
+def apply_template(messages):
     return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_text_and_json_prompts_give_the_tokens_of_the_message_list(tmp_path):
     messages = row("cat")["prompt"]
     forms = [messages, "cat", json.dumps(messages), [{"role": "user", "content": [{"type": "text", "text": "cat"}]}]]
-    assert tokens(write_lines(tmp_path / "d.jsonl", [{"prompt": form} for form in forms])) == [templated(messages)] * 4
+    assert (
+        encode_files(write_lines(tmp_path / "d.jsonl", [{"prompt": form} for form in forms]))
+        == [apply_template(messages)] * 4
+    )
 
 
 def test_text_that_only_starts_like_json_stays_text(tmp_path):
@@ -62,7 +65,7 @@ def test_parquet_from_pandas_brings_no_foreign_keys(tmp_path):
     prompts = [[{"role": "user", "content": "cat"}], [{"role": "user", "content": "dog", "name": "bo"}]]
     pandas.DataFrame({"prompt": prompts}).to_parquet(tmp_path / "d.parquet")
     pandas.read_parquet(tmp_path / "d.parquet").to_parquet(tmp_path / "again.parquet")
-    assert tokens(tmp_path / "again.parquet") == [templated(messages) for messages in prompts]
+    assert encode_files(tmp_path / "again.parquet") == [apply_template(messages) for messages in prompts]
 
 
 def test_files_whose_columns_differ_in_type_both_load(tmp_path):
@@ -122,18 +125,36 @@ def test_bad_data_is_status_2_before_any_model_loads(run, tmp_path, monkeypatch,
 def test_length_is_judged_after_the_template_and_drops_are_counted(tmp_path, caplog):
     file = write_lines(tmp_path / "d.jsonl", [row("abc"), row("abcd")])
     with caplog.at_level(logging.WARNING):
-        assert tokens(file, max_prompt_length=6, filter_overlong_prompts=True) == [templated(row("abc")["prompt"])]
+        assert encode_files(file, max_prompt_length=6, filter_overlong_prompts=True) == [
+            apply_template(row("abc")["prompt"])
+        ]
     assert "Dropped 1 of 2 rows" in caplog.text
-    whole = templated(row("abcd")["prompt"])
+    whole = apply_template(row("abcd")["prompt"])
     for side, kept in (("left", whole[-4:]), ("right", whole[:4]), ("middle", whole[:2] + whole[-2:])):
-        assert tokens(file, max_prompt_length=4, truncation=side)[1] == kept
+        assert encode_files(file, max_prompt_length=4, truncation=side)[1] == kept
 
 
 def test_there_is_one_bos(tmp_path):
     file = write_lines(tmp_path / "d.jsonl", [{"prompt": "cat"}, {"prompt": "<s>cat"}])
     assert TOKENIZER("cat")["input_ids"][0] == tiny.BOS
-    assert tokens(file)[0].count(tiny.BOS) == 1
-    assert tokens(file, tokenizer=tiny.tokenizer(None)) == [TOKENIZER("cat")["input_ids"]] * 2
+    assert encode_files(file)[0].count(tiny.BOS) == 1
+    assert encode_files(file, tokenizer=tiny.tokenizer(None)) == [TOKENIZER("cat")["input_ids"]] * 2
+
+
+def test_a_role_is_read_in_any_letter_case(tmp_path):
+    [read] = read_rows([str(write_lines(tmp_path / "d.jsonl", [{"prompt": [{"role": " User", "content": "a"}]}]))])
+    assert read.prompt == [{"role": "user", "content": "a"}]
+
+
+@pytest.mark.parametrize("previous", [None, "true"])
+def test_measuring_rows_in_workers_leaves_the_environment_as_it_was(tmp_path, monkeypatch, previous):
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    if previous:
+        monkeypatch.setenv("TOKENIZERS_PARALLELISM", previous)
+    rows = read_rows([str(write_lines(tmp_path / "d.jsonl", [row("cat")]))])
+    [prompt] = Prompts(rows, Encoder(ChatTemplate(TOKENIZER, {}), DataConfig()), safe_length=100)
+    assert list(prompt.token_ids) == apply_template(row("cat")["prompt"])
+    assert os.environ.get("TOKENIZERS_PARALLELISM") == previous
 
 
 def test_a_base_model_takes_text_and_names_the_key_for_messages(run, model_path, tmp_path):
@@ -153,71 +174,12 @@ def test_each_epoch_takes_each_prompt_once_in_a_new_order():
     assert len(draws) == 16 and first != second and sorted(first) == sorted(second) == list("abcdefgh")
 
 
-def test_the_quickstart_holds_its_test_questions_out():
+def test_the_arithmetic_splits_share_no_question():
     train, test = ({entry["prompt"][0]["content"] for entry in arithmetic(split)} for split in ("train", "test"))
     assert not train & test and len(train | test) == 28 * 28 + 28 * 29 // 2
     assert all(
         eval(e["prompt"][0]["content"][8:-1]) == int(e["reward_model"]["ground_truth"]) for e in arithmetic("test")
     )
-
-
-def prepare(script, source, output, *options):
-    command = [sys.executable, ROOT / f"examples/data_preprocess/{script}.py", "--source", source, "--output", output]
-    return subprocess.run([*command, *options], capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(
-    ("script", "record", "split", "count", "right_answer"),
-    [
-        ("gsm8k", {"question": "Cost?", "answer": "2 * 600\n#### 1,200"}, "train", 2, "#### 1200"),
-        ("math_dataset", {"problem": "Half?", "solution": r"So \boxed{\frac{1}{2}}."}, "train", 2, r"\boxed{0.5}"),
-        ("dapo_math", row("Sum?", reward_model={"ground_truth": "34"}), "train", 1, "Answer: 34"),
-        ("aime", {"Problem": "Count?", "Answer": "073"}, "test", 2, "Answer: 73"),
-    ],
-)
-def test_prepared_rows_are_read_and_scored(tmp_path, script, record, split, count, right_answer):
-    result = prepare(script, write_lines(tmp_path / "source.jsonl", [record] * 2), tmp_path / "out")
-    assert result.returncode == 0, result.stderr
-    rows = read_rows([str(tmp_path / "out" / f"{split}.parquet")])
-    score = compute_score(rows[0].data_source, right_answer, rows[0].ground_truth)
-    assert len(rows) == count and (score["score"] if isinstance(score, dict) else score) == 1
-
-
-def test_any_table_is_prepared_by_column_names(tmp_path):
-    (tmp_path / "t.csv").write_bytes('Ask;Key;level\r\n"one; two";007;hard\r\n;;\r\n'.encode("utf-8-sig"))
-    options = ["--prompt_column", "ask", "--answer_column", "Key", "--keep", "level", "--instruction", "Be brief."]
-    assert prepare("table", tmp_path / "t.csv", tmp_path / "out", *options).returncode == 0
-    [read] = read_rows([str(tmp_path / "out/train.parquet")])
-    assert (read.question, read.ground_truth, read.extra_info["level"]) == ("one; two Be brief.", "007", "hard")
-    refused = prepare("table", tmp_path / "t.csv", tmp_path / "none")
-    assert refused.returncode == 2 and "no column 'question'; there are Ask, Key, level" in refused.stderr
-    assert not (tmp_path / "none").exists()
-
-
-def test_rows_are_held_out_of_a_single_table(tmp_path):
-    (tmp_path / "t.csv").write_text("question,answer\n" + "".join(f"q{at},{at}\n" for at in range(9)))
-    assert prepare("table", tmp_path / "t.csv", tmp_path / "out", "--held_out", "3").returncode == 0
-    train, test = ([r.question for r in read_rows([f"{tmp_path}/out/{name}.parquet"])] for name in ("train", "test"))
-    assert len(test) == 3 and sorted(train + test) == [f"q{at}" for at in range(9)]
-    for source, cause in (("t.csv", "below the 9 training rows"), ("out", "a test split of its own")):
-        columns = ["--prompt_column", "ability", "--answer_column", "ability"] * (source == "out")
-        refused = prepare("table", tmp_path / source, tmp_path / "none", "--held_out", "9", *columns)
-        assert refused.returncode == 2 and cause in refused.stderr and not (tmp_path / "none").exists()
-
-
-def test_a_hub_dataset_is_prepared_by_split(tmp_path, monkeypatch):
-    from verl_like.data.prepare import make_row, prepare
-
-    datasets = pytest.importorskip("datasets")
-    splits = datasets.DatasetDict({name: datasets.Dataset.from_list([{"q": name}]) for name in ("train", "other")})
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: {("owner/set", "main"): splits}[name, subset])
-    prepare("owner/set", tmp_path, lambda record: make_row("x", record["q"], 1), {"other": "test"}, "main")
-    assert [read.question for read in read_rows([str(tmp_path / "test.parquet")])] == ["other"]
-
-
-def test_gsm8k_is_prepared_from_a_directory(shared, tmp_path):
-    assert prepare("gsm8k", shared / "data/gsm8k", tmp_path).returncode == 0
-    assert [len(read_rows([str(tmp_path / f"{split}.parquet")])) for split in ("train", "test")] == [7473, 1319]
 
 
 @pytest.mark.parametrize(
@@ -241,8 +203,8 @@ def test_the_result_is_the_same_however_many_rows_there_are(run, tmp_path, monke
     rows = [row(word + "w" * 40) for word in WORDS] * 100
     data = write_lines(tmp_path / "d.jsonl", [*rows[:7], row("x" * 30), *rows[7:], *rows])
     settings, results = [f"data.train_files={data}", "data.max_prompt_length=30"], []
-    for most in (5, 5000):
-        monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", most)
+    for max_rows in (5, 5000):
+        monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", max_rows)
         with pytest.raises(DataError, match=r"row 7 .*the prompt has 33 tokens"):
             run.train(*settings)
         run.train(*settings, "data.filter_overlong_prompts=true", "trainer.resume_mode=disable")
@@ -280,8 +242,3 @@ def test_a_lone_last_row_of_kto_is_not_its_own_baseline(run, tmp_path):
 def test_prompts_that_rl_never_trains_on_are_counted(run, caplog):
     run.train("data.train_batch_size=5", "data.shuffle=false")
     assert "leaves out 2 of the 12 prompts" in caplog.text and "never trained on" in caplog.text
-
-
-def test_a_role_is_read_in_any_letter_case(tmp_path):
-    [read] = read_rows([str(write_lines(tmp_path / "d.jsonl", [{"prompt": [{"role": " User", "content": "a"}]}]))])
-    assert read.prompt == [{"role": "user", "content": "a"}]

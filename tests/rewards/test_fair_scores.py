@@ -47,7 +47,7 @@ def test_a_built_in_scorer_reads_no_reply_and_a_users_function_does(agent, tmp_p
     assert all(REPLY in sample["seen"][1] for sample in with_replies(agent.samples(1)))
 
 
-def test_a_reply_is_no_part_of_the_judges_answer_or_of_the_overlong_penalty(agent, tmp_path):
+def test_a_reply_is_no_part_of_the_judged_response_or_of_the_overlong_penalty(agent, tmp_path):
     (tmp_path / "rubric.yaml").write_text(RUBRIC)
     overlong = ["reward.overlong_buffer.enable=true", "reward.overlong_buffer.len=70", "reward.weights.judge=0"]
     with serving(verdict) as server:
@@ -81,7 +81,7 @@ def test_the_engines_queue_is_not_the_episodes_time(agent, monkeypatch):
     assert metrics["episodes/timeouts"] == metrics["tools/timeouts"] == 0 and metrics["num_turns/max"] == 2
 
 
-def test_nor_is_the_time_for_which_the_controller_stands_still(tmp_path):
+def test_a_stalled_controller_is_not_the_episodes_time(tmp_path):
     (file := tmp_path / "stalls.py").write_text(
         "import asyncio, time\n"
         "async def stalls():\n"
@@ -94,7 +94,7 @@ def test_nor_is_the_time_for_which_the_controller_stands_still(tmp_path):
 
 
 @pytest.mark.parametrize("agent", ["tool", "environment"])
-def test_nor_is_the_time_for_which_other_episodes_compute(tmp_path, agent):
+def test_other_episodes_compute_is_not_the_episodes_time(tmp_path, agent):
     (file := tmp_path / "busy.py").write_text(
         "import time\n"
         "def work():\n    while time.thread_time() < 0.1: pass\n    return 'done'\n"
@@ -130,7 +130,7 @@ def reward(directory, body):
     return f"reward.custom_reward_function.path={directory / 'reward.py'}"
 
 
-def test_remax_has_no_baseline_where_the_greedy_answer_has_no_score(run, tmp_path):
+def test_remax_has_no_baseline_where_the_greedy_response_has_no_score(run, tmp_path):
     fails = reward(tmp_path, "return -1 / (zlib.crc32(solution_str.encode()) % 3 > 0) - len(solution_str) / 100")
     samples = run.train("algorithm=remax", "data.train_batch_size=12", fails).samples(1)
     without = [sample for sample in samples if sample["greedy_score"] == 0]
@@ -139,7 +139,7 @@ def test_remax_has_no_baseline_where_the_greedy_answer_has_no_score(run, tmp_pat
 
 
 @pytest.mark.parametrize(("right", "mean"), [(1, 0.6), (0.5, 0.3), (-2, -2)])
-def test_a_held_out_answer_that_breaks_the_scorer_counts_as_the_worst(run, tmp_path, right, mean):
+def test_a_validation_response_that_breaks_the_scorer_counts_as_the_worst(run, tmp_path, right, mean):
     rows = [row(word) | {"reward_model": {"ground_truth": int(at < 6)}} for at, word in enumerate(WORDS[:10])]
     settings = [f"data.val_files={write_lines(tmp_path / 'val.jsonl', rows)}", "trainer.val_only=true"]
     settings += [reward(tmp_path, f"return {right} / int(ground_truth)"), f"eval.output={tmp_path / 'eval'}"]
@@ -152,14 +152,14 @@ def test_a_held_out_answer_that_breaks_the_scorer_counts_as_the_worst(run, tmp_p
 @pytest.mark.parametrize(
     ("more", "is_sampled"), [("temperature=1", True), ("top_k=-1", True), ("do_sample=false", False)]
 )
-def test_several_held_out_answers_are_sampled_unless_that_is_turned_off(run, tmp_path, more, is_sampled):
+def test_several_validation_responses_are_sampled_unless_that_is_turned_off(run, tmp_path, more, is_sampled):
     records = reward(tmp_path, f"return print(repr(solution_str), file=open({str(tmp_path / 'seen')!r}, 'a')) or 0")
     settings = [f"data.val_files={write_lines(tmp_path / 'val.jsonl', [row('ox')])}", "trainer.val_only=true", records]
     run.train(*settings, "rollout.val_kwargs.n=8", f"rollout.val_kwargs.{more}")
     assert len(set((tmp_path / "seen").read_text().splitlines())) == (8 if is_sampled else 1)
 
 
-def test_a_vote_on_json_answers_is_on_whole_answers():
+def test_a_majority_vote_on_json_answers_is_on_whole_answers():
 
     def voted(truth, *answers):
         samples = [

@@ -1,3 +1,5 @@
+"""The built-in scorers, the user's reward function, and the pool that runs it."""
+
 import asyncio
 import json
 import statistics
@@ -49,7 +51,7 @@ def test_gsm8k_agrees_with_the_published_labels(shared):
 
 
 @pytest.mark.parametrize(
-    ("source", "answer", "truth", "expected"),
+    ("source", "response", "truth", "expected"),
     [
         ("math", r"\boxed{1} no, \boxed{\dfrac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}", 1),
         ("math", r"\boxed{(x+1)^2}", "x^2+2x+1", 1),
@@ -64,8 +66,8 @@ def test_gsm8k_agrees_with_the_published_labels(shared):
         ("arithmetic", "11 or maybe 12", "11", 0),
     ],
 )
-def test_built_in_scorers(source, answer, truth, expected):
-    result = compute_score(source, answer, truth)
+def test_built_in_scorers(source, response, truth, expected):
+    result = compute_score(source, response, truth)
     assert (result["score"] if isinstance(result, dict) else result) == expected
 
 

@@ -1,4 +1,4 @@
-"""Episodes against a model that says what it is told to, over a vocabulary of bytes."""
+"""Episodes against a scripted policy, with a byte-level tokenizer."""
 
 import asyncio
 import json
@@ -35,15 +35,17 @@ def byte_tokenizer(template=CHATML):
 
 
 def call(tool, **arguments):
+    """Write a tool call in the Hermes format."""
     return f"<tool_call>\n{json.dumps({'name': tool, 'arguments': arguments})}\n</tool_call>"
 
 
 def tools(*names):
+    """Build the override that loads these tools from agents.py."""
     return f"rollout.multi_turn.tools={json.dumps([f'{AGENTS}:{name}' for name in names])}"
 
 
 def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=None):
-    """One conversation for each script, all at once."""
+    """Run one episode for each script, all at once. A script lists the policy's turns. Returns the conversations."""
     skip_without_extras(overrides)
     config, tokenizer = load_config(overrides).rollout, byte_tokenizer(template)
     roster, chat = Roster(config), ChatTemplate(tokenizer, {})
@@ -80,10 +82,16 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
 
 
 def replies(conversation):
+    """List the content of the messages that replied to the policy."""
     return [message["content"] for message in conversation.last.messages[1:] if message["role"] != "assistant"]
 
 
 def said(conversation, branch, by_the_model):
-    episode = branch.episode
-    ids = [token for token, own in zip(episode.token_ids, episode.mask, strict=True) if own == by_the_model]
+    """Decode the tokens of a branch's trajectory that the policy sampled, or else those that it only read."""
+    trajectory = branch.episode
+    ids = [
+        token
+        for token, is_sampled in zip(trajectory.token_ids, trajectory.mask, strict=True)
+        if is_sampled == by_the_model
+    ]
     return conversation.template.decode(ids, special=True)

@@ -1,1 +1,1 @@
-"""Episodes: coroutines that turn a prompt into the tokens to train on."""
+"""Agent loops: coroutines that run an episode, with its tools and environment, and record its trajectory."""

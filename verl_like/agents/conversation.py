@@ -1,29 +1,29 @@
-"""One episode's turns, in the token ids that were really sampled."""
+"""The trajectory recorder: it generates an episode's turns, and keeps the token ids that were really sampled."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, groupby
 from operator import itemgetter
 from typing import Any
 
-from verl_like.agents.episode import Episode
+from verl_like.agents.timing import TimeBudget
+from verl_like.agents.trajectory import Trajectory
 from verl_like.chat.images import ImageStore
-from verl_like.chat.template import ChatTemplate, Messages
+from verl_like.chat.messages import Messages
+from verl_like.chat.template import ChatTemplate
 from verl_like.config.sections.episodes import MultiTurnConfig
 from verl_like.data.rows import Row
 from verl_like.rollout.requests import Generate, SamplingParams
-from verl_like.rpc import clock
 
 
 @dataclass(eq=False)
 class Branch:
-    """A sequence to train on."""
+    """One sequence to train on: a prompt, the trajectory that follows it, and both as messages."""
 
     prompt_ids: tuple[int, ...]
     messages: Messages
-    episode: Episode = field(default_factory=Episode)
+    episode: Trajectory = field(default_factory=Trajectory)
 
 
 @dataclass(frozen=True)
@@ -33,128 +33,148 @@ class Setting:
     template: ChatTemplate
     limits: MultiTurnConfig
     store: ImageStore
-    longest_sequence: int
+    longest_sequence: int  # The most tokens that a branch may have, with its prompt.
 
 
 class Conversation:
-    """`params.max_tokens` bounds all that follows a branch's prompt, replies included."""
+    """Generates the turns of one episode, and records its trajectories, rewards, metrics and time.
+
+    An episode has one branch, unless its agent rewrites the history or starts a second one, as a graph may.
+    `params.max_tokens` bounds each branch's trajectory, including the replies of tools and the environment.
+    """
 
     def __init__(
         self, setting: Setting, row: Row, prompt_ids: tuple[int, ...], generate: Generate, params: SamplingParams
     ) -> None:
-        self.row, self.setting, self.template, self.limits = row, setting, setting.template, setting.limits
-        self._prompt_ids, self._generate, self._params = prompt_ids, generate, params
-        self.counts = Counter[str]()  # Added up over a step.
+        self.row = row
+        self.template = setting.template
+        self.limits = setting.limits
         self.seed = params.seed
-        self._decoded: tuple[list[int], str] = [], ""
-        self._waits = 0
+        self.counts = Counter[str]()  # Summed over a step's episodes. A restart keeps them.
+        self._setting = setting
+        self._prompt_ids = prompt_ids
+        self._generate = generate
+        self._params = params
+        self._decode_cache: tuple[list[int], str] = [], ""
         self.restart()
 
     def restart(self) -> None:
-        """Forget every turn. The same replies then lead to the same samples."""
+        """Forget every turn, to run the episode again. The same replies then lead to the same samples."""
         self.branches = [Branch(self._prompt_ids, self.row.messages)]
-        self.last = self.branches[0]  # The one that spoke last, which holds the answer.
-        self.rewards: dict[str, float] = {}
-        self.metrics: dict[str, Any] = {}  # Averaged over a step.
-        self.failure: str | None = None
-        self.reward_failures: dict[str, str] = {}  # By kind of reward, why it is incomplete.
-        self.turns, self._numbers = 0, count()
-        self._seconds_used, self._counted_at = 0.0, clock.now()
-
-    @property
-    def seconds_left(self) -> float:
-        self._count_time()
-        return self.limits.episode_timeout - self._seconds_used
-
-    def _count_time(self) -> None:
-        before, self._counted_at = self._counted_at, clock.now()
-        self._seconds_used += 0 if self._waits else self._counted_at - before
+        self.last = self.branches[0]  # The branch of the latest turn, which holds the final response.
+        self.turns = 0  # The assistant's, over all branches.
+        self.rewards: dict[str, float] = {}  # By component: "tools" or "environment".
+        self.reward_failures: dict[str, str] = {}  # By component, why its reward is incomplete.
+        self.metrics: dict[str, Any] = {}  # Averaged over a step's episodes.
+        self.failure: str | None = None  # Why the episode cannot be scored.
+        self.time_budget = TimeBudget(self.limits.episode_timeout)
+        self._request_numbers = count()  # Each request's seed derives from its number.
 
     @property
     def is_over(self) -> bool:
-        """Whether the model may take no further turn."""
-        return self.turns >= (self.limits.max_assistant_turns or self.turns + 1) or self.seconds_left <= 0
+        """Whether the policy has used up its turns or its time."""
+        max_turns = self.limits.max_assistant_turns
+        return bool(max_turns and self.turns >= max_turns) or self.time_budget.is_spent
 
-    @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
-        """For a wait whose length depends on the other episodes: a queue, or an engine or process that they share."""
-        self._count_time()
-        self._waits += 1
-        try:
-            yield
-        finally:
-            self._count_time()
-            self._waits -= 1
+    def add_reward(self, component: str, amount: float) -> None:
+        """Add to the episode's reward from the tools or from the environment."""
+        self.rewards[component] = self.rewards.get(component, 0.0) + amount
 
-    def charge(self, seconds: float) -> None:
-        """Its own part of a wait that was off the clock."""
-        self._seconds_used += seconds
+    def fail_reward(self, component: str, reason: str) -> None:
+        """Record why one component's reward is incomplete."""
+        self.reward_failures[component] = reason
 
-    def reward(self, kind: str, amount: float) -> None:
-        self.rewards[kind] = self.rewards.get(kind, 0.0) + amount
+    def fail(self, reason: str) -> None:
+        """Record why the episode cannot be scored."""
+        self.failure = reason
 
-    async def speak(self, branch: Branch, replies: Messages | None = None) -> list[int] | None:
-        """Add the replies and the model's next turn. If they leave it no room, add nothing and return None.
+    def add_counts(self, counts: Mapping[str, float]) -> None:
+        """Add to metrics that are summed over a step."""
+        self.counts.update(counts)
 
-        So a sequence always ends with a sampled token, which is where its reward goes.
+    def record_metrics(self, prefix: str, metrics: Mapping[str, Any]) -> None:
+        """Set metrics that are averaged over a step, each under `prefix/name`."""
+        self.metrics |= {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+    def count_timeout(self) -> None:
+        """Report, at the end of a multi-turn episode, whether it ran out of time."""
+        self.add_counts({"episodes/timeouts": int(self.time_budget.is_spent)})
+
+    async def generate_turn(self, branch: Branch, replies: Messages | None = None) -> list[int] | None:
+        """Append the replies and the policy's next turn to a branch. Returns the turn's ids, without its stop token.
+
+        If the replies cannot be rendered or leave no room, this appends nothing and returns None. So a trajectory
+        always ends with a sampled token, which is where its reward goes.
         """
-        episode = branch.episode
+        trajectory = branch.episode
         try:
-            between = [] if replies is None else self.template.bridge(replies, self._params.stop_ids)
+            reply_ids = [] if replies is None else self.template.encode_replies(replies, self._params.stop_ids)
         except ValueError as error:
-            self.failure = f"a reply cannot be shown to the model: {error}"
+            self.fail(f"a reply cannot be shown to the model: {error}")
             return None
-        limit = min(self._params.max_tokens, self.setting.longest_sequence - len(branch.prompt_ids))
-        if (room := limit - len(episode.token_ids) - len(between)) <= 0:
-            episode.truncated = True
+        max_length = min(self._params.max_tokens, self._setting.longest_sequence - len(branch.prompt_ids))
+        max_tokens = max_length - len(trajectory.token_ids) - len(reply_ids)
+        if max_tokens <= 0:
+            trajectory.mark_truncated()
             return None
+
         messages = [*branch.messages, *(replies or ())]
-        self.setting.store.add(picture for message in messages for picture in message.get("images", ()))
-        later = [*episode.token_ids, *between]
-        context = (*branch.prompt_ids, *later) if later else branch.prompt_ids
+        self._setting.store.add(image for message in messages for image in message.get("images", ()))
+        after_prompt = [*trajectory.token_ids, *reply_ids]
+        input_ids = (*branch.prompt_ids, *after_prompt) if after_prompt else branch.prompt_ids
         self.turns += 1
-        with self.off_the_clock():
-            turn = await self._generate(context, self._params.seeded(next(self._numbers), max_tokens=room))
+        with self.time_budget.pause():
+            turn = await self._generate(
+                input_ids, self._params.seeded(next(self._request_numbers), max_tokens=max_tokens)
+            )
         if turn.drafted:
-            self.counts.update({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
-        episode.observe(between, turn.version)
-        episode.add(turn)
-        said = turn.token_ids if episode.truncated else turn.token_ids[:-1]
-        branch.messages, self.last = [*messages, {"role": "assistant", "content": self._decode(said)}], branch
-        return said
+            self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
+
+        trajectory.append_observation(reply_ids, turn.version)
+        trajectory.append_generation(turn)
+        content_ids = turn.token_ids if trajectory.truncated else turn.token_ids[:-1]
+        branch.messages = [*messages, {"role": "assistant", "content": self._decode(content_ids)}]
+        self.last = branch
+        return content_ids
 
     def fork(self, token_ids: Sequence[int], messages: Messages) -> Branch:
-        """A branch that goes on from these tokens, none of which it trains on. It shares a prompt where it can."""
+        """Start a branch that continues from these tokens, and trains on none of them.
+
+        If they begin with another branch's prompt, the two share that prompt, and the rest becomes an observation.
+        """
         prompts = (branch.prompt_ids for branch in self.branches if branch.episode.token_ids)
-        prompt = next((ids for ids in prompts if tuple(token_ids[: len(ids)]) == ids), tuple(token_ids))
-        self.branches.append(branch := Branch(prompt, messages))
-        branch.episode.observe(token_ids[len(prompt) :], 0)
+        prompt_ids = next((ids for ids in prompts if tuple(token_ids[: len(ids)]) == ids), tuple(token_ids))
+        branch = Branch(prompt_ids, messages)
+        branch.episode.append_observation(token_ids[len(prompt_ids) :], version=0)
+        self.branches.append(branch)
         return branch
 
     @property
     def spoken(self) -> list[Branch]:
-        """The branches to train on, the last one first."""
-        return [self.last, *(each for each in self.branches if each is not self.last and any(each.episode.mask))]
+        """The branches to train on: the last one first, and then every other that has a sampled token."""
+        others = (branch for branch in self.branches if branch is not self.last and any(branch.episode.mask))
+        return [self.last, *others]
 
     @property
     def text(self) -> str:
-        """The whole response, with the replies."""
+        """The last branch's whole response as text, with the replies in it."""
         return self.text_of(self.last)
 
     @property
     def own_text(self) -> str:
-        """The model's turns alone, a line apart, so that no reply can earn or cost it a score."""
-        episode, stop_ids = self.last.episode, self._params.stop_ids
-        runs = groupby(zip(episode.token_ids, episode.mask, strict=True), itemgetter(1))
-        return "\n".join(self._decode([token for token, _ in run if token not in stop_ids]) for own, run in runs if own)
+        """Only the policy's turns of the last branch, joined by newlines, so that no reply can change its score."""
+        trajectory, stop_ids = self.last.episode, self._params.stop_ids
+        runs = groupby(zip(trajectory.token_ids, trajectory.mask, strict=True), itemgetter(1))
+        turns = ([token for token, _ in run if token not in stop_ids] for is_sampled, run in runs if is_sampled)
+        return "\n".join(map(self._decode, turns))
 
     def text_of(self, branch: Branch) -> str:
-        """A stop id ends a turn without being part of it, whether or not the tokenizer calls it special."""
+        """Decode a branch's trajectory, leaving out sampled stop tokens even if the tokenizer has them as text."""
         tokens, stop_ids = zip(branch.episode.token_ids, branch.episode.mask, strict=True), self._params.stop_ids
-        return self._decode([token for token, own in tokens if not (own and token in stop_ids)])
+        return self._decode([token for token, is_sampled in tokens if not (is_sampled and token in stop_ids)])
 
     def _decode(self, token_ids: list[int]) -> str:
-        """A single turn is at once a message, what is scored and what is logged."""
-        if token_ids != self._decoded[0]:
-            self._decoded = token_ids, self.template.decode(token_ids)
-        return self._decoded[1]
+        """Decode, caching the last result: a single turn is needed as a message, for scoring and for logging."""
+        if token_ids != self._decode_cache[0]:
+            self._decode_cache = token_ids, self.template.decode(token_ids)
+        return self._decode_cache[1]

@@ -1,33 +1,39 @@
-"""The built-in agents: coroutines that hold a conversation."""
+"""The built-in agent loops: a single turn, and many turns with tools or an environment."""
 
 import asyncio
-from contextlib import AsyncExitStack
 
 from verl_like.agents.conversation import Conversation
-from verl_like.agents.environments.pool import Visit
+from verl_like.agents.environments.pool import EnvironmentSession
 from verl_like.agents.tools.toolbox import Toolbox
 
 
-async def single_turn(conversation: Conversation) -> None:
-    await conversation.speak(conversation.last)
+async def run_single_turn(conversation: Conversation) -> None:
+    """Generate one response to the prompt."""
+    await conversation.generate_turn(conversation.last)
 
 
-async def many_turns(conversation: Conversation, toolbox: Toolbox, environment: Visit | None = None) -> None:
-    """The tools answer a turn that calls them, and the environment any other."""
-    branch, most_replies = conversation.last, conversation.limits.max_user_turns
-    async with AsyncExitStack() as stack:
-        tools = await stack.enter_async_context(toolbox.session(conversation))
-        said = await conversation.speak(branch)
-        while said is not None:
-            is_last = branch.episode.truncated or conversation.is_over
-            is_last |= most_replies is not None and conversation.turns > most_replies
-            if (calls := tools.calls_in(said)) and not is_last:
-                replies = await asyncio.gather(*(tools.reply(call, number) for number, call in enumerate(calls)))
+async def run_multi_turn(
+    conversation: Conversation, toolbox: Toolbox, environment: EnvironmentSession | None = None
+) -> None:
+    """Generate turns until one gets no reply or a limit is reached.
+
+    The tools reply to a turn that calls them, and the environment to any other. The environment also sees the last
+    turn, so that it can reward it.
+    """
+    branch = conversation.last
+    max_user_turns = conversation.limits.max_user_turns
+    async with toolbox.open_session(conversation) as tools:
+        turn_ids = await conversation.generate_turn(branch)
+        while turn_ids is not None:
+            is_out_of_replies = max_user_turns is not None and conversation.turns > max_user_turns
+            is_last = branch.episode.truncated or conversation.is_over or is_out_of_replies
+            if (calls := tools.find_calls(turn_ids)) and not is_last:
+                replies = await asyncio.gather(*(tools.execute(call, index) for index, call in enumerate(calls)))
             elif environment:
                 replies = await environment.step(branch.messages[-1]["content"])
             else:
                 replies = []
             if is_last or not replies or conversation.is_over:
                 break
-            said = await conversation.speak(branch, replies)
-        conversation.counts["episodes/timeouts"] += conversation.seconds_left <= 0
+            turn_ids = await conversation.generate_turn(branch, replies)
+        conversation.count_timeout()

@@ -1,31 +1,42 @@
-"""What a tool or an environment says, as a message."""
+"""The reply of a tool or an environment (the observation), and how it becomes a chat message."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from verl_like.chat.images import Picture
-from verl_like.chat.template import IMAGE, ChatTemplate
+from verl_like.chat.messages import IMAGE_TAG
+from verl_like.chat.template import ChatTemplate
 from verl_like.data.images import picture
 from verl_like.tracking.metrics import plain
 
 
 @dataclass
 class Reply:
+    """What a tool call or an environment step returns: text and images for the policy, a reward, and metrics."""
+
     text: str = ""
     images: list[Picture] = field(default_factory=list)
     reward: float = 0.0
     metrics: dict[str, Any] = field(default_factory=dict)
 
-    def message(self, role: str, template: ChatTemplate) -> dict[str, Any]:
-        if self.images and not template.takes_images:
+    def to_message(self, role: str, template: ChatTemplate) -> dict[str, Any]:
+        """Build a message of `role`, with control tokens escaped.
+
+        Raises ValueError if the model cannot read its images.
+        """
+        if self.images and not template.supports_images:
             raise ValueError("it replied with an image, and model.path is not a vision-language model")
-        message = {"role": role, "content": IMAGE * len(self.images) + template.as_data(self.text)}
+        message = {"role": role, "content": IMAGE_TAG * len(self.images) + template.as_data(self.text)}
         return message | {"images": self.images} if self.images else message
 
 
 def as_reply(value: Any) -> Reply:
-    """From text, a PIL image, a list with images in it, verl's object with `text` and `image`, or any value as JSON."""
+    """Convert what users' code returned to a Reply.
+
+    That may be text, a PIL image, a list with images in it, or verl's ToolResponse with `text` and `image`. Any other
+    value is shown as JSON.
+    """
     if isinstance(value, Reply):
         return Reply(value.text, list(map(picture, value.images)), value.reward, value.metrics)
     if value is None or isinstance(value, str):
@@ -34,13 +45,12 @@ def as_reply(value: Any) -> Reply:
         return Reply(images=[picture(value)])
     if isinstance(value, list | tuple) and any(map(_is_image, value)):
         parts = list(map(as_reply, value))
-        return Reply("".join(part.text for part in parts), [each for part in parts for each in part.images])
+        return Reply("".join(part.text for part in parts), [image for part in parts for image in part.images])
     fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     if fields and fields.keys() <= {"text", "image", "images", "video"}:
         images = fields.get("image") or fields.get("images") or []
-        return Reply(
-            str(fields.get("text") or ""), list(map(picture, images if isinstance(images, list) else [images]))
-        )
+        images = images if isinstance(images, list) else [images]
+        return Reply(str(fields.get("text") or ""), list(map(picture, images)))
     return Reply(json.dumps(plain(value), ensure_ascii=False))
 
 

@@ -1,4 +1,4 @@
-"""The agents of a run, and which of them takes a row."""
+"""The registry of a run's agent loops, and the choice of one for each row."""
 
 import importlib.util
 import logging
@@ -10,10 +10,11 @@ from pathlib import Path
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.pool import EnvironmentPool
 from verl_like.agents.environments.spec import EnvironmentSpec, InteractionFile
-from verl_like.agents.loops import many_turns, single_turn
+from verl_like.agents.loops import run_multi_turn, run_single_turn
 from verl_like.agents.tools.loading import load_tools
 from verl_like.agents.tools.toolbox import Toolbox
-from verl_like.chat.template import ChatTemplate, Schemas
+from verl_like.chat.messages import ToolSchemas
+from verl_like.chat.template import ChatTemplate
 from verl_like.config.files.documents import read_document, validated
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import RolloutConfig
@@ -24,13 +25,16 @@ from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
 
-Agent = Callable[[Conversation], Awaitable[None]]
+AgentLoop = Callable[[Conversation], Awaitable[None]]
 
 _KEY = "rollout.agent"
 
 
 class Roster:
-    """Built with the run's inputs. `start` comes before the first episode, and `close` after the last."""
+    """The run's agents by name: the built-in loops, and the user's environments, interactions and graphs.
+
+    It is built with the run's inputs. Call `start` before the first episode, and `close` after the last.
+    """
 
     def __init__(self, config: RolloutConfig) -> None:
         self.toolbox = Toolbox(load_tools(config.multi_turn))
@@ -42,53 +46,62 @@ class Roster:
             )
             for name, entry in config.agent.environments.items()
         }
-        self._interactions = dict(_interactions(config.multi_turn.interaction_config_path))
-        self._agents: dict[str, Agent] = {
-            SINGLE_TURN: single_turn,
-            TOOL_AGENT: partial(many_turns, toolbox=self.toolbox),
+        self._interactions = dict(_load_interactions(config.multi_turn.interaction_config_path))
+        self._agents: dict[str, AgentLoop] = {
+            SINGLE_TURN: run_single_turn,
+            TOOL_AGENT: partial(run_multi_turn, toolbox=self.toolbox),
         }
-        own = [*self.environments, *self._interactions, *config.agent.graphs]
-        for name in own:
-            if not re.fullmatch(r"[\w-]+", name) or name in self._agents or own.count(name) > 1:
+        custom_names = [*self.environments, *self._interactions, *config.agent.graphs]
+        for name in custom_names:
+            if not re.fullmatch(r"[\w-]+", name) or name in self._agents or custom_names.count(name) > 1:
                 raise ConfigError(f"{_KEY}: the name {name} is taken, or has other than letters, digits, _ and -.")
         self.environments |= self._interactions
         for name, spec in self.environments.items():
             spec.load(f"{_KEY}.environments.{name}")
-        self.graphs = {name: _graph(str(path), f"{_KEY}.graphs.{name}") for name, path in config.agent.graphs.items()}
+        self.graphs = {
+            name: _load_graph(str(path), f"{_KEY}.graphs.{name}") for name, path in config.agent.graphs.items()
+        }
         self._agents |= self.graphs
         self._pools: dict[str, EnvironmentPool] = {}
-        self.used: set[str] = set()
+        self.used: set[str] = set()  # The agents of the rows that `check` has seen.
 
         self._default = config.agent.default_agent_loop
         if self._default == AUTO:
-            only = [name for name in own if name not in self._interactions and not self._brings_tasks(name)]
-            has_tools = config.multi_turn.enable and (self.toolbox.tools or self._interactions)
-            self._default = only[0] if len(only) == 1 else TOOL_AGENT if has_tools else SINGLE_TURN
-        if problem := self._problem(self._default):
+            self._default = self._choose_default(custom_names, bool(config.multi_turn.enable))
+        if problem := self._find_problem(self._default):
             raise ConfigError(f"{_KEY}.default_agent_loop={self._default}: {problem}")
 
-    def _brings_tasks(self, name: str) -> bool:
+    def _choose_default(self, custom_names: list[str], is_multi_turn: bool) -> str:
+        """Choose the agent of rows that name none: the only custom one that lacks rows of its own, or a built-in."""
+        candidates = [name for name in custom_names if name not in self._interactions and not self._has_own_tasks(name)]
+        if len(candidates) == 1:
+            return candidates[0]
+        return TOOL_AGENT if is_multi_turn and (self.toolbox.tools or self._interactions) else SINGLE_TURN
+
+    def _has_own_tasks(self, name: str) -> bool:
         return name in self.environments and hasattr(self.environments[name].load(name), "tasks")
 
     def tasks(self, split: str) -> list[Records]:
-        return [spec.tasks(name, split) for name, spec in self.environments.items() if self._brings_tasks(name)]
+        """Return the records of each environment that supplies its own tasks."""
+        return [spec.load_tasks(name, split) for name, spec in self.environments.items() if self._has_own_tasks(name)]
 
     def name_for(self, row: Row) -> str:
+        """Return the name of the agent that runs a row's episodes."""
         name = row.agent or self._default
         if name == TOOL_AGENT and self._interactions:
-            wanted = (row.extra_info.get("interaction_kwargs") or {}).get("name")
-            return wanted or (next(iter(self._interactions)) if len(self._interactions) == 1 else name)
+            requested = (row.extra_info.get("interaction_kwargs") or {}).get("name")
+            return requested or (next(iter(self._interactions)) if len(self._interactions) == 1 else name)
         return name
 
     def check(self, row: Row) -> str:
-        """The name of its agent. Raises ValueError."""
+        """Return the name of a row's agent, and note it as used. Raises ValueError if that agent cannot run."""
         if (name := self.name_for(row)) not in self.used:
-            if problem := self._problem(name):
+            if problem := self._find_problem(name):
                 raise ValueError(f"its agent is {name}: {problem}")
             self.used.add(name)
         return name
 
-    def _problem(self, name: str) -> str | None:
+    def _find_problem(self, name: str) -> str | None:
         known = [*self._agents, *self.environments]
         if name not in known:
             return f"there is no such agent, only {', '.join(known)}.{suggestion(name, known)}"
@@ -97,52 +110,58 @@ class Roster:
         return None
 
     def check_template(self, template: ChatTemplate) -> None:
-        """Once every row has been checked."""
-        if idle := sorted({*self.environments, *self.graphs} - self._interactions.keys() - self.used):
-            raise ConfigError(f"No row has the agent {idle[0]}. Name it in agent_name or {_KEY}.default_agent_loop.")
+        """Check that every custom agent has rows, and that the chat template can render the turns of those in use.
+
+        Call this once every row has been through `check`.
+        """
+        if unused := sorted({*self.environments, *self.graphs} - self._interactions.keys() - self.used):
+            raise ConfigError(f"No row has the agent {unused[0]}. Name it in agent_name or {_KEY}.default_agent_loop.")
         if self.used <= {SINGLE_TURN}:
             if self.toolbox.tools or self._interactions:
                 logger.info("No row meets the tools or interactions: every row's agent is %s.", SINGLE_TURN)
             return
         try:
-            template.bridge([{"role": "user", "content": "?"}], ())
-            if self.toolbox.tools and not template.shows(self.toolbox.schemas):
+            template.encode_replies([{"role": "user", "content": "?"}], ())
+            if self.toolbox.tools and not template.renders_tools(self.toolbox.schemas):
                 logger.warning("The chat template leaves the tools' schemas out, so the prompts must describe them.")
         except ValueError as error:
             raise ConfigError(f"Episodes of several turns need another model.custom_chat_template: {error}") from None
         if self.toolbox.tools and not template.has_tool_role:
             logger.info("The chat template has no tool role, so the tools reply as the user.")
 
-    def tools_of(self, row: Row) -> Schemas:
-        """Those that its prompt shows. A graph binds its own."""
+    def tools_of(self, row: Row) -> ToolSchemas:
+        """Return the schemas of the tools that a row's prompt shows. A graph binds its own tools."""
         name = self.name_for(row)
         return row.tools or (() if name == SINGLE_TURN or name in self.graphs else self.toolbox.schemas)
 
     def start(self, logs: Path, recoveries: Recoveries) -> None:
+        """Create the environments' pools, which log to the directory `logs`. Their processes start on first use."""
         self._pools = {name: EnvironmentPool(name, spec, logs, recoveries) for name, spec in self.environments.items()}
 
     async def play(self, conversation: Conversation) -> None:
+        """Run one episode with the agent of its row."""
         if (name := self.name_for(conversation.row)) in self._pools:
-            await self._pools[name].host(conversation, partial(many_turns, conversation, self.toolbox))
+            await self._pools[name].run_episode(conversation, partial(run_multi_turn, conversation, self.toolbox))
         else:
             await self._agents[name](conversation)
 
     async def close(self) -> None:
+        """Stop the environments' processes, and shut the tools down."""
         for pool in self._pools.values():
             pool.close()
         await self.toolbox.close()
 
 
-def _interactions(path: str | None) -> Iterator[tuple[str, EnvironmentSpec]]:
-    listed = (
-        read_document(path, "rollout.multi_turn.interaction_config_path", InteractionFile).interaction if path else []
-    )
-    for entry in listed:
+def _load_interactions(path: str | None) -> Iterator[tuple[str, EnvironmentSpec]]:
+    """Read verl's interaction config, and yield each interaction as a named environment."""
+    if not path:
+        return
+    for entry in read_document(path, "rollout.multi_turn.interaction_config_path", InteractionFile).interaction:
         name = entry.name or re.split("[.:]", entry.class_name)[-1].removesuffix("Interaction").lower()
         yield name, EnvironmentSpec(class_name=entry.class_name, config={**(entry.config or {}), "name": name})
 
 
-def _graph(path: str, key: str) -> Agent:
+def _load_graph(path: str, key: str) -> AgentLoop:
     if not importlib.util.find_spec("langgraph"):
         raise ConfigError(f"{key} needs LangGraph: pip install '.[langgraph]'")
     from verl_like.agents.langgraph import GraphAgent

@@ -1,1 +1,1 @@
-"""Messages and their images, chat templates and tool-call formats."""
+"""Chat messages and their images, chat templates, the assistant loss mask and tool-call formats."""

@@ -1,230 +1,234 @@
-"""From messages to the token ids that the engine will get."""
+"""Applying a model's chat template: from messages to the token ids that the rollout engine gets, and back."""
 
 import re
 import zlib
-from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate, compress, count
+from itertools import compress, count
 from operator import ne
 from typing import Any, Protocol
 
-from verl_like.chat.images import MOST_IMAGE_TOKENS, Picture
+from verl_like.chat.images import MAX_IMAGE_TOKENS, Picture
+from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages, to_content_parts
 
-Messages = list[dict[str, Any]]
-"""OpenAI's, with `content` as text. One with `images` marks the place of each in its text by IMAGE."""
-Schemas = Sequence[dict[str, Any]]
-
-IMAGE = "<image>"
 READS_PLAIN_TEXT = "reads_plain_text"
-"""In the tokenizer's config of a reward model that was trained without the chat template."""
-_CHARACTERS_A_TOKEN = 16  # Few texts have more.
-_QUESTION, _ANSWER, _REPLY = "qzqzqz", "azazaz", "rzrzrz"
+"""A flag in the tokenizer's config of a reward model that was trained without the chat template."""
+_CHARACTERS_PER_TOKEN = 16  # Few texts have more.
+# The content of probe messages, which is easy to find in what a template renders.
+_USER_PROBE, _ASSISTANT_PROBE, _TOOL_PROBE = "qzqzqz", "azazaz", "rzrzrz"
+
+
+def mark_reads_plain_text(tokenizer: Any) -> None:
+    """Record that this reward model reads text without the chat template. The flag is saved with the tokenizer."""
+    tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
+
+
+def reads_plain_text(tokenizer: Any) -> bool:
+    """Tell whether this tokenizer's reward model was trained without the chat template."""
+    return bool(tokenizer.init_kwargs.get(READS_PLAIN_TEXT))
 
 
 class ImageTokens(Protocol):
-    placeholder: str  # What a template writes for an image.
-    token_id: int
+    """What a chat template needs to know about the image tokens of a vision-language model."""
+
+    placeholder: str  # What a chat template writes for an image.
+    token_id: int  # The model's own image token.
 
     def expansion(self, size: tuple[int, int]) -> list[int]:
-        """The ids that replace the placeholder. `token_id` stands where the model puts what it sees."""
+        """Return the ids that replace the placeholder. `token_id` stands wherever an image embedding goes."""
 
 
 class ChatTemplate:
-    """Its methods raise ValueError, with the cause."""
+    """A tokenizer's chat template, with the run's template options. Its methods raise ValueError with the cause."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], images: ImageTokens | None = None) -> None:
-        self.tokenizer, self._options, self._images = tokenizer, options, images
+        self.tokenizer = tokenizer
+        self._options = options
+        self._image_tokens = images
 
-    def prompts(self, conversations: Sequence[tuple[str, Sequence[Picture]]]) -> list[list[int]]:
-        """From what `render` gives."""
-        # A template writes its own special tokens. Plain text gets the tokenizer's.
-        is_plain, bos = not self.tokenizer.chat_template, self.tokenizer.bos_token_id
-        encoded = self.tokenizer([text for text, _ in conversations], add_special_tokens=is_plain, verbose=False)
+    def prompts(self, rendered: Sequence[tuple[str, Sequence[Picture]]]) -> list[list[int]]:
+        """Tokenize a batch of prompts, each a text with its images, as `render` returns them."""
+        # A chat template writes its own special tokens. Plain text gets the tokenizer's.
+        is_plain = not self.tokenizer.chat_template
+        double_bos = [self.tokenizer.bos_token_id] * 2
+        encoded = self.tokenizer([text for text, _ in rendered], add_special_tokens=is_plain, verbose=False)
         return [
-            self._label(ids[1:] if is_plain and ids[:2] == [bos, bos] else ids, pictures)
-            for ids, (_, pictures) in zip(encoded["input_ids"], conversations, strict=True)
+            self.assign_image_token_ids(ids[1:] if is_plain and ids[:2] == double_bos else ids, images)
+            for ids, (_, images) in zip(encoded["input_ids"], rendered, strict=True)
         ]
 
-    def abridged(self, text: str, tokens: int) -> str:
-        """The text, or only its two ends if each has far more than so many tokens. The rest is never tokenised."""
-        size = _CHARACTERS_A_TOKEN * tokens + 1024
+    def abridged(self, text: str, max_tokens: int) -> str:
+        """Drop the middle of a text if each of its ends alone has far more than `max_tokens` tokens.
+
+        The middle of a huge text is thus never tokenized.
+        """
+        size = _CHARACTERS_PER_TOKEN * max_tokens + 1024
         while 2 * size < len(text):
             ends = [text[:size], text[-size:]]
             encoded = self.tokenizer(ends, add_special_tokens=False, verbose=False)["input_ids"]
-            if min(map(len, encoded)) > 2 * tokens + 64:
+            if min(map(len, encoded)) > 2 * max_tokens + 64:
                 return "".join(ends)
             size *= 4
         return text
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
-        return ChatTemplate(self.tokenizer, {**self._options, **options}, self._images) if options else self
+        """Return this template with further keyword arguments for `apply_chat_template`."""
+        return ChatTemplate(self.tokenizer, {**self._options, **options}, self._image_tokens) if options else self
 
     @property
     def checksum(self) -> int:
+        """The CRC-32 of the template's source."""
         return zlib.crc32(str(self.tokenizer.chat_template).encode(errors="replace"))
 
-    def masked(
-        self, text: str, spans: Sequence[tuple[int, int]], pictures: Sequence[Picture], is_plain: bool = False
-    ) -> tuple[list[int], list[int]]:
-        """Its ids, and 1 for each that ends inside a span of characters."""
-        text.encode()  # As in `render`.
-        options = {"add_special_tokens": is_plain, "verbose": False}
-        encoded = self.tokenizer(text, return_offsets_mapping=self.tokenizer.is_fast, **options)
-        ids, ends = encoded["input_ids"], list(accumulate((end for _, end in encoded.get("offset_mapping", ())), max))
-
-        def tokens_before(place: int) -> int:
-            if ends:
-                return bisect_right(ends, place)
-            return shared_length(ids, self.tokenizer(text[:place], **options)["input_ids"])
-
-        mask = [0] * len(ids)
-        for first, last in (map(tokens_before, span) for span in spans):
-            mask[first:last] = [1] * (last - first)
-        return self._label(ids, pictures), mask
-
-    def marked(self, messages: Messages, tools: Schemas = ()) -> tuple[list[int], list[int]] | None:
-        """The same by the template's own generation markers, if it has any."""
-        if not re.search(r"\{%-?\s*generation\s*-?%\}", str(self.tokenizer.chat_template)):
-            return None
-        self.render(messages, tools)  # For its errors.
-        options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-        encoded = self._apply(messages, tools, add_generation_prompt=False, **options)
-        return list(encoded["input_ids"]), list(encoded["assistant_masks"])
-
-    def render(self, prompt: str | Messages, tools: Schemas = (), **options: Any) -> tuple[str, list[Picture]]:
-        messages: Messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    def render(self, prompt: str | Messages, tools: ToolSchemas = (), **options: Any) -> tuple[str, list[Picture]]:
+        """Render a prompt to text, with its image placeholders expanded. Returns the text and the images in it."""
+        messages = as_messages(prompt)
         if not self.tokenizer.chat_template and not isinstance(prompt, str):
             raise ValueError(
                 "the prompt is a list of messages, but the model has no chat template. "
                 "Set model.custom_chat_template, or write prompts as plain text."
             )
         try:
-            text = self._apply(messages, tools, **options) if self.tokenizer.chat_template else messages[0]["content"]
+            text = self.apply(messages, tools, **options) if self.tokenizer.chat_template else messages[0]["content"]
             text.encode()  # JSON can hold half of a surrogate pair, which the tokenizer would refuse.
         except Exception as error:  # A template can raise anything.
             raise ValueError(f"the prompt cannot be rendered: {error}") from None
-        return self._expand(text, messages)
+        return self._expand_images(text, messages)
 
-    def texts(self, prompts: Sequence[str | Messages], tools: Schemas = ()) -> list[str]:
-        """As `render`, without expanding images, and in half the time. It raises whatever the template does."""
+    def render_batch(self, prompts: Sequence[str | Messages], tools: ToolSchemas = ()) -> list[str]:
+        """Render many prompts in half the time of `render`.
+
+        This expands no images, and raises whatever the template raises.
+        """
         if not self.tokenizer.chat_template:
             return [self.render(prompt)[0] for prompt in prompts]
-        conversations = [[{"role": "user", "content": each}] if isinstance(each, str) else each for each in prompts]
-        return self.tokenizer.apply_chat_template(list(map(self._adapted, conversations)), **self._arguments(tools))
+        conversations = [self._adapt_messages(as_messages(prompt)) for prompt in prompts]
+        return self.tokenizer.apply_chat_template(conversations, **self._build_kwargs(tools))
 
-    def bridge(self, replies: Messages, stop_ids: Collection[int]) -> list[int]:
-        """What follows the model's turn, which a stop id has ended: the replies, and the opening of its next turn.
+    def encode_replies(self, replies: Messages, stop_ids: Collection[int]) -> list[int]:
+        """Tokenize what lies between two assistant turns: the replies, and the next generation prompt.
 
-        It is rendered after a made-up exchange, so whatever a template does to earlier turns touches no real one.
+        The replies are rendered after a probe exchange, so whatever a template does to earlier turns touches no sampled
+        token.
         """
-        text, pictures = self._expand(self._after_a_turn(replies), replies)
-        ids = self._label(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], pictures)
-        closed = next((at + 1 for at, token in enumerate(ids[:2]) if token in stop_ids), 0)
-        return ids[closed:]
+        text, images = self._expand_images(self._render_after_turn(replies), replies)
+        ids = self.assign_image_token_ids(
+            self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], images
+        )
+        # The template closes the assistant's turn with a stop id, but the policy has already sampled one.
+        start = next((index + 1 for index, token in enumerate(ids[:2]) if token in stop_ids), 0)
+        return ids[start:]
 
     def as_data(self, text: str) -> str:
-        """Break up the control tokens in text from outside, which could otherwise forge a turn."""
+        """Break up the control tokens in untrusted text, which could otherwise forge a turn."""
         text = text.encode(errors="replace").decode()
-        return self._control.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+        return self._control_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
+        """Decode token ids to text, which keeps the special tokens only if `special`."""
         return self.tokenizer.decode(self.plain_ids(token_ids), skip_special_tokens=not special)
 
     def plain_ids(self, token_ids: Sequence[int]) -> list[int]:
-        """As the model's own processor would give them."""
-        if not self._images:
+        """Replace negative image ids by the model's own image token, as its processor would give them."""
+        if not self._image_tokens:
             return list(token_ids)
-        return [self._images.token_id if token < 0 else token for token in token_ids]
+        return [self._image_tokens.token_id if token < 0 else token for token in token_ids]
 
     @property
-    def takes_images(self) -> bool:
-        return self._images is not None
+    def supports_images(self) -> bool:
+        """Whether the model is a vision-language model."""
+        return self._image_tokens is not None
 
-    def shows(self, tools: Schemas) -> bool:
-        return self.render(_QUESTION, tools) != self.render(_QUESTION)
+    def renders_tools(self, tools: ToolSchemas) -> bool:
+        """Tell whether the template writes the tools' schemas into the prompt."""
+        return self.render(_USER_PROBE, tools) != self.render(_USER_PROBE)
 
     @cached_property
     def has_tool_role(self) -> bool:
+        """Whether the template renders messages of the role `tool`."""
         try:
-            return _REPLY in self._after_a_turn([{"role": "tool", "content": _REPLY}])
+            return _TOOL_PROBE in self._render_after_turn([{"role": "tool", "content": _TOOL_PROBE}])
         except ValueError:
             return False
 
-    def _after_a_turn(self, replies: Messages) -> str:
-        exchange = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+    def _render_after_turn(self, replies: Messages) -> str:
+        """Render the text that follows the content of an assistant turn, given the replies to it."""
+        exchange = [{"role": "user", "content": _USER_PROBE}, {"role": "assistant", "content": _ASSISTANT_PROBE}]
         try:
-            _, found, rest = self._apply([*exchange, *replies]).partition(_ANSWER)
+            _, found, rest = self.apply([*exchange, *replies]).partition(_ASSISTANT_PROBE)
         except Exception as error:
             raise ValueError(f"the chat template cannot render a later turn: {error}") from None
         if not found:
             raise ValueError("the chat template leaves the assistant's turns out.")
         return rest
 
-    def _apply(self, messages: Messages, tools: Schemas = (), **forced: Any) -> Any:
-        return self.tokenizer.apply_chat_template(self._adapted(messages), **self._arguments(tools) | forced)
+    def apply(self, messages: Messages, tools: ToolSchemas = (), **overrides: Any) -> Any:
+        """Call the tokenizer's `apply_chat_template`, where `overrides` win over the run's options."""
+        return self.tokenizer.apply_chat_template(
+            self._adapt_messages(messages), **self._build_kwargs(tools) | overrides
+        )
 
-    def _arguments(self, tools: Schemas) -> dict[str, Any]:
+    def _build_kwargs(self, tools: ToolSchemas) -> dict[str, Any]:
         options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self._options}
         return options | {"tokenize": False}
 
-    def _adapted(self, messages: Messages) -> Messages:
-        messages = [_in_parts(each) if "images" in each or self._needs_parts else each for each in messages]
-        if any(each["role"] == "developer" for each in messages) and "developer" not in str(
-            self.tokenizer.chat_template
-        ):
-            # OpenAI's newer name for it. A template with no branch for that would drop the instructions.
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+    def _adapt_messages(self, messages: Messages) -> Messages:
+        """Rewrite messages into the form that this template can render."""
+        messages = [
+            to_content_parts(message) if "images" in message or self._needs_content_parts else message
+            for message in messages
+        ]
+        has_developer_role = any(message["role"] == "developer" for message in messages)
+        if has_developer_role and "developer" not in str(self.tokenizer.chat_template):
+            # It is OpenAI's newer name for the system role. A template with no branch for it would drop the message.
+            return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         return messages
 
     @cached_property
-    def _needs_parts(self) -> bool:
-        """Some vision models' templates drop content that is not a list."""
+    def _needs_content_parts(self) -> bool:
+        """Whether content must be a list of parts. Some vision models' templates drop a plain string."""
 
-        def shows(content: Any) -> bool:
+        def is_rendered(content: Any) -> bool:
             try:
                 message = {"role": "user", "content": content}
-                return _QUESTION in self.tokenizer.apply_chat_template([message], tokenize=False)
+                return _USER_PROBE in self.tokenizer.apply_chat_template([message], tokenize=False)
             except Exception:
                 return False
 
-        return not shows(_QUESTION) and shows([{"type": "text", "text": _QUESTION}])
+        return not is_rendered(_USER_PROBE) and is_rendered([{"type": "text", "text": _USER_PROBE}])
 
     @cached_property
-    def _control(self) -> re.Pattern[str]:
+    def _control_token_pattern(self) -> re.Pattern[str]:
         special = {str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        return re.compile("|".join(map(re.escape, sorted({*special, IMAGE}, key=lambda token: (-len(token), token)))))
+        return re.compile(
+            "|".join(map(re.escape, sorted({*special, IMAGE_TAG}, key=lambda token: (-len(token), token))))
+        )
 
-    def _expand(self, text: str, messages: Messages) -> tuple[str, list[Picture]]:
-        if not (pictures := [each for message in messages for each in message.get("images", ())]):
-            return text, pictures
-        if not (images := self._images):
+    def _expand_images(self, text: str, messages: Messages) -> tuple[str, list[Picture]]:
+        """Replace each image placeholder in rendered text by the text of that image's tokens."""
+        if not (images := [image for message in messages for image in message.get("images", ())]):
+            return text, images
+        if not (image_tokens := self._image_tokens):
             raise ValueError("it has images, and model.path is not a vision-language model.")
-        first, *others = text.split(images.placeholder)
-        if len(others) != len(pictures):
+        first, *others = text.split(image_tokens.placeholder)
+        if len(others) != len(images):
             raise ValueError(
-                f"the chat template writes {images.placeholder} {len(others)} times for {len(pictures)} images."
+                f"the chat template writes {image_tokens.placeholder} {len(others)} times for {len(images)} images."
             )
-        expansions = (self.tokenizer.decode(images.expansion(each.size)) for each in pictures)
-        return first + "".join(map(str.__add__, expansions, others)), pictures
+        expansions = (self.tokenizer.decode(image_tokens.expansion(image.size)) for image in images)
+        return first + "".join(expansion + rest for expansion, rest in zip(expansions, others, strict=True)), images
 
-    def _label(self, token_ids: list[int], pictures: Sequence[Picture]) -> list[int]:
-        if not pictures or not (images := self._images):
+    def assign_image_token_ids(self, token_ids: list[int], images: Sequence[Picture]) -> list[int]:
+        """Replace the model's image tokens by the negative ids that say which image each belongs to."""
+        if not images or not (image_tokens := self._image_tokens):
             return token_ids
-        counts = [images.expansion(each.size).count(images.token_id) for each in pictures]
-        if max(counts) > MOST_IMAGE_TOKENS or sum(counts) != token_ids.count(images.token_id):
+        counts = [image_tokens.expansion(image.size).count(image_tokens.token_id) for image in images]
+        if max(counts) > MAX_IMAGE_TOKENS or sum(counts) != token_ids.count(image_tokens.token_id):
             raise ValueError("its text holds the model's own image token, or an image has too many tokens.")
-        labels = (each.token_id(number) for each, size in zip(pictures, counts, strict=True) for number in range(size))
-        return [next(labels) if token == images.token_id else token for token in token_ids]
+        new_ids = (image.token_id(index) for image, size in zip(images, counts, strict=True) for index in range(size))
+        return [next(new_ids) if token == image_tokens.token_id else token for token in token_ids]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Of their common beginning."""
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
-
-
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
-    texts = message["content"].split(IMAGE) if "images" in message else [message["content"]]
-    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
-    rest = {name: value for name, value in message.items() if name != "images"}
-    return rest | {"content": [part for part in parts if part.get("text") != ""] or parts}

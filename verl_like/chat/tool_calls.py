@@ -1,4 +1,4 @@
-"""Finding the calls in what the model wrote."""
+"""Parsing the tool calls in a model's response, in the formats of Hermes, Qwen3, Qwen3-Coder and Llama 3."""
 
 import json
 import re
@@ -16,74 +16,81 @@ _DECODER = json.JSONDecoder(strict=False)  # Models write code with real line en
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
+    """One tool call that the model wrote, or the reason why it is malformed."""
+
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # Why it cannot be read.
-    are_text: bool = False  # Whether the format gives arguments no types.
+    fault: str | None = None  # Why the call could not be parsed.
+    has_text_arguments: bool = False  # The format has no types, so every argument is a string.
 
     def typed(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """The arguments, with text read as JSON wherever the tool's schema wants no string."""
-        if not self.are_text:
+        """Return the arguments, with text parsed as JSON wherever the tool's schema does not want a string."""
+        if not self.has_text_arguments:
             return self.arguments
         properties = schema["function"].get("parameters", {}).get("properties", {})
-        return {name: _typed(text, properties.get(name, {"type": "string"})) for name, text in self.arguments.items()}
+        return {
+            name: _coerce_value(text, properties.get(name, {"type": "string"})) for name, text in self.arguments.items()
+        }
 
 
-def parse_calls(text: str, form: str) -> list[Call]:
-    """A call that the model only thinks about is none."""
-    return list(_FORMATS[form](text.rpartition("</think>")[2]))
+def parse_calls(text: str, tool_format: str) -> list[ToolCall]:
+    """Parse the tool calls in a response. A call inside the reasoning, before `</think>`, does not count."""
+    return list(_PARSERS[tool_format](text.rpartition("</think>")[2]))
 
 
-def without_calls(text: str, form: str) -> str:
-    if form == "llama3_json":
+def without_calls(text: str, tool_format: str) -> str:
+    """Return the text of a response that has tool calls, with the calls removed."""
+    if tool_format == "llama3_json":
         return text.partition(_PYTHON_TAG)[0].strip() if _PYTHON_TAG in text else ""
     return _BLOCK.sub("", text).strip()
 
 
-def _hermes(text: str) -> Iterator[Call]:
+def _parse_hermes(text: str) -> Iterator[ToolCall]:
     for block in _BLOCK.findall(text):
-        yield from list(_objects(block)) or [Call(fault="it is empty")]
+        yield from list(_parse_json_calls(block)) or [ToolCall(fault="it is empty")]
 
 
-def _qwen3(text: str) -> Iterator[Call]:
-    """Qwen3 writes Hermes' JSON, and Qwen3-Coder writes tags."""
+def _parse_qwen3(text: str) -> Iterator[ToolCall]:
+    """Parse either of Qwen3's formats: Hermes' JSON, or the XML tags of Qwen3-Coder."""
     for block in _BLOCK.findall(text):
         if function := _FUNCTION.match(block):
-            yield Call(function[1].strip(), dict(_PARAMETER.findall(function[2])), are_text=True)
+            yield ToolCall(function[1].strip(), dict(_PARAMETER.findall(function[2])), has_text_arguments=True)
         else:
-            yield from _hermes(f"<tool_call>{block}")
+            yield from _parse_hermes(f"<tool_call>{block}")
 
 
-def _llama3(text: str) -> Iterator[Call]:
+def _parse_llama3(text: str) -> Iterator[ToolCall]:
     if _PYTHON_TAG in text:
-        yield from _objects(text.partition(_PYTHON_TAG)[2])
+        yield from _parse_json_calls(text.partition(_PYTHON_TAG)[2])
     elif re.match(r'\s*\[?\s*\{\s*"(name|type)"', text):
-        yield from _objects(text)
+        yield from _parse_json_calls(text)
 
 
-def _objects(text: str) -> Iterator[Call]:
+def _parse_json_calls(text: str) -> Iterator[ToolCall]:
+    """Parse a run of JSON objects or arrays of them. Invalid JSON ends the run with a malformed call."""
     while text := text.lstrip(" \t\r\n;,"):
         try:
             value, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError) as error:
-            yield Call(fault=f"it is not valid JSON ({getattr(error, 'msg', 'too large')})")
+            yield ToolCall(fault=f"it is not valid JSON ({getattr(error, 'msg', 'too large')})")
             return
-        yield from map(_call, value if isinstance(value, list) else [value])
+        yield from map(_build_call, value if isinstance(value, list) else [value])
         text = text[end:]
 
 
-def _call(value: Any) -> Call:
+def _build_call(value: Any) -> ToolCall:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return Call(fault="it must be an object with a name and arguments")
+        return ToolCall(fault="it must be an object with a name and arguments")
     arguments = value.get("arguments", value.get("parameters")) or {}
-    arguments = _typed(arguments, {}) if isinstance(arguments, str) else arguments
+    arguments = _coerce_value(arguments, {}) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
-        return Call(value["name"], fault="its arguments must be an object")
-    return Call(value["name"], arguments)
+        return ToolCall(value["name"], fault="its arguments must be an object")
+    return ToolCall(value["name"], arguments)
 
 
-def _typed(text: str, schema: dict[str, Any]) -> Any:
+def _coerce_value(text: str, schema: dict[str, Any]) -> Any:
+    """Parse text as JSON, unless the parameter's schema allows a string or the text is not JSON."""
     if any("string" in option.get("type", "") for option in (schema, *schema.get("anyOf", ()))):
         return text
     try:
@@ -92,9 +99,9 @@ def _typed(text: str, schema: dict[str, Any]) -> Any:
         return text
 
 
-_FORMATS: dict[str, Callable[[str], Iterator[Call]]] = {
-    "hermes": _hermes,
-    "llama3_json": _llama3,
-    "qwen3": _qwen3,
-    "qwen3_coder": _qwen3,
+_PARSERS: dict[str, Callable[[str], Iterator[ToolCall]]] = {
+    "hermes": _parse_hermes,
+    "llama3_json": _parse_llama3,
+    "qwen3": _parse_qwen3,
+    "qwen3_coder": _parse_qwen3,
 }

@@ -1,1 +1,1 @@
-"""From files to checked, tokenised prompts."""
+"""Datasets: from files to validated, tokenized prompts and supervised examples, and dataset preparation."""

@@ -1,4 +1,4 @@
-"""Reading records. A file's format is told from its content, not its name."""
+"""Reading the records of a data file. The format is detected from the file's content, not its name."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +11,9 @@ from verl_like.errors import DataError
 
 
 def read_records(file: str) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """The rows of a Parquet, JSON or JSON Lines file, as plain Python values."""
+    """Read the rows of a Parquet, JSON or JSON Lines file as dicts of plain Python values, with their locations."""
     row = -1
-    for row, (line, record) in enumerate(_read(file)):
+    for row, (line, record) in enumerate(_read_values(file)):
         if not isinstance(record, dict):
             raise DataError(f"{Place(file, row, line)}: a row must be an object with columns, not {record!r:.60}.")
         yield Place(file, row, line), record
@@ -21,7 +21,8 @@ def read_records(file: str) -> Iterator[tuple[Place, dict[str, Any]]]:
         raise DataError(f"{file} is empty: it has no rows.")
 
 
-def _read(file: str) -> Iterator[tuple[int | None, Any]]:
+def _read_values(file: str) -> Iterator[tuple[int | None, Any]]:
+    """Yield each row's line number, if the format has lines, and its value."""
     if file in GENERATED:
         yield from ((None, record) for record in GENERATED[file]())
         return
@@ -32,8 +33,8 @@ def _read(file: str) -> Iterator[tuple[int | None, Any]]:
     path = Path(file).expanduser()
     try:
         with path.open("rb") as stream:
-            start = stream.read(4)
-        if start == b"PAR1" or (start and path.suffix.lower() == ".parquet"):
+            magic = stream.read(4)
+        if magic == b"PAR1" or (magic and path.suffix.lower() == ".parquet"):
             yield from ((None, record) for record in read_parquet(path))
         else:
             yield from read_json(file)

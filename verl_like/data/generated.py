@@ -1,4 +1,4 @@
-"""Datasets that need no file."""
+"""Built-in datasets that are generated, and so need no file."""
 
 import random
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 
-_HELD_OUT_PAIRS = 48
+_NUM_TEST_PAIRS = 48
 
 
 def arithmetic(split: str) -> list[dict[str, Any]]:
-    """Sums and differences of 2 to 29. No held-out pair of numbers is trained on, in any question.
+    """Generate sums and differences of 2 to 29. A pair of numbers in the test split is in no training question.
 
     No difference is negative: the quickstart's model never gets one right, so it could not learn from them.
     """
@@ -23,7 +23,7 @@ def arithmetic(split: str) -> list[dict[str, Any]]:
             "ability": "math",
             "reward_model": {"style": "rule", "ground_truth": str(answer)},
         }
-        for pair in (pairs[:_HELD_OUT_PAIRS] if split == "test" else pairs[_HELD_OUT_PAIRS:])
+        for pair in (pairs[:_NUM_TEST_PAIRS] if split == "test" else pairs[_NUM_TEST_PAIRS:])
         for a, b in sorted({pair, pair[::-1]})
         for sign, answer in (("+", a + b), ("-", a - b))
         if answer >= 0

@@ -1,8 +1,4 @@
-"""Images as rows and tools give them, and the token ids that stand for them.
-
-An image's tokens have negative ids, made of its content's hash and the token's number. So two prompts are equal only if
-their images are, and whoever holds the ids can find the image in the run's store.
-"""
+"""Loading images in the forms in which datasets and tools give them."""
 
 import base64
 import hashlib
@@ -10,18 +6,16 @@ import io
 from pathlib import Path
 from typing import Any
 
-from verl_like.chat.images import (
-    MOST_IMAGE_BYTES,
-    Picture,
-    open_image,
-    to_8_bit,
-)
+from verl_like.chat.images import MAX_IMAGE_BYTES, Picture, open_image, to_8_bit
 
 _KEY_BITS = 46
 
 
 def picture(value: Any, beside: Path | None = None) -> Picture:
-    """From bytes, a path, a data URL, a PIL image, or an object with one of them. Raises ValueError."""
+    """Load and validate an image from bytes, a path, a data URL, a PIL image, or a dict that holds one of those.
+
+    A relative path is tried in the directory `beside` first, and then in the working directory. Raises ValueError.
+    """
     if isinstance(value, Picture):
         return value
     if isinstance(value, dict):
@@ -34,12 +28,12 @@ def picture(value: Any, beside: Path | None = None) -> Picture:
     elif isinstance(value, str) and value.startswith("data:"):
         value = base64.b64decode(value.partition(",")[2])
     elif isinstance(value, str | Path):
-        value = _find(str(value), beside)
+        value = _find_file(str(value), beside)
     if not isinstance(value, bytes | Path):
         raise ValueError(f"it must be bytes or a path, not {value!r:.60}.")
     try:
-        if (size := len(value) if isinstance(value, bytes) else value.stat().st_size) > MOST_IMAGE_BYTES:
-            raise ValueError(f"it has {size >> 20} MiB, and an image may have {MOST_IMAGE_BYTES >> 20}. Shrink it.")
+        if (size := len(value) if isinstance(value, bytes) else value.stat().st_size) > MAX_IMAGE_BYTES:
+            raise ValueError(f"it has {size >> 20} MiB, and an image may have {MAX_IMAGE_BYTES >> 20}. Shrink it.")
         content = value if isinstance(value, bytes) else value.read_bytes()
     except OSError as error:
         raise ValueError(f"{error.filename} cannot be read: {error.strerror}.") from None
@@ -47,12 +41,12 @@ def picture(value: Any, beside: Path | None = None) -> Picture:
     return Picture(key, open_image(content).size, value)
 
 
-def _find(name: str, beside: Path | None) -> Path:
+def _find_file(name: str, directory: Path | None) -> Path:
     if name.startswith(("http://", "https://")):
         raise ValueError(f"{name:.80} is not fetched. Download it, and give its path or its bytes.")
     path = Path(name.removeprefix("file://")).expanduser()
-    places = [place.absolute() for place in (*([beside / path] if beside else []), path)]
+    candidates = [(directory / path).absolute(), path.absolute()] if directory else [path.absolute()]
     try:
-        return next(place for place in places if place.is_file())
+        return next(candidate for candidate in candidates if candidate.is_file())
     except (StopIteration, OSError):
-        raise ValueError(f"there is no file {places[0]!s:.200}.") from None
+        raise ValueError(f"there is no file {candidates[0]!s:.200}.") from None

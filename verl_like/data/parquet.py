@@ -11,84 +11,98 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from verl_like.data.table import MOST_NESTING
-from verl_like.data.text_files import MOST_RECORD_CHARACTERS
+from verl_like.data.table import MAX_NESTING
+from verl_like.data.text_files import MAX_RECORD_CHARACTERS
 from verl_like.errors import DataError
 
 Record = dict[str, Any]
 
-_MOST_ROWS_READ, _BYTES_READ, _BYTES_WRITTEN = 512, 2**27, 2**23  # At once.
-_MOST_VALUES = 2**23  # In a row.
-_USUAL_COMPRESSION = 8
-_DEEPEST_WRITTEN = 30  # Readers stop at a schema of 100 levels, and a list takes two.
-_MARK = "verl_like"
+_MAX_READ_ROWS, _MAX_READ_BYTES = 512, 2**27  # Of one Arrow batch.
+_CHUNK_BYTES = 2**23  # Of the rows that are held as Python objects at once.
+_MAX_VALUES_PER_ROW = 2**23
+_TYPICAL_COMPRESSION_RATIO = 8
+_MAX_WRITTEN_DEPTH = 30  # Readers stop at a schema of 100 levels, and a list takes two.
+_METADATA_KEY = "verl_like"
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
-    """A small file can hold a great deal, so its metadata says how many rows to read at once."""
+    """Read a file's rows. A small file can expand a great deal, so its metadata decides how many are read at once."""
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
         for column in file.schema_arrow:
-            if _depth(column.type) > MOST_NESTING:
-                raise DataError(
-                    f"{path}: its column {column.name} is nested more than {MOST_NESTING} deep. Flatten it."
-                )
-        maps = "lossy" if "map<" in str(file.schema_arrow.types) else None  # Asking for that is far slower.
-        for number in range(file.num_row_groups):
-            rows = _rows_at_once(path, file.metadata.row_group(number))
-            for chunk in file.iter_batches(rows, [number], use_threads=False):
-                step = max(len(chunk) * _BYTES_WRITTEN // max(chunk.nbytes, 1), 1)
-                step = 1 if rows < _MOST_ROWS_READ and _has_dictionaries(chunk.schema) else step
+            if _measure_type_depth(column.type) > MAX_NESTING:
+                raise DataError(f"{path}: its column {column.name} is nested more than {MAX_NESTING} deep. Flatten it.")
+        maps = "lossy" if "map<" in str(file.schema_arrow.types) else None  # Converting maps is far slower.
+        for index in range(file.num_row_groups):
+            batch_size = _choose_batch_size(path, file.metadata.row_group(index))
+            for chunk in file.iter_batches(batch_size, [index], use_threads=False):
+                step = max(len(chunk) * _CHUNK_BYTES // max(chunk.nbytes, 1), 1)
+                if batch_size < _MAX_READ_ROWS and _has_dictionaries(chunk.schema):
+                    step = 1  # The size of a dictionary column says nothing about the size of its rows.
                 for start in range(0, len(chunk), step):
                     yield from chunk.slice(start, step).to_pylist(maps_as_pydicts=maps)
 
 
 def _has_dictionaries(schema: Any) -> bool:
-    """Their size says nothing of that of their rows."""
     return "dictionary<" in str(schema.types)
 
 
-def _rows_at_once(path: Path, group: Any) -> int:
-    """By a bound on a row's bytes: it may repeat the longest entry of each dictionary for each of its values."""
-    rows, bound = max(group.num_rows, 1), 1.0
+def _choose_batch_size(path: Path, group: Any) -> int:
+    """Choose how many rows of a row group to read at once, from an upper bound on a row's bytes.
+
+    In the worst case a row repeats the longest entry of a column's dictionary for each of its values.
+    """
+    rows = max(group.num_rows, 1)
+    max_row_bytes = 1.0
     for column in map(group.column, range(group.num_columns)):
-        values, size = column.num_values / rows, column.total_uncompressed_size
-        if values > _MOST_VALUES or size / rows > MOST_RECORD_CHARACTERS:
+        values = column.num_values / rows  # In an average row.
+        size = column.total_uncompressed_size
+        if values > _MAX_VALUES_PER_ROW or size / rows > MAX_RECORD_CHARACTERS:
             raise DataError(
-                f"{path}: in the column {column.path_in_schema}, a row has more than {_MOST_VALUES:,} values or "
-                f"{MOST_RECORD_CHARACTERS >> 20} MiB. Cut or drop it."
+                f"{path}: in the column {column.path_in_schema}, a row has more than {_MAX_VALUES_PER_ROW:,} values or "
+                f"{MAX_RECORD_CHARACTERS >> 20} MiB. Cut or drop it."
             )
-        bound += size / rows + 8 * values
+        max_row_bytes += size / rows + 8 * values
         if column.has_dictionary_page and "BYTE_ARRAY" in column.physical_type:
             stored = column.data_page_offset - column.dictionary_page_offset
             is_mostly_dictionary = 2 * stored > column.total_compressed_size
-            bound += size * min(values, 16) if is_mostly_dictionary else min(size, _USUAL_COMPRESSION * stored)
-    return min(max(int(_BYTES_READ / bound), 1), _MOST_ROWS_READ)
+            max_row_bytes += (
+                size * min(values, 16) if is_mostly_dictionary else min(size, _TYPICAL_COMPRESSION_RATIO * stored)
+            )
+    return min(max(int(_MAX_READ_BYTES / max_row_bytes), 1), _MAX_READ_ROWS)
 
 
-def _depth(kind: Any) -> int:
-    level, depth = [kind], 0
-    while level := [each.field(number).type for each in level for number in range(each.num_fields)]:
+def _measure_type_depth(arrow_type: Any) -> int:
+    level, depth = [arrow_type], 0
+    while level := [each.field(index).type for each in level for index in range(each.num_fields)]:
         depth += 1
     return depth
 
 
 def write_parquet(path: Path, rows: Callable[[], Iterable[Record]], mark: str | None = None) -> None:
-    """It goes over the rows twice: for the columns' types, and to write them. `mark_of` gives `mark` back.
+    """Write rows to a Parquet file. `rows` is called twice: to infer the columns' types, and to write.
 
-    A column that Parquet cannot hold, as one of mixed types or of empty objects, is written as JSON text.
+    A column that Parquet cannot hold, such as one of mixed types or of empty objects, is written as JSON text. `mark`
+    goes into the file's metadata with a checksum of the rows, for `read_mark`.
     """
     types: dict[str, Any] = {}  # None stands for JSON text.
-    for chunk in _chunks(rows()):
+    for chunk in _split_into_chunks(rows()):
         for name in dict.fromkeys(name for row in chunk for name in row):
             if (known := types.get(name, pyarrow.null())) is not None:
-                types[name] = _widened(known, [row.get(name) for row in chunk])
-    types = {name: kind if kind is not None and _is_writable(kind) else None for name, kind in types.items()}
-    schema = pyarrow.schema([(name, pyarrow.string() if kind is None else kind) for name, kind in types.items()])
+                types[name] = _widen_type(known, [row.get(name) for row in chunk])
+    types = {
+        name: arrow_type if arrow_type is not None and _is_writable(arrow_type) else None
+        for name, arrow_type in types.items()
+    }
+    schema = pyarrow.schema(
+        [(name, pyarrow.string() if arrow_type is None else arrow_type) for name, arrow_type in types.items()]
+    )
     with path.open("wb") as stream, pyarrow.parquet.ParquetWriter(stream, schema) as writer:
         count = 0
-        for chunk in _chunks(rows()):
+        for chunk in _split_into_chunks(rows()):
             columns = {name: [row.get(name) for row in chunk] for name in types}
-            texts = {name: list(map(as_json, columns[name])) for name, kind in types.items() if kind is None}
+            texts = {
+                name: list(map(_to_json, columns[name])) for name, arrow_type in types.items() if arrow_type is None
+            }
             try:
                 writer.write_table(pyarrow.table(columns | texts, schema))
             except pyarrow.ArrowInvalid as error:
@@ -96,54 +110,59 @@ def write_parquet(path: Path, rows: Callable[[], Iterable[Record]], mark: str | 
             count += len(chunk)
         if mark:
             stream.flush()
-            writer.add_key_value_metadata(
-                {_MARK: json.dumps([mark, count, stream.tell(), _checksum(path, stream.tell())])}
-            )
+            size = stream.tell()
+            entry = json.dumps([mark, count, size, _compute_checksum(path, size)])
+            writer.add_key_value_metadata({_METADATA_KEY: entry})
 
 
-def mark_of(path: Path) -> str | None:
-    """What it was written with, if its rows have not changed since."""
+def read_mark(path: Path) -> str | None:
+    """Return the mark that `write_parquet` gave a file, or None if it has none or its rows have changed since."""
     with suppress(OSError, pyarrow.ArrowException, KeyError, TypeError, ValueError):
         metadata = pyarrow.parquet.read_metadata(path)
-        mark, count, size, checksum = json.loads(metadata.metadata[_MARK.encode()])
-        return mark if (count, checksum) == (metadata.num_rows, _checksum(path, size)) else None
+        mark, count, size, checksum = json.loads(metadata.metadata[_METADATA_KEY.encode()])
+        return mark if (count, checksum) == (metadata.num_rows, _compute_checksum(path, size)) else None
     return None
 
 
-def as_json(value: Any) -> str | None:
+def _to_json(value: Any) -> str | None:
     return None if value is None else json.dumps(value, default=str)
 
 
-def _widened(known: Any, values: list[Any]) -> Any:
+def _widen_type(known: Any, values: list[Any]) -> Any:
+    """Return an Arrow type that holds both the type `known` and the values, or None if there is no such type."""
     try:
-        schemas = [pyarrow.schema([("column", kind)]) for kind in (known, pyarrow.array(values).type)]
+        schemas = [pyarrow.schema([("column", arrow_type)]) for arrow_type in (known, pyarrow.array(values).type)]
         return pyarrow.unify_schemas(schemas, promote_options="permissive").field(0).type
     except (pyarrow.ArrowException, OverflowError, UnicodeError, RecursionError):
         return None
 
 
-def _is_writable(kind: Any) -> bool:
+def _is_writable(arrow_type: Any) -> bool:
     with suppress(pyarrow.ArrowException):
-        pyarrow.parquet.write_table(pyarrow.schema([("column", kind)]).empty_table(), pyarrow.BufferOutputStream())
-        return _depth(kind) <= _DEEPEST_WRITTEN
+        pyarrow.parquet.write_table(
+            pyarrow.schema([("column", arrow_type)]).empty_table(), pyarrow.BufferOutputStream()
+        )
+        return _measure_type_depth(arrow_type) <= _MAX_WRITTEN_DEPTH
     return False
 
 
-def _chunks(rows: Iterable[Record]) -> Iterator[list[Record]]:
+def _split_into_chunks(rows: Iterable[Record]) -> Iterator[list[Record]]:
     chunk, size = list[Record](), 0
     for row in rows:
         chunk.append(row)
         with suppress(RecursionError):
             size += len(pickle.dumps(row))
-        if size >= _BYTES_WRITTEN:
+        if size >= _CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
-    yield from [chunk] if chunk else ()
+    if chunk:
+        yield chunk
 
 
-def _checksum(path: Path, size: int) -> int:
+def _compute_checksum(path: Path, size: int) -> int:
+    """Compute the CRC-32 of a file's first `size` bytes."""
     checksum = 0
     with path.open("rb") as stream:
-        while piece := stream.read(min(2**20, size - stream.tell())):
-            checksum = zlib.crc32(piece, checksum)
+        while block := stream.read(min(2**20, size - stream.tell())):
+            checksum = zlib.crc32(block, checksum)
     return checksum

@@ -1,9 +1,11 @@
-"""Where a row came from, for messages."""
+"""Where a row came from, for error messages."""
 
 from typing import NamedTuple
 
 
 class Place(NamedTuple):
+    """The file of a row, its index there (from 0), and its line (from 1) if the format has lines."""
+
     file: str
     row: int
     line: int | None = None

@@ -1,4 +1,4 @@
-"""What the preparation scripts share: a dataset from the Hub or from disk, converted row by row to Parquet."""
+"""What the preparation scripts share: converting a dataset from the Hub or from disk, row by row, to Parquet."""
 
 import argparse
 import logging
@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from verl_like.config.secrets import safe_text
 from verl_like.data.files import read_records
-from verl_like.data.parquet import mark_of, write_parquet
+from verl_like.data.parquet import read_mark, write_parquet
 from verl_like.data.place import Place
 from verl_like.data.sources import open_splits
 from verl_like.data.table import check_nesting
@@ -25,10 +25,11 @@ from verl_like.output import check_free, scratch_beside, set_aside, writing
 
 Record = dict[str, Any]
 Convert = Callable[[Record], Record | None]
-"""From a source record to `make_row(...)`, or None to leave it out."""
+"""Converts a source record to a row from `make_row`, or returns None to leave it out."""
 
 
 def make_row(data_source: str, question: Any, answer: Any, ability: str = "math", /, **extra_info: Any) -> Record:
+    """Build a row in verl's schema, with one user message and `answer` as the ground truth of a rule-based reward."""
     if not isinstance(question, str) or not question.strip() or answer is None or not str(answer).strip():
         raise ValueError("the question or the answer is empty")
     return {
@@ -41,6 +42,7 @@ def make_row(data_source: str, question: Any, answer: Any, ability: str = "math"
 
 
 def arguments(description: str | None, name: str, hub_name: str | None) -> argparse.ArgumentParser:
+    """Build a preparation script's argument parser, with --source, --output and --held_out."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         *("--source", "--local_dataset_path"),
@@ -60,7 +62,10 @@ def arguments(description: str | None, name: str, hub_name: str | None) -> argpa
 def run(
     parser: argparse.ArgumentParser, convert: Convert, splits: Mapping[str, str], subset: str | None = None
 ) -> None:
-    """Convert the source that the command line names. `splits` maps the Hub's split names to ours."""
+    """Convert the source that the command line names, and print what was written.
+
+    `splits` maps the Hub's split names to ours.
+    """
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     try:
@@ -74,11 +79,15 @@ def run(
 def prepare(
     source: str, output: Path, convert: Convert, splits: Mapping[str, str], subset: str | None = None, held_out: int = 0
 ) -> dict[Path, int]:
-    """Nothing is written unless every row converts. Only an earlier preparation's files are replaced."""
+    """Convert a source to one Parquet file per split in `output`, and return each file's number of rows.
+
+    Nothing is written unless every row converts. Only the files of an earlier preparation are replaced.
+    """
     found = open_splits(source, splits, subset, output)
     if held_out and "test" in found:
         raise DataError("The source has a test split of its own. Leave out --held_out.")
-    paths = {split: output / f"{split}.parquet" for split in (*found, *(["test"] if held_out else ()))}
+    written_splits = [*found, "test"] if held_out else list(found)
+    paths = {split: output / f"{split}.parquet" for split in written_splits}
     sources = {file.resolve() for split in found.values() for file in split.files}
     if clash := next((path for path in paths.values() if path.resolve() in sources), None):
         raise DataError(f"Writing {clash} would replace the source. Choose another --output.")
@@ -86,94 +95,102 @@ def prepare(
         check_free(path, partial(_may_be_prepared, split=path.stem), "--output")
 
     with ExitStack() as stack:
-        nearest = next(path for path in (output, *output.absolute().parents) if path.is_dir())
+        existing_parent = next(path for path in (output, *output.absolute().parents) if path.is_dir())
         parts = {}
-        for split, each in found.items():
-            rows = (row for place, record in each.records if (row := _convert(convert, place, record)))
-            parts[split] = _spooled(rows, stack.enter_context(tempfile.TemporaryFile(dir=nearest)))
+        for split, source_split in found.items():
+            rows = (row for place, record in source_split.records if (row := _convert_record(convert, place, record)))
+            parts[split] = _spool(rows, stack.enter_context(tempfile.TemporaryFile(dir=existing_parent)))
             if not parts[split].count:
                 raise DataError(f"{source} has no rows for {split}.")
-        parts |= _hold_out(parts.get("train"), held_out) if held_out else {}
-        _write(parts, paths, leftovers=_leftovers(output, paths.values(), sources))
+        if held_out:
+            parts |= _hold_out(parts.get("train"), held_out)
+        _write_splits(parts, paths, leftovers=_find_leftovers(output, paths.values(), sources))
     return {paths[split]: part.count for split, part in parts.items()}
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """Converted rows that wait on the disk."""
+class _SpooledRows:
+    """A selection of the converted rows that are pickled in a temporary file."""
 
     file: IO[bytes]
-    stored: int
-    count: int
-    keeps: Callable[[int], bool] = lambda _: True
+    num_stored: int
+    count: int  # Of the rows that `keeps` selects.
+    keeps: Callable[[int], bool] = lambda _: True  # By position in the file.
 
-    def numbered(self, split: str) -> Iterator[Record]:
+    def read_numbered(self, split: str) -> Iterator[Record]:
+        """Read the selected rows, adding the split and each row's index to its `extra_info`."""
         self.file.seek(0)
-        every = (pickle.load(self.file) for _ in range(self.stored))
-        for index, row in enumerate(row for at, row in enumerate(every) if self.keeps(at)):
+        stored_rows = (pickle.load(self.file) for _ in range(self.num_stored))
+        for index, row in enumerate(row for position, row in enumerate(stored_rows) if self.keeps(position)):
             yield row | {"extra_info": {**row["extra_info"], "split": split, "index": index}}
 
 
-def _spooled(rows: Iterable[Record], file: IO[bytes]) -> _Rows:
+def _spool(rows: Iterable[Record], file: IO[bytes]) -> _SpooledRows:
     count = 0
     for row in rows:
         pickle.dump(row, file)
         count += 1
-    return _Rows(file, count, count)
+    return _SpooledRows(file, count, count)
 
 
-def _hold_out(rows: _Rows | None, count: int) -> dict[str, _Rows]:
+def _hold_out(rows: _SpooledRows | None, count: int) -> dict[str, _SpooledRows]:
+    """Split `count` random training rows off as the test split."""
     if not (rows and 0 < count < rows.count):
         total = rows.count if rows else 0
         raise DataError(f"--held_out is {count}, and must be above 0 and below the {total} training rows.")
     chosen = set(random.Random(0).sample(range(rows.count), count))
     return {
-        "train": _Rows(rows.file, rows.stored, rows.count - count, lambda at: at not in chosen),
-        "test": _Rows(rows.file, rows.stored, count, chosen.__contains__),
+        "train": _SpooledRows(rows.file, rows.num_stored, rows.count - count, lambda position: position not in chosen),
+        "test": _SpooledRows(rows.file, rows.num_stored, count, chosen.__contains__),
     }
 
 
-def _write(parts: dict[str, _Rows], paths: dict[str, Path], leftovers: list[Path]) -> None:
-    """No file takes its place until all are written."""
-    mark, output = uuid.uuid4().hex, next(iter(paths.values())).parent
+def _write_splits(parts: dict[str, _SpooledRows], paths: dict[str, Path], leftovers: list[Path]) -> None:
+    """Write every split to a scratch file, and move the files into place only once all are written."""
+    mark = uuid.uuid4().hex  # Tells which files were prepared together.
+    output = next(iter(paths.values())).parent
     with ExitStack() as stack:
-        new = {split: stack.enter_context(scratch_beside(path)) / path.name for split, path in paths.items()}
+        staged = {split: stack.enter_context(scratch_beside(path)) / path.name for split, path in paths.items()}
         for split, part in parts.items():
-            write_parquet(new[split], partial(part.numbered, split), mark)
-        # One from the first release has no mark, so it may as well be the user's own.
-        replaced = {path for split, path in paths.items() if mark_of(path) or _same_rows(path, new[split])}
+            write_parquet(staged[split], partial(part.read_numbered, split), mark)
+        # A file from the first release has no mark, like a user's own. It is replaced only by the same rows.
+        replaced = {path for split, path in paths.items() if read_mark(path) or _have_same_rows(path, staged[split])}
         for path in paths.values():
             check_free(path, replaced.__contains__, "--output")
         set_aside(leftovers, output)
         for split, path in paths.items():
-            with writing(path, replaced.__contains__, "--output") as place:
-                new[split].rename(place)
+            with writing(path, replaced.__contains__, "--output") as destination:
+                staged[split].rename(destination)
 
 
-def _leftovers(output: Path, written: Iterable[Path], sources: Container[Path]) -> list[Path]:
-    """The other splits of a preparation that this one replaces a part of. Their rows may now be in ours."""
+def _find_leftovers(output: Path, written: Iterable[Path], sources: Container[Path]) -> list[Path]:
+    """Find the other splits of an earlier preparation that this one partly replaces.
+
+    Their rows may now be in the new splits.
+    """
     replaced = [path for path in written if path.exists()]
-    marks = {mark_of(path) for path in replaced}
+    marks = {read_mark(path) for path in replaced}
     others = [
         path for path in sorted(output.glob("*.parquet")) if path not in replaced and path.resolve() not in sources
     ]
-    return [path for path in others if mark_of(path) in marks and _may_be_prepared(path, path.stem)]
+    return [path for path in others if read_mark(path) in marks and _may_be_prepared(path, path.stem)]
 
 
 def _may_be_prepared(path: Path, split: str) -> bool:
+    """Tell whether a file looks like a preparation's output for this split."""
     with suppress(DataError, KeyError, TypeError):
         return next(read_records(str(path)))[1]["extra_info"]["split"] == split
-    return bool(mark_of(path))
+    return bool(read_mark(path))
 
 
-def _same_rows(old: Path, new: Path) -> bool:
+def _have_same_rows(old: Path, new: Path) -> bool:
     with suppress(DataError):
         pairs = zip_longest(*((record for _, record in read_records(str(path))) for path in (old, new)))
         return all(one == other for one, other in pairs)
     return False
 
 
-def _convert(convert: Convert, place: Place, record: Record) -> Record | None:
+def _convert_record(convert: Convert, place: Place, record: Record) -> Record | None:
     try:
         if row := convert(record):
             check_nesting(row)

@@ -1,4 +1,4 @@
-"""The rows of a dataset that fit, as prompts. All are checked before training, however many there are."""
+"""A dataset of tokenized prompts. Every row is checked before training, however many there are."""
 
 import logging
 import multiprocessing
@@ -8,9 +8,9 @@ import warnings
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from unittest import mock
+from contextlib import contextmanager
 
-from verl_like.data.prompts import Encoder, Prompt, Size
+from verl_like.data.prompts import Encoder, Prompt, RowLengths
 from verl_like.data.rows import Row
 from verl_like.data.table import Table
 from verl_like.errors import DataError
@@ -18,84 +18,119 @@ from verl_like.rpc.children import end_with
 
 logger = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE, _MOST_PROCESSES = 2048, 32
+_CHUNK_ROWS = 2048
+_MAX_PROCESSES = 32
 
 
 class Prompts:
-    """A dataset's usable prompts, by index.
+    """The prompts of a dataset that fit the length limit, by index.
 
-    With `short`, no tokens are kept: a row is tokenised when it is drawn. That changes only memory and time.
-    Prompts of up to `short` tokens then count as somewhat longer than they are in `longest_prompt`, and never above it.
+    Without `safe_length`, every row is tokenized now and kept in memory. With it, a row is only measured now, and is
+    tokenized when it is drawn. That changes only memory and time. The longest lengths may then be overestimates, but
+    never exceed `safe_length` on that account.
     """
 
-    def __init__(self, rows: Table[Row], encode: Encoder, short: int | None = None) -> None:
-        self._rows, self._encode = rows, encode
-        self._indices, self._kept = array("q"), list[Prompt]()
-        self.longest_prompt = self.longest_sequence = overlong = 0
-        for index, size in enumerate(self._keep_all() if short is None else _measure_all(rows, encode, short)):
-            overlong += size.is_long
-            if size.prompt:
-                self._indices.append(index)
-                self.longest_prompt = max(self.longest_prompt, size.prompt)
-                self.longest_sequence = max(self.longest_sequence, size.sequence)
-        for fate, count in (("Dropped", len(rows) - len(self)), ("Cut", overlong - (len(rows) - len(self)))):
-            if count:
-                logger.warning("%s %d of %d rows: over %s tokens.", fate, count, len(rows), encode.limit)
+    def __init__(self, rows: Table[Row], encoder: Encoder, safe_length: int | None = None) -> None:
+        self._rows = rows
+        self._encoder = encoder
+        self._row_indices = array("q")  # Of the rows that are not dropped.
+        self._cached_prompts: list[Prompt] = []
+        self.longest_prompt = 0
+        self.longest_sequence = 0
 
-    def _keep_all(self) -> Iterator[Size]:
-        for start in range(0, len(self._rows), _ROWS_AT_ONCE):
-            fitted = self._encode.fit(_chunk(self._rows, start))
-            self._kept += [prompt for prompt, _ in fitted if prompt]
-            yield from map(Size.of, fitted)
+        all_lengths = self._encode_all() if safe_length is None else _measure_all(rows, encoder, safe_length)
+        num_overlong = 0
+        for index, lengths in enumerate(all_lengths):
+            if lengths.is_overlong:
+                num_overlong += 1
+            if lengths.prompt:
+                self._row_indices.append(index)
+                self.longest_prompt = max(self.longest_prompt, lengths.prompt)
+                self.longest_sequence = max(self.longest_sequence, lengths.sequence)
+        num_dropped = len(rows) - len(self)
+        for action, count in (("Dropped", num_dropped), ("Cut", num_overlong - num_dropped)):
+            if count:
+                logger.warning("%s %d of %d rows: over %s tokens.", action, count, len(rows), encoder.limit)
+
+    def _encode_all(self) -> Iterator[RowLengths]:
+        """Tokenize and cache every row, yielding its lengths."""
+        for start in range(0, len(self._rows), _CHUNK_ROWS):
+            encoded = self._encoder.encode(_read_chunk(self._rows, start))
+            self._cached_prompts += [prompt for prompt, _ in encoded if prompt]
+            yield from map(RowLengths.from_encoded, encoded)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self._row_indices)
 
     def __getitem__(self, index: int) -> Prompt:
-        if self._kept:
-            return self._kept[index]
-        [(prompt, _)] = self._encode.fit([row := self._rows[self._indices[index]]])
+        if self._cached_prompts:
+            return self._cached_prompts[index]
+        row = self._rows[self._row_indices[index]]
+        [(prompt, _)] = self._encoder.encode([row])
         if prompt is None:  # A template may write today's date.
-            raise DataError(f"{row.place} fitted when the run began, and is now over {self._encode.limit}. Raise that.")
+            raise DataError(
+                f"{row.place} fitted when the run began, and is now over {self._encoder.limit}. Raise that."
+            )
         return prompt
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[index] for index in range(len(self)))
 
     def rows(self) -> Iterator[Row]:
-        return (self._rows[index] for index in self._indices)
+        """Iterate over the prompts' rows, without tokenizing them."""
+        return (self._rows[index] for index in self._row_indices)
 
 
-def _chunk(rows: Table[Row], start: int) -> list[Row]:
-    return [rows[index] for index in range(start, min(start + _ROWS_AT_ONCE, len(rows)))]
+def _read_chunk(rows: Table[Row], start: int) -> list[Row]:
+    return [rows[index] for index in range(start, min(start + _CHUNK_ROWS, len(rows)))]
 
 
-def _measure_all(rows: Table[Row], encode: Encoder, short: int) -> Iterator[Size]:
-    """On every core, since templates are slow. The processes are forked, so that the rows need not travel."""
+def _measure_all(rows: Table[Row], encoder: Encoder, safe_length: int) -> Iterator[RowLengths]:
+    """Measure the rows on every core, since templates are slow. The workers are forked, so no row is sent to them."""
     logger.info("Checking %d rows", len(rows))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    work = rows, encode, short, os.getpid()
-    pool = ProcessPoolExecutor(min(cores, _MOST_PROCESSES), multiprocessing.get_context("fork"), _adopt, work)
+    pool = ProcessPoolExecutor(
+        max_workers=min(cores, _MAX_PROCESSES),
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=_init_worker,
+        initargs=(rows, encoder, safe_length, os.getpid()),
+    )
     try:
-        # They use no thread and no lock of this process's, the tokenizer's among them.
-        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"), warnings.catch_warnings(action="ignore"):
-            chunks = pool.map(_measure, range(0, len(rows), _ROWS_AT_ONCE))
-        yield from (Size(*size) for chunk in chunks for size in chunk)
+        # This forks. Python's warning about threads does not apply: the workers use no thread or lock of this process.
+        with _disable_tokenizer_threads(), warnings.catch_warnings(action="ignore"):
+            chunks = pool.map(_measure_chunk, range(0, len(rows), _CHUNK_ROWS))
+        yield from (RowLengths(*lengths) for chunk in chunks for lengths in chunk)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-_work: tuple[Table[Row], Encoder, int]  # In a forked process.
+@contextmanager
+def _disable_tokenizer_threads() -> Iterator[None]:
+    """Keep a process that is forked inside the block from using the tokenizer's thread pool, which it would lack."""
+    name = "TOKENIZERS_PARALLELISM"
+    previous = os.environ.get(name)
+    os.environ[name] = "false"
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous
 
 
-def _adopt(rows: Table[Row], encode: Encoder, short: int, parent: int) -> None:
-    global _work
-    _work = rows, encode, short
+_worker_inputs: tuple[Table[Row], Encoder, int]  # Set only in a forked worker.
+
+
+def _init_worker(rows: Table[Row], encoder: Encoder, safe_length: int, parent_pid: int) -> None:
+    global _worker_inputs
+    _worker_inputs = rows, encoder, safe_length
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    end_with(parent, lambda: os._exit(1))
+    end_with(parent_pid, lambda: os._exit(1))
 
 
-def _measure(start: int) -> list[tuple[int, int, bool]]:
-    """Plain tuples, which pickle several times as fast."""
-    rows, encode, short = _work
-    return [(prompt, sequence, is_long) for prompt, sequence, is_long in encode.sizes(_chunk(rows, start), short)]
+def _measure_chunk(start: int) -> list[tuple[int, int, bool]]:
+    """Measure a chunk in a worker. It returns plain tuples, which pickle several times as fast as RowLengths."""
+    rows, encoder, safe_length = _worker_inputs
+    lengths = encoder.measure(_read_chunk(rows, start), safe_length)
+    return [(prompt, sequence, is_overlong) for prompt, sequence, is_overlong in lengths]

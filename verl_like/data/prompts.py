@@ -1,4 +1,4 @@
-"""Rows as the token ids that the engine will get."""
+"""Tokenizing the prompts of rows, and holding them to data.max_prompt_length."""
 
 import unicodedata
 from array import array
@@ -7,114 +7,137 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from verl_like.chat.template import ChatTemplate, Schemas
+from verl_like.chat.messages import ToolSchemas
+from verl_like.chat.template import ChatTemplate
 from verl_like.config.schema import DataConfig
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
 
-_ADDED_TOKENS = 8  # The most that a tokenizer puts around a text.
+_MAX_SPECIAL_TOKENS = 8  # That a tokenizer puts around a text.
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A row with the token ids of its prompt."""
+
     row: Row
     token_ids: Sequence[int]
 
     @property
     def longest_sequence(self) -> int:
-        """With any answer that is given."""
+        """The length in tokens of the prompt plus its longest supervised response, if it has any."""
         return len(self.token_ids)
 
 
-Fitted = tuple[Prompt | None, bool]
-"""A row's prompt, unless it is dropped, and whether it was too long."""
+EncodedRow = tuple[Prompt | None, bool]
+"""A row's prompt, or None if the row is dropped, and whether the row was overlong."""
 
 
-class Size(NamedTuple):
-    """Of a row, in tokens. One that is dropped has none."""
+class RowLengths(NamedTuple):
+    """The lengths in tokens of a row's prompt and of its longest sequence. Both are 0 if the row is dropped."""
 
     prompt: int
     sequence: int
-    is_long: bool
+    is_overlong: bool
 
     @classmethod
-    def of(cls, fitted: Fitted) -> "Size":
-        prompt, is_long = fitted
-        return cls(len(prompt.token_ids), prompt.longest_sequence, is_long) if prompt else cls(0, 0, is_long)
+    def from_encoded(cls, encoded: EncodedRow) -> "RowLengths":
+        """Measure a row that has been tokenized."""
+        prompt, is_overlong = encoded
+        if prompt is None:
+            return cls(0, 0, is_overlong)
+        return cls(len(prompt.token_ids), prompt.longest_sequence, is_overlong)
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Turns rows into prompts: it applies the chat template, tokenizes, and enforces the length limit."""
+
     template: ChatTemplate
     config: DataConfig
-    tools_of: Callable[[Row], Schemas] = lambda row: row.tools
-
-    def __call__(self, rows: Sequence[Row], limit: int) -> list[tuple[list[int], str]]:
-        """Each one's ids, and their number in words. One that is far past the limit lacks its middle."""
-        try:
-            whole = [self.template.render(row.prompt, self.tools_of(row)) for row in rows]
-            kept = [(text if pictures else self.template.abridged(text, limit), pictures) for text, pictures in whole]
-            return [
-                (ids, f"{len(ids)}" if len(part[0]) == len(full[0]) else f"over {len(ids)}")
-                for ids, part, full in zip(self.template.prompts(kept), kept, whole, strict=True)
-            ]
-        except ValueError as error:
-            if len(rows) > 1:  # To name the row.
-                return [each for row in rows for each in self([row], limit)]
-            raise DataError(f"{rows[0].place}: {error}") from None
+    tools_of: Callable[[Row], ToolSchemas] = lambda row: row.tools
 
     @property
     def limit(self) -> str:
+        """The config key that limits a row's length, with its value, for messages."""
         return f"data.max_prompt_length={self.config.max_prompt_length}"
 
-    def fit(self, rows: Sequence[Row]) -> list[Fitted]:
-        """Those past the limit are dropped, cut or refused, as the config says."""
-        fitted: list[Fitted] = []
-        for row, (ids, count) in zip(rows, self(rows, self.config.max_prompt_length) if rows else (), strict=True):
-            if not ids:
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRow]:
+        """Tokenize rows. An overlong one is dropped, truncated or refused with a DataError, as the config says."""
+        if not rows:
+            return []
+        max_length = self.config.max_prompt_length
+        encoded: list[EncodedRow] = []
+        for row, (token_ids, length_text) in zip(rows, self._tokenize(rows, max_length), strict=True):
+            if not token_ids:
                 raise DataError(f"{row.place}: the prompt comes to no tokens.")
-            is_long = len(ids) > self.config.max_prompt_length
-            is_dropped = is_long and self.config.filter_overlong_prompts
-            fitted.append((None if is_dropped else _prompt(row, ids, count, self.config), is_long))
-        return fitted
+            is_overlong = len(token_ids) > max_length
+            if is_overlong and self.config.filter_overlong_prompts:
+                encoded.append((None, True))
+                continue
+            kept = self._truncate(row, token_ids, length_text) if is_overlong else token_ids
+            encoded.append((Prompt(row, compact_token_ids(kept, row)), is_overlong))
+        return encoded
 
-    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
-        """It raises what `fit` would. A prompt that cannot pass `short` tokens gets a bound, and is not tokenised."""
-        bounds = [most for tools, same in groupby(rows, self.tools_of) for most in self._bounds(list(same), tools)]
-        exact = iter(self.fit([row for row, most in zip(rows, bounds, strict=True) if not 0 < most <= short]))
-        return [Size(most, most, False) if 0 < most <= short else Size.of(next(exact)) for most in bounds]
+    def measure(self, rows: Sequence[Row], safe_length: int) -> list[RowLengths]:
+        """Measure rows, raising whatever `encode` would.
 
-    def _bounds(self, rows: Sequence[Row], tools: Schemas) -> list[int]:
-        """0 where only tokenising can tell."""
+        A prompt that cannot exceed `safe_length` tokens is not tokenized, and gets an upper bound as its length.
+        """
+        bounds: list[int] = []
+        for tools, rows_with_tools in groupby(rows, self.tools_of):
+            bounds += self._bound_lengths(list(rows_with_tools), tools)
+        unsure = [row for row, bound in zip(rows, bounds, strict=True) if not 0 < bound <= safe_length]
+        exact = map(RowLengths.from_encoded, self.encode(unsure))
+        return [RowLengths(bound, bound, False) if 0 < bound <= safe_length else next(exact) for bound in bounds]
+
+    def _tokenize(self, rows: Sequence[Row], max_length: int) -> list[tuple[list[int], str]]:
+        """Return each prompt's token ids, and its length as text for an error message.
+
+        A prompt that is far longer than `max_length` loses its middle, and its length then reads "over N".
+        """
         try:
-            texts = self.template.texts([row.prompt for row in rows], tools)
-            return [0 if row.pictures else _most_tokens(text) for row, text in zip(rows, texts, strict=True)]
-        except Exception:  # `fit` names the row and the cause.
+            rendered = [self.template.render(row.prompt, self.tools_of(row)) for row in rows]
+            kept = [(text if images else self.template.abridged(text, max_length), images) for text, images in rendered]
+            encoded = self.template.prompts(kept)
+        except ValueError as error:
+            if len(rows) > 1:  # Try them one by one, to name the row.
+                return [result for row in rows for result in self._tokenize([row], max_length)]
+            raise DataError(f"{rows[0].place}: {error}") from None
+        return [
+            (ids, f"{len(ids)}" if len(kept_text) == len(text) else f"over {len(ids)}")
+            for ids, (kept_text, _), (text, _) in zip(encoded, kept, rendered, strict=True)
+        ]
+
+    def _bound_lengths(self, rows: Sequence[Row], tools: ToolSchemas) -> list[int]:
+        """Compute an upper bound on each prompt's tokens, or 0 where only tokenizing can tell."""
+        try:
+            texts = self.template.render_batch([row.prompt for row in rows], tools)
+            return [0 if row.pictures else _bound_tokens(text) for row, text in zip(rows, texts, strict=True)]
+        except Exception:  # `encode` names the row and the cause.
             return [0] * len(rows)
 
+    def _truncate(self, row: Row, token_ids: list[int], length_text: str) -> list[int]:
+        """Truncate an overlong prompt on the side that data.truncation names, or raise DataError."""
+        max_length = self.config.max_prompt_length
+        problem = f"{row.place}: the prompt has {length_text} tokens, more than data.max_prompt_length={max_length}"
+        if self.config.truncation == "error":
+            raise DataError(f"{problem}. Raise that, or set data.filter_overlong_prompts=true or data.truncation=left.")
+        if row.pictures:
+            raise DataError(
+                f"{problem}, and one with images cannot be cut. Raise that, or set data.filter_overlong_prompts=true."
+            )
+        head = {"left": 0, "right": max_length, "middle": max_length // 2}[self.config.truncation]
+        tail = max_length - head
+        return token_ids[:head] + token_ids[len(token_ids) - tail :]
 
-def _most_tokens(text: str) -> int:
-    """A token takes at least a byte, of the text as it is or as a tokenizer may normalise it."""
+
+def compact_token_ids(token_ids: Sequence[int], row: Row) -> Sequence[int]:
+    """Store a row's token ids in an int32 array, or in int64 if the row has images, whose ids need that."""
+    return array("q" if row.pictures else "i", token_ids)
+
+
+def _bound_tokens(text: str) -> int:
+    """Bound a text's tokens by its bytes, as it is or as a tokenizer may normalize it. A blank text gets 0."""
     forms = [text] if text.isascii() else [text, unicodedata.normalize("NFKD", text)]
-    return max(len(form.encode()) for form in forms) + _ADDED_TOKENS if text.strip() else 0
-
-
-def _prompt(row: Row, ids: list[int], count: str, config: DataConfig) -> Prompt:
-    kept = ids if len(ids) <= config.max_prompt_length else _cut(row, ids, count, config)
-    return Prompt(row, array("q" if row.pictures else "i", kept))
-
-
-def _cut(row: Row, ids: list[int], count: str, config: DataConfig) -> list[int]:
-    limit = config.max_prompt_length
-    if config.truncation == "error":
-        raise DataError(
-            f"{row.place}: the prompt has {count} tokens, more than data.max_prompt_length={limit}. "
-            "Raise that, or set data.filter_overlong_prompts=true or data.truncation=left."
-        )
-    if row.pictures:
-        raise DataError(
-            f"{row.place}: the prompt has {count} tokens, more than data.max_prompt_length={limit}, and one with "
-            "images cannot be cut. Raise that, or set data.filter_overlong_prompts=true."
-        )
-    head = {"left": 0, "right": limit, "middle": limit // 2}[config.truncation]
-    return ids[:head] + ids[len(ids) - (limit - head) :]
+    return max(len(form.encode()) for form in forms) + _MAX_SPECIAL_TOKENS if text.strip() else 0

@@ -1,98 +1,91 @@
-"""Given answers as token ids, with a mask on those that the assistant wrote."""
+"""Tokenizing supervised data (completions, preference pairs, labels and demonstrations), with its loss masks."""
 
 import re
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from verl_like.chat.images import Picture
-from verl_like.chat.template import Messages, shared_length
-from verl_like.data.prompts import Encoder, Fitted, Prompt, Size
-from verl_like.data.rows import Row, text_of
+from verl_like.chat.loss_mask import MaskedTokens, mask_assistant_turns, mask_by_generation_tags, mask_completion
+from verl_like.chat.messages import Messages, as_messages, join_content
+from verl_like.data.prompts import EncodedRow, Encoder, Prompt, RowLengths, compact_token_ids
+from verl_like.data.rows import Row
 from verl_like.errors import DataError
 
-# Fewer are quick to tokenise, and a template may leave many of them out, as it does the reasoning of earlier turns.
-_SUSPECT_CHARACTERS = 2**18
+# A shorter row is quick to tokenize, and a template may leave much of it out, such as the reasoning of earlier turns.
+_HUGE_ROW_CHARACTERS = 2**18
 
 
 class Answer(NamedTuple):
-    """A sequence to train on."""
+    """One sequence to train on: a prompt and a response."""
 
-    token_ids: Sequence[int]
-    mask: bytes  # Of the last tokens, which follow its prompt.
-    label: bool
+    token_ids: Sequence[int]  # [prompt_length + response_length]
+    mask: bytes  # [response_length]: the loss mask, which is 1 on the assistant's tokens.
+    label: bool  # Whether the response is desirable: the chosen one of a pair.
 
     @property
     def start(self) -> int:
+        """The prompt's length in tokens, which is where the response starts."""
         return len(self.token_ids) - len(self.mask)
 
 
 @dataclass(frozen=True, slots=True)
 class Example(Prompt):
+    """A tokenized row of supervised data.
+
+    It has two sequences if it is a preference pair, and may have several if the chat template rewrites earlier turns.
+    """
+
     answers: tuple[Answer, ...]
 
     @property
     def longest_sequence(self) -> int:
-        return max(len(answer.token_ids) for answer in self.answers)
+        return max(len(sequence.token_ids) for sequence in self.answers)
 
 
 @dataclass(frozen=True, slots=True)
 class Demonstrated(Prompt):
+    """A prompt for self-distillation. The teacher's version of it also shows a demonstration."""
+
     teacher_ids: Sequence[int]
-
-
-@dataclass
-class _Text:
-    text: str
-    pictures: list[Picture] = field(default_factory=list)
-    spans: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class ExampleEncoder(Encoder):
+    """Turns supervised rows into examples of at most data.max_length tokens."""
+
     @property
     def limit(self) -> str:
         return f"data.max_length={self.config.max_length}"
 
-    def fit(self, rows: Sequence[Row]) -> list[Fitted]:
-        return list(map(self._example, rows))
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRow]:
+        return list(map(self._encode_row, rows))
 
-    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
-        return list(map(Size.of, self.fit(rows)))
+    def measure(self, rows: Sequence[Row], safe_length: int) -> list[RowLengths]:
+        return list(map(RowLengths.from_encoded, self.encode(rows)))
 
-    def _example(self, row: Row) -> Fitted:
-        assert row.given
+    def _encode_row(self, row: Row) -> EncodedRow:
         if self._is_far_too_long(row):
             return None, True
-        try:
-            labelled = zip(row.given.answers, row.given.labels, strict=True)
-            found = [(*each, label) for answer, label in labelled for each in self._sequences(row, answer)]
-        except ValueError as error:
-            raise DataError(f"{row.place}: {error}") from None
-        if not found or not all(any(mask[1:]) for _, mask, _ in found):
-            raise DataError(f"{row.place}: no token of the assistant's is left once it is rendered.")
-        starts = [mask.index(1, 1) for _, mask, _ in found]  # Nothing predicts the first token.
-        if len(row.given.answers) > 1:  # A token may span the end of the prompt in only one of them.
-            for (_, mask, _), start in zip(found, starts, strict=True):
-                mask[min(starts) : start] = [1] * (start - min(starts))
-            starts = [min(starts)] * len(found)
-        answers = [
-            Answer(array("q" if row.pictures else "i", ids[:end]), bytes(mask[start:end]), label)
-            for (ids, mask, label), start in zip(found, starts, strict=True)
-            for end in [len(mask) - mask[::-1].index(1)]
-        ]
-        if is_long := max(len(each.token_ids) for each in answers) > self.config.max_length:
-            answers = self._shortened(row, answers)
-        return (Example(row, answers[0].token_ids[: answers[0].start], tuple(answers)) if answers else None), is_long
+        sequences = self._build_sequences(row)
+        is_overlong = any(len(sequence.token_ids) > self.config.max_length for sequence in sequences)
+        if is_overlong:
+            sequences = self._truncate_sequences(row, sequences)
+        if not sequences:
+            return None, is_overlong
+        prompt_ids = sequences[0].token_ids[: sequences[0].start]
+        return Example(row, prompt_ids, tuple(sequences)), is_overlong
 
     def _is_far_too_long(self, row: Row) -> bool:
-        """Found without tokenising it all. A row that is to be cut needs all its tokens."""
+        """Detect a huge row without tokenizing all of it. A row that is to be truncated does need all its tokens."""
         assert row.given
-        config, text = self.config, text_of(row.prompt) + max(map(text_of, row.given.answers), key=len)
-        if len(text) < _SUSPECT_CHARACTERS or not (config.filter_overlong_prompts or config.truncation == "error"):
+        config = self.config
+        text = join_content(row.prompt) + max(map(join_content, row.given.answers), key=len)
+        will_truncate = not config.filter_overlong_prompts and config.truncation != "error"
+        if len(text) < _HUGE_ROW_CHARACTERS or will_truncate:
             return False
-        if self.template.abridged(text := self.template.as_data(text), config.max_length) == text:
+        text = self.template.as_data(text)
+        if self.template.abridged(text, config.max_length) == text:
             return False
         if not config.filter_overlong_prompts:
             raise DataError(
@@ -101,42 +94,53 @@ class ExampleEncoder(Encoder):
             )
         return True
 
-    def _sequences(self, row: Row, answer: str | Messages) -> list[tuple[list[int], list[int]]]:
+    def _build_sequences(self, row: Row) -> list[Answer]:
+        """Tokenize a row's responses. Each sequence ends at its last trained token."""
         assert row.given
-        tokenizer = self.template.tokenizer
-        if isinstance(answer, str) and not (row.given.is_chat and tokenizer.chat_template):
-            end = "" if answer.endswith(tokenizer.eos_token or "") else tokenizer.eos_token
-            text = f"{row.prompt}{answer}{end}"
-            return [self.template.masked(text, [(len(row.prompt), len(text))], [], is_plain=True)]
-        said = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-        is_simple = row.given.is_transcript and not row.pictures and all(each.get("weight") != 0 for each in said)
-        if is_simple and (marked := self.template.marked([*row.messages, *said], row.tools)):
-            return [marked]
-        return [self.template.masked(each.text, each.spans, each.pictures) for each in self._turns(row, said)]
+        try:
+            tokenized = [
+                (token_ids, mask, label)
+                for response, label in zip(row.given.answers, row.given.labels, strict=True)
+                for token_ids, mask in self._tokenize_response(row, response)
+            ]
+        except ValueError as error:
+            raise DataError(f"{row.place}: {error}") from None
+        # Nothing predicts the first token, so it is never trained.
+        if not tokenized or not all(any(mask[1:]) for _, mask, _ in tokenized):
+            raise DataError(f"{row.place}: no token of the assistant's is left once it is rendered.")
+        earliest_start = min(mask.index(1, 1) for _, mask, _ in tokenized)
+        is_pair = len(row.given.answers) > 1
 
-    def _turns(self, row: Row, said: Messages) -> list[_Text]:
-        """A turn is what rendering it adds to the prompt that would have asked for it.
+        sequences = []
+        for token_ids, mask, label in tokenized:
+            start = mask.index(1, 1)
+            if is_pair:  # They must share a prompt, though a token may span its end in only one of them.
+                mask[earliest_start:start] = [1] * (start - earliest_start)
+                start = earliest_start
+            end = len(mask) - mask[::-1].index(1)
+            sequences.append(Answer(compact_token_ids(token_ids[:end], row), bytes(mask[start:end]), label))
+        return sequences
 
-        Where a template rewrites earlier turns, as by dropping their reasoning, a later turn starts another sequence.
+    def _tokenize_response(self, row: Row, response: str | Messages) -> list[MaskedTokens]:
+        """Tokenize the row's prompt with one response, choosing how to compute the loss mask."""
+        assert row.given
+        template = self.template
+        if isinstance(response, str) and not (row.given.is_chat and template.tokenizer.chat_template):
+            return [mask_completion(template, str(row.prompt), response)]
+        turns = as_messages(response, "assistant")
+        may_use_tags = row.given.is_transcript and not row.pictures and all(turn.get("weight") != 0 for turn in turns)
+        if may_use_tags and (masked := mask_by_generation_tags(template, [*row.messages, *turns], row.tools)):
+            return [masked]
+        may_split = self.config.kind == "completions"  # A preference or a label is about one sequence.
+        return mask_assistant_turns(template, row.messages, turns, row.tools, may_split=may_split)
+
+    def _truncate_sequences(self, row: Row, sequences: list[Answer]) -> list[Answer]:
+        """Truncate the sequences of an overlong row. Returns none if the row is dropped or has nothing left to train.
+
+        `left` and `middle` remove tokens of the prompt first, and then of the response's end.
         """
-        messages, texts = [*row.messages, *said], list[_Text]()
-        for at in range(len(row.messages), len(messages)):
-            if messages[at]["role"] != "assistant" or messages[at].get("weight") == 0:
-                continue
-            before, _ = self.template.render(messages[:at], row.tools)
-            through, pictures = self.template.render(messages[: at + 1], row.tools, add_generation_prompt=False)
-            span, spans = (shared_length(before, through), len(through)), []
-            if texts and through.startswith(texts[-1].text):
-                spans = texts.pop().spans
-            elif texts and self.config.kind != "completions":  # A preference is for one sequence.
-                first = texts.pop()
-                span = min(shared_length(first.text, through), first.spans[0][0]), len(through)
-            texts.append(_Text(through, pictures, [*spans, span]))
-        return texts
-
-    def _shortened(self, row: Row, answers: list[Answer]) -> list[Answer]:
-        """`left` and `middle` cut the prompt first. Nothing, if the row is dropped or no answer is left."""
-        config, longest = self.config, max(len(each.token_ids) for each in answers)
+        config = self.config
+        longest = max(len(sequence.token_ids) for sequence in sequences)
         if config.filter_overlong_prompts:
             return []
         if config.truncation == "error" or row.pictures:
@@ -145,46 +149,54 @@ class ExampleEncoder(Encoder):
                 f"{row.place}: it has {longest} tokens, more than {self.limit}. "
                 f"Raise that, or set data.filter_overlong_prompts=true{remedy}."
             )
+        are_independent = config.kind == "completions"  # Otherwise all keep the same prompt, or all are dropped.
         kept = []
-        for each in answers:
-            excess = (len(each.token_ids) if config.kind == "completions" else longest) - config.max_length
-            cut = 0 if config.truncation == "right" else min(max(excess, 0), each.start - 1)
-            head, start = (each.start - cut) // 2 if config.truncation == "middle" else 0, each.start - cut
-            ids = (each.token_ids[:head] + each.token_ids[head + cut :])[: config.max_length]  # type: ignore[operator]
-            if any(mask := each.mask[: max(len(ids) - start, 0)]):
-                kept.append(Answer(ids, mask, each.label))
-        return kept if config.kind == "completions" or len(kept) == len(answers) else []
+        for sequence in sequences:
+            excess = (len(sequence.token_ids) if are_independent else longest) - config.max_length
+            num_removed = 0 if config.truncation == "right" else min(max(excess, 0), sequence.start - 1)
+            prompt_length = sequence.start - num_removed
+            head = prompt_length // 2 if config.truncation == "middle" else 0
+            token_ids = [*sequence.token_ids[:head], *sequence.token_ids[head + num_removed :]][: config.max_length]
+            mask = sequence.mask[: max(len(token_ids) - prompt_length, 0)]
+            if any(mask):
+                kept.append(Answer(compact_token_ids(token_ids, row), mask, sequence.label))
+        return kept if are_independent or len(kept) == len(sequences) else []
 
 
 @dataclass(frozen=True)
 class DemonstrationEncoder(Encoder):
-    wording: str = "{question} {demonstration}"
+    """Turns rows into prompts for self-distillation, each with the teacher's version of it."""
+
+    wording: str = "{question} {demonstration}"  # The teacher's last message.
 
     @property
     def limit(self) -> str:
         return f"{super().limit} (or, with the demonstration, data.max_length={self.config.max_length})"
 
-    def fit(self, rows: Sequence[Row]) -> list[Fitted]:
-        fitted: list[Fitted] = []
-        shown = self(list(map(self._shown, rows)), self.config.max_length)
-        for (prompt, is_long), (ids, count) in zip(super().fit(rows), shown, strict=True):
-            if prompt and len(ids) <= self.config.max_length:
-                fitted.append((Demonstrated(prompt.row, prompt.token_ids, array("q", ids)), is_long))
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRow]:
+        teacher_prompts = self._tokenize(list(map(self._build_teacher_row, rows)), self.config.max_length)
+        student_prompts = super().encode(rows)
+        encoded: list[EncodedRow] = []
+        for (prompt, is_overlong), (teacher_ids, length_text) in zip(student_prompts, teacher_prompts, strict=True):
+            if prompt and len(teacher_ids) <= self.config.max_length:
+                encoded.append((Demonstrated(prompt.row, prompt.token_ids, array("q", teacher_ids)), is_overlong))
             elif prompt and not self.config.filter_overlong_prompts:
                 raise DataError(
-                    f"{prompt.row.place}: with its demonstration it has {count} tokens, more than data.max_length="
-                    f"{self.config.max_length}. Raise that, or set data.filter_overlong_prompts=true."
+                    f"{prompt.row.place}: with its demonstration it has {length_text} tokens, more than "
+                    f"data.max_length={self.config.max_length}. Raise that, or set data.filter_overlong_prompts=true."
                 )
             else:
-                fitted.append((None, True))
-        return fitted
+                encoded.append((None, True))
+        return encoded
 
-    def sizes(self, rows: Sequence[Row], short: int) -> list[Size]:
-        return list(map(Size.of, self.fit(rows)))
+    def measure(self, rows: Sequence[Row], safe_length: int) -> list[RowLengths]:
+        return list(map(RowLengths.from_encoded, self.encode(rows)))
 
-    def _shown(self, row: Row) -> Row:
+    def _build_teacher_row(self, row: Row) -> Row:
+        """Rewrite the last message of a row's prompt so that it shows the demonstration."""
         assert row.given
         values = {"{question}": row.question, "{demonstration}": self.template.as_data(str(row.given.answers[0]))}
-        text = re.sub("|".join(map(re.escape, values)), lambda found: values[found[0]], self.wording)
-        shown = text if isinstance(row.prompt, str) else [*row.prompt[:-1], {**row.prompt[-1], "content": text}]
-        return row._replace(prompt=shown)
+        # In one pass, so that a placeholder inside the question is left alone.
+        text = re.sub("|".join(map(re.escape, values)), lambda match: values[match[0]], self.wording)
+        prompt = text if isinstance(row.prompt, str) else [*row.prompt[:-1], {**row.prompt[-1], "content": text}]
+        return row._replace(prompt=prompt)

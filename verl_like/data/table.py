@@ -1,43 +1,53 @@
-"""Many rows in little memory."""
+"""Compact in-memory storage for the rows of a dataset."""
 
 import json
 import pickle
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
-MOST_ROW_BYTES, MOST_NESTING = 2**23, 64
-_canonical = json.JSONEncoder(sort_keys=True).encode
+MAX_ROW_BYTES = 2**23
+MAX_NESTING = 64
+_to_canonical_json = json.JSONEncoder(sort_keys=True).encode
 
 
 class Table(Generic[T]):
-    """Each row is kept pickled: a fifth of the size of its objects, and nothing for the garbage collector to walk."""
+    """An append-only list of rows, with running checksums that tell a resumed run whether its data has changed.
 
-    def __init__(self, build: Any) -> None:
+    Each row is kept pickled: a fifth of the size of its objects, and nothing for the garbage collector to walk. `build`
+    makes a row from the stored values when it is read.
+    """
+
+    def __init__(self, build: Callable[..., T]) -> None:
         self._build = build
         self._rows: list[bytes] = []
-        self.questions_checksum = self.rows_checksum = 0  # The first is all that format version 1 stores.
+        self.questions_checksum = 0  # The only checksum that a checkpoint of format version 1 stores.
+        self.rows_checksum = 0
 
     def append(self, values: tuple[Any, ...], question: str, content: Any) -> None:
-        """Raises ValueError past a limit. The last two are what the checksums cover."""
+        """Store a row's values. Raises ValueError if the row is too large or too deeply nested.
+
+        `question` goes into `questions_checksum`, and `content`, which must be JSON, into `rows_checksum`.
+        """
         try:
-            packed = pickle.dumps(values)
+            pickled = pickle.dumps(values)
             # Counting the opcodes that open a list or a dict spares nearly every row the walk.
-            is_deep = packed.count(b"]") + packed.count(b"}") > MOST_NESTING and _depth(list(values)) > MOST_NESTING
+            max_containers = pickled.count(b"]") + pickled.count(b"}")
+            is_deep = max_containers > MAX_NESTING and _measure_depth(list(values)) > MAX_NESTING
         except RecursionError:
             is_deep = True
         if is_deep:
-            raise ValueError(f"it is nested more than {MOST_NESTING} deep. Flatten it.")
-        if len(packed) > MOST_ROW_BYTES:
+            raise ValueError(f"it is nested more than {MAX_NESTING} deep. Flatten it.")
+        if len(pickled) > MAX_ROW_BYTES:
             raise ValueError(
-                f"it has {len(packed) / 2**20:.1f} MiB, and a row may have {MOST_ROW_BYTES >> 20}. Cut it."
+                f"it has {len(pickled) / 2**20:.1f} MiB, and a row may have {MAX_ROW_BYTES >> 20}. Cut it."
             )
-        self._rows.append(packed)
+        self._rows.append(pickled)
         self.questions_checksum = zlib.crc32(question.encode(errors="replace"), self.questions_checksum)
-        self.rows_checksum = zlib.crc32(_canonical(content).encode(), self.rows_checksum)
+        self.rows_checksum = zlib.crc32(_to_canonical_json(content).encode(), self.rows_checksum)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -50,13 +60,15 @@ class Table(Generic[T]):
 
 
 def check_nesting(value: Any) -> None:
-    """Raises ValueError past the limit."""
+    """Raise ValueError if lists and dicts are nested more than MAX_NESTING deep."""
     with suppress(RecursionError):
-        if _depth(value) <= MOST_NESTING:
+        if _measure_depth(value) <= MAX_NESTING:
             return
-    raise ValueError(f"it is nested more than {MOST_NESTING} deep. Flatten it")
+    raise ValueError(f"it is nested more than {MAX_NESTING} deep. Flatten it")
 
 
-def _depth(value: Any) -> int:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
-    return 0 if children is None else 1 + max(map(_depth, children), default=0)
+def _measure_depth(value: Any) -> int:
+    if not isinstance(value, dict | list | tuple):
+        return 0
+    children = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(_measure_depth, children), default=0)

@@ -1,4 +1,4 @@
-"""Reading JSON and CSV files a piece at a time."""
+"""Streaming readers for JSON, JSON Lines, CSV and TSV files."""
 
 import codecs
 import csv
@@ -12,110 +12,129 @@ from typing import Any
 from verl_like.data.place import Place
 from verl_like.errors import DataError
 
-MOST_RECORD_CHARACTERS = 2**26  # With the columns that are not used.
+MAX_RECORD_CHARACTERS = 2**26  # Unused columns count too.
 _PIECE_BYTES = 2**20
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Files that were joined end to end keep their byte-order marks.
 _LINE_END = re.compile(r"\r*\n|\r")
 
 
 def read_json(file: str) -> Iterator[tuple[int | None, Any]]:
-    """One array of rows, or rows one after another, each with its line."""
-    text, row = _Text(file), 0
-    while start := text.peek():
-        line = text.line
-        if start == "[" and row == 0 and not text.has_a_line_of_json():
-            yield from ((None, record) for record in _array(text))
+    """Read a JSON array of rows, or a run of JSON values as in JSON Lines.
+
+    Yields each row's line number, which is None inside an array, and its value.
+    """
+    reader = _JsonReader(file)
+    row = 0
+    while start := reader.peek():
+        line = reader.line
+        if start == "[" and row == 0 and not reader.next_line_is_json():
+            yield from ((None, record) for record in _read_array(reader))
             return
-        value = text.value(Place(file, row, line))
-        if isinstance(value, list) and row == 0 and not text.peek():
+        value = reader.read_value(Place(file, row, line))
+        if isinstance(value, list) and row == 0 and not reader.peek():
             yield from ((None, record) for record in value)
         else:
             yield line, value
         row += 1
 
 
-def _array(text: "_Text") -> Iterator[Any]:
-    text.take("[")
-    while not text.take("]"):
-        yield text.value(None)
-        if not (text.take(",") and text.peek() != "]") and text.peek() != "]":
-            raise text.invalid(None, "a comma or a closing bracket is missing")
-    if text.peek():
-        raise text.invalid(None, "more follows the array of rows")
+def _read_array(reader: "_JsonReader") -> Iterator[Any]:
+    reader.consume("[")
+    while not reader.consume("]"):
+        yield reader.read_value(None)
+        if not (reader.consume(",") and reader.peek() != "]") and reader.peek() != "]":
+            raise reader.make_syntax_error(None, "a comma or a closing bracket is missing")
+    if reader.peek():
+        raise reader.make_syntax_error(None, "more follows the array of rows")
 
 
-class _Text:
-    """A window on a file, which grows to hold one value."""
+class _JsonReader:
+    """Reads JSON values through a sliding window on a file. The window grows to hold one value."""
 
     def __init__(self, file: str) -> None:
-        self._file, self._pieces = file, _pieces(Path(file).expanduser())
-        self._window, self._at, self.line = "", 0, 1
+        self._file = file
+        self._chunks = _read_chunks(Path(file).expanduser())
+        self._window = ""
+        self._position = 0  # In the window.
+        self.line = 1  # In the file, of that position.
         self._decode = json.JSONDecoder().raw_decode
 
     def peek(self) -> str:
-        """The next character that is not blank. Nothing, at the end."""
+        """Skip blanks and return the next character, or "" at the end of the file."""
         while True:
-            blanks = _BLANK.match(self._window, self._at)
-            self._move_to(blanks.end() if blanks else self._at)
-            if self._at < len(self._window) or not self._read_more():
-                return self._window[self._at : self._at + 1]
+            blanks = _BLANK.match(self._window, self._position)
+            self._move_to(blanks.end() if blanks else self._position)
+            if self._position < len(self._window) or not self._read_more():
+                return self._window[self._position : self._position + 1]
 
-    def take(self, character: str) -> bool:
+    def consume(self, character: str) -> bool:
+        """Skip `character` if it comes next, and tell whether it did."""
         is_next = self.peek() == character
-        self._at += is_next
+        if is_next:
+            self._position += 1
         return is_next
 
-    def has_a_line_of_json(self) -> bool:
+    def next_line_is_json(self) -> bool:
+        """Tell whether a whole JSON value starts here and ends on this line."""
         try:
-            return self._decode(self._window[self._at :].partition("\n")[0]) is not None
+            return self._decode(self._window[self._position :].partition("\n")[0]) is not None
         except (ValueError, RecursionError):
             return False
 
-    def value(self, place: Place | None) -> Any:
+    def read_value(self, place: Place | None) -> Any:
+        """Parse the next value. An error names the row, if that is known, or else the line."""
         self.peek()
         while True:
             try:
-                value, end = self._decode(self._window, self._at)
+                value, end = self._decode(self._window, self._position)
             except json.JSONDecodeError as error:
                 may_be_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
-                if len(self._window) - self._at > MOST_RECORD_CHARACTERS:
-                    raise DataError(_too_long(place or f"{self._file}, line {self.line}")) from None
+                if len(self._window) - self._position > MAX_RECORD_CHARACTERS:
+                    raise DataError(_describe_too_long(place or f"{self._file}, line {self.line}")) from None
                 if may_be_cut and self._read_more():
                     continue
                 self._move_to(error.pos)
-                raise self.invalid(place, error.msg) from None
+                raise self.make_syntax_error(place, error.msg) from None
             except (RecursionError, ValueError):
                 where = place or f"{self._file}, line {self.line}"
                 raise DataError(f"{where}: nested too deeply, or a number is too long.") from None
             self._move_to(end)
             return value
 
-    def invalid(self, place: Place | None, cause: str) -> DataError:
+    def make_syntax_error(self, place: Place | None, cause: str) -> DataError:
         where = place or f"{self._file}, line {self.line}"
         return DataError(f"{where}: not valid JSON, or cut off ({cause}). Mend or remove it.")
 
     def _move_to(self, position: int) -> None:
-        self.line, self._at = self.line + self._window.count("\n", self._at, position), position
+        self.line += self._window.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """As much again, so that a long value is parsed only a few times."""
-        rest, more = self._window[self._at :], list[str]()
-        while sum(map(len, more)) <= len(rest) and (piece := next(self._pieces, None)) is not None:
-            more.append(piece)
+        """At least double the unread text, so that a long value is parsed only a few times.
+
+        Returns False at the end.
+        """
+        rest = self._window[self._position :]
+        more: list[str] = []
+        while sum(map(len, more)) <= len(rest) and (chunk := next(self._chunks, None)) is not None:
+            more.append(chunk)
         if more:
-            self._window, self._at = "".join([rest, *more]), 0
+            self._window, self._position = "".join([rest, *more]), 0
         return bool(more)
 
 
-def read_table(path: Path) -> Iterator[tuple[Place, dict[str, str]]]:
-    """CSV or TSV. Cells stay text, so that 007 and 1.50 are not rewritten."""
-    lines, head = _lines(path), list[str]()
-    while (line := next(lines, None)) is not None and not "".join(head := [*head, line]).strip():
-        pass
-    declared = re.fullmatch(r"sep=(.)\n", "".join(head[:1]))  # Excel's way to name the separator
-    separator = declared[1] if declared else max(",\t;|", key="".join(head).count)
-    reader = csv.reader(chain(head, lines), delimiter=separator, strict=True)
-    csv.field_size_limit(MOST_RECORD_CHARACTERS)
+def read_csv(path: Path) -> Iterator[tuple[Place, dict[str, str]]]:
+    """Read a CSV or TSV file, detecting its separator. Cells stay text, so that 007 and 1.50 are not rewritten."""
+    lines = _read_lines(path)
+    first_lines: list[str] = []  # Up to the first that is not blank.
+    for line in lines:
+        first_lines.append(line)
+        if line.strip():
+            break
+    declared = re.fullmatch(r"sep=(.)\n", "".join(first_lines[:1]))  # Excel's way to name the separator
+    separator = declared[1] if declared else max(",\t;|", key="".join(first_lines).count)
+    reader = csv.reader(chain(first_lines, lines), delimiter=separator, strict=True)
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
     names: list[str] = []
     row = 0
     try:
@@ -134,38 +153,44 @@ def read_table(path: Path) -> Iterator[tuple[Place, dict[str, str]]]:
         raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _read_lines(path: Path) -> Iterator[str]:
     rest, number = "", 1
-    for piece in _pieces(path):
-        *whole, rest = (rest + piece).split("\n")
+    for chunk in _read_chunks(path):
+        *whole, rest = (rest + chunk).split("\n")
         yield from (f"{line}\n" for line in whole)
         number += len(whole)
-        if len(rest) > MOST_RECORD_CHARACTERS:
-            raise DataError(_too_long(f"{path}, line {number}"))
-    yield from [rest] if rest else ()
+        if len(rest) > MAX_RECORD_CHARACTERS:
+            raise DataError(_describe_too_long(f"{path}, line {number}"))
+    if rest:
+        yield rest
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    """UTF-8, UTF-16 or UTF-32, with any line ends."""
+def _read_chunks(path: Path) -> Iterator[str]:
+    """Decode a file of UTF-8, UTF-16 or UTF-32 chunk by chunk, turning every kind of line end into a line feed."""
     with path.open("rb") as stream:
-        content, held, line = stream.read(_PIECE_BYTES), "", 1
+        content = stream.read(_PIECE_BYTES)
+        pending = ""  # Carriage returns at the end of the last chunk.
+        line = 1
         decoder = codecs.getincrementaldecoder(json.detect_encoding(content))()
         while True:
             try:
-                text = held + decoder.decode(content, final=not content)
+                text = pending + decoder.decode(content, final=not content)
             except UnicodeDecodeError as error:
                 line += error.object.count(b"\n", 0, error.start)
                 raise DataError(
                     f"{path}, line {line}: not UTF-8 or UTF-16 text, or cut off. Save it as UTF-8."
                 ) from None
-            settled = text.rstrip("\r") if content else text  # The next piece may begin with its line feed.
-            held, settled = text[len(settled) :], _LINE_END.sub("\n", settled) if "\r" in settled else settled
-            line += settled.count("\n")
-            yield from [settled] if settled else ()
+            complete = text.rstrip("\r") if content else text  # The next chunk may begin with a line feed.
+            pending = text[len(complete) :]
+            if "\r" in complete:
+                complete = _LINE_END.sub("\n", complete)
+            line += complete.count("\n")
+            if complete:
+                yield complete
             if not content:
                 return
             content = stream.read(_PIECE_BYTES)
 
 
-def _too_long(where: object) -> str:
-    return f"{where}: a row may have {MOST_RECORD_CHARACTERS >> 20} MiB of text, unused columns included. Cut it."
+def _describe_too_long(where: object) -> str:
+    return f"{where}: a row may have {MAX_RECORD_CHARACTERS >> 20} MiB of text, unused columns included. Cut it."

@@ -1,4 +1,4 @@
-"""Scoring answers: the built-in scorers, the user's function, and the processes that run them."""
+"""Scoring responses: the built-in scorers, the user's reward function and its processes, and the LLM judge."""
 
 from verl_like.rewards.scorers import compute_score
 

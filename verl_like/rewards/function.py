@@ -1,4 +1,4 @@
-"""The reward function of a run: what it is called with, and what its result means."""
+"""The run's reward function: the arguments that it is called with, and how its result becomes a `Score`."""
 
 import asyncio
 import inspect
@@ -7,100 +7,115 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_like.chat.images import Picture
-from verl_like.chat.template import Messages
+from verl_like.chat.messages import Messages
 from verl_like.config.schema import CustomRewardConfig
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
 from verl_like.plugins import load_callable
-from verl_like.rewards.scorers import compute_score, scorer_for
+from verl_like.rewards.scorers import compute_score, get_scorer
 from verl_like.rpc.multiplexer import ending_forks
 from verl_like.tracking.metrics import plain
 
-_OFFERED = ("data_source", "solution_str", "ground_truth", "extra_info")
-_ON_REQUEST = ("messages", "images")  # Only for a function that names them.
+_STANDARD_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_OPTIONAL_ARGUMENTS = ("messages", "images")  # Passed only to a function that names them.
 _KEY = "reward.custom_reward_function"
-_LARGEST = 3.4e38  # That float32 holds.
+_MAX_FLOAT32 = 3.4e38
 
 
 @dataclass(frozen=True)
 class Score:
+    """The reward of one sample, or the reason why it has none."""
+
     value: float = 0.0
     info: dict[str, Any] = field(default_factory=dict)  # The other keys of a dict result.
-    failure: str | None = None
-    is_absent: bool = False  # Nothing scores its row, and nothing needs to.
+    failure: str | None = None  # Why scoring failed. The value then means nothing.
+    is_absent: bool = False  # No reward applies to the row, and none is required.
 
     @classmethod
     def of(cls, value: Any, info: dict[str, Any] | None = None) -> "Score":
-        if not isinstance(value, int | float) or not abs(value) <= _LARGEST:
+        """Build a score from a value, or a failure if the value is not a finite number."""
+        if not isinstance(value, int | float) or not abs(value) <= _MAX_FLOAT32:
             return cls(failure=f"the score is not a finite number: {'None or NaN' if value is None else value!r:.60}")
         return cls(float(value), info or {})
 
 
 class RewardFunction:
+    """The user's reward function, or the built-in `compute_score`. Its signature is checked when it is loaded."""
+
     def __init__(self, config: CustomRewardConfig) -> None:
         self.config = config
         self._function = load_callable(f"{config.path}:{config.name}", f"{_KEY}.path") if config.path else compute_score
         self.is_built_in = self._function is compute_score
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+
         parameters = inspect.signature(self._function).parameters.values()
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        named = {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self._accepted = [name for name in _OFFERED if takes_any or name in named]
-        self._accepted += [name for name in _ON_REQUEST if name in named]
-        self._required = {name for name, is_required in named.items() if is_required}
-        if unknown := self._required - {*_OFFERED, *_ON_REQUEST, *config.reward_kwargs}:
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._accepted = [name for name in _STANDARD_ARGUMENTS if takes_kwargs or name in named]
+        self._accepted += [name for name in _OPTIONAL_ARGUMENTS if name in named]
+        self._required = {name for name, parameter in named.items() if parameter.default is parameter.empty}
+        if unknown := self._required - {*_STANDARD_ARGUMENTS, *_OPTIONAL_ARGUMENTS, *config.reward_kwargs}:
             raise ConfigError(
                 f"{config.name} in {config.path} needs {', '.join(sorted(unknown))}, but it is called by keyword with "
-                f"{', '.join(_OFFERED + _ON_REQUEST)}. Rename the argument, or give it in {_KEY}.reward_kwargs."
+                f"{', '.join(_STANDARD_ARGUMENTS + _OPTIONAL_ARGUMENTS)}. "
+                f"Rename the argument, or give it in {_KEY}.reward_kwargs."
             )
-        if not takes_any and (unwanted := set(config.reward_kwargs) - set(named)):
+        if not takes_kwargs and (unwanted := set(config.reward_kwargs) - set(named)):
             raise ConfigError(
                 f"{_KEY}.reward_kwargs has {', '.join(sorted(unwanted))}, which {config.name} does not take."
             )
 
-    def knows(self, row: Row) -> bool:
-        """Whether a built-in scorer could score it."""
+    def has_built_in_scorer(self, row: Row) -> bool:
+        """Tell whether the row has a ground truth and a `data_source` with a built-in scorer."""
         try:
-            scorer_for(row.data_source)
+            get_scorer(row.data_source)
         except UserError:
             return False
         return row.ground_truth is not None
 
-    def lacks_truth(self, row: Row) -> bool:
+    def lacks_ground_truth(self, row: Row) -> bool:
+        """Tell whether the function requires a ground truth that the row does not have."""
         return row.ground_truth is None and "ground_truth" in self._required
 
     def check(self, row: Row) -> set[str]:
-        """Refuse a row that the built-in scorer could not score. Returns the arguments that have no default."""
+        """Refuse a row that the built-in scorer could not score. Returns the function's required arguments."""
         if not self.config.path and row.ground_truth is not None and row.data_source != UNKNOWN_SOURCE:
-            scorer_for(row.data_source)("", row.ground_truth)
+            get_scorer(row.data_source)("", row.ground_truth)
         return self._required
 
-    def arguments(self, row: Row, text: str, messages: Messages | None = None) -> dict[str, Any]:
-        messages = messages or [*row.messages, {"role": "assistant", "content": text}]
-        values = row.data_source, text, row.ground_truth, dict(row.extra_info)
-        offered = dict(zip(_OFFERED, values, strict=True))
-        offered["messages"] = [{name: value for name, value in each.items() if name != "images"} for each in messages]
-        offered["images"] = [picture for each in messages for picture in each.get("images", ())]
-        return {name: offered[name] for name in self._accepted} | self.config.reward_kwargs
+    def build_arguments(self, row: Row, response: str, messages: Messages | None = None) -> dict[str, Any]:
+        """Build the keyword arguments that the function accepts. `messages` is the whole conversation."""
+        messages = messages or [*row.messages, {"role": "assistant", "content": response}]
+        available = {
+            "data_source": row.data_source,
+            "solution_str": response,
+            "ground_truth": row.ground_truth,
+            "extra_info": dict(row.extra_info),
+            "messages": [{key: value for key, value in message.items() if key != "images"} for message in messages],
+            "images": [image for message in messages for image in message.get("images", ())],
+        }
+        return {name: available[name] for name in self._accepted} | self.config.reward_kwargs
 
     def __call__(self, arguments: Mapping[str, Any]) -> Score:
+        """Call the function on this thread. An exception of the function's becomes a failed score."""
         try:
             with ending_forks():
-                result = self._function(**_opened(arguments))
+                result = self._function(**_decode_images(arguments))
                 result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
             return Score(failure=blame_user_code(error) or cause_of(error))
-        return self._read(plain(result))
+        return self._parse_result(plain(result))
 
     async def call_async(self, arguments: Mapping[str, Any]) -> Score:
+        """Await an async function. An exception of the function's becomes a failed score."""
         try:
             with ending_forks():
-                result = await self._function(**_opened(arguments))
+                result = await self._function(**_decode_images(arguments))
         except (Exception, SystemExit) as error:
             return Score(failure=blame_user_code(error) or cause_of(error))
-        return self._read(plain(result))
+        return self._parse_result(plain(result))
 
-    def _read(self, result: Any) -> Score:
+    def _parse_result(self, result: Any) -> Score:
         if not isinstance(result, dict):
             result = {"score": result}
         if "score" not in result:
@@ -110,8 +125,8 @@ class RewardFunction:
         return Score.of(result.pop("score"), result)
 
 
-def _opened(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Images are decoded where the function runs."""
+def _decode_images(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turn image references into PIL images. This happens in the process where the function runs."""
     if not isinstance(images := arguments.get("images"), list):
         return arguments
-    return {**arguments, "images": [each.open() if isinstance(each, Picture) else each for each in images]}
+    return {**arguments, "images": [image.open() if isinstance(image, Picture) else image for image in images]}

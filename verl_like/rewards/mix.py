@@ -1,4 +1,4 @@
-"""Which rewards score a row, and how they add up."""
+"""Which reward components score a row, and their weighted sum."""
 
 from collections.abc import Collection, Mapping
 
@@ -13,43 +13,63 @@ from verl_like.rewards.rubric import Rubric
 
 
 class RewardMix:
+    """The run's reward components: the reward function (`rule`), the reward model (`model`) and the `judge`."""
+
     def __init__(self, config: RewardConfig) -> None:
-        self._config, self.function = config, RewardFunction(config.custom_reward_function)
+        self._config = config
+        self.function = RewardFunction(config.custom_reward_function)
         self.rubric = read_document(config.judge.rubric, "reward.judge.rubric", Rubric) if config.judge.rubric else None
-        self._models = tuple(name for name, on in (("model", config.reward_model.enable), ("judge", self.rubric)) if on)
+        self._models: list[str] = []  # The model-based components that are configured.
+        if config.reward_model.enable:
+            self._models.append("model")
+        if self.rubric:
+            self._models.append("judge")
         self._unused = set(self._models)
 
     def parts(self, row: Row, has_environment: bool = False) -> Collection[str]:
-        """Those of `rule`, `model` and `judge` that apply. Raises ValueError if one is asked for and missing."""
-        if not (self._config.required or self.function.config.path or self._models or self.function.knows(row)):
+        """Select the components that score a row. Raises ValueError if its style asks for one that is not set up."""
+        if not (
+            self._config.required or self.function.config.path or self._models or self.function.has_built_in_scorer(row)
+        ):
             return ()
-        parts = self._asked_for(row, has_environment)
-        return parts if self._config.required or not self.function.lacks_truth(row) else set(parts) - {"rule"}
+        components = self._select_by_style(row, has_environment)
+        return (
+            components
+            if self._config.required or not self.function.lacks_ground_truth(row)
+            else set(components) - {"rule"}
+        )
 
-    def _asked_for(self, row: Row, has_environment: bool) -> Collection[str]:
+    def _select_by_style(self, row: Row, has_environment: bool) -> Collection[str]:
+        """Select the components that reward.style or the row's style names, or else all that apply."""
         if not (style := self._config.style or row.style):
-            is_ruled = self.function.config.path or self.function.knows(row) or not (self._models or has_environment)
-            return ("rule", *self._models) if is_ruled else self._models
+            uses_rule = (
+                self.function.config.path
+                or self.function.has_built_in_scorer(row)
+                or not (self._models or has_environment)
+            )
+            return ("rule", *self._models) if uses_rule else tuple(self._models)
         if style == "rule":
             return ("rule",)
         # Datasets have styles such as rule-lighteval/MATH_v2.
-        parts = {name if name in REWARD_STYLES else "rule" for name in style.lower().replace(" ", "").split("+")}
-        if "model" in parts and "model" not in self._models:  # A judge is a model too, and a function may call one.
-            parts = parts - {"model"} | {"judge" if self._models or not self.function.config.path else "rule"}
-        if "judge" in parts and not self.rubric:
+        components = {name if name in REWARD_STYLES else "rule" for name in style.lower().replace(" ", "").split("+")}
+        if "model" in components and "model" not in self._models:  # A judge is a model, and a function may call one.
+            substitute = "judge" if self._models or not self.function.config.path else "rule"
+            components = (components - {"model"}) | {substitute}
+        if "judge" in components and not self.rubric:
             raise ValueError(
                 f"its reward_model.style is {style}. Set reward.reward_model.enable or reward.judge.rubric, or "
                 "replace the style with reward.style=rule."
             )
-        return parts
+        return components
 
     def check(self, row: Row, has_environment: bool) -> Collection[str]:
-        """Refuse a row that cannot be scored. Returns the columns that its scoring needs."""
-        parts = self.parts(row, has_environment)
-        self._unused.difference_update(parts)
-        return self.function.check(row) if "rule" in parts else ()
+        """Refuse a row that cannot be scored, and note which components it uses. Returns the columns that it needs."""
+        components = self.parts(row, has_environment)
+        self._unused.difference_update(components)
+        return self.function.check(row) if "rule" in components else ()
 
     def check_all_are_used(self) -> None:
+        """Refuse a reward model or a judge that none of the checked rows uses."""
         for name in self._unused:
             raise ConfigError(
                 f"The reward {name} is set up, but no row's reward_model.style asks for it. Set reward.style={name} to "
@@ -57,12 +77,15 @@ class RewardMix:
             )
 
     def combine(self, scores: Mapping[str, Score]) -> Score:
-        """A sample with a part missing has no score. Accuracy stays the rule's, where there is one."""
+        """Compute the weighted sum of a sample's scores, by component. If any has failed, so has the sum.
+
+        The accuracy, `acc`, stays that of the rule, where there is one.
+        """
         if not scores:
             return Score(is_absent=True)
         weights = vars(self._config.weights)
-        # By default the tools' rewards are only reported.
-        scores = {name: each for name, each in scores.items() if not each.failure or name != "tools" or weights[name]}
+        if not weights["tools"]:  # By default the tools' reward is only reported, so its failure does not count.
+            scores = {name: score for name, score in scores.items() if not (name == "tools" and score.failure)}
         if failure := next((score.failure for score in scores.values() if score.failure), None):
             return Score(failure=safe_text(failure))
         info = {name: value for score in scores.values() for name, value in score.info.items()}

@@ -1,36 +1,45 @@
-"""Where the reward function runs: in processes of its own, so that it overlaps generation and can be stopped."""
+"""Running the reward function in processes of its own, so that it overlaps generation and can be timed out."""
 
 import asyncio
 import threading
 from typing import Any
 
-from verl_like.chat.template import Messages
+from verl_like.chat.messages import Messages
 from verl_like.data.rows import Row
-from verl_like.rewards.deadline import Overdue, deadline
+from verl_like.rewards.deadline import DeadlineExceeded, deadline
 from verl_like.rewards.function import RewardFunction, Score
 from verl_like.rpc import clock
 from verl_like.rpc.children import Child, ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
 
-_ASYNC_CALLS_AT_ONCE = 256
+_MAX_ASYNC_CALLS = 256
 
 
 class RewardPool:
-    """An async function, or any with no processes, runs on the controller's event loop."""
+    """A pool of processes that run the reward function.
+
+    An async function, or any function if there are no processes, runs on the controller's event loop instead.
+    """
 
     def __init__(
         self, function: RewardFunction, processes: int, timeout: float, recoveries: Recoveries | None = None
     ) -> None:
-        self._function, self._timeout, self._recoveries = function, timeout, recoveries or Recoveries()
+        self._function = function
+        self._timeout = timeout
+        self._recoveries = recoveries or Recoveries()
         if threading.current_thread() is not threading.main_thread():  # No other thread can be interrupted.
             processes = max(processes, 1)
-        self._processes = [] if function.is_async else [_Process(function) for _ in range(processes)]
+        self._processes = [] if function.is_async else [_RewardProcess(function) for _ in range(processes)]
         self._idle = list(self._processes)
-        self._turns = asyncio.Semaphore(len(self._processes) or _ASYNC_CALLS_AT_ONCE)
+        self._slots = asyncio.Semaphore(len(self._processes) or _MAX_ASYNC_CALLS)
 
-    async def score(self, row: Row, text: str, messages: Messages | None = None) -> Score:
-        arguments = self._function.arguments(row, text, messages)
-        async with self._turns:
+    async def score(self, row: Row, response: str, messages: Messages | None = None) -> Score:
+        """Score one response.
+
+        A timeout or an error gives a failed score. If the process dies, it is tried once more.
+        """
+        arguments = self._function.build_arguments(row, response, messages)
+        async with self._slots:
             try:
                 if self._function.is_async:
                     async with clock.timeout(self._timeout):
@@ -47,7 +56,7 @@ class RewardPool:
                     return await process.call(arguments, self._timeout)
                 finally:
                     self._idle.append(process)
-            except (TimeoutError, Overdue):
+            except (TimeoutError, DeadlineExceeded):
                 if self._processes:
                     self._recoveries.note("reward_restarts", "A reward process missed its deadline.", "It is replaced")
                 return Score(failure=f"no result within reward.timeout={self._timeout:g} s")
@@ -57,12 +66,13 @@ class RewardPool:
                 return Score(failure=str(error))
 
     def close(self) -> None:
+        """Stop the processes."""
         for process in self._processes:
             process.stop()
 
 
-class _Process:
-    """Started on first use, and again after it dies or is stopped."""
+class _RewardProcess:
+    """One process of the pool. It is started on first use, and again after it dies or is stopped."""
 
     def __init__(self, function: RewardFunction) -> None:
         self._function = function

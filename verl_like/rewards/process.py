@@ -1,4 +1,4 @@
-"""A reward process. The function runs on its main thread, where it may use signals."""
+"""The entry point of a reward process. The function runs on the main thread, where it may use signals."""
 
 from typing import Any
 
@@ -8,7 +8,9 @@ from verl_like.rpc.children import die_with_parent
 from verl_like.rpc.multiplexer import Server
 
 
-class Scorer:
+class RewardHandler:
+    """Handles the pool's requests: `load` with the function's config, and then `score` with its arguments."""
+
     def __call__(self, method: str, argument: Any) -> Any:
         if method == "score":
             return self._function(argument)
@@ -18,4 +20,4 @@ class Scorer:
 
 if __name__ == "__main__":
     server = Server(die_with_parent(), lambda error: error if isinstance(error, UserError) else cause_of(error))
-    server.serve_in_turn(Scorer())
+    server.serve_in_turn(RewardHandler())

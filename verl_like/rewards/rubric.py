@@ -1,4 +1,4 @@
-"""A judge's criteria: what it is asked, and how its verdict is read."""
+"""A judge's rubric: the request that asks for grades, and how the verdict becomes a score."""
 
 import hashlib
 import json
@@ -16,11 +16,13 @@ from verl_like.rewards.function import Score
 
 # The start of what a judge's tokenizer may take for a control token: <|im_end|>, </s>, <end_of_turn>, [/INST].
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c]|[^\s<>]{1,64}>)|\[(?=/?[A-Z_]{3,32}\]|[gs]MASK\])")
-_OF_AN_EPISODE = (
+_MAX_OBJECTS_TRIED = 64  # Of the JSON objects in a reply, from its end.
+# The cache's keys hash these instructions, so rewording them makes a resumed run grade everything again.
+_MULTI_TURN_INSTRUCTIONS = (
     "The answer took several turns, and `transcript` shows them with the replies of tools and users. Those replies are "
     "context, and no part of the answer: they earn no credit."
 )
-_TASK = """You grade one answer against a rubric.
+_SYSTEM_PROMPT = """You grade one answer against a rubric.
 {instructions}
 Give each criterion a whole number from 0 (not met at all) to {scale} (fully met):
 {criteria}
@@ -31,12 +33,16 @@ Reply with one JSON object and nothing else: {form}"""
 
 
 class Criterion(Strict):
+    """One thing that the judge grades, from 0 to the rubric's `scale`."""
+
     name: str = Field(min_length=1)
     description: str = Field(min_length=1)
-    weight: float = Field(1.0, allow_inf_nan=False)  # A negative one marks a fault.
+    weight: float = Field(1.0, allow_inf_nan=False)  # A negative weight makes the criterion a penalty.
 
 
 class Rubric(Strict):
+    """The content of the file that reward.judge.rubric names."""
+
     version: str = Field(min_length=1)
     name: str = ""
     instructions: str = ""
@@ -44,7 +50,7 @@ class Rubric(Strict):
     criteria: list[Criterion] = Field(min_length=1)
 
     @model_validator(mode="after")
-    def _can_be_scored(self) -> Self:
+    def _check_criteria(self) -> Self:
         if len({criterion.name for criterion in self.criteria}) < len(self.criteria):
             raise ValueError("two criteria have one name")
         if not any(criterion.weight > 0 for criterion in self.criteria):
@@ -53,31 +59,35 @@ class Rubric(Strict):
 
     @property
     def hash(self) -> str:
-        """Of its content, whatever the file's layout."""
+        """The SHA-256 of the rubric's content, whatever the file's formatting."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
-    def request(
-        self, conversation: list[dict[str, str]], reference: Any, answer: str, transcript: list[dict[str, str]]
+    def build_request(
+        self, conversation: list[dict[str, str]], reference: Any, response: str, transcript: list[dict[str, str]]
     ) -> dict[str, Any]:
+        """Build the messages and the response format of a chat completion that grades `response`.
+
+        The graded material is sent as JSON, with control tokens escaped, so that it cannot pass for an instruction.
+        """
         names = [criterion.name for criterion in self.criteria]
-        task = _TASK.format(
+        system_prompt = _SYSTEM_PROMPT.format(
             instructions=self.instructions,
             scale=self.scale,
             criteria="\n".join(f"- {criterion.name}: {criterion.description}" for criterion in self.criteria),
             form="{" + ", ".join(f"{json.dumps(name)}: NUMBER" for name in names) + "}",
         )
-        material = {"conversation": conversation, "reference": reference, "answer": answer}
+        material = {"conversation": conversation, "reference": reference, "answer": response}
         if transcript:
-            task, material["transcript"] = f"{task}\n\n{_OF_AN_EPISODE}", transcript
-        text = json.dumps(
-            {k: v for k, v in material.items() if v not in (None, "") or k == "answer"}, ensure_ascii=False, default=str
-        )
+            system_prompt += f"\n\n{_MULTI_TURN_INSTRUCTIONS}"
+            material["transcript"] = transcript
+        material = {name: value for name, value in material.items() if value not in (None, "") or name == "answer"}
+        text = json.dumps(material, ensure_ascii=False, default=str)
         grade = {"type": "integer", "enum": list(range(self.scale + 1))}
         schema = {"type": "object", "properties": dict.fromkeys(names, grade), "required": names}
         return {
             "messages": [
-                {"role": "system", "content": task},
-                {"role": "user", "content": _CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", text)},
+                {"role": "system", "content": system_prompt},
+                {"role": "user", "content": _CONTROL_TOKEN.sub(lambda match: f"\\u{ord(match[0]):04x}", text)},
             ],
             "response_format": {
                 "type": "json_schema",
@@ -85,10 +95,15 @@ class Rubric(Strict):
             },
         }
 
-    def read(self, reply: str) -> Score:
-        """From the last JSON object that names every criterion: the weighted grades, as a share of the best."""
-        decoder, verdict = json.JSONDecoder(), None
-        for start in [at for at, character in enumerate(reply) if character == "{"][:-65:-1]:
+    def parse_verdict(self, reply: str) -> Score:
+        """Parse the last JSON object in a reply that names every criterion.
+
+        The score is the weighted sum of the grades, as a share of the best possible.
+        """
+        decoder = json.JSONDecoder()
+        verdict = None
+        starts = [index for index, character in enumerate(reply) if character == "{"]
+        for start in reversed(starts[-_MAX_OBJECTS_TRIED:]):
             try:
                 value = decoder.raw_decode(reply, start)[0]
             except (ValueError, RecursionError):
@@ -105,20 +120,22 @@ class Rubric(Strict):
         return Score(total / best, {f"judge/{name}": grade / self.scale for name, grade in verdict.items()})
 
     def check_version(self, file: Path) -> None:
-        """Against the rubrics that a run has used. One version has one content."""
-        if any(entry["version"] == self.version and entry["hash"] != self.hash for entry in _used(file)):
+        """Refuse a rubric whose content has changed since the run's history, in `file`, recorded its version."""
+        if any(entry["version"] == self.version and entry["hash"] != self.hash for entry in _load_history(file)):
             raise ConfigError(
                 f"reward.judge.rubric has changed since this run used version {self.version} of it ({file} has that). "
                 "Change it back, or give it a new version."
             )
 
     def record(self, file: Path) -> None:
-        if not (used := _used(file)) or used[-1]["hash"] != self.hash:
-            used.append({"version": self.version, "hash": self.hash, "rubric": self.model_dump()})
-            write_text(file, json.dumps(used, indent=1), lambda old: bool(_used(old)))
+        """Append this rubric to the run's history in `file`, unless it is already the last entry."""
+        if not (history := _load_history(file)) or history[-1]["hash"] != self.hash:
+            history.append({"version": self.version, "hash": self.hash, "rubric": self.model_dump()})
+            write_text(file, json.dumps(history, indent=1), lambda old: bool(_load_history(old)))
 
 
-def _used(file: Path) -> list[dict[str, Any]]:
+def _load_history(file: Path) -> list[dict[str, Any]]:
+    """Read the rubrics that a run has used. A missing or damaged file holds none."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         return [{name: entry[name] for name in ("version", "hash", "rubric")} for entry in json.loads(file.read_text())]
     return []

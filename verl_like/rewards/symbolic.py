@@ -1,4 +1,4 @@
-"""Whether two formulas are equal, by math-verify, within a time limit on any thread."""
+"""Symbolic comparison of two formulas by math-verify, with a timeout that works on any thread."""
 
 import asyncio
 import threading
@@ -8,34 +8,37 @@ from verl_like.errors import cause_of
 from verl_like.rpc.children import Child, die_with_parent
 from verl_like.rpc.multiplexer import Server
 
-_SECONDS = 5
-_ONE_AT_A_TIME = threading.Lock()
+_TIMEOUT_SECONDS = 5
+_PROCESS_LOCK = threading.Lock()
 
 
-def are_equal(expected: str, answer: str) -> bool:
-    """Its limit is an alarm signal, which only the main thread may set. So the other threads ask a child process."""
+def verify_equivalent(expected: str, answer: str) -> bool:
+    """Tell whether two LaTeX formulas are mathematically equivalent.
+
+    math-verify's timeout is an alarm signal, which only the main thread may set, so other threads ask a child process.
+    """
     if threading.current_thread() is threading.main_thread():
         return _verify(expected, answer)
-    with _ONE_AT_A_TIME:
-        return _helper().ask(expected, answer)
+    with _PROCESS_LOCK:
+        return _get_verifier_process().verify(expected, answer)
 
 
 def _verify(expected: str, answer: str) -> bool:
     from math_verify import parse, verify  # SymPy takes half a second to import.
 
-    gold, given = (parse(f"\\boxed{{{text}}}", parsing_timeout=_SECONDS) for text in (expected, answer))
-    return bool(verify(gold, given, timeout_seconds=_SECONDS))
+    gold, target = (parse(f"\\boxed{{{text}}}", parsing_timeout=_TIMEOUT_SECONDS) for text in (expected, answer))
+    return bool(verify(gold, target, timeout_seconds=_TIMEOUT_SECONDS))
 
 
-class _Helper:
-    """It has an event loop of its own, since the caller's may be running."""
+class _VerifierProcess:
+    """The client of the child process. It has an event loop of its own, since the caller's may be running."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._child: Child | None = None
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def ask(self, expected: str, answer: str) -> bool:
+    def verify(self, expected: str, answer: str) -> bool:
         return asyncio.run_coroutine_threadsafe(self._call(expected, answer), self._loop).result()
 
     async def _call(self, expected: str, answer: str) -> bool:
@@ -43,14 +46,15 @@ class _Helper:
             self._child = Child(f"{__package__}.symbolic_process")
             await self._child.start("0", "0")
         try:
-            return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _SECONDS)
+            return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _TIMEOUT_SECONDS)
         except TimeoutError:
             self._child.stop()
             return False
 
 
-_helper = cache(_Helper)
+_get_verifier_process = cache(_VerifierProcess)
 
 
 def serve() -> None:
+    """Serve comparisons, in the child process."""
     Server(die_with_parent(), cause_of).serve_in_turn(lambda _, expected, answer: _verify(expected, answer))

@@ -1,4 +1,4 @@
-"""The process that compares formulas for threads other than the main one."""
+"""The entry point of the process that compares formulas for threads other than the main one."""
 
 from verl_like.rewards.symbolic import serve
 

@@ -1,1 +1,1 @@
-"""Users' classes that reply and reward turn by turn, in processes of their own."""
+"""Environments: users' classes that reply and reward turn by turn, in processes of their own."""

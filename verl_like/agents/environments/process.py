@@ -1,4 +1,4 @@
-"""An environment's process. It serves many episodes at once, and what it prints goes to the environment's log."""
+"""The entry point of an environment's process. It serves many episodes at once, and prints to the environment's log."""
 
 import asyncio
 import logging
@@ -7,45 +7,52 @@ import time
 import traceback
 from typing import Any
 
-from verl_like.agents.environments.spec import EnvironmentSpec, Running, RunningInteraction
-from verl_like.agents.stopwatch import Stopwatch
+from verl_like.agents.environments.spec import EnvironmentAdapter, EnvironmentSpec, InteractionAdapter
+from verl_like.agents.timing import Stopwatch
 from verl_like.config.secrets import remember_all, safe_text
 from verl_like.errors import blame_user_code, cause_of
 from verl_like.rpc.children import die_with_parent
 from verl_like.rpc.multiplexer import Server
 
 
-class Episodes:
+class EnvironmentHandler:
+    """Handles the controller's requests, with one instance of the user's class for each open episode."""
+
     def __init__(self) -> None:
-        self._running: dict[int, Running] = {}
+        self._instances: dict[int, EnvironmentAdapter] = {}
 
     async def __call__(self, _: int, method: str, *arguments: Any) -> Any:
-        """The result, and the seconds that were this episode's own."""
-        watch = Stopwatch(time.monotonic)
+        """Dispatch a request. Returns its result, and the seconds that were this episode's own."""
+        stopwatch = Stopwatch(time.monotonic)
         result = await asyncio.shield(getattr(self, method)(*arguments))  # Users' code is never cut short.
-        return result, watch.seconds()
+        return result, stopwatch.seconds()
 
     async def load(self, name: str, spec: EnvironmentSpec) -> None:
+        """Import the user's class, once, when the process starts."""
         remember_all(spec.config)
-        self._kind, self._config = spec.load(name), spec.config
+        self._environment_class, self._config = spec.load(name), spec.config
 
-    async def start(self, episode: int, task: dict[str, Any]) -> None:
-        running = RunningInteraction() if hasattr(self._kind, "generate_response") else Running()
-        await running.start(self._kind, self._config, task)
-        self._running[episode] = running
+    async def start(self, episode_id: int, task: dict[str, Any]) -> None:
+        """Create and reset an episode's instance."""
+        is_interaction = hasattr(self._environment_class, "generate_response")
+        instance = InteractionAdapter() if is_interaction else EnvironmentAdapter()
+        await instance.start(self._environment_class, self._config, task)
+        self._instances[episode_id] = instance
 
-    async def step(self, episode: int, answer: str) -> Any:
-        return await self._running[episode].step(answer)
+    async def step(self, episode_id: int, response: str) -> Any:
+        """Pass the policy's turn to an episode's instance."""
+        return await self._instances[episode_id].step(response)
 
-    async def close(self, episode: int) -> None:
-        await self._running.pop(episode).close()
+    async def close(self, episode_id: int) -> None:
+        """Close and forget an episode's instance."""
+        await self._instances.pop(episode_id).close()
 
 
-def _fault_of(error: Exception) -> str:
+def _log_and_describe(error: Exception) -> str:
     print(safe_text("".join(traceback.format_exception(error))), file=sys.stderr)
     return blame_user_code(error) or cause_of(error)
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
-    asyncio.run(Server(die_with_parent(), _fault_of).serve(Episodes()))
+    asyncio.run(Server(die_with_parent(), _log_and_describe).serve(EnvironmentHandler()))

@@ -1,1 +1,1 @@
-"""What the model can call."""
+"""Tools that the policy can call: users' functions and classes, MCP servers, a calculator and Python."""

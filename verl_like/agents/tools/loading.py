@@ -1,4 +1,4 @@
-"""From the config to tools."""
+"""Building the tools that the config names."""
 
 import importlib.util
 import inspect
@@ -13,49 +13,50 @@ from verl_like.config.sections.episodes import MultiTurnConfig
 from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
 from verl_like.plugins import is_import_path, load_callable
 
-_PYTHON = ("python", "verl.tools.sandbox_fusion_tools.SandboxFusionTool")
+_PYTHON_TOOL_NAMES = ("python", "verl.tools.sandbox_fusion_tools.SandboxFusionTool")
 
 
 def load_tools(config: MultiTurnConfig) -> list[Tool]:
+    """Build the tools of rollout.multi_turn.tools and of the tool config file. Their names must differ."""
     entries = [("rollout.multi_turn.tools", ToolEntry(class_name=name)) for name in config.tools or ()]
     if path := config.tool_config_path:
         listed = read_document(path, "rollout.multi_turn.tool_config_path", ToolFile).tools
-        entries += [(f"{path}, tools[{number}]", entry) for number, entry in enumerate(listed)]
-    tools = [tool for key, entry in entries for tool in (_served(entry.mcp, key) if entry.mcp else [_tool(entry, key)])]
-    for name, times in Counter(tool.name for tool in tools).items():
-        if times > 1:
-            raise ConfigError(f"{times} tools are called {name}. Rename one.")
+        entries += [(f"{path}, tools[{index}]", entry) for index, entry in enumerate(listed)]
+    tools: list[Tool] = []
+    for key, entry in entries:
+        tools += _load_mcp_tools(entry.mcp, key) if entry.mcp else [_load_tool(entry, key)]
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise ConfigError(f"{count} tools are called {name}. Rename one.")
     return tools
 
 
-def _tool(entry: ToolEntry, key: str) -> Tool:
+def _load_tool(entry: ToolEntry, key: str) -> Tool:
     name = str(entry.class_name)
-    if name in _PYTHON:
+    if name in _PYTHON_TOOL_NAMES:
         return PythonTool(validated(entry.config, f"{key}, the python tool's config", PythonConfig), entry.tool_schema)
     if name != "calculator" and not is_import_path(name):
         raise ConfigError(f"{key}: {name} is not calculator, python or path/file.py:name.")
-    found = calculator if name == "calculator" else load_callable(name, key)
-    if not inspect.isclass(found):
-        tool = FunctionTool(found)
-        tool.schema = entry.tool_schema or tool.schema
-        return tool
+    target = calculator if name == "calculator" else load_callable(name, key)
+    if not inspect.isclass(target):
+        return FunctionTool(target, entry.tool_schema)
     try:
-        return ClassTool(found, entry.config, entry.tool_schema)
+        return ClassTool(target, entry.config, entry.tool_schema)
     except UserError:
         raise
     except Exception as error:
         raise ConfigError(f"{blame_user_code(error) or cause_of(error)}\n{key}: cannot build {name}.") from None
 
 
-def _served(entry: MCPEntry, key: str) -> list[Tool]:
+def _load_mcp_tools(entry: MCPEntry, key: str) -> list[Tool]:
     if not importlib.util.find_spec("mcp"):
         raise ConfigError(f"{key} is an MCP server. Install the mcp extra: pip install '.[mcp]'")
-    from verl_like.agents.tools.mcp import tools_of
+    from verl_like.agents.tools.mcp import list_server_tools
 
     servers: list[MCPServer] = [entry]
     if entry.mcp_servers_config_path:
         servers = list(read_document(entry.mcp_servers_config_path, f"{key}, mcp", MCPServers).servers.values())
-    tools = [tool for server in servers for tool in tools_of(server, entry.tool_selected_list)]
+    tools = [tool for server in servers for tool in list_server_tools(server, entry.tool_selected_list)]
     if missing := set(entry.tool_selected_list or ()) - {tool.name for tool in tools}:
         raise ConfigError(f"{key}: no server has the tool {min(missing)}.")
     return tools

@@ -1,4 +1,4 @@
-"""Answering an episode's calls. Whatever goes wrong becomes a reply, which the model can learn from."""
+"""Executing an episode's tool calls. Whatever goes wrong becomes a reply, which the policy can learn from."""
 
 import asyncio
 import logging
@@ -10,103 +10,115 @@ from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.replies import Reply
-from verl_like.agents.stopwatch import Stopwatch
-from verl_like.agents.tools.tool import Options, Tool
-from verl_like.chat.tool_calls import Call, parse_calls
+from verl_like.agents.timing import Stopwatch
+from verl_like.agents.tools.tool import Tool, ToolKwargs
+from verl_like.chat.messages import drop_nulls
+from verl_like.chat.tool_calls import ToolCall, parse_calls
 from verl_like.config.secrets import safe_text
-from verl_like.data.rows import without_nulls
 from verl_like.errors import blame_user_code, cause_of
 from verl_like.rpc import clock
 
 logger = logging.getLogger(__name__)
 
-_COUNTS = ("calls", "bad_calls", "errors", "timeouts", "cut_replies", "wait_seconds")
-_CUT = "...(cut)..."
+_COUNTERS = ("calls", "bad_calls", "errors", "timeouts", "cut_replies", "wait_seconds")
+_TRUNCATION_MARKER = "...(cut)..."
 
 
 class Toolbox:
+    """The run's tools by name, which all episodes share."""
+
     def __init__(self, tools: Iterable[Tool] = ()) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.schemas = [tool.schema for tool in self.tools.values()]
-        self._reported: set[tuple[str, type]] = set()
+        self._logged_errors: set[tuple[str, type]] = set()
 
     @asynccontextmanager
-    async def session(self, conversation: Conversation) -> AsyncIterator["Session"]:
-        session = Session(self, conversation)
+    async def open_session(self, conversation: Conversation) -> AsyncIterator["ToolSession"]:
+        """Give an episode its session with the tools, and close it when the block ends."""
+        session = ToolSession(self, conversation)
         try:
             yield session
         finally:
             await session.close()
 
-    def report(self, tool: str, error: Exception) -> None:
-        """A broken tool would otherwise show only as a count."""
-        if (tool, type(error)) not in self._reported:
-            self._reported.add((tool, type(error)))
+    def log_error(self, tool: str, error: Exception) -> None:
+        """Log the first error of each type from each tool. A broken tool would otherwise show only as a count."""
+        if (tool, type(error)) not in self._logged_errors:
+            self._logged_errors.add((tool, type(error)))
             cause = safe_text(blame_user_code(error) or cause_of(error))
             logger.warning("%.2000s\nThe tool %s failed. Further errors of this type are only counted.", cause, tool)
 
     async def close(self) -> None:
+        """Shut every tool down, at the end of the run."""
         for tool in self.tools.values():
             await tool.shut_down()
 
 
-class Session:
-    def __init__(self, toolbox: Toolbox, conversation: Conversation) -> None:
-        self._toolbox, self._conversation, self._limits = toolbox, conversation, conversation.limits
-        self._states: dict[str, asyncio.Task[Any]] = {}
-        if toolbox.tools:
-            conversation.counts.update({f"tools/{name}": 0 for name in _COUNTS})
-            conversation.reward("tools", 0.0)
+class ToolSession:
+    """One episode's use of the tools. It holds their per-episode state, and records rewards and counts."""
 
-    def calls_in(self, token_ids: Sequence[int]) -> list[Call]:
+    def __init__(self, toolbox: Toolbox, conversation: Conversation) -> None:
+        self._toolbox = toolbox
+        self._conversation = conversation
+        self._limits = conversation.limits
+        self._states: dict[str, asyncio.Task[Any]] = {}  # By tool, the task that opens it for this episode.
+        if toolbox.tools:
+            conversation.add_counts({f"tools/{name}": 0 for name in _COUNTERS})
+            conversation.add_reward("tools", 0.0)
+
+    def find_calls(self, token_ids: Sequence[int]) -> list[ToolCall]:
+        """Parse the tool calls in a sampled turn."""
         if not self._toolbox.tools:
             return []
         return parse_calls(self._conversation.template.decode(token_ids, special=True), self._limits.format)
 
-    async def reply(self, call: Call, number: int) -> dict[str, Any]:
+    async def execute(self, call: ToolCall, index: int) -> dict[str, Any]:
+        """Run call number `index` of a turn, and return the message that replies to it, with a result or an error."""
         self._count("calls")
-        if refusal := self._refusal(call, number):
-            return self._error(call, "bad_calls", refusal)
-        conversation, tool = self._conversation, self._toolbox.tools[call.name]
+        if reason := self._find_rejection_reason(call, index):
+            return self._count_and_reply_error("bad_calls", reason)
+        tool = self._toolbox.tools[call.name]
         try:
-            async with self._turn(tool), self._deadline():
+            async with self._wait_for_slot(tool), self._time_limit():
                 if call.name not in self._states:
-                    self._states[call.name] = asyncio.create_task(tool.open(self._options(call.name)))
+                    self._states[call.name] = asyncio.create_task(tool.open(self._get_tool_kwargs(call.name)))
                 state = await asyncio.shield(self._states[call.name])
-                reply = await tool.run(state, call.typed(tool.schema), self._options(call.name))
-            message = self._message(call, reply)
-            self._earn(reply.reward)
+                reply = await tool.run(state, call.typed(tool.schema), self._get_tool_kwargs(call.name))
+            message = self._build_message(reply)
+            self._add_reward(reply.reward)
         except TimeoutError:
-            return self._error(call, "timeouts", "it gave no result in time")
+            return self._count_and_reply_error("timeouts", "it gave no result in time")
         except Exception as error:
-            self._toolbox.report(call.name, error)
-            return self._error(call, "errors", cause_of(error))
-        conversation.metrics |= {f"tools/{call.name}/{name}": value for name, value in reply.metrics.items()}
+            self._toolbox.log_error(call.name, error)
+            return self._count_and_reply_error("errors", cause_of(error))
+        self._conversation.record_metrics(f"tools/{call.name}", reply.metrics)
         return message
 
     @asynccontextmanager
-    async def _turn(self, tool: Tool) -> AsyncIterator[None]:
-        """The queue is not the model's doing, so it counts towards neither the call's time nor the episode's."""
+    async def _wait_for_slot(self, tool: Tool) -> AsyncIterator[None]:
+        """Hold one of a tool's slots. The queue is not the policy's doing, so neither timeout counts the wait."""
         queued_at = time.monotonic()
         async with AsyncExitStack() as stack:
-            with self._conversation.off_the_clock():
-                await stack.enter_async_context(tool.turn())
+            with self._conversation.time_budget.pause():
+                await stack.enter_async_context(tool.acquire_slot())
             waited = time.monotonic() - queued_at
-            self._conversation.counts["tools/wait_seconds"] += round(waited, 2)  # type: ignore[assignment]
+            self._conversation.add_counts({"tools/wait_seconds": round(waited, 2)})
             yield
 
     @asynccontextmanager
-    async def _deadline(self) -> AsyncIterator[None]:
-        limit, watch = min(self._limits.tool_timeout, self._conversation.seconds_left), Stopwatch(clock.now)
+    async def _time_limit(self) -> AsyncIterator[None]:
+        """Raise TimeoutError at the call's or the episode's timeout, and charge the episode for the call's own time."""
+        limit = min(self._limits.tool_timeout, self._conversation.time_budget.seconds_left)
+        stopwatch = Stopwatch(clock.now)
         try:
-            with self._conversation.off_the_clock():
-                async with clock.timeout(lambda: limit - watch.seconds()):
+            with self._conversation.time_budget.pause():
+                async with clock.timeout(lambda: limit - stopwatch.seconds()):
                     yield
         finally:
-            self._conversation.charge(watch.seconds())
+            self._conversation.time_budget.charge(stopwatch.seconds())
 
-    def _refusal(self, call: Call, number: int) -> str | None:
-        if number >= self._limits.max_parallel_calls:
+    def _find_rejection_reason(self, call: ToolCall, index: int) -> str | None:
+        if index >= self._limits.max_parallel_calls:
             return f"a turn may make {self._limits.max_parallel_calls} call(s), so this one was not run"
         if call.fault:
             return f"the call cannot be read: {call.fault}"
@@ -114,39 +126,45 @@ class Session:
             return f"there is no tool {call.name:.60}; there are {', '.join(self._toolbox.tools)}"
         return None
 
-    def _error(self, call: Call, kind: str, cause: str) -> dict[str, Any]:
-        self._count(kind)
-        return self._message(call, Reply(f"Error: {safe_text(cause)}"))
+    def _count_and_reply_error(self, counter: str, cause: str) -> dict[str, Any]:
+        self._count(counter)
+        return self._build_message(Reply(f"Error: {safe_text(cause)}"))
 
-    def _message(self, call: Call, reply: Reply) -> dict[str, Any]:
-        text, most, template = reply.text, self._limits.max_tool_response_length, self._conversation.template
-        if len(text) > most:
+    def _build_message(self, reply: Reply) -> dict[str, Any]:
+        """Build the message of a reply, truncated to max_tool_response_length characters."""
+        text = reply.text
+        max_length = self._limits.max_tool_response_length
+        template = self._conversation.template
+        if len(text) > max_length:
             self._count("cut_replies")
-            head = {"left": most, "right": 0, "middle": most // 2}[self._limits.tool_response_truncate_side]
-            text = text[:head] + _CUT + text[len(text) - (most - head) :]
-        return Reply(text, reply.images).message("tool" if template.has_tool_role else "user", template)
+            head = {"left": max_length, "right": 0, "middle": max_length // 2}[self._limits.tool_response_truncate_side]
+            text = text[:head] + _TRUNCATION_MARKER + text[len(text) - (max_length - head) :]
+        return Reply(text, reply.images).to_message("tool" if template.has_tool_role else "user", template)
 
-    def _options(self, tool: str) -> Options:
-        return without_nulls((self._conversation.row.extra_info.get("tools_kwargs") or {}).get(tool) or {})
+    def _get_tool_kwargs(self, tool: str) -> ToolKwargs:
+        return drop_nulls((self._conversation.row.extra_info.get("tools_kwargs") or {}).get(tool) or {})
 
-    def _count(self, kind: str) -> None:
-        self._conversation.counts[f"tools/{kind}"] += 1
+    def _count(self, counter: str) -> None:
+        self._conversation.add_counts({f"tools/{counter}": 1})
 
-    def _earn(self, reward: float) -> None:
+    def _add_reward(self, reward: float) -> None:
         if not math.isfinite(reward):
-            self._conversation.reward_failures["tools"] = f"a tool's reward is {reward}"
+            self._conversation.fail_reward("tools", f"a tool's reward is {reward}")
             raise ValueError(f"its reward is {reward}")
-        self._conversation.reward("tools", reward)
+        self._conversation.add_reward("tools", reward)
 
     async def close(self) -> None:
+        """Close each tool that the episode opened, and collect its final reward."""
         for name, opening in self._states.items():
             if not opening.done() or opening.cancelled() or opening.exception():
                 opening.cancel()
                 continue
             try:
                 async with clock.timeout(self._limits.tool_timeout):
-                    self._earn(await self._toolbox.tools[name].close(opening.result(), self._options(name)))
+                    self._add_reward(
+                        await self._toolbox.tools[name].close(opening.result(), self._get_tool_kwargs(name))
+                    )
             except Exception as error:
-                self._conversation.reward_failures["tools"] = f"the tool {name} gave no reward: {cause_of(error)}"
-                self._toolbox.report(name, error)
+                self._conversation.fail_reward("tools", f"the tool {name} gave no reward: {cause_of(error)}")
+                self._toolbox.log_error(name, error)
                 self._count("timeouts" if isinstance(error, TimeoutError) else "errors")

@@ -1,0 +1,48 @@
+"""Calling users' code from the event loop, whether or not it is async."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from verl_like.agents.timing import meter_cpu_time
+from verl_like.rpc.multiplexer import ending_forks
+
+
+class ThreadPerCallExecutor(ThreadPoolExecutor):
+    """An executor that starts a daemon thread for each call. One that hangs blocks neither other calls nor the exit."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = Future[Any]()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    with ending_forks():
+                        result = function(*args, **kwargs)
+                    future.set_result(result)
+                except (SystemExit, StopIteration) as error:  # An event loop cannot carry these.
+                    future.set_exception(RuntimeError(repr(error)))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
+EXECUTOR = ThreadPerCallExecutor()
+
+
+async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await an async function, or run a plain one on a thread of its own. SystemExit becomes a RuntimeError."""
+    if inspect.iscoroutinefunction(function):
+        try:
+            with ending_forks():
+                return await function(*args, **kwargs)
+        except SystemExit as error:
+            raise RuntimeError(repr(error)) from error
+    with meter_cpu_time(function) as run:
+        result = await asyncio.wrap_future(EXECUTOR.submit(run, *args, **kwargs))
+    return await result if inspect.isawaitable(result) else result
