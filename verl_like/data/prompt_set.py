@@ -68,9 +68,8 @@ class Prompts:
         row = self._rows[self._row_indices[index]]
         [(prompt, _)] = self._encoder.encode([row])
         if prompt is None:  # A template may write today's date.
-            raise DataError(
-                f"{row.place} fitted when the run began, and is now over {self._encoder.limit}. Raise that."
-            )
+            limit = self._encoder.limit
+            raise DataError(f"{row.place} fitted when the run began, and is now over {limit}. Raise that.")
         return prompt
 
     def __iter__(self) -> Iterator[Prompt]:

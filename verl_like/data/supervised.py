@@ -89,8 +89,9 @@ class ExampleEncoder(Encoder):
             return False
         if not config.filter_overlong_prompts:
             raise DataError(
-                f"{row.place}: it has {len(text):,} characters, and far more tokens than {self.limit}. Raise that, or "
-                "set data.filter_overlong_prompts=true or data.truncation=right."
+                f"{row.place}: it has {len(text):,} characters, and far more tokens than "
+                f"{self.limit}. Raise that, or set data.filter_overlong_prompts=true or "
+                "data.truncation=right."
             )
         return True
 

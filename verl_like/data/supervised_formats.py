@@ -63,7 +63,8 @@ def _parse_single(
         row = row_of(place, record, config, prompt + response)
         return row._replace(prompt=prompt, given=Supervision((response,), (label,), is_chat=is_chat))
     prompt_messages, response_messages = as_messages(prompt, "user"), as_messages(response, "assistant")
-    whole = row_of(place, record, config, [*prompt_messages, *response_messages])  # A tool's reply may hold an image.
+    # They are parsed together, since a tool's reply in the response may hold an image.
+    whole = row_of(place, record, config, [*prompt_messages, *response_messages])
     return _split_off_response(whole, len(prompt_messages), label)
 
 
