@@ -1,6 +1,7 @@
 """Platforms other than the one that the tests run on, and the networking helpers."""
 
 import socket
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -43,6 +44,22 @@ def test_an_accelerator_names_its_devices_as_ray_does(monkeypatch, name, variabl
     assert (platform.ray_resource, platform.engine_setup("vllm", needs).environment[variable]) == (resource, "5,6")
     with pytest.raises(ConfigError, match=f"trainer.device={name}, but torch sees none"):
         platform.prepare_worker(1)
+
+
+@pytest.mark.parametrize(("window", "band"), [(None, {"sparse_mode": 3}), (4, {"sparse_mode": 4, "pre_tockens": 3})])
+def test_the_npus_kernel_gets_cumulative_lengths_and_a_copy_of_shared_keys(monkeypatch, window, band):
+    calls = []
+
+    def npu_fusion_attention(query, key, value, num_heads, layout, **kwargs):
+        calls.append(kwargs | {"inputs": (len(key), len(value), num_heads, layout)})
+        return (query,)
+
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=npu_fusion_attention))
+    [(_, kernel)] = get_platform("npu").attention_kernels()
+    query, key = torch.zeros(3, 4, 8), torch.zeros(3, 2, 8)
+    kernel(query, key, key, Spans([2, 1], [2, 3], torch.tensor([0, 1, 0, 1, 2])), AttentionOptions(0.5, window))
+    expected = {"inputs": (5, 5, 4, "TND"), "actual_seq_qlen": [2, 3], "actual_seq_kvlen": [2, 5], "scale": 0.5, **band}
+    assert {name: calls[0][name] for name in expected} == expected
 
 
 class Pretend(Accelerator):
