@@ -66,5 +66,8 @@ def _logit_gradient_kernel(
     grad_log_prob, grad_entropy = tl.load(stats + 3), tl.load(stats + 4)
     log_probs = tl.load(logits + offsets, columns < chunk_size, 0.0).to(tl.float32) * inv_temperature - lse
     at_target = tl.where(columns == tl.load(targets + token), grad_log_prob, 0.0)
-    result = at_target - tl.exp(log_probs) * (grad_log_prob + grad_entropy * (log_probs + entropy))
-    tl.store(grad + offsets, result, columns < chunk_size)
+    tl.store(
+        grad + offsets,
+        at_target - tl.exp(log_probs) * (grad_log_prob + grad_entropy * (log_probs + entropy)),
+        columns < chunk_size,
+    )
