@@ -34,7 +34,7 @@ def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch
     ended, then = (oracle.load(path).state_dict() for path in (f"{name}/final_model", f"{name}_at_step_3"))
     torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
     versions = [json.loads((format_1 / name / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
-    assert [state["format_version"] for state in versions] == [1, 3]
+    assert [state["format_version"] for state in versions] == [1, 4]
 
 
 def test_sft_of_format_1_keeps_its_epochs_and_its_schedule(format_1, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_large_dataset_of_format_1_goes_on_without_its_long_rows(format_1, mon
         train(load_config(["trainer.total_training_steps=2"], "many/config.yaml"))
     assert "Dropped 101 of 10020" in caplog.text and "this epoch begins again" in caplog.text
     train(load_config(["trainer.total_training_steps=3"], "many/config.yaml"))
-    assert json.loads(Path("many/global_step_3/job.json").read_text())["progress"]["position"] == 8
+    assert json.loads(Path("many/global_step_3/job.json").read_text())["streams"]["actor"]["position"] == 8
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

@@ -18,7 +18,7 @@ from verl_like import ConfigError, UserError
 from verl_like.algorithms import ClippedPolicy, group_normalized
 from verl_like.cli import main
 from verl_like.errors import EngineLost, WorkerError
-from verl_like.fleet.replicas import least_loaded
+from verl_like.fleet.routing import least_loaded
 from verl_like.platforms import get_platform
 from verl_like.platforms.engines import EngineNeeds
 from verl_like.rollout.process.child import Child

@@ -47,7 +47,7 @@ def surface():
         is_opaque = not getattr(value, "__module__", "").startswith("verl_like") or value in handed_out.values()
         is_opaque = is_opaque or value is verl_like.Config or (inspect.isclass(value) and issubclass(value, Exception))
         yield f"{module}.{name}" + ("" if is_opaque else arguments(value))
-    for name, kind in (handed_out | {"examples": verl_like.Examples, "batch": verl_like.Batch}).items():
+    for name, kind in (handed_out | {"examples": verl_like.SupervisedLoader, "batch": verl_like.Batch}).items():
         receivers = {"role": "role|actor|critic|reference|teacher", "examples": "stream", "stream": r"stream|\)"}.get(
             name
         )

@@ -149,7 +149,9 @@ def test_sigterm_saves_the_last_whole_step(run, moment):
 
     def flow(job):
         if moment == "sampling":
-            job._training._give_way = lambda _: job.step == 3 and not job._loop.call_soon(terminate)
+            job._training_loop._on_step_end = lambda _: (
+                job.step == 3 and not job._training_loop._resources.loop.call_soon(terminate)
+            )
         grpo_with({2: terminate} if moment == "update" else {})(job)
 
     before = signal.getsignal(signal.SIGTERM)

@@ -17,8 +17,8 @@ TWO_EPOCHS = ["trainer.total_training_steps=null", "trainer.total_epochs=2"]
 
 @pytest.mark.parametrize("bound", only([0, 2], [0, 1, 2, 4]))
 def test_it_runs_ahead_within_the_bound_and_not_past_the_end(run, monkeypatch, bound):
-    begun, one = [], Sampler._one
-    monkeypatch.setattr(Sampler, "_one", lambda *given: begun.append(given[1].position) or one(*given))
+    begun, one = [], Sampler._run_episode
+    monkeypatch.setattr(Sampler, "_run_episode", lambda *given: begun.append(given[1].number) or one(*given))
     run.train(*STAGGERED, "trainer.total_training_steps=6", f"rollout.max_staleness={bound}")
     assert_each_prompt_once_an_epoch(run, bound)
     assert Counter(begun) == dict.fromkeys(range(24), 4)

@@ -149,9 +149,9 @@ def test_only_whole_weights_in_safetensors_are_taken_and_an_answer_goes_on_acros
 
 
 def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):
-    from verl_like.fleet.server_client import ServerLink
+    from verl_like.fleet.server_client import ServerClient
 
-    generate, begun, out = ServerLink.generate, [], set()
+    generate, begun, out = ServerClient.generate, [], set()
 
     async def watched(*given):
         out.add(id(given))
@@ -161,7 +161,7 @@ def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(serve
         finally:
             out.remove(id(given))
 
-    monkeypatch.setattr(ServerLink, "generate", watched)
+    monkeypatch.setattr(ServerClient, "generate", watched)
     limits = ["rollout.remote.max_concurrent=2", "rollout.remote.max_rate=200", "data.max_response_length=40"]
     assert_follows_the_update(
         run.train(*remote(server.url), *TWO_STEPS, *limits, "rollout.update_weights_bucket_megabytes=0.02")

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from verl_like.checkpoint.history import latest, reward_inputs, scoring_settings
-from verl_like.checkpoint.manager import Checkpoints, Progress
+from verl_like.checkpoint.manager import CheckpointManager, Progress
 from verl_like.checkpoint.run_directory import BEST_RECORD, RunDirectory
 from verl_like.checkpoint.state import Damaged, checkpoints_in, read_state, verified_state
 from verl_like.config import Config, settings
@@ -73,7 +73,7 @@ def _checksum(config: Config, inputs: Inputs) -> int:
     """Of which rows are held out, and how they are sampled and scored. Files count by their content."""
     scoring = {name: value for name, value in scoring_settings(config).items() if not name.endswith(("path", "rubric"))}
     sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
-    how = inputs.held_out_checksum, len(inputs.held_out), sampling, scoring, reward_inputs(config)
+    how = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, reward_inputs(config)
     return zlib.crc32(json.dumps(plain(how)).encode())
 
 
@@ -81,7 +81,12 @@ class BestModel:
     """Keeps `best_model/` up to date. The folder holds its own score, so the two agree after any crash."""
 
     def __init__(
-        self, config: Config, inputs: Inputs, directory: RunDirectory, checkpoints: Checkpoints, recoveries: Recoveries
+        self,
+        config: Config,
+        inputs: Inputs,
+        directory: RunDirectory,
+        checkpoints: CheckpointManager,
+        recoveries: Recoveries,
     ) -> None:
         self._directory, self._checkpoints, self._recoveries = directory, checkpoints, recoveries
         self._is_on = config.trainer.keep_best and not config.trainer.val_only

@@ -2,14 +2,16 @@
 
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from verl_like.checkpoint.manifest import contents
 from verl_like.config import Config, settings
+from verl_like.config.algorithms import ALGORITHMS
 from verl_like.config.keys import leaves
 from verl_like.config.presets import algorithm_label
-from verl_like.config.schema import DATAFLOWS, LoraKeys
+from verl_like.config.schema import LoraKeys
 from verl_like.errors import UserError
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import plain
@@ -29,17 +31,17 @@ _ELSEWHERE = "use a new trainer.default_local_dir"
 _START_OVER = f"{_ELSEWHERE}, or set trainer.resume_mode=disable"
 
 
-def this_period(config: Config, inputs: Inputs, own_dataflow: str | None) -> Period:
-    """Files are known by their content, so they may move. `own_dataflow` names one that a program passed."""
+def this_period(config: Config, inputs: Inputs, custom_dataflow: str | None) -> Period:
+    """Files are known by their content, so they may move. `custom_dataflow` names one that a program passed."""
     values, model = {name: value for name, value, _ in leaves(config)}, inputs.source
     found = {
         "model": contents(model.path, "*.safetensors", "*.bin"),
         "model_commit": model.commit(),
-        "questions": [len(inputs.order.prompts), inputs.questions_checksum],
-        "rows": inputs.rows_checksum,
+        "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions],
+        "rows": inputs.fingerprint.train_rows,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
-        "own_dataflow": own_dataflow,
+        "own_dataflow": custom_dataflow,
         **reward_inputs(config),
         **state_settings(values),
     }
@@ -66,7 +68,7 @@ def scoring_settings(config: Config) -> dict[str, Any]:
 def state_settings(values: dict[str, Any]) -> dict[str, Any]:
     """The values that the saved state depends on. Among the settings, one from the environment shows only its name."""
     kept = {name: values[name] for name in _OF_THE_ORDER}
-    kept["algorithm.dataflow"] = values["algorithm.dataflow"] if values["algorithm.dataflow"] in DATAFLOWS else None
+    kept["algorithm.dataflow"] = values["algorithm.dataflow"] if values["algorithm.dataflow"] in ALGORITHMS else None
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
         if leaf in vars(LoraKeys()) and leaf != _ADAPTER:
@@ -108,8 +110,11 @@ def _differing(then: Period, now: Period) -> list[str]:
     return [name for name, value in now["inputs"].items() if then["inputs"].get(name, value) != value]
 
 
-def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, position: int) -> int:
-    """Where in the data to go on. It reports what has changed, and refuses what leaves the saved state no meaning."""
+def check_resume(checkpoint: Path, then: Period, now: Period, step: int) -> Callable[[int], int]:
+    """Report what has changed since a checkpoint, and refuse what would leave its state no meaning.
+
+    Returns the map from a stream's saved position to where it goes on in today's prompt order.
+    """
     old, new = then["settings"], now["settings"]
     _check_models(checkpoint, then, now, differing := _differing(then, now), _START_OVER)
     changed = [name for name in new if name in old and old[name] != new[name] and name not in _UNREPORTED]
@@ -125,8 +130,8 @@ def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, pos
     if not causes and "rows" in differing:
         causes = ["the rows of data.train_files, in a message, a ground truth or another column"]
     if not causes:
-        epoch, place = divmod(position, then["inputs"]["epoch_size"])
-        return epoch * now["inputs"]["epoch_size"] + min(place, now["inputs"]["epoch_size"])
+        old_size, new_size = then["inputs"]["epoch_size"], now["inputs"]["epoch_size"]
+        return lambda position: position // old_size * new_size + min(position % old_size, new_size)
     if step and new["trainer.resume_mode"] != "resume_path":
         raise UserError(
             f"{checkpoint} was trained on the data in one order, and that changes with {' and '.join(causes)}. Set it "
@@ -134,7 +139,7 @@ def resumed_position(checkpoint: Path, then: Period, now: Period, step: int, pos
             f"trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}."
         )
     logger.warning("The data starts afresh, since it changes with %s.", " and ".join(causes))
-    return 0
+    return lambda _: 0
 
 
 def _check_models(checkpoint: Path, then: Period, now: Period, differing: list[str], remedy: str) -> None:

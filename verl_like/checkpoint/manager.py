@@ -16,13 +16,14 @@ from verl_like.checkpoint.export import MODEL, dtype_of, write_card, write_model
 from verl_like.checkpoint.history import Period, extended, latest
 from verl_like.checkpoint.manifest import contents
 from verl_like.checkpoint.run_directory import RunDirectory
-from verl_like.checkpoint.state import BY_THE_CLOCK, checkpoints_in, exempt_from_pruning, read_state
+from verl_like.checkpoint.state import BY_THE_CLOCK, UNNAMED_STREAM, checkpoints_in, exempt_from_pruning, read_state
 from verl_like.config import Config
 from verl_like.config.files.run_config import FINAL
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.output import disk_fault
 from verl_like.roles import Model
 from verl_like.sampling.inputs import Inputs
+from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import plain
 from verl_like.tracking.recoveries import Recoveries
 
@@ -40,34 +41,42 @@ class Stateful(Protocol):
 
 @dataclass
 class Progress:
+    """How far the training loop has come, and its last validation. A stream keeps its own place in the data."""
+
     step: int = 0  # Finished steps.
-    position: int = 0  # In the order of the prompts.
     held_out_score: float | None = None  # If this step was validated. Higher is better, so a loss is negated.
     held_out_metric: str | None = None
     validation: int | None = None  # A checksum of how it was validated. Scores compare only under the same.
-    first_answers: list[dict[str, Any]] = field(default_factory=list)
-    last_answers: list[dict[str, Any]] = field(default_factory=list)
+    first_generations: list[dict[str, Any]] = field(default_factory=list)
+    last_generations: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Checkpoints:
+class CheckpointManager:
     """A model or object is restored when it is registered, so a dataflow never sees one in its initial state.
 
     Training waits only while the workers copy their state. They write it meanwhile, and a thread here commits it.
     """
 
     def __init__(
-        self, config: Config, directory: RunDirectory, inputs: Inputs, recoveries: Recoveries, own_dataflow: str | None
+        self,
+        config: Config,
+        directory: RunDirectory,
+        inputs: Inputs,
+        recoveries: Recoveries,
+        custom_dataflow: str | None,
     ) -> None:
         self._config, self._trainer, self._directory, self._recoveries = config, config.trainer, directory, recoveries
         self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
         if self.resumed_from:
             inputs = migrations.with_stored_epoch_size(config, inputs, latest(self._state["history"]))
-        self.inputs, self._period = inputs, history.this_period(config, inputs, own_dataflow)
+        self.inputs, self._period = inputs, history.this_period(config, inputs, custom_dataflow)
         self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
         self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
         self.models: dict[str, Model] = {}
         self._objects: dict[str, Stateful] = {}
-        self._caches: set[str] = set()
+        self._streams: dict[str, StreamState] = {}
+        # The saved states of the streams that the dataflow has not asked for yet.
+        self._saved_streams: dict[str, dict[str, Any]] = self._state["streams"] if self.resumed_from else {}
         # While a step is open: each model's count of changes, and each object's state, as they were before it.
         self._before_step: tuple[dict[str, int], dict[str, Any]] | None = None
         self._saved_step, self._saved_at = progress.step if self.resumed_from else None, time.monotonic()
@@ -77,12 +86,14 @@ class Checkpoints:
             recoveries.restore(self._state["recoveries"])
             if self._state["format_version"] < 3:
                 migrations.hide_environment(self.history, config)
-                progress.position = migrations.position_among_usable_rows(self.history, inputs, progress.position)
+                migrations.skip_to_usable_rows(self.history, inputs, self._saved_streams)
             change = self.resumed_from, latest(self.history), self._period
             if config.trainer.val_only:
                 history.check_same_model(*change)
             else:
-                progress.position = history.resumed_position(*change, progress.step, progress.position)
+                move = history.check_resume(*change, progress.step)
+                for stream in self._saved_streams.values():
+                    stream["position"] = move(stream["position"])
                 if progress.step >= inputs.total_steps:
                     history.check_same_objective(*change)
             logger.info("Resuming from %s", self.resumed_from)
@@ -90,29 +101,36 @@ class Checkpoints:
     def add_model(self, model: Model) -> None:
         self.models[model.name] = model
         if self.resumed_from and model.name in self._state["models"]:
-            model.load(self.resumed_from / model.name, self._state["models"][model.name])
+            model.checkpointer.load(self.resumed_from / model.name, self._state["models"][model.name])
         elif self.resumed_from and model.spec.optim:
             raise UserError(
                 f"{self.resumed_from} has no {model.name}, so another algorithm wrote it. "
                 "Use a new trainer.default_local_dir, or set trainer.resume_mode=disable."
             )
 
-    def add_object(self, name: str, stateful: Stateful, is_cache: bool = False) -> None:
-        """A cache changes nothing that is trained, so a checkpoint may have it from the middle of a step."""
+    def stream_state(self, name: str) -> StreamState:
+        """The state of the stream of this name, which is restored at first use and saved from then on."""
+        if name not in self._streams:
+            self._streams[name] = StreamState(name, self.inputs.order)
+            if saved := self._saved_streams.pop(name, None) or self._saved_streams.pop(UNNAMED_STREAM, None):
+                self._streams[name].load_state_dict(saved)
+        return self._streams[name]
+
+    def add_object(self, name: str, stateful: Stateful) -> None:
+        """Restore one of the dataflow's own objects, and save it from now on."""
         self._objects[name] = stateful
-        self._caches |= {name} if is_cache else set()
         if self.resumed_from and name in self._state["objects"]:
             stateful.load_state_dict(self._state["objects"][name])
 
     def open_step(self) -> None:
         """Until `complete_step`, a save is of the step before."""
-        objects = {name: plain(each.state_dict()) for name, each in self._objects.items() if name not in self._caches}
-        self._before_step = {name: model.changes for name, model in self.models.items()}, objects
+        objects = {name: plain(each.state_dict()) for name, each in self._objects.items()}
+        self._before_step = {name: model.num_changes for name, model in self.models.items()}, objects
 
     def has_half_a_step(self) -> bool:
         if not self._before_step:
             return False
-        return any(model.changes != self._before_step[0].get(name, 0) for name, model in self.models.items())
+        return any(model.num_changes != self._before_step[0].get(name, 0) for name, model in self.models.items())
 
     def complete_step(self) -> None:
         self._before_step, self.history = None, extended(self.history, self.progress.step, self._period)
@@ -156,10 +174,13 @@ class Checkpoints:
     def _start(self, by_the_clock: bool = False) -> None:
         if self.has_half_a_step():
             raise SaveFailed(f"A model was updated outside a whole step, after step {self.progress.step}.")
-        current = self._caches if self._before_step else self._objects
-        objects = {name: plain(self._objects[name].state_dict()) for name in current}
-        objects |= self._before_step[1] if self._before_step else {}
-        state: dict[str, Any] = {"progress": plain(asdict(self.progress)), "objects": objects, "models": {}}
+        if self._before_step:
+            objects = self._before_step[1]
+        else:
+            objects = {name: plain(each.state_dict()) for name, each in self._objects.items()}
+        streams = self._saved_streams | {name: plain(each.state_dict()) for name, each in self._streams.items()}
+        state: dict[str, Any] = {"progress": plain(asdict(self.progress)), "streams": streams}
+        state |= {"objects": objects, "models": {}}
         state |= {"history": self.history, "recoveries": dict(self._recoveries.counts), BY_THE_CLOCK: by_the_clock}
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
         try:
@@ -170,7 +191,7 @@ class Checkpoints:
             return
         writers = []
         for name, model in self.models.items():
-            state["models"][name] = model.save(partial / name, wait=False)
+            state["models"][name] = model.checkpointer.save(partial / name, wait=False)
             if state["models"][name]["has_weights"]:
                 writers.append(model)
         self._pending = self._committer.submit(self._commit, partial, state, writers)
@@ -178,7 +199,7 @@ class Checkpoints:
     def _commit(self, partial: Path, state: dict[str, Any], writers: list[Model]) -> None:
         try:
             for model in writers:
-                model.await_save(self._abandoned)
+                model.checkpointer.wait_for_save(self._abandoned)
                 self._add_tokenizer(partial / model.name)
             logger.info("Saved %s", self._directory.commit(partial, state))
             self._recoveries.saved_step = state["progress"]["step"]
@@ -230,7 +251,10 @@ class Checkpoints:
             source = role or target.with_name("actor")
             if not role:
                 needs_masters = self._config.export.dtype == "float32" != actor.dtype and not actor.spec.adapter
-                actor.save(source) if needs_masters else actor.export(source)
+                if needs_masters:
+                    actor.checkpointer.save(source)
+                else:
+                    actor.checkpointer.export(source)
                 self._add_tokenizer(source)
             write_model(source, target, self._config, periods, moves=not role)
             write_card(target, periods, step, checkpoint.parent if checkpoint else run)

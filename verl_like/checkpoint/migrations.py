@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from verl_like.checkpoint.history import Period
 from verl_like.config import Config, settings
@@ -25,28 +26,28 @@ def with_stored_epoch_size(config: Config, inputs: Inputs, then: Period) -> Inpu
     """Format 1 left out an epoch's last, smaller batch of given answers. A run that began so keeps its schedule."""
     stored, size, rows = then["inputs"], config.data.train_batch_size, inputs.order.epoch_size
     if (
-        stored["questions"] != [rows, inputs.questions_checksum]
+        stored["questions"] != [rows, inputs.fingerprint.train_questions]
         or not stored["epoch_size"] == rows // size * size < rows
     ):
         return inputs
     logger.info("As when this run began, each epoch leaves out the %d rows that do not fill a batch.", rows % size)
-    order = inputs.order.in_full_batches(size)
+    order = inputs.order.with_full_batches(size)
     return replace(inputs, order=order, total_steps=config.trainer.total_training_steps or (order.size or 0) // size)
 
 
-def position_among_usable_rows(periods: list[Period], inputs: Inputs, position: int) -> int:
+def skip_to_usable_rows(periods: list[Period], inputs: Inputs, streams: dict[str, dict[str, Any]]) -> None:
     """Format 1 left the long rows of a large dataset in its order, and passed over them as they came.
 
     Without them the order is another, so the epoch begins again and no row is missed.
     """
     stored, usable = periods[0]["inputs"], len(inputs.order.prompts)
     if (
-        inputs.rows <= 10_000
-        or usable == inputs.rows
-        or stored["questions"] != [inputs.rows, inputs.questions_checksum]
+        inputs.fingerprint.num_train_rows <= 10_000
+        or usable == inputs.fingerprint.num_train_rows
+        or stored["questions"] != [inputs.fingerprint.num_train_rows, inputs.fingerprint.train_questions]
     ):
-        return position
+        return
     logger.info("The rows that are too long are now dropped before the shuffle, so this epoch begins again.")
-    epoch = position // stored["epoch_size"]
-    stored |= {"questions": [usable, inputs.questions_checksum], "epoch_size": inputs.order.epoch_size}
-    return int(epoch * inputs.order.epoch_size)
+    for stream in streams.values():
+        stream["position"] = stream["position"] // stored["epoch_size"] * inputs.order.epoch_size
+    stored |= {"questions": [usable, inputs.fingerprint.train_questions], "epoch_size": inputs.order.epoch_size}

@@ -13,7 +13,9 @@ from verl_like.output import always, writing
 
 # Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
-FORMAT_VERSION = 3
+# Version 4 has each stream's state under `streams`, where those before have one position for the run.
+FORMAT_VERSION = 4
+UNNAMED_STREAM = "*"  # The one stream of an earlier format. The first stream that a dataflow asks for takes its state.
 STATE = "job.json"
 BY_THE_CLOCK = "saved_by_the_clock"
 _FIELDS = ("progress", "models", "objects", "recoveries", "files", "checksum")
@@ -53,12 +55,17 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         raise Damaged(f"its {STATE} cannot be read ({error})") from None
     if is_newer:
         raise UserError(f"{checkpoint} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
-    if missing := [name for name in (*_FIELDS, "history" if version >= 3 else "identity") if name not in state]:
+    required = [*_FIELDS, "history" if version >= 3 else "identity"]
+    if version >= 4:
+        required.append("streams")
+    if missing := [name for name in required if name not in state]:
         raise Damaged(f"its {STATE} lacks {', '.join(missing)}")
     if state.pop("checksum") != _checksum(state):
         raise Damaged(f"its {STATE} has changed")
     if version < 3:
         state["history"] = [_period_of(state.pop("identity"))]
+    if version < 4:
+        _migrate_streams(state)
     return state
 
 
@@ -92,6 +99,19 @@ def _period_of(identity: dict[str, Any]) -> dict[str, Any]:
     # It knew an adapter only by its path, so all that is known is whether there was one.
     inputs |= {name: None for name, path in settings.items() if name.endswith("lora_adapter_path") and not path}
     return {"first_step": 1, "settings": redacted(settings), "inputs": inputs | state_settings(settings)}
+
+
+def _migrate_streams(state: dict[str, Any]) -> None:
+    """Move the run's one position, and each policy's caches among the objects, to the states of streams."""
+    progress, streams = state["progress"], dict[str, dict[str, Any]]()
+    for suffix, field in (("'s hints", "draft_hints"), ("'s worst scores", "worst_scores")):
+        for name in [name for name in state["objects"] if name.endswith(suffix)]:
+            streams.setdefault(name.removesuffix(suffix), {})[field] = state["objects"].pop(name)
+    position = progress.pop("position")
+    cursor = {"position": position, "num_draws": position}  # The position was also the next group's id.
+    state["streams"] = {name: caches | cursor for name, caches in (streams or {UNNAMED_STREAM: {}}).items()}
+    for which in ("first", "last"):
+        progress[f"{which}_generations"] = progress.pop(f"{which}_answers")
 
 
 def _checksum(state: dict[str, Any]) -> int:

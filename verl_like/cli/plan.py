@@ -5,15 +5,17 @@ from verl_like.config.verl_keys import spelled
 from verl_like.errors import ConfigError
 from verl_like.preflight.plan import Plan, make_plan, shape_of, target
 from verl_like.preflight.suggestion import suggest
-from verl_like.sampling.inputs import model_source
+from verl_like.preflight.workload import find_workload
+from verl_like.roles.specs import model_source
 from verl_like.training.memory import USABLE_SHARE
 from verl_like.training.saving import SPARE_FACTOR
 
 
 def print_plan(config: Config) -> None:
     target(config), shape_of(model_source(config), "lm")  # What no layout can mend is an error.
+    workload = find_workload(config)
     try:
-        plan = make_plan(config)
+        plan = make_plan(config, workload=workload)
     except ConfigError as error:
         print(f"This layout cannot work: {str(error).removesuffix(' `verl-like plan` suggests a layout.')}")
     else:
@@ -26,7 +28,7 @@ def print_plan(config: Config) -> None:
         if not plan.shortage:
             return print(f"It fits in {room}.")
         print(f"It does not fit in {room}: {plan.shortage}.")
-    if (changes := suggest(config)) is None:
+    if (changes := suggest(config, workload)) is None:
         return print("No layout fits. Try shorter sequences, or larger devices or hosts.")
     print("This fits:", *(f"{key}={spelled(value)}" for key, value in changes.items()), sep="\n  ")
 

@@ -1,33 +1,31 @@
-"""Many ranks, called like one object."""
+"""WorkerGroup: one worker on each rank of a pool, called like a single object."""
 
 from collections.abc import Callable
-from itertools import chain, count
 from typing import Any
 
 from verl_like.cluster.pool import Pool
-from verl_like.cluster.rank import Colocated
+from verl_like.cluster.rank import ColocatedWorker
 from verl_like.errors import UserError
 
 
 class WorkerGroup:
-    """Builds `worker(platform, *arguments)` on each rank of a pool. Its decorated methods become the group's.
+    """A proxy for `worker(platform, *arguments)` on each rank of a pool. It has the worker's dispatch methods.
 
-    Another group of the same pool can be an argument: each rank then gets its own worker of that group. Workers that
-    define `acquire_device` and `release_device` take turns on the pool's devices; any call makes it their turn.
+    A colocated group can be an argument: each rank then gets its own worker of that group. Workers that define
+    `acquire_device` and `release_device` time-slice the pool's devices, and any call makes their group the owner.
     """
 
     def __init__(self, pool: Pool, name: str, worker: type, *arguments: Any) -> None:
-        names = chain([name], (f"{name} ({number})" for number in count(2)))
-        pool.groups.add(name := next(each for each in names if each not in pool.groups))
-        self.pool, self.name, self._worker = pool, name, worker
-        self._takes_turns = hasattr(worker, "release_device")
-        if self._takes_turns:
-            pool.run(pool.pass_device(name, is_new=True))
-        everyone = dict.fromkeys(range(pool.size), (name, worker, arguments))
+        self.pool, self._worker = pool, worker
+        self.name = pool.add_group(name)
+        self._is_time_sliced = hasattr(worker, "release_device")
         try:
-            pool.run(pool.call("create", everyone, f"loading the {name}"))
+            if self._is_time_sliced:
+                pool.run(pool.switch_device_owner(self.name, is_new=True))
+            every_rank = dict.fromkeys(range(pool.size), (self.name, worker, arguments))
+            pool.run(pool.call("create", every_rank, f"loading the {self.name}"))
         except BaseException:
-            pool.holder = None if self._takes_turns else pool.holder
+            pool.remove_group(self.name)
             raise
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
@@ -36,7 +34,7 @@ class WorkerGroup:
         return lambda *arguments: self.pool.run(self.call(method, *arguments))
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """A decorated method, without blocking other pools."""
+        """Dispatch a decorated method to the ranks and collect their results, without blocking other pools."""
         by_rank, join = getattr(self._worker, method).scatter(self.pool.size, arguments)
         return join(await self._call(method, dict(enumerate(by_rank))))
 
@@ -44,21 +42,25 @@ class WorkerGroup:
         """Call one rank without blocking the others."""
         return (await self._call(method, {rank: arguments}))[0]
 
-    def peek(self, method: str) -> list[Any]:
-        """A quick method that does not touch the device. Any thread may ask, even while the ranks are busy."""
-        return self.pool.peek(self.name, method)
+    def poll(self, method: str) -> list[Any]:
+        """Call a quick method that does not touch the device. Any thread may, even while the ranks are busy."""
+        return self.pool.poll(self.name, method)
 
     def dissolve(self) -> None:
-        """Free its workers, while the pool goes on."""
-        pool = self.pool
-        pool.holder = None if pool.holder == self.name else pool.holder
-        pool.run(pool.call("remove", dict.fromkeys(range(pool.size), (self.name,)), f"removing the {self.name}"))
-        pool.groups.discard(self.name)
-        pool.resident.pop(self.name, None)
+        """Free the group's workers. The pool goes on."""
+        self.pool.remove_group(self.name)
+        every_rank = dict.fromkeys(range(self.pool.size), (self.name,))
+        self.pool.run(self.pool.call("remove", every_rank, f"removing the {self.name}"))
+
+    @property
+    def owns_device(self) -> bool:
+        """Whether this group is the one that computes on the pool's devices now."""
+        return self.pool.owns_device(self.name)
 
     async def take_device(self) -> None:
-        if self._takes_turns:
-            await self.pool.pass_device(self.name)
+        """Become the owner of the pool's devices."""
+        if self._is_time_sliced:
+            await self.pool.switch_device_owner(self.name)
 
     async def _call(self, method: str, by_rank: dict[int, tuple[Any, ...]]) -> list[Any]:
         calls = {rank: (self.name, method, tuple(map(self._sendable, values))) for rank, values in by_rank.items()}
@@ -70,4 +72,4 @@ class WorkerGroup:
             return value
         if value.pool is not self.pool:
             raise UserError(f"The {self.name} can take weights from the {value.name} only if they share a pool.")
-        return Colocated(value.name)
+        return ColocatedWorker(value.name)

@@ -1,10 +1,12 @@
-"""A set of devices, each with one process that the pool's roles share."""
+"""Pool: a set of devices, each with one worker process that colocated roles share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any, Protocol, Self, TypeVar
 
-from verl_like.cluster.rank import Host
+from verl_like.cluster.rank import Rank
 from verl_like.errors import WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
@@ -12,105 +14,173 @@ from verl_like.tracking.trace import Spans
 
 T = TypeVar("T")
 
-_SECONDS_FOR_A_CAUSE = 2
+_ROOT_CAUSE_WAIT_SECONDS = 2
 
 
-class Hosts(Protocol):
-    """Where a pool's hosts live."""
+class Ranks(Protocol):
+    """The launcher of a pool's rank processes: Ray actors, or the calling process."""
 
     spans_machines: bool  # Whether the cluster does, even if this pool does not.
 
-    async def call(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Any: ...
+    async def call(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Call a method of one `Rank`."""
 
-    def peek(self, worker: str, method: str) -> list[Any]:
+    def poll(self, worker: str, method: str) -> list[Any]:
         """Call a quick method on every rank, from any thread, whatever the ranks are doing."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the workers and end their processes."""
 
 
-class _LocalHost:
+class _LocalRanks:
+    """A single rank inside the calling process, for `trainer.launcher=local`."""
+
     spans_machines = False
 
     def __init__(self) -> None:
-        self._host = Host()
+        self._rank = Rank()
 
     async def call(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        return await getattr(self._host, method)(*arguments)
+        return await getattr(self._rank, method)(*arguments)
 
-    def peek(self, worker: str, method: str) -> list[Any]:
-        return [self._host.peek(worker, method)]
+    def poll(self, worker: str, method: str) -> list[Any]:
+        return [self._rank.poll(worker, method)]
 
     def close(self) -> None:
-        self._host.close()
+        self._rank.close()
+
+
+@dataclass
+class _GroupState:
+    resident_bytes: float = 0  # What the group keeps on each device while another group owns it.
+    before_release: Callable[[], Awaitable[None]] | None = None
 
 
 class Pool:
-    """The controller has one thread. It waits by running `loop`, so episodes and scoring go on while it does."""
+    """A resource pool: one process per device, joined in one process group. Ranks are numbered node by node.
+
+    Worker groups on one pool are colocated. They time-slice its devices, and the pool tracks which one owns them.
+    The controller has one thread. It waits by running `loop`, so episodes and scoring go on while it does.
+    """
 
     def __init__(
         self,
         platform: Platform,
         loop: asyncio.AbstractEventLoop,
         per_node: int = 1,
+        *,
         nodes: int = 1,
         launcher: str = "ray",
         timeout: float = 3600.0,
         heartbeat: float = 60.0,
-        logs: str | None = None,  # Each rank's file has this path, and then its number.
-        environment: Mapping[str, str] | None = None,  # That Ray's workers start with, beside the platform's.
+        log_prefix: str | None = None,  # A rank logs to PREFIX_RANK.log.
+        environment: Mapping[str, str] | None = None,  # Variables for Ray's workers, beside the platform's.
     ) -> None:
-        self.platform, self.size, self._loop, self.timeout = platform, nodes * per_node, loop, timeout
-        self.holder: str | None = None  # The group whose turn it is on the devices.
-        self.groups: set[str] = set()
-        self.resident: dict[str, float] = {}  # The bytes that each group keeps on a device during another's turn.
+        self.platform = platform
+        self.size, self.per_node = nodes * per_node, per_node
+        self.addresses = [LOOPBACK] * nodes
+        self.timeout = timeout
         self.spans = Spans()
         self.is_healthy = True  # Until an error leaves a rank in the middle of a call, perhaps in a collective.
-        self.before_leaving: dict[str, Callable[[], Awaitable[None]]] = {}  # For a group that works on its own.
-        self.per_node, self.addresses = per_node, [LOOPBACK] * nodes  # Ranks are numbered node by node.
-        self._hosts: Hosts
+        self._loop = loop
+        self._groups: dict[str, _GroupState] = {}
+        self._device_owner: str | None = None
+        self._ranks: Ranks
         if launcher == "local":
-            self._hosts = _LocalHost()
+            self._ranks = _LocalRanks()
         else:
-            from verl_like.cluster.ray_ranks import RayHosts
+            from verl_like.cluster.ray_ranks import RayRanks
 
-            self._hosts = RayHosts(platform, nodes, per_node, timeout, heartbeat, logs, environment or {})
+            self._ranks = RayRanks(
+                platform,
+                nodes=nodes,
+                per_node=per_node,
+                timeout=timeout,
+                heartbeat=heartbeat,
+                log_prefix=log_prefix,
+                default_environment=environment or {},
+            )
         try:
             self.run(self._connect(platform.name, per_node))
         except BaseException:
             self.close()
             raise
-        self.peek = self._hosts.peek
 
     async def _connect(self, platform: str, per_node: int) -> None:
-        if self._hosts.spans_machines:
+        if self._ranks.spans_machines:
             self.addresses = await self.call("address", dict.fromkeys(range(0, self.size, per_node), ()), "start-up")
         address = self.addresses[0]
         [port] = await self.call("listen", {0: (address, self.timeout)}, "start-up") if self.size > 1 else [None]
         ranks = {rank: (platform, rank, per_node, self.addresses, port, self.timeout) for rank in range(self.size)}
         await self.call("join", ranks, "start-up")
 
-    def run(self, work: Coroutine[Any, Any, T], *beside: Coroutine[Any, Any, Any]) -> T:
-        """The first one's result. An error in any ends the wait for all."""
-        tasks = [self._loop.create_task(each) for each in (work, *beside)]
+    def run(self, work: Coroutine[Any, Any, T], *concurrent: Coroutine[Any, Any, Any]) -> T:
+        """Run coroutines concurrently and return the first one's result. An error in any cancels the others."""
+        tasks = [self._loop.create_task(each) for each in (work, *concurrent)]
         try:
             return self._loop.run_until_complete(asyncio.gather(*tasks))[0]
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def pass_device(self, group: str, is_new: bool = False) -> None:
-        """Every rank lets go before any takes hold, since one engine may span several of the devices."""
-        if group != self.holder:
-            if self.holder in self.before_leaving:
-                await self.before_leaving[self.holder]()
-            previous, self.holder = self.holder, group
-            for name, hook in ((previous, "release_device"), (None if is_new else group, "acquire_device")):
-                if name:
-                    await self.call("call", dict.fromkeys(range(self.size), (name, hook, ())), f"{name}.{hook}")
+    def add_group(self, name: str) -> str:
+        """Register a worker group, and return a name for it that is unique in this pool."""
+        candidates = chain([name], (f"{name} ({number})" for number in count(2)))
+        unique = next(each for each in candidates if each not in self._groups)
+        self._groups[unique] = _GroupState()
+        return unique
+
+    def remove_group(self, group: str) -> None:
+        """Forget a worker group, with its memory and its ownership of the devices."""
+        del self._groups[group]
+        if self.owns_device(group):
+            self._device_owner = None
+
+    def set_resident_bytes(self, group: str, size: float) -> None:
+        """Record the memory that a group keeps on each device while another group owns it."""
+        self._groups[group].resident_bytes = size
+
+    def resident_bytes_of_others(self, group: str) -> float:
+        """The memory on each device that is not available to this group."""
+        return sum(state.resident_bytes for name, state in self._groups.items() if name != group)
+
+    def set_before_release(self, group: str, hook: Callable[[], Awaitable[None]]) -> None:
+        """Have `hook` stop a group's background work, such as generation, before the group loses the devices."""
+        self._groups[group].before_release = hook
+
+    def owns_device(self, group: str) -> bool:
+        """Whether this group is the one that computes on the devices now."""
+        return self._device_owner == group
+
+    async def switch_device_owner(self, group: str, is_new: bool = False) -> None:
+        """The hybrid engine's context switch: the owner offloads or sleeps, and `group` loads back.
+
+        Every rank releases before any acquires, since one engine may span several devices. A new group has no workers
+        yet, and so nothing to load back.
+        """
+        if self.owns_device(group):
+            return
+        if self._device_owner and (hook := self._groups[self._device_owner].before_release):
+            await hook()
+        previous, self._device_owner = self._device_owner, group
+        if previous:
+            await self._call_workers(previous, "release_device")
+        if not is_new:
+            await self._call_workers(group, "acquire_device")
+
+    async def _call_workers(self, group: str, method: str) -> None:
+        await self.call("call", dict.fromkeys(range(self.size), (group, method, ())), f"{group}.{method}")
+
+    def poll(self, group: str, method: str) -> list[Any]:
+        """Call a quick method of a group's worker on every rank, from any thread, whatever the ranks are doing."""
+        return self._ranks.poll(group, method)
 
     async def call(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
-        """Call hosts by rank. The first error ends the wait, since the other ranks may be stuck in a collective."""
-        calls = {rank: asyncio.ensure_future(self._hosts.call(rank, method, args)) for rank, args in arguments.items()}
+        """Call a method of `Rank` with each rank's own arguments, within the timeout.
+
+        The first error ends the wait, since the other ranks may be stuck in a collective.
+        """
+        calls = {rank: asyncio.ensure_future(self._ranks.call(rank, method, args)) for rank, args in arguments.items()}
         try:
             with self.spans.span(f"{purpose} on ranks {min(calls)} to {max(calls)}", purpose):
                 waited = calls.values()
@@ -118,7 +188,7 @@ class Pool:
             errors = [error for call in calls.values() if call in done and (error := call.exception())]
             if errors and late and not isinstance(errors[0], WorkerLost):
                 # A rank's death first shows as its peers' broken connections.
-                done |= (await asyncio.wait(late, timeout=_SECONDS_FOR_A_CAUSE))[0]
+                done |= (await asyncio.wait(late, timeout=_ROOT_CAUSE_WAIT_SECONDS))[0]
                 errors += [error for call in calls.values() if call in done and (error := call.exception())]
             if len(done) < len(calls) or any(isinstance(error, WorkerLost) for error in errors):
                 self.is_healthy = False
@@ -136,7 +206,8 @@ class Pool:
                 call.cancel()
 
     def close(self) -> None:
-        self._hosts.close()
+        """End the worker processes."""
+        self._ranks.close()
 
     def __enter__(self) -> Self:
         return self

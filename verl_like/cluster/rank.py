@@ -1,4 +1,4 @@
-"""One rank of a pool: a process group, a device, and the workers that take turns on it."""
+"""Rank: what runs in each of a pool's processes."""
 
 import gc
 import inspect
@@ -19,18 +19,20 @@ from verl_like.tracking.trace import profiler_events
 
 
 @dataclass(frozen=True)
-class Colocated:
-    """As an argument, it stands for the worker of that name on the same rank."""
+class ColocatedWorker:
+    """A call argument that each rank replaces by its own worker of that name."""
 
     name: str
 
 
 def collective_timeout(worker_timeout: float) -> timedelta:
-    """How long a collective waits: longer than the controller, whose error can say which rank is late."""
+    """The timeout of a process group: longer than the controller's, whose error can say which rank is late."""
     return timedelta(seconds=worker_timeout + 60)
 
 
-class Host:
+class Rank:
+    """One process of a pool: its device, its place in the process group, and the colocated workers on it."""
+
     def __init__(self) -> None:
         self._workers: dict[str, Any] = {}
         self._store: dist.Store | None = None
@@ -38,6 +40,7 @@ class Host:
         self._added_variables: list[str] = []
 
     async def listen(self, address: str, timeout: float) -> int:
+        """Start the rendezvous store on rank 0, and return its port."""
         self._store = store = host_store(address, timeout)
         return store.port
 
@@ -63,39 +66,47 @@ class Host:
         self._joined = True
 
     async def create(self, name: str, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        """Build a worker."""
         self._workers[name] = build(self.platform, *arguments)
 
     async def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
-        resolved = (self._workers[value.name] if isinstance(value, Colocated) else value for value in arguments)
-        answer = getattr(self._workers[name], method)(*resolved)
-        return await answer if inspect.isawaitable(answer) else answer
+        """Call a worker's method, sync or async."""
+        resolved = (self._workers[value.name] if isinstance(value, ColocatedWorker) else value for value in arguments)
+        result = getattr(self._workers[name], method)(*resolved)
+        return await result if inspect.isawaitable(result) else result
 
     async def start_profile(self) -> None:
+        """Start torch's profiler."""
         self._profiler = torch.profiler.profile()
         self._profiler.start()
 
     async def stop_profile(self, process: str, origin_ns: int) -> str:
+        """Stop the profiler, and return its events in Chrome's trace format."""
         profiler = vars(self).pop("_profiler")
         self.platform.synchronize()
         profiler.stop()
         return profiler_events(profiler, process, origin_ns)
 
     async def remove(self, name: str) -> None:
+        """Close a worker and free its memory."""
         if hasattr(self._workers[name], "close"):
             self._workers[name].close()
         del self._workers[name]
         gc.collect()  # A sharded model is full of cycles.
         self.platform.release_memory()
 
-    def peek(self, name: str, method: str) -> Any:
+    def poll(self, name: str, method: str) -> Any:
+        """Call a worker's quick, synchronous method."""
         return getattr(self._workers[name], method)()
 
     def close_workers(self) -> None:
+        """Close every worker, the newest first."""
         while self._workers:
             if hasattr(worker := self._workers.popitem()[1], "close"):
                 worker.close()
 
     def close(self) -> None:
+        """Close the workers, and leave the process as it was before `join`."""
         self.close_workers()
         if profiler := vars(self).pop("_profiler", None):
             profiler.stop()

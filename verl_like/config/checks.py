@@ -2,31 +2,27 @@
 
 import ipaddress
 import re
+from operator import attrgetter
 from typing import Any
 
+from verl_like.config.algorithms import (
+    OPTIONS,
+    Algorithm,
+    builtin_algorithm,
+    require_groups,
+    trains_reward_model,
+)
 from verl_like.config.derived import derive
 from verl_like.config.keys import AUTO, leaves
-from verl_like.config.schema import DATAFLOWS, GROUP_ESTIMATORS, POLICY_LOSSES, Config, gives_answers, has_lora
+from verl_like.config.schema import POLICY_LOSSES, Config, has_lora, is_supervised
 from verl_like.config.secrets import is_secret
 from verl_like.config.sections.episodes import REWARD_STYLES
 from verl_like.config.sections.serving import host_and_port
-from verl_like.config.sections.stages import DISTILLING, SUPERVISED
 from verl_like.errors import ConfigError, suggestion
 from verl_like.plugins import is_import_path
 
 _MOST_SAMPLES_A_STEP = 2**24
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
-
-# What only the ppo dataflow reads, and which of the others read it too. The rest refuse it rather than ignore it.
-_READERS = {
-    "algorithm.use_kl_in_reward": (),
-    "actor.policy_loss.loss_mode": ("prime", *DISTILLING),
-    "algorithm.rollout_correction.rollout_is": ("prime", *DISTILLING),
-    "algorithm.rollout_correction.bypass_mode": ("prime", *DISTILLING),
-    "algorithm.filter_groups.enable": ("prime", "spin", "sppo", *DISTILLING),
-    "actor.use_kl_loss": ("prime", "spin", "sppo", "sft", *DISTILLING),
-    "actor.entropy_coeff": ("prime", "spin", "sppo", "sft", *DISTILLING),
-}
 
 
 def finish(config: Config) -> None:
@@ -36,7 +32,9 @@ def finish(config: Config) -> None:
             raise ConfigError(f"{name}={value} must be two numbers from 0 to below 1.")
     _make_lists(config)
     derive(config)
-    _check_algorithm(config)
+    _check_objective(config)
+    if algorithm := builtin_algorithm(config):
+        _check_algorithm(config, algorithm)
     _check_stages(config)
     _check_lora(config)
     _check_sampling(config)
@@ -77,89 +75,52 @@ def _strings(name: str, value: Any) -> list[str]:
     return values
 
 
-def _check_algorithm(config: Config) -> None:
+def _check_objective(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
     importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
     if algorithm.rollout_correction.bypass_mode and (policy_loss.loss_mode != "vanilla" or algorithm.use_kl_in_reward):
         other = "algorithm.use_kl_in_reward" if algorithm.use_kl_in_reward else "actor.policy_loss.loss_mode"
         raise ConfigError(f"algorithm.rollout_correction.bypass_mode cannot be used with {other}. Remove one of them.")
-    is_rewarded = algorithm.dataflow == "ppo" or (
-        algorithm.dataflow in DISTILLING and algorithm.distill.reward_coef > 0
-    )
-    if config.rollout.n == 1:
-        for needs_group, cause in (
-            (is_rewarded and algorithm.adv_estimator in GROUP_ESTIMATORS, algorithm.adv_estimator),
-            (algorithm.dataflow in ("prime", "spin"), algorithm.dataflow),
-            (algorithm.filter_groups.enable, "algorithm.filter_groups"),
-        ):
-            if needs_group:
-                raise ConfigError(f"rollout.n=1 leaves {cause} no group to compare with. Set rollout.n to 2 or more.")
+    if algorithm.filter_groups.enable:
+        require_groups(config, "algorithm.filter_groups")
     for kwargs, name, own in (
         (policy_loss.kwargs, "actor.policy_loss.kwargs", policy_loss.loss_mode not in POLICY_LOSSES),
         (algorithm.adv_kwargs, "algorithm.adv_kwargs", is_import_path(algorithm.adv_estimator)),
     ):
         if kwargs and not own:
             raise ConfigError(f"{name} is for a function of your own; the built-in ones have their own keys.")
-    if algorithm.dataflow in DATAFLOWS and algorithm.dataflow != "ppo":
-        if is_import_path(algorithm.adv_estimator) and algorithm.dataflow not in DISTILLING:
-            raise ConfigError(f"{algorithm.dataflow} has its own advantages. Remove algorithm.adv_estimator.")
-        values = {name: value for name, value, _ in leaves(config)}
-        for name, default, _ in leaves(Config()):
-            if name in _READERS and algorithm.dataflow not in _READERS[name] and values[name] != default:
-                raise ConfigError(f"{algorithm.dataflow} cannot use {name}={values[name]}. Remove it.")
     if algorithm.prime.accuracy_lower_bound > algorithm.prime.accuracy_upper_bound:
         raise ConfigError("algorithm.prime.accuracy_lower_bound must not be above accuracy_upper_bound.")
 
 
+def _check_algorithm(config: Config, algorithm: Algorithm) -> None:
+    """Check the config against a built-in algorithm's record."""
+    name, defaults = config.algorithm.dataflow, Config()
+    if config.data.kind not in algorithm.data_kinds:
+        raise ConfigError(
+            f"algorithm.dataflow={name} cannot train on data.kind={config.data.kind}. Remove one of them."
+        )
+    if is_import_path(config.algorithm.adv_estimator) and not algorithm.uses_adv_estimator:
+        raise ConfigError(f"{name} has its own advantages. Remove algorithm.adv_estimator.")
+    for option in OPTIONS:
+        if option not in algorithm.options and (value := attrgetter(option)(config)) != attrgetter(option)(defaults):
+            raise ConfigError(f"{name} cannot use {option}={value}. Remove it.")
+    if "teacher.*" not in algorithm.own_keys and (config.teacher.path or config.teacher.endpoint.url):
+        raise ConfigError(f"{name} has no teacher. Set algorithm=distill, or remove the teacher's keys.")
+    algorithm.check(config)
+
+
 def _check_stages(config: Config) -> None:
-    algorithm, data, teacher = config.algorithm, config.data, config.teacher
-    dataflow, distill, is_remote = algorithm.dataflow, algorithm.distill, bool(teacher.endpoint.url)
-    wanted = {**SUPERVISED, "opsd": "demonstrations", "distill": data.kind}.get(dataflow, "prompts")
-    is_given = gives_answers(data)
-    if dataflow in DATAFLOWS and (data.kind != wanted or (dataflow == "distill" and is_given)):
-        raise ConfigError(f"algorithm.dataflow={dataflow} cannot train on data.kind={data.kind}. Remove one of them.")
+    data, teacher = config.data, config.teacher
     if data.kind == "prompts" and (data.response_key or data.response_dict_keys):
         raise ConfigError("data.response_key names given answers, which RL does not read. Add algorithm=sft.")
-    if dataflow == "kto" and min(data.train_batch_size, config.actor.ppo_mini_batch_size) < 2:
-        raise ConfigError("KTO's baseline pairs each prompt with another's answer. Set data.train_batch_size above 1.")
-    if config.trainer.val_samples.enable and (not is_given or dataflow == "rm" or not data.val_files):
+    if config.trainer.val_samples.enable and (
+        not is_supervised(data) or trains_reward_model(config) or not data.val_files
+    ):
         raise ConfigError("trainer.val_samples is for sft, dpo and kto, with data.val_files. Remove it.")
     if config.eval.after_training and not config.trainer.final_model:
         raise ConfigError("eval.after_training scores final_model. Remove trainer.final_model=false.")
     _check_endpoint("teacher.endpoint", teacher.endpoint.url, teacher.endpoint.api_key_env)
-    if dataflow not in DISTILLING:
-        if dataflow in DATAFLOWS and (teacher.path or is_remote):
-            raise ConfigError(f"{dataflow} has no teacher. Set algorithm=distill, or remove the teacher's keys.")
-        return
-    is_flat = config.rollout.temperature == 1 and config.rollout.temperature_schedule == "constant"
-    for is_fault, message in (
-        (is_remote != bool(teacher.endpoint.model), "Set teacher.endpoint.url and teacher.endpoint.model together."),
-        (is_remote and bool(teacher.path), "Set teacher.path or teacher.endpoint.url, and not both."),
-        (
-            data.kind == "prompts" and not (is_remote or teacher.path),
-            "algorithm=distill needs teacher.path or teacher.endpoint.url.",
-        ),
-        (
-            is_remote and distill.over == "vocabulary",
-            "An endpoint scores only the sampled tokens. Set algorithm.distill.over=samples, or teacher.path.",
-        ),
-        (is_remote and not is_flat, "An endpoint's log-probs are at temperature 1. Set rollout.temperature=1."),
-        (
-            distill.over == "samples" and distill.beta != 1,
-            "Samples estimate only the reverse KL. Set algorithm.distill.beta=1, or algorithm.distill.over=vocabulary.",
-        ),
-        (
-            distill.refresh_freq > 0 and (is_remote or bool(teacher.path)),
-            "algorithm.distill.refresh_freq would overwrite the teacher that you named. Remove one of them.",
-        ),
-        (algorithm.adv_estimator == "gae", f"{dataflow} has no critic. Set algorithm.adv_estimator=grpo."),
-        (
-            "{demonstration}" not in distill.demonstration_template,
-            "algorithm.distill.demonstration_template must hold {demonstration}.",
-        ),
-    ):
-        if is_fault:
-            raise ConfigError(message)
 
 
 def _check_lora(config: Config) -> None:
@@ -226,9 +187,6 @@ def _check_servers(config: Config) -> None:
 
 def _check_rewards(config: Config) -> None:
     model, judge, style = config.reward.reward_model, config.reward.judge, config.reward.style
-    if config.algorithm.dataflow == "prime" and not (model.enable and style):  # Its scripts mean its own by these keys.
-        own = config.algorithm.prime.model
-        own.path, model.enable, model.model_path = own.path or model.model_path, False, None
     if model.enable and not model.model_path:
         raise ConfigError("reward.reward_model.enable=true needs reward.reward_model.model_path.")
     if len({bool(judge.rubric), bool(judge.url), bool(judge.model)}) > 1:

@@ -5,24 +5,13 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from verl_like.config.algorithms import base_algorithm, builtin_algorithm
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import Config
-from verl_like.config.sections.stages import DISTILLING, SUPERVISED
 
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 ROLES = ("actor", "ref", "critic", "teacher", "algorithm.prime")
 TRAINED_ROLES = ("actor", "critic", "algorithm.prime")
-
-
-def _data_kind(config: Config) -> str:
-    """A dataflow of the user's own reads what the preset's would."""
-    kinds = {**SUPERVISED, "opsd": "demonstrations"}
-    return kinds.get(config.algorithm.dataflow) or kinds.get(config.algorithm.name or "", "prompts")
-
-
-def _rewards_train(config: Config) -> bool:
-    algorithm = config.algorithm
-    return algorithm.distill.reward_coef > 0 or {algorithm.dataflow, algorithm.name}.isdisjoint(DISTILLING)
 
 
 def _aggregation(config: Config) -> str:
@@ -47,8 +36,8 @@ def _names_a_megatron_checkpoint(role: str, config: Config) -> bool:
 
 # Each gives the value of a key that is left null or `auto`, and may read those before it.
 RULES: dict[str, Callable[[Config], Any]] = {
-    "data.kind": _data_kind,
-    "reward.required": _rewards_train,
+    "data.kind": lambda config: base_algorithm(config).data_kinds[0],
+    "reward.required": lambda config: base_algorithm(config).trains_on_rewards(config),
     "reward.reward_model.enable": lambda config: bool(config.reward.reward_model.model_path),
     "actor.loss_agg_mode": _aggregation,
     "critic.loss_agg_mode": lambda _: "token-mean",
@@ -70,3 +59,5 @@ def derive(config: Config) -> None:
         section, _, leaf = name.rpartition(".")
         if getattr(node := attrgetter(section)(config), leaf) in (None, AUTO):
             setattr(node, leaf, rule(config))
+    if algorithm := builtin_algorithm(config):
+        algorithm.translate_keys(config)

@@ -3,12 +3,11 @@
 from dataclasses import InitVar, dataclass, field, fields
 from typing import Any
 
+from verl_like.config.algorithms import ALGORITHMS, GROUP_ESTIMATORS
 from verl_like.config.keys import AUTO, MOST_SAMPLES, MOST_TOKENS, key, section
 from verl_like.config.sections.episodes import AgentConfig, MultiTurnConfig, RewardMixConfig
 from verl_like.config.sections.serving import HostConfig, RemoteConfig, ServeConfig, SpeculationConfig
 from verl_like.config.sections.stages import (
-    DISTILLING,
-    SUPERVISED,
     DistillConfig,
     DPOConfig,
     EvalConfig,
@@ -24,11 +23,10 @@ AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token
 KL_ESTIMATORS = tuple(
     name + suffix for suffix in ("", "+") for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
 )
-GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
 ESTIMATORS = ("gae", "reinforce_plus_plus", "remax", *GROUP_ESTIMATORS)
 POLICY_LOSSES = ("vanilla", "gspo", "geo_mean", "cispo", "sapo", "gpg")
-DATAFLOWS = ("ppo", "prime", "spin", "sppo", *SUPERVISED, *DISTILLING)
-DATA_KINDS = ("prompts", "demonstrations", "completions", "pairs", "labels")
+SUPERVISED_KINDS = ("completions", "pairs", "labels")
+DATA_KINDS = ("prompts", "demonstrations", *SUPERVISED_KINDS)
 
 
 @dataclass
@@ -57,9 +55,9 @@ class DataConfig:
     mm_processor_kwargs: dict[str, Any] = key({}, "Passed to the model's image processor.")
 
 
-def gives_answers(data: DataConfig) -> bool:
-    """Or else the model samples them."""
-    return data.kind in SUPERVISED.values()
+def is_supervised(data: DataConfig) -> bool:
+    """Whether the rows hold the responses to train on. Otherwise the policy samples them."""
+    return data.kind in SUPERVISED_KINDS
 
 
 @dataclass
@@ -297,7 +295,7 @@ class PrimeConfig(TrainedConfig):
 @dataclass
 class AlgorithmConfig:
     name: str | None = key(None, "The preset; algorithm=NAME sets it.")
-    dataflow: str = key("ppo", "The function that runs the job.", choices=DATAFLOWS, importable=True)
+    dataflow: str = key("ppo", "The function that runs the job.", choices=tuple(ALGORITHMS), importable=True)
     dataflow_kwargs: dict[str, Any] = key({}, "Passed to a dataflow of your own.")
     adv_estimator: str = key("gae", "The advantage estimator.", choices=ESTIMATORS, importable=True)
     adv_kwargs: dict[str, Any] = key({}, "Passed to an estimator of your own.")
@@ -430,6 +428,11 @@ class Config:
         vars(self)["provenance"] = provenance
 
 
-def longest_sampled(config: Config, prompt_length: int) -> int:
+def max_rollout_length(config: Config, prompt_length: int) -> int:
     """Tokens in such a prompt with its response."""
     return min(prompt_length + config.data.max_response_length, config.rollout.max_model_len or 2 * MOST_TOKENS)
+
+
+def uses_rollout(config: Config) -> bool:
+    """Whether training generates: for its batches, or on supervised data for samples at each validation."""
+    return not is_supervised(config.data) or config.trainer.val_samples.enable

@@ -1,18 +1,18 @@
 """The keys that only tune a feature. If it is off they are reported, and never refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from verl_like.config.algorithms import ALGORITHMS, base_algorithm, has_role
 from verl_like.config.defaults import resolved_defaults
 from verl_like.config.derived import ROLES, TRAINED_ROLES
 from verl_like.config.keys import AUTO, leaves
 from verl_like.config.provenance import is_written
-from verl_like.config.schema import Config, LoraKeys, gives_answers
+from verl_like.config.schema import Config, LoraKeys, uses_rollout
 from verl_like.config.sections.episodes import SINGLE_TURN
-from verl_like.config.sections.stages import DISTILLING
 from verl_like.plugins import is_import_path
 
 
@@ -38,16 +38,14 @@ def _has_agents(config: Config) -> bool:
 
 
 def _samples(config: Config) -> bool:
-    return not gives_answers(config.data) or config.trainer.val_samples.enable or config.eval.after_training
+    return uses_rollout(config) or config.eval.after_training
 
 
-def _has_a_critic(config: Config) -> bool:
-    return config.algorithm.dataflow == "ppo" and config.algorithm.adv_estimator == "gae"
-
-
-def _has_a_reference(config: Config) -> bool:
-    by_kl = config.actor.use_kl_loss or config.algorithm.use_kl_in_reward
-    return by_kl or config.algorithm.dataflow in ("prime", "spin", "dpo", "kto")
+def _algorithm_features() -> Iterator[Feature]:
+    """For each pattern in a record's `own_keys`, the dataflows that read it."""
+    for pattern in dict.fromkeys(key for algorithm in ALGORITHMS.values() for key in algorithm.own_keys):
+        readers = sorted(name for name, algorithm in ALGORITHMS.items() if pattern in algorithm.own_keys)
+        yield _choice("algorithm.dataflow", tuple(readers), pattern)
 
 
 def _clip_ratio_is_read(config: Config) -> bool:
@@ -68,8 +66,10 @@ _CORRECTION = "algorithm.rollout_correction."
 
 # What the built-in dataflows read. One of the user's own may read any of these.
 _OF_DATAFLOWS = (
-    Feature("a critic", _has_a_critic, ("critic.*", "algorithm.lam", "trainer.max_critic_ckpt_to_keep")),
-    Feature("a reference", _has_a_reference, ("ref.*",)),
+    Feature(
+        "a critic", partial(has_role, name="critic"), ("critic.*", "algorithm.lam", "trainer.max_critic_ckpt_to_keep")
+    ),
+    Feature("a reference", partial(has_role, name="reference"), ("ref.*",)),
     Feature("sampling", _samples, ("rollout.*", "reward.*")),
     _switch("actor.use_kl_loss", "actor.kl_loss_*"),
     _switch("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.*", "algorithm.kl_penalty"),
@@ -80,16 +80,11 @@ _OF_DATAFLOWS = (
     _choice("actor.policy_loss.loss_mode", ("vanilla",), "actor.clip_ratio_c"),
     _choice("actor.policy_loss.loss_mode", ("sapo",), "actor.tau_*"),
     _choice("actor.loss_agg_mode", ("seq-mean-token-sum-norm",), "actor.loss_scale_factor"),
-    _choice("algorithm.dataflow", ("prime",), "algorithm.prime.*"),
-    _choice("algorithm.dataflow", ("dpo", "spin"), "algorithm.dpo_beta"),
-    _choice("algorithm.dataflow", ("spin",), "algorithm.ref_update_freq"),
-    _choice("algorithm.dataflow", ("sppo",), "algorithm.sppo_eta"),
-    _choice("algorithm.dataflow", DISTILLING, "algorithm.distill.*", "teacher.*"),
-    *(_choice("algorithm.dataflow", (name,), f"algorithm.{name}.*") for name in ("dpo", "kto", "rm")),
+    *_algorithm_features(),
     _choice("algorithm.dpo.loss_type", ("sigmoid", "robust"), "algorithm.dpo.label_smoothing"),
     Feature(
         "algorithm.filter_groups.enable",
-        lambda config: config.algorithm.filter_groups.enable or config.algorithm.dataflow == "prime",
+        lambda config: config.algorithm.filter_groups.enable or base_algorithm(config).always_filters_groups,
         ("algorithm.filter_groups.m*", "data.gen_batch_size"),
     ),
 )

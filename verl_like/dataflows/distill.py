@@ -15,7 +15,7 @@ def distill(job: Job) -> None:
     is_exact = settings.over == "vocabulary"
     loss = divergence_loss(config) if is_exact else actor_loss(config)
     if is_exact:
-        actor.learn_from(teacher, settings.beta)
+        actor.distill_from(teacher, settings.beta)
 
     def hidden(batch: Batch) -> dict[str, Tensor]:
         return {"teacher_hidden": teacher.hidden_states(as_the_teacher_sees(batch))}
@@ -35,7 +35,7 @@ def distill(job: Job) -> None:
         if settings.refresh_freq > 0 and job.step % settings.refresh_freq == 0:
             teacher.copy_from(actor)
             if is_exact:
-                actor.learn_from(teacher, settings.beta)
+                actor.distill_from(teacher, settings.beta)
         if reference:
             batch["ref_log_probs"] = reference.log_probs(batch)
         rewarded = batch.spread(estimate(batch)) if settings.reward_coef else torch.zeros_like(batch.mask).float()

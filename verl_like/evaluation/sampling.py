@@ -15,8 +15,8 @@ from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.job import Job
-from verl_like.sampling.inputs import model_source
-from verl_like.sampling.validation import held_out_samples
+from verl_like.roles.specs import model_source
+from verl_like.sampling.validation import sample_validation
 from verl_like.tracking.metrics import plain
 
 logger = logging.getLogger(__name__)
@@ -97,12 +97,12 @@ def answers(config: Config, gives_up: bool = False) -> Iterator[Answered]:
     """
     with Job(config) as job:
         policy = job.actor() if config.model.lora_adapter_path else job.model("policy")
-        sampler, prompts, done = job.rollout(policy).sampler, job.held_out, 0
-        sampler.judges_failures, allowed = False, config.reward.max_failure_share * len(prompts) * config.eval.n
+        sampler, prompts, done = job.rollout(policy).sampler, job.val_prompts, 0
+        allowed = config.reward.max_failure_share * len(prompts) * config.eval.n
         while (allowed >= 0 or not gives_up) and (
             chunk := prompts[done : done + max(config.data.train_batch_size, 64)]
         ):
-            batch, _ = held_out_samples(config, sampler, chunk, done)
+            batch, _ = sample_validation(config, sampler, chunk, first_index=done, limit_failures=False)
             names = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
             for prompt, rows in zip(chunk, batch.rows_by("group"), strict=True):
                 samples = [batch["reward_info"][row] | {name: batch[name][row] for name in names} for row in rows]

@@ -15,13 +15,15 @@ from verl_like.checkpoint.history import reward_inputs, scoring_settings
 from verl_like.checkpoint.manifest import contents
 from verl_like.checkpoint.state import checkpoints_in
 from verl_like.config import Config
+from verl_like.config.algorithms import trains_reward_model
 from verl_like.config.files.run_config import FINAL, run_of
 from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
 from verl_like.evaluation.summary import Summary, compare, summarize
 from verl_like.output import append_line, disk_fault, is_locked, never, write_text
-from verl_like.sampling.inputs import model_source, read_inputs
+from verl_like.roles.specs import model_source
+from verl_like.sampling.inputs import read_inputs
 from verl_like.tracking.console import one_line
 from verl_like.tracking.metrics import plain
 
@@ -64,7 +66,7 @@ def evaluate(config: Config) -> list[dict[str, Any]]:
 
 def check_final_evaluation(config: Config) -> None:
     """Now, and not after days of training."""
-    if config.algorithm.dataflow == "rm":
+    if trains_reward_model(config):
         raise ConfigError("eval.after_training samples answers, which a reward model cannot give. Remove it.")
     read_inputs(sampling_config(config, None, Path(config.trainer.default_local_dir, "eval")))
     if config.eval.against:

@@ -1,153 +1,177 @@
-"""The engines that answer requests, wherever they are. A request outlives a pause, a weight update and its engine."""
+"""Fleet: the rollout engines of a run, wherever they are, and partial rollout across weight syncs."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from verl_like.cluster import WorkerGroup
 from verl_like.errors import EngineLost
+from verl_like.fleet.probe import WeightProbe
+from verl_like.fleet.weight_sync import WeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
 from verl_like.training.engine import Part
 
-# Mean gaps in log-prob. Rounding stays far below these, and a weight in the wrong place goes above.
-_TOLERANCES = {"float32": 0.01, "bfloat16": 0.3}
+
+class RequestDropped(Exception):
+    """One attempt at a request gave nothing, for a reason that is not the request's. The fleet retries it."""
 
 
-class Dropped(Exception):
-    """A request came to nothing, through no fault of its own."""
-
-
-class Stamp(NamedTuple):
-    """Whose weights, and which of them. A run that restarts is another owner, since its versions repeat."""
+class WeightVersion(NamedTuple):
+    """Which policy's weights an engine has. A run that restarts is another owner, since its versions repeat."""
 
     owner: str
     version: int
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Tokens that the trainer and every replica score after each update."""
+class Fleet(ABC):
+    """A set of rollout engines that hold one policy's weights at a time.
 
-    token_ids: Sequence[int]
-    tolerance: float | None = None
-    expected: Sequence[float] = ()
-    dtype: str = "float32"
-    role: str = "actor"
-
-    def gap(self, scores: Sequence[float]) -> float:
-        return sum(abs(ours - theirs) for ours, theirs in zip(self.expected, scores, strict=True)) / len(self.expected)
-
-    def fault(self, scores: Sequence[float], dtype: str = "float32") -> str | None:
-        tolerance = self.tolerance or max(_TOLERANCES[self.dtype], _TOLERANCES.get(dtype, 0))
-        if (gap := self.gap(scores)) <= tolerance:
-            return None
-        return (
-            f"disagrees with the {self.role}: its log-probs on a probe are off by {gap:.3g} on average, where "
-            f"{tolerance:g} is allowed. It has other weights, or computes this model differently. If you have "
-            "quantized it, raise rollout.probe_tolerance."
-        )
-
-
-class Link(Protocol):
-    """The way from one model's workers to the engines."""
-
-    def send(self, version: int, part: Part = "merged") -> None: ...
-
-    def close(self) -> None: ...
-
-
-class Engines(ABC):
-    """They hold one model's weights at a time. That model's requests pass a gate, which is open only then."""
+    Each policy has a gate, an event that is set only while the engines have its weights. Its requests wait at the gate,
+    so they survive a pause, a weight sync, another policy's turn, and the loss of an engine.
+    """
 
     def __init__(self, spec: RolloutSpec) -> None:
         self.spec = spec
-        self.stamp: Stamp | None = None
-        self.loss: EngineLost | None = None
-        self.is_lost = asyncio.Event()
-        self._gate = asyncio.Event()
-        self._in_flight, self._busy_seconds, self._counted_at = 0, 0.0, time.perf_counter()
+        self._weight_version: WeightVersion | None = None
+        self._engine_error: EngineLost | None = None
+        self._engine_lost = asyncio.Event()
+        self._open_gate = asyncio.Event()
+        self._num_in_flight = 0
+        self._busy_seconds, self._counted_at = 0.0, time.perf_counter()
 
     @abstractmethod
-    def link(self, source: WorkerGroup, files: Path | None) -> Link: ...
+    def connect(self, trainer: WorkerGroup, directory: Path | None) -> WeightSync:
+        """Set up the weight sync from a trainer's workers. With a directory, weights go through files there."""
 
     @abstractmethod
-    async def accept(self, stamp: Stamp, probe: Probe) -> None:
-        """A link has sent these weights. No request meets them on an engine that fails the probe."""
+    async def verify_weights(self, version: WeightVersion, probe: WeightProbe) -> None:
+        """Finish a weight sync. No request reaches an engine that fails the probe."""
 
     @abstractmethod
-    def assign(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
-        """For each sample of each prompt, what makes one attempt at a request."""
+    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+        """For each sample of each prompt, a function that makes one attempt at a request on some engine."""
 
     @abstractmethod
-    async def abandon(self) -> None:
-        """Drop every request that is still out."""
+    async def drop_requests(self) -> None:
+        """Drop every request in flight."""
 
     @abstractmethod
-    def take_metrics(self) -> dict[str, float]: ...
+    def take_metrics(self) -> dict[str, float]:
+        """The fleet's metrics for this step."""
 
-    def hold(self, stamp: Stamp) -> bool:
-        return self.stamp == stamp
+    def has_weights(self, version: WeightVersion) -> bool:
+        """Whether the engines could generate with these weights without a sync."""
+        return self._weight_version == version
 
-    async def open(self, gate: asyncio.Event) -> None:
-        self._gate = gate
+    def send_weights(self, sync: WeightSync, version: WeightVersion, part: Part) -> None:
+        """Pause generation and transfer a policy's weights. `verify_weights` must follow."""
+        sync.trainer.pool.run(self.pause())
+        self._weight_version = None
+        sync.send(version.version, "adapter" if self.spec.adapter else part)
+
+    async def resume(self, gate: asyncio.Event) -> None:
+        """Let the requests that wait at this gate through."""
+        self._open_gate = gate
         gate.set()
 
     async def pause(self) -> None:
-        """Requests wait, with the tokens that they have, until their gate is opened again."""
-        self._gate.clear()
+        """Hold all requests, with the tokens that they have, until `resume` opens their gate again."""
+        self._open_gate.clear()
 
     async def restart(self) -> None:
-        self._gate.clear()
-        await self.abandon()
-        self.stamp = self.loss = None
-        self.is_lost.clear()
+        """Replace the engines that were lost. They then need a weight sync."""
+        self._open_gate.clear()
+        await self.drop_requests()
+        self._weight_version = self._engine_error = None
+        self._engine_lost.clear()
+
+    @property
+    def engine_error(self) -> EngineLost | None:
+        """Why an engine was lost, until `restart`."""
+        return self._engine_error
+
+    def report_lost(self, error: EngineLost) -> None:
+        """Record the loss of an engine, and wake those who wait for one."""
+        self._engine_error = error
+        self._engine_lost.set()
+
+    async def wait_until_lost(self) -> None:
+        """Return once an engine is lost."""
+        await self._engine_lost.wait()
+
+    async def wait(self, tasks: Collection[asyncio.Task[Any]]) -> None:
+        """Wait until all the tasks are done or one has failed. Raises EngineLost if an engine is lost first."""
+        done = asyncio.create_task(asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
+        lost = asyncio.create_task(self.wait_until_lost())
+        try:
+            await asyncio.wait([done, lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            done.cancel()
+            lost.cancel()
+        if self._engine_error:
+            raise self._engine_error
+
+    def route(
+        self, gate: asyncio.Event, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]
+    ) -> list[list[Generate]]:
+        """For each sample of each prompt, the function that generates its turns."""
+        groups = self._route(prompt_lengths, samples)
+        return [[partial(self.generate, gate, attempt) for attempt in group] for group in groups]
 
     async def generate(
         self, gate: asyncio.Event, attempt: Generate, prompt_ids: Sequence[int], params: SamplingParams
     ) -> Generation:
-        """After an abort it goes on from its tokens, whose keys and values the new weights compute again."""
-        whole: Generation | None = None
-        while whole is None or whole.finish_reason == "abort":
-            context, rest = prompt_ids, params
-            if whole and (count := len(whole.token_ids)):
-                if whole.token_ids[-1] in params.stop_ids or count >= params.max_tokens:
-                    return replace(whole, finish_reason="stop" if whole.token_ids[-1] in params.stop_ids else "length")
-                context = (*prompt_ids, *whole.token_ids)
-                rest = params.seeded("after", count, max_tokens=params.max_tokens - count)
-            piece = await self.piece(gate, attempt, context, rest)
-            whole = whole.followed_by(piece) if whole else piece
-        return whole
+        """Generate one whole response, by partial rollout.
 
-    async def piece(
+        A weight sync aborts the request. It keeps its tokens and continues from them under the new weights, which
+        prefill their KV cache again. Each token records the weight version that sampled it.
+        """
+        response: Generation | None = None
+        while response is None or response.finish_reason == "abort":
+            context, remaining = prompt_ids, params
+            if response and (length := len(response.token_ids)):
+                if response.token_ids[-1] in params.stop_ids:
+                    return replace(response, finish_reason="stop")
+                if length >= params.max_tokens:
+                    return replace(response, finish_reason="length")
+                context = (*prompt_ids, *response.token_ids)
+                remaining = params.seeded("after", length, max_tokens=params.max_tokens - length)
+            segment = await self.generate_partial(gate, attempt, context, remaining)
+            response = response.followed_by(segment) if response else segment
+        return response
+
+    async def generate_partial(
         self, gate: asyncio.Event, attempt: Generate, prompt_ids: Sequence[int], params: SamplingParams
     ) -> Generation:
-        """From one version of the weights, so perhaps cut short."""
+        """Generate under one weight version, so perhaps only part of a response. A dropped attempt is retried."""
         while True:
             while not gate.is_set():
                 await gate.wait()
-            self._count(1)
+            self._count_in_flight(1)
             try:
                 return await attempt(prompt_ids, params)
-            except Dropped:
+            except RequestDropped:
                 pass
             except EngineLost as error:
-                self._gate.clear()
-                self.loss = error
-                self.is_lost.set()
+                self._open_gate.clear()
+                self.report_lost(error)
             finally:
-                self._count(-1)
+                self._count_in_flight(-1)
 
     def busy_seconds(self) -> float:
-        """So far, with any request out."""
-        self._count(0)
+        """The total time for which any request has been in flight."""
+        self._count_in_flight(0)
         return self._busy_seconds
 
-    def _count(self, change: int) -> None:
+    def _count_in_flight(self, change: int) -> None:
         now = time.perf_counter()
-        self._busy_seconds += (now - self._counted_at) * bool(self._in_flight)
-        self._in_flight, self._counted_at = self._in_flight + change, now
+        if self._num_in_flight:
+            self._busy_seconds += now - self._counted_at
+        self._num_in_flight += change
+        self._counted_at = now

@@ -1,4 +1,4 @@
-"""An elastic pool: engines behind `verl-like serve`, which may come and go."""
+"""An elastic fleet of remote inference servers (`verl-like serve`), which may join and leave during a run."""
 
 import asyncio
 import logging
@@ -14,27 +14,31 @@ from typing import Any
 from verl_like.cluster import WorkerGroup
 from verl_like.config.sections.serving import RemoteConfig
 from verl_like.errors import ConfigError, WorkerError
-from verl_like.fleet.base import Dropped, Engines, Probe, Stamp
-from verl_like.fleet.server_client import ServerLink, resolve
-from verl_like.fleet.weight_sync import WeightDrop
+from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
+from verl_like.fleet.probe import WeightProbe
+from verl_like.fleet.server_client import ServerClient, resolve_servers
+from verl_like.fleet.weight_sync import FileWeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_REMIND, _MOST_MISSES, _MOST_FAULTS = 60.0, 2, 3
-_OTHER_WEIGHTS, _BUSY, _FAULT = 409, 429, 500
+_RETRY_REFUSED_SECONDS = _REMINDER_SECONDS = 60.0
+_MAX_MISSED_CHECKS, _MAX_REQUEST_FAILURES = 2, 3
+_OTHER_WEIGHTS, _BUSY, _SERVER_ERROR = 409, 429, 500  # HTTP statuses.
 
 
 @dataclass(eq=False)
 class _Server:
-    link: ServerLink
+    """What the fleet knows of one server."""
+
+    client: ServerClient
     is_listed: bool = True
     is_up: bool = False
-    misses: int = 0
-    stamp: Stamp | None = None  # Of the weights that have passed the probe there.
-    trouble: str = "it has not answered yet"
+    missed_checks: int = 0
+    weight_version: WeightVersion | None = None  # Of the weights that have passed the probe there.
+    status: str = "it has not answered yet"
     refused_at: float = -math.inf
     checking: asyncio.Task[None] | None = None
     updating: asyncio.Task[None] | None = None
@@ -42,18 +46,20 @@ class _Server:
 
     @property
     def is_refused(self) -> bool:
-        return time.monotonic() - self.refused_at < _SECONDS_TO_REMIND
+        return time.monotonic() - self.refused_at < _RETRY_REFUSED_SECONDS
 
 
 @dataclass
-class _Group:
-    """Its samples keep to one server, which computes their prompt once."""
+class _GroupRoute:
+    """The sticky route of a group: its samples keep to one server, which prefills their prompt once."""
 
     server: _Server | None = None
-    faults: dict[int, int] = field(default_factory=dict)  # By seed.
+    failures: dict[int, int] = field(default_factory=dict)  # By seed.
 
 
-class Servers(Engines):
+class RemoteFleet(Fleet):
+    """Servers found by URL or DNS, with health checks, weight uploads, rate limits and failover."""
+
     def __init__(self, config: RemoteConfig, spec: RolloutSpec) -> None:
         super().__init__(spec)
         self._config, self._token = config, os.environ.get(config.api_key_env, "").strip()
@@ -61,34 +67,34 @@ class Servers(Engines):
         self._tasks: set[asyncio.Task[Any]] = set()
         self._queue, self._changed = asyncio.Lock(), asyncio.Event()  # Only the queue's head watches for a change.
         self._next_request_at, self._reminded_at, self._has_served = 0.0, -math.inf, False
-        self._failovers, self._watching = 0, False
+        self._failovers, self._is_discovering = 0, False
         self._directory: Path
-        self._probe: Probe
+        self._probe: WeightProbe
 
-    def link(self, source: WorkerGroup, files: Path | None) -> WeightDrop:
-        assert files
-        return WeightDrop(source, self.spec, files, self._replace_files)
+    def connect(self, trainer: WorkerGroup, directory: Path | None) -> FileWeightSync:
+        assert directory
+        return FileWeightSync(trainer, self.spec, directory, self._on_new_folder)
 
-    def _replace_files(self, directory: Path) -> None:
+    def _on_new_folder(self, directory: Path) -> None:
         self._directory = directory
         for server in self._servers.values():
             if server.updating:
                 server.updating.cancel()
 
-    async def accept(self, stamp: Stamp, probe: Probe) -> None:
-        """It does not wait for the servers. Each takes requests again as soon as it has the weights."""
-        self.stamp, self._probe = stamp, probe
-        if not self._watching:
-            self._watching = True
-            self._spawn(self._watch())
+    async def verify_weights(self, version: WeightVersion, probe: WeightProbe) -> None:
+        """Start the uploads, without waiting. Each server takes requests again once it has passed the probe."""
+        self._weight_version, self._probe = version, probe
+        if not self._is_discovering:
+            self._is_discovering = True
+            self._spawn(self._discover_and_check())
         for server in self._servers.values():
-            self._bring_up_to_date(server)
+            self._sync_if_stale(server)
         self._changed.set()
 
-    def assign(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
-        return [[partial(self._attempt, _Group())] * len(samples) for _ in prompt_lengths]
+    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+        return [[partial(self._attempt, _GroupRoute())] * len(samples) for _ in prompt_lengths]
 
-    async def abandon(self) -> None:
+    async def drop_requests(self) -> None:
         await self.pause()
         for server in self._servers.values():
             for request in server.requests:
@@ -100,20 +106,23 @@ class Servers(Engines):
         return {"rollout/servers": usable, "rollout/failovers": failovers}
 
     async def close(self) -> None:
+        """Stop the background tasks and close the connections. The servers go on."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         for server in self._servers.values():
-            await server.link.close()
+            await server.client.close()
 
-    async def _attempt(self, group: _Group, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        owner = self.stamp and self.stamp.owner
+    async def _attempt(self, group: _GroupRoute, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
+        owner = self._weight_version and self._weight_version.owner
         async with self._queue:
             await asyncio.sleep(self._next_request_at - time.monotonic())
-            group.server = server = await self._choose(group.server, owner)
+            group.server = server = await self._choose_server(group.server, owner)
             self._next_request_at = time.monotonic() + 1 / (self._config.max_rate or math.inf)
-            assert server.stamp
-            server.requests.add(request := self._spawn(server.link.generate(server.stamp, prompt_ids, params)))
+            assert server.weight_version
+            server.requests.add(
+                request := self._spawn(server.client.generate(server.weight_version, prompt_ids, params))
+            )
         try:
             await asyncio.wait([request])
         finally:
@@ -124,111 +133,127 @@ class Servers(Engines):
             try:
                 return request.result()
             except ServiceError as error:
-                await self._answer_to(error, server, group, params.seed)
+                await self._handle_error(error, server, group, params.seed)
         self._failovers += 1
-        raise Dropped
+        raise RequestDropped
 
-    async def _choose(self, preferred: _Server | None, owner: str | None) -> _Server:
+    async def _choose_server(self, preferred: _Server | None, owner: str | None) -> _Server:
         while True:
-            if self.stamp and self.stamp.owner != owner:  # Another run has the servers now.
-                raise Dropped
+            if self._weight_version and self._weight_version.owner != owner:  # Another run has the servers now.
+                raise RequestDropped
             listed = [server for server in self._servers.values() if server.is_listed]
-            ready = [server for server in listed if server.is_up and self.stamp and server.stamp == self.stamp]
+            ready = [
+                server
+                for server in listed
+                if server.is_up and self._weight_version and server.weight_version == self._weight_version
+            ]
             if free := [server for server in ready if len(server.requests) < self._config.max_concurrent]:
                 return preferred if preferred in free else min(free, key=lambda server: len(server.requests))
             if listed and not self._has_served and all(server.is_refused for server in listed):
-                raise ConfigError(f"No server of rollout.remote can be used. {self._troubles()}")
+                raise ConfigError(f"No server of rollout.remote can be used. {self._describe_servers()}")
             self._changed.clear()
             await self._changed.wait()
 
-    async def _answer_to(self, error: ServiceError, server: _Server, group: _Group, seed: int) -> None:
+    async def _handle_error(self, error: ServiceError, server: _Server, group: _GroupRoute, seed: int) -> None:
         if error.status == _OTHER_WEIGHTS:  # It has restarted, or another run has used it.
-            server.stamp = None
-            self._bring_up_to_date(server)
+            server.weight_version = None
+            self._sync_if_stale(server)
         elif error.status == _BUSY:
             group.server = None
             await asyncio.sleep(self._config.check_interval / 5)
         else:
-            if error.status and error.status <= _FAULT:
-                group.faults[seed] = group.faults.get(seed, 0) + 1
-                if group.faults[seed] >= _MOST_FAULTS:  # Then it is the request, and not the server.
-                    raise WorkerError(f"A request has failed {_MOST_FAULTS} times, last on {server.link.url}: {error}")
-            self._lose(server, str(error))
+            if error.status and error.status <= _SERVER_ERROR:
+                group.failures[seed] = group.failures.get(seed, 0) + 1
+                if group.failures[seed] >= _MAX_REQUEST_FAILURES:  # Then it is the request, and not the server.
+                    raise WorkerError(
+                        f"A request has failed {_MAX_REQUEST_FAILURES} times, last on {server.client.url}: {error}"
+                    )
+            self._mark_down(server, str(error))
 
-    def _lose(self, server: _Server, cause: str) -> None:
+    def _mark_down(self, server: _Server, cause: str) -> None:
         if server.is_up:
-            logger.warning("The server %s is lost: %s. Its requests go to the others.", server.link.url, cause)
-        server.is_up, server.stamp, server.trouble = False, None, cause
+            logger.warning("The server %s is lost: %s. Its requests go to the others.", server.client.url, cause)
+        server.is_up, server.weight_version, server.status = False, None, cause
         for task in filter(None, (*server.requests, server.updating)):
             task.cancel()
 
     def _refuse(self, server: _Server, cause: str) -> None:
         if not server.is_refused:
-            logger.warning("The server %s is not used: %s", server.link.url, cause)
+            logger.warning("The server %s is not used: %s", server.client.url, cause)
         server.is_up = False
-        self._lose(server, cause)
+        self._mark_down(server, cause)
         server.refused_at = time.monotonic()
         self._changed.set()
 
-    async def _watch(self) -> None:
+    async def _discover_and_check(self) -> None:
         listed = set(self._config.urls)
         while True:
             try:
-                listed = set(self._config.urls) | (await resolve(self._config) if self._config.dns_name else set())
+                listed = set(self._config.urls) | (
+                    await resolve_servers(self._config) if self._config.dns_name else set()
+                )
             except OSError as error:
                 logger.warning("%s cannot be resolved (%r), so the servers stay.", self._config.dns_name, error)
             for url in sorted(listed - self._servers.keys()):
-                self._servers[url] = _Server(ServerLink(url, self._token, self._config.timeout))
+                self._servers[url] = _Server(ServerClient(url, self._token, self._config.timeout))
             for url, server in list(self._servers.items()):
                 server.is_listed = url in listed
                 if not server.is_listed and not server.requests:  # One that leaves finishes what it has.
                     server.is_up = False
-                    self._lose(self._servers.pop(url), "it has left")
-                    await server.link.close()
+                    self._mark_down(self._servers.pop(url), "it has left")
+                    await server.client.close()
                 elif not server.is_refused and (server.checking is None or server.checking.done()):
-                    server.checking = self._spawn(self._check(server))
+                    server.checking = self._spawn(self._health_check(server))
             await asyncio.sleep(self._config.check_interval)
             if any(server.is_up and server.is_listed for server in self._servers.values()):
                 self._reminded_at = -math.inf
-            elif self._queue.locked() and time.monotonic() - self._reminded_at > _SECONDS_TO_REMIND:
+            elif self._queue.locked() and time.monotonic() - self._reminded_at > _REMINDER_SECONDS:
                 self._reminded_at = time.monotonic()
-                logger.warning("There is no server to generate, so the run waits for one. %s", self._troubles())
+                logger.warning("There is no server to generate, so the run waits for one. %s", self._describe_servers())
 
-    async def _check(self, server: _Server) -> None:
+    async def _health_check(self, server: _Server) -> None:
         try:
-            about = await asyncio.wait_for(server.link.about(), self._config.timeout)
+            info = await asyncio.wait_for(server.client.info(), self._config.timeout)
         except TimeoutError:  # Once may be this process, which was busy.
-            server.misses += 1
-            if server.misses >= _MOST_MISSES:
-                self._lose(server, f"it has not answered within rollout.remote.timeout={self._config.timeout:g} s")
+            server.missed_checks += 1
+            if server.missed_checks >= _MAX_MISSED_CHECKS:
+                self._mark_down(server, f"it has not answered within rollout.remote.timeout={self._config.timeout:g} s")
         except ServiceError as error:
-            (self._refuse if error.status and error.status < _FAULT else self._lose)(server, str(error))
+            (self._refuse if error.status and error.status < _SERVER_ERROR else self._mark_down)(server, str(error))
         else:
-            if about["max_length"] < (longest := self.spec.longest_sequence):
-                return self._refuse(server, f"it takes {about['max_length']} tokens. Set serve.max_length={longest}.")
+            if info["max_length"] < (longest := self.spec.longest_sequence):
+                return self._refuse(server, f"it takes {info['max_length']} tokens. Set serve.max_length={longest}.")
             if not server.is_up:
-                logger.info("The server %s joins", server.link.url)
-            server.is_up, server.misses = True, 0
-            self._bring_up_to_date(server)
+                logger.info("The server %s joins", server.client.url)
+            server.is_up, server.missed_checks = True, 0
+            self._sync_if_stale(server)
             self._changed.set()
 
-    def _bring_up_to_date(self, server: _Server) -> None:
+    def _sync_if_stale(self, server: _Server) -> None:
         is_updating = server.updating and not server.updating.done() and not server.updating.cancelling()
-        if server.is_up and self.stamp and server.stamp != self.stamp and not is_updating:
-            server.updating = self._spawn(self._update(server, self._directory, self.stamp, self._probe))
+        if server.is_up and self._weight_version and server.weight_version != self._weight_version and not is_updating:
+            server.updating = self._spawn(
+                self._upload_weights(server, self._directory, self._weight_version, self._probe)
+            )
 
-    async def _update(self, server: _Server, directory: Path, stamp: Stamp, probe: Probe) -> None:
+    async def _upload_weights(
+        self, server: _Server, directory: Path, version: WeightVersion, probe: WeightProbe
+    ) -> None:
         try:
-            answer = await server.link.update(directory, stamp, probe.token_ids)
+            reply = await server.client.upload_weights(directory, version, probe.token_ids)
         except ServiceError as error:
-            return (self._refuse if error.status and error.status < _FAULT else self._lose)(server, str(error))
-        if faults := [fault for scores in answer["probe"] if (fault := probe.fault(scores, answer["dtype"]))]:
-            return self._refuse(server, f"it {faults[0]}")
-        server.stamp, self._has_served = stamp, True
+            return (self._refuse if error.status and error.status < _SERVER_ERROR else self._mark_down)(
+                server, str(error)
+            )
+        if mismatches := [
+            mismatch for scores in reply["probe"] if (mismatch := probe.mismatch(scores, reply["dtype"]))
+        ]:
+            return self._refuse(server, f"it {mismatches[0]}")
+        server.weight_version, self._has_served = version, True
         self._changed.set()
 
-    def _troubles(self) -> str:
-        causes = [f"{url}: {server.trouble.rstrip('.')}." for url, server in self._servers.items() if server.is_listed]
+    def _describe_servers(self) -> str:
+        causes = [f"{url}: {server.status.rstrip('.')}." for url, server in self._servers.items() if server.is_listed]
         return " ".join(causes[:3]) or f"{self._config.dns_name} has no address."
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -1,4 +1,4 @@
-"""Engines on the workers of a pool."""
+"""A fleet of engine replicas on the workers of a pool: colocated with the trainer, or disaggregated."""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,8 +8,15 @@ from pathlib import Path
 
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.errors import WorkerError
-from verl_like.fleet.base import Dropped, Engines, Probe, Stamp
-from verl_like.fleet.weight_sync import WeightSync
+from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
+from verl_like.fleet.probe import WeightProbe
+from verl_like.fleet.routing import StickyRouter, least_loaded
+from verl_like.fleet.weight_sync import (
+    ColocatedWeightSync,
+    DisaggregatedWeightSync,
+    WeightSync,
+    raise_if_lost,
+)
 from verl_like.fleet.worker import RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
@@ -18,82 +25,97 @@ from verl_like.rpc.multiplexer import Pending
 _SECONDS_BETWEEN_ABORTS = 0.2
 
 
-class Replicas(Engines):
+class ReplicaFleet(Fleet):
+    """One engine replica for each `spec.tensor_parallel` consecutive ranks of a pool."""
+
     def __init__(self, name: str, pool: Pool, spec: RolloutSpec) -> None:
         super().__init__(spec)
         self.workers = WorkerGroup(pool, name, RolloutWorker, spec)
         self.workers.start(pool.addresses, pool.per_node)
-        pool.resident[self.workers.name] = max(self.workers.resident_bytes())
-        pool.before_leaving[self.workers.name] = self.pause
-        self.replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tensor_parallel)]
-        self._tickets, self._metrics = count(), dict[str, float]()
+        pool.set_resident_bytes(self.workers.name, max(self.workers.resident_bytes()))
+        pool.set_before_release(self.workers.name, self.pause)
+        self._replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tensor_parallel)]
+        self._router = StickyRouter(len(self._replicas))
+        self._priorities = count()
+        self._metrics: dict[str, float] = {}
 
-    def link(self, source: WorkerGroup, files: Path | None) -> WeightSync:
-        return WeightSync(source, self.workers, self.spec, files)
+    def connect(self, trainer: WorkerGroup, directory: Path | None) -> WeightSync:
+        if trainer.pool is self.workers.pool:
+            return ColocatedWeightSync(trainer, self.workers, self.spec)
+        return DisaggregatedWeightSync(trainer, self.workers, self.spec, directory)
 
-    def hold(self, stamp: Stamp) -> bool:
-        has_slept = self.spec.sleeps and self.workers.pool.holder != self.workers.name
-        return self.stamp == stamp and not has_slept
+    def has_weights(self, version: WeightVersion) -> bool:
+        has_slept = self.spec.sleeps and not self.workers.owns_device
+        return super().has_weights(version) and not has_slept
 
-    async def score(self, token_ids: Sequence[int]) -> list[list[float]]:
-        """By each replica, which wakes for it."""
+    async def load_weight_files(self, directory: Path | None, version: int) -> None:
+        """Pause generation, and load a directory of safetensors files, or with none the model's own files."""
+        await self.pause()
+        raise_if_lost(await self.workers.call("load_weight_files", directory, version))
+
+    async def score_on_all(self, token_ids: Sequence[int]) -> list[list[float]]:
+        """Wake every replica, and return its log-probs of the tokens after the first."""
         return (await self.workers.call("score", token_ids))[:: self.spec.tensor_parallel]
 
-    async def accept(self, stamp: Stamp, probe: Probe) -> None:
-        for number, scores in enumerate(scored := await self.score(probe.token_ids)):
-            if fault := probe.fault(scores):
-                raise WorkerError(f"After a weight update, replica {number} of the {self.spec.engine} engine {fault}")
-        self.stamp, self._metrics["rollout/probe_gap"] = stamp, max(map(probe.gap, scored))
+    async def score(self, token_ids: Sequence[int]) -> list[float]:
+        """The first replica's log-probs of the tokens after the first."""
+        return await self.workers.on_rank(0, "score", token_ids)
+
+    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        """The first replica's top token, with its log-prob, at each position after the first."""
+        return await self.workers.on_rank(0, "likeliest", token_ids)
+
+    async def verify_weights(self, version: WeightVersion, probe: WeightProbe) -> None:
+        by_replica = await self.score_on_all(probe.token_ids)
+        for number, log_probs in enumerate(by_replica):
+            if mismatch := probe.mismatch(log_probs):
+                raise WorkerError(
+                    f"After a weight update, replica {number} of the {self.spec.engine} engine {mismatch}"
+                )
+        self._weight_version = version
+        self._metrics["rollout/probe_gap"] = max(map(probe.gap, by_replica))
 
     def take_metrics(self) -> dict[str, float]:
         return self._metrics
 
-    async def open(self, gate: asyncio.Event) -> None:
+    async def resume(self, gate: asyncio.Event) -> None:
         await self.workers.take_device()
-        await super().open(gate)
+        await super().resume(gate)
 
     async def pause(self) -> None:
         await super().pause()
-        # Again and again, since an abort passes over a request that is still on its way.
-        while exchanges := [task for replica in self.replicas for task in replica.exchanges]:
+        # In a loop, since an abort misses a request that is still on its way to the worker.
+        while calls := [task for replica in self._replicas for task in replica.calls]:
             await self.workers.call("abort")
-            await asyncio.wait(exchanges, timeout=_SECONDS_BETWEEN_ABORTS)
+            await asyncio.wait(calls, timeout=_SECONDS_BETWEEN_ABORTS)
 
-    async def abandon(self) -> None:
+    async def drop_requests(self) -> None:
         await super().pause()
-        for replica in self.replicas:
-            replica.drop()
-        if self.workers.pool.holder == self.workers.name:  # Otherwise nothing is out.
-            await self.workers.call("abandon")
+        for replica in self._replicas:
+            replica.drop_requests()
+        if self.workers.owns_device:  # Otherwise nothing is in flight.
+            await self.workers.call("drop_requests")
 
     async def restart(self) -> None:
         await super().restart()
         await self.workers.call("start", self.workers.pool.addresses, self.workers.pool.per_node)
 
-    def assign(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
-        ticket, places = next(self._tickets), least_loaded(len(self.replicas), prompt_lengths, samples)
-        return [[partial(self.replicas[at].generate, ticket=ticket) for at in group] for group in places]
+    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+        priority = next(self._priorities)  # An earlier step's groups are served first.
+        routes = least_loaded(len(self._replicas), prompt_lengths, samples)
+        return [[partial(self._replicas[index].generate, priority=priority) for index in group] for group in routes]
 
-
-def least_loaded(replicas: int, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[int]]:
-    """A replica for each sample of each prompt: the one with the fewest tokens to compute so far.
-
-    A group stays on one, sharing its prompt, unless there are too few groups to keep every replica busy.
-    """
-    loads, assigned = [0] * replicas, []
-    share = min(-(-len(samples) * len(prompt_lengths) // replicas), len(samples))
-    for length in prompt_lengths:
-        group: list[int] = []
-        while taken := samples[len(group) :][:share]:
-            replica = loads.index(min(loads))
-            loads[replica] += length + sum(params.max_tokens for params in taken)
-            group += [replica] * len(taken)
-        assigned.append(group)
-    return assigned
+    def route_one(self, prompt_ids: Sequence[int]) -> Generate:
+        """A function that makes one attempt at a request, on the replica of any request with this prompt in flight."""
+        route = self._router.route(prompt_ids)
+        return lambda context, params: self._replicas[route.replica].generate(context, params)
 
 
 class Replica:
-    """Requests made in one turn of the event loop travel as one call, so batching never depends on timing."""
+    """The controller's client of one engine replica.
+
+    Requests made in one iteration of the event loop travel as one call, so batching never depends on timing.
+    """
 
     def __init__(self, workers: WorkerGroup, rank: int) -> None:
         self._workers, self._rank = workers, rank
@@ -101,34 +123,35 @@ class Replica:
         self._unsent: list[tuple[int, int, Sequence[int], SamplingParams]] = []
         self._cancelled: set[int] = set()
         self._collecting = False
-        self.exchanges: set[asyncio.Task[None]] = set()
+        self.calls: set[asyncio.Task[None]] = set()
 
-    async def generate(self, prompt_ids: Sequence[int], params: SamplingParams, ticket: int = 0) -> Generation:
-        """Of those that travel together, the lowest tickets are served first."""
-        self._start_exchange()
+    async def generate(self, prompt_ids: Sequence[int], params: SamplingParams, priority: int = 0) -> Generation:
+        """Make one attempt at a request. Of those that travel together, the lowest priority number goes first."""
+        self._schedule_submit()
         number, result = self._pending.add()
-        self._unsent.append((ticket, number, prompt_ids, params))
+        self._unsent.append((priority, number, prompt_ids, params))
         return await result
 
     def _cancel(self, number: int) -> None:
-        self._start_exchange()
+        self._schedule_submit()
         self._cancelled.add(number)
 
-    def _start_exchange(self) -> None:
+    def _schedule_submit(self) -> None:
         if not (self._unsent or self._cancelled):
-            self.exchanges.add(task := asyncio.create_task(self._exchange()))
-            task.add_done_callback(self.exchanges.discard)
+            self.calls.add(task := asyncio.create_task(self._submit()))
+            task.add_done_callback(self.calls.discard)
 
-    def drop(self) -> None:
-        for task in self.exchanges:
+    def drop_requests(self) -> None:
+        """Fail every request in flight with RequestDropped."""
+        for task in self.calls:
             task.cancel()
-        self._fail(Dropped())
+        self._fail(RequestDropped())
 
     def _fail(self, error: Exception) -> None:
         self._unsent, self._cancelled = [], set()
         self._pending.fail_all(lambda: error)
 
-    async def _exchange(self) -> None:
+    async def _submit(self) -> None:
         try:
             requests, cancelled = [request[1:] for request in sorted(self._unsent)], self._cancelled
             self._unsent, self._cancelled = [], set()

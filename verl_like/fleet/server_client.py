@@ -1,4 +1,4 @@
-"""The calls to one `verl-like serve`."""
+"""The HTTP client of one `verl-like serve`, and DNS discovery of servers."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config.sections.serving import RemoteConfig, host_and_port
-from verl_like.fleet.base import Stamp
+from verl_like.fleet.base import WeightVersion
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
 from verl_like.rpc.local_token import find_token
@@ -17,8 +17,8 @@ from verl_like.rpc.local_token import find_token
 _CHUNK_BYTES = 2**22
 
 
-class ServerLink:
-    """Every call raises ServiceError, which has no status if the server could not be reached."""
+class ServerClient:
+    """A client of one server. A failed call raises ServiceError, with no status if the server was unreachable."""
 
     def __init__(self, url: str, token: str, timeout: float) -> None:
         import httpx2
@@ -32,34 +32,41 @@ class ServerLink:
             trust_env=False,  # A proxy is for the web, and these are a cluster's own.
         )
 
-    async def about(self) -> dict[str, Any]:
-        about = await self._ask("GET", "/v1/weights")
-        if not isinstance(about.get("max_length"), int):
+    async def info(self) -> dict[str, Any]:
+        """The server's weight version, dtype and limits."""
+        info = await self._request("GET", "/v1/weights")
+        if not isinstance(info.get("max_length"), int):
             raise ServiceError("it is not a `verl-like serve`", 404)
-        return about
+        return info
 
-    async def update(self, directory: Path, stamp: Stamp, probe_ids: Sequence[int]) -> dict[str, Any]:
+    async def upload_weights(self, directory: Path, version: WeightVersion, probe_ids: Sequence[int]) -> dict[str, Any]:
+        """Upload safetensors files and have the server load them. The reply has its log-probs of the probe."""
         update, headers = f"/v1/weights/{uuid.uuid4().hex}", self._local_authorization()
         for number, file in enumerate(sorted(directory.glob("*.safetensors"))):
             size = {"Content-Length": str(file.stat().st_size)}
-            await self._ask("PUT", f"{update}/{number}", content=_chunks(file), headers=headers | size)
-        return await self._ask("POST", update, json={**stamp._asdict(), "probe_ids": list(probe_ids)}, headers=headers)
+            await self._request("PUT", f"{update}/{number}", content=_chunks(file), headers=headers | size)
+        return await self._request(
+            "POST", update, json={**version._asdict(), "probe_ids": list(probe_ids)}, headers=headers
+        )
 
     def _local_authorization(self) -> dict[str, str]:
-        """Read for each update, since a server that restarts makes a new token. Nothing goes to another user's."""
+        """The token of this user's own local server, read for each update, since a restarted server has a new one."""
         if self._has_token:
             return {}
         if not (token := find_token(self.url)):
             raise ServiceError("it is no server of yours on this machine. Give both sides one token", 401)
         return {"Authorization": f"Bearer {token}"}
 
-    async def generate(self, stamp: Stamp, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
+    async def generate(self, version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
+        """Generate with these weights or newer ones of their owner. A weight update cuts the response short."""
         settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
-        answer = await self._ask("POST", "/v1/generate", json={**stamp._asdict(), "prompt_ids": prompt_ids, **settings})
+        reply = await self._request(
+            "POST", "/v1/generate", json={**version._asdict(), "prompt_ids": prompt_ids, **settings}
+        )
         names = ("token_ids", "log_probs", "finish_reason", "version", "drafted", "accepted")
-        return Generation(**{name: answer[name] for name in names})
+        return Generation(**{name: reply[name] for name in names})
 
-    async def _ask(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+    async def _request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         import httpx2
 
         try:
@@ -67,15 +74,16 @@ class ServerLink:
         except httpx2.HTTPError as error:
             raise ServiceError(f"{type(error).__name__}: {error}".removesuffix(": ")) from None
         try:
-            answer = dict(json.loads(response.content))
+            reply = dict(json.loads(response.content))
         except (ValueError, TypeError):
-            answer = {"error": {"message": response.text[:200]}}
-        if response.status_code != 200 or "error" in answer:
-            message = error_.get("message") if isinstance(error_ := answer.get("error"), dict) else answer
+            reply = {"error": {"message": response.text[:200]}}
+        if response.status_code != 200 or "error" in reply:
+            message = error_.get("message") if isinstance(error_ := reply.get("error"), dict) else reply
             raise ServiceError(f"it answered {response.status_code}: {message!s:.400}", response.status_code)
-        return answer
+        return reply
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._client.aclose()
 
 
@@ -85,8 +93,8 @@ async def _chunks(file: Path) -> AsyncIterator[bytes]:
             yield chunk
 
 
-async def resolve(config: RemoteConfig) -> set[str]:
-    """The servers that the name stands for now. Raises OSError if there is no telling."""
+async def resolve_servers(config: RemoteConfig) -> set[str]:
+    """The URLs that `dns_name` resolves to now. Raises OSError if the lookup fails."""
     name, port = host_and_port(str(config.dns_name), "rollout.remote.dns_name")
     async with asyncio.timeout(config.timeout):
         addresses = await (_from_nameserver(name, config.nameserver) if config.nameserver else _from_system(name))

@@ -1,12 +1,18 @@
-"""Weights go from a model's ranks to a rollout's, never through the controller."""
+"""Weight sync: resharding a trainer's weights into the rollout engines (verl's `update_weights`).
+
+The trainer's ranks all-gather one tensor at a time. The stream of (Hugging Face name, tensor) goes from worker to
+worker in bounded buckets, or through files to remote servers.
+"""
 
 import uuid
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch.distributed as dist
+from torch import Tensor
 
 from verl_like.cluster import WorkerGroup, broadcast, rank_zero
 from verl_like.errors import ConfigError, EngineLost
@@ -14,7 +20,6 @@ from verl_like.fleet.worker import RolloutWorker
 from verl_like.output import remove_matching
 from verl_like.platforms import Platform
 from verl_like.platforms.rendezvous import host_store, join_store
-from verl_like.roles.worker import ModelWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.between_pools import Broadcast, Files, Transport
 from verl_like.rollout.transports.buckets import Packer
@@ -22,11 +27,25 @@ from verl_like.training.engine import Part
 
 
 def remove_weight_files(directory: Path) -> None:
+    """Remove the folders that weight syncs have left in a directory."""
     remove_matching(directory, "[0-9a-f]{32}")
 
 
-class Courier:
-    """One on each rank of either pool. It never takes the device."""
+def raise_if_lost(errors: Iterable[str | None]) -> None:
+    """Raise EngineLost if any rank's `RolloutWorker.load_weights` returned an error."""
+    if error := next(filter(None, errors), None):
+        raise EngineLost(error)
+
+
+class TrainerWorker(Protocol):
+    """What a weight sync needs of the trainer's worker on its rank."""
+
+    def weights(self, part: Part) -> Iterator[tuple[str, Tensor]]:
+        """Gather and yield whole tensors. Every rank must consume the stream, since it runs collectives."""
+
+
+class WeightSyncWorker:
+    """The sending or receiving end of a weight sync on one rank. It never takes ownership of the device."""
 
     def __init__(self, platform: Platform, spec: RolloutSpec, timeout: float) -> None:
         self._platform, self._spec, self._timeout = platform, spec, timeout
@@ -34,97 +53,127 @@ class Courier:
         self._transport: Transport
 
     @broadcast
-    async def hand_over(self, source: ModelWorker, part: Part, target: RolloutWorker, version: int) -> str | None:
-        return await target.load_weights(source.weights(part), version)
+    async def sync_colocated(
+        self, trainer: TrainerWorker, part: Part, engine: RolloutWorker, version: int
+    ) -> str | None:
+        """Stream the weights to the engine on this same rank."""
+        return await engine.load_weights(trainer.weights(part), version)
 
     @rank_zero
     def listen(self, address: str) -> int:
+        """Start the rendezvous store of the broadcast group, and return its port."""
         self._store = store = host_store(address, self._timeout)
         return store.port
 
     @broadcast
-    def join(self, address: str, port: int, receivers: int, is_sender: bool) -> None:
+    def join_broadcast(self, address: str, port: int, num_receivers: int, is_sender: bool) -> None:
+        """Join the process group of the trainer's rank 0 and all the engines' ranks."""
         if self._store or not is_sender:
             store = self._store or join_store(address, self._timeout, port)
             rank = 0 if is_sender else 1 + dist.get_rank()
-            self._transport = Broadcast(self._platform, store, rank, 1 + receivers, self._timeout)
+            self._transport = Broadcast(self._platform, store, rank, 1 + num_receivers, self._timeout)
 
     @broadcast
     def use_files(self, directory: Path) -> None:
+        """Send or receive through files in this directory."""
         self._transport = Files(directory, self._timeout)
 
     @broadcast
-    def send(self, source: ModelWorker, part: Part) -> None:
+    def send(self, trainer: TrainerWorker, part: Part) -> None:
+        """Gather the weights on every rank, and send them from rank 0."""
         if dist.get_rank() == 0:
             dtype = self._platform.compute_dtype(self._spec.dtype)
-            self._transport.send(Packer(source.weights(part), self._spec.bucket_bytes, dtype))
+            self._transport.send(Packer(trainer.weights(part), self._spec.bucket_bytes, dtype))
         else:
-            deque(source.weights(part), maxlen=0)  # Every rank takes part in gathering them.
+            deque(trainer.weights(part), maxlen=0)
 
     @broadcast
-    async def receive(self, target: RolloutWorker, version: int) -> str | None:
-        return await target.load_weights(self._transport.receive(), version)
+    async def receive(self, engine: RolloutWorker, version: int) -> str | None:
+        """Stream what arrives into the engine on this rank."""
+        return await engine.load_weights(self._transport.receive(), version)
 
 
-class WeightSync:
-    """With `files`, weights between two pools go through that directory, and not by a collective."""
+class WeightSync(ABC):
+    """The controller's handle on the path from one trainer's workers to one fleet."""
 
-    def __init__(self, source: WorkerGroup, target: WorkerGroup, spec: RolloutSpec, files: Path | None = None) -> None:
-        self._source, self._target = source, target
-        self._files = files and files / uuid.uuid4().hex  # Never those of a run that was killed.
-        name, timeout = f"{target.name}'s weights", source.pool.timeout
-        self._senders = WorkerGroup(source.pool, name, Courier, spec, timeout)
-        self._receivers = None
-        if target.pool is source.pool:
-            return
-        self._receivers = WorkerGroup(target.pool, name, Courier, spec, timeout)
-        if files:
-            remove_weight_files(files)
-            self._on_both_sides(("use_files", self._files), ("use_files", self._files))
-        else:
-            meeting = source.pool.addresses[0], self._senders.listen(source.pool.addresses[0]), target.pool.size
-            self._on_both_sides(("join", *meeting, True), ("join", *meeting, False))
+    def __init__(self, trainer: WorkerGroup, name: str, spec: RolloutSpec) -> None:
+        self.trainer = trainer
+        self._senders = WorkerGroup(trainer.pool, f"{name}'s weights", WeightSyncWorker, spec, trainer.pool.timeout)
+
+    @abstractmethod
+    def send(self, version: int, part: Part = "merged") -> None:
+        """Transfer the trainer's current weights."""
+
+    def close(self) -> None:
+        """Free its workers, on pools that go on."""
+        self._senders.dissolve()
+
+
+class ColocatedWeightSync(WeightSync):
+    """The hybrid engine's weight sync: each trainer rank feeds the engine that shares its device."""
+
+    def __init__(self, trainer: WorkerGroup, engines: WorkerGroup, spec: RolloutSpec) -> None:
+        super().__init__(trainer, engines.name, spec)
+        self._engines = engines
 
     def send(self, version: int, part: Part = "merged") -> None:
         # On every rank before any engine is told: a wake-up maps all its weights at once, on all its replica's devices.
-        self._source.release_cache()
-        try:
-            if self._receivers is None:
-                losses = self._senders.hand_over(self._source, part, self._target, version)
-            else:
-                losses = self._on_both_sides(("send", self._source, part), ("receive", self._target, version))
-        finally:
-            if self._files:
-                remove_weight_files(self._files.parent)
-        if any(losses):
-            raise EngineLost(next(filter(None, losses)))
-
-    def close(self) -> None:
-        for couriers in filter(None, (self._senders, self._receivers)):
-            couriers.dissolve()
-
-    def _on_both_sides(self, sending: tuple[Any, ...], receiving: tuple[Any, ...]) -> list[Any]:
-        assert self._receivers
-        return self._source.pool.run(self._receivers.call(*receiving), self._senders.call(*sending))
+        self.trainer.release_cache()
+        raise_if_lost(self._senders.sync_colocated(self.trainer, part, self._engines, version))
 
 
-class WeightDrop:
-    """To servers, by way of files. The latest stay, for a server that joins."""
+class DisaggregatedWeightSync(WeightSync):
+    """Weight sync to engines on a pool of their own: by a broadcast, or with a directory through files there."""
 
-    def __init__(self, source: WorkerGroup, spec: RolloutSpec, files: Path, announce: Callable[[Path], None]) -> None:
-        self._source, self._files, self._announce = source, files, announce
-        self._senders = WorkerGroup(source.pool, f"{source.name}'s weights", Courier, spec, source.pool.timeout)
+    def __init__(self, trainer: WorkerGroup, engines: WorkerGroup, spec: RolloutSpec, directory: Path | None) -> None:
+        super().__init__(trainer, engines.name, spec)
+        self._engines, self._directory = engines, directory
+        name = f"{engines.name}'s weights"
+        self._receivers = WorkerGroup(engines.pool, name, WeightSyncWorker, spec, trainer.pool.timeout)
+        if directory:
+            remove_weight_files(directory)
+            folder = directory / uuid.uuid4().hex  # Never that of a run that was killed.
+            self._call_both_ends(("use_files", folder), ("use_files", folder))
+        else:
+            address = trainer.pool.addresses[0]
+            join = "join_broadcast", address, self._senders.listen(address), engines.pool.size
+            self._call_both_ends((*join, True), (*join, False))
 
     def send(self, version: int, part: Part = "merged") -> None:
-        self._announce(directory := self._files / uuid.uuid4().hex)
-        remove_weight_files(self._files)
-        self._source.pool.run(self._source.take_device())
-        self._senders.use_files(directory)
-        self._senders.send(self._source, part)
-        if not directory.is_dir():
-            raise ConfigError(
-                f"{directory} did not appear. The driver and the trainer must both see the run directory."
-            )
+        self.trainer.release_cache()
+        try:
+            errors = self._call_both_ends(("send", self.trainer, part), ("receive", self._engines, version))
+        finally:
+            if self._directory:
+                remove_weight_files(self._directory)
+        raise_if_lost(errors)
 
     def close(self) -> None:
-        self._senders.dissolve()
+        super().close()
+        self._receivers.dissolve()
+
+    def _call_both_ends(self, on_senders: tuple[Any, ...], on_receivers: tuple[Any, ...]) -> list[Any]:
+        """Make two calls concurrently, and return the receivers' results."""
+        return self.trainer.pool.run(self._receivers.call(*on_receivers), self._senders.call(*on_senders))
+
+
+class FileWeightSync(WeightSync):
+    """Weight sync to remote servers: it writes files for the fleet to upload. The latest stay, for late joiners.
+
+    `on_new_folder` is told where the next version will be, before the last one's files are removed.
+    """
+
+    def __init__(
+        self, trainer: WorkerGroup, spec: RolloutSpec, directory: Path, on_new_folder: Callable[[Path], None]
+    ) -> None:
+        super().__init__(trainer, trainer.name, spec)
+        self._directory, self._on_new_folder = directory, on_new_folder
+
+    def send(self, version: int, part: Part = "merged") -> None:
+        self._on_new_folder(folder := self._directory / uuid.uuid4().hex)
+        remove_weight_files(self._directory)
+        self.trainer.pool.run(self.trainer.take_device())
+        self._senders.use_files(folder)
+        self._senders.send(self.trainer, part)
+        if not folder.is_dir():
+            raise ConfigError(f"{folder} did not appear. The driver and the trainer must both see the run directory.")

@@ -1,27 +1,31 @@
-"""A rollout engine as the worker of a group."""
+"""RolloutWorker: a rollout engine on one rank of a pool."""
 
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, cast
 
+import safetensors
 import torch.distributed as dist
 from torch import Tensor
 
 from verl_like.cluster import broadcast
 from verl_like.errors import EngineLost, UserError, WorkerError
+from verl_like.models.weights.files import WeightFiles
+from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutEngine, RolloutSpec
 from verl_like.rollout.process.engine import ProcessEngine
 from verl_like.rollout.process.seats import take_seat
 from verl_like.rollout.requests import Generation, SamplingParams
 
-_SECONDS_TO_GATHER = 0.25
+_COLLECT_DELAY_SECONDS = 0.25
 
 
 class RolloutWorker:
-    """A replica, or one device of it. It generates on its own between `submit` and `collect`."""
+    """An engine replica, or one tensor-parallel rank of it. It generates on its own between `submit` and `collect`."""
 
     def __init__(self, platform: Platform, spec: RolloutSpec) -> None:
         self._platform, self._spec = platform, spec
@@ -31,7 +35,7 @@ class RolloutWorker:
 
     @broadcast
     async def start(self, addresses: list[str], per_node: int) -> None:
-        """Called again, it replaces the replicas that have lost a process, and aborts the others' requests."""
+        """Start the engine. A later call replaces the replicas that lost a process, and aborts the others' requests."""
         if self._spec.python is None:
             from verl_like.rollout.hf import HFEngine
 
@@ -46,19 +50,19 @@ class RolloutWorker:
 
     @broadcast
     def resident_bytes(self) -> float:
-        """What it keeps of the device while another role has that."""
+        """The device memory that the engine keeps while another role owns the device."""
         if not self._spec.sleeps:
             return self._spec.memory_share * self._platform.memory()
         return self._platform.sleeping_engine_bytes if self._spec.python else 0
 
     @broadcast
     async def abort(self) -> None:
-        """End every request with the tokens that it has. If the engine is lost, they say so."""
+        """End every request with the tokens that it has. If the engine is lost, the requests report that."""
         with suppress(EngineLost):
             await self.engine.abort()
 
     @broadcast
-    async def abandon(self) -> None:
+    async def drop_requests(self) -> None:
         """End every request, and forget it."""
         requests, self._requests = self._requests, {}
         await self.abort()
@@ -66,13 +70,25 @@ class RolloutWorker:
         self._finished.set()  # For a `collect` that nobody awaits any more.
 
     async def load_weights(self, weights: Iterator[tuple[str, Tensor]], version: int) -> str | None:
-        """Says why, if the engine is lost. The other ranks still need this one, to gather or to receive."""
+        """Load a stream of weights. If the engine is lost, drain the stream and return the error's message.
+
+        The other ranks still need this one in their collectives, so it must not raise.
+        """
         try:
             await self.engine.load_weights(weights, version)
         except EngineLost as error:
             deque(weights, maxlen=0)
             return str(error)
         return None
+
+    @broadcast
+    async def load_weight_files(self, directory: Path | None, version: int) -> str | None:
+        """As `load_weights`, from a directory of safetensors files, or with none from the model's own files."""
+        if directory:
+            return await self.load_weights(_read_safetensors(directory), version)
+        skeleton = self._spec.source.skeleton()
+        files = WeightFiles(self._spec.source, "lm", skeleton)
+        return await self.load_weights(files.read(weight_shapes(skeleton)), version)
 
     def submit(self, requests: list[tuple[int, Sequence[int], SamplingParams]], cancelled: set[int]) -> None:
         """Start some requests, and end those that nobody awaits any more."""
@@ -89,9 +105,9 @@ class RolloutWorker:
         """Wait for a request to finish, and return all that have. One that is refused harms no other."""
         await self._finished.wait()
         self._finished.clear()
-        requests = self._requests  # If they are abandoned meanwhile, later ones are not this call's to take.
+        requests = self._requests  # If they are dropped meanwhile, later ones are not this call's to take.
         if sum(not task.done() for task in requests) > self._spec.max_num_seqs:
-            await asyncio.sleep(_SECONDS_TO_GATHER)  # It has work in hand, and a call costs more than its answers.
+            await asyncio.sleep(_COLLECT_DELAY_SECONDS)  # The engine has a queue, so fewer calls cost nothing.
         done = {requests.pop(task): task for task in list(requests) if task.done()}
         errors = {number: error for number, task in done.items() if (error := task.exception())}
         if unknown := [error for error in errors.values() if not isinstance(error, UserError | WorkerError)]:
@@ -100,24 +116,35 @@ class RolloutWorker:
 
     @broadcast
     async def score(self, token_ids: Sequence[int]) -> list[float]:
+        """Wake the engine, and return its log-probs of the tokens after the first."""
         await self.engine.wake()
         return await self.engine.score(token_ids)
 
     async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        """The top token, with its log-prob, at each position after the first."""
         return await self.engine.likeliest(token_ids)
 
     @broadcast
     def dtype(self) -> str:
+        """The name of the engine's compute dtype."""
         return str(self._platform.compute_dtype(self._spec.dtype)).removeprefix("torch.")
 
     def acquire_device(self) -> None:
-        """It wakes in two steps of its own: for the weights, while the trainer still has the device, and to `score`."""
+        """Do nothing. The engine wakes its weights in `load_weights`, and its KV cache in `score`."""
 
     async def release_device(self) -> None:
+        """Put a colocated engine to sleep."""
         if self._spec.sleeps:
             with suppress(EngineLost):  # It holds nothing, and the next update finds it out.
                 await self.engine.sleep()
 
     def close(self) -> None:
+        """End the engine and its processes."""
         if hasattr(self, "engine"):
             self.engine.close()
+
+
+def _read_safetensors(directory: Path) -> Iterator[tuple[str, Tensor]]:
+    for file in sorted(directory.iterdir()):
+        with safetensors.safe_open(file, "pt") as opened:
+            yield from ((name, opened.get_tensor(name)) for name in opened.keys())  # noqa: SIM118

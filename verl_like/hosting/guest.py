@@ -9,14 +9,16 @@ from verl_like.config import Config
 from verl_like.dataflows import Dataflow
 from verl_like.errors import Interrupted
 from verl_like.job import Job
-from verl_like.job.resources import Site
+from verl_like.job.resources import ClusterResources
 from verl_like.tracking.console import SPEAKER
 from verl_like.tracking.recoveries import Recoveries
 
 
 class Guest:
-    def __init__(self, directory: Path, config: Config, dataflow: Dataflow, site: Site, recoveries: Recoveries) -> None:
-        self.directory, self._config, self._dataflow, self._site = directory, config, dataflow, site
+    def __init__(
+        self, directory: Path, config: Config, dataflow: Dataflow, resources: ClusterResources, recoveries: Recoveries
+    ) -> None:
+        self.directory, self._config, self._dataflow, self._resources = directory, config, dataflow, resources
         self._recoveries = recoveries
         self.has_ended, self.useless_steps = False, 0
         self.error: BaseException | None = None
@@ -41,7 +43,9 @@ class Guest:
         SPEAKER.set(self.directory.name)
         self._its_turn.acquire()
         try:
-            with Job(self._config, self._recoveries, self._site, self._give_way) as job:
+            with Job(
+                self._config, recoveries=self._recoveries, resources=self._resources, on_step_end=self._on_step_end
+            ) as job:
                 self._dataflow(job)
         except Interrupted:
             pass
@@ -50,7 +54,7 @@ class Guest:
         self.has_ended = True
         self._turn_is_over.release()
 
-    def _give_way(self, metrics: Mapping[str, Any]) -> bool:
+    def _on_step_end(self, metrics: Mapping[str, Any]) -> bool:
         norms = [value for name, value in metrics.items() if name.endswith("/grad_norm")]
         self.useless_steps = 0 if any(norms) else self.useless_steps + 1
         self._turn_is_over.release()

@@ -10,18 +10,19 @@ from pathlib import Path
 
 from verl_like.config.files.limits import MOST_BYTES
 from verl_like.config.load import Origin
-from verl_like.config.schema import longest_sampled
+from verl_like.config.schema import max_rollout_length
 from verl_like.config.secrets import safe_text
 from verl_like.dataflows import chosen_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
 from verl_like.hosting.guest import Guest
 from verl_like.hosting.runs import EVICTED_FILE, RUN_FILE, run_config
 from verl_like.job.placement import pool_shape
-from verl_like.job.resources import Site
+from verl_like.job.resources import ClusterResources
+from verl_like.job.restarts import retry_on_worker_loss
 from verl_like.job.signals import StopRequest
 from verl_like.output import lock_directory, never, write_text
+from verl_like.roles.specs import model_source
 from verl_like.rollout.choice import rollout_spec
-from verl_like.sampling.inputs import model_source
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
@@ -31,19 +32,19 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 
 def host(origin: Origin) -> None:
     """If a worker is lost, all are restarted, and every run goes on from its last checkpoint."""
-    failures, reached = 0, -1
     with closing(_Runs(origin)) as runs:
-        while True:
-            try:
-                return runs.serve()
-            except WorkerLost as error:
-                saved = sum(each.saved_step for each in runs.recoveries.values())
-                failures, reached = 1 if saved > reached else failures + 1, saved
-                if failures > runs.config.trainer.max_restarts:
-                    raise
-                for recoveries in runs.recoveries.values():
-                    recoveries.counts["restarts"] += 1
-                logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
+
+        def report(error: WorkerLost, _: int) -> None:
+            for recoveries in runs.recoveries.values():
+                recoveries.counts["restarts"] += 1
+            logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
+
+        retry_on_worker_loss(
+            runs.serve,
+            max_restarts=runs.config.trainer.max_restarts,
+            saved_progress=lambda: sum(each.saved_step for each in runs.recoveries.values()),
+            on_restart=report,
+        )
 
 
 class _Runs:
@@ -68,18 +69,20 @@ class _Runs:
 
     def serve(self) -> None:
         config, stop = self.config, StopRequest()
-        with closing(Site(config)) as site:
-            source, longest = model_source(config), longest_sampled(config, config.data.max_prompt_length)
-            spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
+        with closing(ClusterResources(config)) as resources:
+            source, longest = model_source(config), max_rollout_length(config, config.data.max_prompt_length)
+            spec = rollout_spec(
+                config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
+            )
             # On this thread, since Ray's processes end with the one that started them.
-            site.shared_engines = site.start_engines("rollout", spec, site.pool("trainer"))
+            resources.start_shared_fleet(spec)
             if config.critic.n_gpus_per_node:
-                site.pool("critic")
+                resources.pool("critic")
             logger.info("Each %s is a run", self._directory / "NAME" / RUN_FILE)
             with stop.listening():
                 stop.arm(lambda: logger.info("Saving every run, and then stopping. Ctrl-C again stops at once."))
                 try:
-                    self._take_turns(site, stop)
+                    self._take_turns(resources, stop)
                 except WorkerLost as error:
                     for directory in list(self._guests):
                         self._guests.pop(directory).leave(error)
@@ -88,9 +91,9 @@ class _Runs:
         if stop.signal:
             raise Interrupted(stop.signal)
 
-    def _take_turns(self, site: Site, stop: StopRequest) -> None:
+    def _take_turns(self, resources: ClusterResources, stop: StopRequest) -> None:
         while not stop.signal:
-            self._look(site)
+            self._look(resources)
             if not self._guests:
                 if not self.config.host.stay:
                     return
@@ -98,11 +101,11 @@ class _Runs:
             for guest in list(self._guests.values()):
                 if not stop.signal:
                     guest.take_turn()
-                    self._judge(guest, site)
+                    self._judge(guest, resources)
         for guest in list(self._guests.values()):
-            self._dismiss(guest, site)
+            self._dismiss(guest, resources)
 
-    def _look(self, site: Site) -> None:
+    def _look(self, resources: ClusterResources) -> None:
         """A run whose file has changed saves, and joins again with its new settings."""
         files = {}
         for file in sorted(self._directory.glob(f"*/{RUN_FILE}")):
@@ -111,25 +114,25 @@ class _Runs:
                     files[file.parent] = content
         for directory in [each for each, content in self._read.items() if files.get(each) != content]:
             if directory in self._guests:
-                self._dismiss(self._guests[directory], site)
+                self._dismiss(self._guests[directory], resources)
             self._read.pop(directory, None)
             self.recoveries.pop(directory, None)
         for directory in [each for each in files if each not in self._read]:
             try:
                 config = run_config(directory, self._origin, self.config)
-                guest = Guest(directory, config, chosen_dataflow(config), site, self.recoveries[directory])
+                guest = Guest(directory, config, chosen_dataflow(config), resources, self.recoveries[directory])
             except Exception as error:  # Whatever one run's file holds, the others go on.
                 self._evict(directory, _reason(error))
                 continue
             self._guests[directory], self._read[directory] = guest, files[directory]
             logger.info("%s joins", directory.name)
 
-    def _dismiss(self, guest: Guest, site: Site) -> None:
+    def _dismiss(self, guest: Guest, resources: ClusterResources) -> None:
         guest.leave()
         guest.has_ended = True
-        self._judge(guest, site)
+        self._judge(guest, resources)
 
-    def _judge(self, guest: Guest, site: Site) -> None:
+    def _judge(self, guest: Guest, resources: ClusterResources) -> None:
         if not guest.has_ended and guest.useless_steps >= (most := self.config.host.max_useless_steps):
             guest.leave()
             guest.error = guest.error or UserError(
@@ -144,7 +147,7 @@ class _Runs:
         if error is None:
             return logger.info("%s leaves", guest.directory.name)
         self._evict(guest.directory, _reason(error))
-        if isinstance(error, WorkerError) and site.pool("trainer").size > 1:
+        if isinstance(error, WorkerError) and resources.pool("trainer").size > 1:
             raise WorkerLost(f"{guest.directory.name} may have left workers waiting in a collective.")
 
     def _evict(self, directory: Path, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""A run: its roles, its stream of samples, validation and checkpoints."""
+"""A run on the controller: the Job facade, its training loop, role factory, cluster resources and restarts."""
 
 from verl_like.job.job import Job
 

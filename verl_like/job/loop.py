@@ -9,41 +9,43 @@ from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.checkpoint.best_model import BestModel, HeldOutScore
-from verl_like.checkpoint.manager import Checkpoints
+from verl_like.checkpoint.manager import CheckpointManager
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
 from verl_like.config.files.run_config import BEST, FINAL
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import gives_answers
+from verl_like.config.schema import is_supervised
 from verl_like.config.secrets import safe_text
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
-from verl_like.job.metrics_logger import Watch
-from verl_like.job.profiling import profiled
-from verl_like.job.resources import Site
+from verl_like.job.metrics_logger import MetricsLogger
+from verl_like.job.profiling import profile_step
+from verl_like.job.resources import ClusterResources
 from verl_like.job.signals import StopRequest
 from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.sampler import Cancelled
-from verl_like.sampling.source import Answers, Source, StreamEnded
+from verl_like.sampling.source import BatchSource, SamplingCancelled, StreamEnded, ValGenerations
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.monitor import Monitor
 
 logger = logging.getLogger(__name__)
 
+OnStepEnd = Callable[[Mapping[str, Any]], bool]
+"""Called with the metrics of each step but the last. It may block, and returns whether to save and stop."""
+
 
 @dataclass
 class _OpenStep:
-    """One whose batch the dataflow has."""
+    """A step whose batch the dataflow is working on."""
 
-    stream: Source
+    stream: BatchSource
     batch: Batch
-    position: int  # In the data, after it.
     timers: ExitStack
 
 
 class TrainingLoop:
-    """A step is whole once the dataflow is done with its batch, and only whole steps are saved.
+    """The one training loop: it yields each step's batch, and then logs, validates and checkpoints.
 
-    Whatever ends the run, `close` saves the last whole step if no model has changed since, and records the cause.
+    A step is complete once the dataflow is done with its batch, and only complete steps are saved. Whatever ends the
+    run, `close` saves the last complete step if no model has changed since, and records the cause.
     """
 
     def __init__(
@@ -52,26 +54,29 @@ class TrainingLoop:
         inputs: Inputs,
         *,
         directory: RunDirectory,
-        checkpoints: Checkpoints,
+        checkpoints: CheckpointManager,
         metrics: StepMetrics,
-        site: Site,
+        resources: ClusterResources,
         monitor: Monitor | None,
-        give_way: Callable[[Mapping[str, Any]], bool],
+        on_step_end: OnStepEnd | None,
     ) -> None:
         self._config, self._inputs, self._directory, self._checkpoints = config, inputs, directory, checkpoints
-        self._metrics, self._site, self._monitor, self._give_way = metrics, site, monitor, give_way
+        self._metrics, self._resources, self._monitor = metrics, resources, monitor
+        self._on_step_end = on_step_end
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
         has_a_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL).exists()
         self._is_recording = not (config.trainer.val_only and (checkpoints.resumed_from or has_a_model))
         self._stop, self._cleanup = StopRequest(), ExitStack()
         self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
-        self._watch: Watch
-        self._stream: Source | None = None
+        self._metrics_logger: MetricsLogger
+        self._stream: BatchSource | None = None
         self._open: _OpenStep | None = None
         self._validated_step: int | None = None
-        self._is_iterating, self._finished = False, ""  # Once it has, why.
+        self._is_iterating = False
+        self._finish_reason = ""  # Empty until the run has finished.
 
-    def steps(self, stream: Source) -> Iterator[Batch]:
+    def steps(self, stream: BatchSource) -> Iterator[Batch]:
+        """Yield the batch of each remaining step."""
         if self._is_iterating:
             raise UserError("A run has one loop, and an earlier job.steps is still going. Leave that one first.")
         self._is_iterating = True
@@ -83,9 +88,11 @@ class TrainingLoop:
         finally:  # A `break` and an error in the dataflow look the same here. `close` tells them apart.
             self._is_iterating = False
 
-    def _begin(self, stream: Source) -> None:
-        trainer, step, resumed = self._config.trainer, self._progress.step, self._checkpoints.resumed_from
-        recoveries, directory = self._metrics.recoveries, self._directory if self._is_recording else None
+    def _begin(self, stream: BatchSource) -> None:
+        """Take over the run directory, start the loggers, and validate before training."""
+        trainer, step = self._config.trainer, self._progress.step
+        resumed, recoveries = self._checkpoints.resumed_from, self._metrics.recoveries
+        directory = self._directory if self._is_recording else None
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
         if directory:
             directory.begin(resumed, step, recoveries.has_begun)
@@ -93,11 +100,13 @@ class TrainingLoop:
             directory.record(self._checkpoints.history)
             if rubric := self._inputs.rewards.rubric:
                 rubric.record(directory.path / "rubrics.json")
-        self._watch = Watch(self._config, self._inputs, directory, step, recoveries, self._monitor)
+        self._metrics_logger = MetricsLogger(
+            self._config, self._inputs, directory, step=step, recoveries=recoveries, monitor=self._monitor
+        )
         self._stream = stream
-        if trainer.val_only or (trainer.val_before_train and self._inputs.held_out and not resumed):
-            answers = self._validate(stream)
-            self._watch.step(step, self._metrics.take(), None, answers)
+        if trainer.val_only or (trainer.val_before_train and self._inputs.val_prompts and not resumed):
+            generations = self._validate(stream)
+            self._metrics_logger.log_step(step, self._metrics.take(), None, generations)
             self._best.consider(HeldOutScore.of(self._progress))
         if trainer.val_only:
             adapter = self._config.model.lora_adapter_path
@@ -110,90 +119,100 @@ class TrainingLoop:
                 step,
             )
 
-    def _train(self, stream: Source) -> Iterator[Batch]:
-        self._after_a_break()
-        self._stream, self._finished, progress, reason = stream, "", self._progress, "all steps are done"
-        self._stop.arm(lambda: self._site.loop.call_soon_threadsafe(self._wind_down, stream))
+    def _train(self, stream: BatchSource) -> Iterator[Batch]:
+        self._resolve_open_step()
+        self._stream, self._finish_reason = stream, ""
+        progress, reason = self._progress, "all steps are done"
+        self._stop.arm(lambda: self._resources.loop.call_soon_threadsafe(self._on_stop_request, stream))
         try:
             while progress.step < self._inputs.total_steps and not self._stop.signal:
                 self._open = self._open_step(stream)
                 yield self._open.batch
                 self._complete_step()
-        except Cancelled:
+        except SamplingCancelled:
             pass
         except StreamEnded as ended:
-            if ended.is_fault or not progress.step:
-                self._checkpoints.save(even_if_off=ended.is_fault)
+            if ended.is_error or not progress.step:
+                self._checkpoints.save(even_if_off=ended.is_error)
                 raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
             logger.info("Stopped after step %d: %s.", progress.step, reason := str(ended))
         self._finish(reason)
 
-    def _wind_down(self, stream: Source) -> None:
+    def _on_stop_request(self, stream: BatchSource) -> None:
         logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
         stream.cancel()
 
-    def _open_step(self, stream: Source) -> _OpenStep:
+    def _open_step(self, stream: BatchSource) -> _OpenStep:
         step = self._progress.step + 1
         self._checkpoints.open_step()
         with ExitStack() as timers:
             if step in (self._config.trainer.profile_steps or ()):
                 trace = self._directory.path / "profile" / f"step_{step}.json.gz"
-                timers.enter_context(profiled(trace, self._metrics.spans, self._site.pools, self._directory.write))
+                timers.enter_context(
+                    profile_step(trace, self._metrics.spans, self._resources.pools, self._directory.write)
+                )
             timers.enter_context(self._metrics.timed("step"))
-            batch, position = stream.next_batch(self._progress.position, step, self._inputs.total_steps)
-            return _OpenStep(stream, batch, position, timers.pop_all())
+            batch = stream.next_batch(step, self._inputs.total_steps)
+            return _OpenStep(stream, batch, timers.pop_all())
 
     def _complete_step(self) -> None:
+        """Commit the open step, then log it, validate if that is due, and save if that is due."""
         assert self._open
-        done, self._open, progress, order = self._open, None, self._progress, self._inputs.order
-        progress.step, progress.position, progress.held_out_score = progress.step + 1, done.position, None
+        done, progress = self._open, self._progress
+        self._open = None
+        progress.step, progress.held_out_score = progress.step + 1, None
+        done.stream.state.commit()
         self._checkpoints.complete_step()
         if progress.step == self._first_step + 1:  # Until now, the settings of this command had trained nothing.
             self._directory.record(self._checkpoints.history)
             self._directory.record_config()
 
-        is_last = progress.step == self._inputs.total_steps or not order.draws(done.position, 1)
-        every, metrics, answers = self._config.trainer.test_freq, dict[str, Any](), Answers()
+        is_last = progress.step == self._inputs.total_steps or done.stream.state.is_exhausted
+        test_freq = self._config.trainer.test_freq
+        metrics: dict[str, Any] = {}
+        generations: ValGenerations = []
         try:
             with done.timers:
                 done.stream.end_step(done.batch, progress.step)
-                self._inputs.store.trim()
-            metrics = self._step_metrics()
-            if self._validates and (is_last or (every and progress.step % every == 0)):
-                with suppress(Cancelled):
-                    answers = self._validate(done.stream)
+                self._inputs.image_store.trim()
+            metrics = self._step_metrics(done.stream)
+            if self._validates and (is_last or (test_freq and progress.step % test_freq == 0)):
+                with suppress(SamplingCancelled):
+                    generations = self._validate(done.stream)
         finally:  # The step is saved even so, and is then never run again.
-            self._watch.step(progress.step, self._metrics.take() | metrics, done.batch, answers)
+            self._metrics_logger.log_step(progress.step, self._metrics.take() | metrics, done.batch, generations)
         self._best.consider(HeldOutScore.of(progress))
         self._checkpoints.save_if_due()
-        if not is_last and self._give_way(metrics):
-            self._stop.signal = signal.SIGTERM
+        if not is_last and self._on_step_end and self._on_step_end(metrics):
+            self._stop.request(signal.SIGTERM)
 
     @property
     def _validates(self) -> bool:
-        """After training has begun."""
+        """Whether the run validates at all once training has begun."""
         every = self._config.trainer.test_freq
-        return bool(self._inputs.held_out) and (every is None or every > 0)
+        return bool(self._inputs.val_prompts) and (every is None or every > 0)
 
-    def _step_metrics(self) -> dict[str, Any]:
-        metrics, order = self._metrics.take() | self._metrics.recoveries.metrics(), self._inputs.order
-        workers = sum(pool.size for pool in self._site.pools.values())
+    def _step_metrics(self, stream: BatchSource) -> dict[str, Any]:
+        metrics = self._metrics.take() | self._metrics.recoveries.metrics()
+        workers = sum(pool.size for pool in self._resources.pools.values())
         metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
-        return metrics | {"training/epoch": (self._progress.position - 1) // order.epoch_size}
+        return metrics | {"training/epoch": stream.state.epoch}
 
-    def _validate(self, stream: Source) -> Answers:
+    def _validate(self, stream: BatchSource) -> ValGenerations:
         with self._metrics.timed("testing"):
-            metrics, answers = stream.validate(self._inputs.held_out, self._progress.step)
+            metrics, generations = stream.validate(self._inputs.val_prompts, self._progress.step)
         self._metrics.record(metrics)
-        progress, self._validated_step = self._progress, self._progress.step
+        progress = self._progress
+        self._validated_step = progress.step
         score = HeldOutScore.among(metrics, progress.step, self._config.trainer.best_metric)
         progress.held_out_score, progress.held_out_metric = (score.merit, score.metric) if score else (None, None)
         progress.validation = self._best.validation
-        progress.first_answers, progress.last_answers = progress.first_answers or answers, answers
-        return answers
+        progress.first_generations = progress.first_generations or generations
+        progress.last_generations = generations
+        return generations
 
-    def _after_a_break(self) -> None:
-        """It completes a step in which a model was updated, and drops any other."""
+    def _resolve_open_step(self) -> None:
+        """After a `break`: complete the open step if it updated a model, and otherwise drop it."""
         if self._open and self._checkpoints.has_half_a_step():
             self._complete_step()
         elif self._open:
@@ -201,55 +220,56 @@ class TrainingLoop:
             self._open = None
 
     def _finish(self, reason: str) -> None:
-        """End as at the last step, or as a signal has asked."""
+        """End the run: validate if due, save, and write `final_model`. After a signal, save and raise Interrupted."""
         assert self._stream
         step = self._progress.step
         is_due = self._validates and step and self._progress.held_out_score is None
         if is_due and self._validated_step != step and not self._stop.signal:
             self._metrics.take()  # Of a step that was dropped.
-            with suppress(Cancelled):
-                answers = self._validate(self._stream)
-                self._watch.step(step, self._metrics.take(), None, answers, amends=True)
+            with suppress(SamplingCancelled):
+                generations = self._validate(self._stream)
+                self._metrics_logger.log_step(step, self._metrics.take(), None, generations, amends=True)
                 self._best.consider(HeldOutScore.of(self._progress))
         if self._stop.signal:
             if step:
                 self._checkpoints.save(even_if_off=True)
             raise Interrupted(self._stop.signal)
-        self._finished = reason
+        self._finish_reason = reason
         try:
             if step:
                 self._checkpoints.save()
         except SaveFailed as error:  # The model alone is far smaller, and may fit.
             try:
-                outcome = " The trained model is in final_model." * self._checkpoints.leave_final_model(is_trained=True)
+                is_written = self._checkpoints.leave_final_model(is_trained=True)
+                outcome = " The trained model is in final_model." if is_written else ""
             except SaveFailed:
                 outcome = " Nor could final_model be written."
             raise SaveFailed(f"{error}{outcome}") from None
         has_final_model = self._checkpoints.leave_final_model(is_trained=step > self._first_step)
         self._stop.arm(None)
-        self._watch.console.answers(self._progress.first_answers, self._progress.last_answers)
-        self._name_the_models(has_final_model)
+        self._metrics_logger.console.answers(self._progress.first_generations, self._progress.last_generations)
+        self._log_model_paths(has_final_model)
 
-    def _name_the_models(self, has_final_model: bool) -> None:
+    def _log_model_paths(self, has_final_model: bool) -> None:
         run, step = self._directory.path, self._progress.step
         if best := self._best.score:
             logger.info("Best: %s, in %s", best, run / BEST)
         kept = run / FINAL if has_final_model else run / f"global_step_{step}"
-        if self._inputs.held_out:
-            usual_metric = "validation/loss" if gives_answers(self._config.data) else "held-out score"
+        if self._inputs.val_prompts:
+            usual_metric = "validation/loss" if is_supervised(self._config.data) else "held-out score"
             last = HeldOutScore.of(self._progress, usual_metric) or f"no score at step {step}"
             logger.info("Last: %s, %s", last, f"in {kept}" if kept.exists() else "not saved")
         elif has_final_model:
             logger.info("The model is in %s", kept)
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what the dataflow raised, if it did."""
+        """End the run, however the dataflow ended. `error` is what it raised, if anything."""
         with self._cleanup:
             if self._stream is None:
                 return
             try:
-                if error is None and not (self._finished or self._config.trainer.val_only):
-                    self._after_a_break()
+                if error is None and not (self._finish_reason or self._config.trainer.val_only):
+                    self._resolve_open_step()
                     self._finish("the dataflow left its loop")
             except BaseException as later:
                 error = later
@@ -259,22 +279,25 @@ class TrainingLoop:
 
     def _end(self, error: BaseException | None) -> None:
         try:
-            is_saved = self._finished or isinstance(error, KeyboardInterrupt | SaveFailed)
+            is_saved = self._finish_reason or isinstance(error, KeyboardInterrupt | SaveFailed)
             if error and not is_saved and not self._config.trainer.val_only:
                 self._save_after(error)
         finally:
             if self._is_recording:
-                state, reason = _ending(error) if error else ("finished", self._finished or "it only validated")
+                state, reason = (
+                    _final_status(error) if error else ("finished", self._finish_reason or "it only validated")
+                )
                 self._directory.record_end(state, self._progress.step, reason)
-            self._watch.close(error)
+            self._metrics_logger.close(error)
 
     def _save_after(self, error: BaseException) -> None:
+        """Save the last complete step after an error, or say why that is not possible."""
         assert self._stream
         checkpoints, step = self._checkpoints, self._progress.step
-        if isinstance(error, WorkerLost) or not all(pool.is_healthy for pool in self._site.pools.values()):
-            obstacle = "a worker is lost or stuck"
+        if isinstance(error, WorkerLost) or not all(pool.is_healthy for pool in self._resources.pools.values()):
+            reason = "a worker is lost or stuck"
         elif checkpoints.has_half_a_step():
-            obstacle = f"step {step + 1} had begun to change the weights"
+            reason = f"step {step + 1} had begun to change the weights"
         elif not step:
             return
         else:
@@ -284,15 +307,15 @@ class TrainingLoop:
                     model.workers.discard()
                 return checkpoints.save(even_if_off=True)
             except Exception as failure:  # The first error is the one to raise.
-                obstacle = str(failure) if isinstance(failure, UserError) else cause_of(failure)
+                reason = str(failure) if isinstance(failure, UserError) else cause_of(failure)
         kept = checkpoints.last_saved(error)
         outcome = f"The checkpoint of step {kept} is kept" if kept is not None else "There is no earlier checkpoint"
         if kept != step or checkpoints.has_half_a_step():
-            logger.warning("Nothing more is saved: %s. %s.", obstacle.rstrip("."), outcome)
+            logger.warning("Nothing more is saved: %s. %s.", reason.rstrip("."), outcome)
 
 
-def _ending(error: BaseException) -> tuple[str, str]:
-    """The run's state, and why."""
+def _final_status(error: BaseException) -> tuple[str, str]:
+    """The state in which an error leaves the run, and the reason to record."""
     if isinstance(error, KeyboardInterrupt):
         return "stopped", signal.Signals(getattr(error, "signal", signal.SIGINT)).name
     cause = str(error) if isinstance(error, UserError | WorkerLost) else blame_user_code(error) or cause_of(error)

@@ -1,4 +1,4 @@
-"""Where a step's metrics and samples go. No failure to write them ends a run."""
+"""MetricsLogger: sends each step's metrics and samples to the console, metrics.jsonl, the loggers and the report."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from verl_like.config import Config, settings
 from verl_like.errors import Interrupted, cause_of
 from verl_like.job.excerpts import as_rows, excerpt
 from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.source import Answers
+from verl_like.sampling.source import ValGenerations
 from verl_like.tracking.console import Console
 from verl_like.tracking.diagnosis import Diagnosis
 from verl_like.tracking.loggers.queued import LOGGERS, Queued, RunInfo, Tables
@@ -24,23 +24,25 @@ from verl_like.tracking.report import write_report
 
 logger = logging.getLogger(__name__)
 
-_STEPS_TO_A_TABLE = 10
-_SECONDS_TO_A_REPORT, _REPORT_SHARE = 30, 0.01
+_STEPS_BETWEEN_TABLES = 10
+_MIN_SECONDS_BETWEEN_REPORTS, _MAX_REPORT_TIME_SHARE = 30, 0.01
 
 
-class Watch:
-    """`step` steps are done. Without a directory, it only prints."""
+class MetricsLogger:
+    """Logs a run from `step` finished steps on. Without a directory it only prints. No failure to log ends a run."""
 
     def __init__(
         self,
         config: Config,
         inputs: Inputs,
         directory: RunDirectory | None,
+        *,
         step: int,
         recoveries: Recoveries,
         monitor: Monitor | None,
     ) -> None:
-        trainer, self._template, self._directory, self._step = config.trainer, inputs.template, directory, step
+        trainer = config.trainer
+        self._template, self._directory, self._step = inputs.template, directory, step
         self._recoveries, self._monitor, self._diagnosis = recoveries, monitor, Diagnosis()
         self.console = Console("console" in trainer.logger, step, inputs.total_steps)
         self._loggers: list[Queued] = []
@@ -52,7 +54,7 @@ class Watch:
             return
         for line in read_lines(directory.path / METRICS):
             self._diagnosis.see(line["step"], line)
-        with self._optional("Starting the loggers"):
+        with self._best_effort("Starting the loggers"):
             names, written = (trainer.project_name, trainer.experiment_name), plain(settings.as_dict(config))
             run = RunInfo(self._notes.begin(step), *names, directory.path, written, step + 1 if step else 0)
             if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
@@ -65,10 +67,10 @@ class Watch:
         assert self._directory
         return Notes(self._directory.path)
 
-    def step(
-        self, step: int, metrics: dict[str, Any], batch: Batch | None, answers: Answers, amends: bool = False
+    def log_step(
+        self, step: int, metrics: dict[str, Any], batch: Batch | None, generations: ValGenerations, amends: bool = False
     ) -> None:
-        """With `amends`, these are further metrics of the last step."""
+        """Log one step. With `amends`, these are further metrics of the step that was logged last."""
         self._step = step
         metrics |= {f"logger/{each.name}/dropped": each.dropped for each in self._loggers}
         if self._directory:
@@ -79,35 +81,37 @@ class Watch:
         if self._monitor:
             self._monitor.see(step, numbers)
         if self._directory:
-            tables = self._keep_samples(step, batch, answers)
+            tables = self._keep_samples(step, batch, generations)
             for each in self._loggers:
                 each.log(step, numbers, tables)
             self._keep_recoveries(step)
             if time.monotonic() >= self._report_due:
                 self._write_report()
 
-    def _keep_samples(self, step: int, batch: Batch | None, answers: Answers) -> Tables:
-        tables: Tables = {"held_out_samples": [{"score": None} | answer for answer in answers]} if answers else {}
+    def _keep_samples(self, step: int, batch: Batch | None, generations: ValGenerations) -> Tables:
+        tables: Tables = {"held_out_samples": [{"score": None} | each for each in generations]} if generations else {}
         if batch is not None:
-            with self._optional("Keeping samples for the report"):
+            with self._best_effort("Keeping samples for the report"):
                 groups = excerpt(batch, self._template)
-                tables |= {"samples": as_rows(groups)} if step == 1 or step % _STEPS_TO_A_TABLE == 0 else {}
+                tables |= {"samples": as_rows(groups)} if step == 1 or step % _STEPS_BETWEEN_TABLES == 0 else {}
                 self._notes.add_samples(step, groups)
         return tables
 
     def _keep_recoveries(self, step: int) -> None:
-        with self._optional("Keeping recoveries for the report"):
+        with self._best_effort("Keeping recoveries for the report"):
             self._notes.add_recoveries({"step": step} | each for each in self._recoveries.take_untold())
 
     def _write_report(self) -> None:
         assert self._directory
         started = time.monotonic()
-        with self._optional("Writing report.html"):
+        with self._best_effort("Writing report.html"):
             write_report([self._directory.path], self._directory.path / "report.html")
-        self._report_due = started + max(_SECONDS_TO_A_REPORT, (time.monotonic() - started) / _REPORT_SHARE)
+        self._report_due = started + max(
+            _MIN_SECONDS_BETWEEN_REPORTS, (time.monotonic() - started) / _MAX_REPORT_TIME_SHARE
+        )
 
     @contextmanager
-    def _optional(self, work: str) -> Iterator[None]:
+    def _best_effort(self, work: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -116,6 +120,7 @@ class Watch:
             self._failed.add(work)
 
     def close(self, error: BaseException | None) -> None:
+        """Write the last report and flush the loggers. `error` is what ended the run, if anything."""
         self.console.close()
         if self._monitor:
             self._monitor.end()

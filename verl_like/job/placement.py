@@ -7,7 +7,7 @@ from verl_like.platforms import Platform
 
 
 def pool_shape(config: Config, pool: str, platform: Platform) -> tuple[int, int]:
-    """Its nodes, and the workers on each. A role with no pool of its own has the trainer's."""
+    """A pool's number of nodes, and of workers on each. A role with no pool of its own has the trainer's."""
     section = getattr(config, pool)
     if not section.n_gpus_per_node:
         return pool_shape(config, "trainer", platform)
@@ -16,8 +16,14 @@ def pool_shape(config: Config, pool: str, platform: Platform) -> tuple[int, int]
     return section.nnodes, 1 if config.trainer.launcher == "local" else max(platform.device_count(), 1)
 
 
+def world_size(config: Config, pool: str, platform: Platform) -> int:
+    """A pool's number of workers."""
+    nodes, per_node = pool_shape(config, pool, platform)
+    return nodes * per_node
+
+
 def runs_megatron(config: Config, pool: str) -> bool:
-    """Whether the config gives that backend to any role on this pool."""
+    """Whether the config gives the Megatron backend to any role on this pool."""
     roles: dict[str, list[FrozenConfig]] = {
         "trainer": [config.actor, config.ref, config.teacher, config.algorithm.prime],
         "critic": [],

@@ -1,4 +1,4 @@
-"""A trace of one step."""
+"""Profiling one step on the driver and on every worker."""
 
 import logging
 import time
@@ -13,9 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def profiled(
+def profile_step(
     path: Path, phases: Spans, pools: Mapping[str, Pool], write: Callable[[Path, bytes], None]
 ) -> Iterator[None]:
+    """Trace the block with torch's profiler on every rank, and write one Chrome trace with the driver's phases."""
     pools = dict(pools)
     for pool in pools.values():
         pool.run(pool.call("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))

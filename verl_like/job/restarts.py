@@ -1,4 +1,4 @@
-"""Running a dataflow again when a worker is lost."""
+"""Fault tolerance: running again from the last checkpoint when a worker is lost."""
 
 from collections.abc import Callable
 from contextlib import closing, nullcontext
@@ -10,19 +10,43 @@ from verl_like.tracking.monitor import Monitor
 from verl_like.tracking.recoveries import Recoveries
 
 
-def run_with_restarts(config: Config, dataflow: Callable[[Job], None], own_dataflow: str | None = None) -> None:
-    """Each time from the last checkpoint. A new checkpoint renews the restarts that are left."""
-    recoveries, failures, reached = Recoveries(), 0, -1
-    settings = config.trainer.monitor
-    with nullcontext() if settings.port is None else closing(Monitor(settings)) as monitor:
-        while True:
-            try:
-                with Job(config, recoveries, monitor=monitor, own_dataflow=own_dataflow) as job:
-                    dataflow(job)
-                return
-            except WorkerLost as error:
-                failures, reached = 1 if recoveries.saved_step > reached else failures + 1, recoveries.saved_step
-                if failures > config.trainer.max_restarts:
-                    raise
-                tries = f"{failures} of trainer.max_restarts={config.trainer.max_restarts}"
-                recoveries.note("restarts", str(error), f"Restarting from the last checkpoint ({tries})")
+def retry_on_worker_loss(
+    work: Callable[[], None],
+    *,
+    max_restarts: int,
+    saved_progress: Callable[[], int],
+    on_restart: Callable[[WorkerLost, int], None],
+) -> None:
+    """Call `work` until it returns, and give up after `max_restarts` restarts with no rise in `saved_progress`.
+
+    `on_restart` gets the error, and the restart's number since the last progress.
+    """
+    failures, last_progress = 0, -1
+    while True:
+        try:
+            return work()
+        except WorkerLost as error:
+            progress = saved_progress()
+            failures = 1 if progress > last_progress else failures + 1
+            last_progress = progress
+            if failures > max_restarts:
+                raise
+            on_restart(error, failures)
+
+
+def run_with_restarts(config: Config, dataflow: Callable[[Job], None], custom_dataflow: str | None = None) -> None:
+    """Run a dataflow in a Job, and in a new one from the last checkpoint whenever a worker is lost."""
+    trainer, recoveries = config.trainer, Recoveries()
+
+    def run() -> None:
+        with Job(config, recoveries=recoveries, monitor=monitor, custom_dataflow=custom_dataflow) as job:
+            dataflow(job)
+
+    def report(error: WorkerLost, number: int) -> None:
+        tries = f"{number} of trainer.max_restarts={trainer.max_restarts}"
+        recoveries.note("restarts", str(error), f"Restarting from the last checkpoint ({tries})")
+
+    with nullcontext() if trainer.monitor.port is None else closing(Monitor(trainer.monitor)) as monitor:
+        retry_on_worker_loss(
+            run, max_restarts=trainer.max_restarts, saved_progress=lambda: recoveries.saved_step, on_restart=report
+        )

@@ -10,17 +10,23 @@ from verl_like.errors import Interrupted
 
 
 class StopRequest:
-    """Until it is armed, and at a second Ctrl-C, a signal interrupts at once."""
+    """Turns a signal into a request to stop. Until it is armed, and at a second Ctrl-C, a signal interrupts at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
         self._on_request: Callable[[], object] | None = None
 
     def arm(self, on_request: Callable[[], object] | None) -> None:
+        """Have the next signal call `on_request` in place of interrupting. None disarms it."""
         self._on_request = on_request
+
+    def request(self, number: int) -> None:
+        """Ask for a stop between two steps, as this signal would."""
+        self.signal = number
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Handle SIGINT and SIGTERM within the block, if this is the main thread and they are not ignored."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
         for number in before:

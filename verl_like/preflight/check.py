@@ -14,15 +14,17 @@ import numpy as np
 
 from verl_like.checkpoint.retention import CLOCK_SAVES_KEPT, checkpoints_kept
 from verl_like.config import Config
-from verl_like.config.schema import TrainerConfig, gives_answers
+from verl_like.config.schema import TrainedConfig, TrainerConfig, is_supervised
 from verl_like.config.sections.episodes import SINGLE_TURN
 from verl_like.data.rows import Row
 from verl_like.data.supervised import Example
 from verl_like.errors import UserError
 from verl_like.job.placement import pool_shape
 from verl_like.plugins import is_import_path, load_callable
-from verl_like.preflight.plan import FROZEN, adapter_of, generates, make_plan, roles_of, shape_of, target
+from verl_like.preflight.plan import make_plan, shape_of, target
+from verl_like.preflight.workload import Workload, find_workload
 from verl_like.rewards.pool import RewardPool
+from verl_like.roles.specs import lora_adapter, role_settings, role_source
 from verl_like.rollout.choice import rollout_spec
 from verl_like.sampling.inputs import Inputs, read_inputs
 from verl_like.tracking.console import one_line
@@ -40,21 +42,23 @@ def check(config: Config) -> Iterator[str]:
     ):
         if is_import_path(name):
             load_callable(name, key)
+    workload = find_workload(config)
     yield "Config: valid"
-    inputs = read_inputs(config, keeps_tokens=True)
+    yield f"Roles: {', '.join(role.name for role in workload.roles) or 'none'}"
+    inputs = read_inputs(config, cache_tokens=True)
     yield from _data(config, inputs)
-    if not (is_given := gives_answers(config.data)):
+    if not (is_given := is_supervised(config.data)):
         yield from _rewards(config, inputs)
-    each = "rows" if is_given else f"prompts x {config.rollout.n} samples"
+    each = "rows" if is_given else f"prompts x {workload.group_size} samples"
     size = config.data.train_batch_size
     yield f"Steps: {inputs.total_steps}, of {size} {each} ({math.ceil(inputs.order.epoch_size / size)} an epoch)"
-    yield from _room(config, inputs)
+    yield from _room(config, inputs, workload)
 
 
 def _data(config: Config, inputs: Inputs) -> Iterator[str]:
     prompts = list(inputs.order.prompts)
-    dropped = inputs.rows - len(prompts)
-    yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.held_out)} held out"
+    dropped = inputs.fingerprint.num_train_rows - len(prompts)
+    yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.val_prompts)} held out"
     if prompts and isinstance(prompts[0], Example):
         yield from _answers(config, inputs, cast(list[Example], prompts))
     elif prompts:
@@ -81,15 +85,15 @@ def _answers(config: Config, inputs: Inputs, examples: list[Example]) -> Iterato
         piece = inputs.template.decode([token for token, _ in run], special=True)
         text += f"[[{piece}]]" if is_trained else piece
     yield from (f"  | {one_line(line, 400)}" for line in text.split("\n"))
-    if config.algorithm.dataflow == "sft" and not any(
+    if config.data.kind == "completions" and not any(
         inputs.stop_ids & {*each.token_ids[each.start :]} for each in answers
     ):
         yield "Warning: no answer holds a token that ends a response, so the model will not learn to stop."
 
 
 def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
-    prompts = [*inputs.held_out, *inputs.order.prompts][::-1]
-    mix, roster = inputs.rewards, inputs.roster
+    prompts = [*inputs.val_prompts, *inputs.order.prompts][::-1]
+    mix, roster = inputs.rewards, inputs.agents
     parts = [(each.row, mix.parts(each.row, roster.name_for(each.row) in roster.environments)) for each in prompts]
     rows = list({row.data_source: row for row, wanted in parts if "rule" in wanted}.values())[:20]
     if roster.used != {SINGLE_TURN}:
@@ -122,11 +126,11 @@ async def _try_reward(pool: RewardPool, row: Row) -> list[str]:
     return lines
 
 
-def _room(config: Config, inputs: Inputs) -> Iterator[str]:
+def _room(config: Config, inputs: Inputs, workload: Workload) -> Iterator[str]:
     platform, memory, width = target(config)
-    plan = make_plan(config, inputs.longest_prompt)
+    plan = make_plan(config, inputs.longest_prompt, workload)
     fullest = max(plan.phases, key=lambda phase: phase.total)
-    if generates(config):
+    if workload.policy:
         shape = pool_shape(config, "rollout", platform)
         engine = rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
         yield f"Engine: {engine}, {plan.replicas} replica(s)"
@@ -138,15 +142,18 @@ def _room(config: Config, inputs: Inputs) -> Iterator[str]:
 
     # Master weights, two moments and the export, for each role that is trained.
     size = model = 0
-    for name, section, source, head in roles_of(config):
-        total, adapter = shape_of(source, head).total, adapter_of(config, section, source, head)
+    for role in workload.roles:
+        if not isinstance(role_settings(config, role), TrainedConfig):
+            continue
+        source = role_source(config, role)
+        total, adapter = shape_of(source, role.head).total, lora_adapter(config, role, source)
         trained = 16 * sum(map(math.prod, adapter.shapes.values())) if adapter else 12 * total
-        size += 0 if name in FROZEN else trained + (4 if adapter else width) * total
+        size += trained + (4 if adapter else width) * total
         exported = _BYTES.get(config.export.dtype or "", 4 if adapter else width)
-        model += exported * total if name == "actor" else 0
+        model += exported * total if role.name == "actor" else 0
     trainer, directory = config.trainer, Path(config.trainer.default_local_dir).expanduser().absolute()
     free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
-    keeps_best = trainer.keep_best and bool(inputs.held_out)
+    keeps_best = trainer.keep_best and bool(inputs.val_prompts)
     saves, models = _saves_at_once(trainer, inputs.total_steps, keeps_best), trainer.final_model + keeps_best
     yield (
         f"Disk: {size / 2**30:.2f} GiB a checkpoint, {size * saves / 2**30:.2f} for the {saves} that exist at once, "

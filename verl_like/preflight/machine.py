@@ -15,14 +15,14 @@ from verl_like.config.keys import AUTO
 from verl_like.errors import cause_of
 from verl_like.job import Job
 from verl_like.job.placement import pool_shape
-from verl_like.job.resources import Site
+from verl_like.job.resources import ClusterResources
 from verl_like.platforms import get_platform
 from verl_like.preflight import trial, versions
 from verl_like.preflight.findings import Failure, Findings
 from verl_like.preflight.worker import DoctorWorker
+from verl_like.roles.specs import model_source
 from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
-from verl_like.sampling.inputs import model_source
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class MachineChecks:
         self._directory, self._findings, self._is_patient = directory, findings, worker_timeout is not None
         self._config = trial.trial_config(user, directory)
         self._config.trainer.worker_timeout = worker_timeout or _SECONDS_TO_ANSWER
-        self._site: Site | None = None
+        self._resources: ClusterResources | None = None
         self._workers: list[WorkerGroup] = []
 
     def run(self) -> None:
@@ -65,9 +65,9 @@ class MachineChecks:
         self._findings.run("resume", self._resume, "Put trainer.default_local_dir on a disk that every node shares.")
 
     def close(self) -> None:
-        site, self._site = self._site, None
-        if site:
-            site.close()
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
 
     def _skip_after(self, failed: str) -> None:
         for name in _ORDER[_ORDER.index(failed) + 1 :]:
@@ -90,8 +90,8 @@ class MachineChecks:
         return f"{count} of {platform.name}"
 
     def _pools(self) -> list[Pool]:
-        self._site = site = self._site or Site(self._config)
-        return [site.pool(name) for name in ("trainer", "rollout") if getattr(self._config, name).n_gpus_per_node]
+        self._resources = resources = self._resources or ClusterResources(self._config)
+        return [resources.pool(name) for name in ("trainer", "rollout") if getattr(self._config, name).n_gpus_per_node]
 
     def _start_workers(self) -> str:
         trial.write_inputs(self._config, get_platform(self._config.trainer.device), self._directory)
@@ -145,15 +145,15 @@ class MachineChecks:
     def _job(self, dataflow: Callable[[Job], T], config: Config) -> T:
         """Every job shares the workers and one engine, whose start takes longer than all else."""
         pools = self._pools()
-        site = self._site
-        assert site
-        if not site.shared_engines:
-            shape = pool_shape(config, "rollout", site.platform)
-            spec = rollout_spec(config, model_source(config), site.platform, shape, trial.LONGEST_SEQUENCE)
+        resources = self._resources
+        assert resources
+        if not resources.shared_engines:
+            shape = pool_shape(config, "rollout", resources.platform)
+            spec = rollout_spec(config, model_source(config), resources.platform, shape, trial.LONGEST_SEQUENCE)
             for pool in () if self._is_patient or not spec.python else pools:
                 pool.timeout = _SECONDS_FOR_AN_ENGINE
-            site.shared_engines = site.start_engines("rollout", spec, pools[0])
-        with Job(config, site=site) as job:
+            resources.shared_engines = resources.start_engines("rollout", spec, pools[0])
+        with Job(config, resources=resources) as job:
             return dataflow(job)
 
     def _weight_sync(self) -> str:
@@ -161,8 +161,8 @@ class MachineChecks:
         config.trainer.default_local_dir += "_of_weight_sync"
         config.trainer.save_freq, config.trainer.final_model = -1, False
         gap = self._job(trial.sync_weights, config)
-        assert self._site and self._site.shared_engines
-        spec = self._site.shared_engines.spec
+        assert self._resources and self._resources.shared_engines
+        spec = self._resources.shared_engines.spec
         version = (
             spec.python and spec.engine in versions.TESTED_VERSIONS and versions.installed_in(spec.python, spec.engine)
         )

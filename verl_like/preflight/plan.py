@@ -1,24 +1,20 @@
 """What a run would need of each device and host, without loading a weight."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from operator import attrgetter
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig, TrainedConfig, gives_answers, has_lora, longest_sampled
-from verl_like.config.sections.stages import DISTILLING
+from verl_like.config.schema import TrainedConfig, has_lora, is_supervised, max_rollout_length
 from verl_like.errors import ConfigError
-from verl_like.job.placement import pool_shape
+from verl_like.job.placement import pool_shape, world_size
 from verl_like.models.loading import Head, ModelSource, cache_values_per_token
-from verl_like.models.lora.adapter import Adapter
-from verl_like.models.lora.peft import describe
 from verl_like.models.weights.files import EXPORT_FILE_BYTES, needs_dequantizing
-from verl_like.parallel.dims import Layout
 from verl_like.platforms import Platform, get_platform, host_memory
+from verl_like.preflight.workload import Workload, find_workload
+from verl_like.roles.specs import engine_spec, model_source, role_settings, role_source
 from verl_like.rollout.choice import check_tensor_parallel
-from verl_like.sampling.inputs import model_source, reward_model_role
 from verl_like.training.engine import EngineSpec
 from verl_like.training.footprint import Shape, footprint, in_dtype
 from verl_like.training.memory import USABLE_SHARE, Footprint, MemoryPlan, estimated_activations, plan_memory
@@ -26,7 +22,6 @@ from verl_like.training.saving import STATE_FILE_BYTES
 
 # The host memory of a process that has loaded torch and an accelerator's libraries. An allowance, not a measurement.
 _PROCESS_HOST_BYTES = 4 * 2**30
-FROZEN = ("reference", "teacher", "scorer")
 
 
 @dataclass(frozen=True)
@@ -72,41 +67,6 @@ def shape_of(source: ModelSource, head: Head) -> Shape:
 _needs_dequantizing = cache(needs_dequantizing)  # A search for a layout makes hundreds of plans.
 
 
-def roles_of(config: Config) -> Iterator[tuple[str, str, ModelSource, Head]]:
-    """Those of the built-in dataflows, each with its section of the config."""
-    algorithm, source = config.algorithm, model_source(config)
-    yield "actor", "actor", source, "reward" if algorithm.dataflow == "rm" else "lm"
-    shares = has_lora(config.model)  # A frozen copy of the actor is then its base.
-    compares = (
-        config.actor.use_kl_loss or algorithm.use_kl_in_reward or algorithm.dataflow in ("prime", "spin", "dpo", "kto")
-    )
-    if compares and (not shares or (algorithm.dataflow == "spin" and algorithm.ref_update_freq > 0)):
-        yield "reference", "ref", source, "lm"
-    teaches = algorithm.dataflow in DISTILLING and not config.teacher.endpoint.url
-    if teaches and (config.teacher.path or not shares or algorithm.distill.refresh_freq > 0):
-        yield "teacher", "teacher", model_source(config, config.teacher.path, "teacher.path"), "lm"
-    if algorithm.dataflow == "ppo" and algorithm.adv_estimator == "gae":
-        yield "critic", "critic", model_source(config, config.critic.model.path, "critic.model.path"), "value"
-    if config.reward.reward_model.enable:
-        yield "scorer", "reward.reward_model", reward_model_role(config)[0], "score"
-    if algorithm.dataflow == "prime":
-        yield (
-            "reward_model",
-            "algorithm.prime",
-            model_source(config, algorithm.prime.model.path, "algorithm.prime.model.path"),
-            "lm",
-        )
-
-
-def adapter_of(config: Config, section: str, source: ModelSource, head: Head) -> Adapter | None:
-    keys = config if section == "actor" else attrgetter(section)(config)
-    return describe(source, head, keys.model, section, 0) if hasattr(keys, "model") else None
-
-
-def generates(config: Config) -> bool:
-    return not gives_answers(config.data) or config.trainer.val_samples.enable
-
-
 def target(config: Config) -> tuple[Platform, int, int]:
     """The platform, the bytes of a device, and those of a number."""
     platform, stated = get_platform(config.trainer.device), config.plan.device_memory_gb
@@ -121,15 +81,16 @@ def target(config: Config) -> tuple[Platform, int, int]:
     return platform, memory, platform.compute_dtype(config.model.dtype).itemsize
 
 
-def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
-    if longest_prompt:
-        config = replace(config, data=replace(config.data, max_prompt_length=longest_prompt))
+def make_plan(config: Config, longest_prompt: int | None = None, workload: Workload | None = None) -> Plan:
+    """The memory that each phase of a step would take. `workload` is by default that of the config's dataflow."""
+    workload = workload or find_workload(config)
+    config = with_workload(config, workload, longest_prompt)
     (platform, memory, width), rollout = target(config), config.rollout
-    roles, policy = _roles(config, platform, memory, width), shape_of(model_source(config), "lm")
+    roles, policy = _roles(config, workload, platform, memory, width), policy_shape(config, workload)
     pools = {name: role.pool for name, role in roles.items()}
     pools["rollout"] = "rollout" if rollout.n_gpus_per_node else "trainer"
     engine = EngineFootprint()
-    if is_here := generates(config) and rollout.name != "remote":
+    if is_here := workload.policy is not None and rollout.name != "remote":
         engine = EngineFootprint.of(config, policy, platform, memory, width, pools["rollout"])
     idle = {name: role.footprint.idle for name, role in roles.items()}
     idle["rollout"] = engine.asleep if rollout.free_cache_engine and pools["rollout"] == "trainer" else engine.awake
@@ -158,9 +119,10 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     for name, role in roles.items():
         others = sum(size for other, size in idle.items() if other != name and pools[other] == role.pool)
         plans[name], peak = _computing(role, others, platform, width)
-        phases += phase(f"{name} {'forward' if name in FROZEN else 'update'}", {name: peak})
-    if generates(config):  # The engine wakes all its weights while the actor still has the device.
-        busy = {"actor": roles["actor"].footprint.streaming, "rollout": max(engine.loading, idle["rollout"])}
+        phases += phase(f"{name} {'update' if role.spec.optim else 'forward'}", {name: peak})
+    if workload.policy:  # The engine wakes all its weights while the trainer still has the device.
+        name = workload.policy.name
+        busy = {name: roles[name].footprint.streaming, "rollout": max(engine.loading, idle["rollout"])}
         phases += phase("wake and weight sync", busy)
     copies = dict.fromkeys(per_node, 0.0)
     for name, role in roles.items():
@@ -179,33 +141,50 @@ def make_plan(config: Config, longest_prompt: int | None = None) -> Plan:
     return Plan(memory, host, policy.total, plans, phases, sync_bytes, engine.replicas, max(copies.values()), shortage)
 
 
+def with_workload(config: Config, workload: Workload, longest_prompt: int | None = None) -> Config:
+    """A copy of the config with the group size that the dataflow samples, and the data's longest prompt if known."""
+    data = replace(config.data, max_prompt_length=longest_prompt or config.data.max_prompt_length)
+    return replace(config, data=data, rollout=replace(config.rollout, n=workload.group_size))
+
+
+def policy_shape(config: Config, workload: Workload) -> Shape:
+    """The shape of the model that generates, or else of `model.path`."""
+    return shape_of(role_source(config, workload.policy) if workload.policy else model_source(config), "lm")
+
+
 def _host_memory(config: Config, platform: Platform) -> int | None:
     if stated := config.plan.host_memory_gb:
         return int(stated * 2**30)
     return host_memory.total() if platform.device_count() and not config.plan.device_memory_gb else None
 
 
-def _roles(config: Config, platform: Platform, memory: int, width: int) -> dict[str, _Role]:
+def _roles(config: Config, workload: Workload, platform: Platform, memory: int, width: int) -> dict[str, _Role]:
     data, roles = config.data, {}
-    longest = longest_sampled(config, data.max_prompt_length)
+    longest = max_rollout_length(config, data.max_prompt_length)
     group_tokens = data.max_prompt_length + config.rollout.n * data.max_response_length
-    if gives_answers(data):
+    if is_supervised(data):
         longest, group_tokens = data.max_length, data.max_length * (2 if data.kind == "pairs" else 1)
-    for name, section, source, head in roles_of(config):
-        settings: FrozenConfig = reward_model_role(config)[1] if head == "score" else attrgetter(section)(config)
-        pool = "critic" if name == "critic" and config.critic.n_gpus_per_node else "trainer"
-        nodes, per_node = pool_shape(config, pool, platform)
-        layout, shape = Layout.of(section, settings, nodes * per_node), shape_of(source, head)
-        layout.check(shape.config)
-        optim, groups = None, data.train_batch_size
+    for role in workload.roles:
+        settings, source = role_settings(config, role), role_source(config, role)
+        size = world_size(config, role.pool, platform)
+        spec, shape = (
+            engine_spec(config, role, source, world_size=size, longest_sequence=longest),
+            shape_of(source, role.head),
+        )
+        spec.layout.check(shape.config)
+        groups = data.train_batch_size
         if isinstance(settings, TrainedConfig):
-            optim, groups = settings.optim, min(groups, settings.ppo_mini_batch_size)
-        spec = EngineSpec(source, head, optim, AUTO, config.model.enable_gradient_checkpointing, longest, layout)
-        spec = replace(spec, adapter=adapter_of(config, section, source, head))
-        layout.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
-        held = footprint(spec, shape, estimated_activations(shape.config, layout) if optim else None, width, memory)
+            groups = min(groups, settings.ppo_mini_batch_size)
+        activations = estimated_activations(shape.config, spec.layout) if spec.optim else None
         budget = settings.ppo_max_token_len_per_gpu
-        roles[name] = _Role(pool, spec, shape, held, None if budget == AUTO else int(budget), groups * group_tokens)
+        roles[role.name] = _Role(
+            pool=role.pool,
+            spec=spec,
+            shape=shape,
+            footprint=footprint(spec, shape, activations, width, memory),
+            budget=None if budget == AUTO else int(budget),
+            mini_batch_tokens=groups * group_tokens,
+        )
     return roles
 
 
@@ -252,7 +231,7 @@ class EngineFootprint:
         awake += weights * (is_ours and on_cpu)  # The packed copy.
         buckets = 2 * max(settings.update_weights_bucket_megabytes * 2**20, width * shape.embedding)
         shortage = None
-        if weights + per_token * longest_sampled(config, data.max_prompt_length) > share:
+        if weights + per_token * max_rollout_length(config, data.max_prompt_length) > share:
             shortage = (
                 f"the engine's {weights / 2**30:.1f} GiB of weights leave no cache in rollout.gpu_memory_utilization"
             )

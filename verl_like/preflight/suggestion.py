@@ -11,8 +11,8 @@ from verl_like.config import Config
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
 from verl_like.parallel.dims import expert_count
-from verl_like.preflight.plan import EngineFootprint, make_plan, roles_of, shape_of, target
-from verl_like.sampling.inputs import model_source
+from verl_like.preflight.plan import EngineFootprint, make_plan, policy_shape, target, with_workload
+from verl_like.preflight.workload import Workload
 
 Overrides = dict[str, Any]
 
@@ -30,10 +30,11 @@ _PLAIN = {
 _PLAIN["megatron.virtual_pipeline_model_parallel_size"] = None
 
 
-def suggest(config: Config) -> Overrides | None:
+def suggest(config: Config, workload: Workload) -> Overrides | None:
     """What to change, adding nodes only if nothing else helps."""
+    config = with_workload(config, workload)
     platform, memory, width = target(config)
-    shape, per_node = shape_of(model_source(config), "lm"), pool_shape(config, "trainer", platform)[1]
+    shape, per_node = policy_shape(config, workload), pool_shape(config, "trainer", platform)[1]
     engine_pool = "rollout" if config.rollout.n_gpus_per_node else "trainer"
     for doublings in range(_MOST_DOUBLINGS if platform.ray_resource else 1):
         nodes = {f"{pool}.nnodes": getattr(config, pool).nnodes * 2**doublings for pool in ("trainer", engine_pool)}
@@ -51,9 +52,9 @@ def suggest(config: Config) -> Overrides | None:
             candidate = _changed(
                 config, changes | {f"{role}.{key}": value for role in _OTHER_ROLES for key, value in shared.items()}
             )
-            offloads = _offloads(candidate, layout)
+            offloads = _offloads(candidate, workload, layout)
             with suppress(ConfigError):
-                if not make_plan(_changed(candidate, offloads)).shortage:
+                if not make_plan(_changed(candidate, offloads), workload=workload).shortage:
                     return {
                         key: value for key, value in (changes | offloads).items() if attrgetter(key)(config) != value
                     }
@@ -75,9 +76,9 @@ def _layouts(model: Any, ranks: int, per_node: int) -> Iterator[Overrides]:
         )
 
 
-def _offloads(config: Config, layout: Overrides) -> Overrides:
+def _offloads(config: Config, workload: Workload, layout: Overrides) -> Overrides:
     """For the other roles that the run has: they do not follow the actor's."""
-    sections = [section for _, section, *_ in roles_of(config)]
+    sections = [role.section for role in workload.roles if not role.custom_settings]
     wanted = [key for key in layout if "offload" in key]
     return {
         f"{section}.{key}": True for section in sections for key in wanted if hasattr(attrgetter(section)(config), key)

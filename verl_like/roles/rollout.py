@@ -1,88 +1,111 @@
-"""Generation with a model's current weights."""
+"""Rollout: generation with one policy's current weights."""
 
 import asyncio
 import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.errors import EngineLost
-from verl_like.fleet.base import Engines, Probe, Stamp
+from verl_like.fleet import Fleet, WeightProbe, WeightVersion
 from verl_like.roles.model import Model
 from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.tracking.metrics import StepMetrics
 
 
 class Rollout:
-    max_restarts = 0
-    is_stopping = False  # The signal that stops a run may end its engines too, which are then not replaced.
+    """Binds a policy to a fleet of engines. It syncs the weights whenever the policy's version is newer than theirs.
+
+    `probe_ids` are the tokens that both sides score after each sync. With `weights_directory`, it goes by files.
+    """
 
     def __init__(
-        self, policy: Model, engines: Engines, probe: Probe, metrics: StepMetrics, files: Path | None = None
+        self,
+        policy: Model,
+        fleet: Fleet,
+        *,
+        probe_ids: Sequence[int],
+        metrics: StepMetrics,
+        probe_tolerance: float | None = None,
+        weights_directory: Path | None = None,
+        max_restarts: int = 0,
     ) -> None:
-        self.policy, self.engines, self._probe, self._metrics = policy, engines, probe, metrics
-        self.sync, self._run = engines.link(policy.workers, files), policy.workers.pool.run
-        self._owner, self._gate = uuid.uuid4().hex, asyncio.Event()
+        self.policy, self.fleet = policy, fleet
+        self.weight_sync = fleet.connect(policy.workers, weights_directory)
+        self._probe_ids, self._probe_tolerance = probe_ids, probe_tolerance
+        self._metrics, self._max_restarts = metrics, max_restarts
+        self._run = policy.workers.pool.run
+        self._owner = uuid.uuid4().hex
+        self._gate = asyncio.Event()
+        self._is_stopping = False
 
-    def assign(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
-        """For each sample of each prompt, what answers its turns."""
-        groups = self.engines.assign(prompt_lengths, samples)
-        return [[partial(self.engines.generate, self._gate, attempt) for attempt in group] for group in groups]
+    def route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+        """For each sample of each prompt, the function that generates its turns."""
+        return self.fleet.route(self._gate, prompt_lengths, samples)
 
-    def follow(self, until: Collection[asyncio.Task[Any]] = ()) -> None:
-        """Have the engines generate with the policy's weights, and wait until these tasks are done or one has failed.
+    def sync_weights(self) -> None:
+        """Give the engines the policy's weights, unless they have them, and let its requests run."""
+        self.wait(())
 
-        An engine that is lost is replaced.
-        """
-        for attempts_left in range(self.max_restarts, -1, -1):
+    def wait(self, tasks: Collection[asyncio.Task[Any]]) -> None:
+        """Generate with the policy's weights until the tasks are done or one has failed. A lost engine is replaced."""
+        restarts_left = self._max_restarts
+        while not self._is_stopping:
             try:
-                if self.is_stopping:
-                    return None
-                self._update()
-                return self._run(self._generate(until))
+                self._update_weights()
+                return self._run(self._generate_until(tasks))
             except EngineLost as error:
-                if self.is_stopping:
+                if self._is_stopping:
                     return None
-                if not attempts_left:
+                if not restarts_left:
                     raise
                 self._metrics.recoveries.note("engine_restarts", str(error), "The engine is replaced")
-            self._run(self.engines.restart())
+            restarts_left -= 1
+            self._run(self.fleet.restart())
 
-    def abandon(self) -> None:
-        """Drop every request that is still out."""
+    def stop(self) -> None:
+        """Sync and replace no engine from now on: the signal that stops a run may have ended its engines too."""
+        self._is_stopping = True
+
+    def drop_requests(self) -> None:
+        """Drop this policy's requests in flight."""
         if self._gate.is_set():
-            self._run(self.engines.abandon())
+            self._run(self.fleet.drop_requests())
 
-    async def _generate(self, until: Collection[asyncio.Task[Any]]) -> None:
-        await self.engines.open(self._gate)
-        if not until:
-            return
-        done = asyncio.create_task(asyncio.wait(until, return_when=asyncio.FIRST_EXCEPTION))
-        lost = asyncio.create_task(self.engines.is_lost.wait())
+    def close(self) -> None:
+        """Leave a fleet that goes on serving other policies."""
         try:
-            await asyncio.wait([done, lost], return_when=asyncio.FIRST_COMPLETED)
+            self.drop_requests()
         finally:
-            done.cancel()
-            lost.cancel()
-        if self.engines.loss:
-            raise self.engines.loss
+            self.weight_sync.close()
 
-    def _update(self) -> None:
-        policy, engines, token_ids = self.policy, self.engines, self._probe.token_ids
-        if engines.loss:
-            raise engines.loss
-        if engines.hold(stamp := Stamp(self._owner, policy.version)):
+    async def _generate_until(self, tasks: Collection[asyncio.Task[Any]]) -> None:
+        await self.fleet.resume(self._gate)
+        if tasks:
+            await self.fleet.wait(tasks)
+
+    def _update_weights(self) -> None:
+        """The weight sync's stages: score the probe in the trainer, transfer, and verify on the engines."""
+        if error := self.fleet.engine_error:
+            raise error
+        version = WeightVersion(self._owner, self.policy.version)
+        if self.fleet.has_weights(version):
             return
-        self._run(policy.workers.take_device())
+        self._run(self.policy.workers.take_device())
         with self._metrics.timed("probe"):
-            expected = policy.outputs(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
+            probe = self._score_probe()
         with self._metrics.timed("update_weights"):
-            self._run(engines.pause())
-            engines.stamp = None
-            self.sync.send(policy.version, "adapter" if engines.spec.adapter else policy.part)
+            self.fleet.send_weights(self.weight_sync, version, self.policy.part)
         with self._metrics.timed("probe"):
-            probe = replace(self._probe, expected=expected, dtype=policy.dtype, role=policy.name)
-            self._run(engines.accept(stamp, probe))
+            self._run(self.fleet.verify_weights(version, probe))
+
+    def _score_probe(self) -> WeightProbe:
+        batch = Batch.of([self._probe_ids[:1]], [self._probe_ids[1:]])
+        return WeightProbe(
+            token_ids=self._probe_ids,
+            expected=self.policy.runner.forward(batch)["log_probs"].tolist(),
+            role=self.policy.name,
+            dtype=self.policy.dtype,
+            tolerance=self._probe_tolerance,
+        )

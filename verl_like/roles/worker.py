@@ -1,4 +1,4 @@
-"""The engines as workers of a group."""
+"""ModelWorker: a training engine on one rank of a pool."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,10 +19,12 @@ from verl_like.training.saving import Saver
 
 
 class ModelWorker:
+    """One rank of a Model. It exposes a TrainEngine through dispatch methods, as verl's TrainingWorker does."""
+
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
         self._platform, self._spec = platform, spec
         self.engine: TrainEngine
-        if spec.layout.backend == "megatron":  # The controller never needs a backend.
+        if spec.layout.backend == "megatron":  # Imported here, since the controller needs no backend.
             with warnings.catch_warnings(action="ignore"):  # One for each optional package that it lacks.
                 platform.load_build("megatron")
                 from verl_like.training.megatron.engine import MegatronEngine
@@ -37,21 +39,25 @@ class ModelWorker:
 
     @broadcast
     def facts(self) -> EngineFacts:
+        """The model's size and memory use, and this rank's place in the parallel layout."""
         return self.engine.facts
 
     @broadcast
     def set_recompute(self, recompute: bool) -> None:
+        """Turn activation recomputation on or off."""
         self.engine.set_recompute(recompute)
 
     @split_by_tokens
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
-        return self._minding_memory(self.engine.forward, micro_batches, loss)
+        """Each micro-batch's outputs, or the metrics of `loss`, with no gradient."""
+        return self._catching_out_of_memory(self.engine.forward, micro_batches, loss)
 
     @split_by_tokens
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        return self._minding_memory(self.engine.forward_backward, micro_batches, loss)
+        """Accumulate the gradient of `loss` over the micro-batches, and return each one's metrics."""
+        return self._catching_out_of_memory(self.engine.forward_backward, micro_batches, loss)
 
-    def _minding_memory(self, run: Callable[..., list[Columns]], *arguments: Any) -> list[Columns]:
+    def _catching_out_of_memory(self, run: Callable[..., list[Columns]], *arguments: Any) -> list[Columns]:
         try:
             return run(*arguments)
         except (MemoryError, RuntimeError) as error:
@@ -65,10 +71,11 @@ class ModelWorker:
 
     @broadcast
     def step(self, lr: float) -> tuple[float, int, dict[int, Tensor]]:
-        """The gradient's norm, this rank's peak memory, and its tokens for each layer and expert."""
+        """Take an optimizer step. Returns the gradient norm, this rank's peak bytes, and each MoE layer's load."""
         return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
 
     def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+        """Gather and yield each whole tensor under its Hugging Face name. Every rank must consume the stream."""
         with self.engine.offloads[0].on_device():
             yield from self.engine.weights(part)
 
@@ -78,43 +85,50 @@ class ModelWorker:
         self._platform.release_memory()
 
     @broadcast
-    def take_weights(self, source: "ModelWorker", part: Part) -> None:
+    def copy_weights_from(self, source: "ModelWorker", part: Part) -> None:
+        """Overwrite the weights with those of a colocated worker."""
         self.engine.load_weights(source.weights(part))
 
     @broadcast
-    def learn_from(self, teacher: "ModelWorker", beta: float) -> None:
+    def copy_teacher_head(self, teacher: "ModelWorker", beta: float) -> None:
+        """Take a copy of a colocated teacher's LM head, for full-vocabulary distillation."""
         skeleton, dtype = teacher._spec.source.skeleton(), self._platform.compute_dtype(self._spec.dtype)
         self.engine.learn_from(TeacherHead.among(teacher.weights("base"), skeleton, dtype, beta))
 
     @broadcast
     def save(self, directory: Path, with_state: bool = True) -> None:
+        """Start writing the Hugging Face model, and the state that resuming needs. `save_status` tells the end."""
         if with_state:
             self.engine.save(directory, self._saver)
         self.engine.export(directory, self._saver)
         self._saving = self._saver.finish()
 
-    def save_outcome(self) -> tuple[bool, str | None]:
-        """Whether the last save has ended, and what went wrong."""
+    def save_status(self) -> tuple[bool, str | None]:
+        """Whether the last save has ended, and its error message if it failed."""
         return (True, self._saving.result()) if self._saving.done() else (False, None)
 
     @broadcast
     def load(self, directory: Path) -> None:
+        """Restore the weights and optimizer from a checkpoint."""
         self.engine.load(directory)
 
     def acquire_device(self) -> None:
+        """Load offloaded state back to the device."""
         for offload in self.engine.offloads:
             offload.to_device()
 
     def release_device(self) -> None:
+        """Offload to the CPU under `param_offload`, and free the allocator's cache."""
         for offload in self.engine.offloads if self._spec.layout.param_offload else ():
             offload.to_host()
         self._platform.release_memory()
 
     @broadcast
     def discard(self) -> None:
-        """Forget a pass that raised halfway."""
+        """Reset the engine after a pass that raised halfway, dropping any gradient."""
         self.engine.discard()
 
     def close(self) -> None:
+        """Stop the saver and the engine."""
         self._saver.close()
         self.engine.close()

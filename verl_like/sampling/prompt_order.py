@@ -1,4 +1,4 @@
-"""The order in which prompts are trained on. A single number says where a run is in it."""
+"""The order in which a run trains on its prompts: shuffled epochs, perhaps as a weighted mixture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,20 +10,20 @@ from verl_like.data.prompts import Prompt
 
 
 @dataclass(frozen=True)
-class Draw:
-    """A prompt, and what its samples' seeds are made from."""
+class OrderEntry:
+    """One place in the order."""
 
     prompt: Prompt
-    position: int
     epoch: int
-    index: int
+    index: int  # Of the prompt in its dataset.
 
 
 class PromptOrder:
-    """An epoch leaves out the rows that would not fill a batch of `batch_size`; with shuffling, others each time.
+    """A stateless map from a position to a prompt. Each stream keeps its own position in it.
 
-    With `shares`, which are weights and the rows that have them, each set of rows takes its share of every stretch of
-    the order, and goes through epochs of its own.
+    An epoch leaves out the rows that would not fill a batch of `batch_size`; with a seed, others each time.
+    `mixture` is a list of (weight, row indices). Each such subset gets its share of every stretch of the order, and
+    goes through epochs of its own.
     """
 
     def __init__(
@@ -32,52 +32,51 @@ class PromptOrder:
         batch_size: int,
         epochs: int | None,
         seed: int | None,
-        shares: Sequence[tuple[float, Sequence[int]]] = (),
+        mixture: Sequence[tuple[float, Sequence[int]]] = (),
     ) -> None:
         self.prompts, self._seed = prompts, seed
         self.epoch_size = len(prompts) // batch_size * batch_size
-        self._end = None if epochs is None else epochs * self.epoch_size
-        self._shares = [(weight, rows) for weight, rows in shares if weight and rows]
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self.size = None if epochs is None else epochs * self.epoch_size  # None if it never ends.
+        self._mixture = [(weight, rows) for weight, rows in mixture if weight and rows]
+        self._permutations: dict[int, tuple[int, np.ndarray]] = {}  # By subset: its current epoch, and that order.
 
-    def in_full_batches(self, batch_size: int) -> "PromptOrder":
-        epochs = self._end and self._end // self.epoch_size
-        return PromptOrder(self.prompts, batch_size, epochs, self._seed, self._shares)
+    def with_full_batches(self, batch_size: int) -> "PromptOrder":
+        """The same order, with each epoch cut to a multiple of `batch_size` (a DataLoader's `drop_last`)."""
+        epochs = self.size and self.size // self.epoch_size
+        return PromptOrder(self.prompts, batch_size, epochs, self._seed, self._mixture)
 
-    @property
-    def size(self) -> int | None:
-        """Of all its epochs, if they are counted."""
-        return self._end
+    def entries(self, start: int, count: int) -> list[OrderEntry]:
+        """The `count` entries from position `start` on. Fewer if the data ends."""
+        end = start + count if self.size is None else min(start + count, self.size)
+        return list(map(self._entry, range(start, end))) if self.epoch_size else []
 
-    def draws(self, start: int, count: int) -> list[Draw]:
-        """The next `count` from `start` on. Fewer if the data ends."""
-        end = start + count if self._end is None else min(start + count, self._end)
-        return list(map(self._draw, range(start, end))) if self.epoch_size else []
-
-    def _draw(self, position: int) -> Draw:
-        if self._shares:
-            share, count = _turn([weight for weight, _ in self._shares], position)
-            rows = self._shares[share][1]
-            epoch, place = divmod(count, len(rows))
-            index = rows[self._shuffled(share, epoch, len(rows), place)]
+    def _entry(self, position: int) -> OrderEntry:
+        if self._mixture:
+            subset, times_chosen = _weighted_round_robin([weight for weight, _ in self._mixture], position)
+            rows = self._mixture[subset][1]
+            epoch, offset = divmod(times_chosen, len(rows))
+            index = rows[self._permute(subset, epoch, len(rows), offset)]
         else:
-            epoch, place = divmod(position, self.epoch_size)
-            index = self._shuffled(0, epoch, len(self.prompts), place)
-        return Draw(self.prompts[index], position, epoch, index)
+            epoch, offset = divmod(position, self.epoch_size)
+            index = self._permute(0, epoch, len(self.prompts), offset)
+        return OrderEntry(self.prompts[index], epoch, index)
 
-    def _shuffled(self, share: int, epoch: int, size: int, place: int) -> int:
+    def _permute(self, subset: int, epoch: int, size: int, offset: int) -> int:
         if self._seed is None:
-            return place
-        if self._orders.get(share, (-1,))[0] != epoch:
-            self._orders[share] = epoch, np.random.default_rng([self._seed, epoch, share]).permutation(size)
-        return int(self._orders[share][1][place])
+            return offset
+        if subset not in self._permutations or self._permutations[subset][0] != epoch:
+            self._permutations[subset] = epoch, np.random.default_rng([self._seed, epoch, subset]).permutation(size)
+        return int(self._permutations[subset][1][offset])
 
 
-def _turn(weights: Sequence[float], position: int) -> tuple[int, int]:
-    """Whose turn a position is, and how many it has had. Each takes its part of what those before it leave."""
-    for share, weight in enumerate(weights[:-1]):
-        part = weight / sum(weights[share:])
-        if int((position + 1) * part + 0.5) > (taken := int(position * part + 0.5)):
-            return share, taken
+def _weighted_round_robin(weights: Sequence[float], position: int) -> tuple[int, int]:
+    """The subset that a position goes to, and how many earlier positions went to it.
+
+    Each subset takes its fraction of the positions that those before it leave.
+    """
+    for subset, weight in enumerate(weights[:-1]):
+        fraction = weight / sum(weights[subset:])
+        if int((position + 1) * fraction + 0.5) > (taken := int(position * fraction + 0.5)):
+            return subset, taken
         position -= taken
     return len(weights) - 1, position

@@ -1,4 +1,4 @@
-"""From prompts to a scored Batch. Each sample is a coroutine, so one is scored while the others are still drawn."""
+"""Sampler: from draws to a scored Batch. Each episode is a coroutine, so one is scored while others still generate."""
 
 import asyncio
 import logging
@@ -15,11 +15,12 @@ from verl_like.errors import UserError, WorkerLost
 from verl_like.rewards.function import Score
 from verl_like.roles import Rollout
 from verl_like.rollout.requests import Generate, SamplingParams
-from verl_like.sampling.draft_hints import Hints
+from verl_like.sampling.draft_hints import DraftHints
 from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.prompt_order import Draw
-from verl_like.sampling.samples import Sample, as_batch
-from verl_like.sampling.scoring import Scoring
+from verl_like.sampling.samples import Sample, collate_samples
+from verl_like.sampling.scoring import RewardManager
+from verl_like.sampling.source import SamplingCancelled
+from verl_like.sampling.state import Draw
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
@@ -27,106 +28,126 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Cancelled(Exception):
-    """The run is to stop, and no model has changed since the last step."""
-
-
 @dataclass(frozen=True)
 class Group:
-    """A prompt's episodes. They go on whenever the controller waits, for them or for anything else."""
+    """The episodes of one draw, in flight. They make progress whenever the controller waits for anything."""
 
     draw: Draw
     samples: Sequence[SamplingParams]
-    version: int  # No token of theirs is older.
+    version: int  # The policy's when they started. None of their tokens is older.
     episodes: list[asyncio.Task[Sample]]
 
     def cancel(self) -> None:
+        """Cancel the episodes, and with them their requests."""
         for episode in self.episodes:
             episode.cancel()
 
 
 class Sampler:
+    """Runs each prompt's agent against a policy's rollout engines, and scores the trajectories."""
+
     def __init__(
         self,
         config: Config,
         inputs: Inputs,
         rollout: Rollout,
-        scoring: Scoring,
+        *,
+        rewards: RewardManager,
         recoveries: Recoveries,
         loop: asyncio.AbstractEventLoop,
-        hints: Hints | None = None,
+        draft_hints: DraftHints | None,
     ) -> None:
-        self._config, self._inputs, self.rollout, self._scoring = config, inputs, rollout, scoring
-        self._recoveries, self._loop, self._hints = recoveries, loop, hints
-        self._setting = Setting(inputs.template, config.rollout.multi_turn, inputs.store, inputs.longest_sequence)
+        self.rollout = rollout
+        self._config, self._inputs, self._rewards = config, inputs, rewards
+        self._recoveries, self._loop, self._draft_hints = recoveries, loop, draft_hints
+        self._setting = Setting(inputs.template, config.rollout.multi_turn, inputs.image_store, inputs.longest_sequence)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
-        self.judges_failures = True  # Or else the caller does, over all its batches.
+
+    def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
+        """Sampling parameters with the run's length limit, stop tokens and seed."""
+        return SamplingParams(
+            max_tokens=self._config.data.max_response_length,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop_ids=self._inputs.stop_ids,
+            seed=self._config.trainer.seed,
+        )
+
+    def start(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> list[Group]:
+        """Start one episode of each draw for each of `samples`, without waiting for any."""
+        if not draws:
+            return []
+        self.rollout.sync_weights()
+        routes = self.rollout.route([len(draw.prompt.token_ids) for draw in draws], samples)
+        return [self._start_group(draw, samples, route) for draw, route in zip(draws, routes, strict=True)]
+
+    def finish(self, groups: Sequence[Group], limit_failures: bool = True) -> tuple[Batch, dict[str, float]]:
+        """Wait for the groups, and return their scored Batch with the times and counts that it took.
+
+        With `limit_failures`, more failed scores than `reward.max_failure_share` allows are an error.
+        """
+        started, trainer = time.perf_counter(), self._config.trainer
+        for attempt in range(trainer.max_restarts + 1):
+            samples = self._wait([episode for group in groups for episode in group.episodes])
+            scores = self._rewards.score_batch([(sample.conversation, sample.partial_scores) for sample in samples])
+            if attempt == trainer.max_restarts or not (reason := _reason_to_retry(samples, scores)):
+                break
+            backoff = trainer.retry_backoff * 2**attempt
+            self._recoveries.note("batch_retries", reason, f"The batch is drawn again in {backoff:g} s")
+            self._wait([self._spawn(asyncio.sleep(backoff))])
+            groups = self.start([group.draw for group in groups], groups[0].samples)
+        num_failures = self._report_failures(samples, scores, limit_failures)
+        if not any(sample.response_ids for sample in samples):
+            raise WorkerLost("The engine keeps returning no tokens.")
+        for group in groups:
+            if self._draft_hints and group.draw.train_index is not None:
+                self._draft_hints.put(group.draw.train_index, [each.result().response_ids for each in group.episodes])
+
+        generated_at = max(started, *(sample.generated_at for sample in samples))
+        timings = {"timing_s/gen": generated_at - started, "timing_s/reward": time.perf_counter() - generated_at}
+        counts = Counter[str]()
+        for sample in samples:
+            counts.update(sample.conversation.counts)
+        costs = {**timings, **counts, **self._rewards.take_counts(), "reward/failures": num_failures}
+        return collate_samples(samples, scores), costs
 
     def cancel(self) -> None:
-        """Make the sampling under way, and any later, raise Cancelled."""
-        self._is_cancelled = self.rollout.is_stopping = True
+        """Make the sampling in progress, and any later, raise SamplingCancelled."""
+        self._is_cancelled = True
+        self.rollout.stop()
         for task in self._tasks:
             task.cancel()
 
     def close(self) -> None:
-        """Episodes release their tools."""
+        """Cancel the episodes, and wait while they release their tools."""
         self.cancel()
         if self._tasks:
-            self._loop.run_until_complete(asyncio.wait(set(self._tasks)))  # The ended ones leave the set.
+            self._loop.run_until_complete(asyncio.wait(set(self._tasks)))  # A copy: finished tasks leave the set.
 
-    def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
-        length, seed = self._config.data.max_response_length, self._config.trainer.seed
-        return SamplingParams(length, temperature, top_p, top_k, self._inputs.stop_ids, seed)
+    def _start_group(self, draw: Draw, samples: Sequence[SamplingParams], route: Sequence[Generate]) -> Group:
+        prompt_ids = tuple(draw.prompt.token_ids)
+        hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
+        episodes = []
+        for index, (params, generate) in enumerate(zip(samples, route, strict=True)):
+            params = params.seeded(*draw.seed_key, index, hints=hints)
+            episodes.append(self._spawn(self._run_episode(draw, prompt_ids, params, generate)))
+        return Group(draw, samples, self.rollout.policy.version, episodes)
 
-    def groups(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> tuple[Batch, dict[str, float]]:
-        return self.finish(self.start(draws, samples))
-
-    def start(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> list[Group]:
-        """Begin to answer each prompt once for each of `samples`."""
-        if not draws:
-            return []
-        self.rollout.follow()
-        groups, assigned = [], self.rollout.assign([len(draw.prompt.token_ids) for draw in draws], samples)
-        for draw, engines in zip(draws, assigned, strict=True):
-            ids = tuple(draw.prompt.token_ids)
-            hints = self._hints.of(draw.index) if self._hints and _is_trained(draw) else ()
-            episodes = [
-                self._spawn(self._one(draw, ids, params.seeded(draw.epoch, draw.index, at, hints=hints), engine))
-                for at, (params, engine) in enumerate(zip(samples, engines, strict=True))
-            ]
-            groups.append(Group(draw, samples, self.rollout.policy.version, episodes))
-        return groups
-
-    def finish(self, groups: Sequence[Group]) -> tuple[Batch, dict[str, float]]:
-        """Their scored samples, and the wait and the failures that they took."""
-        started, trainer = time.perf_counter(), self._config.trainer
-        for attempt in range(trainer.max_restarts + 1):
-            results = self._await([episode for group in groups for episode in group.episodes])
-            scores = self._scoring.finish([(result.conversation, result.parts) for result in results])
-            if attempt == trainer.max_restarts or not (fault := self._useless(results, scores)):
-                break
-            seconds = trainer.retry_backoff * 2**attempt
-            self._recoveries.note("batch_retries", fault, f"The batch is drawn again in {seconds:g} s")
-            self._await([self._spawn(asyncio.sleep(seconds))])
-            groups = self.start([group.draw for group in groups], groups[0].samples)
-        failures = self._count_failures(results, scores)
-        if not any(result.conversation.last.episode.token_ids for result in results):
-            raise WorkerLost("The engine keeps returning no tokens.")
-        for group in groups:
-            if self._hints and _is_trained(group.draw):
-                answers = [episode.result().conversation.last.episode.token_ids for episode in group.episodes]
-                self._hints.remember(group.draw.index, answers)
-        generated, counts = max(started, *(result.generated_at for result in results)), Counter[str]()
-        for result in results:
-            counts.update(result.conversation.counts)
-        costs = {"timing_s/gen": generated - started, "timing_s/reward": time.perf_counter() - generated}
-        return as_batch(results, scores), {
-            **costs,
-            **counts,
-            **self._scoring.take_counts(),
-            "reward/failures": failures,
-        }
+    async def _run_episode(
+        self, draw: Draw, prompt_ids: tuple[int, ...], params: SamplingParams, generate: Generate
+    ) -> Sample:
+        conversation = Conversation(self._setting, draw.prompt.row, prompt_ids, generate, params)
+        await self._inputs.agents.play(conversation)
+        generated_at = time.perf_counter()
+        return Sample(
+            draw=draw,
+            temperature=params.temperature,
+            conversation=conversation,
+            partial_scores=await self._rewards.score_episode(conversation),
+            generated_at=generated_at,
+        )
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         self._tasks.add(task := self._loop.create_task(work))
@@ -138,43 +159,42 @@ class Sampler:
         if not task.cancelled():
             task.exception()  # Or asyncio prints it, if the run ends before its step.
 
-    def _await(self, tasks: list[asyncio.Task[T]]) -> list[T]:
+    def _wait(self, tasks: list[asyncio.Task[T]]) -> list[T]:
+        """The tasks' results, or the error of one that failed."""
         if not self._is_cancelled:
-            self.rollout.follow(tasks)
+            self.rollout.wait(tasks)
         if self._is_cancelled:
             self.close()
-            self.rollout.abandon()
-            raise Cancelled
-        return [task.result() for task in [task for task in tasks if task.done() and task.exception()] or tasks]
+            self.rollout.drop_requests()
+            raise SamplingCancelled
+        for task in tasks:
+            if task.done() and (error := task.exception()):
+                raise error
+        return [task.result() for task in tasks]
 
-    def _useless(self, results: list[Sample], scores: list[Score]) -> str | None:
-        if all(score.failure for score in scores):
-            return f"{scores[0].failure}\nScoring failed on all {len(results)} samples."
-        if not any(result.conversation.last.episode.token_ids for result in results):
-            return "The engine returned no token for any sample."
-        return None
-
-    async def _one(self, draw: Draw, prompt_ids: tuple[int, ...], params: SamplingParams, generate: Generate) -> Sample:
-        conversation = Conversation(self._setting, draw.prompt.row, prompt_ids, generate, params)
-        await self._inputs.roster.play(conversation)
-        generated_at = time.perf_counter()
-        return Sample(draw, params.temperature, conversation, await self._scoring.start(conversation), generated_at)
-
-    def _count_failures(self, results: list[Sample], scores: list[Score]) -> int:
-        failed = [(score.failure, result) for result, score in zip(results, scores, strict=True) if score.failure]
-        if failed:
-            report = (
-                f"{failed[0][0]}\nScoring failed on {len(failed)} of {len(results)} samples; "
-                f"that was the first, for {failed[0][1].draw.prompt.row.place}."
-            )
-            if not self.judges_failures:
-                logger.warning("%s", report)
-                return len(failed)
-            if len(failed) > self._config.reward.max_failure_share * len(results):
-                raise UserError(f"{report} Mend it, or raise reward.max_failure_share.")
+    def _report_failures(self, samples: list[Sample], scores: list[Score], limit_failures: bool) -> int:
+        """Warn of the samples whose scoring failed, or raise if they are too many. Returns their number."""
+        failed = [(score.failure, sample) for sample, score in zip(samples, scores, strict=True) if score.failure]
+        if not failed:
+            return 0
+        failure, first = failed[0]
+        report = (
+            f"{failure}\nScoring failed on {len(failed)} of {len(samples)} samples; "
+            f"that was the first, for {first.draw.prompt.row.place}."
+        )
+        if not limit_failures:
+            logger.warning("%s", report)
+        elif len(failed) > self._config.reward.max_failure_share * len(samples):
+            raise UserError(f"{report} Mend it, or raise reward.max_failure_share.")
+        else:
             logger.warning("%s They get advantage 0.", report)
         return len(failed)
 
 
-def _is_trained(draw: Draw) -> bool:
-    return draw.epoch >= 0
+def _reason_to_retry(samples: list[Sample], scores: list[Score]) -> str | None:
+    """Why a batch holds nothing to learn from, if an outage may be the cause."""
+    if all(score.failure for score in scores):
+        return f"{scores[0].failure}\nScoring failed on all {len(samples)} samples."
+    if not any(sample.response_ids for sample in samples):
+        return "The engine returned no token for any sample."
+    return None

@@ -1,4 +1,4 @@
-"""From an episode to its score: the rule and the judge as soon as it ends, and the reward model for a whole batch."""
+"""RewardManager: from episodes to scores, by the reward function, the LLM judge and the reward model."""
 
 import asyncio
 import os
@@ -20,14 +20,14 @@ from verl_like.rewards.pool import RewardPool
 from verl_like.roles import Model
 from verl_like.tracking.recoveries import Recoveries
 
-_MOST_PROCESSES = 8
+_MAX_AUTO_PROCESSES = 8
 
-Parts = dict[str, Score | None]
-"""None stands for the reward model's, until it has run."""
+PartialScores = dict[str, Score | None]
+"""An episode's score from each source of reward. The reward model's is None until it has run on the batch."""
 
 
 class RewardModel:
-    """It reads each conversation as text, through its own template and tokenizer."""
+    """A sequence classifier that scores conversations. It reads them as text, with its own template and tokenizer."""
 
     def __init__(self, model: Model, max_length: int | None) -> None:
         self._model, source = model, model.spec.source
@@ -35,19 +35,25 @@ class RewardModel:
         self._template = ChatTemplate(self._tokenizer, {"add_generation_prompt": False})
         limits = (max_length, self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None))
         self._limit = min(limit for limit in limits if limit)
-        self.cut = 0
+        self._num_truncated = 0
 
     def score(self, conversations: Sequence[Conversation]) -> list[Score]:
+        """Score the conversations in one pass."""
         encoded = list(map(self._encode, conversations))
         batch = Batch.of([each["input_ids"] for each in encoded], [[0]] * len(encoded))
         batch["token_types"] = [each.get("token_type_ids") for each in encoded]
         return [Score.of(value) for value in self._model.values(batch).tolist()]
 
+    def take_num_truncated(self) -> int:
+        """How many conversations were cut to the model's length since the last call."""
+        count, self._num_truncated = self._num_truncated, 0
+        return count
+
     def _encode(self, conversation: Conversation) -> dict[str, Any]:
         tokenizer, as_data = self._tokenizer, self._template.as_data
         if tokenizer.init_kwargs.get(READS_PLAIN_TEXT):
             text = as_data(text_of(conversation.row.prompt) + conversation.own_text) + (tokenizer.eos_token or "")
-            return self._ending(tokenizer(text, verbose=False)["input_ids"])
+            return self._truncate_left(tokenizer(text, verbose=False)["input_ids"])
         if not tokenizer.chat_template:
             pair = (
                 "\n\n".join(as_data(each["content"]) for each in conversation.row.messages),
@@ -55,7 +61,7 @@ class RewardModel:
             )
             encoded = dict(tokenizer(*pair, verbose=False))
             if len(encoded["input_ids"]) > self._limit:
-                self.cut += 1
+                self._num_truncated += 1
                 encoded = dict(tokenizer(*pair, truncation=True, max_length=self._limit))
             return encoded
         roles = {} if self._template.has_tool_role else {"tool": "user"}
@@ -67,60 +73,72 @@ class RewardModel:
             [ids] = self._template.prompts([self._template.render(messages)])
         except ValueError as error:
             raise DataError(f"{conversation.row.place}: for the reward model, {error}") from None
-        return self._ending(ids)
+        return self._truncate_left(ids)
 
-    def _ending(self, ids: list[int]) -> dict[str, Any]:
-        self.cut += len(ids) > self._limit
-        return {"input_ids": ids[-self._limit :]}  # The end holds the answer.
+    def _truncate_left(self, ids: list[int]) -> dict[str, Any]:
+        if len(ids) > self._limit:
+            self._num_truncated += 1
+        return {"input_ids": ids[-self._limit :]}  # The end holds the response.
 
 
-class Scoring:
+class RewardManager:
+    """Scores in two stages: each episode by function and judge as it ends, then the batch by the reward model."""
+
     def __init__(
-        self, config: Config, mix: RewardMix, model: RewardModel | None, directory: Path, recoveries: Recoveries
+        self, config: Config, mix: RewardMix, model: RewardModel | None, *, directory: Path, recoveries: Recoveries
     ) -> None:
-        self._mix, self._model, processes = mix, model, config.reward.num_workers
+        self._mix, self._model = mix, model
+        processes = config.reward.num_workers
         if processes == AUTO:
-            processes = 0 if config.trainer.launcher == "local" else min(os.cpu_count() or 1, _MOST_PROCESSES)
+            processes = 0 if config.trainer.launcher == "local" else min(os.cpu_count() or 1, _MAX_AUTO_PROCESSES)
         self._pool = RewardPool(mix.function, int(processes), config.reward.timeout, recoveries)
         self._judge = Judge(config.reward.judge, mix.rubric, directory / "verdicts.sqlite") if mix.rubric else None
 
     async def check_judge(self) -> None:
+        """Raise now if there is a judge and it cannot be used."""
         if self._judge:
             await self._judge.check()
 
-    async def start(self, conversation: Conversation) -> Parts:
+    async def score_episode(self, conversation: Conversation) -> PartialScores:
+        """The scores of the reward function, the judge and the environment."""
         if conversation.failure:
             return {"episode": Score(failure=conversation.failure)}
         row, rewards, messages = conversation.row, conversation.rewards, conversation.last.messages
-        wanted, asked = self._mix.parts(row, "environment" in rewards), {}
+        wanted, pending = self._mix.parts(row, "environment" in rewards), {}
         if "rule" in wanted:
             text = conversation.own_text if self._mix.function.is_built_in else conversation.text
-            asked["rule"] = self._pool.score(row, text, messages)
+            pending["rule"] = self._pool.score(row, text, messages)
         if self._judge and "judge" in wanted:
             transcript = None if all(conversation.last.episode.mask) else messages
-            asked["judge"] = self._judge.score(row, conversation.own_text, transcript)
-        scores = await asyncio.gather(*asked.values()) if len(asked) > 1 else [await one for one in asked.values()]
-        parts: Parts = dict(zip(asked, scores, strict=True))
+            pending["judge"] = self._judge.score(row, conversation.own_text, transcript)
+        scores = (
+            await asyncio.gather(*pending.values()) if len(pending) > 1 else [await one for one in pending.values()]
+        )
+        parts: PartialScores = dict(zip(pending, scores, strict=True))
         return (
             parts
             | {name: Score(value, failure=conversation.reward_failures.get(name)) for name, value in rewards.items()}
             | ({"model": None} if "model" in wanted else {})
         )
 
-    def finish(self, samples: Sequence[tuple[Conversation, Parts]]) -> list[Score]:
+    def score_batch(self, samples: Sequence[tuple[Conversation, PartialScores]]) -> list[Score]:
+        """Run the reward model where it is needed, and combine each episode's scores into one."""
         waiting = [conversation for conversation, parts in samples if "model" in parts]
-        modelled = iter(self._model.score(waiting) if self._model and waiting else ())
+        model_scores = iter(self._model.score(waiting) if self._model and waiting else ())
         return [
-            self._mix.combine({name: score or next(modelled) for name, score in parts.items()}) for _, parts in samples
+            self._mix.combine({name: score or next(model_scores) for name, score in parts.items()})
+            for _, parts in samples
         ]
 
     def take_counts(self) -> dict[str, float]:
+        """The judge's and the reward model's counters since the last call."""
         counts = self._judge.take_counts() if self._judge else {}
         if self._model:
-            counts["reward_model/cut"], self._model.cut = self._model.cut, 0
+            counts["reward_model/cut"] = self._model.take_num_truncated()
         return counts
 
     async def close(self) -> None:
+        """End the reward processes and the judge's connections."""
         self._pool.close()
         if self._judge:
             await self._judge.close()

@@ -1,44 +1,59 @@
-"""Where the loop gets its batches: samples of the policy, or given answers."""
+"""BatchSource: what the training loop asks of a stream, be it of rollouts or of supervised data."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from verl_like.batch import Batch
 from verl_like.data.prompts import Prompt
+from verl_like.sampling.state import StreamState
 
 Measure = Callable[[Batch], Mapping[str, float]]
-"""From the held-out batch to numbers, which are logged under `validation/`."""
-Answers = list[dict[str, Any]]
+"""Computes metrics of the validation batch, which are logged under `validation/`."""
+ValGenerations = list[dict[str, Any]]
+"""A few validation samples to show, each with `question`, `output` and perhaps `score`."""
 
 
-class Source(Protocol):
-    def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
-        """A batch from the rows at `position` on, and the position after it. Raises StreamEnded."""
+class BatchSource(Protocol):
+    """A stream of training batches."""
+
+    @property
+    def state(self) -> StreamState:
+        """What it saves. The loop commits that when a step finishes."""
+
+    def next_batch(self, step: int, total_steps: int) -> Batch:
+        """The batch of a step, counted from 1. Raises StreamEnded or SamplingCancelled."""
 
     def end_step(self, batch: Batch, step: int) -> None:
-        """The dataflow is done with the batch."""
+        """Log and dump a batch that the dataflow is done with, and prepare for the next."""
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
-        """Metrics, and a few answers to show."""
+    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
+        """The metrics of these validation prompts, and a few samples."""
 
     def cancel(self) -> None:
-        """The run is to stop. It may be called while the controller waits."""
+        """Cut sampling short, since the run is to stop. It may be called while the controller waits."""
 
     def close(self) -> None:
-        """Drop all that is under way."""
+        """Drop all work in flight."""
 
 
 class StreamEnded(Exception):
-    """No further batch can be filled. `is_fault` if the user must change something for it to go on."""
+    """No further batch can be filled. `is_error` if the user must change something, and the data did not just end."""
 
-    def __init__(self, reason: str, is_fault: bool) -> None:
+    def __init__(self, reason: str, *, is_error: bool) -> None:
         super().__init__(reason)
-        self.is_fault = is_fault
+        self.is_error = is_error
 
 
-def measured(measure: Measure | None, batch: Batch) -> dict[str, float]:
-    return {f"validation/{name}": value for name, value in (measure(batch) if measure else {}).items()}
+class SamplingCancelled(Exception):
+    """The run is to stop, and no model has changed since the last step."""
+
+
+def apply_measure(measure: Measure | None, batch: Batch) -> dict[str, float]:
+    """The dataflow's own validation metrics, if it has any."""
+    return {f"validation/{name}": value for name, value in measure(batch).items()} if measure else {}
 
 
 def evenly_spaced(count: int, total: int) -> list[int]:
-    return [number * total // min(count, total) for number in range(min(count, total))]
+    """Up to `count` indices spread evenly over `range(total)`."""
+    count = min(count, total)
+    return [number * total // count for number in range(count)]

@@ -1,188 +1,229 @@
-"""The stream of scored groups that a dataflow trains on."""
+"""Stream: the scored groups of rollouts that an RL dataflow trains on, with DAPO's dynamic sampling as a filter."""
 
 import logging
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-
-from torch import Tensor
+from typing import NamedTuple
 
 from verl_like.algorithms.loss import STALE
+from verl_like.algorithms.reward_shaping import extract_greedy_baseline, overlong_penalty
 from verl_like.algorithms.schedules import temperature
 from verl_like.batch import Batch
-from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
 from verl_like.config.keys import MOST_SAMPLES
 from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
-from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.prompt_order import Draw
+from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.sampler import Group, Sampler
-from verl_like.sampling.samples import dump_samples
-from verl_like.sampling.source import Answers, Measure, StreamEnded
-from verl_like.sampling.staleness import Lookahead
-from verl_like.sampling.validation import WorstScores, validate
+from verl_like.sampling.source import Measure, StreamEnded, ValGenerations
+from verl_like.sampling.staleness import InFlightGroups
+from verl_like.sampling.state import Draw, StreamState
+from verl_like.sampling.validation import validate
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.summaries import batch_metrics
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_REPORTS = 10
-_BATCHES_WITH_NO_GROUP = 10  # Once a filter has kept a group, it gives up after so many, or an epoch if that is more.
+_MAX_BATCHES_REJECTED = 10  # Once a filter has kept a group, it gives up after so many, or an epoch if that is more.
 
 
-@dataclass(frozen=True)
+class GroupFilter(NamedTuple):
+    """A rule by which groups are kept, and its name in messages."""
+
+    name: str
+    keep: Callable[[Batch], bool]
+
+
+class _IdleTimer:
+    """Measures the shares of a step in which the trainer waits for samples, and the engines have no request."""
+
+    def start(self, busy_seconds: float) -> None:
+        self._started, self._busy_at_start = time.perf_counter(), busy_seconds
+
+    def batch_is_ready(self) -> None:
+        self._waited = time.perf_counter() - self._started
+
+    def stop(self, busy_seconds: float) -> dict[str, float]:
+        seconds = time.perf_counter() - self._started
+        busy = min(busy_seconds - self._busy_at_start, seconds)
+        return {"perf/idle/trainer": self._waited / seconds, "perf/idle/rollout": 1 - busy / seconds}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stream:
+    """A BatchSource of a policy's scored rollouts, from `job.rollout(policy)`.
+
+    `sample`, `filter` and `measured_by` return changed copies, which share the position in the data.
+    """
+
     config: Config
     sampler: Sampler
-    inputs: Inputs
+    state: StreamState
     metrics: StepMetrics
-    directory: RunDirectory
-    worst_scores: WorstScores
+    dumper: SampleDumper
     n: int = 1
     greedy: bool = False
-    filters: tuple[tuple[str, Callable[[Batch], bool]], ...] = ()
+    filters: tuple[GroupFilter, ...] = ()
     measure: Measure | None = None
-    _ahead: Lookahead = field(default_factory=Lookahead, init=False)
-    _clocks: dict[str, float] = field(default_factory=dict, init=False)
+    _in_flight: InFlightGroups = field(default_factory=InFlightGroups, init=False)
+    _idle_timer: _IdleTimer = field(default_factory=_IdleTimer, init=False)
 
     def sample(self, n: int | None = None, greedy: bool = False) -> "Stream":
-        """Groups of `n` answers (by default `rollout.n`). `greedy` adds `greedy_score` and `greedy_scored`."""
-        stream = replace(self, n=self.config.rollout.n if n is None else n, greedy=greedy)
-        if not 1 <= stream.n <= MOST_SAMPLES:
-            raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MOST_SAMPLES}.")
+        """Groups of `n` responses (by default `rollout.n`). `greedy` adds `greedy_score` and `greedy_scored`."""
+        stream = replace(self, n=group_size(self.config, n), greedy=greedy)
         settings = self.config.algorithm.filter_groups
         if not settings.enable:
             return stream
         column = "acc" if settings.metric == "acc" else "score"
-        rule = f"algorithm.filter_groups (their {settings.metric} must differ)"
-        return stream.filter(lambda group: group[column].max() > group[column].min(), rule)
+        name = f"algorithm.filter_groups (their {settings.metric} must differ)"
+        return stream.filter(lambda group: group[column].max() > group[column].min(), name)
 
     def filter(self, keep: Callable[[Batch], bool], name: str = "the dataflow's filter") -> "Stream":
-        """Replace the groups that `keep` rejects by further ones. It sees a group's scored samples."""
-        return replace(self, filters=(*self.filters, (name, keep)))
+        """Dynamic sampling: groups that `keep` rejects are replaced by further ones. It sees their scored samples."""
+        return replace(self, filters=(*self.filters, GroupFilter(name, keep)))
 
     def measured_by(self, measure: Measure) -> "Stream":
+        """Log `measure` of each validation batch too, under `validation/`."""
         return replace(self, measure=measure)
 
-    def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
+    def next_batch(self, step: int, total_steps: int) -> Batch:
         rollout, settings = self.sampler.rollout, self.config.rollout
-        self._clocks.update(started=time.perf_counter(), busy=rollout.engines.busy_seconds())
-        self._ahead.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
-        batch, position = self._fill(position, step, total_steps)
-        self._ahead.forget_before(position)
-        rollout.policy.count_passes(batch)
-        self._clocks["waited"] = time.perf_counter() - self._clocks["started"]
-        ages = batch.masked(rollout.policy.version - batch["version"])
-        mean = ages.sum() / batch.mask.sum().clamp(min=1)
-        self.metrics.record({"training/staleness/max": ages.max(), "training/staleness/mean": mean})
-        if settings.correct_staleness and ages.any():
-            batch[STALE] = ages > 0
-        return batch, position
+        self._idle_timer.start(rollout.fleet.busy_seconds())
+        self._in_flight.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
+        self.metrics.record({"rollout/temperature": temperature(settings, step, total_steps)})
+        batch, num_used = self._fill_batch(step, total_steps)
+        self.state.consume(num_used)
+        self._in_flight.forget_before(self.state.num_draws + num_used)
+        rollout.policy.flops.record(batch)
+        self._idle_timer.batch_is_ready()
+        self._mark_off_policy_tokens(batch)
+        return batch
 
     def end_step(self, batch: Batch, step: int) -> None:
+        rollout = self.sampler.rollout
         self.metrics.record(batch_metrics(batch))
-        if self.directory.dumps:
-            dump_samples(batch, step, self.inputs, self.directory)
-        self.sampler.rollout.follow()
-        engines, seconds = self.sampler.rollout.engines, time.perf_counter() - self._clocks["started"]
-        busy = min(engines.busy_seconds() - self._clocks["busy"], seconds)
-        idle = {"perf/idle/trainer": self._clocks["waited"] / seconds, "perf/idle/rollout": 1 - busy / seconds}
-        self.metrics.record(idle | engines.take_metrics())
+        self.dumper.dump_batch(batch, step)
+        rollout.sync_weights()
+        self.metrics.record(self._idle_timer.stop(rollout.fleet.busy_seconds()) | rollout.fleet.take_metrics())
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
-        return validate(self.config, self.sampler, prompts, self.measure, self.worst_scores)
+    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
+        return validate(self.config, self.sampler, prompts, measure=self.measure, worst=self.state.worst_scores)
 
     def cancel(self) -> None:
         self.sampler.cancel()
 
     def close(self) -> None:
         self.sampler.close()
-        self.sampler.rollout.abandon()
+        self.sampler.rollout.drop_requests()
 
-    def _fill(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
-        """A full batch from the prompts at `position` on, and the position after the last one that it used.
+    def _fill_batch(self, step: int, total_steps: int) -> tuple[Batch, int]:
+        """A full batch of groups that pass the filters, and how many draws that took.
 
-        Groups are taken in the order of their prompts, however long each takes, so that one number says what is done.
+        Groups are taken in the order of their draws, however long each takes, so that a count says which are used.
         """
-        size, rounds = self.config.data.train_batch_size, self.config.algorithm.filter_groups.max_num_gen_batches
-        self.metrics.record({"rollout/temperature": temperature(self.config.rollout, step, total_steps)})
+        batch_size, epoch_size = self.config.data.train_batch_size, self.state.order.epoch_size
         kept: list[Batch] = []
-        seen, patience, reported_at = 0, self.inputs.order.epoch_size, -math.inf
-        while len(kept) < size:
-            limit = rounds * (self.config.data.gen_batch_size or size) if rounds > 0 and self.filters else patience
-            if seen >= 3 * size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
-                logger.info("Step %d is still filling its batch: %s.", step, self._tally(len(kept), seen))
+        num_seen, patience, reported_at = 0, epoch_size, -math.inf
+        while (num_missing := batch_size - len(kept)) > 0:
+            max_draws = self._max_draws_per_step or patience
+            if num_seen >= 3 * batch_size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
+                logger.info("Step %d is still filling its batch: %s.", step, self._tally(len(kept), num_seen))
                 reported_at = time.monotonic()
-            # As many as the share kept so far suggests. Seeds belong to prompts, so the number changes no sample.
-            wanted = min(math.ceil((size - len(kept)) * seen / len(kept)) if kept else size, size, limit - seen)
-            draws = self.inputs.order.draws(position, int(wanted))
-            if not draws or (len(draws) < size and not self.filters):
-                raise self._ended(len(kept), seen, gave_up=seen >= limit)
-            # Any later step takes a whole batch at least, which bounds how late a prompt so far ahead is trained.
-            self._start(draws, step, total_steps)
-            later = self.inputs.order.draws(position, size - len(kept) + self._ahead.steps * size)[size - len(kept) :]
-            for ahead, at in enumerate(range(0, len(later), size), 1):
-                if len(later) - at >= size:
-                    self._start(later[at : at + size], step + ahead, total_steps)
-            batch = self._scored([self._ahead.groups[draw.position] for draw in draws])
+            # As many as the pass rate so far suggests. Seeds belong to draws, so the number changes no sample.
+            estimate = math.ceil(num_missing * num_seen / len(kept)) if kept else batch_size
+            draws = self.state.peek(min(estimate, batch_size, max_draws - num_seen), skip=num_seen)
+            if not draws or (len(draws) < batch_size and not self.filters):
+                raise self._ended(len(kept), num_seen, gave_up=num_seen >= max_draws)
+            self._start_groups(draws, step, total_steps)
+            self._start_later_steps(num_seen + num_missing, step, total_steps)
+            batch = self._finish_groups(self._in_flight.get(draws))
             if not self.filters:
-                return batch, draws[-1].position + 1
-            for draw, rows in zip(draws, batch.rows_by("group"), strict=True):
-                if len(kept) < size:
-                    seen, position = seen + 1, draw.position + 1
-                    if self._accepts(group := batch.select(rows)):
+                return batch, len(draws)
+            for rows in batch.rows_by("group"):
+                if len(kept) < batch_size:
+                    num_seen += 1
+                    if self._passes_filters(group := batch.select(rows)):
                         kept.append(group)
-                        patience = seen + max(self.inputs.order.epoch_size, _BATCHES_WITH_NO_GROUP * size)
-        self.metrics.record({"training/groups_sampled": seen, "training/groups_rejected": seen - size})
-        return Batch.concat(kept), position
+                        patience = num_seen + max(epoch_size, _MAX_BATCHES_REJECTED * batch_size)
+        self.metrics.record({"training/groups_sampled": num_seen, "training/groups_rejected": num_seen - batch_size})
+        return Batch.concat(kept), num_seen
 
-    def _accepts(self, group: Batch) -> bool:
+    @property
+    def _max_draws_per_step(self) -> int | None:
+        """The limit that `max_num_gen_batches` sets, if it sets one."""
+        data, rounds = self.config.data, self.config.algorithm.filter_groups.max_num_gen_batches
+        return rounds * (data.gen_batch_size or data.train_batch_size) if rounds > 0 and self.filters else None
+
+    def _passes_filters(self, group: Batch) -> bool:
         scored = group.select(group["scored"] & (group["branch"] == 0))
-        return len(scored) > 0 and all(bool(keep(scored)) for _, keep in self.filters)
+        return len(scored) > 0 and all(bool(each.keep(scored)) for each in self.filters)
 
-    def _start(self, draws: list[Draw], step: int, total_steps: int) -> None:
-        """Those that are not under way, at the temperature of the step that is expected to train them."""
-        rollout, heat = self.config.rollout, temperature(self.config.rollout, step, total_steps)
-        samples = [self.sampler.params(heat, rollout.top_p, rollout.top_k)] * self.n
-        new = [draw for draw in draws if draw.position not in self._ahead.groups]
-        for group in self.sampler.start(new, samples + [self.sampler.params(0.0)] * self.greedy):
-            self._ahead.groups[group.draw.position] = group
+    def _start_later_steps(self, skip: int, step: int, total_steps: int) -> None:
+        """Start the groups of the steps within the staleness bound, after the `skip` draws that this one must use.
 
-    def _scored(self, groups: list[Group]) -> Batch:
+        Each later step takes at least a whole batch, which bounds how late a draw so far ahead is trained on.
+        """
+        batch_size = self.config.data.train_batch_size
+        for ahead in range(self._in_flight.steps_ahead):
+            draws = self.state.peek(batch_size, skip=skip + ahead * batch_size)
+            if len(draws) == batch_size:
+                self._start_groups(draws, step + 1 + ahead, total_steps)
+
+    def _start_groups(self, draws: list[Draw], step: int, total_steps: int) -> None:
+        """Start those that are not in flight, at the temperature of the step that is expected to train on them."""
+        settings = self.config.rollout
+        params = self.sampler.params(temperature(settings, step, total_steps), settings.top_p, settings.top_k)
+        samples = [params] * self.n
+        if self.greedy:
+            samples.append(self.sampler.params(0.0))
+        self._in_flight.add(self.sampler.start(self._in_flight.not_started(draws), samples))
+
+    def _finish_groups(self, groups: list[Group]) -> Batch:
+        """Wait for the groups and their scores, and shape the rewards."""
         batch, costs = self.sampler.finish(groups)
         for name, amount in costs.items():
             self.metrics.add(name, amount)
-        if self.config.reward.overlong_buffer.enable:
-            batch["score"] = batch["score"] + self._overlong_penalty(batch) * batch["scored"]
-        if self.greedy:
-            for name in ("score", "scored"):
-                greedy = batch[name][batch["branch"] == 0][self.n :: self.n + 1]
-                batch[f"greedy_{name}"] = greedy[batch.episodes // (self.n + 1)]
-            batch = batch.select(batch["temperature"] > 0)
-        return batch
+        if (overlong := self.config.reward.overlong_buffer).enable:
+            max_length = self.config.data.max_response_length
+            penalty = overlong_penalty(
+                batch, max_length, overlong.len or max(max_length // 5, 1), overlong.penalty_factor
+            )
+            batch["score"] = batch["score"] + penalty * batch["scored"]
+        return extract_greedy_baseline(batch, self.n) if self.greedy else batch
 
-    def _overlong_penalty(self, batch: Batch) -> Tensor:
-        """DAPO's: 0 until the buffer begins, then falling evenly to -factor at the limit. Replies do not count."""
-        settings, limit = self.config.reward.overlong_buffer, self.config.data.max_response_length
-        buffer, lengths = settings.len or max(limit // 5, 1), batch.action_counts[batch["branch"] == 0][batch.episodes]
-        return (-(lengths.double() - (limit - buffer)) / buffer * settings.penalty_factor).clamp(max=0)
+    def _mark_off_policy_tokens(self, batch: Batch) -> None:
+        """Log the tokens' staleness, and mark those of older weights for truncated importance sampling."""
+        staleness = batch.masked(self.sampler.rollout.policy.version - batch["version"])
+        mean = staleness.sum() / batch.mask.sum().clamp(min=1)
+        self.metrics.record({"training/staleness/max": staleness.max(), "training/staleness/mean": mean})
+        if self.config.rollout.correct_staleness and staleness.any():
+            batch[STALE] = staleness > 0
 
-    def _tally(self, kept: int, seen: int) -> str:
-        rules = " and ".join(name for name, _ in self.filters)
-        return f"only {kept} of {seen} groups passed {rules}, and a batch needs {self.config.data.train_batch_size}"
+    def _tally(self, num_kept: int, num_seen: int) -> str:
+        names, batch_size = " and ".join(each.name for each in self.filters), self.config.data.train_batch_size
+        return f"only {num_kept} of {num_seen} groups passed {names}, and a batch needs {batch_size}"
 
-    def _ended(self, kept: int, seen: int, gave_up: bool) -> StreamEnded:
-        if not seen:
-            return StreamEnded("the data ended (trainer.total_epochs)", is_fault=False)
-        tally = self._tally(kept, seen)
+    def _ended(self, num_kept: int, num_seen: int, gave_up: bool) -> StreamEnded:
+        if not num_seen:
+            return StreamEnded("the data ended (trainer.total_epochs)", is_error=False)
+        tally = self._tally(num_kept, num_seen)
         if not gave_up:
             return StreamEnded(
-                f"the data ended (trainer.total_epochs) while refilling a batch: {tally}", is_fault=False
+                f"the data ended (trainer.total_epochs) while refilling a batch: {tally}", is_error=False
             )
         return StreamEnded(
             f"{tally}. The task may be too hard or too easy for the model. Raise rollout.n or "
             "algorithm.filter_groups.max_num_gen_batches, or change the data",
-            is_fault=True,
+            is_error=True,
         )
+
+
+def group_size(config: Config, n: int | None) -> int:
+    """The checked `n` of `Stream.sample`, which is by default `rollout.n`."""
+    size = config.rollout.n if n is None else n
+    if not 1 <= size <= MOST_SAMPLES:
+        raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MOST_SAMPLES}.")
+    return size

@@ -1,7 +1,6 @@
-"""The stream of given answers that a supervised dataflow trains on."""
+"""SupervisedLoader: the batches of offline data that SFT, DPO, KTO and reward models train on."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
@@ -9,108 +8,117 @@ from typing import cast
 import torch
 
 from verl_like.batch import Batch, host_tensor
-from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.supervised import Answer, Example
 from verl_like.roles import Rollout
 from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.samples import dump_samples
-from verl_like.sampling.source import Answers, Measure, StreamEnded, evenly_spaced, measured
+from verl_like.sampling.source import Measure, StreamEnded, ValGenerations, apply_measure, evenly_spaced
+from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.summaries import size_metrics
 
 
-@dataclass(frozen=True)
-class Examples:
-    """A batch has `group` and `pair`, which number its rows of data, `chosen`, which is a label, and `margin`."""
+@dataclass(frozen=True, kw_only=True)
+class SupervisedLoader:
+    """A BatchSource of the data's own responses, from `job.examples(model)`. An epoch's last batch may be smaller.
+
+    A batch has the columns `group` and `pair`, which number its rows of data, the label `chosen`, and `margin`.
+    """
 
     config: Config
     inputs: Inputs
+    state: StreamState
     metrics: StepMetrics
-    directory: RunDirectory
+    dumper: SampleDumper
     loop: asyncio.AbstractEventLoop
-    rollout: Rollout | None = None  # For the samples of a validation.
-    padding_id: int | None = None  # Of a reward model, which reads a text at its last other token.
+    rollout: Rollout | None = None  # For the generations of a validation.
+    reward_pad_id: int | None = None  # A reward model's pad token. It scores a text at the last token that is not.
     measure: Measure | None = None
 
-    def measured_by(self, measure: Measure) -> "Examples":
+    def measured_by(self, measure: Measure) -> "SupervisedLoader":
+        """Log `measure` of each validation batch, under `validation/`."""
         return replace(self, measure=measure)
 
-    def next_batch(self, position: int, step: int, total_steps: int) -> tuple[Batch, int]:
-        """An epoch's last batch has the rows that are left."""
-        left = self.inputs.order.epoch_size - position % self.inputs.order.epoch_size
-        if not (draws := self.inputs.order.draws(position, min(self.config.data.train_batch_size, left))):
-            raise StreamEnded("the data ended (trainer.total_epochs)", is_fault=False)
-        return self._batch([draw.prompt for draw in draws]), draws[-1].position + 1
+    def next_batch(self, step: int, total_steps: int) -> Batch:
+        draws = self.state.peek(min(self.config.data.train_batch_size, self.state.left_in_epoch))
+        if not draws:
+            raise StreamEnded("the data ended (trainer.total_epochs)", is_error=False)
+        self.state.consume(len(draws))
+        return self._collate([draw.prompt for draw in draws])
 
     def end_step(self, batch: Batch, step: int) -> None:
         self.metrics.record(size_metrics(batch))
-        if self.directory.dumps:
-            decode = self.inputs.template.decode
-            batch["input"] = list(map(decode, batch["prompt_ids"]))
-            batch["output"] = [decode(each.tolist()) for each in batch.split(batch["response_ids"])]
-            dump_samples(batch, step, self.inputs, self.directory)
+        self.dumper.dump_batch(batch, step)
 
-    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], Answers]:
-        metrics = measured(self.measure, self._batch(prompts))
+    def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
+        metrics = apply_measure(self.measure, self._collate(prompts))
         if not self.rollout:
             return metrics, []
-        shown = [prompts[at] for at in evenly_spaced(self.config.trainer.val_samples.prompts, len(prompts))]
-        answers = [
+        shown = [prompts[index] for index in evenly_spaced(self.config.trainer.val_samples.prompts, len(prompts))]
+        generations = [
             {"question": prompt.row.question, "output": self.inputs.template.decode(generation.token_ids)}
             for prompt, generation in zip(shown, self._generate(self.rollout, shown), strict=True)
         ]
-        lines = "".join(json.dumps(line) + "\n" for line in answers)
-        self.directory.write(self.directory.path / "validation_samples" / f"{step}.jsonl", lines.encode())
-        return metrics, answers
+        self.dumper.dump_val_generations(generations, step)
+        return metrics, generations
 
     def cancel(self) -> None:
-        """A step has nothing to cut short."""
+        """Do nothing: loading a batch takes no time."""
 
     def close(self) -> None:
         if self.rollout:
-            self.rollout.abandon()
+            self.rollout.drop_requests()
 
-    def _batch(self, prompts: Sequence[Prompt]) -> Batch:
+    def _collate(self, prompts: Sequence[Prompt]) -> Batch:
         examples = cast(Sequence[Example], prompts)
-        self.inputs.store.add(picture for example in examples for picture in example.row.pictures)
-        rows = [(at, self._as_read(answer)) for at, example in enumerate(examples) for answer in example.answers]
+        self.inputs.image_store.add(picture for example in examples for picture in example.row.pictures)
+        rows = [
+            (index, self._with_reward_token(answer))
+            for index, example in enumerate(examples)
+            for answer in example.answers
+        ]
         batch = Batch.of(
             [answer.token_ids[: answer.start] for _, answer in rows],
             [answer.token_ids[answer.start :] for _, answer in rows],
             [answer.mask for _, answer in rows],
         )
-        batch["group"] = batch["pair"] = host_tensor([at for at, _ in rows], torch.long)
+        batch["group"] = batch["pair"] = host_tensor([index for index, _ in rows], torch.long)
         batch["chosen"] = host_tensor([answer.label for _, answer in rows], torch.bool)
         margins = [example.row.given.margin if example.row.given else 0 for example in examples]
-        batch["margin"] = host_tensor([margins[at] for at, _ in rows], torch.float)
+        batch["margin"] = host_tensor([margins[index] for index, _ in rows], torch.float)
         return batch
 
-    def _as_read(self, answer: Answer) -> Answer:
-        """A value comes from the tokens before its own, so a reward is that of one more token."""
-        if self.padding_id is None:
+    def _with_reward_token(self, answer: Answer) -> Answer:
+        """For a reward model, add one token and train only that: a value is computed from the tokens before its own."""
+        if self.reward_pad_id is None:
             return answer
         token_ids = list(answer.token_ids)
-        while len(token_ids) > answer.start and token_ids[-1] == self.padding_id:
+        while len(token_ids) > answer.start and token_ids[-1] == self.reward_pad_id:
             token_ids.pop()
         return Answer([*token_ids, 0], bytes(len(token_ids) - answer.start) + b"\1", answer.label)
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
+        """One single-turn response to each prompt."""
         settings, trainer = self.config.rollout.val_kwargs, self.config.trainer
-        heat, length = (settings.temperature or 0) if settings.do_sample else 0, trainer.val_samples.max_tokens
-        params = SamplingParams(length, heat, settings.top_p, settings.top_k, self.inputs.stop_ids, trainer.seed)
-
-        def for_prompt(at: int, prompt: Prompt) -> SamplingParams:
-            room = (self.config.rollout.max_model_len or self.inputs.longest_sequence) - len(prompt.token_ids)
-            return params.seeded(at, max_tokens=max(min(length, room), 1))
-
-        rollout.follow()
-        engines = rollout.assign([len(prompt.token_ids) for prompt in prompts], [params])
-        answers = [
-            asyncio.ensure_future(generate(tuple(prompt.token_ids), for_prompt(at, prompt)), loop=self.loop)
-            for at, (prompt, [generate]) in enumerate(zip(prompts, engines, strict=True))
-        ]
-        rollout.follow(answers)
-        return [answer.result() for answer in sorted(answers, key=lambda answer: not answer.done())]
+        params = SamplingParams(
+            max_tokens=trainer.val_samples.max_tokens,
+            temperature=(settings.temperature or 0) if settings.do_sample else 0,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            stop_ids=self.inputs.stop_ids,
+            seed=trainer.seed,
+        )
+        max_length = self.config.rollout.max_model_len or self.inputs.longest_sequence
+        rollout.sync_weights()
+        routes = rollout.route([len(prompt.token_ids) for prompt in prompts], [params])
+        tasks = []
+        for index, (prompt, [generate]) in enumerate(zip(prompts, routes, strict=True)):
+            max_tokens = max(min(params.max_tokens, max_length - len(prompt.token_ids)), 1)
+            request = generate(tuple(prompt.token_ids), params.seeded(index, max_tokens=max_tokens))
+            tasks.append(asyncio.ensure_future(request, loop=self.loop))
+        rollout.wait(tasks)
+        # If one has failed, others are unfinished, and its error is the one to raise.
+        return [task.result() for task in sorted(tasks, key=lambda task: not task.done())]

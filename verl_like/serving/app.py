@@ -18,7 +18,7 @@ from starlette.routing import Route
 from verl_like.config.files.limits import MOST_DEPTH, check_size
 from verl_like.config.sections.serving import ServeConfig
 from verl_like.errors import EngineLost, UserError, WorkerError, WorkerLost
-from verl_like.fleet.base import Stamp
+from verl_like.fleet.base import WeightVersion
 from verl_like.rollout.requests import SamplingParams
 from verl_like.serving import openai
 from verl_like.serving.messages import Chat, Completion, Generate, OpenAIRequest, Refusal, Update
@@ -72,7 +72,7 @@ def application(model: ServedModel, settings: ServeConfig, token: str, weights_t
             *(frozenset(asked.stop_ids), asked.seed, tuple(map(tuple, asked.hints))),
         )
         with model.admitting(1):
-            piece = model.piece(Stamp(asked.owner, asked.version), asked.prompt_ids, params)
+            piece = model.generate_partial(WeightVersion(asked.owner, asked.version), asked.prompt_ids, params)
             return vars(await _while_connected(request, piece))
 
     async def about(_: Request) -> Any:
@@ -85,7 +85,9 @@ def application(model: ServedModel, settings: ServeConfig, token: str, weights_t
 
     async def update(request: Request) -> Any:
         asked = await read(request, Update)
-        loading = model.update(request.path_params["update"], Stamp(asked.owner, asked.version), asked.probe_ids)
+        loading = model.update(
+            request.path_params["update"], WeightVersion(asked.owner, asked.version), asked.probe_ids
+        )
         return {"probe": await asyncio.shield(loading), **model.about()}
 
     routes: list[tuple[str, str, Handler]] = [

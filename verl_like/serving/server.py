@@ -16,14 +16,14 @@ from verl_like.config import Config
 from verl_like.config.schema import has_lora
 from verl_like.config.sections.serving import ServeConfig
 from verl_like.errors import ConfigError, Interrupted
-from verl_like.fleet.replicas import Replicas
+from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.job.placement import pool_shape
-from verl_like.job.resources import Site
+from verl_like.job.resources import ClusterResources
 from verl_like.job.signals import StopRequest
+from verl_like.roles.specs import model_source
 from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
 from verl_like.rpc.local_token import issued_token, token_file
-from verl_like.sampling.inputs import model_source
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +49,18 @@ def serve(config: Config) -> None:
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(settings, token))
         weights_token = token or _issue_token(listener, stack, settings)
-        site = stack.enter_context(closing(Site(config)))
+        resources = stack.enter_context(closing(ClusterResources(config)))
         longest = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
-        spec = rollout_spec(config, source, site.platform, pool_shape(config, "rollout", site.platform), longest)
+        spec = rollout_spec(
+            config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
+        )
         template = ChatTemplate(
             source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs
         )
-        pool = site.pool("rollout")
+        pool = resources.pool("rollout")
         stack.enter_context((stop := StopRequest()).listening())
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))
-        model = ServedModel(Replicas("server", pool, spec), template, scratch, config)
+        model = ServedModel(ReplicaFleet("server", pool, spec), template, scratch, config)
         pool.run(model.start())
 
         app = application(model, settings, token, weights_token)

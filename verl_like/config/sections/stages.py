@@ -5,10 +5,6 @@ from typing import Any
 
 from verl_like.config.keys import MOST_SAMPLES, MOST_TOKENS, key
 
-# The dataflows that train on given answers, and the kind of rows that each reads.
-SUPERVISED = {"sft": "completions", "dpo": "pairs", "rm": "pairs", "kto": "labels"}
-DISTILLING = ("distill", "opsd")
-
 
 @dataclass
 class DPOConfig:

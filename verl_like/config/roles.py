@@ -1,0 +1,84 @@
+"""Declarations of the models that a dataflow uses. A Job builds its roles from these, and `plan` sizes them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:  # The schema imports the algorithms' records, which import this.
+    from verl_like.config.schema import Config, TrainedConfig
+
+Head = Literal["lm", "value", "reward", "score"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Role:
+    """One model of a run: its name, where its weights come from, and which config section configures it."""
+
+    name: str  # In metrics, and its folder in a checkpoint.
+    section: str  # A dotted key of the config. The role is trained if that section has an optimizer.
+    head: Head = "lm"
+    path: str | None = None  # By default, model.path.
+    path_key: str = "model.path"  # What to blame for a bad path.
+    pool: str = "trainer"
+    can_use_lora_base: bool = False  # Whether, under LoRA, the actor with its adapter off can serve as this role.
+    custom_settings: TrainedConfig | None = None  # Those that a dataflow made itself, in place of a section's.
+
+
+def actor(head: Head = "lm") -> Role:
+    """The policy in training, or with the head `reward` a reward model in training."""
+    return Role(name="actor", section="actor", head=head)
+
+
+def reference(own_weights: bool = False) -> Role:
+    """The frozen reference policy. It needs its own weights if the dataflow ever updates it."""
+    return Role(name="reference", section="ref", can_use_lora_base=not own_weights)
+
+
+def critic(config: Config) -> Role:
+    """PPO's value model."""
+    return Role(
+        name="critic",
+        section="critic",
+        head="value",
+        path=config.critic.model.path,
+        path_key="critic.model.path",
+        pool="critic" if config.critic.n_gpus_per_node else "trainer",
+    )
+
+
+def teacher(config: Config) -> Role:
+    """A distillation teacher on this run's workers. With no `teacher.path`, it is the actor as it started."""
+    is_initial_actor = not config.teacher.path and config.algorithm.distill.refresh_freq <= 0
+    return Role(
+        name="teacher",
+        section="teacher",
+        path=config.teacher.path,
+        path_key="teacher.path",
+        can_use_lora_base=is_initial_actor,
+    )
+
+
+def scorer(config: Config) -> Role:
+    """The frozen reward model that scores rollouts."""
+    return Role(
+        name="scorer",
+        section="reward.reward_model",
+        head="score",
+        path=config.reward.reward_model.model_path,
+        path_key="reward.reward_model.model_path",
+    )
+
+
+def custom(config: Config, name: str, path: str | None, train: TrainedConfig | None, head: Head = "lm") -> Role:
+    """A role that a dataflow names itself. It is frozen, with the settings of `ref`, unless `train` is given."""
+    sections = {"ref": None, "actor": config.actor, "critic": config.critic, "algorithm.prime": config.algorithm.prime}
+    section = next((key for key, settings in sections.items() if settings is train), None)
+    return Role(
+        name=name,
+        section=section or name,
+        head=head,
+        path=path,
+        path_key=f"the {name}'s path",
+        custom_settings=None if section else train,
+    )

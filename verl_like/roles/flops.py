@@ -1,0 +1,35 @@
+"""FLOP accounting, for MFU and for the step's compute-bound (roofline) time."""
+
+from verl_like.batch import Batch
+from verl_like.tracking.metrics import StepMetrics
+from verl_like.training.engine import EngineFacts
+
+
+class FlopsCounter:
+    """Counts a role's matmuls with its weights: 2 FLOPs per active parameter and token. Attention is left out."""
+
+    def __init__(self, facts: EngineFacts, num_devices: int, metrics: StepMetrics) -> None:
+        self._active_parameters = facts.active_parameters
+        self._peak_flops = facts.peak_flops * num_devices if facts.peak_flops else None
+        self._metrics = metrics
+
+    def estimate_flops(self, batch: Batch, matmuls_per_weight: int = 1) -> float:
+        """The FLOPs of a pass over a batch, in which a shared prompt counts once.
+
+        A forward pass has one matmul per weight. A backward pass adds one for the inputs' gradient, and one for the
+        weight's unless that is frozen.
+        """
+        num_tokens = batch.token_count + sum(map(len, set(batch["prompt_ids"])))
+        return 2 * matmuls_per_weight * self._active_parameters * num_tokens
+
+    def record(self, batch: Batch, matmuls_per_weight: int = 1) -> float:
+        """Add a pass's time at the devices' peak rate to `perf/floor_s`, and return its FLOPs."""
+        flops = self.estimate_flops(batch, matmuls_per_weight)
+        if self._peak_flops:
+            self._metrics.add("perf/floor_s", flops / self._peak_flops)
+        return flops
+
+    def record_mfu(self, role: str, flops: float, seconds: float) -> None:
+        """Log the model FLOPs utilization of an update, if the devices' peak rate is known."""
+        if self._peak_flops:
+            self._metrics.record({f"perf/mfu/{role}": flops / (seconds * self._peak_flops) if flops else 0.0})

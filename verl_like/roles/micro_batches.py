@@ -1,0 +1,135 @@
+"""Running a batch on a role's workers in micro-batches that fit: the token budget, and retries when out of memory."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from verl_like.algorithms.loss import Objective
+from verl_like.batch import Batch
+from verl_like.cluster import Split, WorkerGroup
+from verl_like.config.keys import AUTO
+from verl_like.errors import OutOfMemory, UserError, WorkerLost
+from verl_like.tracking.recoveries import Recoveries
+from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineFacts, EngineSpec
+from verl_like.training.memory import MemoryPlan, plan_memory
+
+logger = logging.getLogger(__name__)
+
+
+class MicroBatchRunner:
+    """Dynamic batching for one role: it cuts batches by a token budget, which it chooses from the free memory.
+
+    The gradient does not depend on the cut, so the budget may change at any time.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        workers: WorkerGroup,
+        spec: EngineSpec,
+        *,
+        requested_budget: int | str,
+        recoveries: Recoveries,
+        disables_adapter: bool = False,
+    ) -> None:
+        self._name, self._workers, self._spec = name, workers, spec
+        self._requested_budget = None if requested_budget == AUTO else int(requested_budget)
+        self._recoveries = recoveries
+        self._disables_adapter = disables_adapter
+        by_rank: list[EngineFacts] = workers.facts()
+        self.facts = by_rank[0]
+        self._seats = tuple((rank.data_rank, rank.answers) for rank in by_rank)
+        text_config = spec.source.config().get_text_config()
+        attention_width = 2 * text_config.num_hidden_layers * text_config.hidden_size
+        self._keys_to_a_token = self.facts.active_parameters / attention_width
+        self._checkpointed_budget = math.inf
+        self.plan, self.token_budget = MemoryPlan(0, False), 0
+        self.fit_to_memory()
+
+    def without_adapter(self, name: str, spec: EngineSpec) -> "MicroBatchRunner":
+        """A runner of the same workers' frozen base model, with their LoRA adapter turned off."""
+        base = MicroBatchRunner(
+            name,
+            self._workers,
+            spec,
+            requested_budget=self._requested_budget or AUTO,
+            recoveries=self._recoveries,
+            disables_adapter=True,
+        )
+        base.restore_budget(self._checkpointed_budget)
+        return base
+
+    def fit_to_memory(self) -> None:
+        """Choose the token budget and activation recomputation for the memory that colocated roles now leave."""
+        pool, spec = self._workers.pool, self._spec
+        plan = plan_memory(
+            self.facts.footprint if spec.optim else replace(self.facts.footprint, activations=None),
+            others=pool.resident_bytes_of_others(self._workers.name),
+            longest=spec.longest_share,
+            platform=pool.platform,
+            budget=self._requested_budget,
+            recompute=spec.layout.recompute(spec.gradient_checkpointing),
+        )
+        if plan == self.plan:
+            return
+        if spec.optim and plan.gradient_checkpointing != self.plan.gradient_checkpointing:
+            self._workers.set_recompute(plan.gradient_checkpointing)
+        is_first_plan = not self.plan.token_budget
+        self.plan = plan
+        after_out_of_memory = self._recoveries.token_budgets.get(self._name, math.inf)
+        self.token_budget = int(min(plan.token_budget, self._checkpointed_budget, after_out_of_memory))
+        if spec.optim and not is_first_plan:
+            logger.info("%s, beside the other roles: %s", self._name, replace(plan, token_budget=self.token_budget))
+
+    def restore_budget(self, token_budget: float) -> None:
+        """Keep an automatic budget within a checkpoint's, so that a resumed run rounds as the first one did."""
+        if self._requested_budget is None:
+            self._checkpointed_budget = token_budget
+            self.token_budget = int(min(self.token_budget, token_budget))
+
+    def forward(self, batch: Batch, objective: Objective | None = None) -> Columns:
+        """The model's per-token outputs, or with an objective its metrics. No gradient."""
+        return self._run(self._workers.forward, batch, objective)
+
+    def forward_backward(self, batch: Batch, objective: Objective) -> Columns:
+        """Accumulate the objective's gradient on the workers, and return its metrics."""
+        return self._run(self._workers.forward_backward, batch, objective)
+
+    def _run(self, method: Callable[..., Columns], batch: Batch, objective: Objective | None) -> Columns:
+        if self._disables_adapter:
+            batch[WITHOUT_ADAPTER] = torch.ones_like(batch.lengths, dtype=torch.bool)
+        self.fit_to_memory()
+        while True:
+            try:
+                return method(batch, self._split(objective), objective.reduce if objective else None)
+            except OutOfMemory as error:
+                self._halve_budget(batch, error)
+
+    def _halve_budget(self, batch: Batch, error: OutOfMemory) -> None:
+        """Recover from running out of memory. With several ranks that takes a restart, which keeps the new budget."""
+        prompts_and_lengths = zip(batch["prompt_ids"], batch.lengths.tolist(), strict=True)
+        sequence_lengths = [len(prompt) + length for prompt, length in prompts_and_lengths]
+        if self.token_budget * self._spec.layout.context <= min(sequence_lengths):
+            raise UserError(
+                f"The {self._name} is out of memory with one sequence in a micro-batch. Set "
+                f"model.enable_gradient_checkpointing=true, or see `verl-like plan`. ({error})"
+            ) from None
+        self.token_budget = max(min(self.token_budget, sum(sequence_lengths)) // 2, 1)
+        self._recoveries.token_budgets[self._name] = self.token_budget
+        remedy = f"Its micro-batches now hold {self.token_budget} tokens"
+        self._recoveries.note("out_of_memory", f"The {self._name} ran out of memory: {error}", remedy)
+        if self._workers.pool.size > 1:
+            raise WorkerLost("The other workers wait in a collective that cannot be finished.") from None
+
+    def _split(self, objective: Objective | None) -> Split:
+        return Split(
+            token_budget=self.token_budget * self._spec.layout.context,
+            keep_together="pair" if objective and objective.unit == "pair" else None,
+            shares_prompts=not self.facts.obstacle,
+            seats=self._seats,
+            stages=self._spec.layout.stages,
+            keys_to_a_token=self._keys_to_a_token,
+        )

@@ -1,0 +1,180 @@
+"""PPO's inner loop, which every loss uses: epochs of mini-batches, with one optimizer step for each."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from verl_like.algorithms.loss import METRIC, STALE, Objective
+from verl_like.algorithms.rollout_correction import mismatch_metrics, note_mean_weight
+from verl_like.batch import Batch
+from verl_like.config.schema import TrainedConfig
+from verl_like.errors import UserError
+from verl_like.models.expert_parallel import load_metrics
+from verl_like.tracking.metrics import StepMetrics
+
+if TYPE_CHECKING:
+    from verl_like.roles.model import Model
+
+logger = logging.getLogger(__name__)
+
+Prepare = Callable[[Batch], Mapping[str, Tensor]]
+"""Computes further columns for a mini-batch, just before its optimizer step."""
+
+_MAX_CONSECUTIVE_SKIPS = 3
+
+
+@dataclass(frozen=True)
+class OptimizerStep:
+    """The result of one mini-batch."""
+
+    metrics: dict[str, float]
+    flops: float
+
+
+class MiniBatchTrainer:
+    """Splits a batch into mini-batches of whole groups, and runs an objective over them on a model's workers."""
+
+    def __init__(self, model: "Model", metrics: StepMetrics) -> None:
+        self._model, self._metrics = model, metrics
+        self.num_steps_begun = 0
+        self._consecutive_skips = 0
+
+    def train(self, batch: Batch, objective: Objective, lr: float, prepare: Prepare) -> list[OptimizerStep]:
+        """Take one optimizer step for each mini-batch, in each of `ppo_epochs` epochs."""
+        model = self._model
+        assert isinstance(model.config, TrainedConfig)
+        note_mean_weight(objective, batch, model.log_probs, of_current=False)
+        partition = self._partition(batch, objective)
+        mini_batches = [batch.select(rows) for rows in partition]
+        if self._needs_old_log_probs(batch, objective):
+            # The first mini-batch needs no pass of its own: its first step runs on the weights before the update.
+            for mini_batch in mini_batches[1:]:
+                mini_batch["old_log_probs"] = model.log_probs(mini_batch)
+        for mini_batch in mini_batches:
+            objective.weigh(mini_batch)
+        steps = [
+            self._train_mini_batch(mini_batch, prepare(mini_batch), objective, lr, is_first=index == 0)
+            for _ in range(model.config.ppo_epochs)
+            for index, mini_batch in enumerate(mini_batches)
+        ]
+        if model.name == "actor":  # Any other role's would later pass for the actor's.
+            self._return_old_log_probs(batch, partition, mini_batches)
+            self._record_mismatch(mini_batches)
+        return steps
+
+    def evaluate(self, batch: Batch, objective: Objective, prepare: Prepare) -> dict[str, float]:
+        """The objective's metrics as means over the whole batch, with no gradient."""
+        batch = batch.only(batch.names)  # A copy, which takes the reduction weights.
+        objective.weigh(batch)
+        for of_current in (False, True):
+            note_mean_weight(objective, batch, self._model.log_probs, of_current)
+        totals = Counter[str]()
+        for mini_batch in map(batch.select, self._partition(batch, objective)):
+            columns = self._model.runner.forward(_for_workers(mini_batch, prepare(mini_batch)), objective)
+            totals.update(_sum_metrics(columns))
+        return dict(totals)
+
+    def _partition(self, batch: Batch, objective: Objective) -> list[list[int]]:
+        """The rows of each mini-batch. `ppo_mini_batch_size` counts groups, or pairs for a pairwise loss."""
+        if objective.unit == "pair":
+            groups = batch.rows_by("pair")
+        else:
+            groups = batch.rows_by("group" if "group" in batch else "prompt_ids")
+        config = self._model.config
+        size = config.ppo_mini_batch_size if isinstance(config, TrainedConfig) else len(groups)
+        starts = range(0, len(groups), size)
+        return [[row for group in groups[start : start + size] for row in group] for start in starts]
+
+    def _needs_old_log_probs(self, batch: Batch, objective: Objective) -> bool:
+        if self._model.spec.head != "lm" or "old_log_probs" in batch:
+            return False
+        corrects_off_policy_tokens = STALE in batch and any(loss.on_policy for _, loss in objective.parts())
+        return objective.uses_old_log_probs or corrects_off_policy_tokens
+
+    def _train_mini_batch(
+        self, mini_batch: Batch, prepared: Mapping[str, Tensor], objective: Objective, lr: float, is_first: bool
+    ) -> OptimizerStep:
+        """Forward and backward over all micro-batches, then the optimizer step."""
+        model = self._model
+        inputs = _for_workers(mini_batch, prepared)
+        note_mean_weight(objective, inputs, model.log_probs, of_current=True)
+        grad_rows, zero_grad_rows = self._rows_by_gradient(mini_batch, inputs, objective)
+        flops_multiplier = 2 if model.spec.adapter else 3  # A frozen weight needs no matmul for its own gradient.
+
+        metrics, flops = Counter[str](), 0.0
+        log_probs = torch.zeros_like(mini_batch.mask, dtype=torch.float)
+        for rows, run, multiplier in (
+            (zero_grad_rows, model.runner.forward, 1),
+            (grad_rows, model.runner.forward_backward, flops_multiplier),
+        ):
+            if rows:
+                columns = run(selected := inputs.select(rows), objective)
+                if "log_probs" in columns:
+                    log_probs[mini_batch.tokens_of(mini_batch.lengths.new_tensor(rows))] = columns["log_probs"]
+                metrics.update(_sum_metrics(columns))
+                flops += model.flops.record(selected, multiplier)
+        if is_first and model.spec.head == "lm" and "old_log_probs" not in mini_batch:
+            mini_batch["old_log_probs"] = log_probs
+        return OptimizerStep({**metrics, **self._optimizer_step(lr)}, flops)
+
+    def _rows_by_gradient(self, mini_batch: Batch, inputs: Batch, objective: Objective) -> tuple[list[int], list[int]]:
+        """The rows that need a backward pass, and those of groups whose gradient is exactly zero.
+
+        The latter run forward only, for the metrics. Their tokens still count in the loss's denominator.
+        """
+        is_zero = (objective.idle(inputs) & (not self._model.spec.layout.has_router_loss)).tolist()
+        groups = mini_batch.rows_by("pair" if objective.unit == "pair" else "prompt_ids")
+        grad_rows = [row for rows in groups if not all(is_zero[row] for row in rows) for row in rows]
+        return grad_rows, sorted(set(range(len(mini_batch))) - set(grad_rows))
+
+    def _optimizer_step(self, lr: float) -> dict[str, float]:
+        self.num_steps_begun += 1
+        grad_norms, peak_bytes, expert_loads = zip(*self._model.workers.step(lr), strict=True)
+        self._metrics.record({"perf/max_memory_allocated_gb": max(peak_bytes) / 2**30})
+        self._check_grad_norm(grad_norms[0])
+        return load_metrics(expert_loads) | {"grad_norm": grad_norms[0]}
+
+    def _check_grad_norm(self, grad_norm: float) -> None:
+        """The workers skip a step whose gradient is not finite. Several in a row end the run."""
+        self._consecutive_skips = 0 if math.isfinite(grad_norm) else self._consecutive_skips + 1
+        if self._consecutive_skips >= _MAX_CONSECUTIVE_SKIPS:
+            raise UserError(
+                f"The {self._model.name}'s gradient was not finite {self._consecutive_skips} times in a row, and none "
+                "was applied. Check the loss and the scale of the rewards, or lower the learning rate."
+            )
+        if self._consecutive_skips:
+            logger.warning("The %s's gradient is not finite, so this optimizer step is skipped.", self._model.name)
+
+    def _return_old_log_probs(self, batch: Batch, partition: list[list[int]], mini_batches: list[Batch]) -> None:
+        """Put `old_log_probs` in the dataflow's batch, in its order, if every mini-batch has them."""
+        if all("old_log_probs" in mini_batch for mini_batch in mini_batches):
+            values = torch.cat([mini_batch["old_log_probs"] for mini_batch in mini_batches])
+            order = batch.tokens_of(batch.lengths.new_tensor([row for rows in partition for row in rows]))
+            batch["old_log_probs"] = batch.masked(torch.zeros_like(values).index_copy(0, order, values))
+
+    def _record_mismatch(self, mini_batches: list[Batch]) -> None:
+        """Log the training-inference mismatch, over the tokens that have both sides' log-probs."""
+        known = [each for each in mini_batches if "old_log_probs" in each and "rollout_log_probs" in each]
+        if known and (mask := torch.cat([each.mask for each in known])).any():
+            trainer = torch.cat([each["old_log_probs"] for each in known])
+            engine = torch.cat([each["rollout_log_probs"] for each in known])
+            self._metrics.record(mismatch_metrics(trainer[mask], engine[mask]))
+
+
+def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
+    """The batch's tensor columns, and the prepared ones. Text stays on the controller."""
+    inputs = batch.only(name for name in batch.names if isinstance(batch[name], Tensor))
+    for name, column in prepared.items():
+        inputs[name] = column
+    return inputs
+
+
+def _sum_metrics(columns: Mapping[str, Tensor]) -> dict[str, float]:
+    """An objective's metric columns come already weighted, so their sums are the metrics."""
+    return {name.removeprefix(METRIC): column.sum().item() for name, column in columns.items() if METRIC in name}

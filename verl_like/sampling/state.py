@@ -1,0 +1,102 @@
+"""StreamState: all that a stream saves in a checkpoint, and the draws that it hands out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from verl_like.data.prompts import Prompt
+from verl_like.sampling.draft_hints import DraftHints
+from verl_like.sampling.prompt_order import PromptOrder
+from verl_like.tracking.summaries import worst_score
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """One use of one prompt. Its responses form a group."""
+
+    prompt: Prompt
+    number: int  # How many draws its stream made before it. It is the group's id.
+    seed_key: tuple[int | str, ...]  # With the run's seed, the sample and the turn, it makes each request's seed.
+    train_index: int | None = None  # Of the prompt in the training set, if it is from there.
+
+
+class WorstScores:
+    """The lowest validation scores so far, by data source and column. A sample whose scoring fails counts as those.
+
+    Earlier validations are remembered for a data source whose samples all fail.
+    """
+
+    def __init__(self, lowest: dict[str, dict[str, float]] | None = None) -> None:
+        self.lowest = lowest or {}
+
+    def update(self, data_source: str, column: str, scores: list[float]) -> float:
+        """Take in one validation's scores, and return the worst so far."""
+        known = self.lowest.setdefault(data_source, {})
+        known[column] = worst_score([known.get(column, 0.0), *scores])
+        return known[column]
+
+
+class StreamState:
+    """A stream's position in the prompt order, its count of draws, and its caches.
+
+    The position goes back when the data starts afresh. The count never does, so no group id is used twice.
+    A step `peek`s at draws and `consume`s some. Only `commit` moves on, so a resume skips no untrained prompt.
+    """
+
+    def __init__(self, name: str, order: PromptOrder) -> None:
+        self.name, self.order = name, order
+        self._position = self._num_draws = self._num_consumed = 0
+        self.draft_hints, self.worst_scores = DraftHints(), WorstScores()
+
+    @property
+    def num_draws(self) -> int:
+        """How many prompts the finished steps have used, those that a filter rejected included."""
+        return self._num_draws
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, from 0, of the last prompt that a finished step used."""
+        return (self._position - 1) // self.order.epoch_size
+
+    @property
+    def left_in_epoch(self) -> int:
+        """How many more draws the next prompt's epoch has."""
+        return self.order.epoch_size - self._position % self.order.epoch_size
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the last epoch has ended."""
+        return not self.peek(1)
+
+    def peek(self, count: int, skip: int = 0) -> list[Draw]:
+        """The next `count` draws after the first `skip`, without using them. Fewer if the data ends."""
+        entries = self.order.entries(self._position + skip, count)
+        return [
+            Draw(prompt=entry.prompt, number=number, seed_key=(entry.epoch, entry.index), train_index=entry.index)
+            for number, entry in enumerate(entries, self._num_draws + skip)
+        ]
+
+    def consume(self, count: int) -> None:
+        """Note that the step in progress uses the next `count` draws."""
+        self._num_consumed = count
+
+    def commit(self) -> None:
+        """Move past the draws of a step that has finished."""
+        self._position += self._num_consumed
+        self._num_draws += self._num_consumed
+        self._num_consumed = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state after the last finished step. The caches change no result, so they may be newer."""
+        return {
+            "position": self._position,
+            "num_draws": self._num_draws,
+            "draft_hints": self.draft_hints.state_dict(),
+            "worst_scores": self.worst_scores.lowest,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore a `state_dict`. One that was migrated may lack the caches."""
+        self._position, self._num_draws = state["position"], state["num_draws"]
+        self.worst_scores = WorstScores(state.get("worst_scores"))
+        if "draft_hints" in state:
+            self.draft_hints.load_state_dict(state["draft_hints"])
