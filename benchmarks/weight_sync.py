@@ -16,8 +16,7 @@ from step_time import processor
 
 from verl_like.cluster import Pool
 from verl_like.config.schema import FrozenConfig, OptimConfig, RolloutConfig
-from verl_like.fleet.base import Probe
-from verl_like.fleet.replicas import Replicas
+from verl_like.fleet import ReplicaFleet
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import Layout
 from verl_like.platforms import Platform, get_platform
@@ -74,16 +73,18 @@ def measure(engine: str, options: argparse.Namespace) -> str:
     with ExitStack() as stack:
         loop = stack.enter_context(asyncio.Runner()).get_loop()
         num_pools = 2 if options.apart else 1
-        pools = [stack.enter_context(Pool(platform, loop, options.workers, 1, launcher)) for _ in range(num_pools)]
-        actor = Model(
+        pools = [
+            stack.enter_context(Pool(platform, loop, options.workers, launcher=launcher)) for _ in range(num_pools)
+        ]
+        actor = Model.start(
             "actor",
             pools[0],
             EngineSpec(
                 source, "lm", OptimConfig(), options.dtype, layout=Layout.of("actor", FrozenConfig(), options.workers)
             ),
-            FrozenConfig(),
-            1,
-            metrics,
+            config=FrozenConfig(),
+            total_steps=1,
+            metrics=metrics,
         )
         spec = RolloutSpec(
             *(source, options.dtype, 4, 0.3, engine.removesuffix("-process"), INTERPRETERS[engine]),
@@ -91,14 +92,14 @@ def measure(engine: str, options: argparse.Namespace) -> str:
             sleeps=not options.apart,
             bucket_bytes=bucket,
         )
-        rollout = Rollout(actor, Replicas("rollout", pools[-1], spec), Probe(range(100, 116)), metrics)
-        extra = added_memory(lambda: rollout.sync.send(0))  # The first, which makes the buffers.
+        rollout = Rollout(actor, ReplicaFleet("rollout", pools[-1], spec), probe_ids=range(100, 116), metrics=metrics)
+        extra = added_memory(lambda: rollout.weight_sync.send(0))  # The first, which makes the buffers.
         size = actor.workers.facts()[0].parameters * dtype.itemsize
         copy, rounds = plain_copy(platform, size), []
         for _ in range(options.rounds):
-            actor.version += 1
+            actor.restore_version(actor.version + 1)
             metrics.take()
-            rollout.follow()
+            rollout.sync_weights()
             timings = metrics.take()
             rounds.append((timings["timing_s/update_weights"], copy(), timings["timing_s/probe"]))
     sync, plain, probe = (1000 * statistics.median(column) for column in zip(*rounds, strict=True))

@@ -103,4 +103,12 @@ def test_what_leaves_the_state_no_meaning_is_refused(run, model_path, tmp_path):
         with pytest.raises(UserError, match=message):
             run.train(setting, "trainer.total_training_steps=2")
     explicit = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={run.directory}/global_step_1"]
-    assert run.train(other_data, *explicit, "trainer.total_training_steps=2").samples(2)[0]["group"] == 0
+    run.train(other_data, *explicit, "trainer.total_training_steps=2")
+    fresh = replace(run, directory=tmp_path / "fresh").train(other_data)
+    assert [sample["input"] for sample in run.samples(2)] == [sample["input"] for sample in fresh.samples(1)]
+    assert {sample["group"] for sample in run.samples(2)} == {
+        4,
+        5,
+        6,
+        7,
+    }  # The data starts afresh, and the draws go on.

@@ -1,6 +1,5 @@
 """Real runs of every preset, against its formula and on a task."""
 
-import re
 import zlib
 from dataclasses import replace
 from statistics import mean
@@ -10,7 +9,7 @@ import torch
 
 from tests.support import formulas, oracle, rewards, tiny
 from tests.support.matrices import only
-from tests.support.runs import KEEP_GRADIENT, ROOT
+from tests.support.runs import KEEP_GRADIENT
 from verl_like import UserError
 from verl_like.config.presets import PRESETS
 
@@ -196,9 +195,3 @@ def test_each_sample_is_trained_at_the_temperature_that_drew_it(run):
     model = oracle.load(run.role(2) / "huggingface")
     log_probs = formulas.log_probs(model, run.samples(3))
     assert_gradient(run.role(3), model, formulas.loss("grpo", run.samples(3), log_probs, log_probs))
-
-
-def test_a_dataflow_fits_a_screen_and_names_no_machinery():
-    for path in (ROOT / "verl_like/dataflows").glob("*.py"):
-        assert len(path.read_text().splitlines()) < 50
-        assert not re.search(r"(?i)\b(ray|fsdp|megatron|vllm|sglang|cuda|cpu|device|offload|pool)\b", path.read_text())

@@ -147,12 +147,12 @@ class MachineChecks:
         pools = self._pools()
         resources = self._resources
         assert resources
-        if not resources.shared_engines:
+        if not resources.shared_fleet:
             shape = pool_shape(config, "rollout", resources.platform)
             spec = rollout_spec(config, model_source(config), resources.platform, shape, trial.LONGEST_SEQUENCE)
             for pool in () if self._is_patient or not spec.python else pools:
                 pool.timeout = _SECONDS_FOR_AN_ENGINE
-            resources.shared_engines = resources.start_engines("rollout", spec, pools[0])
+            resources.start_shared_fleet(spec)
         with Job(config, resources=resources) as job:
             return dataflow(job)
 
@@ -161,8 +161,8 @@ class MachineChecks:
         config.trainer.default_local_dir += "_of_weight_sync"
         config.trainer.save_freq, config.trainer.final_model = -1, False
         gap = self._job(trial.sync_weights, config)
-        assert self._resources and self._resources.shared_engines
-        spec = self._resources.shared_engines.spec
+        assert self._resources and self._resources.shared_fleet
+        spec = self._resources.shared_fleet.spec
         version = (
             spec.python and spec.engine in versions.TESTED_VERSIONS and versions.installed_in(spec.python, spec.engine)
         )

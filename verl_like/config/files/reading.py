@@ -30,7 +30,7 @@ def read_config(config_name: str) -> list[dict[str, Any]]:
         if isinstance(tree, DictConfig) and "defaults" in tree:
             _check_defaults(tree, path.resolve().parent, [path.resolve()], [])
             with initialize_config_dir(str(path.resolve().parent), version_base=None):
-                tree = compose(path.name, [f"hydra.searchpath=[pkg://{__package__}]"])
+                tree = compose(path.name, ["hydra.searchpath=[pkg://verl_like.config]"])
             if chain := _chain(path):
                 return chain
     except _FAULTS as error:
