@@ -12,7 +12,7 @@ from pathlib import Path
 from step_time import processor
 
 from verl_like.config.presets import PRESETS
-from verl_like.output import never, writing
+from verl_like.output import atomic_write, never_replace
 
 ACCURACY = "val-core/arithmetic/acc/mean@1"
 MIN_GAIN = 0.1  # Over twice the standard error of 141 questions.
@@ -56,7 +56,7 @@ def plot(runs: dict[str, list[dict[str, float]]], path: Path) -> None:
         panel.grid(alpha=0.3)
     figure.supxlabel("step", fontsize=10)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    with writing(path, never) as new:
+    with atomic_write(path, never_replace) as new:
         figure.savefig(new, dpi=90, format="png")
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from step_time import processor
 
-from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform, chunked_lm_head
 from verl_like.platforms import get_platform
 
 
@@ -26,8 +26,8 @@ def measure(kind: str, tokens: int, vocab_size: int, hidden_size: int) -> tuple[
         log_probs = -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
     else:
         temperatures = torch.temperatures(tokens, device=platform.device)
-        log_probs = chunked_head(
-            hidden, Projection(weight), LogitTransform(), targets, temperatures, platform.head_chunk
+        log_probs = chunked_lm_head(
+            hidden, LMHeadShard(weight), LogitTransform(), targets, temperatures, platform.lm_head_chunk_numel
         )[0]
     log_probs.sum().backward()
     platform.synchronize()

@@ -11,21 +11,21 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 from step_time import processor
 
-from verl_like.tracking.metrics import read_lines
-from verl_like.tracking.notes import Notes
+from verl_like.tracking.metrics import read_step_records
 from verl_like.tracking.report import write_report
+from verl_like.tracking.store import TrackingStore
 
 
 def write_long_run(run: Path, target: Path, steps: int) -> None:
     """Fake a long run in `target`: every metric of `run` as noise at every step, and samples of the largest size."""
-    names = {name for line in read_lines(run / "metrics.jsonl") for name in line}
+    names = {name for line in read_step_records(run / "metrics.jsonl") for name in line}
     noise = random.Random(0)
     lines = ({name: noise.random() for name in sorted(names)} | {"step": step} for step in range(1, steps + 1))
     (target / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     shutil.copy(run / "config.yaml", target)
     sample = {"tokens": [" word"] * 750, "mask": [1] * 750, "log_probs": [-1.23] * 750, "advantages": [0.12] * 750}
     groups = [{"group": 0, "prompt": "word " * 800, "truth": "1", "samples": [sample | {"facts": {}}] * 8}]
-    store = Notes(target)
+    store = TrackingStore(target)
     store.begin(0)
     for step in (1, *range(128, steps, 128), steps):
         store.add_samples(step, groups)

@@ -125,7 +125,9 @@ class Benchmark:
         """Time decode steps, against the time to read the weights and the KV cache at a copy's bandwidth."""
         rows, context, tokens = self._sizes.decoded_rows, self._sizes.context_tokens, self._sizes.decoded_tokens
         bandwidth, weights = self._copy_bandwidth(), load_file(self._model / "model.safetensors")
-        engine = HFEngine(RolloutSpec(ModelSource(self._model), "bfloat16", rows, memory_share=0.9), self.platform)
+        engine = HFEngine(
+            RolloutSpec(ModelSource(self._model), "bfloat16", rows, gpu_memory_utilization=0.9), self.platform
+        )
 
         async def pass_times() -> list[float]:
             await engine.load_weights(weights.items(), 0)

@@ -25,7 +25,7 @@ def short(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
     """Build the requests of the `short` workload."""
     workload = WORKLOADS["short"]
     return [
-        (ids, SamplingParams(workload.response_tokens, stop_ids=stop_ids).seeded(index, number))
+        (ids, SamplingParams(workload.response_tokens, stop_ids=stop_ids).with_derived_seed(index, number))
         for index, row in enumerate(prompts(workload, gsm8k, 1))
         for ids in [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"]]
         for number in range(workload.samples)
@@ -36,7 +36,7 @@ def copying(tokenizer: Any, gsm8k: Path, stop_ids: frozenset[int]) -> Requests:
     """Build requests whose responses mostly repeat the prompt, as in editing: each continues a copy of a text."""
     solutions = [json.loads(line)["answer"] for line in gsm8k.read_text().splitlines()[:4]]
     return [
-        (ids, SamplingParams(len(tokenizer.encode(text)), 0.7, stop_ids=stop_ids).seeded(index, number))
+        (ids, SamplingParams(len(tokenizer.encode(text)), 0.7, stop_ids=stop_ids).with_derived_seed(index, number))
         for index, text in enumerate(solutions)
         for ids in [tokenizer.encode(f"Text:\n{text}\n\nThe same text again:\n{' '.join(text.split()[:2])}")]
         for number in range(2)

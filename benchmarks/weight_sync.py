@@ -18,7 +18,7 @@ from verl_like.cluster import Pool
 from verl_like.config.schema import FrozenConfig, OptimConfig, RolloutConfig
 from verl_like.fleet import ReplicaFleet
 from verl_like.models.loading import ModelSource
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import Platform, get_platform
 from verl_like.roles import Model, Rollout
 from verl_like.rollout.engine import RolloutSpec
@@ -80,21 +80,30 @@ def measure(engine: str, options: argparse.Namespace) -> str:
             "actor",
             pools[0],
             EngineSpec(
-                source, "lm", OptimConfig(), options.dtype, layout=Layout.of("actor", FrozenConfig(), options.workers)
+                source,
+                "lm",
+                OptimConfig(),
+                options.dtype,
+                parallel=ParallelDims.from_config("actor", FrozenConfig(), options.workers),
             ),
             config=FrozenConfig(),
             total_steps=1,
             metrics=metrics,
         )
         spec = RolloutSpec(
-            *(source, options.dtype, 4, 0.3, engine.removesuffix("-process"), INTERPRETERS[engine]),
-            longest_sequence=64,
-            sleeps=not options.apart,
+            source,
+            options.dtype,
+            max_num_seqs=4,
+            gpu_memory_utilization=0.3,
+            engine=engine.removesuffix("-process"),
+            python=INTERPRETERS[engine],
+            max_model_len=64,
+            enable_sleep_mode=not options.apart,
             bucket_bytes=bucket,
         )
         rollout = Rollout(actor, ReplicaFleet("rollout", pools[-1], spec), probe_ids=range(100, 116), metrics=metrics)
         extra = added_memory(lambda: rollout.weight_sync.send(0))  # The first, which makes the buffers.
-        size = actor.workers.facts()[0].parameters * dtype.itemsize
+        size = actor.workers.info()[0].parameters * dtype.itemsize
         copy, rounds = plain_copy(platform, size), []
         for _ in range(options.rounds):
             actor.restore_version(actor.version + 1)

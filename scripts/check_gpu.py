@@ -21,7 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).absolute().parents[1]
 sys.path.insert(0, str(ROOT))  # It may not be installed.
 
-from verl_like.output import always, set_aside, write_text  # noqa: E402
+from verl_like.output import always_replace, move_to_backup, write_text  # noqa: E402
 
 BUNDLE = ROOT / "dist/dependencies.tar.xz"
 # The fraction of the time for the stages that share the device. The timed step then has the device to itself.
@@ -71,7 +71,7 @@ class StageRunner:
     def _record(self, name: str, result: dict[str, object]) -> None:
         with self._lock:
             self.results[name] = result
-            write_text(self._output / "results.json", json.dumps(self.results, indent=1) + "\n", always)
+            write_text(self._output / "results.json", json.dumps(self.results, indent=1) + "\n", always_replace)
 
 
 def build_commands(device: str, output: Path, scratch: Path) -> dict[str, list[str]]:
@@ -109,7 +109,7 @@ def main() -> None:
         parser.error(f"there is no {bundle}. Make it with scripts/bundle_dependencies.sh.")
     output.mkdir(parents=True, exist_ok=True)
     names = ["results.json", "doctor.json", *(f"{stage}.log" for stage in build_commands("", ROOT, ROOT))]
-    set_aside([output / name for name in names], output)
+    move_to_backup([output / name for name in names], output)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, ThreadPoolExecutor() as threads:
         scratch = Path(name)

@@ -7,7 +7,7 @@ from typing import Any
 from verl_like.config import Config
 from verl_like.config.keys import Rule, leaves
 from verl_like.config.verl_keys import spelled
-from verl_like.output import always, write_text
+from verl_like.output import always_replace, write_text
 
 PAGE = Path(__file__).parents[1] / "docs/keys.md"
 HEAD = """# Keys
@@ -36,4 +36,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    write_text(PAGE, page(), always)
+    write_text(PAGE, page(), always_replace)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from verl_like.config import verl_keys as keys
-from verl_like.output import always, write_text
+from verl_like.output import always_replace, write_text
 
 PAGE = Path(__file__).parents[1] / "docs/migrating.md"
 MARK = "<!-- The rest is written by scripts/write_migrating.py. -->"
@@ -46,4 +46,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    write_text(PAGE, page(), always)
+    write_text(PAGE, page(), always_replace)

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from verl_like import Batch
-from verl_like.cluster.micro_batches import Split, plan
+from verl_like.cluster.micro_batches import MicroBatchSpec, plan_micro_batches
 
 
 def example():
-    batch = Batch.of([[1], [1], [2, 3]], [[4, 5, 6], [], [7, 8]], [[1, 0, 1], [], [1, 1]])
+    batch = Batch.from_token_ids([[1], [1], [2, 3]], [[4, 5, 6], [], [7, 8]], [[1, 0, 1], [], [1, 1]])
     batch["score"], batch["text"] = torch.tensor([10.0, 20, 30]), ["a", "b", "c"]
     batch["values"] = torch.arange(6.0)
     return batch
@@ -46,9 +46,9 @@ def test_a_column_of_the_wrong_length_is_refused():
 )
 def test_a_plan_runs_each_row_once_within_the_budget(pairs, ranks, budget):
     prompts = [[prompt] * prompt * 3 for prompt, *_ in pairs for _ in range(2)]
-    batch = Batch.of(prompts, [[0] * length for _, *lengths in pairs for length in lengths])
+    batch = Batch.from_token_ids(prompts, [[0] * length for _, *lengths in pairs for length in lengths])
     batch["pair"] = torch.arange(len(batch)) // 2
-    schedule = plan(batch, ranks, Split(budget, "pair"))
+    schedule = plan_micro_batches(batch, ranks, MicroBatchSpec(budget, "pair"))
     micro_batches = [batch.select(rows) for rank in schedule for rows in rank]
     assert len(schedule) == ranks and len({len(rank) for rank in schedule}) == 1
     assert sorted(row for rank in schedule for rows in rank for row in rows) == list(range(len(batch)))
@@ -58,21 +58,23 @@ def test_a_plan_runs_each_row_once_within_the_budget(pairs, ranks, budget):
 
 
 def test_groups_stay_whole_unless_a_rank_would_idle():
-    batch = Batch.of([[group] * 50 for group in range(4) for _ in range(4)], [[0] * 10] * 16)
-    assert sorted(rows for rank in plan(batch, 2, Split(100)) for rows in rank) == [
+    batch = Batch.from_token_ids([[group] * 50 for group in range(4) for _ in range(4)], [[0] * 10] * 16)
+    assert sorted(rows for rank in plan_micro_batches(batch, 2, MicroBatchSpec(100)) for rows in rank) == [
         list(range(n, n + 4)) for n in (0, 4, 8, 12)
     ]
-    assert all(rank[0] for rank in plan(batch.select(range(4)), 2, Split(100)))
+    assert all(rank[0] for rank in plan_micro_batches(batch.select(range(4)), 2, MicroBatchSpec(100)))
 
 
 def test_groups_with_a_common_prefix_share_a_micro_batch():
     systems = [[1] * 200, [2] * 200] * 2
-    batch = Batch.of([[*system, n] for n, system in enumerate(systems) for _ in range(2)], [[0] * 10] * 8)
-    assert sorted(plan(batch, 1, Split(250))[0]) == [[0, 1, 4, 5], [2, 3, 6, 7]]
+    batch = Batch.from_token_ids([[*system, n] for n, system in enumerate(systems) for _ in range(2)], [[0] * 10] * 8)
+    assert sorted(plan_micro_batches(batch, 1, MicroBatchSpec(250))[0]) == [[0, 1, 4, 5], [2, 3, 6, 7]]
 
 
 def test_a_rank_with_a_long_sequence_gets_fewer_tokens():
-    batch = Batch.of([[n] for n in range(21)], [[0] * 999] + [[0] * 99] * 20)
-    for keys_to_a_token, beside_it in ((1e9, 5), (500, 1)):
-        first, _ = plan(batch, 2, Split(10**4, keys_to_a_token=keys_to_a_token))
+    batch = Batch.from_token_ids([[n] for n in range(21)], [[0] * 999] + [[0] * 99] * 20)
+    for linear_to_attention_flops, beside_it in ((1e9, 5), (500, 1)):
+        first, _ = plan_micro_batches(
+            batch, 2, MicroBatchSpec(10**4, linear_to_attention_flops=linear_to_attention_flops)
+        )
         assert first[0][0] == 0 and len(first[0]) == 1 + beside_it

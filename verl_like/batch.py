@@ -29,7 +29,7 @@ class Batch:
             self[name] = column
 
     @classmethod
-    def of(
+    def from_token_ids(
         cls,
         prompts: Sequence[Sequence[int]],
         responses: Sequence[Sequence[int]],
@@ -40,9 +40,9 @@ class Batch:
         return cls(
             {
                 "prompt_ids": [tuple(prompt) for prompt in prompts],
-                "length": host_tensor([max(len(response), 1) for response in responses], torch.long),
-                "response_ids": flatten(responses, torch.long),
-                "response_mask": flatten(masks, torch.bool),
+                "length": cpu_tensor([max(len(response), 1) for response in responses], torch.long),
+                "response_ids": to_token_column(responses, torch.long),
+                "response_mask": to_token_column(masks, torch.bool),
             }
         )
 
@@ -92,12 +92,12 @@ class Batch:
         return self.sum(torch.ones_like(self["response_ids"]))
 
     @cached_property
-    def sequence_of_token(self) -> Tensor:
+    def token_to_sequence(self) -> Tensor:
         """The index of the sequence that each token belongs to, `[num_tokens]`."""
         return torch.repeat_interleave(self.lengths, output_size=self.token_count)
 
     @property
-    def episodes(self) -> Tensor:
+    def episode_ids(self) -> Tensor:
         """Each sequence's episode index, `[num_seqs]`. A row whose `branch` is above 0 shares the previous row's."""
         return (self.get("branch", torch.zeros_like(self.lengths)) == 0).cumsum(0) - 1
 
@@ -105,7 +105,7 @@ class Batch:
         """Return a column, or `default` if the batch has none of that name."""
         return self._columns.get(name, default)
 
-    def only(self, names: Iterable[str]) -> Self:
+    def select_columns(self, names: Iterable[str]) -> Self:
         """Return a shallow copy with the four columns that every batch has, and those of `names` that exist."""
         wanted = {"length", "prompt_ids", "response_ids", "response_mask", *names}
         return type(self)({name: column for name, column in self._columns.items() if name in wanted})
@@ -118,7 +118,7 @@ class Batch:
         """Return the sequences at the given indices, in that order, or those where a boolean tensor is true."""
         index = rows if isinstance(rows, Tensor) else self.lengths.new_tensor(rows)
         index = index.nonzero().flatten() if index.dtype == torch.bool else index
-        tokens = self.tokens_of(index)
+        tokens = self.token_indices(index)
 
         def pick(column: Any) -> Any:
             if isinstance(column, Tensor):
@@ -127,7 +127,7 @@ class Batch:
 
         return type(self)({name: pick(column) for name, column in self._columns.items()})
 
-    def tokens_of(self, rows: Tensor) -> Tensor:
+    def token_indices(self, rows: Tensor) -> Tensor:
         """Return the positions that the tokens of the given sequences have in a per-token column."""
         lengths = self.lengths[rows]
         offsets = (self.lengths.cumsum(0)[rows] - lengths.cumsum(0)).repeat_interleave(lengths)
@@ -143,7 +143,7 @@ class Batch:
 
     def spread(self, values: Tensor) -> Tensor:
         """Broadcast `[num_seqs]` values to `[num_tokens]`. A per-token tensor is returned as it is."""
-        return values if len(values) == self.token_count else values[self.sequence_of_token]
+        return values if len(values) == self.token_count else values[self.token_to_sequence]
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Split a `[num_tokens]` tensor into one tensor per sequence."""
@@ -156,19 +156,19 @@ class Batch:
     def sum(self, values: Tensor) -> Tensor:
         """Sum values over each sequence's actions, giving `[num_seqs]`."""
         masked = self.masked(values)
-        return masked.new_zeros(len(self)).index_add(0, self.sequence_of_token, masked)
+        return masked.new_zeros(len(self)).index_add(0, self.token_to_sequence, masked)
 
     def mean(self, values: Tensor) -> Tensor:
         """Average values over each sequence's actions, giving `[num_seqs]`. A sequence with no action gets 0."""
         return self.sum(values) / self.action_counts.clamp(min=1)
 
 
-def host_tensor(values: Any, dtype: torch.dtype) -> Tensor:
+def cpu_tensor(values: Any, dtype: torch.dtype) -> Tensor:
     """Build a tensor in CPU memory, whatever torch's default device is."""
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def flatten(rows: Iterable[Sequence[Any]], dtype: torch.dtype) -> Tensor:
+def to_token_column(rows: Iterable[Sequence[Any]], dtype: torch.dtype) -> Tensor:
     """Build a `[num_tokens]` column from one list per response. An empty list gives one 0, as in a Batch."""
     values = chain.from_iterable(row or (0,) for row in rows)  # NumPy reads lists several times as fast as torch.
     return torch.from_numpy(np.fromiter(values, float if dtype.is_floating_point else np.int64)).to(dtype)

@@ -63,30 +63,30 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the known word nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
-def frames_of(error: BaseException) -> list[Frame]:
+def extract_frames(error: BaseException) -> list[Frame]:
     """List the frames of an error's traceback, outermost first, continuing into the worker that raised it."""
     frames = [(frame.filename, frame.lineno or 0, frame.name) for frame in traceback.extract_tb(error.__traceback__)]
     return frames + error.frames if isinstance(error, WorkerError) else frames
 
 
-def cause_of(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Describe an error as "Type: message". For a WorkerError, describe the exception inside the worker."""
     return error.cause if isinstance(error, WorkerError) and error.cause else f"{type(error).__name__}: {error}"
 
 
-def blame_user_code(error: BaseException) -> str | None:
+def describe_user_code_error(error: BaseException) -> str | None:
     """Describe an error raised in the user's code, or in a library that it called, innermost user line first.
 
     Return None if no user code lies between this package and the place of the error.
     """
     lines = []
-    for file, line, function in reversed(frames_of(error)):
+    for file, line, function in reversed(extract_frames(error)):
         path = Path(file)
         if path.is_relative_to(_PACKAGE_DIR):
             if function == "__getitem__":  # A wrong column name is the caller's mistake.
@@ -97,4 +97,4 @@ def blame_user_code(error: BaseException) -> str | None:
             lines.append(f'File "{file}", line {line}, in {function}\n    {source}')
     if not lines:
         return None
-    return "\n".join([lines[0], cause_of(error), *(f"called from {line}" for line in lines[1:])])
+    return "\n".join([lines[0], describe_error(error), *(f"called from {line}" for line in lines[1:])])

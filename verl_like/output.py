@@ -24,23 +24,23 @@ logger = logging.getLogger(__name__)
 ReplacePolicy = Callable[[Path], bool]
 """A test of whether an existing path was written by the same kind of command, and so may be replaced."""
 
-ASIDE = re.compile(r"previous_\d+")
-_SCRATCH = ".verl-like.partial"
+BACKUP_DIR_PATTERN = re.compile(r"previous_\d+")
+_STAGING_SUFFIX = ".verl-like.partial"
 _MAX_LINE_BYTES = 2**24
 _MAX_NAMES_LOGGED = 4
 
 
-def never(_: Path) -> bool:
+def never_replace(_: Path) -> bool:
     """The policy for an output whose earlier version must be kept."""
     return False
 
 
-def always(_: Path) -> bool:
+def always_replace(_: Path) -> bool:
     """The policy for a path that the writer owns, such as a name in a run directory, claimed when the run began."""
     return True
 
 
-def begins_with(prefix: str) -> ReplacePolicy:
+def replace_if_starts_with(prefix: str) -> ReplacePolicy:
     """Build the policy that replaces only a file whose content starts with `prefix`."""
     expected = prefix.encode()
 
@@ -60,37 +60,37 @@ def _is_replaceable(path: Path, can_replace: ReplacePolicy) -> bool:
     return is_empty or can_replace(path)
 
 
-def check_free(path: Path, can_replace: ReplacePolicy, key: str) -> None:
+def check_replaceable(path: Path, can_replace: ReplacePolicy, key: str) -> None:
     """Raise a UserError if writing at `path` would destroy something. `key` is the option that names the output."""
     if not _is_replaceable(path, can_replace):
-        origin = "" if can_replace is never else ", and is not as this command wrote it"
+        origin = "" if can_replace is never_replace else ", and is not as this command wrote it"
         raise UserError(f"{path} exists already{origin}. Give another {key}, or move it away.")
 
 
 @contextmanager
-def writing(path: Path, can_replace: ReplacePolicy, key: str | None = None) -> Iterator[Path]:
+def atomic_write(path: Path, can_replace: ReplacePolicy, key: str | None = None) -> Iterator[Path]:
     """Yield a temporary path at which to create a file or directory, and rename it to `path` when the block ends.
 
     If `path` holds something that may not be replaced, that is an error when the option `key` named the path.
     Without a `key`, it is moved to a backup directory.
     """
     if key:
-        check_free(path, can_replace, key)
-    with scratch_beside(path) as staging:
+        check_replaceable(path, can_replace, key)
+    with staging_directory(path) as staging:
         new = staging / "new"
         yield new
         if key:
-            check_free(path, can_replace, key)
+            check_replaceable(path, can_replace, key)
         elif not _is_replaceable(path, can_replace):
-            set_aside([path], path.parent)
+            move_to_backup([path], path.parent)
         if new.is_dir() and (path.is_symlink() or path.exists()):  # A rename can only replace a file by a file.
             path.rename(staging / "old")
         new.replace(path)
 
 
 def write_text(path: Path, text: str, can_replace: ReplacePolicy, key: str | None = None) -> None:
-    """Write a UTF-8 text file by `writing`."""
-    with writing(path, can_replace, key) as new:
+    """Write a UTF-8 text file by `atomic_write`."""
+    with atomic_write(path, can_replace, key) as new:
         new.write_text(text, "utf-8")
 
 
@@ -100,14 +100,14 @@ def write_generated(path: Path, text: str) -> None:
 
 
 @contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
+def staging_directory(path: Path) -> Iterator[Path]:
     """Yield a locked temporary directory beside `path`, and so on the same file system, and remove it afterwards.
 
     Those that killed writers left for the same path are removed first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    clear_up(path)
-    staging = path.parent / f"{_staging_prefix(path)}{secrets.token_hex(4)}{_SCRATCH}"
+    clean_stale_staging(path)
+    staging = path.parent / f"{_staging_prefix(path)}{secrets.token_hex(4)}{_STAGING_SUFFIX}"
     staging.mkdir()
     try:
         with (staging / "locking").open("w") as lock:
@@ -118,13 +118,13 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def clear_up(path: Path) -> None:
+def clean_stale_staging(path: Path) -> None:
     """Remove the staging directories that killed writers left for `path`.
 
     If a writer died between moving the old directory away and renaming the new one, its write is completed first.
     """
     for name in os.listdir(path.parent):
-        if not (name.endswith(_SCRATCH) and name.startswith(_staging_prefix(path))):
+        if not (name.endswith(_STAGING_SUFFIX) and name.startswith(_staging_prefix(path))):
             continue
         staging = path.parent / name
         with suppress(OSError), (staging / "lock").open("r+") as lock:
@@ -138,7 +138,7 @@ def _staging_prefix(path: Path) -> str:
     return f".{path.name[:100]}."
 
 
-def set_aside(paths: Iterable[Path], directory: Path, copies: Iterable[Path] = ()) -> None:
+def move_to_backup(paths: Iterable[Path], directory: Path, copies: Iterable[Path] = ()) -> None:
     """Move those of `paths` that exist into a new `previous_N/` in `directory`, which must contain them.
 
     If anything is moved, the files in `copies` are copied there too.
@@ -206,7 +206,7 @@ def _find_append_offset(file: IO[bytes]) -> tuple[int, bytes]:
     return size, b"\n"
 
 
-def disk_fault(path: Path, error: Exception) -> str:
+def describe_disk_error(path: Path, error: Exception) -> str:
     """Describe why a write at `path` failed, with the mount point of its disk and the free space there."""
     nearest = next(each for each in (path.absolute(), *path.absolute().parents) if os.path.exists(each)).resolve()
     mount = next(each for each in (nearest, *nearest.parents) if os.path.ismount(each))

@@ -14,20 +14,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from verl_like.errors import ConfigError, blame_user_code, cause_of, suggestion
+from verl_like.errors import ConfigError, describe_error, describe_user_code_error, did_you_mean
 
 _MIN_MODULES_TO_FREEZE = 300
 _user_directories: set[Path] = set()
 
 
 @cache
-def vendor_platforms() -> dict[str, importlib.metadata.EntryPoint]:
+def find_vendor_platforms() -> dict[str, importlib.metadata.EntryPoint]:
     """Find the platforms that installed packages register as `verl_like.platforms` entry points, by name."""
     return {entry.name: entry for entry in importlib.metadata.entry_points(group="verl_like.platforms")}
 
 
 @contextmanager
-def importing() -> Iterator[None]:
+def pause_gc_for_imports() -> Iterator[None]:
     """Pause the garbage collector around heavy imports, where it would otherwise take a fifth of the time."""
     num_modules = len(sys.modules)
     was_enabled = gc.isenabled()
@@ -56,12 +56,12 @@ def load_callable(spec: str, key: str) -> Callable[..., Any]:
     except ConfigError:
         raise
     except Exception as error:
-        description = blame_user_code(error) or cause_of(error)
+        description = describe_user_code_error(error) or describe_error(error)
         raise ConfigError(f"{description}\n{key}: cannot import {source}.") from error
     found = getattr(module, name, None)
     if not callable(found):
         defined = [other for other, value in vars(module).items() if callable(value)]
-        raise ConfigError(f"{key}: {source} has no function {name}.{suggestion(name, defined)}")
+        raise ConfigError(f"{key}: {source} has no function {name}.{did_you_mean(name, defined)}")
     return found
 
 
@@ -76,14 +76,14 @@ def check_arguments(function: Callable[..., Any], positional: int, kwargs: Mappi
         raise ConfigError(f"{key} does not fit {getattr(function, '__name__', function)}: {error}.") from None
 
 
-def accepted_by(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def filter_kwargs(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the keyword arguments that `function` names, or all of them if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in kwargs.items() if takes_any or name in parameters}
 
 
-def uninstalled_modules() -> list[ModuleType]:
+def find_user_modules() -> list[ModuleType]:
     """Find the imported modules that lie beside the user's script, files or working directory.
 
     Another machine may not have them installed, so they must be pickled by value.

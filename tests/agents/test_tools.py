@@ -45,9 +45,9 @@ def test_the_sampled_ids_are_kept_though_the_template_drops_earlier_reasoning(tm
     between = "\n<|im_start|>tool\nabab<|im_end|>\n<|im_start|>assistant\n"
     assert episode.contexts[1] == f"{episode.contexts[0]}{first}<|im_end|>{between}"
     assert '"name": "echo"' in episode.contexts[0] and episode.turns == 2
-    assert said(episode, episode.last, True) == f"{first}<|im_end|>done<|im_end|>"
-    assert said(episode, episode.last, False) == between
-    assert episode.last.episode.log_probs == [-own for own in episode.last.episode.mask]
+    assert said(episode, episode.last_branch, True) == f"{first}<|im_end|>done<|im_end|>"
+    assert said(episode, episode.last_branch, False) == between
+    assert episode.last_branch.trajectory.log_probs == [-own for own in episode.last_branch.trajectory.mask]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_tool_calls_run_concurrently(tmp_path, events, apart):
 )
 def test_turns_and_tokens_are_bounded_and_the_trajectory_ends_with_a_sampled_token(tmp_path, limit, room, turns):
     [episode] = play(tmp_path, [[call("echo", text="a")] * 99], tools("echo"), f"{KEY}.{limit}", room=room)
-    trajectory = episode.last.episode
+    trajectory = episode.last_branch.trajectory
     assert (episode.turns, trajectory.truncated, trajectory.mask[-1]) == (turns, room < 2000, 1) and len(
         trajectory.mask
     ) <= room

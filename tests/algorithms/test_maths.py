@@ -14,19 +14,19 @@ from verl_like.algorithms import (
     RolloutCorrection,
     actor_loss,
     advantage_estimator,
-    best_and_worst,
     reward_to_go,
-    soft_centered,
+    spin_advantages,
+    sppo_advantages,
     value_targets,
 )
 from verl_like.algorithms.returns import compute_token_rewards
-from verl_like.algorithms.rollout_correction import STALE
-from verl_like.algorithms.schedules import temperature
+from verl_like.algorithms.rollout_correction import STALE_COLUMN
+from verl_like.algorithms.schedules import compute_temperature
 from verl_like.config.schema import GROUP_ESTIMATORS, KLControlConfig
 
 
 def make_group(scores, lengths=None, dtype=torch.float):
-    batch = Batch.of([[0]] * len(scores), [[0] * length for length in lengths or range(1, len(scores) + 1)])
+    batch = Batch.from_token_ids([[0]] * len(scores), [[0] * length for length in lengths or range(1, len(scores) + 1)])
     batch["score"], batch["group"] = torch.tensor(scores, dtype=dtype), torch.zeros(len(scores))
     return batch
 
@@ -35,7 +35,7 @@ def estimator(name):
     return advantage_estimator(load_config([f"algorithm.adv_estimator={name}", "rollout.n=8"]))
 
 
-@pytest.mark.parametrize("name", [*GROUP_ESTIMATORS, "reinforce_plus_plus", soft_centered, best_and_worst])
+@pytest.mark.parametrize("name", [*GROUP_ESTIMATORS, "reinforce_plus_plus", sppo_advantages, spin_advantages])
 @pytest.mark.parametrize("dtype", [torch.float, torch.double])
 def test_equal_rewards_give_exactly_zero_and_nearly_equal_ones_stay_bounded(name, dtype):
     estimate = estimator(name) if isinstance(name, str) else name
@@ -57,7 +57,7 @@ def test_an_empty_response_does_not_disturb_its_group(name):
 
 
 def test_masked_tokens_are_skipped_by_returns_and_get_no_kl_penalty():
-    batch = Batch.of([[0]], [[0] * 6], [[1, 1, 0, 0, 1, 1]])
+    batch = Batch.from_token_ids([[0]], [[0] * 6], [[1, 1, 0, 0, 1, 1]])
     batch["score"], batch["values"] = torch.ones(1), torch.tensor([0.3, 0.1, 9, 9, 0.5, 0.2])
     assert reward_to_go(batch, compute_token_rewards(batch)).tolist() == [1, 1, 0, 0, 1, 1]
     assert reward_to_go(batch, compute_token_rewards(batch), 0.5).tolist() == [0.125, 0.25, 0, 0, 0.5, 1]
@@ -96,7 +96,7 @@ def test_staleness_correction_truncates_the_weights_of_stale_tokens_only():
     batch = make_group([0], lengths=[4])
     batch["advantages"] = torch.ones(4)
     batch["rollout_log_probs"] = -40 - torch.tensor([0.4, 3, 1.5, math.exp(-30)]).log()
-    batch[STALE] = torch.tensor([True, True, False, True])
+    batch[STALE_COLUMN] = torch.tensor([True, True, False, True])
 
     def weights(correction):
         loss = PolicyGradient(reduction=Reduction("token-sum"), correction=correction)
@@ -110,7 +110,7 @@ def test_staleness_correction_truncates_the_weights_of_stale_tokens_only():
 def test_temperature_schedules():
     def schedule(kind):
         rollout = load_config([f"rollout.temperature_schedule={kind}", "rollout.final_temperature=0.4"]).rollout
-        return [temperature(rollout, step, 4) for step in (1, 2, 3, 4)]
+        return [compute_temperature(rollout, step, 4) for step in (1, 2, 3, 4)]
 
     assert schedule("linear") == pytest.approx([1, 0.8, 0.6, 0.4])
     assert schedule("cosine") == pytest.approx([1, 0.85, 0.55, 0.4])

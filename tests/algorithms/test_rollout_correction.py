@@ -36,4 +36,4 @@ def test_the_gradient_matches_the_formula(local_pool, model_path, tmp_path, case
     batch["rollout_log_probs"] = torch.cat(rollout_log_probs)
     config = load_config([f"algorithm.rollout_correction.{setting}" for setting in case.split()])
     actor = parity.build(local_pool, path, ppo_max_token_len_per_gpu=30)
-    parity.assert_update_has(oracle.gradient(model, loss), actor, batch, actor_loss(config), tmp_path)
+    parity.assert_gradient(oracle.gradient(model, loss), actor, batch, actor_loss(config), tmp_path)

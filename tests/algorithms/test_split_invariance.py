@@ -12,7 +12,7 @@ from tests.support.losses import every_loss, fill
 from verl_like import Batch
 from verl_like.algorithms import Reduction
 from verl_like.algorithms.loss import Objective
-from verl_like.cluster import Split
+from verl_like.cluster import MicroBatchSpec
 from verl_like.config.schema import AGGREGATIONS
 from verl_like.roles.worker import ModelWorker
 
@@ -24,7 +24,7 @@ def toy_outputs(table, batch):
 
 
 def run(objective, table, batch, ranks, budget):
-    split = Split(budget, "pair" if objective.unit == "pair" else None)
+    split = MicroBatchSpec(budget, "pair" if objective.unit == "pair" else None)
     by_rank, join = ModelWorker.forward_backward.scatter(ranks, (batch, split))
     gradient, results = torch.zeros_like(table), []
     for [micro_batches] in by_rank:
@@ -48,11 +48,13 @@ def run(objective, table, batch, ranks, budget):
 def test_the_split_changes_nothing(name, pairs, mode, ranks, budget, seed):
     torch.manual_seed(seed)
     prompts, masks = zip(*(row for pair in pairs for row in pair), strict=True)
-    batch = Batch.of([[n] * n for n in prompts], [torch.randint(20, [len(mask)]).tolist() for mask in masks], masks)
+    batch = Batch.from_token_ids(
+        [[n] * n for n in prompts], [torch.randint(20, [len(mask)]).tolist() for mask in masks], masks
+    )
     table = torch.randn(3, 20, requires_grad=True)
     fill(batch, toy_outputs(table, batch)["log_probs"].detach(), seed)
     objective = Objective(every_loss(Reduction(mode, 7))[name].parts())
-    objective.weigh(batch)
+    objective.add_token_weights(batch)
     whole = run(objective, table, batch, 1, 10**6)
     assert whole[0].isfinite().all()
     torch.testing.assert_close(run(objective, table, batch, ranks, budget), whole, atol=1e-5, rtol=1e-4)

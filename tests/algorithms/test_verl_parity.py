@@ -28,7 +28,9 @@ def column(table):
 
 def verl_batch(verl):
     inputs = verl["inputs"]
-    batch = Batch.of([[0]] * len(inputs["mask"]), [[0] * len(mask) for mask in inputs["mask"]], inputs["mask"])
+    batch = Batch.from_token_ids(
+        [[0]] * len(inputs["mask"]), [[0] * len(mask) for mask in inputs["mask"]], inputs["mask"]
+    )
     for name, table in inputs.items():
         batch[name] = column(table)
     return batch

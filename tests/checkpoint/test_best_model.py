@@ -97,7 +97,7 @@ def test_a_loss_is_minimised(run, tmp_path):
 
 def test_a_kill_between_the_two_renames_loses_no_best_model(run):
     best = run.train(*validating(run, 0.1, 0.7)).directory / "best_model"
-    (scratch := run.directory / f".best_model.0{output._SCRATCH}").mkdir()
+    (scratch := run.directory / f".best_model.0{output._STAGING_SUFFIX}").mkdir()
     (scratch / "lock").touch()
     shutil.copytree(best.rename(scratch / "new"), scratch / "old")
     assert best_step(run.train(*validating(run, 0.2), steps(2), "trainer.max_actor_ckpt_to_keep=1")) == 1

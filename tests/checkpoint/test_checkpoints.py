@@ -11,7 +11,7 @@ from tests.support.runs import WORDS, row, write_lines
 from tests.support.saved_runs import grpo_with, kept
 from verl_like import UserError
 from verl_like.checkpoint import manifest
-from verl_like.training import saving
+from verl_like.training import checkpoint_writer
 
 
 def test_the_last_every_kth_and_the_best_are_kept(run):
@@ -29,7 +29,7 @@ def test_the_last_every_kth_and_the_best_are_kept(run):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
-    step_3_began, export = threading.Event(), saving.export
+    step_3_began, export = threading.Event(), checkpoint_writer.write_hf_model
 
     def slow_export(*arguments):
         assert step_3_began.wait(60)
@@ -39,9 +39,9 @@ def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
         assert not run.role(2).exists()
         step_3_began.set()
 
-    monkeypatch.setattr(saving, "export", slow_export)
+    monkeypatch.setattr(checkpoint_writer, "write_hf_model", slow_export)
     run.train("trainer.total_training_steps=3", "trainer.save_freq=2", dataflow=grpo_with({3: note}))
-    monkeypatch.setattr(saving.host_memory, "available", lambda: 0)
+    monkeypatch.setattr(checkpoint_writer.host_memory, "available", lambda: 0)
     waiting = replace(run, directory=run.directory / "waiting")
     waiting.train("trainer.total_training_steps=2", dataflow=grpo_with({}))
     for name in ("huggingface/model.safetensors", "state/__0_0.distcp"):

@@ -219,7 +219,8 @@ def test_what_a_killed_command_left_is_cleaned_up(trained, tmp_path):
         ),
     }
     killed = "import os, pathlib, sys; from verl_like import output\n"
-    killed += "with output.writing(pathlib.Path(sys.argv[1]), output.never) as new: new.write_text('half'); os._exit(1)"
+    killed += "with output.atomic_write(pathlib.Path(sys.argv[1]), output.never_replace) as new:"
+    killed += " new.write_text('half'); os._exit(1)"
     for name, (command, arguments) in commands.items():
         subprocess.run([sys.executable, "-c", killed, tmp_path / name])
         assert any(each.endswith(".partial") for each in os.listdir(tmp_path))

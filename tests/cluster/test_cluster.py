@@ -90,12 +90,12 @@ def test_a_group_is_called_like_one_object(pool):
 @pytest.mark.parametrize("family", only(["llama"], ["llama", "mamba", "qwen3", "gemma2"]))
 def test_the_gradient_is_that_of_transformers(pool, model_path, tmp_path, family):
     actor = parity.build(pool, model_path(family), next(NAMES), recompute=family == "qwen3")
-    for prompts, actor.token_budget in ((5, 1), (5, 40), (5, 10_000), (1, 10_000)):
+    for prompts, actor.runner.token_budget in ((5, 1), (5, 40), (5, 10_000), (1, 10_000)):
         batch = parity.ragged_batch(prompts)
-        expected = parity.plain_gradient(model_path(family), batch)
-        parity.assert_update_has(expected, actor, batch, parity.grpo_loss(), tmp_path)
+        expected = parity.hf_gradient(model_path(family), batch)
+        parity.assert_gradient(expected, actor, batch, parity.grpo_loss(), tmp_path)
     lone = batch.select([0])  # The other ranks have nothing at all.
-    parity.assert_update_has(parity.plain_gradient(model_path(family), lone), actor, lone, parity.grpo_loss(), tmp_path)
+    parity.assert_gradient(parity.hf_gradient(model_path(family), lone), actor, lone, parity.grpo_loss(), tmp_path)
 
 
 @pytest.mark.exhaustive
@@ -139,7 +139,7 @@ def test_a_model_too_large_to_stay_gathered(pool, model_path, tmp_path):
     memory.pretend(True)
     actor, batch = parity.build(pool, model_path(), next(NAMES), recompute="auto"), parity.ragged_batch()
     memory.pretend(False)
-    parity.assert_update_has(parity.plain_gradient(model_path(), batch), actor, batch, parity.grpo_loss(), tmp_path)
+    parity.assert_gradient(parity.hf_gradient(model_path(), batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
 def test_a_rank_that_raises_is_late_or_dies_is_named():

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 import pytest
 
+from tests.support.reference import VERL_KEYS
 from tests.support.runs import ROOT
 from verl_like import Config, ConfigError, load_config
 from verl_like.cli import main
@@ -67,12 +68,12 @@ def test_every_rename_leads_to_a_key():
     assert [new for new in RENAMED.values() if not any(name.startswith(new) for name in names)] == []
 
 
-def test_defaults_that_change_the_mathematics_are_verls(shared):
+def test_defaults_that_change_the_mathematics_are_verls():
     config, checked = load_config([]), 0
     ours = {name for name, _, _ in leaves(config)}
     speed_or_place = r"path|files|token_len|checkpointing|trainer\.(logger|n_gpus|save|total_ep|device|default)|nccl"
     speed_or_place += "|test_freq|tensor_model|expert_tensor|megabytes|workers|name$"
-    for line in (shared / "data/verl-keys.tsv").read_text().splitlines()[1:]:
+    for line in VERL_KEYS.read_text().splitlines()[1:]:
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):
             value = attrgetter(native_name(key))

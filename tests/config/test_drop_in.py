@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support import formulas, oracle
+from tests.support.reference import VERL_KEYS
 from tests.support.runs import WORDS, row, write_lines
 from verl_like import ConfigError, UserError, load_config
 from verl_like.cli.commands import run_check
@@ -16,9 +17,9 @@ COMPANIONS = ["rollout.n=2", "data.max_response_length=8192", "reward.reward_mod
 
 
 @pytest.mark.parametrize("values", [1, pytest.param(99, marks=pytest.mark.exhaustive)])
-def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(shared, values):
+def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(values):
     refused, tried = set(), 0
-    for line in (shared / "data/verl-keys.tsv").read_text().splitlines()[1:]:
+    for line in VERL_KEYS.read_text().splitlines()[1:]:
         key, _, default, spelling, seen = line.split("\t")
         if key == "trainer.resume_from_path":
             continue

@@ -70,7 +70,7 @@ def test_terminal_escapes_in_a_data_source_stay_text(run, tmp_path, capsys):
     rows = write_lines(tmp_path / "rows.jsonl", [row(word, data_source="a\x1b]0;title\x07\nstep 9") for word in WORDS])
     main(None, run.overrides(f"data.val_files={rows}"))
     shown = capsys.readouterr().out
-    assert "held out: a" in shown and not {"\x1b", "\x07"} & set(shown) and "\nstep 9" not in shown
+    assert "validation: a" in shown and not {"\x1b", "\x07"} & set(shown) and "\nstep 9" not in shown
 
 
 def test_the_secrets_of_a_first_release_run_go_no_further(format_1, monkeypatch):

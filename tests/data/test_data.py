@@ -13,9 +13,9 @@ from tests.support.runs import WORDS, row, write_lines
 from verl_like.chat.template import ChatTemplate
 from verl_like.cli import main
 from verl_like.config.schema import DataConfig
+from verl_like.data.dataset import PromptDataset
 from verl_like.data.generated import arithmetic
-from verl_like.data.prompt_set import Prompts
-from verl_like.data.prompts import Encoder
+from verl_like.data.prompts import PromptEncoder
 from verl_like.data.rows import read_rows
 from verl_like.errors import DataError
 from verl_like.models.loading import ModelSource
@@ -29,8 +29,9 @@ def encode_files(*files, tokenizer=TOKENIZER, **settings):
     config = DataConfig(**settings)
     return [
         list(prompt.token_ids)
-        for prompt in Prompts(
-            read_rows(map(str, files)), Encoder(ChatTemplate(tokenizer, config.apply_chat_template_kwargs), config)
+        for prompt in PromptDataset(
+            read_rows(map(str, files)),
+            PromptEncoder(ChatTemplate(tokenizer, config.apply_chat_template_kwargs), config),
         )
     ]
 
@@ -152,7 +153,7 @@ def test_measuring_rows_in_workers_leaves_the_environment_as_it_was(tmp_path, mo
     if previous:
         monkeypatch.setenv("TOKENIZERS_PARALLELISM", previous)
     rows = read_rows([str(write_lines(tmp_path / "d.jsonl", [row("cat")]))])
-    [prompt] = Prompts(rows, Encoder(ChatTemplate(TOKENIZER, {}), DataConfig()), safe_length=100)
+    [prompt] = PromptDataset(rows, PromptEncoder(ChatTemplate(TOKENIZER, {}), DataConfig()), safe_length=100)
     assert list(prompt.token_ids) == apply_template(row("cat")["prompt"])
     assert os.environ.get("TOKENIZERS_PARALLELISM") == previous
 
@@ -169,7 +170,7 @@ def test_a_base_model_takes_text_and_names_the_key_for_messages(run, model_path,
 
 
 def test_each_epoch_takes_each_prompt_once_in_a_new_order():
-    draws = PromptOrder(list("abcdefgh"), 4, epochs=2, seed=0).draws(0, 100)
+    draws = PromptOrder(list("abcdefgh"), 4, epochs=2, seed=0).entries(0, 100)
     first, second = ([draw.prompt for draw in draws if draw.epoch == epoch] for epoch in (0, 1))
     assert len(draws) == 16 and first != second and sorted(first) == sorted(second) == list("abcdefgh")
 
@@ -204,7 +205,7 @@ def test_the_result_is_the_same_however_many_rows_there_are(run, tmp_path, monke
     data = write_lines(tmp_path / "d.jsonl", [*rows[:7], row("x" * 30), *rows[7:], *rows])
     settings, results = [f"data.train_files={data}", "data.max_prompt_length=30"], []
     for max_rows in (5, 5000):
-        monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", max_rows)
+        monkeypatch.setattr(inputs, "MAX_CACHED_ROWS", max_rows)
         with pytest.raises(DataError, match=r"row 7 .*the prompt has 33 tokens"):
             run.train(*settings)
         run.train(*settings, "data.filter_overlong_prompts=true", "trainer.resume_mode=disable")
@@ -216,7 +217,7 @@ def test_a_short_row_that_the_template_refuses_is_found_among_many(run, model_pa
     run.model = model_path(
         template="{% if 'jj' in messages[0].content %}{{ raise_exception('no jj') }}{% endif %}" + tiny.TEMPLATE
     )
-    monkeypatch.setattr(inputs, "MOST_ROWS_KEPT", 5)
+    monkeypatch.setattr(inputs, "MAX_CACHED_ROWS", 5)
     data = write_lines(tmp_path / "d.jsonl", map(row, [*WORDS * 200, "jj", *WORDS]))
     with pytest.raises(DataError, match=r"row 2400 .*no jj"):
         run.train(f"data.train_files={data}")

@@ -39,8 +39,8 @@ def assert_has_trls_divergence(run, step, student, teacher, beta, temperature=1.
 @pytest.mark.contract
 @pytest.mark.parametrize(("student", "beta"), [("gemma2", 0.0), ("gemma2", 0.3), ("llama", 1.0), ("mamba", 0.5)])
 def test_the_divergence_is_trls_under_soft_capping_in_any_split(run, model_path, monkeypatch, platform, student, beta):
-    monkeypatch.setattr("verl_like.models.lm_head.divergence._FEWEST_TOKENS", 3)
-    monkeypatch.setattr(type(platform), "head_chunk", 1)
+    monkeypatch.setattr("verl_like.models.lm_head.divergence._MIN_CHUNK_TOKENS", 3)
+    monkeypatch.setattr(type(platform), "lm_head_chunk_numel", 1)
     run.model, teacher = model_path(student), model_path("gemma2", seed=1, hidden_size=48, vocab_size=40)
     given = [f"teacher.path={teacher}", "algorithm.distill.over=vocabulary", f"algorithm.distill.beta={beta}"]
     distilling(run, "distill", *given, "rollout.temperature=0.8", "actor.ppo_max_token_len_per_gpu=24")
@@ -118,7 +118,7 @@ def test_a_remote_teacher_gives_the_same_log_probs(run, model_path):
 
 
 def test_a_teacher_that_cannot_teach_is_refused_before_any_model_loads(run, model_path, monkeypatch):
-    monkeypatch.setattr(Model, "__init__", lambda *_: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(Model, "start", lambda *_, **__: pytest.fail("a model was loaded"))
     for algorithm in ("distill", "opsd"):
         with pytest.raises(UserError, match=r"teacher.path=.* another vocabulary"):
             distilling(run, algorithm, f"teacher.path={model_path('llama', words=('more',))}")

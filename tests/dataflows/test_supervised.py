@@ -9,8 +9,8 @@ from tests.support import oracle, tiny
 from tests.support.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
 from verl_like.config.schema import DataConfig
-from verl_like.data.place import Place
-from verl_like.data.supervised_formats import example_row
+from verl_like.data.location import RowLocation
+from verl_like.data.supervised_formats import parse_supervised_row
 from verl_like.preflight.check import check
 from verl_like.sampling.inputs import read_inputs
 
@@ -213,7 +213,7 @@ def test_a_long_pair_is_cut_alike(chat, cut, expected):
 @pytest.mark.parametrize(("written", "margin"), [("0.5", 0.5), (float("nan"), 0), (None, 0)])
 def test_a_margin_as_a_table_may_hold_it(written, margin):
     record = {"prompt": "a", "chosen": "b", "rejected": "c", "margin": written}
-    assert example_row(Place("file", 0), record, DataConfig(kind="pairs")).given.margin == margin
+    assert parse_supervised_row(RowLocation("file", 0), record, DataConfig(kind="pairs")).supervision.margin == margin
 
 
 @pytest.mark.parametrize(

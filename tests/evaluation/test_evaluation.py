@@ -22,7 +22,7 @@ from verl_like.checkpoint.export import export
 from verl_like.cli.commands import run_eval, run_export, run_generate
 from verl_like.evaluation import evaluate, scores
 from verl_like.evaluation.statistics import best_of, interval, majority, p_value
-from verl_like.rewards.scorers import final_answer
+from verl_like.rewards.scorers import extract_final_answer
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_the_statistics_equal_their_definitions():
             assert best_of(values, k) == pytest.approx(fmean(map(max, combinations(values, k))))
     assert majority([1, 0, 0, 0, 0], ["a", "b", "c", None, None]) == pytest.approx(1 / 3)
     assert majority([1, 1, 0], ["a", "a", "b"]) == 1
-    assert {final_answer(text, 7) for text in ("#### 1,000 or 7", "\\boxed{1000}", "3 then 1000.0")} == {"1000"}
+    assert {extract_final_answer(text, 7) for text in ("#### 1,000 or 7", "\\boxed{1000}", "3 then 1000.0")} == {"1000"}
     assert p_value([1, 1, 1, 1, 1, 0, 0]) == pytest.approx(2 / 2**5, abs=0.01) and p_value([0, 0]) == 1
     assert interval([0] * 10, 0.95, (0, 1)) == pytest.approx([0, 0.2775], abs=1e-4)
     draws = np.random.default_rng(0).binomial(4, 0.3, (100, 60)) / 4

@@ -20,8 +20,8 @@ from verl_like.cli import main
 from verl_like.errors import EngineLost, WorkerError
 from verl_like.fleet.routing import least_loaded
 from verl_like.platforms import get_platform
-from verl_like.platforms.engines import EngineNeeds
-from verl_like.rollout.process.child import Child
+from verl_like.platforms.engines import EngineRequirements
+from verl_like.rollout.process.handle import EngineProcessHandle
 from verl_like.rollout.requests import SamplingParams
 from verl_like.training.fsdp import FSDPEngine
 
@@ -136,17 +136,19 @@ def test_a_killed_engine_is_an_error_within_a_minute_and_leaves_no_process(run, 
 
 
 def test_the_trainers_cache_is_free_before_the_engine_is_told_to_wake(run, platform, monkeypatch):
-    calls, call, forward, setup = [], Child.call, FSDPEngine.forward, platform.engine_setup
+    calls, call, forward, setup = [], EngineProcessHandle.call, FSDPEngine.forward, platform.engine_setup
     monkeypatch.setattr(platform, "release_memory", lambda: calls.append("free"))
     monkeypatch.setattr(FSDPEngine, "forward", lambda *given: calls.append("compute") or forward(*given))
-    monkeypatch.setattr(Child, "call", lambda self, *given: calls.append(given[0]) or call(self, *given))
+    monkeypatch.setattr(EngineProcessHandle, "call", lambda self, *given: calls.append(given[0]) or call(self, *given))
     monkeypatch.setattr(platform, "free_memory", lambda: platform.memory() // 4)
     monkeypatch.setattr(platform, "engine_setup", lambda name, needs: calls.append(needs) or setup(name, needs))
     run.train("rollout.name=hf", f"rollout.python={engines.python('hf')}", *TWO_STEPS)
     assert {tuple(calls[at - 2 : at]) for at, name in enumerate(calls) if name == "load_weights"} == {
         ("compute", "free")
     }
-    assert [each.free_share for each in calls if isinstance(each, EngineNeeds)] == [pytest.approx(0.25)]
+    assert [each.free_memory_fraction for each in calls if isinstance(each, EngineRequirements)] == [
+        pytest.approx(0.25)
+    ]
 
 
 def test_a_dead_engines_log_is_read_once_for_all_its_requests(tmp_path, monkeypatch):
@@ -155,7 +157,7 @@ def test_a_dead_engines_log_is_read_once_for_all_its_requests(tmp_path, monkeypa
     opened, open_file = [], Path.open
 
     async def requests():
-        child = Child("vllm", str(program), {}, tmp_path, tmp_path / "log")
+        child = EngineProcessHandle("vllm", str(program), {}, tmp_path, tmp_path / "log")
         await child._client.connect(child.close)
         monkeypatch.setattr(Path, "open", lambda path, *how: opened.append(path) or open_file(path, *how))
         return await asyncio.gather(*(child.call("generate") for _ in range(200)), return_exceptions=True)
@@ -200,7 +202,7 @@ def test_an_option_that_the_engine_lacks_is_named(run, model_path, case):
 @pytest.mark.parametrize("case", [engines.case(engine) for engine in engines.REAL])
 def test_the_calls_for_a_gpu_fit_the_engine(model_path, case):
     [engine] = case
-    environment = get_platform("cpu").engine_setup(engine, EngineNeeds(["0"], 0.5, True, 1, 1, 1, 1)).environment
+    environment = get_platform("cpu").engine_setup(engine, EngineRequirements(["0"], 0.5, True, 1, 1, 1, 1)).environment
     command = [engines.python(engine), "-P", ROOT / "tests/support/gpu_calls.py", engine, model_path()]
     check = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert check.returncode == 0, check.stderr
@@ -239,12 +241,12 @@ def says_installed(tmp_path):
 def test_auto_takes_an_installed_engine_on_an_accelerator_and_says_which(run, says_installed, caplog):
     from verl_like import load_config
     from verl_like.models.loading import ModelSource
-    from verl_like.rollout.choice import rollout_spec
+    from verl_like.rollout.selection import build_rollout_spec
 
     def chosen(platform, *settings):
         config = load_config(run.overrides(*settings))
         with caplog.at_level("INFO"):
-            engine = rollout_spec(config, ModelSource(run.model), get_platform(platform), (1, 1), 64).engine
+            engine = build_rollout_spec(config, ModelSource(run.model), get_platform(platform), (1, 1), 64).engine
         assert f"auto takes {engine}" in caplog.messages[-1]
         return engine
 
@@ -287,9 +289,20 @@ def test_a_group_stays_on_the_replica_with_the_least_to_do():
 
 
 def test_an_option_that_training_depends_on_cannot_be_changed():
-    from verl_like.rollout.process.protocol import Launch
+    from verl_like.rollout.process.protocol import LaunchConfig
 
-    launch = Launch("vllm", "cpu", "model", False, "float32", 1, 0.5, 8, [], {"dtype": "half", "seed": 1})
-    assert launch.arguments({"model": "model"}, {"seed": 0}) == {"model": "model", "dtype": "half", "seed": 1}
+    launch = LaunchConfig(
+        engine="vllm",
+        platform="cpu",
+        model="model",
+        trust_remote_code=False,
+        dtype="float32",
+        max_num_seqs=1,
+        gpu_memory_utilization=0.5,
+        max_model_len=8,
+        weight_sockets=[],
+        engine_kwargs={"dtype": "half", "seed": 1},
+    )
+    assert launch.merge_arguments({"model": "model"}, {"seed": 0}) == {"model": "model", "dtype": "half", "seed": 1}
     with pytest.raises(UserError, match=r"rollout\.engine_kwargs\.vllm\.dtype must stay float32"):
-        launch.arguments({"dtype": "float32"}, {})
+        launch.merge_arguments({"dtype": "float32"}, {})

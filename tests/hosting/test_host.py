@@ -11,8 +11,8 @@ import yaml
 from tests.support.faults import refusal
 from tests.support.runs import WORDS, Run, row, write_lines
 from verl_like.cli.commands import run_host
+from verl_like.compat.torch import local_shard
 from verl_like.training.fsdp import FSDPEngine
-from verl_like.training.offload import local
 
 pytest.importorskip("peft")
 
@@ -97,7 +97,7 @@ def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, hosted, t
             hosted("late", RUNS["second"] | {"rollout.max_staleness": 1})
         if len(steps) == 4:
             (early.directory / "run.yaml").unlink()
-        bases.append({local(p).data_ptr() for p in self._model.parameters() if not p.requires_grad})
+        bases.append({local_shard(p).data_ptr() for p in self._model.parameters() if not p.requires_grad})
         return step(self, lr)
 
     monkeypatch.setattr(FSDPEngine, "step", stepping)

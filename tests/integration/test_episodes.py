@@ -95,10 +95,10 @@ def test_environments_mix_by_weight_with_their_own_metrics_and_logs(run):
 
 def test_each_share_goes_through_its_own_rows_evenly():
     shares = [(0.5, [0, 1]), (0.2, [2, 3, 4]), (0, [5]), (0.3, [6])]
-    draws = PromptOrder(list("abcdefg"), 2, None, 0, shares).draws(0, 300)
+    draws = PromptOrder(list("abcdefg"), 2, None, 0, shares).entries(0, 300)
     assert Counter(draw.prompt for draw in draws) == {"a": 75, "b": 75, "c": 20, "d": 20, "e": 20, "g": 90}
     assert len({(draw.epoch, draw.index) for draw in draws}) == 300
-    assert PromptOrder(list("abcdefg"), 2, None, 0, shares).draws(171, 5) == draws[171:176]
+    assert PromptOrder(list("abcdefg"), 2, None, 0, shares).entries(171, 5) == draws[171:176]
 
 
 @pytest.mark.parametrize("fault", ["die once", "die", "raise", "hang"])
@@ -132,7 +132,9 @@ def test_a_real_graph_gives_the_tokens_of_the_built_in_loop(tmp_path):
     script = ["<think>hm</think> so " + call("echo", text="ab", times=2), call("echo", text="c"), "done"]
     [ours] = play(tmp_path, [script], tools("echo"))
     [graphs] = play(tmp_path, [script], f"+rollout.agent.graphs.react={AGENTS}:react")
-    assert [branch.episode for branch in graphs.spoken] == [ours.last.episode] and replies(graphs) == ["abab", "c"]
+    assert [branch.trajectory for branch in graphs.trainable_branches] == [ours.last_branch.trajectory] and replies(
+        graphs
+    ) == ["abab", "c"]
     [cut] = play(
         tmp_path, [script], f"+rollout.agent.graphs.react={AGENTS}:react", "rollout.multi_turn.max_assistant_turns=2"
     )
@@ -145,7 +147,7 @@ def test_a_history_that_is_rewritten_branches_and_each_token_is_trained_once(tmp
         [["<think>x</think>one", "two", "three", "four"]],
         f"+rollout.agent.graphs.twice={AGENTS}:second_thoughts",
     )
-    fresh, first, second = episode.spoken
+    fresh, first, second = episode.trainable_branches
     trained = [said(episode, branch, True).split("<|im_end|>")[:-1] for branch in (first, second, fresh)]
     assert trained == [["<think>x</think>one", "two"], ["three"], ["four"]] and episode.text == "four"
     assert second.prompt_ids == first.prompt_ids != fresh.prompt_ids

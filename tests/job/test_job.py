@@ -142,7 +142,7 @@ def test_starting_over_or_going_back_destroys_nothing(run):
 def test_validation_alone_changes_no_file_of_a_run(run, capsys):
     before = run.train().metrics
     run.train(f"data.val_files={run.directory}/data.jsonl", "trainer.val_only=true", "data.train_batch_size=99")
-    assert "step 1/1  held out" in capsys.readouterr().out and run.metrics == before
+    assert "step 1/1  validation" in capsys.readouterr().out and run.metrics == before
 
 
 def test_a_live_directory_and_a_foreign_checkpoint_are_refused(run):

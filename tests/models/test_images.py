@@ -17,12 +17,12 @@ from tests.support import engines, oracle, tiny_vision
 from tests.support.runs import KEEP_GRADIENT, ROOT, row
 from tests.support.scripted import call, tools
 from tests.support.tiny_vision import png
-from verl_like.chat.images import images_in
+from verl_like.chat.images import find_image_keys
 from verl_like.cli import main
 from verl_like.data.images import picture
 from verl_like.data.rows import read_rows
 from verl_like.errors import DataError
-from verl_like.models.vision.embeddings import Vision
+from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.rewards import compute_score
 
 TWO_WORKERS = "trainer.launcher=ray trainer.n_gpus_per_node=2"
@@ -105,7 +105,7 @@ def test_rows_with_no_one_and_two_images_match_transformers(run, vision_model, t
     run.model = vision_model(family)
     train_on_mixed_rows(run, tmp_path, *settings.split())
     assert sorted({len(sample.get("images", ())) for sample in run.samples(1)}) == [0, 1, 2]
-    assert ("plain rows" in caplog.text) == (family == "gemma3")
+    assert ("padded batches" in caplog.text) == (family == "gemma3")
     assert_matches_transformers(run, frozen="freeze" in settings)
     assert not (run.directory / "images_in_use").exists()
 
@@ -140,11 +140,13 @@ def test_a_tools_images_are_seen_in_later_turns_and_by_the_reward(run, vision_mo
 
 def test_an_image_is_encoded_once_for_its_group_and_is_sent_as_token_ids(run, vision_model, tmp_path, monkeypatch):
     run.model = vision_model("idefics3")
-    encoded, encode = [], Vision._encode_image
-    monkeypatch.setattr(Vision, "_encode_image", lambda self, key: encoded.append((id(self), key)) or encode(self, key))
+    encoded, encode = [], VisionEmbedder._encode_image
+    monkeypatch.setattr(
+        VisionEmbedder, "_encode_image", lambda self, key: encoded.append((id(self), key)) or encode(self, key)
+    )
     train_on_mixed_rows(run, tmp_path)
     assert len(encoded) == len(set(encoded)) == 2 * 4  # By the engine, and by the actor.
-    assert images_in([7, (seen := picture(png(0))).token_id(0), seen.token_id(1)]) == [seen.key]
+    assert find_image_keys([7, (seen := picture(png(0))).token_id(0), seen.token_id(1)]) == [seen.key]
 
 
 def test_ppo_with_a_reference_resumes_and_exports_a_processor(run, vision_model, tmp_path):
@@ -224,7 +226,7 @@ def test_geometry3k_is_prepared_with_its_images(tmp_path):
     script = ROOT / "examples/data_preprocess/geometry3k.py"
     subprocess.run([sys.executable, script, "--source", source, "--output", tmp_path / "out"], check=True)
     [read] = read_rows([str(tmp_path / "out/train.parquet")])
-    assert read.pictures == [picture(png(0))] and read.question.startswith("<image>Find x.")
+    assert read.images == [picture(png(0))] and read.question.startswith("<image>Find x.")
     assert [compute_score(read.data_source, rf"\boxed{{{x}}}", read.ground_truth) for x in ("6/2", 4)] == [1, 0]
 
 

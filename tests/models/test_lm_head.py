@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.gradients import gradients
-from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform, chunked_lm_head
 
 pytestmark = pytest.mark.contract
 
@@ -24,9 +24,9 @@ def test_the_chunked_lm_head_equals_a_softmax_over_full_logits(platform, monkeyp
     plain = torch.distributions.Categorical(logits=logits / temperatures[:, None])
     expected = torch.stack([plain.log_prob(targets), plain.entropy()])
     actual = torch.stack(
-        chunked_head(
+        chunked_lm_head(
             hidden,
-            Projection(head.weight, head.bias),
+            LMHeadShard(head.weight, head.bias),
             LogitTransform(scale, softcap),
             targets=targets,
             temperatures=temperatures,

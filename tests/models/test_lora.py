@@ -10,8 +10,8 @@ from tests.support.runs import KEEP_GRADIENT, Run
 from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError, load_config
 from verl_like.checkpoint.export import export
-from verl_like.fleet.weight_sync import WeightSync
-from verl_like.models.lora.adapter import Adapter, LoraDelta
+from verl_like.fleet.weight_sync import ColocatedWeightSync
+from verl_like.models.lora.adapter import LoraAdapter, LoraDelta
 from verl_like.preflight.plan import make_plan
 
 peft = pytest.importorskip("peft")
@@ -83,8 +83,10 @@ def test_training_on_two_workers_matches_peft(run, model_path):
 
 @pytest.mark.parametrize("case", [engines.case("hf"), engines.case("vllm"), engines.case("sglang", more=True)])
 def test_an_engine_is_sent_the_adapter_alone(run, model_path, monkeypatch, case):
-    sent, send = [], WeightSync.send
-    monkeypatch.setattr(WeightSync, "send", lambda self, version, part: (sent.append(part), send(self, version, part)))
+    sent, send = [], ColocatedWeightSync.send
+    monkeypatch.setattr(
+        ColocatedWeightSync, "send", lambda self, version, part: (sent.append(part), send(self, version, part))
+    )
     run.model = model_path("qwen3", **engines.WIDE)
     assert_follows_the_update(run.train(*LORA, *TWO_STEPS, *engines.settings(case[0])))
     assert set(sent) == {"adapter"}
@@ -151,8 +153,8 @@ def test_an_adapter_that_cannot_work_is_refused(run, setting, message):
 def test_lora_a_has_the_variance_of_its_init_scheme(init, variance):
     name = "layer.lora_A.default.weight"
     deltas = {"layer.weight": LoraDelta(a_name=name, b_name="b", scaling=1)}
-    adapter = Adapter(settings={}, deltas=deltas, shapes={name: (64, 512)}, init=init)
-    assert dict(adapter.with_first_weights([]))[name].var().item() == pytest.approx(variance, rel=0.03)
+    adapter = LoraAdapter(peft_config={}, deltas=deltas, shapes={name: (64, 512)}, init=init)
+    assert dict(adapter.add_initial_weights([]))[name].var().item() == pytest.approx(variance, rel=0.03)
 
 
 def test_the_plan_counts_the_memory_that_lora_saves(run):

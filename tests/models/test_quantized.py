@@ -11,7 +11,7 @@ import transformers
 from tests.support import engines, formulas, oracle
 from verl_like import ConfigError, load_config
 from verl_like.models.loading import ModelSource
-from verl_like.models.weights.files import WeightFiles, without_quantization
+from verl_like.models.weights.files import WeightFiles, prepare_unquantized_path
 from verl_like.models.weights.names import weight_shapes
 from verl_like.preflight.plan import make_plan
 
@@ -39,7 +39,7 @@ def save_as_fp8(original, directory, settings=FP8, quantizes=True):
 
 def read(directory, head="lm"):
     source = ModelSource(str(directory))
-    skeleton = source.skeleton(head)
+    skeleton = source.build_skeleton(head)
     return dict(WeightFiles(source, head, skeleton).read(weight_shapes(skeleton)))
 
 
@@ -97,7 +97,7 @@ def test_a_converted_model_that_kept_its_config_is_read_in_place(model_path, tmp
     with caplog.at_level("INFO"):
         torch.testing.assert_close(read(tmp_path / "model"), floats, atol=0, rtol=0)
     assert "loads all of it" not in caplog.text
-    given = ModelSource(without_quantization(ModelSource(str(tmp_path / "model")), tmp_path / "for the engine"))
+    given = ModelSource(prepare_unquantized_path(ModelSource(str(tmp_path / "model")), tmp_path / "for the engine"))
     assert given.quantization() is None and given.config().hidden_size == 128 and given.tokenizer().eos_token == "</s>"
 
 

@@ -27,7 +27,7 @@ def test_weights_load_from_any_form_and_export_in_shards(model_path, tmp_path, m
     else:
         (model.base_model if form == "no prefix" else model).save_pretrained(tmp_path, max_shard_size="20KB")
     source = ModelSource(str(tmp_path))
-    skeleton = source.skeleton()
+    skeleton = source.build_skeleton()
     monkeypatch.setattr(writer, "MAX_EXPORT_FILE_BYTES", 3000)
     stream = WeightFiles(source, "lm", skeleton).read(weight_shapes(skeleton))
     writer.write_hf_model(
@@ -45,4 +45,4 @@ def test_a_wrong_or_incomplete_model_names_its_key(tmp_path, model_path):
     model.save_pretrained(tmp_path, state_dict={k: v for k, v in model.state_dict().items() if k != "lm_head.weight"})
     source = ModelSource(str(tmp_path))
     with pytest.raises(ConfigError, match=r"lacks 1 weights, such as lm_head\.weight"):
-        next(WeightFiles(source, "lm", source.skeleton()).read(["model.norm.weight"]))
+        next(WeightFiles(source, "lm", source.build_skeleton()).read(["model.norm.weight"]))

@@ -9,10 +9,10 @@ from tests.support import oracle
 from tests.support.gradients import gradients
 from verl_like.models.fusion import fuse
 from verl_like.platforms import CPU
-from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, blocked_attention
 from verl_like.platforms.cpu import gemm
 from verl_like.platforms.cpu import kernels as cpu_kernels
-from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV
+from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKVCache
 
 pytestmark = pytest.mark.contract
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -74,7 +74,7 @@ def test_rms_norm(kernels, platform, dtype, rows, width):
 @pytest.mark.triton
 def test_swiglu(kernels, platform, dtype, rows, width, size):
     assert_same(
-        lambda both: kernels.gated_silu(*both.chunk(2, -1)),
+        lambda both: kernels.swiglu(*both.chunk(2, -1)),
         lambda both: both[:, :width] * both[:, :width].sigmoid() * both[:, width:],
         *([size * torch.randn(rows, 2 * width)], dtype, platform),
     )
@@ -87,7 +87,7 @@ def test_rope(kernels, platform, dtype, rows, width):
     angles = torch.randn(rows, width // 2).repeat(1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     assert_same(
-        lambda heads: kernels.rotate(heads, cos.to(platform.device), sin.to(platform.device)),
+        lambda heads: kernels.apply_rope(heads, cos.to(platform.device), sin.to(platform.device)),
         lambda heads: modeling_llama.apply_rotary_pos_emb(heads, heads, cos.double(), sin.double())[0],
         *([torch.randn(rows, 3, width)], dtype, platform),
     )
@@ -112,7 +112,7 @@ def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap,
     query = torch.randn(len(rows), 6, head_dim).to(dtype)
     given = query.repeat(copies * 2, 1, 1), *cache, tables, *torch.tensor([rows * copies * 2, lengths * copies * 2])
     on_device, *paged = (each.to(platform.device) for each in given)
-    actual = platform.kernels.paged_attention(on_device, PagedKV(*paged), AttentionOptions(0.2, window, softcap))
+    actual = platform.kernels.paged_attention(on_device, PagedKVCache(*paged), AttentionOptions(0.2, window, softcap))
     if actual is None and platform.device.type not in ("cpu", "cuda"):
         pytest.skip("this platform has no such kernel")
     actual = actual.cpu()[-len(rows) :]
@@ -133,7 +133,7 @@ def test_attention_over_shared_prefixes(attend, dtype, head_dim, v_head_dim, gro
     torch.manual_seed(0)
     prompt = list(range(210))
     rows = [prompt, [*prompt, *range(210, 260)], [*prompt, 260], [*prompt, 210, 211, *range(261, 270)], [270]]
-    varlen = Spans([210, 50, 1, 9, 1], list(map(len, rows)), torch.tensor([at for row in rows for at in row]))
+    varlen = VarlenMetadata([210, 50, 1, 9, 1], list(map(len, rows)), torch.tensor([at for row in rows for at in row]))
     seen = torch.zeros(271, 271, dtype=torch.bool)
     for row in rows:
         for at, token in enumerate(row):
@@ -160,7 +160,7 @@ def test_the_gemm_with_packed_weights_is_batch_invariant(kernels, dtype, rows, o
         pytest.skip("oneDNN packs the weights on this processor")
     inputs = torch.randn(1, rows, in_features + 2, dtype=dtype)[..., 2:]
     weight, bias = torch.randn(out_features, in_features, dtype=dtype), torch.randn(out_features, dtype=dtype)
-    linear = gemm.frozen_linear(weight, bias)
+    linear = gemm.prepack_linear(weight, bias)
     expected = F.linear(inputs.double(), weight.double(), bias.double())
     tolerance = (1e-5 if dtype == torch.float32 else 0.01) * expected.abs().max().item()
     torch.testing.assert_close(linear(inputs).double(), expected, atol=tolerance, rtol=0)
@@ -172,8 +172,8 @@ def test_a_nan_propagates(kernels, platform, dtype):
     """Or a model that has diverged would go on training."""
     broken = torch.tensor([[1.0, torch.nan, 2.0]], dtype=dtype, device=platform.device)
     ones = torch.ones(3, dtype=dtype, device=platform.device)
-    sums = kernels.logit_sums(broken, ones[:1, None].float())
-    for result in (kernels.rms_norm(broken, ones, 1e-6), kernels.gated_silu(broken, ones[None]), sums):
+    sums = kernels.logsumexp_stats(broken, ones[:1, None].float())
+    for result in (kernels.rms_norm(broken, ones, 1e-6), kernels.swiglu(broken, ones[None]), sums):
         assert result.isnan().any()
 
 
@@ -191,5 +191,5 @@ def test_with_no_compiler_it_says_so_and_uses_torch(monkeypatch, tmp_path, caplo
     monkeypatch.setenv("CXX", str(tmp_path / "none"))
     monkeypatch.setattr(cpu_kernels, "load_library", cpu_kernels.load_library.__wrapped__)
     gate = torch.linspace(-2, 2, 9)[None]
-    torch.testing.assert_close(cpu_kernels.CPUKernels().gated_silu(gate, gate), F.silu(gate) * gate)
+    torch.testing.assert_close(cpu_kernels.CPUKernels().swiglu(gate, gate), F.silu(gate) * gate)
     assert "need g++" in caplog.text

@@ -12,13 +12,13 @@ import torch
 from verl_like import ConfigError, load_config
 from verl_like.job.placement import runs_megatron
 from verl_like.platforms import Accelerator, Build, get_platform, network
-from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
-from verl_like.platforms.engines import EngineNeeds
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, blocked_attention
+from verl_like.platforms.engines import EngineRequirements
 from verl_like.platforms.precision import ieee_float32
 
 
 def build_needs(devices, memory_fraction, free_fraction=1.0):
-    return EngineNeeds(devices, memory_fraction, True, 1, 1, 1, 1, free_share=free_fraction)
+    return EngineRequirements(devices, memory_fraction, True, 1, 1, 1, 1, free_memory_fraction=free_fraction)
 
 
 def test_only_the_cpu_is_a_cpu():
@@ -57,7 +57,9 @@ def test_the_npus_kernel_gets_cumulative_lengths_and_a_copy_of_shared_keys(monke
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu_fusion_attention=npu_fusion_attention))
     [(_, kernel)] = get_platform("npu").attention_kernels()
     query, key = torch.zeros(3, 4, 8), torch.zeros(3, 2, 8)
-    kernel(query, key, key, Spans([2, 1], [2, 3], torch.tensor([0, 1, 0, 1, 2])), AttentionOptions(0.5, window))
+    kernel(
+        query, key, key, VarlenMetadata([2, 1], [2, 3], torch.tensor([0, 1, 0, 1, 2])), AttentionOptions(0.5, window)
+    )
     expected = {"inputs": (5, 5, 4, "TND"), "actual_seq_qlen": [2, 3], "actual_seq_kvlen": [2, 5], "scale": 0.5, **band}
     assert {name: calls[0][name] for name in expected} == expected
 
@@ -78,7 +80,7 @@ def test_a_kernel_that_fails_its_check_falls_back_to_the_next(caplog):
     platform, inputs = Pretend(), torch.randn(3, 6, 2, 16).bfloat16()
     platform.attention_kernels = lambda: [("broken", lambda *_: 1 / 0), ("half", ignores_windows)]
     for options in (AttentionOptions(0.3), AttentionOptions(0.3, window=2)) * 2:
-        arguments = *inputs, Spans([6], [6], torch.arange(6)), options
+        arguments = *inputs, VarlenMetadata([6], [6], torch.arange(6)), options
         assert torch.equal(platform.attention(*arguments), blocked_attention(*arguments))
     assert calls.count(6) == 2 and "broken (ZeroDivisionError" in caplog.text and "half (off by" in caplog.text
 
@@ -103,7 +105,7 @@ def test_running_out_of_memory_is_not_held_against_a_kernel():
 
 @pytest.mark.parametrize(("lengths", "max_buckets"), [([16384], 32), (list(range(40, 800, 20)), 6)])
 def test_an_accelerators_fallback_attends_in_few_matmuls_of_a_bounded_size(lengths, max_buckets):
-    varlen = Spans(lengths, lengths, torch.arange(sum(lengths)))
+    varlen = VarlenMetadata(lengths, lengths, torch.arange(sum(lengths)))
     buckets, _ = varlen.plan_buckets(None, get_platform("cuda").attention_blocks)
     assert (
         len(buckets) <= max_buckets
@@ -137,18 +139,18 @@ def test_gloo_takes_the_interface_with_the_nodes_address_unless_it_is_told(monke
     links = {"lo": "127.0.0.1", "docker0": "192.0.2.1", "ens5": "198.51.100.7"}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: {k: [SimpleNamespace(address=v)] for k, v in links.items()})
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
-    assert network.interface_variables("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "ens5"}
+    assert network.build_interface_env("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "ens5"}
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "bond0")
-    assert network.interface_variables("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "bond0"}
+    assert network.build_interface_env("198.51.100.7") == {"GLOO_SOCKET_IFNAME": "bond0"}
 
 
 def test_a_rendezvous_port_is_free_and_not_ephemeral(monkeypatch):
-    assert network.free_port() < 32768
-    with socket.create_server((network.LOOPBACK, network.free_port())) as taken:
+    assert network.find_free_port() < 32768
+    with socket.create_server((network.LOOPBACK, network.find_free_port())) as taken:
         monkeypatch.setattr(
-            network, "_RENDEZVOUS_PORTS", [taken.getsockname()[1]] * 99 + [other := network.free_port()]
+            network, "_RENDEZVOUS_PORTS", [taken.getsockname()[1]] * 99 + [other := network.find_free_port()]
         )
-        assert network.free_port() == other
+        assert network.find_free_port() == other
 
 
 @pytest.mark.parametrize(

@@ -16,17 +16,17 @@ from tests.support.allocations import HostAllocations
 from verl_like import Batch
 from verl_like.algorithms import ClippedPolicy
 from verl_like.cli.commands import run_doctor
-from verl_like.compat.torch_platforms import set_allocator_settings
+from verl_like.compat.torch import set_allocator_settings
 from verl_like.config.schema import OptimConfig
 from verl_like.models.loading import ModelSource
-from verl_like.models.network import Network
 from verl_like.models.weights.names import weight_views
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import allocator, flash
-from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, blocked_attention
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
 from verl_like.rollout.requests import SamplingParams
-from verl_like.training import saving
+from verl_like.training import checkpoint_writer
 
 pytestmark = pytest.mark.simulated
 
@@ -46,7 +46,7 @@ def build(local_pool):
 
 
 def small_batch(sequences=2):
-    batch = Batch.of([[5, 6, 7]] * sequences, [[8 + number, 9, 10, 11] for number in range(sequences)])
+    batch = Batch.from_token_ids([[5, 6, 7]] * sequences, [[8 + number, 9, 10, 11] for number in range(sequences)])
     batch["advantages"] = torch.linspace(-1, 1, sequences)
     return batch
 
@@ -73,7 +73,7 @@ def test_ppo_in_bfloat16_with_offloads_resumes_as_it_would_have_gone_on(run, mod
         )
     assert list(run.metrics) == [2] and run.metrics[2]["actor/grad_norm"] > 0
     assert counts.launches["_flash_attention_backward"] and counts.launches["_fused_adamw_"]
-    assert "failed their check" not in caplog.text and "plain rows" not in caplog.text
+    assert "failed their check" not in caplog.text and "padded batches" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_decode_pass_with_a_paged_kernel_never_waits_and_so_can_be_captured(
         syncs.append(dict(counts.syncs))
         return function
 
-    monkeypatch.setattr(platform, "graph_pool", lambda: SimpleNamespace(capture=capture))
+    monkeypatch.setattr(platform, "create_graph_pool", lambda: SimpleNamespace(capture=capture))
     monkeypatch.setattr(platform.kernels, "paged_attention", lambda query, *_: torch.zeros_like(query))
     engine = HFEngine(RolloutSpec(ModelSource(model_path(family)), "bfloat16"), platform)
     asyncio.run(engine.load_weights(weight_views(oracle.load(model_path(family))).items(), 0))
@@ -132,12 +132,12 @@ def test_a_decode_pass_with_a_paged_kernel_never_waits_and_so_can_be_captured(
 def test_an_offloaded_optimizer_never_comes_back_whole(build, model_path, tmp_path, monkeypatch, device):
     actor = build(model_path(num_hidden_layers=4), optim=OptimConfig(lr=1e-2), optimizer_offload=True)
     actor.update(small_batch(), ClippedPolicy())
-    weights, held = 4 * actor.workers.facts()[0].parameters, device.allocated()
-    monkeypatch.setattr(saving.host_memory, "available", lambda: 0)
-    monkeypatch.setattr(saving, "STATE_FILE_BYTES", 2**13)
-    monkeypatch.setattr("verl_like.models.weights.files.EXPORT_FILE_BYTES", 2**13)
+    weights, held = 4 * actor.workers.info()[0].parameters, device.allocated()
+    monkeypatch.setattr(checkpoint_writer.host_memory, "available", lambda: 0)
+    monkeypatch.setattr(checkpoint_writer, "MAX_STATE_FILE_BYTES", 2**13)
+    monkeypatch.setattr("verl_like.models.weights.writer.MAX_EXPORT_FILE_BYTES", 2**13)
     with device.counting(memory=True) as counts, HostAllocations() as host:
-        actor.load(tmp_path, actor.save(tmp_path))
+        actor.checkpointer.load(tmp_path, actor.checkpointer.save(tmp_path))
     assert counts.peak_bytes - held < weights / 4 and host.peak < weights / 2
     assert all(tensor.any() for name, tensor in oracle.stored_tensors(tmp_path).items() if "exp_avg" in name)
 
@@ -146,7 +146,7 @@ def test_offloads_pin_what_they_need_once_and_give_it_back(build, model_path, de
     held = device.allocated()
     # Its matrices are just above a power of two in size.
     actor = build(model_path(intermediate_size=65), param_offload=True, optimizer_offload=True)
-    parameters, regions = actor.workers.facts()[0].parameters, []
+    parameters, regions = actor.workers.info()[0].parameters, []
     other = build(model_path(), "other")
     for _ in range(2):
         actor.update(small_batch(), ClippedPolicy())
@@ -174,7 +174,10 @@ def test_the_packing_probe_never_rounds_to_tf32(platform, model_path, monkeypatc
     one = torch.full([1, 1], 1 + 2**-12, device=platform.device)
     torch.set_float32_matmul_precision("high")
     try:
-        assert Network(ModelSource(model_path("qwen3_moe")), "lm", platform).obstacle is None and not rounded
+        assert (
+            HFModelWrapper(ModelSource(model_path("qwen3_moe")), "lm", platform).packing_unsupported_reason is None
+            and not rounded
+        )
         assert (one @ one).item() == 1  # It is on again.
     finally:
         torch.set_float32_matmul_precision("highest")
@@ -183,7 +186,9 @@ def test_the_packing_probe_never_rounds_to_tf32(platform, model_path, monkeypatc
 def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32(platform):
     """Each of many responses adds 1 to the shared value's gradient. In bfloat16, 256 + 1 is 256."""
     responses, key = 600, torch.ones(1, 1, 8, dtype=torch.bfloat16, device=platform.device, requires_grad=True)
-    varlen = Spans([1] * responses, [1] * responses, torch.zeros(responses, dtype=torch.long, device=platform.device))
+    varlen = VarlenMetadata(
+        [1] * responses, [1] * responses, torch.zeros(responses, dtype=torch.long, device=platform.device)
+    )
     for attend in (flash.torch_attention, blocked_attention):
         output = attend(key.detach().expand(responses, 1, 8), key.detach(), key, varlen, AttentionOptions(1.0))
         assert torch.autograd.grad(output.sum(), key)[0].flatten().tolist() == [responses] * 8
@@ -205,7 +210,7 @@ def test_segments_expand_in_training_and_never_in_a_shared_buffer(platform, monk
     )
     monkeypatch.setattr(torch.UntypedStorage, "_share_cuda_", lambda _: (0, "the handle"))
     platform.prepare_worker(1)
-    platform.shared_buffer(8)
+    platform.create_shared_buffer(8)
     assert seen == [in_training.replace("True", "False")] and allocator.read_settings() == in_training
 
 

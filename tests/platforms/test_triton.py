@@ -33,5 +33,5 @@ def test_every_kernel_passes_its_check(platform):
 def test_a_kernel_that_is_wrong_or_raises_falls_back_to_torch(monkeypatch, caplog, kernel, error):
     monkeypatch.setattr(kernels, "_import_kernel", lambda _: kernel)
     ours, (gate, up) = TritonKernels("cpu"), torch.randn(2, 3, 8)
-    assert all(torch.equal(ours.gated_silu(gate, up), Kernels().gated_silu(gate, up)) for _ in range(2))
-    assert caplog.text.count("gated_silu failed its check") == 1 and error in caplog.text
+    assert all(torch.equal(ours.swiglu(gate, up), Kernels().swiglu(gate, up)) for _ in range(2))
+    assert caplog.text.count("swiglu failed its check") == 1 and error in caplog.text

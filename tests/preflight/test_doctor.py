@@ -76,7 +76,7 @@ def test_faults_that_leave_training_possible_are_each_named(doctor, tmp_path, mo
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "none"))
-    monkeypatch.setattr(attention, "checked_library", attention.checked_library.__wrapped__)
+    monkeypatch.setattr(attention, "load_library", attention.load_library.__wrapped__)
     status, checks = doctor(LOCAL, "rollout.name=vllm", f"trainer.default_local_dir={tmp_path / 'file/run'}")
     remedies = {
         "run directory": "Set trainer.default_local_dir",

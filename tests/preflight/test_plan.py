@@ -9,11 +9,11 @@ from tests.support.runs import ROOT
 from verl_like import load_config
 from verl_like.cli.commands import show_plan
 from verl_like.models.loading import ModelSource
-from verl_like.models.network import Network
-from verl_like.parallel.dims import Layout
+from verl_like.models.wrapper import HFModelWrapper
+from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import get_platform
 from verl_like.preflight.plan import make_plan
-from verl_like.training.memory import estimated_activations, measured_activations
+from verl_like.training.memory import estimate_activations, measure_activations
 
 
 def dense(family, layers, width, inner, heads, key_heads, words, **more):
@@ -114,5 +114,7 @@ def test_estimated_activations_are_near_the_measured_ones(model_path, family):
     source = ModelSource(
         model_path(family, hidden_size=128, intermediate_size=384, moe_intermediate_size=96, num_hidden_layers=4)
     )
-    measured = measured_activations(Network(source, "lm", get_platform("cpu")))
-    assert estimated_activations(source.config(), Layout()).kept == pytest.approx(measured.kept, rel=0.25)
+    measured = measure_activations(HFModelWrapper(source, "lm", get_platform("cpu")))
+    assert estimate_activations(source.config(), ParallelDims()).without_recompute == pytest.approx(
+        measured.without_recompute, rel=0.25
+    )

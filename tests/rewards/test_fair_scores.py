@@ -14,7 +14,7 @@ from tests.support.runs import KEEP_GRADIENT, WORDS, row, write_lines
 from tests.support.scripted import AGENTS, call, play, tools
 from tests.support.servers import serving
 from verl_like import ConfigError, load_config
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.evaluation import evaluate
 from verl_like.evaluation.summary import summarize
@@ -90,7 +90,7 @@ def test_a_stalled_controller_is_not_the_episodes_time(tmp_path):
     )
     limits = [f"rollout.multi_turn.{name}=1" for name in ("tool_timeout", "episode_timeout")]
     [episode] = play(tmp_path, [[call("stalls"), "done"]], f"rollout.multi_turn.tools={file}:stalls", *limits)
-    assert episode.turns == 2 and episode.last.messages[2]["content"] == "in time"
+    assert episode.turns == 2 and episode.last_branch.messages[2]["content"] == "in time"
 
 
 @pytest.mark.parametrize("agent", ["tool", "environment"])
@@ -105,7 +105,7 @@ def test_other_episodes_compute_is_not_the_episodes_time(tmp_path, agent):
     )
     scripts = [[call("work"), "stop"]] * 12
     episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.6")
-    assert {(each.turns, each.last.messages[2]["content"]) for each in episodes} == {(2, "done")}
+    assert {(each.turns, each.last_branch.messages[2]["content"]) for each in episodes} == {(2, "done")}
     [episode] = play(tmp_path, scripts[:1], setting, "rollout.multi_turn.episode_timeout=0.05")
     assert episode.turns == 1 and episode.counts["episodes/timeouts"] == 1
 
@@ -166,7 +166,7 @@ def test_a_majority_vote_on_json_answers_is_on_whole_answers():
             {"output": text, "acc": acc, "scored": True, "truncated": False, "length": 1} for text, acc in answers
         ]
         summary = summarize(
-            [SimpleNamespace(row=Row(Place("file", 0), "?", "orders", truth, {}), samples=samples)], 0.95
+            [SimpleNamespace(row=Row(RowLocation("file", 0), "?", "orders", truth, {}), samples=samples)], 0.95
         )
         return summary["orders"]["metrics"][f"majority@{len(answers)}"]["value"]
 

@@ -10,14 +10,14 @@ import pytest
 from tests.support.runs import REWARDS
 from verl_like import ConfigError, UserError
 from verl_like.config.schema import CustomRewardConfig
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.rewards import compute_score
 from verl_like.rewards.function import RewardFunction
 from verl_like.rewards.pool import RewardPool
 from verl_like.rollout.hf import HFEngine
 
-ROW = Row(Place("file", 0), "prompt", "source", "truth", {"level": 3})
+ROW = Row(RowLocation("file", 0), "prompt", "source", "truth", {"level": 3})
 
 
 def scores(name, texts, processes=0, timeout=60, **kwargs):

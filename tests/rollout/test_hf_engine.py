@@ -13,7 +13,7 @@ from tests.support import oracle, tiny
 from tests.support.generation import PROMPTS, REQUESTS, assert_drawn_from, generate
 from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.models.weights.names import weight_views
-from verl_like.rollout.hf.sampling import _apply_top_k_top_p, sample
+from verl_like.rollout.hf.sampler import _apply_top_k_top_p, sample
 from verl_like.rollout.requests import SamplingParams
 
 pytestmark = pytest.mark.contract
@@ -33,7 +33,7 @@ def test_bfloat16_is_close(engine, model_path):
 def test_a_sample_does_not_depend_on_the_size_of_the_kv_cache(engine):
     together = [result.token_ids for result in generate(engine())]
     assert len({tuple(ids) for ids in together}) == len(together)
-    for cramped in (engine(max_num_seqs=3), engine(memory_share=1e-9)):
+    for cramped in (engine(max_num_seqs=3), engine(gpu_memory_utilization=1e-9)):
         assert [result.token_ids for result in generate(cramped, REQUESTS[::-1])][::-1] == together
 
 
@@ -51,20 +51,20 @@ def test_a_preempted_request_goes_on_as_it_would_have(engine, platform, monkeypa
 
 def test_a_platform_with_no_paged_kernel_gathers_the_keys(engine, platform, model_path, monkeypatch):
     monkeypatch.setattr(platform.kernels, "paged_attention", lambda *_: None)
-    monkeypatch.setattr(platform, "graph_pool", lambda: None)
+    monkeypatch.setattr(platform, "create_graph_pool", lambda: None)
     running = engine("gemma2", speculation=SpeculationConfig(True, 4, 0.0))
     assert_drawn_from(oracle.load(model_path("gemma2")), generate(running))
 
 
 def test_cuda_graphs_have_padded_sizes_and_new_weights_reset_them(engine, platform, model_path, monkeypatch):
     """On a platform without them, a function stands in for its graph."""
-    sizes, real = [], platform.graph_pool
+    sizes, real = [], platform.create_graph_pool
 
     def graph_pool():
         capture = pool.capture if (pool := real()) else lambda function: function
         return SimpleNamespace(capture=lambda function: sizes.append(function.args[0].shape[1]) or capture(function))
 
-    monkeypatch.setattr(platform, "graph_pool", graph_pool)
+    monkeypatch.setattr(platform, "create_graph_pool", graph_pool)
     running = engine()
     for seed in (1, 2):
         model = oracle.load(model_path(seed=seed))
@@ -86,7 +86,7 @@ def test_continuous_batching_admits_requests_while_others_run(engine, model_path
 
 
 def test_a_group_shares_one_prefill(engine, platform, monkeypatch):
-    monkeypatch.setattr(platform, "graph_pool", lambda: None)  # A graph pads its batch, and replays no hook.
+    monkeypatch.setattr(platform, "create_graph_pool", lambda: None)  # A graph pads its batch, and replays no hook.
     running, seen = engine(), []
     running._model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     generate(running, [(PROMPTS[2], SamplingParams(3, seed=seed)) for seed in range(6)])

@@ -14,11 +14,11 @@ from tests.support.generation import PROMPTS, REQUESTS
 from verl_like import UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
-from verl_like.platforms.network import free_port
+from verl_like.platforms.network import find_free_port
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
-from verl_like.rollout.process.engine import ProcessEngine
-from verl_like.rollout.process.seats import ReplicaNode, ReplicaPlacement
+from verl_like.rollout.process.engine import SubprocessEngine
+from verl_like.rollout.process.replica_placement import ReplicaNode, ReplicaPlacement
 from verl_like.rollout.requests import SamplingParams
 
 pytestmark = pytest.mark.contract
@@ -69,13 +69,13 @@ def started(request, platform, model_path, precision):
     def path(seed):
         return model_path(family, seed=seed, **engines.WIDE)
 
-    spec = RolloutSpec(ModelSource(path(0)), precision.dtype, 16, 0.3, longest_sequence=2000, bucket_bytes=2**17)
+    spec = RolloutSpec(ModelSource(path(0)), precision.dtype, 16, 0.3, max_model_len=2000, bucket_bytes=2**17)
     with asyncio.Runner() as runner:
         if name == "hf":
             engine = HFEngine(spec, platform)
         else:
             spec = replace(spec, engine=name.removesuffix("-process"), python=engines.python(name))
-            engine = ProcessEngine(spec, platform, ReplicaPlacement([ReplicaNode([platform.visible_device()])]))
+            engine = SubprocessEngine(spec, platform, ReplicaPlacement([ReplicaNode([platform.visible_device()])]))
         with closing(engine):
             if name != "hf":
                 runner.run(engine.start())
@@ -96,7 +96,7 @@ def test_log_probs_are_those_of_transformers(harness):
 
 def test_the_top1_tokens_are_those_of_transformers(harness):
     expected = oracle.logits(harness.model, PROMPTS[2][:1], PROMPTS[2][1:]).log_softmax(-1)
-    tokens, log_probs = zip(*harness.run(harness.engine.likeliest(PROMPTS[2])), strict=True)
+    tokens, log_probs = zip(*harness.run(harness.engine.score_top1(PROMPTS[2])), strict=True)
     assert log_probs == pytest.approx(expected.amax(-1).tolist(), abs=harness.tolerance)
     assert (expected.amax(-1) - expected[range(len(tokens)), tokens]).max() <= harness.slack
 
@@ -123,11 +123,10 @@ def test_nothing_listens_beyond_loopback(harness):
 def test_a_replica_that_spans_nodes_listens_only_on_the_clusters_address(case, platform, model_path):
     """Two nodes on one machine, at an address that is neither a wildcard nor the usual one."""
     [name], source = case, ModelSource(model_path("qwen3", **engines.WIDE))
-    spec = RolloutSpec(source, "float32", 16, 0.3, longest_sequence=100, engine=name, python=engines.python(name))
-    nodes = [ReplicaNode([platform.visible_device()], address="127.0.0.2", port=free_port()) for _ in range(2)]
+    spec = RolloutSpec(source, "float32", 16, 0.3, max_model_len=100, engine=name, python=engines.python(name))
+    nodes = [ReplicaNode([platform.visible_device()], address="127.0.0.2", port=find_free_port()) for _ in range(2)]
     halves = [
-        ProcessEngine(replace(spec, tensor_parallel=2), platform, ReplicaPlacement(nodes, tp_rank=rank))
-        for rank in range(2)
+        SubprocessEngine(replace(spec, tp_size=2), platform, ReplicaPlacement(nodes, tp_rank=rank)) for rank in range(2)
     ]
 
     async def start():
@@ -161,7 +160,9 @@ def test_top_k_and_top_p_limit_the_tokens_and_leave_their_log_probs(harness, lim
 
 
 def test_tokens_are_drawn_in_their_proportions(harness):
-    results = harness.generate([(PROMPTS[0], SamplingParams(1, 0.5).seeded(number)) for number in range(300)])
+    results = harness.generate(
+        [(PROMPTS[0], SamplingParams(1, 0.5).with_derived_seed(number)) for number in range(300)]
+    )
     log_probs = (oracle.logits(harness.model, PROMPTS[0], [0])[0] / 0.5).log_softmax(-1)
     mean = (log_probs.exp() * log_probs).sum()
     deviation = ((log_probs.exp() * (log_probs - mean) ** 2).sum() / len(results)).sqrt()

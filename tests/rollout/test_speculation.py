@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.generation import REQUESTS, assert_drawn_from, generate
 from tests.support.runs import Run
 from verl_like.config.sections.serving import SpeculationConfig
-from verl_like.rollout.hf.drafts import verify_draft
+from verl_like.rollout.hf.ngram_proposer import verify_draft
 from verl_like.rollout.requests import SamplingParams
 
 ALWAYS, WHILE_IT_PAYS = SpeculationConfig(True, 4, 0.0), SpeculationConfig(True)
@@ -48,7 +48,7 @@ def chi_square(running, model):
             )
         }
     params = SamplingParams(3, top_k=3, hints=(next(iter(probs)),))
-    results = generate(running, [(PROMPT, params.seeded(number)) for number in range(3000)])
+    results = generate(running, [(PROMPT, params.with_derived_seed(number)) for number in range(3000)])
     seen = Counter(tuple(each.token_ids) for each in results)
     assert totals(results)[0] > 500 and seen.keys() <= probs.keys()
     return sum((seen[response] - 3000 * prob) ** 2 / (3000 * prob) for response, prob in probs.items())

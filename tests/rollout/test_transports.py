@@ -21,11 +21,11 @@ from torch.multiprocessing import reductions
 
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
-from verl_like.platforms.rendezvous import host_store, join_store
-from verl_like.rollout.process.seats import ReplicaNode
-from verl_like.rollout.transports.between_pools import Broadcast, Files
-from verl_like.rollout.transports.buckets import Packer
-from verl_like.rollout.transports.shared import IpcWeightReceiver, IpcWeightSender
+from verl_like.platforms.rendezvous import connect_to_store, start_store
+from verl_like.rollout.process.replica_placement import ReplicaNode
+from verl_like.rollout.transports.buckets import BucketPacker
+from verl_like.rollout.transports.disaggregated import BroadcastTransport, FileTransport
+from verl_like.rollout.transports.ipc import IpcWeightReceiver, IpcWeightSender
 
 
 def some_weights(seed=0):
@@ -38,7 +38,7 @@ def some_weights(seed=0):
 @given(st.lists(st.integers(0, 300), max_size=12), st.integers(1, 2000))
 def test_buckets_hold_the_stream_within_their_limit(sizes, limit):
     weights = [(str(at), torch.arange(size * 2.0).view(2, size).T) for at, size in enumerate(sizes)]
-    packer, unpacked = Packer(weights, limit, torch.bfloat16), []
+    packer, unpacked = BucketPacker(weights, limit, torch.bfloat16), []
     while size := packer.next_buffer_bytes():
         bucket = packer.fill(torch.empty(size, dtype=torch.uint8))
         assert bucket.used_bytes <= max(limit, bucket.metadata[0].end)
@@ -57,9 +57,9 @@ def through_shared_memory(*updates, receiver_platform=None):
     platform, made = get_platform("cpu"), []
 
     class Counting(type(platform)):
-        def shared_buffer(self, size):
+        def create_shared_buffer(self, size):
             made.append(size)
-            return super().shared_buffer(size)
+            return super().create_shared_buffer(size)
 
     address = str((scratch := ReplicaNode([]).scratch) / "sender")
     with (
@@ -130,13 +130,17 @@ def test_a_long_tmpdir_leaves_room_for_an_engines_sockets(tmp_path, monkeypatch)
 @pytest.mark.parametrize("kind", ["broadcast", "files"])
 def test_each_receiver_gets_each_update(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    server = host_store("127.0.0.1", 20)  # As in a run. A HashStore may wake the wrong one of two readers.
+    server = start_store("127.0.0.1", 20)  # As in a run. A HashStore may wake the wrong one of two readers.
 
     def rank(number):
-        store = join_store("127.0.0.1", 20, server.port)
-        end = Files(tmp_path, 20) if kind == "files" else Broadcast(get_platform("cpu"), store, number, 3, 20)
+        store = connect_to_store("127.0.0.1", 20, server.port)
+        end = (
+            FileTransport(tmp_path, 20)
+            if kind == "files"
+            else BroadcastTransport(get_platform("cpu"), store, number, 3, 20)
+        )
         if number == 0:
-            return [end.send(Packer(some_weights(seed).items(), 1024, torch.float32)) for seed in (1, 2)]
+            return [end.send(BucketPacker(some_weights(seed).items(), 1024, torch.float32)) for seed in (1, 2)]
         return [{name: tensor.clone() for name, tensor in end.receive()} for _ in range(2)]
 
     with ThreadPoolExecutor(3) as threads:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.runs import ROOT
 from verl_like.platforms import get_platform
-from verl_like.platforms.engines import EngineNeeds
+from verl_like.platforms.engines import EngineRequirements
 
 # vLLM's CPU attention supports no head_dim under 32.
 WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "initializer_range": 0.08}
@@ -37,7 +37,7 @@ def settings(engine):
 
 def run_checks(engine, script):
     """Run a script of tests/support with the engine's own interpreter, on a CPU, and assert that it passes."""
-    setup = get_platform("cpu").engine_setup(engine, EngineNeeds(["0"], 0.5, True, 1, 1, 1, 1))
+    setup = get_platform("cpu").engine_setup(engine, EngineRequirements(["0"], 0.5, True, 1, 1, 1, 1))
     environment = os.environ | setup.environment | {"PYTHONPATH": str(ROOT)}
     command = [python(engine), "-P", ROOT / "tests/support" / script, engine]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -9,8 +9,8 @@ from typing import get_args
 from unittest import mock
 
 from verl_like.platforms import get_platform
-from verl_like.platforms.engines import EngineNeeds
-from verl_like.rollout.process.protocol import Launch, LoRAOptions, SpeculativeOptions
+from verl_like.platforms.engines import EngineRequirements
+from verl_like.rollout.process.protocol import LaunchConfig, LoRAOptions, SpeculativeOptions
 from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.traits import ENGINE_TRAITS
 
@@ -91,7 +91,7 @@ def check_sglang(launch):
         assert envs.SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK.get() is False
 
     arguments = adapter.build_engine_args(launch)
-    needs = EngineNeeds(["4"], 0.4, True, 1, 1, 8, 64, has_adapter=True)
+    needs = EngineRequirements(["4"], 0.4, True, 1, 1, 8, 64, has_adapter=True)
     options = get_platform("cuda").engine_setup("sglang", needs).options
     adapted = adapter.build_engine_args(
         replace(launch, lora=LoRAOptions(8, ["q_proj"]), speculation=SPECULATION, engine_kwargs=options)
@@ -108,9 +108,9 @@ def check_sglang(launch):
 if __name__ == "__main__":
     engine, model = sys.argv[1:]
     get_platform("cpu").prepare_engine_process(engine)
-    setup = get_platform("cuda").engine_setup(engine, EngineNeeds(["4", "5"], 0.4, True, 1, 1, 8, 64))
+    setup = get_platform("cuda").engine_setup(engine, EngineRequirements(["4", "5"], 0.4, True, 1, 1, 8, 64))
     assert setup.environment["CUDA_VISIBLE_DEVICES"] == "4,5"
-    launch = Launch(
+    launch = LaunchConfig(
         engine=engine,
         platform="cuda",
         model=model,

@@ -9,7 +9,7 @@ import transformers
 from tests.support import tiny
 from verl_like.config.files.documents import read_document
 from verl_like.config.sections.episodes import JudgeConfig
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.rewards.judge import Judge
 from verl_like.rewards.rubric import Rubric
@@ -22,7 +22,7 @@ criteria:
   - {name: short, description: It is brief.}
   - {name: rude, description: It insults the reader., weight: -2}
 """
-ROW = Row(Place("file", 0), "Why?", "source", "because", {})
+ROW = Row(RowLocation("file", 0), "Why?", "source", "because", {})
 ITS_OWN = (
     "{% for m in messages %}{{ m.role }} {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}x{% endif %}"
 )

@@ -61,7 +61,7 @@ def fill(batch, log_probs, seed=0):
 def loss_and_gradient(loss, batch, output_name, output):
     """Compute a loss from one model output, and its gradient with respect to that output."""
     objective = Objective(loss.parts())
-    objective.weigh(batch)
+    objective.add_token_weights(batch)
     output = output.clone().requires_grad_()
     total, _ = objective.reduce({output_name: output}, batch)
     return total.item(), torch.autograd.grad(total, output)[0]

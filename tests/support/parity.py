@@ -13,7 +13,7 @@ from verl_like import Batch
 from verl_like.algorithms import KL, ClippedPolicy, ClippedValue, Entropy, Reduction
 from verl_like.config.schema import MegatronConfig, OptimConfig, TrainedConfig
 from verl_like.models.loading import ModelSource
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 from verl_like.roles import Model
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import EngineSpec
@@ -39,9 +39,9 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
         optim=optim,
         dtype=dtype,
         gradient_checkpointing=recompute,
-        layout=Layout.of("actor", config, pool.size),
+        parallel=ParallelDims.from_config("actor", config, pool.size),
     )
-    return Model(name, pool, spec, config, 10, StepMetrics())
+    return Model.start(name, pool, spec, config=config, total_steps=10, metrics=StepMetrics())
 
 
 class ProcessGroupCleaner:
@@ -68,7 +68,7 @@ def ragged_batch(prompts=5, seed=0):
     responses[:4] = [ids(45), [tiny.EOS], [], ids(6)]
     masks = [[1] * len(response) for response in responses]
     masks[3] = [1, 1, 0, 0, 1, 1]
-    batch = Batch.of([prompt for prompt in prompt_ids for _ in range(4)], responses, masks)
+    batch = Batch.from_token_ids([prompt for prompt in prompt_ids for _ in range(4)], responses, masks)
     generator = torch.Generator().manual_seed(seed)
     batch["temperature"] = torch.full([len(batch)], TEMPERATURE)
     batch["advantages"] = torch.randn(len(batch), generator=generator)
@@ -94,7 +94,7 @@ def hf_loss(model, batch, mode="token-mean", kl=0.1, bonus=0.05):
     return oracle.aggregate(terms, mode, DIVISOR)
 
 
-def plain_gradient(path, batch, **settings):
+def hf_gradient(path, batch, **settings):
     """Compute the gradient of `grpo_loss` with Transformers alone."""
     model = oracle.load(path)
     return oracle.gradient(model, hf_loss(model, batch, **settings))
@@ -112,24 +112,24 @@ def assert_z_loss_matches_hf(build, path, directory):
     batch["advantages"] = torch.zeros(len(batch))
     actor = build(path, override_transformer_config={"moe_z_loss_coeff": 0.5}, ppo_max_token_len_per_gpu=30)
     expected = oracle.gradient(model, oracle.aggregate(terms, "token-mean"))
-    assert_update_has(expected, actor, batch, ClippedPolicy(), directory)
+    assert_gradient(expected, actor, batch, ClippedPolicy(), directory)
 
 
 def gradient_of_update(role, batch, loss, directory):
     """Return the gradient that an update applies, and the update's metrics. The role is then restored."""
-    state = role.save(directory / "before")
+    state = role.checkpointer.save(directory / "before")
     role.spec.optim.lr = _LR
-    metrics = role.update(batch.only(batch.names), loss)
+    metrics = role.update(batch.select_columns(batch.names), loss)
     role.spec.optim.lr = 0.0
-    role.save(directory / "after")
-    role.load(directory / "before", state | {"token_budget": role.token_budget})
+    role.checkpointer.save(directory / "after")
+    role.checkpointer.load(directory / "before", state | {"token_budget": role.runner.token_budget})
     load = oracle.load if role.spec.head == "lm" else oracle.load_critic
     before, after = (load(directory / when / "huggingface").float().state_dict() for when in ("before", "after"))
     steps = {name: (before[name] - after[name]) / _LR for name in before}
     return {name: _EPSILON * step / (1 - step.abs()) for name, step in steps.items()}, metrics
 
 
-def assert_update_has(expected, role, batch, loss, directory, tolerance=1e-3):
+def assert_gradient(expected, role, batch, loss, directory, tolerance=1e-3):
     """Check that an update applies the `expected` gradient and reports its norm. Return the metrics."""
     actual, metrics = gradient_of_update(role, batch, loss, Path(tempfile.mkdtemp(dir=directory)))
     oracle.assert_same_gradient(actual, expected, tolerance)
@@ -147,4 +147,4 @@ def assert_critic_matches_hf(build, path, directory):
         values = oracle.logits(model, row["prompt_ids"][0], row["response_ids"].tolist())[:, 0]
         terms.append(((values - row["returns"]) ** 2 / 2)[row.mask])
     expected = oracle.gradient(model, oracle.aggregate(terms, "token-mean"))
-    assert_update_has(expected, build(str(directory / "critic"), head="value"), batch, ClippedValue(1e6), directory)
+    assert_gradient(expected, build(str(directory / "critic"), head="value"), batch, ClippedValue(1e6), directory)

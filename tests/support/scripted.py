@@ -9,11 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.support.runs import skip_without_extras
 from verl_like import load_config
-from verl_like.agents.conversation import Conversation, Setting
-from verl_like.agents.roster import Roster
+from verl_like.agents.conversation import Conversation, EpisodeContext
+from verl_like.agents.registry import AgentRegistry
 from verl_like.chat.images import ImageStore
 from verl_like.chat.template import ChatTemplate
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.tracking.recoveries import Recoveries
@@ -48,12 +48,12 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
     """Run one episode for each script, all at once. A script lists the policy's turns. Returns the conversations."""
     skip_without_extras(overrides)
     config, tokenizer = load_config(overrides).rollout, byte_tokenizer(template)
-    roster, chat = Roster(config), ChatTemplate(tokenizer, {})
-    row = Row(Place("file", 0), "go", "source", None, extra_info or {})
-    roster.check(row)
-    roster.check_template(chat)
-    prompt = tuple(chat.prompts([chat.render(row.prompt, roster.tools_of(row))])[0])
-    setting = Setting(chat, config.multi_turn, ImageStore(directory), 10**5)
+    agent_registry, chat = AgentRegistry(config), ChatTemplate(tokenizer, {})
+    row = Row(RowLocation("file", 0), "go", "source", None, extra_info or {})
+    agent_registry.check(row)
+    agent_registry.check_template(chat)
+    prompt = tuple(chat.encode_prompts([chat.render(row.prompt, agent_registry.get_tool_schemas(row))])[0])
+    episode_context = EpisodeContext(chat, config.multi_turn, ImageStore(directory), 10**5)
 
     def converse(script):
         turns = iter(script)
@@ -65,16 +65,16 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
             return Generation(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", 0)
 
         params = SamplingParams(room, stop_ids=frozenset([tokenizer.eos_token_id]))
-        conversation = Conversation(setting, row, prompt, generate, params)
+        conversation = Conversation(episode_context, row, prompt, generate, params)
         conversation.contexts = []
         return conversation
 
     async def together():
-        roster.start(directory, Recoveries())
+        agent_registry.start(directory, Recoveries())
         try:
-            await asyncio.wait_for(asyncio.gather(*map(roster.play, conversations)), 120)
+            await asyncio.wait_for(asyncio.gather(*map(agent_registry.run_episode, conversations)), 120)
         finally:
-            await roster.close()
+            await agent_registry.close()
 
     conversations = list(map(converse, scripts))
     asyncio.run(together())
@@ -83,12 +83,12 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
 
 def replies(conversation):
     """List the content of the messages that replied to the policy."""
-    return [message["content"] for message in conversation.last.messages[1:] if message["role"] != "assistant"]
+    return [message["content"] for message in conversation.last_branch.messages[1:] if message["role"] != "assistant"]
 
 
 def said(conversation, branch, by_the_model):
     """Decode the tokens of a branch's trajectory that the policy sampled, or else those that it only read."""
-    trajectory = branch.episode
+    trajectory = branch.trajectory
     ids = [
         token
         for token, is_sampled in zip(trajectory.token_ids, trajectory.mask, strict=True)

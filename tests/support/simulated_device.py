@@ -347,7 +347,7 @@ class SimulatedCUDA(CUDA):
 
     device_type = NAME
     collective_backend = f"cpu:gloo,{NAME}:gloo"
-    process_group, graph_pool = platforms.Platform.process_group, platforms.Platform.graph_pool
+    process_group, create_graph_pool = platforms.Platform.process_group, platforms.Platform.create_graph_pool
     check_kernels = platforms.Accelerator.check_kernels
 
     def device_count(self):

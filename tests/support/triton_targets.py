@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from verl_like.platforms.attention import AttentionOptions
-from verl_like.platforms.kernels import PagedKV
+from verl_like.platforms.kernels import PagedKVCache
 from verl_like.platforms.triton import attention, head, layers
 
 TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)), GPUTarget("hip", "gfx942", 64)]
@@ -19,9 +19,9 @@ def call_every_kernel():
         return torch.zeros(shape, dtype=dtype)
 
     heads = empty(1, 5, 16, 128).requires_grad_()
-    rotated = layers.rotate(layers.rms_norm(heads, empty(128), 1e-6)[0], empty(5, 128), empty(5, 128))
-    layers.gated_silu(rotated, rotated).sum().backward()
-    head.logit_sums(empty(5, 4096), empty(5, 1))
+    rotated = layers.apply_rope(layers.rms_norm(heads, empty(128), 1e-6)[0], empty(5, 128), empty(5, 128))
+    layers.swiglu(rotated, rotated).sum().backward()
+    head.logsumexp_stats(empty(5, 4096), empty(5, 1))
     head.logit_gradient(empty(5, 4096), empty(5, 5), empty(5, dtype=torch.long))
     # Qwen3's heads, whole and split, then Gemma 2's in float32, which take the most shared memory.
     for num_tokens, head_dim, dtype, softcap in (
@@ -30,7 +30,7 @@ def call_every_kernel():
         (8, 256, torch.float, 50.0),
     ):
         cached, rows = empty(8, 32, head_dim, dtype=dtype), empty(num_tokens, dtype=torch.long)
-        cache = PagedKV(cached, cached, empty(1, 2, dtype=torch.int32), rows, rows)
+        cache = PagedKVCache(cached, cached, empty(1, 2, dtype=torch.int32), rows, rows)
         attention.paged_attention(
             empty(num_tokens, 16, head_dim, dtype=dtype), cache, AttentionOptions(1.0, None, softcap)
         )

@@ -52,7 +52,7 @@ def test_a_verbose_model_is_given_time_to_learn_brevity(run):
 
     diagnosis = Diagnosis()
     for step, clip_ratio in enumerate([*clip_ratios[:19], 0.4, *clip_ratios[:19]], 1):
-        assert diagnosis.see(step, {"response_length/clip_ratio": clip_ratio}) == []
+        assert diagnosis.observe(step, {"response_length/clip_ratio": clip_ratio}) == []
 
 
 def test_reward_hacking_is_reported(run, tmp_path):

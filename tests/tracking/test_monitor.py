@@ -15,7 +15,7 @@ from tests.support.saved_runs import grpo_with
 from verl_like import ConfigError
 
 
-def free_port():
+def find_free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -31,7 +31,7 @@ def get(port, path):
 
 
 def test_the_probes_follow_loading_training_and_a_stall(run):
-    port, seen = free_port(), []
+    port, seen = find_free_port(), []
 
     def probe(after=0):
         time.sleep(after)
@@ -50,7 +50,7 @@ def test_the_probes_follow_loading_training_and_a_stall(run):
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs a Prometheus server on the PATH")
 def test_prometheus_scrapes_a_live_run(run, tmp_path):
-    port, prometheus_port, found = free_port(), free_port(), []
+    port, prometheus_port, found = find_free_port(), find_free_port(), []
     scrape = {"job_name": "run", "scrape_interval": "200ms", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
     query = urllib.parse.urlencode({"query": 'verl_like_metric{name="critic/score/mean"}'})

@@ -12,7 +12,7 @@ from tests.support.episodes import CALLS, LONG, TEMPLATE
 from tests.support.runs import Run, read_lines, row, write_lines
 from tests.support.scripted import tools
 from verl_like.cli import commands
-from verl_like.tracking.notes import Notes
+from verl_like.tracking.store import TrackingStore
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!--'
 NO_NETWORK = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -90,7 +90,7 @@ def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, open_page):
 
 
 def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
-    Notes(runs[1].directory).add_recoveries([{"step": 2, "cause": HOSTILE, "remedy": "Restarting"}])
+    TrackingStore(runs[1].directory).add_recoveries([{"step": 2, "cause": HOSTILE, "remedy": "Restarting"}])
     commands.run_report([*(str(run.directory) for run in runs), "-o", str(tmp_path / "both.html")])
     page = open_page(tmp_path / "both.html", width=380)
     assert list(map(len, plotted_values(page, "Reward"))) == [3, 6]
@@ -105,7 +105,7 @@ def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
 
 @pytest.mark.exhaustive
 def test_ten_thousand_steps_stay_under_ten_megabytes(runs, open_page, tmp_path):
-    line, notes, noise = read_lines(runs[0].directory / "metrics.jsonl")[2], Notes(tmp_path), random.Random(0)
+    line, notes, noise = read_lines(runs[0].directory / "metrics.jsonl")[2], TrackingStore(tmp_path), random.Random(0)
     shutil.copy(runs[0].directory / "config.yaml", tmp_path)
     lines = ({name: noise.random() for name in line} | {"step": step} for step in range(1, 10_001))
     write_lines(tmp_path / "metrics.jsonl", lines)

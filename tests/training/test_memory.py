@@ -15,7 +15,11 @@ GIB = 2**30
 @pytest.fixture
 def build(local_pool, platform, monkeypatch):
     """Build roles as on an accelerator whose memory is scaled down to tiny models."""
-    for name, value in {"activation_share": 1.0, "saturating_tokens": 16384, "least_training_tokens": 8192}.items():
+    for name, value in {
+        "max_activation_fraction": 1.0,
+        "saturating_tokens": 16384,
+        "min_training_tokens": 8192,
+    }.items():
         monkeypatch.setattr(platform, name, value)
     monkeypatch.setattr(platform, "memory", lambda: 2**27)
     return partial(parity.build, local_pool, recompute="auto")
@@ -27,19 +31,19 @@ def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_pa
 
     def peak():
         with HostAllocations() as allocations:
-            actor.update(batch.only(batch.names), ClippedPolicy())
+            actor.update(batch.select_columns(batch.names), ClippedPolicy())
         return allocations.peak
 
-    alone, kept = actor._plan, peak()
+    alone, kept = actor.runner.plan, peak()
     assert not alone.gradient_checkpointing and alone.token_budget >= 8192
     other = build(model_path(hidden_size=512, intermediate_size=1536), "other")
-    assert peak() < 0.8 * kept and actor._plan.gradient_checkpointing and actor.token_budget >= 8192
+    assert peak() < 0.8 * kept and actor.runner.plan.gradient_checkpointing and actor.runner.token_budget >= 8192
     other.workers.dissolve()
-    assert peak() > 0.9 * kept and actor._plan == alone
+    assert peak() > 0.9 * kept and actor.runner.plan == alone
 
 
 def test_bfloat16_has_room_for_more_tokens(build, model_path, platform, monkeypatch):
-    monkeypatch.setattr(platform, "least_training_tokens", 0)
+    monkeypatch.setattr(platform, "min_training_tokens", 0)
     float32, bfloat16 = (build(model_path(num_hidden_layers=8), dtype=dtype) for dtype in ("float32", "bfloat16"))
     assert 1.5 * float32.token_budget < bfloat16.token_budget < 16384
 
@@ -54,11 +58,11 @@ def test_a_checkpoints_budget_is_kept_unless_it_no_longer_fits(build, model_path
     state = build(model_path()).save(tmp_path)
     for saved in (100, 10**6):
         actor = build(model_path())
-        fitting = actor.token_budget
-        actor.load(tmp_path, state | {"token_budget": saved})
+        fitting = actor.runner.token_budget
+        actor.checkpointer.load(tmp_path, state | {"token_budget": saved})
         build(model_path(), "other")
         actor.log_probs(parity.ragged_batch())
-        assert actor.token_budget == min(saved, fitting)
+        assert actor.runner.token_budget == min(saved, fitting)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.support.matrices import more
 from verl_like import ConfigError, load_config
 from verl_like.cluster import Pool, WorkerGroup, broadcast
 from verl_like.config.schema import OptimConfig
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import get_platform
 
 pytestmark = pytest.mark.cluster
@@ -110,7 +110,7 @@ def test_the_gradient_and_update_are_those_of_transformers(
     torch.testing.assert_close(actor.log_probs(one_token), expected, atol=1e-4, rtol=0)
     if settings.get("param_offload"):
         build(world_size, path)  # Takes the device.
-    parity.assert_update_has(parity.plain_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
+    parity.assert_gradient(parity.hf_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -143,12 +143,12 @@ def test_a_checkpoint_is_resharded_to_other_parallel_dims(
     batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3, eps=1e-4)
     original = build(world_size, model_path(family), optim=optim, **first)
     resumed = build(world_size, model_path(family, seed=1), optim=optim, **second)
-    original.update(batch.only(batch.names), parity.grpo_loss())
-    resumed.load(tmp_path, original.save(tmp_path))
+    original.update(batch.select_columns(batch.names), parity.grpo_loss())
+    resumed.checkpointer.load(tmp_path, original.save(tmp_path))
     for name, role in (("original", original), ("resumed", resumed)):
         for seed in (1, 2):
             role.update(parity.ragged_batch(seed=seed), parity.grpo_loss())
-        role.save(tmp_path / name)
+        role.checkpointer.save(tmp_path / name)
     weights = [oracle.load(tmp_path / name / "huggingface").state_dict() for name in ("resumed", "original")]
     torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
 
@@ -168,8 +168,8 @@ def test_format_1_loads_completely_with_any_parallel_dims(build, format_1, tmp_p
         format_1 / backend / "global_step_2/actor",
         build(world_size, str(format_1 / f"{backend}_model"), **settings),
     )
-    actor.load(old, {"has_weights": True, "version": 2, "token_budget": 99, "backend": backend})
-    actor.save(tmp_path)
+    actor.checkpointer.load(old, {"has_weights": True, "version": 2, "token_budget": 99, "backend": backend})
+    actor.checkpointer.save(tmp_path)
     expected = oracle.stored_tensors(old)
     assert sum("exp_avg_sq" in name for name in expected) > 10
     torch.testing.assert_close(oracle.stored_tensors(tmp_path), expected, atol=0, rtol=0)
@@ -183,7 +183,7 @@ def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp
     peaks = meters.save_and_load(actor.workers, tmp_path)
     meters.dissolve()
     # The whole state is 12 bytes a parameter, and a rank's share 3.
-    assert max(map(max, peaks)) < actor.workers.facts()[0].parameters
+    assert max(map(max, peaks)) < actor.workers.info()[0].parameters
 
 
 class Timeouts:
@@ -194,7 +194,7 @@ class Timeouts:
 
     @broadcast
     def read(self, worker):
-        groups = [worker.engine._network.context.group]
+        groups = [worker.engine._wrapper.context_parallel.group]
         groups += [group for value in worker.engine._model.parameters() for group in value.device_mesh.get_all_groups()]
         assert any(group.size() < dist.get_world_size() for group in groups)
         return {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
@@ -248,4 +248,6 @@ def test_weights_pass_between_backends_and_parallel_dims(build, model_path):
 def test_parallel_dims_that_cannot_work_name_their_key(model_path, family, world_size, overrides, message):
     config = load_config([f"actor.{override}" for override in overrides.split()])
     with pytest.raises(ConfigError, match=re.escape(message)):
-        Layout.of("actor", config.actor, world_size).check(transformers.AutoConfig.from_pretrained(model_path(family)))
+        ParallelDims.from_config("actor", config.actor, world_size).check(
+            transformers.AutoConfig.from_pretrained(model_path(family))
+        )

@@ -10,7 +10,7 @@ from tests.support.matrices import more
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
 from verl_like.algorithms.loss import Objective
-from verl_like.algorithms.schedules import learning_rate
+from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.config.schema import AGGREGATIONS, OptimConfig
 from verl_like.roles.worker import ModelWorker
 from verl_like.training.engine import AUX_LOSS_WEIGHTS
@@ -38,15 +38,15 @@ def test_the_gradient_is_that_of_transformers_at_any_budget(
     local_pool, model_path, tmp_path, caplog, precision, strategy, family
 ):
     batch, path = parity.ragged_batch(), model_path(family, **precision.changes_to(family))
-    expected = parity.plain_gradient(path, batch)
+    expected = parity.hf_gradient(path, batch)
     for recompute, budget in ((False, 1), (True, 40), (False, 10_000)):
         settings = {"recompute": recompute, "strategy": strategy, "ppo_max_token_len_per_gpu": budget}
         actor = parity.build(local_pool, path, dtype=precision.dtype, **settings)
-        metrics = parity.assert_update_has(expected, actor, batch, parity.grpo_loss(), tmp_path, precision.gradient)
+        metrics = parity.assert_gradient(expected, actor, batch, parity.grpo_loss(), tmp_path, precision.gradient)
         assert metrics["ppo_kl"] == metrics["pg_clipfrac"] == 0
-    assert ("plain rows" in caplog.text) == (family == "mamba")
+    assert ("padded batches" in caplog.text) == (family == "mamba")
     assert ("router/max_load" in metrics) == (family in ("qwen3_moe", "deepseek_v3", "afmoe"))
-    actor.save(tmp_path / "saved")
+    actor.checkpointer.save(tmp_path / "saved")
     exported, original = (oracle.load(place).state_dict() for place in (tmp_path / "saved/huggingface", path))
     torch.testing.assert_close(exported, original, rtol=precision.rounding, atol=0)
 
@@ -54,8 +54,8 @@ def test_the_gradient_is_that_of_transformers_at_any_budget(
 @pytest.mark.parametrize("mode", AGGREGATIONS)
 def test_each_aggregation_is_its_formula(build, model_path, tmp_path, precision, mode):
     batch, actor = parity.ragged_batch(), build(model_path(), dtype=precision.dtype, ppo_max_token_len_per_gpu=25)
-    expected = parity.plain_gradient(model_path(), batch, mode=mode)
-    parity.assert_update_has(expected, actor, batch, parity.grpo_loss(mode), tmp_path, precision.gradient)
+    expected = parity.hf_gradient(model_path(), batch, mode=mode)
+    parity.assert_gradient(expected, actor, batch, parity.grpo_loss(mode), tmp_path, precision.gradient)
 
 
 def test_a_value_head_starts_at_zero_and_then_has_the_gradient_of_transformers(build, model_path, tmp_path):
@@ -66,10 +66,8 @@ def test_a_value_head_starts_at_zero_and_then_has_the_gradient_of_transformers(b
 
 def test_bfloat16_is_close(build, model_path, tmp_path):
     batch, actor = parity.ragged_batch(), build(model_path(), dtype="bfloat16")
-    parity.assert_update_has(
-        parity.plain_gradient(model_path(), batch), actor, batch, parity.grpo_loss(), tmp_path, 0.1
-    )
-    actor.save(tmp_path)
+    parity.assert_gradient(parity.hf_gradient(model_path(), batch), actor, batch, parity.grpo_loss(), tmp_path, 0.1)
+    actor.checkpointer.save(tmp_path)
     assert '"dtype": "bfloat16"' in (tmp_path / "huggingface/config.json").read_text()
 
 
@@ -81,8 +79,8 @@ def test_mini_batches_and_epochs_are_plain_ppo_with_adamw(build, model_path, tmp
     other = build(model_path(seed=1), "other")  # It takes the device, before the update and after.
     metrics = actor.update(batch, ClippedPolicy(0.2, dual_clip=100))
     other.copy_from(actor)
-    other.save(tmp_path / "copy")
-    actor.save(tmp_path)
+    other.checkpointer.save(tmp_path / "copy")
+    actor.checkpointer.save(tmp_path)
 
     rows = [batch.select([at]) for at in range(len(batch))]
 
@@ -121,7 +119,7 @@ def test_offloaded_tensors_take_no_device_memory(build, local_pool, model_path, 
             tensors = [getattr(value, "_local_tensor", value) for value in (*engine._model.parameters(), *moments)]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
-    batch, workers = parity.ragged_batch(), local_pool._hosts._host._workers
+    batch, workers = parity.ragged_batch(), local_pool._ranks._rank._workers
     actor = build(model_path(), dtype="bfloat16", param_offload=True, optimizer_offload=True)
     before = actor.log_probs(batch)
     actor.update(batch, ClippedPolicy())
@@ -135,10 +133,10 @@ def test_a_resumed_engine_trains_like_the_one_that_saved(build, model_path, tmp_
     batch, optim = parity.ragged_batch(), OptimConfig(lr=1e-3)
     first = build(model_path("deepseek_v3"), dtype=dtype, optim=optim)
     second = build(model_path("deepseek_v3", seed=1), "second", dtype=dtype, optim=optim, optimizer_offload=True)
-    first.update(batch.only(batch.names), parity.grpo_loss())
+    first.update(batch.select_columns(batch.names), parity.grpo_loss())
     second.load(tmp_path, first.save(tmp_path))
     for role in (first, second) * 2:
-        role.update(batch.only(batch.names), parity.grpo_loss())
+        role.update(batch.select_columns(batch.names), parity.grpo_loss())
     tolerance = 1e-4 if dtype == "float32" else 0.02  # A GPU adds in any order.
     assert (second.log_probs(batch) - first.log_probs(batch)).abs().mean() < tolerance
 
@@ -156,8 +154,8 @@ def test_groups_with_zero_gradient_skip_the_backward_pass(build, model_path, tmp
         monkeypatch.setattr(ModelWorker, name, counting)
     batch, actor = parity.ragged_batch(), build(model_path())
     batch["advantages"][4:13] = 0
-    expected = parity.plain_gradient(model_path(), batch, kl=0, bonus=0)
-    parity.assert_update_has(expected, actor, batch, ClippedPolicy(), tmp_path)
+    expected = parity.hf_gradient(model_path(), batch, kl=0, bonus=0)
+    parity.assert_gradient(expected, actor, batch, ClippedPolicy(), tmp_path)
     assert rows == {"forward": [8], "forward_backward": [12]}
     actor.update(batch, parity.grpo_loss())  # A KL term moves every row.
     assert rows == {"forward": [8], "forward_backward": [12, 20]}
@@ -167,14 +165,14 @@ def test_the_optimizer_steps_when_no_row_has_a_gradient(build, model_path, tmp_p
     batch, actor = parity.ragged_batch(), build(model_path(), optim=OptimConfig(lr=1.0))
     batch["advantages"] *= 0
     assert actor.update(batch, ClippedPolicy())["grad_norm"] == 0
-    actor.save(tmp_path)
+    actor.checkpointer.save(tmp_path)
     decayed = {name: 0.99 * value for name, value in oracle.load(model_path()).state_dict().items()}
     torch.testing.assert_close(oracle.load(tmp_path / "huggingface").state_dict(), decayed)
 
 
 def test_a_gradient_that_is_not_finite_is_skipped_and_then_stops_the_run(build, model_path):
     batch, actor = parity.ragged_batch(), build(model_path(), optim=OptimConfig(lr=0.1))
-    before, bad = actor.log_probs(batch), batch.only(batch.names)
+    before, bad = actor.log_probs(batch), batch.select_columns(batch.names)
     bad["advantages"] = torch.full([len(batch)], torch.inf)
     assert actor.update(bad, ClippedPolicy())["skipped_steps"] == 1
     assert torch.equal(actor.log_probs(batch), before)
@@ -201,7 +199,7 @@ def test_router_load_counts_the_choices_of_transformers(build, model_path):
 
 def test_an_objective_writes_the_column_that_weighs_the_router_z_loss():
     batch, objective = parity.ragged_batch(), Objective(ClippedPolicy().parts())
-    objective.weigh(batch)
+    objective.add_token_weights(batch)
     torch.testing.assert_close(batch[AUX_LOSS_WEIGHTS], batch.mask / batch.mask.sum())
 
 
@@ -236,7 +234,7 @@ def test_an_out_of_memory_error_in_bfloat16_leaves_no_stale_fsdp_state(local_poo
 
     build = partial(parity.build, local_pool, model_path(), dtype="bfloat16", recompute=True)
     actor, control = build(ppo_max_token_len_per_gpu=80), build("control", ppo_max_token_len_per_gpu=40)
-    layer = local_pool._hosts._host._workers["actor"].engine._model.model.layers[0].mlp
+    layer = local_pool._ranks._rank._workers["actor"].engine._model.model.layers[0].mlp
     (layer.register_forward_hook if when == "forward" else layer.register_full_backward_hook)(fail_once)
     for number in range(2):
         found, expected = (
@@ -244,12 +242,12 @@ def test_an_out_of_memory_error_in_bfloat16_leaves_no_stale_fsdp_state(local_poo
             for role in (actor, control)
         )
         oracle.assert_same_gradient(found, expected, 0.02)
-    assert not errors and actor.token_budget == 40
+    assert not errors and actor.runner.token_budget == 40
 
 
 def test_learning_rate_schedules():
     def rates(**settings):
-        return [learning_rate(OptimConfig(lr=2.0, **settings), done, 6) for done in range(7)]
+        return [compute_learning_rate(OptimConfig(lr=2.0, **settings), done, 6) for done in range(7)]
 
     assert rates() == [2] * 7
     assert rates(lr_warmup_steps=2) == rates(lr_warmup_steps_ratio=0.4) == [0, 1, 2, 2, 2, 2, 2]

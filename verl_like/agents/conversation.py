@@ -23,11 +23,11 @@ class Branch:
 
     prompt_ids: tuple[int, ...]
     messages: Messages
-    episode: Trajectory = field(default_factory=Trajectory)
+    trajectory: Trajectory = field(default_factory=Trajectory)
 
 
 @dataclass(frozen=True)
-class Setting:
+class EpisodeContext:
     """What all the episodes of a run share."""
 
     template: ChatTemplate
@@ -44,14 +44,19 @@ class Conversation:
     """
 
     def __init__(
-        self, setting: Setting, row: Row, prompt_ids: tuple[int, ...], generate: Generate, params: SamplingParams
+        self,
+        episode_context: EpisodeContext,
+        row: Row,
+        prompt_ids: tuple[int, ...],
+        generate: Generate,
+        params: SamplingParams,
     ) -> None:
         self.row = row
-        self.template = setting.template
-        self.limits = setting.limits
+        self.template = episode_context.template
+        self.limits = episode_context.limits
         self.seed = params.seed
         self.counts = Counter[str]()  # Summed over a step's episodes. A restart keeps them.
-        self._setting = setting
+        self._episode_context = episode_context
         self._prompt_ids = prompt_ids
         self._generate = generate
         self._params = params
@@ -61,7 +66,7 @@ class Conversation:
     def restart(self) -> None:
         """Forget every turn, to run the episode again. The same replies then lead to the same samples."""
         self.branches = [Branch(self._prompt_ids, self.row.messages)]
-        self.last = self.branches[0]  # The branch of the latest turn, which holds the final response.
+        self.last_branch = self.branches[0]  # The branch of the latest turn, which holds the final response.
         self.turns = 0  # The assistant's, over all branches.
         self.rewards: dict[str, float] = {}  # By component: "tools" or "environment".
         self.reward_failures: dict[str, str] = {}  # By component, why its reward is incomplete.
@@ -106,26 +111,26 @@ class Conversation:
         If the replies cannot be rendered or leave no room, this appends nothing and returns None. So a trajectory
         always ends with a sampled token, which is where its reward goes.
         """
-        trajectory = branch.episode
+        trajectory = branch.trajectory
         try:
             reply_ids = [] if replies is None else self.template.encode_replies(replies, self._params.stop_ids)
         except ValueError as error:
             self.fail(f"a reply cannot be shown to the model: {error}")
             return None
-        max_length = min(self._params.max_tokens, self._setting.longest_sequence - len(branch.prompt_ids))
+        max_length = min(self._params.max_tokens, self._episode_context.longest_sequence - len(branch.prompt_ids))
         max_tokens = max_length - len(trajectory.token_ids) - len(reply_ids)
         if max_tokens <= 0:
             trajectory.mark_truncated()
             return None
 
         messages = [*branch.messages, *(replies or ())]
-        self._setting.store.add(image for message in messages for image in message.get("images", ()))
+        self._episode_context.store.add(image for message in messages for image in message.get("images", ()))
         after_prompt = [*trajectory.token_ids, *reply_ids]
         input_ids = (*branch.prompt_ids, *after_prompt) if after_prompt else branch.prompt_ids
         self.turns += 1
         with self.time_budget.pause():
             turn = await self._generate(
-                input_ids, self._params.seeded(next(self._request_numbers), max_tokens=max_tokens)
+                input_ids, self._params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens)
             )
         if turn.drafted:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
@@ -134,7 +139,7 @@ class Conversation:
         trajectory.append_generation(turn)
         content_ids = turn.token_ids if trajectory.truncated else turn.token_ids[:-1]
         branch.messages = [*messages, {"role": "assistant", "content": self._decode(content_ids)}]
-        self.last = branch
+        self.last_branch = branch
         return content_ids
 
     def fork(self, token_ids: Sequence[int], messages: Messages) -> Branch:
@@ -142,35 +147,35 @@ class Conversation:
 
         If they begin with another branch's prompt, the two share that prompt, and the rest becomes an observation.
         """
-        prompts = (branch.prompt_ids for branch in self.branches if branch.episode.token_ids)
+        prompts = (branch.prompt_ids for branch in self.branches if branch.trajectory.token_ids)
         prompt_ids = next((ids for ids in prompts if tuple(token_ids[: len(ids)]) == ids), tuple(token_ids))
         branch = Branch(prompt_ids, messages)
-        branch.episode.append_observation(token_ids[len(prompt_ids) :], version=0)
+        branch.trajectory.append_observation(token_ids[len(prompt_ids) :], version=0)
         self.branches.append(branch)
         return branch
 
     @property
-    def spoken(self) -> list[Branch]:
+    def trainable_branches(self) -> list[Branch]:
         """The branches to train on: the last one first, and then every other that has a sampled token."""
-        others = (branch for branch in self.branches if branch is not self.last and any(branch.episode.mask))
-        return [self.last, *others]
+        others = (branch for branch in self.branches if branch is not self.last_branch and any(branch.trajectory.mask))
+        return [self.last_branch, *others]
 
     @property
     def text(self) -> str:
         """The last branch's whole response as text, with the replies in it."""
-        return self.text_of(self.last)
+        return self.decode_trajectory(self.last_branch)
 
     @property
-    def own_text(self) -> str:
+    def policy_text(self) -> str:
         """Only the policy's turns of the last branch, joined by newlines, so that no reply can change its score."""
-        trajectory, stop_ids = self.last.episode, self._params.stop_ids
+        trajectory, stop_ids = self.last_branch.trajectory, self._params.stop_ids
         runs = groupby(zip(trajectory.token_ids, trajectory.mask, strict=True), itemgetter(1))
         turns = ([token for token, _ in run if token not in stop_ids] for is_sampled, run in runs if is_sampled)
         return "\n".join(map(self._decode, turns))
 
-    def text_of(self, branch: Branch) -> str:
+    def decode_trajectory(self, branch: Branch) -> str:
         """Decode a branch's trajectory, leaving out sampled stop tokens even if the tokenizer has them as text."""
-        tokens, stop_ids = zip(branch.episode.token_ids, branch.episode.mask, strict=True), self._params.stop_ids
+        tokens, stop_ids = zip(branch.trajectory.token_ids, branch.trajectory.mask, strict=True), self._params.stop_ids
         return self._decode([token for token, is_sampled in tokens if not (is_sampled and token in stop_ids)])
 
     def _decode(self, token_ids: list[int]) -> str:

@@ -17,9 +17,9 @@ from verl_like.agents.conversation import Branch, Conversation
 from verl_like.agents.replies import Reply
 from verl_like.agents.user_code import EXECUTOR
 from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, normalize_message
-from verl_like.chat.tool_calls import parse_calls, without_calls
+from verl_like.chat.tool_calls import parse_tool_calls, strip_tool_calls
 from verl_like.data.images import picture
-from verl_like.errors import ConfigError, UserError, WorkerError, blame_user_code, cause_of
+from verl_like.errors import ConfigError, UserError, WorkerError, describe_error, describe_user_code_error
 from verl_like.plugins import load_callable
 from verl_like.rpc import clock
 
@@ -88,7 +88,7 @@ class GraphAgent:
             graph = build(PolicyChatModel())
             self._graph = graph if hasattr(graph, "ainvoke") else graph.compile()
         except Exception as error:
-            cause = blame_user_code(error) or cause_of(error)
+            cause = describe_user_code_error(error) or describe_error(error)
             raise ConfigError(f"{cause}\n{key}: {name} must take a chat model, and return a graph.") from None
 
     async def __call__(self, conversation: Conversation) -> None:
@@ -107,7 +107,7 @@ class GraphAgent:
             pass
         except Exception as error:
             if not conversation.time_budget.is_spent:
-                conversation.fail(f"{blame_user_code(error) or cause_of(error)}\nin the graph")
+                conversation.fail(f"{describe_user_code_error(error) or describe_error(error)}\nin the graph")
             if isinstance(error, UserError):
                 raise
         finally:
@@ -176,7 +176,7 @@ class _GraphEpisode:
             raise ValueError(
                 f"a prompt of {len(branch.prompt_ids)} tokens leaves no room. Raise data.max_prompt_length"
             )
-        if turn_ids is None or branch.episode.truncated:
+        if turn_ids is None or branch.trajectory.truncated:
             raise _EpisodeOver
 
         message = self._build_ai_message(turn_ids, tools)
@@ -184,7 +184,7 @@ class _GraphEpisode:
             history=[*history, _fingerprint(message)],
             tools=tools,
             branch=branch,
-            length=len(branch.episode.token_ids),
+            length=len(branch.trajectory.token_ids),
             messages=branch.messages,
         )
         self._turns.append(turn)
@@ -196,13 +196,15 @@ class _GraphEpisode:
         conversation = self._conversation
         if previous is None:
             template = conversation.template
-            [prompt_ids] = template.prompts([template.render(new_messages, tools)])
+            [prompt_ids] = template.encode_prompts([template.render(new_messages, tools)])
             return conversation.fork(prompt_ids, new_messages)
         branch = previous.branch
         if self._tips.get(branch) is previous:
             del self._tips[branch]
             return branch
-        return conversation.fork([*branch.prompt_ids, *branch.episode.token_ids[: previous.length]], previous.messages)
+        return conversation.fork(
+            [*branch.prompt_ids, *branch.trajectory.token_ids[: previous.length]], previous.messages
+        )
 
     def _build_ai_message(self, turn_ids: list[int], tools: ToolSchemas) -> AIMessage:
         """Convert a sampled turn to a LangChain message, with its tool calls parsed."""
@@ -210,20 +212,20 @@ class _GraphEpisode:
         tool_format = self._conversation.limits.format
         text = template.decode(turn_ids, special=True)
         schemas = {tool["function"]["name"]: tool for tool in tools}
-        calls = parse_calls(text, tool_format) if tools else []
+        calls = parse_tool_calls(text, tool_format) if tools else []
         if not calls:
             return AIMessage(template.decode(turn_ids))
-        num_malformed = len([call for call in calls if call.fault])
+        num_malformed = len([call for call in calls if call.error])
         self._conversation.add_counts({"tools/calls": len(calls), "tools/bad_calls": num_malformed})
         valid, invalid = [], []
         for index, call in enumerate(calls):
             entry = {"name": call.name, "id": f"call_{len(self._turns)}_{index}"}
-            if call.fault:
-                invalid.append(entry | {"args": "", "error": call.fault})
+            if call.error:
+                invalid.append(entry | {"args": "", "error": call.error})
             else:
-                arguments = call.typed(schemas[call.name]) if call.name in schemas else call.arguments
+                arguments = call.coerce_arguments(schemas[call.name]) if call.name in schemas else call.arguments
                 valid.append(entry | {"args": arguments})
-        return AIMessage(without_calls(text, tool_format), tool_calls=valid, invalid_tool_calls=invalid)
+        return AIMessage(strip_tool_calls(text, tool_format), tool_calls=valid, invalid_tool_calls=invalid)
 
     def _from_langchain(self, converted: dict[str, Any]) -> dict[str, Any]:
         """Convert a graph's message, which LangChain has put in OpenAI's format, to what the chat template takes."""

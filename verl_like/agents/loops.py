@@ -9,7 +9,7 @@ from verl_like.agents.tools.toolbox import Toolbox
 
 async def run_single_turn(conversation: Conversation) -> None:
     """Generate one response to the prompt."""
-    await conversation.generate_turn(conversation.last)
+    await conversation.generate_turn(conversation.last_branch)
 
 
 async def run_multi_turn(
@@ -20,13 +20,13 @@ async def run_multi_turn(
     The tools reply to a turn that calls them, and the environment to any other. The environment also sees the last
     turn, so that it can reward it.
     """
-    branch = conversation.last
+    branch = conversation.last_branch
     max_user_turns = conversation.limits.max_user_turns
     async with toolbox.open_session(conversation) as tools:
         turn_ids = await conversation.generate_turn(branch)
         while turn_ids is not None:
             is_out_of_replies = max_user_turns is not None and conversation.turns > max_user_turns
-            is_last = branch.episode.truncated or conversation.is_over or is_out_of_replies
+            is_last = branch.trajectory.truncated or conversation.is_over or is_out_of_replies
             if (calls := tools.find_calls(turn_ids)) and not is_last:
                 replies = await asyncio.gather(*(tools.execute(call, index) for index, call in enumerate(calls)))
             elif environment:

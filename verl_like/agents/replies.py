@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_like.chat.images import Picture
+from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import IMAGE_TAG
 from verl_like.chat.template import ChatTemplate
 from verl_like.data.images import picture
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Reply:
     """What a tool call or an environment step returns: text and images for the policy, a reward, and metrics."""
 
     text: str = ""
-    images: list[Picture] = field(default_factory=list)
+    images: list[ImageRef] = field(default_factory=list)
     reward: float = 0.0
     metrics: dict[str, Any] = field(default_factory=dict)
 
@@ -27,7 +27,7 @@ class Reply:
         """
         if self.images and not template.supports_images:
             raise ValueError("it replied with an image, and model.path is not a vision-language model")
-        message = {"role": role, "content": IMAGE_TAG * len(self.images) + template.as_data(self.text)}
+        message = {"role": role, "content": IMAGE_TAG * len(self.images) + template.escape_control_tokens(self.text)}
         return message | {"images": self.images} if self.images else message
 
 
@@ -51,8 +51,8 @@ def as_reply(value: Any) -> Reply:
         images = fields.get("image") or fields.get("images") or []
         images = images if isinstance(images, list) else [images]
         return Reply(str(fields.get("text") or ""), list(map(picture, images)))
-    return Reply(json.dumps(plain(value), ensure_ascii=False))
+    return Reply(json.dumps(to_jsonable(value), ensure_ascii=False))
 
 
 def _is_image(value: Any) -> bool:
-    return isinstance(value, Picture) or hasattr(value, "getpixel")
+    return isinstance(value, ImageRef) or hasattr(value, "getpixel")

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from verl_like.agents.timing import meter_cpu_time
-from verl_like.rpc.multiplexer import ending_forks
+from verl_like.rpc.multiplexer import exit_if_forked
 
 
 class ThreadPerCallExecutor(ThreadPoolExecutor):
@@ -20,7 +20,7 @@ class ThreadPerCallExecutor(ThreadPoolExecutor):
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    with ending_forks():
+                    with exit_if_forked():
                         result = function(*args, **kwargs)
                     future.set_result(result)
                 except (SystemExit, StopIteration) as error:  # An event loop cannot carry these.
@@ -39,7 +39,7 @@ async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: 
     """Await an async function, or run a plain one on a thread of its own. SystemExit becomes a RuntimeError."""
     if inspect.iscoroutinefunction(function):
         try:
-            with ending_forks():
+            with exit_if_forked():
                 return await function(*args, **kwargs)
         except SystemExit as error:
             raise RuntimeError(repr(error)) from error

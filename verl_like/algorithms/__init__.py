@@ -5,26 +5,26 @@ An action is a response token that the policy generated, as opposed to a masked 
 """
 
 from verl_like.algorithms.advantages import (
-    best_and_worst,
     gae,
     gpg,
     group_normalized,
     grpo_passk_advantages,
     leave_one_out,
     opo_advantages,
-    process_and_outcome,
+    prime_advantages,
     reinforce_pp,
     reinforce_pp_baseline,
     remax,
-    soft_centered,
+    spin_advantages,
+    sppo_advantages,
     value_targets,
 )
 from verl_like.algorithms.configured import (
     actor_loss,
+    add_regularizers,
     advantage_estimator,
-    divergence_loss,
-    imitation_loss,
-    regularized,
+    distillation_loss,
+    sft_loss,
     value_loss,
 )
 from verl_like.algorithms.custom import (
@@ -35,7 +35,7 @@ from verl_like.algorithms.custom import (
     LossInputs,
     LossOutputs,
 )
-from verl_like.algorithms.distillation import Divergence, as_the_teacher_sees, sampled_kl
+from verl_like.algorithms.distillation import Divergence, build_teacher_batch, estimate_reverse_kl
 from verl_like.algorithms.kl import KLPenalty, estimate_kl
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, PolicyGradient, PolicyLoss
@@ -78,27 +78,27 @@ __all__ = [
     "RolloutCorrection",
     "Terms",
     "actor_loss",
+    "add_regularizers",
     "advantage_estimator",
-    "as_the_teacher_sees",
-    "best_and_worst",
-    "divergence_loss",
+    "build_teacher_batch",
+    "distillation_loss",
     "estimate_kl",
+    "estimate_reverse_kl",
     "gae",
     "gpg",
     "group_normalized",
     "grpo_passk_advantages",
-    "imitation_loss",
     "leave_one_out",
     "opo_advantages",
-    "process_and_outcome",
-    "regularized",
+    "prime_advantages",
     "reinforce_pp",
     "reinforce_pp_baseline",
     "remax",
     "reward_to_go",
     "rewards",
-    "sampled_kl",
-    "soft_centered",
+    "sft_loss",
+    "spin_advantages",
+    "sppo_advantages",
     "value_loss",
     "value_targets",
     "whiten",

@@ -121,14 +121,14 @@ def _unwhitened_gae(batch: Batch, gamma: float, lam: float) -> Tensor:
 
 
 @estimator
-def soft_centered(batch: Batch, eta: float = 1.0) -> Tensor:
+def sppo_advantages(batch: Batch, eta: float = 1.0) -> Tensor:
     """Compute SPPO's advantage (arXiv:2405.00675): the reward minus the batch's log(mean(exp(eta r))) / eta."""
     shifted = rewards(batch) - rewards(batch).max()  # Keeps exp from overflowing.
     return shifted - (eta * shifted).exp().mean().log() / eta
 
 
 @estimator
-def best_and_worst(batch: Batch) -> Tensor:
+def spin_advantages(batch: Batch) -> Tensor:
     """Mark the preference pairs of online SPIN (arXiv:2401.01335): +1 for a group's best response, -1 for its worst.
 
     Among equal scores the first is taken. A group whose scores are all equal holds no preference, and gets 0.
@@ -142,7 +142,7 @@ def best_and_worst(batch: Batch) -> Tensor:
 
 
 @estimator
-def process_and_outcome(batch: Batch, process_coef: float, outcome_coef: float) -> Tensor:
+def prime_advantages(batch: Batch, process_coef: float, outcome_coef: float) -> Tensor:
     """Compute PRIME's advantage (arXiv:2502.01456) from `process_rewards`, `[num_tokens]`, and the outcome reward.
 
     Each of the two gets a leave-one-out baseline of its own. Their weighted sum is whitened over the batch.

@@ -24,28 +24,28 @@ from verl_like.plugins import check_arguments, load_callable
 
 def actor_loss(config: Config) -> Loss:
     """Build the actor's RL loss: the policy loss, plus the KL loss and the entropy bonus if they are enabled."""
-    return regularized(_build_policy_loss(config), config)
+    return add_regularizers(_build_policy_loss(config), config)
 
 
-def imitation_loss(config: Config) -> Loss:
+def sft_loss(config: Config) -> Loss:
     """Build the SFT loss: cross-entropy, plus the KL loss and the entropy bonus if they are enabled."""
-    return regularized(CrossEntropy(_build_reduction(config, config.actor.loss_agg_mode)), config)
+    return add_regularizers(CrossEntropy(_build_reduction(config, config.actor.loss_agg_mode)), config)
 
 
-def divergence_loss(config: Config, alone: bool = False) -> Loss:
+def distillation_loss(config: Config, divergence_only: bool = False) -> Loss:
     """Build the loss of full-vocabulary distillation.
 
     It is the divergence to the teacher times `teacher_coef`, plus the policy loss if there is a reward, plus the
-    regularizers. `alone` returns the unweighted divergence alone.
+    regularizers. `divergence_only` returns the unweighted divergence alone.
     """
     divergence = Divergence(_build_reduction(config, config.actor.loss_agg_mode))
-    if alone:
+    if divergence_only:
         return divergence
     settings = config.algorithm.distill
     loss = settings.teacher_coef * divergence
     if settings.reward_coef:
         loss += _build_policy_loss(config)
-    return regularized(loss, config)
+    return add_regularizers(loss, config)
 
 
 def value_loss(config: Config) -> Loss:
@@ -53,7 +53,7 @@ def value_loss(config: Config) -> Loss:
     return ClippedValue(config.critic.cliprange_value, _build_reduction(config, config.critic.loss_agg_mode))
 
 
-def regularized(loss: Loss, config: Config) -> Loss:
+def add_regularizers(loss: Loss, config: Config) -> Loss:
     """Add the KL loss, which reads `ref_log_probs`, and the entropy bonus, each if the config enables it."""
     actor = config.actor
     reduction = _build_reduction(config, actor.loss_agg_mode)
@@ -137,5 +137,5 @@ def _build_rollout_correction(config: Config) -> RolloutCorrection | None:
         high=high,
         low=low,
         batch_normalize=settings.rollout_is_batch_normalize,
-        of_current=settings.bypass_mode,
+        use_current_policy=settings.bypass_mode,
     )

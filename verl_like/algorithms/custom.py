@@ -10,7 +10,7 @@ from torch import Tensor
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import TOKEN_MEAN, Reduction
 from verl_like.algorithms.returns import estimator, rewards
-from verl_like.algorithms.rollout_correction import STALE, RolloutCorrection
+from verl_like.algorithms.rollout_correction import STALE_COLUMN, RolloutCorrection
 from verl_like.batch import Batch
 from verl_like.errors import UserError
 
@@ -80,7 +80,7 @@ class CustomLoss(Loss):
         losses: list[Tensor] = []
         metrics: dict[str, Tensor] = {}
         action_counts = batch.action_counts.tolist()
-        stale_counts = batch.sum(batch[STALE].long()).tolist() if STALE in batch else [0] * len(batch)
+        stale_counts = batch.sum(batch[STALE_COLUMN].long()).tolist() if STALE_COLUMN in batch else [0] * len(batch)
         is_corrected = torch.zeros_like(batch.lengths, dtype=torch.bool)
         for row, inputs in enumerate(_split_loss_inputs(outputs, batch)):
             log_probs = inputs.trainer_logprobs

@@ -26,7 +26,7 @@ class Divergence(Loss):
         return Terms(outputs["divergence"])
 
 
-def sampled_kl(batch: Batch) -> Tensor:
+def estimate_reverse_kl(batch: Batch) -> Tensor:
     """Estimate KL(actor || teacher) at each sampled token, `[num_tokens]`.
 
     With its negative as the advantage, the policy gradient is the gradient of that KL.
@@ -34,11 +34,11 @@ def sampled_kl(batch: Batch) -> Tensor:
     return batch.masked(batch["rollout_log_probs"] - batch["teacher_log_probs"])
 
 
-def as_the_teacher_sees(batch: Batch) -> Batch:
+def build_teacher_batch(batch: Batch) -> Batch:
     """Build the teacher's input: the same responses, after `teacher_prompt_ids` if the batch has that column.
 
     In self-distillation those prompts hold the demonstration that only the teacher sees.
     """
-    teacher_batch = batch.only(["temperature"])
+    teacher_batch = batch.select_columns(["temperature"])
     teacher_batch["prompt_ids"] = batch.get("teacher_prompt_ids", batch["prompt_ids"])
     return teacher_batch

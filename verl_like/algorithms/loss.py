@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
-from verl_like.algorithms.rollout_correction import STALE, STALENESS_CORRECTION, RolloutCorrection
+from verl_like.algorithms.rollout_correction import STALE_COLUMN, STALENESS_CORRECTION, RolloutCorrection
 from verl_like.batch import Batch
 
 Outputs = Mapping[str, Tensor]
 """Model outputs, each `[num_tokens]`: an LM's `log_probs`, `entropy` and `top_log_probs`, or a critic's `values`."""
 
-METRIC = "metric/"
+METRIC_PREFIX = "metric/"
 """The prefix of the columns in which `Objective.reduce` returns metrics."""
 
 
@@ -49,7 +49,7 @@ class Loss:
         """Compute the unreduced loss of one micro-batch."""
         raise NotImplementedError
 
-    def idle(self, batch: Batch) -> Tensor:
+    def has_zero_gradient(self, batch: Batch) -> Tensor:
         """Mark the sequences, `[num_seqs]`, whose gradient is known to be exactly 0. They need no backward pass."""
         return batch.action_counts == 0
 
@@ -72,7 +72,7 @@ class Loss:
 class Objective(Loss):
     """A weighted sum of losses, whose value and gradient do not depend on how a mini-batch is split.
 
-    `weigh` runs once on the whole mini-batch, and `reduce` on each micro-batch of each rank.
+    `add_token_weights` runs once on the whole mini-batch, and `reduce` on each micro-batch of each rank.
     """
 
     def __init__(self, parts: list[tuple[float, Loss]]) -> None:
@@ -85,14 +85,14 @@ class Objective(Loss):
     def parts(self) -> list[tuple[float, Loss]]:
         return list(self._parts)
 
-    def idle(self, batch: Batch) -> Tensor:
+    def has_zero_gradient(self, batch: Batch) -> Tensor:
         is_zero = torch.ones_like(batch.lengths, dtype=torch.bool)
         for coefficient, loss in self._parts:
             if coefficient:
-                is_zero &= loss.idle(batch)
+                is_zero &= loss.has_zero_gradient(batch)
         return is_zero
 
-    def weigh(self, batch: Batch) -> None:
+    def add_token_weights(self, batch: Batch) -> None:
         """Add to a whole mini-batch one column of token weights for each reduction that `reduce` will use."""
         for reduction in {TOKEN_MEAN, SEQUENCE_MEAN, *(loss.reduction for _, loss in self._parts)}:
             batch[_weights_column(reduction)] = reduction.compute_weights(batch)
@@ -120,7 +120,7 @@ class Objective(Loss):
             terms = loss(outputs, batch)
             if terms.loss.shape not in ((len(batch),), (batch.token_count,)):
                 raise ValueError(f"{type(loss).__name__} must return one term per token or per sequence")
-            if STALE in batch and loss.on_policy and "log_probs" in outputs:
+            if STALE_COLUMN in batch and loss.on_policy and "log_probs" in outputs:
                 terms = STALENESS_CORRECTION(terms, outputs, batch)
             name = f"{loss.name}_{index}" if loss.name in metrics else loss.name
             metrics[name] = weighted_sums(terms.loss, loss.reduction)
@@ -128,13 +128,9 @@ class Objective(Loss):
             metrics |= {key: weighted_sums(value, TOKEN_MEAN) for key, value in terms.token_metrics.items()}
             metrics |= {key: weighted_sums(value, SEQUENCE_MEAN) for key, value in terms.sequence_metrics.items()}
         metrics["loss"] = torch.stack(scaled_losses).sum(0)
-        columns |= {METRIC + key: value.detach() for key, value in metrics.items()}
+        columns |= {METRIC_PREFIX + key: value.detach() for key, value in metrics.items()}
         return metrics["loss"].sum(), columns
 
 
 def _weights_column(reduction: Reduction) -> str:
     return f"weights/{reduction.mode}/{reduction.divisor}"
-
-
-TOKEN_SHARES = _weights_column(TOKEN_MEAN)
-"""The column, `[num_tokens]`, of each token's weight in a mean over the actions of its whole mini-batch."""

@@ -43,7 +43,7 @@ class PolicyLoss(Loss):
         terms = Terms(-objective, token_metrics={"ppo_kl": -log_ratio, **metrics})
         return self.correction(terms, outputs, batch) if self.correction else terms
 
-    def idle(self, batch: Batch) -> Tensor:
+    def has_zero_gradient(self, batch: Batch) -> Tensor:
         return batch.sum(batch["advantages"].abs()) == 0
 
 
@@ -151,7 +151,7 @@ class PolicyGradient(PolicyLoss):
     """The REINFORCE loss, A log p, with no ratio and no clip, as in GPG (arXiv:2504.02546)."""
 
     def __post_init__(self) -> None:
-        self.uses_old_log_probs = self.correction is not None and not self.correction.of_current
+        self.uses_old_log_probs = self.correction is not None and not self.correction.use_current_policy
 
     @property
     def on_policy(self) -> bool:

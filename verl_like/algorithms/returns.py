@@ -31,7 +31,7 @@ def compute_token_rewards(batch: Batch) -> Tensor:
 def shift_to_next_action(batch: Batch, values: Tensor) -> Tensor:
     """Give each action the value of the next action of its sequence, and the last action 0. Both are `[num_tokens]`."""
     actions = batch.mask.nonzero().flatten()
-    sequence_ids = batch.sequence_of_token[actions]
+    sequence_ids = batch.token_to_sequence[actions]
     result = torch.zeros_like(values)
     result[actions[:-1]] = torch.where(sequence_ids[:-1] == sequence_ids[1:], values[actions[1:]], 0)
     return result
@@ -72,7 +72,7 @@ def apply_per_group(batch: Batch, function: Callable[..., Tensor], *columns: Ten
     branch supplies the entries, and every branch gets its result.
     """
     result = torch.zeros_like(batch.lengths, dtype=torch.double)
-    episode = batch.episodes
+    episode = batch.episode_ids
     is_first_branch = episode.diff(prepend=episode[:1] - 1) > 0
     for rows in batch.rows_by("group"):
         index = batch.lengths.new_tensor(rows)
@@ -95,7 +95,7 @@ def estimator(function: Callable[Concatenate[Batch, P], Tensor]) -> Callable[Con
         rows = batch.get("scored", batch.lengths > 0).nonzero().flatten()
         if len(rows):
             scored = batch if len(rows) == len(batch) else batch.select(rows)
-            result[batch.tokens_of(rows)] = scored.masked(function(scored, *args, **kwargs)).float()
+            result[batch.token_indices(rows)] = scored.masked(function(scored, *args, **kwargs)).float()
         return result
 
     return estimate

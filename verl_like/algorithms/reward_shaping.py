@@ -11,7 +11,7 @@ def overlong_penalty(batch: Batch, max_length: int, buffer_length: int, factor: 
     It is 0 until the last `buffer_length` tokens before `max_length`, and then falls linearly to `-factor`. Only the
     policy's own tokens count, and not the replies of tools.
     """
-    lengths = batch.action_counts[batch["branch"] == 0][batch.episodes]
+    lengths = batch.action_counts[batch["branch"] == 0][batch.episode_ids]
     return (-(lengths.double() - (max_length - buffer_length)) / buffer_length * factor).clamp(max=0)
 
 
@@ -22,5 +22,5 @@ def extract_greedy_baseline(batch: Batch, n: int) -> Batch:
     """
     for name in ("score", "scored"):
         greedy = batch[name][batch["branch"] == 0][n :: n + 1]
-        batch[f"greedy_{name}"] = greedy[batch.episodes // (n + 1)]
+        batch[f"greedy_{name}"] = greedy[batch.episode_ids // (n + 1)]
     return batch.select(batch["temperature"] > 0)

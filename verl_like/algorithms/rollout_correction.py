@@ -20,7 +20,7 @@ from verl_like.batch import Batch
 if TYPE_CHECKING:
     from verl_like.algorithms.loss import Loss, Outputs, Terms
 
-STALE = "is_stale"
+STALE_COLUMN = "is_stale"
 """The boolean column, `[num_tokens]`, that marks the tokens sampled by weights older than the trainer's."""
 _MEAN_WEIGHT_COLUMN = "mean_importance_weight"
 
@@ -36,17 +36,17 @@ class RolloutCorrection:
     level: str = "token"  # Or "sequence", for one weight per response: the product of its tokens' ratios.
     high: float = 2.0
     low: float | None = None
-    batch_normalize: bool = False  # Divide by the mean weight, which `note_mean_weight` must have stored.
-    of_current: bool = False  # Take p_trainer from the current weights (bypass mode), not `old_log_probs`.
+    batch_normalize: bool = False  # Divide by the mean weight, which `add_mean_importance_weight` must have stored.
+    use_current_policy: bool = False  # Take p_trainer from the current weights (bypass mode), not `old_log_probs`.
     stale_only: bool = False  # Give weight 1 to fresh tokens, and to sequences that the loss has corrected itself.
     max_log_ratio: float = 20.0  # The log-ratio is clamped to plus or minus this.
 
     def __call__(self, terms: "Terms", outputs: "Outputs", batch: Batch) -> "Terms":
         """Return the terms, per token, times their importance weights, and with metrics of those weights."""
-        log_probs = outputs["log_probs"].detach() if self.of_current else batch["old_log_probs"]
+        log_probs = outputs["log_probs"].detach() if self.use_current_policy else batch["old_log_probs"]
         weights, is_clipped = self.compute_weights(log_probs, batch)
         if self.stale_only:
-            needs_weight = batch[STALE]
+            needs_weight = batch[STALE_COLUMN]
             if terms.is_corrected is not None:
                 needs_weight = needs_weight & ~batch.spread(terms.is_corrected)
             weights = torch.where(needs_weight, weights, 1)
@@ -78,27 +78,29 @@ With it, PPO's clip stays centered on the weights that the step began with, and 
 """
 
 
-def note_mean_weight(loss: "Loss", batch: Batch, log_probs: Callable[[Batch], Tensor], of_current: bool) -> None:
+def add_mean_importance_weight(
+    loss: "Loss", batch: Batch, log_probs: Callable[[Batch], Tensor], use_current_policy: bool
+) -> None:
     """Store the batch's mean importance weight as a column, if a correction of `loss` divides by it.
 
     The mean must be known before the batch is split, which costs a forward pass through `log_probs`. Only corrections
-    with this value of `of_current` are served: the old policy's mean holds for a whole step, while the current
+    with this value of `use_current_policy` are served: the old policy's mean holds for a whole step, while the current
     policy's changes with each mini-batch.
     """
     for _, part in loss.parts():
         correction = part.correction
-        if not correction or not correction.batch_normalize or correction.of_current != of_current:
+        if not correction or not correction.batch_normalize or correction.use_current_policy != use_current_policy:
             continue
-        if not of_current and "old_log_probs" not in batch:
+        if not use_current_policy and "old_log_probs" not in batch:
             batch["old_log_probs"] = log_probs(batch)
-        trainer_log_probs = log_probs(batch) if of_current else batch["old_log_probs"]
+        trainer_log_probs = log_probs(batch) if use_current_policy else batch["old_log_probs"]
         weights, _ = correction.compute_weights(trainer_log_probs, batch)
         reduction = TOKEN_MEAN if correction.level == "token" else SEQUENCE_MEAN
         mean = (weights * reduction.compute_weights(batch)).sum()
         batch[_MEAN_WEIGHT_COLUMN] = torch.full_like(weights, mean.item() or 1.0)
 
 
-def mismatch_metrics(trainer_log_probs: Tensor, rollout_log_probs: Tensor) -> dict[str, float]:
+def compute_mismatch_metrics(trainer_log_probs: Tensor, rollout_log_probs: Tensor) -> dict[str, float]:
     """Measure the gap between the trainer's and the rollout engine's log-probs of the same actions, `[num_actions]`."""
     probs_diff = (trainer_log_probs.exp() - rollout_log_probs.exp()).abs()
     return {

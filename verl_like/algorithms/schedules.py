@@ -5,7 +5,7 @@ import math
 from verl_like.config.schema import OptimConfig, RolloutConfig
 
 
-def learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> float:
+def compute_learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> float:
     """Compute the learning rate after `num_updates` updates: a linear warm-up, then a constant or a cosine decay.
 
     As in verl, the warm-up of a cosine schedule starts from `min_lr_ratio`, not from 0.
@@ -21,7 +21,7 @@ def learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> flo
     return optim.lr * _lerp(1.0, min_ratio, _cosine_ramp(progress) if is_cosine else 0.0)
 
 
-def temperature(rollout: RolloutConfig, step: int, total_steps: int) -> float:
+def compute_temperature(rollout: RolloutConfig, step: int, total_steps: int) -> float:
     """Compute the sampling temperature, which is `temperature` at step 1 and `final_temperature` at the last step."""
     if rollout.final_temperature is None or rollout.temperature_schedule == "constant":
         return rollout.temperature

@@ -32,7 +32,7 @@ class CrossEntropy(Loss):
 class KTO(Loss):
     """KTO's loss on unpaired responses that are labeled desirable or undesirable (Ethayarajh et al., 2024).
 
-    It reads `ref_log_probs`, the label `chosen`, and `kl_baseline` from `kto_baseline`.
+    It reads `ref_log_probs`, the label `chosen`, and `kl_baseline` from `compute_kto_baseline`.
     """
 
     beta: float = 0.1
@@ -50,7 +50,7 @@ class KTO(Loss):
         return Terms(weights * torch.sigmoid(-self.beta * margin), sequence_metrics=metrics)
 
 
-def kto_baseline(batch: Batch, log_ratios: Callable[[Batch], Tensor]) -> Tensor:
+def compute_kto_baseline(batch: Batch, log_ratios: Callable[[Batch], Tensor]) -> Tensor:
     """Estimate KTO's KL baseline: the mean log-ratio of mismatched responses, at least 0, repeated as `[num_seqs]`.
 
     `log_ratios` gives a batch's log-ratios to the reference, `[num_tokens]`. A batch of one group has no other
@@ -65,7 +65,7 @@ def kto_baseline(batch: Batch, log_ratios: Callable[[Batch], Tensor]) -> Tensor:
 def _mismatch_responses(batch: Batch) -> Batch:
     """Pair each prompt with another group's response, by rotating the responses by the size of the largest group."""
     shift = max(map(len, batch.rows_by("group")))
-    mismatched = batch.only([]).select([(row - shift) % len(batch) for row in range(len(batch))])
+    mismatched = batch.select_columns([]).select([(row - shift) % len(batch) for row in range(len(batch))])
     mismatched["prompt_ids"] = batch["prompt_ids"]
     return mismatched
 

@@ -22,7 +22,7 @@ _MAX_STORE_BYTES = 2**30
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class ImageRef:
     """A reference to an encoded image, in memory or in a file. It is decoded only on demand."""
 
     key: int  # A hash of the content.
@@ -49,14 +49,14 @@ class Picture:
         return -1 - (self.key * MAX_IMAGE_TOKENS + index)
 
 
-def image_token(token_id: Any) -> tuple[Any, Any]:
+def split_image_token_id(token_id: Any) -> tuple[Any, Any]:
     """Split a negative token id, or a tensor of them, into the image's key and the token's index in the image."""
     return (-1 - token_id) // MAX_IMAGE_TOKENS, (-1 - token_id) % MAX_IMAGE_TOKENS
 
 
-def images_in(token_ids: Iterable[int]) -> list[int]:
+def find_image_keys(token_ids: Iterable[int]) -> list[int]:
     """List the keys of the images in a sequence, in order, once for each appearance."""
-    return [key for key, index in (image_token(token) for token in token_ids if token < 0) if index == 0]
+    return [key for key, index in (split_image_token_id(token) for token in token_ids if token < 0) if index == 0]
 
 
 def open_image(content: bytes) -> Any:
@@ -114,7 +114,7 @@ class ImageStore:
         """Return the file of the image with this key."""
         return self.directory / f"{key:012x}"
 
-    def add(self, images: Iterable[Picture]) -> None:
+    def add(self, images: Iterable[ImageRef]) -> None:
         """Write the images that are new, and mark all of them as recently used."""
         for image in images:
             if image.key not in self._sizes:

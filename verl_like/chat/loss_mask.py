@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from verl_like.chat.images import Picture
+from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages, ToolSchemas
-from verl_like.chat.template import ChatTemplate, shared_length
+from verl_like.chat.template import ChatTemplate
+from verl_like.prefix import common_prefix_length
 
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
@@ -29,7 +30,7 @@ class _RenderedTurns:
     """A rendered conversation, with the spans of the assistant turns that are trained."""
 
     text: str
-    images: list[Picture]
+    images: list[ImageRef]
     spans: list[Span]
 
 
@@ -67,12 +68,12 @@ def mask_assistant_turns(
             continue
         generation_prompt, _ = template.render(messages[:index], tools)
         text, images = template.render(messages[: index + 1], tools, add_generation_prompt=False)
-        spans = [(shared_length(generation_prompt, text), len(text))]
+        spans = [(common_prefix_length(generation_prompt, text), len(text))]
         if sequences and text.startswith(sequences[-1].text):
             spans = [*sequences.pop().spans, *spans]
         elif sequences and not may_split:
             earlier = sequences.pop()
-            start = min(shared_length(earlier.text, text), earlier.spans[0][0])
+            start = min(common_prefix_length(earlier.text, text), earlier.spans[0][0])
             spans = [(start, len(text))]
         sequences.append(_RenderedTurns(text, images, spans))
     return [_mask_spans(template, sequence.text, sequence.spans, sequence.images) for sequence in sequences]
@@ -82,7 +83,7 @@ def _mask_spans(
     template: ChatTemplate,
     text: str,
     spans: Sequence[Span],
-    images: Sequence[Picture] = (),
+    images: Sequence[ImageRef] = (),
     add_special_tokens: bool = False,
 ) -> MaskedTokens:
     """Tokenize the text, and mask in each token that ends inside one of the spans."""
@@ -97,7 +98,7 @@ def _mask_spans(
         if token_ends:
             return bisect_right(token_ends, position)
         # A slow tokenizer gives no offsets.
-        return shared_length(token_ids, tokenizer(text[:position], **options)["input_ids"])
+        return common_prefix_length(token_ids, tokenizer(text[:position], **options)["input_ids"])
 
     loss_mask = [0] * len(token_ids)
     for span in spans:

@@ -4,14 +4,12 @@ import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import compress, count
-from operator import ne
 from typing import Any, Protocol
 
-from verl_like.chat.images import MAX_IMAGE_TOKENS, Picture
+from verl_like.chat.images import MAX_IMAGE_TOKENS, ImageRef
 from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages, to_content_parts
 
-READS_PLAIN_TEXT = "reads_plain_text"
+_READS_PLAIN_TEXT = "reads_plain_text"
 """A flag in the tokenizer's config of a reward model that was trained without the chat template."""
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more.
 # The content of probe messages, which is easy to find in what a template renders.
@@ -20,12 +18,12 @@ _USER_PROBE, _ASSISTANT_PROBE, _TOOL_PROBE = "qzqzqz", "azazaz", "rzrzrz"
 
 def mark_reads_plain_text(tokenizer: Any) -> None:
     """Record that this reward model reads text without the chat template. The flag is saved with the tokenizer."""
-    tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
+    tokenizer.init_kwargs[_READS_PLAIN_TEXT] = True
 
 
 def reads_plain_text(tokenizer: Any) -> bool:
     """Tell whether this tokenizer's reward model was trained without the chat template."""
-    return bool(tokenizer.init_kwargs.get(READS_PLAIN_TEXT))
+    return bool(tokenizer.init_kwargs.get(_READS_PLAIN_TEXT))
 
 
 class ImageTokens(Protocol):
@@ -46,7 +44,7 @@ class ChatTemplate:
         self._options = options
         self._image_tokens = images
 
-    def prompts(self, rendered: Sequence[tuple[str, Sequence[Picture]]]) -> list[list[int]]:
+    def encode_prompts(self, rendered: Sequence[tuple[str, Sequence[ImageRef]]]) -> list[list[int]]:
         """Tokenize a batch of prompts, each a text with its images, as `render` returns them."""
         # A chat template writes its own special tokens. Plain text gets the tokenizer's.
         is_plain = not self.tokenizer.chat_template
@@ -57,7 +55,7 @@ class ChatTemplate:
             for ids, (_, images) in zip(encoded["input_ids"], rendered, strict=True)
         ]
 
-    def abridged(self, text: str, max_tokens: int) -> str:
+    def abridge(self, text: str, max_tokens: int) -> str:
         """Drop the middle of a text if each of its ends alone has far more than `max_tokens` tokens.
 
         The middle of a huge text is thus never tokenized.
@@ -80,7 +78,7 @@ class ChatTemplate:
         """The CRC-32 of the template's source."""
         return zlib.crc32(str(self.tokenizer.chat_template).encode(errors="replace"))
 
-    def render(self, prompt: str | Messages, tools: ToolSchemas = (), **options: Any) -> tuple[str, list[Picture]]:
+    def render(self, prompt: str | Messages, tools: ToolSchemas = (), **options: Any) -> tuple[str, list[ImageRef]]:
         """Render a prompt to text, with its image placeholders expanded. Returns the text and the images in it."""
         messages = as_messages(prompt)
         if not self.tokenizer.chat_template and not isinstance(prompt, str):
@@ -119,16 +117,16 @@ class ChatTemplate:
         start = next((index + 1 for index, token in enumerate(ids[:2]) if token in stop_ids), 0)
         return ids[start:]
 
-    def as_data(self, text: str) -> str:
+    def escape_control_tokens(self, text: str) -> str:
         """Break up the control tokens in untrusted text, which could otherwise forge a turn."""
         text = text.encode(errors="replace").decode()
         return self._control_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
         """Decode token ids to text, which keeps the special tokens only if `special`."""
-        return self.tokenizer.decode(self.plain_ids(token_ids), skip_special_tokens=not special)
+        return self.tokenizer.decode(self.to_model_token_ids(token_ids), skip_special_tokens=not special)
 
-    def plain_ids(self, token_ids: Sequence[int]) -> list[int]:
+    def to_model_token_ids(self, token_ids: Sequence[int]) -> list[int]:
         """Replace negative image ids by the model's own image token, as its processor would give them."""
         if not self._image_tokens:
             return list(token_ids)
@@ -204,7 +202,7 @@ class ChatTemplate:
             "|".join(map(re.escape, sorted({*special, IMAGE_TAG}, key=lambda token: (-len(token), token))))
         )
 
-    def _expand_images(self, text: str, messages: Messages) -> tuple[str, list[Picture]]:
+    def _expand_images(self, text: str, messages: Messages) -> tuple[str, list[ImageRef]]:
         """Replace each image placeholder in rendered text by the text of that image's tokens."""
         if not (images := [image for message in messages for image in message.get("images", ())]):
             return text, images
@@ -218,7 +216,7 @@ class ChatTemplate:
         expansions = (self.tokenizer.decode(image_tokens.expansion(image.size)) for image in images)
         return first + "".join(expansion + rest for expansion, rest in zip(expansions, others, strict=True)), images
 
-    def assign_image_token_ids(self, token_ids: list[int], images: Sequence[Picture]) -> list[int]:
+    def assign_image_token_ids(self, token_ids: list[int], images: Sequence[ImageRef]) -> list[int]:
         """Replace the model's image tokens by the negative ids that say which image each belongs to."""
         if not images or not (image_tokens := self._image_tokens):
             return token_ids
@@ -227,8 +225,3 @@ class ChatTemplate:
             raise ValueError("its text holds the model's own image token, or an image has too many tokens.")
         new_ids = (image.token_id(index) for image, size in zip(images, counts, strict=True) for index in range(size))
         return [next(new_ids) if token == image_tokens.token_id else token for token in token_ids]
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """Of their common beginning."""
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))

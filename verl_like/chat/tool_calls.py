@@ -21,10 +21,10 @@ class ToolCall:
 
     name: str = ""
     arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str | None = None  # Why the call could not be parsed.
+    error: str | None = None  # Why the call could not be parsed.
     has_text_arguments: bool = False  # The format has no types, so every argument is a string.
 
-    def typed(self, schema: dict[str, Any]) -> dict[str, Any]:
+    def coerce_arguments(self, schema: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments, with text parsed as JSON wherever the tool's schema does not want a string."""
         if not self.has_text_arguments:
             return self.arguments
@@ -34,12 +34,12 @@ class ToolCall:
         }
 
 
-def parse_calls(text: str, tool_format: str) -> list[ToolCall]:
+def parse_tool_calls(text: str, tool_format: str) -> list[ToolCall]:
     """Parse the tool calls in a response. A call inside the reasoning, before `</think>`, does not count."""
     return list(_PARSERS[tool_format](text.rpartition("</think>")[2]))
 
 
-def without_calls(text: str, tool_format: str) -> str:
+def strip_tool_calls(text: str, tool_format: str) -> str:
     """Return the text of a response that has tool calls, with the calls removed."""
     if tool_format == "llama3_json":
         return text.partition(_PYTHON_TAG)[0].strip() if _PYTHON_TAG in text else ""
@@ -48,7 +48,7 @@ def without_calls(text: str, tool_format: str) -> str:
 
 def _parse_hermes(text: str) -> Iterator[ToolCall]:
     for block in _BLOCK.findall(text):
-        yield from list(_parse_json_calls(block)) or [ToolCall(fault="it is empty")]
+        yield from list(_parse_json_calls(block)) or [ToolCall(error="it is empty")]
 
 
 def _parse_qwen3(text: str) -> Iterator[ToolCall]:
@@ -73,7 +73,7 @@ def _parse_json_calls(text: str) -> Iterator[ToolCall]:
         try:
             value, end = _DECODER.raw_decode(text)
         except (ValueError, RecursionError) as error:
-            yield ToolCall(fault=f"it is not valid JSON ({getattr(error, 'msg', 'too large')})")
+            yield ToolCall(error=f"it is not valid JSON ({getattr(error, 'msg', 'too large')})")
             return
         yield from map(_build_call, value if isinstance(value, list) else [value])
         text = text[end:]
@@ -81,11 +81,11 @@ def _parse_json_calls(text: str) -> Iterator[ToolCall]:
 
 def _build_call(value: Any) -> ToolCall:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
-        return ToolCall(fault="it must be an object with a name and arguments")
+        return ToolCall(error="it must be an object with a name and arguments")
     arguments = value.get("arguments", value.get("parameters")) or {}
     arguments = _coerce_value(arguments, {}) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
-        return ToolCall(value["name"], fault="its arguments must be an object")
+        return ToolCall(value["name"], error="its arguments must be an object")
     return ToolCall(value["name"], arguments)
 
 

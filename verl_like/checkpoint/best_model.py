@@ -16,11 +16,11 @@ from verl_like.checkpoint.run_directory import BEST_RECORD, RunDirectory
 from verl_like.checkpoint.state import Damaged, checkpoints_in, read_state, verified_state
 from verl_like.config import Config, settings
 from verl_like.config.files.run_config import BEST
-from verl_like.errors import ConfigError, SaveFailed, suggestion
-from verl_like.output import set_aside
+from verl_like.errors import ConfigError, SaveFailed, did_you_mean
+from verl_like.output import move_to_backup
 from verl_like.sampling.inputs import Inputs
-from verl_like.tracking.console import one_line
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.console import sanitize_line
+from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
 
 _A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
@@ -40,7 +40,7 @@ class HeldOutScore:
         if best_metric and best_metric not in metrics:
             raise ConfigError(
                 f"trainer.best_metric={best_metric} is none of a validation's: {', '.join(metrics):.1000}."
-                + suggestion(best_metric, metrics)
+                + did_you_mean(best_metric, metrics)
             )
         core = [name for name in metrics if name.startswith("val-core/")]
         names = [best_metric] if best_metric else core or [name for name in metrics if name == "validation/loss"]
@@ -62,7 +62,7 @@ class HeldOutScore:
         return _sign(self.metric) * self.value
 
     def __str__(self) -> str:
-        return f"{one_line(self.metric)} {self.value:.3f} at step {self.step}"
+        return f"{sanitize_line(self.metric)} {self.value:.3f} at step {self.step}"
 
 
 def _sign(metric: str) -> int:
@@ -74,7 +74,7 @@ def _checksum(config: Config, inputs: Inputs) -> int:
     scoring = {name: value for name, value in scoring_settings(config).items() if not name.endswith(("path", "rubric"))}
     sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
     how = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, reward_inputs(config)
-    return zlib.crc32(json.dumps(plain(how)).encode())
+    return zlib.crc32(json.dumps(to_jsonable(how)).encode())
 
 
 class BestModel:
@@ -105,7 +105,7 @@ class BestModel:
             return
         best, checkpoint = self.score, None
         if best and (best.metric, self._directory.best_record().get("validation")) != (score.metric, self.validation):
-            set_aside([self._directory.path / BEST], self._directory.path)
+            move_to_backup([self._directory.path / BEST], self._directory.path)
         elif best and best.merit >= score.merit:
             return
         elif not best and (saved := self._best_checkpoint(score.metric)) and saved[0].merit >= score.merit:
@@ -114,7 +114,7 @@ class BestModel:
         try:
             self._checkpoints.write_actor(BEST, lambda new: (new / BEST_RECORD).write_text(record), checkpoint)
         except SaveFailed as error:
-            self._recoveries.note("failed_saves", str(error), "Training goes on")
+            self._recoveries.record("failed_saves", str(error), "Training goes on")
 
     def _best_checkpoint(self, metric: str) -> tuple[HeldOutScore, Path] | None:
         """A run that went back to a step, or that has no best model yet, may have saved a better one than this."""

@@ -17,9 +17,9 @@ from verl_like.config import Config
 from verl_like.errors import ConfigError, UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import CONFIG_FILE, WEIGHTS_FILE
-from verl_like.models.weights.dtypes import travelling_dtype
-from verl_like.output import disk_fault, never, writing
-from verl_like.training.masters import export_masters, export_merged
+from verl_like.models.weights.dtypes import transfer_dtype
+from verl_like.output import atomic_write, describe_disk_error, never_replace
+from verl_like.training.float32_export import export_master_weights, export_merged_lora
 
 MODEL, ADAPTER = "huggingface", "lora_adapter"
 _OF_THE_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "config.json")
@@ -38,7 +38,7 @@ def export(config: Config) -> Path:
         raise UserError(f"The {settings.role} in {checkpoint} has no adapter. Remove export.adapter.")
     output = Path(settings.output).expanduser().absolute()
     try:
-        with writing(output, never, "export.output") as new:
+        with atomic_write(output, never_replace, "export.output") as new:
             if settings.adapter:
                 _assemble(role / MODEL, new, without=_OF_THE_WEIGHTS)
                 _assemble(role / ADAPTER, new)
@@ -54,7 +54,7 @@ def export(config: Config) -> Path:
     except Damaged as fault:
         raise UserError(f"The float32 weights in {checkpoint} are damaged: {fault}. Remove export.dtype.") from None
     except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"export.output={output} cannot be written: {disk_fault(output, error)}.") from None
+        raise UserError(f"export.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
     return output
 
 
@@ -65,9 +65,9 @@ def write_model(role: Path, target: Path, config: Config, history: list[Period],
         rounded = ModelSource(str(role / MODEL), "export.checkpoint", config.model.trust_remote_code)
         with TemporaryDirectory(dir=target.parent) as wide:
             if has_adapter:  # Format 1 merged it in the compute dtype.
-                export_merged(rounded, _base_of(role, config, history), role / ADAPTER, Path(wide))
+                export_merged_lora(rounded, _base_of(role, config, history), role / ADAPTER, Path(wide))
             else:
-                export_masters(rounded, role / "state", Path(wide))
+                export_master_weights(rounded, role / "state", Path(wide))
             _assemble(role / MODEL, target, moves, without=_OF_THE_WEIGHTS)
             _assemble(Path(wide), target, moves=True)
     else:
@@ -124,7 +124,7 @@ def _cast(model: Path, dtype: torch.dtype) -> None:
     size = 0
     for file in model.glob("*.safetensors"):
         tensors = safetensors.torch.load_file(file)
-        tensors = {name: tensor.to(travelling_dtype(tensor, dtype)) for name, tensor in tensors.items()}
+        tensors = {name: tensor.to(transfer_dtype(tensor, dtype)) for name, tensor in tensors.items()}
         size += sum(tensor.nbytes for tensor in tensors.values())
         safetensors.torch.save_file(tensors, cast := file.with_suffix(".cast"), {"format": "pt"})
         _replace(file, cast)

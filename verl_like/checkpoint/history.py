@@ -14,7 +14,7 @@ from verl_like.config.presets import algorithm_label
 from verl_like.config.schema import LoraKeys
 from verl_like.errors import UserError
 from verl_like.sampling.inputs import Inputs
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def this_period(config: Config, inputs: Inputs, custom_dataflow: str | None) -> 
     for name, path in values.items():
         if name.endswith(_ADAPTER):
             found[name] = path and contents(path, "adapter_*")
-    return plain({"settings": settings.as_dict(config), "inputs": found})
+    return to_jsonable({"settings": settings.as_dict(config), "inputs": found})
 
 
 def reward_inputs(config: Config) -> dict[str, Any]:

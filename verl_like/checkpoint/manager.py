@@ -20,11 +20,11 @@ from verl_like.checkpoint.state import BY_THE_CLOCK, UNNAMED_STREAM, checkpoints
 from verl_like.config import Config
 from verl_like.config.files.run_config import FINAL
 from verl_like.errors import SaveFailed, UserError, WorkerLost
-from verl_like.output import disk_fault
+from verl_like.output import describe_disk_error
 from verl_like.roles import Model
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.state import StreamState
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class CheckpointManager:
 
     def open_step(self) -> None:
         """Until `complete_step`, a save is of the step before."""
-        objects = {name: plain(each.state_dict()) for name, each in self._objects.items()}
+        objects = {name: to_jsonable(each.state_dict()) for name, each in self._objects.items()}
         self._before_step = {name: model.num_changes for name, model in self.models.items()}, objects
 
     def has_half_a_step(self) -> bool:
@@ -169,7 +169,7 @@ class CheckpointManager:
                 pending.result()
         except SaveFailed as error:
             self._saved_step = None
-            self._recoveries.note("failed_saves", str(error), "Training goes on")
+            self._recoveries.record("failed_saves", str(error), "Training goes on")
 
     def _start(self, by_the_clock: bool = False) -> None:
         if self.has_half_a_step():
@@ -177,9 +177,9 @@ class CheckpointManager:
         if self._before_step:
             objects = self._before_step[1]
         else:
-            objects = {name: plain(each.state_dict()) for name, each in self._objects.items()}
-        streams = self._saved_streams | {name: plain(each.state_dict()) for name, each in self._streams.items()}
-        state: dict[str, Any] = {"progress": plain(asdict(self.progress)), "streams": streams}
+            objects = {name: to_jsonable(each.state_dict()) for name, each in self._objects.items()}
+        streams = self._saved_streams | {name: to_jsonable(each.state_dict()) for name, each in self._streams.items()}
+        state: dict[str, Any] = {"progress": to_jsonable(asdict(self.progress)), "streams": streams}
         state |= {"objects": objects, "models": {}}
         state |= {"history": self.history, "recoveries": dict(self._recoveries.counts), BY_THE_CLOCK: by_the_clock}
         self._saved_step, self._saved_at = self.progress.step, time.monotonic()
@@ -202,7 +202,7 @@ class CheckpointManager:
                 model.checkpointer.wait_for_save(self._abandoned)
                 self._add_tokenizer(partial / model.name)
             logger.info("Saved %s", self._directory.commit(partial, state))
-            self._recoveries.saved_step = state["progress"]["step"]
+            self._recoveries.mark_saved(state["progress"]["step"])
         except Exception as error:  # The tokenizer's and safetensors' writers have no error type of their own.
             shutil.rmtree(partial, ignore_errors=True)
             raise self._failure(state, error) from None
@@ -266,11 +266,13 @@ class CheckpointManager:
             if isinstance(error, WorkerLost):
                 raise
             kept = f"{role / MODEL} has the model" if role else "No checkpoint is harmed"
-            raise SaveFailed(f"{name} could not be written in {run}: {disk_fault(run, error)}. {kept}.") from None
+            raise SaveFailed(
+                f"{name} could not be written in {run}: {describe_disk_error(run, error)}. {kept}."
+            ) from None
 
     def _failure(self, state: dict[str, Any], error: Exception) -> SaveFailed:
         step, place = state["progress"]["step"], self._directory.path
-        cause = disk_fault(place, error)
+        cause = describe_disk_error(place, error)
         return SaveFailed(f"Step {step} could not be saved in {place}: {cause}. Earlier checkpoints are unharmed.")
 
     def last_saved(self, ending: BaseException | None) -> int | None:

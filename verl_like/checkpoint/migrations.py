@@ -8,14 +8,17 @@ from verl_like.checkpoint.history import Period
 from verl_like.config import Config, settings
 from verl_like.config.keys import leaves
 from verl_like.sampling.inputs import Inputs
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
 
 def hide_environment(periods: list[Period], config: Config) -> None:
     """Formats before version 3 have the environment's values. Hide those that this command takes from there."""
-    values, written = plain({name: value for name, value, _ in leaves(config)}), plain(settings.as_dict(config))
+    values, written = (
+        to_jsonable({name: value for name, value, _ in leaves(config)}),
+        to_jsonable(settings.as_dict(config)),
+    )
     for name, value in settings.redacted(values).items():
         for stored in (each["settings"] for each in periods):
             if name in stored and stored[name] == value:

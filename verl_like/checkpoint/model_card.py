@@ -11,7 +11,7 @@ import yaml
 
 from verl_like.checkpoint.history import Period, latest
 from verl_like.config.presets import algorithm_label
-from verl_like.tracking.metrics import read_lines
+from verl_like.tracking.metrics import read_step_records
 
 _SETTINGS = (
     *("data.train_batch_size", "actor.ppo_mini_batch_size", "actor.optim.lr", "actor.optim.lr_scheduler_type"),
@@ -79,7 +79,7 @@ def _shown(value: Any) -> str:
 
 def _held_out(run: Path, step: int) -> dict[str, Any]:
     """Only that very step's: any other is another model's."""
-    line = next((line for line in read_lines(run / "metrics.jsonl") if line["step"] == step), {})
+    line = next((line for line in read_step_records(run / "metrics.jsonl") if line["step"] == step), {})
     return {name: value for name, value in line.items() if name.startswith(("val-core/", "validation/"))}
 
 

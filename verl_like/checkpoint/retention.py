@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_like.checkpoint.state import BY_THE_CLOCK, STATE, Damaged, checkpoints_in, read_state
 from verl_like.config.schema import TrainerConfig
-from verl_like.output import set_aside
+from verl_like.output import move_to_backup
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ class Retention:
 
 def _remove(checkpoint: Path) -> None:
     written = {checkpoint / name for name in (STATE, *read_state(checkpoint)["files"])}
-    set_aside([path for path in checkpoint.rglob("*") if not path.is_dir() and path not in written], checkpoint.parent)
+    move_to_backup(
+        [path for path in checkpoint.rglob("*") if not path.is_dir() and path not in written], checkpoint.parent
+    )
     shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
 
 

@@ -23,18 +23,18 @@ from verl_like.config.files.run_config import BEST, CONFIG, FINAL, STAMP, stamp
 from verl_like.config.keys import leaves
 from verl_like.errors import UserError
 from verl_like.output import (
-    always,
+    always_replace,
     append_line,
-    begins_with,
-    clear_up,
-    disk_fault,
+    atomic_write,
+    clean_stale_staging,
+    describe_disk_error,
     lock_directory,
-    set_aside,
+    move_to_backup,
+    replace_if_starts_with,
     write_text,
-    writing,
 )
-from verl_like.tracking.metrics import read_lines
-from verl_like.tracking.notes import Notes
+from verl_like.tracking.metrics import read_step_records
+from verl_like.tracking.store import TrackingStore
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class RunDirectory:
         run, continues = self.path, self._continues(checkpoint)
         found = [path for number, path in checkpoints_in(run).items() if not continues or number > step]
         if is_new := not (continues or is_restart):
-            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER, STAMP)), *Notes(run).files()]
+            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER, STAMP)), *TrackingStore(run).files()]
         by_step = [(run / "validation_samples", r"(\d+)\.jsonl"), (run / "profile", r"step_(\d+)\.json\.gz")]
         by_step += [(self.dumps, r"(\d+)\.jsonl")] if self.dumps else []
         later = [path for place in by_step for at, path in _numbered(*place) if is_new or at > step]
@@ -145,27 +145,29 @@ class RunDirectory:
         """Make the directory end at `step`. All that is outdated is moved aside."""
         run, continues = self.path, self._continues(checkpoint)
         try:
-            clear_up(run / BEST)
+            clean_stale_staging(run / BEST)
             outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
             self._check_inputs(outdated)
             inside = [path for path in outdated if path.is_relative_to(run)]
-            set_aside(inside, run, copies=[run / name for name in _RECORDS if run / name not in inside])
+            move_to_backup(inside, run, copies=[run / name for name in _RECORDS if run / name not in inside])
             if self.dumps:
                 self.dumps.mkdir(parents=True, exist_ok=True)
-                set_aside([path for path in outdated if not path.is_relative_to(run)], self.dumps)
+                move_to_backup([path for path in outdated if not path.is_relative_to(run)], self.dumps)
             self._ledger = Ledger(lambda: self.path)
             for _, partial in _numbered(run, r"global_step_(\d+)\.partial"):
                 shutil.rmtree(partial, ignore_errors=True)
-            self._replace_metrics([line for line in read_lines(run / METRICS) if continues and line["step"] <= step])
+            self._replace_metrics(
+                [line for line in read_step_records(run / METRICS) if continues and line["step"] <= step]
+            )
             if continues:
-                write_text(run / _LATEST, str(step), always)
+                write_text(run / _LATEST, str(step), always_replace)
                 self._retention.prune(run)  # A kill may have come between a save and its pruning.
             if not (run / CONFIG).exists():
                 self._write_config()
         except OSError as error:
             place = Path(error.filename or run)
             raise UserError(
-                f"The run cannot begin, since {place} cannot be written: {disk_fault(place, error)}."
+                f"The run cannot begin, since {place} cannot be written: {describe_disk_error(place, error)}."
             ) from None
         with suppress(OSError, ValueError, KeyError, TypeError):
             self._history["ends"] = list(json.loads((run / _HISTORY).read_text())["ends"])
@@ -195,7 +197,11 @@ class RunDirectory:
 
     def _write_history(self) -> None:
         def write() -> None:
-            write_text(self.path / _HISTORY, json.dumps(self._history, indent=1) + "\n", begins_with('{\n "state": '))
+            write_text(
+                self.path / _HISTORY,
+                json.dumps(self._history, indent=1) + "\n",
+                replace_if_starts_with('{\n "state": '),
+            )
 
         self._backlog.add(self.path / _HISTORY, write)
 
@@ -205,14 +211,14 @@ class RunDirectory:
         def write() -> None:
             if not amends:
                 return append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
-            lines = {line["step"]: line for line in read_lines(self.path / METRICS)}
+            lines = {line["step"]: line for line in read_step_records(self.path / METRICS)}
             lines[step] = lines.get(step, {"step": step}) | values
             self._replace_metrics(lines.values())
 
         self._backlog.add(self.path / METRICS, write)
 
     def _replace_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
-        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines), always)
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines), always_replace)
 
     def write(self, path: Path, content: bytes) -> None:
         """A file of a step's, here or elsewhere."""
@@ -235,14 +241,14 @@ class RunDirectory:
             sync(metrics)
         final = partial.rename(partial.with_suffix(""))
         with suppress(OSError):  # Resuming does not read it.
-            write_text(self.path / _LATEST, str(state["progress"]["step"]), always)
+            write_text(self.path / _LATEST, str(state["progress"]["step"]), always_replace)
         sync(self.path)
         self._retention.prune(self.path)
         return final
 
     def write_model(self, name: str, fill: Callable[[Path], None]) -> None:
         """`fill` makes the directory that it is given. An older one stays until then, or is set aside if edited."""
-        with writing(final := self.path / name, self._ledger.is_ours) as new:
+        with atomic_write(final := self.path / name, self._ledger.is_ours) as new:
             fill(new)
             for path in new.rglob("*"):
                 sync(path)

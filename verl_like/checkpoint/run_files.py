@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from verl_like.checkpoint.manifest import digest
-from verl_like.output import append_line, disk_fault, writing
+from verl_like.output import append_line, atomic_write, describe_disk_error
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Ledger:
                 self._entries.add(entry)
 
     def write(self, path: Path, content: bytes) -> None:
-        with writing(path, self.is_ours) as new:
+        with atomic_write(path, self.is_ours) as new:
             new.write_bytes(content)
             self.record(new, path)
 
@@ -83,7 +83,7 @@ class Backlog:
             except OSError as error:
                 failing.add(each.path.parent)
                 if each.path.parent not in self._failing:
-                    fault = disk_fault(each.path, error)
+                    fault = describe_disk_error(each.path, error)
                     logger.warning("%s cannot be written: %s. It is kept until there is room.", each.path, fault)
             left.append(each)
         for directory in self._failing - failing:

@@ -9,7 +9,7 @@ from verl_like.checkpoint.history import state_settings
 from verl_like.checkpoint.manifest import damaged_file, manifest, sync
 from verl_like.config.settings import redacted
 from verl_like.errors import UserError
-from verl_like.output import always, writing
+from verl_like.output import always_replace, atomic_write
 
 # Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
@@ -37,7 +37,7 @@ def exempt_from_pruning(checkpoint: Path) -> None:
     state = json.loads((checkpoint / STATE).read_text())
     if state.pop(BY_THE_CLOCK, False):
         del state["checksum"]
-        with writing(checkpoint / STATE, always) as new:
+        with atomic_write(checkpoint / STATE, always_replace) as new:
             _write(new, state)
 
 

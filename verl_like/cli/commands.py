@@ -18,16 +18,16 @@ from verl_like.config.keys import leaves
 from verl_like.config.load import Origin, overridden
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import is_written, source_of
-from verl_like.errors import UserError, WorkerError, blame_user_code, suggestion
-from verl_like.plugins import importing
-from verl_like.tracking.console import LogHandler, Output, say
+from verl_like.errors import UserError, WorkerError, describe_user_code_error, did_you_mean
+from verl_like.plugins import pause_gc_for_imports
+from verl_like.tracking.console import LogHandler, print_message, set_json_output
 
 
 def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] | None = None) -> None:
     """Train as the command line says. A script passes its own dataflow."""
     with _reporting():
         config = _load(replace(_origin("Train a model.", arguments), has_own_dataflow=dataflow is not None))
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.api import train  # Only now, so that a mistyped key is answered at once.
 
         train(config, dataflow)
@@ -51,7 +51,7 @@ def show_plan(arguments: Sequence[str]) -> None:
 def run_bench(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _origin("Time a few steps, phase by phase.", arguments).load()
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.cli.bench import bench
 
         is_given = source_of(config, "trainer.total_training_steps") == "command line"
@@ -71,7 +71,7 @@ def run_report(arguments: Sequence[str]) -> None:
             write_report(options.runs, output.expanduser(), "--output")
         except OSError as error:
             raise UserError(f"{output} could not be written: {error}. Name another file with --output.") from None
-        say(f"Wrote {output}")
+        print_message(f"Wrote {output}")
 
 
 def run_check(arguments: Sequence[str]) -> None:
@@ -80,7 +80,7 @@ def run_check(arguments: Sequence[str]) -> None:
         from verl_like.preflight.check import check
 
         for line in check(config):
-            say(line)
+            print_message(line)
 
 
 def run_doctor(arguments: Sequence[str]) -> None:
@@ -90,7 +90,9 @@ def run_doctor(arguments: Sequence[str]) -> None:
 
         is_given = is_written(config, "trainer.worker_timeout")
         failures = doctor(config, config.trainer.worker_timeout if is_given else None).failures
-        say(f"Failed: {'; '.join(each.name for each in failures)}." if failures else "This machine can train.")
+        print_message(
+            f"Failed: {'; '.join(each.name for each in failures)}." if failures else "This machine can train."
+        )
     if failures:
         sys.exit(1)
 
@@ -100,13 +102,13 @@ def run_export(arguments: Sequence[str]) -> None:
         config = _config("Write a checkpoint as a model that stands alone.", arguments, trains=False)
         from verl_like.checkpoint.export import export
 
-        say(f"Wrote {export(config)}")
+        print_message(f"Wrote {export(config)}")
 
 
 def run_eval(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _run_config("Score a model or checkpoint, with confidence intervals.", arguments)
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.evaluation import evaluate
 
         evaluate(config)
@@ -115,7 +117,7 @@ def run_eval(arguments: Sequence[str]) -> None:
 def run_generate(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _run_config("Write a model's answers to Parquet.", arguments)
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.evaluation import generate
 
         generate(config)
@@ -124,7 +126,7 @@ def run_generate(arguments: Sequence[str]) -> None:
 def run_serve(arguments: Sequence[str]) -> None:
     with _reporting():
         config = _config("Serve a model to OpenAI's clients and to trainers.", arguments, trains=False)
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.serving import serve
 
         serve(config)
@@ -134,7 +136,7 @@ def run_host(arguments: Sequence[str]) -> None:
     with _reporting():
         origin = _origin("Train many LoRA runs on one base model.", arguments)
         _load(replace(origin, trains=False))
-        with importing():
+        with pause_gc_for_imports():
             from verl_like.hosting import host
 
         host(origin)
@@ -164,13 +166,13 @@ def command() -> None:
     usage += "\n".join(f"  {other:10}{summary}" for other, (_, summary) in _COMMANDS.items())
     if name in ("-h", "--help"):
         return print(usage)
-    print(f"Error: there is no command {name}.{suggestion(name, _COMMANDS)}\n{usage}", file=sys.stderr)
+    print(f"Error: there is no command {name}.{did_you_mean(name, _COMMANDS)}\n{usage}", file=sys.stderr)
     sys.exit(2)
 
 
 def _load(origin: Origin) -> Config:
     config = origin.load()
-    Output.as_json = config.trainer.log_format == "json"
+    set_json_output(config.trainer.log_format == "json")
     return config
 
 
@@ -205,7 +207,7 @@ def _origin(description: str, arguments: Sequence[str] | None, default: str = Or
     parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", help="a directory to look for it in first")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
-    Output.as_json = overridden(options.overrides, "trainer.log_format") == "json"  # For the config's own errors.
+    set_json_output(overridden(options.overrides, "trainer.log_format") == "json")  # For the config's own errors.
     name = options.config_name or default
     if options.config_path and name:
         path = Path(options.config_path, name).expanduser().absolute()
@@ -222,18 +224,18 @@ def _reporting(level: int = logging.INFO) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as error:
-        say("Interrupted.", "info", sys.stderr)
+        print_message("Interrupted.", "info", sys.stderr)
         sys.exit(128 + getattr(error, "signal", signal.SIGINT))
     except UserError as error:
-        say(str(error), "error", sys.stderr)
+        print_message(str(error), "error", sys.stderr)
         sys.exit(2)
     except Exception as error:
-        if blame := blame_user_code(error):
-            say(blame, "error", sys.stderr)
+        if blame := describe_user_code_error(error):
+            print_message(blame, "error", sys.stderr)
             sys.exit(2)
-        say(str(error) if isinstance(error, WorkerError) else traceback.format_exc(), "error", sys.stderr)
+        print_message(str(error) if isinstance(error, WorkerError) else traceback.format_exc(), "error", sys.stderr)
         sys.exit(1)
     finally:
         logger.removeHandler(handler)
         logger.setLevel(before)
-        Output.as_json = False
+        set_json_output(False)

@@ -7,8 +7,8 @@ from verl_like.preflight.plan import Plan, make_plan, shape_of, target
 from verl_like.preflight.suggestion import suggest
 from verl_like.preflight.workload import find_workload
 from verl_like.roles.specs import model_source
-from verl_like.training.memory import USABLE_SHARE
-from verl_like.training.saving import SPARE_FACTOR
+from verl_like.training.checkpoint_writer import COPY_HEADROOM
+from verl_like.training.memory import USABLE_MEMORY_FRACTION
 
 
 def print_plan(config: Config) -> None:
@@ -20,7 +20,7 @@ def print_plan(config: Config) -> None:
         print(f"This layout cannot work: {str(error).removesuffix(' `verl-like plan` suggests a layout.')}")
     else:
         print(_table(plan))
-        room = f"{USABLE_SHARE:.0%} of {_gib(plan.device_memory)} GiB"
+        room = f"{USABLE_MEMORY_FRACTION:.0%} of {_gib(plan.device_memory)} GiB"
         if plan.host_memory:
             room += f" a device, and {_gib(plan.host_memory)} GiB a host"
         else:
@@ -51,7 +51,7 @@ def _table(plan: Plan) -> str:
             f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
         )
     lines.append(
-        f"A save copies {_gib(plan.checkpoint_copy)} GiB more to a host that has {SPARE_FACTOR} times that free, and "
+        f"A save copies {_gib(plan.checkpoint_copy)} GiB more to a host that has {COPY_HEADROOM} times that free, and "
         "training goes on. Otherwise training waits for the disk."
     )
     return "\n".join(lines)

@@ -2,7 +2,7 @@
 
 from verl_like.cluster.dispatch import broadcast, rank_zero, split_by_tokens
 from verl_like.cluster.group import WorkerGroup
-from verl_like.cluster.micro_batches import Split
+from verl_like.cluster.micro_batches import MicroBatchSpec
 from verl_like.cluster.pool import Pool
 
-__all__ = ["Pool", "Split", "WorkerGroup", "broadcast", "rank_zero", "split_by_tokens"]
+__all__ = ["MicroBatchSpec", "Pool", "WorkerGroup", "broadcast", "rank_zero", "split_by_tokens"]

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from verl_like.batch import Batch, host_tensor
-from verl_like.cluster.micro_batches import Split, plan
+from verl_like.batch import Batch, cpu_tensor
+from verl_like.cluster.micro_batches import MicroBatchSpec, plan_micro_batches
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Arguments = tuple[Any, ...]
@@ -48,12 +48,13 @@ def split_by_tokens(world_size: int, arguments: Arguments) -> Dispatch:
     micro-batch. The caller gets whole columns in the batch's order, with zeros where a micro-batch lacks a column.
     """
     batch: Batch
-    spec: Split
+    spec: MicroBatchSpec
     batch, spec, *other_arguments = arguments
-    dp_assignments = spec.seats or [(rank, True) for rank in range(world_size)]
+    dp_assignments = spec.dp_assignments or [(rank, True) for rank in range(world_size)]
     dp_size = len([dp_rank for dp_rank, is_output_rank in dp_assignments if is_output_rank])
     rows_by_dp_rank = [
-        [host_tensor(rows, torch.long) for rows in micro_batches] for micro_batches in plan(batch, dp_size, spec)
+        [cpu_tensor(rows, torch.long) for rows in micro_batches]
+        for micro_batches in plan_micro_batches(batch, dp_size, spec)
     ]
 
     def collect(results: list[list[dict[str, Tensor]]]) -> dict[str, Tensor]:
@@ -78,4 +79,4 @@ def _assemble_column(batch: Batch, parts: list[tuple[Tensor, Tensor]]) -> Tensor
     values = torch.cat([values for _, values in parts])
     if len(values) == len(rows):
         return values.new_zeros(len(batch), *values.shape[1:]).index_copy(0, rows, values)
-    return values.new_zeros(batch.token_count, *values.shape[1:]).index_copy(0, batch.tokens_of(rows), values)
+    return values.new_zeros(batch.token_count, *values.shape[1:]).index_copy(0, batch.token_indices(rows), values)

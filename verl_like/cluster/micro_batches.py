@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from verl_like.batch import Batch
-from verl_like.cluster.prefix import common_prefix_length
+from verl_like.prefix import common_prefix_length
 
 # Two chunks are merged only if their common prefix is more than this fraction of the second one's tokens. For a
 # smaller saving, they are better left apart, to balance the ranks.
@@ -18,17 +18,17 @@ _MIN_SHARED_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
-class Split:
+class MicroBatchSpec:
     """How to cut a batch into micro-batches, and which ranks run them."""
 
     token_budget: int  # The most tokens in a micro-batch. A row or pair that alone is larger runs alone.
     keep_together: str | None = None  # A column whose rows with equal values must share a micro-batch.
-    shares_prompts: bool = True  # False for a model that takes padded rows, and so cannot share a prompt.
+    uses_packing: bool = True  # False for a model that takes padded rows, and so cannot share a prompt.
     # Each rank's (dp_rank, is_output_rank). By default every rank is a data-parallel rank of its own.
-    seats: tuple[tuple[int, bool], ...] | None = None
-    stages: int = 1  # A pipeline needs several micro-batches to keep its stages busy.
+    dp_assignments: tuple[tuple[int, bool], ...] | None = None
+    pp_size: int = 1  # A pipeline needs several micro-batches to keep its stages busy.
     # A token's FLOPs in the linear layers, divided by its FLOPs to attend to one key.
-    keys_to_a_token: float = math.inf
+    linear_to_attention_flops: float = math.inf
 
 
 @dataclass
@@ -39,15 +39,15 @@ class _Chunk:
     num_tokens: int = 0
 
 
-def plan(batch: Batch, dp_size: int, spec: Split) -> list[list[list[int]]]:
+def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list[list[list[int]]]:
     """Return each data-parallel rank's micro-batches, as lists of row indices.
 
     Every rank gets the same number of micro-batches, since they run collectives together. Some may be empty.
     """
     token_budget = spec.token_budget
     chunks = _build_chunks(batch, spec, token_budget)
-    if spec.stages > 1:
-        token_budget = min(token_budget, _divide_tokens(chunks, dp_size * spec.stages * 2))
+    if spec.pp_size > 1:
+        token_budget = min(token_budget, _divide_tokens(chunks, dp_size * spec.pp_size * 2))
         chunks = _build_chunks(batch, spec, token_budget)
     if dp_size > 1 and len(chunks) < 2 * dp_size:  # Too coarse to balance: computing a prompt twice beats an idle rank.
         chunks = _build_chunks(batch, spec, min(token_budget, _divide_tokens(chunks, dp_size)))
@@ -61,7 +61,7 @@ def plan(batch: Batch, dp_size: int, spec: Split) -> list[list[list[int]]]:
         )
         prompt_tokens = chunk.num_tokens - sum(response_lengths[row] for row in chunk.rows)  # Padding included.
         query_key_pairs = response_pairs + prompt_tokens * len(prompts[chunk.rows[0]]) / 2
-        return chunk.num_tokens + query_key_pairs / spec.keys_to_a_token
+        return chunk.num_tokens + query_key_pairs / spec.linear_to_attention_flops
 
     # The costliest chunk goes first, to the least loaded rank, and there into the first micro-batch that has room.
     micro_batches_by_rank: list[list[_Chunk]] = [[] for _ in range(dp_size)]
@@ -71,7 +71,7 @@ def plan(batch: Batch, dp_size: int, spec: Split) -> list[list[list[int]]]:
         loads[dp_rank] += estimate_cost(chunk)
         micro_batches = micro_batches_by_rank[dp_rank]
         first_fit = next((each for each in micro_batches if each.num_tokens + chunk.num_tokens <= token_budget), None)
-        if first_fit is None or not spec.shares_prompts:
+        if first_fit is None or not spec.uses_packing:
             micro_batches.append(chunk)
         else:
             first_fit.rows += chunk.rows
@@ -88,13 +88,13 @@ def _divide_tokens(chunks: list[_Chunk], num_parts: int) -> int:
     return -(-sum(chunk.num_tokens for chunk in chunks) // num_parts)
 
 
-def _build_chunks(batch: Batch, spec: Split, max_tokens: int) -> list[_Chunk]:
+def _build_chunks(batch: Batch, spec: MicroBatchSpec, max_tokens: int) -> list[_Chunk]:
     """Group the rows that share a prompt, or a long prefix of one, into chunks of at most `max_tokens`."""
     prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
     units = batch.rows_by(spec.keep_together) if spec.keep_together else [[row] for row in range(len(batch))]
 
     def count_tokens(rows: list[int]) -> int:
-        if not spec.shares_prompts:
+        if not spec.uses_packing:
             return len(rows) * max(len(prompts[row]) + response_lengths[row] for row in rows)
         return sum(response_lengths[row] for row in rows) + sum(map(len, {prompts[row] for row in rows}))
 
@@ -105,7 +105,7 @@ def _build_chunks(batch: Batch, spec: Split, max_tokens: int) -> list[_Chunk]:
             chunks[-1] = _Chunk(chunks[-1].rows + unit, num_tokens)
         else:
             chunks.append(_Chunk(unit, count_tokens(unit)))
-    if spec.shares_prompts:
+    if spec.uses_packing:
         return _merge_by_prefix(chunks_by_prompt, max_tokens)
     return [chunk for chunks in chunks_by_prompt.values() for chunk in chunks]
 

@@ -31,7 +31,7 @@ class _Pickler(CloudPickler):
     dispatch_table: ClassVar = ChainMap({Tensor: _reduce_tensor}, CloudPickler.dispatch_table)
 
 
-def pickled(value: Any) -> bytes:
+def serialize(value: Any) -> bytes:
     """Serialize a value with cloudpickle, with a fast path for tensors. `pickle.loads` reads it back."""
     file = io.BytesIO()
     _Pickler(file).dump(value)

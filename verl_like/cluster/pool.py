@@ -10,7 +10,7 @@ from verl_like.cluster.rank import Rank
 from verl_like.errors import WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
-from verl_like.tracking.trace import Spans
+from verl_like.tracking.trace import SpanRecorder
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Pool:
         self.size, self.per_node = nodes * per_node, per_node
         self.addresses = [LOOPBACK] * nodes
         self.timeout = timeout
-        self.spans = Spans()
+        self.spans = SpanRecorder()
         self.is_healthy = True  # Until an error leaves a rank in the middle of a call, perhaps in a collective.
         self._loop = loop
         self._groups: dict[str, _GroupState] = {}

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from verl_like.errors import UserError
 from verl_like.platforms import get_platform
-from verl_like.platforms.network import interface_variables
-from verl_like.platforms.rendezvous import host_store, join_store
-from verl_like.tracking.trace import profiler_events
+from verl_like.platforms.network import build_interface_env
+from verl_like.platforms.rendezvous import connect_to_store, start_store
+from verl_like.tracking.trace import export_profiler_events
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Rank:
 
     async def listen(self, address: str, timeout: float) -> int:
         """Start the rendezvous store on rank 0, and return its port."""
-        self._store = store = host_store(address, timeout)
+        self._store = store = start_store(address, timeout)
         return store.port
 
     async def join(
@@ -52,13 +52,13 @@ class Rank:
             raise UserError("This process already has a process group, so trainer.launcher=local cannot start one.")
         self.platform = get_platform(platform)
         self.platform.prepare_worker(per_node, rank % per_node)
-        for name, interface in interface_variables(addresses[rank // per_node]).items():
+        for name, interface in build_interface_env(addresses[rank // per_node]).items():
             if name not in os.environ:
                 os.environ[name] = interface
                 self._added_variables.append(name)
         dist.init_process_group(
             self.platform.collective_backend,
-            store=self._store or (join_store(addresses[0], timeout, port) if port else dist.HashStore()),
+            store=self._store or (connect_to_store(addresses[0], timeout, port) if port else dist.HashStore()),
             rank=rank,
             world_size=len(addresses) * per_node,
             timeout=collective_timeout(timeout),
@@ -85,7 +85,7 @@ class Rank:
         profiler = vars(self).pop("_profiler")
         self.platform.synchronize()
         profiler.stop()
-        return profiler_events(profiler, process, origin_ns)
+        return export_profiler_events(profiler, process, origin_ns)
 
     async def remove(self, name: str) -> None:
         """Close a worker and free its memory."""

@@ -17,13 +17,13 @@ import torch.distributed as dist
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from verl_like.cluster.pickling import pickled
+from verl_like.cluster.pickling import serialize
 from verl_like.cluster.rank import Rank
 from verl_like.cluster.ray_session import ray_session, set_environment
-from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, cause_of, frames_of
+from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, describe_error, extract_frames
 from verl_like.platforms import Platform
-from verl_like.platforms.network import collective_variables, names_an_interface
-from verl_like.plugins import importing, uninstalled_modules
+from verl_like.platforms.network import is_interface_variable, read_collective_env
+from verl_like.plugins import find_user_modules, pause_gc_for_imports
 from verl_like.tracking.worker_log import WorkerLog
 
 _PLACEMENT_TIMEOUT, _CLOSE_TIMEOUT = 30, 3
@@ -44,7 +44,7 @@ class _RankActor(Rank):
         super().__init__()
         self._rank = rank
         self._log = WorkerLog(Path(f"{log_prefix}_{rank}.log")) if log_prefix else None
-        own = {name for name in environment if names_an_interface(name) and name in os.environ}
+        own = {name for name in environment if is_interface_variable(name) and name in os.environ}
         set_environment({name: value for name, value in environment.items() if name not in own})
 
     @ray.method(concurrency_group=_SIDE_THREAD)
@@ -54,7 +54,7 @@ class _RankActor(Rank):
 
     def _write_log(self, text: str) -> None:
         if self._log:
-            self._log.note(text)
+            self._log.write_line(text)
 
     async def address(self) -> str:
         """The IP address of this rank's node."""
@@ -64,11 +64,11 @@ class _RankActor(Rank):
         """Call a method of `Rank` with pickled arguments, and return its pickled result or its error."""
         try:
             # Unpickled only now, after the environment is right: importing Transformers reads HOME.
-            with importing():
+            with pause_gc_for_imports():
                 arguments = pickle.loads(payload)
             if method == "create":
                 self._write_log(f"Loading the {arguments[0]}")
-            return pickled(await getattr(self, method)(*arguments))
+            return serialize(await getattr(self, method)(*arguments))
         except (UserError, WorkerError) as error:
             self._write_log(str(error))
             return _RemoteError(error)
@@ -78,7 +78,7 @@ class _RankActor(Rank):
             is_disconnected = isinstance(error, dist.DistError) or re.search("Connection (closed|reset)", str(error))
             return _RemoteError(
                 (WorkerLost if is_disconnected else WorkerError)(
-                    f"Rank {self._rank}: {traceback.format_exc()}", cause_of(error), frames_of(error)
+                    f"Rank {self._rank}: {traceback.format_exc()}", describe_error(error), extract_frames(error)
                 )
             )
 
@@ -104,7 +104,7 @@ class RayRanks:
         resources = {"CPU": 0.01} | ({device: 1} if device else {})
         with ExitStack() as stack:
             environment = stack.enter_context(ray_session({device: platform.device_count()} if device else {}))
-            environment = {**environment, **collective_variables()}
+            environment = {**environment, **read_collective_env()}
             node = {name: amount * per_node for name, amount in resources.items()}
             _check_capacity(node, nodes)
             self.spans_machines = len(ray.nodes()) > 1
@@ -161,10 +161,10 @@ class RayRanks:
     def _pickle(self, arguments: tuple[Any, ...]) -> bytes:
         if len(sys.modules) != self._modules_seen:
             self._modules_seen = len(sys.modules)
-            for module in uninstalled_modules():
+            for module in find_user_modules():
                 ray.cloudpickle.register_pickle_by_value(module)
         try:
-            return pickled(arguments)
+            return serialize(arguments)
         except TypeError as error:
             raise UserError(f"A loss travels to the workers, so all that it uses must pickle: {error}.") from None
 

@@ -21,7 +21,7 @@ from verl_like.compat.ray import (
     shut_down_immediately,
 )
 from verl_like.errors import UserError
-from verl_like.platforms.network import socket_directory
+from verl_like.platforms.network import choose_socket_directory
 
 # A private Ray's processes must not see the user's HOME, and Ray changes the thread count. Workers get these back.
 _RESTORED_IN_WORKERS = ("HOME", "OMP_NUM_THREADS")
@@ -54,7 +54,7 @@ def _reset_is_private() -> None:
 @contextmanager
 def _start_private_ray(devices: Mapping[str, int]) -> Iterator[None]:
     """Run a Ray that listens on loopback only, needs a fresh auth token, makes no web request and dies with us."""
-    home = Path(tempfile.mkdtemp(prefix="vl-ray-", dir=socket_directory(len("/vl-ray-12345678"))))
+    home = Path(tempfile.mkdtemp(prefix="vl-ray-", dir=choose_socket_directory(len("/vl-ray-12345678"))))
     prepare_private_home(home)
     environment = {
         "HOME": str(home),

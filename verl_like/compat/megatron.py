@@ -1,19 +1,19 @@
-"""The private parts of Megatron-Core that the Megatron backend uses. Importing this module imports Megatron."""
+"""Megatron-Core's private API, and the patches with which it runs on a CPU. It is imported only when one is used."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.strategies import torch as torch_strategy
-from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.moe import moe_utils
 from torch import Tensor, nn
 
 from verl_like.compat.guard import Library
 
 MEGATRON = Library("megatron-core")
+_PARALLEL_STATE = "megatron.core.parallel_state"
+_TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
 
 
 def snapshot_parallel_state() -> dict[str, Any]:
@@ -21,31 +21,37 @@ def snapshot_parallel_state() -> dict[str, Any]:
 
     Its public API holds one set of groups per process, and the roles in a process may each need their own.
     """
+    parallel_state = MEGATRON.import_module(_PARALLEL_STATE)
     MEGATRON.get(parallel_state, "_TENSOR_MODEL_PARALLEL_GROUP")  # Fails if the groups are no longer such globals.
     return {name: value for name, value in vars(parallel_state).items() if name.startswith("_") and name.isupper()}
 
 
-_UNINITIALIZED_PARALLEL_STATE = snapshot_parallel_state()
+@cache
+def _uninitialized_parallel_state() -> dict[str, Any]:
+    """Taken at the first `clear_parallel_state`, which comes before any `initialize_model_parallel`."""
+    return snapshot_parallel_state()
 
 
 def restore_parallel_state(snapshot: dict[str, Any]) -> None:
     """Make the process groups of a snapshot the current ones."""
-    vars(parallel_state).update(snapshot)
+    vars(MEGATRON.import_module(_PARALLEL_STATE)).update(snapshot)
 
 
 def clear_parallel_state() -> None:
     """Let `initialize_model_parallel` run again. `destroy_model_parallel` would destroy groups still in use."""
-    restore_parallel_state(_UNINITIALIZED_PARALLEL_STATE)
+    restore_parallel_state(_uninitialized_parallel_state())
 
 
 def release_process_groups() -> None:
     """Drop all of Megatron's references to process groups, including its private list of those it has created."""
     clear_parallel_state()
-    MEGATRON.replace(parallel_state, "_global_process_group_list", None)
+    MEGATRON.replace(MEGATRON.import_module(_PARALLEL_STATE), "_global_process_group_list", None)
 
 
 def patch_transformer_engine_fallbacks() -> None:
     """Fix two names that Megatron 0.16 reads even without Transformer Engine. Call it before building layers."""
+    moe_utils = MEGATRON.import_module("megatron.core.transformer.moe.moe_utils")
+    multi_latent_attention = MEGATRON.import_module("megatron.core.transformer.multi_latent_attention")
     vars(moe_utils).setdefault("te_general_gemm", None)  # Not `replace`: the bug is that the name is missing.
     has_transformer_engine = isinstance(MEGATRON.get(multi_latent_attention, "TELinear"), type)
     MEGATRON.replace(multi_latent_attention, "HAVE_TE", has_transformer_engine)
@@ -138,10 +144,104 @@ def group_by_checkpoint_key(sharded_state_dict: dict[str, Any]) -> dict[str, lis
 
     Megatron does this only inside its own save strategy, which starts processes.
     """
+    torch_strategy = MEGATRON.import_module(_TORCH_STRATEGY)
     return MEGATRON.get(torch_strategy, "_replace_state_dict_keys_with_sharded_keys")(sharded_state_dict, True)[0]
 
 
 def convert_for_dcp(shards_by_key: dict[str, list[Any]]) -> tuple[dict[str, Any], Any]:
     """Return the state dict and the planner with which `dcp.save` writes what Megatron's own strategy would."""
+    torch_strategy = MEGATRON.import_module(_TORCH_STRATEGY)
     state_dict = MEGATRON.get(torch_strategy, "mcore_to_pyt_state_dict")(shards_by_key, False)
     return state_dict, MEGATRON.get(torch_strategy, "MCoreSavePlanner")(flatten_state_dict=False)
+
+
+TORCH = Library("torch")
+
+_TENSOR_FACTORIES = ("empty", "zeros", "ones", "tensor")
+
+_is_cuda_redirected = False
+
+
+@contextmanager
+def redirect_cuda_to_cpu() -> Iterator[None]:
+    """Patch torch and Megatron so that Megatron's CUDA calls run on the CPU, until the block ends. It may be nested.
+
+    The patches are undone because other roles, and under the local launcher the user's own code, share the process.
+    """
+    global _is_cuda_redirected
+    if _is_cuda_redirected:
+        yield
+        return
+    patches = _build_cpu_patches()
+    with ExitStack() as stack:
+        # Megatron's `torch.compile`d functions would need a compiler, and minutes.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for library, owner, replacements in patches:
+            for name, replacement in replacements.items():
+                stack.enter_context(library.patched(owner, name, replacement))
+        _is_cuda_redirected = True
+        try:
+            yield
+        finally:
+            _is_cuda_redirected = False
+
+
+def _build_cpu_patches() -> list[tuple[Library, Any, dict[str, Any]]]:
+    """Each module or class to patch, with its library's guard and the replacements by attribute name."""
+    random = MEGATRON.import_module("megatron.core.tensor_parallel.random")
+    token_dispatcher = MEGATRON.import_module("megatron.core.transformer.moe.token_dispatcher")
+    factories = {name: _redirect_factory(getattr(torch, name)) for name in _TENSOR_FACTORIES}
+    tensor_methods = {"cuda": lambda tensor, *_, **__: tensor, "type": _report_cuda_type(torch.Tensor.type)}
+    cuda_functions = {
+        "current_device": lambda: torch.device("cpu"),
+        "synchronize": lambda *_: None,
+        "Stream": _NoOpStream,
+        "current_stream": _NoOpStream,
+        "stream": lambda _: nullcontext(),
+        "manual_seed": lambda _: None,
+        "get_rng_state": torch.get_rng_state,
+    }
+    rng_functions = {
+        "_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "_set_cuda_rng_state": lambda *_, **__: None,
+    }
+    return [
+        (TORCH, torch, factories),
+        (TORCH, torch.Tensor, tensor_methods),
+        (TORCH, torch.cuda, cuda_functions),
+        (MEGATRON, random, rng_functions),
+        (MEGATRON, token_dispatcher, {"maybe_move_tensor_to_cpu": _skip_move_to_cpu}),
+    ]
+
+
+class _NoOpStream:
+    """A stand-in for a CUDA stream and for its events. On a CPU all work is already done."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.wait_stream = self.synchronize = lambda *_: None
+        self.record_event = lambda: self
+
+
+def _redirect_factory(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Wrap a tensor factory so that `device="cuda"` means the CPU."""
+
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _report_cuda_type(tensor_type: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `Tensor.type` to name CUDA's types, such as `torch.cuda.FloatTensor`, which Megatron asserts on."""
+
+    def cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = tensor_type(tensor, *args, **kwargs)
+        return "torch.cuda" + result.removeprefix("torch") if isinstance(result, str) else result
+
+    return cuda_type
+
+
+def _skip_move_to_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value

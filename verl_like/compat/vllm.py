@@ -65,3 +65,14 @@ class HeadlessWorkers:
     def has_died(self) -> bool:
         """Whether any of the workers has died."""
         return VLLM.get(self._executor, "is_failed")
+
+
+def repack_cpu_experts(model: Any) -> None:
+    """Convert newly loaded MoE weights to the layout that vLLM's CPU kernel reads.
+
+    vLLM packs only the weights that it starts with, and has no public call to pack later ones.
+    """
+    for module in model.modules():
+        moe_kernel = getattr(getattr(module, "quant_method", None), "moe_kernel", None)
+        if moe_kernel is not None:
+            VLLM.get(moe_kernel, "fused_experts.process_weights_after_loading")(module)

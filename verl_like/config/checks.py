@@ -18,7 +18,7 @@ from verl_like.config.schema import POLICY_LOSSES, Config, has_lora, is_supervis
 from verl_like.config.secrets import is_secret
 from verl_like.config.sections.episodes import REWARD_STYLES
 from verl_like.config.sections.serving import host_and_port
-from verl_like.errors import ConfigError, suggestion
+from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 _MOST_SAMPLES_A_STEP = 2**24
@@ -200,7 +200,7 @@ def _check_trainer(config: Config) -> None:
     trainer = config.trainer
     for name in trainer.logger:
         if name not in _LOGGERS:
-            raise ConfigError(f"trainer.logger: there is no logger {name}.{suggestion(name, _LOGGERS)}")
+            raise ConfigError(f"trainer.logger: there is no logger {name}.{did_you_mean(name, _LOGGERS)}")
     if "wandb" in trainer.logger and not re.fullmatch(r"[^/\\#?%:]{1,128}", trainer.project_name):
         raise ConfigError(
             f"trainer.project_name={trainer.project_name:.200} is refused by W&B, whose names have up to 128 "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from verl_like.errors import ConfigError, suggestion
+from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 AUTO = "auto"
@@ -31,7 +31,7 @@ class Rule:
                 return
             options = [str(choice) for choice in self.choices]
             options += ["a number"] * numeric + ["path/file.py:name"] * self.importable
-            nearest = suggestion(str(value), map(str, self.choices))
+            nearest = did_you_mean(str(value), map(str, self.choices))
             raise ConfigError(f"{name}={value} is not one of {', '.join(options)}.{nearest}")
         if isinstance(value, float) and math.isnan(value):
             raise ConfigError(f"{name}={value} must be a number.")

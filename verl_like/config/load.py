@@ -29,7 +29,7 @@ from verl_like.config.schema import Config
 from verl_like.config.secrets import names_a_secret, safe_text
 from verl_like.config.settings import by_dotted_name, check_none_is_redacted, note_secrets, private_values
 from verl_like.config.unused import unused_keys
-from verl_like.errors import ConfigError, suggestion
+from verl_like.errors import ConfigError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
@@ -224,7 +224,9 @@ def _unknown(written: str, name: str) -> str:
     known = [prefix + other if other.startswith(roles) else other for other in [*DEFAULTS, "algorithm"]]
     known += [f"custom_reward_function.{leaf}" for leaf in ("path", "name")]
     same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-    return f"Unknown key {written}.{suggestion(written, same_leaf) or suggestion(written, known)} --help lists them."
+    return (
+        f"Unknown key {written}.{did_you_mean(written, same_leaf) or did_you_mean(written, known)} --help lists them."
+    )
 
 
 def _first_line(error: Exception) -> str:

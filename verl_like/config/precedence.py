@@ -9,7 +9,7 @@ from verl_like.config.defaults import DEFAULTS
 from verl_like.config.derived import TRAINED_ROLES
 from verl_like.config.presets import DATAFLOW, ESTIMATOR, LOSS, PRESETS, algorithm_label, defining_keys
 from verl_like.config.provenance import Source
-from verl_like.errors import ConfigError, suggestion
+from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
     naming = next((layer for layer in reversed(layers) if "algorithm.name" in layer.values), None)
     preset = naming.values["algorithm.name"] if naming else None
     if preset is not None and str(preset) not in PRESETS:
-        raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{suggestion(str(preset), PRESETS)}")
+        raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{did_you_mean(str(preset), PRESETS)}")
     defaults = dict(PRESETS.get(str(preset), {}))
     for name, value in (setting for layer in layers for setting in layer.settings):
         defaults |= verl_keys.implied_by(name) if value else ()

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:  # The schema imports the algorithms' records, which import this.
     from verl_like.config.schema import Config, TrainedConfig
 
-Head = Literal["lm", "value", "reward", "score"]
+HeadType = Literal["lm", "value", "reward", "score"]
+"""What sits on top of a model.
+
+`lm` is the LM head, and `value` a critic's. `reward` is a reward model in training: it gives a value for each token,
+and is saved as a sequence classifier. `score` is a trained sequence classifier's own head.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +22,7 @@ class Role:
 
     name: str  # In metrics, and its folder in a checkpoint.
     section: str  # A dotted key of the config. The role is trained if that section has an optimizer.
-    head: Head = "lm"
+    head: HeadType = "lm"
     path: str | None = None  # By default, model.path.
     path_key: str = "model.path"  # What to blame for a bad path.
     pool: str = "trainer"
@@ -25,7 +30,7 @@ class Role:
     custom_settings: TrainedConfig | None = None  # Those that a dataflow made itself, in place of a section's.
 
 
-def actor(head: Head = "lm") -> Role:
+def actor(head: HeadType = "lm") -> Role:
     """The policy in training, or with the head `reward` a reward model in training."""
     return Role(name="actor", section="actor", head=head)
 
@@ -70,7 +75,7 @@ def scorer(config: Config) -> Role:
     )
 
 
-def custom(config: Config, name: str, path: str | None, train: TrainedConfig | None, head: Head = "lm") -> Role:
+def custom(config: Config, name: str, path: str | None, train: TrainedConfig | None, head: HeadType = "lm") -> Role:
     """A role that a dataflow names itself. It is frozen, with the settings of `ref`, unless `train` is given."""
     sections = {"ref": None, "actor": config.actor, "critic": config.critic, "algorithm.prime": config.algorithm.prime}
     section = next((key for key, settings in sections.items() if settings is train), None)

@@ -17,7 +17,7 @@ from verl_like.config.sections.stages import (
     TeacherEndpoint,
     ValidationSamplesConfig,
 )
-from verl_like.plugins import vendor_platforms
+from verl_like.plugins import find_vendor_platforms
 
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 KL_ESTIMATORS = tuple(
@@ -362,7 +362,9 @@ class TrainerConfig:
     critic_warmup: int = key(0, "The first step at which the actor is updated.", at_least=0)
     seed: int = key(0, "Of the data order and the samples.", at_least=0)
     launcher: str = key("ray", "local runs one worker inside this process.", choices=("ray", "local"))
-    device: str = key(AUTO, "The workers' platform.", choices=(AUTO, "cpu", "cuda", "rocm", "npu", *vendor_platforms()))
+    device: str = key(
+        AUTO, "The workers' platform.", choices=(AUTO, "cpu", "cuda", "rocm", "npu", *find_vendor_platforms())
+    )
     nnodes: int = key(1, "Nodes.", at_least=1)
     n_gpus_per_node: int | str = key(AUTO, "Workers on a node: every GPU, or 1.", choices=(AUTO,), at_least=1)
     worker_timeout: float = key(3600.0, "Seconds that a worker may take to answer a call.", above=0)

@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.data.generated import GENERATED
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.text_files import read_json
 from verl_like.errors import DataError
 
 
-def read_records(file: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+def read_records(file: str) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
     """Read the rows of a Parquet, JSON or JSON Lines file as dicts of plain Python values, with their locations."""
     row = -1
     for row, (line, record) in enumerate(_read_values(file)):
         if not isinstance(record, dict):
-            raise DataError(f"{Place(file, row, line)}: a row must be an object with columns, not {record!r:.60}.")
-        yield Place(file, row, line), record
+            raise DataError(
+                f"{RowLocation(file, row, line)}: a row must be an object with columns, not {record!r:.60}."
+            )
+        yield RowLocation(file, row, line), record
     if row < 0:
         raise DataError(f"{file} is empty: it has no rows.")
 

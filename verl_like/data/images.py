@@ -6,17 +6,17 @@ import io
 from pathlib import Path
 from typing import Any
 
-from verl_like.chat.images import MAX_IMAGE_BYTES, Picture, open_image, to_8_bit
+from verl_like.chat.images import MAX_IMAGE_BYTES, ImageRef, open_image, to_8_bit
 
 _KEY_BITS = 46
 
 
-def picture(value: Any, beside: Path | None = None) -> Picture:
+def picture(value: Any, beside: Path | None = None) -> ImageRef:
     """Load and validate an image from bytes, a path, a data URL, a PIL image, or a dict that holds one of those.
 
     A relative path is tried in the directory `beside` first, and then in the working directory. Raises ValueError.
     """
-    if isinstance(value, Picture):
+    if isinstance(value, ImageRef):
         return value
     if isinstance(value, dict):
         value = next((value[name] for name in ("bytes", "image", "path", "url") if value.get(name)), None)
@@ -38,7 +38,7 @@ def picture(value: Any, beside: Path | None = None) -> Picture:
     except OSError as error:
         raise ValueError(f"{error.filename} cannot be read: {error.strerror}.") from None
     key = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest()) >> (64 - _KEY_BITS)
-    return Picture(key, open_image(content).size, value)
+    return ImageRef(key, open_image(content).size, value)
 
 
 def _find_file(name: str, directory: Path | None) -> Path:

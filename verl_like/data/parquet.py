@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from verl_like.data.table import MAX_NESTING
+from verl_like.data.row_table import MAX_NESTING
 from verl_like.data.text_files import MAX_RECORD_CHARACTERS
 from verl_like.errors import DataError
 

@@ -16,12 +16,12 @@ from typing import IO, Any
 
 from verl_like.config.secrets import safe_text
 from verl_like.data.files import read_records
+from verl_like.data.location import RowLocation
 from verl_like.data.parquet import read_mark, write_parquet
-from verl_like.data.place import Place
+from verl_like.data.row_table import check_nesting
 from verl_like.data.sources import open_splits
-from verl_like.data.table import check_nesting
 from verl_like.errors import DataError, UserError
-from verl_like.output import check_free, scratch_beside, set_aside, writing
+from verl_like.output import atomic_write, check_replaceable, move_to_backup, staging_directory
 
 Record = dict[str, Any]
 Convert = Callable[[Record], Record | None]
@@ -92,13 +92,15 @@ def prepare(
     if clash := next((path for path in paths.values() if path.resolve() in sources), None):
         raise DataError(f"Writing {clash} would replace the source. Choose another --output.")
     for path in paths.values():
-        check_free(path, partial(_may_be_prepared, split=path.stem), "--output")
+        check_replaceable(path, partial(_may_be_prepared, split=path.stem), "--output")
 
     with ExitStack() as stack:
         existing_parent = next(path for path in (output, *output.absolute().parents) if path.is_dir())
         parts = {}
         for split, source_split in found.items():
-            rows = (row for place, record in source_split.records if (row := _convert_record(convert, place, record)))
+            rows = (
+                row for location, record in source_split.records if (row := _convert_record(convert, location, record))
+            )
             parts[split] = _spool(rows, stack.enter_context(tempfile.TemporaryFile(dir=existing_parent)))
             if not parts[split].count:
                 raise DataError(f"{source} has no rows for {split}.")
@@ -150,16 +152,16 @@ def _write_splits(parts: dict[str, _SpooledRows], paths: dict[str, Path], leftov
     mark = uuid.uuid4().hex  # Tells which files were prepared together.
     output = next(iter(paths.values())).parent
     with ExitStack() as stack:
-        staged = {split: stack.enter_context(scratch_beside(path)) / path.name for split, path in paths.items()}
+        staged = {split: stack.enter_context(staging_directory(path)) / path.name for split, path in paths.items()}
         for split, part in parts.items():
             write_parquet(staged[split], partial(part.read_numbered, split), mark)
         # A file from the first release has no mark, like a user's own. It is replaced only by the same rows.
         replaced = {path for split, path in paths.items() if read_mark(path) or _have_same_rows(path, staged[split])}
         for path in paths.values():
-            check_free(path, replaced.__contains__, "--output")
-        set_aside(leftovers, output)
+            check_replaceable(path, replaced.__contains__, "--output")
+        move_to_backup(leftovers, output)
         for split, path in paths.items():
-            with writing(path, replaced.__contains__, "--output") as destination:
+            with atomic_write(path, replaced.__contains__, "--output") as destination:
                 staged[split].rename(destination)
 
 
@@ -190,12 +192,12 @@ def _have_same_rows(old: Path, new: Path) -> bool:
     return False
 
 
-def _convert_record(convert: Convert, place: Place, record: Record) -> Record | None:
+def _convert_record(convert: Convert, location: RowLocation, record: Record) -> Record | None:
     try:
         if row := convert(record):
             check_nesting(row)
         return row
     except KeyError as error:
-        raise DataError(f"{place}: there is no column {error}; there are {', '.join(record)}.") from None
+        raise DataError(f"{location}: there is no column {error}; there are {', '.join(record)}.") from None
     except (TypeError, ValueError) as error:
-        raise DataError(f"{place}: {error}.") from None
+        raise DataError(f"{location}: {error}.") from None

@@ -50,15 +50,15 @@ class RowLengths(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PromptEncoder:
     """Turns rows into prompts: it applies the chat template, tokenizes, and enforces the length limit."""
 
     template: ChatTemplate
     config: DataConfig
-    tools_of: Callable[[Row], ToolSchemas] = lambda row: row.tools
+    get_tool_schemas: Callable[[Row], ToolSchemas] = lambda row: row.tools
 
     @property
-    def limit(self) -> str:
+    def limit_description(self) -> str:
         """The config key that limits a row's length, with its value, for messages."""
         return f"data.max_prompt_length={self.config.max_prompt_length}"
 
@@ -70,7 +70,7 @@ class Encoder:
         encoded: list[EncodedRow] = []
         for row, (token_ids, length_text) in zip(rows, self._tokenize(rows, max_length), strict=True):
             if not token_ids:
-                raise DataError(f"{row.place}: the prompt comes to no tokens.")
+                raise DataError(f"{row.location}: the prompt comes to no tokens.")
             is_overlong = len(token_ids) > max_length
             if is_overlong and self.config.filter_overlong_prompts:
                 encoded.append((None, True))
@@ -85,7 +85,7 @@ class Encoder:
         A prompt that cannot exceed `safe_length` tokens is not tokenized, and gets an upper bound as its length.
         """
         bounds: list[int] = []
-        for tools, rows_with_tools in groupby(rows, self.tools_of):
+        for tools, rows_with_tools in groupby(rows, self.get_tool_schemas):
             bounds += self._bound_lengths(list(rows_with_tools), tools)
         unsure = [row for row, bound in zip(rows, bounds, strict=True) if not 0 < bound <= safe_length]
         exact = map(RowLengths.from_encoded, self.encode(unsure))
@@ -97,13 +97,13 @@ class Encoder:
         A prompt that is far longer than `max_length` loses its middle, and its length then reads "over N".
         """
         try:
-            rendered = [self.template.render(row.prompt, self.tools_of(row)) for row in rows]
-            kept = [(text if images else self.template.abridged(text, max_length), images) for text, images in rendered]
-            encoded = self.template.prompts(kept)
+            rendered = [self.template.render(row.prompt, self.get_tool_schemas(row)) for row in rows]
+            kept = [(text if images else self.template.abridge(text, max_length), images) for text, images in rendered]
+            encoded = self.template.encode_prompts(kept)
         except ValueError as error:
             if len(rows) > 1:  # Try them one by one, to name the row.
                 return [result for row in rows for result in self._tokenize([row], max_length)]
-            raise DataError(f"{rows[0].place}: {error}") from None
+            raise DataError(f"{rows[0].location}: {error}") from None
         return [
             (ids, f"{len(ids)}" if len(kept_text) == len(text) else f"over {len(ids)}")
             for ids, (kept_text, _), (text, _) in zip(encoded, kept, rendered, strict=True)
@@ -113,17 +113,17 @@ class Encoder:
         """Compute an upper bound on each prompt's tokens, or 0 where only tokenizing can tell."""
         try:
             texts = self.template.render_batch([row.prompt for row in rows], tools)
-            return [0 if row.pictures else _bound_tokens(text) for row, text in zip(rows, texts, strict=True)]
+            return [0 if row.images else _bound_tokens(text) for row, text in zip(rows, texts, strict=True)]
         except Exception:  # `encode` names the row and the cause.
             return [0] * len(rows)
 
     def _truncate(self, row: Row, token_ids: list[int], length_text: str) -> list[int]:
         """Truncate an overlong prompt on the side that data.truncation names, or raise DataError."""
         max_length = self.config.max_prompt_length
-        problem = f"{row.place}: the prompt has {length_text} tokens, more than data.max_prompt_length={max_length}"
+        problem = f"{row.location}: the prompt has {length_text} tokens, more than data.max_prompt_length={max_length}"
         if self.config.truncation == "error":
             raise DataError(f"{problem}. Raise that, or set data.filter_overlong_prompts=true or data.truncation=left.")
-        if row.pictures:
+        if row.images:
             raise DataError(
                 f"{problem}, and one with images cannot be cut. Raise that, or set data.filter_overlong_prompts=true."
             )
@@ -134,7 +134,7 @@ class Encoder:
 
 def compact_token_ids(token_ids: Sequence[int], row: Row) -> Sequence[int]:
     """Store a row's token ids in an int32 array, or in int64 if the row has images, whose ids need that."""
-    return array("q" if row.pictures else "i", token_ids)
+    return array("q" if row.images else "i", token_ids)
 
 
 def _bound_tokens(text: str) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from verl_like.chat.images import Picture
+from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import (
     IMAGE_TAG,
     Messages,
@@ -19,22 +19,22 @@ from verl_like.chat.messages import (
 from verl_like.config.schema import DataConfig
 from verl_like.data.files import read_records
 from verl_like.data.images import picture
-from verl_like.data.place import Place
-from verl_like.data.table import MAX_NESTING, Table
-from verl_like.errors import DataError, suggestion
+from verl_like.data.location import RowLocation
+from verl_like.data.row_table import MAX_NESTING, RowTable
+from verl_like.errors import DataError, did_you_mean
 
 UNKNOWN_SOURCE = "unknown"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
-Records = Iterable[tuple[Place, dict[str, Any]]]
+Records = Iterable[tuple[RowLocation, dict[str, Any]]]
 
 
 class Supervision(NamedTuple):
     """The targets of a supervised row: one response, a chosen and a rejected one, or a demonstration."""
 
     # Stored runs hold checksums of these fields, in this order.
-    answers: tuple[str | Messages, ...]
+    responses: tuple[str | Messages, ...]
     labels: tuple[bool, ...] = (True,)  # For each response, whether it is desirable.
     margin: float = 0.0  # Of a preference pair.
     is_transcript: bool = False  # The row was one conversation, which was split before the first assistant turn.
@@ -45,7 +45,7 @@ class Row(NamedTuple):
     """One validated row of a dataset."""
 
     # Stored runs hold checksums of the fields from `prompt` on, in this order.
-    place: Place
+    location: RowLocation
     prompt: str | Messages
     data_source: str
     ground_truth: Any
@@ -53,7 +53,7 @@ class Row(NamedTuple):
     style: str | None = None  # verl's reward_model.style: which rewards score the row.
     agent: str | None = None  # verl's agent_name.
     tools: ToolSchemas = ()
-    given: Supervision | None = None
+    supervision: Supervision | None = None
 
     @property
     def question(self) -> str:
@@ -66,9 +66,9 @@ class Row(NamedTuple):
         return list(as_messages(self.prompt))
 
     @property
-    def pictures(self) -> list[Picture]:
+    def images(self) -> list[ImageRef]:
         """The images of the prompt and of the supervised responses, in order."""
-        texts = (self.prompt, *self.given.answers) if self.given else (self.prompt,)
+        texts = (self.prompt, *self.supervision.responses) if self.supervision else (self.prompt,)
         return [
             image
             for text in texts
@@ -80,38 +80,35 @@ class Row(NamedTuple):
     @property
     def response_text(self) -> str:
         """The text of the supervised responses, concatenated."""
-        return "".join(map(join_content, self.given.answers)) if self.given else ""
-
-
-message_of, text_of = normalize_message, join_content
+        return "".join(map(join_content, self.supervision.responses)) if self.supervision else ""
 
 
 def read_rows(
     sources: Iterable[str | Records],
     config: DataConfig | None = None,
     inspect: Callable[[Row], Collection[str]] = lambda _: (),
-    parse: Callable[[Place, dict[str, Any], DataConfig], Row] | None = None,
-) -> Table[Row]:
+    parse: Callable[[RowLocation, dict[str, Any], DataConfig], Row] | None = None,
+) -> RowTable[Row]:
     """Read and validate every row of the sources, each of which is a file's name or an iterable of records.
 
     `parse` turns a record into a Row. `inspect` may refuse a row by raising, and returns which of `data_source` and
     `ground_truth` the row must have. Every error becomes a DataError that names the row.
     """
-    rows = Table[Row](lambda file, index, line, *fields: Row(Place(file, index, line), *fields))
+    rows = RowTable[Row](lambda file, index, line, *fields: Row(RowLocation(file, index, line), *fields))
     config = config or DataConfig()
-    parse = parse or row_of
+    parse = parse or parse_prompt_row
     for source in sources:
-        for place, record in read_records(source) if isinstance(source, str) else source:
+        for location, record in read_records(source) if isinstance(source, str) else source:
             try:
-                row = parse(place, record, config)
+                row = parse(location, record, config)
                 fields = row[1:]
-                image_keys = str([image.key for image in images]) if (images := row.pictures) else ""
-                rows.append((*place, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
+                image_keys = str([image.key for image in images]) if (images := row.images) else ""
+                rows.append((*location, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
                 _require_columns(row, record, inspect(row))
             except RecursionError:
-                raise DataError(f"{place}: it is nested more than {MAX_NESTING} deep. Flatten it.") from None
+                raise DataError(f"{location}: it is nested more than {MAX_NESTING} deep. Flatten it.") from None
             except (DataError, ValueError) as error:
-                raise DataError(f"{place}: {error}") from None
+                raise DataError(f"{location}: {error}") from None
     return rows
 
 
@@ -124,9 +121,9 @@ def _canonicalize(value: Any) -> Any:
         return value
     if isinstance(value, dict):
         return {str(key): _canonicalize(entry) for key, entry in value.items() if entry is not None}
-    if isinstance(value, list | tuple) and not isinstance(value, Picture):
+    if isinstance(value, list | tuple) and not isinstance(value, ImageRef):
         return [_canonicalize(entry) for entry in value]
-    if isinstance(value, Picture):
+    if isinstance(value, ImageRef):
         return value.key
     if hasattr(value, "tolist"):
         return _canonicalize(value.tolist())
@@ -138,7 +135,9 @@ def _canonicalize(value: Any) -> Any:
     return value if isinstance(value, str | int | float) else _ADDRESS.sub("", repr(value))
 
 
-def row_of(place: Place, record: dict[str, Any], config: DataConfig, text: str | Messages | None = None) -> Row:
+def parse_prompt_row(
+    location: RowLocation, record: dict[str, Any], config: DataConfig, text: str | Messages | None = None
+) -> Row:
     """Parse a record that holds a prompt. `text`, if given, replaces the prompt's column. Raises ValueError."""
     if text is None and config.prompt_key not in record:
         raise ValueError(
@@ -150,9 +149,9 @@ def row_of(place: Place, record: dict[str, Any], config: DataConfig, text: str |
     prompt = parse_prompt(record[config.prompt_key] if text is None else text, config.prompt_key)
     images = record.get(config.image_key)
     if images or (isinstance(prompt, list) and any("images" in message for message in prompt)):
-        prompt = _attach_images(prompt, images or [], config.image_key, Path(place.file).expanduser().parent)
+        prompt = _attach_images(prompt, images or [], config.image_key, Path(location.file).expanduser().parent)
     return Row(
-        place,
+        location,
         prompt,
         data_source=_get_name(record, "data_source") or UNKNOWN_SOURCE,
         ground_truth=reward.get("ground_truth"),
@@ -211,7 +210,7 @@ def _parse_tools(value: Any) -> ToolSchemas:
 def _describe_missing_column(name: str, record: dict[str, Any]) -> str:
     if name in record:
         return f"{name} is null."
-    return f"the column {name} is missing; there are {', '.join(record) or 'none'}.{suggestion(name, record)}"
+    return f"the column {name} is missing; there are {', '.join(record) or 'none'}.{did_you_mean(name, record)}"
 
 
 def _get_dict(record: dict[str, Any], column: str) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.data.files import read_records
+from verl_like.data.location import RowLocation
 from verl_like.data.parquet import read_mark
-from verl_like.data.place import Place
 from verl_like.data.text_files import read_csv
 from verl_like.errors import DataError
-from verl_like.output import ASIDE
+from verl_like.output import BACKUP_DIR_PATTERN
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 _SUFFIXES = (".parquet", ".jsonl", ".json", *_CSV_SUFFIXES)
@@ -21,7 +21,7 @@ _SUFFIXES = (".parquet", ".jsonl", ".json", *_CSV_SUFFIXES)
 class Split:
     """The records of one split, read lazily, and the local files that they come from."""
 
-    records: Iterator[tuple[Place, dict[str, Any]]]
+    records: Iterator[tuple[RowLocation, dict[str, Any]]]
     files: tuple[Path, ...] = ()
 
 
@@ -57,7 +57,10 @@ def _list_data_files(root: Path, output: Path) -> list[Path]:
         file
         for file in sorted(root.rglob("*"))
         if file.suffix.lower() in _SUFFIXES and file.is_file()
-        if not any(part.startswith((".", "__MACOSX")) or ASIDE.fullmatch(part) for part in file.relative_to(root).parts)
+        if not any(
+            part.startswith((".", "__MACOSX")) or BACKUP_DIR_PATTERN.fullmatch(part)
+            for part in file.relative_to(root).parts
+        )
     ]
     return [file for file in files if not (file.parent.resolve() == output.resolve() and read_mark(file))] or files
 
@@ -90,8 +93,8 @@ def _download(name: str, splits: Mapping[str, str], subset: str | None) -> dict[
     except Exception as error:  # The Hub's client raises many types.
         raise DataError(f"{name} is not on disk, and cannot be downloaded from the Hub: {error}") from None
 
-    def read_split(split: str) -> Iterator[tuple[Place, dict[str, Any]]]:
-        return ((Place(f"{name} ({split})", row), record) for row, record in enumerate(dataset[split]))
+    def read_split(split: str) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
+        return ((RowLocation(f"{name} ({split})", row), record) for row, record in enumerate(dataset[split]))
 
     if not set(splits) & set(dataset):
         raise DataError(f"{name} has the splits {', '.join(dataset)}, but none of {', '.join(splits)}.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from verl_like.chat.loss_mask import MaskedTokens, mask_assistant_turns, mask_by_generation_tags, mask_completion
 from verl_like.chat.messages import Messages, as_messages, join_content
-from verl_like.data.prompts import EncodedRow, Encoder, Prompt, RowLengths, compact_token_ids
+from verl_like.data.prompts import EncodedRow, Prompt, PromptEncoder, RowLengths, compact_token_ids
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
 
@@ -16,7 +16,7 @@ from verl_like.errors import DataError
 _HUGE_ROW_CHARACTERS = 2**18
 
 
-class Answer(NamedTuple):
+class SupervisedSequence(NamedTuple):
     """One sequence to train on: a prompt and a response."""
 
     token_ids: Sequence[int]  # [prompt_length + response_length]
@@ -24,38 +24,38 @@ class Answer(NamedTuple):
     label: bool  # Whether the response is desirable: the chosen one of a pair.
 
     @property
-    def start(self) -> int:
+    def prompt_length(self) -> int:
         """The prompt's length in tokens, which is where the response starts."""
         return len(self.token_ids) - len(self.mask)
 
 
 @dataclass(frozen=True, slots=True)
-class Example(Prompt):
+class SupervisedExample(Prompt):
     """A tokenized row of supervised data.
 
     It has two sequences if it is a preference pair, and may have several if the chat template rewrites earlier turns.
     """
 
-    answers: tuple[Answer, ...]
+    sequences: tuple[SupervisedSequence, ...]
 
     @property
     def longest_sequence(self) -> int:
-        return max(len(sequence.token_ids) for sequence in self.answers)
+        return max(len(sequence.token_ids) for sequence in self.sequences)
 
 
 @dataclass(frozen=True, slots=True)
-class Demonstrated(Prompt):
+class DemonstrationPrompt(Prompt):
     """A prompt for self-distillation. The teacher's version of it also shows a demonstration."""
 
     teacher_ids: Sequence[int]
 
 
 @dataclass(frozen=True)
-class ExampleEncoder(Encoder):
+class SupervisedEncoder(PromptEncoder):
     """Turns supervised rows into examples of at most data.max_length tokens."""
 
     @property
-    def limit(self) -> str:
+    def limit_description(self) -> str:
         return f"data.max_length={self.config.max_length}"
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRow]:
@@ -73,44 +73,44 @@ class ExampleEncoder(Encoder):
             sequences = self._truncate_sequences(row, sequences)
         if not sequences:
             return None, is_overlong
-        prompt_ids = sequences[0].token_ids[: sequences[0].start]
-        return Example(row, prompt_ids, tuple(sequences)), is_overlong
+        prompt_ids = sequences[0].token_ids[: sequences[0].prompt_length]
+        return SupervisedExample(row, prompt_ids, tuple(sequences)), is_overlong
 
     def _is_far_too_long(self, row: Row) -> bool:
         """Detect a huge row without tokenizing all of it. A row that is to be truncated does need all its tokens."""
-        assert row.given
+        assert row.supervision
         config = self.config
-        text = join_content(row.prompt) + max(map(join_content, row.given.answers), key=len)
+        text = join_content(row.prompt) + max(map(join_content, row.supervision.responses), key=len)
         will_truncate = not config.filter_overlong_prompts and config.truncation != "error"
         if len(text) < _HUGE_ROW_CHARACTERS or will_truncate:
             return False
-        text = self.template.as_data(text)
-        if self.template.abridged(text, config.max_length) == text:
+        text = self.template.escape_control_tokens(text)
+        if self.template.abridge(text, config.max_length) == text:
             return False
         if not config.filter_overlong_prompts:
             raise DataError(
-                f"{row.place}: it has {len(text):,} characters, and far more tokens than "
-                f"{self.limit}. Raise that, or set data.filter_overlong_prompts=true or "
+                f"{row.location}: it has {len(text):,} characters, and far more tokens than "
+                f"{self.limit_description}. Raise that, or set data.filter_overlong_prompts=true or "
                 "data.truncation=right."
             )
         return True
 
-    def _build_sequences(self, row: Row) -> list[Answer]:
+    def _build_sequences(self, row: Row) -> list[SupervisedSequence]:
         """Tokenize a row's responses. Each sequence ends at its last trained token."""
-        assert row.given
+        assert row.supervision
         try:
             tokenized = [
                 (token_ids, mask, label)
-                for response, label in zip(row.given.answers, row.given.labels, strict=True)
+                for response, label in zip(row.supervision.responses, row.supervision.labels, strict=True)
                 for token_ids, mask in self._tokenize_response(row, response)
             ]
         except ValueError as error:
-            raise DataError(f"{row.place}: {error}") from None
+            raise DataError(f"{row.location}: {error}") from None
         # Nothing predicts the first token, so it is never trained.
         if not tokenized or not all(any(mask[1:]) for _, mask, _ in tokenized):
-            raise DataError(f"{row.place}: no token of the assistant's is left once it is rendered.")
+            raise DataError(f"{row.location}: no token of the assistant's is left once it is rendered.")
         earliest_start = min(mask.index(1, 1) for _, mask, _ in tokenized)
-        is_pair = len(row.given.answers) > 1
+        is_pair = len(row.supervision.responses) > 1
 
         sequences = []
         for token_ids, mask, label in tokenized:
@@ -119,23 +119,25 @@ class ExampleEncoder(Encoder):
                 mask[earliest_start:start] = [1] * (start - earliest_start)
                 start = earliest_start
             end = len(mask) - mask[::-1].index(1)
-            sequences.append(Answer(compact_token_ids(token_ids[:end], row), bytes(mask[start:end]), label))
+            sequences.append(SupervisedSequence(compact_token_ids(token_ids[:end], row), bytes(mask[start:end]), label))
         return sequences
 
     def _tokenize_response(self, row: Row, response: str | Messages) -> list[MaskedTokens]:
         """Tokenize the row's prompt with one response, choosing how to compute the loss mask."""
-        assert row.given
+        assert row.supervision
         template = self.template
-        if isinstance(response, str) and not (row.given.is_chat and template.tokenizer.chat_template):
+        if isinstance(response, str) and not (row.supervision.is_chat and template.tokenizer.chat_template):
             return [mask_completion(template, str(row.prompt), response)]
         turns = as_messages(response, "assistant")
-        may_use_tags = row.given.is_transcript and not row.pictures and all(turn.get("weight") != 0 for turn in turns)
+        may_use_tags = (
+            row.supervision.is_transcript and not row.images and all(turn.get("weight") != 0 for turn in turns)
+        )
         if may_use_tags and (masked := mask_by_generation_tags(template, [*row.messages, *turns], row.tools)):
             return [masked]
         may_split = self.config.kind == "completions"  # A preference or a label is about one sequence.
         return mask_assistant_turns(template, row.messages, turns, row.tools, may_split=may_split)
 
-    def _truncate_sequences(self, row: Row, sequences: list[Answer]) -> list[Answer]:
+    def _truncate_sequences(self, row: Row, sequences: list[SupervisedSequence]) -> list[SupervisedSequence]:
         """Truncate the sequences of an overlong row. Returns none if the row is dropped or has nothing left to train.
 
         `left` and `middle` remove tokens of the prompt first, and then of the response's end.
@@ -144,35 +146,35 @@ class ExampleEncoder(Encoder):
         longest = max(len(sequence.token_ids) for sequence in sequences)
         if config.filter_overlong_prompts:
             return []
-        if config.truncation == "error" or row.pictures:
-            remedy = ", since one with images cannot be cut" if row.pictures else " or data.truncation=right"
+        if config.truncation == "error" or row.images:
+            remedy = ", since one with images cannot be cut" if row.images else " or data.truncation=right"
             raise DataError(
-                f"{row.place}: it has {longest} tokens, more than {self.limit}. "
+                f"{row.location}: it has {longest} tokens, more than {self.limit_description}. "
                 f"Raise that, or set data.filter_overlong_prompts=true{remedy}."
             )
         are_independent = config.kind == "completions"  # Otherwise all keep the same prompt, or all are dropped.
         kept = []
         for sequence in sequences:
             excess = (len(sequence.token_ids) if are_independent else longest) - config.max_length
-            num_removed = 0 if config.truncation == "right" else min(max(excess, 0), sequence.start - 1)
-            prompt_length = sequence.start - num_removed
+            num_removed = 0 if config.truncation == "right" else min(max(excess, 0), sequence.prompt_length - 1)
+            prompt_length = sequence.prompt_length - num_removed
             head = prompt_length // 2 if config.truncation == "middle" else 0
             token_ids = [*sequence.token_ids[:head], *sequence.token_ids[head + num_removed :]][: config.max_length]
             mask = sequence.mask[: max(len(token_ids) - prompt_length, 0)]
             if any(mask):
-                kept.append(Answer(compact_token_ids(token_ids, row), mask, sequence.label))
+                kept.append(SupervisedSequence(compact_token_ids(token_ids, row), mask, sequence.label))
         return kept if are_independent or len(kept) == len(sequences) else []
 
 
 @dataclass(frozen=True)
-class DemonstrationEncoder(Encoder):
+class DemonstrationEncoder(PromptEncoder):
     """Turns rows into prompts for self-distillation, each with the teacher's version of it."""
 
-    wording: str = "{question} {demonstration}"  # The teacher's last message.
+    teacher_template: str = "{question} {demonstration}"  # The teacher's last message.
 
     @property
-    def limit(self) -> str:
-        return f"{super().limit} (or, with the demonstration, data.max_length={self.config.max_length})"
+    def limit_description(self) -> str:
+        return f"{super().limit_description} (or, with the demonstration, data.max_length={self.config.max_length})"
 
     def encode(self, rows: Sequence[Row]) -> list[EncodedRow]:
         teacher_prompts = self._tokenize(list(map(self._build_teacher_row, rows)), self.config.max_length)
@@ -180,10 +182,12 @@ class DemonstrationEncoder(Encoder):
         encoded: list[EncodedRow] = []
         for (prompt, is_overlong), (teacher_ids, length_text) in zip(student_prompts, teacher_prompts, strict=True):
             if prompt and len(teacher_ids) <= self.config.max_length:
-                encoded.append((Demonstrated(prompt.row, prompt.token_ids, array("q", teacher_ids)), is_overlong))
+                encoded.append(
+                    (DemonstrationPrompt(prompt.row, prompt.token_ids, array("q", teacher_ids)), is_overlong)
+                )
             elif prompt and not self.config.filter_overlong_prompts:
                 raise DataError(
-                    f"{prompt.row.place}: with its demonstration it has {length_text} tokens, more than "
+                    f"{prompt.row.location}: with its demonstration it has {length_text} tokens, more than "
                     f"data.max_length={self.config.max_length}. Raise that, or set data.filter_overlong_prompts=true."
                 )
             else:
@@ -195,9 +199,12 @@ class DemonstrationEncoder(Encoder):
 
     def _build_teacher_row(self, row: Row) -> Row:
         """Rewrite the last message of a row's prompt so that it shows the demonstration."""
-        assert row.given
-        values = {"{question}": row.question, "{demonstration}": self.template.as_data(str(row.given.answers[0]))}
+        assert row.supervision
+        values = {
+            "{question}": row.question,
+            "{demonstration}": self.template.escape_control_tokens(str(row.supervision.responses[0])),
+        }
         # In one pass, so that a placeholder inside the question is left alone.
-        text = re.sub("|".join(map(re.escape, values)), lambda match: values[match[0]], self.wording)
+        text = re.sub("|".join(map(re.escape, values)), lambda match: values[match[0]], self.teacher_template)
         prompt = text if isinstance(row.prompt, str) else [*row.prompt[:-1], {**row.prompt[-1], "content": text}]
         return row._replace(prompt=prompt)

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
-from verl_like.chat.template import shared_length
 from verl_like.config.schema import DataConfig
-from verl_like.data.place import Place
-from verl_like.data.rows import Row, Supervision, parse_prompt, row_of
+from verl_like.data.location import RowLocation
+from verl_like.data.rows import Row, Supervision, parse_prompt, parse_prompt_row
+from verl_like.prefix import common_prefix_length
 
 Record = dict[str, Any]
 Text = str | Messages
@@ -23,33 +23,37 @@ _DEMONSTRATION_COLUMNS = ("demonstration", "solution", "completion")
 _LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def example_row(place: Place, record: Record, config: DataConfig) -> Row:
+def parse_supervised_row(location: RowLocation, record: Record, config: DataConfig) -> Row:
     """Parse a record of the kind that data.kind names, detecting its format from its columns. Raises ValueError."""
     columns = {name for name, value in record.items() if value is not None and value == value}  # NaN is pandas' null.
     if config.kind == "demonstrations":
-        return row_of(place, record, config)._replace(given=Supervision((_read_demonstration(record, config),)))
+        return parse_prompt_row(location, record, config)._replace(
+            supervision=Supervision((_read_demonstration(record, config),))
+        )
     prompt = _read_column(record, config.prompt_key, config.prompt_dict_keys) if config.prompt_key in columns else None
     if config.kind != "completions" and {"chosen", "rejected"} <= columns:
-        return _parse_pair(place, record, config, prompt)
+        return _parse_pair(location, record, config, prompt)
     if config.kind != "pairs" and (config.kind == "completions" or "label" in columns):
         label = _parse_label(record["label"]) if config.kind == "labels" else True
         if config.response_key:  # verl puts plain text through the chat template, and TRL does not.
             prompt = _read_column(record, config.prompt_key, config.prompt_dict_keys)
             response = _read_column(record, config.response_key, config.response_dict_keys)
-            return _parse_single(place, record, config, prompt=prompt, response=response, label=label, is_chat=True)
+            return _parse_single(location, record, config, prompt=prompt, response=response, label=label, is_chat=True)
         if prompt is not None and "completion" in columns:
             response = _read_column(record, "completion", may_be_empty=True)
-            return _parse_single(place, record, config, prompt=prompt, response=response, label=label)
+            return _parse_single(location, record, config, prompt=prompt, response=response, label=label)
         if config.messages_key in columns:
-            return _parse_transcript(place, record, config, label)
+            return _parse_transcript(location, record, config, label)
         if "text" in columns and config.kind == "completions":
-            return _parse_single(place, record, config, prompt="", response=_read_column(record, "text"), label=label)
+            return _parse_single(
+                location, record, config, prompt="", response=_read_column(record, "text"), label=label
+            )
     expected = _EXPECTED_COLUMNS[config.kind].format(messages=config.messages_key, prompt=config.prompt_key)
     raise ValueError(f"it has the columns {', '.join(sorted(columns)) or 'none'}, and needs {expected}.")
 
 
 def _parse_single(
-    place: Place,
+    location: RowLocation,
     record: Record,
     config: DataConfig,
     *,
@@ -60,45 +64,47 @@ def _parse_single(
 ) -> Row:
     """Build the row of a prompt with one response."""
     if isinstance(prompt, str) and isinstance(response, str) and not record.get(config.image_key):
-        row = row_of(place, record, config, prompt + response)
-        return row._replace(prompt=prompt, given=Supervision((response,), (label,), is_chat=is_chat))
+        row = parse_prompt_row(location, record, config, prompt + response)
+        return row._replace(prompt=prompt, supervision=Supervision((response,), (label,), is_chat=is_chat))
     prompt_messages, response_messages = as_messages(prompt, "user"), as_messages(response, "assistant")
     # They are parsed together, since a tool's reply in the response may hold an image.
-    whole = row_of(place, record, config, [*prompt_messages, *response_messages])
+    whole = parse_prompt_row(location, record, config, [*prompt_messages, *response_messages])
     return _split_off_response(whole, len(prompt_messages), label)
 
 
-def _parse_transcript(place: Place, record: Record, config: DataConfig, label: bool) -> Row:
+def _parse_transcript(location: RowLocation, record: Record, config: DataConfig, label: bool) -> Row:
     """Build the row of a whole conversation. Its response starts at the first assistant turn after a prompt."""
     if isinstance(messages := _read_column(record, config.messages_key), str):
         raise ValueError(f"{config.messages_key} must be a list of messages, not {messages!r:.60}.")
     first_turn = next(
         (index for index, message in enumerate(messages) if index and message["role"] == "assistant"), len(messages)
     )
-    return _split_off_response(row_of(place, record, config, messages), first_turn, label, is_transcript=True)
+    return _split_off_response(
+        parse_prompt_row(location, record, config, messages), first_turn, label, is_transcript=True
+    )
 
 
 def _split_off_response(row: Row, num_prompt_messages: int, label: bool, is_transcript: bool = False) -> Row:
     """Move the later messages of a row's prompt into its supervised response."""
     prompt, response = row.messages[:num_prompt_messages], row.messages[num_prompt_messages:]
     _require_assistant_turn(prompt, response)
-    return row._replace(prompt=prompt, given=Supervision((response,), (label,), is_transcript=is_transcript))
+    return row._replace(prompt=prompt, supervision=Supervision((response,), (label,), is_transcript=is_transcript))
 
 
-def _parse_pair(place: Place, record: Record, config: DataConfig, prompt: Text | None) -> Row:
+def _parse_pair(location: RowLocation, record: Record, config: DataConfig, prompt: Text | None) -> Row:
     """Build the row of a preference pair. Without a prompt column, the prompt is what the two responses share."""
     chosen, rejected = (_read_column(record, name, may_be_empty=True) for name in ("chosen", "rejected"))
     margin = _parse_margin(record.get("margin"))
     responses: list[Any]
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
         if prompt is None:  # It is the common prefix, but a last space belongs to the word after it.
-            prompt = chosen[: shared_length(chosen, rejected)].removesuffix(" ")
+            prompt = chosen[: common_prefix_length(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
         if not record.get(config.image_key):
-            row = row_of(place, record, config, prompt + chosen + rejected)
-            return row._replace(prompt=prompt, given=Supervision((chosen, rejected), (True, False), margin))
+            row = parse_prompt_row(location, record, config, prompt + chosen + rejected)
+            return row._replace(prompt=prompt, supervision=Supervision((chosen, rejected), (True, False), margin))
     responses = [as_messages(response, "assistant") for response in (chosen, rejected)]
-    shared = shared_length(responses[0][:-1], responses[1][:-1])
+    shared = common_prefix_length(responses[0][:-1], responses[1][:-1])
     repeats_prompt = shared > 0 and responses[0][0]["role"] in ("system", "user")
     if prompt is None or repeats_prompt:
         prompt = responses[0][:shared]
@@ -107,8 +113,8 @@ def _parse_pair(place: Place, record: Record, config: DataConfig, prompt: Text |
         _require_assistant_turn(as_messages(prompt, "user"), response)
         if any("images" in message for message in response):
             raise ValueError("a pair's images must lie in its prompt.")
-    row = row_of(place, record, config, as_messages(prompt, "user"))
-    return row._replace(given=Supervision(tuple(responses), (True, False), margin))
+    row = parse_prompt_row(location, record, config, as_messages(prompt, "user"))
+    return row._replace(supervision=Supervision(tuple(responses), (True, False), margin))
 
 
 def _require_assistant_turn(prompt: Messages, response: Messages) -> None:

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.errors import DataError
 
 MAX_RECORD_CHARACTERS = 2**26  # Unused columns count too.
@@ -30,7 +30,7 @@ def read_json(file: str) -> Iterator[tuple[int | None, Any]]:
         if start == "[" and row == 0 and not reader.next_line_is_json():
             yield from ((None, record) for record in _read_array(reader))
             return
-        value = reader.read_value(Place(file, row, line))
+        value = reader.read_value(RowLocation(file, row, line))
         if isinstance(value, list) and row == 0 and not reader.peek():
             yield from ((None, record) for record in value)
         else:
@@ -81,7 +81,7 @@ class _JsonReader:
         except (ValueError, RecursionError):
             return False
 
-    def read_value(self, place: Place | None) -> Any:
+    def read_value(self, location: RowLocation | None) -> Any:
         """Parse the next value. An error names the row, if that is known, or else the line."""
         self.peek()
         while True:
@@ -90,19 +90,19 @@ class _JsonReader:
             except json.JSONDecodeError as error:
                 may_be_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
                 if len(self._window) - self._position > MAX_RECORD_CHARACTERS:
-                    raise DataError(_describe_too_long(place or f"{self._file}, line {self.line}")) from None
+                    raise DataError(_describe_too_long(location or f"{self._file}, line {self.line}")) from None
                 if may_be_cut and self._read_more():
                     continue
                 self._move_to(error.pos)
-                raise self.make_syntax_error(place, error.msg) from None
+                raise self.make_syntax_error(location, error.msg) from None
             except (RecursionError, ValueError):
-                where = place or f"{self._file}, line {self.line}"
+                where = location or f"{self._file}, line {self.line}"
                 raise DataError(f"{where}: nested too deeply, or a number is too long.") from None
             self._move_to(end)
             return value
 
-    def make_syntax_error(self, place: Place | None, cause: str) -> DataError:
-        where = place or f"{self._file}, line {self.line}"
+    def make_syntax_error(self, location: RowLocation | None, cause: str) -> DataError:
+        where = location or f"{self._file}, line {self.line}"
         return DataError(f"{where}: not valid JSON, or cut off ({cause}). Mend or remove it.")
 
     def _move_to(self, position: int) -> None:
@@ -123,7 +123,7 @@ class _JsonReader:
         return bool(more)
 
 
-def read_csv(path: Path) -> Iterator[tuple[Place, dict[str, str]]]:
+def read_csv(path: Path) -> Iterator[tuple[RowLocation, dict[str, str]]]:
     """Read a CSV or TSV file, detecting its separator. Cells stay text, so that 007 and 1.50 are not rewritten."""
     lines = _read_lines(path)
     first_lines: list[str] = []  # Up to the first that is not blank.
@@ -139,15 +139,15 @@ def read_csv(path: Path) -> Iterator[tuple[Place, dict[str, str]]]:
     row = 0
     try:
         for cells in reader:
-            place = Place(str(path), row, reader.line_num)
+            location = RowLocation(str(path), row, reader.line_num)
             if not any(cell.strip() for cell in cells) or (declared and reader.line_num == 1):
                 continue
             if not names:
                 names = [cell.strip() for cell in cells]
             elif any(cell.strip() for cell in cells[len(names) :]):
-                raise DataError(f"{place}: more cells than the header's {len(names)}. Quote those with a separator.")
+                raise DataError(f"{location}: more cells than the header's {len(names)}. Quote those with a separator.")
             elif [cell.strip() for cell in cells] != names:  # Joined files repeat their header.
-                yield place, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+                yield location, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
                 row += 1
     except csv.Error as error:
         raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from verl_like.algorithms import actor_loss, advantage_estimator, as_the_teacher_sees, divergence_loss, sampled_kl
+from verl_like.algorithms import (
+    actor_loss,
+    advantage_estimator,
+    build_teacher_batch,
+    distillation_loss,
+    estimate_reverse_kl,
+)
 from verl_like.batch import Batch
 from verl_like.job import Job
 
@@ -13,20 +19,20 @@ def distill(job: Job) -> None:
     teacher, actor = job.teacher(), job.actor()
     reference = job.reference() if config.actor.use_kl_loss else None
     is_exact = settings.over == "vocabulary"
-    loss = divergence_loss(config) if is_exact else actor_loss(config)
+    loss = distillation_loss(config) if is_exact else actor_loss(config)
     if is_exact:
         actor.distill_from(teacher, settings.beta)
 
     def hidden(batch: Batch) -> dict[str, Tensor]:
-        return {"teacher_hidden": teacher.hidden_states(as_the_teacher_sees(batch))}
+        return {"teacher_hidden": teacher.hidden_states(build_teacher_batch(batch))}
 
     def kl(batch: Batch) -> float:
-        batch["teacher_log_probs"] = teacher.log_probs(as_the_teacher_sees(batch))
-        return (sampled_kl(batch).sum() / batch.mask.sum()).item()
+        batch["teacher_log_probs"] = teacher.log_probs(build_teacher_batch(batch))
+        return (estimate_reverse_kl(batch).sum() / batch.mask.sum()).item()
 
     def measure(batch: Batch) -> dict[str, float]:
         if is_exact:
-            return actor.evaluate(batch, divergence_loss(config, alone=True), hidden)
+            return actor.evaluate(batch, distillation_loss(config, divergence_only=True), hidden)
         batch["rollout_log_probs"] = actor.log_probs(batch)  # Validation may have sampled at another temperature.
         return dict.fromkeys(("loss", "divergence"), kl(batch))
 
@@ -44,5 +50,5 @@ def distill(job: Job) -> None:
             job.log({"train/divergence": actor.update(batch, loss, hidden).get("divergence")})
         else:
             job.log({"train/divergence": kl(batch)})
-            batch["advantages"] = batch["advantages"] - settings.teacher_coef * sampled_kl(batch)
+            batch["advantages"] = batch["advantages"] - settings.teacher_coef * estimate_reverse_kl(batch)
             actor.update(batch, loss)

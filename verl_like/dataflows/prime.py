@@ -1,6 +1,6 @@
 """PRIME: a second language model, trained on outcomes alone, whose log-ratio to the reference rewards each token."""
 
-from verl_like.algorithms import ImplicitReward, actor_loss, process_and_outcome
+from verl_like.algorithms import ImplicitReward, actor_loss, prime_advantages
 from verl_like.job import Job
 
 
@@ -19,5 +19,5 @@ def prime(job: Job) -> None:
         batch["ref_log_probs"] = reference.log_probs(batch)
         reward_model.update(batch.select(batch["scored"]), ImplicitReward(settings.beta))
         batch["process_rewards"] = settings.beta * (reward_model.log_probs(batch) - batch["ref_log_probs"])
-        batch["advantages"] = process_and_outcome(batch, settings.process_coef, settings.outcome_coef)
+        batch["advantages"] = prime_advantages(batch, settings.process_coef, settings.outcome_coef)
         actor.update(batch, loss)

@@ -1,17 +1,17 @@
 """SPPO: regress each answer's log-ratio to the sampling policy on its reward less the soft mean."""
 
-from verl_like.algorithms import SPPO, regularized, soft_centered
+from verl_like.algorithms import SPPO, add_regularizers, sppo_advantages
 from verl_like.job import Job
 
 
 def sppo(job: Job) -> None:
     eta = job.config.algorithm.sppo_eta
-    loss = regularized(SPPO(eta), job.config)
+    loss = add_regularizers(SPPO(eta), job.config)
     actor = job.actor()
     reference = job.reference() if job.config.actor.use_kl_loss else None
 
     for batch in job.steps(job.rollout(actor).sample()):
         if reference:
             batch["ref_log_probs"] = reference.log_probs(batch)
-        batch["advantages"] = soft_centered(batch, eta)
+        batch["advantages"] = sppo_advantages(batch, eta)
         actor.update(batch, loss)

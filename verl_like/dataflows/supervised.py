@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from verl_like.algorithms import DPO, KTO, BradleyTerry, Loss, imitation_loss
-from verl_like.algorithms.supervised import kto_baseline
+from verl_like.algorithms import DPO, KTO, BradleyTerry, Loss, sft_loss
+from verl_like.algorithms.supervised import compute_kto_baseline
 from verl_like.batch import Batch
 from verl_like.job import Job
 from verl_like.roles import Model, Prepare
@@ -22,9 +22,7 @@ def against(reference: Model) -> Prepare:
 
 def sft(job: Job) -> None:
     actor = job.actor()
-    supervise(
-        job, actor, imitation_loss(job.config), against(job.reference()) if job.config.actor.use_kl_loss else None
-    )
+    supervise(job, actor, sft_loss(job.config), against(job.reference()) if job.config.actor.use_kl_loss else None)
 
 
 def dpo(job: Job) -> None:
@@ -37,7 +35,7 @@ def kto(job: Job) -> None:
     actor, reference, settings = job.actor(), job.reference(), job.config.algorithm.kto
 
     def prepare(batch: Batch) -> dict[str, Tensor]:
-        kl = kto_baseline(batch, lambda others: actor.log_probs(others) - reference.log_probs(others))
+        kl = compute_kto_baseline(batch, lambda others: actor.log_probs(others) - reference.log_probs(others))
         return {"ref_log_probs": reference.log_probs(batch), "kl_baseline": kl}
 
     supervise(job, actor, KTO(settings.beta, settings.desirable_weight, settings.undesirable_weight), prepare)

@@ -12,7 +12,7 @@ from verl_like.data.files import read_records
 from verl_like.data.parquet import Record, write_parquet
 from verl_like.errors import ConfigError
 from verl_like.evaluation.sampling import Subject, answers, check_failures, sampling_config
-from verl_like.output import disk_fault, never, writing
+from verl_like.output import atomic_write, describe_disk_error, never_replace
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +28,11 @@ def generate(config: Config) -> Path:
         raise ConfigError(f"eval.output={output} must end in .parquet, .jsonl or .json.")
     subject = Subject.asked_for(config)
     try:
-        with writing(output, never, "eval.output") as new:
+        with atomic_write(output, never_replace, "eval.output") as new:
             own = sampling_config(config, subject, new.with_name("run"), rewards=False)
             own.data.val_max_samples = -1
             answered = list(answers(own))
-            samples = {each.row.place: each.samples for each in answered}
+            samples = {each.row.location: each.samples for each in answered}
             is_scored = any(sample["scored"] for each in answered for sample in each.samples)
 
             def rows() -> Iterator[Record]:
@@ -41,7 +41,7 @@ def generate(config: Config) -> Path:
 
             _WRITERS.get(output.suffix.lower(), write_parquet)(new, rows)
     except OSError as error:
-        raise ConfigError(f"eval.output={output} cannot be written: {disk_fault(output, error)}.") from None
+        raise ConfigError(f"eval.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
     logger.info("Wrote the answers to %d prompts to %s", len(answered), output)
     check_failures([each for each in answered if each.row.ground_truth is not None], own, f"{output} has the answers.")
     return output

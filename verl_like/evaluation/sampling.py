@@ -17,7 +17,7 @@ from verl_like.errors import ConfigError, UserError
 from verl_like.job import Job
 from verl_like.roles.specs import model_source
 from verl_like.sampling.validation import sample_validation
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def answers(config: Config, gives_up: bool = False) -> Iterator[Answered]:
                     sample |= {"own_output": own} if (own := batch["own_output"][row]) != sample["output"] else {}
                 failures = [failure for row in rows if (failure := batch["failure"][row])]
                 allowed -= len(failures)
-                yield Answered(prompt.row, plain(samples), failures)
+                yield Answered(prompt.row, to_jsonable(samples), failures)
             done += len(chunk)
             logger.info("%d of %d prompts are answered", done, len(prompts))
 
@@ -121,5 +121,5 @@ def check_failures(answered: list[Answered], config: Config, kept: str) -> None:
     if (count := sum(len(each.failures) for each in failed)) > config.reward.max_failure_share * total:
         raise UserError(
             f"{failed[0].failures[0]}\nScoring failed on {count} of {total} samples; that was the first, for "
-            f"{failed[0].row.place}. Mend it, or raise reward.max_failure_share. {kept}"
+            f"{failed[0].row.location}. Mend it, or raise reward.max_failure_share. {kept}"
         )

@@ -21,11 +21,11 @@ from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
 from verl_like.evaluation.summary import Summary, compare, summarize
-from verl_like.output import append_line, disk_fault, is_locked, never, write_text
+from verl_like.output import append_line, describe_disk_error, is_locked, never_replace, write_text
 from verl_like.roles.specs import model_source
 from verl_like.sampling.inputs import read_inputs
-from verl_like.tracking.console import one_line
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.console import sanitize_line
+from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
@@ -84,12 +84,12 @@ def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, An
     numbered = (output / f"{subject.name}{f'_{number}' if number else ''}.jsonl" for number in count())
     file = next(path for path in numbered if not path.exists() and path.name != _RESULTS)
     lines = (
-        {"place": str(each.row.place), "data_source": each.row.data_source, "question": each.row.question}
-        | {"gts": plain(each.row.ground_truth), "samples": each.samples}
+        {"place": str(each.row.location), "data_source": each.row.data_source, "question": each.row.question}
+        | {"gts": to_jsonable(each.row.ground_truth), "samples": each.samples}
         for each in answered
     )
     with _naming_the_disk(file):
-        write_text(file, "".join(json.dumps(line) + "\n" for line in lines), never)
+        write_text(file, "".join(json.dumps(line) + "\n" for line in lines), never_replace)
     check_failures(answered, own, f"{file} has the answers.")
     summary = summarize(answered, config.eval.confidence)
     _show(subject.name, summary, config.eval.confidence)
@@ -99,14 +99,14 @@ def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, An
 def _key(config: Config, subject: Subject) -> dict[str, Any]:
     """What makes a result the one that is asked for. A run that starts over writes other weights to the same names."""
     own = sampling_config(config, None, Path())
-    written, reward = as_dict(config), zlib.crc32(json.dumps(plain(scoring_settings(own))).encode())
+    written, reward = as_dict(config), zlib.crc32(json.dumps(to_jsonable(scoring_settings(own))).encode())
     files = written["eval.files"] or written["data.val_files"]
     asked = {"files": files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
     inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": reward}
     weights = contents(subject.path, "*.safetensors") if Path(subject.path).is_dir() else []
     model = {"name": subject.name, "model": subject.path, "weights": weights}
     model |= {"adapter": subject.adapter} if subject.adapter else {}
-    return plain({**model, "settings": asked, "inputs": inputs})
+    return to_jsonable({**model, "settings": asked, "inputs": inputs})
 
 
 def _record(result: dict[str, Any], output: Path) -> dict[str, Any]:
@@ -120,7 +120,7 @@ def _naming_the_disk(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"{path} cannot be written: {disk_fault(path, error)}.") from None
+        raise UserError(f"{path} cannot be written: {describe_disk_error(path, error)}.") from None
 
 
 def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
@@ -148,7 +148,7 @@ def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
 
 def _show(title: str, summary: Summary, confidence: float) -> None:
     for source, found in summary.items():
-        lines = [f"{title} on {one_line(source)}: {found['prompts']} prompts, {confidence:.0%} intervals"]
+        lines = [f"{title} on {sanitize_line(source)}: {found['prompts']} prompts, {confidence:.0%} intervals"]
         for name, metric in found["metrics"].items():
             chance = f"  p = {metric['p']:.3g}" if "p" in metric else ""
             lines.append(

@@ -7,8 +7,8 @@ from typing import Any
 
 from verl_like.evaluation.sampling import Answered
 from verl_like.evaluation.statistics import best_of, interval, majority, p_value
-from verl_like.rewards.scorers import final_answer
-from verl_like.tracking.summaries import worst_score
+from verl_like.rewards.scorers import extract_final_answer
+from verl_like.tracking.data_metrics import worst_score
 
 Summary = dict[str, dict[str, Any]]
 
@@ -32,9 +32,9 @@ def summarize(answered: Sequence[Answered], confidence: float) -> Summary:
 
 def compare(answered: Sequence[Answered], other: Sequence[Answered], confidence: float) -> Summary:
     """The first less the second, on the prompts that both answered: a tokenizer may make one too long."""
-    summary, by_place = {}, {each.row.place: each for each in other}
-    for source, prompts in _by_source([each for each in answered if each.row.place in by_place]).items():
-        partners = [by_place[each.row.place] for each in prompts]
+    summary, by_place = {}, {each.row.location: each for each in other}
+    for source, prompts in _by_source([each for each in answered if each.row.location in by_place]).items():
+        partners = [by_place[each.row.location] for each in prompts]
         is_binary, worst, metrics = _is_binary([*prompts, *partners]), _worst([*prompts, *partners]), {}
         second = _metrics(partners, is_binary, worst)
         for name, values in _metrics(prompts, is_binary, worst).items():
@@ -73,4 +73,4 @@ def _metrics(prompts: Sequence[Answered], is_binary: bool, worst: float) -> dict
 def _vote(sample: dict[str, Any], truth: Any) -> str | None:
     if "pred" in sample:
         return None if sample["pred"] is None else str(sample["pred"])
-    return final_answer(sample.get("own_output", sample["output"]), truth)
+    return extract_final_answer(sample.get("own_output", sample["output"]), truth)

@@ -15,7 +15,7 @@ from verl_like.fleet.probe import WeightProbe
 from verl_like.fleet.weight_sync import WeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
-from verl_like.training.engine import Part
+from verl_like.training.engine import WeightsPart
 
 
 class RequestDropped(Exception):
@@ -69,7 +69,7 @@ class Fleet(ABC):
         """Whether the engines could generate with these weights without a sync."""
         return self._weight_version == version
 
-    def send_weights(self, sync: WeightSync, version: WeightVersion, part: Part) -> None:
+    def send_weights(self, sync: WeightSync, version: WeightVersion, part: WeightsPart) -> None:
         """Pause generation and transfer a policy's weights. `verify_weights` must follow."""
         sync.trainer.pool.run(self.pause())
         self._weight_version = None
@@ -141,9 +141,9 @@ class Fleet(ABC):
                 if length >= params.max_tokens:
                     return replace(response, finish_reason="length")
                 context = (*prompt_ids, *response.token_ids)
-                remaining = params.seeded("after", length, max_tokens=params.max_tokens - length)
+                remaining = params.with_derived_seed("after", length, max_tokens=params.max_tokens - length)
             segment = await self.generate_partial(gate, attempt, context, remaining)
-            response = response.followed_by(segment) if response else segment
+            response = response.concatenate(segment) if response else segment
         return response
 
     async def generate_partial(

@@ -221,7 +221,7 @@ class RemoteFleet(Fleet):
         except ServiceError as error:
             (self._refuse if error.status and error.status < _SERVER_ERROR else self._mark_down)(server, str(error))
         else:
-            if info["max_length"] < (longest := self.spec.longest_sequence):
+            if info["max_length"] < (longest := self.spec.max_model_len):
                 return self._refuse(server, f"it takes {info['max_length']} tokens. Set serve.max_length={longest}.")
             if not server.is_up:
                 logger.info("The server %s joins", server.client.url)

@@ -20,13 +20,13 @@ from verl_like.fleet.weight_sync import (
 from verl_like.fleet.worker import RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
-from verl_like.rpc.multiplexer import Pending
+from verl_like.rpc.multiplexer import PendingRequests
 
 _SECONDS_BETWEEN_ABORTS = 0.2
 
 
 class ReplicaFleet(Fleet):
-    """One engine replica for each `spec.tensor_parallel` consecutive ranks of a pool."""
+    """One engine replica for each `spec.tp_size` consecutive ranks of a pool."""
 
     def __init__(self, name: str, pool: Pool, spec: RolloutSpec) -> None:
         super().__init__(spec)
@@ -34,7 +34,7 @@ class ReplicaFleet(Fleet):
         self.workers.start(pool.addresses, pool.per_node)
         pool.set_resident_bytes(self.workers.name, max(self.workers.resident_bytes()))
         pool.set_before_release(self.workers.name, self.pause)
-        self._replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tensor_parallel)]
+        self._replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tp_size)]
         self._router = StickyRouter(len(self._replicas))
         self._priorities = count()
         self._metrics: dict[str, float] = {}
@@ -45,7 +45,7 @@ class ReplicaFleet(Fleet):
         return DisaggregatedWeightSync(trainer, self.workers, self.spec, directory)
 
     def has_weights(self, version: WeightVersion) -> bool:
-        has_slept = self.spec.sleeps and not self.workers.owns_device
+        has_slept = self.spec.enable_sleep_mode and not self.workers.owns_device
         return super().has_weights(version) and not has_slept
 
     async def load_weight_files(self, directory: Path | None, version: int) -> None:
@@ -55,15 +55,15 @@ class ReplicaFleet(Fleet):
 
     async def score_on_all(self, token_ids: Sequence[int]) -> list[list[float]]:
         """Wake every replica, and return its log-probs of the tokens after the first."""
-        return (await self.workers.call("score", token_ids))[:: self.spec.tensor_parallel]
+        return (await self.workers.call("score", token_ids))[:: self.spec.tp_size]
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         """The first replica's log-probs of the tokens after the first."""
         return await self.workers.on_rank(0, "score", token_ids)
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         """The first replica's top token, with its log-prob, at each position after the first."""
-        return await self.workers.on_rank(0, "likeliest", token_ids)
+        return await self.workers.on_rank(0, "score_top1", token_ids)
 
     async def verify_weights(self, version: WeightVersion, probe: WeightProbe) -> None:
         by_replica = await self.score_on_all(probe.token_ids)
@@ -119,7 +119,7 @@ class Replica:
 
     def __init__(self, workers: WorkerGroup, rank: int) -> None:
         self._workers, self._rank = workers, rank
-        self._pending = Pending[Generation](self._cancel)
+        self._pending = PendingRequests[Generation](self._cancel)
         self._unsent: list[tuple[int, int, Sequence[int], SamplingParams]] = []
         self._cancelled: set[int] = set()
         self._collecting = False
@@ -166,6 +166,6 @@ class Replica:
         try:
             while self._pending:
                 for number, outcome in (await self._workers.on_rank(self._rank, "collect")).items():
-                    self._pending.settle(number, outcome if isinstance(outcome, Exception) else None, outcome)
+                    self._pending.resolve(number, outcome if isinstance(outcome, Exception) else None, outcome)
         finally:
             self._collecting = False

@@ -19,11 +19,11 @@ from verl_like.errors import ConfigError, EngineLost
 from verl_like.fleet.worker import RolloutWorker
 from verl_like.output import remove_matching
 from verl_like.platforms import Platform
-from verl_like.platforms.rendezvous import host_store, join_store
+from verl_like.platforms.rendezvous import connect_to_store, start_store
 from verl_like.rollout.engine import RolloutSpec
-from verl_like.rollout.transports.between_pools import Broadcast, Files, Transport
-from verl_like.rollout.transports.buckets import Packer
-from verl_like.training.engine import Part
+from verl_like.rollout.transports.buckets import BucketPacker
+from verl_like.rollout.transports.disaggregated import BroadcastTransport, FileTransport, WeightTransport
+from verl_like.training.engine import WeightsPart
 
 
 def remove_weight_files(directory: Path) -> None:
@@ -40,7 +40,7 @@ def raise_if_lost(errors: Iterable[str | None]) -> None:
 class TrainerWorker(Protocol):
     """What a weight sync needs of the trainer's worker on its rank."""
 
-    def weights(self, part: Part) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, part: WeightsPart) -> Iterator[tuple[str, Tensor]]:
         """Gather and yield whole tensors. Every rank must consume the stream, since it runs collectives."""
 
 
@@ -50,11 +50,11 @@ class WeightSyncWorker:
     def __init__(self, platform: Platform, spec: RolloutSpec, timeout: float) -> None:
         self._platform, self._spec, self._timeout = platform, spec, timeout
         self._store: dist.Store | None = None
-        self._transport: Transport
+        self._transport: WeightTransport
 
     @broadcast
     async def sync_colocated(
-        self, trainer: TrainerWorker, part: Part, engine: RolloutWorker, version: int
+        self, trainer: TrainerWorker, part: WeightsPart, engine: RolloutWorker, version: int
     ) -> str | None:
         """Stream the weights to the engine on this same rank."""
         return await engine.load_weights(trainer.weights(part), version)
@@ -62,28 +62,28 @@ class WeightSyncWorker:
     @rank_zero
     def listen(self, address: str) -> int:
         """Start the rendezvous store of the broadcast group, and return its port."""
-        self._store = store = host_store(address, self._timeout)
+        self._store = store = start_store(address, self._timeout)
         return store.port
 
     @broadcast
     def join_broadcast(self, address: str, port: int, num_receivers: int, is_sender: bool) -> None:
         """Join the process group of the trainer's rank 0 and all the engines' ranks."""
         if self._store or not is_sender:
-            store = self._store or join_store(address, self._timeout, port)
+            store = self._store or connect_to_store(address, self._timeout, port)
             rank = 0 if is_sender else 1 + dist.get_rank()
-            self._transport = Broadcast(self._platform, store, rank, 1 + num_receivers, self._timeout)
+            self._transport = BroadcastTransport(self._platform, store, rank, 1 + num_receivers, self._timeout)
 
     @broadcast
     def use_files(self, directory: Path) -> None:
         """Send or receive through files in this directory."""
-        self._transport = Files(directory, self._timeout)
+        self._transport = FileTransport(directory, self._timeout)
 
     @broadcast
-    def send(self, trainer: TrainerWorker, part: Part) -> None:
+    def send(self, trainer: TrainerWorker, part: WeightsPart) -> None:
         """Gather the weights on every rank, and send them from rank 0."""
         if dist.get_rank() == 0:
             dtype = self._platform.compute_dtype(self._spec.dtype)
-            self._transport.send(Packer(trainer.weights(part), self._spec.bucket_bytes, dtype))
+            self._transport.send(BucketPacker(trainer.weights(part), self._spec.bucket_bytes, dtype))
         else:
             deque(trainer.weights(part), maxlen=0)
 
@@ -101,7 +101,7 @@ class WeightSync(ABC):
         self._senders = WorkerGroup(trainer.pool, f"{name}'s weights", WeightSyncWorker, spec, trainer.pool.timeout)
 
     @abstractmethod
-    def send(self, version: int, part: Part = "merged") -> None:
+    def send(self, version: int, part: WeightsPart = "merged") -> None:
         """Transfer the trainer's current weights."""
 
     def close(self) -> None:
@@ -116,7 +116,7 @@ class ColocatedWeightSync(WeightSync):
         super().__init__(trainer, engines.name, spec)
         self._engines = engines
 
-    def send(self, version: int, part: Part = "merged") -> None:
+    def send(self, version: int, part: WeightsPart = "merged") -> None:
         # On every rank before any engine is told: a wake-up maps all its weights at once, on all its replica's devices.
         self.trainer.release_cache()
         raise_if_lost(self._senders.sync_colocated(self.trainer, part, self._engines, version))
@@ -139,7 +139,7 @@ class DisaggregatedWeightSync(WeightSync):
             join = "join_broadcast", address, self._senders.listen(address), engines.pool.size
             self._call_both_ends((*join, True), (*join, False))
 
-    def send(self, version: int, part: Part = "merged") -> None:
+    def send(self, version: int, part: WeightsPart = "merged") -> None:
         self.trainer.release_cache()
         try:
             errors = self._call_both_ends(("send", self.trainer, part), ("receive", self._engines, version))
@@ -169,7 +169,7 @@ class FileWeightSync(WeightSync):
         super().__init__(trainer, trainer.name, spec)
         self._directory, self._on_new_folder = directory, on_new_folder
 
-    def send(self, version: int, part: Part = "merged") -> None:
+    def send(self, version: int, part: WeightsPart = "merged") -> None:
         self._on_new_folder(folder := self._directory / uuid.uuid4().hex)
         remove_weight_files(self._directory)
         self.trainer.pool.run(self.trainer.take_device())

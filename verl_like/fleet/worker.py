@@ -17,8 +17,8 @@ from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutEngine, RolloutSpec
-from verl_like.rollout.process.engine import ProcessEngine
-from verl_like.rollout.process.seats import take_seat
+from verl_like.rollout.process.engine import SubprocessEngine
+from verl_like.rollout.process.replica_placement import place_replica
 from verl_like.rollout.requests import Generation, SamplingParams
 
 _COLLECT_DELAY_SECONDS = 0.25
@@ -43,16 +43,16 @@ class RolloutWorker:
             return
         old: Any = getattr(self, "engine", None)
         address = addresses[dist.get_rank() // per_node]
-        is_lost = old is None or not await old.survives()
-        if seat := take_seat(self._platform, address, self._spec.tensor_parallel, per_node, is_lost, self.close):
-            self.engine = ProcessEngine(self._spec, self._platform, seat)
+        is_lost = old is None or not await old.abort_and_check_alive()
+        if placement := place_replica(self._platform, address, self._spec.tp_size, per_node, is_lost, self.close):
+            self.engine = SubprocessEngine(self._spec, self._platform, placement)
             await self.engine.start()
 
     @broadcast
     def resident_bytes(self) -> float:
         """The device memory that the engine keeps while another role owns the device."""
-        if not self._spec.sleeps:
-            return self._spec.memory_share * self._platform.memory()
+        if not self._spec.enable_sleep_mode:
+            return self._spec.gpu_memory_utilization * self._platform.memory()
         return self._platform.sleeping_engine_bytes if self._spec.python else 0
 
     @broadcast
@@ -86,7 +86,7 @@ class RolloutWorker:
         """As `load_weights`, from a directory of safetensors files, or with none from the model's own files."""
         if directory:
             return await self.load_weights(_read_safetensors(directory), version)
-        skeleton = self._spec.source.skeleton()
+        skeleton = self._spec.source.build_skeleton()
         files = WeightFiles(self._spec.source, "lm", skeleton)
         return await self.load_weights(files.read(weight_shapes(skeleton)), version)
 
@@ -120,9 +120,9 @@ class RolloutWorker:
         await self.engine.wake()
         return await self.engine.score(token_ids)
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         """The top token, with its log-prob, at each position after the first."""
-        return await self.engine.likeliest(token_ids)
+        return await self.engine.score_top1(token_ids)
 
     @broadcast
     def dtype(self) -> str:
@@ -134,7 +134,7 @@ class RolloutWorker:
 
     async def release_device(self) -> None:
         """Put a colocated engine to sleep."""
-        if self._spec.sleeps:
+        if self._spec.enable_sleep_mode:
             with suppress(EngineLost):  # It holds nothing, and the next update finds it out.
                 await self.engine.sleep()
 

@@ -10,7 +10,7 @@ from verl_like.dataflows import Dataflow
 from verl_like.errors import Interrupted
 from verl_like.job import Job
 from verl_like.job.resources import ClusterResources
-from verl_like.tracking.console import SPEAKER
+from verl_like.tracking.console import CURRENT_RUN_NAME
 from verl_like.tracking.recoveries import Recoveries
 
 
@@ -40,7 +40,7 @@ class Guest:
             self.take_turn()
 
     def _run(self) -> None:
-        SPEAKER.set(self.directory.name)
+        CURRENT_RUN_NAME.set(self.directory.name)
         self._its_turn.acquire()
         try:
             with Job(

@@ -13,16 +13,16 @@ from verl_like.config.load import Origin
 from verl_like.config.schema import max_rollout_length
 from verl_like.config.secrets import safe_text
 from verl_like.dataflows import chosen_dataflow
-from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, blame_user_code
+from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, describe_user_code_error
 from verl_like.hosting.guest import Guest
 from verl_like.hosting.runs import EVICTED_FILE, RUN_FILE, run_config
 from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.job.restarts import retry_on_worker_loss
 from verl_like.job.signals import StopRequest
-from verl_like.output import lock_directory, never, write_text
+from verl_like.output import lock_directory, never_replace, write_text
 from verl_like.roles.specs import model_source
-from verl_like.rollout.choice import rollout_spec
+from verl_like.rollout.selection import build_rollout_spec
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def host(origin: Origin) -> None:
 
         def report(error: WorkerLost, _: int) -> None:
             for recoveries in runs.recoveries.values():
-                recoveries.counts["restarts"] += 1
+                recoveries.count("restarts")
             logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
 
         retry_on_worker_loss(
@@ -71,7 +71,7 @@ class _Runs:
         config, stop = self.config, StopRequest()
         with closing(ClusterResources(config)) as resources:
             source, longest = model_source(config), max_rollout_length(config, config.data.max_prompt_length)
-            spec = rollout_spec(
+            spec = build_rollout_spec(
                 config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
             )
             # On this thread, since Ray's processes end with the one that started them.
@@ -154,7 +154,9 @@ class _Runs:
         logger.warning("%s is evicted: %s", directory.name, reason)
         with suppress(OSError):
             if directory.is_dir():
-                write_text(directory / EVICTED_FILE, f"{reason}\n\nRemove this file to let the run go on.\n", never)
+                write_text(
+                    directory / EVICTED_FILE, f"{reason}\n\nRemove this file to let the run go on.\n", never_replace
+                )
         if not (directory / EVICTED_FILE).exists():  # Or it would be tried again at once.
             with suppress(OSError):
                 self._read[directory] = _head(directory / RUN_FILE)
@@ -163,7 +165,7 @@ class _Runs:
 def _reason(error: BaseException) -> str:
     if isinstance(error, UserError):
         return safe_text(str(error))
-    return safe_text(blame_user_code(error) or "".join(traceback.format_exception(error)))
+    return safe_text(describe_user_code_error(error) or "".join(traceback.format_exception(error)))
 
 
 def _head(file: Path) -> bytes:

@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 
 from verl_like.batch import Batch
 from verl_like.chat.template import ChatTemplate
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 _GROUPS, _SAMPLES, _TOKENS = 4, 8, 6000
 _FIRST, _LAST = 500, 250  # Tokens of a long answer.
@@ -24,7 +24,7 @@ def excerpt(batch: Batch, template: ChatTemplate) -> list[dict[str, Any]]:
         tokens += int(group.lengths.clamp(max=_FIRST + _LAST).sum())
         if groups and tokens > _TOKENS:
             break
-        truth = plain(group["gts"][0]) if "gts" in group else None
+        truth = to_jsonable(group["gts"][0]) if "gts" in group else None
         groups.append(
             {
                 "group": int(group["group"][0]),
@@ -50,17 +50,17 @@ def _sample(one: Batch, template: ChatTemplate) -> dict[str, Any]:
     columns = {"tokens": _pieces(one["response_ids"].tolist(), template), "mask": one.mask.int().tolist()}
     for name, short in _PER_TOKEN.items():
         if name in one:
-            columns[short] = plain([float(f"{value:.3g}") for value in one.masked(one[name]).tolist()])
+            columns[short] = to_jsonable([float(f"{value:.3g}") for value in one.masked(one[name]).tolist()])
     if (left_out := one.token_count - _FIRST - _LAST) > 0:
         gaps = {"tokens": f"\n[{left_out} tokens left out]\n"}
         columns = {name: [*each[:_FIRST], gaps.get(name, 0), *each[-_LAST:]] for name, each in columns.items()}
-    facts = {label: plain(one[name][0]) for name, label in _FACTS.items() if name in one}
+    facts = {label: to_jsonable(one[name][0]) for name, label in _FACTS.items() if name in one}
     return columns | {"facts": facts | {"tokens": one.token_count}}
 
 
 def _pieces(token_ids: list[int], template: ChatTemplate) -> list[str]:
     """A character that takes several tokens goes to the last of them."""
-    token_ids = template.plain_ids(token_ids)
+    token_ids = template.to_model_token_ids(token_ids)
     if backend := getattr(template.tokenizer, "backend_tokenizer", None):
         stream = DecodeStream(skip_special_tokens=False)
         with suppress(Exception):  # Its only kind, raised if a token changes the text before it.

@@ -8,7 +8,7 @@ from verl_like.batch import Batch
 from verl_like.checkpoint.manager import CheckpointManager, Stateful
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config, roles
-from verl_like.config.roles import Head
+from verl_like.config.roles import HeadType
 from verl_like.config.schema import TrainedConfig, is_supervised, uses_rollout
 from verl_like.errors import UserError, WorkerLost
 from verl_like.job.loop import OnStepEnd, TrainingLoop
@@ -20,7 +20,7 @@ from verl_like.sampling.inputs import read_inputs
 from verl_like.sampling.source import BatchSource
 from verl_like.sampling.stream import Stream
 from verl_like.sampling.supervised import SupervisedLoader
-from verl_like.tracking.console import copied_to
+from verl_like.tracking.console import tee_to_file
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.monitor import Monitor
 from verl_like.tracking.recoveries import Recoveries
@@ -57,7 +57,7 @@ class Job:
             inputs = self._checkpoints.inputs  # A run of an earlier format may keep its own epoch size.
             self.tokenizer, self.total_steps = inputs.tokenizer, inputs.total_steps
             self.val_prompts = inputs.val_prompts
-            stack.enter_context(copied_to(directory.path / "logs" / "driver.log"))
+            stack.enter_context(tee_to_file(directory.path / "logs" / "driver.log"))
             resources = resources or stack.enter_context(closing(ClusterResources(config)))
             self._roles = RoleFactory(
                 config,
@@ -113,7 +113,7 @@ class Job:
         """The number of the step in progress, from 1."""
         return self._checkpoints.progress.step + 1
 
-    def actor(self, head: Head = "lm") -> Model:
+    def actor(self, head: HeadType = "lm") -> Model:
         """The policy in training. With the head `reward`, it is a reward model in training."""
         return self._roles.model(roles.actor(head))
 
@@ -131,7 +131,9 @@ class Job:
             return self._roles.remote_teacher()
         return self._roles.model(roles.teacher(self.config))
 
-    def model(self, name: str, path: str | None = None, train: TrainedConfig | None = None, head: Head = "lm") -> Model:
+    def model(
+        self, name: str, path: str | None = None, train: TrainedConfig | None = None, head: HeadType = "lm"
+    ) -> Model:
         """A role of the dataflow's own, on the actor's pool and vocabulary. It is frozen unless `train` is given."""
         if not name.isidentifier():
             raise UserError(f"job.model({name!r}): a role's name is also a directory's, so it must be an identifier.")

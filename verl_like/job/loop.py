@@ -16,7 +16,7 @@ from verl_like.config.files.run_config import BEST, FINAL
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import is_supervised
 from verl_like.config.secrets import safe_text
-from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, blame_user_code, cause_of
+from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, describe_error, describe_user_code_error
 from verl_like.job.metrics_logger import MetricsLogger
 from verl_like.job.profiling import profile_step
 from verl_like.job.resources import ClusterResources
@@ -96,7 +96,7 @@ class TrainingLoop:
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
         if directory:
             directory.begin(resumed, step, recoveries.has_begun)
-            recoveries.has_begun = True
+            recoveries.mark_begun()
             directory.record(self._checkpoints.history)
             if rubric := self._inputs.rewards.rubric:
                 rubric.record(directory.path / "rubrics.json")
@@ -247,7 +247,9 @@ class TrainingLoop:
             raise SaveFailed(f"{error}{outcome}") from None
         has_final_model = self._checkpoints.leave_final_model(is_trained=step > self._first_step)
         self._stop.arm(None)
-        self._metrics_logger.console.answers(self._progress.first_generations, self._progress.last_generations)
+        self._metrics_logger.console.show_validation_samples(
+            self._progress.first_generations, self._progress.last_generations
+        )
         self._log_model_paths(has_final_model)
 
     def _log_model_paths(self, has_final_model: bool) -> None:
@@ -307,7 +309,7 @@ class TrainingLoop:
                     model.workers.discard()
                 return checkpoints.save(even_if_off=True)
             except Exception as failure:  # The first error is the one to raise.
-                reason = str(failure) if isinstance(failure, UserError) else cause_of(failure)
+                reason = str(failure) if isinstance(failure, UserError) else describe_error(failure)
         kept = checkpoints.last_saved(error)
         outcome = f"The checkpoint of step {kept} is kept" if kept is not None else "There is no earlier checkpoint"
         if kept != step or checkpoints.has_half_a_step():
@@ -318,5 +320,9 @@ def _final_status(error: BaseException) -> tuple[str, str]:
     """The state in which an error leaves the run, and the reason to record."""
     if isinstance(error, KeyboardInterrupt):
         return "stopped", signal.Signals(getattr(error, "signal", signal.SIGINT)).name
-    cause = str(error) if isinstance(error, UserError | WorkerLost) else blame_user_code(error) or cause_of(error)
+    cause = (
+        str(error)
+        if isinstance(error, UserError | WorkerLost)
+        else describe_user_code_error(error) or describe_error(error)
+    )
     return "failed", safe_text(cause)[:4000]

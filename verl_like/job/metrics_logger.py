@@ -9,18 +9,18 @@ from typing import Any
 from verl_like.batch import Batch
 from verl_like.checkpoint.run_directory import METRICS, RunDirectory
 from verl_like.config import Config, settings
-from verl_like.errors import Interrupted, cause_of
+from verl_like.errors import Interrupted, describe_error
 from verl_like.job.excerpts import as_rows, excerpt
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import ValGenerations
 from verl_like.tracking.console import Console
 from verl_like.tracking.diagnosis import Diagnosis
-from verl_like.tracking.loggers.queued import LOGGERS, Queued, RunInfo, Tables
-from verl_like.tracking.metrics import numbers_of, plain, read_lines
+from verl_like.tracking.loggers.queued import LOGGERS, QueuedLogger, RunInfo, Tables
+from verl_like.tracking.metrics import read_step_records, select_scalars, to_jsonable
 from verl_like.tracking.monitor import Monitor
-from verl_like.tracking.notes import Notes
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.tracking.report import write_report
+from verl_like.tracking.store import TrackingStore
 
 logger = logging.getLogger(__name__)
 
@@ -45,27 +45,27 @@ class MetricsLogger:
         self._template, self._directory, self._step = inputs.template, directory, step
         self._recoveries, self._monitor, self._diagnosis = recoveries, monitor, Diagnosis()
         self.console = Console("console" in trainer.logger, step, inputs.total_steps)
-        self._loggers: list[Queued] = []
+        self._loggers: list[QueuedLogger] = []
         self._failed: set[str] = set()
         self._report_due = 0.0
         if monitor:
             monitor.begin(step)
         if not directory:
             return
-        for line in read_lines(directory.path / METRICS):
-            self._diagnosis.see(line["step"], line)
+        for line in read_step_records(directory.path / METRICS):
+            self._diagnosis.observe(line["step"], line)
         with self._best_effort("Starting the loggers"):
-            names, written = (trainer.project_name, trainer.experiment_name), plain(settings.as_dict(config))
+            names, written = (trainer.project_name, trainer.experiment_name), to_jsonable(settings.as_dict(config))
             run = RunInfo(self._notes.begin(step), *names, directory.path, written, step + 1 if step else 0)
             if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
-                self._loggers = [Queued(name, run) for name in LOGGERS if name in trainer.logger]
+                self._loggers = [QueuedLogger(name, run) for name in LOGGERS if name in trainer.logger]
         if others := [name for name in trainer.logger if name not in (*LOGGERS, "console", "file")]:
             logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(others))
 
     @property
-    def _notes(self) -> Notes:
+    def _notes(self) -> TrackingStore:
         assert self._directory
-        return Notes(self._directory.path)
+        return TrackingStore(self._directory.path)
 
     def log_step(
         self, step: int, metrics: dict[str, Any], batch: Batch | None, generations: ValGenerations, amends: bool = False
@@ -76,10 +76,10 @@ class MetricsLogger:
         if self._directory:
             self._directory.add_metrics(step, metrics, amends)
         self.console.step(step, metrics)
-        for finding in self._diagnosis.see(step, numbers := numbers_of(metrics)):
+        for finding in self._diagnosis.observe(step, numbers := select_scalars(metrics)):
             logger.warning("%s", finding)
         if self._monitor:
-            self._monitor.see(step, numbers)
+            self._monitor.observe(step, numbers)
         if self._directory:
             tables = self._keep_samples(step, batch, generations)
             for each in self._loggers:
@@ -99,7 +99,7 @@ class MetricsLogger:
 
     def _keep_recoveries(self, step: int) -> None:
         with self._best_effort("Keeping recoveries for the report"):
-            self._notes.add_recoveries({"step": step} | each for each in self._recoveries.take_untold())
+            self._notes.add_recoveries({"step": step} | each for each in self._recoveries.take_unreported())
 
     def _write_report(self) -> None:
         assert self._directory
@@ -116,7 +116,7 @@ class MetricsLogger:
             yield
         except Exception as error:
             if work not in self._failed:
-                logger.warning("%s failed, and training goes on: %s", work, cause_of(error))
+                logger.warning("%s failed, and training goes on: %s", work, describe_error(error))
             self._failed.add(work)
 
     def close(self, error: BaseException | None) -> None:

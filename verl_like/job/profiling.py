@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from verl_like.cluster import Pool
-from verl_like.tracking.trace import Spans, trace_file
+from verl_like.tracking.trace import SpanRecorder, build_trace_file
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def profile_step(
-    path: Path, phases: Spans, pools: Mapping[str, Pool], write: Callable[[Path, bytes], None]
+    path: Path, phases: SpanRecorder, pools: Mapping[str, Pool], write: Callable[[Path, bytes], None]
 ) -> Iterator[None]:
     """Trace the block with torch's profiler on every rank, and write one Chrome trace with the driver's phases."""
     pools = dict(pools)
@@ -30,5 +30,5 @@ def profile_step(
     for name, pool in pools.items():
         ranks = {rank: (f"{name} rank {rank}", origin_ns) for rank in range(pool.size)}
         parts += pool.run(pool.call("stop_profile", ranks, "profiling"))
-    write(path, trace_file(parts))
+    write(path, build_trace_file(parts))
     logger.info("The trace is in %s. Perfetto and chrome://tracing open it.", path)

@@ -51,7 +51,7 @@ class ClusterResources:
             self._cleanup.callback(lambda: self.loop.run_until_complete(fleet.close()))
             return fleet
         pool = self.pool("rollout") if self._config.rollout.n_gpus_per_node else trainer_pool
-        logger.info("Starting %d replica(s) of the %s engine", pool.size // spec.tensor_parallel, spec.engine)
+        logger.info("Starting %d replica(s) of the %s engine", pool.size // spec.tp_size, spec.engine)
         return ReplicaFleet(name, pool, spec)
 
     def start_shared_fleet(self, spec: RolloutSpec) -> None:

@@ -44,7 +44,7 @@ def run_with_restarts(config: Config, dataflow: Callable[[Job], None], custom_da
 
     def report(error: WorkerLost, number: int) -> None:
         tries = f"{number} of trainer.max_restarts={trainer.max_restarts}"
-        recoveries.note("restarts", str(error), f"Restarting from the last checkpoint ({tries})")
+        recoveries.record("restarts", str(error), f"Restarting from the last checkpoint ({tries})")
 
     with nullcontext() if trainer.monitor.port is None else closing(Monitor(trainer.monitor)) as monitor:
         retry_on_worker_loss(

@@ -17,8 +17,8 @@ from verl_like.platforms import get_platform
 from verl_like.roles import Model, Rollout
 from verl_like.roles.remote_teacher import RemoteTeacher
 from verl_like.roles.specs import engine_spec, is_lora_base, parallel_dims, role_settings, role_source
-from verl_like.rollout.choice import adapter_to_send, rollout_spec
 from verl_like.rollout.engine import REMOTE, RolloutSpec
+from verl_like.rollout.selection import build_rollout_spec, select_lora_to_sync
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import StepMetrics
 
@@ -36,7 +36,7 @@ def choose_engine(config: Config, inputs: Inputs) -> RolloutSpec:
     """The rollout engine that the config asks for, checked against the actor."""
     platform = get_platform(config.trainer.device)
     shape = pool_shape(config, "rollout", platform)
-    return rollout_spec(config, inputs.source, platform, shape, inputs.longest_sequence)
+    return build_rollout_spec(config, inputs.source, platform, shape, inputs.longest_sequence)
 
 
 class RoleFactory:
@@ -124,9 +124,9 @@ class RoleFactory:
 
     def _fleet_for(self, policy: Model) -> Fleet:
         if fleet := self._resources.shared_fleet:
-            if policy.spec.source.images or self._inputs.longest_sequence > fleet.spec.longest_sequence:
+            if policy.spec.source.images or self._inputs.longest_sequence > fleet.spec.max_model_len:
                 raise UserError(
-                    f"The engines that the runs share take text of up to {fleet.spec.longest_sequence} tokens, and no "
+                    f"The engines that the runs share take text of up to {fleet.spec.max_model_len} tokens, and no "
                     "images. Lower data.max_prompt_length or data.max_response_length, or raise the host's."
                 )
             return fleet
@@ -134,5 +134,5 @@ class RoleFactory:
         spec = replace(self._engine, source=policy.spec.source)
         if not self._config.rollout.merge_lora:
             _, per_node = pool_shape(self._config, "rollout", self._resources.platform)
-            spec = replace(spec, adapter=adapter_to_send(spec, policy.spec.adapter, per_node))
+            spec = replace(spec, adapter=select_lora_to_sync(spec, policy.spec.adapter, per_node))
         return self._resources.start_fleet(f"{policy.name}'s rollout", spec, policy.workers.pool)

@@ -64,7 +64,7 @@ class StreamFactory:
         """A stream of supervised data, in the form that this model trains on."""
         reward_pad_id = None
         if model.spec.head == "reward":
-            reward_pad_id = model.spec.source.skeleton("reward").config.get_text_config().pad_token_id
+            reward_pad_id = model.spec.source.build_skeleton("reward").config.get_text_config().pad_token_id
         return SupervisedLoader(
             config=self._config,
             inputs=self._inputs,

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import transformers
 from torch import Tensor, nn
 
-from verl_like.models.vision.embeddings import Vision
+from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms.attention import AttentionOptions
 
 ATTN_IMPLEMENTATION = "verl_like"
@@ -25,18 +25,18 @@ class AttentionMetadata(Protocol):
         `[num_tokens, num_kv_heads, head_dim]`, with fewer heads under GQA. Under MLA the value's head_dim may differ.
         """
 
-    def grid_positions(self, vision: Vision) -> Tensor:
+    def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`: each token's time, height and width."""
 
 
-def hidden_states(model: Any, attn_metadata: AttentionMetadata, vision: Vision | None = None) -> Tensor:
+def compute_hidden_states(model: Any, attn_metadata: AttentionMetadata, vision: VisionEmbedder | None = None) -> Tensor:
     """Run a model without its head, and return the last hidden states, `[num_tokens, hidden_size]`."""
     if vision and attn_metadata.may_have_images:
         inputs = {"inputs_embeds": vision.embed(attn_metadata.token_ids)[None]}
     else:
         inputs = {"input_ids": attn_metadata.token_ids[None]}
-    if vision and vision.has_grid_positions:
-        positions = attn_metadata.grid_positions(vision)[:, None]
+    if vision and vision.uses_mrope:
+        positions = attn_metadata.mrope_positions(vision)[:, None]
     else:
         positions = attn_metadata.positions[None]
     output = model.base_model(**inputs, position_ids=positions, use_cache=False, attn_metadata=attn_metadata)

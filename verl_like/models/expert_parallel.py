@@ -14,7 +14,7 @@ from verl_like.compat.transformers import apply_expert_gate, has_expert_gate
 from verl_like.parallel.collectives import all_to_all
 
 
-def expert_modules(model: nn.Module) -> dict[str, Any]:
+def find_expert_modules(model: nn.Module) -> dict[str, Any]:
     """Return each MoE layer's fused experts by name. They are called with `(hidden, topk_ids, topk_weights)`."""
     return {
         name: module for name, module in model.named_modules() if has_expert_gate(module) and name.endswith("experts")
@@ -53,22 +53,22 @@ class RouterLoad:
     """Counts the tokens that each MoE layer's router sends to each expert, on this rank."""
 
     def __init__(self) -> None:
-        self.is_counting = False
+        self._is_counting = False
         self._counts: dict[int, Tensor] = {}
         self._autograd = ModuleTracker()
 
     def set_counting(self, enabled: bool) -> None:
         """Choose whether the forward passes that follow are counted."""
-        self.is_counting = enabled
+        self._is_counting = enabled
 
     def add(self, layer: int, counts: Tensor) -> None:
         """Add one forward pass's `[num_experts]` counts. Activation recomputation does not count a second time."""
-        if self.is_counting and not self._autograd.is_bw:
+        if self._is_counting and not self._autograd.is_bw:
             self._counts[layer] = self._counts.get(layer, 0) + counts
 
-    def watch(self, model: nn.Module) -> None:
+    def register_hooks(self, model: nn.Module) -> None:
         """Count the routing of every MoE layer of a Transformers model."""
-        for layer, experts in enumerate(expert_modules(model).values()):
+        for layer, experts in enumerate(find_expert_modules(model).values()):
             experts.register_forward_pre_hook(partial(self._count_routed_tokens, layer))
 
     def take(self) -> dict[int, Tensor]:
@@ -82,7 +82,7 @@ class RouterLoad:
             self.add(layer, topk_ids.new_zeros(experts.num_experts).index_add_(0, topk_ids, torch.ones_like(topk_ids)))
 
 
-def load_metrics(counts_per_rank: Sequence[dict[int, Tensor]]) -> dict[str, float]:
+def compute_router_metrics(counts_per_rank: Sequence[dict[int, Tensor]]) -> dict[str, float]:
     """Summarize load balance from every rank's `RouterLoad.take()`.
 
     A layer's load is its busiest expert's count over the mean, so 1 is balanced. That expert sets its group's pace.

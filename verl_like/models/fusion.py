@@ -70,7 +70,7 @@ def _match_swiglu_mlp(module: Any, kernels: Kernels) -> _Patch | None:
         return None
 
     def forward(inputs: Tensor) -> Tensor:
-        return module.down_proj(kernels.gated_silu(module.gate_proj(inputs), module.up_proj(inputs)))
+        return module.down_proj(kernels.swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
 
     def check() -> bool:
         weight = module.up_proj.weight
@@ -103,7 +103,7 @@ def _apply_rope(kernels: Kernels, original: Callable[..., Any], *args: Tensor, *
     if any(x.shape[:1] + x.shape[2:] != cos.shape for x in (query, key)) or len(cos) != 1 or cos.ndim != 3:
         return original(*args)
     cos, sin = cos[0], sin[0]
-    return tuple(kernels.rotate(x.squeeze(0).transpose(0, 1), cos, sin).transpose(0, 1)[None] for x in (query, key))
+    return tuple(kernels.apply_rope(x.squeeze(0).transpose(0, 1), cos, sin).transpose(0, 1)[None] for x in (query, key))
 
 
 def _test_input(shape: tuple[int, ...], device: torch.device) -> Tensor:

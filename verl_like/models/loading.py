@@ -4,25 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
 from transformers.utils import cached_file
 
 from verl_like.compat.transformers import forget_tied_weights
+from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
 
-Head = Literal["lm", "value", "reward", "score"]
-"""What sits on top of a model.
-
-`lm` is the LM head, and `value` a critic's. `reward` is a reward model in training: it gives a value for each token,
-and is saved as a sequence classifier. `score` is a trained sequence classifier's own head.
-"""
-
 VALUE_HEAD_TYPES = ("value", "reward")
-NEW_HEADS = ("score.", "classifier.")  # Of the weights that a language model's files lack.
+VALUE_HEAD_PREFIXES = ("score.", "classifier.")  # Of the weights that a language model's files lack.
 _QUANTIZATION_CONFIG = "quantization_config"
 # The quantization methods that Transformers can undo as it loads, on any device.
 _DEQUANTIZABLE_METHODS = ("fp8", "mxfp4", "compressed-tensors")
@@ -115,7 +109,7 @@ class ModelSource:
             token_ids.update(eos if isinstance(eos, list) else [eos])
         return {token_id for token_id in token_ids if token_id is not None}
 
-    def skeleton(self, head: Head = "lm") -> Any:
+    def build_skeleton(self, head: HeadType = "lm") -> Any:
         """Build the model on the meta device, with shapes but no weights. The rest of the code calls it a skeleton.
 
         It stays in eval mode even in training: dropout would make the gradient depend on how a batch is split.
@@ -140,7 +134,7 @@ class ModelSource:
                 )
         return model.eval()
 
-    def load(self, head: Head) -> tuple[Any, set[str]]:
+    def load(self, head: HeadType) -> tuple[Any, set[str]]:
         """Load the whole model on the CPU in float32. Also return the names of newly initialized head weights."""
         self.check_quantization()
         config = self._config_for_head(head)
@@ -155,7 +149,7 @@ class ModelSource:
                 output_loading_info=True,
                 use_kernels=False,  # Otherwise a GPU run would fetch inference kernels from the Hub.
             )
-        may_be_missing = NEW_HEADS if head in VALUE_HEAD_TYPES else ()
+        may_be_missing = VALUE_HEAD_PREFIXES if head in VALUE_HEAD_TYPES else ()
         if missing := sorted(name for name in info["missing_keys"] if not name.startswith(may_be_missing)):
             raise ConfigError(f"{self.key}={self.path} lacks {len(missing)} weights, such as {missing[0]}.")
         still_quantized = [
@@ -185,7 +179,7 @@ class ModelSource:
                 f"Give a directory that save_pretrained wrote, or a model's name on the Hub. ({cause})"
             ) from error
 
-    def _config_for_head(self, head: Head) -> Any:
+    def _config_for_head(self, head: HeadType) -> Any:
         config = self.config()
         if head in VALUE_HEAD_TYPES:
             config.num_labels = 1
@@ -198,7 +192,7 @@ def drop_quantization(config: Any) -> None:
         vars(part).pop(_QUANTIZATION_CONFIG, None)
 
 
-def cache_values_per_token(config: Any, tp_size: int = 1) -> int:
+def kv_cache_numel_per_token(config: Any, tp_size: int = 1) -> int:
     """Return how many elements one token takes in the KV cache of one tensor-parallel rank."""
     if kv_lora_rank := getattr(config, "kv_lora_rank", None):  # MLA caches one latent, whole on every rank.
         return config.num_hidden_layers * (kv_lora_rank + config.qk_rope_head_dim)
@@ -224,7 +218,7 @@ def _with_text_config(config: Any) -> tuple[Any, Any]:
     return config, config.get_text_config()
 
 
-def _auto_class(config: Any, head: Head) -> Any:
+def _auto_class(config: Any, head: HeadType) -> Any:
     """Return the `AutoModelFor...` class that builds this config with this head."""
     if head not in _AUTO_CLASS_TASKS:
         return transformers.AutoModelForSequenceClassification
@@ -233,7 +227,7 @@ def _auto_class(config: Any, head: Head) -> Any:
     return getattr(transformers, f"AutoModelFor{_AUTO_CLASS_TASKS[head]}")
 
 
-def _add_value_head(model: Any, head: Head) -> set[str]:
+def _add_value_head(model: Any, head: HeadType) -> set[str]:
     """Replace a vision-language critic's LM head with a value head, and return the new weights' names.
 
     Transformers has no token-classification class for these models. Any other model is left as it is.

@@ -10,7 +10,7 @@ from verl_like.models.loading import ModelSource
 _KEY = "reward.reward_model.output"
 
 
-def reward_output(source: ModelSource) -> Callable[[Tensor], Tensor]:
+def build_logits_to_reward(source: ModelSource) -> Callable[[Tensor], Tensor]:
     """Build the function from a sequence classifier's logits, `[batch_size, num_labels]`, to rewards, `[batch_size]`.
 
     The reward is the chosen label's probability for a classifier, and its logit for a regression model.

@@ -26,7 +26,7 @@ def all_reduce(tensor: Tensor, group: Any) -> Tensor:
     return _AllReduce.apply(tensor, group)
 
 
-def gather(tensor: Tensor, group: Any) -> list[Tensor]:
+def all_gather(tensor: Tensor, group: Any) -> list[Tensor]:
     """Return every rank's tensor, in rank order. No gradient crosses ranks."""
     if group.size() == 1:
         return [tensor]

@@ -21,7 +21,7 @@ class _Divisibility(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class ParallelDims:
     """How one role's model is parallelized over its ranks, on which backend, and what it offloads to the host.
 
     The world size is dp x cp x tp x pp. FSDP's mesh (dp_replicate x dp_shard) spans every rank, CP ranks included.
@@ -30,68 +30,68 @@ class Layout:
 
     role: str = "actor"  # The role's section of the config, for error messages.
     backend: str = "fsdp"
-    ranks: int = 1
-    shards: int = 1  # The FSDP ranks over which one replica is sharded. Fewer than all of them is HSDP.
-    context: int = 1  # The context-parallel size.
-    context_mode: str = "ulysses"  # Or "ring".
-    experts: int = 1  # The expert-parallel size.
+    world_size: int = 1
+    dp_shard: int = 1  # The FSDP ranks over which one replica is sharded. Fewer than all of them is HSDP.
+    cp: int = 1  # The context-parallel size.
+    cp_mode: str = "ulysses"  # Or "ring".
+    ep: int = 1  # The expert-parallel size.
     param_offload: bool = False
     optimizer_offload: bool = False
     megatron: MegatronConfig = field(default_factory=MegatronConfig)
 
     @classmethod
-    def of(cls, role: str, config: FrozenConfig, world_size: int) -> Self:
+    def from_config(cls, role: str, config: FrozenConfig, world_size: int) -> Self:
         """Read the dims from a role's section of the config. Under FSDP its Megatron settings are ignored."""
         is_megatron = config.strategy == "megatron"
         return cls(
             role=role,
             backend="megatron" if is_megatron else "fsdp",
-            ranks=world_size,
-            shards=min(config.fsdp_size, world_size) if config.fsdp_size > 0 else world_size,
-            context=config.context_parallel_size,
-            context_mode=config.context_parallel_mode,
-            experts=config.expert_parallel_size,
+            world_size=world_size,
+            dp_shard=min(config.fsdp_size, world_size) if config.fsdp_size > 0 else world_size,
+            cp=config.context_parallel_size,
+            cp_mode=config.context_parallel_mode,
+            ep=config.expert_parallel_size,
             param_offload=config.param_offload,
             optimizer_offload=isinstance(config, TrainedConfig) and config.optimizer_offload,
             megatron=_resolve_checkpoint_path(role, config.megatron) if is_megatron else MegatronConfig(),
         )
 
     @property
-    def tensor(self) -> int:
+    def tp(self) -> int:
         """The tensor-parallel size."""
         return self.megatron.tensor_model_parallel_size
 
     @property
-    def stages(self) -> int:
+    def pp(self) -> int:
         """The pipeline-parallel size."""
         return self.megatron.pipeline_model_parallel_size
 
     @property
-    def virtual_stages(self) -> int:
+    def vpp(self) -> int:
         """The virtual pipeline size: the number of model chunks on each pipeline rank."""
         return self.megatron.virtual_pipeline_model_parallel_size or 1
 
     @property
-    def expert_tensor(self) -> int:
+    def etp(self) -> int:
         """The tensor-parallel size inside the experts, which defaults to that of the dense layers."""
-        return self.megatron.expert_tensor_parallel_size or self.tensor
+        return self.megatron.expert_tensor_parallel_size or self.tp
 
     @property
-    def data(self) -> int:
+    def dp(self) -> int:
         """The data-parallel size: the number of groups of ranks that take different samples."""
-        return self.ranks // (self.tensor * self.stages * self.context)
+        return self.world_size // (self.tp * self.pp * self.cp)
 
     @property
     def dp_replicate(self) -> int:
         """The number of replicas of the FSDP-sharded model, which is above 1 under HSDP."""
-        return self.ranks // self.shards
+        return self.world_size // self.dp_shard
 
     @property
     def has_router_loss(self) -> bool:
         """Whether the MoE routers add a z-loss to the gradient."""
         return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
 
-    def recompute(self, gradient_checkpointing: bool | str) -> bool | str:
+    def resolve_recompute(self, gradient_checkpointing: bool | str) -> bool | str:
         """Return `model.enable_gradient_checkpointing`, unless Megatron's `recompute_granularity` overrides it."""
         overrides = self.megatron.override_transformer_config
         if "recompute_granularity" in overrides:
@@ -103,17 +103,15 @@ class Layout:
 
         The first and last stages get the fewest, since they also hold the embeddings and the LM head.
         """
-        num_stages = self.stages * self.virtual_stages
+        num_stages = self.pp * self.vpp
         base, remainder = divmod(num_layers, num_stages)
         return [base + 1 if 0 < stage <= remainder else base for stage in range(num_stages)]
 
     def check(self, hf_config: Any) -> None:
         """Raise a ConfigError that names the keys to change if a Transformers model cannot be parallelized this way."""
         text_config = hf_config.get_text_config()
-        if self.experts > 1 and not expert_count(text_config):
-            raise ConfigError(
-                f"{self.role}.expert_parallel_size={self.experts}, but the model has no experts. Remove it."
-            )
+        if self.ep > 1 and not get_num_experts(text_config):
+            raise ConfigError(f"{self.role}.expert_parallel_size={self.ep}, but the model has no experts. Remove it.")
         if self.backend == "megatron":
             self._check_megatron(text_config)
         for rule in self._divisibility_rules(text_config):
@@ -123,25 +121,25 @@ class Layout:
 
     def _divisibility_rules(self, text_config: Any) -> Iterator[_Divisibility]:
         role = self.role
-        tp = {f"{role}.megatron.tensor_model_parallel_size": self.tensor}
-        pp = {f"{role}.megatron.pipeline_model_parallel_size": self.stages}
-        etp = {f"{role}.megatron.expert_tensor_parallel_size": self.expert_tensor}
-        cp = {f"{role}.context_parallel_size": self.context}
-        ep = {f"{role}.expert_parallel_size": self.experts}
-        workers = f"the {self.ranks} workers"
+        tp = {f"{role}.megatron.tensor_model_parallel_size": self.tp}
+        pp = {f"{role}.megatron.pipeline_model_parallel_size": self.pp}
+        etp = {f"{role}.megatron.expert_tensor_parallel_size": self.etp}
+        cp = {f"{role}.context_parallel_size": self.cp}
+        ep = {f"{role}.expert_parallel_size": self.ep}
+        workers = f"the {self.world_size} workers"
         num_heads = getattr(text_config, "num_attention_heads", 1)
-        num_experts = expert_count(text_config)
+        num_experts = get_num_experts(text_config)
 
         yield _Divisibility(ep, num_experts, f"the model's {num_experts} experts")
-        if self.context_mode == "ulysses":
+        if self.cp_mode == "ulysses":
             remedy = f"{role}.context_parallel_mode=ring has no such limit"
             yield _Divisibility(tp | cp, num_heads, f"the model's {num_heads} attention heads ({remedy})")
         if self.backend == "fsdp":
-            yield _Divisibility(cp, self.ranks, workers)
-            yield _Divisibility({f"{role}.fsdp_size": self.shards}, self.ranks, workers)
-            yield _Divisibility(ep, self.shards, f"the {self.shards} workers that shard one replica")
-            if self.experts > 1:  # The rest of the shard group splits the rows of down_proj and gate_up_proj.
-                expert_shards = {f"{role}.fsdp_size / {role}.expert_parallel_size": self.shards // self.experts}
+            yield _Divisibility(cp, self.world_size, workers)
+            yield _Divisibility({f"{role}.fsdp_size": self.dp_shard}, self.world_size, workers)
+            yield _Divisibility(ep, self.dp_shard, f"the {self.dp_shard} workers that shard one replica")
+            if self.ep > 1:  # The rest of the shard group splits the rows of down_proj and gate_up_proj.
+                expert_shards = {f"{role}.fsdp_size / {role}.expert_parallel_size": self.dp_shard // self.ep}
                 intermediate_size = getattr(text_config, "moe_intermediate_size", text_config.intermediate_size)
                 for rows in (text_config.hidden_size, 2 * intermediate_size):
                     yield _Divisibility(expert_shards, rows, f"an expert's {rows} rows")
@@ -150,8 +148,8 @@ class Layout:
             intermediate_size = text_config.intermediate_size
             yield _Divisibility(tp, num_kv_heads, f"the model's {num_kv_heads} KV heads")
             yield _Divisibility(tp, intermediate_size, f"the model's intermediate size, {intermediate_size}")
-            yield _Divisibility(tp | pp | cp, self.ranks, workers)
-            yield _Divisibility(etp | ep | pp, self.ranks, workers)
+            yield _Divisibility(tp | pp | cp, self.world_size, workers)
+            yield _Divisibility(etp | ep | pp, self.world_size, workers)
 
     def _check_megatron(self, text_config: Any) -> None:
         key = f"{self.role}.megatron"
@@ -161,19 +159,19 @@ class Layout:
             raise ConfigError(
                 f"{key}: moe_z_loss_coeff needs whole layers recomputed. Take moe from recompute_modules."
             )
-        if self.virtual_stages > 1 and self.stages == 1:
+        if self.vpp > 1 and self.pp == 1:
             raise ConfigError(f"{key}.virtual_pipeline_model_parallel_size needs pipeline_model_parallel_size above 1.")
-        num_stages, num_layers = self.stages * self.virtual_stages, text_config.num_hidden_layers
+        num_stages, num_layers = self.pp * self.vpp, text_config.num_hidden_layers
         if num_stages > num_layers:
             raise ConfigError(
                 f"{key}.pipeline_model_parallel_size gives {num_stages} stages for {num_layers} layers. Lower it."
             )
-        if self.tensor > 1 and expert_count(text_config) and not self.megatron.sequence_parallel:
+        if self.tp > 1 and get_num_experts(text_config) and not self.megatron.sequence_parallel:
             raise ConfigError(f"{key}.sequence_parallel must stay true for experts under tensor parallelism.")
 
     def check_lora(self, adapts_experts: bool) -> None:
         """Refuse expert parallelism for a LoRA adapter that targets the experts."""
-        if adapts_experts and self.experts > 1:
+        if adapts_experts and self.ep > 1:
             raise ConfigError(
                 f"{self.role}.expert_parallel_size must be 1 where LoRA adapts the experts. Remove it, or set "
                 "model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
@@ -181,11 +179,11 @@ class Layout:
 
     def check_packing(self, unsupported_reason: str | None) -> None:
         """Refuse context parallelism for a model that does not support sequence packing."""
-        if unsupported_reason and self.context > 1:
+        if unsupported_reason and self.cp > 1:
             raise ConfigError(f"{self.role}.context_parallel_size must be 1 for this model: {unsupported_reason}.")
 
 
-def expert_count(hf_config: Any) -> int:
+def get_num_experts(hf_config: Any) -> int:
     """Return the number of routed experts in each MoE layer, or 0 for a dense model."""
     names = ("num_local_experts", "num_experts", "n_routed_experts")
     return next((count for name in names if (count := getattr(hf_config, name, None))), 0)

@@ -13,7 +13,7 @@ from verl_like.platforms.cpu import CPU
 from verl_like.platforms.cuda import CUDA, ROCm
 from verl_like.platforms.npu import NPU
 from verl_like.platforms.vendor import load_vendor_platform
-from verl_like.plugins import vendor_platforms
+from verl_like.plugins import find_vendor_platforms
 
 __all__ = ["CPU", "Accelerator", "Build", "Platform", "get_platform"]
 
@@ -26,7 +26,7 @@ def get_platform(name: str = AUTO) -> Platform:
 
     `auto` is the first platform that has a device here. Vendors' platforms come first, since some pose as CUDA.
     """
-    vendors = vendor_platforms()
+    vendors = find_vendor_platforms()
     if name == AUTO:
         return next(platform for platform in map(get_platform, [*vendors, *_BUILT_IN]) if platform.device_count())
     if name in vendors:

@@ -8,8 +8,14 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from verl_like.errors import ConfigError, cause_of
-from verl_like.platforms.attention import AttentionKernel, AttentionOptions, BlockSizes, Spans, blocked_attention
+from verl_like.errors import ConfigError, describe_error
+from verl_like.platforms.attention import (
+    AttentionKernel,
+    AttentionOptions,
+    BlockSizes,
+    VarlenMetadata,
+    blocked_attention,
+)
 from verl_like.platforms.base import Platform
 from verl_like.platforms.kernels import describe_mismatch, isolated_autograd
 
@@ -28,10 +34,10 @@ class Accelerator(Platform):
 
     saturating_tokens = 16384
     # Below it FSDP's all-gathers and reduce-scatters, which every micro-batch repeats, outlast the matmuls.
-    least_training_tokens = 8192
-    head_chunk = 2**26
+    min_training_tokens = 8192
+    lm_head_chunk_numel = 2**26
     # A kernel launch takes as long as a small matmul, so blocks are few and large.
-    attention_blocks = BlockSizes(max_queries=1024, pairs=2**23, bucket_multiples=(256, 512))
+    attention_blocks = BlockSizes(max_queries=1024, max_pairs=2**23, bucket_multiples=(256, 512))
     # The CUDA context, CUDA graphs and NCCL buffers. An allowance, not a measurement.
     sleeping_engine_bytes = 3 * 2**30
 
@@ -98,7 +104,9 @@ class Accelerator(Platform):
         self.device_module.synchronize()
 
     @final
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> Tensor:
         kernel = self._select_kernel("attention", self.attention_kernels, (query, key, value), options)
         return (kernel or super().attention)(query, key, value, varlen, options)
 
@@ -111,7 +119,7 @@ class Accelerator(Platform):
             for head_dim, window in ((64, None), (128, None), (128, 4)):
                 query = torch.empty(1, 4, head_dim, dtype=torch.bfloat16, device=self.device)
                 key = value = query[:, :2]
-                errors.append(self.fault_of(kernel, query, key, value, AttentionOptions(1.0, window)))
+                errors.append(self.check_attention_kernel(kernel, query, key, value, AttentionOptions(1.0, window)))
             yield name, next(filter(None, errors), None)
 
     def _select_kernel(
@@ -130,7 +138,7 @@ class Accelerator(Platform):
             failures = []
             selected = None
             for name, kernel in find_candidates():
-                if not (error := self.fault_of(kernel, query, key, value, options)):
+                if not (error := self.check_attention_kernel(kernel, query, key, value, options)):
                     selected = kernel
                     break
                 failures.append(f"{name} ({error})")
@@ -140,14 +148,14 @@ class Accelerator(Platform):
         return self._selected_kernels[case]
 
     @final
-    def fault_of(
+    def check_attention_kernel(
         self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> str | None:
         """Compare a kernel with `blocked_attention`, forward and backward, on a tiny input with these tensors' heads.
 
         Returns why it failed, or None.
         """
-        varlen = Spans([5, 3], [5, 8], torch.tensor([*range(5), *range(8)], device=query.device))
+        varlen = VarlenMetadata([5, 3], [5, 8], torch.tensor([*range(5), *range(8)], device=query.device))
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn((8, *x.shape[1:]), generator=generator, device="cpu").to(x) for x in (query, key, value)]
         tiny_options = AttentionOptions(
@@ -168,5 +176,5 @@ class Accelerator(Platform):
         except Exception as error:  # Each library has its own way to say that it lacks this device or case.
             if self.is_out_of_memory(error):  # That says nothing of the kernel.
                 raise
-            return cause_of(error).splitlines()[0]
+            return describe_error(error).splitlines()[0]
         return describe_mismatch(actual, expected, _MAX_RELATIVE_ERROR)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from verl_like.compat.torch_platforms import get_allocator_settings, set_allocator_settings
+from verl_like.compat.torch import get_allocator_settings, set_allocator_settings
 
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # The first that is set counts.
 _EXPANDABLE = re.compile(r"\s*expandable_segments\s*:\s*(\w+)\s*,?")

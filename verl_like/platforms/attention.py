@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 # Past this many keys, the probabilities are recomputed in the backward pass, so that memory stays linear in length.
-_KEPT_KEYS = 256
+_MAX_KEYS_WITHOUT_RECOMPUTE = 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class BlockSizes:
 
     max_queries: int = 128  # In a block. A block with many keys has fewer, down to `min_queries`.
     min_queries: int = 128
-    pairs: int = 2**18  # The target number of (query, key) pairs in one batched matmul.
+    max_pairs: int = 2**18  # The target number of (query, key) pairs in one batched matmul.
     # Blocks share a bucket if their numbers of queries and keys round up to the same multiples of these.
     bucket_multiples: tuple[int, int] = (32, 64)
 
@@ -52,7 +52,7 @@ class _Bucket(NamedTuple):
     diagonal: Tensor  # [num_blocks, num_queries]: the column of each query's own key, the last that it sees.
 
 
-class Spans:
+class VarlenMetadata:
     """The sequences of a packed batch, for variable-length attention.
 
     Sequence i has `seqlens_k[i]` keys, and its last `seqlens_q[i]` tokens are its queries. `key_index`,
@@ -61,8 +61,8 @@ class Spans:
     """
 
     def __init__(self, seqlens_q: Sequence[int], seqlens_k: Sequence[int], key_index: Tensor) -> None:
-        self.queries = seqlens_q
-        self.keys = seqlens_k
+        self.seqlens_q = seqlens_q
+        self.seqlens_k = seqlens_k
         self.key_index = key_index
         self._plans: dict[tuple[int | None, BlockSizes], tuple[list[_Bucket], Tensor]] = {}
 
@@ -70,12 +70,12 @@ class Spans:
     def cu_seqlens(self) -> tuple[Tensor, Tensor]:
         """The cumulative lengths of the queries and of the keys, each int32 of `[num_sequences + 1]`."""
         to_tensor = partial(torch.tensor, dtype=torch.int32, device=self.key_index.device)
-        return to_tensor([0, *accumulate(self.queries)]), to_tensor([0, *accumulate(self.keys)])
+        return to_tensor([0, *accumulate(self.seqlens_q)]), to_tensor([0, *accumulate(self.seqlens_k)])
 
     @property
     def max_seqlens(self) -> tuple[int, int]:
         """The most queries and the most keys that a sequence has."""
-        return max(self.queries), max(self.keys)
+        return max(self.seqlens_q), max(self.seqlens_k)
 
     def plan_buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
         """Return `blocked_attention`'s buckets, and each query's row in their concatenated outputs, `[num_tokens]`.
@@ -84,7 +84,7 @@ class Spans:
         """
         if (window, sizes) not in self._plans:
             buckets = []
-            output_rows = [0] * sum(self.queries)
+            output_rows = [0] * sum(self.seqlens_q)
             row = 0
             for blocks in self._group_blocks(window, sizes):
                 buckets.append(self._build_bucket(blocks))
@@ -98,10 +98,10 @@ class Spans:
         """Cut each sequence's queries into blocks, and return the blocks of each bucket."""
         groups_by_shape: dict[tuple[int, int], list[list[_Block]]] = {}
         query_multiple, key_multiple = sizes.bucket_multiples
-        ends = zip(accumulate(self.queries), accumulate(self.keys), strict=True)
-        for seqlen_q, seqlen_k, (query_end, key_end) in zip(self.queries, self.keys, ends, strict=True):
+        ends = zip(accumulate(self.seqlens_q), accumulate(self.seqlens_k), strict=True)
+        for seqlen_q, seqlen_k, (query_end, key_end) in zip(self.seqlens_q, self.seqlens_k, ends, strict=True):
             visible_keys = max(min(seqlen_k, window or seqlen_k), 1)
-            block_length = min(max(sizes.pairs // visible_keys, sizes.min_queries), sizes.max_queries)
+            block_length = min(max(sizes.max_pairs // visible_keys, sizes.min_queries), sizes.max_queries)
             query_to_key = key_end - query_end
             for start in range(query_end - seqlen_q, query_end, block_length):
                 stop = min(start + block_length, query_end)
@@ -109,7 +109,7 @@ class Spans:
                 block = _Block(range(start, stop), range(max(key_end - seqlen_k, window_start), stop + query_to_key))
                 shape = round_up(len(block.queries), query_multiple), round_up(len(block.keys), key_multiple)
                 groups = groups_by_shape.setdefault(shape, [[]])
-                if len(groups[-1]) * shape[0] * shape[1] >= sizes.pairs:
+                if len(groups[-1]) * shape[0] * shape[1] >= sizes.max_pairs:
                     groups.append([])
                 groups[-1].append(block)
         return [group for groups in groups_by_shape.values() for group in groups]
@@ -125,7 +125,7 @@ class Spans:
         return _Bucket(queries, self.key_index[keys], queries + query_to_column[:, None])
 
 
-AttentionKernel = Callable[[Tensor, Tensor, Tensor, Spans, AttentionOptions], Tensor]
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, VarlenMetadata, AttentionOptions], Tensor]
 """An implementation of `Platform.attention`."""
 
 
@@ -181,7 +181,7 @@ def blocked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    varlen: Spans,
+    varlen: VarlenMetadata,
     options: AttentionOptions,
     *,
     sizes: BlockSizes = BlockSizes(),
@@ -200,13 +200,13 @@ def blocked_attention(
     outputs = []
     for bucket, bucket_query in zip(buckets, queries, strict=True):
         args = bucket_query.unflatten(1, (num_kv_heads, -1)).transpose(0, 1), key, value, bucket
-        recompute = bucket.key_index.shape[1] > _KEPT_KEYS and torch.is_grad_enabled()
+        recompute = bucket.key_index.shape[1] > _MAX_KEYS_WITHOUT_RECOMPUTE and torch.is_grad_enabled()
         outputs.append(checkpoint(attend, *args, use_reentrant=False) if recompute else attend(*args))
     return torch.cat(outputs).index_select(0, output_rows).flatten(1, 2)
 
 
 def blocked_attention_with_lse(
-    query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions, *, sizes: BlockSizes
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions, *, sizes: BlockSizes
 ) -> tuple[Tensor, Tensor]:
     """Return `blocked_attention`'s output and its log-sum-exp, `[num_tokens, num_heads]`, computed in float32."""
     both = blocked_attention(query.float(), key.float(), value.float(), varlen, options, sizes=sizes, append_lse=True)

@@ -15,17 +15,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_like.config.keys import AUTO
-from verl_like.errors import ConfigError, cause_of
+from verl_like.errors import ConfigError, describe_error
 from verl_like.platforms import allocator, host_memory
 from verl_like.platforms.attention import (
     AttentionOptions,
     BlockSizes,
-    Spans,
+    VarlenMetadata,
     blocked_attention,
     blocked_attention_with_lse,
 )
-from verl_like.platforms.engines import EngineNeeds, EngineSetup, build_accelerator_options
-from verl_like.platforms.graphs import GraphPool
+from verl_like.platforms.engines import EngineRequirements, EngineSetup, build_accelerator_options
+from verl_like.platforms.graphs import CUDAGraphPool
 from verl_like.platforms.kernels import Kernels
 
 
@@ -76,15 +76,15 @@ class Platform(ABC):
     # A micro-batch of this many tokens keeps the device busy; a larger one only takes memory.
     saturating_tokens: int
     # Activation recomputation costs less than training on micro-batches of fewer tokens than this.
-    least_training_tokens = 0
+    min_training_tokens = 0
     # The largest fraction of device memory that activations may take, however much the roles leave free.
-    activation_share = 1.0
+    max_activation_fraction = 1.0
     # The fixed cost of a decode step, in tokens. Speculative decoding uses it to decide when a draft pays.
-    decoding_overhead = 256
+    decode_overhead_tokens = 256
     # The number of logits that the chunked LM head holds at once.
-    head_chunk: int
+    lm_head_chunk_numel: int
     # Device memory that a worker takes before it has a model.
-    process_bytes = 0
+    process_overhead_bytes = 0
     # Device memory that a rollout engine's process keeps while it sleeps.
     sleeping_engine_bytes = 0
     # Whether the IPC buffers of weight sync are kept between syncs. In host memory, fresh pages cost more than a copy.
@@ -122,7 +122,7 @@ class Platform(ABC):
         """Return the context manager that wraps every call into Megatron-Core."""
         return nullcontext()
 
-    def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
+    def engine_setup(self, engine: str, needs: EngineRequirements) -> EngineSetup:
         """Return the options and environment variables with which a rollout engine's process starts."""
         # The allocator behind an engine's sleep mode cannot be combined with torch's expandable segments.
         environment = dict.fromkeys(allocator.VARIABLES, "")
@@ -168,7 +168,7 @@ class Platform(ABC):
         """Return this worker's device as a child process must name it in `visible_devices_variable`."""
         return "0"
 
-    def unusable_device(self) -> str | None:
+    def diagnose_unusable_device(self) -> str | None:
         """Return the cause and the remedy if this machine has such a device and torch cannot use it."""
         return None
 
@@ -176,7 +176,7 @@ class Platform(ABC):
         """Return the bytes of device memory that no process holds at this moment."""
         return self.memory()
 
-    def pin(self, region: mmap.mmap) -> None:  # noqa: B027
+    def pin_host_memory(self, region: mmap.mmap) -> None:  # noqa: B027
         """Page-lock a region of host memory for as long as it lives, so that copies to and from the device are fast."""
 
     @final
@@ -199,7 +199,9 @@ class Platform(ABC):
         """Yield each fast kernel's name, with the reason if it does not run or match its reference, and else None."""
         return iter(())
 
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> Tensor:
         """Compute variable-length causal attention over packed sequences, with the mask aligned bottom-right.
 
         `query` and the result are `[num_tokens, num_heads, head_dim]`, and `key` and `value` are
@@ -209,8 +211,8 @@ class Platform(ABC):
             query, key, value, varlen, options, sizes=self.attention_blocks, softmax=self.kernels.causal_softmax
         )
 
-    def partial_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
+    def attention_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
         """Compute `attention` to one KV block, and its log-sum-exp, `[num_tokens, num_heads]`.
 
@@ -218,8 +220,14 @@ class Platform(ABC):
         """
         return blocked_attention_with_lse(query, key, value, varlen, options, sizes=self.attention_blocks)
 
-    def partial_attention_gradients(
-        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions, *merged: Tensor
+    def attention_with_lse_backward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        varlen: VarlenMetadata,
+        options: AttentionOptions,
+        *merged: Tensor,
     ) -> tuple[Tensor, ...]:
         """Compute one KV block's part of the gradients of `query`, `key` and `value`.
 
@@ -235,17 +243,17 @@ class Platform(ABC):
             surrogate = (block_lse - lse).exp()[..., None] * (block_output - output)
         return torch.autograd.grad(surrogate, (query, key, value), grad_output)
 
-    def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    def prepack_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
         """Return a faster `F.linear` for decoding, with the weight packed once, or None. The weight must not change."""
         return None
 
-    def graph_pool(self) -> GraphPool | None:
+    def create_graph_pool(self) -> CUDAGraphPool | None:
         """Create a pool of CUDA graphs for decoding, or return None if the platform has no graphs."""
         return None
 
     # Internal: weight sync to a colocated engine.
 
-    def shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:
+    def create_shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:
         """Allocate a uint8 buffer for IPC. Returns it and a picklable handle by which another process opens it."""
         return host_memory.create_shared_buffer(num_bytes)
 
@@ -253,7 +261,7 @@ class Platform(ABC):
         """Map another process's IPC buffer into this one."""
         return host_memory.open_shared_buffer(handle)
 
-    def copying_in_step(self) -> AbstractContextManager[None]:
+    def ipc_copy_context(self) -> AbstractContextManager[None]:
         """Return the context manager that both sides hold while one fills IPC buffers and the other drains them."""
         return nullcontext()
 
@@ -273,7 +281,7 @@ class Platform(ABC):
                 importlib.import_module(module)
         except (ImportError, OSError, RuntimeError) as error:
             raise ConfigError(
-                f"{library} on {self.name} needs {build.package}. Install it. ({cause_of(error)})"
+                f"{library} on {self.name} needs {build.package}. Install it. ({describe_error(error)})"
             ) from None
 
     @final

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from verl_like.compat.torch_platforms import export_cuda_ipc_handle, open_cuda_ipc_handle, set_collective_timeout
+from verl_like.compat.torch import export_cuda_ipc_handle, open_cuda_ipc_handle, set_collective_timeout
 from verl_like.config.keys import AUTO
 from verl_like.platforms import allocator, flash
 from verl_like.platforms.accelerator import Accelerator
-from verl_like.platforms.attention import AttentionKernel, AttentionOptions, Spans
-from verl_like.platforms.graphs import GraphPool
+from verl_like.platforms.attention import AttentionKernel, AttentionOptions, VarlenMetadata
+from verl_like.platforms.graphs import CUDAGraphPool
 from verl_like.platforms.triton import TritonKernels
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class CUDA(Accelerator):
         return torch.cuda.device_count() if is_own_build else 0
 
     @final
-    def unusable_device(self) -> str | None:
+    def diagnose_unusable_device(self) -> str | None:
         is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if self.name != "cuda" or is_hidden or torch.cuda.is_available() or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
             return None
@@ -87,7 +87,7 @@ class CUDA(Accelerator):
         self.device_module.synchronize(self.device)
 
     @final
-    def pin(self, region: mmap.mmap) -> None:
+    def pin_host_memory(self, region: mmap.mmap) -> None:
         """Pin the region in place. Torch's own pinned memory comes in powers of two, and is never given back."""
         cudart = self.device_module.cudart()
         address = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
@@ -99,8 +99,8 @@ class CUDA(Accelerator):
         _warn_once("Host memory could not be pinned (CUDA error %d), so offloading is slower.", status)
 
     @final
-    def graph_pool(self) -> GraphPool | None:
-        return GraphPool(self.device)
+    def create_graph_pool(self) -> CUDAGraphPool | None:
+        return CUDAGraphPool(self.device)
 
     def process_group(
         self, store: dist.Store, rank: int, world_size: int, timeout: timedelta
@@ -110,7 +110,7 @@ class CUDA(Accelerator):
         return dist.ProcessGroupNCCL(store, rank, world_size, options), self.device
 
     @final
-    def shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:
+    def create_shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:
         if allocator.get_expandable_segments():  # A fixed segment cannot use what the expandable ones have cached.
             self.release_memory()
         with allocator.disable_expandable_segments():
@@ -142,23 +142,29 @@ class CUDA(Accelerator):
         yield from self.kernels.check(self.device, self.compute_dtype(AUTO))
 
     def attention_kernels(self) -> Iterable[tuple[str, AttentionKernel]]:
-        return flash.kernels()
+        return flash.find_kernels()
 
     @final
-    def partial_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
+    def attention_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
         if self._can_use_torch_flash(query, key, value, options):
             return flash.forward(query, key, value, varlen, options)
-        return super().partial_attention(query, key, value, varlen, options)
+        return super().attention_with_lse(query, key, value, varlen, options)
 
     @final
-    def partial_attention_gradients(
-        self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions, *merged: Tensor
+    def attention_with_lse_backward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        varlen: VarlenMetadata,
+        options: AttentionOptions,
+        *merged: Tensor,
     ) -> tuple[Tensor, ...]:
         if self._can_use_torch_flash(query, key, value, options):
             return flash.backward(query, key, value, varlen, options, *merged)
-        return super().partial_attention_gradients(query, key, value, varlen, options, *merged)
+        return super().attention_with_lse_backward(query, key, value, varlen, options, *merged)
 
     def _can_use_torch_flash(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
         kernels = [(flash.TORCH_KERNEL_NAME, flash.torch_attention)]

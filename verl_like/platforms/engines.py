@@ -8,18 +8,20 @@ _MAX_SGLANG_MEMORY_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
-class EngineNeeds:
+class EngineRequirements:
     """What one replica of a rollout engine needs of its devices."""
 
     devices: list[str]  # One for each tensor-parallel rank, as `Platform.visible_device` names them.
-    memory_share: float  # The fraction of each device's memory that the engine may take.
-    sleeps: bool  # Whether it frees its memory while the trainer runs.
+    gpu_memory_utilization: float  # The fraction of each device's memory that the engine may take.
+    enable_sleep_mode: bool  # Whether it frees its memory while the trainer runs.
     weight_bytes: int  # On one rank.
     cache_bytes_per_token: int  # Of the KV cache, on one rank.
-    sequences: int  # The most that run at once.
-    longest_sequence: int  # In tokens, prompt included.
+    max_num_seqs: int  # The most that run at once.
+    max_model_len: int  # In tokens, prompt included.
     has_adapter: bool = False  # With LoRA the base weights are never synced, so they must outlast a sleep.
-    free_share: float = 1.0  # The free fraction of the replica's fullest device, just before the engine starts.
+    free_memory_fraction: float = (
+        1.0  # The free fraction of the replica's fullest device, just before the engine starts.
+    )
 
 
 @dataclass(frozen=True)
@@ -30,18 +32,18 @@ class EngineSetup:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def build_accelerator_options(engine: str, needs: EngineNeeds) -> dict[str, Any]:
+def build_accelerator_options(engine: str, needs: EngineRequirements) -> dict[str, Any]:
     """Return an engine's options for memory and sleep mode on an accelerator."""
     if engine == "vllm":
-        return {"gpu_memory_utilization": needs.memory_share, "enable_sleep_mode": needs.sleeps}
+        return {"gpu_memory_utilization": needs.gpu_memory_utilization, "enable_sleep_mode": needs.enable_sleep_mode}
     if engine == "sglang":
         # The config's fraction, like vLLM's, is of the whole device. SGLang's is of the memory that it finds free.
-        fraction_of_free = min(needs.memory_share / needs.free_share, _MAX_SGLANG_MEMORY_FRACTION)
+        fraction_of_free = min(needs.gpu_memory_utilization / needs.free_memory_fraction, _MAX_SGLANG_MEMORY_FRACTION)
         options: dict[str, Any] = {
-            "mem_fraction_static": max(fraction_of_free, needs.memory_share),
-            "enable_memory_saver": needs.sleeps,
+            "mem_fraction_static": max(fraction_of_free, needs.gpu_memory_utilization),
+            "enable_memory_saver": needs.enable_sleep_mode,
         }
-        if needs.sleeps and needs.has_adapter:
+        if needs.enable_sleep_mode and needs.has_adapter:
             options["enable_weights_cpu_backup"] = True
         return options
     return {}

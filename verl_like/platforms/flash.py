@@ -11,8 +11,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.compat.torch_platforms import flash_attention_backward, flash_attention_forward
-from verl_like.platforms.attention import AttentionKernel, AttentionOptions, Spans, select_shared, sum_shared_grads
+from verl_like.compat.torch import flash_attention_backward, flash_attention_forward
+from verl_like.platforms.attention import (
+    AttentionKernel,
+    AttentionOptions,
+    VarlenMetadata,
+    select_shared,
+    sum_shared_grads,
+)
 
 TORCH_KERNEL_NAME = "torch's flash attention"
 
@@ -24,7 +30,7 @@ _LIBRARIES = {
 }
 
 
-def kernels() -> Iterator[tuple[str, AttentionKernel]]:
+def find_kernels() -> Iterator[tuple[str, AttentionKernel]]:
     """Yield the installed flash kernels with their names, the newest library first and torch's own last."""
     for name, (module, no_window) in _LIBRARIES.items():
         try:
@@ -39,7 +45,7 @@ def _library_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    varlen: Spans,
+    varlen: VarlenMetadata,
     options: AttentionOptions,
     *,
     varlen_func: Callable[..., Any],
@@ -62,13 +68,15 @@ def _library_attention(
     return (output[0] if isinstance(output, tuple) else output)[..., : value.shape[-1]]
 
 
-def torch_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+def torch_attention(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+) -> Tensor:
     """Compute attention with torch's own flash kernel."""
     return forward(query, key, value, varlen, options)[0]
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
     """Run torch's flash kernel, and return the output and its log-sum-exp, `[num_tokens, num_heads]`."""
     if options.softcap:
@@ -81,7 +89,7 @@ def backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    varlen: Spans,
+    varlen: VarlenMetadata,
     options: AttentionOptions,
     output: Tensor,
     lse: Tensor,
@@ -101,7 +109,7 @@ def backward(
     return grad_query, grad_key, grad_value
 
 
-def _prepare_qkv(query: Tensor, key: Tensor, value: Tensor, varlen: Spans) -> tuple[Tensor, Tensor, Tensor]:
+def _prepare_qkv(query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata) -> tuple[Tensor, Tensor, Tensor]:
     """Return contiguous inputs, in which each sequence has its own copy of the keys and values that it shares."""
     return (
         query.contiguous(),
@@ -116,7 +124,7 @@ def _pad_head_dim(values: Tensor, head_dim: int) -> Tensor:
     return F.pad(values, (0, missing)) if missing > 0 else values.contiguous()
 
 
-def _build_kwargs(varlen: Spans, options: AttentionOptions) -> dict[str, Any]:
+def _build_kwargs(varlen: VarlenMetadata, options: AttentionOptions) -> dict[str, Any]:
     """The arguments that torch's forward and backward kernels share."""
     return {
         "cu_seqlens": varlen.cu_seqlens,

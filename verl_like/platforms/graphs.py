@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 
-class NotCapturable(Exception):
+class GraphCaptureError(Exception):
     """A function cannot be captured in a CUDA graph, for the reason in the message. It can still run eagerly."""
 
 
-class GraphPool:
+class CUDAGraphPool:
     """CUDA graphs that share one memory pool, so an output is valid only until any of them is replayed."""
 
     def __init__(self, device: torch.device) -> None:
@@ -35,15 +35,15 @@ class GraphPool:
                 if expected is None:  # A kernel's first call compiles and checks it, which synchronizes.
                     expected = _run_if_sync_free(function)
                 if expected is None:
-                    raise NotCapturable("the model's forward pass waits for the device")
+                    raise GraphCaptureError("the model's forward pass waits for the device")
                 output = _capture_graph(graph, self._mempool, function)
                 graph.replay()
                 if (output - expected).float().norm() > 0.05 * expected.float().norm():
-                    raise NotCapturable("a graph's result differed from the model's")
+                    raise GraphCaptureError("a graph's result differed from the model's")
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # If the error is the model's own, the eager pass raises it again.
-            raise NotCapturable(f"a capture failed: {str(error).splitlines()[0]}") from None
+            raise GraphCaptureError(f"a capture failed: {str(error).splitlines()[0]}") from None
         finally:
             caller_stream.wait_stream(self._stream)
 

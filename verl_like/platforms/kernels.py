@@ -13,17 +13,17 @@ from verl_like.platforms.attention import AttentionOptions, causal_softmax
 BLOCK_SIZE = 16  # Tokens in a block of the paged KV cache.
 
 
-class PagedKV(NamedTuple):
+class PagedKVCache(NamedTuple):
     """One layer of the paged KV cache, and the part of it that each query token attends to.
 
-    Position p of a token's sequence is in slot `block_tables[row, p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE`.
+    Position p of a sequence is in slot `block_tables[seq_index, p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE`.
     """
 
     keys: Tensor  # [num_kv_heads, num_slots, head_dim]
     values: Tensor  # [num_kv_heads, num_slots, v_head_dim]
     block_tables: Tensor  # [num_sequences, max_blocks], int32
-    rows: Tensor  # [num_tokens], int64: each token's row of `block_tables`.
-    lengths: Tensor  # [num_tokens], int64: each token's context length, itself included.
+    seq_indices: Tensor  # [num_tokens], int64: each token's row of `block_tables`.
+    context_lens: Tensor  # [num_tokens], int64: each token's context length, itself included.
 
 
 class Kernels:
@@ -37,11 +37,11 @@ class Kernels:
         """Compute RMSNorm over the last dimension."""
         return F.rms_norm(inputs, weight.shape, weight, eps)
 
-    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         """Compute the SwiGLU activation, `silu(gate) * up`."""
         return F.silu(gate) * up
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def apply_rope(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Apply RoPE to `heads`, `[num_tokens, num_heads, head_dim]`.
 
         `cos` and `sin` are `[num_tokens, head_dim]`, and the two halves of each are the same.
@@ -57,7 +57,7 @@ class Kernels:
         """Add `addend`, of any floating dtype, to the float32 `total` in place."""
         total += addend
 
-    def logit_sums(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
+    def logsumexp_stats(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
         """Compute one vocab chunk's statistics for the online log-sum-exp, as `[3, num_tokens, 1]`.
 
         `logits` is `[num_tokens, chunk_size]` and `inv_temperature` is `[num_tokens, 1]`. With z their product, the
@@ -87,7 +87,7 @@ class Kernels:
         grad = log_probs.exp_().mul_(coefficient).scatter_add_(1, column, grad_log_prob * is_in_chunk)
         return grad.to(logits.dtype)
 
-    def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
+    def paged_attention(self, query: Tensor, cache: PagedKVCache, options: AttentionOptions) -> Tensor | None:
         """Compute the attention of `query`, `[num_tokens, num_heads, head_dim]`, reading the KV cache in place.
 
         Returns None if there is no such kernel. The caller then gathers the keys and values.

@@ -18,7 +18,7 @@ _RENDEZVOUS_PORTS = range(20000, 30000)
 _MAX_SOCKET_DIRECTORY_BYTES = 32
 
 
-def interface_variables(address: str) -> dict[str, str]:
+def build_interface_env(address: str) -> dict[str, str]:
     """Return the environment variables that bind collectives to this machine's network interface with `address`.
 
     Left alone, gloo binds to whatever the host's name resolves to, which is often 127.0.1.1. Between machines NCCL
@@ -33,17 +33,17 @@ def interface_variables(address: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
 
-def collective_variables() -> dict[str, str]:
+def read_collective_env() -> dict[str, str]:
     """Return this process's environment variables for NCCL, gloo and HCCL."""
     return {name: value for name, value in os.environ.items() if name.startswith(_COLLECTIVE_PREFIXES)}
 
 
-def names_an_interface(variable: str) -> bool:
+def is_interface_variable(variable: str) -> bool:
     """Whether a variable names a network interface, so that its value may have to differ from node to node."""
     return variable.endswith(("_SOCKET_IFNAME", "_IB_HCA"))
 
 
-def free_port() -> int:
+def find_free_port() -> int:
     """Find a port that is free on every interface, and that no outgoing connection will take before it is bound."""
     for port in random.SystemRandom().sample(_RENDEZVOUS_PORTS, 100):
         with socket.socket() as probe, suppress(OSError):
@@ -52,7 +52,7 @@ def free_port() -> int:
     raise OSError(f"no port from {_RENDEZVOUS_PORTS[0]} to {_RENDEZVOUS_PORTS[-1]} is free")
 
 
-def socket_directory(name_length: int = 0) -> str:
+def choose_socket_directory(name_length: int = 0) -> str:
     """Return the directory for Unix sockets: the temporary directory, or /tmp if that path is too long.
 
     `name_length` is the length of a subdirectory's name that the caller will add.

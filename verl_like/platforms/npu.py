@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from verl_like.platforms.accelerator import Accelerator
-from verl_like.platforms.attention import AttentionKernel, AttentionOptions, Spans, select_shared
+from verl_like.platforms.attention import AttentionKernel, AttentionOptions, VarlenMetadata, select_shared
 from verl_like.platforms.base import Build
 
 _BOTTOM_RIGHT, _BAND = 3, 4  # `sparse_mode` for a causal mask, and for a sliding window.
@@ -33,7 +33,9 @@ class NPU(Accelerator):
         return [("npu_fusion_attention", _fused_attention)]
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+) -> Tensor:
     """Compute `Platform.attention` with `npu_fusion_attention`, in its packed TND layout."""
     import torch_npu
 
@@ -48,8 +50,8 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Spans, o
         "TND",
         atten_mask=_build_compressed_mask(query.device),
         scale=options.scale,
-        actual_seq_qlen=list(accumulate(varlen.queries)),
-        actual_seq_kvlen=list(accumulate(varlen.keys)),
+        actual_seq_qlen=list(accumulate(varlen.seqlens_q)),
+        actual_seq_kvlen=list(accumulate(varlen.seqlens_k)),
         sparse_mode=_BAND if band else _BOTTOM_RIGHT,
         **band,
     )[0]

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 
-def host_store(address: str, timeout: float, port: int = 0) -> dist.TCPStore:
+def start_store(address: str, timeout: float, port: int = 0) -> dist.TCPStore:
     """Start a store that listens on `address` alone. Left to itself, torch would listen on every interface."""
     listener = socket.create_server((address, port))
     port = listener.getsockname()[1]
@@ -20,6 +20,6 @@ def host_store(address: str, timeout: float, port: int = 0) -> dist.TCPStore:
     )
 
 
-def join_store(address: str, timeout: float, port: int) -> dist.TCPStore:
+def connect_to_store(address: str, timeout: float, port: int) -> dist.TCPStore:
     """Connect to a store that another process has started."""
     return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout))

@@ -2,7 +2,7 @@
 
 from importlib.metadata import EntryPoint
 
-from verl_like.errors import ConfigError, cause_of
+from verl_like.errors import ConfigError, describe_error
 from verl_like.platforms.base import Platform
 
 VENDOR_ATTRIBUTES = (
@@ -37,7 +37,7 @@ def load_vendor_platform(entry_point: EntryPoint) -> Platform:
     try:
         platform = entry_point.load()()
     except Exception as error:
-        raise ConfigError(f"{origin} does not load: {cause_of(error)}") from error
+        raise ConfigError(f"{origin} does not load: {describe_error(error)}") from error
     if not isinstance(platform, Platform):
         raise ConfigError(f"{origin} is not a platform. Subclass verl_like.platforms.Accelerator.")
     if forbidden := _find_forbidden_overrides(platform):

@@ -17,7 +17,7 @@ from verl_like.config import Config
 from verl_like.config.schema import TrainedConfig, TrainerConfig, is_supervised
 from verl_like.config.sections.episodes import SINGLE_TURN
 from verl_like.data.rows import Row
-from verl_like.data.supervised import Example
+from verl_like.data.supervised import SupervisedExample
 from verl_like.errors import UserError
 from verl_like.job.placement import pool_shape
 from verl_like.plugins import is_import_path, load_callable
@@ -25,9 +25,9 @@ from verl_like.preflight.plan import make_plan, shape_of, target
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.rewards.pool import RewardPool
 from verl_like.roles.specs import lora_adapter, role_settings, role_source
-from verl_like.rollout.choice import rollout_spec
+from verl_like.rollout.selection import build_rollout_spec
 from verl_like.sampling.inputs import Inputs, read_inputs
-from verl_like.tracking.console import one_line
+from verl_like.tracking.console import sanitize_line
 
 # The forms in which the built-in scorers, and most others, look for an answer.
 _ANSWER = "Answer: {0}\n\\boxed{{{0}}}\n#### {0}"
@@ -59,47 +59,50 @@ def _data(config: Config, inputs: Inputs) -> Iterator[str]:
     prompts = list(inputs.order.prompts)
     dropped = inputs.fingerprint.num_train_rows - len(prompts)
     yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.val_prompts)} held out"
-    if prompts and isinstance(prompts[0], Example):
-        yield from _answers(config, inputs, cast(list[Example], prompts))
+    if prompts and isinstance(prompts[0], SupervisedExample):
+        yield from _answers(config, inputs, cast(list[SupervisedExample], prompts))
     elif prompts:
         lengths = np.percentile([len(prompt.token_ids) for prompt in prompts], [50, 90, 99, 100], method="higher")
         yield (
             "Prompt tokens: median {}, 90% {}, 99% {}, longest {}".format(*lengths)
             + f" (limit {config.data.max_prompt_length})"
         )
-        yield f"The first prompt, as the model gets it ({prompts[0].row.place}):"
+        yield f"The first prompt, as the model gets it ({prompts[0].row.location}):"
         yield from (
-            f"  | {one_line(line, 400)}"
+            f"  | {sanitize_line(line, 400)}"
             for line in inputs.template.decode(prompts[0].token_ids, special=True).split("\n")
         )
 
 
-def _answers(config: Config, inputs: Inputs, examples: list[Example]) -> Iterator[str]:
-    answers = [answer for example in examples for answer in example.answers]
+def _answers(config: Config, inputs: Inputs, examples: list[SupervisedExample]) -> Iterator[str]:
+    answers = [answer for example in examples for answer in example.sequences]
     lengths, trained = [len(answer.token_ids) for answer in answers], sum(sum(answer.mask) for answer in answers)
     yield f"Tokens: {sum(lengths)}, of which {trained} are trained"
     yield f"Longest: {max(lengths)} (limit {config.data.max_length})"
-    yield f"The first sequence, with what is trained in [[ ]] ({examples[0].row.place}):"
-    marks, text = zip(answers[0].token_ids, bytes(answers[0].start) + answers[0].mask, strict=True), ""
+    yield f"The first sequence, with what is trained in [[ ]] ({examples[0].row.location}):"
+    marks, text = zip(answers[0].token_ids, bytes(answers[0].prompt_length) + answers[0].mask, strict=True), ""
     for is_trained, run in groupby(marks, itemgetter(1)):
         piece = inputs.template.decode([token for token, _ in run], special=True)
         text += f"[[{piece}]]" if is_trained else piece
-    yield from (f"  | {one_line(line, 400)}" for line in text.split("\n"))
+    yield from (f"  | {sanitize_line(line, 400)}" for line in text.split("\n"))
     if config.data.kind == "completions" and not any(
-        inputs.stop_ids & {*each.token_ids[each.start :]} for each in answers
+        inputs.stop_ids & {*each.token_ids[each.prompt_length :]} for each in answers
     ):
         yield "Warning: no answer holds a token that ends a response, so the model will not learn to stop."
 
 
 def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
     prompts = [*inputs.val_prompts, *inputs.order.prompts][::-1]
-    mix, roster = inputs.rewards, inputs.agents
-    parts = [(each.row, mix.parts(each.row, roster.name_for(each.row) in roster.environments)) for each in prompts]
+    mix, agents = inputs.rewards, inputs.agents
+    parts = [
+        (each.row, mix.select_components(each.row, agents.get_agent_name(each.row) in agents.environments))
+        for each in prompts
+    ]
     rows = list({row.data_source: row for row, wanted in parts if "rule" in wanted}.values())[:20]
-    if roster.used != {SINGLE_TURN}:
-        yield f"Agents: {', '.join(sorted(roster.used))}; tools: {', '.join(roster.toolbox.tools) or 'none'}"
+    if agents.used != {SINGLE_TURN}:
+        yield f"Agents: {', '.join(sorted(agents.used))}; tools: {', '.join(agents.toolbox.tools) or 'none'}"
     if mix.rubric:
-        yield f"Judge: rubric {one_line(mix.rubric.version)} ({mix.rubric.hash[:12]}), not asked"
+        yield f"Judge: rubric {sanitize_line(mix.rubric.version)} ({mix.rubric.hash[:12]}), not asked"
 
     async def score_all() -> list[str]:
         with closing(RewardPool(mix.function, 1, config.reward.timeout)) as pool:
@@ -109,16 +112,18 @@ def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
 
 
 async def _try_reward(pool: RewardPool, row: Row) -> list[str]:
-    truth = one_line(str(row.ground_truth))
+    truth = sanitize_line(str(row.ground_truth))
     rights = [await pool.score(row, answer) for answer in (_ANSWER.format(row.ground_truth), str(row.ground_truth))]
     wrong = await pool.score(row, _ANSWER.format("-987654321"))
     if all(score.failure for score in (*rights, wrong)):
-        raise UserError(f"{wrong.failure}\nThe reward function failed on every answer that was tried, for {row.place}.")
+        raise UserError(
+            f"{wrong.failure}\nThe reward function failed on every answer that was tried, for {row.location}."
+        )
     right = max((score.value for score in rights if not score.failure), default=math.nan)
     scores = f"{right:g} for its ground truth ({truth}), {wrong.value:g} for a wrong answer"
-    lines = [f"Reward, {one_line(row.data_source)}: {scores}"]
+    lines = [f"Reward, {sanitize_line(row.data_source)}: {scores}"]
     if failure := next((score.failure for score in (*rights, wrong) if score.failure), None):
-        lines.append(f"Warning: it failed on one answer: {one_line(failure)}")
+        lines.append(f"Warning: it failed on one answer: {sanitize_line(failure)}")
     elif right <= wrong.value:
         lines.append(
             "Warning: the ground truth scored no higher. That is a fault, unless it expects another form of answer."
@@ -132,10 +137,10 @@ def _room(config: Config, inputs: Inputs, workload: Workload) -> Iterator[str]:
     fullest = max(plan.phases, key=lambda phase: phase.total)
     if workload.policy:
         shape = pool_shape(config, "rollout", platform)
-        engine = rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
+        engine = build_rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
         yield f"Engine: {engine}, {plan.replicas} replica(s)"
     yield f"Memory: {fullest.total / 2**30:.2f} GiB a device in the {fullest.name}, of {memory / 2**30:.1f}"
-    if platform.ray_resource:
+    if not platform.is_cpu:
         yield f"Host memory: {max(phase.host for phase in plan.phases) / 2**30:.1f} GiB a node"
     if plan.shortage:
         yield f"Warning: it does not fit: {plan.shortage}. See `verl-like plan`."

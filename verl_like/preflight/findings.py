@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from verl_like.errors import UserError, WorkerError, cause_of
-from verl_like.output import begins_with, write_text
-from verl_like.tracking.console import say
+from verl_like.errors import UserError, WorkerError, describe_error
+from verl_like.output import replace_if_starts_with, write_text
+from verl_like.tracking.console import print_message
 
 Status = Literal["passed", "failed", "skipped"]
 
@@ -38,7 +38,7 @@ class Findings:
 
     def add(self, name: str, status: Status, detail: str) -> None:
         self.checks.append(finding := Finding(name, status, detail))
-        say(f"{status.upper() if status == 'failed' else status:8}{name}: {detail}", **asdict(finding))
+        print_message(f"{status.upper() if status == 'failed' else status:8}{name}: {detail}", **asdict(finding))
         self._write()
 
     def run(self, name: str, check: Callable[[], str], remedy: str) -> bool:
@@ -52,7 +52,7 @@ class Findings:
             is_explained = isinstance(error, WorkerError) and not error.frames
             status, detail = (
                 "failed",
-                f"{(str(error) if is_explained else cause_of(error)).strip().rstrip('.')}. {remedy}",
+                f"{(str(error) if is_explained else describe_error(error)).strip().rstrip('.')}. {remedy}",
             )
         self.add(name, status, detail)
         return status == "passed"
@@ -62,6 +62,6 @@ class Findings:
             return
         try:
             text = json.dumps({"checks": list(map(asdict, self.checks))}, indent=1) + "\n"
-            write_text(self._output, text, begins_with('{\n "checks": ['), "doctor.output")
+            write_text(self._output, text, replace_if_starts_with('{\n "checks": ['), "doctor.output")
         except OSError as error:
             raise UserError(f"doctor.output={self._output} cannot be written: {error.strerror}.") from None

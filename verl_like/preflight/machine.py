@@ -12,7 +12,7 @@ from verl_like.cluster import Pool, WorkerGroup
 from verl_like.compat.guard import untested_warning
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.errors import cause_of
+from verl_like.errors import describe_error
 from verl_like.job import Job
 from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
@@ -21,8 +21,8 @@ from verl_like.preflight import trial, versions
 from verl_like.preflight.findings import Failure, Findings
 from verl_like.preflight.worker import DoctorWorker
 from verl_like.roles.specs import model_source
-from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
+from verl_like.rollout.selection import build_rollout_spec
 
 T = TypeVar("T")
 
@@ -82,8 +82,8 @@ class MachineChecks:
         trainer, platform = self._config.trainer, get_platform(self._config.trainer.device)
         if trainer.launcher == "ray" and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
             return f"{platform.name}, on the cluster at {os.environ['RAY_ADDRESS']}"
-        fell_back = trainer.device == AUTO and platform.ray_resource is None
-        if fault := (get_platform("cuda") if fell_back else platform).unusable_device():
+        fell_back = trainer.device == AUTO and platform.is_cpu
+        if fault := (get_platform("cuda") if fell_back else platform).diagnose_unusable_device():
             raise Failure(f"{fault} To train on the CPU, set trainer.device=cpu.")
         if not (count := platform.device_count()):
             platform.prepare_worker(1)  # For its error.
@@ -123,7 +123,7 @@ class MachineChecks:
         return f"an all-reduce over {sizes} rank(s), by {pools[0].platform.collective_backend}"
 
     def _kernels(self) -> None:
-        is_cpu = self._workers[0].pool.platform.ray_resource is None
+        is_cpu = self._workers[0].pool.platform.is_cpu
         remedy = (
             "Install g++, or name a C++17 compiler in CXX, and empty ~/.cache/verl-like."
             if is_cpu
@@ -133,7 +133,7 @@ class MachineChecks:
             ranks = [rank for group in self._workers for rank in group.check_kernels(self._config.model.path)]
         except Exception as error:  # A kernel may crash its process.
             self.close()
-            return self._findings.add("kernels", "failed", f"{cause_of(error)}. {remedy}")
+            return self._findings.add("kernels", "failed", f"{describe_error(error)}. {remedy}")
         for name in dict.fromkeys(name for faults in ranks for name in faults):
             if faulty := [(rank, faults[name]) for rank, faults in enumerate(ranks) if faults.get(name)]:
                 advice = "Install tested versions of torch and Transformers." if name == "sequence packing" else remedy
@@ -149,7 +149,7 @@ class MachineChecks:
         assert resources
         if not resources.shared_fleet:
             shape = pool_shape(config, "rollout", resources.platform)
-            spec = rollout_spec(config, model_source(config), resources.platform, shape, trial.LONGEST_SEQUENCE)
+            spec = build_rollout_spec(config, model_source(config), resources.platform, shape, trial.LONGEST_SEQUENCE)
             for pool in () if self._is_patient or not spec.python else pools:
                 pool.timeout = _SECONDS_FOR_AN_ENGINE
             resources.start_shared_fleet(spec)

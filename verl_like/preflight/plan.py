@@ -6,19 +6,27 @@ from operator import attrgetter
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
+from verl_like.config.roles import HeadType
 from verl_like.config.schema import TrainedConfig, has_lora, is_supervised, max_rollout_length
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape, world_size
-from verl_like.models.loading import Head, ModelSource, cache_values_per_token
-from verl_like.models.weights.files import EXPORT_FILE_BYTES, needs_dequantizing
+from verl_like.models.loading import ModelSource, kv_cache_numel_per_token
+from verl_like.models.weights.files import needs_dequantizing
+from verl_like.models.weights.writer import MAX_EXPORT_FILE_BYTES
 from verl_like.platforms import Platform, get_platform, host_memory
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.roles.specs import engine_spec, model_source, role_settings, role_source
-from verl_like.rollout.choice import check_tensor_parallel
+from verl_like.rollout.selection import check_tensor_parallel
+from verl_like.training.checkpoint_writer import MAX_STATE_FILE_BYTES
 from verl_like.training.engine import EngineSpec
-from verl_like.training.footprint import Shape, footprint, in_dtype
-from verl_like.training.memory import USABLE_SHARE, Footprint, MemoryPlan, estimated_activations, plan_memory
-from verl_like.training.saving import STATE_FILE_BYTES
+from verl_like.training.footprint import ModelSize, estimate_footprint, scale_activations
+from verl_like.training.memory import (
+    USABLE_MEMORY_FRACTION,
+    MemoryFootprint,
+    MemoryPlan,
+    estimate_activations,
+    plan_memory,
+)
 
 # The host memory of a process that has loaded torch and an accelerator's libraries. An allowance, not a measurement.
 _PROCESS_HOST_BYTES = 4 * 2**30
@@ -53,15 +61,15 @@ class Plan:
 class _Role:
     pool: str
     spec: EngineSpec
-    shape: Shape
-    footprint: Footprint
+    shape: ModelSize
+    footprint: MemoryFootprint
     budget: int | None  # The user's.
     mini_batch_tokens: int
 
 
 @cache
-def shape_of(source: ModelSource, head: Head) -> Shape:
-    return Shape.of(source.skeleton(head))
+def shape_of(source: ModelSource, head: HeadType) -> ModelSize:
+    return ModelSize.from_model(source.build_skeleton(head))
 
 
 _needs_dequantizing = cache(needs_dequantizing)  # A search for a layout makes hundreds of plans.
@@ -70,13 +78,13 @@ _needs_dequantizing = cache(needs_dequantizing)  # A search for a layout makes h
 def target(config: Config) -> tuple[Platform, int, int]:
     """The platform, the bytes of a device, and those of a number."""
     platform, stated = get_platform(config.trainer.device), config.plan.device_memory_gb
-    if stated and config.trainer.device == AUTO and platform.ray_resource is None:
+    if stated and config.trainer.device == AUTO and platform.is_cpu:
         platform = get_platform("cuda")  # A laptop that plans for a cluster.
     if not platform.device_count():
         if not stated:
             raise ConfigError(f"This machine has no {platform.name} device. Give its size: plan.device_memory_gb=80.")
         return platform, int(stated * 2**30), 4 if config.model.dtype == "float32" else 2
-    sharing = 1 if platform.ray_resource else pool_shape(config, "trainer", platform)[1]
+    sharing = pool_shape(config, "trainer", platform)[1] if platform.is_cpu else 1
     memory = int(stated * 2**30) if stated else platform.memory() // sharing
     return platform, memory, platform.compute_dtype(config.model.dtype).itemsize
 
@@ -103,9 +111,9 @@ def make_plan(config: Config, longest_prompt: int | None = None, workload: Workl
         for pool in dict.fromkeys(pools[role] for role in busy):
             here = [role for role in idle if pools[role] == pool]
             device = {role: busy.get(role, idle[role]) for role in here}
-            device |= {"process": platform.process_bytes} if platform.process_bytes else {}
+            device |= {"process": platform.process_overhead_bytes} if platform.process_overhead_bytes else {}
             # A CPU's device is its host.
-            own = _PROCESS_HOST_BYTES if platform.ray_resource else sum(device.values())
+            own = sum(device.values()) if platform.is_cpu else _PROCESS_HOST_BYTES
             own += sum(on_host[role] for role in here)
             found.append(Phase(pool, name, device, per_node[pool] * own + passing))
         return found
@@ -113,7 +121,7 @@ def make_plan(config: Config, longest_prompt: int | None = None, workload: Workl
     plans, phases = {}, []
     for name, role in roles.items():
         if _needs_dequantizing(role.spec.source):  # Each worker dequantizes all of it, to float32.
-            phases += phase(f"{name} load", {name: role.footprint.holding}, per_node[role.pool] * 4 * role.shape.total)
+            phases += phase(f"{name} load", {name: role.footprint.active}, per_node[role.pool] * 4 * role.shape.total)
     if is_here:
         phases += phase("generation", {"rollout": engine.awake})
     for name, role in roles.items():
@@ -122,20 +130,20 @@ def make_plan(config: Config, longest_prompt: int | None = None, workload: Workl
         phases += phase(f"{name} {'update' if role.spec.optim else 'forward'}", {name: peak})
     if workload.policy:  # The engine wakes all its weights while the trainer still has the device.
         name = workload.policy.name
-        busy = {name: roles[name].footprint.streaming, "rollout": max(engine.loading, idle["rollout"])}
+        busy = {name: roles[name].footprint.weight_gather, "rollout": max(engine.loading, idle["rollout"])}
         phases += phase("wake and weight sync", busy)
     copies = dict.fromkeys(per_node, 0.0)
     for name, role in roles.items():
         if role.spec.optim:
             exported, state = (4 if role.spec.adapter else width) * role.shape.total, role.footprint.checkpoint
-            writing = per_node[role.pool] * min(state, STATE_FILE_BYTES) + min(exported, EXPORT_FILE_BYTES)
-            phases += phase(f"{name} save", {name: role.footprint.streaming}, writing)
+            writing = per_node[role.pool] * min(state, MAX_STATE_FILE_BYTES) + min(exported, MAX_EXPORT_FILE_BYTES)
+            phases += phase(f"{name} save", {name: role.footprint.weight_gather}, writing)
             copies[role.pool] += per_node[role.pool] * state + exported
 
     host, shortage = _host_memory(config, platform), engine.shortage
     if host and (fullest := max(phases, key=attrgetter("host"))).host > host:
         shortage = f"the {fullest.name} needs {fullest.host / 2**30:.1f} GiB of a node's host memory"
-    if (fullest := max(phases, key=attrgetter("total"))).total > USABLE_SHARE * memory:
+    if (fullest := max(phases, key=attrgetter("total"))).total > USABLE_MEMORY_FRACTION * memory:
         shortage = f"the {fullest.name} needs {fullest.total / 2**30:.1f} GiB of a device"
     sync_bytes = policy.total * width
     return Plan(memory, host, policy.total, plans, phases, sync_bytes, engine.replicas, max(copies.values()), shortage)
@@ -147,7 +155,7 @@ def with_workload(config: Config, workload: Workload, longest_prompt: int | None
     return replace(config, data=data, rollout=replace(config.rollout, n=workload.group_size))
 
 
-def policy_shape(config: Config, workload: Workload) -> Shape:
+def policy_shape(config: Config, workload: Workload) -> ModelSize:
     """The shape of the model that generates, or else of `model.path`."""
     return shape_of(role_source(config, workload.policy) if workload.policy else model_source(config), "lm")
 
@@ -171,17 +179,17 @@ def _roles(config: Config, workload: Workload, platform: Platform, memory: int, 
             engine_spec(config, role, source, world_size=size, longest_sequence=longest),
             shape_of(source, role.head),
         )
-        spec.layout.check(shape.config)
+        spec.parallel.check(shape.config)
         groups = data.train_batch_size
         if isinstance(settings, TrainedConfig):
             groups = min(groups, settings.ppo_mini_batch_size)
-        activations = estimated_activations(shape.config, spec.layout) if spec.optim else None
+        activations = estimate_activations(shape.config, spec.parallel) if spec.optim else None
         budget = settings.ppo_max_token_len_per_gpu
         roles[role.name] = _Role(
             pool=role.pool,
             spec=spec,
             shape=shape,
-            footprint=footprint(spec, shape, activations, width, memory),
+            footprint=estimate_footprint(spec, shape, activations, width, memory),
             budget=None if budget == AUTO else int(budget),
             mini_batch_tokens=groups * group_tokens,
         )
@@ -190,14 +198,18 @@ def _roles(config: Config, workload: Workload, platform: Platform, memory: int, 
 
 def _computing(role: _Role, others: float, platform: Platform, width: int) -> tuple[MemoryPlan, float]:
     """What the role would choose beside the others' bytes, and its peak in an update or a forward pass."""
-    layout, held, longest = role.spec.layout, role.footprint, role.spec.longest_share
-    plan = plan_memory(held, others, longest, platform, role.budget, layout.recompute(role.spec.gradient_checkpointing))
+    parallel, held, longest = role.spec.parallel, role.footprint, role.spec.max_seq_len_per_rank
+    plan = plan_memory(
+        held, others, longest, platform, role.budget, parallel.resolve_recompute(role.spec.gradient_checkpointing)
+    )
     if saved := held.activations:
-        per_token = saved.recomputed if plan.gradient_checkpointing else saved.kept
+        per_token = saved.with_recompute if plan.gradient_checkpointing else saved.without_recompute
     else:  # One layer's at a time.
-        per_token = in_dtype(estimated_activations(role.shape.config, layout), width).kept / len(role.shape.layers)
-    tokens = max(min(plan.token_budget, role.mini_batch_tokens / layout.data / layout.context), longest)
-    return plan, max(held.computing + tokens * per_token, held.stepping)
+        per_token = scale_activations(estimate_activations(role.shape.config, parallel), width).without_recompute / len(
+            role.shape.layers
+        )
+    tokens = max(min(plan.token_budget, role.mini_batch_tokens / parallel.dp / parallel.cp), longest)
+    return plan, max(held.forward_backward + tokens * per_token, held.optimizer_step)
 
 
 @dataclass(frozen=True)
@@ -213,9 +225,9 @@ class EngineFootprint:
 
     @classmethod
     def of(
-        cls, config: Config, shape: Shape, platform: Platform, memory: int, width: int, pool: str
+        cls, config: Config, shape: ModelSize, platform: Platform, memory: int, width: int, pool: str
     ) -> "EngineFootprint":
-        settings, data, on_cpu = config.rollout, config.data, platform.ray_resource is None
+        settings, data, on_cpu = config.rollout, config.data, platform.is_cpu
         is_ours = settings.name == "hf" or (settings.name == AUTO and on_cpu)
         (nodes, per_node), size = (
             pool_shape(config, pool, platform),
@@ -224,7 +236,7 @@ class EngineFootprint:
         check_tensor_parallel(size, shape.config, nodes, per_node)
         replicas, weights = nodes * per_node // size, width * shape.total / size
         share = memory * float(settings.gpu_memory_utilization)
-        per_token = width * cache_values_per_token(shape.config, size)
+        per_token = width * kv_cache_numel_per_token(shape.config, size)
         sequences = min(-(-data.train_batch_size * settings.n // replicas), settings.max_num_seqs)
         wanted = per_token * sequences * (data.max_prompt_length / settings.n + data.max_response_length)
         awake = min(weights + wanted, max(share, weights)) if is_ours or on_cpu else max(share, weights)

@@ -10,7 +10,7 @@ from typing import Any
 from verl_like.config import Config
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
-from verl_like.parallel.dims import expert_count
+from verl_like.parallel.dims import get_num_experts
 from verl_like.preflight.plan import EngineFootprint, make_plan, policy_shape, target, with_workload
 from verl_like.preflight.workload import Workload
 
@@ -36,7 +36,7 @@ def suggest(config: Config, workload: Workload) -> Overrides | None:
     platform, memory, width = target(config)
     shape, per_node = policy_shape(config, workload), pool_shape(config, "trainer", platform)[1]
     engine_pool = "rollout" if config.rollout.n_gpus_per_node else "trainer"
-    for doublings in range(_MOST_DOUBLINGS if platform.ray_resource else 1):
+    for doublings in range(1 if platform.is_cpu else _MOST_DOUBLINGS):
         nodes = {f"{pool}.nnodes": getattr(config, pool).nnodes * 2**doublings for pool in ("trainer", engine_pool)}
         engines = []
         for size, share in product(_powers(64), dict.fromkeys((config.rollout.gpu_memory_utilization, 0.8))):
@@ -63,7 +63,7 @@ def suggest(config: Config, workload: Workload) -> Overrides | None:
 
 def _layouts(model: Any, ranks: int, per_node: int) -> Iterator[Overrides]:
     """The least communication first."""
-    experts = _powers(min(expert_count(model) or 1, ranks))
+    experts = _powers(min(get_num_experts(model) or 1, ranks))
     offloads = [{}, {"param_offload": True}, {"param_offload": True, "optimizer_offload": True}]
     for context, offload, spread in product(_powers(min(per_node, 8)), offloads, experts):
         yield _PLAIN | {"context_parallel_size": context, "expert_parallel_size": spread} | offload

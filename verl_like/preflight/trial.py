@@ -20,7 +20,7 @@ from verl_like.config.schema import FrozenConfig
 from verl_like.job import Job
 from verl_like.job.placement import pool_shape
 from verl_like.models.loading import quiet_transformers
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import Platform
 from verl_like.preflight.random_model import save_random_model
 
@@ -63,17 +63,17 @@ def trial_config(user: Config, directory: Path) -> Config:
 
 def write_inputs(config: Config, platform: Platform, directory: Path) -> None:
     """The prompts, and two models of the least size that the layouts divide."""
-    layout = Layout.of("actor", config.actor, math.prod(pool_shape(config, "trainer", platform)))
-    ways = math.lcm(2, layout.tensor * layout.context, layout.expert_tensor, config.rollout.tensor_model_parallel_size)
-    width = math.lcm(128, layout.ranks)
+    parallel = ParallelDims.from_config("actor", config.actor, math.prod(pool_shape(config, "trainer", platform)))
+    ways = math.lcm(2, parallel.tp * parallel.cp, parallel.etp, config.rollout.tensor_model_parallel_size)
+    width = math.lcm(128, parallel.world_size)
     shape = {"hidden_size": width, "intermediate_size": 64 * ways, "initializer_range": width**-0.5, "vocab_size": 256}
     shape |= {"num_attention_heads": 2 * ways, "num_key_value_heads": ways, "head_dim": 64}
-    shape["num_hidden_layers"] = max(layout.stages * layout.virtual_stages, 2)
-    if layout.experts > 1:  # Every token takes every expert, so that rounding cannot change its route.
-        shape |= dict.fromkeys(("num_experts", "num_experts_per_tok"), layout.experts)
+    shape["num_hidden_layers"] = max(parallel.pp * parallel.vpp, 2)
+    if parallel.ep > 1:  # Every token takes every expert, so that rounding cannot change its route.
+        shape |= dict.fromkeys(("num_experts", "num_experts_per_tok"), parallel.ep)
         shape["moe_intermediate_size"] = math.lcm(width, 64 * ways)
     for seed, name in enumerate(("model", "other_model")):
-        family = "qwen3_moe" if layout.experts > 1 else "qwen3"
+        family = "qwen3_moe" if parallel.ep > 1 else "qwen3"
         save_random_model(directory / name, family, string.ascii_lowercase + " ", seed, **shape)
     (directory / "prompts.json").write_text(json.dumps([{"prompt": prompt} for prompt in _PROMPTS]))
 
@@ -106,7 +106,7 @@ def train(job: Job) -> Ending:
     for batch in job.steps(job.rollout(actor).sample()):
         batch["advantages"] = group_normalized(batch)
         norms.append(actor.update(batch, loss)["grad_norm"])
-    fixed = Batch.of([_PROMPT_IDS] * 2, _RESPONSE_IDS)
+    fixed = Batch.from_token_ids([_PROMPT_IDS] * 2, _RESPONSE_IDS)
     before, fixed["advantages"] = actor.log_probs(fixed), torch.tensor([1.0, -1.0], device="cpu")
     actor.update(fixed, loss)
     return Ending(norms, actor.dtype, before, actor.log_probs(fixed))

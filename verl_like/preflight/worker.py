@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from verl_like.cluster import broadcast
 from verl_like.models.loading import ModelSource
-from verl_like.models.network import Network
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
 from verl_like.preflight import versions
 
@@ -29,7 +29,9 @@ class DoctorWorker:
     def check_kernels(self, model: str) -> dict[str, str | None]:
         """Each fast path's fault, or None."""
         faults = dict(self._platform.check_kernels())
-        return faults | {"sequence packing": Network(ModelSource(model), "lm", self._platform).obstacle}
+        return faults | {
+            "sequence packing": HFModelWrapper(ModelSource(model), "lm", self._platform).packing_unsupported_reason
+        }
 
     @broadcast
     def all_reduce(self) -> bool:

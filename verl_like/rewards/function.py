@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_like.chat.images import Picture
+from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages
 from verl_like.config.schema import CustomRewardConfig
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
-from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
+from verl_like.errors import ConfigError, UserError, describe_error, describe_user_code_error
 from verl_like.plugins import load_callable
 from verl_like.rewards.scorers import compute_score, get_scorer
-from verl_like.rpc.multiplexer import ending_forks
-from verl_like.tracking.metrics import plain
+from verl_like.rpc.multiplexer import exit_if_forked
+from verl_like.tracking.metrics import to_jsonable
 
 _STANDARD_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _OPTIONAL_ARGUMENTS = ("messages", "images")  # Passed only to a function that names them.
@@ -32,7 +32,7 @@ class Score:
     is_absent: bool = False  # No reward applies to the row, and none is required.
 
     @classmethod
-    def of(cls, value: Any, info: dict[str, Any] | None = None) -> "Score":
+    def from_value(cls, value: Any, info: dict[str, Any] | None = None) -> "Score":
         """Build a score from a value, or a failure if the value is not a finite number."""
         if not isinstance(value, int | float) or not abs(value) <= _MAX_FLOAT32:
             return cls(failure=f"the score is not a finite number: {'None or NaN' if value is None else value!r:.60}")
@@ -99,21 +99,21 @@ class RewardFunction:
     def __call__(self, arguments: Mapping[str, Any]) -> Score:
         """Call the function on this thread. An exception of the function's becomes a failed score."""
         try:
-            with ending_forks():
+            with exit_if_forked():
                 result = self._function(**_decode_images(arguments))
                 result = asyncio.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
-            return Score(failure=blame_user_code(error) or cause_of(error))
-        return self._parse_result(plain(result))
+            return Score(failure=describe_user_code_error(error) or describe_error(error))
+        return self._parse_result(to_jsonable(result))
 
     async def call_async(self, arguments: Mapping[str, Any]) -> Score:
         """Await an async function. An exception of the function's becomes a failed score."""
         try:
-            with ending_forks():
+            with exit_if_forked():
                 result = await self._function(**_decode_images(arguments))
         except (Exception, SystemExit) as error:
-            return Score(failure=blame_user_code(error) or cause_of(error))
-        return self._parse_result(plain(result))
+            return Score(failure=describe_user_code_error(error) or describe_error(error))
+        return self._parse_result(to_jsonable(result))
 
     def _parse_result(self, result: Any) -> Score:
         if not isinstance(result, dict):
@@ -122,11 +122,11 @@ class RewardFunction:
             raise UserError(
                 f"{self.config.name} in {self.config.path} returned a dict with no score key: {list(result)}."
             )
-        return Score.of(result.pop("score"), result)
+        return Score.from_value(result.pop("score"), result)
 
 
 def _decode_images(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     """Turn image references into PIL images. This happens in the process where the function runs."""
     if not isinstance(images := arguments.get("images"), list):
         return arguments
-    return {**arguments, "images": [image.open() if isinstance(image, Picture) else image for image in images]}
+    return {**arguments, "images": [image.open() if isinstance(image, ImageRef) else image for image in images]}

@@ -11,17 +11,17 @@ from typing import Any
 
 from verl_like.chat.messages import Messages
 from verl_like.config.sections.episodes import JudgeConfig
-from verl_like.data.place import Place
+from verl_like.data.location import RowLocation
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import Score
 from verl_like.rewards.rubric import Rubric
 from verl_like.rewards.verdicts import VerdictCache
-from verl_like.rpc.http import Service, ServiceError, endpoint
+from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 
 logger = logging.getLogger(__name__)
 
-_PROBE_ROW = Row(Place("a trial", 0), "Say hello.", UNKNOWN_SOURCE, ground_truth=None, extra_info={})
+_PROBE_ROW = Row(RowLocation("a trial", 0), "Say hello.", UNKNOWN_SOURCE, ground_truth=None, extra_info={})
 
 
 class Judge:
@@ -34,9 +34,11 @@ class Judge:
         key = os.environ.get(config.api_key_env, "").strip()
         if not (key.isascii() and key.isprintable()):
             raise ConfigError(f"The key in {config.api_key_env} holds characters that a header cannot.")
-        url = endpoint(str(config.url), "/chat/completions")
+        url = build_endpoint_url(str(config.url), "/chat/completions")
         self._config, self._rubric = config, rubric
-        self._service = Service(url, config.max_concurrent, retries=config.max_retries, timeout=config.timeout, key=key)
+        self._service = ServiceClient(
+            url, config.max_concurrent, max_retries=config.max_retries, timeout=config.timeout, api_key=key
+        )
         self._cache = VerdictCache(cache)
         self._in_flight: dict[str, asyncio.Task[Score]] = {}  # By the request's hash.
         self._unsupported_fields: set[str] = set()  # Of a request's body, which the server does not take.
@@ -48,10 +50,10 @@ class Judge:
         try:
             await self._post(self._build_request(_PROBE_ROW, "Hello."))
         except ServiceError as error:
-            if not error.may_pass and error.status != 200:
+            if not error.is_retryable and error.status != 200:
                 raise self._explain_refusal(error) from None
             logger.warning("The judge failed a first request: %s", error)
-        self._retries_reported = self._service.retried
+        self._retries_reported = self._service.num_retries
 
     def _build_request(self, row: Row, response: str, transcript: Messages | None = None) -> dict[str, Any]:
         conversation, turns = _strip_to_text(row.messages), _strip_to_text(transcript or [])
@@ -121,7 +123,7 @@ class Judge:
                 completion = await self._service.post(sent)
                 break
             except ServiceError as error:
-                field = re.split(r"[.\[]", str(error.about.get("param") or "response_format"))[0]
+                field = re.split(r"[.\[]", str(error.details.get("param") or "response_format"))[0]
                 if error.status not in (400, 422) or field not in sent or field in ("model", "messages"):
                     raise
                 omitted.add(field)
@@ -132,9 +134,9 @@ class Judge:
 
     def take_counts(self) -> dict[str, float]:
         """Return the `judge/*` counters since the last call, and reset them."""
-        counts = self._counts | {"retries": self._service.retried - self._retries_reported}
+        counts = self._counts | {"retries": self._service.num_retries - self._retries_reported}
         self._counts = dict.fromkeys(self._counts, 0)
-        self._retries_reported = self._service.retried
+        self._retries_reported = self._service.num_retries
         return {f"judge/{name}": count for name, count in counts.items()}
 
     async def close(self) -> None:

@@ -26,7 +26,7 @@ class RewardMix:
             self._models.append("judge")
         self._unused = set(self._models)
 
-    def parts(self, row: Row, has_environment: bool = False) -> Collection[str]:
+    def select_components(self, row: Row, has_environment: bool = False) -> Collection[str]:
         """Select the components that score a row. Raises ValueError if its style asks for one that is not set up."""
         if not (
             self._config.required or self.function.config.path or self._models or self.function.has_built_in_scorer(row)
@@ -64,7 +64,7 @@ class RewardMix:
 
     def check(self, row: Row, has_environment: bool) -> Collection[str]:
         """Refuse a row that cannot be scored, and note which components it uses. Returns the columns that it needs."""
-        components = self.parts(row, has_environment)
+        components = self.select_components(row, has_environment)
         self._unused.difference_update(components)
         return self.function.check(row) if "rule" in components else ()
 
@@ -93,4 +93,4 @@ class RewardMix:
             info |= {name: score.value for name, score in scores.items()}
         if "rule" in scores and (len(scores) > 1 or weights["rule"] != 1):
             info.setdefault("acc", scores["rule"].value)
-        return Score.of(sum(weights[name] * score.value for name, score in scores.items()), info)
+        return Score.from_value(sum(weights[name] * score.value for name, score in scores.items()), info)

@@ -9,7 +9,7 @@ from verl_like.data.rows import Row
 from verl_like.rewards.deadline import DeadlineExceeded, deadline
 from verl_like.rewards.function import RewardFunction, Score
 from verl_like.rpc import clock
-from verl_like.rpc.children import Child, ChildFailed, ChildLost
+from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
 from verl_like.tracking.recoveries import Recoveries
 
 _MAX_ASYNC_CALLS = 256
@@ -52,13 +52,15 @@ class RewardPool:
                 try:
                     return await process.call(arguments, self._timeout)
                 except ChildLost:
-                    self._recoveries.note("reward_restarts", "A reward process died.", "Another scores its sample")
+                    self._recoveries.record("reward_restarts", "A reward process died.", "Another scores its sample")
                     return await process.call(arguments, self._timeout)
                 finally:
                     self._idle.append(process)
             except (TimeoutError, DeadlineExceeded):
                 if self._processes:
-                    self._recoveries.note("reward_restarts", "A reward process missed its deadline.", "It is replaced")
+                    self._recoveries.record(
+                        "reward_restarts", "A reward process missed its deadline.", "It is replaced"
+                    )
                 return Score(failure=f"no result within reward.timeout={self._timeout:g} s")
             except ChildLost:
                 return Score(failure="the reward process died")
@@ -76,12 +78,12 @@ class _RewardProcess:
 
     def __init__(self, function: RewardFunction) -> None:
         self._function = function
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
 
     async def call(self, arguments: dict[str, Any], timeout: float) -> Score:
         try:
             if self._child is None:
-                self._child = Child(f"{__package__}.process")
+                self._child = ChildProcess(f"{__package__}.process")
                 await self._child.start(self._function.config)
             async with clock.timeout(timeout):
                 return await self._child.call("score", arguments)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from verl_like.errors import UserError, cause_of
+from verl_like.errors import UserError, describe_error
 from verl_like.rewards.function import RewardFunction
 from verl_like.rpc.children import die_with_parent
-from verl_like.rpc.multiplexer import Server
+from verl_like.rpc.multiplexer import RpcServer
 
 
 class RewardHandler:
@@ -19,5 +19,7 @@ class RewardHandler:
 
 
 if __name__ == "__main__":
-    server = Server(die_with_parent(), lambda error: error if isinstance(error, UserError) else cause_of(error))
-    server.serve_in_turn(RewardHandler())
+    server = RpcServer(
+        die_with_parent(), lambda error: error if isinstance(error, UserError) else describe_error(error)
+    )
+    server.serve_sequentially(RewardHandler())

@@ -58,7 +58,7 @@ def score_answer_line(solution: str, ground_truth: Any) -> dict[str, Any]:
     return {"score": 1.0 if is_correct else -1.0, "acc": float(is_correct), "pred": answer}
 
 
-def final_answer(solution: str, ground_truth: Any) -> str | None:
+def extract_final_answer(solution: str, ground_truth: Any) -> str | None:
     """Extract a response's final answer in a normal form, for majority voting.
 
     That is its JSON, or what it has boxed or marked with ####, or else all its words. Its last number is taken only

@@ -4,9 +4,9 @@ import asyncio
 import threading
 from functools import cache
 
-from verl_like.errors import cause_of
-from verl_like.rpc.children import Child, die_with_parent
-from verl_like.rpc.multiplexer import Server
+from verl_like.errors import describe_error
+from verl_like.rpc.children import ChildProcess, die_with_parent
+from verl_like.rpc.multiplexer import RpcServer
 
 _TIMEOUT_SECONDS = 5
 _PROCESS_LOCK = threading.Lock()
@@ -35,7 +35,7 @@ class _VerifierProcess:
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._child: Child | None = None
+        self._child: ChildProcess | None = None
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def verify(self, expected: str, answer: str) -> bool:
@@ -43,7 +43,7 @@ class _VerifierProcess:
 
     async def _call(self, expected: str, answer: str) -> bool:
         if not (self._child and self._child.is_running):
-            self._child = Child(f"{__package__}.symbolic_process")
+            self._child = ChildProcess(f"{__package__}.symbolic_process")
             await self._child.start("0", "0")
         try:
             return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _TIMEOUT_SECONDS)
@@ -57,4 +57,6 @@ _get_verifier_process = cache(_VerifierProcess)
 
 def serve() -> None:
     """Serve comparisons, in the child process."""
-    Server(die_with_parent(), cause_of).serve_in_turn(lambda _, expected, answer: _verify(expected, answer))
+    RpcServer(die_with_parent(), describe_error).serve_sequentially(
+        lambda _, expected, answer: _verify(expected, answer)
+    )

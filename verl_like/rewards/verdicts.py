@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
-from verl_like.output import set_aside
+from verl_like.output import move_to_backup
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class VerdictCache:
                 logger.warning("The judge's cache %s cannot be opened: %s.", path, error)
             except sqlite3.DatabaseError as error:
                 logger.warning("The judge's cache %s is damaged (%s), so a new one is begun.", path, error)
-                set_aside([Path(path), Path(f"{path}-journal")], Path(path).parent)
+                move_to_backup([Path(path), Path(f"{path}-journal")], Path(path).parent)
 
     def _open(self, path: Path | str) -> None:
         self._database.close()

@@ -2,15 +2,15 @@
 
 from verl_like.batch import Batch
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import EngineFacts
+from verl_like.training.engine import EngineInfo
 
 
 class FlopsCounter:
     """Counts a role's matmuls with its weights: 2 FLOPs per active parameter and token. Attention is left out."""
 
-    def __init__(self, facts: EngineFacts, num_devices: int, metrics: StepMetrics) -> None:
-        self._active_parameters = facts.active_parameters
-        self._peak_flops = facts.peak_flops * num_devices if facts.peak_flops else None
+    def __init__(self, info: EngineInfo, num_devices: int, metrics: StepMetrics) -> None:
+        self._active_parameters = info.active_parameters
+        self._peak_flops = info.peak_flops * num_devices if info.peak_flops else None
         self._metrics = metrics
 
     def estimate_flops(self, batch: Batch, matmuls_per_weight: int = 1) -> float:

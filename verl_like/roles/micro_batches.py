@@ -9,11 +9,11 @@ import torch
 
 from verl_like.algorithms.loss import Objective
 from verl_like.batch import Batch
-from verl_like.cluster import Split, WorkerGroup
+from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineFacts, EngineSpec
+from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineInfo, EngineSpec
 from verl_like.training.memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
@@ -39,12 +39,12 @@ class MicroBatchRunner:
         self._requested_budget = None if requested_budget == AUTO else int(requested_budget)
         self._recoveries = recoveries
         self._disables_adapter = disables_adapter
-        by_rank: list[EngineFacts] = workers.facts()
-        self.facts = by_rank[0]
-        self._seats = tuple((rank.data_rank, rank.answers) for rank in by_rank)
+        by_rank: list[EngineInfo] = workers.info()
+        self.info = by_rank[0]
+        self._dp_assignments = tuple((rank.dp_rank, rank.is_output_rank) for rank in by_rank)
         text_config = spec.source.config().get_text_config()
         attention_width = 2 * text_config.num_hidden_layers * text_config.hidden_size
-        self._keys_to_a_token = self.facts.active_parameters / attention_width
+        self._linear_to_attention_flops = self.info.active_parameters / attention_width
         self._checkpointed_budget = math.inf
         self.plan, self.token_budget = MemoryPlan(0, False), 0
         self.fit_to_memory()
@@ -66,12 +66,12 @@ class MicroBatchRunner:
         """Choose the token budget and activation recomputation for the memory that colocated roles now leave."""
         pool, spec = self._workers.pool, self._spec
         plan = plan_memory(
-            self.facts.footprint if spec.optim else replace(self.facts.footprint, activations=None),
+            self.info.footprint if spec.optim else replace(self.info.footprint, activations=None),
             others=pool.resident_bytes_of_others(self._workers.name),
-            longest=spec.longest_share,
+            longest=spec.max_seq_len_per_rank,
             platform=pool.platform,
             budget=self._requested_budget,
-            recompute=spec.layout.recompute(spec.gradient_checkpointing),
+            recompute=spec.parallel.resolve_recompute(spec.gradient_checkpointing),
         )
         if plan == self.plan:
             return
@@ -112,24 +112,24 @@ class MicroBatchRunner:
         """Recover from running out of memory. With several ranks that takes a restart, which keeps the new budget."""
         prompts_and_lengths = zip(batch["prompt_ids"], batch.lengths.tolist(), strict=True)
         sequence_lengths = [len(prompt) + length for prompt, length in prompts_and_lengths]
-        if self.token_budget * self._spec.layout.context <= min(sequence_lengths):
+        if self.token_budget * self._spec.parallel.cp <= min(sequence_lengths):
             raise UserError(
                 f"The {self._name} is out of memory with one sequence in a micro-batch. Set "
                 f"model.enable_gradient_checkpointing=true, or see `verl-like plan`. ({error})"
             ) from None
         self.token_budget = max(min(self.token_budget, sum(sequence_lengths)) // 2, 1)
-        self._recoveries.token_budgets[self._name] = self.token_budget
+        self._recoveries.set_token_budget(self._name, self.token_budget)
         remedy = f"Its micro-batches now hold {self.token_budget} tokens"
-        self._recoveries.note("out_of_memory", f"The {self._name} ran out of memory: {error}", remedy)
+        self._recoveries.record("out_of_memory", f"The {self._name} ran out of memory: {error}", remedy)
         if self._workers.pool.size > 1:
             raise WorkerLost("The other workers wait in a collective that cannot be finished.") from None
 
-    def _split(self, objective: Objective | None) -> Split:
-        return Split(
-            token_budget=self.token_budget * self._spec.layout.context,
+    def _split(self, objective: Objective | None) -> MicroBatchSpec:
+        return MicroBatchSpec(
+            token_budget=self.token_budget * self._spec.parallel.cp,
             keep_together="pair" if objective and objective.unit == "pair" else None,
-            shares_prompts=not self.facts.obstacle,
-            seats=self._seats,
-            stages=self._spec.layout.stages,
-            keys_to_a_token=self._keys_to_a_token,
+            uses_packing=not self.info.packing_unsupported_reason,
+            dp_assignments=self._dp_assignments,
+            pp_size=self._spec.parallel.pp,
+            linear_to_attention_flops=self._linear_to_attention_flops,
         )

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from verl_like.algorithms.loss import METRIC, STALE, Objective
-from verl_like.algorithms.rollout_correction import mismatch_metrics, note_mean_weight
+from verl_like.algorithms.loss import METRIC_PREFIX, Objective
+from verl_like.algorithms.rollout_correction import STALE_COLUMN, add_mean_importance_weight, compute_mismatch_metrics
 from verl_like.batch import Batch
 from verl_like.config.schema import TrainedConfig
 from verl_like.errors import UserError
-from verl_like.models.expert_parallel import load_metrics
+from verl_like.models.expert_parallel import compute_router_metrics
 from verl_like.tracking.metrics import StepMetrics
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class MiniBatchTrainer:
         """Take one optimizer step for each mini-batch, in each of `ppo_epochs` epochs."""
         model = self._model
         assert isinstance(model.config, TrainedConfig)
-        note_mean_weight(objective, batch, model.log_probs, of_current=False)
+        add_mean_importance_weight(objective, batch, model.log_probs, use_current_policy=False)
         partition = self._partition(batch, objective)
         mini_batches = [batch.select(rows) for rows in partition]
         if self._needs_old_log_probs(batch, objective):
@@ -57,7 +57,7 @@ class MiniBatchTrainer:
             for mini_batch in mini_batches[1:]:
                 mini_batch["old_log_probs"] = model.log_probs(mini_batch)
         for mini_batch in mini_batches:
-            objective.weigh(mini_batch)
+            objective.add_token_weights(mini_batch)
         steps = [
             self._train_mini_batch(mini_batch, prepare(mini_batch), objective, lr, is_first=index == 0)
             for _ in range(model.config.ppo_epochs)
@@ -70,10 +70,10 @@ class MiniBatchTrainer:
 
     def evaluate(self, batch: Batch, objective: Objective, prepare: Prepare) -> dict[str, float]:
         """The objective's metrics as means over the whole batch, with no gradient."""
-        batch = batch.only(batch.names)  # A copy, which takes the reduction weights.
-        objective.weigh(batch)
-        for of_current in (False, True):
-            note_mean_weight(objective, batch, self._model.log_probs, of_current)
+        batch = batch.select_columns(batch.names)  # A copy, which takes the reduction weights.
+        objective.add_token_weights(batch)
+        for use_current_policy in (False, True):
+            add_mean_importance_weight(objective, batch, self._model.log_probs, use_current_policy)
         totals = Counter[str]()
         for mini_batch in map(batch.select, self._partition(batch, objective)):
             columns = self._model.runner.forward(_for_workers(mini_batch, prepare(mini_batch)), objective)
@@ -94,7 +94,7 @@ class MiniBatchTrainer:
     def _needs_old_log_probs(self, batch: Batch, objective: Objective) -> bool:
         if self._model.spec.head != "lm" or "old_log_probs" in batch:
             return False
-        corrects_off_policy_tokens = STALE in batch and any(loss.on_policy for _, loss in objective.parts())
+        corrects_off_policy_tokens = STALE_COLUMN in batch and any(loss.on_policy for _, loss in objective.parts())
         return objective.uses_old_log_probs or corrects_off_policy_tokens
 
     def _train_mini_batch(
@@ -103,7 +103,7 @@ class MiniBatchTrainer:
         """Forward and backward over all micro-batches, then the optimizer step."""
         model = self._model
         inputs = _for_workers(mini_batch, prepared)
-        note_mean_weight(objective, inputs, model.log_probs, of_current=True)
+        add_mean_importance_weight(objective, inputs, model.log_probs, use_current_policy=True)
         grad_rows, zero_grad_rows = self._rows_by_gradient(mini_batch, inputs, objective)
         flops_multiplier = 2 if model.spec.adapter else 3  # A frozen weight needs no matmul for its own gradient.
 
@@ -116,7 +116,7 @@ class MiniBatchTrainer:
             if rows:
                 columns = run(selected := inputs.select(rows), objective)
                 if "log_probs" in columns:
-                    log_probs[mini_batch.tokens_of(mini_batch.lengths.new_tensor(rows))] = columns["log_probs"]
+                    log_probs[mini_batch.token_indices(mini_batch.lengths.new_tensor(rows))] = columns["log_probs"]
                 metrics.update(_sum_metrics(columns))
                 flops += model.flops.record(selected, multiplier)
         if is_first and model.spec.head == "lm" and "old_log_probs" not in mini_batch:
@@ -128,7 +128,7 @@ class MiniBatchTrainer:
 
         The latter run forward only, for the metrics. Their tokens still count in the loss's denominator.
         """
-        is_zero = (objective.idle(inputs) & (not self._model.spec.layout.has_router_loss)).tolist()
+        is_zero = (objective.has_zero_gradient(inputs) & (not self._model.spec.parallel.has_router_loss)).tolist()
         groups = mini_batch.rows_by("pair" if objective.unit == "pair" else "prompt_ids")
         grad_rows = [row for rows in groups if not all(is_zero[row] for row in rows) for row in rows]
         return grad_rows, sorted(set(range(len(mini_batch))) - set(grad_rows))
@@ -138,7 +138,7 @@ class MiniBatchTrainer:
         grad_norms, peak_bytes, expert_loads = zip(*self._model.workers.step(lr), strict=True)
         self._metrics.record({"perf/max_memory_allocated_gb": max(peak_bytes) / 2**30})
         self._check_grad_norm(grad_norms[0])
-        return load_metrics(expert_loads) | {"grad_norm": grad_norms[0]}
+        return compute_router_metrics(expert_loads) | {"grad_norm": grad_norms[0]}
 
     def _check_grad_norm(self, grad_norm: float) -> None:
         """The workers skip a step whose gradient is not finite. Several in a row end the run."""
@@ -155,7 +155,7 @@ class MiniBatchTrainer:
         """Put `old_log_probs` in the dataflow's batch, in its order, if every mini-batch has them."""
         if all("old_log_probs" in mini_batch for mini_batch in mini_batches):
             values = torch.cat([mini_batch["old_log_probs"] for mini_batch in mini_batches])
-            order = batch.tokens_of(batch.lengths.new_tensor([row for rows in partition for row in rows]))
+            order = batch.token_indices(batch.lengths.new_tensor([row for rows in partition for row in rows]))
             batch["old_log_probs"] = batch.masked(torch.zeros_like(values).index_copy(0, order, values))
 
     def _record_mismatch(self, mini_batches: list[Batch]) -> None:
@@ -164,12 +164,12 @@ class MiniBatchTrainer:
         if known and (mask := torch.cat([each.mask for each in known])).any():
             trainer = torch.cat([each["old_log_probs"] for each in known])
             engine = torch.cat([each["rollout_log_probs"] for each in known])
-            self._metrics.record(mismatch_metrics(trainer[mask], engine[mask]))
+            self._metrics.record(compute_mismatch_metrics(trainer[mask], engine[mask]))
 
 
 def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
     """The batch's tensor columns, and the prepared ones. Text stays on the controller."""
-    inputs = batch.only(name for name in batch.names if isinstance(batch[name], Tensor))
+    inputs = batch.select_columns(name for name in batch.names if isinstance(batch[name], Tensor))
     for name, column in prepared.items():
         inputs[name] = column
     return inputs
@@ -177,4 +177,8 @@ def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
 
 def _sum_metrics(columns: Mapping[str, Tensor]) -> dict[str, float]:
     """An objective's metric columns come already weighted, so their sums are the metrics."""
-    return {name.removeprefix(METRIC): column.sum().item() for name, column in columns.items() if METRIC in name}
+    return {
+        name.removeprefix(METRIC_PREFIX): column.sum().item()
+        for name, column in columns.items()
+        if METRIC_PREFIX in name
+    }

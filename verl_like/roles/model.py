@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.loss import Loss, Objective
-from verl_like.algorithms.schedules import learning_rate
+from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
 from verl_like.config.schema import FrozenConfig, TrainedConfig
 from verl_like.errors import UserError
-from verl_like.models.lm_head.outputs import LANGUAGE_OUTPUTS, WANTS_HIDDEN
+from verl_like.models.lm_head.outputs import LM_OUTPUTS, WANTS_HIDDEN
 from verl_like.roles.flops import FlopsCounter
 from verl_like.roles.micro_batches import MicroBatchRunner
 from verl_like.roles.mini_batches import MiniBatchTrainer, OptimizerStep, Prepare
 from verl_like.roles.saving import ModelCheckpointer
 from verl_like.roles.worker import ModelWorker
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import Columns, EngineSpec, Part
+from verl_like.training.engine import Columns, EngineSpec, WeightsPart
 
 logger = logging.getLogger(__name__)
 
@@ -48,38 +48,38 @@ class Model:
         config: FrozenConfig,
         total_steps: int,
         metrics: StepMetrics,
-        part: Part = "merged",
+        part: WeightsPart = "merged",
     ) -> None:
         self.name, self.spec, self.config = name, spec, config
         self.workers, self.runner = workers, runner
         self.part = part  # Which of the workers' weights this role is.
-        self.dtype = runner.facts.dtype
-        self.flops = FlopsCounter(runner.facts, workers.pool.size, metrics)
+        self.dtype = runner.info.dtype
+        self.flops = FlopsCounter(runner.info, workers.pool.size, metrics)
         self.checkpointer = ModelCheckpointer(self)
         self._trainer = MiniBatchTrainer(self, metrics)
         self._total_steps, self._metrics = total_steps, metrics
         self._version = self._num_writes = 0
-        self._output_names: tuple[str, ...] = LANGUAGE_OUTPUTS if spec.head == "lm" else ("values",)
+        self._output_names: tuple[str, ...] = LM_OUTPUTS if spec.head == "lm" else ("values",)
 
     @classmethod
     def start(
         cls, name: str, pool: Pool, spec: EngineSpec, *, config: FrozenConfig, total_steps: int, metrics: StepMetrics
     ) -> "Model":
         """Load a model on every rank of a pool."""
-        spec.layout.check(spec.source.config())
+        spec.parallel.check(spec.source.config())
         logger.info("Loading the %s from %s", name, spec.source.path)
         workers = WorkerGroup(pool, name, ModelWorker, replace(spec, timeout=collective_timeout(pool.timeout)))
         runner = MicroBatchRunner(
             name, workers, spec, requested_budget=config.ppo_max_token_len_per_gpu, recoveries=metrics.recoveries
         )
-        facts = runner.facts
-        pool.set_resident_bytes(workers.name, facts.footprint.idle)
+        info = runner.info
+        pool.set_resident_bytes(workers.name, info.footprint.idle)
         logger.info(
             "%s: %.3g M parameters in %s on %d worker(s), %s",
-            *(name, facts.parameters / 1e6, facts.dtype, pool.size, runner.plan),
+            *(name, info.parameters / 1e6, info.dtype, pool.size, runner.plan),
         )
-        if facts.obstacle:
-            logger.warning("The %s takes plain rows, which is slower: %s.", name, facts.obstacle)
+        if info.packing_unsupported_reason:
+            logger.warning("The %s takes padded batches, which is slower: %s.", name, info.packing_unsupported_reason)
         return cls(
             name=name,
             workers=workers,
@@ -121,7 +121,7 @@ class Model:
             raise UserError(f"The {self.name} is frozen. Build it with job.model(name, train=...) to update it.")
         objective = Objective(loss.parts())
         self._check_outputs(objective.outputs)
-        lr = learning_rate(self.config.optim, self._version, self._total_steps)
+        lr = compute_learning_rate(self.config.optim, self._version, self._total_steps)
         started, prepare_timer = time.perf_counter(), StepMetrics()
 
         def timed_prepare(mini_batch: Batch) -> Mapping[str, Tensor]:
@@ -159,13 +159,13 @@ class Model:
         """All per-token outputs, 0 where masked: `log_probs` and `entropy`, or `values`."""
         self.flops.record(batch)
         with self._metrics.timed(_FORWARD_TIMERS.get(self.name, self.name)):
-            outputs = self.runner.forward(batch.only(["temperature", "token_types"]))
+            outputs = self.runner.forward(batch.select_columns(["temperature", "token_types"]))
             return {name: batch.masked(values) for name, values in outputs.items()}
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The LM head's input, `[num_tokens, hidden_size]`. A student takes it as the column `teacher_hidden`."""
         self._check_outputs(["log_probs"])
-        request = batch.only([])
+        request = batch.select_columns([])
         request[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
         self.flops.record(batch)
         with self._metrics.timed(self.name):
@@ -175,7 +175,7 @@ class Model:
         """Copy a teacher's LM head to these workers, which then also output the `divergence` to its distribution."""
         self.workers.copy_teacher_head(teacher.workers, beta)
         if self.spec.head == "lm":
-            self._output_names = (*LANGUAGE_OUTPUTS, "divergence")
+            self._output_names = (*LM_OUTPUTS, "divergence")
 
     @property
     def version(self) -> int:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.batch import Batch, flatten
+from verl_like.batch import Batch, to_token_column
 from verl_like.config.sections.stages import TeacherEndpoint
 from verl_like.errors import ConfigError, UserError
-from verl_like.rpc.http import Service, ServiceError, endpoint
+from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 from verl_like.tracking.metrics import StepMetrics
 
 _PROBE = "the quick brown fox jumps over a lazy dog"
@@ -23,8 +23,8 @@ class RemoteTeacher:
 
     def __init__(self, config: TeacherEndpoint, loop: asyncio.AbstractEventLoop, metrics: StepMetrics) -> None:
         self._config, self._loop, self._metrics = config, loop, metrics
-        url, key = endpoint(str(config.url), "/completions"), os.environ.get(config.api_key_env, "").strip()
-        self._service = Service(url, config.max_concurrent, config.max_retries, config.timeout, key)
+        url, key = build_endpoint_url(str(config.url), "/completions"), os.environ.get(config.api_key_env, "").strip()
+        self._service = ServiceClient(url, config.max_concurrent, config.max_retries, config.timeout, key)
 
     def check_vocabulary(self, tokenizer: Any) -> None:
         """Refuse an endpoint with another vocabulary: its echo of our token ids would be other text."""
@@ -46,7 +46,7 @@ class RemoteTeacher:
         found = (
             self._parse_log_probs(choices[row], len(row), len(own)) for row, own in zip(rows, responses, strict=True)
         )
-        return batch.masked(flatten(found, torch.float))
+        return batch.masked(to_token_column(found, torch.float))
 
     def _request_echoes(self, rows: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
         async def request(token_ids: Sequence[int]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Rollout:
                     return None
                 if not restarts_left:
                     raise
-                self._metrics.recoveries.note("engine_restarts", str(error), "The engine is replaced")
+                self._metrics.recoveries.record("engine_restarts", str(error), "The engine is replaced")
             restarts_left -= 1
             self._run(self.fleet.restart())
 
@@ -101,7 +101,7 @@ class Rollout:
             self._run(self.fleet.verify_weights(version, probe))
 
     def _score_probe(self) -> WeightProbe:
-        batch = Batch.of([self._probe_ids[:1]], [self._probe_ids[1:]])
+        batch = Batch.from_token_ids([self._probe_ids[:1]], [self._probe_ids[1:]])
         return WeightProbe(
             token_ids=self._probe_ids,
             expected=self.policy.runner.forward(batch)["log_probs"].tolist(),

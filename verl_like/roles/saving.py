@@ -33,7 +33,7 @@ class ModelCheckpointer:
             "has_weights": has_weights,
             "version": model.version,
             "token_budget": model.runner.token_budget,
-            "backend": model.spec.layout.backend,
+            "backend": model.spec.parallel.backend,
         }
 
     def export(self, directory: Path) -> None:
@@ -58,9 +58,9 @@ class ModelCheckpointer:
         """Restore what `save` wrote and returned, in any parallel layout of the same backend."""
         model = self._model
         if state["has_weights"]:
-            if (backend := state["backend"]) != model.spec.layout.backend:
+            if (backend := state["backend"]) != model.spec.parallel.backend:
                 raise UserError(
-                    f"{directory} was saved by {backend}. Set {model.spec.layout.role}.strategy={backend} to resume, "
+                    f"{directory} was saved by {backend}. Set {model.spec.parallel.role}.strategy={backend} to resume, "
                     f"or start a new run from its weights with model.path={directory / 'huggingface'}."
                 )
             model.workers.load(directory)

@@ -9,9 +9,9 @@ from verl_like.config.roles import Role
 from verl_like.config.schema import FrozenConfig, TrainedConfig, has_lora
 from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
-from verl_like.models.lora.adapter import Adapter
-from verl_like.models.lora.peft import describe
-from verl_like.parallel.dims import Layout
+from verl_like.models.lora.adapter import LoraAdapter
+from verl_like.models.lora.peft import resolve_lora_adapter
+from verl_like.parallel.dims import ParallelDims
 from verl_like.training.engine import EngineSpec
 
 
@@ -50,15 +50,15 @@ def is_lora_base(config: Config, role: Role) -> bool:
     return role.can_use_lora_base and has_lora(config.model)
 
 
-def parallel_dims(config: Config, role: Role, world_size: int) -> Layout:
+def parallel_dims(config: Config, role: Role, world_size: int) -> ParallelDims:
     """How a role is sharded over a pool of this size."""
-    return Layout.of(role.section, role_settings(config, role), world_size)
+    return ParallelDims.from_config(role.section, role_settings(config, role), world_size)
 
 
-def lora_adapter(config: Config, role: Role, source: ModelSource) -> Adapter | None:
+def lora_adapter(config: Config, role: Role, source: ModelSource) -> LoraAdapter | None:
     """The LoRA adapter that a role trains, if any."""
     keys = config.model if role == roles.actor(role.head) else getattr(role_settings(config, role), "model", None)
-    return describe(source, role.head, keys, role.section, config.trainer.seed) if keys else None
+    return resolve_lora_adapter(source, role.head, keys, role.section, config.trainer.seed) if keys else None
 
 
 def engine_spec(
@@ -74,9 +74,9 @@ def engine_spec(
         dtype=config.model.dtype,
         gradient_checkpointing=config.model.enable_gradient_checkpointing,
         longest_sequence=longest_sequence,
-        layout=parallel_dims(config, role, world_size),
+        parallel=parallel_dims(config, role, world_size),
         freeze_vision_tower=bool(trained and trained.freeze_vision_tower),
         adapter=lora_adapter(config, role, source),
     )
-    spec.layout.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
+    spec.parallel.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
     return spec

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
-from verl_like.errors import OutOfMemory, cause_of
+from verl_like.errors import OutOfMemory, describe_error
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.platforms import Platform
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, TrainEngine
-from verl_like.training.saving import Saver
+from verl_like.training.checkpoint_writer import CheckpointWriter
+from verl_like.training.engine import Columns, EngineInfo, EngineSpec, LossFunction, TrainEngine, WeightsPart
 
 
 class ModelWorker:
@@ -24,7 +24,7 @@ class ModelWorker:
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
         self._platform, self._spec = platform, spec
         self.engine: TrainEngine
-        if spec.layout.backend == "megatron":  # Imported here, since the controller needs no backend.
+        if spec.parallel.backend == "megatron":  # Imported here, since the controller needs no backend.
             with warnings.catch_warnings(action="ignore"):  # One for each optional package that it lacks.
                 platform.load_build("megatron")
                 from verl_like.training.megatron.engine import MegatronEngine
@@ -34,13 +34,13 @@ class ModelWorker:
             from verl_like.training.fsdp import FSDPEngine
 
             self.engine = FSDPEngine(spec, platform)
-        self._saver = Saver(self.engine.facts.parameters)
+        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters)
         self._saving: Future[str | None]
 
     @broadcast
-    def facts(self) -> EngineFacts:
+    def info(self) -> EngineInfo:
         """The model's size and memory use, and this rank's place in the parallel layout."""
-        return self.engine.facts
+        return self.engine.info
 
     @broadcast
     def set_recompute(self, recompute: bool) -> None:
@@ -63,9 +63,9 @@ class ModelWorker:
         except (MemoryError, RuntimeError) as error:
             if not self._platform.is_out_of_memory(error):
                 raise
-            cause = cause_of(error).splitlines()[0]
+            cause = describe_error(error).splitlines()[0]
         if dist.get_world_size() == 1:  # Only now: the error's frames held the activations.
-            self.engine.discard()
+            self.engine.reset_after_error()
             self._platform.release_memory()
         raise OutOfMemory(cause)
 
@@ -74,7 +74,7 @@ class ModelWorker:
         """Take an optimizer step. Returns the gradient norm, this rank's peak bytes, and each MoE layer's load."""
         return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
 
-    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+    def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         """Gather and yield each whole tensor under its Hugging Face name. Every rank must consume the stream."""
         with self.engine.offloads[0].on_device():
             yield from self.engine.weights(part)
@@ -85,23 +85,23 @@ class ModelWorker:
         self._platform.release_memory()
 
     @broadcast
-    def copy_weights_from(self, source: "ModelWorker", part: Part) -> None:
+    def copy_weights_from(self, source: "ModelWorker", part: WeightsPart) -> None:
         """Overwrite the weights with those of a colocated worker."""
         self.engine.load_weights(source.weights(part))
 
     @broadcast
     def copy_teacher_head(self, teacher: "ModelWorker", beta: float) -> None:
         """Take a copy of a colocated teacher's LM head, for full-vocabulary distillation."""
-        skeleton, dtype = teacher._spec.source.skeleton(), self._platform.compute_dtype(self._spec.dtype)
-        self.engine.learn_from(TeacherHead.among(teacher.weights("base"), skeleton, dtype, beta))
+        skeleton, dtype = teacher._spec.source.build_skeleton(), self._platform.compute_dtype(self._spec.dtype)
+        self.engine.attach_extra_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
 
     @broadcast
     def save(self, directory: Path, with_state: bool = True) -> None:
         """Start writing the Hugging Face model, and the state that resuming needs. `save_status` tells the end."""
         if with_state:
-            self.engine.save(directory, self._saver)
-        self.engine.export(directory, self._saver)
-        self._saving = self._saver.finish()
+            self.engine.save(directory, self._checkpoint_writer)
+        self.engine.export(directory, self._checkpoint_writer)
+        self._saving = self._checkpoint_writer.finish()
 
     def save_status(self) -> tuple[bool, str | None]:
         """Whether the last save has ended, and its error message if it failed."""
@@ -119,16 +119,16 @@ class ModelWorker:
 
     def release_device(self) -> None:
         """Offload to the CPU under `param_offload`, and free the allocator's cache."""
-        for offload in self.engine.offloads if self._spec.layout.param_offload else ():
+        for offload in self.engine.offloads if self._spec.parallel.param_offload else ():
             offload.to_host()
         self._platform.release_memory()
 
     @broadcast
     def discard(self) -> None:
         """Reset the engine after a pass that raised halfway, dropping any gradient."""
-        self.engine.discard()
+        self.engine.reset_after_error()
 
     def close(self) -> None:
         """Stop the saver and the engine."""
-        self._saver.close()
+        self._checkpoint_writer.close()
         self.engine.close()

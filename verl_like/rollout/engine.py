@@ -11,7 +11,7 @@ from verl_like.config.keys import AUTO
 from verl_like.config.sections.serving import SpeculationConfig
 from verl_like.errors import UserError
 from verl_like.models.loading import ModelSource
-from verl_like.models.lora.adapter import Adapter
+from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
 
@@ -25,16 +25,16 @@ class RolloutSpec:
     source: ModelSource
     dtype: str = AUTO
     max_num_seqs: int = 256
-    memory_share: float = 0.5  # The fraction of the device for the weights and the KV cache.
+    gpu_memory_utilization: float = 0.5  # The device's fraction for the weights and the KV cache.
     engine: str = BUILTIN_ENGINE
     python: str | None = None  # The engine's interpreter. With None, the built-in engine runs inside the worker.
-    tensor_parallel: int = 1
-    longest_sequence: int = 1024  # The most tokens in a prompt and its response together.
-    sleeps: bool = True  # Whether it frees the device while a colocated role runs.
+    tp_size: int = 1
+    max_model_len: int = 1024  # The most tokens in a prompt and its response together.
+    enable_sleep_mode: bool = True  # Whether it frees the device while a colocated role runs.
     bucket_bytes: int = 2**28  # The size of a weight sync bucket.
     engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
     log_directory: Path | None = None
-    adapter: Adapter | None = None  # If set, it loads the base model itself, and weight sync sends only LoRA.
+    adapter: LoraAdapter | None = None  # If set, it loads the base model itself, and weight sync sends only LoRA.
     speculation: SpeculationConfig | None = None
     per_request_seed: bool = True
 
@@ -51,7 +51,7 @@ class RolloutEngine(Protocol):
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         """Return the log-prob of each token after the first (vLLM's prompt log-probs)."""
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         """Return the top-1 token id and its log-prob at each position after the first."""
 
     async def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
@@ -73,7 +73,7 @@ class RolloutEngine(Protocol):
         """Free the engine's memory, and end its processes."""
 
 
-def temperature_fault(engine: str, temperature: float) -> str | None:
+def find_temperature_error(engine: str, temperature: float) -> str | None:
     """Return why the engine cannot sample at this temperature, or None if it can. Every engine takes 0 (greedy)."""
     traits = ENGINE_TRAITS[engine]
     if traits.temperature_range is None or temperature == 0:

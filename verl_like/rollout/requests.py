@@ -21,7 +21,7 @@ class SamplingParams:
     # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
     hints: tuple[tuple[int, ...], ...] = ()
 
-    def seeded(self, *parts: int | str, **changes: Any) -> "SamplingParams":
+    def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
         return replace(self, seed=int.from_bytes(digest) >> 1, **changes)
@@ -45,7 +45,7 @@ class Generation:
         num_latest_tokens = len(self.token_ids) - len(self.earlier_versions)
         return [*self.earlier_versions, *[self.version] * num_latest_tokens]
 
-    def followed_by(self, continuation: "Generation") -> "Generation":
+    def concatenate(self, continuation: "Generation") -> "Generation":
         """Join this partial rollout and its continuation into one response."""
         return replace(
             continuation,

@@ -14,15 +14,15 @@ from torch import Tensor
 
 from verl_like.compat.sglang import AsyncEngineControl, raise_if_refused
 from verl_like.platforms import get_platform
-from verl_like.rollout.process.protocol import EngineOutput, Launch, MultiModalInputs
+from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
-from verl_like.rollout.transports.shared import get_weight_receiver
+from verl_like.rollout.transports.ipc import get_weight_receiver
 
 _WEIGHT_LOADER = f"{__name__}.load_weights_over_ipc"
 _RESERVED_TOKENS = 8  # SGLang cuts a response a few tokens short of its context length.
 
 
-def build_engine_args(launch: Launch) -> dict[str, Any]:
+def build_engine_args(launch: LaunchConfig) -> dict[str, Any]:
     """Translate the launch config into the keyword arguments of SGLang's `Engine`."""
     fixed = {
         "model_path": launch.model,
@@ -56,13 +56,13 @@ def build_engine_args(launch: Launch) -> dict[str, Any]:
     if launch.speculation:
         defaults["speculative_algorithm"] = "NGRAM"
         defaults["speculative_num_draft_tokens"] = launch.speculation.max_draft_tokens + 1
-    return launch.arguments(fixed, defaults)
+    return launch.merge_arguments(fixed, defaults)
 
 
 class SGLangAdapter:
     """The `EngineAdapter` for SGLang."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
         self._engine = Engine(**build_engine_args(launch))
         # The later nodes of a multi-node replica only run schedulers, and are never called.
@@ -112,7 +112,7 @@ class SGLangAdapter:
         meta_info = await self._run_request(request_id, token_ids, {"max_new_tokens": 1}, logprob_start_len=0)
         return [log_prob for log_prob, *_ in meta_info["input_token_logprobs"][1:]]
 
-    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         meta_info = await self._run_request(
             request_id, token_ids, {"max_new_tokens": 1}, logprob_start_len=0, top_logprobs_num=1
         )

@@ -19,9 +19,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from verl_like.chat.images import open_image
 from verl_like.compat.vllm import HeadlessWorkers, WeightReload, report_log_probs_before_truncation
 from verl_like.platforms import get_platform
-from verl_like.rollout.process.protocol import EngineOutput, Launch, MultiModalInputs
+from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
-from verl_like.rollout.transports.shared import get_weight_receiver
+from verl_like.rollout.transports.ipc import get_weight_receiver
 
 _WEIGHT_TRANSFER_BACKEND = "verl_like"
 SLEEP_LEVEL = 2  # Discards the weights, which are about to be stale.
@@ -31,7 +31,7 @@ SLEEP_TAGS = ("weights", "kv_cache")
 USAGE_CONTEXT = UsageContext.LLM_CLASS
 
 
-def build_engine_args(launch: Launch) -> Any:
+def build_engine_args(launch: LaunchConfig) -> Any:
     """Translate the launch config into vLLM's `AsyncEngineArgs`."""
     fixed = {
         "model": launch.model,
@@ -77,13 +77,13 @@ def build_engine_args(launch: Launch) -> Any:
     if launch.images:
         defaults |= {"mm_processor_kwargs": launch.images.processor_kwargs, "limit_mm_per_prompt": {"video": 0}}
         fixed["mm_device_do_normalize"] = False  # On the device it would miss the processor's defaults and kwargs.
-    return vllm.AsyncEngineArgs(**launch.arguments(fixed, defaults))
+    return vllm.AsyncEngineArgs(**launch.merge_arguments(fixed, defaults))
 
 
 class VLLMAdapter:
     """The `EngineAdapter` for vLLM. On a later node of a multi-node replica, it only runs workers."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
         engine_args = build_engine_args(launch)
         self._headless_workers = None
@@ -127,7 +127,7 @@ class VLLMAdapter:
         output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
         return _gather_log_probs(token_ids[1:], output.prompt_logprobs[1:])
 
-    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=1)
         top1 = []
         for candidates in output.prompt_logprobs[1:]:  # The top-1 token, and the prompt's own.

@@ -26,7 +26,7 @@ class ChildFailed(Exception):
     """A request raised an error in the child process. The message has the cause."""
 
 
-class Child:
+class ChildProcess:
     """The parent's handle on a process that runs `module`, which serves on the socket from `die_with_parent`."""
 
     def __init__(self, module: str, log: Path | None = None) -> None:
@@ -76,11 +76,11 @@ def die_with_parent() -> socket.socket:
 
     The socket's closing is not enough, since user code that never returns would not see it.
     """
-    end_with(int(sys.argv[2]), lambda: os.killpg(0, signal.SIGKILL))
+    call_on_parent_exit(int(sys.argv[2]), lambda: os.killpg(0, signal.SIGKILL))
     return socket.socket(fileno=int(sys.argv[1]))
 
 
-def end_with(parent_pid: int, callback: Callable[[], object]) -> None:
+def call_on_parent_exit(parent_pid: int, callback: Callable[[], object]) -> None:
     """In a child: run `callback` on a thread as soon as that process is no longer its parent."""
 
     def watch_parent() -> None:

@@ -25,39 +25,39 @@ class ServiceError(Exception):
     def __init__(self, message: str, status: int | None = None, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.about = details or {}
+        self.details = details or {}
 
     @property
     def is_out_of_credit(self) -> bool:
         """Whether the account's quota is used up, which no retry mends."""
-        return "insufficient_quota" in (self.about.get("code"), self.about.get("type"))
+        return "insufficient_quota" in (self.details.get("code"), self.details.get("type"))
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         """Whether the error may be transient, so that the request is worth retrying."""
         is_transient = self.status is None or self.status in (408, 409, 429) or self.status >= 500
         return is_transient and not self.is_out_of_credit
 
 
-def endpoint(base: str, path: str) -> str:
+def build_endpoint_url(base: str, path: str) -> str:
     """Append `path` to a base URL, before any query, unless the URL already ends in it."""
     parts = urlsplit(base)
     return parts._replace(path=f"{parts.path.rstrip('/').removesuffix(path)}{path}").geturl()
 
 
-class Service:
+class ServiceClient:
     """A client of one URL, which limits its concurrent requests and retries transient errors.
 
     A Retry-After header pauses all the client's requests, and not only the one that was refused.
     """
 
-    def __init__(self, url: str, at_once: int, retries: int, timeout: float, key: str = "") -> None:
+    def __init__(self, url: str, max_concurrent: int, max_retries: int, timeout: float, api_key: str = "") -> None:
         self.url = url
-        self.retried = 0  # Retries so far, over all requests.
-        self._max_retries = retries
+        self.num_retries = 0  # Retries so far, over all requests.
+        self._max_retries = max_retries
         self._timeout = timeout
-        self._api_key = key
-        self._semaphore = asyncio.Semaphore(at_once)
+        self._api_key = api_key
+        self._semaphore = asyncio.Semaphore(max_concurrent)
         self._paused_until = 0.0
         self._client: Any = None
         self._out_of_credit_error: ServiceError | None = None
@@ -80,9 +80,9 @@ class Service:
                 except ServiceError as error:
                     if error.is_out_of_credit:
                         self._out_of_credit_error = error
-                    if not error.may_pass or attempt == self._max_retries:
+                    if not error.is_retryable or attempt == self._max_retries:
                         raise
-                self.retried += 1
+                self.num_retries += 1
                 if self._paused_until <= time.monotonic():
                     backoff = min(_INITIAL_BACKOFF_SECONDS * 2**attempt, _MAX_BACKOFF_SECONDS)
                     await asyncio.sleep(backoff * random.uniform(0.5, 1))

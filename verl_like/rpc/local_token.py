@@ -13,13 +13,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 
-def token_file(address: str, port: int | None) -> Path:
+def get_token_path(address: str, port: int | None) -> Path:
     """Return the path of a server's token file. It names the machine, since many may share a home directory."""
     return Path.home() / ".cache/verl-like/tokens" / f"{socket.gethostname()}_{address}_{port}"
 
 
 @contextmanager
-def issued_token(file: Path) -> Iterator[str]:
+def issue_token(file: Path) -> Iterator[str]:
     """Write a new token to `file` and yield it. The file is removed when the block ends.
 
     The file stays locked meanwhile, which tells it from one that a killed server left.
@@ -41,7 +41,7 @@ def find_token(url: str) -> str | None:
     """Return the token of this user's live server at `url`, or None if there is no such server."""
     parts = urlsplit(url)
     for address in ("127.0.0.1", "::1") if parts.hostname == "localhost" else (str(parts.hostname),):
-        with suppress(OSError), token_file(address, parts.port).open() as opened:
+        with suppress(OSError), get_token_path(address, parts.port).open() as opened:
             try:
                 fcntl.flock(opened, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:  # The server holds the lock, so it is alive.

@@ -20,7 +20,7 @@ _CANCEL = "cancel"  # The method by which a caller cancels the request of the sa
 _HEADER_BYTES = 8
 
 
-class Pending(Generic[T]):
+class PendingRequests(Generic[T]):
     """The futures of the requests that await a reply, by id. `on_cancel` gets the id of each that is cancelled."""
 
     def __init__(self, on_cancel: Callable[[int], None] = lambda _: None) -> None:
@@ -42,7 +42,7 @@ class Pending(Generic[T]):
         if self._replies.pop(request_id, None) is not None:  # A request that got its reply is already gone.
             self._on_cancel(request_id)
 
-    def settle(self, request_id: int, error: BaseException | None, result: Any = None) -> None:
+    def resolve(self, request_id: int, error: BaseException | None, result: Any = None) -> None:
         """Complete a request with `error`, or else with `result`. A reply to an unknown id is dropped."""
         reply = self._replies.pop(request_id, None)
         if reply is None or reply.done():
@@ -56,7 +56,7 @@ class Pending(Generic[T]):
     def fail_all(self, build_error: Callable[[], BaseException]) -> None:
         """Fail every pending request."""
         for request_id in list(self._replies):
-            self.settle(request_id, build_error())
+            self.resolve(request_id, build_error())
 
 
 class RpcClient:
@@ -75,7 +75,7 @@ class RpcClient:
         self._socket = connection
         self._decode_error = decode_error
         self._build_lost_error = build_lost_error
-        self._pending = Pending[Any](lambda request_id: self._send(request_id, _CANCEL, ()))
+        self._pending = PendingRequests[Any](lambda request_id: self._send(request_id, _CANCEL, ()))
         self._writer: asyncio.StreamWriter | None = None
         self.is_open = False
 
@@ -89,11 +89,11 @@ class RpcClient:
         """Send a request at once, and return the future of its reply. Cancelling the future cancels the request."""
         request_id, reply = self._pending.add()
         if not self.is_open:
-            self._pending.settle(request_id, self._build_lost_error())
+            self._pending.resolve(request_id, self._build_lost_error())
         try:
             self._send(request_id, method, arguments)
         except Exception as error:  # An argument does not pickle.
-            self._pending.settle(request_id, error)
+            self._pending.resolve(request_id, error)
         return reply
 
     def _send(self, request_id: int, method: str, arguments: tuple[Any, ...]) -> None:
@@ -104,7 +104,7 @@ class RpcClient:
         try:
             while reply := await _read_message(reader):
                 request_id, error, result = reply
-                self._pending.settle(request_id, None if error is None else self._decode_error(error), result)
+                self._pending.resolve(request_id, None if error is None else self._decode_error(error), result)
             if self.is_open:
                 on_loss()
         finally:
@@ -118,7 +118,7 @@ class RpcClient:
             self._pending.fail_all(self._build_lost_error)
 
 
-class Server:
+class RpcServer:
     """The child's end of the socket. `encode_error` turns an exception into the picklable error of a reply."""
 
     def __init__(self, connection: socket.socket, encode_error: Callable[[Exception], Any]) -> None:
@@ -129,7 +129,7 @@ class Server:
         # A fork that kept the socket open would hide this process's death from the parent.
         os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), descriptor))
 
-    def serve_in_turn(self, handle: Callable[..., Any]) -> None:
+    def serve_sequentially(self, handle: Callable[..., Any]) -> None:
         """Call `handle(method, *arguments)` for one request at a time, on this thread, until the parent is gone."""
         with self._socket.makefile("rb") as requests, suppress(ConnectionError):
             while size := int.from_bytes(requests.read(_HEADER_BYTES)):
@@ -137,7 +137,7 @@ class Server:
                 if method == _CANCEL:
                     continue
                 try:
-                    with ending_forks():
+                    with exit_if_forked():
                         reply = _encode_message((request_id, None, handle(method, *arguments)))
                 except Exception as error:
                     reply = _encode_message((request_id, self._encode_error(error), None))
@@ -150,7 +150,7 @@ class Server:
 
         async def respond(request_id: int, method: str, arguments: tuple[Any, ...]) -> None:
             try:
-                with ending_forks():
+                with exit_if_forked():
                     result = await handle(request_id, method, *arguments)
                     writer.write(_encode_message((request_id, None, result)))
             except Exception as error:
@@ -169,7 +169,7 @@ class Server:
 
 
 @contextmanager
-def ending_forks() -> Iterator[None]:
+def exit_if_forked() -> Iterator[None]:
     """Wrap users' code, so that a process that it forks exits on leaving the block.
 
     The fork would otherwise go on as a second copy of this process.

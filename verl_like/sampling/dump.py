@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import torch
 
 from verl_like.batch import Batch
-from verl_like.chat.images import ImageStore, images_in
+from verl_like.chat.images import ImageStore, find_image_keys
 from verl_like.chat.template import ChatTemplate
 from verl_like.sampling.source import ValGenerations
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 _PER_SEQUENCE = (
     *("input", "output", "gts", "score", "scored", "group", "branch", "num_turns", "temperature", "greedy_score"),
@@ -52,11 +52,13 @@ class SampleDumper:
             return
         columns, lines = self._columns(batch), []
         for row, info in enumerate(batch.get("reward_info", [{}] * len(batch))):
-            line = plain({**info, **{name: column[row] for name, column in columns.items()}})
-            images = [self._image_store.path(key) for key in images_in([*line["prompt_ids"], *line["response_ids"]])]
+            line = to_jsonable({**info, **{name: column[row] for name, column in columns.items()}})
+            images = [
+                self._image_store.path(key) for key in find_image_keys([*line["prompt_ids"], *line["response_ids"]])
+            ]
             if images:
                 line["images"] = [f"images/{image.name}" for image in images]
-                line |= {name: self._template.plain_ids(line[name]) for name in ("prompt_ids", "response_ids")}
+                line |= {name: self._template.to_model_token_ids(line[name]) for name in ("prompt_ids", "response_ids")}
             for image in images:  # Its name is a hash of its content.
                 if not (copy := directory / "images" / image.name).exists():
                     self._output.write(copy, image.read_bytes())

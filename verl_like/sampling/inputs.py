@@ -10,22 +10,22 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from verl_like.agents.roster import Roster
+from verl_like.agents.registry import AgentRegistry
 from verl_like.chat.images import ImageStore
-from verl_like.chat.template import READS_PLAIN_TEXT, ChatTemplate
+from verl_like.chat.template import ChatTemplate, mark_reads_plain_text
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import trains_reward_model
 from verl_like.config.schema import is_supervised, max_rollout_length
 from verl_like.config.sections.episodes import SINGLE_TURN
-from verl_like.data.prompt_set import Prompts
-from verl_like.data.prompts import Encoder, Prompt
-from verl_like.data.rows import Row, read_rows, row_of
-from verl_like.data.supervised import DemonstrationEncoder, ExampleEncoder
-from verl_like.data.supervised_formats import example_row
-from verl_like.data.table import Table
+from verl_like.data.dataset import PromptDataset
+from verl_like.data.prompts import Prompt, PromptEncoder
+from verl_like.data.row_table import RowTable
+from verl_like.data.rows import Row, parse_prompt_row, read_rows
+from verl_like.data.supervised import DemonstrationEncoder, SupervisedEncoder
+from verl_like.data.supervised_formats import parse_supervised_row
 from verl_like.errors import ConfigError, DataError
 from verl_like.models.loading import ModelSource
-from verl_like.models.reward_output import reward_output
+from verl_like.models.reward_output import build_logits_to_reward
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
 from verl_like.rewards.mix import RewardMix
 from verl_like.roles.specs import model_source, role_source
@@ -53,7 +53,7 @@ class Inputs:
     """What `read_inputs` found."""
 
     rewards: RewardMix
-    agents: Roster
+    agents: AgentRegistry
     source: ModelSource  # The actor's.
     template: ChatTemplate
     processor: ImageProcessor | None
@@ -87,12 +87,12 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     """Read, check and tokenize the run's inputs. With `cache_tokens`, every prompt's tokens stay in memory."""
     data, trainer = config.data, config.trainer
     source = model_source(config)
-    rewards, agents = RewardMix(config.reward), Roster(config.rollout)
+    rewards, agents = RewardMix(config.reward), AgentRegistry(config.rollout)
     train_rows, val_rows = _read_splits(config, rewards, agents)
 
     image_store = ImageStore(Path(trainer.default_local_dir, "images_in_use").expanduser().absolute())
     may_get_images = bool(agents.used - {SINGLE_TURN})  # A tool's reply may hold one.
-    if has_vision(source.config()) and (may_get_images or any(row.pictures for row in chain(train_rows, val_rows))):
+    if has_vision(source.config()) and (may_get_images or any(row.images for row in chain(train_rows, val_rows))):
         source = replace(source, images=ImageSettings(image_store.directory, data.mm_processor_kwargs))
     tokenizer, processor = source.tokenizer(config.model.custom_chat_template), source.image_processor()
     if processor and processor.chat_template and not config.model.custom_chat_template:
@@ -103,14 +103,14 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     if trains_reward_model(config):
         _prepare_reward_model(source, tokenizer, train_rows)
 
-    validation = Prompts(val_rows, encoder)
+    validation = PromptDataset(val_rows, encoder)
     weight = _SUPERVISED_ROW_WEIGHT if is_supervised(data) else 1
     cache_tokens = cache_tokens or len(train_rows) * weight <= MAX_CACHED_ROWS
-    training = Prompts(train_rows, encoder, None if cache_tokens else _safe_prompt_length(config, source))
+    training = PromptDataset(train_rows, encoder, None if cache_tokens else _safe_prompt_length(config, source))
     longest_prompt, longest_sequence = _longest_lengths(config, training, validation, bool(agents.graphs))
     _check_fills_a_batch(config, len(training), len(train_rows))
     if val_rows and not len(validation):
-        raise DataError(f"Every row of {', '.join(data.val_files)} is too long. Raise {encoder.limit}.")
+        raise DataError(f"Every row of {', '.join(data.val_files)} is too long. Raise {encoder.limit_description}.")
     val_prompts = list(validation)
     if 0 < data.val_max_samples < len(val_prompts):
         val_prompts = random.Random(trainer.seed).sample(val_prompts, data.val_max_samples)
@@ -142,7 +142,7 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     return inputs
 
 
-def _read_splits(config: Config, rewards: RewardMix, agents: Roster) -> tuple[Table[Row], Table[Row]]:
+def _read_splits(config: Config, rewards: RewardMix, agents: AgentRegistry) -> tuple[RowTable[Row], RowTable[Row]]:
     """The training and validation rows. Each is checked against its agent and its rewards."""
     data = config.data
     train_sources = [*data.train_files, *agents.tasks("train")]
@@ -156,7 +156,7 @@ def _read_splits(config: Config, rewards: RewardMix, agents: Roster) -> tuple[Ta
     def inspect(row: Row) -> Collection[str]:
         return () if is_supervised(data) else rewards.check(row, agents.check(row) in agents.environments)
 
-    parse = row_of if data.kind == "prompts" else example_row
+    parse = parse_prompt_row if data.kind == "prompts" else parse_supervised_row
     train_rows = read_rows(train_sources, data, inspect, parse)
     val_rows = read_rows([*data.val_files, *agents.tasks("validation")], data, inspect, parse)
     if not is_supervised(data):
@@ -164,13 +164,13 @@ def _read_splits(config: Config, rewards: RewardMix, agents: Roster) -> tuple[Ta
     return train_rows, val_rows
 
 
-def _build_encoder(config: Config, template: ChatTemplate, agents: Roster) -> Encoder:
+def _build_encoder(config: Config, template: ChatTemplate, agents: AgentRegistry) -> PromptEncoder:
     if config.data.kind == "prompts":
-        return Encoder(template, config.data, agents.tools_of)
+        return PromptEncoder(template, config.data, agents.get_tool_schemas)
     if config.data.kind == "demonstrations":
         teacher_template = config.algorithm.distill.demonstration_template
-        return DemonstrationEncoder(template, config.data, agents.tools_of, teacher_template)
-    return ExampleEncoder(template, config.data)
+        return DemonstrationEncoder(template, config.data, agents.get_tool_schemas, teacher_template)
+    return SupervisedEncoder(template, config.data)
 
 
 def _check_fills_a_batch(config: Config, num_usable: int, num_rows: int) -> None:
@@ -183,7 +183,7 @@ def _check_fills_a_batch(config: Config, num_usable: int, num_rows: int) -> None
         )
 
 
-def _build_order(config: Config, prompts: Prompts, agents: Roster) -> tuple[PromptOrder, int]:
+def _build_order(config: Config, prompts: PromptDataset, agents: AgentRegistry) -> tuple[PromptOrder, int]:
     """The order of the training prompts, and the run's number of steps."""
     data, trainer, batch_size = config.data, config.trainer, config.data.train_batch_size
     default_epochs = _DEFAULT_SUPERVISED_EPOCHS if is_supervised(data) else _DEFAULT_RL_EPOCHS
@@ -206,18 +206,18 @@ def _build_order(config: Config, prompts: Prompts, agents: Roster) -> tuple[Prom
 def _check_other_models(config: Config, inputs: Inputs) -> None:
     """Raise now what loading the reward model or the teacher would raise later."""
     if config.reward.reward_model.enable and not is_supervised(config.data):
-        reward_output(role_source(config, roles.scorer(config)))
+        build_logits_to_reward(role_source(config, roles.scorer(config)))
     if config.teacher.path:
         inputs.align_with_actor(role_source(config, roles.teacher(config)))
     if config.teacher.endpoint.url and inputs.source.images:
         raise ConfigError("teacher.endpoint.url is sent token ids alone, and the data has images. Set teacher.path.")
 
 
-def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: Table[Row]) -> None:
+def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: RowTable[Row]) -> None:
     if source.images:
         raise ConfigError("algorithm=rm reads text alone, and the data has images.")
-    if len(rows) and all(isinstance(answer, str) for answer in rows[0].given.answers):  # type: ignore[union-attr]
-        tokenizer.init_kwargs[READS_PLAIN_TEXT] = True
+    if len(rows) and all(isinstance(answer, str) for answer in rows[0].supervision.responses):  # type: ignore[union-attr]
+        mark_reads_plain_text(tokenizer)
 
 
 def _safe_prompt_length(config: Config, source: ModelSource) -> int:
@@ -230,7 +230,9 @@ def _safe_prompt_length(config: Config, source: ModelSource) -> int:
     return min(limits)
 
 
-def _longest_lengths(config: Config, training: Prompts, validation: Prompts, has_graphs: bool) -> tuple[int, int]:
+def _longest_lengths(
+    config: Config, training: PromptDataset, validation: PromptDataset, has_graphs: bool
+) -> tuple[int, int]:
     """The longest prompt, and the longest sequence that any role will meet."""
     prompt = max(training.longest_prompt, validation.longest_prompt)
     if is_supervised(config.data):
@@ -247,14 +249,14 @@ def _longest_lengths(config: Config, training: Prompts, validation: Prompts, has
     return prompt, max_rollout_length(config, prompt)
 
 
-def _environment_mixture(prompts: Prompts, agents: Roster) -> list[tuple[float, list[int]]]:
+def _environment_mixture(prompts: PromptDataset, agents: AgentRegistry) -> list[tuple[float, list[int]]]:
     """Each environment's weight and rows, if any has a weight. One without has 1, as have all other rows together."""
     weights = {name: spec.weight for name, spec in agents.environments.items()}
     if all(weight is None for weight in weights.values()):
         return []
     rows = defaultdict[str, list[int]](list)
     for index, row in enumerate(prompts.rows()):
-        rows[name if (name := agents.name_for(row)) in weights else ""].append(index)
+        rows[name if (name := agents.get_agent_name(row)) in weights else ""].append(index)
     mixture = [(1.0 if (weight := weights.get(name)) is None else weight, rows[name]) for name in sorted(rows)]
     if not any(weight for weight, _ in mixture):
         raise ConfigError("Every environment of rollout.agent.environments has weight 0. Raise one.")

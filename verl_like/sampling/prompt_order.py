@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from verl_like.data.prompt_set import Prompts
+from verl_like.data.dataset import PromptDataset
 from verl_like.data.prompts import Prompt
 
 
@@ -28,7 +28,7 @@ class PromptOrder:
 
     def __init__(
         self,
-        prompts: Sequence[Prompt] | Prompts,
+        prompts: Sequence[Prompt] | PromptDataset,
         batch_size: int,
         epochs: int | None,
         seed: int | None,

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from verl_like.agents.conversation import Conversation, Setting
+from verl_like.agents.conversation import Conversation, EpisodeContext
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.errors import UserError, WorkerLost
@@ -60,7 +60,9 @@ class Sampler:
         self.rollout = rollout
         self._config, self._inputs, self._rewards = config, inputs, rewards
         self._recoveries, self._loop, self._draft_hints = recoveries, loop, draft_hints
-        self._setting = Setting(inputs.template, config.rollout.multi_turn, inputs.image_store, inputs.longest_sequence)
+        self._episode_context = EpisodeContext(
+            inputs.template, config.rollout.multi_turn, inputs.image_store, inputs.longest_sequence
+        )
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
 
@@ -95,7 +97,7 @@ class Sampler:
             if attempt == trainer.max_restarts or not (reason := _reason_to_retry(samples, scores)):
                 break
             backoff = trainer.retry_backoff * 2**attempt
-            self._recoveries.note("batch_retries", reason, f"The batch is drawn again in {backoff:g} s")
+            self._recoveries.record("batch_retries", reason, f"The batch is drawn again in {backoff:g} s")
             self._wait([self._spawn(asyncio.sleep(backoff))])
             groups = self.start([group.draw for group in groups], groups[0].samples)
         num_failures = self._report_failures(samples, scores, limit_failures)
@@ -131,15 +133,15 @@ class Sampler:
         hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
         episodes = []
         for index, (params, generate) in enumerate(zip(samples, route, strict=True)):
-            params = params.seeded(*draw.seed_key, index, hints=hints)
+            params = params.with_derived_seed(*draw.seed_key, index, hints=hints)
             episodes.append(self._spawn(self._run_episode(draw, prompt_ids, params, generate)))
         return Group(draw, samples, self.rollout.policy.version, episodes)
 
     async def _run_episode(
         self, draw: Draw, prompt_ids: tuple[int, ...], params: SamplingParams, generate: Generate
     ) -> Sample:
-        conversation = Conversation(self._setting, draw.prompt.row, prompt_ids, generate, params)
-        await self._inputs.agents.play(conversation)
+        conversation = Conversation(self._episode_context, draw.prompt.row, prompt_ids, generate, params)
+        await self._inputs.agents.run_episode(conversation)
         generated_at = time.perf_counter()
         return Sample(
             draw=draw,
@@ -180,7 +182,7 @@ class Sampler:
         failure, first = failed[0]
         report = (
             f"{failure}\nScoring failed on {len(failed)} of {len(samples)} samples; "
-            f"that was the first, for {first.draw.prompt.row.place}."
+            f"that was the first, for {first.draw.prompt.row.location}."
         )
         if not limit_failures:
             logger.warning("%s", report)

@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 
 from verl_like.agents.conversation import Conversation
-from verl_like.batch import Batch, flatten, host_tensor
-from verl_like.data.supervised import Demonstrated
+from verl_like.batch import Batch, cpu_tensor, to_token_column
+from verl_like.data.supervised import DemonstrationPrompt
 from verl_like.rewards.function import Score
 from verl_like.sampling.scoring import PartialScores
 from verl_like.sampling.state import Draw
@@ -27,7 +27,7 @@ class Sample:
     @property
     def response_ids(self) -> list[int]:
         """The tokens of the trajectory that holds the episode's final response."""
-        return self.conversation.last.episode.token_ids
+        return self.conversation.last_branch.trajectory.token_ids
 
 
 def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch:
@@ -36,34 +36,38 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     An episode's rows are adjacent, and the one with `branch` 0 holds its final response.
     """
     numbered = [
-        (index, *branch) for index, sample in enumerate(samples) for branch in enumerate(sample.conversation.spoken)
+        (index, *branch)
+        for index, sample in enumerate(samples)
+        for branch in enumerate(sample.conversation.trainable_branches)
     ]
     owners, numbers, branches = zip(*numbered, strict=True)
-    episodes, template = [branch.episode for branch in branches], samples[0].conversation.template
-    batch = Batch.of([b.prompt_ids for b in branches], [e.token_ids for e in episodes], [e.mask for e in episodes])
-    batch["rollout_log_probs"] = flatten((episode.log_probs for episode in episodes), torch.float)
-    batch["version"] = flatten((episode.versions for episode in episodes), torch.long)
-    batch["truncated"] = host_tensor([episode.truncated for episode in episodes], torch.bool)
-    batch["branch"] = host_tensor(numbers, torch.long)
+    episodes, template = [branch.trajectory for branch in branches], samples[0].conversation.template
+    batch = Batch.from_token_ids(
+        [b.prompt_ids for b in branches], [e.token_ids for e in episodes], [e.mask for e in episodes]
+    )
+    batch["rollout_log_probs"] = to_token_column((episode.log_probs for episode in episodes), torch.float)
+    batch["version"] = to_token_column((episode.versions for episode in episodes), torch.long)
+    batch["truncated"] = cpu_tensor([episode.truncated for episode in episodes], torch.bool)
+    batch["branch"] = cpu_tensor(numbers, torch.long)
     inputs = {ids: template.decode(ids) for ids in set(batch["prompt_ids"])}
     batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]
     batch["output"] = [
-        samples[index].conversation.text_of(branch) for index, branch in zip(owners, branches, strict=True)
+        samples[index].conversation.decode_trajectory(branch) for index, branch in zip(owners, branches, strict=True)
     ]
 
     def set_per_episode(name: str, values: Sequence[Any], dtype: torch.dtype | None = None) -> None:
         column = [values[owner] for owner in owners]
-        batch[name] = host_tensor(column, dtype) if dtype else column
+        batch[name] = cpu_tensor(column, dtype) if dtype else column
 
-    if isinstance(samples[0].draw.prompt, Demonstrated):
-        prompts = cast(list[Demonstrated], [sample.draw.prompt for sample in samples])
+    if isinstance(samples[0].draw.prompt, DemonstrationPrompt):
+        prompts = cast(list[DemonstrationPrompt], [sample.draw.prompt for sample in samples])
         set_per_episode("teacher_prompt_ids", [tuple(prompt.teacher_ids) for prompt in prompts])
     set_per_episode("group", [sample.draw.number for sample in samples], torch.long)
     set_per_episode("temperature", [sample.temperature for sample in samples], torch.double)
     set_per_episode("num_turns", [sample.conversation.turns for sample in samples], torch.long)
     # A response with no tool reply in it is all the policy's own, so it need not be decoded again.
     own = [
-        text if all(branch.episode.mask) else samples[index].conversation.own_text
+        text if all(branch.trajectory.mask) else samples[index].conversation.policy_text
         for (index, number, branch), text in zip(numbered, batch["output"], strict=True)
         if not number
     ]

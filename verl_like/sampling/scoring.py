@@ -8,10 +8,10 @@ from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch
-from verl_like.chat.template import READS_PLAIN_TEXT, ChatTemplate
+from verl_like.chat.messages import join_content
+from verl_like.chat.template import ChatTemplate, reads_plain_text
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.data.rows import text_of
 from verl_like.errors import DataError
 from verl_like.rewards.function import Score
 from verl_like.rewards.judge import Judge
@@ -40,9 +40,9 @@ class RewardModel:
     def score(self, conversations: Sequence[Conversation]) -> list[Score]:
         """Score the conversations in one pass."""
         encoded = list(map(self._encode, conversations))
-        batch = Batch.of([each["input_ids"] for each in encoded], [[0]] * len(encoded))
+        batch = Batch.from_token_ids([each["input_ids"] for each in encoded], [[0]] * len(encoded))
         batch["token_types"] = [each.get("token_type_ids") for each in encoded]
-        return [Score.of(value) for value in self._model.values(batch).tolist()]
+        return [Score.from_value(value) for value in self._model.values(batch).tolist()]
 
     def take_num_truncated(self) -> int:
         """How many conversations were cut to the model's length since the last call."""
@@ -50,14 +50,16 @@ class RewardModel:
         return count
 
     def _encode(self, conversation: Conversation) -> dict[str, Any]:
-        tokenizer, as_data = self._tokenizer, self._template.as_data
-        if tokenizer.init_kwargs.get(READS_PLAIN_TEXT):
-            text = as_data(text_of(conversation.row.prompt) + conversation.own_text) + (tokenizer.eos_token or "")
+        tokenizer, escape_control_tokens = self._tokenizer, self._template.escape_control_tokens
+        if reads_plain_text(tokenizer):
+            text = escape_control_tokens(join_content(conversation.row.prompt) + conversation.policy_text) + (
+                tokenizer.eos_token or ""
+            )
             return self._truncate_left(tokenizer(text, verbose=False)["input_ids"])
         if not tokenizer.chat_template:
             pair = (
-                "\n\n".join(as_data(each["content"]) for each in conversation.row.messages),
-                as_data(conversation.own_text),
+                "\n\n".join(escape_control_tokens(each["content"]) for each in conversation.row.messages),
+                escape_control_tokens(conversation.policy_text),
             )
             encoded = dict(tokenizer(*pair, verbose=False))
             if len(encoded["input_ids"]) > self._limit:
@@ -66,13 +68,13 @@ class RewardModel:
             return encoded
         roles = {} if self._template.has_tool_role else {"tool": "user"}
         messages = [
-            {"role": roles.get(each["role"], each["role"]), "content": as_data(each["content"])}
-            for each in conversation.last.messages
+            {"role": roles.get(each["role"], each["role"]), "content": escape_control_tokens(each["content"])}
+            for each in conversation.last_branch.messages
         ]
         try:
-            [ids] = self._template.prompts([self._template.render(messages)])
+            [ids] = self._template.encode_prompts([self._template.render(messages)])
         except ValueError as error:
-            raise DataError(f"{conversation.row.place}: for the reward model, {error}") from None
+            raise DataError(f"{conversation.row.location}: for the reward model, {error}") from None
         return self._truncate_left(ids)
 
     def _truncate_left(self, ids: list[int]) -> dict[str, Any]:
@@ -103,14 +105,14 @@ class RewardManager:
         """The scores of the reward function, the judge and the environment."""
         if conversation.failure:
             return {"episode": Score(failure=conversation.failure)}
-        row, rewards, messages = conversation.row, conversation.rewards, conversation.last.messages
-        wanted, pending = self._mix.parts(row, "environment" in rewards), {}
+        row, rewards, messages = conversation.row, conversation.rewards, conversation.last_branch.messages
+        wanted, pending = self._mix.select_components(row, "environment" in rewards), {}
         if "rule" in wanted:
-            text = conversation.own_text if self._mix.function.is_built_in else conversation.text
+            text = conversation.policy_text if self._mix.function.is_built_in else conversation.text
             pending["rule"] = self._pool.score(row, text, messages)
         if self._judge and "judge" in wanted:
-            transcript = None if all(conversation.last.episode.mask) else messages
-            pending["judge"] = self._judge.score(row, conversation.own_text, transcript)
+            transcript = None if all(conversation.last_branch.trajectory.mask) else messages
+            pending["judge"] = self._judge.score(row, conversation.policy_text, transcript)
         scores = (
             await asyncio.gather(*pending.values()) if len(pending) > 1 else [await one for one in pending.values()]
         )

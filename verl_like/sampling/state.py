@@ -6,7 +6,7 @@ from typing import Any
 from verl_like.data.prompts import Prompt
 from verl_like.sampling.draft_hints import DraftHints
 from verl_like.sampling.prompt_order import PromptOrder
-from verl_like.tracking.summaries import worst_score
+from verl_like.tracking.data_metrics import worst_score
 
 
 @dataclass(frozen=True, kw_only=True)

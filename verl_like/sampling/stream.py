@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from verl_like.algorithms.loss import STALE
 from verl_like.algorithms.reward_shaping import extract_greedy_baseline, overlong_penalty
-from verl_like.algorithms.schedules import temperature
+from verl_like.algorithms.rollout_correction import STALE_COLUMN
+from verl_like.algorithms.schedules import compute_temperature
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.keys import MOST_SAMPLES
@@ -21,8 +21,8 @@ from verl_like.sampling.source import Measure, StreamEnded, ValGenerations
 from verl_like.sampling.staleness import InFlightGroups
 from verl_like.sampling.state import Draw, StreamState
 from verl_like.sampling.validation import validate
+from verl_like.tracking.data_metrics import compute_data_metrics
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.tracking.summaries import batch_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Stream:
         rollout, settings = self.sampler.rollout, self.config.rollout
         self._idle_timer.start(rollout.fleet.busy_seconds())
         self._in_flight.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
-        self.metrics.record({"rollout/temperature": temperature(settings, step, total_steps)})
+        self.metrics.record({"rollout/temperature": compute_temperature(settings, step, total_steps)})
         batch, num_used = self._fill_batch(step, total_steps)
         self.state.consume(num_used)
         self._in_flight.forget_before(self.state.num_draws + num_used)
@@ -104,7 +104,7 @@ class Stream:
 
     def end_step(self, batch: Batch, step: int) -> None:
         rollout = self.sampler.rollout
-        self.metrics.record(batch_metrics(batch))
+        self.metrics.record(compute_data_metrics(batch))
         self.dumper.dump_batch(batch, step)
         rollout.sync_weights()
         self.metrics.record(self._idle_timer.stop(rollout.fleet.busy_seconds()) | rollout.fleet.take_metrics())
@@ -175,7 +175,7 @@ class Stream:
     def _start_groups(self, draws: list[Draw], step: int, total_steps: int) -> None:
         """Start those that are not in flight, at the temperature of the step that is expected to train on them."""
         settings = self.config.rollout
-        params = self.sampler.params(temperature(settings, step, total_steps), settings.top_p, settings.top_k)
+        params = self.sampler.params(compute_temperature(settings, step, total_steps), settings.top_p, settings.top_k)
         samples = [params] * self.n
         if self.greedy:
             samples.append(self.sampler.params(0.0))
@@ -200,7 +200,7 @@ class Stream:
         mean = staleness.sum() / batch.mask.sum().clamp(min=1)
         self.metrics.record({"training/staleness/max": staleness.max(), "training/staleness/mean": mean})
         if self.config.rollout.correct_staleness and staleness.any():
-            batch[STALE] = staleness > 0
+            batch[STALE_COLUMN] = staleness > 0
 
     def _tally(self, num_kept: int, num_seen: int) -> str:
         names, batch_size = " and ".join(each.name for each in self.filters), self.config.data.train_batch_size

@@ -7,18 +7,18 @@ from typing import cast
 
 import torch
 
-from verl_like.batch import Batch, host_tensor
+from verl_like.batch import Batch, cpu_tensor
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
-from verl_like.data.supervised import Answer, Example
+from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.roles import Rollout
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import Measure, StreamEnded, ValGenerations, apply_measure, evenly_spaced
 from verl_like.sampling.state import StreamState
+from verl_like.tracking.data_metrics import compute_length_metrics
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.tracking.summaries import size_metrics
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class SupervisedLoader:
         return self._collate([draw.prompt for draw in draws])
 
     def end_step(self, batch: Batch, step: int) -> None:
-        self.metrics.record(size_metrics(batch))
+        self.metrics.record(compute_length_metrics(batch))
         self.dumper.dump_batch(batch, step)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
@@ -73,32 +73,32 @@ class SupervisedLoader:
             self.rollout.drop_requests()
 
     def _collate(self, prompts: Sequence[Prompt]) -> Batch:
-        examples = cast(Sequence[Example], prompts)
-        self.inputs.image_store.add(picture for example in examples for picture in example.row.pictures)
+        examples = cast(Sequence[SupervisedExample], prompts)
+        self.inputs.image_store.add(image for example in examples for image in example.row.images)
         rows = [
             (index, self._with_reward_token(answer))
             for index, example in enumerate(examples)
-            for answer in example.answers
+            for answer in example.sequences
         ]
-        batch = Batch.of(
-            [answer.token_ids[: answer.start] for _, answer in rows],
-            [answer.token_ids[answer.start :] for _, answer in rows],
+        batch = Batch.from_token_ids(
+            [answer.token_ids[: answer.prompt_length] for _, answer in rows],
+            [answer.token_ids[answer.prompt_length :] for _, answer in rows],
             [answer.mask for _, answer in rows],
         )
-        batch["group"] = batch["pair"] = host_tensor([index for index, _ in rows], torch.long)
-        batch["chosen"] = host_tensor([answer.label for _, answer in rows], torch.bool)
-        margins = [example.row.given.margin if example.row.given else 0 for example in examples]
-        batch["margin"] = host_tensor([margins[index] for index, _ in rows], torch.float)
+        batch["group"] = batch["pair"] = cpu_tensor([index for index, _ in rows], torch.long)
+        batch["chosen"] = cpu_tensor([answer.label for _, answer in rows], torch.bool)
+        margins = [example.row.supervision.margin if example.row.supervision else 0 for example in examples]
+        batch["margin"] = cpu_tensor([margins[index] for index, _ in rows], torch.float)
         return batch
 
-    def _with_reward_token(self, answer: Answer) -> Answer:
+    def _with_reward_token(self, answer: SupervisedSequence) -> SupervisedSequence:
         """For a reward model, add one token and train only that: a value is computed from the tokens before its own."""
         if self.reward_pad_id is None:
             return answer
         token_ids = list(answer.token_ids)
-        while len(token_ids) > answer.start and token_ids[-1] == self.reward_pad_id:
+        while len(token_ids) > answer.prompt_length and token_ids[-1] == self.reward_pad_id:
             token_ids.pop()
-        return Answer([*token_ids, 0], bytes(len(token_ids) - answer.start) + b"\1", answer.label)
+        return SupervisedSequence([*token_ids, 0], bytes(len(token_ids) - answer.prompt_length) + b"\1", answer.label)
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
         """One single-turn response to each prompt."""
@@ -117,7 +117,7 @@ class SupervisedLoader:
         tasks = []
         for index, (prompt, [generate]) in enumerate(zip(prompts, routes, strict=True)):
             max_tokens = max(min(params.max_tokens, max_length - len(prompt.token_ids)), 1)
-            request = generate(tuple(prompt.token_ids), params.seeded(index, max_tokens=max_tokens))
+            request = generate(tuple(prompt.token_ids), params.with_derived_seed(index, max_tokens=max_tokens))
             tasks.append(asyncio.ensure_future(request, loop=self.loop))
         rollout.wait(tasks)
         # If one has failed, others are unfinished, and its error is the one to raise.

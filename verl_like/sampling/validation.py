@@ -9,7 +9,7 @@ from verl_like.data.prompts import Prompt
 from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.source import Measure, ValGenerations, apply_measure, evenly_spaced
 from verl_like.sampling.state import Draw, WorstScores
-from verl_like.tracking.summaries import means
+from verl_like.tracking.data_metrics import average_records
 
 _VALIDATION_STREAM = -1  # Its seeds are apart from training's, and the same at every step and for every model.
 
@@ -44,7 +44,7 @@ def validate(
     scores, scored = batch["score"].tolist(), batch["scored"].tolist()
     for rows in batch.rows_by("data_source"):
         records = _score_records(batch, rows, worst)
-        for name, mean in means(records).items():
+        for name, mean in average_records(records).items():
             section = "val-core" if name == "acc" else "val-aux"
             metrics[f"{section}/{batch['data_source'][rows[0]]}/{name}/mean@{settings.n}"] = mean
 

@@ -23,7 +23,7 @@ from verl_like.rollout.requests import SamplingParams
 from verl_like.serving import openai
 from verl_like.serving.messages import Chat, Completion, Generate, OpenAIRequest, Refusal, Update
 from verl_like.serving.model import ServedModel
-from verl_like.tracking.metrics import plain
+from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
@@ -192,8 +192,8 @@ def _parsed(body: bytearray, kind: type[M]) -> M:
 
 def _perhaps_streamed(asked: OpenAIRequest, reply: dict[str, Any]) -> Any:
     if not asked.stream:
-        return plain(reply)
-    return Response("".join(openai.events(plain(reply), asked)), media_type="text/event-stream")
+        return to_jsonable(reply)
+    return Response("".join(openai.events(to_jsonable(reply), asked)), media_type="text/event-stream")
 
 
 def _error(error: Exception, status: int) -> Response:

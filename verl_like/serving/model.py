@@ -14,7 +14,7 @@ from verl_like.errors import EngineLost, WorkerError, WorkerLost
 from verl_like.fleet.base import WeightVersion
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.models.weights.names import weight_shapes
-from verl_like.rollout.engine import temperature_fault
+from verl_like.rollout.engine import find_temperature_error
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.messages import Refusal
 from verl_like.serving.uploads import Uploads
@@ -29,8 +29,8 @@ _COLDEST = 1e-4  # Below it, logits overflow, and take the whole batch with them
 class ServedModel:
     def __init__(self, fleet: ReplicaFleet, template: ChatTemplate, scratch: Path, config: Config) -> None:
         self._fleet, self._config, self.template, spec = fleet, config, template, fleet.spec
-        skeleton = spec.source.skeleton()
-        self.name, self.max_length = config.serve.model_name or str(config.model.path), spec.longest_sequence
+        skeleton = spec.source.build_skeleton()
+        self.name, self.max_length = config.serve.model_name or str(config.model.path), spec.max_model_len
         self.stop_ids = frozenset({*spec.source.stop_ids(template.tokenizer), *config.rollout.stop_token_ids})
         self.call_format, self.uploads = config.rollout.multi_turn.format, Uploads(scratch, weight_shapes(skeleton))
         self._vocabulary = skeleton.get_input_embeddings().num_embeddings
@@ -114,9 +114,9 @@ class ServedModel:
         async with self._changing:
             return await self._watching(self._fleet.score(token_ids)) if token_ids[1:] else []
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         async with self._changing:
-            return await self._watching(self._fleet.likeliest(token_ids)) if token_ids[1:] else []
+            return await self._watching(self._fleet.score_top1(token_ids)) if token_ids[1:] else []
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
@@ -139,7 +139,7 @@ class ServedModel:
                 raise Refusal(f"Token ids must be from 0 to {self._vocabulary - 1}.")
         if 0 < params.temperature < _COLDEST:
             raise Refusal(f"temperature must be 0, or at least {_COLDEST}.")
-        if fault := temperature_fault(self._fleet.spec.engine, params.temperature):
+        if fault := find_temperature_error(self._fleet.spec.engine, params.temperature):
             raise Refusal(fault)
         answer = params.max_tokens
         if not prompt_ids or len(prompt_ids) + answer > self.max_length:

@@ -12,9 +12,9 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from verl_like.chat.messages import normalize_message
 from verl_like.chat.template import ChatTemplate
-from verl_like.chat.tool_calls import parse_calls, without_calls
-from verl_like.data.rows import message_of
+from verl_like.chat.tool_calls import parse_tool_calls, strip_tool_calls
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.messages import Chat, Completion, OpenAIRequest, Refusal
 from verl_like.serving.model import ServedModel
@@ -48,7 +48,7 @@ async def complete(model: ServedModel, request: Completion) -> Json:
 
 async def _likeliest(model: ServedModel, token_ids: list[int]) -> Sequence[tuple[int, float] | None]:
     """In each place. An engine needs room for one more token, so the last place of a full sequence has none."""
-    found = [None, *await model.likeliest(token_ids[: model.max_length - 1])]
+    found = [None, *await model.score_top1(token_ids[: model.max_length - 1])]
     return found + [None] * (len(token_ids) - len(found))
 
 
@@ -67,7 +67,9 @@ def _completion_logprobs(
 async def chat(model: ServedModel, request: Chat) -> Json:
     tools, choices = request.tools if request.tool_choice == "auto" else [], list[Json]()
     try:
-        messages = [_with_parsed_calls(message_of(each, f"messages[{at}]")) for at, each in enumerate(request.messages)]
+        messages = [
+            _with_parsed_calls(normalize_message(each, f"messages[{at}]")) for at, each in enumerate(request.messages)
+        ]
         if any("images" in message for message in messages):
             raise ValueError("the server reads text alone.")
         prompt = _tokenized(model, _template(model, request).render(messages, tools)[0], is_plain=False)
@@ -133,7 +135,7 @@ def _tokenized(model: ServedModel, text: str, is_plain: bool) -> list[int]:
     if len(text) > _MOST_CHARACTERS_A_TOKEN * model.max_length:
         raise Refusal(f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens.")
     text = text.encode(errors="replace").decode()
-    if model.template.abridged(text, model.max_length) != text:
+    if model.template.abridge(text, model.max_length) != text:
         raise Refusal(f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens.")
     return model.template.tokenizer(text, add_special_tokens=is_plain, verbose=False)["input_ids"]
 
@@ -149,7 +151,9 @@ async def _sample(
         model.check(prompt, replace(params, max_tokens=max(length, 1)))
     if not length:  # It asks only for its prompts' log-probs.
         return [(Generation([], [], "length", 0), "")] * (len(prompts) * request.n)
-    samples = (model.generate(prompt, params.seeded(number)) for prompt in prompts for number in range(request.n))
+    samples = (
+        model.generate(prompt, params.with_derived_seed(number)) for prompt in prompts for number in range(request.n)
+    )
     stops = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop))
     return [_cut(model, answer, stops) for answer in await asyncio.gather(*samples)]
 
@@ -179,13 +183,15 @@ def _message(model: ServedModel, answer: Generation, text: str, tools: list[Json
     }
     said = answer.token_ids[:-1] if answer.token_ids[-1] in model.stop_ids else answer.token_ids
     written = model.template.decode(said, special=True)  # A call's tags may be special tokens.
-    calls = parse_calls(written, model.call_format) if tools else []
-    if not calls or any(call.fault or call.name not in schemas for call in calls):
+    calls = parse_tool_calls(written, model.call_format) if tools else []
+    if not calls or any(call.error or call.name not in schemas for call in calls):
         return {"role": "assistant", "content": text}
-    functions = [{"name": call.name, "arguments": json.dumps(call.typed(schemas[call.name]))} for call in calls]
+    functions = [
+        {"name": call.name, "arguments": json.dumps(call.coerce_arguments(schemas[call.name]))} for call in calls
+    ]
     return {
         "role": "assistant",
-        "content": without_calls(written, model.call_format) or None,
+        "content": strip_tool_calls(written, model.call_format) or None,
         "tool_calls": [
             {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
             for index, function in enumerate(functions)

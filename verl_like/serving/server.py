@@ -21,9 +21,9 @@ from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.job.signals import StopRequest
 from verl_like.roles.specs import model_source
-from verl_like.rollout.choice import rollout_spec
 from verl_like.rollout.engine import REMOTE
-from verl_like.rpc.local_token import issued_token, token_file
+from verl_like.rollout.selection import build_rollout_spec
+from verl_like.rpc.local_token import get_token_path, issue_token
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def serve(config: Config) -> None:
         weights_token = token or _issue_token(listener, stack, settings)
         resources = stack.enter_context(closing(ClusterResources(config)))
         longest = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
-        spec = rollout_spec(
+        spec = build_rollout_spec(
             config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
         )
         template = ChatTemplate(
@@ -88,7 +88,7 @@ def serve(config: Config) -> None:
 def _issue_token(listener: socket.socket, stack: ExitStack, settings: ServeConfig) -> str:
     """Other users of this machine reach loopback too."""
     try:
-        token = stack.enter_context(issued_token(file := token_file(*listener.getsockname()[:2])))
+        token = stack.enter_context(issue_token(file := get_token_path(*listener.getsockname()[:2])))
     except (OSError, RuntimeError) as error:  # No home directory, or none that can be written.
         logger.warning("Nobody can update the weights (%s). To allow it, set %s.", error, settings.api_key_env)
         return secrets.token_urlsafe(32)

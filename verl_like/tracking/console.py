@@ -33,12 +33,12 @@ _VALIDATION_PREFIXES = ("val-core/", "validation/loss", "validation/token_accura
 _LEVEL_PREFIXES = {"warning": "Warning: ", "error": "Error: "}
 _ETA_WINDOW = 20  # The time left is estimated from this many recent steps.
 
-SPEAKER = ContextVar("current_run_name", default="")
+CURRENT_RUN_NAME = ContextVar("current_run_name", default="")
 """The name of the run that is writing, when several runs share one console."""
 
 
-class Output:
-    """The process-wide settings of `say`."""
+class _ConsoleState:
+    """The process-wide settings of `print_message`."""
 
     as_json = False
     log_files: ClassVar[dict[str, Path]] = {}  # By run name.
@@ -46,54 +46,54 @@ class Output:
 
 def set_json_output(enabled: bool) -> None:
     """Choose whether this process prints its messages as JSON objects or as text."""
-    Output.as_json = enabled
+    _ConsoleState.as_json = enabled
 
 
-def say(text: str, level: str = "info", stream: TextIO | None = None, **fields: Any) -> None:
+def print_message(text: str, level: str = "info", stream: TextIO | None = None, **fields: Any) -> None:
     """Print a message above the progress bar, with secrets redacted, and append it to the current run's log file.
 
     `fields` are meant for programs, and appear only in JSON output.
     """
     timestamp = datetime.now().astimezone().isoformat(timespec="milliseconds")
-    run_name = SPEAKER.get()
+    run_name = CURRENT_RUN_NAME.get()
     text = safe_text(text)
-    if Output.as_json:
+    if _ConsoleState.as_json:
         record = {"time": timestamp, "level": level}
         if run_name:
             record["run"] = run_name
         console_line = file_line = json.dumps({**record, "message": text, **fields})
     else:
         text = _LEVEL_PREFIXES.get(level, "") + text
-        console_line = f"[{one_line(run_name)}] {text}" if run_name else text
+        console_line = f"[{sanitize_line(run_name)}] {text}" if run_name else text
         file_line = f"{timestamp} {text}"
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     with suppress(OSError):  # The stream may be a file on a full disk.
         tqdm.write(console_line.encode(encoding, "replace").decode(encoding), stream)
         stream.flush()
-    if log_file := Output.log_files.get(run_name):
+    if log_file := _ConsoleState.log_files.get(run_name):
         with suppress(OSError), log_file.open("a", encoding="utf-8", errors="replace") as file:
             print(file_line, file=file)
 
 
 @contextmanager
-def copied_to(path: Path) -> Iterator[None]:
+def tee_to_file(path: Path) -> Iterator[None]:
     """Append the current run's messages to a log file too, until the block ends."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
-    run_name = SPEAKER.get()
-    Output.log_files[run_name] = path
+    run_name = CURRENT_RUN_NAME.get()
+    _ConsoleState.log_files[run_name] = path
     try:
         yield
     finally:
-        Output.log_files.pop(run_name, None)
+        _ConsoleState.log_files.pop(run_name, None)
 
 
 class LogHandler(logging.Handler):
-    """A logging handler that writes through `say`, and so above the progress bar."""
+    """A logging handler that writes through `print_message`, and so above the progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(self.format(record), "warning" if record.levelno >= logging.WARNING else "info")
+        print_message(self.format(record), "warning" if record.levelno >= logging.WARNING else "info")
 
 
 class Console:
@@ -103,7 +103,7 @@ class Console:
         self._enabled = enabled
         self._total_steps = total_steps
         self._step_seconds: deque[float] = deque(maxlen=_ETA_WINDOW)
-        wants_bar = enabled and not SPEAKER.get() and not Output.as_json
+        wants_bar = enabled and not CURRENT_RUN_NAME.get() and not _ConsoleState.as_json
         self._bar = tqdm(
             total=total_steps,
             initial=initial_step,
@@ -125,28 +125,28 @@ class Console:
                 form.format(metrics[name]) for name, form in _STEP_FORMATS.items() if metrics.get(name) is not None
             ]
             cells.append(f"{tqdm.format_interval(seconds_left)} left")  # For logs, which have no bar.
-            say(prefix + "  ".join(cells), step=step, metrics=metrics)
+            print_message(prefix + "  ".join(cells), step=step, metrics=metrics)
         for name, value in metrics.items():
             if name.startswith(_VALIDATION_PREFIXES) and value is not None:
-                label = one_line(name.partition("/")[2])
-                say(f"{prefix}held out: {label} {value:.3f}", step=step, metrics={name: value})
+                label = sanitize_line(name.partition("/")[2])
+                print_message(f"{prefix}validation: {label} {value:.3f}", step=step, metrics={name: value})
 
-    def answers(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
+    def show_validation_samples(self, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
         """Print each validation prompt with the model's responses before and after training."""
         if not self._enabled:
             return
         for old, new in zip(before, after, strict=False):
-            say(f"\n{one_line(new['question'])}")
+            print_message(f"\n{sanitize_line(new['question'])}")
             for label, sample in (("before", old), ("after ", new)):
                 score = f" [score {sample['score']:g}]" if "score" in sample else ""
-                say(f"  {label}{score}  {one_line(sample['output'])}")
+                print_message(f"  {label}{score}  {sanitize_line(sample['output'])}")
 
     def close(self) -> None:
         """Remove the progress bar."""
         self._bar.close()
 
 
-def one_line(text: str, width: int = 200) -> str:
+def sanitize_line(text: str, width: int = 200) -> str:
     """Turn untrusted text into one printable line, without its middle if it is longer than `width`.
 
     Control characters are dropped, so that a model's output cannot drive the terminal.

@@ -41,7 +41,7 @@ class Diagnosis:
         # Each is a validation score, and the training score at that time.
         self._validations = deque[tuple[float, float | None]](maxlen=3)
 
-    def see(self, step: int, metrics: Mapping[str, Any]) -> list[Symptom]:
+    def observe(self, step: int, metrics: Mapping[str, Any]) -> list[Symptom]:
         """Take in a step's metrics, and return the symptoms that appear for the first time."""
         self._record(metrics)
         checks = [self._check_entropy_collapse, self._check_rollout_mismatch, self._check_reward_hacking]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.tracking.trace import Spans
+from verl_like.tracking.trace import SpanRecorder
 
 
 class StepMetrics:
@@ -18,7 +18,7 @@ class StepMetrics:
 
     def __init__(self, recoveries: Recoveries | None = None) -> None:
         self.recoveries = recoveries or Recoveries()
-        self.spans = Spans()
+        self.spans = SpanRecorder()
         self._values: dict[str, Any] = {}
 
     def record(self, values: Mapping[str, Any]) -> None:
@@ -40,10 +40,10 @@ class StepMetrics:
     def take(self) -> dict[str, Any]:
         """Return the metrics as JSON values, and start again with none."""
         values, self._values = self._values, {}
-        return plain(values)
+        return to_jsonable(values)
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_step_records(path: Path) -> list[dict[str, Any]]:
     """Read the records that have a `step` from a JSON Lines file, such as metrics.jsonl, which need not exist.
 
     Any other line is skipped, since a crash, or a run that is still writing, may have left one cut off.
@@ -59,22 +59,22 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def numbers_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+def select_scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
     """Keep the metrics whose values are finite numbers."""
     return {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """Convert a value, recursively, to what strict JSON can hold.
 
     Tensors, arrays and NumPy scalars become lists and numbers, NaN and infinity become None, and other objects text.
     """
     if isinstance(value, Mapping):
-        return {str(key): plain(entry) for key, entry in value.items()}
+        return {str(key): to_jsonable(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(entry) for entry in value]
+        return [to_jsonable(entry) for entry in value]
     if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return to_jsonable(value.tolist())
     if isinstance(value, int | float):
         return value if abs(value) <= sys.float_info.max else None
     return value if value is None or isinstance(value, str) else str(value)

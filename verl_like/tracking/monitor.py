@@ -47,7 +47,7 @@ class Monitor:
         """Mark the run as not training: alive, but not ready."""
         self._last_step_time = None
 
-    def see(self, step: int, scalars: dict[str, float]) -> None:
+    def observe(self, step: int, scalars: dict[str, float]) -> None:
         """Publish a finished step's metrics. One that this step lacks, such as a validation score, keeps its value."""
         self._scalars = self._scalars | scalars
         self.begin(step)

@@ -29,7 +29,7 @@ class Recoveries:
         self.saved_step = -1  # The step of the last checkpoint that this process saved.
         self._unreported = deque[dict[str, str]](maxlen=100)
 
-    def note(self, kind: str, cause: str, remedy: str) -> None:
+    def record(self, kind: str, cause: str, remedy: str) -> None:
         """Count a recovery, log a warning about it, and queue it for the report. `remedy` says what is being done."""
         self.count(kind)
         cause = safe_text(cause).strip()
@@ -52,7 +52,7 @@ class Recoveries:
         """Remember the micro-batch token budget that a role fell back to after running out of memory."""
         self.token_budgets[role] = tokens
 
-    def take_untold(self) -> list[dict[str, str]]:
+    def take_unreported(self) -> list[dict[str, str]]:
         """Return the recoveries recorded since the last call."""
         return [self._unreported.popleft() for _ in range(len(self._unreported))]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Spans:
+class SpanRecorder:
     """A recorder of the time spans in which the driver waits. It records only between `start` and `stop`."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Spans:
             self._events.append({"ph": "X", "pid": "driver", "tid": track, "name": name, **times})
 
 
-def profiler_events(profiler: Any, process: str, origin_ns: int) -> str:
+def export_profiler_events(profiler: Any, process: str, origin_ns: int) -> str:
     """Export the events of a stopped torch profiler as a fragment, on the timeline that begins at `origin_ns`.
 
     They are filed under the name `process`, since the profiler's own names are the same on every machine and rank.
@@ -62,7 +62,7 @@ def profiler_events(profiler: Any, process: str, origin_ns: int) -> str:
     return _to_fragment(events)
 
 
-def trace_file(fragments: list[str]) -> bytes:
+def build_trace_file(fragments: list[str]) -> bytes:
     """Join fragments into the content of a gzipped trace file."""
     events = ",".join(filter(None, fragments))
     return gzip.compress(f'{{"traceEvents": [{events}]}}'.encode(), compresslevel=1)

@@ -32,9 +32,9 @@ class WorkerLog:
         for name in ("verl_like", "transformers", "torch"):  # Their handlers still hold the original streams.
             if logging.getLogger(name).hasHandlers():
                 logging.getLogger(name).addHandler(logging.StreamHandler(self._file))
-        self.note(f"Started as process {os.getpid()} on {socket.gethostname()}")
+        self.write_line(f"Started as process {os.getpid()} on {socket.gethostname()}")
 
-    def note(self, text: str) -> None:
+    def write_line(self, text: str) -> None:
         """Write a line with a timestamp to the file only."""
         if self._file:
             with suppress(OSError):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from verl_like.compat.torch_training import read_dcp_metadata
+from verl_like.compat.torch import read_dcp_metadata
 from verl_like.errors import UserError
 
 # These make every `torch.load` use `weights_only=True`. None unsets a variable.

@@ -11,21 +11,22 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
+from verl_like.config.roles import HeadType
 from verl_like.config.schema import OptimConfig
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.loading import Head, ModelSource
-from verl_like.models.lora.adapter import Adapter
-from verl_like.parallel.dims import Layout
-from verl_like.training.memory import Footprint
+from verl_like.models.loading import ModelSource
+from verl_like.models.lora.adapter import LoraAdapter
+from verl_like.parallel.dims import ParallelDims
+from verl_like.training.checkpoint_writer import CheckpointWriter
+from verl_like.training.memory import MemoryFootprint
 from verl_like.training.offload import Offload
-from verl_like.training.saving import Saver
 
 Columns = dict[str, Tensor]
 """Named tensors, each with one entry per response token or per sequence of a batch."""
 LossFunction = Callable[[Columns, Batch], tuple[Tensor, Columns]]
 """Maps a micro-batch's model outputs to its scalar share of the loss, and to the columns to return to the caller."""
-Part = Literal["merged", "base", "adapter"]
+WeightsPart = Literal["merged", "base", "adapter"]
 """Which weights of a model with a LoRA adapter are meant. Without an adapter, the first two both mean the model."""
 WITHOUT_ADAPTER = "without_adapter"
 """The name of a column whose presence runs a micro-batch on the base model, with the LoRA adapter disabled."""
@@ -38,35 +39,37 @@ class EngineSpec:
     """Everything that a worker needs to build its TrainEngine."""
 
     source: ModelSource
-    head: Head = "lm"
+    head: HeadType = "lm"
     optim: OptimConfig | None = None  # None for a frozen model.
     dtype: str = AUTO
     gradient_checkpointing: bool | str = AUTO
     longest_sequence: int = 1024
-    layout: Layout = Layout()
+    parallel: ParallelDims = ParallelDims()
     freeze_vision_tower: bool = False
-    adapter: Adapter | None = None
+    adapter: LoraAdapter | None = None
     shares_base: bool = False  # Share the frozen weights with the process's other LoRA models on the same base.
     timeout: timedelta = timedelta(hours=1)  # Of the process groups that the engine creates.
 
     @property
-    def longest_share(self) -> int:
+    def max_seq_len_per_rank(self) -> int:
         """The number of tokens of the longest sequence that one context-parallel rank holds."""
-        return -(-self.longest_sequence // self.layout.context)
+        return -(-self.longest_sequence // self.parallel.cp)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineFacts:
+class EngineInfo:
     """What one rank's engine tells the controller, for splitting batches, planning memory and reporting MFU."""
 
-    footprint: Footprint
+    footprint: MemoryFootprint
     dtype: str
     parameters: int
     active_parameters: int
     peak_flops: float | None  # Of one device, per second.
-    obstacle: str | None  # None if the model supports sequence packing. Otherwise it runs padded batches.
-    data_rank: int  # Ranks with the same DP rank are given the same micro-batches.
-    answers: bool  # True on the one rank of each DP rank whose results the controller keeps.
+    packing_unsupported_reason: (
+        str | None
+    )  # None if the model supports sequence packing. Otherwise it runs padded batches.
+    dp_rank: int  # Ranks with the same DP rank are given the same micro-batches.
+    is_output_rank: bool  # True on the one rank of each DP rank whose results the controller keeps.
 
 
 class TrainEngine(Protocol):
@@ -75,7 +78,7 @@ class TrainEngine(Protocol):
     Every rank makes the same calls, with the same number of micro-batches, some of which may be empty.
     """
 
-    facts: EngineFacts
+    info: EngineInfo
     router_load: RouterLoad
     offloads: list[Offload]  # What can move to the host while another role has the device. The weights come first.
 
@@ -94,25 +97,25 @@ class TrainEngine(Protocol):
         Return the gradient's norm before clipping. If that is not finite, the step is skipped.
         """
 
-    def learn_from(self, head: TeacherHead) -> None:
+    def attach_extra_head(self, head: TeacherHead) -> None:
         """Add a frozen output head beside the LM head. A batch that has the head's input column gets its output too."""
 
-    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+    def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         """Yield the full, unsharded weights one at a time on every rank, under their Hugging Face names.
 
-        They are in the compute dtype, or left for the receiver to cast: see `travelling_dtype`.
+        They are in the compute dtype, or left for the receiver to cast: see `transfer_dtype`.
         """
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Overwrite the model with the stream that another engine's `weights` yields."""
 
-    def discard(self) -> None:
+    def reset_after_error(self) -> None:
         """Drop the state of a pass that raised halfway, and any accumulated gradient."""
 
-    def save(self, directory: Path, writer: Saver) -> None:
+    def save(self, directory: Path, writer: CheckpointWriter) -> None:
         """Start writing the sharded model and optimizer state to `directory/state`."""
 
-    def export(self, directory: Path, writer: Saver) -> None:
+    def export(self, directory: Path, writer: CheckpointWriter) -> None:
         """Start writing `directory/huggingface`, and `directory/lora_adapter` if the model has an adapter."""
 
     def load(self, directory: Path) -> None:
@@ -124,7 +127,7 @@ class TrainEngine(Protocol):
 
 def dummy_if_empty(batch: Batch) -> Batch:
     """Replace an empty micro-batch with one of a single token, since a rank with no work still joins collectives."""
-    return batch if len(batch) else Batch.of([[0]], [[0]])
+    return batch if len(batch) else Batch.from_token_ids([[0]], [[0]])
 
 
 def apply_loss(outputs: Columns, batch: Batch, loss: LossFunction | None, device: torch.device) -> tuple[Any, Columns]:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from verl_like.models.expert_parallel import expert_modules
-from verl_like.models.network import repeated_layers
+from verl_like.models.expert_parallel import find_expert_modules
+from verl_like.models.wrapper import find_decoder_layers
 from verl_like.training.engine import EngineSpec
-from verl_like.training.memory import Activations, Footprint, can_stay_unsharded
+from verl_like.training.memory import ActivationBytes, MemoryFootprint, can_stay_unsharded
 
 # Bytes per parameter.
 _FLOAT32 = 4
@@ -24,7 +24,7 @@ class LayerSize(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSize:
     """The parameter counts of a model, with its Transformers text config."""
 
     config: Any
@@ -33,15 +33,15 @@ class Shape:
     outside_layers: int  # Everything that is not in `layers`, the embedding included.
 
     @classmethod
-    def of(cls, model: Any) -> Self:
+    def from_model(cls, model: Any) -> Self:
         """Count the parameters of a Transformers model, which may be on the meta device."""
 
         def count(*modules: Any) -> int:
             return sum(parameter.numel() for module in modules for parameter in module.parameters())
 
         layers = []
-        for layer in repeated_layers(model):
-            in_experts = count(*expert_modules(layer).values())
+        for layer in find_decoder_layers(model):
+            in_experts = count(*find_expert_modules(layer).values())
             layers.append(LayerSize(dense=count(layer) - in_experts, experts=in_experts))
         return cls(
             config=model.config.get_text_config(),
@@ -64,14 +64,14 @@ class _BackendBytes(NamedTuple):
     transient: float  # Only during a forward or backward pass, and without the activations.
 
 
-def footprint(
-    spec: EngineSpec, size: Shape, activations: Activations | None, itemsize: int, device_memory: int
-) -> Footprint:
+def estimate_footprint(
+    spec: EngineSpec, size: ModelSize, activations: ActivationBytes | None, itemsize: int, device_memory: int
+) -> MemoryFootprint:
     """Estimate a role's memory in each phase of a step.
 
     `activations` are in float32, and None for a frozen model. `itemsize` is that of the compute dtype.
     """
-    parallel = spec.layout
+    parallel = spec.parallel
     is_fsdp = parallel.backend == "fsdp"
     if is_fsdp:
         weights, optimizer, transient = _estimate_fsdp(spec, size, itemsize, device_memory)
@@ -83,53 +83,55 @@ def footprint(
     active = weights + optimizer_on_device
     idle = optimizer_on_device if parallel.param_offload else active
     if spec.adapter and spec.shares_base:  # Whichever role has the device counts the shared base as its own.
-        idle = max(idle - itemsize * size.total / parallel.shards, 0)
+        idle = max(idle - itemsize * size.total / parallel.dp_shard, 0)
     # Megatron's weights are counted with their gradient buffer, which is neither saved nor copied to the host.
     weights_alone = weights if is_fsdp or not spec.optim else weights * itemsize / (itemsize + _FLOAT32)
 
     if is_fsdp:
         gradients = optimizer / 2
         # Offloaded moments come back one parameter at a time, and the embedding is the largest.
-        reloaded_moments = min(optimizer_on_host, _ADAM_MOMENTS * size.embedding / parallel.shards)
+        reloaded_moments = min(optimizer_on_host, _ADAM_MOMENTS * size.embedding / parallel.dp_shard)
         optimizer_step = active + gradients + reloaded_moments
         checkpoint = optimizer * 3 / 2  # The master weights, beside two moments.
     else:
         optimizer_step = weights + optimizer
         # In bfloat16 the master weights are counted in `optimizer` already.
-        checkpoint = optimizer * (3 / 2 if itemsize == _FLOAT32 else 1) + weights_alone / parallel.data
-    return Footprint(
+        checkpoint = optimizer * (3 / 2 if itemsize == _FLOAT32 else 1) + weights_alone / parallel.dp
+    return MemoryFootprint(
         capacity=device_memory,
         idle=idle,
-        holding=active,
-        computing=active + transient,
-        stepping=optimizer_step,
-        streaming=active + 2 * itemsize * size.embedding,
+        active=active,
+        forward_backward=active + transient,
+        optimizer_step=optimizer_step,
+        weight_gather=active + 2 * itemsize * size.embedding,
         offloaded=optimizer_on_host + (weights_alone if parallel.param_offload else 0),
         checkpoint=checkpoint if spec.optim else 0,
-        activations=activations and in_dtype(activations, itemsize),
+        activations=activations and scale_activations(activations, itemsize),
     )
 
 
-def in_dtype(activations: Activations, itemsize: int) -> Activations:
+def scale_activations(activations: ActivationBytes, itemsize: int) -> ActivationBytes:
     """Convert the sizes of float32 activations to those in a compute dtype of `itemsize` bytes."""
     ratio = _BFLOAT16_ACTIVATION_RATIO if itemsize == 2 else 1
-    return Activations(activations.kept * ratio, activations.recomputed * ratio)
+    return ActivationBytes(activations.without_recompute * ratio, activations.with_recompute * ratio)
 
 
-def _estimate_fsdp(spec: EngineSpec, size: Shape, itemsize: int, device_memory: int) -> _BackendBytes:
-    parallel = spec.layout
-    sharded = size.total / parallel.shards
-    layers = [layer.dense + layer.experts / parallel.experts for layer in size.layers]
+def _estimate_fsdp(spec: EngineSpec, size: ModelSize, itemsize: int, device_memory: int) -> _BackendBytes:
+    parallel = spec.parallel
+    sharded = size.total / parallel.dp_shard
+    layers = [layer.dense + layer.experts / parallel.ep for layer in size.layers]
     stays_unsharded = can_stay_unsharded(size.total, device_memory)
     # Otherwise two layers are unsharded at a time, since the next one is prefetched.
     unsharded = size.outside_layers + (sum(layers) if stays_unsharded else 2 * max(layers))
-    if parallel.ranks == 1 and (itemsize == _FLOAT32 or not spec.optim):  # It computes with the weights themselves.
+    if parallel.world_size == 1 and (
+        itemsize == _FLOAT32 or not spec.optim
+    ):  # It computes with the weights themselves.
         unsharded = 0
     if not spec.optim:
         return _BackendBytes(weights=itemsize * sharded, optimizer=0, transient=itemsize * unsharded)
     if spec.adapter:
         adapter = sum(map(math.prod, spec.adapter.shapes.values()))
-        adapter_shard = adapter / parallel.shards
+        adapter_shard = adapter / parallel.dp_shard
         return _BackendBytes(
             weights=itemsize * sharded + _FLOAT32 * adapter_shard,
             optimizer=_ADAM_MOMENTS * adapter_shard,
@@ -137,7 +139,7 @@ def _estimate_fsdp(spec: EngineSpec, size: Shape, itemsize: int, device_memory: 
         )
     # One FSDP module's unsharded gradient, and the float32 copy of it that is reduce-scattered.
     reduce_scatter = (itemsize + _FLOAT32) * max(size.outside_layers, *layers)
-    unreduced_gradients = _FLOAT32 * unsharded if stays_unsharded and parallel.ranks > 1 else 0
+    unreduced_gradients = _FLOAT32 * unsharded if stays_unsharded and parallel.world_size > 1 else 0
     return _BackendBytes(
         weights=_FLOAT32 * sharded,
         optimizer=_ADAM_MOMENTS * sharded,
@@ -145,34 +147,34 @@ def _estimate_fsdp(spec: EngineSpec, size: Shape, itemsize: int, device_memory: 
     )
 
 
-def _estimate_megatron(spec: EngineSpec, size: Shape, itemsize: int) -> _BackendBytes:
-    parallel = spec.layout
+def _estimate_megatron(spec: EngineSpec, size: ModelSize, itemsize: int) -> _BackendBytes:
+    parallel = spec.parallel
     # The parameters that one rank holds, by pipeline rank.
-    dense, experts = [0.0] * parallel.stages, [0.0] * parallel.stages
+    dense, experts = [0.0] * parallel.pp, [0.0] * parallel.pp
     layers = iter(size.layers)
     for stage, num_layers in enumerate(parallel.layers_per_stage(len(size.layers))):
-        pp_rank = stage % parallel.stages
+        pp_rank = stage % parallel.pp
         for _ in range(num_layers):
             layer = next(layers)
-            dense[pp_rank] += layer.dense / parallel.tensor
-            experts[pp_rank] += layer.experts / parallel.experts / parallel.expert_tensor
-    if parallel.stages == 1:
-        dense[0] += size.outside_layers / parallel.tensor
+            dense[pp_rank] += layer.dense / parallel.tp
+            experts[pp_rank] += layer.experts / parallel.ep / parallel.etp
+    if parallel.pp == 1:
+        dense[0] += size.outside_layers / parallel.tp
     else:  # The embeddings, and an LM head of the same size.
-        dense[0] += size.embedding / parallel.tensor
-        dense[-1] += size.embedding / parallel.tensor
+        dense[0] += size.embedding / parallel.tp
+        dense[-1] += size.embedding / parallel.tp
     by_pp_rank = list(zip(dense, experts, strict=True))
     parameters = max(map(sum, by_pp_rank))
     if not spec.optim:
         return _BackendBytes(weights=itemsize * parameters, optimizer=0, transient=0)
 
-    expert_dp = parallel.ranks / (parallel.stages * parallel.experts * parallel.expert_tensor)
+    expert_dp = parallel.world_size / (parallel.pp * parallel.ep * parallel.etp)
     optimizer_shard = max(
-        num_dense / parallel.data / parallel.context + num_expert / expert_dp for num_dense, num_expert in by_pp_rank
+        num_dense / parallel.dp / parallel.cp + num_expert / expert_dp for num_dense, num_expert in by_pp_rank
     )
     master_copy = 0 if itemsize == _FLOAT32 else _FLOAT32
     return _BackendBytes(
         weights=(itemsize + _FLOAT32) * parameters,  # With the float32 gradient buffer.
         optimizer=(_ADAM_MOMENTS + master_copy) * optimizer_shard,
-        transient=2 * itemsize * size.embedding / parallel.tensor,
+        transient=2 * itemsize * size.embedding / parallel.tp,
     )

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
-from verl_like.models.network import Network, repeated_layers
-from verl_like.parallel.dims import Layout, expert_count
+from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
+from verl_like.parallel.dims import ParallelDims, get_num_experts
 from verl_like.platforms import Platform
 
 # Of a device's memory. The rest goes to the driver's context, the collectives' buffers and fragmentation.
-USABLE_SHARE = 0.9
+USABLE_MEMORY_FRACTION = 0.9
 # Of the memory left for activations. With several workers, running out costs a restart from the last checkpoint.
 _SAFETY_FACTOR = 0.8
 _PROBE_TOKENS = 32
@@ -21,26 +21,26 @@ _FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Activations:
+class ActivationBytes:
     """The bytes per token that one rank saves for the backward pass."""
 
-    kept: float
-    recomputed: float  # Only each layer's input is saved, and one layer at a time is recomputed.
+    without_recompute: float
+    with_recompute: float  # Only each layer's input is saved, and one layer at a time is recomputed.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Footprint:
+class MemoryFootprint:
     """The bytes that a role takes on its fullest rank, in each phase of a step."""
 
     capacity: int  # The device's total memory.
     idle: float  # While another role has the device.
-    holding: float  # While this role has the device and is not computing.
-    computing: float  # In a forward or backward pass, without the activations.
-    stepping: float  # With the gradients, and any optimizer state that is offloaded at other times.
-    streaming: float  # While it gathers its weights, for a weight sync or for a checkpoint's export.
+    active: float  # While this role has the device and is not computing.
+    forward_backward: float  # In a forward or backward pass, without the activations.
+    optimizer_step: float  # With the gradients, and any optimizer state that is offloaded at other times.
+    weight_gather: float  # While it gathers its weights, for a weight sync or for a checkpoint's export.
     offloaded: float  # On the host, for as long as the run lasts.
     checkpoint: float  # This rank's shard of the saved state.
-    activations: Activations | None  # In the compute dtype. A frozen model saves none.
+    activations: ActivationBytes | None  # In the compute dtype. A frozen model saves none.
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class MemoryPlan:
 
 
 def plan_memory(
-    role: Footprint, others: float, longest: int, platform: Platform, budget: int | None, recompute: bool | str
+    role: MemoryFootprint, others: float, longest: int, platform: Platform, budget: int | None, recompute: bool | str
 ) -> MemoryPlan:
     """Choose the token budget (if `budget` is None) and activation recomputation (if `recompute` is "auto").
 
@@ -66,12 +66,12 @@ def plan_memory(
     preferred_tokens = max(platform.saturating_tokens, longest * 3 // 2)
     if (activations := role.activations) is None:
         return MemoryPlan(budget or preferred_tokens, gradient_checkpointing=False)
-    free_bytes = USABLE_SHARE * role.capacity - role.computing - others
-    available_bytes = min(_SAFETY_FACTOR * free_bytes, platform.activation_share * role.capacity)
+    free_bytes = USABLE_MEMORY_FRACTION * role.capacity - role.forward_backward - others
+    available_bytes = min(_SAFETY_FACTOR * free_bytes, platform.max_activation_fraction * role.capacity)
     if recompute == AUTO:
-        min_tokens = max(longest, budget or platform.least_training_tokens)
-        recompute = activations.kept * min_tokens > available_bytes
-    max_tokens = int(available_bytes / (activations.recomputed if recompute else activations.kept))
+        min_tokens = max(longest, budget or platform.min_training_tokens)
+        recompute = activations.without_recompute * min_tokens > available_bytes
+    max_tokens = int(available_bytes / (activations.with_recompute if recompute else activations.without_recompute))
     # A budget below `longest` would not lower the peak, since a sequence is never split over micro-batches.
     return MemoryPlan(budget or max(min(preferred_tokens, max_tokens), longest), bool(recompute))
 
@@ -85,9 +85,9 @@ def can_stay_unsharded(num_parameters: int, device_memory: int) -> bool:
     return num_parameters * 6 < device_memory / 8
 
 
-def measured_activations(network: Network) -> Activations:
+def measure_activations(wrapper: HFModelWrapper) -> ActivationBytes:
     """Measure float32 activations in a short forward pass, on the dummy weights that a model has before loading."""
-    weight_pointers = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+    weight_pointers = {parameter.untyped_storage().data_ptr() for parameter in wrapper.parameters()}
     saved: dict[int, Tensor] = {}
 
     def pack(tensor: Tensor) -> None:
@@ -98,15 +98,15 @@ def measured_activations(network: Network) -> Activations:
         raise AssertionError("the probe has no backward pass")
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        network(Batch.of([[0]], [[0] * _PROBE_TOKENS]))
+        wrapper(Batch.from_token_ids([[0]], [[0] * _PROBE_TOKENS]))
     per_token = sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / _PROBE_TOKENS
     saved.clear()  # Breaks a cycle: the graph holds the hook, which holds these tensors, which hold the graph.
-    num_layers = max(len(repeated_layers(network.model)), 1)
-    layer_inputs = num_layers * network.model.config.get_text_config().hidden_size * _FLOAT32_BYTES
-    return Activations(per_token, per_token / num_layers + layer_inputs)
+    num_layers = max(len(find_decoder_layers(wrapper.model)), 1)
+    layer_inputs = num_layers * wrapper.model.config.get_text_config().hidden_size * _FLOAT32_BYTES
+    return ActivationBytes(per_token, per_token / num_layers + layer_inputs)
 
 
-def estimated_activations(hf_config: Any, parallel: Layout) -> Activations:
+def estimate_activations(hf_config: Any, parallel: ParallelDims) -> ActivationBytes:
     """Estimate float32 activations from a Transformers config alone.
 
     Pipeline parallelism does not lower them: the first of pp stages has pp micro-batches in flight.
@@ -119,11 +119,11 @@ def estimated_activations(hf_config: Any, parallel: Layout) -> Activations:
     # Values per token and layer.
     attention = (2 * num_heads + 2 * num_kv_heads) * (head_dim or hidden_size // num_heads)
     mlp = 4 * (getattr(hf_config, "intermediate_size", None) or 4 * hidden_size)
-    if expert_count(hf_config):
+    if get_num_experts(hf_config):
         expert_size = getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size
         num_shared = getattr(hf_config, "n_shared_experts", 0) or getattr(hf_config, "num_shared_experts", 0)
         mlp = hf_config.num_experts_per_tok * (4 * expert_size + 3 * hidden_size) + num_shared * 4 * expert_size
-    sequence_shards = parallel.tensor if parallel.megatron.sequence_parallel else 1
-    per_layer = _FLOAT32_BYTES * (4 * hidden_size / sequence_shards + (attention + mlp) / parallel.tensor)
+    sequence_shards = parallel.tp if parallel.megatron.sequence_parallel else 1
+    per_layer = _FLOAT32_BYTES * (4 * hidden_size / sequence_shards + (attention + mlp) / parallel.tp)
     layer_inputs = num_layers * hidden_size * _FLOAT32_BYTES / sequence_shards
-    return Activations(num_layers * per_layer, per_layer + layer_inputs)
+    return ActivationBytes(num_layers * per_layer, per_layer + layer_inputs)

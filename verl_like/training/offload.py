@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.compat.torch_training import local_shard, with_local_shard
+from verl_like.compat.torch import local_shard, with_local_shard
 from verl_like.platforms import Platform, host_memory
 from verl_like.platforms.attention import round_up
 
 _ALIGNMENT = 64
-local = local_shard
 
 
 class Offload:
@@ -85,7 +84,7 @@ class Offload:
 def _allocate_pinned_buffers(platform: Platform, sizes: list[int]) -> list[torch.UntypedStorage]:
     *offsets, total = accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0)
     region = host_memory.page_aligned_region(total)
-    platform.pin(region)
+    platform.pin_host_memory(region)
     return [
         torch.frombuffer(region, dtype=torch.uint8, count=size, offset=offset).untyped_storage()
         for offset, size in zip(offsets, sizes, strict=True)

@@ -12,7 +12,7 @@ from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.spec import EnvironmentSpec
 from verl_like.chat.messages import Messages
 from verl_like.rpc import clock
-from verl_like.rpc.children import Child, ChildFailed, ChildLost
+from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
 from verl_like.tracking.recoveries import Recoveries
 
 
@@ -140,14 +140,16 @@ class _EnvironmentProcess:
             if not (self._connection and self._connection.child.is_running):
                 self.stop()
                 self._log_event("starting")
-                self._connection = _Connection(Child(f"{__package__}.process", self._log), self._report_loss)
+                self._connection = _Connection(ChildProcess(f"{__package__}.process", self._log), self._report_loss)
                 await self._connection.open(self._name, self._spec)
             return self._connection
 
     def _report_loss(self, cause: str) -> None:
         self._log_event(cause)
         description = f"A process of the environment {self._name} {cause}; see {self._log}."
-        self._recoveries.note("environment_restarts", description, "It is replaced, and its episodes are played again")
+        self._recoveries.record(
+            "environment_restarts", description, "It is replaced, and its episodes are played again"
+        )
 
     def _log_event(self, event: str) -> None:
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -162,7 +164,7 @@ class _EnvironmentProcess:
 class _Connection:
     """One life of a process. Its loss is reported once, however many episodes notice it."""
 
-    def __init__(self, child: Child, report_loss: Callable[[str], None]) -> None:
+    def __init__(self, child: ChildProcess, report_loss: Callable[[str], None]) -> None:
         self.child, self._report_loss = child, report_loss
 
     async def open(self, name: str, spec: EnvironmentSpec) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from verl_like.agents.environments.spec import EnvironmentAdapter, EnvironmentSpec, InteractionAdapter
 from verl_like.agents.timing import Stopwatch
 from verl_like.config.secrets import remember_all, safe_text
-from verl_like.errors import blame_user_code, cause_of
+from verl_like.errors import describe_error, describe_user_code_error
 from verl_like.rpc.children import die_with_parent
-from verl_like.rpc.multiplexer import Server
+from verl_like.rpc.multiplexer import RpcServer
 
 
 class EnvironmentHandler:
@@ -50,9 +50,9 @@ class EnvironmentHandler:
 
 def _log_and_describe(error: Exception) -> str:
     print(safe_text("".join(traceback.format_exception(error))), file=sys.stderr)
-    return blame_user_code(error) or cause_of(error)
+    return describe_user_code_error(error) or describe_error(error)
 
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
-    asyncio.run(Server(die_with_parent(), _log_and_describe).serve(EnvironmentHandler()))
+    asyncio.run(RpcServer(die_with_parent(), _log_and_describe).serve(EnvironmentHandler()))

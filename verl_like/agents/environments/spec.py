@@ -9,10 +9,10 @@ from pydantic import Field
 from verl_like.agents.replies import Reply, as_reply
 from verl_like.agents.user_code import call_user_code
 from verl_like.config.files.documents import Strict
-from verl_like.data.place import Place
-from verl_like.errors import ConfigError, DataError, blame_user_code, cause_of
-from verl_like.plugins import accepted_by, check_arguments, load_callable
-from verl_like.tracking.metrics import plain
+from verl_like.data.location import RowLocation
+from verl_like.errors import ConfigError, DataError, describe_error, describe_user_code_error
+from verl_like.plugins import check_arguments, filter_kwargs, load_callable
+from verl_like.tracking.metrics import to_jsonable
 
 StepResult = tuple[Reply, bool]
 """The reply, with its reward and metrics, and whether the episode is done."""
@@ -49,7 +49,7 @@ class EnvironmentSpec(Strict):
             check_arguments(environment_class, 0, self.config, f"{key}.config")
         return environment_class
 
-    def load_tasks(self, name: str, split: str) -> Iterator[tuple[Place, dict[str, Any]]]:
+    def load_tasks(self, name: str, split: str) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
         """Yield the records that the class's `tasks` method supplies, if it has one, with their locations."""
         if not hasattr(environment_class := self.load(name), "tasks"):
             return
@@ -57,11 +57,14 @@ class EnvironmentSpec(Strict):
             records = list(environment_class(**self.config).tasks(split))
         except Exception as error:
             raise DataError(
-                f"{blame_user_code(error) or cause_of(error)}\nThe environment {name} gives no tasks."
+                f"{describe_user_code_error(error) or describe_error(error)}\nThe environment {name} gives no tasks."
             ) from None
         for index, record in enumerate(records):
             record = record if isinstance(record, dict) else {"prompt": record}
-            yield Place(f"the {split} tasks of {name}", index), {"data_source": name, **record, "agent_name": name}
+            yield (
+                RowLocation(f"the {split} tasks of {name}", index),
+                {"data_source": name, **record, "agent_name": name},
+            )
 
 
 class EnvironmentAdapter:
@@ -71,7 +74,7 @@ class EnvironmentAdapter:
         """Create the instance, and reset it with those entries of `task` that it accepts."""
         self._environment = await call_user_code(environment_class, **config)
         if reset := getattr(self._environment, "reset", None):
-            await call_user_code(reset, **accepted_by(reset, task))
+            await call_user_code(reset, **filter_kwargs(reset, task))
 
     async def step(self, response: str) -> StepResult:
         """Pass the policy's turn to the instance, and validate what it returns."""
@@ -114,4 +117,4 @@ def _build_step_result(observation: Any, reward: Any, done: Any, metrics: Any = 
     if not math.isfinite(reward := float(reward or 0)):
         raise ValueError(f"the reward is {reward}")
     reply = as_reply(observation)
-    return Reply(reply.text, reply.images, reward, plain(dict(metrics or {}))), bool(done)
+    return Reply(reply.text, reply.images, reward, to_jsonable(dict(metrics or {}))), bool(done)

@@ -10,7 +10,7 @@ from verl_like.agents.tools.python import PythonConfig, PythonTool
 from verl_like.agents.tools.tool import ClassTool, FunctionTool, Tool
 from verl_like.config.files.documents import read_document, validated
 from verl_like.config.sections.episodes import MultiTurnConfig
-from verl_like.errors import ConfigError, UserError, blame_user_code, cause_of
+from verl_like.errors import ConfigError, UserError, describe_error, describe_user_code_error
 from verl_like.plugins import is_import_path, load_callable
 
 _PYTHON_TOOL_NAMES = ("python", "verl.tools.sandbox_fusion_tools.SandboxFusionTool")
@@ -45,7 +45,9 @@ def _load_tool(entry: ToolEntry, key: str) -> Tool:
     except UserError:
         raise
     except Exception as error:
-        raise ConfigError(f"{blame_user_code(error) or cause_of(error)}\n{key}: cannot build {name}.") from None
+        raise ConfigError(
+            f"{describe_user_code_error(error) or describe_error(error)}\n{key}: cannot build {name}."
+        ) from None
 
 
 def _load_mcp_tools(entry: MCPEntry, key: str) -> list[Tool]:

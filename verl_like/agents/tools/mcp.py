@@ -15,7 +15,7 @@ from verl_like.agents.replies import Reply
 from verl_like.agents.tools.entries import MCPServer
 from verl_like.agents.tools.tool import Tool, ToolKwargs, build_schema
 from verl_like.data.images import picture
-from verl_like.errors import ConfigError, cause_of
+from verl_like.errors import ConfigError, describe_error
 
 _START_TIMEOUT_SECONDS = 60
 
@@ -41,7 +41,9 @@ def list_server_tools(server: MCPServer, selected: Collection[str] | None) -> li
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        raise ConfigError(f"The MCP server {server.command or server.url} lists no tools: {cause_of(error)}") from None
+        raise ConfigError(
+            f"The MCP server {server.command or server.url} lists no tools: {describe_error(error)}"
+        ) from None
     return [_MCPTool(connection, tool) for tool in listed if selected is None or tool.name in selected]
 
 

@@ -16,7 +16,7 @@ from pydantic import AliasChoices, Field, model_validator
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.tool import Tool, ToolKwargs, build_schema
 from verl_like.config.files.documents import Strict
-from verl_like.rpc.http import Service, ServiceError, endpoint
+from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 
 _MAX_FILE_BYTES = 2**24
 _DEFAULT_LOCAL_MEMORY_MB = 1024
@@ -64,8 +64,11 @@ class PythonTool(Tool):
         default_concurrency = (os.cpu_count() or 1) if config.run_locally else _DEFAULT_SANDBOX_CONCURRENCY
         max_concurrent = config.max_concurrent or default_concurrency
         self._slots = asyncio.Semaphore(max_concurrent)
-        self._service = Service(
-            endpoint(config.url or "", "/run_code"), max_concurrent, retries=2, timeout=config.timeout + 30
+        self._service = ServiceClient(
+            build_endpoint_url(config.url or "", "/run_code"),
+            max_concurrent,
+            max_retries=2,
+            timeout=config.timeout + 30,
         )
 
     def acquire_slot(self) -> asyncio.Semaphore:

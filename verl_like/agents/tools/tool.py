@@ -12,7 +12,7 @@ from verl_like.agents.replies import Reply, as_reply
 from verl_like.agents.user_code import call_user_code
 from verl_like.config.files.documents import complaint
 from verl_like.errors import ConfigError
-from verl_like.plugins import accepted_by
+from verl_like.plugins import filter_kwargs
 
 ToolKwargs = Mapping[str, Any]
 """A row's `extra_info.tools_kwargs` for one tool."""
@@ -119,7 +119,7 @@ class ClassTool(Tool):
 
     def __init__(self, tool_class: Callable[..., Any], config: dict[str, Any], schema: dict[str, Any] | None) -> None:
         offered = {"config": config, "tool_schema": schema and _SchemaView(schema)}
-        self._tool = tool_class(**accepted_by(tool_class, offered))
+        self._tool = tool_class(**filter_kwargs(tool_class, offered))
         found: Any = schema or getattr(self._tool, "get_openai_tool_schema", lambda: None)()
         if not found or not hasattr(self._tool, "execute"):
             raise ConfigError(
@@ -138,7 +138,7 @@ class ClassTool(Tool):
         # Older versions of verl pass them as separate keywords, and newer ones as one argument. Both are offered.
         create_kwargs = tool_kwargs.get("create_kwargs") or {}
         offered = {**create_kwargs, "create_kwargs": create_kwargs, "instance_id": instance_id}
-        created = await call_user_code(self._tool.create, **accepted_by(self._tool.create, offered))
+        created = await call_user_code(self._tool.create, **filter_kwargs(self._tool.create, offered))
         created = created[0] if isinstance(created, tuple) else created
         return instance_id if created is None else created
 

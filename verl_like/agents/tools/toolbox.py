@@ -13,9 +13,9 @@ from verl_like.agents.replies import Reply
 from verl_like.agents.timing import Stopwatch
 from verl_like.agents.tools.tool import Tool, ToolKwargs
 from verl_like.chat.messages import drop_nulls
-from verl_like.chat.tool_calls import ToolCall, parse_calls
+from verl_like.chat.tool_calls import ToolCall, parse_tool_calls
 from verl_like.config.secrets import safe_text
-from verl_like.errors import blame_user_code, cause_of
+from verl_like.errors import describe_error, describe_user_code_error
 from verl_like.rpc import clock
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Toolbox:
         """Log the first error of each type from each tool. A broken tool would otherwise show only as a count."""
         if (tool, type(error)) not in self._logged_errors:
             self._logged_errors.add((tool, type(error)))
-            cause = safe_text(blame_user_code(error) or cause_of(error))
+            cause = safe_text(describe_user_code_error(error) or describe_error(error))
             logger.warning("%.2000s\nThe tool %s failed. Further errors of this type are only counted.", cause, tool)
 
     async def close(self) -> None:
@@ -70,7 +70,7 @@ class ToolSession:
         """Parse the tool calls in a sampled turn."""
         if not self._toolbox.tools:
             return []
-        return parse_calls(self._conversation.template.decode(token_ids, special=True), self._limits.format)
+        return parse_tool_calls(self._conversation.template.decode(token_ids, special=True), self._limits.format)
 
     async def execute(self, call: ToolCall, index: int) -> dict[str, Any]:
         """Run call number `index` of a turn, and return the message that replies to it, with a result or an error."""
@@ -83,14 +83,14 @@ class ToolSession:
                 if call.name not in self._states:
                     self._states[call.name] = asyncio.create_task(tool.open(self._get_tool_kwargs(call.name)))
                 state = await asyncio.shield(self._states[call.name])
-                reply = await tool.run(state, call.typed(tool.schema), self._get_tool_kwargs(call.name))
+                reply = await tool.run(state, call.coerce_arguments(tool.schema), self._get_tool_kwargs(call.name))
             message = self._build_message(reply)
             self._add_reward(reply.reward)
         except TimeoutError:
             return self._count_and_reply_error("timeouts", "it gave no result in time")
         except Exception as error:
             self._toolbox.log_error(call.name, error)
-            return self._count_and_reply_error("errors", cause_of(error))
+            return self._count_and_reply_error("errors", describe_error(error))
         self._conversation.record_metrics(f"tools/{call.name}", reply.metrics)
         return message
 
@@ -120,8 +120,8 @@ class ToolSession:
     def _find_rejection_reason(self, call: ToolCall, index: int) -> str | None:
         if index >= self._limits.max_parallel_calls:
             return f"a turn may make {self._limits.max_parallel_calls} call(s), so this one was not run"
-        if call.fault:
-            return f"the call cannot be read: {call.fault}"
+        if call.error:
+            return f"the call cannot be read: {call.error}"
         if call.name not in self._toolbox.tools:
             return f"there is no tool {call.name:.60}; there are {', '.join(self._toolbox.tools)}"
         return None
@@ -165,6 +165,6 @@ class ToolSession:
                         await self._toolbox.tools[name].close(opening.result(), self._get_tool_kwargs(name))
                     )
             except Exception as error:
-                self._conversation.fail_reward("tools", f"the tool {name} gave no reward: {cause_of(error)}")
+                self._conversation.fail_reward("tools", f"the tool {name} gave no reward: {describe_error(error)}")
                 self._toolbox.log_error(name, error)
                 self._count("timeouts" if isinstance(error, TimeoutError) else "errors")

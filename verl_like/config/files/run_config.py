@@ -14,7 +14,7 @@ from verl_like.config.keys import leaves
 from verl_like.config.provenance import source_of
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
-from verl_like.output import always, write_text
+from verl_like.output import always_replace, write_text
 
 CONFIG, FINAL, BEST = "config.yaml", "final_model", "best_model"
 STAMP = ".made_here"
@@ -41,7 +41,7 @@ def run_of(path: Path) -> Path | None:
 
 def stamp(run: Path) -> None:
     """Record that this user trains in this very directory."""
-    write_text(run / STAMP, json.dumps(_identity(run)), always)
+    write_text(run / STAMP, json.dumps(_identity(run)), always_replace)
 
 
 def _identity(run: Path) -> list[int]:

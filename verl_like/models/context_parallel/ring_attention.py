@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
 
 
 class KVBlockMetadata(NamedTuple):
     """How this rank's queries attend to one rank's KV block."""
 
     query_indices: Tensor  # The local queries that see any key of the block.
-    sequences: Spans  # Which keys they see.
+    sequences: VarlenMetadata  # Which keys they see.
 
 
 class _Ring(NamedTuple):
@@ -92,7 +92,7 @@ class _RingAttention(torch.autograd.Function):
         for step, (keys, values) in zip(ring.steps, _circulate_kv_blocks(key, value, ring.group), strict=True):
             if step:
                 (rows, sequences), options = step
-                block_output, block_lse = platform.partial_attention(query[rows], keys, values, sequences, options)
+                block_output, block_lse = platform.attention_with_lse(query[rows], keys, values, sequences, options)
                 merged_lse = lse[rows].logaddexp(block_lse)
                 output[rows] = output[rows].lerp(block_output.float(), (block_lse - merged_lse).exp()[..., None])
                 lse[rows] = merged_lse
@@ -111,7 +111,7 @@ class _RingAttention(torch.autograd.Function):
             if step:
                 (rows, sequences), options = step
                 merged = output[rows], lse[rows], grads[0][rows]
-                block_query_grad, *block_kv_grads = platform.partial_attention_gradients(
+                block_query_grad, *block_kv_grads = platform.attention_with_lse_backward(
                     query[rows], keys, values, sequences, options, *merged
                 )
                 query_grad[rows] += block_query_grad

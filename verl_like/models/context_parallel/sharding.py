@@ -10,30 +10,30 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.models.context_parallel.ring_attention import KVBlockMetadata, ring_attention
-from verl_like.models.packing import HeadFunction, Packed
-from verl_like.models.vision.embeddings import Vision
+from verl_like.models.packing import HeadFunction, PackedBatch
+from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.parallel.collectives import all_reduce, all_to_all
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions, Spans, select_shared
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextParallel:
     """A CP process group and its attention algorithm, "ulysses" or "ring". The default is no context parallelism."""
 
     group: Any = None
     mode: str = "ulysses"
 
-    def lay_out(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> Packed:
+    def pack_and_shard(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> PackedBatch:
         """Pack a batch and return this rank's shard. All shards have one length, a multiple of `multiple`."""
         if self.group is None or self.group.size() == 1:
-            return Packed(batch, platform, device, multiple)
+            return PackedBatch(batch, platform, device, multiple)
         shard_class = _UlyssesShard if self.mode == "ulysses" else _RingShard
         return shard_class(batch, platform, device, multiple=multiple, group=self.group)
 
 
-class _Shard(Packed):
-    """One CP rank's tokens. Its `predictors` are -1 where another rank holds the token.
+class _Shard(PackedBatch):
+    """One CP rank's tokens. Its `logit_indices` are -1 where another rank holds the token.
 
     Each rank runs the head on its own tokens. The outputs are then all-reduced, so that a loss sees whole sequences.
     """
@@ -44,24 +44,24 @@ class _Shard(Packed):
         """Drop all but the tokens at these indices of the packed row, and pad those to `padded_length`."""
         local_indices = torch.arange(len(indices), device=indices.device)
         global_to_local = torch.full_like(self.token_ids, -1).index_copy(0, indices, local_indices)
-        self.predictors = global_to_local[self.predictors]
+        self.logit_indices = global_to_local[self.logit_indices]
         self._global_indices = indices
         padding = (0, padded_length - len(indices))
         self.token_ids = F.pad(self.token_ids[indices], padding)
         self.positions = F.pad(self.positions[indices], padding)
 
-    def grid_positions(self, vision: Vision) -> Tensor:
-        local = super().grid_positions(vision)[:, self._global_indices]
+    def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
+        local = super().mrope_positions(vision)[:, self._global_indices]
         return F.pad(local, (0, len(self.token_ids) - len(self._global_indices)))
 
-    def outputs(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
-        local_tokens = (self.predictors >= 0).nonzero()[:, 0]
+    def apply_head(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
+        local_tokens = (self.logit_indices >= 0).nonzero()[:, 0]
         # A dummy token is added and dropped: a rank that holds only prompt tokens must still join the backward pass.
         tokens = torch.cat([local_tokens, local_tokens.new_zeros(1)])
-        local_outputs = head(select_shared(hidden, self.predictors[tokens].clamp(min=0)), tokens)
+        local_outputs = head(select_shared(hidden, self.logit_indices[tokens].clamp(min=0)), tokens)
         outputs = {}
         for name, local in local_outputs.items():
-            zeros = local.new_zeros(len(self.predictors), *local.shape[1:])
+            zeros = local.new_zeros(len(self.logit_indices), *local.shape[1:])
             outputs[name] = all_reduce(zeros.index_copy(0, local_tokens, local[:-1]), self._group)
         return outputs
 
@@ -105,7 +105,7 @@ class _RingShard(_Shard):
             owned.append(index)
         self._blocks = [self._build_block_metadata(kv_rank, global_to_local) for kv_rank in range(cp_size)]
         max_length = max(map(len, indices_per_rank))
-        self._keep_tokens(self._on_device(indices_per_rank[group.rank()]), max_length + -max_length % multiple)
+        self._keep_tokens(self._index_tensor(indices_per_rank[group.rank()]), max_length + -max_length % multiple)
 
     def _build_block_metadata(self, kv_rank: int, global_to_local: list[int]) -> KVBlockMetadata | None:
         """Work out which local queries see which of `kv_rank`'s keys. Return None if no query sees any."""
@@ -119,9 +119,11 @@ class _RingShard(_Shard):
                 keys.append([global_to_local[index] for index in indices[kv_rank : positions[-1] + 1 : cp_size]])
         if not queries:
             return None
-        query_indices = self._on_device([index for segment in queries for index in segment])
-        key_indices = self._on_device([index for segment in keys for index in segment])
-        return KVBlockMetadata(query_indices, Spans(list(map(len, queries)), list(map(len, keys)), key_indices))
+        query_indices = self._index_tensor([index for segment in queries for index in segment])
+        key_indices = self._index_tensor([index for segment in keys for index in segment])
+        return KVBlockMetadata(
+            query_indices, VarlenMetadata(list(map(len, queries)), list(map(len, keys)), key_indices)
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return ring_attention(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from verl_like.parallel.collectives import gather
+from verl_like.parallel.collectives import all_gather
 from verl_like.platforms.kernels import Kernels
 
 _MAX_UNMERGED_STATS = 32
@@ -47,7 +47,7 @@ class LogitTransform:
         return (1 - (logits / self.softcap).square_()).mul_(self.scale) if self.softcap else self.scale
 
 
-class Projection(NamedTuple):
+class LMHeadShard(NamedTuple):
     """This rank's rows of a vocab-parallel LM head. Without a `group` it is the whole head."""
 
     weight: Tensor  # [local_vocab_size, hidden_size]
@@ -56,9 +56,9 @@ class Projection(NamedTuple):
     group: Any = None  # The tensor-parallel group. The caller must sum the hidden states' gradient over it.
 
 
-def chunked_head(
+def chunked_lm_head(
     hidden: Tensor,
-    shard: Projection,
+    shard: LMHeadShard,
     transform: LogitTransform,
     targets: Tensor,
     temperatures: Tensor,
@@ -85,7 +85,7 @@ def chunked_head(
 
 
 def log_probs_from_logits(logits: Tensor, targets: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the same three results as `chunked_head`, from full logits of `[num_tokens, vocab_size]`."""
+    """Return the same three results as `chunked_lm_head`, from full logits of `[num_tokens, vocab_size]`."""
     log_probs = (logits.float() / temperatures[:, None]).log_softmax(-1)
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     return log_probs.gather(1, targets[:, None])[:, 0], entropy, log_probs.detach().amax(1)
@@ -145,13 +145,13 @@ class _ChunkedLMHead(torch.autograd.Function):
                 ctx.saved_logits[chunk.start] = logits
             candidate = logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)) * inv_temperature
             target_logit = torch.where(target_chunk == index, candidate, target_logit)
-            stats.append(kernels.logit_sums(logits, inv_temperature))
+            stats.append(kernels.logsumexp_stats(logits, inv_temperature))
             if len(stats) > _MAX_UNMERGED_STATS:
                 stats = [_merge_softmax_stats(stats)]
         merged = _merge_softmax_stats(stats)
         if plan.group is not None:  # The vocab-parallel reduction: ranks exchange four numbers a token, not logits.
-            merged = _merge_softmax_stats(gather(merged, plan.group))
-            target_logit = torch.stack(gather(target_logit, plan.group)).sum(0)
+            merged = _merge_softmax_stats(all_gather(merged, plan.group))
+            target_logit = torch.stack(all_gather(target_logit, plan.group)).sum(0)
         max_logit, sum_exp, weighted_sum_exp = merged
         lse = max_logit + sum_exp.log()
         entropy = (sum_exp.log() - weighted_sum_exp / sum_exp)[:, 0]

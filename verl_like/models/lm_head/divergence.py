@@ -10,9 +10,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from verl_like.models.lm_head.chunked import LogitTransform, Projection
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 
-_FEWEST_TOKENS = 128  # With fewer, the matmuls would be bound by reading the weights.
+_MIN_CHUNK_TOKENS = 128  # With fewer, the matmuls would be bound by reading the weights.
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,14 @@ class TeacherHead:
     With it the teacher sends only its last hidden states, which are a fraction of the size of its logits.
     """
 
-    lm_head: Projection  # The whole vocabulary.
+    lm_head: LMHeadShard  # The whole vocabulary.
     transform: LogitTransform
     beta: float  # 0 is KL(teacher || student), and 1 is KL(student || teacher).
 
     @classmethod
-    def among(cls, weights: Iterable[tuple[str, Tensor]], skeleton: Any, dtype: torch.dtype, beta: float) -> Self:
+    def from_weights(
+        cls, weights: Iterable[tuple[str, Tensor]], skeleton: Any, dtype: torch.dtype, beta: float
+    ) -> Self:
         """Copy the LM head out of a stream of the teacher's weights, where a tied head has the embedding's name."""
         head_parameters = dict(skeleton.get_output_embeddings().named_parameters(recurse=False))
         local_names = {
@@ -37,12 +39,12 @@ class TeacherHead:
             if parameter is head_parameter
         }
         copies = {local_names[name]: tensor.to(dtype, copy=True) for name, tensor in weights if name in local_names}
-        return cls(Projection(copies["weight"], copies.get("bias")), LogitTransform.from_config(skeleton.config), beta)
+        return cls(LMHeadShard(copies["weight"], copies.get("bias")), LogitTransform.from_config(skeleton.config), beta)
 
 
 def compute_divergence(
     hidden: Tensor,
-    shard: Projection,
+    shard: LMHeadShard,
     transform: LogitTransform,
     *,
     teacher_hidden: Tensor,
@@ -57,7 +59,7 @@ def compute_divergence(
     teacher_vocab_size = len(teacher.lm_head.weight)
     num_rows = max(min(len(shard.weight), teacher_vocab_size - shard.vocab_start), 0)
 
-    def common_rows(head: Projection, start: int) -> tuple[Tensor, Tensor | None]:
+    def common_rows(head: LMHeadShard, start: int) -> tuple[Tensor, Tensor | None]:
         return head.weight[start:][:num_rows], None if head.bias is None else head.bias[start:][:num_rows]
 
     teacher_weight, teacher_bias = common_rows(teacher.lm_head, shard.vocab_start)
@@ -70,7 +72,7 @@ def compute_divergence(
         beta=teacher.beta,
         temperatures=temperatures,
         # Not from the shard's size, since vocab-parallel ranks must make the same number of collective calls.
-        chunk_tokens=max(chunk_numel // teacher_vocab_size, _FEWEST_TOKENS),
+        chunk_tokens=max(chunk_numel // teacher_vocab_size, _MIN_CHUNK_TOKENS),
         group=shard.group,
     )
     return _ChunkedDivergence.apply(hidden, *common_rows(shard, 0), inputs)

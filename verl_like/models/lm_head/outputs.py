@@ -4,25 +4,25 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.models.lm_head.chunked import LogitTransform, Projection, chunked_head, log_probs_from_logits
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform, chunked_lm_head, log_probs_from_logits
 from verl_like.models.lm_head.divergence import TeacherHead, compute_divergence
 from verl_like.platforms import Platform
 
-LANGUAGE_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
+LM_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
 WANTS_HIDDEN = "wants_hidden"
 """A column name. A micro-batch that has it also gets the output `hidden`, which a student reads as `teacher_hidden`."""
 
 
-class LanguageHead:
+class LMHead:
     """The LM head, bound to one micro-batch's targets and temperatures. It is a `HeadFunction`.
 
-    It returns `LANGUAGE_OUTPUTS`, and also `divergence` if there is a teacher and the batch has `teacher_hidden`.
+    It returns `LM_OUTPUTS`, and also `divergence` if there is a teacher and the batch has `teacher_hidden`.
     """
 
     def __init__(
         self,
         batch: Batch,
-        shard: Projection,
+        shard: LMHeadShard,
         transform: LogitTransform,
         platform: Platform,
         teacher: TeacherHead | None,
@@ -31,7 +31,7 @@ class LanguageHead:
         self._shard = shard
         self._transform = transform
         self._teacher = teacher
-        self._chunk_numel = platform.head_chunk
+        self._chunk_numel = platform.lm_head_chunk_numel
         self._kernels = platform.kernels
         device = shard.weight.device
         self._targets = batch["response_ids"].to(device).clamp(min=0)  # Image tokens have negative ids.
@@ -40,7 +40,7 @@ class LanguageHead:
 
     def __call__(self, hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         """Compute the outputs of the response tokens at indices `tokens`, from the hidden states that predict them."""
-        values = chunked_head(
+        values = chunked_lm_head(
             hidden,
             self._shard,
             self._transform,
@@ -58,7 +58,7 @@ class LanguageHead:
 
     def _build_outputs(self, values: tuple[Tensor, ...], hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         # Cloned, because FSDP's hook on an output is lost if the output is a view.
-        outputs = {name: value.clone() for name, value in zip(LANGUAGE_OUTPUTS, values, strict=True)}
+        outputs = {name: value.clone() for name, value in zip(LM_OUTPUTS, values, strict=True)}
         if WANTS_HIDDEN in self._batch:
             outputs["hidden"] = hidden.detach()
         if self._teacher and "teacher_hidden" in self._batch:

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from verl_like.models.weights.names import expert_parts, is_adapter
+from verl_like.models.weights.names import expert_weight_names, is_lora_weight
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -40,10 +40,10 @@ class LoraDelta:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adapter:
+class LoraAdapter:
     """The description of a LoRA adapter, without its weights."""
 
-    settings: dict[str, Any]  # The content of adapter_config.json.
+    peft_config: dict[str, Any]  # The content of adapter_config.json.
     deltas: dict[str, LoraDelta]  # By the name of the adapted weight.
     shapes: dict[str, tuple[int, ...]]  # Of every trained tensor: the A and B matrices, and any value head.
     seed: int = 0
@@ -60,19 +60,21 @@ class Adapter:
         """The highest LoRA rank of any layer."""
         return max(self.shapes[delta.a_name][0] // max(delta.num_experts, 1) for delta in self.deltas.values())
 
-    def with_first_weights(self, base: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def add_initial_weights(self, base: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Yield the base weights, then the adapter's initial ones. Those in `initial_weights_file` take precedence."""
         stored = safetensors.torch.load_file(self.initial_weights_file) if self.initial_weights_file else {}
-        yield from ((name, stored.get(stored_name(name), tensor)) for name, tensor in base)
-        for name in filter(is_adapter, self.shapes):
-            yield name, stored.get(stored_name(name), self._initialize(name))
+        yield from ((name, stored.get(peft_file_key(name), tensor)) for name, tensor in base)
+        for name in filter(is_lora_weight, self.shapes):
+            yield name, stored.get(peft_file_key(name), self._initialize(name))
 
-    def merged(self, base: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def merge_into(
+        self, base: Iterable[tuple[str, Tensor]], tensors: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
         """Yield the base weights with the adapter's `tensors` merged in. A trained value head replaces the base's."""
         unstacked: dict[str, tuple[LoraDelta, int, int, int]] = {}
         for stack_name, stack_delta in self.deltas.items():
             for expert in range(stack_delta.num_experts if stack_delta.is_unstacked else 0):
-                names = expert_parts(stack_name, expert)
+                names = expert_weight_names(stack_name, expert)
                 unstacked |= {name: (stack_delta, expert, chunk, len(names)) for chunk, name in enumerate(names)}
         for name, weight in base:
             if name in unstacked:
@@ -90,9 +92,9 @@ class Adapter:
     def write(self, tensors: Mapping[str, Tensor], directory: Path) -> None:
         """Write the adapter's `tensors` and config in the format that `PeftModel.from_pretrained` loads."""
         directory.mkdir(parents=True, exist_ok=True)
-        stored = {stored_name(name): tensor.contiguous() for name, tensor in tensors.items()}
+        stored = {peft_file_key(name): tensor.contiguous() for name, tensor in tensors.items()}
         safetensors.torch.save_file(stored, directory / WEIGHTS_FILE, {"format": "pt"})
-        (directory / CONFIG_FILE).write_text(json.dumps(self.settings, indent=2, sort_keys=True))
+        (directory / CONFIG_FILE).write_text(json.dumps(self.peft_config, indent=2, sort_keys=True))
 
     def _initialize(self, name: str) -> Tensor:
         """Return a zero B or a random A. A is seeded by its name, so it is the same on any number of ranks."""
@@ -107,6 +109,6 @@ class Adapter:
         return weight.uniform_(-bound, bound, generator=generator)
 
 
-def stored_name(name: str) -> str:
+def peft_file_key(name: str) -> str:
     """Return the key under which PEFT's adapter file stores a parameter."""
     return f"base_model.model.{name.replace('.default.', '.')}"

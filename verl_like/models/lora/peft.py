@@ -13,45 +13,50 @@ import torch
 from transformers.utils import cached_file
 
 from verl_like.compat.peft import bypass_lora_layers
+from verl_like.config.roles import HeadType
 from verl_like.config.schema import LoraKeys, has_lora
-from verl_like.errors import ConfigError, cause_of
-from verl_like.models.loading import NEW_HEADS, Head, ModelSource
-from verl_like.models.lora.adapter import WEIGHTS_FILE, Adapter, LoraDelta, stored_name
-from verl_like.models.weights.names import is_adapter, saved_tensors, stacked_experts
+from verl_like.errors import ConfigError, describe_error
+from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
+from verl_like.models.lora.adapter import WEIGHTS_FILE, LoraAdapter, LoraDelta, peft_file_key
+from verl_like.models.weights.names import is_lora_weight, stacked_expert_names, unique_state_dict
 
 _TASK_TYPES = {"lm": "CAUSAL_LM", "value": "TOKEN_CLS", "reward": "SEQ_CLS"}
-_VALUE_HEAD_MODULES = [prefix.rstrip(".") for prefix in NEW_HEADS]
+_VALUE_HEAD_MODULES = [prefix.rstrip(".") for prefix in VALUE_HEAD_PREFIXES]
 
 
-def describe(source: ModelSource, head: Head, keys: LoraKeys, role: str, seed: int) -> Adapter | None:
+def resolve_lora_adapter(
+    source: ModelSource, head: HeadType, keys: LoraKeys, role: str, seed: int
+) -> LoraAdapter | None:
     """Return the adapter that a role's LoRA keys ask for, or None if they ask for none. No weight is read."""
     section = "model" if role == "actor" else f"{role}.model"
     if not has_lora(keys):
         return None
     if not importlib.util.find_spec("peft"):
         raise ConfigError(f"{section}.lora_rank needs PEFT: pip install '.[lora]'")
-    model = source.skeleton(head)
-    head_names = [name for name, _ in model.named_parameters() if head != "lm" and name.startswith(NEW_HEADS)]
+    model = source.build_skeleton(head)
+    head_names = [name for name, _ in model.named_parameters() if head != "lm" and name.startswith(VALUE_HEAD_PREFIXES)]
     try:
         weights_file = cached_file(keys.lora_adapter_path, WEIGHTS_FILE) if keys.lora_adapter_path else None
         resolved = _inject_lora_layers(model, _build_lora_config(keys, head)).to_dict()
         deltas = dict(_find_deltas(model))
         shapes = {
             name: tuple(tensor.shape)
-            for name, tensor in saved_tensors(model).items()
-            if is_adapter(name) or name in head_names
+            for name, tensor in unique_state_dict(model).items()
+            if is_lora_weight(name) or name in head_names
         }
         if weights_file:
             _check_weights_file(weights_file, shapes)
     except Exception as error:  # PEFT, the Hub and safetensors raise their own types.
         key = f"{section}.lora_adapter_path" if keys.lora_adapter_path else f"{section}.target_modules"
         value = keys.lora_adapter_path or keys.target_modules
-        raise ConfigError(f"{key}={value} does not fit {source.path}: {cause_of(error).splitlines()[0]}") from None
+        raise ConfigError(
+            f"{key}={value} does not fit {source.path}: {describe_error(error).splitlines()[0]}"
+        ) from None
     config = {name: sorted(field) if isinstance(field, set) else field for name, field in resolved.items()}
     config |= {"base_model_name_or_path": source.path, "inference_mode": True, "task_type": _TASK_TYPES[head]}
     config["modules_to_save"] = sorted({name.partition(".")[0] for name in head_names}) or None
-    return Adapter(
-        settings=config,
+    return LoraAdapter(
+        peft_config=config,
         deltas=deltas,
         shapes=shapes,
         seed=seed,
@@ -60,11 +65,11 @@ def describe(source: ModelSource, head: Head, keys: LoraKeys, role: str, seed: i
     )
 
 
-def attach(model: Any, adapter: Adapter) -> None:
+def attach_lora_adapter(model: Any, adapter: LoraAdapter) -> None:
     """Add LoRA layers to a model that has no weights yet. What the adapter trains is float32; the rest is frozen."""
     from peft import LoraConfig
 
-    _inject_lora_layers(model, LoraConfig.from_peft_type(**adapter.settings))
+    _inject_lora_layers(model, LoraConfig.from_peft_type(**adapter.peft_config))
     model.requires_grad_(False)
     for name, parameter in model.named_parameters():
         if name in adapter.shapes:
@@ -72,12 +77,12 @@ def attach(model: Any, adapter: Adapter) -> None:
             parameter.requires_grad_()
 
 
-def switched_off(model: Any) -> AbstractContextManager[None]:
+def disable_lora_adapter(model: Any) -> AbstractContextManager[None]:
     """Return a context in which the model computes as its base model, which is how LoRA gets its reference policy."""
     return bypass_lora_layers([module for module in model.modules() if hasattr(module, "lora_A")])
 
 
-def _build_lora_config(keys: LoraKeys, head: Head) -> Any:
+def _build_lora_config(keys: LoraKeys, head: HeadType) -> Any:
     from peft import LoraConfig
 
     if keys.lora_adapter_path:
@@ -121,14 +126,14 @@ def _inject_lora_layers(model: Any, config: Any) -> Any:
 
 def _find_deltas(model: Any) -> Iterator[tuple[str, LoraDelta]]:
     """Yield the name of each weight that a LoRA layer adapts, with its update."""
-    stacked, lm_head = stacked_experts(model), model.get_output_embeddings()
+    stacked, lm_head = stacked_expert_names(model), model.get_output_embeddings()
     for path, layer in model.named_modules():
         if not hasattr(layer, "lora_A"):
             continue
         base_layer = layer.get_base_layer()
         parameter_name = getattr(layer, "parameter_name", "weight")
         weight = getattr(base_layer, parameter_name)
-        is_head = layer is lm_head or f"{path}.".startswith(NEW_HEADS)
+        is_head = layer is lm_head or f"{path}.".startswith(VALUE_HEAD_PREFIXES)
         if is_head or "default" not in layer.lora_A or not isinstance(layer.lora_A["default"], torch.nn.Linear):
             raise ValueError(f"{path} cannot be adapted, as it is a head, an embedding or a convolution.")
         name = f"{path.replace('.base_layer', '')}.{parameter_name}"
@@ -149,7 +154,7 @@ def _check_weights_file(file: str, shapes: dict[str, tuple[int, ...]]) -> None:
     with safetensors.safe_open(file, "pt") as opened:
         stored = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
     for name, shape in shapes.items():
-        if stored.pop(stored_name(name), None if is_adapter(name) else shape) != shape:
-            raise ValueError(f"it has no {stored_name(name)} of shape {shape}.")
+        if stored.pop(peft_file_key(name), None if is_lora_weight(name) else shape) != shape:
+            raise ValueError(f"it has no {peft_file_key(name)} of shape {shape}.")
     if stored:
         raise ValueError(f"the model has no place for its {min(stored)}.")

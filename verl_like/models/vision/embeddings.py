@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from verl_like.chat.images import image_token, images_in
+from verl_like.chat.images import find_image_keys, split_image_token_id
 from verl_like.models.vision.processor import ImageProcessor
 
 # These language models take an image as embeddings and attend to it as to text. Others may do more with it.
@@ -20,21 +20,21 @@ PACKABLE_MODEL_TYPES = ("idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl"
 _MAX_CACHED_FEATURES = 64
 
 
-class Vision:
+class VisionEmbedder:
     """Builds a vision-language model's inputs from token ids that include image tokens."""
 
     def __init__(self, model: Any, processor: ImageProcessor) -> None:
         self._model = model
         self._processor = processor
-        self.has_grid_positions = hasattr(model.base_model, "get_rope_index")
+        self.uses_mrope = hasattr(model.base_model, "get_rope_index")
         self._encode_image_cached = lru_cache(_MAX_CACHED_FEATURES)(self._encode_image)
-        self.keeps_features = False
+        self._caches_features = False
 
     def enable_feature_cache(self) -> None:
         """Reuse image features across passes. A rollout engine's later turns see the same images and weights."""
-        self.keeps_features = True
+        self._caches_features = True
 
-    def forget(self) -> None:
+    def clear_feature_cache(self) -> None:
         """Drop the cached image features, as is needed when the weights change."""
         self._encode_image_cached.cache_clear()
 
@@ -42,16 +42,16 @@ class Vision:
         """Map `[num_tokens]` ids to `[num_tokens, hidden_size]` embeddings. Each distinct image is encoded once."""
         embeddings = self._model.get_input_embeddings()(token_ids.clamp(min=0))
         if len(image_indices := (token_ids < 0).nonzero()[:, 0]):
-            keys, feature_indices = image_token(token_ids[image_indices])
+            keys, feature_indices = split_image_token_id(token_ids[image_indices])
             for key in keys.unique().tolist():
-                features = self._encode_image_cached(key) if self.keeps_features else self._encode_image(key)
+                features = self._encode_image_cached(key) if self._caches_features else self._encode_image(key)
                 selected = features.index_select(0, feature_indices[keys == key]).to(embeddings.dtype)
                 embeddings = embeddings.index_copy(0, image_indices[keys == key], selected)
         return embeddings
 
     def positions(self, token_ids: Sequence[int]) -> Tensor:
         """Return one sequence's M-RoPE positions (time, height and width) on the CPU, `[3, num_tokens]`."""
-        if not (keys := images_in(token_ids)):
+        if not (keys := find_image_keys(token_ids)):
             return torch.arange(len(token_ids), device="cpu").expand(3, -1)
         ids = torch.tensor([token_ids], device="cpu")
         grids = torch.cat([self._processor.pixels(key)["image_grid_thw"] for key in keys])
@@ -59,13 +59,13 @@ class Vision:
             result = self._model.base_model.get_rope_index(ids, mm_token_type_ids=(ids < 0).int(), image_grid_thw=grids)
         return result[0][:, 0]
 
-    def plain_inputs(self, token_ids: Tensor) -> dict[str, Tensor]:
+    def padded_inputs(self, token_ids: Tensor) -> dict[str, Tensor]:
         """Return the arguments of the model's own forward pass, for ids of `[batch_size, max_length]`."""
         placeholder_id, is_image = self._processor.token_id, token_ids < 0
         # A placeholder that the policy sampled becomes token 0, or the model would take it for part of an image.
         input_ids = token_ids.masked_fill(token_ids == placeholder_id, 0).masked_fill(is_image, placeholder_id)
         inputs = {"input_ids": input_ids}
-        if images := [self._load_pixels(key) for key in images_in(token_ids.flatten().tolist())]:
+        if images := [self._load_pixels(key) for key in find_image_keys(token_ids.flatten().tolist())]:
             inputs |= {name: torch.cat([pixels[name] for pixels in images]) for name in images[0]}
             accepted = inspect.signature(self._model.forward).parameters
             inputs |= {name: is_image.long() for name in ("mm_token_type_ids", "token_type_ids") if name in accepted}

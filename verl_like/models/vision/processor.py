@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from verl_like.chat.images import ImageStore, image_token, open_image
+from verl_like.chat.images import ImageStore, open_image, split_image_token_id
 from verl_like.compat.transformers import find_optional_file
 
 _MAX_CACHED_IMAGES = 16
@@ -53,13 +53,13 @@ class ImageProcessor:
         self.pixels = lru_cache(_MAX_CACHED_IMAGES)(self._compute_pixels)
         self._image_size = lru_cache(_MAX_CACHED_SIZES)(self._read_image_size)
 
-    def with_placeholders(self, token_ids: Sequence[int]) -> list[int]:
+    def collapse_image_tokens(self, token_ids: Sequence[int]) -> list[int]:
         """Turn each image's tokens back into one placeholder, for an engine that expands images itself."""
         ids = list(token_ids)
         placeholder_id = self._processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        first_tokens = [index for index, token in enumerate(ids) if token < 0 and image_token(token)[1] == 0]
+        first_tokens = [index for index, token in enumerate(ids) if token < 0 and split_image_token_id(token)[1] == 0]
         for index in reversed(first_tokens):
-            key, _ = image_token(ids[index])
+            key, _ = split_image_token_id(ids[index])
             expansion = self.expansion(self._image_size(key))
             start = index - expansion.index(self.token_id)
             ids[start : start + len(expansion)] = [placeholder_id]

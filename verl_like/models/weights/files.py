@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from verl_like.compat.transformers import find_optional_file, forget_weight_conversions
-from verl_like.models.loading import NEW_HEADS, VALUE_HEAD_TYPES, Head, ModelSource, drop_quantization
+from verl_like.config.roles import HeadType
+from verl_like.models.loading import VALUE_HEAD_PREFIXES, VALUE_HEAD_TYPES, ModelSource, drop_quantization
 from verl_like.models.weights.names import weight_shapes, weight_views
 
 logger = logging.getLogger(__name__)
@@ -28,12 +29,12 @@ class _TensorHeader(NamedTuple):
 class WeightFiles:
     """A model's weights on disk, by the names of `weight_views`.
 
-    `are_usable` is true if each can be memory-mapped as it is. If the files are quantized, pickled or named
+    `needs_no_conversion` is true if each can be memory-mapped as it is. If the files are quantized, pickled or named
     otherwise, Transformers loads the whole model instead. A value head that the files lack starts at zero, since a
     random one would drown the first rewards in noise.
     """
 
-    def __init__(self, source: ModelSource, head: Head, skeleton: Any) -> None:
+    def __init__(self, source: ModelSource, head: HeadType, skeleton: Any) -> None:
         self._source = source
         self._head = head
         self._shapes = weight_shapes(skeleton)
@@ -46,19 +47,19 @@ class WeightFiles:
             source.check_quantization()
             stored = {}
         self.stored_dtypes = {header.dtype for header in stored.values() if len(header.shape) > 1}  # Of the matrices.
-        self.are_usable = True
+        self.needs_no_conversion = True
         self._headers: dict[str, _TensorHeader] = {}
         for name, shape in self._shapes.items():
             header = stored.get(name) or stored.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
-            may_be_missing = head in VALUE_HEAD_TYPES and name.startswith(NEW_HEADS)
+            may_be_missing = head in VALUE_HEAD_TYPES and name.startswith(VALUE_HEAD_PREFIXES)
             if header and header.shape == list(shape):
                 self._headers[name] = header
             elif header or not may_be_missing:
-                self.are_usable = False
+                self.needs_no_conversion = False
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the named weights on the CPU. They are memory-mapped, so only the rows that are copied get read."""
-        if not self.are_usable:
+        if not self.needs_no_conversion:
             logger.info("%s needs converting, so each worker loads all of it.", self._source.path)
             model, new_head = self._source.load(self._head)
             forget_weight_conversions(model)  # The names must not depend on those that these files had.
@@ -75,7 +76,7 @@ class WeightFiles:
             yield name, tensor
 
 
-def without_quantization(source: ModelSource, directory: Path) -> str:
+def prepare_unquantized_path(source: ModelSource, directory: Path) -> str:
     """Return a model path from which a rollout engine builds float layers, ready for weight sync.
 
     For a quantized model this creates `directory`, with no weights and with a config that has no quantization.
@@ -125,9 +126,3 @@ def _read_headers(source: ModelSource) -> dict[str, _TensorHeader]:
                 tensor = opened.get_slice(key)
                 headers[key] = _TensorHeader(file, key, tensor.get_shape(), tensor.get_dtype())
     return headers
-
-
-# Importers of these names are moved to weights/writer.py.
-from verl_like.models.weights import writer  # noqa: E402
-
-export, for_export, EXPORT_FILE_BYTES = writer.write_hf_model, writer.copy_for_export, writer.MAX_EXPORT_FILE_BYTES

@@ -13,47 +13,47 @@ from verl_like.compat.transformers import revert_weight_conversion
 _EXPERT_PROJECTIONS = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
 
 
-def saved_tensors(model: Any) -> dict[str, Tensor]:
+def unique_state_dict(model: Any) -> dict[str, Tensor]:
     """Return a model's parameters and persistent buffers, tied ones once. The base keeps its names under LoRA."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     return {
-        name if is_adapter(name) else name.replace(".base_layer", ""): value
+        name if is_lora_weight(name) else name.replace(".base_layer", ""): value
         for name, value in model.state_dict(keep_vars=True).items()
         if name in unique
     }
 
 
-def is_adapter(name: str) -> bool:
+def is_lora_weight(name: str) -> bool:
     """Return whether a parameter is a LoRA layer's A or B matrix."""
     return ".lora_A." in name or ".lora_B." in name
 
 
-def stacked_experts(model: Any) -> set[str]:
+def stacked_expert_names(model: Any) -> set[str]:
     """Return the names of the stacked tensors to unstack. A family with another format on the Hub has none."""
     suffixes = tuple(_EXPERT_PROJECTIONS)
-    stacks = {name: value for name, value in saved_tensors(model).items() if name.endswith(suffixes)}
+    stacks = {name: value for name, value in unique_state_dict(model).items() if name.endswith(suffixes)}
     if not stacks:
         return set()
     name, value = next(iter(stacks.items()))
     stack = torch.empty(value.shape, device="meta")
     hub_names = revert_weight_conversion(model, {name: stack}).keys()
-    return set(stacks) if hub_names == dict(expert_pieces(name, stack)).keys() else set()
+    return set(stacks) if hub_names == dict(unstack_experts(name, stack)).keys() else set()
 
 
-def expert_parts(name: str, expert_id: int) -> list[str]:
+def expert_weight_names(name: str, expert_id: int) -> list[str]:
     """Return the names of one expert's projections, which split its rows of the stacked tensor `name` equally."""
     prefix, _, leaf = name.rpartition(".")
     return [f"{prefix}.{expert_id}.{projection}.weight" for projection in _EXPERT_PROJECTIONS[f"experts.{leaf}"]]
 
 
-def expert_pieces(name: str, stack: Tensor, expert_ids: Iterable[int] | None = None) -> Iterator[tuple[str, Tensor]]:
+def unstack_experts(name: str, stack: Tensor, expert_ids: Iterable[int] | None = None) -> Iterator[tuple[str, Tensor]]:
     """Yield named views of each expert's projections. Give `expert_ids` if `stack` holds only some of the experts."""
     for expert_id, expert in zip(expert_ids or range(len(stack)), stack, strict=True):
-        names = expert_parts(name, expert_id)
+        names = expert_weight_names(name, expert_id)
         yield from zip(names, expert.chunk(len(names)), strict=True)
 
 
-def active_parameters(model: Any) -> int:
+def count_active_parameters(model: Any) -> int:
     """Count the parameters that compute one token, which in an MoE layer are those of its top-k experts."""
     top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     return sum(
@@ -64,10 +64,10 @@ def active_parameters(model: Any) -> int:
 
 def weight_views(model: Any) -> dict[str, Tensor]:
     """Return a view of every weight of an unsharded model, under its name in a weight stream."""
-    stacked = stacked_experts(model)
+    stacked = stacked_expert_names(model)
     views: dict[str, Tensor] = {}
-    for name, value in saved_tensors(model).items():
-        views.update(expert_pieces(name, value.detach()) if name in stacked else {name: value.detach()})
+    for name, value in unique_state_dict(model).items():
+        views.update(unstack_experts(name, value.detach()) if name in stacked else {name: value.detach()})
     return views
 
 
@@ -76,7 +76,7 @@ def weight_shapes(model: Any) -> dict[str, torch.Size]:
     return {name: view.shape for name, view in weight_views(model).items()}
 
 
-class HubNames:
+class HubNameConverter:
     """Converts a weight stream to the names in the model's files, which vLLM and SGLang expect.
 
     They differ from the modules' names in some families, such as Mixtral.
@@ -84,8 +84,8 @@ class HubNames:
 
     def __init__(self, skeleton: Any) -> None:
         self._skeleton = skeleton
-        stacked = stacked_experts(skeleton)
-        others = {name: value for name, value in saved_tensors(skeleton).items() if name not in stacked}
+        stacked = stacked_expert_names(skeleton)
+        others = {name: value for name, value in unique_state_dict(skeleton).items() if name not in stacked}
         self._renamed = others.keys() - revert_weight_conversion(skeleton, others).keys()
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

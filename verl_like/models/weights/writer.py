@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from verl_like.compat.transformers import save_remote_code
-from verl_like.models.weights.dtypes import travelling_dtype
-from verl_like.models.weights.names import HubNames
+from verl_like.models.weights.dtypes import transfer_dtype
+from verl_like.models.weights.names import HubNameConverter
 
 MAX_EXPORT_FILE_BYTES = 2**32
 
@@ -26,8 +26,8 @@ def copy_for_export(
     skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield a contiguous CPU copy of each weight, under the name that the model's files on the Hub use."""
-    for name, tensor in HubNames(skeleton)(weights):
-        yield name, tensor.to("cpu", travelling_dtype(tensor, dtype), memory_format=torch.contiguous_format, copy=True)
+    for name, tensor in HubNameConverter(skeleton)(weights):
+        yield name, tensor.to("cpu", transfer_dtype(tensor, dtype), memory_format=torch.contiguous_format, copy=True)
 
 
 def write_hf_model(skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, directory: Path) -> None:

@@ -4,14 +4,14 @@ import os
 
 import torch
 
-from verl_like.compat.sglang_platforms import disable_pinned_memory, has_sgl_kernel, install_sgl_kernel_stub
-from verl_like.platforms.engines import EngineNeeds, EngineSetup
+from verl_like.compat.sglang import disable_pinned_memory, has_sgl_kernel, install_sgl_kernel_stub
+from verl_like.platforms.engines import EngineRequirements, EngineSetup
 
 _VLLM_BLOCK_SIZE = 128  # Tokens in a block of vLLM's KV cache on a CPU.
 _HAS_ADAPTER_VARIABLE = "VERL_LIKE_ENGINE_HAS_ADAPTER"  # Tells SGLang's processes that the run uses LoRA.
 
 
-def build_engine_setup(engine: str, needs: EngineNeeds, total_memory: int) -> EngineSetup:
+def build_engine_setup(engine: str, needs: EngineRequirements, total_memory: int) -> EngineSetup:
     """Return an engine's setup for a worker that has `total_memory` bytes."""
     kv_cache_tokens = _compute_kv_cache_tokens(needs, total_memory)
     environment = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "TORCHDYNAMO_DISABLE": "1"}
@@ -44,14 +44,14 @@ def build_engine_setup(engine: str, needs: EngineNeeds, total_memory: int) -> En
     return EngineSetup(environment=environment)
 
 
-def _compute_kv_cache_tokens(needs: EngineNeeds, total_memory: int) -> int:
+def _compute_kv_cache_tokens(needs: EngineRequirements, total_memory: int) -> int:
     """Size the KV cache for the largest batch, within the engine's memory, and for two sequences at least.
 
     Left alone, both engines would claim a fraction of the whole machine for a cache that no batch can fill.
     """
-    tokens_per_sequence = (needs.longest_sequence // _VLLM_BLOCK_SIZE + 2) * _VLLM_BLOCK_SIZE
-    affordable = int(total_memory * needs.memory_share - needs.weight_bytes) // needs.cache_bytes_per_token
-    return max(min(affordable, needs.sequences * tokens_per_sequence), 2 * tokens_per_sequence)
+    tokens_per_sequence = (needs.max_model_len // _VLLM_BLOCK_SIZE + 2) * _VLLM_BLOCK_SIZE
+    affordable = int(total_memory * needs.gpu_memory_utilization - needs.weight_bytes) // needs.cache_bytes_per_token
+    return max(min(affordable, needs.max_num_seqs * tokens_per_sequence), 2 * tokens_per_sequence)
 
 
 def prepare_sglang_process() -> None:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.compat.guard import IncompatibleLibrary
-from verl_like.compat.torch_platforms import cpu_has_amx, cpu_has_avx512_bf16, prepack_onednn_linear
+from verl_like.compat.torch import cpu_has_amx, cpu_has_avx512_bf16, prepack_onednn_linear
 from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Linear(torch.autograd.Function):
         return None, grad_input, grad_weight
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+def prepack_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
     """Return `F.linear` with the weight packed for the GEMM or oneDNN once, not in every call. None if neither can."""
     if weight.numel() > _MAX_PACKED_ELEMENTS or not (library := select_library(weight, weight)):
         return prepack_onednn_linear(weight, bias) if _can_use_onednn(weight.dtype) else None

@@ -119,7 +119,7 @@ void causal_softmax(Stored* outputs, const Stored* scores, const Index* diagonal
 }
 
 // Each row's max, sum-exp and weighted sum-exp, for the online log-sum-exp.
-void logit_sums(float* stats, const Stored* logits, const float* inv_temperature, Index rows, Index width) {
+void logsumexp_stats(float* stats, const Stored* logits, const float* inv_temperature, Index rows, Index width) {
 #pragma omp parallel for if (rows * width > MIN_PARALLEL_ELEMENTS)
     for (Index row = 0; row < rows; row++) {
         const Stored* x = logits + row * width;

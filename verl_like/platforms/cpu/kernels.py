@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.compat.torch_platforms import softmax_backward
+from verl_like.compat.torch import softmax_backward
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.cpu import gemm
 from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
-from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKV, supports_fused_rope
+from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKVCache, supports_fused_rope
 
 _ROWS_PER_PARTIAL_GRAD = 64  # Rows of RMSNorm's input that add to one partial sum of the weight's gradient.
 _MAX_KEYS = 2**17  # A query's attention probabilities lie on the C stack.
@@ -33,15 +33,15 @@ class CPUKernels(Kernels):
             return _apply(_RMSNorm, library, inputs, weight.contiguous(), float(eps))
         return super().rms_norm(inputs, weight, eps)
 
-    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         if gate.shape == up.shape and (library := self._select_library(gate, up)):
             return _apply(_SwiGLU, library, gate, up)
-        return super().gated_silu(gate, up)
+        return super().swiglu(gate, up)
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def apply_rope(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if supports_fused_rope(heads, cos, sin) and (library := self._select_library(heads, cos, sin)):
             return _apply(_RoPE, library, heads, cos.contiguous(), sin.contiguous(), 1.0)
-        return super().rotate(heads, cos, sin)
+        return super().apply_rope(heads, cos, sin)
 
     def causal_softmax(self, scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:
         is_supported = scores.shape[1:3] == diagonal.shape and scores.shape[4] <= _MAX_KEYS
@@ -56,11 +56,11 @@ class CPUKernels(Kernels):
         else:
             super().accumulate(total, addend)
 
-    def logit_sums(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
+    def logsumexp_stats(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
         if not (library := self._select_library(logits)):
-            return super().logit_sums(logits, inv_temperature)
+            return super().logsumexp_stats(logits, inv_temperature)
         stats = logits.new_empty(3, len(logits), 1, dtype=torch.float)
-        library.call("logit_sums", stats, logits.contiguous(), inv_temperature.float().contiguous(), *logits.shape)
+        library.call("logsumexp_stats", stats, logits.contiguous(), inv_temperature.float().contiguous(), *logits.shape)
         return stats
 
     def logit_gradient(self, logits: Tensor, token_stats: Tensor, targets: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class CPUKernels(Kernels):
         library.call("logit_gradient", grad, *inputs, *logits.shape)
         return grad
 
-    def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
+    def paged_attention(self, query: Tensor, cache: PagedKVCache, options: AttentionOptions) -> Tensor | None:
         library = self._select_library(query, cache.keys, cache.values)
         max_blocks = cache.block_tables.shape[1]
         if not library or max_blocks * BLOCK_SIZE > _MAX_KEYS:
@@ -117,9 +117,9 @@ def _run_on_tiny_inputs(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:
     angles = y[:, :20].repeat(1, 2)
     return [
         kernels.rms_norm(x, y[0], 1e-6),
-        kernels.gated_silu(x, y),
-        kernels.rotate(x[:, None], angles.cos(), angles.sin()),
-        kernels.logit_sums(x, torch.ones(3, 1, device="cpu")),
+        kernels.swiglu(x, y),
+        kernels.apply_rope(x[:, None], angles.cos(), angles.sin()),
+        kernels.logsumexp_stats(x, torch.ones(3, 1, device="cpu")),
     ]
 
 

@@ -15,16 +15,16 @@ import psutil
 import torch
 from torch import Tensor
 
-from verl_like.compat.megatron_platforms import redirect_cuda_to_cpu
-from verl_like.compat.torch_platforms import cpu_has_avx512_bf16, force_num_threads
-from verl_like.compat.vllm_platforms import repack_cpu_experts
+from verl_like.compat.megatron import redirect_cuda_to_cpu
+from verl_like.compat.torch import cpu_has_avx512_bf16, force_num_threads
+from verl_like.compat.vllm import repack_cpu_experts
 from verl_like.config.keys import AUTO
 from verl_like.platforms import host_memory
-from verl_like.platforms.attention import AttentionOptions, Spans
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
 from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import attention, engines, gemm, kernels
 from verl_like.platforms.cpu.kernels import CPUKernels
-from verl_like.platforms.engines import EngineNeeds, EngineSetup
+from verl_like.platforms.engines import EngineRequirements, EngineSetup
 
 # The parameters of glibc's `mallopt`.
 _M_MXFAST = 1
@@ -39,10 +39,10 @@ class CPU(Platform):
     name = "cpu"
     collective_backend = "gloo"
     saturating_tokens = 1536
-    activation_share = 0.3  # Other programs use the same memory, and running out kills the process.
-    decoding_overhead = 16
-    head_chunk = 2**20  # So that a chunk stays in the CPU's cache.
-    process_bytes = 2**29
+    max_activation_fraction = 0.3  # Other programs use the same memory, and running out kills the process.
+    decode_overhead_tokens = 16
+    lm_head_chunk_numel = 2**20  # So that a chunk stays in the CPU's cache.
+    process_overhead_bytes = 2**29
     kernels = CPUKernels()
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class CPU(Platform):
 
     @final
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
-        yield "attention", attention.checked_library().error
+        yield "attention", attention.load_library().error
         for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
             name = str(dtype).removeprefix("torch.")
             yield f"RMSNorm, SwiGLU, RoPE and the LM head in {name}", kernels.load_library(dtype).error
@@ -116,7 +116,7 @@ class CPU(Platform):
 
     @final
     @contextmanager
-    def copying_in_step(self) -> Iterator[None]:
+    def ipc_copy_context(self) -> Iterator[None]:
         """Use half the threads. With all, each process's idle threads would spin on the cores that the other needs."""
         num_threads = torch.get_num_threads()
         force_num_threads(max(num_threads // 2, 1))
@@ -125,7 +125,7 @@ class CPU(Platform):
         finally:
             force_num_threads(num_threads)
 
-    def engine_setup(self, engine: str, needs: EngineNeeds) -> EngineSetup:
+    def engine_setup(self, engine: str, needs: EngineRequirements) -> EngineSetup:
         return engines.build_engine_setup(engine, needs, self.memory())
 
     def prepare_engine_process(self, engine: str) -> None:
@@ -141,13 +141,15 @@ class CPU(Platform):
         return redirect_cuda_to_cpu()
 
     @final
-    def attention(self, query: Tensor, key: Tensor, value: Tensor, varlen: Spans, options: AttentionOptions) -> Tensor:
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> Tensor:
         fused = attention.fused_attention(query, key, value, varlen, options)
         return super().attention(query, key, value, varlen, options) if fused is None else fused
 
     @final
-    def frozen_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-        return gemm.frozen_linear(weight, bias)
+    def prepack_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+        return gemm.prepack_linear(weight, bias)
 
 
 def _tune_glibc_malloc(expected_bytes: int) -> None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from verl_like.platforms.attention import AttentionOptions
-from verl_like.platforms.kernels import BLOCK_SIZE, PagedKV
+from verl_like.platforms.kernels import BLOCK_SIZE, PagedKVCache
 
 _TARGET_PROGRAMS = 1024  # Keys are split until the grid has about this many programs.
 _MAX_SPLITS = 16
@@ -15,7 +15,7 @@ _NUM_WARPS = 4
 _NUM_STAGES = 2
 
 
-def paged_attention(query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor:
+def paged_attention(query: Tensor, cache: PagedKVCache, options: AttentionOptions) -> Tensor:
     """Compute `Kernels.paged_attention`."""
     num_tokens, num_heads, head_dim = query.shape
     num_kv_heads, num_slots, v_head_dim = cache.values.shape

@@ -8,8 +8,8 @@ from torch import Tensor
 _TILE = 2048
 
 
-def logit_sums(logits: Tensor, inv_temperature: Tensor) -> Tensor:
-    """Compute `Kernels.logit_sums`."""
+def logsumexp_stats(logits: Tensor, inv_temperature: Tensor) -> Tensor:
+    """Compute `Kernels.logsumexp_stats`."""
     stats = logits.new_empty(3, len(logits), 1, dtype=torch.float)
     _online_logsumexp_kernel[(len(logits),)](
         stats, logits.contiguous(), inv_temperature.float().contiguous(), logits.shape[1], _TILE

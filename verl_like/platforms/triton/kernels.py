@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from verl_like.errors import cause_of
-from verl_like.platforms.attention import AttentionOptions, Spans, blocked_attention
+from verl_like.errors import describe_error
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, blocked_attention
 from verl_like.platforms.kernels import (
     BLOCK_SIZE,
     Kernels,
-    PagedKV,
+    PagedKVCache,
     describe_mismatch,
     isolated_autograd,
     supports_fused_rope,
@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 # The module of this package that holds each kernel.
 _MODULES = {
     "rms_norm": "layers",
-    "gated_silu": "layers",
-    "rotate": "layers",
-    "logit_sums": "head",
+    "swiglu": "layers",
+    "apply_rope": "layers",
+    "logsumexp_stats": "head",
     "logit_gradient": "head",
     "paged_attention": "attention",
 }
@@ -63,25 +63,25 @@ class TritonKernels(Kernels):
             return kernel(inputs, weight, eps)
         return super().rms_norm(inputs, weight, eps)
 
-    def gated_silu(self, gate: Tensor, up: Tensor) -> Tensor:
-        if gate.shape == up.shape and (kernel := self._select_kernel("gated_silu", gate, up)):
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if gate.shape == up.shape and (kernel := self._select_kernel("swiglu", gate, up)):
             return kernel(gate, up)
-        return super().gated_silu(gate, up)
+        return super().swiglu(gate, up)
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if supports_fused_rope(heads, cos, sin) and (kernel := self._select_kernel("rotate", heads, cos, sin)):
+    def apply_rope(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if supports_fused_rope(heads, cos, sin) and (kernel := self._select_kernel("apply_rope", heads, cos, sin)):
             return kernel(heads, cos, sin)
-        return super().rotate(heads, cos, sin)
+        return super().apply_rope(heads, cos, sin)
 
-    def logit_sums(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
-        kernel = self._select_kernel("logit_sums", logits) or super().logit_sums
+    def logsumexp_stats(self, logits: Tensor, inv_temperature: Tensor) -> Tensor:
+        kernel = self._select_kernel("logsumexp_stats", logits) or super().logsumexp_stats
         return kernel(logits, inv_temperature)
 
     def logit_gradient(self, logits: Tensor, token_stats: Tensor, targets: Tensor) -> Tensor:
         kernel = self._select_kernel("logit_gradient", logits) or super().logit_gradient
         return kernel(logits, token_stats, targets)
 
-    def paged_attention(self, query: Tensor, cache: PagedKV, options: AttentionOptions) -> Tensor | None:
+    def paged_attention(self, query: Tensor, cache: PagedKVCache, options: AttentionOptions) -> Tensor | None:
         case = _AttentionCase(
             num_heads=query.shape[1],
             num_kv_heads=len(cache.keys),
@@ -133,7 +133,7 @@ def _check_kernel(name: str, device: torch.device, dtype: torch.dtype, case: _At
     except torch.OutOfMemoryError:  # That says nothing of the kernel.
         raise
     except Exception as error:  # Triton may be missing, or lack a C compiler, or not support this GPU.
-        return cause_of(error).splitlines()[0]
+        return describe_error(error).splitlines()[0]
     return describe_mismatch(actual, expected, _MAX_RELATIVE_ERROR)
 
 
@@ -144,9 +144,9 @@ def _run_kernel_and_reference(name: str, randn: Callable[..., Tensor]) -> tuple[
     # The arguments that get a gradient, and the others.
     args_by_kernel: dict[str, tuple[Sequence[Tensor], Sequence[Any]]] = {
         "rms_norm": ([randn(3, 128), randn(128)], [1e-6]),
-        "gated_silu": ([randn(3, 128), randn(3, 128)], []),
-        "rotate": ([randn(3, 8, 128)], [angles.cos(), angles.sin()]),
-        "logit_sums": ([], [randn(3, 256), ones / 2]),
+        "swiglu": ([randn(3, 128), randn(3, 128)], []),
+        "apply_rope": ([randn(3, 8, 128)], [angles.cos(), angles.sin()]),
+        "logsumexp_stats": ([], [randn(3, 256), ones / 2]),
         "logit_gradient": ([], [randn(3, 256), torch.cat([ones, randn(3, 4).float()], 1), ones[:, 0].long()]),
     }
     differentiable, others = args_by_kernel[name]
@@ -177,13 +177,13 @@ def _run_paged_attention_and_reference(
     options = AttentionOptions(
         scale=case.head_dim**-0.5, window=5 if case.has_window else None, softcap=1.0 if case.has_softcap else None
     )
-    cache = PagedKV(
+    cache = PagedKVCache(
         keys,
         values,
         block_tables=to_tensor([[1, 0]]).int(),
-        rows=to_tensor([0, 0]),
-        lengths=to_tensor([length - 1, length]),
+        seq_indices=to_tensor([0, 0]),
+        context_lens=to_tensor([length - 1, length]),
     )
-    varlen = Spans([2], [length], to_tensor([*range(BLOCK_SIZE, 2 * BLOCK_SIZE), 0, 1, 2]))
+    varlen = VarlenMetadata([2], [length], to_tensor([*range(BLOCK_SIZE, 2 * BLOCK_SIZE), 0, 1, 2]))
     keys, values = (tensor.transpose(0, 1).float() for tensor in (keys, values))
     return [kernel(query, cache, options)], [blocked_attention(query.float(), keys, values, varlen, options)]

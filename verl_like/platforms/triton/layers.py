@@ -17,12 +17,12 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(inputs, weight.contiguous(), eps)
 
 
-def gated_silu(gate: Tensor, up: Tensor) -> Tensor:
-    """Compute `Kernels.gated_silu`."""
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Compute `Kernels.swiglu`."""
     return _SwiGLU.apply(gate, up)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Compute `Kernels.apply_rope`."""
     return _RoPE.apply(heads, cos.contiguous(), sin.contiguous(), 1.0)
 

@@ -8,15 +8,15 @@ from verl_like.models.vision.processor import ImageSettings
 from verl_like.platforms import get_platform
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf.engine import HFEngine
-from verl_like.rollout.process.protocol import EngineOutput, Launch, MultiModalInputs
+from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
-from verl_like.rollout.transports.shared import get_weight_receiver
+from verl_like.rollout.transports.ipc import get_weight_receiver
 
 
 class HFAdapter:
     """The `EngineAdapter` for the built-in engine. It has no `load_lora`: weight sync sends it merged weights."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
         self._platform = get_platform(launch.platform)
         self._platform.prepare_worker(1)
@@ -31,8 +31,8 @@ class HFAdapter:
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         return await self._engine.score(token_ids)
 
-    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
-        return await self._engine.likeliest(token_ids)
+    async def score_top1(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+        return await self._engine.score_top1(token_ids)
 
     async def abort(self, request_ids: list[str]) -> None:
         await self._engine.abort()
@@ -51,7 +51,7 @@ class HFAdapter:
         return False
 
 
-def _build_spec(launch: Launch) -> RolloutSpec:
+def _build_spec(launch: LaunchConfig) -> RolloutSpec:
     images = speculation = None
     if launch.images:
         images = ImageSettings(launch.images.store_directory, launch.images.processor_kwargs)
@@ -71,6 +71,6 @@ def _build_spec(launch: Launch) -> RolloutSpec:
         source=source,
         dtype=launch.dtype,
         max_num_seqs=launch.max_num_seqs,
-        memory_share=launch.gpu_memory_utilization,
+        gpu_memory_utilization=launch.gpu_memory_utilization,
         speculation=speculation,
     )

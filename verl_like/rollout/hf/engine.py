@@ -10,15 +10,15 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.errors import UserError
 from verl_like.models.lm_head.outputs import WANTS_HIDDEN
-from verl_like.models.network import Network
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes, weight_views
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import RolloutSpec, check_request
-from verl_like.rollout.hf.decoders import ModelRunner, PagedModelRunner, SequentialModelRunner
-from verl_like.rollout.hf.linears import InferenceLinears
+from verl_like.rollout.hf.fused_linears import InferenceLinears
+from verl_like.rollout.hf.model_runner import ModelRunner, PagedModelRunner, SequentialModelRunner
 from verl_like.rollout.hf.request import Request
-from verl_like.rollout.hf.sampling import sample
+from verl_like.rollout.hf.sampler import sample
 from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.buckets import WeightStream, validate_weights
@@ -30,26 +30,26 @@ class HFEngine:
     def __init__(self, spec: RolloutSpec, platform: Platform) -> None:
         self._spec = spec
         self._platform = platform
-        self._network = network = Network(spec.source, "lm", platform)
-        self._model = network.model
-        network.hollow(platform.compute_dtype(spec.dtype), trains=False, device=platform.device)
-        for parameter in network.parameters():
+        self._wrapper = wrapper = HFModelWrapper(spec.source, "lm", platform)
+        self._model = wrapper.model
+        wrapper.init_empty_weights(platform.compute_dtype(spec.dtype), trainable=False, device=platform.device)
+        for parameter in wrapper.parameters():
             parameter.zero_()
-        if network.vision:
-            network.vision.keeps_features = True
+        if wrapper.vision:
+            wrapper.vision.enable_feature_cache()
 
         self._runner: ModelRunner
-        if network.packs:
+        if wrapper.uses_packing:
             weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
-            max_cache_bytes = platform.memory() * spec.memory_share - weight_bytes
-            self._runner = PagedModelRunner(network, max_cache_bytes, spec.max_num_seqs)
+            max_cache_bytes = platform.memory() * spec.gpu_memory_utilization - weight_bytes
+            self._runner = PagedModelRunner(wrapper, max_cache_bytes, spec.max_num_seqs)
         else:
-            self._runner = SequentialModelRunner(network)
+            self._runner = SequentialModelRunner(wrapper)
         self._scheduler = Scheduler(
             self._runner,
             max_num_seqs=spec.max_num_seqs,
-            speculation=spec.speculation if network.packs else None,
-            decode_overhead_rows=platform.decoding_overhead,
+            speculation=spec.speculation if wrapper.uses_packing else None,
+            decode_overhead_rows=platform.decode_overhead_tokens,
         )
         self._step_task: asyncio.Task[None] | None = None
 
@@ -95,15 +95,15 @@ class HFEngine:
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
         check_request(token_ids, self._vocab_size, self._version, self._spec)
-        return self._network(Batch.of([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
+        return self._wrapper(Batch.from_token_ids([token_ids[:1]], [token_ids[1:]]))["log_probs"].tolist()
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         check_request(token_ids, self._vocab_size, self._version, self._spec)
-        batch = Batch.of([token_ids[:1]], [token_ids[1:]])
+        batch = Batch.from_token_ids([token_ids[:1]], [token_ids[1:]])
         batch[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
-        outputs = self._network(batch)
+        outputs = self._wrapper(batch)
         lm_head = self._model.get_output_embeddings()
-        rows_per_chunk = max(self._platform.head_chunk // self._vocab_size, 1)
+        rows_per_chunk = max(self._platform.lm_head_chunk_numel // self._vocab_size, 1)
         top1_ids: list[int] = []
         for hidden in outputs["hidden"].split(rows_per_chunk):
             top1_ids += lm_head(hidden).argmax(-1).tolist()
@@ -120,7 +120,7 @@ class HFEngine:
                 name: tensor.to(self._platform.device, copy=True)
                 for name, tensor in validate_weights(weights, adapter.shapes)
             }
-            weights = adapter.merged(self._base_weights.read(self._weight_shapes), factors)
+            weights = adapter.merge_into(self._base_weights.read(self._weight_shapes), factors)
         for name, parameter in self._model.named_parameters():
             parameter.data = parameter.new_empty(self._parameter_shapes[name])
         views = weight_views(self._model)
@@ -145,8 +145,8 @@ class HFEngine:
             parameter.data = parameter.new_empty(0)
         self._version = None
         self._runner.release_cache()
-        if self._network.vision:
-            self._network.vision.forget()
+        if self._wrapper.vision:
+            self._wrapper.vision.clear_feature_cache()
         self._platform.release_memory()
 
 

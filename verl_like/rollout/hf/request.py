@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.blocks import PromptIds, count_blocks
+from verl_like.rollout.hf.block_manager import PromptIds, count_blocks
 from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 
 

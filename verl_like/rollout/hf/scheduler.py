@@ -6,8 +6,8 @@ from itertools import islice
 
 from verl_like.config.keys import AUTO
 from verl_like.config.sections.serving import SpeculationConfig
-from verl_like.rollout.hf.decoders import ModelRunner
-from verl_like.rollout.hf.drafts import NgramProposer, verify_draft
+from verl_like.rollout.hf.model_runner import ModelRunner
+from verl_like.rollout.hf.ngram_proposer import NgramProposer, verify_draft
 from verl_like.rollout.hf.request import Request
 
 _MIN_AUTO_ACCEPTANCE = 0.3  # Below this probability, a draft token widens the whole batch's attention for too little.

@@ -9,37 +9,37 @@ from typing import Any
 
 import torch
 
-from verl_like.chat.images import images_in
+from verl_like.chat.images import find_image_keys
 from verl_like.errors import ConfigError, EngineLost, UserError, WorkerError
-from verl_like.models.loading import cache_values_per_token
-from verl_like.models.lora.adapter import Adapter
-from verl_like.models.weights.files import without_quantization
-from verl_like.models.weights.names import HubNames, weight_shapes
+from verl_like.models.loading import kv_cache_numel_per_token
+from verl_like.models.lora.adapter import LoraAdapter
+from verl_like.models.weights.files import prepare_unquantized_path
+from verl_like.models.weights.names import HubNameConverter, weight_shapes
 from verl_like.platforms import Platform
-from verl_like.platforms.engines import EngineNeeds
-from verl_like.platforms.network import interface_variables
-from verl_like.platforms.rendezvous import host_store
-from verl_like.rollout.engine import RolloutSpec, check_request, temperature_fault
-from verl_like.rollout.process.child import Child
+from verl_like.platforms.engines import EngineRequirements
+from verl_like.platforms.network import build_interface_env
+from verl_like.platforms.rendezvous import start_store
+from verl_like.rollout.engine import RolloutSpec, check_request, find_temperature_error
+from verl_like.rollout.process.handle import EngineProcessHandle
 from verl_like.rollout.process.protocol import (
     ENGINE_VARIABLE,
     ImageOptions,
-    Launch,
+    LaunchConfig,
     LoRAOptions,
     MultiModalInputs,
     MultiNodeOptions,
     SpeculativeOptions,
 )
-from verl_like.rollout.process.seats import ReplicaPlacement
+from verl_like.rollout.process.replica_placement import ReplicaPlacement
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.traits import ENGINE_TRAITS
 from verl_like.rollout.transports.buckets import WeightStream, validate_weights
-from verl_like.rollout.transports.shared import IpcWeightSender
+from verl_like.rollout.transports.ipc import IpcWeightSender
 
 _RENDEZVOUS_TIMEOUT_SECONDS = 600
 
 
-class ProcessEngine:
+class SubprocessEngine:
     """A `RolloutEngine` that forwards each call to an engine in a subprocess. Await `start` first.
 
     Every worker of a tensor-parallel replica has one. Only that of rank 0 calls the engine; the others just send
@@ -52,13 +52,13 @@ class ProcessEngine:
         self._placement = placement
         self._traits = ENGINE_TRAITS[spec.engine]
         self._dtype = platform.compute_dtype(spec.dtype)
-        skeleton = spec.source.skeleton()
+        skeleton = spec.source.build_skeleton()
         self._model_config = skeleton.config.get_text_config()
         self._weight_shapes = weight_shapes(skeleton)
-        self._to_checkpoint_names = None if self._traits.is_builtin else HubNames(skeleton)
+        self._to_checkpoint_names = None if self._traits.is_builtin else HubNameConverter(skeleton)
         self._image_processor = spec.source.image_processor() if self._traits.image_format else None
         self._weight_sender = IpcWeightSender(placement.weight_sockets[placement.tp_rank], platform)
-        self._process: Child | None = None
+        self._process: EngineProcessHandle | None = None
         self._rendezvous_store: object = None
         self._version: int | None = None
 
@@ -73,12 +73,14 @@ class ProcessEngine:
         launch = self._build_launch_config(setup.options | dict(spec.engine_kwargs))
         environment = self._build_environment(setup.environment)
         if launch.multi_node and placement.node_rank == 0:
-            self._rendezvous_store = host_store(node.address, _RENDEZVOUS_TIMEOUT_SECONDS, node.port)
+            self._rendezvous_store = start_store(node.address, _RENDEZVOUS_TIMEOUT_SECONDS, node.port)
         log_name = f"{spec.engine}_{placement.replica_index}"
         if placement.node_rank > 0:
             log_name += f"_node_{placement.node_rank}"
         log = (spec.log_directory or node.scratch) / f"{log_name}.log"
-        self._process = Child(spec.engine, spec.python, environment=environment, scratch=node.scratch, log=log)
+        self._process = EngineProcessHandle(
+            spec.engine, spec.python, environment=environment, scratch=node.scratch, log=log
+        )
         try:
             await self._process.start(launch)
         except WorkerError as error:
@@ -87,24 +89,24 @@ class ProcessEngine:
                 "and rollout.gpu_memory_utilization."
             ) from None
 
-    def _estimate_needs(self) -> EngineNeeds:
+    def _estimate_needs(self) -> EngineRequirements:
         """The devices and memory that the engine needs, from which the platform derives the engine's settings."""
         spec, placement = self._spec, self._placement
         tp_size = len(placement.weight_sockets)
         num_parameters = sum(shape.numel() for shape in self._weight_shapes.values())
-        return EngineNeeds(
+        return EngineRequirements(
             placement.node.devices,
-            spec.memory_share,
-            spec.sleeps,
+            spec.gpu_memory_utilization,
+            spec.enable_sleep_mode,
             weight_bytes=num_parameters * self._dtype.itemsize // tp_size,
-            cache_bytes_per_token=cache_values_per_token(self._model_config, tp_size) * self._dtype.itemsize,
-            sequences=spec.max_num_seqs,
-            longest_sequence=spec.longest_sequence,
+            cache_bytes_per_token=kv_cache_numel_per_token(self._model_config, tp_size) * self._dtype.itemsize,
+            max_num_seqs=spec.max_num_seqs,
+            max_model_len=spec.max_model_len,
             has_adapter=spec.adapter is not None,
-            free_share=placement.free_memory_fraction,
+            free_memory_fraction=placement.free_memory_fraction,
         )
 
-    def _build_launch_config(self, engine_kwargs: dict[str, Any]) -> Launch:
+    def _build_launch_config(self, engine_kwargs: dict[str, Any]) -> LaunchConfig:
         spec, placement = self._spec, self._placement
         multi_node = image_options = lora = speculation = None
         if len(placement.nodes) > 1:
@@ -120,15 +122,15 @@ class ProcessEngine:
             lora = LoRAOptions(adapter.rank, target_modules=sorted({name.split(".")[-2] for name in adapter.deltas}))
         if spec.speculation:
             speculation = SpeculativeOptions(spec.speculation.tokens, spec.speculation.min_acceptance)
-        return Launch(
+        return LaunchConfig(
             engine=spec.engine,
             platform=self._platform.name,
-            model=without_quantization(spec.source, placement.node.scratch / "model"),
+            model=prepare_unquantized_path(spec.source, placement.node.scratch / "model"),
             trust_remote_code=spec.source.trust_remote_code,
             dtype=str(self._dtype).removeprefix("torch."),
             max_num_seqs=spec.max_num_seqs,
-            gpu_memory_utilization=spec.memory_share,
-            max_model_len=spec.longest_sequence,
+            gpu_memory_utilization=spec.gpu_memory_utilization,
+            max_model_len=spec.max_model_len,
             weight_sockets=placement.weight_sockets,
             engine_kwargs=engine_kwargs,
             multi_node=multi_node,
@@ -146,7 +148,7 @@ class ProcessEngine:
         environment = dict(traits.environment)
         if traits.host_ip_variable:
             environment[traits.host_ip_variable] = node.address
-        environment |= interface_variables(node.address) | platform_environment
+        environment |= build_interface_env(node.address) | platform_environment
         if len(self._placement.nodes) > 1:
             # Every rank then joins the store that `start` hosts. Torch's own would listen on every interface.
             environment["TORCHELASTIC_USE_AGENT_STORE"] = "True"
@@ -159,9 +161,9 @@ class ProcessEngine:
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         version = check_request(prompt_ids, self._model_config.vocab_size, self._version, self._spec)
-        if (length := len(prompt_ids) + params.max_tokens) > self._spec.longest_sequence:
-            raise UserError(f"A request of {length} tokens passes the {self._spec.longest_sequence} that were planned.")
-        if error := temperature_fault(self._spec.engine, params.temperature):
+        if (length := len(prompt_ids) + params.max_tokens) > self._spec.max_model_len:
+            raise UserError(f"A request of {length} tokens passes the {self._spec.max_model_len} that were planned.")
+        if error := find_temperature_error(self._spec.engine, params.temperature):
             raise UserError(error)
         input_ids, images = self._prepare_inputs(prompt_ids)
         token_ids, log_probs, finish_reason = await self._call("generate", input_ids, params, images)
@@ -174,13 +176,13 @@ class ProcessEngine:
             return list(prompt_ids), None
         # The engine would mistake an image token that the model sampled for the place of an image.
         prompt_ids = [0 if token == processor.token_id else token for token in prompt_ids]
-        image_keys = images_in(prompt_ids)
+        image_keys = find_image_keys(prompt_ids)
         if not image_keys:
             return prompt_ids, None
         input_ids = [processor.token_id if token < 0 else token for token in prompt_ids]
         if self._traits.image_format == "files":
             files = list(map(processor.store.path, image_keys))
-            placeholder_prompt_ids = processor.with_placeholders(prompt_ids)
+            placeholder_prompt_ids = processor.collapse_image_tokens(prompt_ids)
             return input_ids, MultiModalInputs(files=files, placeholder_prompt_ids=placeholder_prompt_ids)
         per_image = list(map(processor.pixels, image_keys))
         arrays = {name: torch.cat([outputs[name] for outputs in per_image]).numpy() for name in per_image[0]}
@@ -190,9 +192,9 @@ class ProcessEngine:
         check_request(token_ids, self._model_config.vocab_size, self._version, self._spec)
         return await self._call("score", list(token_ids)) or []
 
-    async def likeliest(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         check_request(token_ids, self._model_config.vocab_size, self._version, self._spec)
-        return await self._call("likeliest", list(token_ids)) or []
+        return await self._call("score_top1", list(token_ids)) or []
 
     async def load_weights(self, weights: WeightStream, version: int) -> None:
         self._version = None
@@ -202,7 +204,7 @@ class ProcessEngine:
             await self._load_full_weights(weights)
         self._version = version
 
-    async def _load_lora(self, adapter: Adapter, weights: WeightStream) -> None:
+    async def _load_lora(self, adapter: LoraAdapter, weights: WeightStream) -> None:
         """Write the LoRA factors to a new directory, and have the engine load them from there."""
         factors = {name: tensor.to("cpu", copy=True) for name, tensor in validate_weights(weights, adapter.shapes)}
         if self._process and self._placement.tp_rank == 0:
@@ -233,7 +235,7 @@ class ProcessEngine:
         if error := load_error or send_error:
             raise error
 
-    async def survives(self) -> bool:
+    async def abort_and_check_alive(self) -> bool:
         """Abort all requests, and return whether the engine's process is still alive."""
         with suppress(EngineLost):
             await self._call("abort")

@@ -61,8 +61,8 @@ class SpeculativeOptions:
     min_acceptance: float | str  # Only the built-in engine reads it.
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, kw_only=True)
+class LaunchConfig:
     """Everything that an engine's process needs to start, as plain data that any Python environment can unpickle."""
 
     engine: str
@@ -88,7 +88,7 @@ class Launch:
         """The number of tensor-parallel ranks, over all nodes."""
         return len(self.weight_sockets)
 
-    def arguments(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    def merge_arguments(self, fixed: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """Merge the engine constructor's arguments. `engine_kwargs` may override `defaults`, but not `fixed`.
 
         Training depends on the fixed ones.
@@ -123,7 +123,7 @@ class EngineAdapter(Protocol):
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         """Return the log-prob of each token after the first."""
 
-    async def likeliest(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
+    async def score_top1(self, request_id: str, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         """Return the top-1 token id and its log-prob at each position after the first."""
 
     async def abort(self, request_ids: list[str]) -> None:

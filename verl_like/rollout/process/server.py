@@ -14,13 +14,13 @@ import threading
 import traceback
 from typing import Any
 
-from verl_like.errors import UserError, cause_of
+from verl_like.errors import UserError, describe_error
 from verl_like.platforms import get_platform
-from verl_like.rollout.process.protocol import ENGINE_VARIABLE, EngineAdapter, Launch, kill_process_group
+from verl_like.rollout.process.protocol import ENGINE_VARIABLE, EngineAdapter, LaunchConfig, kill_process_group
 from verl_like.rollout.traits import ENGINE_TRAITS
-from verl_like.rpc.multiplexer import Server
+from verl_like.rpc.multiplexer import RpcServer
 
-_INFERENCE_METHODS = ("generate", "score", "likeliest")
+_INFERENCE_METHODS = ("generate", "score", "score_top1")
 
 
 class EngineServer:
@@ -45,7 +45,7 @@ class EngineServer:
                 await asyncio.Event().wait()  # The watchdog ends this process, which tells the worker to replace it.
             raise
 
-    def _start(self, launch: Launch) -> None:
+    def _start(self, launch: LaunchConfig) -> None:
         adapter_class = pkgutil.resolve_name(ENGINE_TRAITS[launch.engine].adapter_class)
         self._adapter = adapter_class(launch)
         self._watchdog = asyncio.create_task(self._exit_when_engine_dies())
@@ -82,11 +82,11 @@ class EngineServer:
 
 def _encode_error(error: Exception) -> UserError | str:
     """The worker's environment may lack the engine's exception classes, so those travel as text."""
-    return error if isinstance(error, UserError) else cause_of(error)
+    return error if isinstance(error, UserError) else describe_error(error)
 
 
 async def _serve(connection: socket.socket) -> None:
-    await Server(connection, _encode_error).serve(EngineServer().handle)
+    await RpcServer(connection, _encode_error).serve(EngineServer().handle)
     await asyncio.Event().wait()  # Until `_exit_with_worker` kills this process.
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from verl_like.models.weights.dtypes import travelling_dtype
+from verl_like.models.weights.dtypes import transfer_dtype
 
 WeightStream = Iterable[tuple[str, Tensor]]
 """A model's weights as (name, tensor) pairs. A tensor need only stay valid until the next is asked for."""
@@ -51,7 +51,7 @@ class Bucket:
         return [(each.name, each.view(self.buffer)) for each in self.metadata]
 
 
-class Packer:
+class BucketPacker:
     """Packs a weight stream into buckets of `bucket_bytes`, cast for an engine that computes in `dtype`.
 
     A larger tensor gets a bucket to itself. The caller supplies each buffer, since it knows when one is free again:
@@ -88,7 +88,7 @@ class Packer:
     def _describe_next_weight(self, offset: int) -> TensorMetadata:
         assert self._next_weight
         name, tensor = self._next_weight
-        return TensorMetadata(name, travelling_dtype(tensor, self._dtype), tuple(tensor.shape), offset)
+        return TensorMetadata(name, transfer_dtype(tensor, self._dtype), tuple(tensor.shape), offset)
 
 
 def validate_weights(weights: WeightStream, shapes: Mapping[str, Sequence[int]]) -> Iterator[tuple[str, Tensor]]:

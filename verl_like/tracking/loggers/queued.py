@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from verl_like.errors import cause_of
+from verl_like.errors import describe_error
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def open_logger(name: str, run: RunInfo) -> Logger:
         raise RuntimeError(f"{error}. Install it: pip install '.[{name}]'") from None
 
 
-class Queued:
+class QueuedLogger:
     """A logger on a thread of its own. Steps that it fails on, or has no room for, are dropped and counted."""
 
     def __init__(self, name: str, run: RunInfo) -> None:
@@ -96,7 +96,7 @@ class Queued:
         try:
             backend = open_logger(self.name, run)
         except Exception as error:
-            logger.warning("The %s logger cannot start, and training goes on: %s", self.name, cause_of(error))
+            logger.warning("The %s logger cannot start, and training goes on: %s", self.name, describe_error(error))
         while entry := self._queue.get():
             if backend:
                 self._send(backend, *entry)
@@ -107,12 +107,12 @@ class Queued:
             if backend:
                 backend.close(self._run_has_failed)
         except Exception as error:
-            logger.warning("The %s logger failed to finish: %s", self.name, cause_of(error))
+            logger.warning("The %s logger failed to finish: %s", self.name, describe_error(error))
 
     def _send(self, backend: Logger, step: int, scalars: dict[str, float], tables: Tables) -> None:
         try:
             backend.log(step, scalars, tables)
         except Exception as error:
             if not self._num_failed:
-                logger.warning("The %s logger failed at step %d: %s", self.name, step, cause_of(error))
+                logger.warning("The %s logger failed at step %d: %s", self.name, step, describe_error(error))
             self._num_failed += 1

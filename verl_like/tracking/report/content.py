@@ -15,8 +15,8 @@ from verl_like.config.files.saved import SOURCES
 from verl_like.config.settings import redacted
 from verl_like.errors import UserError
 from verl_like.tracking.diagnosis import Diagnosis
-from verl_like.tracking.metrics import numbers_of, read_lines
-from verl_like.tracking.notes import Notes
+from verl_like.tracking.metrics import read_step_records, select_scalars
+from verl_like.tracking.store import TrackingStore
 
 # Budgets for the whole page, which its runs share.
 _MAX_POINTS_PER_CURVE = 600
@@ -35,16 +35,16 @@ def load_run_content(run_dir: Path, name: str, budget_fraction: float) -> dict[s
     diagnosis = Diagnosis()
     curves = defaultdict[str, list[tuple[int, float]]](list)
     step = 0
-    for record in read_lines(run_dir / "metrics.jsonl"):
+    for record in read_step_records(run_dir / "metrics.jsonl"):
         step = record.pop("step")
-        scalars = numbers_of(record)
-        diagnosis.see(step, scalars)
+        scalars = select_scalars(record)
+        diagnosis.observe(step, scalars)
         for metric, value in scalars.items():
             curves[metric].append((step, value))
     by_priority = sorted(curves, key=lambda metric: (metric.startswith(_LOW_PRIORITY_PREFIXES), metric))
     max_points = int(_MAX_POINTS_PER_CURVE * budget_fraction) + 1
     max_recoveries = int(_MAX_RECOVERIES * budget_fraction) + 1
-    store = Notes(run_dir)
+    store = TrackingStore(run_dir)
     return {
         "name": name,
         "steps": step,

@@ -14,35 +14,35 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
-from verl_like.compat.torch_training import local_shard, reset_fsdp_iteration
-from verl_like.models.context_parallel.sharding import Context
+from verl_like.compat.torch import local_shard, reset_fsdp_iteration
+from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.lora.peft import attach, switched_off
-from verl_like.models.network import Network, repeated_layers
+from verl_like.models.lora.peft import attach_lora_adapter, disable_lora_adapter
 from verl_like.models.vision.processor import has_vision
-from verl_like.models.weights.dtypes import in_float32, travelling_dtype
+from verl_like.models.weights.dtypes import cast_to_float32, transfer_dtype
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import active_parameters, is_adapter, saved_tensors, weight_shapes
+from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict, weight_shapes
+from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.platforms import Platform
+from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.dcp_reader import weights_only_loading
 from verl_like.training.engine import (
     WITHOUT_ADAPTER,
     Columns,
-    EngineFacts,
+    EngineInfo,
     EngineSpec,
     LossFunction,
-    Part,
+    WeightsPart,
     apply_loss,
     dummy_if_empty,
 )
-from verl_like.training.footprint import Shape, footprint
+from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import all_gather_weights, apply_fsdp, find_local_shards
 from verl_like.training.fsdp.single_rank import bypass_reduce_scatter, materialize_unsharded
-from verl_like.training.memory import can_stay_unsharded, measured_activations
+from verl_like.training.memory import can_stay_unsharded, measure_activations
 from verl_like.training.offload import Offload
-from verl_like.training.saving import Saver
 
 
 class _SharedBaseParams(dict[str, Tensor]):
@@ -57,30 +57,30 @@ class FSDPEngine:
     """A TrainEngine that runs a Transformers model under FSDP2 or HSDP, with context and expert parallelism."""
 
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
-        parallel = spec.layout
+        parallel = spec.parallel
         self._device = platform.device
         self._dtype = platform.compute_dtype(spec.dtype)
         self._adapter = spec.adapter
-        self._network: Any = Network(spec.source, spec.head, platform)
-        self._model = self._network.model
-        self._layer_forwards = [(layer, layer.forward) for layer in repeated_layers(self._model)]
-        parallel.check_packing(self._network.obstacle)
+        self._wrapper: Any = HFModelWrapper(spec.source, spec.head, platform)
+        self._model = self._wrapper.model
+        self._layer_forwards = [(layer, layer.forward) for layer in find_decoder_layers(self._model)]
+        parallel.check_packing(self._wrapper.packing_unsupported_reason)
         files = WeightFiles(spec.source, spec.head, self._model)
-        self.facts = self._build_info(spec, platform)
-        if parallel.context > 1:
-            cp_group, _ = dist.new_subgroups(parallel.context, timeout=spec.timeout)
-            self._network.context = Context(cp_group, parallel.context_mode)
+        self.info = self._build_info(spec, platform)
+        if parallel.cp > 1:
+            cp_group, _ = dist.new_subgroups(parallel.cp, timeout=spec.timeout)
+            self._wrapper.set_context_parallel(ContextParallel(cp_group, parallel.cp_mode))
         self.router_load = RouterLoad()
-        self.router_load.watch(self._model)
+        self.router_load.register_hooks(self._model)
         # The model as it is exported, which has no LoRA modules.
-        self._skeleton = spec.source.skeleton(spec.head) if self._adapter else self._model
-        self._stays_unsharded = can_stay_unsharded(self.facts.parameters, platform.memory())
+        self._skeleton = spec.source.build_skeleton(spec.head) if self._adapter else self._model
+        self._stays_unsharded = can_stay_unsharded(self.info.parameters, platform.memory())
 
         self._prepare_meta_model(spec)
         shares_base = bool(self._adapter and spec.shares_base and not parallel.param_offload)
         self._shared_base_params = _SharedBaseParams()
         if shares_base:
-            key = (spec.source.path, spec.head, self._dtype, parallel.shards, parallel.experts)
+            key = (spec.source.path, spec.head, self._dtype, parallel.dp_shard, parallel.ep)
             self._shared_base_params = _SHARED_BASES.setdefault(key, self._shared_base_params)
         self._fsdp_modules = self._parallelize(spec, platform)
         self._load_initial_weights(files)
@@ -91,27 +91,31 @@ class FSDPEngine:
         self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
         self.offloads = [Offload(platform, self._model.parameters)]
 
-    def _build_info(self, spec: EngineSpec, platform: Platform) -> EngineFacts:
+    def _build_info(self, spec: EngineSpec, platform: Platform) -> EngineInfo:
         """Describe the model. Activations are measured, so this must run while it still has its dummy weights."""
-        activations = measured_activations(self._network) if spec.optim else None
-        dp_rank, cp_rank = divmod(dist.get_rank(), spec.layout.context)
-        return EngineFacts(
-            footprint=footprint(spec, Shape.of(self._model), activations, self._dtype.itemsize, platform.memory()),
+        activations = measure_activations(self._wrapper) if spec.optim else None
+        dp_rank, cp_rank = divmod(dist.get_rank(), spec.parallel.cp)
+        return EngineInfo(
+            footprint=estimate_footprint(
+                spec, ModelSize.from_model(self._model), activations, self._dtype.itemsize, platform.memory()
+            ),
             dtype=str(self._dtype).removeprefix("torch."),
             parameters=sum(parameter.numel() for parameter in self._model.parameters()),
-            active_parameters=active_parameters(self._model),
+            active_parameters=count_active_parameters(self._model),
             peak_flops=platform.peak_flops(self._dtype),
-            obstacle=self._network.obstacle,
-            data_rank=dp_rank,
-            answers=cp_rank == 0,
+            packing_unsupported_reason=self._wrapper.packing_unsupported_reason,
+            dp_rank=dp_rank,
+            is_output_rank=cp_rank == 0,
         )
 
     def _prepare_meta_model(self, spec: EngineSpec) -> None:
         """Swap the dummy weights for meta tensors, add the LoRA modules, and freeze what does not train."""
         needs_master_weights = spec.optim and not self._adapter
-        self._network.hollow(torch.float32 if needs_master_weights else self._dtype, trains=bool(spec.optim))
+        self._wrapper.init_empty_weights(
+            torch.float32 if needs_master_weights else self._dtype, trainable=bool(spec.optim)
+        )
         if self._adapter:
-            attach(self._model, self._adapter)
+            attach_lora_adapter(self._model, self._adapter)
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
 
@@ -119,11 +123,11 @@ class FSDPEngine:
         """Shard the meta model and allocate this rank's shards. Return the FSDP modules, if any are needed."""
         is_single_rank = dist.get_world_size() == 1
         if is_single_rank and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
-            materialize_unsharded(self._network, self._shared_base_params)
+            materialize_unsharded(self._wrapper, self._shared_base_params)
             return []
         fsdp_modules = apply_fsdp(
-            self._network,
-            spec.layout,
+            self._wrapper,
+            spec.parallel,
             param_dtype=self._dtype,
             stay_unsharded=self._stays_unsharded,
             shared_base_params=self._shared_base_params,
@@ -135,19 +139,21 @@ class FSDPEngine:
 
     def _load_initial_weights(self, files: WeightFiles) -> None:
         names = find_local_shards(self._model, skip=self._shared_base_params)
-        weights = files.read(name for name in names if not is_adapter(name))
+        weights = files.read(name for name in names if not is_lora_weight(name))
         if self._adapter:
-            weights = self._adapter.with_first_weights(weights)
+            weights = self._adapter.add_initial_weights(weights)
         self._copy_into_shards(weights, skip=self._shared_base_params)
 
     def _share_base_params(self) -> None:
-        for name, tensor in saved_tensors(self._model).items():
+        for name, tensor in unique_state_dict(self._model).items():
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 self._shared_base_params.setdefault(name, local_shard(tensor))
 
     def _map_unrounded_base(self, files: WeightFiles) -> list[tuple[str, Tensor]] | None:
         """Memory-map a LoRA base's files if the compute dtype rounds them, so that an export merges into exact ones."""
-        is_rounded = self._dtype != torch.float32 and files.are_usable and bool(files.stored_dtypes & {"F32", "F16"})
+        is_rounded = (
+            self._dtype != torch.float32 and files.needs_no_conversion and bool(files.stored_dtypes & {"F32", "F16"})
+        )
         return list(files.read(weight_shapes(self._skeleton))) if self._adapter and is_rounded else None
 
     def set_recompute(self, recompute: bool) -> None:
@@ -157,21 +163,21 @@ class FSDPEngine:
 
     @torch.no_grad()
     def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
-        self.router_load.is_counting = loss is not None
+        self.router_load.set_counting(loss is not None)
         results = [self._forward_micro_batch(batch, loss)[1] for batch in micro_batches]
         self._reshard()
         return results
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        self.router_load.is_counting = True
+        self.router_load.set_counting(True)
         results = []
         for index, batch in enumerate(micro_batches):
             if self._fsdp_modules:
                 # Gradient accumulation. The reduce-scatter waits for the last micro-batch only if there is room for
                 # unsharded gradients. HSDP's all-reduce between the replicas always waits for it.
                 is_last = index == len(micro_batches) - 1
-                self._network.set_requires_gradient_sync(is_last or not self._stays_unsharded)
-                self._network.set_requires_all_reduce(is_last)
+                self._wrapper.set_requires_gradient_sync(is_last or not self._stays_unsharded)
+                self._wrapper.set_requires_all_reduce(is_last)
             value, columns = self._forward_micro_batch(batch, loss)
             value.backward()
             results.append(columns)
@@ -179,8 +185,8 @@ class FSDPEngine:
         return results
 
     def _forward_micro_batch(self, batch: Batch, loss: LossFunction | None) -> tuple[Any, Columns]:
-        with switched_off(self._model) if WITHOUT_ADAPTER in batch else nullcontext():
-            return apply_loss(self._network(dummy_if_empty(batch)), batch, loss, self._device)
+        with disable_lora_adapter(self._model) if WITHOUT_ADAPTER in batch else nullcontext():
+            return apply_loss(self._wrapper(dummy_if_empty(batch)), batch, loss, self._device)
 
     def _reshard(self) -> None:
         for module in self._fsdp_modules:
@@ -190,18 +196,18 @@ class FSDPEngine:
         assert self._optimizer, "a frozen model cannot step"
         return self._optimizer.step(lr)
 
-    def learn_from(self, head: TeacherHead) -> None:
-        self._network.teacher = head
+    def attach_extra_head(self, head: TeacherHead) -> None:
+        self._wrapper.set_teacher(head)
 
-    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
-        base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_adapter(name))
+    def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
+        base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_lora_weight(name))
         if not self._adapter or part == "base":
             return base
         trained = all_gather_weights(self._model, torch.float32, include=self._adapter.shapes.__contains__)
-        return trained if part == "adapter" else self._adapter.merged(base, dict(trained))
+        return trained if part == "adapter" else self._adapter.merge_into(base, dict(trained))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._copy_into_shards((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
+        self._copy_into_shards((name, tensor.to(transfer_dtype(tensor, self._dtype))) for name, tensor in weights)
 
     def _copy_into_shards(self, weights: Iterable[tuple[str, Tensor]], skip: Container[str] = ()) -> None:
         """Copy this rank's rows of each full weight into the model. Every weight not in `skip` must arrive."""
@@ -213,16 +219,16 @@ class FSDPEngine:
         if missing:
             raise ValueError(f"no weights came for {', '.join(missing)}")
 
-    def discard(self) -> None:
+    def reset_after_error(self) -> None:
         if self._fsdp_modules:
-            reset_fsdp_iteration(self._network)
-        self._network.zero_grad()
+            reset_fsdp_iteration(self._wrapper)
+        self._wrapper.zero_grad()
 
-    def save(self, directory: Path, writer: Saver) -> None:
+    def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._state_dict() as state:
             writer.write_state(state, directory / "state")
 
-    def export(self, directory: Path, writer: Saver) -> None:
+    def export(self, directory: Path, writer: CheckpointWriter) -> None:
         if not self._adapter:
             writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
             return
@@ -232,9 +238,9 @@ class FSDPEngine:
             base = self.weights("base")
         else:  # Reading the files takes no collective, so only the rank that writes does it.
             base = self._unrounded_base if dist.get_rank() == 0 else ()
-        merged = self._adapter.merged(base, trained)
+        merged = self._adapter.merge_into(base, trained)
         # In float32, since bfloat16 would round away much of a small update.
-        writer.write_export(self._skeleton, in_float32(merged), torch.float32, directory / "huggingface")
+        writer.write_export(self._skeleton, cast_to_float32(merged), torch.float32, directory / "huggingface")
         writer.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
 
     def load(self, directory: Path) -> None:
@@ -246,7 +252,7 @@ class FSDPEngine:
         """Yield the sharded model and optimizer state, to save or to fill in place."""
         optimizer_context: Any = self._optimizer.state() if self._optimizer else nullcontext({})
         with optimizer_context as optimizer_state:
-            model_state = {name: value.detach() for name, value in saved_tensors(self._model).items()}
+            model_state = {name: value.detach() for name, value in unique_state_dict(self._model).items()}
             if self._adapter:  # The base never changes, and is read from its own files.
                 model_state = {name: model_state[name] for name in self._adapter.shapes}
             yield {"model": model_state, "optimizer": optimizer_state}

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from verl_like.compat.torch_training import foreach_mul_, local_shard
+from verl_like.compat.torch import foreach_mul_, local_shard
 from verl_like.config.schema import OptimConfig
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import Platform
 from verl_like.training.offload import Offload
 
@@ -25,7 +25,7 @@ class ShardedAdamW:
     `optimizer_offload` they stay on the host, and come to the device one parameter at a time.
     """
 
-    def __init__(self, model: nn.Module, config: OptimConfig, parallel: Layout, platform: Platform) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, parallel: ParallelDims, platform: Platform) -> None:
         self._config = config
         self._dp_replicate = parallel.dp_replicate
         self._fused = platform.has_fused_adamw

@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from verl_like.compat.torch_training import convert_module_tensors, local_shard, local_shard_offset
-from verl_like.models.expert_parallel import expert_modules, expert_parallel_forward
-from verl_like.models.network import Network, repeated_layers
-from verl_like.models.weights.names import expert_parts, expert_pieces, saved_tensors, stacked_experts
-from verl_like.parallel.dims import Layout
+from verl_like.compat.torch import convert_module_tensors, local_shard, local_shard_offset
+from verl_like.models.expert_parallel import expert_parallel_forward, find_expert_modules
+from verl_like.models.weights.names import expert_weight_names, stacked_expert_names, unique_state_dict, unstack_experts
+from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
+from verl_like.parallel.dims import ParallelDims
 
 
 class LocalShard(NamedTuple):
@@ -29,8 +29,8 @@ class LocalShard(NamedTuple):
 
 
 def apply_fsdp(
-    network: Network,
-    parallel: Layout,
+    wrapper: HFModelWrapper,
+    parallel: ParallelDims,
     *,
     param_dtype: torch.dtype,
     stay_unsharded: bool,
@@ -42,12 +42,12 @@ def apply_fsdp(
     Return the FSDP modules, with the root last. Each all-gathers its parameters in `param_dtype` and reduce-scatters
     its gradients in float32. With `stay_unsharded`, they keep the gathered parameters until `reshard` is called.
     """
-    build_mesh = partial(_build_mesh, network.platform.device.type, parallel.dp_replicate, timeout)
+    build_mesh = partial(_build_mesh, wrapper.platform.device.type, parallel.dp_replicate, timeout)
     policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     fsdp_modules: list[Any] = []
 
     def shard_module(module: Any, mesh: Any, **options: Any) -> None:
-        reshard = not stay_unsharded and module is not network
+        reshard = not stay_unsharded and module is not wrapper
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, **options)
         # The reduce-scatter sums and does not average, since the loss is already divided by global counts.
         if mesh.size() > 1:  # A single rank would copy the gradients just to divide them by 1.
@@ -55,18 +55,18 @@ def apply_fsdp(
             module.set_force_sum_reduction_for_comms(True)
         fsdp_modules.append(module)
 
-    if parallel.experts > 1:
-        mesh = build_mesh(expert_shard=parallel.shards // parallel.experts, ep=parallel.experts)
-        for experts in expert_modules(network.model).values():
+    if parallel.ep > 1:
+        mesh = build_mesh(expert_shard=parallel.dp_shard // parallel.ep, ep=parallel.ep)
+        for experts in find_expert_modules(wrapper.model).values():
             _apply_expert_parallel(experts, mesh["ep"])
             # The weights are [num_experts, rows, columns]. EP has split the experts, so FSDP shards the rows.
             shard_module(experts, mesh[mesh.mesh_dim_names[:-1]], shard_placement_fn=lambda _: Shard(1))
-    mesh = build_mesh(dp_shard=parallel.shards)
+    mesh = build_mesh(dp_shard=parallel.dp_shard)
     # The root holds the embeddings and the LM head together, so tied ones stay one parameter.
-    for module in (*repeated_layers(network.model), network):
+    for module in (*find_decoder_layers(wrapper.model), wrapper):
         shard_module(module, mesh)
     fsdp_modules[-1].set_reshard_after_backward(not stay_unsharded)
-    _materialize_shards(network, shared_base_params)
+    _materialize_shards(wrapper, shared_base_params)
     return fsdp_modules
 
 
@@ -90,8 +90,8 @@ def _apply_expert_parallel(experts: Any, ep_mesh: Any) -> None:
     experts.forward = partial(expert_parallel_forward, experts, ep_mesh.get_group())
 
 
-def _materialize_shards(network: Network, shared_base_params: Mapping[str, Tensor]) -> None:
-    shared = index_shared_params(network.model, shared_base_params)
+def _materialize_shards(wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor]) -> None:
+    shared = index_shared_params(wrapper.model, shared_base_params)
 
     def materialize(tensor: Any) -> Tensor:
         if id(tensor) in shared:
@@ -99,25 +99,25 @@ def _materialize_shards(network: Network, shared_base_params: Mapping[str, Tenso
             return DTensor.from_local(
                 shard, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
             )
-        return torch.zeros_like(tensor, device=network.platform.device) if tensor.is_meta else tensor
+        return torch.zeros_like(tensor, device=wrapper.platform.device) if tensor.is_meta else tensor
 
-    convert_module_tensors(network, materialize)
+    convert_module_tensors(wrapper, materialize)
 
 
 def index_shared_params(model: nn.Module, shared_base_params: Mapping[str, Tensor]) -> dict[int, Tensor]:
     """Return the shared tensors by the `id` of the model's meta parameter that each is to replace."""
     return {
         id(tensor): shared_base_params[name]
-        for name, tensor in saved_tensors(model).items()
+        for name, tensor in unique_state_dict(model).items()
         if name in shared_base_params
     }
 
 
 def find_local_shards(model: nn.Module, skip: Container[str] = ()) -> dict[str, LocalShard]:
     """Return this rank's shards by the name of their Hugging Face weight, leaving out the model's tensors in `skip`."""
-    stacked = stacked_experts(model)
+    stacked = stacked_expert_names(model)
     shards: dict[str, LocalShard] = {}
-    for name, tensor in saved_tensors(model).items():
+    for name, tensor in unique_state_dict(model).items():
         if name in skip:
             continue
         shard = local_shard(tensor)
@@ -135,7 +135,7 @@ def _find_expert_shards(
     """Split a `[local_experts, local_rows, columns]` shard by expert, and a fused gate_up_proj by projection."""
     first_expert, first_row = offset[:2]
     for expert_index, expert in enumerate(shard, first_expert):
-        projections = expert_parts(name, expert_index)
+        projections = expert_weight_names(name, expert_index)
         projection_rows = num_rows // len(projections)
         for index, projection in enumerate(projections):
             projection_start = index * projection_rows
@@ -153,8 +153,8 @@ def all_gather_weights(
 
     A matrix that needs no all-gather is yielded as it is, with no copy, for the receiver to cast.
     """
-    stacked = stacked_experts(model)
-    for name, tensor in saved_tensors(model).items():
+    stacked = stacked_expert_names(model)
+    for name, tensor in unique_state_dict(model).items():
         if not include(name):
             continue
         if not isinstance(tensor, DTensor):
@@ -166,7 +166,7 @@ def all_gather_weights(
             continue
         else:
             full = tensor.detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
-        yield from expert_pieces(name, full) if name in stacked else [(name, full)]
+        yield from unstack_experts(name, full) if name in stacked else [(name, full)]
         del full  # Before the next one is gathered.
 
 
@@ -175,4 +175,4 @@ def _all_gather_experts(name: str, tensor: DTensor, dtype: torch.dtype) -> Itera
     experts_per_rank = len(tensor) // tensor.device_mesh.size(-1)
     for index, expert in enumerate(local_shard(tensor)):
         experts = DTensor.from_local(expert[None].to(dtype), tensor.device_mesh, tensor.placements).full_tensor()
-        yield from expert_pieces(name, experts, range(index, len(tensor), experts_per_rank))
+        yield from unstack_experts(name, experts, range(index, len(tensor), experts_per_rank))

@@ -8,21 +8,21 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from verl_like.compat.torch_training import intercept_fsdp_gradients, local_shard
-from verl_like.models.network import Network
+from verl_like.compat.torch import intercept_fsdp_gradients, local_shard
 from verl_like.models.weights.dummy import replace_parameters
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import Kernels
 from verl_like.training.fsdp.sharding import index_shared_params
 
 
-def materialize_unsharded(network: Network, shared_base_params: Mapping[str, Tensor]) -> None:
+def materialize_unsharded(wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor]) -> None:
     """Allocate a meta model's parameters without FSDP. Those in `shared_base_params` are used in place."""
-    shared = index_shared_params(network.model, shared_base_params)
+    shared = index_shared_params(wrapper.model, shared_base_params)
 
     def materialize(meta: Tensor) -> Tensor:
-        return shared[id(meta)] if id(meta) in shared else torch.zeros_like(meta, device=network.platform.device)
+        return shared[id(meta)] if id(meta) in shared else torch.zeros_like(meta, device=wrapper.platform.device)
 
-    replace_parameters(network.model, materialize)
+    replace_parameters(wrapper.model, materialize)
 
 
 def bypass_reduce_scatter(fsdp_modules: list[nn.Module], kernels: Kernels) -> None:

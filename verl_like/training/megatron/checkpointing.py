@@ -10,14 +10,14 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 
 from verl_like.compat.megatron import convert_for_dcp, group_by_checkpoint_key
+from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.dcp_reader import weights_only_loading
-from verl_like.training.saving import Saver
 
 
 class _InProcessSaveStrategy(TorchDistSaveShardedStrategy):
     """Saves through our writer. Megatron's own starts processes, which would import the user's script again."""
 
-    def __init__(self, writer: Saver) -> None:
+    def __init__(self, writer: CheckpointWriter) -> None:
         super().__init__("torch_dist", 1)
         self._writer = writer
 
@@ -32,7 +32,7 @@ class _InProcessSaveStrategy(TorchDistSaveShardedStrategy):
         self._writer.write_dcp(state, Path(checkpoint_dir), is_staged=is_staged, planner=planner)
 
 
-def save_sharded_state(state: dict[str, Any], directory: Path, writer: Saver) -> None:
+def save_sharded_state(state: dict[str, Any], directory: Path, writer: CheckpointWriter) -> None:
     """Start writing a sharded state dict to `directory`."""
     directory.mkdir(parents=True, exist_ok=True)
     dist_checkpointing.save(state, str(directory), _InProcessSaveStrategy(writer))

@@ -16,16 +16,25 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
-from verl_like.models.context_parallel.sharding import Context
+from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.loading import NEW_HEADS
-from verl_like.models.weights.dtypes import travelling_dtype
+from verl_like.models.loading import VALUE_HEAD_PREFIXES
+from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import active_parameters, weight_shapes
+from verl_like.models.weights.names import count_active_parameters, weight_shapes
 from verl_like.platforms import Platform
-from verl_like.training.engine import Columns, EngineFacts, EngineSpec, LossFunction, Part, apply_loss, dummy_if_empty
-from verl_like.training.footprint import Shape, footprint
+from verl_like.training.checkpoint_writer import CheckpointWriter
+from verl_like.training.engine import (
+    Columns,
+    EngineInfo,
+    EngineSpec,
+    LossFunction,
+    WeightsPart,
+    apply_loss,
+    dummy_if_empty,
+)
+from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
 from verl_like.training.megatron.checkpointing import load_sharded_state, save_sharded_state
 from verl_like.training.megatron.micro_batches import MicroBatchTable, PackedMicroBatch
@@ -35,9 +44,8 @@ from verl_like.training.megatron.router_loss import add_router_z_loss
 from verl_like.training.megatron.stage import PipelineStage
 from verl_like.training.megatron.transformer_config import build_transformer_config, set_activation_recomputation
 from verl_like.training.megatron.weight_bridge import WeightBridge
-from verl_like.training.memory import estimated_activations
+from verl_like.training.memory import estimate_activations
 from verl_like.training.offload import Offload
-from verl_like.training.saving import Saver
 
 _FP8_TOKEN_MULTIPLE = 16
 
@@ -47,10 +55,10 @@ class MegatronEngine:
 
     def __init__(self, spec: EngineSpec, platform: Platform) -> None:
         self._platform = platform
-        self._parallel = spec.layout
+        self._parallel = spec.parallel
         self._timeout = spec.timeout
         self._dtype = platform.compute_dtype(spec.dtype)
-        self._skeleton = skeleton = spec.source.skeleton(spec.head)
+        self._skeleton = skeleton = spec.source.build_skeleton(spec.head)
         use_te = self._should_use_transformer_engine()
         self._rotary_embedding = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
         self._micro_batch_table = MicroBatchTable()
@@ -63,8 +71,8 @@ class MegatronEngine:
             self._optimizer = spec.optim and DistributedAdamW(
                 self._stages, spec.optim, self._parallel.optimizer_offload, platform
             )
-            self._context = Context(parallel_state.get_context_parallel_group(), self._parallel.context_mode)
-            self.facts = self._build_info(spec)
+            self._context = ContextParallel(parallel_state.get_context_parallel_group(), self._parallel.cp_mode)
+            self.info = self._build_info(spec)
         self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
         if self._optimizer:  # The gradients are all 0 between steps.
             self.offloads.append(Offload(platform, self._optimizer.grad_buffers, keep_content=False))
@@ -84,7 +92,7 @@ class MegatronEngine:
 
     def _build_stages(self, spec: EngineSpec, use_te: bool) -> list[PipelineStage]:
         """Build this rank's model chunks: one for each virtual pipeline stage."""
-        vp_stages = range(self._parallel.virtual_stages) if self._parallel.virtual_stages > 1 else [None]
+        vp_stages = range(self._parallel.vpp) if self._parallel.vpp > 1 else [None]
         stages = [
             PipelineStage(
                 self._config, self._skeleton, self._micro_batch_table, head=spec.head, vp_stage=vp_stage, use_te=use_te
@@ -103,23 +111,25 @@ class MegatronEngine:
             return
         reader = MegatronCheckpointReader(Path(str(settings.dist_checkpointing_path)), self._skeleton)
         shapes = weight_shapes(self._skeleton)
-        new_head = [name for name in names if name.startswith(NEW_HEADS) and name not in reader]
+        new_head = [name for name in names if name.startswith(VALUE_HEAD_PREFIXES) and name not in reader]
         yield from reader.read(name for name in names if name not in new_head)
         yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)
 
-    def _build_info(self, spec: EngineSpec) -> EngineFacts:
+    def _build_info(self, spec: EngineSpec) -> EngineInfo:
         skeleton, platform = self._skeleton, self._platform
-        activations = estimated_activations(skeleton.config, self._parallel) if spec.optim else None
+        activations = estimate_activations(skeleton.config, self._parallel) if spec.optim else None
         tp_rank, cp_rank = parallel_state.get_tensor_model_parallel_rank(), self._context.group.rank()
-        return EngineFacts(
-            footprint=footprint(spec, Shape.of(skeleton), activations, self._dtype.itemsize, platform.memory()),
+        return EngineInfo(
+            footprint=estimate_footprint(
+                spec, ModelSize.from_model(skeleton), activations, self._dtype.itemsize, platform.memory()
+            ),
             dtype=str(self._dtype).removeprefix("torch."),
             parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-            active_parameters=active_parameters(skeleton),
+            active_parameters=count_active_parameters(skeleton),
             peak_flops=platform.peak_flops(self._dtype),
-            obstacle=None,
-            data_rank=parallel_state.get_data_parallel_rank(),
-            answers=self._stages[-1].post_process and tp_rank == cp_rank == 0,
+            packing_unsupported_reason=None,
+            dp_rank=parallel_state.get_data_parallel_rank(),
+            is_output_rank=self._stages[-1].post_process and tp_rank == cp_rank == 0,
         )
 
     def _hook_routers(self) -> None:
@@ -156,10 +166,10 @@ class MegatronEngine:
 
     def _run_schedule(self, micro_batches: list[Batch], loss: LossFunction | None, forward_only: bool) -> list[Columns]:
         """Run Megatron's pipeline schedule (1F1B, or interleaved 1F1B). Only the last stage has results."""
-        self.router_load.is_counting = loss is not None
+        self.router_load.set_counting(loss is not None)
         batches = list(micro_batches)
-        if self._parallel.virtual_stages > 1:  # The interleaved schedule needs a multiple of pp micro-batches.
-            batches += [batches[0].select([])] * (-len(batches) % self._parallel.stages)
+        if self._parallel.vpp > 1:  # The interleaved schedule needs a multiple of pp micro-batches.
+            batches += [batches[0].select([])] * (-len(batches) % self._parallel.pp)
         packed_batches = self._pack(batches)
         model_chunks = self._optimizer.ddp_stages if self._optimizer else self._stages
 
@@ -179,7 +189,7 @@ class MegatronEngine:
                 data_iterator=[iter(range(len(batches))) for _ in model_chunks],
                 model=model_chunks,
                 num_microbatches=len(batches),
-                seq_length=len(packed_batches[0].packed.token_ids) * self._parallel.context,
+                seq_length=len(packed_batches[0].packed.token_ids) * self._parallel.cp,
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
@@ -188,12 +198,12 @@ class MegatronEngine:
     def _pack(self, batches: list[Batch]) -> list[PackedMicroBatch]:
         """Pack each micro-batch into one sequence, padded as sequence parallelism, FP8 and the schedule require."""
         platform = self._platform
-        multiple = self._parallel.tensor * (_FP8_TOKEN_MULTIPLE if self._config.fp8 else 1)
+        multiple = self._parallel.tp * (_FP8_TOKEN_MULTIPLE if self._config.fp8 else 1)
         batches = [dummy_if_empty(batch) for batch in batches]
-        packings = [self._context.lay_out(batch, platform, platform.device, multiple) for batch in batches]
+        packings = [self._context.pack_and_shard(batch, platform, platform.device, multiple) for batch in batches]
         if not self._config.variable_seq_lengths:
             longest = max(len(packed.token_ids) for packed in packings)
-            packings = [self._context.lay_out(batch, platform, platform.device, longest) for batch in batches]
+            packings = [self._context.pack_and_shard(batch, platform, platform.device, longest) for batch in batches]
         like = torch.empty(0, dtype=self._dtype, device=platform.device)  # RoPE takes its dtype and device from this.
         micro_batches = []
         for batch, packed in zip(batches, packings, strict=True):
@@ -206,26 +216,26 @@ class MegatronEngine:
         with self._megatron_context():
             return self._optimizer.step(lr)
 
-    def learn_from(self, head: TeacherHead) -> None:
+    def attach_extra_head(self, head: TeacherHead) -> None:
         self._extra_head = head
 
-    def weights(self, part: Part = "merged") -> Iterator[tuple[str, Tensor]]:
+    def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         return self._bridge.all_gather_weights()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self._bridge.load((name, tensor.to(travelling_dtype(tensor, self._dtype))) for name, tensor in weights)
+        self._bridge.load((name, tensor.to(transfer_dtype(tensor, self._dtype))) for name, tensor in weights)
         if self._optimizer:
             self._optimizer.reload_model_params()
 
-    def discard(self) -> None:
+    def reset_after_error(self) -> None:
         if self._optimizer:
             self._optimizer.zero_grad()
 
-    def save(self, directory: Path, writer: Saver) -> None:
+    def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._megatron_context():
             save_sharded_state(self._sharded_state_dict(), directory / "state", writer)
 
-    def export(self, directory: Path, writer: Saver) -> None:
+    def export(self, directory: Path, writer: CheckpointWriter) -> None:
         writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
 
     def load(self, directory: Path) -> None:

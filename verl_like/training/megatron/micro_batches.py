@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.models.packing import Packed
+from verl_like.models.packing import PackedBatch
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class PackedMicroBatch:
     """A micro-batch after sequence packing, with this context-parallel rank's tokens of it."""
 
     batch: Batch
-    packed: Packed
+    packed: PackedBatch
     cos: Tensor  # RoPE's cosines and sines, [num_tokens, rope_dim], from Transformers' own rotary embedding.
     sin: Tensor
 

@@ -17,7 +17,7 @@ from torch import Tensor
 OffsetAndShape = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[OffsetAndShape]:
+def split_flat_range(shape: Sequence[int], start: int, stop: int) -> Iterator[OffsetAndShape]:
     """Yield, in order, the rectangular chunks that make up entries `start` to `stop` of a row-major tensor.
 
     A matrix needs up to three: the end of a row, some whole rows, and the start of a row.
@@ -35,7 +35,7 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[OffsetAndShap
             start += whole_rows * row_size
         else:
             end = min(stop - row * row_size, row_size)
-            for offset, size in boxes(shape[1:], column, end):
+            for offset, size in split_flat_range(shape[1:], column, end):
                 yield (row, *offset), (1, *size)
             start += end - column
 
@@ -50,7 +50,7 @@ def to_sharded_tensors(model_entry: Any, key_prefix: str, flat_shard: Tensor, st
         shape = (1,) * part.prepend_axis_num + tuple(part.local_shape)
         position = max(start, part_start)
         stop = min(start + len(flat_shard), part_start + math.prod(shape))
-        for offset, size in boxes(shape, position - part_start, stop - part_start):
+        for offset, size in split_flat_range(shape, position - part_start, stop - part_start):
             data = flat_shard[position - start :][: math.prod(size)].view(size)
             position += data.numel()
             sharded_tensors.append(

@@ -18,28 +18,28 @@ from verl_like.compat.megatron import (
     restore_parallel_state,
     snapshot_parallel_state,
 )
-from verl_like.parallel.dims import Layout
+from verl_like.parallel.dims import ParallelDims
 
 # By the default process group, and then by the parallel sizes.
 _snapshots: WeakKeyDictionary[Any, dict[tuple[int, ...], dict[str, Any]]] = WeakKeyDictionary()
 
 
-def activate_process_groups(parallel: Layout, timeout: timedelta) -> None:
+def activate_process_groups(parallel: ParallelDims, timeout: timedelta) -> None:
     """Make the groups of these dims Megatron's current ones. The first call creates them, which is a collective."""
-    dense_sizes = (parallel.tensor, parallel.stages, parallel.virtual_stages, parallel.context)
-    sizes = (*dense_sizes, parallel.experts, parallel.expert_tensor)
+    dense_sizes = (parallel.tp, parallel.pp, parallel.vpp, parallel.cp)
+    sizes = (*dense_sizes, parallel.ep, parallel.etp)
     snapshots = _snapshots.setdefault(dist.group.WORLD, {})
     if sizes in snapshots:
         restore_parallel_state(snapshots[sizes])
         return
     clear_parallel_state()
     parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=parallel.tensor,
-        pipeline_model_parallel_size=parallel.stages,
-        virtual_pipeline_model_parallel_size=parallel.virtual_stages if parallel.virtual_stages > 1 else None,
-        context_parallel_size=parallel.context,
-        expert_model_parallel_size=parallel.experts,
-        expert_tensor_parallel_size=parallel.expert_tensor,
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp if parallel.vpp > 1 else None,
+        context_parallel_size=parallel.cp,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=parallel.etp,
         distributed_timeout_minutes=math.ceil(timeout / timedelta(minutes=1)),
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # Megatron's layers require it, though nothing here is random.

@@ -22,7 +22,7 @@ def add_router_z_loss(layer: Any, micro_batches: MicroBatchTable) -> None:
         batch, packed = micro_batches[index].batch, micro_batches[index].packed
         if not torch.is_grad_enabled() or AUX_LOSS_WEIGHTS not in batch:
             return logits
-        indices = packed.predictors  # Negative where another context-parallel rank holds the position.
+        indices = packed.logit_indices  # Negative where another context-parallel rank holds the position.
         token_weights = batch[AUX_LOSS_WEIGHTS].to(logits.device) * (indices >= 0)
         weights = token_weights.new_zeros(len(packed.token_ids)).index_add(0, indices.clamp(min=0), token_weights)
         local_weights = weights.view(-1, len(logits))[router.tp_group.rank()]  # Sequence parallelism splits them.

@@ -19,9 +19,9 @@ from verl_like.compat.megatron import (
     patch_transformer_engine_fallbacks,
     run_decoder,
 )
-from verl_like.models.lm_head.chunked import LogitTransform, Projection
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.lm_head.outputs import LanguageHead
+from verl_like.models.lm_head.outputs import LMHead
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import round_up
 from verl_like.training.megatron.layers import build_decoder_spec
@@ -103,15 +103,15 @@ class PipelineStage(GPTModel):
         elif self._has_lm_head:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
         if not self._has_lm_head:
-            return micro_batch.packed.outputs(hidden[:, 0], self._compute_values)
-        lm_head = LanguageHead(micro_batch.batch, self._get_vocab_shard(), LogitTransform(), platform, extra_head)
-        return micro_batch.packed.outputs(hidden[:, 0], lm_head)
+            return micro_batch.packed.apply_head(hidden[:, 0], self._compute_values)
+        lm_head = LMHead(micro_batch.batch, self._get_vocab_shard(), LogitTransform(), platform, extra_head)
+        return micro_batch.packed.apply_head(hidden[:, 0], lm_head)
 
     def _compute_values(self, hidden: Tensor, _token_indices: Tensor) -> dict[str, Tensor]:
         bias = None if self.score.bias is None else self.score.bias.float()
         return {"values": F.linear(hidden.float(), self.score.weight.float(), bias)[:, 0]}
 
-    def _get_vocab_shard(self) -> Projection:
+    def _get_vocab_shard(self) -> LMHeadShard:
         """Return this rank's rows of the vocab-parallel LM head, without the rows that pad the vocabulary."""
         tp_group = self.pg_collection.tp
         weight = self.output_layer.weight
@@ -119,7 +119,7 @@ class PipelineStage(GPTModel):
             weight = self.shared_embedding_or_output_weight()
         vocab_start = tp_group.rank() * len(weight)
         num_rows = max(self._unpadded_vocab_size - vocab_start, 0)
-        return Projection(weight[:num_rows], None, vocab_start, tp_group if tp_group.size() > 1 else None)
+        return LMHeadShard(weight[:num_rows], None, vocab_start, tp_group if tp_group.size() > 1 else None)
 
     def sharded_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_lm_head:  # GPTModel would look for the output layer.

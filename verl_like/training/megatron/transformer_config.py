@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from verl_like.errors import ConfigError
-from verl_like.parallel.dims import Layout, expert_count
+from verl_like.parallel.dims import ParallelDims, get_num_experts
 
 # These overrides choose kernels that exist only with Transformer Engine, and change no result.
 _TE_ONLY_OVERRIDES = ("moe_permute_fusion", "moe_grouped_gemm", "moe_enable_deepep", "moe_token_dispatcher_type")
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
-def build_transformer_config(skeleton: Any, parallel: Layout, dtype: torch.dtype, use_te: bool) -> Any:
+def build_transformer_config(skeleton: Any, parallel: ParallelDims, dtype: torch.dtype, use_te: bool) -> Any:
     """Build the config of a meta Transformers model, with the user's `override_transformer_config` applied last.
 
     `use_te` says that the layers are Transformer Engine's.
@@ -47,9 +47,9 @@ def build_transformer_config(skeleton: Any, parallel: Layout, dtype: torch.dtype
         "fp8": parallel.megatron.fp8,
         **_parallelism_settings(parallel, hf_config.num_hidden_layers, dtype),
     }
-    if parallel.recompute(False):
+    if parallel.resolve_recompute(False):
         settings |= _FULL_RECOMPUTE
-    if expert_count(hf_config):
+    if get_num_experts(hf_config):
         settings |= _moe_settings(skeleton, use_te)
     if family == "deepseek_v3":
         settings |= _deepseek_v3_settings(hf_config)
@@ -65,7 +65,7 @@ def build_transformer_config(skeleton: Any, parallel: Layout, dtype: torch.dtype
         ) from None
 
 
-def set_activation_recomputation(config: Any, parallel: Layout, recompute: bool) -> None:
+def set_activation_recomputation(config: Any, parallel: ParallelDims, recompute: bool) -> None:
     """Turn activation recomputation (gradient checkpointing) of whole layers on or off. The user's overrides stay.
 
     Megatron reads these fields at each forward pass, so the model is not rebuilt.
@@ -81,23 +81,23 @@ def _skip_init(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _parallelism_settings(parallel: Layout, num_layers: int, dtype: torch.dtype) -> dict[str, Any]:
+def _parallelism_settings(parallel: ParallelDims, num_layers: int, dtype: torch.dtype) -> dict[str, Any]:
     stages = [["decoder"] * count for count in parallel.layers_per_stage(num_layers)]
     stages[0].insert(0, "embedding")
     stages[-1].append("loss")
-    is_interleaved = parallel.virtual_stages > 1
+    is_interleaved = parallel.vpp > 1
     return {
-        "tensor_model_parallel_size": parallel.tensor,
-        "sequence_parallel": parallel.megatron.sequence_parallel and parallel.tensor > 1,
-        "context_parallel_size": parallel.context,
-        "expert_model_parallel_size": parallel.experts,
-        "expert_tensor_parallel_size": parallel.expert_tensor,
-        "pipeline_model_parallel_size": parallel.stages,
-        "virtual_pipeline_model_parallel_size": parallel.virtual_stages if is_interleaved else None,
-        "pipeline_model_parallel_layout": stages if parallel.stages > 1 else None,
+        "tensor_model_parallel_size": parallel.tp,
+        "sequence_parallel": parallel.megatron.sequence_parallel and parallel.tp > 1,
+        "context_parallel_size": parallel.cp,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": parallel.etp,
+        "pipeline_model_parallel_size": parallel.pp,
+        "virtual_pipeline_model_parallel_size": parallel.vpp if is_interleaved else None,
+        "pipeline_model_parallel_layout": stages if parallel.pp > 1 else None,
         "pipeline_dtype": dtype,
         # With pp=2 the previous rank is also the next one, and Megatron would mix up the shapes that it sends.
-        "variable_seq_lengths": not (is_interleaved and parallel.stages == 2),
+        "variable_seq_lengths": not (is_interleaved and parallel.pp == 2),
         "batch_p2p_comm": not is_interleaved,
         "moe_token_dispatcher_type": "alltoall",
     }
@@ -106,7 +106,7 @@ def _parallelism_settings(parallel: Layout, num_layers: int, dtype: torch.dtype)
 def _moe_settings(skeleton: Any, use_te: bool) -> dict[str, Any]:
     hf_config = skeleton.config
     return {
-        "num_moe_experts": expert_count(hf_config),
+        "num_moe_experts": get_num_experts(hf_config),
         "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
         "moe_layer_freq": [int(hasattr(layer.mlp, "experts")) for layer in skeleton.model.layers],
         "moe_router_topk": hf_config.num_experts_per_tok,

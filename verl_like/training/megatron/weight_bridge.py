@@ -11,7 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from verl_like.models.weights.names import weight_shapes
-from verl_like.parallel.collectives import gather
+from verl_like.parallel.collectives import all_gather
 from verl_like.training.megatron.mapping import Partition, WeightMapping, find_mapping, hf_to_megatron, megatron_to_hf
 
 
@@ -71,9 +71,9 @@ class WeightBridge:
                     continue
                 tensor = self._broadcast_over_pipeline(pp_rank, index)
                 tp_group = self._get_tp_group(shard)
-                by_ep_rank = [tensor] if shard.mapping.local_expert is None else gather(tensor, self._ep_group)
+                by_ep_rank = [tensor] if shard.mapping.local_expert is None else all_gather(tensor, self._ep_group)
                 for ep_rank, tp_shard in enumerate(by_ep_rank):
-                    tp_shards = gather(tp_shard, tp_group) if tp_group else [tp_shard]
+                    tp_shards = all_gather(tp_shard, tp_group) if tp_group else [tp_shard]
                     names = self._get_hf_names(shard, ep_rank)
                     shapes = [self._hf_shapes[name] for name in names]
                     yield from zip(

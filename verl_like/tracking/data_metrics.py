@@ -10,7 +10,7 @@ from verl_like.algorithms.returns import rewards
 from verl_like.batch import Batch
 
 
-def size_metrics(batch: Batch) -> dict[str, float]:
+def compute_length_metrics(batch: Batch) -> dict[str, float]:
     """Compute statistics of the prompt and response lengths, and the batch's token counts."""
     prompt_lengths = batch.lengths.new_tensor([len(ids) for ids in batch["prompt_ids"]])
     return {
@@ -21,19 +21,19 @@ def size_metrics(batch: Batch) -> dict[str, float]:
     }
 
 
-def batch_metrics(batch: Batch) -> dict[str, float]:
+def compute_data_metrics(batch: Batch) -> dict[str, float]:
     """Compute the metrics of a sampled batch, under verl's names. An episode with several branches is scored once."""
     is_first_branch = batch["branch"] == 0
     is_counted = batch["scored"] & is_first_branch
-    episodes = batch.only(["num_turns", "reward_info", "episode_info"]).select(is_first_branch)
+    episodes = batch.select_columns(["num_turns", "reward_info", "episode_info"]).select(is_first_branch)
     metrics = {
         **_mean_max_min("critic/score", batch["score"][is_counted]),
         **_mean_max_min("critic/rewards", rewards(batch)[is_counted]),
         **_mean_max_min("num_turns", episodes["num_turns"]),
-        **means(episodes["episode_info"]),
-        **size_metrics(batch),
+        **average_records(episodes["episode_info"]),
+        **compute_length_metrics(batch),
         "response_length/clip_ratio": batch["truncated"].float().mean().item(),
-        **{f"reward/{name}/mean": mean for name, mean in means(episodes["reward_info"]).items()},
+        **{f"reward/{name}/mean": mean for name, mean in average_records(episodes["reward_info"]).items()},
     }
     scores, counted = batch["score"].tolist(), is_counted.tolist()
     group_scores = [[scores[row] for row in rows if counted[row]] for rows in batch.rows_by("group")]
@@ -51,7 +51,7 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
     return metrics
 
 
-def means(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+def average_records(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """Average each numeric key over the records that have it."""
     numbers: dict[str, list[float]] = {}
     for record in records:

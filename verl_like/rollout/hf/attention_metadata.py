@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.models.packing import Packed
-from verl_like.models.vision.embeddings import Vision
+from verl_like.models.packing import PackedBatch
+from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms import Platform
-from verl_like.platforms.attention import AttentionOptions, Spans
-from verl_like.platforms.kernels import BLOCK_SIZE, PagedKV
-from verl_like.rollout.hf.cache import KVCache
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
+from verl_like.platforms.kernels import BLOCK_SIZE, PagedKVCache
+from verl_like.rollout.hf.kv_cache import KVCache
 
 NUM_DECODE_FIELDS = 5  # The rows of `DecodeMetadata`'s inputs.
 
@@ -30,12 +30,12 @@ class PrefillSequence(NamedTuple):
     slots: list[int]
 
 
-class PrefillMetadata(Packed):
+class PrefillMetadata(PackedBatch):
     """Whole sequences, packed as in training. It records each layer's keys and values, for `write_kv`."""
 
     def __init__(self, sequences: list[tuple[int, ...]], platform: Platform) -> None:
         # Each sequence is the prompt of a one-token response, so the only logits wanted are those of its last token.
-        super().__init__(Batch.of(sequences, [[0]] * len(sequences)), platform, platform.device)
+        super().__init__(Batch.from_token_ids(sequences, [[0]] * len(sequences)), platform, platform.device)
         self.kv_by_layer: list[tuple[Tensor, Tensor]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -46,9 +46,9 @@ class PrefillMetadata(Packed):
         """After the forward pass, write the keys and values of each sequence's last tokens to its slots."""
         packed_indices, slots = [], []
         for sequence in sequences:
-            packed_indices += self._places_of[sequence.token_ids][-len(sequence.slots) :]
+            packed_indices += self._indices_of[sequence.token_ids][-len(sequence.slots) :]
             slots += sequence.slots
-        sources, slot_mapping = self._on_device([packed_indices, slots])
+        sources, slot_mapping = self._index_tensor([packed_indices, slots])
         for layer, (key, value) in enumerate(self.kv_by_layer):
             kv_cache.write(layer, slot_mapping, key.index_select(0, sources), value.index_select(0, sources))
 
@@ -75,7 +75,7 @@ class DecodeMetadata:
         layer = next(self._layer_indices)
         self._kv_cache.write(layer, self._slot_mapping, key, value)
         keys, values = self._kv_cache.layers[layer]
-        paged = PagedKV(keys, values, self._block_tables, self._table_rows, self._context_lens)
+        paged = PagedKVCache(keys, values, self._block_tables, self._table_rows, self._context_lens)
         if (output := self._platform.kernels.paged_attention(query, paged, options)) is not None:
             return output
         # With no paged kernel, gather the cached keys and values for ordinary variable-length attention.
@@ -84,7 +84,7 @@ class DecodeMetadata:
         return self._platform.attention(query, keys, values, varlen_metadata, options)
 
     @cached_property
-    def _gather_metadata(self) -> tuple[Tensor, Spans]:
+    def _gather_metadata(self) -> tuple[Tensor, VarlenMetadata]:
         """The distinct slots that the batch reads, and where each sequence's keys are among them."""
         tokens = zip(self._table_rows.tolist(), self._context_lens.tolist(), strict=True)
         sequences = [list(group) for _, group in groupby(tokens, key=lambda token: token[0])]
@@ -94,8 +94,8 @@ class DecodeMetadata:
         positions = torch.arange(max(context_len for _, context_len in last_tokens), device=rows.device)
         padded_slots = self._block_tables[rows][:, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         slots, key_index = padded_slots[positions < context_lens[:, None]].unique(return_inverse=True)
-        return slots, Spans(query_lens, context_lens.tolist(), key_index)
+        return slots, VarlenMetadata(query_lens, context_lens.tolist(), key_index)
 
-    def grid_positions(self, vision: Vision) -> Tensor:
+    def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`. A text token has the same one on all three axes."""
         return (self.positions + self._rope_deltas).expand(3, -1)

@@ -16,14 +16,14 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from verl_like.compat.torch_training import extend_dcp_file_prefix, local_shard, with_local_shard
-from verl_like.models.lora.adapter import Adapter
-from verl_like.models.weights.files import export, for_export
+from verl_like.compat.torch import extend_dcp_file_prefix, local_shard, with_local_shard
+from verl_like.models.lora.adapter import LoraAdapter
+from verl_like.models.weights.writer import copy_for_export, write_hf_model
 from verl_like.platforms import host_memory
 
 # State is staged (copied to the host) only if the host has this many times its size free.
-SPARE_FACTOR = 3
-STATE_FILE_BYTES = 2**30
+COPY_HEADROOM = 3
+MAX_STATE_FILE_BYTES = 2**30
 
 
 class _BoundedFileWriter(dcp.FileSystemWriter):
@@ -48,7 +48,7 @@ def _split_into_files(write_items: list[Any]) -> list[list[Any]]:
     for item in write_items:
         data = item.tensor_data
         item_bytes = math.prod(data.chunk.sizes) * data.properties.dtype.itemsize if data else 0
-        if files[-1] and file_bytes + item_bytes > STATE_FILE_BYTES:
+        if files[-1] and file_bytes + item_bytes > MAX_STATE_FILE_BYTES:
             files.append([])
             file_bytes = 0
         files[-1].append(item)
@@ -56,7 +56,7 @@ def _split_into_files(write_items: list[Any]) -> list[list[Any]]:
     return files
 
 
-class Saver:
+class CheckpointWriter:
     """Writes one role's checkpoints on one rank. Every rank makes the same calls.
 
     If the host has room, the tensors are staged there and a background thread writes them. Otherwise they are written
@@ -76,7 +76,7 @@ class Saver:
         needed = Counter[str]()
         for hostname, rank_bytes, _ in reports:
             needed[hostname] += rank_bytes
-        return all(SPARE_FACTOR * needed[hostname] < available for hostname, _, available in reports)
+        return all(COPY_HEADROOM * needed[hostname] < available for hostname, _, available in reports)
 
     def write_state(self, state: dict[str, Any], directory: Path) -> None:
         """Save nested dicts of tensors and DTensors as a distributed checkpoint, staging them if there is room."""
@@ -99,14 +99,14 @@ class Saver:
     ) -> None:
         """Save a stream of full weights as a Hugging Face model. Only rank 0 writes."""
         if dist.get_rank() == 0:
-            tensors = for_export(skeleton, weights, dtype)
-            if SPARE_FACTOR * self._num_parameters * dtype.itemsize < host_memory.available():
-                self._writes.append(self._executor.submit(export, skeleton, list(tensors), dtype, directory))
+            tensors = copy_for_export(skeleton, weights, dtype)
+            if COPY_HEADROOM * self._num_parameters * dtype.itemsize < host_memory.available():
+                self._writes.append(self._executor.submit(write_hf_model, skeleton, list(tensors), dtype, directory))
             else:
-                self._write_blocking(lambda: export(skeleton, tensors, dtype, directory))
+                self._write_blocking(lambda: write_hf_model(skeleton, tensors, dtype, directory))
         deque(weights, maxlen=0)  # The stream runs collectives, so every rank must exhaust it.
 
-    def write_adapter(self, adapter: Adapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:
+    def write_adapter(self, adapter: LoraAdapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:
         """Save a LoRA adapter in PEFT's format. Only rank 0 writes."""
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
         if dist.get_rank() == 0:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from verl_like.compat.megatron_platforms import redirect_cuda_to_cpu
+from verl_like.compat.megatron import redirect_cuda_to_cpu
 
 
 def test_megatrons_cuda_calls_run_on_the_cpu_and_the_patches_are_undone():

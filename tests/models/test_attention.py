@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from tests.support.gradients import gradients
 from verl_like.platforms import attention, flash, get_platform
-from verl_like.platforms.attention import AttentionOptions, BlockSizes, Spans
+from verl_like.platforms.attention import AttentionOptions, BlockSizes, VarlenMetadata
 
 pytestmark = pytest.mark.contract
 
@@ -17,21 +17,23 @@ pytestmark = pytest.mark.contract
 @pytest.mark.parametrize("window", [None, 3, 9])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_equals_torchs_own_under_a_mask(platform, monkeypatch, caplog, window, dtype):
-    monkeypatch.setattr(platform, "attention_blocks", BlockSizes(4, 4, pairs=3 * 32 * 64))
-    monkeypatch.setattr(attention, "_KEPT_KEYS", 16)
+    monkeypatch.setattr(platform, "attention_blocks", BlockSizes(4, 4, max_pairs=3 * 32 * 64))
+    monkeypatch.setattr(attention, "_MAX_KEYS_WITHOUT_RECOMPUTE", 16)
     torch.manual_seed(0)
-    spans = Spans([11, 1, 6], [11, 7, 17], torch.arange(35, device=platform.device))
+    varlen = VarlenMetadata([11, 1, 6], [11, 7, 17], torch.arange(35, device=platform.device))
     inputs = [
         torch.randn(n, heads, 16).to(platform.device).requires_grad_() for n, heads in ((18, 4), (35, 2), (35, 2))
     ]
     rows = []
-    for q, k, v in zip(inputs[0].split(spans.queries), *(x.split(spans.keys) for x in inputs[1:]), strict=True):
+    for q, k, v in zip(
+        inputs[0].split(varlen.seqlens_q), *(x.split(varlen.seqlens_k) for x in inputs[1:]), strict=True
+    ):
         distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
         mask = ((distance >= 0) & (distance < (window or 99))).to(platform.device)
         heads_first = (x.transpose(0, 1) for x in (q, k, v))
         rows.append(F.scaled_dot_product_attention(*heads_first, mask, scale=0.3, enable_gqa=True).transpose(0, 1))
     expected = torch.cat(rows)
-    actual = platform.attention(*(x.to(dtype) for x in inputs), spans, AttentionOptions(0.3, window)).float()
+    actual = platform.attention(*(x.to(dtype) for x in inputs), varlen, AttentionOptions(0.3, window)).float()
     tolerance = 1e-4 if dtype == torch.float32 else 0.06
     pairs = (actual, gradients(actual, inputs)), (expected, gradients(expected, inputs))
     torch.testing.assert_close(*pairs, atol=tolerance, rtol=tolerance)
@@ -39,19 +41,19 @@ def test_attention_equals_torchs_own_under_a_mask(platform, monkeypatch, caplog,
 
 
 def test_a_kernel_must_pass_its_check():
-    def top_left(query, key, value, spans, options):
-        first_keys = Spans(spans.queries, spans.queries, spans.key_index[:8])
+    def top_left(query, key, value, varlen, options):
+        first_keys = VarlenMetadata(varlen.seqlens_q, varlen.seqlens_q, varlen.key_index[:8])
         return attention.blocked_attention(query, key, value, first_keys, options)
 
-    fault_of = get_platform("cuda").fault_of
+    check_attention_kernel = get_platform("cuda").check_attention_kernel
     like = torch.zeros(1, 4, 8), torch.zeros(1, 2, 8), torch.zeros(1, 2, 8)
-    assert fault_of(attention.blocked_attention, *like, AttentionOptions(1.0, 9, 2.0)) is None
-    assert "off by" in fault_of(top_left, *like, AttentionOptions(1.0))
+    assert check_attention_kernel(attention.blocked_attention, *like, AttentionOptions(1.0, 9, 2.0)) is None
+    assert "off by" in check_attention_kernel(top_left, *like, AttentionOptions(1.0))
 
     def no_gradient_for_keys(query, key, *others):
         return attention.blocked_attention(query, key.detach() + 0 * key, *others)
 
-    assert "off by" in fault_of(no_gradient_for_keys, *like, AttentionOptions(1.0))
+    assert "off by" in check_attention_kernel(no_gradient_for_keys, *like, AttentionOptions(1.0))
 
 
 @pytest.mark.parametrize("window", [None, 4])
@@ -59,7 +61,7 @@ def test_a_kernel_must_pass_its_check():
 def test_attention_to_one_kv_block_gives_its_lse_and_gradients(platform, caplog, window, dtype):
     """The values have a smaller head_dim than the keys, as under MLA."""
     torch.manual_seed(0)
-    spans, options = Spans([9], [12], torch.arange(12, device=platform.device)), AttentionOptions(0.3, window)
+    varlen, options = VarlenMetadata([9], [12], torch.arange(12, device=platform.device)), AttentionOptions(0.3, window)
     inputs = [torch.randn(n, 2, size).to(platform.device).requires_grad_() for n, size in ((9, 32), (12, 32), (12, 16))]
     distance = (torch.arange(3, 12)[:, None] - torch.arange(12)).to(platform.device)
     scores = torch.einsum("qhd,khd->hqk", *inputs[:2]) * 0.3
@@ -68,9 +70,9 @@ def test_attention_to_one_kv_block_gives_its_lse_and_gradients(platform, caplog,
     scores = torch.cat([scores, torch.ones_like(scores[..., :1])], -1)
     whole = torch.einsum("hqk,khd->qhd", scores.softmax(-1), torch.cat([inputs[2], torch.ones_like(inputs[2][:1])]))
     grad, cast = torch.randn_like(whole), [x.detach().to(dtype) for x in inputs]
-    lse = platform.partial_attention(*cast, spans, options)[1]
+    lse = platform.attention_with_lse(*cast, varlen, options)[1]
     merged = whole.detach().to(dtype), scores.detach().logsumexp(-1).T, grad.to(dtype)
-    actual = lse, *(x.float() for x in platform.partial_attention_gradients(*cast, spans, options, *merged))
+    actual = lse, *(x.float() for x in platform.attention_with_lse_backward(*cast, varlen, options, *merged))
     expected = scores[..., :-1].logsumexp(-1).T, *torch.autograd.grad(whole, inputs, grad)
     tolerance = 1e-4 if dtype == torch.float32 else 0.08
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
@@ -87,10 +89,10 @@ def test_the_newest_flash_library_that_is_installed_comes_first(monkeypatch):
     for module in ("flash_attn", "flash_attn_interface"):
         monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(flash_attn_varlen_func=function))
     monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
-    names, kernels = zip(*flash.kernels(), strict=True)
+    names, kernels = zip(*flash.find_kernels(), strict=True)
     assert names == ("FlashAttention 3", "FlashAttention 2", "torch's flash attention")
     inputs = torch.zeros(3, 2, 8), torch.zeros(5, 2, 8), torch.zeros(5, 2, 4)
-    output = kernels[0](*inputs, Spans([2, 1], [2, 3], torch.arange(5)), AttentionOptions(0.5, window=4))
+    output = kernels[0](*inputs, VarlenMetadata([2, 1], [2, 3], torch.arange(5)), AttentionOptions(0.5, window=4))
     assert output.shape == (3, 2, 4)
     assert (calls[0]["cu_seqlens_q"].tolist(), calls[0]["cu_seqlens_k"].tolist()) == ([0, 2, 3], [0, 2, 5])
     assert (calls[0]["max_seqlen_q"], calls[0]["max_seqlen_k"], calls[0]["window_size"]) == (2, 3, (3, 0))
@@ -99,7 +101,13 @@ def test_the_newest_flash_library_that_is_installed_comes_first(monkeypatch):
 def test_the_calls_of_torchs_flash_kernel_fit_its_schema():
     """On tensors with no data, which runs anywhere."""
     query, key = (torch.empty(n, 2, 32, dtype=torch.bfloat16, device="meta") for n in (3, 5))
-    arguments = query, key, key, Spans([2, 1], [2, 3], torch.arange(5, device="meta")), AttentionOptions(0.5, 4)
+    arguments = (
+        query,
+        key,
+        key,
+        VarlenMetadata([2, 1], [2, 3], torch.arange(5, device="meta")),
+        AttentionOptions(0.5, 4),
+    )
     output, lse = flash.forward(*arguments)
     gradients = flash.backward(*arguments, output, lse, output)
     assert [x.shape for x in (output, *gradients)] == [query.shape, query.shape, key.shape, key.shape]

@@ -20,10 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.compat.torch_rollout import count_storage_references
-from verl_like.errors import EngineLost, WorkerError, cause_of
+from verl_like.compat.torch import count_storage_references
+from verl_like.errors import EngineLost, WorkerError, describe_error
 from verl_like.platforms import Platform
-from verl_like.rollout.transports.buckets import Bucket, Packer, WeightStream
+from verl_like.rollout.transports.buckets import Bucket, BucketPacker, WeightStream
 
 _NUM_BUFFERS = 2
 
@@ -49,8 +49,8 @@ class IpcWeightSender:
         self._receiver_error = None
         try:
             try:
-                with self._platform.copying_in_step():
-                    await self._send_buckets(self._connection, Packer(weights, bucket_bytes, dtype))
+                with self._platform.ipc_copy_context():
+                    await self._send_buckets(self._connection, BucketPacker(weights, bucket_bytes, dtype))
             finally:  # Also after a failed stream, so that the engine is ready for the next.
                 self._connection.send(None)
                 await self._wait_for_acks(self._connection, max_in_flight=0)
@@ -63,7 +63,7 @@ class IpcWeightSender:
         if self._receiver_error:
             raise WorkerError(f"The engine refused the new weights: {self._receiver_error}")
 
-    async def _send_buckets(self, connection: Connection, packer: Packer) -> None:
+    async def _send_buckets(self, connection: Connection, packer: BucketPacker) -> None:
         slots = cycle(range(_NUM_BUFFERS))
         while num_bytes := packer.next_buffer_bytes():
             await self._wait_for_acks(connection, max_in_flight=_NUM_BUFFERS - 1)
@@ -71,7 +71,7 @@ class IpcWeightSender:
             handle = None
             if len(self._buffers.get(slot, ())) < num_bytes:
                 self._buffers.pop(slot, None)  # Freed before the larger one is allocated.
-                self._buffers[slot], handle = self._platform.shared_buffer(num_bytes)
+                self._buffers[slot], handle = self._platform.create_shared_buffer(num_bytes)
             try:
                 metadata = packer.fill(self._buffers[slot]).metadata
             except BaseException:
@@ -135,7 +135,7 @@ class IpcWeightReceiver:
             self._acknowledge(slot, is_retained=False, error=None)
 
     def _receive_buckets(self) -> Iterator[tuple[int, Bucket]]:
-        with self._platform.copying_in_step():
+        with self._platform.ipc_copy_context():
             while message := self._connection.recv():
                 slot, handle, metadata = message
                 try:
@@ -144,7 +144,9 @@ class IpcWeightReceiver:
                         self._buffers[slot] = self._platform.open_shared_buffer(handle)
                 except Exception as error:
                     # The sender must replace the buffer, so that the slot's next bucket comes with a handle.
-                    self._connection.send((True, f"it cannot open the memory that they are in ({cause_of(error)})"))
+                    self._connection.send(
+                        (True, f"it cannot open the memory that they are in ({describe_error(error)})")
+                    )
                     continue
                 yield slot, Bucket(self._buffers[slot], metadata)
         if not self._platform.keeps_shared_buffers:

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from verl_like.rollout.hf.blocks import PromptIds
+from verl_like.rollout.hf.block_manager import PromptIds
 from verl_like.rollout.hf.request import Request
 
 _MIN_NGRAM = 3

@@ -54,7 +54,7 @@ def measure(algorithm: str, trl: dict[str, Any] | None, options: argparse.Namesp
             arguments += [f"data.train_files={data}", f"data.train_batch_size={size}", "trainer.total_epochs=1"]
             arguments += ["trainer.n_gpus_per_node=1", "trainer.save_freq=-1", f"trainer.default_local_dir={scratch}"]
         else:
-            arguments = [str(HERE / "trl_given_peer.py"), algorithm, options.model, str(data), scratch]
+            arguments = [str(HERE / "trl_supervised_peer.py"), algorithm, options.model, str(data), scratch]
             arguments.append(json.dumps(trl | {"max_steps": options.steps}))
         peak = run_measuring_memory([sys.executable, *arguments], Path(scratch, "log"))
         steps = [json.loads(line) for line in Path(scratch, "metrics.jsonl").read_text().splitlines()][1:]

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import hidden_states
-from verl_like.models.network import Network
+from verl_like.models.attention import compute_hidden_states
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.attention import round_up
-from verl_like.platforms.graphs import NotCapturable
+from verl_like.platforms.graphs import GraphCaptureError
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.blocks import PADDING_BLOCK, PADDING_ROW
-from verl_like.rollout.hf.cache import KVCache
-from verl_like.rollout.hf.layouts import DecodeMetadata
+from verl_like.rollout.hf.attention_metadata import DecodeMetadata
+from verl_like.rollout.hf.block_manager import PADDING_BLOCK, PADDING_ROW
+from verl_like.rollout.hf.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
@@ -29,17 +29,17 @@ _PADDING_TOKEN = [[0], [PADDING_ROW], [0], [PADDING_BLOCK * BLOCK_SIZE], [0]]  #
 class DecodeGraphRunner:
     """Runs decode passes. It captures a CUDA graph for each padded batch size, or runs eagerly if it cannot."""
 
-    def __init__(self, network: Network, kv_cache: KVCache) -> None:
-        self._network = network
+    def __init__(self, wrapper: HFModelWrapper, kv_cache: KVCache) -> None:
+        self._wrapper = wrapper
         self._kv_cache = kv_cache
-        self._platform = network.platform
+        self._platform = wrapper.platform
         self._is_capturable = True
         self.reset_graphs()
 
     def reset_graphs(self) -> None:
         """Drop the graphs. They hold the addresses of the weights and the KV cache, and the block tables' shape."""
         self._graphs: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}  # By size: static inputs, and replay.
-        self._graph_pool = self._platform.graph_pool() if self._is_capturable else None
+        self._graph_pool = self._platform.create_graph_pool() if self._is_capturable else None
         self._static_block_tables: Tensor | None = None
 
     def run(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor:
@@ -50,7 +50,7 @@ class DecodeGraphRunner:
         if self._graph_pool:
             try:
                 return self._replay(inputs, block_tables)
-            except NotCapturable as error:
+            except GraphCaptureError as error:
                 logger.warning("Decoding without CUDA graphs, and so slower, since %s.", error)
                 self._is_capturable = False
                 self.reset_graphs()
@@ -78,4 +78,4 @@ class DecodeGraphRunner:
 
     def _forward(self, inputs: Tensor, block_tables: Tensor) -> Tensor:
         metadata = DecodeMetadata(inputs, block_tables, self._kv_cache, self._platform)
-        return hidden_states(self._network.model, metadata, self._network.vision)
+        return compute_hidden_states(self._wrapper.model, metadata, self._wrapper.vision)

@@ -8,14 +8,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from verl_like.models.attention import hidden_states
-from verl_like.models.network import Network
+from verl_like.models.attention import compute_hidden_states
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.blocks import BlockManager, PromptIds, count_blocks
-from verl_like.rollout.hf.cache import KVCache
-from verl_like.rollout.hf.layouts import NUM_DECODE_FIELDS, PrefillMetadata, PrefillSequence
+from verl_like.rollout.hf.attention_metadata import NUM_DECODE_FIELDS, PrefillMetadata, PrefillSequence
+from verl_like.rollout.hf.block_manager import BlockManager, PromptIds, count_blocks
+from verl_like.rollout.hf.cuda_graphs import DecodeGraphRunner
+from verl_like.rollout.hf.kv_cache import KVCache
 from verl_like.rollout.hf.request import Request
-from verl_like.rollout.hf.runner import DecodeGraphRunner
 
 # A request is admitted only if every sequence can then grow by this many blocks. Or it would soon be preempted.
 _WATERMARK_BLOCKS = 4
@@ -49,17 +49,17 @@ class ModelRunner(Protocol):
 class PagedModelRunner:
     """The `ModelRunner` that batches requests over a paged KV cache, which grows on demand up to `max_cache_bytes`."""
 
-    def __init__(self, network: Network, max_cache_bytes: float, max_num_seqs: int) -> None:
-        self._network = network
+    def __init__(self, wrapper: HFModelWrapper, max_cache_bytes: float, max_num_seqs: int) -> None:
+        self._wrapper = wrapper
         self._max_num_seqs = max_num_seqs
         # A forward pass over one token shows the shape of each layer's keys and values.
-        probe = PrefillMetadata([(0,)], network.platform)
+        probe = PrefillMetadata([(0,)], wrapper.platform)
         with torch.no_grad():
-            hidden_states(network.model, probe)
+            compute_hidden_states(wrapper.model, probe)
         self._kv_cache = KVCache(probe.kv_by_layer)
         self._block_manager = BlockManager(max_num_seqs)
         self._max_blocks = int(max_cache_bytes // self._kv_cache.block_bytes)
-        self._graph_runner = DecodeGraphRunner(network, self._kv_cache)
+        self._graph_runner = DecodeGraphRunner(wrapper, self._kv_cache)
         self._last_hidden_by_prompt: dict[PromptIds, Tensor] = {}  # Of each cached prompt's last token.
         # What to add to a response token's index to get its M-RoPE position. An image in the prompt takes
         # fewer positions than it has tokens.
@@ -98,7 +98,7 @@ class PagedModelRunner:
 
     def prefill(self, requests: list[Request]) -> Tensor:
         prompts = list(dict.fromkeys(request.prompt for request in requests))
-        if (vision := self._network.vision) and vision.has_grid_positions:
+        if (vision := self._wrapper.vision) and vision.uses_mrope:
             deltas = {prompt: int(vision.positions(prompt).max()) + 1 - len(prompt) for prompt in prompts}
             self._rope_delta_by_request |= {request: deltas[request.prompt] for request in requests}
 
@@ -174,7 +174,7 @@ class PagedModelRunner:
                 source = manager.get_prompt_blocks(request.prompt)[-1]
                 copies.append((source, manager.allocations[request].blocks[num_full_blocks]))
         if copies:
-            sources, targets = torch.tensor(copies, device=self._network.platform.device).T
+            sources, targets = torch.tensor(copies, device=self._wrapper.platform.device).T
             self._kv_cache.copy_blocks(sources, targets)
 
     def _build_recompute_sequence(self, request: Request) -> PrefillSequence:
@@ -184,18 +184,18 @@ class PagedModelRunner:
 
     def _run_prefill(self, sequences: list[PrefillSequence]) -> list[Tensor]:
         """Run the sequences, write their keys and values to the cache, and return each one's last hidden state."""
-        platform = self._network.platform
+        platform = self._wrapper.platform
         last_hidden: list[Tensor] = []
         for batch in _batch_by_tokens(sequences, platform.saturating_tokens):
             metadata = PrefillMetadata([sequence.token_ids for sequence in batch], platform)
-            hidden = hidden_states(self._network.model, metadata, self._network.vision)
-            last_hidden += hidden[metadata.predictors].unbind()
+            hidden = compute_hidden_states(self._wrapper.model, metadata, self._wrapper.vision)
+            last_hidden += hidden[metadata.logit_indices].unbind()
             del hidden  # Freed before the next batch runs.
             metadata.write_kv(self._kv_cache, batch)
         return last_hidden
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:
-        return self._network.transform(self._network.model.get_output_embeddings()(hidden))
+        return self._wrapper.transform(self._wrapper.model.get_output_embeddings()(hidden))
 
 
 def _batch_by_tokens(sequences: list[PrefillSequence], max_tokens: int) -> list[list[PrefillSequence]]:
@@ -214,9 +214,9 @@ def _batch_by_tokens(sequences: list[PrefillSequence], max_tokens: int) -> list[
 class SequentialModelRunner:
     """The `ModelRunner` for a model that cannot be packed: one request at a time, with Transformers' own cache."""
 
-    def __init__(self, network: Network) -> None:
-        self._model = network.model
-        self._vision = network.vision
+    def __init__(self, wrapper: HFModelWrapper) -> None:
+        self._model = wrapper.model
+        self._vision = wrapper.vision
         self._cache_kwargs: dict[Request, dict[str, Any]] = {}
 
     def count_admissible(self, waiting: Iterable[Request], num_running: int) -> int:
@@ -245,7 +245,7 @@ class SequentialModelRunner:
         cache_kwargs = self._cache_kwargs.get(request, {})
         uncached_ids = request.token_ids[-1:] if cache_kwargs else [*request.prompt, *request.token_ids]
         input_ids = torch.tensor([uncached_ids], device=self._model.device)
-        inputs = self._vision.plain_inputs(input_ids) if self._vision else {"input_ids": input_ids}
+        inputs = self._vision.padded_inputs(input_ids) if self._vision else {"input_ids": input_ids}
         if not cache_kwargs and hasattr(self._model.base_model, "rope_deltas"):  # Left by the last prompt's images.
             self._model.base_model.rope_deltas = None
         output = self._model(**inputs, use_cache=True, **cache_kwargs)

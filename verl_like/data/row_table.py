@@ -14,7 +14,7 @@ MAX_NESTING = 64
 _to_canonical_json = json.JSONEncoder(sort_keys=True).encode
 
 
-class Table(Generic[T]):
+class RowTable(Generic[T]):
     """An append-only list of rows, with running checksums that tell a resumed run whether its data has changed.
 
     Each row is kept pickled: a fifth of the size of its objects, and nothing for the garbage collector to walk. `build`

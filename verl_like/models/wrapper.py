@@ -14,17 +14,18 @@ from verl_like.compat.transformers import (
     no_split_class_names,
     swap_experts_implementation,
 )
-from verl_like.errors import cause_of
-from verl_like.models.attention import ATTN_IMPLEMENTATION, hidden_states, register_attention
-from verl_like.models.context_parallel.sharding import Context
+from verl_like.config.roles import HeadType
+from verl_like.errors import describe_error
+from verl_like.models.attention import ATTN_IMPLEMENTATION, compute_hidden_states, register_attention
+from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.fusion import fuse, unfuse
-from verl_like.models.lm_head.chunked import LogitTransform, Projection
+from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.lm_head.outputs import LanguageHead
-from verl_like.models.loading import Head, ModelSource, quiet_transformers
+from verl_like.models.lm_head.outputs import LMHead
+from verl_like.models.loading import ModelSource, quiet_transformers
 from verl_like.models.packing import pad_batch
-from verl_like.models.reward_output import reward_output
-from verl_like.models.vision.embeddings import PACKABLE_MODEL_TYPES, Vision
+from verl_like.models.reward_output import build_logits_to_reward
+from verl_like.models.vision.embeddings import PACKABLE_MODEL_TYPES, VisionEmbedder
 from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
 from verl_like.platforms import Platform
@@ -35,71 +36,71 @@ _PROBE_RESPONSES = [[6, 3, 8, 4], [9, 5, 7], [4, 7, 3]]
 _PROBE_TOLERANCE = 1e-3
 
 
-class Network(nn.Module):
+class HFModelWrapper(nn.Module):
     """A Hugging Face model with its head, for the FSDP backend and the built-in rollout engine.
 
     Sequence packing and fused kernels are used only if they match the model's own forward pass on a probe batch.
     Otherwise the model runs on padded batches, and `packing_unsupported_reason` says why. The probe runs in float32,
-    where rounding can neither pass for a bug nor hide one, and on dummy weights: call `hollow` before
+    where rounding can neither pass for a bug nor hide one, and on dummy weights: call `init_empty_weights` before
     loading the real ones.
     """
 
-    def __init__(self, source: ModelSource, head: Head, platform: Platform) -> None:
+    def __init__(self, source: ModelSource, head: HeadType, platform: Platform) -> None:
         super().__init__()
         register_attention()
-        self.model = source.skeleton(head)
+        self.model = source.build_skeleton(head)
         self.head = head
         self.platform = platform
         self.transform = LogitTransform.from_config(self.model.config)
-        self.context = Context()
-        self.teacher: TeacherHead | None = None
+        self.context_parallel = ContextParallel()
+        self._teacher_head: TeacherHead | None = None
         if head == "score":
-            self._logits_to_reward = reward_output(source)
+            self._logits_to_reward = build_logits_to_reward(source)
         init_dummy_weights(self.model, platform.device)
         # Grouped GEMM needs dense weights, and the dummy weights are strided views.
         self._experts_implementation = swap_experts_implementation(self.model.config, "eager")
         processor = source.image_processor()
-        self.vision = Vision(self.model, processor) if processor else None
-        self.packs = False
+        self.vision = VisionEmbedder(self.model, processor) if processor else None
+        self.uses_packing = False
         reason = _check_packing_support(self.model, head, has_images=bool(processor))
-        self.obstacle = reason or self._try_packing()
+        self.packing_unsupported_reason = reason or self._try_packing()
 
-    def hollow(self, dtype: torch.dtype, trains: bool, device: torch.device | str = "meta") -> None:
+    def init_empty_weights(self, dtype: torch.dtype, trainable: bool, device: torch.device | str = "meta") -> None:
         """Replace the dummy weights with uninitialized ones. Unlike `to_empty`, this keeps buffers such as RoPE's."""
         replace_parameters(self.model, lambda old: torch.empty(old.shape, dtype=dtype, device=device))
         swap_experts_implementation(self.model.config, self._experts_implementation)
-        if not trains:
+        if not trainable:
             self.requires_grad_(False)
 
-    def set_context_parallel(self, context_parallel: Context) -> None:
+    def set_context_parallel(self, context_parallel: ContextParallel) -> None:
         """Shard the tokens of every later batch over a context-parallel group."""
-        self.context = context_parallel
+        self.context_parallel = context_parallel
 
     def set_teacher(self, teacher: TeacherHead) -> None:
         """Add the output `divergence` for batches that have `teacher_hidden`."""
-        self.teacher = teacher
+        self._teacher_head = teacher
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Return `LANGUAGE_OUTPUTS`, or `values` for any other head, each `[num_response_tokens]`.
+        """Return `LM_OUTPUTS`, or `values` for any other head, each `[num_response_tokens]`.
 
         The entry of a response token is computed from the tokens before it.
         """
         if self.head == "score":
             return {"values": self._score_prompts(batch)}
-        outputs = self._forward_packed(batch) if self.packs else self._forward_padded(batch)
+        outputs = self._forward_packed(batch) if self.uses_packing else self._forward_padded(batch)
         return self.vision.add_zero_gradients(outputs) if self.vision else outputs
 
     def _forward_packed(self, batch: Batch) -> dict[str, Tensor]:
         def value_head(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
             return {"values": self._apply_score_layer(hidden)[:, 0].clone()}
 
-        packed = self.context.lay_out(batch, self.platform, self.platform.device)
-        hidden = hidden_states(self.model, packed, self.vision)
-        return packed.outputs(hidden, self._build_lm_head(batch) if self.head == "lm" else value_head)
+        packed = self.context_parallel.pack_and_shard(batch, self.platform, self.platform.device)
+        hidden = compute_hidden_states(self.model, packed, self.vision)
+        return packed.apply_head(hidden, self._build_lm_head(batch) if self.head == "lm" else value_head)
 
     def _forward_padded(self, batch: Batch) -> dict[str, Tensor]:
         token_ids, indices = pad_batch(batch, self.platform.device)
-        inputs = self.vision.plain_inputs(token_ids) if self.vision else {"input_ids": token_ids}
+        inputs = self.vision.padded_inputs(token_ids) if self.vision else {"input_ids": token_ids}
         if self.head == "reward":  # A sequence classifier's own forward pass keeps only the last token.
             hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
             return {"values": self._apply_score_layer(hidden[indices])[:, 0].clone()}
@@ -113,10 +114,10 @@ class Network(nn.Module):
             logits = self.model(**inputs, use_cache=False).logits[indices]
         return self._build_lm_head(batch).outputs_from_logits(logits, head_inputs[0][indices])
 
-    def _build_lm_head(self, batch: Batch) -> LanguageHead:
+    def _build_lm_head(self, batch: Batch) -> LMHead:
         linear = self.model.get_output_embeddings()
-        shard = Projection(linear.weight, linear.bias)
-        return LanguageHead(batch, shard, self.transform, platform=self.platform, teacher=self.teacher)
+        shard = LMHeadShard(linear.weight, linear.bias)
+        return LMHead(batch, shard, self.transform, platform=self.platform, teacher=self._teacher_head)
 
     def _apply_score_layer(self, hidden: Tensor) -> Tensor:
         """Map `[num_tokens, hidden_size]` to `[num_tokens, num_labels]`, in float32."""
@@ -125,8 +126,8 @@ class Network(nn.Module):
 
     def _score_prompts(self, batch: Batch) -> Tensor:
         """Run a reward model on each prompt, and repeat the reward for each token of that prompt's response."""
-        logits = self._classify_packed(batch) if self.packs else self._classify_one_by_one(batch)
-        return self._logits_to_reward(logits)[batch.sequence_of_token.to(self.platform.device)]
+        logits = self._classify_packed(batch) if self.uses_packing else self._classify_one_by_one(batch)
+        return self._logits_to_reward(logits)[batch.token_to_sequence.to(self.platform.device)]
 
     def _classify_packed(self, batch: Batch) -> Tensor:
         """Return logits of `[batch_size, num_labels]`, read at the last non-padding token as Transformers does."""
@@ -135,9 +136,9 @@ class Network(nn.Module):
         for ids in batch["prompt_ids"]:
             last = max((index for index, token in enumerate(ids) if token != pad_token_id), default=0)
             prompts.append(ids[: last + 1])
-        unpadded = Batch.of(prompts, [[0]] * len(prompts))
-        packed = self.context.lay_out(unpadded, self.platform, self.platform.device)
-        return self._apply_score_layer(hidden_states(self.model, packed)[packed.predictors])
+        unpadded = Batch.from_token_ids(prompts, [[0]] * len(prompts))
+        packed = self.context_parallel.pack_and_shard(unpadded, self.platform, self.platform.device)
+        return self._apply_score_layer(compute_hidden_states(self.model, packed)[packed.logit_indices])
 
     def _classify_one_by_one(self, batch: Batch) -> Tensor:
         """Return logits of `[batch_size, num_labels]` without batching, since families differ in how they pad.
@@ -158,7 +159,7 @@ class Network(nn.Module):
     @ieee_float32()
     def _try_packing(self) -> str | None:
         """Switch to sequence packing, with fused kernels if possible. If the probe fails, switch back and say why."""
-        probe = Batch.of(_PROBE_PROMPTS, _PROBE_RESPONSES)
+        probe = Batch.from_token_ids(_PROBE_PROMPTS, _PROBE_RESPONSES)
         text_config = self.model.config.get_text_config()
         original = get_attn_implementation(text_config)
         if getattr(text_config, "attn_logit_softcapping", None):
@@ -180,7 +181,7 @@ class Network(nn.Module):
         except Exception as error:  # The padded path has just run, so whatever this is, packing caused it.
             if self.platform.is_out_of_memory(error):
                 raise
-            return cause_of(error).splitlines()[0]
+            return describe_error(error).splitlines()[0]
         return None if difference < _PROBE_TOLERANCE else f"packed outputs differ from its own by {difference:.2g}"
 
     def _set_attn_implementation(self, implementation: str) -> None:
@@ -188,10 +189,10 @@ class Network(nn.Module):
             self.model.set_attn_implementation(
                 {"text_config": implementation} if has_vision(self.model.config) else implementation
             )
-        self.packs = implementation == ATTN_IMPLEMENTATION
+        self.uses_packing = implementation == ATTN_IMPLEMENTATION
 
 
-def repeated_layers(model: Any) -> list[nn.Module]:
+def find_decoder_layers(model: Any) -> list[nn.Module]:
     """Return the transformer blocks, the units of FSDP wrapping and activation recomputation. The outermost, if nested.
 
     A vision tower's blocks are left out, since ranks run it different numbers of times.
@@ -210,7 +211,7 @@ def _text_model(model: Any) -> Any:
     return model.get_decoder() if has_vision(model.config) else model
 
 
-def _check_packing_support(model: Any, head: Head, has_images: bool) -> str | None:
+def _check_packing_support(model: Any, head: HeadType, has_images: bool) -> str | None:
     """Return a reason against sequence packing that a short probe might not expose, if there is one."""
     if head == "score" and not hasattr(model, "score"):
         return "it is an encoder"

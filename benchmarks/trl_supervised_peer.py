@@ -1,6 +1,6 @@
 """Run TRL's SFTTrainer or DPOTrainer, and write its step times to metrics.jsonl.
 
-trl_given_peer.py ALGORITHM MODEL ROWS.json DIRECTORY SETTINGS_AS_JSON
+trl_supervised_peer.py ALGORITHM MODEL ROWS.json DIRECTORY SETTINGS_AS_JSON
 """
 
 import json

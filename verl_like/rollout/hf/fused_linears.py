@@ -37,7 +37,7 @@ class InferenceLinears:
                 fused = _FusedLinear(group, self._platform)
                 for index, linear in enumerate(group):
                     vars(linear)["forward"] = partial(fused.forward, index)
-            elif matmul := self._platform.frozen_linear(group[0].weight, group[0].bias):
+            elif matmul := self._platform.prepack_linear(group[0].weight, group[0].bias):
                 vars(group[0])["forward"] = matmul
         self._is_prepacked = True
 
@@ -63,7 +63,7 @@ class _FusedLinear:
         for linear, rows in zip(group, weight.split(self._output_sizes), strict=True):
             linear.weight.data = rows  # A view, so that the weights are not held twice.
         self._matmul: Callable[[Tensor], Tensor]
-        self._matmul = platform.frozen_linear(weight, bias) or partial(F.linear, weight=weight, bias=bias)
+        self._matmul = platform.prepack_linear(weight, bias) or partial(F.linear, weight=weight, bias=bias)
         self._last_input: Tensor | None = None
         self._unclaimed_outputs: dict[int, Tensor] = {}
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch.distributed as dist
 
 from verl_like.platforms import Platform
-from verl_like.platforms.network import LOOPBACK, free_port, socket_directory
+from verl_like.platforms.network import LOOPBACK, choose_socket_directory, find_free_port
 
 
 def _make_scratch_directory() -> Path:
-    return Path(tempfile.mkdtemp(prefix="verl-like-", dir=socket_directory()))
+    return Path(tempfile.mkdtemp(prefix="verl-like-", dir=choose_socket_directory()))
 
 
 @dataclass(frozen=True)
@@ -59,29 +59,34 @@ class ReplicaPlacement:
         return [str(node.scratch / f"weights-{index}") for node in self.nodes for index in range(len(node.devices))]
 
 
-def take_seat(
-    platform: Platform, address: str, size: int, per_node: int, is_needed: bool, close_old: Callable[[], None]
+def place_replica(
+    platform: Platform,
+    address: str,
+    tp_size: int,
+    workers_per_node: int,
+    needs_new_engine: bool,
+    close_old_engine: Callable[[], None],
 ) -> ReplicaPlacement | None:
     """Place this worker in a new replica, or return None if its replica can keep the engine that it has.
 
     This is a collective: every worker of the pool calls it together. If any worker of a replica needs a new engine,
     all of them close their old ones and are placed again.
     """
-    replica_index, tp_rank = divmod(dist.get_rank(), size)
-    ranks_per_node = min(size, per_node)
+    replica_index, tp_rank = divmod(dist.get_rank(), tp_size)
+    ranks_per_node = min(tp_size, workers_per_node)
 
     def all_gather_in_replica(value: Any) -> list[Any]:
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
-        return values[replica_index * size : (replica_index + 1) * size]
+        return values[replica_index * tp_size : (replica_index + 1) * tp_size]
 
-    restarts_replica = any(all_gather_in_replica(is_needed))
+    restarts_replica = any(all_gather_in_replica(needs_new_engine))
     own_node_info = None
     if restarts_replica:
-        close_old()
+        close_old_engine()
         if tp_rank % ranks_per_node == 0:
-            node_address = address if size > ranks_per_node else LOOPBACK
-            own_node_info = _make_scratch_directory(), node_address, free_port()
+            node_address = address if tp_size > ranks_per_node else LOOPBACK
+            own_node_info = _make_scratch_directory(), node_address, find_free_port()
     devices, node_infos = zip(*all_gather_in_replica((platform.visible_device(), own_node_info)), strict=True)
     # Measured only now, when the old engine has ended on every rank.
     free_memory_fraction = min(all_gather_in_replica(platform.free_memory() / platform.memory()))
@@ -89,6 +94,6 @@ def take_seat(
         return None
     nodes = [
         ReplicaNode(list(devices[first : first + ranks_per_node]), *node_infos[first])
-        for first in range(0, size, ranks_per_node)
+        for first in range(0, tp_size, ranks_per_node)
     ]
     return ReplicaPlacement(nodes, replica_index, tp_rank, free_memory_fraction)

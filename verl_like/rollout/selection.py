@@ -14,10 +14,10 @@ from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
-from verl_like.models.lora.adapter import Adapter
+from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.weights.files import WeightFiles
 from verl_like.platforms import Platform
-from verl_like.rollout.engine import REMOTE, RolloutSpec, temperature_fault
+from verl_like.rollout.engine import REMOTE, RolloutSpec, find_temperature_error
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
 
 logger = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ _MAX_LORA_RANK = 512
 _LIST_INSTALLED_SCRIPT = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
 
 
-def rollout_spec(
-    config: Config, source: ModelSource, platform: Platform, pool: tuple[int, int], longest: int
+def build_rollout_spec(
+    config: Config, source: ModelSource, platform: Platform, pool: tuple[int, int], max_model_len: int
 ) -> RolloutSpec:
     """Select and check the engine for a pool of (nodes, workers per node), and return its spec."""
     rollout = config.rollout
@@ -43,7 +43,7 @@ def rollout_spec(
         if rollout.remote.nameserver and not importlib.util.find_spec("dns"):
             raise ConfigError("rollout.remote.nameserver needs dnspython: pip install '.[serve]'")
         return RolloutSpec(
-            source, config.model.dtype, engine=REMOTE, longest_sequence=longest, bucket_bytes=bucket_bytes
+            source, config.model.dtype, engine=REMOTE, max_model_len=max_model_len, bucket_bytes=bucket_bytes
         )
 
     engine, python = _select_engine(rollout.name, rollout.python, platform)
@@ -61,12 +61,12 @@ def rollout_spec(
         source=source,
         dtype=config.model.dtype,
         max_num_seqs=rollout.max_num_seqs,
-        memory_share=float(rollout.gpu_memory_utilization),
+        gpu_memory_utilization=float(rollout.gpu_memory_utilization),
         engine=engine,
         python=python,
-        tensor_parallel=tp_size,
-        longest_sequence=longest,
-        sleeps=rollout.free_cache_engine and not rollout.n_gpus_per_node,
+        tp_size=tp_size,
+        max_model_len=max_model_len,
+        enable_sleep_mode=rollout.free_cache_engine and not rollout.n_gpus_per_node,
         bucket_bytes=bucket_bytes,
         engine_kwargs=engine_kwargs,
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
@@ -85,7 +85,7 @@ def _check_engine_limits(config: Config, engine: str, engine_kwargs: dict[str, A
         "eval.temperature": config.eval.temperature,
     }
     for key, temperature in temperatures.items():
-        if error := temperature_fault(engine, temperature or 0):
+        if error := find_temperature_error(engine, temperature or 0):
             raise ConfigError(f"{error} Change {key}.")
     if engine_kwargs.get("quantization") and not traits.can_update_quantized_weights:
         raise ConfigError(
@@ -100,31 +100,31 @@ def _check_engine_limits(config: Config, engine: str, engine_kwargs: dict[str, A
         )
 
 
-def adapter_to_send(spec: RolloutSpec, adapter: Adapter | None, per_node: int) -> Adapter | None:
+def select_lora_to_sync(spec: RolloutSpec, adapter: LoraAdapter | None, workers_per_node: int) -> LoraAdapter | None:
     """Return the LoRA adapter if weight sync can send it alone, or None if the engine needs merged weights."""
     if adapter is None or spec.engine == REMOTE:
         return None
-    if reason := _find_lora_unsupported_reason(spec, adapter, per_node):
+    if reason := _find_lora_unsupported_reason(spec, adapter, workers_per_node):
         logger.info("The %s engine is sent merged weights, and not the adapter: %s.", spec.engine, reason)
         return None
     return adapter
 
 
-def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: Adapter, workers_per_node: int) -> str | None:
+def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: LoraAdapter, workers_per_node: int) -> str | None:
     is_builtin = ENGINE_TRAITS[spec.engine].is_builtin
-    if is_builtin and not WeightFiles(spec.source, "lm", spec.source.skeleton()).are_usable:
+    if is_builtin and not WeightFiles(spec.source, "lm", spec.source.build_skeleton()).needs_no_conversion:
         return "the base model's files need converting"
     if spec.source.quantization() is not None:
         return "the base model's files are quantized"
     if is_builtin and spec.python is not None:
         return "the engine runs in a process of its own"
-    if spec.tensor_parallel > workers_per_node:
+    if spec.tp_size > workers_per_node:
         return "a replica spans nodes"
     if is_builtin:
         return None
     if not all(_SUPPORTED_LORA_TARGETS.fullmatch(name) for name in adapter.deltas):
         return "it adapts more than plain attention and feed-forward layers"
-    if any(adapter.settings.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")):
+    if any(adapter.peft_config.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")):
         return "its layers differ in rank or scale"
     if adapter.rank > _MAX_LORA_RANK:
         return f"its rank is above {_MAX_LORA_RANK}"
@@ -133,7 +133,7 @@ def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: Adapter, workers_p
 
 def _select_engine(name: str, python: str | None, platform: Platform) -> tuple[str, str | None]:
     """Resolve `rollout.name` and `rollout.python`. The interpreter is None for an engine inside the worker."""
-    if name == AUTO and platform.ray_resource is None:
+    if name == AUTO and platform.is_cpu:
         logger.info("rollout.name=auto takes %s, the fastest on a CPU", BUILTIN_ENGINE)
         return BUILTIN_ENGINE, None
     if name == BUILTIN_ENGINE and python is None:

@@ -14,7 +14,7 @@ import os
 os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 import torch
-from verl_like.compat import sglang_platforms as compat
+from verl_like.compat import sglang as compat
 
 compat.install_sgl_kernel_stub()
 compat.disable_pinned_memory()
@@ -31,7 +31,7 @@ from types import SimpleNamespace
 import torch
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExperts, FusedMoEKernel
-from verl_like.compat.vllm_platforms import repack_cpu_experts
+from verl_like.compat.vllm import repack_cpu_experts
 
 FusedMoEMethodBase.__abstractmethods__ = frozenset()
 layer, repacked = torch.nn.Module(), []

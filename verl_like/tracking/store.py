@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from verl_like.output import always, append_line, write_text
-from verl_like.tracking.metrics import read_lines
+from verl_like.output import always_replace, append_line, write_text
+from verl_like.tracking.metrics import read_step_records
 
 _MAX_SAMPLE_STEPS = 32  # Samples are kept for about this many steps at most, however long the run.
 
 
-class Notes:
+class TrackingStore:
     """A run's id, its recoveries, and sample responses from some of its steps. Resuming needs none of them."""
 
     def __init__(self, run_dir: Path) -> None:
@@ -32,7 +32,7 @@ class Notes:
             if sample_step > step:
                 file.unlink()
         if not self._id_file.exists() or not self._id_file.read_text().isalnum():
-            write_text(self._id_file, uuid.uuid4().hex, always)
+            write_text(self._id_file, uuid.uuid4().hex, always_replace)
         return self._id_file.read_text()
 
     def add_recoveries(self, recoveries: Iterable[dict[str, Any]]) -> None:
@@ -42,14 +42,14 @@ class Notes:
 
     def read_recoveries(self) -> list[dict[str, Any]]:
         """Read the records of all recoveries, oldest first."""
-        return read_lines(self._recoveries_file)
+        return read_step_records(self._recoveries_file)
 
     def add_samples(self, step: int, groups: list[dict[str, Any]]) -> None:
         """Store a step's sample groups, and thin out those of earlier steps.
 
         The first and the latest step stay. Between them every n-th does, where n doubles as the run goes on.
         """
-        write_text(self._path / f"samples_{step}.json", json.dumps(groups, separators=(",", ":")), always)
+        write_text(self._path / f"samples_{step}.json", json.dumps(groups, separators=(",", ":")), always_replace)
         stride = 1 << ((step - 1) // _MAX_SAMPLE_STEPS).bit_length()
         for sample_step, file in self.sample_files().items():
             if sample_step % stride and 1 < sample_step < step:

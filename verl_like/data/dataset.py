@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
-from verl_like.data.prompts import Encoder, Prompt, RowLengths
+from verl_like.data.prompts import Prompt, PromptEncoder, RowLengths
+from verl_like.data.row_table import RowTable
 from verl_like.data.rows import Row
-from verl_like.data.table import Table
 from verl_like.errors import DataError
-from verl_like.rpc.children import end_with
+from verl_like.rpc.children import call_on_parent_exit
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _CHUNK_ROWS = 2048
 _MAX_PROCESSES = 32
 
 
-class Prompts:
+class PromptDataset:
     """The prompts of a dataset that fit the length limit, by index.
 
     Without `safe_length`, every row is tokenized now and kept in memory. With it, a row is only measured now, and is
@@ -30,7 +30,7 @@ class Prompts:
     never exceed `safe_length` on that account.
     """
 
-    def __init__(self, rows: Table[Row], encoder: Encoder, safe_length: int | None = None) -> None:
+    def __init__(self, rows: RowTable[Row], encoder: PromptEncoder, safe_length: int | None = None) -> None:
         self._rows = rows
         self._encoder = encoder
         self._row_indices = array("q")  # Of the rows that are not dropped.
@@ -50,7 +50,7 @@ class Prompts:
         num_dropped = len(rows) - len(self)
         for action, count in (("Dropped", num_dropped), ("Cut", num_overlong - num_dropped)):
             if count:
-                logger.warning("%s %d of %d rows: over %s tokens.", action, count, len(rows), encoder.limit)
+                logger.warning("%s %d of %d rows: over %s tokens.", action, count, len(rows), encoder.limit_description)
 
     def _encode_all(self) -> Iterator[RowLengths]:
         """Tokenize and cache every row, yielding its lengths."""
@@ -68,8 +68,8 @@ class Prompts:
         row = self._rows[self._row_indices[index]]
         [(prompt, _)] = self._encoder.encode([row])
         if prompt is None:  # A template may write today's date.
-            limit = self._encoder.limit
-            raise DataError(f"{row.place} fitted when the run began, and is now over {limit}. Raise that.")
+            limit = self._encoder.limit_description
+            raise DataError(f"{row.location} fitted when the run began, and is now over {limit}. Raise that.")
         return prompt
 
     def __iter__(self) -> Iterator[Prompt]:
@@ -80,11 +80,11 @@ class Prompts:
         return (self._rows[index] for index in self._row_indices)
 
 
-def _read_chunk(rows: Table[Row], start: int) -> list[Row]:
+def _read_chunk(rows: RowTable[Row], start: int) -> list[Row]:
     return [rows[index] for index in range(start, min(start + _CHUNK_ROWS, len(rows)))]
 
 
-def _measure_all(rows: Table[Row], encoder: Encoder, safe_length: int) -> Iterator[RowLengths]:
+def _measure_all(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int) -> Iterator[RowLengths]:
     """Measure the rows on every core, since templates are slow. The workers are forked, so no row is sent to them."""
     logger.info("Checking %d rows", len(rows))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -118,14 +118,14 @@ def _disable_tokenizer_threads() -> Iterator[None]:
             os.environ[name] = previous
 
 
-_worker_inputs: tuple[Table[Row], Encoder, int]  # Set only in a forked worker.
+_worker_inputs: tuple[RowTable[Row], PromptEncoder, int]  # Set only in a forked worker.
 
 
-def _init_worker(rows: Table[Row], encoder: Encoder, safe_length: int, parent_pid: int) -> None:
+def _init_worker(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int, parent_pid: int) -> None:
     global _worker_inputs
     _worker_inputs = rows, encoder, safe_length
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    end_with(parent_pid, lambda: os._exit(1))
+    call_on_parent_exit(parent_pid, lambda: os._exit(1))
 
 
 def _measure_chunk(start: int) -> list[tuple[int, int, bool]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.errors import EngineLost, WorkerError
-from verl_like.rollout.process.protocol import Launch, kill_process_group
+from verl_like.rollout.process.protocol import LaunchConfig, kill_process_group
 from verl_like.rpc.multiplexer import RpcClient
 
 _PACKAGE_DIRECTORY = Path(__file__).parents[2]
@@ -21,7 +21,7 @@ _ERROR_MESSAGE = re.compile(r"\b\w+(?:Error|Exception): .*")
 _LOG_TAIL_BYTES = 2**16
 
 
-class Child:
+class EngineProcessHandle:
     """A worker's handle on the process that runs `server.py`, and on the process group that it leads."""
 
     def __init__(self, name: str, python: str, environment: Mapping[str, str], scratch: Path, log: Path) -> None:
@@ -46,7 +46,7 @@ class Child:
             parent_socket, decode_error=self._decode_error, build_lost_error=lambda: EngineLost(*self._exit_report)
         )
 
-    async def start(self, launch: Launch) -> None:
+    async def start(self, launch: LaunchConfig) -> None:
         """Connect to the process, and wait until it has built the engine."""
         await self._client.connect(on_loss=self.close)
         await self.call("start", launch)

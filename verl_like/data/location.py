@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     """The file of a row, its index there (from 0), and its line (from 1) if the format has lines."""
 
     file: str

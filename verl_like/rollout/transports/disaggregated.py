@@ -17,36 +17,36 @@ from torch import Tensor
 
 from verl_like.errors import WorkerError
 from verl_like.platforms import Platform
-from verl_like.rollout.transports.buckets import Bucket, Packer, TensorMetadata
+from verl_like.rollout.transports.buckets import Bucket, BucketPacker, TensorMetadata
 
 _MAX_BUCKETS_IN_FLIGHT = 2  # One is filled while the other is sent.
 
 
-class Transport(Protocol):
+class WeightTransport(Protocol):
     """One rank's end of a channel that carries weight updates between two pools."""
 
-    def send(self, packer: Packer) -> None:
+    def send(self, packer: BucketPacker) -> None:
         """On the sender: send one whole update."""
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:
         """On a receiver: yield one whole update. A tensor is valid only until the next is asked for."""
 
 
-class Broadcast:
+class BroadcastTransport:
     """Sends weights by broadcast, over a process group of its own in which the sender is rank 0.
 
     Each bucket's metadata goes ahead of it through the store. Empty metadata ends an update.
     """
 
-    def __init__(self, platform: Platform, store: dist.Store, rank: int, ranks: int, timeout: float) -> None:
+    def __init__(self, platform: Platform, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
         self._store = store
         self._rank = rank
-        self._receiver_ranks = range(1, ranks)
+        self._receiver_ranks = range(1, world_size)
         self._group, self._device = platform.process_group(
-            dist.PrefixStore("group", store), rank, ranks, timedelta(seconds=timeout)
+            dist.PrefixStore("group", store), rank, world_size, timedelta(seconds=timeout)
         )
 
-    def send(self, packer: Packer) -> None:
+    def send(self, packer: BucketPacker) -> None:
         in_flight: deque[tuple[Tensor, Any]] = deque()
         while num_bytes := packer.next_buffer_bytes():
             buffer = None
@@ -81,7 +81,7 @@ class Broadcast:
         ]
 
 
-class Files:
+class FileTransport:
     """Sends weights as numbered safetensors files, in a directory that both pools see. An empty one ends an update."""
 
     def __init__(self, directory: Path, timeout: float) -> None:
@@ -89,7 +89,7 @@ class Files:
         self._timeout = timeout
         self._file_numbers = count()
 
-    def send(self, packer: Packer) -> None:
+    def send(self, packer: BucketPacker) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
         in_flight: deque[tuple[Tensor, Future[None]]] = deque()
         with ThreadPoolExecutor(1) as writer:

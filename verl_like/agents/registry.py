@@ -20,7 +20,7 @@ from verl_like.config.keys import AUTO
 from verl_like.config.schema import RolloutConfig
 from verl_like.config.sections.episodes import SINGLE_TURN, TOOL_AGENT
 from verl_like.data.rows import Records, Row
-from verl_like.errors import ConfigError, suggestion
+from verl_like.errors import ConfigError, did_you_mean
 from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ AgentLoop = Callable[[Conversation], Awaitable[None]]
 _KEY = "rollout.agent"
 
 
-class Roster:
+class AgentRegistry:
     """The run's agents by name: the built-in loops, and the user's environments, interactions and graphs.
 
     It is built with the run's inputs. Call `start` before the first episode, and `close` after the last.
@@ -85,7 +85,7 @@ class Roster:
         """Return the records of each environment that supplies its own tasks."""
         return [spec.load_tasks(name, split) for name, spec in self.environments.items() if self._has_own_tasks(name)]
 
-    def name_for(self, row: Row) -> str:
+    def get_agent_name(self, row: Row) -> str:
         """Return the name of the agent that runs a row's episodes."""
         name = row.agent or self._default
         if name == TOOL_AGENT and self._interactions:
@@ -95,7 +95,7 @@ class Roster:
 
     def check(self, row: Row) -> str:
         """Return the name of a row's agent, and note it as used. Raises ValueError if that agent cannot run."""
-        if (name := self.name_for(row)) not in self.used:
+        if (name := self.get_agent_name(row)) not in self.used:
             if problem := self._find_problem(name):
                 raise ValueError(f"its agent is {name}: {problem}")
             self.used.add(name)
@@ -104,7 +104,7 @@ class Roster:
     def _find_problem(self, name: str) -> str | None:
         known = [*self._agents, *self.environments]
         if name not in known:
-            return f"there is no such agent, only {', '.join(known)}.{suggestion(name, known)}"
+            return f"there is no such agent, only {', '.join(known)}.{did_you_mean(name, known)}"
         if name == TOOL_AGENT and not (self.toolbox.tools or self._interactions):
             return "it has no tools. Set rollout.multi_turn.tools or rollout.multi_turn.tool_config_path."
         return None
@@ -129,18 +129,18 @@ class Roster:
         if self.toolbox.tools and not template.has_tool_role:
             logger.info("The chat template has no tool role, so the tools reply as the user.")
 
-    def tools_of(self, row: Row) -> ToolSchemas:
+    def get_tool_schemas(self, row: Row) -> ToolSchemas:
         """Return the schemas of the tools that a row's prompt shows. A graph binds its own tools."""
-        name = self.name_for(row)
+        name = self.get_agent_name(row)
         return row.tools or (() if name == SINGLE_TURN or name in self.graphs else self.toolbox.schemas)
 
     def start(self, logs: Path, recoveries: Recoveries) -> None:
         """Create the environments' pools, which log to the directory `logs`. Their processes start on first use."""
         self._pools = {name: EnvironmentPool(name, spec, logs, recoveries) for name, spec in self.environments.items()}
 
-    async def play(self, conversation: Conversation) -> None:
+    async def run_episode(self, conversation: Conversation) -> None:
         """Run one episode with the agent of its row."""
-        if (name := self.name_for(conversation.row)) in self._pools:
+        if (name := self.get_agent_name(conversation.row)) in self._pools:
             await self._pools[name].run_episode(conversation, partial(run_multi_turn, conversation, self.toolbox))
         else:
             await self._agents[name](conversation)
