@@ -306,7 +306,7 @@ class TrainingLoop:
             try:
                 self._stream.close()
                 for model in checkpoints.models.values():
-                    model.workers.discard()
+                    model.workers.reset_after_error()
                 return checkpoints.save(even_if_off=True)
             except Exception as failure:  # The first error is the one to raise.
                 reason = str(failure) if isinstance(failure, UserError) else describe_error(failure)

@@ -80,25 +80,27 @@ class HFModelWrapper(nn.Module):
         """Add the output `divergence` for batches that have `teacher_hidden`."""
         self._teacher_head = teacher
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, return_hidden: bool = False) -> dict[str, Tensor]:
         """Return `LM_OUTPUTS`, or `values` for any other head, each `[num_response_tokens]`.
 
-        The entry of a response token is computed from the tokens before it.
+        The entry of a response token is computed from the tokens before it. `return_hidden` adds `hidden`, the LM
+        head's input.
         """
         if self.head == "score":
             return {"values": self._score_prompts(batch)}
-        outputs = self._forward_packed(batch) if self.uses_packing else self._forward_padded(batch)
+        run = self._forward_packed if self.uses_packing else self._forward_padded
+        outputs = run(batch, return_hidden)
         return self.vision.add_zero_gradients(outputs) if self.vision else outputs
 
-    def _forward_packed(self, batch: Batch) -> dict[str, Tensor]:
+    def _forward_packed(self, batch: Batch, return_hidden: bool) -> dict[str, Tensor]:
         def value_head(hidden: Tensor, _: Tensor) -> dict[str, Tensor]:
             return {"values": self._apply_score_layer(hidden)[:, 0].clone()}
 
         packed = self.context_parallel.pack_and_shard(batch, self.platform, self.platform.device)
         hidden = compute_hidden_states(self.model, packed, self.vision)
-        return packed.apply_head(hidden, self._build_lm_head(batch) if self.head == "lm" else value_head)
+        return packed.apply_head(hidden, self._build_lm_head(batch, return_hidden) if self.head == "lm" else value_head)
 
-    def _forward_padded(self, batch: Batch) -> dict[str, Tensor]:
+    def _forward_padded(self, batch: Batch, return_hidden: bool) -> dict[str, Tensor]:
         token_ids, indices = pad_batch(batch, self.platform.device)
         inputs = self.vision.padded_inputs(token_ids) if self.vision else {"input_ids": token_ids}
         if self.head == "reward":  # A sequence classifier's own forward pass keeps only the last token.
@@ -112,12 +114,19 @@ class HFModelWrapper(nn.Module):
         head_inputs: list[Tensor] = []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
             logits = self.model(**inputs, use_cache=False).logits[indices]
-        return self._build_lm_head(batch).outputs_from_logits(logits, head_inputs[0][indices])
+        return self._build_lm_head(batch, return_hidden).outputs_from_logits(logits, head_inputs[0][indices])
 
-    def _build_lm_head(self, batch: Batch) -> LMHead:
+    def _build_lm_head(self, batch: Batch, return_hidden: bool) -> LMHead:
         linear = self.model.get_output_embeddings()
         shard = LMHeadShard(linear.weight, linear.bias)
-        return LMHead(batch, shard, self.transform, platform=self.platform, teacher=self._teacher_head)
+        return LMHead(
+            batch,
+            shard,
+            self.transform,
+            platform=self.platform,
+            teacher=self._teacher_head,
+            return_hidden=return_hidden,
+        )
 
     def _apply_score_layer(self, hidden: Tensor) -> Tensor:
         """Map `[num_tokens, hidden_size]` to `[num_tokens, num_labels]`, in float32."""

@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from verl_like.algorithms.loss import Objective
 from verl_like.batch import Batch
 from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.training.engine import WITHOUT_ADAPTER, Columns, EngineInfo, EngineSpec
+from verl_like.training.engine import Columns, EngineInfo, EngineSpec, ForwardOptions
 from verl_like.training.memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
@@ -90,21 +88,24 @@ class MicroBatchRunner:
             self._checkpointed_budget = token_budget
             self.token_budget = int(min(self.token_budget, token_budget))
 
-    def forward(self, batch: Batch, objective: Objective | None = None) -> Columns:
+    def forward(self, batch: Batch, objective: Objective | None = None, *, return_hidden: bool = False) -> Columns:
         """The model's per-token outputs, or with an objective its metrics. No gradient."""
-        return self._run(self._workers.forward, batch, objective)
+        options = ForwardOptions(disable_adapter=self._disables_adapter, return_hidden=return_hidden)
+        return self._run(self._workers.forward, batch, objective, options)
 
     def forward_backward(self, batch: Batch, objective: Objective) -> Columns:
         """Accumulate the objective's gradient on the workers, and return its metrics."""
         return self._run(self._workers.forward_backward, batch, objective)
 
-    def _run(self, method: Callable[..., Columns], batch: Batch, objective: Objective | None) -> Columns:
-        if self._disables_adapter:
-            batch[WITHOUT_ADAPTER] = torch.ones_like(batch.lengths, dtype=torch.bool)
+    def _run(
+        self, method: Callable[..., Columns], batch: Batch, objective: Objective | None, *options: ForwardOptions
+    ) -> Columns:
         self.fit_to_memory()
         while True:
             try:
-                return method(batch, self._split(objective), objective.reduce if objective else None)
+                return method(
+                    batch, self._micro_batch_spec(objective), objective.reduce if objective else None, *options
+                )
             except OutOfMemory as error:
                 self._halve_budget(batch, error)
 
@@ -124,7 +125,7 @@ class MicroBatchRunner:
         if self._workers.pool.size > 1:
             raise WorkerLost("The other workers wait in a collective that cannot be finished.") from None
 
-    def _split(self, objective: Objective | None) -> MicroBatchSpec:
+    def _micro_batch_spec(self, objective: Objective | None) -> MicroBatchSpec:
         return MicroBatchSpec(
             token_budget=self.token_budget * self._spec.parallel.cp,
             keep_together="pair" if objective and objective.unit == "pair" else None,

@@ -16,7 +16,7 @@ from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
 from verl_like.config.schema import FrozenConfig, TrainedConfig
 from verl_like.errors import UserError
-from verl_like.models.lm_head.outputs import LM_OUTPUTS, WANTS_HIDDEN
+from verl_like.models.lm_head.outputs import LM_OUTPUTS
 from verl_like.roles.flops import FlopsCounter
 from verl_like.roles.micro_batches import MicroBatchRunner
 from verl_like.roles.mini_batches import MiniBatchTrainer, OptimizerStep, Prepare
@@ -165,11 +165,9 @@ class Model:
     def hidden_states(self, batch: Batch) -> Tensor:
         """The LM head's input, `[num_tokens, hidden_size]`. A student takes it as the column `teacher_hidden`."""
         self._check_outputs(["log_probs"])
-        request = batch.select_columns([])
-        request[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
         self.flops.record(batch)
         with self._metrics.timed(self.name):
-            return self.runner.forward(request)["hidden"]
+            return self.runner.forward(batch.select_columns([]), return_hidden=True)["hidden"]
 
     def distill_from(self, teacher: "Model", beta: float) -> None:
         """Copy a teacher's LM head to these workers, which then also output the `divergence` to its distribution."""

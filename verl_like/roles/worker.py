@@ -15,14 +15,23 @@ from verl_like.errors import OutOfMemory, describe_error
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.platforms import Platform
 from verl_like.training.checkpoint_writer import CheckpointWriter
-from verl_like.training.engine import Columns, EngineInfo, EngineSpec, LossFunction, TrainEngine, WeightsPart
+from verl_like.training.engine import (
+    DEFAULT_FORWARD,
+    Columns,
+    EngineInfo,
+    EngineSpec,
+    ForwardOptions,
+    LossFunction,
+    TrainEngine,
+    WeightsPart,
+)
 
 
 class ModelWorker:
     """One rank of a Model. It exposes a TrainEngine through dispatch methods, as verl's TrainingWorker does."""
 
     def __init__(self, platform: Platform, spec: EngineSpec) -> None:
-        self._platform, self._spec = platform, spec
+        self._platform, self.spec = platform, spec
         self.engine: TrainEngine
         if spec.parallel.backend == "megatron":  # Imported here, since the controller needs no backend.
             with warnings.catch_warnings(action="ignore"):  # One for each optional package that it lacks.
@@ -48,9 +57,11 @@ class ModelWorker:
         self.engine.set_recompute(recompute)
 
     @split_by_tokens
-    def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
+    def forward(
+        self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
+    ) -> list[Columns]:
         """Each micro-batch's outputs, or the metrics of `loss`, with no gradient."""
-        return self._catching_out_of_memory(self.engine.forward, micro_batches, loss)
+        return self._catching_out_of_memory(self.engine.forward, micro_batches, loss, options)
 
     @split_by_tokens
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
@@ -92,7 +103,7 @@ class ModelWorker:
     @broadcast
     def copy_teacher_head(self, teacher: "ModelWorker", beta: float) -> None:
         """Take a copy of a colocated teacher's LM head, for full-vocabulary distillation."""
-        skeleton, dtype = teacher._spec.source.build_skeleton(), self._platform.compute_dtype(self._spec.dtype)
+        skeleton, dtype = teacher.spec.source.build_skeleton(), self._platform.compute_dtype(self.spec.dtype)
         self.engine.attach_extra_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
 
     @broadcast
@@ -119,16 +130,16 @@ class ModelWorker:
 
     def release_device(self) -> None:
         """Offload to the CPU under `param_offload`, and free the allocator's cache."""
-        for offload in self.engine.offloads if self._spec.parallel.param_offload else ():
+        for offload in self.engine.offloads if self.spec.parallel.param_offload else ():
             offload.to_host()
         self._platform.release_memory()
 
     @broadcast
-    def discard(self) -> None:
+    def reset_after_error(self) -> None:
         """Reset the engine after a pass that raised halfway, dropping any gradient."""
         self.engine.reset_after_error()
 
     def close(self) -> None:
-        """Stop the saver and the engine."""
+        """Stop the checkpoint writer and the engine."""
         self._checkpoint_writer.close()
         self.engine.close()

@@ -28,8 +28,6 @@ LossFunction = Callable[[Columns, Batch], tuple[Tensor, Columns]]
 """Maps a micro-batch's model outputs to its scalar share of the loss, and to the columns to return to the caller."""
 WeightsPart = Literal["merged", "base", "adapter"]
 """Which weights of a model with a LoRA adapter are meant. Without an adapter, the first two both mean the model."""
-WITHOUT_ADAPTER = "without_adapter"
-"""The name of a column whose presence runs a micro-batch on the base model, with the LoRA adapter disabled."""
 AUX_LOSS_WEIGHTS = "weights/token-mean/1.0"
 """The name of a column: each token's weight in a mean over its whole mini-batch. The router z-loss is reduced by it."""
 
@@ -65,11 +63,20 @@ class EngineInfo:
     parameters: int
     active_parameters: int
     peak_flops: float | None  # Of one device, per second.
-    packing_unsupported_reason: (
-        str | None
-    )  # None if the model supports sequence packing. Otherwise it runs padded batches.
+    packing_unsupported_reason: str | None  # Why the model takes padded batches, if it does.
     dp_rank: int  # Ranks with the same DP rank are given the same micro-batches.
     is_output_rank: bool  # True on the one rank of each DP rank whose results the controller keeps.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardOptions:
+    """How a pass without gradients runs."""
+
+    disable_adapter: bool = False  # Run the base model of a LoRA adapter.
+    return_hidden: bool = False  # Also output `hidden`, the LM head's input: `[num_response_tokens, hidden_size]`.
+
+
+DEFAULT_FORWARD = ForwardOptions()
 
 
 class TrainEngine(Protocol):
@@ -85,7 +92,9 @@ class TrainEngine(Protocol):
     def set_recompute(self, recompute: bool) -> None:
         """Turn activation recomputation (gradient checkpointing) on or off. It starts off."""
 
-    def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
+    def forward(
+        self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
+    ) -> list[Columns]:
         """Run without gradients. Return each micro-batch's outputs, or the columns of `loss`, on the host."""
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:

@@ -9,14 +9,13 @@ from verl_like.models.lm_head.divergence import TeacherHead, compute_divergence
 from verl_like.platforms import Platform
 
 LM_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
-WANTS_HIDDEN = "wants_hidden"
-"""A column name. A micro-batch that has it also gets the output `hidden`, which a student reads as `teacher_hidden`."""
 
 
 class LMHead:
     """The LM head, bound to one micro-batch's targets and temperatures. It is a `HeadFunction`.
 
-    It returns `LM_OUTPUTS`, and also `divergence` if there is a teacher and the batch has `teacher_hidden`.
+    It returns `LM_OUTPUTS`, and also `divergence` if there is a teacher and the batch has `teacher_hidden`. With
+    `return_hidden`, it also returns its own input as `hidden`.
     """
 
     def __init__(
@@ -24,13 +23,16 @@ class LMHead:
         batch: Batch,
         shard: LMHeadShard,
         transform: LogitTransform,
+        *,
         platform: Platform,
         teacher: TeacherHead | None,
+        return_hidden: bool,
     ) -> None:
         self._batch = batch
         self._shard = shard
         self._transform = transform
         self._teacher = teacher
+        self._return_hidden = return_hidden
         self._chunk_numel = platform.lm_head_chunk_numel
         self._kernels = platform.kernels
         device = shard.weight.device
@@ -59,7 +61,7 @@ class LMHead:
     def _build_outputs(self, values: tuple[Tensor, ...], hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         # Cloned, because FSDP's hook on an output is lost if the output is a view.
         outputs = {name: value.clone() for name, value in zip(LM_OUTPUTS, values, strict=True)}
-        if WANTS_HIDDEN in self._batch:
+        if self._return_hidden:
             outputs["hidden"] = hidden.detach()
         if self._teacher and "teacher_hidden" in self._batch:
             outputs["divergence"] = compute_divergence(

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.errors import UserError
-from verl_like.models.lm_head.outputs import WANTS_HIDDEN
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes, weight_views
 from verl_like.models.wrapper import HFModelWrapper
@@ -100,8 +99,7 @@ class HFEngine:
     async def score_top1(self, token_ids: Sequence[int]) -> list[tuple[int, float]]:
         check_request(token_ids, self._vocab_size, self._version, self._spec)
         batch = Batch.from_token_ids([token_ids[:1]], [token_ids[1:]])
-        batch[WANTS_HIDDEN] = torch.ones_like(batch.lengths, dtype=torch.bool)
-        outputs = self._wrapper(batch)
+        outputs = self._wrapper(batch, return_hidden=True)
         lm_head = self._model.get_output_embeddings()
         rows_per_chunk = max(self._platform.lm_head_chunk_numel // self._vocab_size, 1)
         top1_ids: list[int] = []

@@ -28,10 +28,11 @@ from verl_like.platforms import Platform
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.dcp_reader import weights_only_loading
 from verl_like.training.engine import (
-    WITHOUT_ADAPTER,
+    DEFAULT_FORWARD,
     Columns,
     EngineInfo,
     EngineSpec,
+    ForwardOptions,
     LossFunction,
     WeightsPart,
     apply_loss,
@@ -162,9 +163,11 @@ class FSDPEngine:
             layer.forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
 
     @torch.no_grad()
-    def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
+    def forward(
+        self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
+    ) -> list[Columns]:
         self.router_load.set_counting(loss is not None)
-        results = [self._forward_micro_batch(batch, loss)[1] for batch in micro_batches]
+        results = [self._forward_micro_batch(batch, loss, options)[1] for batch in micro_batches]
         self._reshard()
         return results
 
@@ -184,9 +187,12 @@ class FSDPEngine:
         self._reshard()
         return results
 
-    def _forward_micro_batch(self, batch: Batch, loss: LossFunction | None) -> tuple[Any, Columns]:
-        with disable_lora_adapter(self._model) if WITHOUT_ADAPTER in batch else nullcontext():
-            return apply_loss(self._wrapper(dummy_if_empty(batch)), batch, loss, self._device)
+    def _forward_micro_batch(
+        self, batch: Batch, loss: LossFunction | None, options: ForwardOptions = DEFAULT_FORWARD
+    ) -> tuple[Any, Columns]:
+        with disable_lora_adapter(self._model) if options.disable_adapter else nullcontext():
+            outputs = self._wrapper(dummy_if_empty(batch), return_hidden=options.return_hidden)
+            return apply_loss(outputs, batch, loss, self._device)
 
     def _reshard(self) -> None:
         for module in self._fsdp_modules:

@@ -26,9 +26,11 @@ from verl_like.models.weights.names import count_active_parameters, weight_shape
 from verl_like.platforms import Platform
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.engine import (
+    DEFAULT_FORWARD,
     Columns,
     EngineInfo,
     EngineSpec,
+    ForwardOptions,
     LossFunction,
     WeightsPart,
     apply_loss,
@@ -158,13 +160,17 @@ class MegatronEngine:
         set_activation_recomputation(self._config, self._parallel, recompute)
 
     @torch.no_grad()
-    def forward(self, micro_batches: list[Batch], loss: LossFunction | None = None) -> list[Columns]:
-        return self._run_schedule(micro_batches, loss, forward_only=True)
+    def forward(
+        self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
+    ) -> list[Columns]:
+        return self._run_schedule(micro_batches, loss, forward_only=True, return_hidden=options.return_hidden)
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         return self._run_schedule(micro_batches, loss, forward_only=False)
 
-    def _run_schedule(self, micro_batches: list[Batch], loss: LossFunction | None, forward_only: bool) -> list[Columns]:
+    def _run_schedule(
+        self, micro_batches: list[Batch], loss: LossFunction | None, *, forward_only: bool, return_hidden: bool = False
+    ) -> list[Columns]:
         """Run Megatron's pipeline schedule (1F1B, or interleaved 1F1B). Only the last stage has results."""
         self.router_load.set_counting(loss is not None)
         batches = list(micro_batches)
@@ -174,7 +180,9 @@ class MegatronEngine:
         model_chunks = self._optimizer.ddp_stages if self._optimizer else self._stages
 
         def loss_func(index: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
-            outputs = self._stages[-1].run_head(index, hidden, self._platform, self._extra_head)
+            outputs = self._stages[-1].run_head(
+                index, hidden, self._platform, extra_head=self._extra_head, return_hidden=return_hidden
+            )
             value, columns = apply_loss(outputs, batches[index], loss, self._platform.device)
             num_tokens = torch.zeros((), dtype=torch.int, device="cpu")  # Unused: the loss is already normalized.
             return hidden.new_zeros(()) if value is None else value, num_tokens, columns

@@ -93,7 +93,7 @@ class PipelineStage(GPTModel):
         return torch.where((token_ids == self._padding_idx)[:, None, None], hidden.detach(), hidden)
 
     def run_head(
-        self, index: int, hidden: Tensor, platform: Platform, extra_head: TeacherHead | None
+        self, index: int, hidden: Tensor, platform: Platform, *, extra_head: TeacherHead | None, return_hidden: bool
     ) -> dict[str, Tensor]:
         """On the last stage, turn the result of `forward` into outputs of shape `[num_response_tokens]`."""
         micro_batch, tp_group = self._micro_batches[index], self.pg_collection.tp
@@ -104,7 +104,14 @@ class PipelineStage(GPTModel):
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden, tp_group)
         if not self._has_lm_head:
             return micro_batch.packed.apply_head(hidden[:, 0], self._compute_values)
-        lm_head = LMHead(micro_batch.batch, self._get_vocab_shard(), LogitTransform(), platform, extra_head)
+        lm_head = LMHead(
+            micro_batch.batch,
+            self._get_vocab_shard(),
+            LogitTransform(),
+            platform=platform,
+            teacher=extra_head,
+            return_hidden=return_hidden,
+        )
         return micro_batch.packed.apply_head(hidden[:, 0], lm_head)
 
     def _compute_values(self, hidden: Tensor, _token_indices: Tensor) -> dict[str, Tensor]:
