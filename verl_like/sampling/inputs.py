@@ -216,7 +216,7 @@ def _check_other_models(config: Config, inputs: Inputs) -> None:
 def _prepare_reward_model(source: ModelSource, tokenizer: Any, rows: RowTable[Row]) -> None:
     if source.images:
         raise ConfigError("algorithm=rm reads text alone, and the data has images.")
-    if len(rows) and all(isinstance(answer, str) for answer in rows[0].supervision.responses):  # type: ignore[union-attr]
+    if len(rows) and all(isinstance(response, str) for response in rows[0].supervision.responses):  # type: ignore[union-attr]
         mark_reads_plain_text(tokenizer)
 
 

@@ -41,13 +41,15 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
         for branch in enumerate(sample.conversation.trainable_branches)
     ]
     owners, numbers, branches = zip(*numbered, strict=True)
-    episodes, template = [branch.trajectory for branch in branches], samples[0].conversation.template
+    trajectories, template = [branch.trajectory for branch in branches], samples[0].conversation.template
     batch = Batch.from_token_ids(
-        [b.prompt_ids for b in branches], [e.token_ids for e in episodes], [e.mask for e in episodes]
+        [branch.prompt_ids for branch in branches],
+        [each.token_ids for each in trajectories],
+        [each.mask for each in trajectories],
     )
-    batch["rollout_log_probs"] = to_token_column((episode.log_probs for episode in episodes), torch.float)
-    batch["version"] = to_token_column((episode.versions for episode in episodes), torch.long)
-    batch["truncated"] = cpu_tensor([episode.truncated for episode in episodes], torch.bool)
+    batch["rollout_log_probs"] = to_token_column((trajectory.log_probs for trajectory in trajectories), torch.float)
+    batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
+    batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(numbers, torch.long)
     inputs = {ids: template.decode(ids) for ids in set(batch["prompt_ids"])}
     batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]

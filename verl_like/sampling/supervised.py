@@ -76,29 +76,31 @@ class SupervisedLoader:
         examples = cast(Sequence[SupervisedExample], prompts)
         self.inputs.image_store.add(image for example in examples for image in example.row.images)
         rows = [
-            (index, self._with_reward_token(answer))
+            (index, self._with_reward_token(sequence))
             for index, example in enumerate(examples)
-            for answer in example.sequences
+            for sequence in example.sequences
         ]
         batch = Batch.from_token_ids(
-            [answer.token_ids[: answer.prompt_length] for _, answer in rows],
-            [answer.token_ids[answer.prompt_length :] for _, answer in rows],
-            [answer.mask for _, answer in rows],
+            [sequence.token_ids[: sequence.prompt_length] for _, sequence in rows],
+            [sequence.token_ids[sequence.prompt_length :] for _, sequence in rows],
+            [sequence.mask for _, sequence in rows],
         )
         batch["group"] = batch["pair"] = cpu_tensor([index for index, _ in rows], torch.long)
-        batch["chosen"] = cpu_tensor([answer.label for _, answer in rows], torch.bool)
+        batch["chosen"] = cpu_tensor([sequence.label for _, sequence in rows], torch.bool)
         margins = [example.row.supervision.margin if example.row.supervision else 0 for example in examples]
         batch["margin"] = cpu_tensor([margins[index] for index, _ in rows], torch.float)
         return batch
 
-    def _with_reward_token(self, answer: SupervisedSequence) -> SupervisedSequence:
+    def _with_reward_token(self, sequence: SupervisedSequence) -> SupervisedSequence:
         """For a reward model, add one token and train only that: a value is computed from the tokens before its own."""
         if self.reward_pad_id is None:
-            return answer
-        token_ids = list(answer.token_ids)
-        while len(token_ids) > answer.prompt_length and token_ids[-1] == self.reward_pad_id:
+            return sequence
+        token_ids = list(sequence.token_ids)
+        while len(token_ids) > sequence.prompt_length and token_ids[-1] == self.reward_pad_id:
             token_ids.pop()
-        return SupervisedSequence([*token_ids, 0], bytes(len(token_ids) - answer.prompt_length) + b"\1", answer.label)
+        return SupervisedSequence(
+            [*token_ids, 0], bytes(len(token_ids) - sequence.prompt_length) + b"\1", sequence.label
+        )
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
         """One single-turn response to each prompt."""
