@@ -1,15 +1,15 @@
 site_name: verl_like
-use_directory_urls: false  # So that it also opens from the disk.
+use_directory_urls: false  # So that the site also works when opened from disk.
 theme:
   name: readthedocs
-  highlightjs: false  # It would come from the web.
+  highlightjs: false  # highlight.js would be fetched from the web.
 hooks: [scripts/manual_hooks.py]
 validation:
   anchors: warn
 not_in_nav: source/
 nav:
   - index.md
-  - Using it:
+  - Usage:
       - running.md
       - watching.md
       - migrating.md

@@ -1,4 +1,4 @@
-# For reward.judge.rubric. Give it a new version whenever you change it.
+# An LLM judge's rubric, for reward.judge.rubric. Change the version whenever you edit the file.
 version: 1
 instructions: The reader is a beginner.
 scale: 4

@@ -1,13 +1,13 @@
-# Servers behind a headless service, and a trainer that finds them by its name: kubectl apply -f elastic_pool.yaml
-# It needs an image from docker/, a claim named verl-like with the data on it, and a token:
+# Inference servers behind a headless service, and a trainer that finds them by DNS: kubectl apply -f elastic_pool.yaml
+# It needs an image from docker/, a PersistentVolumeClaim named verl-like that holds the data, and a token:
 #   kubectl create secret generic verl-like --from-literal=VERL_LIKE_TOKEN=$(openssl rand -hex 32)
-# While it trains: kubectl scale deployment engines --replicas=8
+# To resize the pool during training: kubectl scale deployment engines --replicas=8
 apiVersion: v1
 kind: Service
 metadata:
   name: engines
 spec:
-  clusterIP: None # The name then has an address for each pod that is ready.
+  clusterIP: None # Headless: the service's name resolves to the address of each ready pod.
   selector: {app: engines}
   ports:
     - {name: http, port: 8000}
@@ -50,8 +50,8 @@ metadata:
 spec:
   template:
     spec:
-      restartPolicy: OnFailure # The same command resumes.
-      terminationGracePeriodSeconds: 600 # SIGTERM saves.
+      restartPolicy: OnFailure # A restarted trainer resumes from its last checkpoint.
+      terminationGracePeriodSeconds: 600 # Time to save a checkpoint after SIGTERM.
       containers:
         - name: trainer
           image: verl-like:cuda-vllm

@@ -1,5 +1,5 @@
 # A run on two GPU nodes, as a KubeRay job: kubectl apply -f kuberay.yaml
-# It needs an image from docker/, and a claim named verl-like that every pod can mount, with the data on it.
+# It needs an image from docker/, and a PersistentVolumeClaim named verl-like with the data, which every pod mounts.
 # As it stands, NCCL crosses the pods' ordinary network, which is too slow to shard a model between nodes. For RDMA, give
 # the workers your cluster's RDMA resource (such as rdma/ib or vpc.amazonaws.com/efa) and the IPC_LOCK capability.
 # NCCL_DEBUG=INFO then logs NET/IB or your provider's plugin, and not NET/Socket.
@@ -8,7 +8,7 @@ kind: RayJob
 metadata:
   name: verl-like
 spec:
-  # The head has no GPU, so the device is named.
+  # The head has no GPU, so the device type must be set explicitly.
   entrypoint: >-
     python3 -m main_ppo --config-name /opt/verl-like/examples/scale/qwen2.5_7b.yaml
     trainer.device=cuda trainer.nnodes=2 trainer.default_local_dir=/shared/runs/qwen2.5_7b

@@ -1,4 +1,4 @@
-# What the examples beside this file share. Each names its cluster, and `verl-like plan --config-name FILE` shows its fit.
+# Settings shared by the examples in this directory. `verl-like plan --config-name FILE` shows how one fits its cluster.
 algorithm:
   name: grpo
 data:

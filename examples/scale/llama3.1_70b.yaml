@@ -1,4 +1,4 @@
-# 70B on six nodes of eight 80 GB GPUs, disaggregated: four train with Megatron, and two generate.
+# 70B on six nodes of eight 80 GB GPUs, disaggregated: four nodes train with Megatron, and two generate.
 defaults: [common, _self_]
 model:
   path: meta-llama/Llama-3.1-70B-Instruct

@@ -1,4 +1,4 @@
-# 8B with responses of 64k tokens on one node of eight 80 GB GPUs, with context parallelism over four.
+# 8B with responses of 64k tokens on one node of eight 80 GB GPUs, with context parallelism over four GPUs.
 defaults: [common, _self_]
 model:
   path: meta-llama/Llama-3.1-8B-Instruct

@@ -1,7 +1,7 @@
 defaults: [quickstart, _self_]
 algorithm:
   name: gmpo
-# With one update a step every ratio is 1, and GMPO would be GRPO.
+# With one mini-batch per step, every importance ratio would be 1 and GMPO would equal GRPO.
 actor:
   ppo_mini_batch_size: 4
 trainer:

@@ -1,7 +1,7 @@
 defaults: [quickstart, _self_]
 algorithm:
   name: prime
-# Four samples, as in the paper: one right answer then passes the accuracy filter.
+# Four samples, as in the paper: a group with one correct response then passes the accuracy filter.
 rollout:
   n: 4
 trainer:
