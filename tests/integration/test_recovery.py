@@ -21,9 +21,8 @@ TWO_WORKERS = ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"]
 
 def send(number, title):
     def fault():
-        [process for process in psutil.Process().children(recursive=True) if title in " ".join(process.cmdline())][
-            -1
-        ].send_signal(number)
+        alive = [each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE]
+        [process for process in alive if title in " ".join(process.cmdline())][-1].send_signal(number)
 
     return fault
 
@@ -111,7 +110,8 @@ def test_requests_that_die_with_an_engine_are_made_again(run, tmp_path):
         "def compute_score(solution_str):\n"
         "    for _ in victims[:]:\n"
         "        victims.clear()\n"
-        "        psutil.Process().children()[0].kill()\n"
+        "        alive = [each for each in psutil.Process().children() if each.status() != 'zombie']\n"
+        "        next(each for each in alive if 'rollout.process.server' in ' '.join(each.cmdline())).kill()\n"
         "    return len(solution_str)\n"
     )
     settings = ["data.max_response_length=200", f"custom_reward_function.path={tmp_path}/killer.py"]

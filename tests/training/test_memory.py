@@ -45,17 +45,17 @@ def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_pa
 def test_bfloat16_has_room_for_more_tokens(build, model_path, platform, monkeypatch):
     monkeypatch.setattr(platform, "min_training_tokens", 0)
     float32, bfloat16 = (build(model_path(num_hidden_layers=8), dtype=dtype) for dtype in ("float32", "bfloat16"))
-    assert 1.5 * float32.token_budget < bfloat16.token_budget < 16384
+    assert 1.5 * float32.runner.token_budget < bfloat16.runner.token_budget < 16384
 
 
 def test_recomputation_is_turned_on_to_fit_the_users_token_budget(build, model_path):
     small, large = (build(model_path(), ppo_max_token_len_per_gpu=budget) for budget in (2000, 60_000))
-    assert (small._plan.gradient_checkpointing, large._plan.gradient_checkpointing) == (False, True)
-    assert (small.token_budget, large.token_budget) == (2000, 60_000)
+    assert (small.runner.plan.gradient_checkpointing, large.runner.plan.gradient_checkpointing) == (False, True)
+    assert (small.runner.token_budget, large.runner.token_budget) == (2000, 60_000)
 
 
 def test_a_checkpoints_budget_is_kept_unless_it_no_longer_fits(build, model_path, tmp_path):
-    state = build(model_path()).save(tmp_path)
+    state = build(model_path()).checkpointer.save(tmp_path)
     for saved in (100, 10**6):
         actor = build(model_path())
         fitting = actor.runner.token_budget

@@ -134,7 +134,7 @@ def test_a_resumed_engine_trains_like_the_one_that_saved(build, model_path, tmp_
     first = build(model_path("deepseek_v3"), dtype=dtype, optim=optim)
     second = build(model_path("deepseek_v3", seed=1), "second", dtype=dtype, optim=optim, optimizer_offload=True)
     first.update(batch.select_columns(batch.names), parity.grpo_loss())
-    second.load(tmp_path, first.save(tmp_path))
+    second.checkpointer.load(tmp_path, first.checkpointer.save(tmp_path))
     for role in (first, second) * 2:
         role.update(batch.select_columns(batch.names), parity.grpo_loss())
     tolerance = 1e-4 if dtype == "float32" else 0.02  # A GPU adds in any order.
@@ -206,7 +206,7 @@ def test_an_objective_writes_the_column_that_weighs_the_router_z_loss():
 def test_memory_decides_the_token_budget_and_activation_recomputation(build, model_path, platform, monkeypatch):
     def plan(memory):
         monkeypatch.setattr(platform, "memory", lambda: memory)
-        return build(model_path(), recompute="auto")._plan
+        return build(model_path(), recompute="auto").runner.plan
 
     roomy, tight = plan(2**36), plan(2**21)
     assert (roomy.gradient_checkpointing, tight.gradient_checkpointing) == (False, True)
