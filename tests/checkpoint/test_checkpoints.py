@@ -1,4 +1,4 @@
-"""What is kept, what is trusted, and what a changed command may resume."""
+"""Checkpoint retention, asynchronous saving, corruption checks, and resuming with changed settings."""
 
 import shutil
 import threading
@@ -48,36 +48,36 @@ def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
         assert (run.role(2) / name).read_bytes() == (waiting.role(2) / name).read_bytes()
 
 
-@pytest.mark.parametrize("harm", ["a flipped bit", more("cut off"), more("deleted"), "job.json"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, caplog, harm):
+@pytest.mark.parametrize("corruption", ["a flipped bit", more("cut off"), more("deleted"), "job.json"])
+def test_a_corrupt_checkpoint_is_named_and_the_one_before_is_used(run, caplog, corruption):
     settings = ["trainer.total_training_steps=2", "trainer.save_freq=1"]
     whole = (run.train(*settings).role(2) / "huggingface/model.safetensors").read_bytes()
-    file = run.directory / "global_step_2/job.json" if harm == "job.json" else run.role(2) / "state/__0_0.distcp"
+    file = run.directory / "global_step_2/job.json" if corruption == "job.json" else run.role(2) / "state/__0_0.distcp"
     content = file.read_bytes()
     file.unlink()
-    if harm != "deleted":
+    if corruption != "deleted":
         flipped = content[:5000] + bytes([content[5000] ^ 1]) + content[5001:]
         edited = content.replace(b'"position": 8', b'"position": 9')
-        file.write_bytes({"a flipped bit": flipped, "cut off": content[:-1], "job.json": edited}[harm])
+        file.write_bytes({"a flipped bit": flipped, "cut off": content[:-1], "job.json": edited}[corruption])
     run.train(*settings)
     assert "global_step_2 is damaged" in caplog.text and file.name in caplog.text
     assert (run.role(2) / "huggingface/model.safetensors").read_bytes() == whole and list(run.metrics) == [1, 2]
     assert (run.directory / "previous_1/global_step_2").exists()
 
 
-def test_with_no_whole_checkpoint_it_does_not_start_over_unasked(run):
+def test_with_no_intact_checkpoint_a_run_does_not_start_over_unasked(run):
     shutil.rmtree(run.train().role(1) / "state")
     with pytest.raises(UserError, match=r"global_step_1 is damaged.*resume_mode=disable"):
         run.train()
 
 
 def test_a_large_checkpoint_is_checked_at_its_ends_and_between(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "_BYTES_READ", 3 * 2**20)
+    monkeypatch.setattr(manifest, "_MAX_MANIFEST_BYTES", 3 * 2**20)
     (tmp_path / "file").write_bytes(bytes(9 * 2**20))
     files = manifest.manifest(tmp_path)
     for place in (0, 4 * 2**20, 9 * 2**20 - 1):
         (tmp_path / "file").write_bytes(bytes(place) + b"x" + bytes(9 * 2**20 - 1 - place))
-        assert manifest.damaged_file(tmp_path, files) == "file has changed"
+        assert manifest.find_corrupt_file(tmp_path, files) == "file has changed"
 
 
 def test_a_changed_setting_is_reported_and_moved_files_are_recognised(run, tmp_path, caplog):
@@ -91,7 +91,7 @@ def test_a_changed_setting_is_reported_and_moved_files_are_recognised(run, tmp_p
     assert len({sample["input"] for step in (1, 2, 3) for sample in run.samples(step)}) == 8
 
 
-def test_what_leaves_the_state_no_meaning_is_refused(run, model_path, tmp_path):
+def test_a_change_that_invalidates_the_saved_state_is_refused(run, model_path, tmp_path):
     run.train()
     other_data = f"data.train_files={write_lines(tmp_path / 'other.jsonl', (row(word + 's') for word in WORDS))}"
     for setting, message in (
@@ -106,9 +106,5 @@ def test_what_leaves_the_state_no_meaning_is_refused(run, model_path, tmp_path):
     run.train(other_data, *explicit, "trainer.total_training_steps=2")
     fresh = replace(run, directory=tmp_path / "fresh").train(other_data)
     assert [sample["input"] for sample in run.samples(2)] == [sample["input"] for sample in fresh.samples(1)]
-    assert {sample["group"] for sample in run.samples(2)} == {
-        4,
-        5,
-        6,
-        7,
-    }  # The data starts afresh, and the draws go on.
+    # The data starts afresh, and the draws go on.
+    assert {sample["group"] for sample in run.samples(2)} == {4, 5, 6, 7}

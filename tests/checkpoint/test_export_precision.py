@@ -1,4 +1,4 @@
-"""An export is cast from the float32 weights, and a figure is of the model that it names."""
+"""An export is cast from the float32 master weights, and an evaluation scores the model that it names."""
 
 import json
 import shutil
@@ -15,24 +15,24 @@ from tests.support.saved_runs import same_weights
 from verl_like import ConfigError
 from verl_like.cli.commands import run_eval, run_export
 
-HALF = "model.dtype=bfloat16"
+BFLOAT16 = "model.dtype=bfloat16"
 
 
-def weights(model):
+def load_weights(model):
     return safetensors.torch.load_file(model / "model.safetensors")
 
 
-def exported(checkpoint, output, *settings):
+def export_to(checkpoint, output, *settings):
     run_export([f"export.checkpoint={checkpoint}", f"export.output={output}", *settings])
     return output
 
 
-def assert_rounds_to(wide, rounded):
-    wide, rounded = weights(wide), weights(rounded)
-    assert wide.keys() == rounded.keys() and {each.dtype for each in wide.values()} == {torch.float32}
-    assert all(torch.equal(wide[name].to(rounded[name].dtype), rounded[name]) for name in wide)
-    finer = [name for name in wide if not torch.equal(wide[name], rounded[name].float())]
-    assert len(finer) > 0.7 * len(wide)
+def assert_rounds_to(float32, rounded):
+    float32, rounded = load_weights(float32), load_weights(rounded)
+    assert float32.keys() == rounded.keys() and {each.dtype for each in float32.values()} == {torch.float32}
+    assert all(torch.equal(float32[name].to(rounded[name].dtype), rounded[name]) for name in float32)
+    finer = [name for name in float32 if not torch.equal(float32[name], rounded[name].float())]
+    assert len(finer) > 0.7 * len(float32)
 
 
 @pytest.mark.parametrize(
@@ -47,28 +47,29 @@ def assert_rounds_to(wide, rounded):
 )
 def test_a_float32_export_of_a_bfloat16_run_has_the_master_weights(run, model_path, tmp_path, strategy, family):
     run.model = model_path(family)
-    run.train(HALF, f"actor.strategy={strategy}", "actor.optim.lr=1e-4", "data.max_response_length=3")
-    wide = exported(run.directory, tmp_path / "wide", "export.dtype=float32")
-    assert_rounds_to(wide, run.role(1) / "huggingface")
-    assert oracle.load(wide).config.dtype == torch.float32 and (wide / "tokenizer.json").exists()
+    run.train(BFLOAT16, f"actor.strategy={strategy}", "actor.optim.lr=1e-4", "data.max_response_length=3")
+    float32 = export_to(run.directory, tmp_path / "float32", "export.dtype=float32")
+    assert_rounds_to(float32, run.role(1) / "huggingface")
+    assert oracle.load(float32).config.dtype == torch.float32 and (float32 / "tokenizer.json").exists()
 
 
-def test_so_have_a_critic_and_the_models_that_a_run_leaves(run, tmp_path):
-    settings = [HALF, "algorithm=ppo", "export.dtype=float32", "data.max_response_length=3"]
+def test_a_float32_critic_final_model_and_best_model_have_the_master_weights(run, tmp_path):
+    settings = [BFLOAT16, "algorithm=ppo", "export.dtype=float32", "data.max_response_length=3"]
     run.train(*settings, f"data.val_files={run.directory / 'data.jsonl'}", "trainer.val_before_train=false")
     for name in ("final_model", "best_model"):
         assert_rounds_to(run.directory / name, run.role(1) / "huggingface")
-    wide = exported(run.directory, tmp_path / "critic", "export.role=critic", "export.dtype=float32")
+    float32 = export_to(run.directory, tmp_path / "critic", "export.role=critic", "export.dtype=float32")
     assert torch.equal(
-        weights(wide)["score.weight"].bfloat16(), weights(run.role(1, "critic") / "huggingface")["score.weight"]
+        load_weights(float32)["score.weight"].bfloat16(),
+        load_weights(run.role(1, "critic") / "huggingface")["score.weight"],
     )
-    assert "Held out" not in (wide / "README.md").read_text()
+    assert "Held out" not in (float32 / "README.md").read_text()
 
 
 @pytest.fixture(scope="module")
-def adapted(tmp_path_factory, model_path):
+def lora_run(tmp_path_factory, model_path):
     run = Run(tmp_path_factory.mktemp("adapted") / "run", model_path())
-    return run.train(HALF, "model.lora_rank=4", "actor.optim.lr=1e-3", "data.max_response_length=4")
+    return run.train(BFLOAT16, "model.lora_rank=4", "actor.optim.lr=1e-3", "data.max_response_length=4")
 
 
 def assert_is_pefts_merge(model, run):
@@ -80,11 +81,11 @@ def assert_is_pefts_merge(model, run):
     assert not same_weights(model, run.model)
 
 
-def test_a_merged_adapter_is_float32_unless_a_dtype_is_given(adapted, tmp_path):
-    for model in (adapted.directory / "final_model", exported(adapted.directory, tmp_path / "usual")):
-        assert_is_pefts_merge(model, adapted)
-    small = weights(exported(adapted.directory, tmp_path / "small", "export.dtype=bfloat16"))
-    assert all(torch.equal(each, weights(tmp_path / "usual")[name].to(each.dtype)) for name, each in small.items())
+def test_a_merged_adapter_is_float32_unless_a_dtype_is_given(lora_run, tmp_path):
+    for model in (lora_run.directory / "final_model", export_to(lora_run.directory, tmp_path / "usual")):
+        assert_is_pefts_merge(model, lora_run)
+    small = load_weights(export_to(lora_run.directory, tmp_path / "small", "export.dtype=bfloat16"))
+    assert all(torch.equal(each, load_weights(tmp_path / "usual")[name].to(each.dtype)) for name, each in small.items())
     assert small["model.embed_tokens.weight"].dtype == torch.bfloat16
 
 
@@ -92,13 +93,13 @@ def test_an_adapter_that_format_1_merged_in_bfloat16_is_merged_anew(format_1, tm
     pytest.importorskip("peft")
     monkeypatch.chdir(format_1)
     run = Run(format_1 / "half", "fsdp_model")
-    assert_is_pefts_merge(exported("half", tmp_path / "merged"), run)
+    assert_is_pefts_merge(export_to("half", tmp_path / "merged"), run)
     run.model = shutil.move("fsdp_model", "moved")
     assert "Name that with model.path" in refusal(run_export, ["export.checkpoint=half", "export.output=x"], capsys)
-    assert_is_pefts_merge(exported("half", tmp_path / "again", "model.path=moved"), run)
+    assert_is_pefts_merge(export_to("half", tmp_path / "again", "model.path=moved"), run)
     assert (
-        weights(exported("half", tmp_path / "stored", "export.dtype=bfloat16")).keys()
-        == weights(tmp_path / "again").keys()
+        load_weights(export_to("half", tmp_path / "stored", "export.dtype=bfloat16")).keys()
+        == load_weights(tmp_path / "again").keys()
     )
 
 
@@ -107,16 +108,16 @@ def test_the_base_that_a_run_is_compared_with_has_no_adapter(run, tmp_path):
     run.train(f"model.lora_adapter_path={first.role(1) / 'lora_adapter'}")
     asked = [f"eval.files={write_lines(tmp_path / 'rows.jsonl', map(row, WORDS))}", "eval.n=1", "eval.temperature=0"]
 
-    def answers(name, *settings):
+    def evaluate(name, *settings):
         run_eval([*settings, *asked, f"eval.output={tmp_path / name}"])
         result = read_lines(tmp_path / name / "results.jsonl")[0]
         return result["name"], [
             line["samples"][0]["output"] for line in read_lines(tmp_path / name / result["samples"])
         ]
 
-    plain = answers("plain", *run.overrides())
-    assert answers("against", f"eval.checkpoint={run.directory}", f"eval.against={run.model}") == plain
-    name, outputs = answers("adapted", "--config-name", str(run.directory / "config.yaml"))
+    plain = evaluate("plain", *run.overrides())
+    assert evaluate("against", f"eval.checkpoint={run.directory}", f"eval.against={run.model}") == plain
+    name, outputs = evaluate("adapted", "--config-name", str(run.directory / "config.yaml"))
     assert outputs != plain[1] and name == f"{plain[0]}+lora_adapter"
 
 

@@ -1,4 +1,4 @@
-"""No file is lost that a command did not write, and the record says what trained the weights."""
+"""The run directory: no user's file is lost, and the history says what trained the weights."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def trained(tmp_path_factory, model_path):
 
 @pytest.fixture
 def finished(trained, tmp_path):
-    """Of two steps, each saved."""
+    """A copy of a finished run of two steps, each saved."""
     return replace(trained, directory=shutil.copytree(trained.directory, tmp_path / "finished"))
 
 
@@ -75,7 +75,7 @@ def test_a_command_that_trains_nothing_changes_no_record_and_keeps_an_edit(finis
     assert yaml.safe_load((finished.directory / "config.yaml").read_text())["actor"]["optim"]["lr"] == 0.5
 
 
-def test_a_run_that_goes_on_replaces_its_own_files(finished):
+def test_a_resumed_run_replaces_its_own_files(finished):
     finished.train("trainer.total_training_steps=3")
     assert (
         not list(finished.directory.rglob("previous_*"))
@@ -156,7 +156,7 @@ def test_pruning_keeps_a_users_file_in_a_checkpoint(finished):
 
 
 @pytest.mark.parametrize("left", [["format_version"], ["format_version", "progress", "models"]])
-def test_a_checkpoint_that_lacks_a_field_is_damaged(finished, caplog, left):
+def test_a_checkpoint_that_lacks_a_field_is_corrupt(finished, caplog, left):
     state = json.loads((file := finished.directory / "global_step_2/job.json").read_text())
     file.write_text(json.dumps({name: state[name] for name in left}))
     with caplog.at_level("INFO"):

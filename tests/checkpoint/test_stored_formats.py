@@ -1,4 +1,4 @@
-"""What an earlier release stored goes on in this one."""
+"""Checkpoints of earlier formats resume and export in this release."""
 
 import json
 import math
@@ -18,10 +18,10 @@ from verl_like.cli.commands import run_export
 
 @pytest.mark.parametrize("name", ["fsdp", "megatron", "lora", "ppo"])
 def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch, caplog, name):
-    """From its own config.yaml, on one worker where it may have had two."""
+    """It resumes from its own config.yaml, on one worker where it may have had two."""
     pytest.importorskip({"megatron": "megatron.core", "lora": "peft"}.get(name, "torch"))
     monkeypatch.chdir(format_1)
-    for role in ("actor", "critic")[: 1 + (name == "ppo")]:
+    for role in ("actor", "critic") if name == "ppo" else ("actor",):
         run_export([f"export.checkpoint={name}", f"export.role={role}", f"export.output={role}"])
         weights = (Path(place, "model.safetensors") for place in (role, f"{name}/global_step_2/{role}/huggingface"))
         assert len({file.read_bytes() for file in weights}) == 1 and "2 steps" in Path(role, "README.md").read_text()
@@ -60,7 +60,7 @@ def test_sft_of_format_1_keeps_its_epochs_and_its_schedule(format_1, monkeypatch
     assert len(rates) == 6 and rates[3] == pytest.approx(0.01 / 2)
 
 
-def test_a_large_dataset_of_format_1_goes_on_without_its_long_rows(format_1, monkeypatch, caplog):
+def test_a_large_dataset_of_format_1_resumes_without_its_long_rows(format_1, monkeypatch, caplog):
     pytest.importorskip("peft")
     monkeypatch.chdir(format_1)
     with caplog.at_level("INFO"):

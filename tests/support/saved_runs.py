@@ -1,4 +1,4 @@
-"""Runs that save and resume, and what they leave on disk."""
+"""Helpers for tests of saving and resuming: faults in a dataflow, and what a run leaves on disk."""
 
 import json
 from dataclasses import replace
@@ -10,10 +10,12 @@ from verl_like.algorithms import ClippedPolicy, group_normalized
 
 
 def kept(run):
+    """Return the steps of the checkpoints that a run has on disk."""
     return sorted(int(path.name.removeprefix("global_step_")) for path in run.directory.glob("global_step_*"))
 
 
 def same_weights(one, other):
+    """Whether two model directories hold exactly the same weights."""
     first, second = oracle.load(one).state_dict(), oracle.load(other).state_dict()
     return all(torch.equal(first[name], second[name]) for name in first)
 
@@ -22,7 +24,7 @@ FOUR_STEPS = ["trainer.total_training_steps=4", "trainer.save_freq=1"]
 
 
 def grpo_with(faults, loss=None):
-    """`faults` has a function for some steps. Each is called once, before that step's update."""
+    """Return a GRPO dataflow. `faults` maps steps to functions, each called once, before that step's update."""
 
     def flow(job):
         actor = job.actor()
@@ -35,6 +37,7 @@ def grpo_with(faults, loss=None):
 
 
 def assert_ends_as_unbroken(run, *settings):
+    """Assert that a run of four steps has the samples and weights of one that was never interrupted."""
     unbroken = replace(run, directory=run.directory / "unbroken").train(*FOUR_STEPS, *settings, dataflow=grpo_with({}))
     assert list(run.metrics) == [1, 2, 3, 4] and all(
         [sample["response_ids"] for sample in run.samples(step)]
@@ -46,4 +49,5 @@ def assert_ends_as_unbroken(run, *settings):
 
 
 def history(run):
+    """Return the content of a run's history.json."""
     return json.loads((run.directory / "history.json").read_text())

@@ -1,1 +1,1 @@
-"""The run directory, checkpoints, manifests and export."""
+"""Checkpointing: the run directory, saving and resuming, retention, the best model, and export to Hugging Face."""

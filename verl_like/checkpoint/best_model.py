@@ -1,4 +1,4 @@
-"""`best_model/`: the actor at its best validation."""
+"""`best_model/`: an export of the actor at its best validation score."""
 
 import json
 import math
@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
-from verl_like.checkpoint.history import latest, reward_inputs, scoring_settings
+from verl_like.checkpoint.history import get_latest_setup, reward_inputs, scoring_settings
 from verl_like.checkpoint.manager import CheckpointManager, Progress
-from verl_like.checkpoint.run_directory import BEST_RECORD, RunDirectory
-from verl_like.checkpoint.state import Damaged, checkpoints_in, read_state, verified_state
+from verl_like.checkpoint.run_directory import BEST_RECORD_FILE, RunDirectory
+from verl_like.checkpoint.state import CorruptCheckpoint, checkpoints_in, read_state, verify_checkpoint
 from verl_like.config import Config, settings
 from verl_like.config.files.run_config import BEST
 from verl_like.errors import ConfigError, SaveFailed, did_you_mean
@@ -23,12 +23,12 @@ from verl_like.tracking.console import sanitize_line
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
 
-_A_LOSS = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
+_LOSS_METRIC = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
 
 
 @dataclass(frozen=True)
 class HeldOutScore:
-    """The one number by which a validation is compared with others."""
+    """The one number by which a validation is compared with others. The fields' names are keys in best.json."""
 
     step: int
     metric: str
@@ -36,49 +36,59 @@ class HeldOutScore:
 
     @classmethod
     def among(cls, metrics: Mapping[str, float], step: int, best_metric: str | None) -> "HeldOutScore | None":
-        """`best_metric`, or else the mean of val-core, or else the loss. None if that is not a number."""
+        """Score a validation by `best_metric`, or else by the mean of the val-core metrics, or else by the loss.
+
+        Returns None if there is no such metric, or if its value is not finite.
+        """
         if best_metric and best_metric not in metrics:
             raise ConfigError(
                 f"trainer.best_metric={best_metric} is none of a validation's: {', '.join(metrics):.1000}."
                 + did_you_mean(best_metric, metrics)
             )
-        core = [name for name in metrics if name.startswith("val-core/")]
-        names = [best_metric] if best_metric else core or [name for name in metrics if name == "validation/loss"]
-        if not names or not math.isfinite(value := fmean(metrics[name] for name in names)):
+        if best_metric:
+            names = [best_metric]
+        elif core := [name for name in metrics if name.startswith("val-core/")]:
+            names = core
+        elif "validation/loss" in metrics:
+            names = ["validation/loss"]
+        else:
+            return None
+        value = fmean(metrics[name] for name in names)
+        if not math.isfinite(value):
             return None
         return cls(step, names[0] if len(names) == 1 else "mean of val-core", value)
 
     @classmethod
-    def of(cls, progress: Progress, usual_metric: str = "held-out score") -> "HeldOutScore | None":
-        """Format 1 does not name its metric."""
+    def of(cls, progress: Progress, default_metric: str = "held-out score") -> "HeldOutScore | None":
+        """Return the score of the current step, if it was validated. Format 1 did not store the metric's name."""
         if progress.held_out_score is None:
             return None
-        metric = progress.held_out_metric or usual_metric
-        return cls(progress.step, metric, _sign(metric) * progress.held_out_score)
+        metric = progress.held_out_metric or default_metric
+        return cls(progress.step, metric, _get_sign(metric) * progress.held_out_score)
 
     @property
     def merit(self) -> float:
-        """Higher is better."""
-        return _sign(self.metric) * self.value
+        """The value, negated if it is a loss, so that higher is always better."""
+        return _get_sign(self.metric) * self.value
 
     def __str__(self) -> str:
         return f"{sanitize_line(self.metric)} {self.value:.3f} at step {self.step}"
 
 
-def _sign(metric: str) -> int:
-    return -1 if _A_LOSS.fullmatch(metric) else 1
+def _get_sign(metric: str) -> int:
+    return -1 if _LOSS_METRIC.fullmatch(metric) else 1
 
 
-def _checksum(config: Config, inputs: Inputs) -> int:
-    """Of which rows are held out, and how they are sampled and scored. Files count by their content."""
+def _compute_validation_checksum(config: Config, inputs: Inputs) -> int:
+    """Checksum the validation's rows, and how they are sampled and scored. Files count by content, not by path."""
     scoring = {name: value for name, value in scoring_settings(config).items() if not name.endswith(("path", "rubric"))}
     sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
-    how = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, reward_inputs(config)
-    return zlib.crc32(json.dumps(to_jsonable(how)).encode())
+    setup = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, reward_inputs(config)
+    return zlib.crc32(json.dumps(to_jsonable(setup)).encode())
 
 
 class BestModel:
-    """Keeps `best_model/` up to date. The folder holds its own score, so the two agree after any crash."""
+    """Keeps `best_model/` up to date. The directory holds its own score, so the two agree after any crash."""
 
     def __init__(
         self,
@@ -88,48 +98,75 @@ class BestModel:
         checkpoints: CheckpointManager,
         recoveries: Recoveries,
     ) -> None:
-        self._directory, self._checkpoints, self._recoveries = directory, checkpoints, recoveries
-        self._is_on = config.trainer.keep_best and not config.trainer.val_only
-        self._val_files, self.validation = settings.as_dict(config)["data.val_files"], _checksum(config, inputs)
+        self._directory = directory
+        self._checkpoints = checkpoints
+        self._recoveries = recoveries
+        self._is_enabled = config.trainer.keep_best and not config.trainer.val_only
+        self._val_files = settings.as_dict(config)["data.val_files"]
+        self.validation = _compute_validation_checksum(config, inputs)
 
     @property
     def score(self) -> HeldOutScore | None:
+        """The score of the `best_model` that is on disk, if there is one."""
         with suppress(KeyError, TypeError, ValueError):
-            record = self._directory.best_record()
+            record = self._directory.read_best_record()
             return HeldOutScore(int(record["step"]), str(record["metric"]), float(record["value"]))
         return None
 
     def consider(self, score: HeldOutScore | None) -> None:
-        """Of the actor as it is now. A tie keeps the earlier. A write that fails ends no run."""
-        if not (score and self._is_on and "actor" in self._checkpoints.models):
+        """Export the current actor if its `score` is the best so far. A tie keeps the earlier model.
+
+        A best model from another metric or validation setup is moved to a backup. A failed write does not end the run.
+        """
+        if not (score and self._is_enabled and "actor" in self._checkpoints.models):
             return
-        best, checkpoint = self.score, None
-        if best and (best.metric, self._directory.best_record().get("validation")) != (score.metric, self.validation):
+        best = self.score
+        checkpoint = None
+        if best is None:
+            # A run that went back to a step, or that has no best model yet, may have saved a better one than this.
+            saved = self._find_best_checkpoint(score.metric)
+            if saved and saved[0].merit >= score.merit:
+                score, checkpoint = saved
+        elif best.metric != score.metric or self._directory.read_best_record().get("validation") != self.validation:
             move_to_backup([self._directory.path / BEST], self._directory.path)
-        elif best and best.merit >= score.merit:
+        elif best.merit >= score.merit:
             return
-        elif not best and (saved := self._best_checkpoint(score.metric)) and saved[0].merit >= score.merit:
-            score, checkpoint = saved
+        self._export(score, checkpoint)
+
+    def _export(self, score: HeldOutScore, checkpoint: Path | None) -> None:
         record = json.dumps({**asdict(score), "validation": self.validation}, indent=1) + "\n"
         try:
-            self._checkpoints.write_actor(BEST, lambda new: (new / BEST_RECORD).write_text(record), checkpoint)
+            self._checkpoints.export_actor(
+                BEST,
+                add_files=lambda model_dir: (model_dir / BEST_RECORD_FILE).write_text(record),
+                checkpoint=checkpoint,
+            )
         except SaveFailed as error:
             self._recoveries.record("failed_saves", str(error), "Training goes on")
 
-    def _best_checkpoint(self, metric: str) -> tuple[HeldOutScore, Path] | None:
-        """A run that went back to a step, or that has no best model yet, may have saved a better one than this."""
-        resumed, found = self._checkpoints.resumed_from, []
-        for path in [resumed, *checkpoints_in(self._directory.path).values()] if resumed else ():
-            with suppress(Damaged):
-                state = read_state(path)
-                score = HeldOutScore.of(progress := Progress(**state["progress"]), metric)
-                if progress.validation is None:  # Format 1 has only the names of the files.
-                    is_comparable = latest(state["history"])["settings"]["data.val_files"] == self._val_files
-                else:
-                    is_comparable = progress.validation == self.validation
-                found += [(score, path)] if score and score.metric == metric and is_comparable else []
-        for score, path in sorted(found, key=lambda each: (-each[0].merit, each[0].step)):
-            with suppress(Damaged):
-                verified_state(path, with_optimizers=False)
+    def _find_best_checkpoint(self, metric: str) -> tuple[HeldOutScore, Path] | None:
+        """Return the intact checkpoint with the best comparable score, if the run has resumed and has one."""
+        resumed_from = self._checkpoints.resumed_from
+        if not resumed_from:
+            return None
+        candidates = []
+        for path in (resumed_from, *checkpoints_in(self._directory.path).values()):
+            with suppress(CorruptCheckpoint):
+                if score := self._read_comparable_score(path, metric):
+                    candidates.append((score, path))
+        for score, path in sorted(candidates, key=lambda candidate: (-candidate[0].merit, candidate[0].step)):
+            with suppress(CorruptCheckpoint):
+                verify_checkpoint(path, with_optimizers=False)
                 return score, path
         return None
+
+    def _read_comparable_score(self, checkpoint: Path, metric: str) -> HeldOutScore | None:
+        """Return a checkpoint's score, if it is of this metric and this validation setup."""
+        state = read_state(checkpoint)
+        progress = Progress(**state["progress"])
+        score = HeldOutScore.of(progress, metric)
+        if progress.validation is None:  # Format 1 has only the names of the files.
+            is_comparable = get_latest_setup(state["history"])["settings"]["data.val_files"] == self._val_files
+        else:
+            is_comparable = progress.validation == self.validation
+        return score if score and score.metric == metric and is_comparable else None

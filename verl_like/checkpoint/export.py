@@ -1,18 +1,19 @@
-"""From a checkpoint to a directory that stands alone: the model or its adapter, the tokenizer, and a model card."""
+"""Exporting a checkpoint as a standalone Hugging Face directory: the model or its adapter, tokenizer and model card."""
 
 import json
 import os
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import safetensors.torch
 import torch
 
-from verl_like.checkpoint.history import Period, latest
+from verl_like.checkpoint.history import WEIGHT_FILE_PATTERNS, History, get_latest_setup
 from verl_like.checkpoint.manifest import contents
-from verl_like.checkpoint.model_card import model_card
-from verl_like.checkpoint.state import Damaged, find_checkpoint, verified_state
+from verl_like.checkpoint.model_card import render_model_card
+from verl_like.checkpoint.state import CorruptCheckpoint, find_checkpoint, verify_checkpoint
 from verl_like.config import Config
 from verl_like.errors import ConfigError, UserError
 from verl_like.models.loading import ModelSource
@@ -21,117 +22,163 @@ from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.output import atomic_write, describe_disk_error, never_replace
 from verl_like.training.float32_export import export_master_weights, export_merged_lora
 
-MODEL, ADAPTER = "huggingface", "lora_adapter"
-_OF_THE_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "config.json")
-_OWN_BASE = {"critic": "critic.model.path", "reward_model": "algorithm.prime.model.path"}
+# The subdirectories of a role's directory in a checkpoint, such as `global_step_N/actor`.
+MODEL = "huggingface"
+_LORA_ADAPTER_DIR = "lora_adapter"
+_TRAINING_STATE_DIR = "state"
+
+_WEIGHTS_AND_CONFIG = ("*.safetensors", "*.safetensors.index.json", "config.json")
+# The keys by which a role may name another base model than `model.path`.
+_BASE_MODEL_KEYS = {"critic": "critic.model.path", "reward_model": "algorithm.prime.model.path"}
 
 
 def export(config: Config) -> Path:
+    """Run `verl-like export`: write one role of `export.checkpoint` to `export.output`, and return that path."""
     settings = config.export
     if not settings.checkpoint or not settings.output:
         raise ConfigError("Give export.checkpoint=RUN_DIRECTORY and export.output=NEW_DIRECTORY.")
     checkpoint, state = find_checkpoint(Path(settings.checkpoint).expanduser().absolute(), "export.checkpoint")
-    role, roles = checkpoint / settings.role, [name for name, model in state["models"].items() if model["has_weights"]]
+    roles = [name for name, model in state["models"].items() if model["has_weights"]]
     if settings.role not in roles:
         raise UserError(f"export.role={settings.role}: {checkpoint} holds only {', '.join(roles)}.")
-    if settings.adapter and not (role / ADAPTER).is_dir():
+    role_dir = checkpoint / settings.role
+    if settings.adapter and not _has_adapter(role_dir):
         raise UserError(f"The {settings.role} in {checkpoint} has no adapter. Remove export.adapter.")
     output = Path(settings.output).expanduser().absolute()
     try:
-        with atomic_write(output, never_replace, "export.output") as new:
+        with atomic_write(output, never_replace, "export.output") as staged:
             if settings.adapter:
-                _assemble(role / MODEL, new, without=_OF_THE_WEIGHTS)
-                _assemble(role / ADAPTER, new)
-                if settings.dtype:
-                    _cast(new, getattr(torch, settings.dtype))
+                _export_adapter(role_dir, staged, settings.dtype)
             else:
-                if _is_too_narrow(role, settings.dtype) and not (role / ADAPTER).is_dir():
-                    verified_state(checkpoint)
-                write_model(role, new, config, state["history"])
-            # Held-out scores are the actor's.
-            run = checkpoint.parent if settings.role == "actor" else None
-            write_card(new, state["history"], state["progress"]["step"], run, settings.adapter)
-    except Damaged as fault:
-        raise UserError(f"The float32 weights in {checkpoint} are damaged: {fault}. Remove export.dtype.") from None
+                if _needs_float32_rebuild(role_dir, settings.dtype) and not _has_adapter(role_dir):
+                    verify_checkpoint(checkpoint)  # `find_checkpoint` skipped the files with the master weights.
+                export_role(role_dir, staged, config, state["history"])
+            run = checkpoint.parent if settings.role == "actor" else None  # Validation scores are the actor's.
+            write_model_card(staged, state["history"], state["progress"]["step"], run, is_adapter=settings.adapter)
+    except CorruptCheckpoint as error:
+        raise UserError(f"The float32 weights in {checkpoint} are damaged: {error}. Remove export.dtype.") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"export.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
     return output
 
 
-def write_model(role: Path, target: Path, config: Config, history: list[Period], moves: bool = False) -> None:
-    """A saved role as a model in `export.dtype`, cast from its float32 weights. With `moves`, `role` gives files up."""
-    dtype, has_adapter = config.export.dtype, (role / ADAPTER).is_dir()
-    if _is_too_narrow(role, dtype):
-        rounded = ModelSource(str(role / MODEL), "export.checkpoint", config.model.trust_remote_code)
-        with TemporaryDirectory(dir=target.parent) as wide:
-            if has_adapter:  # Format 1 merged it in the compute dtype.
-                export_merged_lora(rounded, _base_of(role, config, history), role / ADAPTER, Path(wide))
+def export_role(role_dir: Path, target: Path, config: Config, history: History, *, move_files: bool = False) -> None:
+    """Write a saved role as a full model in `export.dtype`, with its adapter, if it has one, in a subdirectory.
+
+    A float32 model is built from the master weights, and never upcast from rounded ones. With `move_files`, the files
+    of `role_dir` are moved instead of copied.
+    """
+    dtype = config.export.dtype
+    model_dir = role_dir / MODEL
+    if _needs_float32_rebuild(role_dir, dtype):
+        rounded = ModelSource(str(model_dir), "export.checkpoint", config.model.trust_remote_code)
+        with TemporaryDirectory(dir=target.parent) as scratch:
+            float32_dir = Path(scratch)
+            if _has_adapter(role_dir):  # Format 1 merged it in the compute dtype.
+                base = _find_base_model(role_dir, config, history)
+                export_merged_lora(rounded, base, role_dir / _LORA_ADAPTER_DIR, float32_dir)
             else:
-                export_master_weights(rounded, role / "state", Path(wide))
-            _assemble(role / MODEL, target, moves, without=_OF_THE_WEIGHTS)
-            _assemble(Path(wide), target, moves=True)
+                export_master_weights(rounded, role_dir / _TRAINING_STATE_DIR, float32_dir)
+            _copy_files(model_dir, target, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
+            _copy_files(float32_dir, target, move=True)
     else:
-        is_too_wide = dtype not in (None, dtype_of(role / MODEL))
-        _assemble(role / MODEL, target, moves)
-        if dtype and is_too_wide:
-            _cast(target, getattr(torch, dtype))
-    _assemble(role / ADAPTER, target / ADAPTER, moves)
+        saved_dtype = read_model_dtype(model_dir)
+        _copy_files(model_dir, target, move=move_files)
+        if dtype and dtype != saved_dtype:
+            _cast_weights(target, getattr(torch, dtype))
+    _copy_files(role_dir / _LORA_ADAPTER_DIR, target / _LORA_ADAPTER_DIR, move=move_files)
 
 
-def dtype_of(model: Path) -> str:
-    return str(json.loads((model / "config.json").read_text())["dtype"])
+def _export_adapter(role_dir: Path, target: Path, dtype: str | None) -> None:
+    """Write a saved role's LoRA adapter and tokenizer, without the model."""
+    _copy_files(role_dir / MODEL, target, exclude=_WEIGHTS_AND_CONFIG)
+    _copy_files(role_dir / _LORA_ADAPTER_DIR, target)
+    if dtype:
+        _cast_weights(target, getattr(torch, dtype))
 
 
-def _is_too_narrow(role: Path, dtype: str | None) -> bool:
-    wants_float32 = dtype == "float32" or (dtype is None and (role / ADAPTER).is_dir())
-    return wants_float32 and dtype_of(role / MODEL) != "float32"
+def write_model_card(
+    model_dir: Path, history: History, step: int, run: Path | None, *, is_adapter: bool = False
+) -> None:
+    """Write the README.md of an exported model, with the validation scores that the directory `run` has for `step`."""
+    config_file = model_dir / (CONFIG_FILE if is_adapter else "config.json")
+    card = render_model_card(json.loads(config_file.read_text()), history, step, run)
+    (model_dir / "README.md").write_text(card, encoding="utf-8")
 
 
-def _base_of(role: Path, config: Config, history: list[Period]) -> ModelSource:
-    then = latest(history)
-    settings, own = then["settings"], then["settings"].get(_OWN_BASE.get(role.name))
-    path = os.path.expanduser(own or config.model.path or settings["model.path"])
-    if not own and contents(path, "*.safetensors", "*.bin") != then["inputs"]["model"]:
+def read_model_dtype(model_dir: Path) -> str:
+    """Return the name of the dtype in a Hugging Face model's config.json."""
+    return str(json.loads((model_dir / "config.json").read_text())["dtype"])
+
+
+def _has_adapter(role_dir: Path) -> bool:
+    return (role_dir / _LORA_ADAPTER_DIR).is_dir()
+
+
+def _needs_float32_rebuild(role_dir: Path, dtype: str | None) -> bool:
+    """Whether the export is float32, as a merged adapter is by default, and the saved model has lower precision."""
+    wants_float32 = dtype == "float32" or (dtype is None and _has_adapter(role_dir))
+    return wants_float32 and read_model_dtype(role_dir / MODEL) != "float32"
+
+
+def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelSource:
+    """Return the model on which a role's adapter was trained. `model.path` may say where it has moved."""
+    saved = get_latest_setup(history)
+    trust_remote_code = config.model.trust_remote_code
+    if own_base := saved["settings"].get(_BASE_MODEL_KEYS.get(role_dir.name)):
+        return ModelSource(os.path.expanduser(own_base), "model.path", trust_remote_code)
+    path = os.path.expanduser(config.model.path or saved["settings"]["model.path"])
+    if contents(path, *WEIGHT_FILE_PATTERNS) != saved["inputs"]["model"]:
         raise UserError(
-            f"{role} has its adapter merged in bfloat16, which rounds much of it away, and {path} is not its base. "
+            f"{role_dir} has its adapter merged in bfloat16, which rounds much of it away, and {path} is not its base. "
             "Name that with model.path, or set export.dtype=bfloat16 or export.adapter=true."
         )
-    overrides, revision = ({}, None) if own else (settings["model.override_config"], then["inputs"].get("model_commit"))
-    return ModelSource(path, "model.path", config.model.trust_remote_code, overrides, revision=revision)
+    return ModelSource(
+        path,
+        "model.path",
+        trust_remote_code,
+        overrides=saved["settings"]["model.override_config"],
+        revision=saved["inputs"].get("model_commit"),
+    )
 
 
-def _assemble(source: Path, target: Path, moves: bool = False, without: tuple[str, ...] = ()) -> None:
-    """The files are the target's own, and have the mode of the user's umask."""
+def _copy_files(source: Path, target: Path, *, move: bool = False, exclude: tuple[str, ...] = ()) -> None:
+    """Copy or move a directory's files. The results are never links, and have the mode of the user's umask."""
     for file in filter(Path.is_file, sorted(source.rglob("*"))):
-        if not any(map(file.match, without)):
-            (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-            copy.touch()
-            _replace(copy, file) if moves else shutil.copyfile(file, copy)
+        if any(map(file.match, exclude)):
+            continue
+        destination = target / file.relative_to(source)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        destination.touch()
+        if move:
+            _replace_keeping_mode(destination, file)
+        else:
+            shutil.copyfile(file, destination)
 
 
-def _replace(old: Path, new: Path) -> None:
-    """Safetensors writes files that only their owner may read."""
+def _replace_keeping_mode(old: Path, new: Path) -> None:
+    """Rename `new` over `old`, with the mode of `old`: safetensors writes files that only their owner may read."""
     shutil.copymode(old, new)
     new.replace(old)
 
 
-def write_card(model: Path, history: list[Period], step: int, run: Path | None, is_adapter: bool = False) -> None:
-    file = model / (CONFIG_FILE if is_adapter else "config.json")
-    (model / "README.md").write_text(model_card(json.loads(file.read_text()), history, step, run), encoding="utf-8")
-
-
-def _cast(model: Path, dtype: torch.dtype) -> None:
-    size = 0
-    for file in model.glob("*.safetensors"):
+def _cast_weights(model_dir: Path, dtype: torch.dtype) -> None:
+    """Cast the weights of a model or an adapter in place, one file at a time."""
+    total_bytes = 0
+    for file in model_dir.glob("*.safetensors"):
         tensors = safetensors.torch.load_file(file)
         tensors = {name: tensor.to(transfer_dtype(tensor, dtype)) for name, tensor in tensors.items()}
-        size += sum(tensor.nbytes for tensor in tensors.values())
-        safetensors.torch.save_file(tensors, cast := file.with_suffix(".cast"), {"format": "pt"})
-        _replace(file, cast)
-    if (model / WEIGHTS_FILE).exists():
-        return
-    changes = {"config.json": {"dtype": str(dtype).removeprefix("torch.")}}
-    changes["model.safetensors.index.json"] = {"metadata": {"total_size": size}}  # type: ignore[dict-item]
-    for name, change in changes.items():
-        if (file := model / name).exists():
-            file.write_text(json.dumps(json.loads(file.read_text()) | change, indent=2))
+        total_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        cast_file = file.with_suffix(".cast")
+        safetensors.torch.save_file(tensors, cast_file, {"format": "pt"})
+        _replace_keeping_mode(file, cast_file)
+    is_adapter = (model_dir / WEIGHTS_FILE).exists()
+    if not is_adapter:
+        _update_json(model_dir / "config.json", {"dtype": str(dtype).removeprefix("torch.")})
+        _update_json(model_dir / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}})
+
+
+def _update_json(file: Path, changes: dict[str, Any]) -> None:
+    """Set top-level keys of a JSON file, if it exists."""
+    if file.exists():
+        file.write_text(json.dumps(json.loads(file.read_text()) | changes, indent=2))

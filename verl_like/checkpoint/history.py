@@ -1,4 +1,4 @@
-"""What a run was trained on and with, by step, and which changes a resume may make to that."""
+"""A run's history: the settings and inputs that trained each step, and which of them a resume may change."""
 
 import logging
 import re
@@ -18,121 +18,147 @@ from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
-Period = dict[str, Any]
-"""`first_step`, and the `settings` and `inputs` that hold from it on. A later period has only those that changed."""
+RunSetup = dict[str, Any]
+"""What a run trains with: its `settings`, by dotted key, and fingerprints of its `inputs` (model, data, rewards)."""
 
-_UNREPORTED = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
-_OF_THE_ORDER = ("trainer.seed", "data.shuffle")
-_OF_THE_OBJECTIVE = re.compile(
+History = list[dict[str, Any]]
+"""A run's setups, each with the `first_step` that it trained. An entry after the first has only what changed."""
+
+WEIGHT_FILE_PATTERNS = ("*.safetensors", "*.bin")
+
+_UNREPORTED_KEYS = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
+_DATA_ORDER_KEYS = ("trainer.seed", "data.shuffle")
+_OBJECTIVE_KEY = re.compile(
     r"algorithm\.(?!name|prime\.|dataflow$)|actor\.(clip_|policy_loss|loss_|tau_|entropy_|(use_)?kl_)"
 )
-_ADAPTER = "lora_adapter_path"
-_ELSEWHERE = "use a new trainer.default_local_dir"
-_START_OVER = f"{_ELSEWHERE}, or set trainer.resume_mode=disable"
+_ADAPTER_PATH_KEY = "lora_adapter_path"
+_USE_NEW_DIRECTORY = "use a new trainer.default_local_dir"
+_START_OVER = f"{_USE_NEW_DIRECTORY}, or set trainer.resume_mode=disable"
 
 
-def this_period(config: Config, inputs: Inputs, custom_dataflow: str | None) -> Period:
-    """Files are known by their content, so they may move. `custom_dataflow` names one that a program passed."""
-    values, model = {name: value for name, value, _ in leaves(config)}, inputs.source
-    found = {
-        "model": contents(model.path, "*.safetensors", "*.bin"),
-        "model_commit": model.commit(),
+def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None) -> RunSetup:
+    """Describe what this command trains with. Files are identified by their content, so they may move.
+
+    `custom_dataflow` is the name of a dataflow that a program passed, if any.
+    """
+    values = {name: value for name, value, _ in leaves(config)}
+    fingerprints = {
+        "model": contents(inputs.source.path, *WEIGHT_FILE_PATTERNS),
+        "model_commit": inputs.source.commit(),
         "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions],
         "rows": inputs.fingerprint.train_rows,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
         "own_dataflow": custom_dataflow,
         **reward_inputs(config),
-        **state_settings(values),
+        **select_state_settings(values),
     }
     for name, path in values.items():
-        if name.endswith(_ADAPTER):
-            found[name] = path and contents(path, "adapter_*")
-    return to_jsonable({"settings": settings.as_dict(config), "inputs": found})
+        if name.endswith(_ADAPTER_PATH_KEY):
+            fingerprints[name] = path and contents(path, "adapter_*")
+    return to_jsonable({"settings": settings.as_dict(config), "inputs": fingerprints})
 
 
 def reward_inputs(config: Config) -> dict[str, Any]:
-    """The files that score an answer."""
-    reward = config.reward
-    files = {"reward_function": reward.custom_reward_function.path, "rubric": reward.judge.rubric}
-    files["reward_model"] = reward.reward_model.model_path
-    return {name: path and contents(path, "*.safetensors", "*.bin") for name, path in files.items()}
+    """Digest the files that score a response: the reward function, the judge's rubric and the reward model."""
+    paths = {
+        "reward_function": config.reward.custom_reward_function.path,
+        "rubric": config.reward.judge.rubric,
+        "reward_model": config.reward.reward_model.model_path,
+    }
+    return {name: path and contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()}
 
 
 def scoring_settings(config: Config) -> dict[str, Any]:
-    """The reward's keys that change a score."""
+    """Return the reward's settings that can change a score, without those that only affect how it is run."""
     ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
-    return {k: v for k, v in settings.as_dict(config).items() if k.startswith("reward.") and not k.endswith(ignored)}
+    return {
+        name: value
+        for name, value in settings.as_dict(config).items()
+        if name.startswith("reward.") and not name.endswith(ignored)
+    }
 
 
-def state_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """The values that the saved state depends on. Among the settings, one from the environment shows only its name."""
-    kept = {name: values[name] for name in _OF_THE_ORDER}
-    kept["algorithm.dataflow"] = values["algorithm.dataflow"] if values["algorithm.dataflow"] in ALGORITHMS else None
+def select_state_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Select the config values that the saved state depends on: the data order, the dataflow and the LoRA keys.
+
+    They are stored among the `inputs`, since in the `settings` a value from the environment shows only its variable.
+    """
+    selected = {name: values[name] for name in _DATA_ORDER_KEYS}
+    dataflow = values["algorithm.dataflow"]
+    selected["algorithm.dataflow"] = dataflow if dataflow in ALGORITHMS else None
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
-        if leaf in vars(LoraKeys()) and leaf != _ADAPTER:
-            kept[name] = value if values[f"{section}.lora_rank"] or values[f"{section}.{_ADAPTER}"] else None
-    return kept
+        if leaf in vars(LoraKeys()) and leaf != _ADAPTER_PATH_KEY:
+            uses_lora = values[f"{section}.lora_rank"] or values[f"{section}.{_ADAPTER_PATH_KEY}"]
+            selected[name] = value if uses_lora else None
+    return selected
 
 
-def latest(periods: list[Period]) -> Period:
-    return {part: {k: v for each in periods for k, v in each[part].items()} for part in ("settings", "inputs")}
+def get_latest_setup(history: History) -> RunSetup:
+    """Merge a history's entries into the full setup of its last step."""
+    return {
+        part: {name: value for entry in history for name, value in entry[part].items()}
+        for part in ("settings", "inputs")
+    }
 
 
-def extended(periods: list[Period], first_step: int, now: Period) -> list[Period]:
-    then = latest(periods := [each for each in periods if each["first_step"] < first_step])
-    changes = {part: {k: v for k, v in now[part].items() if k not in then[part] or then[part][k] != v} for part in now}
-    return [*periods, {"first_step": first_step, **changes}] if any(changes.values()) else periods
+def extend_history(history: History, first_step: int, setup: RunSetup) -> History:
+    """Return a history in which `setup` holds from `first_step` on. It gains an entry only if something changed."""
+    earlier = [entry for entry in history if entry["first_step"] < first_step]
+    previous = get_latest_setup(earlier)
+    changes = {
+        part: {
+            name: value for name, value in values.items() if name not in previous[part] or previous[part][name] != value
+        }
+        for part, values in setup.items()
+    }
+    if not any(changes.values()):
+        return earlier
+    return [*earlier, {"first_step": first_step, **changes}]
 
 
-def check_same_model(checkpoint: Path, then: Period, now: Period) -> None:
-    """Before a checkpoint is validated in the name of `model.path`."""
-    differing = [name for name in _differing(then, now) if name != "algorithm.dataflow"]
-    _check_models(checkpoint, then, now, differing, _ELSEWHERE)
+def check_same_model(checkpoint: Path, saved: RunSetup, current: RunSetup) -> None:
+    """Refuse to validate a checkpoint that was trained from another model or adapter than this command names."""
+    changed_inputs = [name for name in _find_changed_inputs(saved, current) if name != "algorithm.dataflow"]
+    _check_models(checkpoint, saved, current, changed_inputs, remedy=_USE_NEW_DIRECTORY)
 
 
-def check_same_objective(checkpoint: Path, then: Period, now: Period) -> None:
-    """Of a run with no step left, whose model would pass for the other algorithm's."""
-    old, new = then["settings"], now["settings"]
-    changed = [name for name in new if _OF_THE_OBJECTIVE.match(name) and old.get(name, new[name]) != new[name]]
+def check_same_objective(checkpoint: Path, saved: RunSetup, current: RunSetup) -> None:
+    """Refuse another algorithm or loss for a run with no step left, whose model would pass for that algorithm's."""
+    old, new = saved["settings"], current["settings"]
+    changed = [name for name in new if _OBJECTIVE_KEY.match(name) and old.get(name, new[name]) != new[name]]
     if algorithm_label(old) != algorithm_label(new):
-        had, asked = algorithm_label(old), algorithm_label(new)
+        trained, requested = algorithm_label(old), algorithm_label(new)
     elif changed:
-        had, asked = (f"{changed[0]}={each[changed[0]]}" for each in (old, new))
+        key = changed[0]
+        trained, requested = f"{key}={old[key]}", f"{key}={new[key]}"
     else:
         return
-    raise UserError(f"{checkpoint} ends a run of {had}, so no step is left for {asked}. To train, {_START_OVER}.")
+    raise UserError(
+        f"{checkpoint} ends a run of {trained}, so no step is left for {requested}. To train, {_START_OVER}."
+    )
 
 
-def _differing(then: Period, now: Period) -> list[str]:
-    """An earlier format lacks some inputs."""
-    return [name for name, value in now["inputs"].items() if then["inputs"].get(name, value) != value]
+def check_resume(checkpoint: Path, saved: RunSetup, current: RunSetup, step: int) -> Callable[[int], int]:
+    """Log what has changed since a checkpoint, and refuse the changes that would invalidate its state.
 
-
-def check_resume(checkpoint: Path, then: Period, now: Period, step: int) -> Callable[[int], int]:
-    """Report what has changed since a checkpoint, and refuse what would leave its state no meaning.
-
-    Returns the map from a stream's saved position to where it goes on in today's prompt order.
+    Returns a function that maps a stream's saved position to its position in the current prompt order.
     """
-    old, new = then["settings"], now["settings"]
-    _check_models(checkpoint, then, now, differing := _differing(then, now), _START_OVER)
-    changed = [name for name in new if name in old and old[name] != new[name] and name not in _UNREPORTED]
-    notes = [f"{name}: {old[name]} -> {new[name]}" for name in changed]
-    files = ("reward_function", "reward_model", "rubric", "chat_template")
-    notes += [f"the content of the {name.replace('_', ' ')}" for name in files if name in differing]
-    if notes:
-        logger.warning("Changed since the checkpoint: %s", "; ".join(notes))
+    changed_inputs = _find_changed_inputs(saved, current)
+    _check_models(checkpoint, saved, current, changed_inputs, remedy=_START_OVER)
+    _log_changes(saved, current, changed_inputs)
 
-    causes = [name for name in _OF_THE_ORDER if name in differing]
-    if not causes and "questions" in differing:
-        causes = ["the prompts of data.train_files"]
-    if not causes and "rows" in differing:
-        causes = ["the rows of data.train_files, in a message, a ground truth or another column"]
+    causes = _find_data_order_changes(changed_inputs)
     if not causes:
-        old_size, new_size = then["inputs"]["epoch_size"], now["inputs"]["epoch_size"]
-        return lambda position: position // old_size * new_size + min(position % old_size, new_size)
-    if step and new["trainer.resume_mode"] != "resume_path":
+        old_size, new_size = saved["inputs"]["epoch_size"], current["inputs"]["epoch_size"]
+
+        def remap_position(position: int) -> int:
+            epoch, offset = divmod(position, old_size)
+            return int(epoch * new_size + min(offset, new_size))
+
+        return remap_position
+    if step and current["settings"]["trainer.resume_mode"] != "resume_path":
         raise UserError(
             f"{checkpoint} was trained on the data in one order, and that changes with {' and '.join(causes)}. Set it "
             f"back, or {_START_OVER}. To keep the models and start the data afresh, set "
@@ -142,22 +168,53 @@ def check_resume(checkpoint: Path, then: Period, now: Period, step: int) -> Call
     return lambda _: 0
 
 
-def _check_models(checkpoint: Path, then: Period, now: Period, differing: list[str], remedy: str) -> None:
-    old, new = then["settings"], now["settings"]
-    if "model" in differing:
+def _find_changed_inputs(saved: RunSetup, current: RunSetup) -> list[str]:
+    """Name the inputs that differ. One that an earlier format did not record counts as unchanged."""
+    return [name for name, value in current["inputs"].items() if saved["inputs"].get(name, value) != value]
+
+
+def _log_changes(saved: RunSetup, current: RunSetup, changed_inputs: list[str]) -> None:
+    old, new = saved["settings"], current["settings"]
+    changed = [name for name in new if name in old and old[name] != new[name] and name not in _UNREPORTED_KEYS]
+    notes = [f"{name}: {old[name]} -> {new[name]}" for name in changed]
+    files = ("reward_function", "reward_model", "rubric", "chat_template")
+    notes += [f"the content of the {name.replace('_', ' ')}" for name in files if name in changed_inputs]
+    if notes:
+        logger.warning("Changed since the checkpoint: %s", "; ".join(notes))
+
+
+def _find_data_order_changes(changed_inputs: list[str]) -> list[str]:
+    """Describe the changes after which a saved position no longer points at the same row."""
+    if keys := [name for name in _DATA_ORDER_KEYS if name in changed_inputs]:
+        return keys
+    if "questions" in changed_inputs:
+        return ["the prompts of data.train_files"]
+    if "rows" in changed_inputs:
+        return ["the rows of data.train_files, in a message, a ground truth or another column"]
+    return []
+
+
+def _check_models(
+    checkpoint: Path, saved: RunSetup, current: RunSetup, changed_inputs: list[str], *, remedy: str
+) -> None:
+    """Refuse another base model, Hub commit, built-in dataflow or LoRA setting than the checkpoint's."""
+    old, new = saved["settings"], current["settings"]
+    if "model" in changed_inputs:
         raise UserError(
             f"{checkpoint} was trained from {old['model.path']}, and model.path={new['model.path']} is another model. "
             f"Set it back, or {remedy}."
         )
-    if "model_commit" in differing and (commit := then["inputs"]["model_commit"]):
+    if "model_commit" in changed_inputs and (commit := saved["inputs"]["model_commit"]):
         raise UserError(
             f"{checkpoint} was trained from commit {commit} of {old['model.path']}, and this command gets another. "
             f"Set model.revision={commit}, or {remedy}."
         )
-    if "algorithm.dataflow" in differing and all(side["inputs"]["algorithm.dataflow"] for side in (then, now)):
+    if "algorithm.dataflow" in changed_inputs and all(
+        setup["inputs"]["algorithm.dataflow"] for setup in (saved, current)
+    ):
         raise UserError(
             f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. Set it back, or {remedy}."
         )
-    if adapted := [name for name in differing if name.rpartition(".")[2] in vars(LoraKeys())]:
-        name = next((each for each in adapted if old[each] != new[each]), adapted[0])
+    if lora_keys := [name for name in changed_inputs if name.rpartition(".")[2] in vars(LoraKeys())]:
+        name = next((key for key in lora_keys if old[key] != new[key]), lora_keys[0])
         raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {remedy}.")

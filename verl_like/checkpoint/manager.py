@@ -1,4 +1,4 @@
-"""What a checkpoint holds: the run's progress, its models, and whatever the dataflow keeps."""
+"""Saving and restoring a run: its progress, its models, its streams, and the dataflow's own objects."""
 
 import logging
 import shutil
@@ -11,12 +11,20 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from verl_like.checkpoint import history, migrations
-from verl_like.checkpoint.export import MODEL, dtype_of, write_card, write_model
-from verl_like.checkpoint.history import Period, extended, latest
+from verl_like.checkpoint import migrations
+from verl_like.checkpoint.export import MODEL, export_role, read_model_dtype, write_model_card
+from verl_like.checkpoint.history import (
+    History,
+    build_setup,
+    check_resume,
+    check_same_model,
+    check_same_objective,
+    extend_history,
+    get_latest_setup,
+)
 from verl_like.checkpoint.manifest import contents
 from verl_like.checkpoint.run_directory import RunDirectory
-from verl_like.checkpoint.state import BY_THE_CLOCK, UNNAMED_STREAM, checkpoints_in, exempt_from_pruning, read_state
+from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, checkpoints_in, exempt_from_pruning, read_state
 from verl_like.config import Config
 from verl_like.config.files.run_config import FINAL
 from verl_like.errors import SaveFailed, UserError, WorkerLost
@@ -29,32 +37,49 @@ from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_SAVES, _SECONDS_IN_A_HURRY = 600, 2
+_SECONDS_BETWEEN_SAVES = 600  # Of timed saves, which apply unless `trainer.save_freq` is set.
+_ABORT_TIMEOUT_SECONDS = 2
 
 
 class Stateful(Protocol):
-    def state_dict(self) -> Any:
-        """Numbers, strings, and lists and dicts of them."""
+    """An object of the dataflow's that is saved in each checkpoint."""
 
-    def load_state_dict(self, state: Any) -> None: ...
+    def state_dict(self) -> Any:
+        """Return the state, made of numbers, strings, and lists and dicts of them."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Restore a state that `state_dict` returned."""
 
 
 @dataclass
 class Progress:
-    """How far the training loop has come, and its last validation. A stream keeps its own place in the data."""
+    """How far the training loop has come, and its last validation. A stream keeps its own position in the data.
 
-    step: int = 0  # Finished steps.
-    held_out_score: float | None = None  # If this step was validated. Higher is better, so a loss is negated.
+    The fields' names are keys in job.json.
+    """
+
+    step: int = 0  # The number of finished steps.
+    held_out_score: float | None = None  # This step's validation score, if any. Higher is better, so a loss is negated.
     held_out_metric: str | None = None
-    validation: int | None = None  # A checksum of how it was validated. Scores compare only under the same.
+    validation: int | None = None  # A checksum of the validation's setup. Only scores with the same one are comparable.
     first_generations: list[dict[str, Any]] = field(default_factory=list)
     last_generations: list[dict[str, Any]] = field(default_factory=list)
 
 
-class CheckpointManager:
-    """A model or object is restored when it is registered, so a dataflow never sees one in its initial state.
+@dataclass(frozen=True)
+class _StepSnapshot:
+    """Each model's count of changes and each object's state, as they were when a step was opened."""
 
-    Training waits only while the workers copy their state. They write it meanwhile, and a thread here commits it.
+    num_changes: dict[str, int]
+    object_states: dict[str, Any]
+
+
+class CheckpointManager:
+    """Resumes a run from its checkpoint, and saves new ones asynchronously.
+
+    A model or object is restored when it is registered, so a dataflow never sees one in its initial state. During a
+    save, training waits only while the workers copy their state. They write it in the background, and a thread here
+    commits the checkpoint once they are done.
     """
 
     def __init__(
@@ -65,105 +90,146 @@ class CheckpointManager:
         recoveries: Recoveries,
         custom_dataflow: str | None,
     ) -> None:
-        self._config, self._trainer, self._directory, self._recoveries = config, config.trainer, directory, recoveries
-        self.resumed_from, self._state = directory.find_checkpoint(recoveries.has_begun)
-        if self.resumed_from:
-            inputs = migrations.with_stored_epoch_size(config, inputs, latest(self._state["history"]))
-        self.inputs, self._period = inputs, history.this_period(config, inputs, custom_dataflow)
-        self.progress = progress = Progress(**self._state["progress"]) if self.resumed_from else Progress()
-        self.history: list[Period] = self._state["history"] if self.resumed_from else extended([], 1, self._period)
+        self._config = config
+        self._directory = directory
+        self._recoveries = recoveries
+        self.inputs = inputs
+        self.progress = Progress()
+        self.history: History = []
+
+        # What a checkpoint holds, as the dataflow registers it.
         self.models: dict[str, Model] = {}
         self._objects: dict[str, Stateful] = {}
         self._streams: dict[str, StreamState] = {}
-        # The saved states of the streams that the dataflow has not asked for yet.
-        self._saved_streams: dict[str, dict[str, Any]] = self._state["streams"] if self.resumed_from else {}
-        # While a step is open: each model's count of changes, and each object's state, as they were before it.
-        self._before_step: tuple[dict[str, int], dict[str, Any]] | None = None
-        self._saved_step, self._saved_at = progress.step if self.resumed_from else None, time.monotonic()
-        self._committer, self._abandoned = ThreadPoolExecutor(1), threading.Event()
-        self._pending: Future[None] | None = None
+        self._unclaimed_streams: dict[str, dict[str, Any]] = {}  # Saved states that the dataflow has not asked for yet.
+        self._before_step: _StepSnapshot | None = None  # Set while a step is open.
+
+        # The latest save, which may still be under way.
+        self._saved_step: int | None = None
+        self._pending_save: Future[None] | None = None
+        self._commit_thread = ThreadPoolExecutor(1)
+        self._abandoned = threading.Event()
+
+        self.resumed_from, self._resumed_state = directory.find_resume_checkpoint(recoveries.has_begun)
         if self.resumed_from:
-            recoveries.restore(self._state["recoveries"])
-            if self._state["format_version"] < 3:
-                migrations.hide_environment(self.history, config)
-                migrations.skip_to_usable_rows(self.history, inputs, self._saved_streams)
-            change = self.resumed_from, latest(self.history), self._period
-            if config.trainer.val_only:
-                history.check_same_model(*change)
-            else:
-                move = history.check_resume(*change, progress.step)
-                for stream in self._saved_streams.values():
-                    stream["position"] = move(stream["position"])
-                if progress.step >= inputs.total_steps:
-                    history.check_same_objective(*change)
+            self._restore_driver_state()
+            self._migrate_earlier_formats()
+        self._setup = build_setup(config, self.inputs, custom_dataflow)
+        if self.resumed_from:
+            self._reconcile_setup(self.resumed_from)
             logger.info("Resuming from %s", self.resumed_from)
+        else:
+            self.history = extend_history([], 1, self._setup)
+        self._last_save_time = time.monotonic()
+
+    def _restore_driver_state(self) -> None:
+        """Restore all but the models and objects, which the dataflow has yet to register."""
+        state = self._resumed_state
+        self.progress = Progress(**state["progress"])
+        self.history = state["history"]
+        self._unclaimed_streams = state["streams"]
+        self._saved_step = self.progress.step
+        self._recoveries.restore(state["recoveries"])
+
+    def _migrate_earlier_formats(self) -> None:
+        self.inputs = migrations.restore_epoch_size(self._config, self.inputs, get_latest_setup(self.history))
+        if self._resumed_state["format_version"] < 3:
+            migrations.hide_environment_values(self.history, self._config)
+            migrations.restart_epoch_without_long_rows(self.history, self.inputs, self._unclaimed_streams)
+
+    def _reconcile_setup(self, checkpoint: Path) -> None:
+        """Check that this command may resume the checkpoint, and move the streams' positions to its prompt order."""
+        saved = get_latest_setup(self.history)
+        if self._config.trainer.val_only:
+            check_same_model(checkpoint, saved, self._setup)
+            return
+        remap_position = check_resume(checkpoint, saved, self._setup, self.progress.step)
+        for stream in self._unclaimed_streams.values():
+            stream["position"] = remap_position(stream["position"])
+        if self.progress.step >= self.inputs.total_steps:
+            check_same_objective(checkpoint, saved, self._setup)
 
     def add_model(self, model: Model) -> None:
+        """Restore a model, and save it from now on."""
         self.models[model.name] = model
-        if self.resumed_from and model.name in self._state["models"]:
-            model.checkpointer.load(self.resumed_from / model.name, self._state["models"][model.name])
-        elif self.resumed_from and model.spec.optim:
+        if not self.resumed_from:
+            return
+        if model.name in self._resumed_state["models"]:
+            model.checkpointer.load(self.resumed_from / model.name, self._resumed_state["models"][model.name])
+        elif model.spec.optim:
             raise UserError(
                 f"{self.resumed_from} has no {model.name}, so another algorithm wrote it. "
                 "Use a new trainer.default_local_dir, or set trainer.resume_mode=disable."
             )
 
     def stream_state(self, name: str) -> StreamState:
-        """The state of the stream of this name, which is restored at first use and saved from then on."""
+        """Return the state of the stream of this name, which is restored at first use and saved from then on."""
         if name not in self._streams:
             self._streams[name] = StreamState(name, self.inputs.order)
-            if saved := self._saved_streams.pop(name, None) or self._saved_streams.pop(UNNAMED_STREAM, None):
+            if saved := self._unclaimed_streams.pop(name, None) or self._unclaimed_streams.pop(UNNAMED_STREAM, None):
                 self._streams[name].load_state_dict(saved)
         return self._streams[name]
 
     def add_object(self, name: str, stateful: Stateful) -> None:
         """Restore one of the dataflow's own objects, and save it from now on."""
         self._objects[name] = stateful
-        if self.resumed_from and name in self._state["objects"]:
-            stateful.load_state_dict(self._state["objects"][name])
+        if self.resumed_from and name in self._resumed_state["objects"]:
+            stateful.load_state_dict(self._resumed_state["objects"][name])
 
     def open_step(self) -> None:
-        """Until `complete_step`, a save is of the step before."""
-        objects = {name: to_jsonable(each.state_dict()) for name, each in self._objects.items()}
-        self._before_step = {name: model.num_changes for name, model in self.models.items()}, objects
+        """Mark the start of a step. Until `complete_step`, a save holds the state from before it."""
+        self._before_step = _StepSnapshot(
+            object_states=self._collect_object_states(),
+            num_changes={name: model.num_changes for name, model in self.models.items()},
+        )
 
     def has_half_a_step(self) -> bool:
+        """Whether the open step has changed a model, so that the step before can no longer be saved."""
         if not self._before_step:
             return False
-        return any(model.num_changes != self._before_step[0].get(name, 0) for name, model in self.models.items())
+        before = self._before_step.num_changes
+        return any(model.num_changes != before.get(name, 0) for name, model in self.models.items())
 
     def complete_step(self) -> None:
-        self._before_step, self.history = None, extended(self.history, self.progress.step, self._period)
+        """Mark the end of the step that `progress` now counts, and record that this command's setup trained it."""
+        self.history = extend_history(self.history, self.progress.step, self._setup)
+        self._before_step = None
 
     def save_if_due(self) -> None:
-        """A save that fails does not stop the run: that would lose for certain what the next save may keep."""
-        trainer = self._trainer
-        every = trainer.keep_every if trainer.save_freq is None else trainer.save_freq
-        by_step = bool(every and every > 0 and self.progress.step % every == 0)
-        by_clock = trainer.save_freq is None and time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        if by_step or by_clock or (self._pending and self._pending.done()):
-            self._settle()
-        if by_step or by_clock:
-            self._start(by_the_clock=not by_step)
+        """Start a background save if the step count or the timer asks for one.
+
+        A save that fails does not stop the run: stopping would lose for certain what the next save may keep.
+        """
+        trainer = self._config.trainer
+        interval = trainer.keep_every if trainer.save_freq is None else trainer.save_freq
+        is_due_by_step = bool(interval and interval > 0 and self.progress.step % interval == 0)
+        is_due_by_time = trainer.save_freq is None and time.monotonic() - self._last_save_time > _SECONDS_BETWEEN_SAVES
+        if is_due_by_step or is_due_by_time:
+            self._finish_pending_save()
+            self._pending_save = self._start_save(is_timed=not is_due_by_step)
+        elif self._pending_save and self._pending_save.done():
+            self._finish_pending_save()
 
     def save(self, even_if_off: bool = False) -> None:
-        """Returns when this step is on the disk, to stay there."""
-        self._settle()
+        """Save the last complete step, and wait until it is on disk. Later timed saves do not prune it.
+
+        `even_if_off` saves it even if `trainer.save_freq` turns saving off. Raises SaveFailed.
+        """
+        self._finish_pending_save()
         if self.progress.step == self._saved_step:
-            with suppress(OSError, ValueError):  # Nothing is lost yet: it is the last.
+            with suppress(OSError, ValueError):  # Nothing is lost yet, since the latest checkpoint is never pruned.
                 exempt_from_pruning(self._directory.path / f"global_step_{self._saved_step}")
-        elif even_if_off or (self._trainer.save_freq or 1) > 0:
-            self._start()
-            assert self._pending
-            pending, self._pending = self._pending, None
+        elif even_if_off or (self._config.trainer.save_freq or 1) > 0:
+            commit = self._start_save(is_timed=False)
             try:
-                pending.result()
+                commit.result()
             except SaveFailed:
                 self._saved_step = None
                 raise
 
-    def _settle(self) -> None:
-        pending, self._pending = self._pending, None
+    def _finish_pending_save(self) -> None:
+        """Wait for the background save, if there is one. Its failure is counted and logged, and not raised."""
+        pending, self._pending_save = self._pending_save, None
         try:
             if pending:
                 pending.result()
@@ -171,123 +237,153 @@ class CheckpointManager:
             self._saved_step = None
             self._recoveries.record("failed_saves", str(error), "Training goes on")
 
-    def _start(self, by_the_clock: bool = False) -> None:
+    def _start_save(self, *, is_timed: bool) -> Future[None]:
+        """Have the workers copy their state and start writing it. The future is done once that is committed."""
+        step = self.progress.step
         if self.has_half_a_step():
-            raise SaveFailed(f"A model was updated outside a whole step, after step {self.progress.step}.")
-        if self._before_step:
-            objects = self._before_step[1]
-        else:
-            objects = {name: to_jsonable(each.state_dict()) for name, each in self._objects.items()}
-        streams = self._saved_streams | {name: to_jsonable(each.state_dict()) for name, each in self._streams.items()}
-        state: dict[str, Any] = {"progress": to_jsonable(asdict(self.progress)), "streams": streams}
-        state |= {"objects": objects, "models": {}}
-        state |= {"history": self.history, "recoveries": dict(self._recoveries.counts), BY_THE_CLOCK: by_the_clock}
-        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+            raise SaveFailed(f"A model was updated outside a whole step, after step {step}.")
+        state = self._collect_driver_state(is_timed)
+        self._saved_step = step
+        self._last_save_time = time.monotonic()
         try:
-            partial = self._directory.start_checkpoint(self.progress.step)
+            partial = self._directory.start_checkpoint(step)
         except OSError as error:
-            self._pending = Future()
-            self._pending.set_exception(self._failure(state, error))
-            return
+            failed: Future[None] = Future()
+            failed.set_exception(self._build_save_error(step, error))
+            return failed
         writers = []
         for name, model in self.models.items():
             state["models"][name] = model.checkpointer.save(partial / name, wait=False)
             if state["models"][name]["has_weights"]:
                 writers.append(model)
-        self._pending = self._committer.submit(self._commit, partial, state, writers)
+        return self._commit_thread.submit(self._commit, partial, state, writers)
+
+    def _collect_driver_state(self, is_timed: bool) -> dict[str, Any]:
+        """Build the content of job.json, with the models' entries still to be filled in."""
+        objects = self._before_step.object_states if self._before_step else self._collect_object_states()
+        streams = {name: to_jsonable(stream.state_dict()) for name, stream in self._streams.items()}
+        return {
+            "progress": to_jsonable(asdict(self.progress)),
+            "streams": self._unclaimed_streams | streams,
+            "objects": objects,
+            "models": {},
+            "history": self.history,
+            "recoveries": dict(self._recoveries.counts),
+            TIMED_SAVE_KEY: is_timed,
+        }
+
+    def _collect_object_states(self) -> dict[str, Any]:
+        return {name: to_jsonable(stateful.state_dict()) for name, stateful in self._objects.items()}
 
     def _commit(self, partial: Path, state: dict[str, Any], writers: list[Model]) -> None:
+        """On the commit thread: wait for the workers' files, add the tokenizer, and commit the checkpoint."""
+        step = state["progress"]["step"]
         try:
             for model in writers:
                 model.checkpointer.wait_for_save(self._abandoned)
-                self._add_tokenizer(partial / model.name)
-            logger.info("Saved %s", self._directory.commit(partial, state))
-            self._recoveries.mark_saved(state["progress"]["step"])
+                self._save_tokenizer(partial / model.name)
+            checkpoint = self._directory.commit_checkpoint(partial, state)
+            logger.info("Saved %s", checkpoint)
+            self._recoveries.mark_saved(step)
         except Exception as error:  # The tokenizer's and safetensors' writers have no error type of their own.
             shutil.rmtree(partial, ignore_errors=True)
-            raise self._failure(state, error) from None
+            raise self._build_save_error(step, error) from None
 
-    def _add_tokenizer(self, role: Path) -> None:
+    def _save_tokenizer(self, role_dir: Path) -> None:
         if self.inputs.processor:
-            self.inputs.processor.save(role / MODEL)
-        self.inputs.tokenizer.save_pretrained(role / MODEL)
+            self.inputs.processor.save(role_dir / MODEL)
+        self.inputs.tokenizer.save_pretrained(role_dir / MODEL)
+
+    def _build_save_error(self, step: int, error: Exception) -> SaveFailed:
+        run = self._directory.path
+        cause = describe_disk_error(run, error)
+        return SaveFailed(f"Step {step} could not be saved in {run}: {cause}. Earlier checkpoints are unharmed.")
 
     def leave_final_model(self, is_trained: bool) -> bool:
-        """The actor of the last checkpoint, or straight from its workers if this step has none. Says if it has.
+        """Export the actor to `final_model`, if the run asks for one, and return whether it does.
 
-        If this command has trained nothing, a model that is there with these weights is left as it is.
+        Unless this command `is_trained`, a `final_model` that already has these weights is left as it is.
         """
-        if not (self._trainer.final_model and "actor" in self.models):
+        if not (self._config.trainer.final_model and "actor" in self.models):
             return False
-        if is_trained or not self._has_final_model():
-            self.write_actor(FINAL)
+        if is_trained or not self._is_final_model_current():
+            self.export_actor(FINAL)
         return True
 
-    def _has_final_model(self) -> bool:
-        final, role = self._directory.path / FINAL, self._saved_actor()
-        if not role or self._config.export.dtype not in (None, dtype_of(role / MODEL)):
+    def _is_final_model_current(self) -> bool:
+        role_dir = self._find_saved_actor()
+        if not role_dir or self._config.export.dtype not in (None, read_model_dtype(role_dir / MODEL)):
             return False
-        return contents(str(final), "*.safetensors") == contents(str(role / MODEL), "*.safetensors")
+        final_model = self._directory.path / FINAL
+        return contents(str(final_model), "*.safetensors") == contents(str(role_dir / MODEL), "*.safetensors")
 
-    def _saved_actor(self) -> Path | None:
-        role = self._directory.path / f"global_step_{self.progress.step}" / "actor"
-        return role if self._saved_step == self.progress.step and role.is_dir() else None
+    def _find_saved_actor(self) -> Path | None:
+        """Return the actor's directory in the current step's checkpoint, if the step has one."""
+        role_dir = self._directory.path / f"global_step_{self.progress.step}" / "actor"
+        return role_dir if self._saved_step == self.progress.step and role_dir.is_dir() else None
 
-    def write_actor(
-        self, name: str, complete: Callable[[Path], object] = lambda _: None, checkpoint: Path | None = None
+    def export_actor(
+        self, name: str, *, add_files: Callable[[Path], object] | None = None, checkpoint: Path | None = None
     ) -> None:
-        """As a model of that name in the run directory: the actor as it is, or as a checkpoint has it.
+        """Export the actor as the Hugging Face model `name` in the run directory. Raises SaveFailed.
 
-        `complete` may add files to it. Raises SaveFailed.
+        The weights are those of `checkpoint` if it is given. Otherwise they are the current ones, from this step's
+        checkpoint or else straight from the workers. `add_files` may add to the directory before it gets its name.
         """
-        self._settle()  # A worker has one save under way at a time.
-        actor, run = self.models["actor"], self._directory.path
-        role, step, periods = self._saved_actor(), self.progress.step, self.history
+        self._finish_pending_save()  # A worker has one save under way at a time.
+        run = self._directory.path
+        role_dir: Path | None
         if checkpoint:
             state = read_state(checkpoint)
-            role, step, periods = checkpoint / "actor", state["progress"]["step"], state["history"]
+            role_dir, step, history = checkpoint / "actor", state["progress"]["step"], state["history"]
+        else:
+            role_dir, step, history = self._find_saved_actor(), self.progress.step, self.history
 
-        def fill(target: Path) -> None:
-            source = role or target.with_name("actor")
-            if not role:
-                needs_masters = self._config.export.dtype == "float32" != actor.dtype and not actor.spec.adapter
-                if needs_masters:
-                    actor.checkpointer.save(source)
-                else:
-                    actor.checkpointer.export(source)
-                self._add_tokenizer(source)
-            write_model(source, target, self._config, periods, moves=not role)
-            write_card(target, periods, step, checkpoint.parent if checkpoint else run)
-            complete(target)
+        def create(target: Path) -> None:
+            source = role_dir or self._save_actor_for_export(target.with_name("actor"))
+            export_role(source, target, self._config, history, move_files=not role_dir)
+            write_model_card(target, history, step, checkpoint.parent if checkpoint else run)
+            if add_files:
+                add_files(target)
 
         try:
-            self._directory.write_model(name, fill)
+            self._directory.write_model(name, create)
+        except WorkerLost:
+            raise
         except Exception as error:
-            if isinstance(error, WorkerLost):
-                raise
-            kept = f"{role / MODEL} has the model" if role else "No checkpoint is harmed"
+            fallback = f"{role_dir / MODEL} has the model" if role_dir else "No checkpoint is harmed"
             raise SaveFailed(
-                f"{name} could not be written in {run}: {describe_disk_error(run, error)}. {kept}."
+                f"{name} could not be written in {run}: {describe_disk_error(run, error)}. {fallback}."
             ) from None
 
-    def _failure(self, state: dict[str, Any], error: Exception) -> SaveFailed:
-        step, place = state["progress"]["step"], self._directory.path
-        cause = describe_disk_error(place, error)
-        return SaveFailed(f"Step {step} could not be saved in {place}: {cause}. Earlier checkpoints are unharmed.")
+    def _save_actor_for_export(self, role_dir: Path) -> Path:
+        """Have the workers write as much of the actor's checkpoint as an export needs, and return its directory."""
+        actor = self.models["actor"]
+        is_upcast = self._config.export.dtype == "float32" and actor.dtype != "float32"
+        if is_upcast and not actor.spec.adapter:  # Only the full training state has the master weights.
+            actor.checkpointer.save(role_dir)
+        else:
+            actor.checkpointer.export(role_dir)
+        self._save_tokenizer(role_dir)
+        return role_dir
 
-    def last_saved(self, ending: BaseException | None) -> int | None:
-        """The step of the last checkpoint, once a save that is under way has had its time."""
+    def last_saved(self, run_error: BaseException | None) -> int | None:
+        """Wait for the background save, if there is one, and return the step of the last checkpoint on disk.
+
+        `run_error` is what ended the run, if anything.
+        """
         # A worker that is lost may never finish its part, and a second Ctrl-C means now.
-        patience = _SECONDS_IN_A_HURRY if isinstance(ending, WorkerLost | KeyboardInterrupt) else None
-        pending, self._pending = self._pending, None
+        timeout = _ABORT_TIMEOUT_SECONDS if isinstance(run_error, WorkerLost | KeyboardInterrupt) else None
+        pending, self._pending_save = self._pending_save, None
         with suppress(TimeoutError):
-            if pending and (error := pending.exception(patience)):
+            if pending and (error := pending.exception(timeout)):
                 logger.warning("%s", error)
         return max(checkpoints_in(self._directory.path), default=None)
 
-    def close(self, ending: BaseException | None) -> None:
+    def close(self, run_error: BaseException | None) -> None:
+        """Wait for the background save as long as `run_error` allows, and stop the commit thread."""
         try:
-            self.last_saved(ending)
+            self.last_saved(run_error)
         finally:
             self._abandoned.set()
-            self._committer.shutdown()
+            self._commit_thread.shutdown()

@@ -1,10 +1,13 @@
-"""What a run that an earlier format stored needs, to go on as it began."""
+"""Migrations that let a run of an earlier checkpoint format resume as it began.
+
+These depend on the current command's config or data. `state.read_state` applies those that need only job.json.
+"""
 
 import logging
 from dataclasses import replace
 from typing import Any
 
-from verl_like.checkpoint.history import Period
+from verl_like.checkpoint.history import History, RunSetup
 from verl_like.config import Config, settings
 from verl_like.config.keys import leaves
 from verl_like.sampling.inputs import Inputs
@@ -12,45 +15,56 @@ from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
-
-def hide_environment(periods: list[Period], config: Config) -> None:
-    """Formats before version 3 have the environment's values. Hide those that this command takes from there."""
-    values, written = (
-        to_jsonable({name: value for name, value, _ in leaves(config)}),
-        to_jsonable(settings.as_dict(config)),
-    )
-    for name, value in settings.redacted(values).items():
-        for stored in (each["settings"] for each in periods):
-            if name in stored and stored[name] == value:
-                stored[name] = written[name]
+_FORMAT_1_MAX_FILTERED_ROWS = 10_000  # Format 1 dropped long rows before the shuffle only in datasets up to this size.
 
 
-def with_stored_epoch_size(config: Config, inputs: Inputs, then: Period) -> Inputs:
-    """Format 1 left out an epoch's last, smaller batch of given answers. A run that began so keeps its schedule."""
-    stored, size, rows = then["inputs"], config.data.train_batch_size, inputs.order.epoch_size
-    if (
-        stored["questions"] != [rows, inputs.fingerprint.train_questions]
-        or not stored["epoch_size"] == rows // size * size < rows
-    ):
-        return inputs
-    logger.info("As when this run began, each epoch leaves out the %d rows that do not fill a batch.", rows % size)
-    order = inputs.order.with_full_batches(size)
-    return replace(inputs, order=order, total_steps=config.trainer.total_training_steps or (order.size or 0) // size)
+def hide_environment_values(history: History, config: Config) -> None:
+    """Replace, in place, the stored values that this command takes from the environment by references to it.
 
-
-def skip_to_usable_rows(periods: list[Period], inputs: Inputs, streams: dict[str, dict[str, Any]]) -> None:
-    """Format 1 left the long rows of a large dataset in its order, and passed over them as they came.
-
-    Without them the order is another, so the epoch begins again and no row is missed.
+    Formats before version 3 stored the values themselves.
     """
-    stored, usable = periods[0]["inputs"], len(inputs.order.prompts)
+    resolved = to_jsonable({name: value for name, value, _ in leaves(config)})
+    unresolved = to_jsonable(settings.as_dict(config))
+    for name, value in settings.redacted(resolved).items():
+        for entry in history:
+            stored = entry["settings"]
+            if name in stored and stored[name] == value:
+                stored[name] = unresolved[name]
+
+
+def restore_epoch_size(config: Config, inputs: Inputs, saved: RunSetup) -> Inputs:
+    """Return inputs that drop each epoch's last, smaller batch if the saved run did, so that it keeps its schedule.
+
+    Format 1 dropped that batch of supervised data.
+    """
+    batch_size, num_rows = config.data.train_batch_size, inputs.order.epoch_size
+    if saved["inputs"]["questions"] != [num_rows, inputs.fingerprint.train_questions]:
+        return inputs
+    num_left_over = num_rows % batch_size
+    if not num_left_over or saved["inputs"]["epoch_size"] != num_rows - num_left_over:
+        return inputs
+    logger.info("As when this run began, each epoch leaves out the %d rows that do not fill a batch.", num_left_over)
+    order = inputs.order.with_full_batches(batch_size)
+    total_steps = config.trainer.total_training_steps or (order.size or 0) // batch_size
+    return replace(inputs, order=order, total_steps=total_steps)
+
+
+def restart_epoch_without_long_rows(history: History, inputs: Inputs, streams: dict[str, dict[str, Any]]) -> None:
+    """Move the saved `streams` to the start of their epoch, and update `history`, if the order had long rows in it.
+
+    Format 1 left the long rows of a large dataset in its order, and skipped them as they came. Without them the
+    shuffle gives another order, so the epoch begins again and no row is missed.
+    """
+    stored, fingerprint = history[0]["inputs"], inputs.fingerprint
+    num_usable = len(inputs.order.prompts)
     if (
-        inputs.fingerprint.num_train_rows <= 10_000
-        or usable == inputs.fingerprint.num_train_rows
-        or stored["questions"] != [inputs.fingerprint.num_train_rows, inputs.fingerprint.train_questions]
+        fingerprint.num_train_rows <= _FORMAT_1_MAX_FILTERED_ROWS
+        or num_usable == fingerprint.num_train_rows
+        or stored["questions"] != [fingerprint.num_train_rows, fingerprint.train_questions]
     ):
         return
     logger.info("The rows that are too long are now dropped before the shuffle, so this epoch begins again.")
     for stream in streams.values():
-        stream["position"] = stream["position"] // stored["epoch_size"] * inputs.order.epoch_size
-    stored |= {"questions": [usable, inputs.fingerprint.train_questions], "epoch_size": inputs.order.epoch_size}
+        epoch = stream["position"] // stored["epoch_size"]
+        stream["position"] = epoch * inputs.order.epoch_size
+    stored |= {"questions": [num_usable, fingerprint.train_questions], "epoch_size": inputs.order.epoch_size}

@@ -1,4 +1,4 @@
-"""The files of a run. A checkpoint appears under its name only once it is whole."""
+"""The run directory (`trainer.default_local_dir`): its lock, its records, and the atomic commit of checkpoints."""
 
 import json
 import logging
@@ -12,11 +12,11 @@ from typing import Any
 
 import psutil
 
-from verl_like.checkpoint.history import Period, latest
-from verl_like.checkpoint.manifest import sync
-from verl_like.checkpoint.retention import Retention
-from verl_like.checkpoint.run_files import LEDGER, Backlog, Ledger
-from verl_like.checkpoint.state import Damaged, checkpoints_in, verified_state, write_state
+from verl_like.checkpoint.history import History, get_latest_setup
+from verl_like.checkpoint.manifest import fsync
+from verl_like.checkpoint.retention import RetentionPolicy
+from verl_like.checkpoint.run_files import LEDGER_FILE, FileLedger, WriteQueue
+from verl_like.checkpoint.state import CorruptCheckpoint, checkpoints_in, verify_checkpoint, write_state
 from verl_like.config import Config
 from verl_like.config.files import saved
 from verl_like.config.files.run_config import BEST, CONFIG, FINAL, STAMP, stamp
@@ -38,33 +38,42 @@ from verl_like.tracking.store import TrackingStore
 
 logger = logging.getLogger(__name__)
 
-METRICS, BEST_RECORD = "metrics.jsonl", "best.json"
-_HISTORY, _LATEST = "history.json", "latest_checkpointed_iteration.txt"
-_RECORDS = (CONFIG, METRICS, _HISTORY, "report.html", "rubrics.json")
-_NAMES_AN_INPUT = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
-_MOST_ENDS = 100
+METRICS = "metrics.jsonl"
+BEST_RECORD_FILE = "best.json"
+_HISTORY_FILE = "history.json"
+_LATEST_STEP_FILE = "latest_checkpointed_iteration.txt"
+_RECORD_FILES = (CONFIG, METRICS, _HISTORY_FILE, "report.html", "rubrics.json")
+_INPUT_PATH_KEY = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
+_MAX_RECORDED_ENDS = 100
 
 
 class RunDirectory:
-    """Opening it claims it, and changes nothing in it."""
+    """The directory of one run. Constructing this locks it, and nothing in it changes until `begin`.
+
+    A checkpoint is written as `global_step_N.partial`, and renamed to `global_step_N` only once all of it is on disk.
+    Files that are in the run's way are moved to a `previous_N` backup directory, and never deleted.
+    """
 
     def __init__(self, config: Config) -> None:
-        self._config, self._path = config, Path(config.trainer.default_local_dir).expanduser().absolute()
+        self._config = config
+        self._path = Path(config.trainer.default_local_dir).expanduser().absolute()
         try:
             lock = lock_directory(self._path)
         except OSError as error:
             raise UserError(f"trainer.default_local_dir={self._path} cannot be written: {error.strerror}.") from None
         if not lock:
             raise UserError(f"Another run is using {self._path}. Give this one its own trainer.default_local_dir.")
-        self._lock, self._inputs = lock, _input_paths(config)
-        self._retention = Retention(config.trainer, list(self._inputs))
-        self._ledger, self._backlog = Ledger(lambda: self.path), Backlog()
-        self._history: dict[str, Any] = {"state": "running", "ends": [], "periods": []}
+        self._lock = lock
+        self._input_paths = _find_input_paths(config)
+        self._retention = RetentionPolicy(config.trainer, list(self._input_paths))
+        self._ledger = FileLedger(lambda: self.path)
+        self._write_queue = WriteQueue()
+        self._history_record: dict[str, Any] = {"state": "running", "ends": [], "periods": []}
         self._partial_inode = 0
 
     @property
     def path(self) -> Path:
-        """It follows a directory that is renamed while the run lasts."""
+        """The directory's current path. If it is renamed during the run, it is found again by the open lock file."""
         with suppress(OSError, ValueError):
             if os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._path / Path(self._lock.name).name)):
                 return self._path
@@ -74,121 +83,149 @@ class RunDirectory:
                     self._path = Path(file.path).parent
         return self._path
 
-    def find_checkpoint(self, is_restart: bool = False) -> tuple[Path | None, dict[str, Any]]:
-        """The one to resume from, if any, with its state.
+    @property
+    def dumps(self) -> Path | None:
+        """Where each step's samples are dumped, if anywhere. It may lie outside the run directory."""
+        configured = self._config.trainer.rollout_data_dir
+        return Path(configured).expanduser().absolute() if configured else None
 
-        After a restart, the checkpoints here are this run's own, whatever it first started from.
+    def find_resume_checkpoint(self, is_restart: bool = False) -> tuple[Path | None, dict[str, Any]]:
+        """Return the checkpoint to resume from and its state, or `(None, {})` to start from the beginning.
+
+        After a restart of the workers, the checkpoints here are this run's own, so the last of them takes precedence
+        over `trainer.resume_mode`.
         """
-        trainer, own = self._config.trainer, list(checkpoints_in(self.path).values())
-        found: tuple[Path | None, dict[str, Any]]
-        if trainer.resume_mode == "auto" or (is_restart and own):
-            found = _last_whole(own)
+        trainer = self._config.trainer
+        own_checkpoints = list(checkpoints_in(self.path).values())
+        if trainer.resume_mode == "auto" or (is_restart and own_checkpoints):
+            checkpoint, state = _find_last_intact(own_checkpoints)
+        elif trainer.resume_mode == "resume_path":
+            checkpoint, state = self._resolve_resume_path(str(trainer.resume_from_path), own_checkpoints)
         else:
-            is_named = trainer.resume_mode == "resume_path"
-            found = self._named(str(trainer.resume_from_path), own) if is_named else (None, {})
-        if not trainer.val_only:  # Before any model loads. One that only validates may never begin.
-            step = found[1]["progress"]["step"] if found[0] else 0
-            self._check_inputs(self._outdated(found[0], step, is_restart))
-        return found
+            checkpoint, state = None, {}
+        # `begin` checks this too, but only after the models have loaded. A run that only validates may never begin.
+        if not trainer.val_only:
+            step = state["progress"]["step"] if checkpoint else 0
+            self._check_inputs_survive(self._find_outdated(checkpoint, step, is_restart))
+        return checkpoint, state
 
-    def _named(self, given: str, own: list[Path]) -> tuple[Path | None, dict[str, Any]]:
-        """If the run went on from it and has since pruned it, the run's last."""
-        if (named := Path(given).expanduser().absolute()).exists():
-            return _last_whole([named])
+    def _resolve_resume_path(self, resume_path: str, own_checkpoints: list[Path]) -> tuple[Path | None, dict[str, Any]]:
+        """Return the named checkpoint or, if this run continued from it and has since pruned it, the run's last."""
+        named = Path(resume_path).expanduser().absolute()
+        if named.exists():
+            return _find_last_intact([named])
         step = named.name.removeprefix("global_step_")
-        if own and step.isdecimal() and int(step) < max(checkpoints_in(self.path)):
-            checkpoint, state = _last_whole(own)
-            was_named = latest(state["history"])["settings"]["trainer.resume_from_path"] == given
+        if own_checkpoints and step.isdecimal() and int(step) < max(checkpoints_in(self.path)):
+            checkpoint, state = _find_last_intact(own_checkpoints)
+            was_named = get_latest_setup(state["history"])["settings"]["trainer.resume_from_path"] == resume_path
             if was_named or named.parent.resolve() == self.path.resolve():
                 logger.warning("%s is gone, and the run has gone on since. Its last checkpoint is used.", named)
                 return checkpoint, state
-        raise UserError(f"trainer.resume_from_path={given} does not exist. Name a global_step_N that does.")
+        raise UserError(f"trainer.resume_from_path={resume_path} does not exist. Name a global_step_N that does.")
 
-    def _check_inputs(self, outdated: list[Path]) -> None:
-        for doomed in (self.path / FINAL, self.path / BEST, *outdated):
-            for path, name in self._inputs.items():
-                if path.is_relative_to(doomed.parent.resolve() / doomed.name):
+    def _check_inputs_survive(self, outdated: list[Path]) -> None:
+        """Refuse a run that would move or replace one of its own inputs."""
+        for replaced in (self.path / FINAL, self.path / BEST, *outdated):
+            for path, key in self._input_paths.items():
+                if path.is_relative_to(replaced.parent.resolve() / replaced.name):
                     raise UserError(
-                        f"{name} names {path}, which this run would move away or replace. Use a new "
+                        f"{key} names {path}, which this run would move away or replace. Use a new "
                         "trainer.default_local_dir or trainer.rollout_data_dir, or copy it elsewhere."
                     )
 
-    def _continues(self, checkpoint: Path | None) -> bool:
+    def _is_own_checkpoint(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and checkpoint.parent.samefile(self.path)
 
-    def _outdated(self, checkpoint: Path | None, step: int, is_restart: bool) -> list[Path]:
-        """What bears one of the run's names, and is another run's, a user's or a later step's."""
-        run, continues = self.path, self._continues(checkpoint)
-        found = [path for number, path in checkpoints_in(run).items() if not continues or number > step]
-        if is_new := not (continues or is_restart):
-            found += [*(run / name for name in (*_RECORDS, _LATEST, LEDGER, STAMP)), *TrackingStore(run).files()]
-        by_step = [(run / "validation_samples", r"(\d+)\.jsonl"), (run / "profile", r"step_(\d+)\.json\.gz")]
-        by_step += [(self.dumps, r"(\d+)\.jsonl")] if self.dumps else []
-        later = [path for place in by_step for at, path in _numbered(*place) if is_new or at > step]
-        if found and (is_new or self.best_record().get("step", 0) > step):
-            found.append(run / BEST)
-        # What a killed run wrote after its last checkpoint is about to be written again. Its best model stays its best.
-        return [*found, run / FINAL, *later] if found else [path for path in later if not self._ledger.is_ours(path)]
+    def _find_outdated(self, checkpoint: Path | None, step: int, is_restart: bool) -> list[Path]:
+        """List the paths that this run may write, and that belong to another run, a user, or a step after `step`."""
+        run = self.path
+        continues = self._is_own_checkpoint(checkpoint)
+        is_new_run = not (continues or is_restart)
+        outdated = [path for saved_step, path in checkpoints_in(run).items() if not continues or saved_step > step]
+        if is_new_run:
+            outdated += [run / name for name in (*_RECORD_FILES, _LATEST_STEP_FILE, LEDGER_FILE, STAMP)]
+            outdated += TrackingStore(run).files()
+        step_files = [path for file_step, path in self._list_step_files() if is_new_run or file_step > step]
+        if not outdated:
+            # The run goes on from its last checkpoint. What it wrote after that is about to be written again, and its
+            # best model is still its best.
+            return [path for path in step_files if not self._ledger.is_unmodified(path)]
+        if is_new_run or self.read_best_record().get("step", 0) > step:
+            outdated.append(run / BEST)
+        return [*outdated, run / FINAL, *step_files]
 
-    def best_record(self) -> dict[str, Any]:
-        """What `best_model` says of itself. Nothing, if it has none."""
+    def _list_step_files(self) -> list[tuple[int, Path]]:
+        """List the validation samples, profiles and sample dumps, each with its step."""
+        files = _list_numbered(self.path / "validation_samples", r"(\d+)\.jsonl")
+        files += _list_numbered(self.path / "profile", r"step_(\d+)\.json\.gz")
+        if self.dumps:
+            files += _list_numbered(self.dumps, r"(\d+)\.jsonl")
+        return files
+
+    def read_best_record(self) -> dict[str, Any]:
+        """Read the step and score that `best_model` stores. The result is empty if there are none."""
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / BEST / BEST_RECORD).read_text()))
+            return dict(json.loads((self.path / BEST / BEST_RECORD_FILE).read_text()))
         return {}
 
-    @property
-    def dumps(self) -> Path | None:
-        given = self._config.trainer.rollout_data_dir
-        return Path(given).expanduser().absolute() if given else None
-
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
-        """Make the directory end at `step`. All that is outdated is moved aside."""
-        run, continues = self.path, self._continues(checkpoint)
+        """Prepare the directory for a run that continues after `step`: back up what is outdated, and trim the rest."""
+        run = self.path
+        continues = self._is_own_checkpoint(checkpoint)
         try:
             clean_stale_staging(run / BEST)
-            outdated = list(dict.fromkeys(self._outdated(checkpoint, step, is_restart)))
-            self._check_inputs(outdated)
-            inside = [path for path in outdated if path.is_relative_to(run)]
-            move_to_backup(inside, run, copies=[run / name for name in _RECORDS if run / name not in inside])
-            if self.dumps:
-                self.dumps.mkdir(parents=True, exist_ok=True)
-                move_to_backup([path for path in outdated if not path.is_relative_to(run)], self.dumps)
-            self._ledger = Ledger(lambda: self.path)
-            for _, partial in _numbered(run, r"global_step_(\d+)\.partial"):
+            outdated = list(dict.fromkeys(self._find_outdated(checkpoint, step, is_restart)))
+            self._check_inputs_survive(outdated)
+            self._back_up(outdated)
+            self._ledger = FileLedger(lambda: self.path)  # Its file may have gone to the backup.
+            for _, partial in _list_numbered(run, r"global_step_(\d+)\.partial"):
                 shutil.rmtree(partial, ignore_errors=True)
             self._replace_metrics(
                 [line for line in read_step_records(run / METRICS) if continues and line["step"] <= step]
             )
             if continues:
-                write_text(run / _LATEST, str(step), always_replace)
+                write_text(run / _LATEST_STEP_FILE, str(step), always_replace)
                 self._retention.prune(run)  # A kill may have come between a save and its pruning.
             if not (run / CONFIG).exists():
                 self._write_config()
         except OSError as error:
-            place = Path(error.filename or run)
+            path = Path(error.filename or run)
             raise UserError(
-                f"The run cannot begin, since {place} cannot be written: {describe_disk_error(place, error)}."
+                f"The run cannot begin, since {path} cannot be written: {describe_disk_error(path, error)}."
             ) from None
         with suppress(OSError, ValueError, KeyError, TypeError):
-            self._history["ends"] = list(json.loads((run / _HISTORY).read_text())["ends"])
+            self._history_record["ends"] = list(json.loads((run / _HISTORY_FILE).read_text())["ends"])
 
-    def record(self, periods: list[Period]) -> None:
-        """Say that the run is under way, and what its weights have been trained on and with."""
-        self._history |= {"state": "running", "periods": periods}
+    def _back_up(self, outdated: list[Path]) -> None:
+        """Move outdated paths to a backup directory, with copies of the records that describe them."""
+        run = self.path
+        inside = [path for path in outdated if path.is_relative_to(run)]
+        move_to_backup(inside, run, copies=[run / name for name in _RECORD_FILES if run / name not in inside])
+        if self.dumps:
+            self.dumps.mkdir(parents=True, exist_ok=True)
+            move_to_backup([path for path in outdated if not path.is_relative_to(run)], self.dumps)
+
+    def record(self, history: History) -> None:
+        """Write to history.json that the run is under way, and which settings and inputs have trained its weights."""
+        self._history_record |= {"state": "running", "periods": history}
         self._write_history()
 
     def record_config(self) -> None:
-        self._backlog.add(self.path / CONFIG, self._write_config)
+        """Write this command's config to config.yaml."""
+        self._write_queue.submit(self.path / CONFIG, self._write_config)
 
     def record_end(self, state: str, step: int, reason: str) -> None:
+        """Write to history.json how this command ended. An end that repeats the one before is not added again."""
         end = {
             "state": state,
             "step": step,
             "checkpoint": max(checkpoints_in(self.path), default=None),
             "reason": reason,
         }
-        ends = self._history["ends"] if self._history["ends"][-1:] == [end] else [*self._history["ends"], end]
-        self._history |= {"state": state, "ends": ends[-_MOST_ENDS:]}
+        ends = self._history_record["ends"]
+        if ends[-1:] != [end]:
+            ends = [*ends, end]
+        self._history_record |= {"state": state, "ends": ends[-_MAX_RECORDED_ENDS:]}
         self._write_history()
 
     def _write_config(self) -> None:
@@ -197,97 +234,105 @@ class RunDirectory:
 
     def _write_history(self) -> None:
         def write() -> None:
-            write_text(
-                self.path / _HISTORY,
-                json.dumps(self._history, indent=1) + "\n",
-                replace_if_starts_with('{\n "state": '),
-            )
+            text = json.dumps(self._history_record, indent=1) + "\n"
+            write_text(self.path / _HISTORY_FILE, text, replace_if_starts_with('{\n "state": '))
 
-        self._backlog.add(self.path / _HISTORY, write)
+        self._write_queue.submit(self.path / _HISTORY_FILE, write)
 
     def add_metrics(self, step: int, values: dict[str, Any], amends: bool = False) -> None:
-        """With `amends`, to the line that the step has already."""
+        """Append a step's line to metrics.jsonl or, with `amends`, add the values to the line that it already has."""
 
-        def write() -> None:
-            if not amends:
-                return append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
+        def append() -> None:
+            append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
+
+        def amend() -> None:
             lines = {line["step"]: line for line in read_step_records(self.path / METRICS)}
             lines[step] = lines.get(step, {"step": step}) | values
             self._replace_metrics(lines.values())
 
-        self._backlog.add(self.path / METRICS, write)
+        self._write_queue.submit(self.path / METRICS, amend if amends else append)
 
     def _replace_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines), always_replace)
 
     def write(self, path: Path, content: bytes) -> None:
-        """A file of a step's, here or elsewhere."""
-        self._backlog.add(path, lambda: self._ledger.write(path, content), len(content))
+        """Write one of a step's files, in this directory or elsewhere. If the disk is full, it is written later."""
+        self._write_queue.submit(path, lambda: self._ledger.write(path, content), len(content))
 
     def start_checkpoint(self, step: int) -> Path:
-        """The directory to fill, and then to `commit`."""
-        self._backlog.flush()
+        """Create an empty `global_step_N.partial`, for the caller to fill and pass to `commit_checkpoint`."""
+        self._write_queue.flush()
         partial = self.path / f"global_step_{step}.partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         self._partial_inode = partial.stat().st_ino
         return partial
 
-    def commit(self, partial: Path, state: dict[str, Any]) -> Path:
+    def commit_checkpoint(self, partial: Path, state: dict[str, Any]) -> Path:
+        """Write job.json, flush the checkpoint to disk, rename it to the path that is returned, and prune old ones."""
         if partial.stat().st_ino != self._partial_inode:
             raise OSError("its directory was moved meanwhile")
         write_state(partial, state)
-        if (metrics := self.path / METRICS).exists():
-            sync(metrics)
-        final = partial.rename(partial.with_suffix(""))
-        with suppress(OSError):  # Resuming does not read it.
-            write_text(self.path / _LATEST, str(state["progress"]["step"]), always_replace)
-        sync(self.path)
+        if (metrics := self.path / METRICS).exists():  # A resume does not log these steps again.
+            fsync(metrics)
+        checkpoint = partial.rename(partial.with_suffix(""))
+        with suppress(OSError):  # Resuming does not read this file.
+            write_text(self.path / _LATEST_STEP_FILE, str(state["progress"]["step"]), always_replace)
+        fsync(self.path)
         self._retention.prune(self.path)
-        return final
+        return checkpoint
 
-    def write_model(self, name: str, fill: Callable[[Path], None]) -> None:
-        """`fill` makes the directory that it is given. An older one stays until then, or is set aside if edited."""
-        with atomic_write(final := self.path / name, self._ledger.is_ours) as new:
-            fill(new)
-            for path in new.rglob("*"):
-                sync(path)
-            self._ledger.record(new, final)
+    def write_model(self, name: str, create: Callable[[Path], None]) -> None:
+        """Write the model directory `name` atomically. `create` must make the directory whose path it is passed.
+
+        An older model of that name stays until the new one is on disk, and is backed up if a user has edited it.
+        """
+        destination = self.path / name
+        with atomic_write(destination, self._ledger.is_unmodified) as staged:
+            create(staged)
+            for path in staged.rglob("*"):
+                fsync(path)
+            self._ledger.record(staged, destination)
 
     def close(self) -> None:
-        self._backlog.close()
+        """Retry the queued writes a last time, and release the lock."""
+        self._write_queue.close()
         self._lock.close()
 
 
-def _last_whole(checkpoints: list[Path]) -> tuple[Path | None, dict[str, Any]]:
-    faults: list[str] = []
+def _find_last_intact(checkpoints: list[Path]) -> tuple[Path | None, dict[str, Any]]:
+    """Return the last checkpoint that passes verification, with its state. If all are corrupt, that is an error."""
+    problems: list[str] = []
     for checkpoint in reversed(checkpoints):
         try:
-            state = verified_state(checkpoint)
-        except Damaged as fault:
-            faults.append(f"{checkpoint} is damaged: {fault}.")
+            state = verify_checkpoint(checkpoint)
+        except CorruptCheckpoint as error:
+            problems.append(f"{checkpoint} is damaged: {error}.")
             continue
-        for fault_found in faults:
-            logger.warning("%s An earlier one is used.", fault_found)
+        for problem in problems:
+            logger.warning("%s An earlier one is used.", problem)
         return checkpoint, state
-    if faults:
+    if problems:
         raise UserError(
-            f"Cannot resume. {' '.join(faults)} Name another with trainer.resume_from_path, or set "
+            f"Cannot resume. {' '.join(problems)} Name another with trainer.resume_from_path, or set "
             "trainer.resume_mode=disable."
         )
     return None, {}
 
 
-def _numbered(directory: Path, pattern: str) -> Iterable[tuple[int, Path]]:
+def _list_numbered(directory: Path, pattern: str) -> list[tuple[int, Path]]:
+    """List the entries whose names match `pattern`, each with the number in the pattern's first group."""
     paths = sorted(directory.iterdir()) if directory.is_dir() else []
-    return [(int(found[1]), path) for path in paths if (found := re.fullmatch(pattern, path.name))]
+    return [(int(match[1]), path) for path in paths if (match := re.fullmatch(pattern, path.name))]
 
 
-def _input_paths(config: Config) -> dict[Path, str]:
-    """The files and directories that the run reads, each with a key that names it."""
-    found: dict[Path, str] = {}
-    for name, value, _ in leaves(config):
-        for each in (value if isinstance(value, list) else [value]) if _NAMES_AN_INPUT.fullmatch(name) else ():
-            if each and os.path.exists(path := os.path.expanduser(each)):
-                found.setdefault(Path(path).resolve(), name)
-    return found
+def _find_input_paths(config: Config) -> dict[Path, str]:
+    """Return the files and directories that the run reads, each with a config key that names it."""
+    keys_by_path: dict[Path, str] = {}
+    for key, value, _ in leaves(config):
+        if not _INPUT_PATH_KEY.fullmatch(key):
+            continue
+        for location in value if isinstance(value, list) else [value]:
+            if location and os.path.exists(path := os.path.expanduser(location)):
+                keys_by_path.setdefault(Path(path).resolve(), key)
+    return keys_by_path

@@ -1,4 +1,4 @@
-"""Which files a run wrote, and those of its steps that wait for room on the disk."""
+"""Writing a run's small files safely: a ledger of those that it wrote, and a queue that retries failed writes."""
 
 import json
 import logging
@@ -7,90 +7,108 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from verl_like.checkpoint.manifest import digest
+from verl_like.checkpoint.manifest import digest_file
 from verl_like.output import append_line, atomic_write, describe_disk_error
 
 logger = logging.getLogger(__name__)
 
-LEDGER = ".written.jsonl"
-_BYTES_COMPARED, _MOST_BYTES_HELD = 2**26, 2**30
+LEDGER_FILE = ".written.jsonl"
+_MAX_DIGEST_BYTES = 2**26
+_MAX_QUEUED_BYTES = 2**30
+
+_LedgerEntry = tuple[str, int, int]  # A file's path, size and checksum.
 
 
-class Ledger:
-    """The digests of the files that the run wrote and a user may edit or replace. `root` gives the run's directory."""
+class FileLedger:
+    """The digests of the files that the run wrote, which tell them from files that a user has edited or replaced.
 
-    def __init__(self, root: Callable[[], Path]) -> None:
-        self._root = root
-        self._entries: set[tuple[str, int, int]] = set()
+    The run overwrites its own files, and backs up any other. `get_root` returns the run directory's path.
+    """
+
+    def __init__(self, get_root: Callable[[], Path]) -> None:
+        self._get_root = get_root
+        self._entries: set[_LedgerEntry] = set()
         with suppress(OSError):
-            for line in (root() / LEDGER).read_bytes().splitlines():
+            for line in (get_root() / LEDGER_FILE).read_bytes().splitlines():
                 with suppress(ValueError, TypeError):
                     self._entries.add(tuple(json.loads(line)))
 
-    def is_ours(self, path: Path) -> bool:
-        """A file that is as the run wrote it, or a directory of such files."""
-        return all(entry in self._entries for entry in self._entries_of(path, path))
+    def is_unmodified(self, path: Path) -> bool:
+        """Whether `path` is a file that is as the run wrote it, or a directory of only such files."""
+        return all(entry in self._entries for entry in self._build_entries(path, path))
 
-    def record(self, new: Path, path: Path) -> None:
-        """`new` is about to become `path`."""
-        for entry in self._entries_of(new, path):
+    def record(self, staged: Path, destination: Path) -> None:
+        """Record a file or directory that is about to be renamed from `staged` to `destination`."""
+        for entry in self._build_entries(staged, destination):
             if entry not in self._entries:
-                append_line(self._root() / LEDGER, entry)
+                append_line(self._get_root() / LEDGER_FILE, entry)
                 self._entries.add(entry)
 
     def write(self, path: Path, content: bytes) -> None:
-        with atomic_write(path, self.is_ours) as new:
-            new.write_bytes(content)
-            self.record(new, path)
+        """Write a file atomically, and record it. What it replaces is backed up unless the run wrote that."""
+        with atomic_write(path, self.is_unmodified) as staged:
+            staged.write_bytes(content)
+            self.record(staged, path)
 
-    def _entries_of(self, source: Path, path: Path) -> list[tuple[str, int, int]]:
-        root, entries = self._root(), []
+    def _build_entries(self, source: Path, destination: Path) -> list[_LedgerEntry]:
+        """Digest the files at `source`, under the names that they have at `destination`."""
+        root = self._get_root()
+        entries = []
         for file in filter(Path.is_file, (source, *source.rglob("*"))):
-            place = path.absolute() / file.relative_to(source)
-            size, checksum = digest(file, _BYTES_COMPARED)
-            entries.append((str(place.relative_to(root) if place.is_relative_to(root) else place), size, checksum))
+            path = destination.absolute() / file.relative_to(source)
+            if path.is_relative_to(root):
+                path = path.relative_to(root)
+            size, checksum = digest_file(file, _MAX_DIGEST_BYTES)
+            entries.append((str(path), size, checksum))
         return entries
 
 
 @dataclass
-class _Write:
+class _QueuedWrite:
     path: Path
-    run: Callable[[], None]
-    size: int
+    write: Callable[[], None]
+    num_bytes: int
 
 
-class Backlog:
-    """A write that fails is held in memory, and tried again with each later one. So a full disk ends no run."""
+class WriteQueue:
+    """Holds each write that fails in memory, and retries it with each later one, so that a full disk ends no run."""
 
     def __init__(self) -> None:
-        self._writes: list[_Write] = []
-        self._failing: set[Path] = set()  # Directories.
+        self._writes: list[_QueuedWrite] = []
+        self._failing_directories: set[Path] = set()
 
-    def add(self, path: Path, write: Callable[[], None], size: int = 0) -> None:
-        self._writes.append(_Write(path, write, size))
+    def submit(self, path: Path, write: Callable[[], None], num_bytes: int = 0) -> None:
+        """Call `write` now or, if it fails, later. Past a limit on memory, the oldest with `num_bytes` are dropped."""
+        self._writes.append(_QueuedWrite(path, write, num_bytes))
         self.flush()
-        while sum(each.size for each in self._writes) > _MOST_BYTES_HELD:
-            self._writes.remove(dropped := next(each for each in self._writes if each.size))
-            logger.warning("%s is given up: over %d GiB wait for the disk.", dropped.path, _MOST_BYTES_HELD >> 30)
+        while sum(queued.num_bytes for queued in self._writes) > _MAX_QUEUED_BYTES:
+            dropped = next(queued for queued in self._writes if queued.num_bytes)
+            self._writes.remove(dropped)
+            logger.warning("%s is given up: over %d GiB wait for the disk.", dropped.path, _MAX_QUEUED_BYTES >> 30)
 
     def flush(self) -> None:
-        failing, left = set[Path](), []
-        for each in self._writes:
+        """Try the queued writes in order. After a failure, the later ones in that directory wait too."""
+        failing: set[Path] = set()
+        remaining = []
+        for queued in self._writes:
+            directory = queued.path.parent
+            if directory in failing:  # Appended lines must stay in order.
+                remaining.append(queued)
+                continue
             try:
-                if each.path.parent not in failing:  # Lines stay in order.
-                    each.run()
-                    continue
+                queued.write()
             except OSError as error:
-                failing.add(each.path.parent)
-                if each.path.parent not in self._failing:
-                    fault = describe_disk_error(each.path, error)
-                    logger.warning("%s cannot be written: %s. It is kept until there is room.", each.path, fault)
-            left.append(each)
-        for directory in self._failing - failing:
+                failing.add(directory)
+                remaining.append(queued)
+                if directory not in self._failing_directories:
+                    reason = describe_disk_error(queued.path, error)
+                    logger.warning("%s cannot be written: %s. It is kept until there is room.", queued.path, reason)
+        for directory in self._failing_directories - failing:
             logger.info("All that waited for %s is now written.", directory)
-        self._writes, self._failing = left, failing
+        self._writes, self._failing_directories = remaining, failing
 
     def close(self) -> None:
+        """Try the queued writes a last time, and warn of those that still fail."""
         self.flush()
-        if paths := list(dict.fromkeys(str(each.path) for each in self._writes)):
+        if paths := list(dict.fromkeys(str(queued.path) for queued in self._writes)):
             logger.warning("The run ends with %d file(s) not written in full, such as %s.", len(paths), paths[0])
