@@ -1,4 +1,4 @@
-"""Several LoRA runs on one base model."""
+"""Multi-tenant LoRA: several runs on one base model."""
 
 from dataclasses import replace
 
@@ -27,8 +27,8 @@ RUNS = {
 
 
 @pytest.fixture
-def hosted(run, tmp_path):
-    """Admits a run, and returns it."""
+def add_tenant(run, tmp_path):
+    """A function that writes a tenant's run.yaml, and returns its run."""
 
     def admit(name, settings):
         (directory := tmp_path / "runs" / name).mkdir(parents=True, exist_ok=True)
@@ -43,11 +43,11 @@ def host(run, *more):
     run_host(run.overrides(f"host.directory={directory}", "host.stay=false", "trainer.rollout_data_dir=null", *more))
 
 
-def adapter(run):
+def load_adapter(run):
     return safetensors.torch.load_file(run.directory / "final_model/lora_adapter/adapter_model.safetensors")
 
 
-def function(tmp_path, name, body):
+def write_reward_function(tmp_path, name, body):
     (tmp_path / f"{name}.py").write_text(f"import os, pathlib\ndef compute_score(solution_str):\n    {body}\n")
     return {
         "model.lora_rank": 2,
@@ -65,27 +65,30 @@ def function(tmp_path, name, body):
         ),
     ],
 )
-def test_two_runs_end_as_they_would_alone_while_a_third_is_evicted(run, hosted, tmp_path, where):
+def test_two_runs_end_as_they_would_alone_while_a_third_is_evicted(run, add_tenant, tmp_path, where):
     own = {"data.train_files": str(write_lines(tmp_path / "own.jsonl", [row(word[::-1]) for word in WORDS]))}
     settings = {**RUNS, "second": RUNS["second"] | own}
-    together = {name: hosted(name, each) for name, each in settings.items()}
-    failing = hosted(
-        "failing", function(tmp_path, "fails", f"return 1 / (not os.path.exists('{tmp_path}/runs/first/config.yaml'))")
+    together = {name: add_tenant(name, each) for name, each in settings.items()}
+    failing = add_tenant(
+        "failing",
+        write_reward_function(
+            tmp_path, "fails", f"return 1 / (not os.path.exists('{tmp_path}/runs/first/config.yaml'))"
+        ),
     )
     host(run, *where)
     for name, each in settings.items():
         alone = Run(tmp_path / name, run.model, run.device).train(*(f"{key}={value}" for key, value in each.items()))
-        expected = adapter(alone)
-        torch.testing.assert_close(adapter(together[name]), expected, atol=1e-4, rtol=0)
+        expected = load_adapter(alone)
+        torch.testing.assert_close(load_adapter(together[name]), expected, atol=1e-4, rtol=0)
         assert all(value.abs().max() > 1e-2 for value in expected.values())
         assert list(together[name].metrics) == list(alone.metrics)
     assert "ZeroDivisionError" in (failing.directory / "evicted.txt").read_text()
     assert [path.parent.name for path in tmp_path.glob("runs/*/evicted.txt")] == ["failing"]
 
 
-def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, hosted, tmp_path, monkeypatch):
+def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, add_tenant, tmp_path, monkeypatch):
     early, steps, bases, step = (
-        hosted("early", RUNS["first"] | {"trainer.total_training_steps": 9}),
+        add_tenant("early", RUNS["first"] | {"trainer.total_training_steps": 9}),
         [],
         [],
         FSDPEngine.step,
@@ -94,7 +97,7 @@ def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, hosted, t
     def stepping(self, lr):
         steps.append(self._adapter.rank)
         if len(steps) == 1:
-            hosted("late", RUNS["second"] | {"rollout.max_staleness": 1})
+            add_tenant("late", RUNS["second"] | {"rollout.max_staleness": 1})
         if len(steps) == 4:
             (early.directory / "run.yaml").unlink()
         bases.append({local_shard(p).data_ptr() for p in self._model.parameters() if not p.requires_grad})
@@ -104,29 +107,33 @@ def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, hosted, t
     host(run)
     assert steps == [4, 4, 2, 4, 2, 2, 2] and all(each == bases[0] for each in bases)
     assert early.role(3).is_dir() and not (early.directory / "final_model").exists()
-    hosted("early", RUNS["first"] | {"trainer.total_training_steps": 4})
+    add_tenant("early", RUNS["first"] | {"trainer.total_training_steps": 4})
     host(run)
     assert steps[7:] == [4] and list(early.metrics) == [1, 2, 3, 4]
 
 
-def test_a_run_that_cannot_work_is_told_why(run, hosted, tmp_path):
+def test_a_run_that_cannot_work_is_evicted_with_the_reason(run, add_tenant, tmp_path):
     reasons = {
-        "3 steps in a row gave no gradient": function(tmp_path, "flat", "return 1"),
+        "3 steps in a row gave no gradient": write_reward_function(tmp_path, "flat", "return 1"),
         "model.dtype is the host's": {"model.lora_rank": 2, "model.dtype": "bfloat16"},
         "Set model.lora_rank": {"rollout.n": 2},
         "Unknown key modle": {"modle": 1},
         "take text of up to 522 tokens": {"model.lora_rank": 2, "data.max_response_length": 600},
     }
-    runs = {reason: hosted(str(number), each) for number, (reason, each) in enumerate(reasons.items())}
+    runs = {reason: add_tenant(str(number), each) for number, (reason, each) in enumerate(reasons.items())}
     host(run, "host.max_useless_steps=3")
     for reason, each in runs.items():
         assert reason in (each.directory / "evicted.txt").read_text()
     assert runs["3 steps in a row gave no gradient"].role(3).is_dir()
 
 
-def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, hosted, tmp_path, monkeypatch, capsys):
-    live, steps, step = hosted("live", {"model.lora_rank": 2, "trainer.total_training_steps": 5}), [], FSDPEngine.step
-    (hosted("deep", {}).directory / "run.yaml").write_text("a: " + "[" * 200 + "]" * 200)
+def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, add_tenant, tmp_path, monkeypatch, capsys):
+    live, steps, step = (
+        add_tenant("live", {"model.lora_rank": 2, "trainer.total_training_steps": 5}),
+        [],
+        FSDPEngine.step,
+    )
+    (add_tenant("deep", {}).directory / "run.yaml").write_text("a: " + "[" * 200 + "]" * 200)
 
     def stepping(self, lr):
         steps.append(lr)
@@ -143,16 +150,16 @@ def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, hosted,
 
 
 @pytest.mark.cluster
-def test_runs_that_come_and_go_leave_no_descriptor_or_thread(run, hosted, monkeypatch):
+def test_runs_that_come_and_go_leave_no_descriptor_or_thread(run, add_tenant, monkeypatch):
     held, step = [], FSDPEngine.step
 
     def stepping(self, lr):
         held.append((psutil.Process().num_fds(), psutil.Process().num_threads()))
         if len(held) < 5:
-            hosted(str(len(held)), {"model.lora_rank": 2})
+            add_tenant(str(len(held)), {"model.lora_rank": 2})
         return step(self, lr)
 
     monkeypatch.setattr(FSDPEngine, "step", stepping)
-    hosted("0", {"model.lora_rank": 2})
+    add_tenant("0", {"model.lora_rank": 2})
     host(run)
     assert len(held) == 5 and held[4][0] <= held[1][0] and held[4][1] <= held[1][1] + 1, held

@@ -1,4 +1,4 @@
-"""`verl-like serve`, through OpenAI's own client, and as a trainer's pool."""
+"""`verl-like serve`, through OpenAI's own client, and as a trainer's remote rollout."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 
 from tests.support import engines, oracle, scripted, tiny
-from tests.support.servers import Served, name_server
+from tests.support.servers import ServerProcess, dns_server
 from tests.support.staleness import STAGGERED, assert_drawn_by_their_versions, assert_each_prompt_once_an_epoch
 from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError
@@ -36,22 +36,22 @@ QUESTION = [{"role": "user", "content": "a cat"}]
 @pytest.fixture(scope="module")
 def started(tmp_path_factory, model_path):
     settings = ["serve.model_name=tiny", "serve.max_length=300", "serve.max_request_megabytes=0.01"]
-    with Served(model_path(), tmp_path_factory.mktemp("serve") / "log", *settings, token=TOKEN) as served:
+    with ServerProcess(model_path(), tmp_path_factory.mktemp("serve") / "log", *settings, token=TOKEN) as served:
         yield served
 
 
 @pytest.fixture
 def server(started, model_path, monkeypatch):
-    """With the model's own weights, whatever the last test sent."""
+    """The shared server, reset to the model's own weights, whatever the last test sent."""
     monkeypatch.setenv("VERL_LIKE_TOKEN", TOKEN)
     assert send(started, Path(model_path(), "model.safetensors").read_bytes()).status_code == 200
     return started
 
 
 def send(server, content, **settings):
-    answer = httpx2.put(f"{server.url}/v1/weights/an-update/0", content=content, headers=AUTHORIZED)
-    if answer.status_code != 200:
-        return answer
+    response = httpx2.put(f"{server.url}/v1/weights/an-update/0", content=content, headers=AUTHORIZED)
+    if response.status_code != 200:
+        return response
     return httpx2.post(f"{server.url}/v1/weights/an-update", json=settings, headers=AUTHORIZED)
 
 
@@ -67,20 +67,20 @@ def test_openais_client_gets_what_transformers_would(server, model_path):
     model, tokenizer, api = oracle.load(model_path()), tiny.tokenizer(), client(server)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
     greedy = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    text, asked = tokenizer.decode(greedy, skip_special_tokens=True), {"messages": QUESTION, "temperature": 0}
-    reply = api.chat.completions.create(model="tiny", max_tokens=12, **asked)
+    text, request = tokenizer.decode(greedy, skip_special_tokens=True), {"messages": QUESTION, "temperature": 0}
+    reply = api.chat.completions.create(model="tiny", max_tokens=12, **request)
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (text, len(greedy))
-    chunks = api.chat.completions.create(model="tiny", max_tokens=12, stream=True, stop=[text[-2:]], **asked)
+    chunks = api.chat.completions.create(model="tiny", max_tokens=12, stream=True, stop=[text[-2:]], **request)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == text.partition(text[-2:])[0]
 
-    asked = {"model": "tiny", "prompt": ["an ox", "yak"], "n": 2, "seed": 3, "logprobs": 0, "echo": True}
-    choices = api.completions.create(**asked).choices
+    request = {"model": "tiny", "prompt": ["an ox", "yak"], "n": 2, "seed": 3, "logprobs": 0, "echo": True}
+    choices = api.completions.create(**request).choices
     for choice, given in zip(choices, ("an ox", "an ox", "yak", "yak"), strict=True):
         ids = [*tokenizer.encode(given), *choice.token_ids]
         expected = oracle.log_probs(model, ids[:1], ids[1:]).tolist()
         assert choice.text.startswith(given) and choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
     texts = [choice.text for choice in choices]
-    assert len(set(texts)) == 4 and [choice.text for choice in api.completions.create(**asked).choices] == texts
+    assert len(set(texts)) == 4 and [choice.text for choice in api.completions.create(**request).choices] == texts
     assert [each.id for each in api.models.list()] == ["tiny"] and httpx2.get(f"{server.url}/health").is_success
 
 
@@ -100,8 +100,8 @@ def test_openais_client_gets_what_transformers_would(server, model_path):
 )
 def test_a_bad_request_is_told_why(started, body, status, message):
     content = iter([json.dumps(body).encode()])  # With no length given ahead.
-    answer = httpx2.post(f"{started.url}/v1/completions", content=content, headers=AUTHORIZED)
-    assert (answer.status_code, message in answer.json()["error"]["message"]) == (status, True), answer.text
+    response = httpx2.post(f"{started.url}/v1/completions", content=content, headers=AUTHORIZED)
+    assert (response.status_code, message in response.json()["error"]["message"]) == (status, True), response.text
 
 
 def test_it_needs_its_token_and_will_not_leave_loopback_without_one(started, model_path, monkeypatch, capsys):
@@ -119,12 +119,14 @@ def test_it_needs_its_token_and_will_not_leave_loopback_without_one(started, mod
         assert message in capsys.readouterr().err
 
 
-def test_only_whole_weights_in_safetensors_are_taken_and_an_answer_goes_on_across_them(server, model_path, tmp_path):
+def test_only_whole_weights_in_safetensors_are_taken_and_a_response_continues_across_an_update(
+    server, model_path, tmp_path
+):
     class Trap:
         def __reduce__(self):
             return (tmp_path / "sprung").touch, ()
 
-    def drawn_by(path):
+    def is_sampled_by(path):
         [choice] = client(server).completions.create(model="tiny", prompt=[1, 9], logprobs=0, seed=0).choices
         expected = oracle.log_probs(oracle.load(path), [1, 9], choice.token_ids).tolist()
         return choice.logprobs.token_logprobs == pytest.approx(expected, abs=1e-4)
@@ -136,16 +138,16 @@ def test_only_whole_weights_in_safetensors_are_taken_and_an_answer_goes_on_acros
         (safetensors.torch.save({name: value[:3] for name, value in weights.items()}), 400, "no place for"),
         (bytes(2**25), 413, "the model in float32"),
     ):
-        answer = send(server, content)
-        assert answer.status_code == status and message in answer.text
-    assert drawn_by(model_path()) and not (tmp_path / "sprung").exists()
+        response = send(server, content)
+        assert response.status_code == status and message in response.text
+    assert is_sampled_by(model_path()) and not (tmp_path / "sprung").exists()
     with ThreadPoolExecutor(1) as thread:
         long = thread.submit(client(server).completions.create, model="tiny", prompt="a", n=64, max_tokens=290)
         while not httpx2.get(f"{server.url}/v1/weights", headers=AUTHORIZED).json()["pending"] and not long.done():
             pass
         assert send(server, safetensors.torch.save(weights), version=7).json()["version"] == 7
     assert all(each.token_ids[-1] == tiny.EOS or len(each.token_ids) == 290 for each in long.result().choices)
-    assert drawn_by(other) and not drawn_by(model_path())
+    assert is_sampled_by(other) and not is_sampled_by(model_path())
 
 
 def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):
@@ -174,9 +176,9 @@ def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(serve
 def test_with_no_token_only_its_owners_trainer_replaces_the_weights(run, tmp_path, monkeypatch):
     monkeypatch.delenv("VERL_LIKE_TOKEN", raising=False)
     monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
-    with Served(run.model, tmp_path / "log") as served:
-        asked = {"model": run.model, "prompt": "a", "max_tokens": 1}
-        assert httpx2.post(f"{served.url}/v1/completions", json=asked).status_code == 200
+    with ServerProcess(run.model, tmp_path / "log") as served:
+        request = {"model": run.model, "prompt": "a", "max_tokens": 1}
+        assert httpx2.post(f"{served.url}/v1/completions", json=request).status_code == 200
         for method, path in (("PUT", "a/0"), ("POST", "a")):
             assert httpx2.request(method, f"{served.url}/v1/weights/{path}", json={}).status_code == 401
         [file] = (path for path in home.rglob("*") if path.parent.name == "tokens")
@@ -188,7 +190,7 @@ def test_with_no_token_only_its_owners_trainer_replaces_the_weights(run, tmp_pat
     assert not file.exists()
 
 
-def test_a_pool_that_cannot_serve_the_run_says_why(server, run, model_path, monkeypatch):
+def test_a_server_that_cannot_serve_the_run_says_why(server, run, model_path, monkeypatch):
     for settings, message in (
         (["data.max_response_length=400"], "Set serve.max_length=417"),
         ([f"model.path={model_path('qwen2')}"], "has no place for"),
@@ -199,7 +201,7 @@ def test_a_pool_that_cannot_serve_the_run_says_why(server, run, model_path, monk
             run.train(*remote(server.url), *settings)
 
 
-def test_it_teaches_a_run_that_distils(server, run, monkeypatch):
+def test_it_serves_as_the_teacher_in_distillation(server, run, monkeypatch):
     endpoint = [f"url={server.url}/v1", "model=tiny", "api_key_env=VERL_LIKE_TOKEN"]
     run.train("algorithm=distill", *(f"teacher.endpoint.{each}" for each in endpoint))
     for sample in run.samples(1):
@@ -207,7 +209,7 @@ def test_it_teaches_a_run_that_distils(server, run, monkeypatch):
 
 
 @pytest.mark.cluster
-def test_servers_come_and_go_by_name_and_no_sample_is_lost(run, tmp_path, caplog):
+def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, caplog):
     with socket.create_server(("127.0.0.2", 0)) as free:
         port = free.getsockname()[1]
     listed, killed = ["127.0.0.2"], threading.Event()
@@ -246,13 +248,13 @@ def test_servers_come_and_go_by_name_and_no_sample_is_lost(run, tmp_path, caplog
     with ExitStack() as stack:
         servers = [
             stack.enter_context(
-                Served(run.model, tmp_path / f"{at}.log", f"serve.host=127.0.0.{at}", f"serve.port={port}")
+                ServerProcess(run.model, tmp_path / f"{at}.log", f"serve.host=127.0.0.{at}", f"serve.port={port}")
             )
             for at in (2, 3, 4)
         ]
         for headers in ({"Origin": "http://page.example"}, {"Host": "page.example"}):
             assert {httpx2.get(f"{each.url}/v1/models", headers=headers).status_code for each in servers} == {403}
-        pool = [f"dns_name=engines.test:{port}", f"nameserver={stack.enter_context(name_server(listed))}"]
+        pool = [f"dns_name=engines.test:{port}", f"nameserver={stack.enter_context(dns_server(listed))}"]
         settings = ["rollout.name=remote", *(f"rollout.remote.{each}" for each in (*pool, "check_interval=0.05"))]
         settings += ["rollout.max_staleness=1", "trainer.total_training_steps=9", "data.max_response_length=60"]
         run.train(*STAGGERED, *settings, dataflow=flow)
@@ -267,20 +269,20 @@ def test_servers_come_and_go_by_name_and_no_sample_is_lost(run, tmp_path, caplog
 @pytest.mark.parametrize("case", [engines.case(name, more=True) for name in engines.REAL])
 def test_any_engine_is_served(run, model_path, tmp_path, case):
     run.model = model_path("qwen3", **engines.WIDE)
-    with Served(run.model, tmp_path / "log", *engines.settings(case[0]), "serve.max_length=64") as served:
+    with ServerProcess(run.model, tmp_path / "log", *engines.settings(case[0]), "serve.max_length=64") as served:
         assert client(served).chat.completions.create(model=run.model, messages=QUESTION).usage.completion_tokens > 0
         assert_follows_the_update(run.train(*remote(served.url), *TWO_STEPS))
 
 
 def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
-    api, asked = client(server), {"model": "tiny", "messages": QUESTION, "max_tokens": 4}
-    greedy = api.chat.completions.create(temperature=0, **asked).choices[0].message.content
+    api, request = client(server), {"model": "tiny", "messages": QUESTION, "max_tokens": 4}
+    greedy = api.chat.completions.create(temperature=0, **request).choices[0].message.content
     harmless = {"store": True, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k"}
     harmless |= {"safety_identifier": "s", "parallel_tool_calls": False, "reasoning_effort": "low", "top_p": 0}
     more = {"chat_template_kwargs": {"enable_thinking": False}}
-    assert api.chat.completions.create(**asked, **harmless, extra_body=more).choices[0].message.content == greedy
+    assert api.chat.completions.create(**request, **harmless, extra_body=more).choices[0].message.content == greedy
     with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
-        api.chat.completions.create(**asked, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
+        api.chat.completions.create(**request, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
     assert api.models.retrieve("tiny").id == "tiny"
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/completions and /v1/models are served"):
         api.responses.create(model="tiny", input="a")
@@ -288,8 +290,8 @@ def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
 
 @pytest.mark.parametrize("length", [0, 3])
 def test_completions_have_the_top_log_probs_that_harnesses_index(server, model_path, length):
-    asked = {"model": "tiny", "prompt": "an ox", "echo": True, "logprobs": 1, "max_tokens": length, "seed": 0}
-    [choice], tokenizer = client(server).completions.create(**asked).choices, tiny.tokenizer()
+    request = {"model": "tiny", "prompt": "an ox", "echo": True, "logprobs": 1, "max_tokens": length, "seed": 0}
+    [choice], tokenizer = client(server).completions.create(**request).choices, tiny.tokenizer()
     ids, found = [*tokenizer.encode("an ox"), *choice.token_ids], choice.logprobs
     best = oracle.logits(oracle.load(model_path()), ids[:1], ids[1:]).log_softmax(-1).max(-1)
     assert len(choice.token_ids) == length and found.top_logprobs[0] is None and found.text_offset[:3] == [0, 3, 4]
@@ -300,50 +302,54 @@ def test_completions_have_the_top_log_probs_that_harnesses_index(server, model_p
     ] == found.token_logprobs[1:]
 
 
-class Scripted:
-    """A served model that says one thing, over a vocabulary of bytes."""
+class ScriptedModel:
+    """A stand-in for ServedModel that always gives one response, over a vocabulary of bytes."""
 
-    name, max_length, call_format = "tiny", 999, "hermes"
+    name, max_length, tool_call_format = "tiny", 999, "hermes"
 
-    def __init__(self, answer):
+    def __init__(self, response):
         template = scripted.CHATML.replace("in messages", "in messages if m.role in ['system', 'user']")
         self.template, self.prompts = ChatTemplate(scripted.byte_tokenizer(template), {}), []
-        self._ids, self.stop_ids = self.template.tokenizer.encode(answer), frozenset()
-        self.check = self.check_name = lambda *_: None
-        self.admitting = lambda _: ExitStack()
+        self._ids, self.stop_ids = self.template.tokenizer.encode(response), frozenset()
+        self.check_request = self.check_name = lambda *_: None
+        self.admit = lambda _: ExitStack()
 
     async def generate(self, prompt_ids, params):
         self.prompts.append(self.template.decode(prompt_ids))
         return Generation(self._ids, [-1.0] * len(self._ids), "stop" if self._ids[-1] in self.stop_ids else "length", 0)
 
-    def chat(self, **asked):
-        from verl_like.serving import messages, openai
+    def chat(self, **request):
+        from verl_like.serving import openai, protocol
 
-        return asyncio.run(openai.chat(self, messages.Chat(**{"messages": QUESTION} | asked)))["choices"][0]
+        body = protocol.ChatCompletionRequest(**{"messages": QUESTION} | request)
+        return asyncio.run(openai.create_chat_completion(self, body))["choices"][0]
 
 
 def test_a_developers_message_is_a_system_message_and_bytes_are_a_tokens_own():
-    model = Scripted("é€ a")
+    model = ScriptedModel("é€ a")
     reply = model.chat(messages=[{"role": "developer", "content": "Be brief."}, *QUESTION], logprobs=True)
     assert model.prompts[0].startswith("system\nBe brief.")
     assert bytes(byte for each in reply["logprobs"]["content"] for byte in each["bytes"]) == "é€ a".encode()
 
 
 def test_without_parallel_calls_only_the_first_is_kept():
-    model, tools = Scripted(scripted.call("a") + scripted.call("b")), [{"function": {"name": name}} for name in "ab"]
+    model, tools = (
+        ScriptedModel(scripted.call("a") + scripted.call("b")),
+        [{"function": {"name": name}} for name in "ab"],
+    )
     for parallel, names in ((True, ["a", "b"]), (False, ["a"])):
         calls = model.chat(tools=tools, parallel_tool_calls=parallel)["message"]["tool_calls"]
         assert [each["function"]["name"] for each in calls] == names
 
 
 @pytest.mark.cluster
-def test_clients_that_hang_up_are_cancelled_and_large_bad_requests_are_refused(model_path, tmp_path):
+def test_clients_that_disconnect_are_cancelled_and_large_bad_requests_are_refused(model_path, tmp_path):
     def pending():
         return httpx2.get(f"{served.url}/v1/weights").json()["pending"]
 
     model = model_path(eos_token_id=0, max_position_embeddings=50_000)
     with (
-        Served(model, tmp_path / "log", "serve.max_length=50000", "rollout.max_num_seqs=8") as served,
+        ServerProcess(model, tmp_path / "log", "serve.max_length=50000", "rollout.max_num_seqs=8") as served,
         ExitStack() as stack,
     ):
         body = json.dumps({"prompt": "a", "n": 256, "max_tokens": 40_000, "temperature": 0}).encode()

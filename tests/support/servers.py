@@ -1,4 +1,4 @@
-"""Services on loopback: JSON and DNS that answer as a test says, and our own server."""
+"""Servers on loopback: a scripted JSON server, a scripted DNS server, and `verl-like serve` itself."""
 
 import json
 import os
@@ -16,8 +16,8 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def serving(answer):
-    """`answer` takes a request, and returns a status, headers and a body."""
+def serving(respond):
+    """Run an HTTP server for JSON POSTs. `respond` takes a request, and returns a status, headers and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -25,8 +25,8 @@ def serving(answer):
             server.requests.append(
                 request := SimpleNamespace(path=self.path, headers=self.headers, body=body, at=time.monotonic())
             )
-            status, headers, content = answer(request)
-            with suppress(OSError):  # The client has given up.
+            status, headers, content = respond(request)
+            with suppress(OSError):  # The client has overrides up.
                 self.send_response(status)
                 for name, value in headers.items():
                     self.send_header(name, value)
@@ -48,14 +48,14 @@ def serving(answer):
             server.shutdown()
 
 
-class Served:
-    """A real `verl-like serve`."""
+class ServerProcess:
+    """A real `verl-like serve`, in a subprocess."""
 
     def __init__(self, model, log, *settings, token=""):
-        given = [f"model.path={model}", "model.dtype=float32", "trainer.launcher=local", "serve.port=0", *settings]
+        overrides = [f"model.path={model}", "model.dtype=float32", "trainer.launcher=local", "serve.port=0", *settings]
         self.log, environment = log, os.environ | {"VERL_LIKE_TOKEN": token}
         with log.open("w") as output:
-            command = [Path(sys.executable).with_name("verl-like"), "serve", *given]
+            command = [Path(sys.executable).with_name("verl-like"), "serve", *overrides]
             self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=log.parent)
 
     @cached_property
@@ -77,8 +77,8 @@ class Served:
 
 
 @contextmanager
-def name_server(addresses):
-    """Answers every question for an IPv4 address with what the list holds at that moment. Yields its own address."""
+def dns_server(addresses):
+    """Run a DNS server that resolves every name to the current IPv4 `addresses`, and yield its own address."""
     import dns.message
     import dns.rrset
 

@@ -1,4 +1,4 @@
-"""`verl-like host`: many LoRA runs on one base model, which share its trainer and its engines."""
+"""`verl-like host`: multi-tenant LoRA training. Many runs share one base model, its trainer and its engines."""
 
 from verl_like.hosting.host import host
 

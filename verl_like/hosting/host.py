@@ -1,4 +1,4 @@
-"""Admitting runs, giving each a step in turn, and evicting those that fail."""
+"""The host's scheduler: it admits tenants, steps them round-robin, and evicts those that fail."""
 
 import logging
 import time
@@ -14,8 +14,8 @@ from verl_like.config.schema import max_rollout_length
 from verl_like.config.secrets import safe_text
 from verl_like.dataflows import chosen_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, describe_user_code_error
-from verl_like.hosting.guest import Guest
-from verl_like.hosting.runs import EVICTED_FILE, RUN_FILE, run_config
+from verl_like.hosting.tenant import Tenant
+from verl_like.hosting.tenant_config import RUN_FILE, load_tenant_config
 from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.job.restarts import retry_on_worker_loss
@@ -27,29 +27,30 @@ from verl_like.tracking.recoveries import Recoveries
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_EVICTED_FILE = "evicted.txt"
+_IDLE_POLL_SECONDS = 1.0
 
 
 def host(origin: Origin) -> None:
-    """If a worker is lost, all are restarted, and every run goes on from its last checkpoint."""
-    with closing(_Runs(origin)) as runs:
+    """Run `verl-like host`: train every `NAME/run.yaml` in `host.directory` on one shared base model.
 
-        def report(error: WorkerLost, _: int) -> None:
-            for recoveries in runs.recoveries.values():
-                recoveries.count("restarts")
-            logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
-
+    If a worker is lost, all are restarted, and every run goes on from its last checkpoint.
+    """
+    with closing(_TenantScheduler(origin)) as scheduler:
         retry_on_worker_loss(
-            runs.serve,
-            max_restarts=runs.config.trainer.max_restarts,
-            saved_progress=lambda: sum(each.saved_step for each in runs.recoveries.values()),
-            on_restart=report,
+            scheduler.run,
+            max_restarts=scheduler.config.trainer.max_restarts,
+            saved_progress=scheduler.count_saved_steps,
+            on_restart=scheduler.report_restart,
         )
 
 
-class _Runs:
+class _TenantScheduler:
+    """Watches the host's directory, which it locks, and gives each run in it one step in turn."""
+
     def __init__(self, origin: Origin) -> None:
-        self._origin, self.config = origin, replace(origin, trains=False).load()
+        self._origin = origin
+        self.config = replace(origin, trains=False).load()
         if not self.config.host.directory:
             raise ConfigError(f"host.directory is not set. Name the directory whose NAME/{RUN_FILE} are the runs.")
         if self.config.actor.param_offload or self.config.actor.strategy == "megatron":
@@ -61,114 +62,155 @@ class _Runs:
             raise ConfigError(f"host.directory={self._directory} cannot be made: {error.strerror}.") from None
         if not lock:
             raise UserError(f"Another host is using {self._directory}. Give this one its own host.directory.")
-        self.close = lock.close
+        self._lock = lock
         self.config.trainer.default_local_dir = str(self._directory)  # For the engines' logs.
-        self.recoveries = defaultdict[Path, Recoveries](Recoveries)
-        self._guests: dict[Path, Guest] = {}
-        self._read: dict[Path, bytes] = {}  # Each run's file, as it was when the run was admitted.
+        # These three are keyed by a run's directory.
+        self._tenants: dict[Path, Tenant] = {}
+        self._recoveries = defaultdict[Path, Recoveries](Recoveries)  # They outlast a restart of the workers.
+        self._seen_run_files: dict[Path, bytes] = {}  # As admitted. A run joins again only once its file changes.
 
-    def serve(self) -> None:
-        config, stop = self.config, StopRequest()
-        with closing(ClusterResources(config)) as resources:
-            source, longest = model_source(config), max_rollout_length(config, config.data.max_prompt_length)
-            spec = build_rollout_spec(
-                config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
-            )
-            # On this thread, since Ray's processes end with the one that started them.
-            resources.start_shared_fleet(spec)
-            if config.critic.n_gpus_per_node:
-                resources.pool("critic")
+    def close(self) -> None:
+        """Release the host's directory."""
+        self._lock.close()
+
+    def count_saved_steps(self) -> int:
+        """Sum the last saved step of every run, as a measure of progress between restarts."""
+        return sum(recoveries.saved_step for recoveries in self._recoveries.values())
+
+    def report_restart(self, error: WorkerLost, _: int) -> None:
+        """Log a restart of the workers, and count it in every run's metrics."""
+        for recoveries in self._recoveries.values():
+            recoveries.count("restarts")
+        logger.warning("%s\nRestarting the workers. Every run goes on from its last checkpoint.", error)
+
+    def run(self) -> None:
+        """Start the shared workers, and train the tenants until all are done, a signal comes or a worker is lost."""
+        stop = StopRequest()
+        with closing(ClusterResources(self.config)) as resources:
+            self._start_shared_workers(resources)
             logger.info("Each %s is a run", self._directory / "NAME" / RUN_FILE)
             with stop.listening():
                 stop.arm(lambda: logger.info("Saving every run, and then stopping. Ctrl-C again stops at once."))
                 try:
-                    self._take_turns(resources, stop)
+                    self._run_round_robin(resources, stop)
                 except WorkerLost as error:
-                    for directory in list(self._guests):
-                        self._guests.pop(directory).leave(error)
-                        del self._read[directory]
+                    for directory in list(self._tenants):
+                        self._tenants.pop(directory).abort(error)
+                        del self._seen_run_files[directory]
                     raise
         if stop.signal:
             raise Interrupted(stop.signal)
 
-    def _take_turns(self, resources: ClusterResources, stop: StopRequest) -> None:
+    def _start_shared_workers(self, resources: ClusterResources) -> None:
+        """Start the pools here and not on a tenant's thread: Ray's processes end with the thread that started them."""
+        config = self.config
+        source = model_source(config)
+        max_model_len = max_rollout_length(config, config.data.max_prompt_length)
+        shape = pool_shape(config, "rollout", resources.platform)
+        resources.start_shared_fleet(build_rollout_spec(config, source, resources.platform, shape, max_model_len))
+        if config.critic.n_gpus_per_node:
+            resources.pool("critic")
+
+    def _run_round_robin(self, resources: ClusterResources, stop: StopRequest) -> None:
         while not stop.signal:
-            self._look(resources)
-            if not self._guests:
+            self._sync_tenants(resources)
+            if not self._tenants:
                 if not self.config.host.stay:
                     return
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
-            for guest in list(self._guests.values()):
+                time.sleep(_IDLE_POLL_SECONDS)
+            for tenant in list(self._tenants.values()):
                 if not stop.signal:
-                    guest.take_turn()
-                    self._judge(guest, resources)
-        for guest in list(self._guests.values()):
-            self._dismiss(guest, resources)
+                    tenant.step()
+                    self._stop_if_not_learning(tenant)
+                    self._remove_if_ended(tenant, resources)
+        for tenant in list(self._tenants.values()):
+            self._stop_and_remove(tenant, resources)
 
-    def _look(self, resources: ClusterResources) -> None:
-        """A run whose file has changed saves, and joins again with its new settings."""
-        files = {}
+    def _sync_tenants(self, resources: ClusterResources) -> None:
+        """Stop the runs whose file has changed or gone, and admit those with a new file.
+
+        So a run whose file has changed saves, and joins again with its new settings.
+        """
+        run_files = self._scan_run_files()
+        changed = [directory for directory, seen in self._seen_run_files.items() if run_files.get(directory) != seen]
+        for directory in changed:
+            if directory in self._tenants:
+                self._stop_and_remove(self._tenants[directory], resources)
+            self._seen_run_files.pop(directory, None)
+            self._recoveries.pop(directory, None)
+        for directory, content in run_files.items():
+            if directory not in self._seen_run_files:
+                self._admit(directory, content, resources)
+
+    def _scan_run_files(self) -> dict[Path, bytes]:
+        """Read the file of each run that is not evicted. An empty file does not count."""
+        run_files = {}
         for file in sorted(self._directory.glob(f"*/{RUN_FILE}")):
             with suppress(OSError):
-                if not file.with_name(EVICTED_FILE).exists() and (content := _head(file)).strip():
-                    files[file.parent] = content
-        for directory in [each for each, content in self._read.items() if files.get(each) != content]:
-            if directory in self._guests:
-                self._dismiss(self._guests[directory], resources)
-            self._read.pop(directory, None)
-            self.recoveries.pop(directory, None)
-        for directory in [each for each in files if each not in self._read]:
-            try:
-                config = run_config(directory, self._origin, self.config)
-                guest = Guest(directory, config, chosen_dataflow(config), resources, self.recoveries[directory])
-            except Exception as error:  # Whatever one run's file holds, the others go on.
-                self._evict(directory, _reason(error))
-                continue
-            self._guests[directory], self._read[directory] = guest, files[directory]
-            logger.info("%s joins", directory.name)
+                if not file.with_name(_EVICTED_FILE).exists() and (content := _read_run_file(file)).strip():
+                    run_files[file.parent] = content
+        return run_files
 
-    def _dismiss(self, guest: Guest, resources: ClusterResources) -> None:
-        guest.leave()
-        guest.has_ended = True
-        self._judge(guest, resources)
-
-    def _judge(self, guest: Guest, resources: ClusterResources) -> None:
-        if not guest.has_ended and guest.useless_steps >= (most := self.config.host.max_useless_steps):
-            guest.leave()
-            guest.error = guest.error or UserError(
-                f"{most} steps in a row gave no gradient (host.max_useless_steps). The samples of each group may all "
-                "have one score: check the reward, and that the task is neither too hard nor too easy."
-            )
-        if isinstance(error := guest.error, WorkerLost):
-            raise error
-        if not guest.has_ended:
+    def _admit(self, directory: Path, run_file: bytes, resources: ClusterResources) -> None:
+        try:
+            config = load_tenant_config(directory, self._origin, self.config)
+            dataflow = chosen_dataflow(config)
+            tenant = Tenant(directory, config, dataflow, resources=resources, recoveries=self._recoveries[directory])
+        except Exception as error:  # Whatever one run's file holds, the others go on.
+            self._evict(directory, error)
             return
-        del self._guests[guest.directory]
-        if error is None:
-            return logger.info("%s leaves", guest.directory.name)
-        self._evict(guest.directory, _reason(error))
-        if isinstance(error, WorkerError) and resources.pool("trainer").size > 1:
-            raise WorkerLost(f"{guest.directory.name} may have left workers waiting in a collective.")
+        self._tenants[directory] = tenant
+        self._seen_run_files[directory] = run_file
+        logger.info("%s joins", directory.name)
 
-    def _evict(self, directory: Path, reason: str) -> None:
+    def _stop_if_not_learning(self, tenant: Tenant) -> None:
+        max_steps = self.config.host.max_useless_steps
+        if not tenant.has_ended and tenant.num_zero_grad_steps >= max_steps:
+            reason = UserError(
+                f"{max_steps} steps in a row gave no gradient (host.max_useless_steps). The samples of each group may "
+                "all have one score: check the reward, and that the task is neither too hard nor too easy."
+            )
+            tenant.stop(reason)
+
+    def _stop_and_remove(self, tenant: Tenant, resources: ClusterResources) -> None:
+        tenant.stop()
+        self._remove_if_ended(tenant, resources)
+
+    def _remove_if_ended(self, tenant: Tenant, resources: ClusterResources) -> None:
+        """Remove a tenant that has ended, and evict it if it failed. Raises WorkerLost if the workers must restart."""
+        error = tenant.error
+        if isinstance(error, WorkerLost):
+            raise error
+        if not tenant.has_ended:
+            return
+        del self._tenants[tenant.directory]
+        if error is None:
+            logger.info("%s leaves", tenant.directory.name)
+            return
+        self._evict(tenant.directory, error)
+        if isinstance(error, WorkerError) and resources.pool("trainer").size > 1:
+            raise WorkerLost(f"{tenant.directory.name} may have left workers waiting in a collective.")
+
+    def _evict(self, directory: Path, error: BaseException) -> None:
+        """Write the error to the run's evicted.txt. The run is not admitted again while that file is there."""
+        reason = _describe_eviction(error)
         logger.warning("%s is evicted: %s", directory.name, reason)
+        marker = directory / _EVICTED_FILE
         with suppress(OSError):
             if directory.is_dir():
-                write_text(
-                    directory / EVICTED_FILE, f"{reason}\n\nRemove this file to let the run go on.\n", never_replace
-                )
-        if not (directory / EVICTED_FILE).exists():  # Or it would be tried again at once.
+                write_text(marker, f"{reason}\n\nRemove this file to let the run go on.\n", never_replace)
+        if not marker.exists():  # The run would otherwise be tried again at once.
             with suppress(OSError):
-                self._read[directory] = _head(directory / RUN_FILE)
+                self._seen_run_files[directory] = _read_run_file(directory / RUN_FILE)
 
 
-def _reason(error: BaseException) -> str:
+def _describe_eviction(error: BaseException) -> str:
     if isinstance(error, UserError):
         return safe_text(str(error))
     return safe_text(describe_user_code_error(error) or "".join(traceback.format_exception(error)))
 
 
-def _head(file: Path) -> bytes:
-    """All of one that is within the limit."""
+def _read_run_file(file: Path) -> bytes:
+    """Read a file up to just past the size limit of a config file, so that a huge one costs no memory."""
     with file.open("rb") as stream:
         return stream.read(MOST_BYTES + 1)

@@ -1,4 +1,4 @@
-"""`verl-like serve`: a model behind HTTP, for OpenAI's clients and for a trainer's elastic pool."""
+"""`verl-like serve`: an inference server, with an OpenAI-compatible API and routes for remote rollout."""
 
 from verl_like.serving.server import serve
 

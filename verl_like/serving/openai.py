@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat, over token ids."""
+"""OpenAI's completions and chat completions APIs, on top of a model that takes and returns token ids."""
 
 import asyncio
 import inspect
@@ -16,174 +16,161 @@ from verl_like.chat.messages import normalize_message
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls import parse_tool_calls, strip_tool_calls
 from verl_like.rollout.requests import Generation, SamplingParams
-from verl_like.serving.messages import Chat, Completion, OpenAIRequest, Refusal
 from verl_like.serving.model import ServedModel
-from verl_like.serving.token_bytes import token_bytes
+from verl_like.serving.protocol import ChatCompletionRequest, CompletionRequest, OpenAIRequest, RequestError
+from verl_like.serving.token_bytes import get_token_bytes
 
 Json = dict[str, Any]
+_TopToken = tuple[int, float] | None  # The most likely token at a position, with its log-prob, if that is known.
 
-_MOST_CHARACTERS_A_TOKEN = 64  # Longer text is refused before it is tokenised.
+_MAX_CHARACTERS_PER_TOKEN = 64  # Longer text is rejected before it is tokenized.
 
 
-async def complete(model: ServedModel, request: Completion) -> Json:
-    given: Any = request.prompt
-    given = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
-    choices, decode = list[Json](), model.template.decode
-    with model.admitting(len(given) * request.n):
-        prompts = [_tokenized(model, each, is_plain=True) if isinstance(each, str) else each for each in given]
-        answers = await _sample(model, request, prompts, request.max_tokens)
+async def create_completion(model: ServedModel, request: CompletionRequest) -> Json:
+    """Serve `/v1/completions`, with `n` consecutive choices for each prompt."""
+    raw_prompts = _list_prompts(request)
+    with model.admit(len(raw_prompts) * request.n):
+        prompts = [
+            _tokenize(model, prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+            for prompt in raw_prompts
+        ]
+        responses = await _sample(model, request, prompts, request.max_tokens)
         scores_prompts = request.echo and request.logprobs is not None
-        scored = [[None, *await model.score(prompt)] if scores_prompts else [] for prompt in prompts]
-        wholes = [[*prompts[index // request.n], *answer.token_ids] for index, (answer, _) in enumerate(answers)]
-        ranked = [await _likeliest(model, whole) if request.logprobs else [None] * len(whole) for whole in wholes]
-    for index, (answer, text) in enumerate(answers):
-        echoed, logprobs = prompts[index // request.n] if request.echo else [], None
-        if request.logprobs is not None:
-            shown, values = [*echoed, *answer.token_ids], [*scored[index // request.n], *answer.log_probs]
-            logprobs = _completion_logprobs(model, shown, values, ranked[index][len(wholes[index]) - len(shown) :])
-        choice = {"index": index, "text": decode(echoed) + text, "logprobs": logprobs, "token_ids": answer.token_ids}
-        choices.append(choice | {"finish_reason": answer.finish_reason})
-    return _reply(model, "text_completion", choices, prompts, answers)
+        prompt_log_probs = [[None, *await model.score(prompt)] if scores_prompts else [] for prompt in prompts]
+        choices = []
+        for index, (generation, text) in enumerate(responses):
+            prompt_ids = prompts[index // request.n]
+            logprobs = None
+            if request.logprobs is not None:
+                logprobs = await _compute_completion_logprobs(
+                    model, request, prompt_ids, generation, prompt_log_probs=prompt_log_probs[index // request.n]
+                )
+            choices.append(
+                {
+                    "index": index,
+                    "text": model.template.decode(prompt_ids) + text if request.echo else text,
+                    "logprobs": logprobs,
+                    "token_ids": generation.token_ids,
+                    "finish_reason": generation.finish_reason,
+                }
+            )
+    return _build_reply(model, "text_completion", choices, prompts)
 
 
-async def _likeliest(model: ServedModel, token_ids: list[int]) -> Sequence[tuple[int, float] | None]:
-    """In each place. An engine needs room for one more token, so the last place of a full sequence has none."""
-    found = [None, *await model.score_top1(token_ids[: model.max_length - 1])]
-    return found + [None] * (len(token_ids) - len(found))
+def _list_prompts(request: CompletionRequest) -> list[Any]:
+    """Return the request's prompts, each as text or as token ids. It may have one or a list of them."""
+    prompt: Any = request.prompt
+    is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    return [prompt] if is_single else list(prompt)
 
 
-def _completion_logprobs(
-    model: ServedModel, token_ids: list[int], values: list[Any], likeliest: Sequence[tuple[int, float] | None]
+async def _compute_completion_logprobs(
+    model: ServedModel,
+    request: CompletionRequest,
+    prompt_ids: list[int],
+    generation: Generation,
+    *,
+    prompt_log_probs: Sequence[float | None],
 ) -> Json:
-    """Each place's `top_logprobs` has the likeliest token, if that was asked for, and the one that is there."""
-    tokens, tops = [model.template.decode([token], special=True) for token in token_ids], list[Json | None]()
-    for token, value, top in zip(tokens, values, likeliest, strict=True):
-        best = {model.template.decode([top[0]], special=True): top[1]} if top else {}
-        tops.append(None if value is None else best | {token: value})
+    """Build a completion's `logprobs`, which cover the prompt too if it is echoed.
+
+    Each position's `top_logprobs` has the token that is there and, with `logprobs=1`, the most likely one.
+    """
+    token_ids = [*prompt_ids, *generation.token_ids]
+    top_tokens = await _score_top_tokens(model, token_ids) if request.logprobs else [None] * len(token_ids)
+    start = 0 if request.echo else len(prompt_ids)
+    tokens = [_decode_token(model, token_id) for token_id in token_ids[start:]]
+    log_probs = [*prompt_log_probs, *generation.log_probs]
+    top_logprobs: list[Json | None] = []
+    for token, log_prob, top in zip(tokens, log_probs, top_tokens[start:], strict=True):
+        most_likely = {_decode_token(model, top[0]): top[1]} if top else {}
+        top_logprobs.append(None if log_prob is None else most_likely | {token: log_prob})
     offsets = list(accumulate(map(len, tokens), initial=0))[:-1]
-    return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
+    return {"tokens": tokens, "token_logprobs": log_probs, "top_logprobs": top_logprobs, "text_offset": offsets}
 
 
-async def chat(model: ServedModel, request: Chat) -> Json:
-    tools, choices = request.tools if request.tool_choice == "auto" else [], list[Json]()
+async def _score_top_tokens(model: ServedModel, token_ids: list[int]) -> Sequence[_TopToken]:
+    """Return the most likely token at each position but the first.
+
+    An engine needs room for one more token, so the last position of a sequence of the maximum length has none either.
+    """
+    top_tokens = [None, *await model.score_top1(token_ids[: model.max_length - 1])]
+    return top_tokens + [None] * (len(token_ids) - len(top_tokens))
+
+
+async def create_chat_completion(model: ServedModel, request: ChatCompletionRequest) -> Json:
+    """Serve `/v1/chat/completions`."""
+    tools = request.tools if request.tool_choice == "auto" else []
+    prompt_ids = _build_chat_prompt(model, request, tools)
+    max_tokens = request.max_completion_tokens or request.max_tokens or max(model.max_length - len(prompt_ids), 1)
+    with model.admit(request.n):
+        responses = await _sample(model, request, [prompt_ids], max_tokens)
+    choices = []
+    for index, (generation, text) in enumerate(responses):
+        message = _build_assistant_message(model, generation, text, tools)
+        finish_reason: str = generation.finish_reason
+        if "tool_calls" in message:
+            if not request.parallel_tool_calls:
+                message["tool_calls"] = message["tool_calls"][:1]
+            if finish_reason == "stop":
+                finish_reason = "tool_calls"
+        choices.append(
+            {
+                "index": index,
+                "message": message,
+                "logprobs": _build_chat_logprobs(model, generation) if request.logprobs else None,
+                "token_ids": generation.token_ids,
+                "finish_reason": finish_reason,
+            }
+        )
+    return _build_reply(model, "chat.completion", choices, [prompt_ids])
+
+
+def _build_chat_prompt(model: ServedModel, request: ChatCompletionRequest, tools: list[Json]) -> list[int]:
+    """Apply the chat template to the request's messages, and tokenize the result."""
     try:
         messages = [
-            _with_parsed_calls(normalize_message(each, f"messages[{at}]")) for at, each in enumerate(request.messages)
+            _parse_tool_arguments(normalize_message(message, f"messages[{index}]"))
+            for index, message in enumerate(request.messages)
         ]
         if any("images" in message for message in messages):
             raise ValueError("the server reads text alone.")
-        prompt = _tokenized(model, _template(model, request).render(messages, tools)[0], is_plain=False)
+        text = _configure_template(model, request).render(messages, tools)[0]
+        return _tokenize(model, text, add_special_tokens=False)
     except ValueError as error:
-        raise Refusal(f"Cannot read the messages: {error}") from None
-    length = request.max_completion_tokens or request.max_tokens or max(model.max_length - len(prompt), 1)
-    with model.admitting(request.n):
-        answers = await _sample(model, request, [prompt], length)
-    for index, (answer, text) in enumerate(answers):
-        message, logprobs = _message(model, answer, text, tools), None
-        if "tool_calls" in message and not request.parallel_tool_calls:
-            message["tool_calls"] = message["tool_calls"][:1]
-        if request.logprobs:
-            tokenizer, tokens = (
-                model.template.tokenizer,
-                [model.template.decode([token], special=True) for token in answer.token_ids],
-            )
-            content = [
-                {
-                    "token": token,
-                    "logprob": value,
-                    "bytes": list(token_bytes(tokenizer, id_, token)),
-                    "top_logprobs": [],
-                }
-                for id_, token, value in zip(answer.token_ids, tokens, answer.log_probs, strict=True)
-            ]
-            logprobs = {"content": content}
-        reason = "tool_calls" if "tool_calls" in message and answer.finish_reason == "stop" else answer.finish_reason
-        choice = {"index": index, "message": message, "logprobs": logprobs, "token_ids": answer.token_ids}
-        choices.append(choice | {"finish_reason": reason})
-    return _reply(model, "chat.completion", choices, [prompt], answers)
+        raise RequestError(f"Cannot read the messages: {error}") from None
 
 
-def _template(model: ServedModel, request: Chat) -> ChatTemplate:
-    """A request may set the template's variables, and nothing else: not the template, nor what it is given."""
-    effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-    reserved = {
-        *inspect.signature(model.template.tokenizer.apply_chat_template).parameters,
-        "messages",
-        "conversations",
-    }
-    if (
-        refused := (reserved - {"add_generation_prompt", "continue_final_message"})
-        & request.chat_template_kwargs.keys()
-    ):
-        raise Refusal(f"chat_template_kwargs cannot set {min(refused)}.")
-    return model.template.with_options(effort | request.chat_template_kwargs)
-
-
-def events(reply: Json, request: OpenAIRequest) -> Iterator[str]:
-    """For a client that asks for a stream. Each answer comes whole, in one event."""
-    head = {name: value for name, value in reply.items() if name not in ("choices", "usage")}
-    head["object"] += ".chunk" * isinstance(request, Chat)
-    for choice in reply["choices"]:
-        renamed = {"delta" if name == "message" else name: value for name, value in choice.items()}
-        yield f"data: {json.dumps(head | {'choices': [renamed]})}\n\n"
-    if request.stream_options.get("include_usage"):
-        yield f"data: {json.dumps(head | {'choices': [], 'usage': reply['usage']})}\n\n"
-    yield "data: [DONE]\n\n"
-
-
-def _tokenized(model: ServedModel, text: str, is_plain: bool) -> list[int]:
-    if len(text) > _MOST_CHARACTERS_A_TOKEN * model.max_length:
-        raise Refusal(f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens.")
-    text = text.encode(errors="replace").decode()
-    if model.template.abridge(text, model.max_length) != text:
-        raise Refusal(f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens.")
-    return model.template.tokenizer(text, add_special_tokens=is_plain, verbose=False)["input_ids"]
-
-
-async def _sample(
-    model: ServedModel, request: OpenAIRequest, prompts: Sequence[Sequence[int]], length: int
-) -> list[tuple[Generation, str]]:
-    model.check_name(request.model)
-    seed = secrets.randbits(63) if request.seed is None else request.seed
-    top_p, top_k = (request.top_p, request.top_k) if request.top_p else (1.0, 1)  # No mass leaves the likeliest token.
-    params = SamplingParams(length, request.temperature, top_p, top_k, model.stop_ids, seed)
-    for prompt in prompts:
-        model.check(prompt, replace(params, max_tokens=max(length, 1)))
-    if not length:  # It asks only for its prompts' log-probs.
-        return [(Generation([], [], "length", 0), "")] * (len(prompts) * request.n)
-    samples = (
-        model.generate(prompt, params.with_derived_seed(number)) for prompt in prompts for number in range(request.n)
-    )
-    stops = list(filter(None, [request.stop] if isinstance(request.stop, str) else request.stop))
-    return [_cut(model, answer, stops) for answer in await asyncio.gather(*samples)]
-
-
-def _cut(model: ServedModel, answer: Generation, stops: list[str]) -> tuple[Generation, str]:
-    """Engines see no text, so they run on past a stop string."""
-    said = answer.token_ids[:-1] if answer.finish_reason == "stop" else answer.token_ids
-    text = model.template.decode(said)
-    if not (found := [(text.index(stop), stop) for stop in stops if stop in text]):
-        return answer, text
-    at, stop = min(found)
-    count = bisect_left(range(len(said)), True, key=lambda count: stop in model.template.decode(said[:count]))
-    return replace(answer, token_ids=said[:count], log_probs=answer.log_probs[:count], finish_reason="stop"), text[:at]
-
-
-def _with_parsed_calls(message: Json) -> Json:
-    """Clients send a call's arguments as JSON text, and templates want the object."""
+def _parse_tool_arguments(message: Json) -> Json:
+    """Parse each tool call's arguments in place: clients send them as JSON text, and templates want the object."""
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         for call in message["tool_calls"]:
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return message
 
 
-def _message(model: ServedModel, answer: Generation, text: str, tools: list[Json]) -> Json:
+def _configure_template(model: ServedModel, request: ChatCompletionRequest) -> ChatTemplate:
+    """Return the chat template with the request's variables. A request cannot replace the template or its inputs."""
+    parameters = inspect.signature(model.template.tokenizer.apply_chat_template).parameters
+    reserved = {*parameters, "messages", "conversations"} - {"add_generation_prompt", "continue_final_message"}
+    if forbidden := reserved & request.chat_template_kwargs.keys():
+        raise RequestError(f"chat_template_kwargs cannot set {min(forbidden)}.")
+    options = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    return model.template.with_options(options | request.chat_template_kwargs)
+
+
+def _build_assistant_message(model: ServedModel, generation: Generation, text: str, tools: list[Json]) -> Json:
+    """Build the message of a response. It has `tool_calls` only if every call in it is valid and names a known tool."""
     schemas = {
-        each["name"]: tool for tool in tools if isinstance(each := tool.get("function"), dict) and "name" in each
+        function["name"]: tool
+        for tool in tools
+        if isinstance(function := tool.get("function"), dict) and "name" in function
     }
-    said = answer.token_ids[:-1] if answer.token_ids[-1] in model.stop_ids else answer.token_ids
-    written = model.template.decode(said, special=True)  # A call's tags may be special tokens.
-    calls = parse_tool_calls(written, model.call_format) if tools else []
+    token_ids = generation.token_ids
+    if token_ids[-1] in model.stop_ids:
+        token_ids = token_ids[:-1]
+    raw_text = model.template.decode(token_ids, special=True)  # A call's tags may be special tokens.
+    calls = parse_tool_calls(raw_text, model.tool_call_format) if tools else []
     if not calls or any(call.error or call.name not in schemas for call in calls):
         return {"role": "assistant", "content": text}
     functions = [
@@ -191,7 +178,7 @@ def _message(model: ServedModel, answer: Generation, text: str, tools: list[Json
     ]
     return {
         "role": "assistant",
-        "content": strip_tool_calls(written, model.call_format) or None,
+        "content": strip_tool_calls(raw_text, model.tool_call_format) or None,
         "tool_calls": [
             {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
             for index, function in enumerate(functions)
@@ -199,14 +186,101 @@ def _message(model: ServedModel, answer: Generation, text: str, tools: list[Json
     }
 
 
-def _reply(
-    model: ServedModel,
-    kind: str,
-    choices: list[Json],
-    prompts: Sequence[Sequence[int]],
-    answers: list[tuple[Generation, str]],
-) -> Json:
-    read, written = sum(map(len, prompts)), sum(len(answer.token_ids) for answer, _ in answers)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    head = {"id": secrets.token_hex(16), "object": kind, "created": int(time.time()), "model": model.name}
-    return head | {"choices": choices, "usage": usage}
+def _build_chat_logprobs(model: ServedModel, generation: Generation) -> Json:
+    content = []
+    for token_id, log_prob in zip(generation.token_ids, generation.log_probs, strict=True):
+        token = _decode_token(model, token_id)
+        token_bytes = get_token_bytes(model.template.tokenizer, token_id, token)
+        content.append({"token": token, "logprob": log_prob, "bytes": list(token_bytes), "top_logprobs": []})
+    return {"content": content}
+
+
+def format_stream_events(reply: Json, request: OpenAIRequest) -> Iterator[str]:
+    """Yield a finished reply as server-sent events. Each choice comes whole, in one event."""
+    header = {name: value for name, value in reply.items() if name not in ("choices", "usage")}
+    if isinstance(request, ChatCompletionRequest):
+        header["object"] += ".chunk"
+    for choice in reply["choices"]:
+        chunk = {"delta" if name == "message" else name: value for name, value in choice.items()}
+        yield f"data: {json.dumps(header | {'choices': [chunk]})}\n\n"
+    if request.stream_options.get("include_usage"):
+        yield f"data: {json.dumps(header | {'choices': [], 'usage': reply['usage']})}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+def _tokenize(model: ServedModel, text: str, *, add_special_tokens: bool) -> list[int]:
+    """Tokenize a prompt. One that clearly cannot fit is rejected first, so that huge text costs little."""
+    too_long = f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens."
+    if len(text) > _MAX_CHARACTERS_PER_TOKEN * model.max_length:
+        raise RequestError(too_long)
+    text = text.encode(errors="replace").decode()  # JSON may hold lone surrogates, which tokenizers refuse.
+    if model.template.abridge(text, model.max_length) != text:
+        raise RequestError(too_long)
+    return model.template.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+
+
+def _decode_token(model: ServedModel, token_id: int) -> str:
+    return model.template.decode([token_id], special=True)
+
+
+async def _sample(
+    model: ServedModel, request: OpenAIRequest, prompts: Sequence[Sequence[int]], max_tokens: int
+) -> list[tuple[Generation, str]]:
+    """Check the request, and sample `n` responses to each prompt. Each comes with its text, up to any stop string."""
+    model.check_name(request.model)
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        stop_ids=model.stop_ids,
+        seed=secrets.randbits(63) if request.seed is None else request.seed,
+    )
+    if request.top_p == 0:  # The smallest nucleus is the most likely token alone.
+        params = replace(params, top_p=1.0, top_k=1)
+    for prompt in prompts:
+        model.check_request(prompt, replace(params, max_tokens=max(max_tokens, 1)))
+    if max_tokens == 0:  # The request asks only for its prompts' log-probs.
+        return [(Generation([], [], "length", 0), "")] * (len(prompts) * request.n)
+    generations = await asyncio.gather(
+        *(model.generate(prompt, params.with_derived_seed(index)) for prompt in prompts for index in range(request.n))
+    )
+    stops = [request.stop] if isinstance(request.stop, str) else request.stop
+    return [_truncate_at_stop_string(model, generation, stops) for generation in generations]
+
+
+def _truncate_at_stop_string(model: ServedModel, generation: Generation, stops: list[str]) -> tuple[Generation, str]:
+    """Decode a response, and cut it at the first stop string. Engines see no text, so they run on past one.
+
+    The text ends before the stop string, and the tokens with the one that completes it.
+    """
+    token_ids = generation.token_ids[:-1] if generation.finish_reason == "stop" else generation.token_ids
+    text = model.template.decode(token_ids)
+    matches = [(text.index(stop), stop) for stop in stops if stop and stop in text]
+    if not matches:
+        return generation, text
+    position, stop = min(matches)
+    num_tokens = bisect_left(
+        range(len(token_ids)), True, key=lambda end: stop in model.template.decode(token_ids[:end])
+    )
+    truncated = replace(
+        generation, token_ids=token_ids[:num_tokens], log_probs=generation.log_probs[:num_tokens], finish_reason="stop"
+    )
+    return truncated, text[:position]
+
+
+def _build_reply(model: ServedModel, object_type: str, choices: list[Json], prompts: Sequence[Sequence[int]]) -> Json:
+    prompt_tokens = sum(map(len, prompts))
+    completion_tokens = sum(len(choice["token_ids"]) for choice in choices)
+    return {
+        "id": secrets.token_hex(16),
+        "object": object_type,
+        "created": int(time.time()),
+        "model": model.name,
+        "choices": choices,
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        },
+    }

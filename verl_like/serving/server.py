@@ -1,4 +1,4 @@
-"""Starting the engines, and listening."""
+"""The `verl-like serve` command: it binds the port, starts the engines, and runs the HTTP server."""
 
 import asyncio
 import importlib.util
@@ -10,6 +10,7 @@ import socket
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from verl_like.chat.template import ChatTemplate
 from verl_like.config import Config
@@ -25,18 +26,24 @@ from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import build_rollout_spec
 from verl_like.rpc.local_token import get_token_path, issue_token
 
+if TYPE_CHECKING:
+    import uvicorn
+
+    from verl_like.serving.model import ServedModel
+
 logger = logging.getLogger(__name__)
 
-_SECONDS_TO_FINISH = 10
+_GRACEFUL_SHUTDOWN_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 75
 
 
 def serve(config: Config) -> None:
-    """Until a signal ends it."""
+    """Serve `model.path` over HTTP until a signal ends the server, which raises Interrupted."""
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise ConfigError("verl-like serve needs Starlette and Uvicorn: pip install '.[serve]'")
     import uvicorn
 
-    from verl_like.serving.app import application
+    from verl_like.serving.app import build_app
     from verl_like.serving.model import ServedModel
 
     if config.rollout.name == REMOTE or has_lora(config.model) or config.trainer.nnodes * config.rollout.nnodes > 1:
@@ -44,51 +51,65 @@ def serve(config: Config) -> None:
             "A server runs a whole model on the devices of one machine. Remove rollout.name=remote, nnodes and the "
             "LoRA keys; `verl-like export` merges an adapter."
         )
-    settings, source = config.serve, model_source(config)
+    settings = config.serve
+    source = model_source(config)
     token = os.environ.get(settings.api_key_env, "").strip()
+    stop = StopRequest()
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(settings, token))
-        weights_token = token or _issue_token(listener, stack, settings)
+        listener = stack.enter_context(_bind_socket(settings, token))
+        weights_token = token or _issue_weights_token(listener, stack, settings)
+
         resources = stack.enter_context(closing(ClusterResources(config)))
-        longest = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
-        spec = build_rollout_spec(
-            config, source, resources.platform, pool_shape(config, "rollout", resources.platform), longest
-        )
-        template = ChatTemplate(
-            source.tokenizer(config.model.custom_chat_template), config.data.apply_chat_template_kwargs
-        )
+        max_model_len = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
+        shape = pool_shape(config, "rollout", resources.platform)
+        spec = build_rollout_spec(config, source, resources.platform, shape, max_model_len)
+        tokenizer = source.tokenizer(config.model.custom_chat_template)
+        template = ChatTemplate(tokenizer, config.data.apply_chat_template_kwargs)
         pool = resources.pool("rollout")
-        stack.enter_context((stop := StopRequest()).listening())
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))
-        model = ServedModel(ReplicaFleet("server", pool, spec), template, scratch, config)
+        stack.enter_context(stop.listening())  # Only now, since Ray sets handlers of its own.
+        upload_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))
+        model = ServedModel(ReplicaFleet("server", pool, spec), template, upload_dir, config)
         pool.run(model.start())
 
-        app = application(model, settings, token, weights_token)
-        options = {"log_level": "warning", "lifespan": "off", "timeout_graceful_shutdown": _SECONDS_TO_FINISH}
-        server = uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=75, **options))  # type: ignore[arg-type]
-
-        async def run() -> None:
-            listener.listen()
-            address, port = listener.getsockname()[:2]
-            logger.info("Serving %s at http://%s:%d", model.name, f"[{address}]" if ":" in address else address, port)
-            serving, mending = asyncio.create_task(server.serve([listener])), asyncio.create_task(model.keep_alive())
-            try:
-                for task in (await asyncio.wait([serving, mending], return_when=asyncio.FIRST_COMPLETED))[0]:
-                    task.result()
-            finally:
-                mending.cancel()
-
+        server = uvicorn.Server(
+            uvicorn.Config(
+                build_app(model, settings, token=token, weights_token=weights_token),
+                log_level="warning",
+                lifespan="off",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=_GRACEFUL_SHUTDOWN_SECONDS,
+            )
+        )
         # Uvicorn takes the signals while it serves, and then raises them again.
         stop.arm(lambda: setattr(server, "should_exit", True))
-        pool.run(run())
+        pool.run(_run_server(server, listener, model))
     if stop.signal:
         raise Interrupted(stop.signal)
 
 
-def _issue_token(listener: socket.socket, stack: ExitStack, settings: ServeConfig) -> str:
-    """Other users of this machine reach loopback too."""
+async def _run_server(server: "uvicorn.Server", listener: socket.socket, model: "ServedModel") -> None:
+    """Accept requests and restart lost engines, until the server exits or a worker is lost."""
+    listener.listen()
+    address, port = listener.getsockname()[:2]
+    logger.info("Serving %s at http://%s:%d", model.name, f"[{address}]" if ":" in address else address, port)
+    server_task = asyncio.create_task(server.serve([listener]))
+    supervisor_task = asyncio.create_task(model.supervise_engines())
     try:
-        token = stack.enter_context(issue_token(file := get_token_path(*listener.getsockname()[:2])))
+        done, _ = await asyncio.wait([server_task, supervisor_task], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        supervisor_task.cancel()
+
+
+def _issue_weights_token(listener: socket.socket, stack: ExitStack, settings: ServeConfig) -> str:
+    """Create a token for weight updates, in a file that only this user can read and that lasts as long as `stack`.
+
+    A server with no token of its own still needs this one, since other users of the machine reach loopback too.
+    """
+    try:
+        file = get_token_path(*listener.getsockname()[:2])
+        token = stack.enter_context(issue_token(file))
     except (OSError, RuntimeError) as error:  # No home directory, or none that can be written.
         logger.warning("Nobody can update the weights (%s). To allow it, set %s.", error, settings.api_key_env)
         return secrets.token_urlsafe(32)
@@ -96,8 +117,11 @@ def _issue_token(listener: socket.socket, stack: ExitStack, settings: ServeConfi
     return token
 
 
-def _bind(settings: ServeConfig, token: str) -> socket.socket:
-    """Before the model loads, so that a port in use is answered at once. It refuses connections until it listens."""
+def _bind_socket(settings: ServeConfig, token: str) -> socket.socket:
+    """Bind the server's port, which refuses connections until the socket listens.
+
+    This comes before the model loads, so that a port that is in use is reported at once.
+    """
     try:
         family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         if not token and not ipaddress.ip_address(address[0]).is_loopback:
@@ -105,7 +129,7 @@ def _bind(settings: ServeConfig, token: str) -> socket.socket:
                 f"serve.host={settings.host} is open to other machines, so it needs a token. Put a long random one in "
                 f"the environment variable {settings.api_key_env}, here and for the trainer."
             )
-        listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # Only so does asyncio turn Nagle's delay off.
+        listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only with this protocol.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:

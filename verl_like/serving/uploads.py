@@ -1,4 +1,4 @@
-"""Weights as they arrive: safetensors files, which are checked before an engine sees them."""
+"""Receiving a weight update: safetensors files, which are validated before an engine sees them."""
 
 import asyncio
 import math
@@ -10,63 +10,80 @@ from pathlib import Path
 
 import safetensors
 
-from verl_like.serving.messages import Refusal
+from verl_like.serving.protocol import RequestError
 
-_MOST_PARTS, _HEADER_BYTES = 100_000, 2**24
+_MAX_PARTS = 100_000
+_MAX_HEADER_BYTES = 2**24  # For the safetensors headers of all parts.
+_FLOAT32_BYTES = 4
 
 
-class Uploads:
-    """One at a time: the first part of a new update discards an unfinished one."""
+class WeightUploads:
+    """Stores the parts of one weight update at a time. The first part of a new update discards an unfinished one.
+
+    `shapes` has the name and shape of every weight of the served model.
+    """
 
     def __init__(self, directory: Path, shapes: Mapping[str, Sequence[int]]) -> None:
-        self._directory, self._shapes = directory, shapes
-        self.most_bytes = 4 * sum(map(math.prod, shapes.values())) + _HEADER_BYTES
-        self._update, self._arriving, self._bytes = "", directory / "none", 0
+        self._directory = directory
+        self._shapes = shapes
+        self.max_bytes = _FLOAT32_BYTES * sum(map(math.prod, shapes.values())) + _MAX_HEADER_BYTES
+        self._reset()
 
-    async def add(self, update: str, part: int, content: AsyncIterable[bytes]) -> None:
-        if not re.fullmatch(r"[\w-]{1,64}", update) or part >= _MOST_PARTS:
-            raise Refusal(f"An update's name is up to 64 letters and digits, and its parts are below {_MOST_PARTS}.")
-        if update != self._update:
+    def _reset(self) -> None:
+        self._update_id = ""
+        self._update_dir = self._directory / "none"  # Never created.
+        self._received_bytes = 0
+
+    async def add_part(self, update_id: str, part: int, content: AsyncIterable[bytes]) -> None:
+        """Stream one part of an update to disk."""
+        if not re.fullmatch(r"[\w-]{1,64}", update_id) or part >= _MAX_PARTS:
+            raise RequestError(
+                f"An update's name is up to 64 letters and digits, and its parts are below {_MAX_PARTS}."
+            )
+        if update_id != self._update_id:
             self._discard()
-            self._update, self._arriving = update, self._directory / uuid.uuid4().hex
-            self._arriving.mkdir()
-        with (self._arriving / f"{part}.safetensors").open("wb") as file:
+            self._update_id = update_id
+            self._update_dir = self._directory / uuid.uuid4().hex
+            self._update_dir.mkdir()
+        with (self._update_dir / f"{part}.safetensors").open("wb") as file:
             async for chunk in content:
-                if update != self._update:
-                    raise Refusal("Another update has begun.", 503)
-                self._bytes += len(chunk)
-                if self._bytes > self.most_bytes:
+                if update_id != self._update_id:
+                    raise RequestError("Another update has begun.", 503)
+                self._received_bytes += len(chunk)
+                if self._received_bytes > self.max_bytes:
                     self._discard()
-                    raise Refusal(f"An update may have {self.most_bytes} bytes, the model in float32.", 413)
+                    raise RequestError(f"An update may have {self.max_bytes} bytes, the model in float32.", 413)
                 await asyncio.to_thread(file.write, chunk)
 
-    def take(self, update: str) -> Path:
-        """Its directory, which is then the caller's to remove."""
-        if update != self._update:
-            raise Refusal("No part of that update is here. Another may have taken its place.", 503)
+    def take(self, update_id: str) -> Path:
+        """Validate a finished update, and return its directory, which the caller must remove."""
+        if update_id != self._update_id:
+            raise RequestError("No part of that update is here. Another may have taken its place.", 503)
         try:
-            self._check()
-        except Refusal:
+            self._validate_parts()
+        except RequestError:
             self._discard()
             raise
-        directory, self._update, self._arriving, self._bytes = self._arriving, "", self._directory / "none", 0
+        directory = self._update_dir
+        self._reset()
         return directory
 
-    def _check(self) -> None:
+    def _validate_parts(self) -> None:
+        """Require each of the model's weights exactly once, with its shape and a floating-point dtype."""
         missing = dict(self._shapes)
-        for file in self._arriving.iterdir():
+        for file in self._update_dir.iterdir():
             try:
-                with safetensors.safe_open(file, "pt") as opened:
-                    slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-                    found = {name: (each.get_shape(), each.get_dtype()) for name, each in slices.items()}
+                with safetensors.safe_open(file, "pt") as reader:
+                    slices = {name: reader.get_slice(name) for name in reader.keys()}  # noqa: SIM118
+                    headers = {name: (tensor.get_shape(), tensor.get_dtype()) for name, tensor in slices.items()}
             except safetensors.SafetensorError as error:
-                raise Refusal(f"Part {file.stem} is not a safetensors file: {error}.") from None
-            for name, (shape, dtype) in found.items():
+                raise RequestError(f"Part {file.stem} is not a safetensors file: {error}.") from None
+            for name, (shape, dtype) in headers.items():
                 if name not in missing or list(missing.pop(name)) != shape or dtype not in ("F32", "BF16", "F16"):
-                    raise Refusal(f"The served model has no place for {name:.200} of shape {shape} in {dtype}.")
+                    raise RequestError(f"The served model has no place for {name:.200} of shape {shape} in {dtype}.")
         if missing:
-            raise Refusal(f"No weights came for {next(iter(missing))} and {len(missing) - 1} more.")
+            raise RequestError(f"No weights came for {next(iter(missing))} and {len(missing) - 1} more.")
 
     def _discard(self) -> None:
-        shutil.rmtree(self._arriving, ignore_errors=True)
-        self._update, self._bytes = "", 0
+        shutil.rmtree(self._update_dir, ignore_errors=True)
+        self._reset()

@@ -1,4 +1,4 @@
-"""What a run's file may say: its own keys, over the host's."""
+"""A tenant's config: the keys in its run.yaml, applied over the host's."""
 
 from dataclasses import asdict
 from fnmatch import fnmatchcase
@@ -10,9 +10,10 @@ from verl_like.config.load import Origin
 from verl_like.config.schema import FrozenConfig, has_lora
 from verl_like.errors import ConfigError
 
-RUN_FILE, EVICTED_FILE = "run.yaml", "evicted.txt"
+RUN_FILE = "run.yaml"
 
-_OF_THE_HOST = (
+# The keys of what all tenants share (the base model, the workers and the engines), as fnmatch patterns.
+_HOST_ONLY_KEYS = (
     *(f"model.{name}" for name in ("path", "revision", "dtype", "override_config", "trust_remote_code")),
     *(f"actor.{name}" for name in asdict(FrozenConfig()) if name != "ppo_max_token_len_per_gpu"),
     *(f"trainer.{name}" for name in ("launcher", "device", "worker_timeout", "heartbeat_timeout")),
@@ -22,12 +23,19 @@ _OF_THE_HOST = (
 )
 
 
-def run_config(directory: Path, origin: Origin, host: Config) -> Config:
+def load_tenant_config(directory: Path, origin: Origin, host_config: Config) -> Config:
+    """Load the config of the run in `directory`, and refuse what a tenant may not set.
+
+    `origin` is the host's command line and config file, and `host_config` is what those load to alone.
+    """
     config = origin.load(directory / RUN_FILE)
-    for (name, own, _), (_, shared, _) in zip(leaves(config), leaves(host), strict=True):
-        if own != shared and any(fnmatchcase(name, pattern) for pattern in _OF_THE_HOST):
-            own, shared = (settings.as_dict(each)[name] for each in (config, host))
-            raise ConfigError(f"{name} is the host's, which has {shared}. Remove {name}={own} from {RUN_FILE}.")
+    for (name, tenant_value, _), (_, host_value, _) in zip(leaves(config), leaves(host_config), strict=True):
+        if tenant_value != host_value and any(fnmatchcase(name, pattern) for pattern in _HOST_ONLY_KEYS):
+            # The message shows the values as they were written, so that none from the environment appears in it.
+            raise ConfigError(
+                f"{name} is the host's, which has {settings.as_dict(host_config)[name]}. "
+                f"Remove {name}={settings.as_dict(config)[name]} from {RUN_FILE}."
+            )
     if not has_lora(config.model):
         raise ConfigError("The runs of a host share one base, so each trains an adapter. Set model.lora_rank.")
     if config.eval.after_training:
