@@ -1,4 +1,4 @@
-"""MkDocs hooks. The pages link to one another and to code as they lie in the repository, so the site takes those in."""
+"""MkDocs hooks. The pages link to files by their paths in the repository, so those files are added to the site."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-FROM_THE_ROOT = {
+ROOT_PAGES = {
     ROOT / "README.md": "index.md",
     ROOT / "CONTRIBUTING.md": "contributing.md",
     ROOT / "CHANGELOG.md": "changes.md",
@@ -17,34 +17,38 @@ FROM_THE_ROOT = {
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
 
 
-def place(path: Path) -> str:
-    """In the site."""
+def site_path(path: Path) -> str:
+    """Return the path in the site of a file or directory of the repository."""
     if path.is_relative_to(DOCS):
         return str(path.relative_to(DOCS))
-    return FROM_THE_ROOT.get(path) or f"source/{path.relative_to(ROOT).as_posix().replace('/', '-')}.md"
+    return ROOT_PAGES.get(path) or f"source/{path.relative_to(ROOT).as_posix().replace('/', '-')}.md"
 
 
 def as_markdown(path: Path) -> str:
+    """Render a path as a page: a directory as a list of links, and source code as a code block."""
     title = f"# {path.relative_to(ROOT)}\n\n"
     if path.is_dir():
-        names = sorted(each.name for each in path.iterdir() if not each.name.startswith((".", "_")))
+        names = sorted(entry.name for entry in path.iterdir() if not entry.name.startswith((".", "_")))
         return title + "".join(f"- [{name}]({path.name}/{name})\n" for name in names)
     return path.read_text() if path.suffix == ".md" else f"{title}~~~~\n{path.read_text()}~~~~\n"
 
 
 def on_files(files: Files, config: Any) -> Files:
-    waiting, done = [*FROM_THE_ROOT, *DOCS.glob("*.md")], set()
-    while waiting:
-        if (path := waiting.pop()) in done:
+    """Add every linked file to the site, transitively, and rewrite the links to point at the site's pages."""
+    pending, done = [*ROOT_PAGES, *DOCS.glob("*.md")], set()
+    while pending:
+        if (path := pending.pop()) in done:
             continue
         done.add(path)
         text = as_markdown(path)
         if path.is_dir() or path.suffix == ".md":
             targets = {link: (path.parent / link).resolve() for link in LINK.findall(text)}
-            waiting += [target for target in targets.values() if not target.is_relative_to(DOCS)]
-            moved = {link: os.path.relpath(place(to), Path(place(path)).parent) for link, to in targets.items()}
-            text = LINK.sub(lambda link, moved=moved: moved[link[0]], text)
-        if original := files.get_file_from_path(place(path)):
+            pending += [target for target in targets.values() if not target.is_relative_to(DOCS)]
+            site_links = {
+                link: os.path.relpath(site_path(to), Path(site_path(path)).parent) for link, to in targets.items()
+            }
+            text = LINK.sub(lambda link, site_links=site_links: site_links[link[0]], text)
+        if original := files.get_file_from_path(site_path(path)):
             files.remove(original)
-        files.append(File.generated(config, place(path), content=text))
+        files.append(File.generated(config, site_path(path), content=text))
     return files

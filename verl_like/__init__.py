@@ -1,9 +1,9 @@
-"""Reinforcement learning for language models."""
+"""Reinforcement learning and other post-training for language models."""
 
 import importlib
 from typing import Any
 
-# Resolved on first use, so that checking a config never waits for torch.
+# The module of each public name. It is imported on first use, so that loading a config never waits for torch.
 _EXPORTS = {
     "AdvantageInputs": "algorithms",
     "AdvantageOutputs": "algorithms",

@@ -1,4 +1,4 @@
-"""What a Python program calls."""
+"""The Python API: `train` runs a training job from a config."""
 
 from verl_like.config import Config
 from verl_like.dataflows import Dataflow, chosen_dataflow
@@ -7,11 +7,15 @@ from verl_like.job.restarts import run_with_restarts
 
 
 def train(config: Config, dataflow: Dataflow | None = None) -> None:
-    """Run `dataflow`, or else the one that the config names. If a worker is lost, it goes on from a checkpoint."""
-    own = getattr(dataflow, "__name__", "a dataflow of its own") if dataflow else None
+    """Train with `dataflow`, or by default with the dataflow that the config names.
+
+    If a worker is lost, training restarts from the last checkpoint.
+    """
+    custom_name = getattr(dataflow, "__name__", "a dataflow of its own") if dataflow else None
     dataflow = chosen_dataflow(config, dataflow)
-    if evaluates := config.eval.after_training and not config.trainer.val_only:
+    evaluates = config.eval.after_training and not config.trainer.val_only
+    if evaluates:
         check_final_evaluation(config)
-    run_with_restarts(config, dataflow, own)
+    run_with_restarts(config, dataflow, custom_name)
     if evaluates:
         evaluate_final_model(config)

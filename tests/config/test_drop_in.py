@@ -1,4 +1,4 @@
-"""verl's scripts, as they are."""
+"""verl's scripts and YAML files load unchanged, or name the feature that is unsupported."""
 
 import re
 
@@ -10,6 +10,7 @@ from tests.support.runs import WORDS, row, write_lines
 from verl_like import ConfigError, UserError, load_config
 from verl_like.cli.commands import run_check
 from verl_like.config import verl_keys
+from verl_like.config.keys import format_value
 from verl_like.models.loading import ModelSource
 
 # What a key needs beside it to make sense.
@@ -25,8 +26,10 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
             continue
         known_default = not re.match(r"absent|not |\?|\$|$", default)
         for name in filter(None, [key, spelling.split(" ")[0]]):
-            defaults = [default] * (known_default and name == key)  # The other spelling has a default of its own.
-            for value in [*seen.split(" | ") * bool(seen), *defaults][:values] or ["null"]:
+            # The other spelling has a default of its own.
+            defaults = [default] if known_default and name == key else []
+            seen_values = seen.split(" | ") if seen else []
+            for value in [*seen_values, *defaults][:values] or ["null"]:
                 tried += 1
                 try:
                     load_config([*COMPANIONS, f"++{name}={value}"])
@@ -44,7 +47,7 @@ def test_a_missing_feature_loads_when_it_is_off_and_is_refused_when_on(missing):
     details = [f"{pattern.replace('*', 'any')}=1" for pattern in missing.details]
     for pattern, harmless in missing.switches.items():
         key = re.sub(r"^\*", "actor", pattern).replace("*", "")
-        assert load_config([f"{key}={verl_keys.spelled(harmless[0])}", *details]) == load_config([])
+        assert load_config([f"{key}={format_value(harmless[0])}", *details]) == load_config([])
         with pytest.raises(ConfigError, match=re.escape(missing.feature)):
             load_config([f"{key}=7"])
     assert load_config(details) == load_config([])

@@ -1,4 +1,4 @@
-"""The commands. Only here is an error printed and the process ended."""
+"""The command line. This is the only package that prints an error and exits."""
 
 from verl_like.cli.commands import command, main
 

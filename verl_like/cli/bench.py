@@ -1,4 +1,4 @@
-"""A few steps of a config, and a table of where their time goes."""
+"""`verl-like bench`: trains a few steps of a config, and tabulates where their time goes."""
 
 import json
 import statistics
@@ -10,53 +10,61 @@ from verl_like.api import train
 from verl_like.config import Config
 from verl_like.errors import ConfigError
 
-_STEPS = 3
-_TIMING = "timing_s/"
-_NOT_PHASES = ("step", "testing", "save_checkpoint")
+_DEFAULT_STEPS = 3
+_TIMING_PREFIX = "timing_s/"
+_NON_PHASE_TIMERS = ("step", "testing", "save_checkpoint")
 
 
 def bench(config: Config, steps: int | None) -> str:
+    """Train for `steps` steps, or a few by default, and return the timing table."""
     return table(timed_steps(config, steps))
 
 
 def timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
-    """The metrics of each step but the first. It leaves nothing behind, and never touches the run directory."""
+    """Train in a temporary directory, and return the metrics of each step after the warm-up step.
+
+    It changes `config`, to turn off validation, checkpoints and loggers. The real run directory is never touched.
+    """
     if steps == 1:
         raise ConfigError("The first step is warm-up. Set trainer.total_training_steps to 2 or more.")
     trainer = config.trainer
-    trainer.total_training_steps, trainer.save_freq, trainer.test_freq = steps or _STEPS, -1, -1
+    trainer.total_training_steps = steps or _DEFAULT_STEPS
+    trainer.save_freq = trainer.test_freq = -1
     trainer.val_before_train = trainer.val_only = trainer.final_model = config.eval.after_training = False
-    trainer.logger, trainer.monitor.port = ["console"], None
-    trainer.resume_mode, trainer.resume_from_path = "disable", None
-    trainer.rollout_data_dir = trainer.profile_steps = None
-    with tempfile.TemporaryDirectory() as trainer.default_local_dir:
+    trainer.logger = ["console"]
+    trainer.resume_mode = "disable"
+    trainer.resume_from_path = trainer.rollout_data_dir = trainer.profile_steps = trainer.monitor.port = None
+    with tempfile.TemporaryDirectory() as directory:
+        trainer.default_local_dir = directory
         train(config)
-        lines = Path(trainer.default_local_dir, "metrics.jsonl").read_text().splitlines()
+        lines = Path(directory, "metrics.jsonl").read_text().splitlines()
     if len(lines) < 2:
         raise ConfigError("The data ended after one step, which is warm-up. Raise trainer.total_epochs.")
     return list(map(json.loads, lines[1:]))
 
 
 def table(steps: list[dict[str, Any]]) -> str:
-    names = dict.fromkeys(name for step in steps for name in step if name.startswith((_TIMING, "perf/")))
+    """Format the steps' mean time in each phase, and their throughput, MFU, peak memory and roofline time."""
+    names = dict.fromkeys(name for step in steps for name in step if name.startswith((_TIMING_PREFIX, "perf/")))
     means = {name: statistics.fmean(step.get(name) or 0 for step in steps) for name in names}
-    whole = means[f"{_TIMING}step"]
-    phases = {name.removeprefix(_TIMING): mean for name, mean in means.items() if name.startswith(_TIMING)}
-    phases = {name: phases[name] for name in sorted(phases, key=lambda name: -phases[name]) if name not in _NOT_PHASES}
-    phases |= {"other": max(whole - sum(phases.values()), 0), "step": whole}
-    lines = [f"Means of {len(steps)} step(s), after one of warm-up:", "", f"{'phase':20}{'seconds':>10}{'share':>8}"]
-    lines += [f"{name:20}{seconds:10.3f}{seconds / whole:8.1%}" for name, seconds in phases.items()]
+    step_time = means[f"{_TIMING_PREFIX}step"]
+    timers = {name.removeprefix(_TIMING_PREFIX): means[name] for name in means if name.startswith(_TIMING_PREFIX)}
+    slowest_first = sorted(timers, key=lambda name: -timers[name])
+    phases = {name: timers[name] for name in slowest_first if name not in _NON_PHASE_TIMERS}
+    phases |= {"other": max(step_time - sum(phases.values()), 0), "step": step_time}
+    lines = [f"Means of {len(steps)} step(s), after a warm-up step:", "", f"{'phase':20}{'seconds':>10}{'share':>8}"]
+    lines += [f"{name:20}{seconds:10.3f}{seconds / step_time:8.1%}" for name, seconds in phases.items()]
 
-    figures = {"tokens/s": f"{means['perf/total_num_tokens'] / whole:.1f}"}
-    if responses := means.get("perf/response_tokens"):
-        figures["response tokens/s"] = f"{responses / whole:.1f}"
-    figures |= {f"MFU of the {name.rpartition('/')[2]}": f"{means[name]:.1%}" for name in means if "/mfu/" in name}
-    if peak := max(step.get("perf/max_memory_allocated_gb", 0) for step in steps):
-        figures["peak memory"] = f"{peak:.2f} GiB on the fullest worker"
-    floor = means.get("perf/floor_s")
-    figures["floor"] = (
-        f"{floor:.3f} s for the products with the weights at the peak rate: {floor / whole:.1%} of the step"
-        if floor
-        else "unknown, as this device's peak rate is"
+    figures = {"tokens/s": f"{means['perf/total_num_tokens'] / step_time:.1f}"}
+    if response_tokens := means.get("perf/response_tokens"):
+        figures["response tokens/s"] = f"{response_tokens / step_time:.1f}"
+    figures |= {f"{name.rpartition('/')[2]} MFU": f"{means[name]:.1%}" for name in means if "/mfu/" in name}
+    if peak_memory := max(step.get("perf/max_memory_allocated_gb", 0) for step in steps):
+        figures["peak memory"] = f"{peak_memory:.2f} GiB, the maximum over ranks"
+    roofline_time = means.get("perf/floor_s")
+    figures["roofline floor"] = (
+        f"{roofline_time:.3f} s for the weight GEMMs at peak FLOP/s: {roofline_time / step_time:.1%} of the step"
+        if roofline_time
+        else "unknown, because this device's peak FLOP/s is not known"
     )
     return "\n".join([*lines, "", *(f"{name:20}{figure}" for name, figure in figures.items())])

@@ -1,4 +1,7 @@
-"""`python -m main_ppo` and `verl-like COMMAND`."""
+"""The command line: `python -m main_ppo` and `verl-like COMMAND`.
+
+Each command imports its implementation only after its config has loaded, so that --help and errors come at once.
+"""
 
 import argparse
 import io
@@ -15,56 +18,63 @@ from verl_like.config import Config
 from verl_like.config.files import saved
 from verl_like.config.files.run_config import CONFIG, check_trusted, run_of
 from verl_like.config.keys import leaves
-from verl_like.config.load import Origin, overridden
+from verl_like.config.load import Origin, peek_override
 from verl_like.config.presets import PRESETS
-from verl_like.config.provenance import is_written, source_of
+from verl_like.config.provenance import is_set_by_user, source_of
 from verl_like.errors import UserError, WorkerError, describe_user_code_error, did_you_mean
 from verl_like.plugins import pause_gc_for_imports
 from verl_like.tracking.console import LogHandler, print_message, set_json_output
 
 
 def main(dataflow: Callable[..., None] | None = None, arguments: Sequence[str] | None = None) -> None:
-    """Train as the command line says. A script passes its own dataflow."""
-    with _reporting():
-        config = _load(replace(_origin("Train a model.", arguments), has_own_dataflow=dataflow is not None))
+    """Train with the config that the command line gives. A script may pass its own dataflow."""
+    with _report_errors():
+        loader = _parse_arguments("Train a model.", arguments)
+        config = _load(replace(loader, has_custom_dataflow=dataflow is not None))
         with pause_gc_for_imports():
-            from verl_like.api import train  # Only now, so that a mistyped key is answered at once.
+            from verl_like.api import train  # Only now, so that a mistyped key fails before torch loads.
 
         train(config, dataflow)
 
 
 def show_config(arguments: Sequence[str]) -> None:
-    with _reporting(logging.WARNING):
+    """Run `verl-like config`: print the resolved config as YAML."""
+    with _report_errors(logging.WARNING):
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # It is a file, whatever the locale.
-        print(saved.as_yaml(_config("Print the config that training would use.", arguments)), end="")
+            sys.stdout.reconfigure(encoding="utf-8")  # The output is a YAML file, whatever the locale.
+        print(saved.as_yaml(_load_from_arguments("Print the config that training would use.", arguments)), end="")
 
 
 def show_plan(arguments: Sequence[str]) -> None:
-    with _reporting(logging.WARNING):
-        config = _config("Print the memory that training would take, and a layout that fits.", arguments)
+    """Run `verl-like plan`: print the estimated memory use, and overrides that fit if it is too much."""
+    with _report_errors(logging.WARNING):
+        config = _load_from_arguments(
+            "Print the memory that training would take, and a parallel layout that fits.", arguments
+        )
         from verl_like.cli.plan import print_plan
 
         print_plan(config)
 
 
 def run_bench(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _origin("Time a few steps, phase by phase.", arguments).load()
+    """Run `verl-like bench`: train a few steps, and print the time of each phase."""
+    with _report_errors():
+        config = _parse_arguments("Time a few steps, phase by phase.", arguments).load()
         with pause_gc_for_imports():
             from verl_like.cli.bench import bench
 
-        is_given = source_of(config, "trainer.total_training_steps") == "command line"
-        print(bench(config, config.trainer.total_training_steps if is_given else None))
+        has_steps = source_of(config, "trainer.total_training_steps") == "command line"
+        print(bench(config, config.trainer.total_training_steps if has_steps else None))
 
 
 def run_report(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(description="Write a run's report anew, or one that compares several runs.")
+    """Run `verl-like report`: write the HTML report of one run, or a comparison of several."""
+    parser = argparse.ArgumentParser(description="Write a run's HTML report, or one that compares several runs.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run directory")
     parser.add_argument("--output", "-o", type=Path, help="by default RUN/report.html, or comparison.html for several")
     options = parser.parse_args(arguments)
     output = options.output or (options.runs[0] / "report.html" if len(options.runs) == 1 else Path("comparison.html"))
-    with _reporting():
+    with _report_errors():
         from verl_like.tracking.report import write_report
 
         try:
@@ -75,8 +85,9 @@ def run_report(arguments: Sequence[str]) -> None:
 
 
 def run_check(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _config("Check a training command, without loading any weights.", arguments)
+    """Run `verl-like check`: validate a training command and its data, without loading weights."""
+    with _report_errors():
+        config = _load_from_arguments("Check a training command, without loading any weights.", arguments)
         from verl_like.preflight.check import check
 
         for line in check(config):
@@ -84,30 +95,33 @@ def run_check(arguments: Sequence[str]) -> None:
 
 
 def run_doctor(arguments: Sequence[str]) -> None:
-    with _reporting(logging.ERROR):
-        config = _config("Test this machine or cluster with a tiny model.", arguments)
+    """Run `verl-like doctor`: test the machine or cluster, and exit with status 1 if a check fails."""
+    with _report_errors(logging.ERROR):
+        config = _load_from_arguments("Test this machine or cluster with a tiny model.", arguments)
         from verl_like.preflight.doctor import doctor
 
-        is_given = is_written(config, "trainer.worker_timeout")
+        is_given = is_set_by_user(config, "trainer.worker_timeout")
         failures = doctor(config, config.trainer.worker_timeout if is_given else None).failures
         print_message(
-            f"Failed: {'; '.join(each.name for each in failures)}." if failures else "This machine can train."
+            f"Failed: {'; '.join(failure.name for failure in failures)}." if failures else "This machine can train."
         )
     if failures:
         sys.exit(1)
 
 
 def run_export(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _config("Write a checkpoint as a model that stands alone.", arguments, trains=False)
+    """Run `verl-like export`: write a checkpoint as a Hugging Face model."""
+    with _report_errors():
+        config = _load_from_arguments("Write a checkpoint as a standalone Hugging Face model.", arguments, trains=False)
         from verl_like.checkpoint.export import export
 
         print_message(f"Wrote {export(config)}")
 
 
 def run_eval(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _run_config("Score a model or checkpoint, with confidence intervals.", arguments)
+    """Run `verl-like eval`: score a model or checkpoint on prompts."""
+    with _report_errors():
+        config = _load_eval_config("Score a model or checkpoint, with confidence intervals.", arguments)
         with pause_gc_for_imports():
             from verl_like.evaluation import evaluate
 
@@ -115,8 +129,9 @@ def run_eval(arguments: Sequence[str]) -> None:
 
 
 def run_generate(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _run_config("Write a model's answers to Parquet.", arguments)
+    """Run `verl-like generate`: write a model's responses to a file."""
+    with _report_errors():
+        config = _load_eval_config("Write a model's responses to Parquet.", arguments)
         with pause_gc_for_imports():
             from verl_like.evaluation import generate
 
@@ -124,8 +139,11 @@ def run_generate(arguments: Sequence[str]) -> None:
 
 
 def run_serve(arguments: Sequence[str]) -> None:
-    with _reporting():
-        config = _config("Serve a model to OpenAI's clients and to trainers.", arguments, trains=False)
+    """Run `verl-like serve`: the inference server."""
+    with _report_errors():
+        config = _load_from_arguments(
+            "Serve a model over an OpenAI-compatible API, also for remote rollouts.", arguments, trains=False
+        )
         with pause_gc_for_imports():
             from verl_like.serving import serve
 
@@ -133,35 +151,39 @@ def run_serve(arguments: Sequence[str]) -> None:
 
 
 def run_host(arguments: Sequence[str]) -> None:
-    with _reporting():
-        origin = _origin("Train many LoRA runs on one base model.", arguments)
-        _load(replace(origin, trains=False))
+    """Run `verl-like host`: multi-tenant LoRA training on one base model."""
+    with _report_errors():
+        loader = _parse_arguments("Train many LoRA runs on one base model.", arguments)
+        _load(replace(loader, trains=False))
         with pause_gc_for_imports():
             from verl_like.hosting import host
 
-        host(origin)
+        host(loader)
 
 
+# Each command's function, and its line in the usage text.
 _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "train": (lambda arguments: main(None, arguments), "train a model, as python -m main_ppo does"),
     "check": (run_check, "check a training command, without loading any weights"),
     "doctor": (run_doctor, "test this machine or cluster with a tiny model"),
     "config": (show_config, "print the config that training would use"),
-    "plan": (show_plan, "print the memory that training would take, and a layout that fits"),
+    "plan": (show_plan, "print the memory that training would take, and a parallel layout that fits"),
     "bench": (run_bench, "time a few steps, phase by phase"),
-    "report": (run_report, "write a run's report anew, or one that compares several runs"),
-    "export": (run_export, "write a checkpoint as a model that stands alone"),
+    "report": (run_report, "write a run's HTML report, or one that compares several runs"),
+    "export": (run_export, "write a checkpoint as a standalone Hugging Face model"),
     "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
-    "generate": (run_generate, "write a model's answers to Parquet"),
-    "serve": (run_serve, "serve a model to OpenAI's clients and to trainers"),
+    "generate": (run_generate, "write a model's responses to Parquet"),
+    "serve": (run_serve, "serve a model over an OpenAI-compatible API, also for remote rollouts"),
     "host": (run_host, "train many LoRA runs on one base model"),
 }
 
 
 def command() -> None:
+    """Run `verl-like COMMAND ...`: the entry point of the console script."""
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in _COMMANDS:
-        return _COMMANDS[name][0](arguments)
+        run, _ = _COMMANDS[name]
+        return run(arguments)
     usage = "usage: verl-like COMMAND [--config-name NAME] [key=value ...]\n\n"
     usage += "\n".join(f"  {other:10}{summary}" for other, (_, summary) in _COMMANDS.items())
     if name in ("-h", "--help"):
@@ -170,55 +192,71 @@ def command() -> None:
     sys.exit(2)
 
 
-def _load(origin: Origin) -> Config:
-    config = origin.load()
+def _load(loader: Origin) -> Config:
+    """Load the config, and switch the console to its log format."""
+    config = loader.load()
     set_json_output(config.trainer.log_format == "json")
     return config
 
 
-def _config(description: str, arguments: Sequence[str] | None, trains: bool = True) -> Config:
-    return _load(replace(_origin(description, arguments), trains=trains))
+def _load_from_arguments(description: str, arguments: Sequence[str] | None, trains: bool = True) -> Config:
+    return _load(replace(_parse_arguments(description, arguments), trains=trains))
 
 
-def _run_config(description: str, arguments: Sequence[str]) -> Config:
-    """The config of the run that `eval.checkpoint` lies in is the default."""
-    origin = replace(_origin(description, arguments, default=""), trains=False)
-    given = not origin.config_name and overridden(origin.overrides, "eval.checkpoint")
-    if not (given and (run := run_of(Path(str(given)).expanduser().absolute()))):
-        return _load(replace(origin, config_name=origin.config_name or Origin.config_name))
-    overrides = "eval.output=null", "eval.against=null", *origin.overrides
-    config = _load(replace(origin, overrides=overrides, config_name=str(run / CONFIG)))
+def _load_eval_config(description: str, arguments: Sequence[str]) -> Config:
+    """Load the config of eval or generate. Without --config-name, that of `eval.checkpoint`'s run is the base."""
+    loader = replace(_parse_arguments(description, arguments, default_config_name=""), trains=False)
+    if loader.config_name:
+        return _load(loader)
+    checkpoint = peek_override(loader.overrides, "eval.checkpoint")
+    run = run_of(Path(str(checkpoint)).expanduser().absolute()) if checkpoint else None
+    if run is None:
+        return _load(replace(loader, config_name=Origin.config_name))
+    overrides = ("eval.output=null", "eval.against=null", *loader.overrides)
+    config = _load(replace(loader, overrides=overrides, config_name=str(run / CONFIG)))
     check_trusted(config, run)
     return config
 
 
-def _origin(description: str, arguments: Sequence[str] | None, default: str = Origin.config_name) -> Origin:
-    keys = "\n".join(
-        f"  {name}={'null' if default is None else default}\n      {rule.help}"
-        + (f" [{', '.join(map(str, rule.choices))}]" if len(rule.choices) > 1 else "")
-        for name, default, rule in leaves(Config())
-    )
+def _parse_arguments(
+    description: str, arguments: Sequence[str] | None, default_config_name: str = Origin.config_name
+) -> Origin:
+    """Parse `[--config-name NAME] [key=value ...]`, or print the help and exit."""
     parser = argparse.ArgumentParser(
-        description=description,
-        epilog=f"presets:\n  algorithm={', '.join(PRESETS)}\n\nkeys, with their defaults:\n{keys}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        description=description, epilog=_describe_keys(), formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--config-name", "-cn", help="a built-in config, or a YAML file")
     parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", help="a directory to look for it in first")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
-    set_json_output(overridden(options.overrides, "trainer.log_format") == "json")  # For the config's own errors.
-    name = options.config_name or default
+    # Set the log format now, so that errors in the config itself are printed in it.
+    set_json_output(peek_override(options.overrides, "trainer.log_format") == "json")
+    name = options.config_name or default_config_name
     if options.config_path and name:
         path = Path(options.config_path, name).expanduser().absolute()
-        name = str(path) if path.is_file() or path.with_name(f"{path.name}.yaml").is_file() else name
+        if path.is_file() or path.with_name(f"{path.name}.yaml").is_file():
+            name = str(path)
     return Origin(tuple(options.overrides), name)
 
 
+def _describe_keys() -> str:
+    """List the presets, and every key with its default and help, for --help."""
+    lines = ["presets:", f"  algorithm={', '.join(PRESETS)}", "", "keys, with their defaults:"]
+    for name, default, spec in leaves(Config()):
+        choices = f" [{', '.join(map(str, spec.choices))}]" if len(spec.choices) > 1 else ""
+        lines += [f"  {name}={'null' if default is None else default}", f"      {spec.help}{choices}"]
+    return "\n".join(lines)
+
+
 @contextmanager
-def _reporting(level: int = logging.INFO) -> Iterator[None]:
-    logger, handler = logging.getLogger("verl_like"), LogHandler()
-    before = logger.level
+def _report_errors(level: int = logging.INFO) -> Iterator[None]:
+    """Log to the console at `level`, and turn an exception into a message and an exit status.
+
+    The status is 2 for the user's mistake, 128 plus the signal's number for an interrupt, and 1 for anything else.
+    """
+    logger = logging.getLogger("verl_like")
+    handler = LogHandler()
+    previous_level = logger.level
     logger.addHandler(handler)
     logger.setLevel(level)
     try:
@@ -230,12 +268,12 @@ def _reporting(level: int = logging.INFO) -> Iterator[None]:
         print_message(str(error), "error", sys.stderr)
         sys.exit(2)
     except Exception as error:
-        if blame := describe_user_code_error(error):
-            print_message(blame, "error", sys.stderr)
+        if description := describe_user_code_error(error):
+            print_message(description, "error", sys.stderr)
             sys.exit(2)
         print_message(str(error) if isinstance(error, WorkerError) else traceback.format_exc(), "error", sys.stderr)
         sys.exit(1)
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(before)
+        logger.setLevel(previous_level)
         set_json_output(False)

@@ -1,7 +1,7 @@
-"""A plan as text."""
+"""`verl-like plan`: prints a memory plan, and overrides that fit if the config does not."""
 
 from verl_like.config import Config
-from verl_like.config.verl_keys import spelled
+from verl_like.config.keys import format_value
 from verl_like.errors import ConfigError
 from verl_like.preflight.plan import Plan, make_plan, shape_of, target
 from verl_like.preflight.suggestion import suggest
@@ -12,36 +12,43 @@ from verl_like.training.memory import USABLE_MEMORY_FRACTION
 
 
 def print_plan(config: Config) -> None:
-    target(config), shape_of(model_source(config), "lm")  # What no layout can mend is an error.
+    """Print the config's memory use and whether it fits. If it does not, suggest a parallel layout that does."""
+    # Outside the `try`, since no other layout can fix an unknown device or a model that cannot be read.
+    target(config)
+    shape_of(model_source(config), "lm")
     workload = find_workload(config)
     try:
         plan = make_plan(config, workload=workload)
     except ConfigError as error:
         print(f"This layout cannot work: {str(error).removesuffix(' `verl-like plan` suggests a layout.')}")
     else:
-        print(_table(plan))
-        room = f"{USABLE_MEMORY_FRACTION:.0%} of {_gib(plan.device_memory)} GiB"
+        print(_format_plan(plan))
+        budget = f"{USABLE_MEMORY_FRACTION:.0%} of {_gib(plan.device_memory)} GiB"
         if plan.host_memory:
-            room += f" a device, and {_gib(plan.host_memory)} GiB a host"
+            budget += f" per device, and {_gib(plan.host_memory)} GiB of CPU memory per node"
         else:
-            print("Give plan.host_memory_gb, and the host's memory is checked too.")
+            print("Set plan.host_memory_gb to check each node's CPU memory too.")
         if not plan.shortage:
-            return print(f"It fits in {room}.")
-        print(f"It does not fit in {room}: {plan.shortage}.")
+            return print(f"It fits in {budget}.")
+        print(f"It does not fit in {budget}: {plan.shortage}.")
     if (changes := suggest(config, workload)) is None:
-        return print("No layout fits. Try shorter sequences, or larger devices or hosts.")
-    print("This fits:", *(f"{key}={spelled(value)}" for key, value in changes.items()), sep="\n  ")
+        return print("No layout fits. Try shorter sequences, or more device or CPU memory.")
+    print("This fits:", *(f"{key}={format_value(value)}" for key, value in changes.items()), sep="\n  ")
 
 
-def _table(plan: Plan) -> str:
+def _format_plan(plan: Plan) -> str:
+    """Format each role's memory in each phase as a table, followed by the costs of weight sync and checkpoints."""
     roles = list(dict.fromkeys(role for phase in plan.phases for role in phase.memory))
     rows = [["pool", "phase", *roles, "total", "host"]]
     for phase in plan.phases:
         cells = [_gib(phase.memory[role]) if role in phase.memory else "" for role in roles]
         rows.append([phase.pool, phase.name, *cells, _gib(phase.total), _gib(phase.host)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{plan.parameters / 1e9:.3g} B parameters. GiB on the fullest device, and on its node's host:", ""]
-    lines += ["  ".join(f"{cell:{'<' if at < 2 else '>'}{widths[at]}}" for at, cell in enumerate(row)) for row in rows]
+    lines = [f"{plan.parameters / 1e9:.3g} B parameters. Peak GiB per device, and in its node's CPU memory (host):", ""]
+    for row in rows:
+        labels = [cell.ljust(width) for cell, width in zip(row[:2], widths[:2], strict=True)]
+        sizes = [cell.rjust(width) for cell, width in zip(row[2:], widths[2:], strict=True)]
+        lines.append("  ".join(labels + sizes))
     lines.append("")
     for name, role in plan.roles.items():
         lines.append(f"{name}: {role}")
@@ -51,8 +58,8 @@ def _table(plan: Plan) -> str:
             f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
         )
     lines.append(
-        f"A save copies {_gib(plan.checkpoint_copy)} GiB more to a host that has {COPY_HEADROOM} times that free, and "
-        "training goes on. Otherwise training waits for the disk."
+        f"An asynchronous checkpoint save copies {_gib(plan.checkpoint_copy)} GiB more to CPU memory, if "
+        f"{COPY_HEADROOM} times that is free. Otherwise training waits for the disk."
     )
     return "\n".join(lines)
 

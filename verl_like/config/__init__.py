@@ -1,4 +1,4 @@
-"""The schema, the presets and verl's spellings. Nothing here imports torch, and only `load` imports Hydra."""
+"""The config: its schema, presets, validation and verl's key names. Nothing here imports torch."""
 
 from verl_like.config.schema import Config
 

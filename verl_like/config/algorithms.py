@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from verl_like.config import roles
-from verl_like.config.presets import DATAFLOW, PRESETS
+from verl_like.config.presets import DATAFLOW_KEY, DEFAULT_DATAFLOW, PRESETS
 from verl_like.config.roles import Role
 from verl_like.errors import ConfigError
 
@@ -88,7 +88,9 @@ def _translate_prime_keys(config: Config) -> None:
 
 def _check_kto(config: Config) -> None:
     if min(config.data.train_batch_size, config.actor.ppo_mini_batch_size) < 2:
-        raise ConfigError("KTO's baseline pairs each prompt with another's answer. Set data.train_batch_size above 1.")
+        raise ConfigError(
+            "KTO's baseline pairs each prompt with another prompt's response. Set data.train_batch_size above 1."
+        )
 
 
 def _distillation_roles(config: Config) -> Iterator[Role]:
@@ -180,7 +182,7 @@ def builtin_algorithm(config: Config) -> Algorithm | None:
 def base_algorithm(config: Config) -> Algorithm:
     """The record that gives a run its defaults. A user's own dataflow takes that of the preset that it names."""
     preset = PRESETS.get(config.algorithm.name or "", {})
-    return builtin_algorithm(config) or ALGORITHMS[preset.get(DATAFLOW, "ppo")]
+    return builtin_algorithm(config) or ALGORITHMS[preset.get(DATAFLOW_KEY, DEFAULT_DATAFLOW)]
 
 
 def has_role(config: Config, name: str) -> bool:

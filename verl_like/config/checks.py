@@ -1,9 +1,8 @@
-"""What a config must satisfy."""
+"""Config validation. Each check raises ConfigError with the key and a remedy, and none changes the config."""
 
 import ipaddress
 import re
 from operator import attrgetter
-from typing import Any
 
 from verl_like.config.algorithms import (
     OPTIONS,
@@ -12,30 +11,33 @@ from verl_like.config.algorithms import (
     require_groups,
     trains_reward_model,
 )
-from verl_like.config.derived import derive
-from verl_like.config.keys import AUTO, leaves
+from verl_like.config.keys import AUTO, as_string_list, leaves
 from verl_like.config.schema import POLICY_LOSSES, Config, has_lora, is_supervised
 from verl_like.config.secrets import is_secret
-from verl_like.config.sections.episodes import REWARD_STYLES
+from verl_like.config.sections.rewards import REWARD_STYLES
 from verl_like.config.sections.serving import host_and_port
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
-_MOST_SAMPLES_A_STEP = 2**24
+_MAX_STEP_SAMPLES = 2**24
 _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
 
 
-def finish(config: Config) -> None:
-    for name, value, rule in leaves(config):
-        rule.check(name, value)
+def check_values(config: Config) -> None:
+    """Check each key by itself, against its choices and range."""
+    for name, value, spec in leaves(config):
+        spec.check(name, value)
         if name.endswith(".betas") and not (len(value) == 2 and all(0 <= beta < 1 for beta in value)):
             raise ConfigError(f"{name}={value} must be two numbers from 0 to below 1.")
-    _make_lists(config)
-    derive(config)
+
+
+def check_consistency(config: Config) -> None:
+    """Check that the keys agree with one another. The config must be normalized, with its defaults derived."""
     _check_objective(config)
     if algorithm := builtin_algorithm(config):
         _check_algorithm(config, algorithm)
-    _check_stages(config)
+    _check_data(config)
+    _check_endpoint("teacher.endpoint", config.teacher.endpoint.url, config.teacher.endpoint.api_key_env)
     _check_lora(config)
     _check_sampling(config)
     _check_servers(config)
@@ -44,7 +46,7 @@ def finish(config: Config) -> None:
 
 
 def importance_bounds(threshold: str) -> tuple[float | None, float]:
-    """Read `rollout_is_threshold`: (None, high) truncates, and (low, high) masks."""
+    """Parse `rollout_is_threshold`: `(None, high)` truncates importance weights, and `(low, high)` masks them."""
     try:
         bounds = [float(part) for part in threshold.split("_")]
     except ValueError:
@@ -59,22 +61,6 @@ def importance_bounds(threshold: str) -> tuple[float | None, float]:
     )
 
 
-def _make_lists(config: Config) -> None:
-    data = config.data
-    data.train_files = _strings("data.train_files", data.train_files)
-    data.val_files = _strings("data.val_files", data.val_files)
-    config.rollout.multi_turn.tools = _strings("rollout.multi_turn.tools", config.rollout.multi_turn.tools)
-    config.eval.files = _strings("eval.files", config.eval.files)
-    config.trainer.logger = _strings("trainer.logger", config.trainer.logger)
-
-
-def _strings(name: str, value: Any) -> list[str]:
-    values = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(entry, str) for entry in values):
-        raise ConfigError(f"{name}={value} must be a name or a list of names.")
-    return values
-
-
 def _check_objective(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
     importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
@@ -83,11 +69,11 @@ def _check_objective(config: Config) -> None:
         raise ConfigError(f"algorithm.rollout_correction.bypass_mode cannot be used with {other}. Remove one of them.")
     if algorithm.filter_groups.enable:
         require_groups(config, "algorithm.filter_groups")
-    for kwargs, name, own in (
+    for kwargs, name, is_custom in (
         (policy_loss.kwargs, "actor.policy_loss.kwargs", policy_loss.loss_mode not in POLICY_LOSSES),
         (algorithm.adv_kwargs, "algorithm.adv_kwargs", is_import_path(algorithm.adv_estimator)),
     ):
-        if kwargs and not own:
+        if kwargs and not is_custom:
             raise ConfigError(f"{name} is for a function of your own; the built-in ones have their own keys.")
     if algorithm.prime.accuracy_lower_bound > algorithm.prime.accuracy_upper_bound:
         raise ConfigError("algorithm.prime.accuracy_lower_bound must not be above accuracy_upper_bound.")
@@ -103,46 +89,45 @@ def _check_algorithm(config: Config, algorithm: Algorithm) -> None:
     if is_import_path(config.algorithm.adv_estimator) and not algorithm.uses_adv_estimator:
         raise ConfigError(f"{name} has its own advantages. Remove algorithm.adv_estimator.")
     for option in OPTIONS:
-        if option not in algorithm.options and (value := attrgetter(option)(config)) != attrgetter(option)(defaults):
+        value = attrgetter(option)(config)
+        if option not in algorithm.options and value != attrgetter(option)(defaults):
             raise ConfigError(f"{name} cannot use {option}={value}. Remove it.")
     if "teacher.*" not in algorithm.own_keys and (config.teacher.path or config.teacher.endpoint.url):
         raise ConfigError(f"{name} has no teacher. Set algorithm=distill, or remove the teacher's keys.")
     algorithm.check(config)
 
 
-def _check_stages(config: Config) -> None:
-    data, teacher = config.data, config.teacher
+def _check_data(config: Config) -> None:
+    data = config.data
     if data.kind == "prompts" and (data.response_key or data.response_dict_keys):
-        raise ConfigError("data.response_key names given answers, which RL does not read. Add algorithm=sft.")
+        raise ConfigError("data.response_key names supervised responses, which RL does not read. Add algorithm=sft.")
     if config.trainer.val_samples.enable and (
         not is_supervised(data) or trains_reward_model(config) or not data.val_files
     ):
         raise ConfigError("trainer.val_samples is for sft, dpo and kto, with data.val_files. Remove it.")
-    if config.eval.after_training and not config.trainer.final_model:
-        raise ConfigError("eval.after_training scores final_model. Remove trainer.final_model=false.")
-    _check_endpoint("teacher.endpoint", teacher.endpoint.url, teacher.endpoint.api_key_env)
 
 
 def _check_lora(config: Config) -> None:
-    for section, keys, role in (
+    for section, lora, role in (
         ("model", config.model, config.actor),
         ("critic.model", config.critic.model, config.critic),
         ("algorithm.prime.model", config.algorithm.prime.model, config.algorithm.prime),
     ):
-        _strings(f"{section}.target_modules", keys.target_modules)
-        _strings(f"{section}.exclude_modules", keys.exclude_modules)
-        if has_lora(keys) and role.strategy == "megatron":
+        as_string_list(f"{section}.target_modules", lora.target_modules)
+        as_string_list(f"{section}.exclude_modules", lora.exclude_modules)
+        if has_lora(lora) and role.strategy == "megatron":
             raise ConfigError(f"LoRA runs on FSDP only. Remove {section}.lora_rank, or strategy=megatron.")
 
 
-def _check_endpoint(section: str, url: str | None, key_variable: str, leaf: str = "url") -> None:
-    query = r"(\?[^\s#]*)?" if leaf == "url" else ""
+def _check_endpoint(section: str, url: str | None, api_key_env: str, url_key: str = "url") -> None:
+    """Check a section's URL, which is under the key `url_key`, and the name of its API key's variable."""
+    query = r"(\?[^\s#]*)?" if url_key == "url" else ""
     if url and (not re.fullmatch(rf"https?://[^\s@?#/]+(/[^\s?#]*)?{query}", url) or is_secret((), url)):
         raise ConfigError(
-            f"{section}.{leaf} must look like https://HOST/v1, with no password or key. A key belongs in the "
+            f"{section}.{url_key} must look like https://HOST/v1, with no password or key. A key belongs in the "
             f"environment variable that {section}.api_key_env names."
         )
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable):
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", api_key_env):
         raise ConfigError(f"{section}.api_key_env must be a variable's name in capitals, and not the key itself.")
 
 
@@ -154,13 +139,14 @@ def _check_sampling(config: Config) -> None:
         )
     if overlong.enable and (overlong.len or 0) > config.data.max_response_length:
         raise ConfigError(f"reward.overlong_buffer.len={overlong.len} must be at most data.max_response_length.")
-    if config.data.train_batch_size * rollout.n > _MOST_SAMPLES_A_STEP:
-        raise ConfigError(f"data.train_batch_size times rollout.n must be at most {_MOST_SAMPLES_A_STEP:,}. Lower one.")
-    rounds, each = config.algorithm.filter_groups.max_num_gen_batches, config.data.gen_batch_size
-    if config.algorithm.filter_groups.enable and each and 0 < rounds * each < config.data.train_batch_size:
+    if config.data.train_batch_size * rollout.n > _MAX_STEP_SAMPLES:
+        raise ConfigError(f"data.train_batch_size times rollout.n must be at most {_MAX_STEP_SAMPLES:,}. Lower one.")
+    filter_groups, gen_batch_size = config.algorithm.filter_groups, config.data.gen_batch_size
+    num_batches = filter_groups.max_num_gen_batches
+    if filter_groups.enable and gen_batch_size and 0 < num_batches * gen_batch_size < config.data.train_batch_size:
         raise ConfigError(
-            f"algorithm.filter_groups.max_num_gen_batches={rounds} of data.gen_batch_size={each} can never fill "
-            f"data.train_batch_size={config.data.train_batch_size}. Raise one of them."
+            f"algorithm.filter_groups.max_num_gen_batches={num_batches} of data.gen_batch_size={gen_batch_size} "
+            f"can never fill data.train_batch_size={config.data.train_batch_size}. Raise one of them."
         )
     if config.data.val_max_samples == 0:
         raise ConfigError("data.val_max_samples=0 leaves nothing to validate. Set -1 for all rows.")
@@ -168,7 +154,6 @@ def _check_sampling(config: Config) -> None:
 
 def _check_servers(config: Config) -> None:
     rollout, remote = config.rollout, config.rollout.remote
-    remote.urls = [url.rstrip("/").removesuffix("/v1") for url in _strings("rollout.remote.urls", remote.urls)]
     for url in remote.urls or [None]:
         _check_endpoint("rollout.remote", url, remote.api_key_env, "urls")
     _check_endpoint("serve", None, config.serve.api_key_env)
@@ -207,18 +192,20 @@ def _check_trainer(config: Config) -> None:
             "characters, and none of / \\ # ? % :. Choose another."
         )
     if trainer.launcher == "local":
-        for several, name in (
+        for needs_more_workers, name in (
             (trainer.n_gpus_per_node not in (AUTO, 1), "trainer.n_gpus_per_node"),
             (trainer.nnodes > 1, "trainer.nnodes"),
             (config.critic.n_gpus_per_node > 0, "critic.n_gpus_per_node"),
             (config.rollout.n_gpus_per_node > 0, "rollout.n_gpus_per_node"),
         ):
-            if several:
+            if needs_more_workers:
                 raise ConfigError(f"trainer.launcher=local runs one worker. Remove {name}, or use the ray launcher.")
     for name, role in (("critic", config.critic), ("rollout", config.rollout)):
         if role.nnodes > 1 and not role.n_gpus_per_node:
             raise ConfigError(f"{name}.nnodes is for a pool of its own. Set {name}.n_gpus_per_node too.")
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         raise ConfigError("trainer.resume_mode=resume_path needs trainer.resume_from_path.")
+    if config.eval.after_training and not trainer.final_model:
+        raise ConfigError("eval.after_training scores final_model. Remove trainer.final_model=false.")
     if trainer.val_only and not config.data.val_files:
         raise ConfigError("trainer.val_only needs data.val_files.")

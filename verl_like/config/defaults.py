@@ -1,4 +1,4 @@
-"""The config that sets nothing, built once for all who compare with it."""
+"""The default config, built once and cached."""
 
 import pickle
 from functools import cache
@@ -6,27 +6,28 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_like.config.checks import finish
+from verl_like.config.derived import finalize
 from verl_like.config.keys import leaves
 from verl_like.config.schema import Config
 
 DEFAULTS = {name: value for name, value, _ in leaves(Config())}
-"""By dotted name, as the schema writes them: with their interpolations, nulls and `auto`."""
+"""Every key's default by dotted name, as the schema declares it: with interpolations, nulls and `auto`."""
 
 
 def default_tree() -> DictConfig:
-    """A new copy, to assign to."""
+    """Return a new OmegaConf tree of the defaults, for the caller to assign to."""
     return pickle.loads(_pickled_tree())
 
 
 @cache
 def _pickled_tree() -> bytes:
-    """Unpickling copies it many times faster than OmegaConf builds it."""
+    """Pickle the default tree: unpickling a copy is many times faster than building it with OmegaConf."""
     return pickle.dumps(OmegaConf.structured(Config()))
 
 
 @cache
 def resolved_defaults() -> dict[str, Any]:
-    """What the defaults come to, by dotted name."""
-    finish(config := cast(Config, OmegaConf.to_object(default_tree())))
+    """Return every key's default by dotted name, with interpolations resolved and derived defaults filled in."""
+    config = cast(Config, OmegaConf.to_object(default_tree()))
+    finalize(config)
     return {name: value for name, value, _ in leaves(config)}

@@ -1,4 +1,7 @@
-"""The defaults that depend on other keys. A key that asks for a feature turns it on, unless that is turned off."""
+"""Finalizes a config: normalizes its values, and derives the defaults that depend on other keys.
+
+A key that asks for a feature turns the feature on, unless the user has turned it off.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,58 +9,85 @@ from operator import attrgetter
 from typing import Any
 
 from verl_like.config.algorithms import base_algorithm, builtin_algorithm
-from verl_like.config.keys import AUTO
+from verl_like.config.checks import check_consistency, check_values
+from verl_like.config.keys import AUTO, as_string_list
 from verl_like.config.schema import Config
+from verl_like.config.sections.serving import RemoteConfig
 
+_LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
+# The config sections of roles.
 ROLES = ("actor", "ref", "critic", "teacher", "algorithm.prime")
 TRAINED_ROLES = ("actor", "critic", "algorithm.prime")
 
 
-def _aggregation(config: Config) -> str:
+def _default_loss_agg_mode(config: Config) -> str:
     return "seq-mean-token-mean" if config.actor.policy_loss.loss_mode in _PER_SEQUENCE_LOSSES else "token-mean"
 
 
-def _names_tools(config: Config) -> bool:
+def _has_tools(config: Config) -> bool:
     settings = config.rollout.multi_turn
     return bool(settings.tools or settings.tool_config_path or settings.interaction_config_path)
 
 
-def _validation_samples(config: Config) -> bool:
+def _asks_for_val_sampling(config: Config) -> bool:
     settings = config.rollout.val_kwargs
     if settings.temperature is not None:
         return settings.temperature > 0
     return settings.n > 1 or settings.top_p < 1 or settings.top_k > 1
 
 
-def _names_a_megatron_checkpoint(role: str, config: Config) -> bool:
+def _has_dist_checkpoint(role: str, config: Config) -> bool:
     return bool(attrgetter(role)(config).megatron.dist_checkpointing_path)
 
 
-# Each gives the value of a key that is left null or `auto`, and may read those before it.
-RULES: dict[str, Callable[[Config], Any]] = {
+# Each rule computes the value of a key that is left null or `auto`, and may read the keys of earlier rules.
+DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
     "data.kind": lambda config: base_algorithm(config).data_kinds[0],
     "reward.required": lambda config: base_algorithm(config).trains_on_rewards(config),
     "reward.reward_model.enable": lambda config: bool(config.reward.reward_model.model_path),
-    "actor.loss_agg_mode": _aggregation,
+    "actor.loss_agg_mode": _default_loss_agg_mode,
     "critic.loss_agg_mode": lambda _: "token-mean",
     "rollout.name": lambda config: "remote" if config.rollout.remote.urls or config.rollout.remote.dns_name else AUTO,
     "rollout.gpu_memory_utilization": lambda config: 0.8 if config.rollout.n_gpus_per_node else 0.5,
     "rollout.temperature_schedule": lambda config: "linear" if config.rollout.final_temperature else "constant",
-    "rollout.multi_turn.enable": _names_tools,
-    "rollout.val_kwargs.do_sample": _validation_samples,
+    "rollout.multi_turn.enable": _has_tools,
+    "rollout.val_kwargs.do_sample": _asks_for_val_sampling,
     "rollout.val_kwargs.temperature": lambda config: (
         config.rollout.temperature if config.rollout.val_kwargs.do_sample else 0.0
     ),
     "trainer.resume_mode": lambda config: "resume_path" if config.trainer.resume_from_path else AUTO,
-    **{f"{role}.megatron.use_dist_checkpointing": partial(_names_a_megatron_checkpoint, role) for role in ROLES},
+    **{f"{role}.megatron.use_dist_checkpointing": partial(_has_dist_checkpoint, role) for role in ROLES},
 }
 
 
-def derive(config: Config) -> None:
-    for name, rule in RULES.items():
+def finalize(config: Config) -> None:
+    """Normalize a config and derive its defaults, in place, and raise ConfigError if it is not valid."""
+    check_values(config)
+    _normalize_lists(config)
+    _derive_defaults(config)
+    _normalize_server_urls(config.rollout.remote)
+    check_consistency(config)
+
+
+def _normalize_lists(config: Config) -> None:
+    """Turn into lists the keys that may be null or a single string."""
+    for name in _LIST_KEYS:
         section, _, leaf = name.rpartition(".")
-        if getattr(node := attrgetter(section)(config), leaf) in (None, AUTO):
+        node = attrgetter(section)(config)
+        setattr(node, leaf, as_string_list(name, getattr(node, leaf)))
+
+
+def _normalize_server_urls(remote: RemoteConfig) -> None:
+    urls = as_string_list("rollout.remote.urls", remote.urls)
+    remote.urls = [url.rstrip("/").removesuffix("/v1") for url in urls]
+
+
+def _derive_defaults(config: Config) -> None:
+    for name, rule in DERIVED_DEFAULTS.items():
+        section, _, leaf = name.rpartition(".")
+        node = attrgetter(section)(config)
+        if getattr(node, leaf) in (None, AUTO):
             setattr(node, leaf, rule(config))
     if algorithm := builtin_algorithm(config):
         algorithm.translate_keys(config)

@@ -1,4 +1,4 @@
-"""How a key is declared: its default, its meaning and its range, in one place."""
+"""How a config key is declared: its default, its help and its valid values, in one place."""
 
 import copy
 import math
@@ -10,29 +10,36 @@ from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 AUTO = "auto"
-MOST_SAMPLES, MOST_TOKENS = 2**16, 2**24  # Of one prompt, and in one sequence.
+MOST_SAMPLES = 2**16  # Responses to one prompt.
+MAX_TOKENS = 2**24  # In one sequence.
 
 
-@dataclass(frozen=True)
-class Rule:
+@dataclass(frozen=True, kw_only=True)
+class KeySpec:
+    """A key's help and its valid values. With both `choices` and a lower bound, it takes a choice or a number."""
+
     help: str
     choices: tuple[Any, ...] = ()
-    importable: bool = False
+    importable: bool = False  # Whether `path/file.py:name` is valid beside the choices.
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
 
     def check(self, name: str, value: Any) -> None:
+        """Raise ConfigError if `value` is not valid for the key `name`."""
         if value is None or value in self.choices:
             return
-        numeric = self.at_least is not None or self.above is not None
-        if self.choices and not (numeric and not isinstance(value, str)):
+        takes_numbers = self.at_least is not None or self.above is not None
+        if self.choices and (isinstance(value, str) or not takes_numbers):
             if self.importable and is_import_path(value):
                 return
             options = [str(choice) for choice in self.choices]
-            options += ["a number"] * numeric + ["path/file.py:name"] * self.importable
-            nearest = did_you_mean(str(value), map(str, self.choices))
-            raise ConfigError(f"{name}={value} is not one of {', '.join(options)}.{nearest}")
+            if takes_numbers:
+                options.append("a number")
+            if self.importable:
+                options.append("path/file.py:name")
+            suggestion = did_you_mean(str(value), map(str, self.choices))
+            raise ConfigError(f"{name}={value} is not one of {', '.join(options)}.{suggestion}")
         if isinstance(value, float) and math.isnan(value):
             raise ConfigError(f"{name}={value} must be a number.")
         if self.at_least is not None and value < self.at_least:
@@ -44,21 +51,40 @@ class Rule:
 
 
 def key(default: Any, help: str, **limits: Any) -> Any:
-    metadata = {"rule": Rule(help, **limits)}
+    """Declare a dataclass field as a config key. `limits` are fields of `KeySpec`."""
+    metadata = {"spec": KeySpec(help=help, **limits)}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
-def section(kind: type, **defaults: Any) -> Any:
-    return field(default_factory=lambda: kind(**defaults))
+def section(section_type: type, **defaults: Any) -> Any:
+    """Declare a dataclass field as a nested section. `defaults` replace those of `section_type`."""
+    return field(default_factory=lambda: section_type(**defaults))
 
 
-def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rule]]:
-    """The dotted name, value and rule of every key under a config object."""
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, KeySpec]]:
+    """Yield the dotted name, value and spec of every key in a config or a section, in the schema's order."""
     for entry in fields(node):
         value = getattr(node, entry.name)
         if is_dataclass(value):
             yield from leaves(value, f"{prefix}{entry.name}.")
         else:
-            yield prefix + entry.name, value, entry.metadata["rule"]
+            yield prefix + entry.name, value, entry.metadata["spec"]
+
+
+def as_string_list(name: str, value: Any) -> list[str]:
+    """Return as a list the value of a key that takes null, one string or a list of strings."""
+    if value is None:
+        return []
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str) for entry in values):
+        raise ConfigError(f"{name}={value} must be a name or a list of names.")
+    return values
+
+
+def format_value(value: Any) -> str:
+    """Format a value as it is typed in an override: `null`, `true`, `0.5`."""
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,10 +1,10 @@
-"""From a config name and overrides to a checked Config: defaults, then the preset, the file and the overrides."""
+"""Loads a config: the defaults, then the preset, the config file and the command-line overrides."""
 
 import copy
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from operator import attrgetter
 from pathlib import Path
@@ -16,172 +16,204 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_like.config import verl_keys
-from verl_like.config.checks import finish
 from verl_like.config.defaults import DEFAULTS, default_tree
+from verl_like.config.derived import finalize
 from verl_like.config.files import saved
 from verl_like.config.files.limits import MOST_DEPTH, check_interpolations, check_size
 from verl_like.config.files.reading import read_config
 from verl_like.config.keys import leaves
-from verl_like.config.precedence import Layer, Setting, in_order
+from verl_like.config.precedence import Layer, Setting, order_assignments
 from verl_like.config.presets import PRESETS
-from verl_like.config.provenance import Given, Provenance, Source
+from verl_like.config.provenance import LoadedKey, Provenance, Source
 from verl_like.config.schema import Config
-from verl_like.config.secrets import names_a_secret, safe_text
-from verl_like.config.settings import by_dotted_name, check_none_is_redacted, note_secrets, private_values
-from verl_like.config.unused import unused_keys
+from verl_like.config.secrets import is_secret_name, safe_text
+from verl_like.config.settings import check_nothing_redacted, find_private_values, flatten_tree, note_secrets
+from verl_like.config.unused import find_unused_keys
 from verl_like.errors import ConfigError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
-_CHOICES = {name: rule.choices for name, _, rule in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
-_OPEN = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
-# Open dictionaries in which verl's table has keys.
-_SCREENED = ("override_transformer_config", "engine_kwargs.vllm")
+_CHOICES = {name: spec.choices for name, _, spec in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
+# An open dictionary is a key whose value is a dict of the user's own arguments, whatever their names.
+_OPEN_DICT_PREFIXES = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
+# The open dictionaries that `verl_keys` lists entries of, which must therefore be looked up one by one.
+_SCREENED_DICTS = ("override_transformer_config", "engine_kwargs.vllm")
 
 
 def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer") -> Config:
-    """Return the checked config, or raise ConfigError. `config_name` is a built-in name or a YAML file's path."""
+    """Load and validate a config, or raise ConfigError. `config_name` is a built-in name or a YAML file's path."""
     return Origin(tuple(overrides), config_name).load()
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What a config is made from."""
+    """The overrides and the config name of a command, from which its config can be loaded any number of times."""
 
     overrides: tuple[str, ...] = ()
     config_name: str = "ppo_trainer"
-    trains: bool = True  # Or else the command reads the keys for purposes of its own.
-    has_own_dataflow: bool = False  # A script's, which the config does not name.
+    trains: bool = True  # Other commands read keys in their own ways, so no unused key is reported to them.
+    has_custom_dataflow: bool = False  # Whether a script passes a dataflow that the config does not name.
 
     def load(self, *files: Path) -> Config:
-        """Each of `files` wins over all before it."""
-        typed = Layer("command line", list(_parse(self.overrides)))
-        layers = [*_read_file(self.config_name), typed, *(layer for file in files for layer in _read_file(str(file)))]
-        for name, value in (setting for layer in layers for setting in layer.settings):
-            note_secrets(_nested(verl_keys.native_name(name), value))
+        """Load and validate the config. Each of `files` overrides all before it, the command line included."""
+        command_line = Layer("command line", list(_parse_overrides(self.overrides)))
+        layers = [*_read_layers(self.config_name), command_line]
+        for file in files:
+            layers += _read_layers(str(file))
+        for layer in layers:
+            for name, value in layer.settings:
+                note_secrets(_nest(verl_keys.native_name(name), value))
         try:
-            config, ignored = _config_of(layers)
-        except ConfigError as error:  # It may quote a value.
+            config, ignored = _build_config(layers)
+        except ConfigError as error:  # The message may quote a secret.
             raise ConfigError(safe_text(str(error))) from None
-        ignored += unused_keys(config, self.has_own_dataflow) if self.trains else []
+        if self.trains:
+            ignored += find_unused_keys(config, self.has_custom_dataflow)
         if ignored:
             logger.info("No effect here: %s", ", ".join(ignored))
         return config
 
 
-def _nested(name: str, value: Any) -> Any:
+def peek_override(overrides: Iterable[str], name: str) -> Any:
+    """Return the value that the overrides give a key, or None, without loading a config."""
+    return {verl_keys.native_name(written): value for written, value in _parse_overrides(overrides)}.get(name)
+
+
+def _nest(name: str, value: Any) -> Any:
+    """Turn `a.b` and a value into `{"a": {"b": value}}`."""
     for part in reversed(name.split(".")):
         value = {part: value}
     return value
 
 
-def _config_of(layers: list[Layer]) -> tuple[Config, list[str]]:
-    """With those of verl's keys that have no effect."""
-    layers = [replace(each, settings=[(k, _as_listed(k, v)) for k, v in each.settings]) for each in layers]
-    tree, sources = default_tree(), dict[str, Source]()
-    ignored, echoes = [], []
-    for source, written, value in in_order(layers):
-        name = verl_keys.native_name(written)
-        # Under an open dictionary lie the user's own arguments, whatever their names.
-        inside = next((prefix for prefix in _OPEN if name.startswith(prefix)), "")
-        if name in DEFAULTS:
-            if value is None and written.removeprefix(verl_keys.PREFIX) != name and DEFAULTS[name] is not None:
-                continue  # verl leaves an old spelling null when it is not used.
-            _assign(tree, written, name, verl_keys.native_value(name, value))
-            sources[name] = source
-        elif name in verl_keys.ECHOES:
-            echoes.append((written, value, verl_keys.ECHOES[name]))
-        elif verl_keys.has_no_effect(written, name, value, inside):
-            ignored.append(written)
-        elif inside:
-            _assign(tree, written, name, value)
-            sources[inside.removesuffix(".")] = source
-        elif value is not None or not _keys_in(name):  # A section left empty in a file is no mistake.
-            raise ConfigError(_unknown(written, name))
-    check_none_is_redacted(given := cast(dict[str, Any], OmegaConf.to_container(tree)))
+def _build_config(layers: list[Layer]) -> tuple[Config, list[str]]:
+    """Merge the layers into a validated config. Return it, and the keys of verl's that have no effect here."""
+    merged = _merge_layers(layers)
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(merged.tree))
+    check_nothing_redacted(unresolved)
     try:
-        check_interpolations(given)
-        config = cast(Config, OmegaConf.to_object(tree))
+        check_interpolations(unresolved)
+        config = cast(Config, OmegaConf.to_object(merged.tree))
     except OmegaConfBaseException as error:
         raise ConfigError(f"{error.full_key}: {_first_line(error)}.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot resolve the config: {_first_line(error)}.") from None
 
-    for written, value, original in echoes:
+    for written, value, original in merged.duplicates:
         if value not in (None, attrgetter(original)(config)) and original not in str(value):
             raise ConfigError(f"{written}={value} differs from {original}. Remove it, or make them equal.")
-    finish(config)
-    raw = by_dotted_name(given)
+    finalize(config)
+    written_values = flatten_tree(unresolved)
     keys = {
-        name: Given(sources.get(name, "default"), raw[name], copy.deepcopy(value)) for name, value, _ in leaves(config)
+        name: LoadedKey(merged.sources.get(name, "default"), written_values[name], copy.deepcopy(value))
+        for name, value, _ in leaves(config)
     }
-    return replace(config, provenance=Provenance(keys, private_values(given, config))), ignored
+    return replace(config, provenance=Provenance(keys, find_private_values(unresolved, config))), merged.ignored
 
 
-def _as_listed(name: str, value: Any) -> Any:
-    """A choice may be written in any letter case: GRPO, vLLM."""
+@dataclass
+class _MergedLayers:
+    """The defaults with every layer assigned over them, before interpolations are resolved."""
+
+    tree: DictConfig = field(default_factory=default_tree)
+    sources: dict[str, Source] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)  # verl's keys that have no effect here.
+    # verl's keys that repeat another: each as written, its value, and the key that it must equal.
+    duplicates: list[tuple[str, Any, str]] = field(default_factory=list)
+
+
+def _merge_layers(layers: list[Layer]) -> _MergedLayers:
+    layers = [
+        replace(layer, settings=[(name, _normalize_case(name, value)) for name, value in layer.settings])
+        for layer in layers
+    ]
+    merged = _MergedLayers()
+    for source, written, value in order_assignments(layers):
+        name = verl_keys.native_name(written)
+        open_dict = next((prefix for prefix in _OPEN_DICT_PREFIXES if name.startswith(prefix)), "")
+        if name in DEFAULTS:
+            is_renamed = written.removeprefix(verl_keys.PREFIX) != name
+            if is_renamed and value is None and DEFAULTS[name] is not None:
+                continue  # verl leaves an old spelling null when it is not used.
+            _assign(merged.tree, written, name, verl_keys.native_value(name, value))
+            merged.sources[name] = source
+        elif name in verl_keys.DUPLICATES:
+            merged.duplicates.append((written, value, verl_keys.DUPLICATES[name]))
+        elif verl_keys.has_no_effect(written, name, value, open_dict):
+            merged.ignored.append(written)
+        elif open_dict:
+            _assign(merged.tree, written, name, value)
+            merged.sources[open_dict.removesuffix(".")] = source
+        elif value is not None or not _keys_in(name):  # A section left empty in a file is no mistake.
+            raise ConfigError(_describe_unknown_key(written, name))
+    return merged
+
+
+def _normalize_case(name: str, value: Any) -> Any:
+    """Return the schema's spelling of a choice that is written in another letter case: GRPO, vLLM."""
     choices = _CHOICES.get(verl_keys.native_name(name), ()) if isinstance(value, str) else ()
     return next((choice for choice in choices if isinstance(choice, str) and choice.lower() == value.lower()), value)
 
 
-def overridden(overrides: Iterable[str], name: str) -> Any:
-    """The value that the overrides give a key, before any config is chosen."""
-    return {verl_keys.native_name(written): value for written, value in _parse(overrides)}.get(name)
-
-
-def _read_file(config_name: str) -> Iterator[Layer]:
+def _read_layers(config_name: str) -> Iterator[Layer]:
+    """Yield a layer for each file of a config. A saved config gives two: what the user wrote, and their later edits."""
     for tree in read_config(config_name):
         tree.pop("hydra", None)
         sources = tree.pop(saved.SOURCES, None)
         settings = [setting for name, value in tree.items() for setting in _flatten(str(name), value)]
-        if saved.is_saved(values := dict(settings), sources):
-            written, edited = saved.as_written(values, sources)
+        values = dict(settings)
+        if saved.is_saved_config(values, sources):
+            written, edited = saved.recover_user_settings(values, sources)
             yield Layer("file", list(written.items()), saved_values=values)
             settings = list(edited.items())
         yield Layer("file", settings)
 
 
-def _parse(overrides: Iterable[str]) -> Iterator[Setting]:
+def _parse_overrides(overrides: Iterable[str]) -> Iterator[Setting]:
+    """Parse `key=value` arguments by Hydra's override grammar."""
     parser = OverridesParser.create()
     for text in overrides:
         try:
-            if _depth(text) > MOST_DEPTH:
+            if _nesting_depth(text) > MOST_DEPTH:
                 raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
-            override = parser.parse_overrides([_quoted(text)])[0]
+            override = parser.parse_overrides([_quote_if_needed(text)])[0]
             check_size(None if override.is_sweep_override() else override.value())
         except (HydraException, ValueError) as error:
-            cause = "" if _has_secret(text) else f": {_first_line(error)}"  # It quotes the text.
+            cause = "" if _has_secret(text) else f": {_first_line(error)}"  # Hydra's message quotes the override.
             raise ConfigError(
-                f"Cannot read {_shown(text)}{cause}. Write key=value, or key=\"'value'\" for odd characters."
+                f"Cannot read {_redact(text)}{cause}. Write key=value, or key=\"'value'\" for odd characters."
             ) from None
         if override.is_sweep_override():
-            raise ConfigError(f"{_shown(text)} gives several values. Write a list as key=[a,b].")
+            raise ConfigError(f"{_redact(text)} gives several values. Write a list as key=[a,b].")
         if override.is_delete():
             raise ConfigError(f"{text}: a key cannot be deleted. Set it to the value that you want.")
         name, value = override.key_or_group, override.value()
-        if isinstance(value, int | float) and "_" in (typed := text.partition("=")[2]):
+        raw_value = text.partition("=")[2]
+        is_string_key = isinstance(DEFAULTS.get(verl_keys.native_name(name)), str)
+        if is_string_key and isinstance(value, int | float) and "_" in raw_value:
             # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
-            value = typed if isinstance(DEFAULTS.get(verl_keys.native_name(name)), str) else value
+            value = raw_value
         yield from _flatten(name, value)
 
 
-def _depth(override: str) -> int:
-    """Of its key's dots and its value's brackets, outside quotes."""
+def _nesting_depth(override: str) -> int:
+    """Count the dots of an override's key, plus the deepest nesting of its value's brackets outside quotes."""
     name, _, value = override.partition("=")
     brackets = re.findall(r"[\[\]{}]", re.sub(r"""'[^']*'|"[^"]*\"""", "", value))
-    return name.count(".") + max(accumulate(1 if each in "[{" else -1 for each in brackets), default=0)
+    return name.count(".") + max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
 
 
 def _has_secret(override: str) -> bool:
-    return any(map(names_a_secret, re.findall(r"([\w-]+)\s*[=:]", override[:2000])))
+    return any(map(is_secret_name, re.findall(r"([\w-]+)\s*[=:]", override[:2000])))
 
 
-def _shown(override: str) -> str:
+def _redact(override: str) -> str:
+    """Shorten an override for an error message, to its key alone if it may hold a secret."""
     return override.partition("=")[0][:200] if _has_secret(override) else override[:200]
 
 
-def _quoted(text: str) -> str:
-    """Hydra refuses a bare value with ~, brackets or non-ASCII letters, which ordinary paths have."""
+def _quote_if_needed(text: str) -> str:
+    """Quote a bare value with ~, parentheses or non-ASCII letters, which Hydra refuses and ordinary paths have."""
     name, _, value = text.partition("=")
     if re.search(r"[~()&#=]|[^\x00-\x7f]", value) and not re.search(r"""^[\[{]|['"\\]""", value):
         return f"{name}='{value}'"
@@ -189,18 +221,22 @@ def _quoted(text: str) -> str:
 
 
 def _flatten(name: str, value: Any) -> Iterator[Setting]:
+    """Yield the dotted settings of a nested value. An open dictionary stays whole, unless it is screened."""
     if name == "algorithm" and not isinstance(value, dict):
         yield "algorithm.name", value
-    elif isinstance(value, dict) and (
-        name.endswith(_SCREENED) or not f"{verl_keys.native_name(name)}.".startswith(_OPEN)
-    ):
+    elif isinstance(value, dict) and (name.endswith(_SCREENED_DICTS) or not _is_in_open_dict(name)):
         for child, entry in value.items():
             yield from _flatten(f"{name}.{child}", entry)
     else:
         yield name, value
 
 
+def _is_in_open_dict(name: str) -> bool:
+    return f"{verl_keys.native_name(name)}.".startswith(_OPEN_DICT_PREFIXES)
+
+
 def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
+    """Set the key `name`, which the user spelled `written`, and translate verl's keys in its interpolations."""
     if name.count(".") > MOST_DEPTH:
         raise ConfigError(f"{written:.100} is nested more than {MOST_DEPTH} deep.")
     if isinstance(value, str):
@@ -215,18 +251,17 @@ def _keys_in(section: str) -> list[str]:
     return [name for name in DEFAULTS if name.startswith(f"{section}.")]
 
 
-def _unknown(written: str, name: str) -> str:
-    if inside := _keys_in(name):
-        return f"{written} is a section. Set a key in it, such as {inside[0]}."
-    # Answer in the spelling that the user wrote; a right leaf in the wrong section is the likeliest slip.
+def _describe_unknown_key(written: str, name: str) -> str:
+    if section_keys := _keys_in(name):
+        return f"{written} is a section. Set a key in it, such as {section_keys[0]}."
+    # Suggest a key in the spelling that the user wrote. The likeliest slip is the right name in the wrong section.
     prefix = verl_keys.PREFIX if written.startswith("actor_") else ""
     roles = ("model.", "actor.", "ref.", "rollout.")
     known = [prefix + other if other.startswith(roles) else other for other in [*DEFAULTS, "algorithm"]]
     known += [f"custom_reward_function.{leaf}" for leaf in ("path", "name")]
     same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-    return (
-        f"Unknown key {written}.{did_you_mean(written, same_leaf) or did_you_mean(written, known)} --help lists them."
-    )
+    suggestion = did_you_mean(written, same_leaf) or did_you_mean(written, known)
+    return f"Unknown key {written}.{suggestion} --help lists them."
 
 
 def _first_line(error: Exception) -> str:

@@ -1,3 +1,3 @@
-# The other roles follow the actor.
+# The other roles take the actor's strategy.
 actor:
   strategy: megatron

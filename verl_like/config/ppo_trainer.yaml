@@ -1,2 +1,2 @@
-# Every default is in schema.py.
+# Every default is in schema.py and sections/.
 {}

@@ -1,4 +1,4 @@
-"""Which of a config's sources wins: the later one, also where two different keys decide one thing."""
+"""Precedence among a config's sources: the later source wins, even where two different keys decide one thing."""
 
 import logging
 from dataclasses import dataclass
@@ -7,96 +7,107 @@ from typing import Any
 from verl_like.config import verl_keys
 from verl_like.config.defaults import DEFAULTS
 from verl_like.config.derived import TRAINED_ROLES
-from verl_like.config.presets import DATAFLOW, ESTIMATOR, LOSS, PRESETS, algorithm_label, defining_keys
+from verl_like.config.presets import DATAFLOW_KEY, ESTIMATOR_KEY, LOSS_KEY, PRESETS, algorithm_label, defining_keys
 from verl_like.config.provenance import Source
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 logger = logging.getLogger(__name__)
 
-Setting = tuple[str, Any]
+Setting = tuple[str, Any]  # A dotted key and its value.
 
-_CLIP, _SIDES = "actor.clip_ratio", ("actor.clip_ratio_low", "actor.clip_ratio_high")
-_DIRECTORY, _NAMES = "trainer.default_local_dir", ("trainer.project_name", "trainer.experiment_name")
+_CLIP_RATIO = "actor.clip_ratio"
+_CLIP_BOUNDS = ("actor.clip_ratio_low", "actor.clip_ratio_high")
+_RUN_DIRECTORY = "trainer.default_local_dir"
+_RUN_NAMES = ("trainer.project_name", "trainer.experiment_name")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The settings of one source, under the names that were written."""
+    """The settings of one file or of the command line, with their keys as the user spelled them."""
 
     source: Source
     settings: list[Setting]
-    saved_values: dict[str, Any] | None = None  # All of them, if it is a saved config.
+    saved_values: dict[str, Any] | None = None  # If the file is a saved config: all its values, derived ones too.
 
     @property
     def values(self) -> dict[str, Any]:
+        """The settings by native key."""
         return {verl_keys.native_name(name): value for name, value in self.settings}
 
 
-def in_order(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
-    """Assignments, of which the last to a key wins."""
-    for at, layer in enumerate(layers):
-        _check_directory(layer, layers[at + 1 :])
-    naming = next((layer for layer in reversed(layers) if "algorithm.name" in layer.values), None)
-    preset = naming.values["algorithm.name"] if naming else None
+def order_assignments(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
+    """Merge the preset and the layers into one list of `(source, key, value)`, in which the last for a key wins."""
+    for index, layer in enumerate(layers):
+        _check_run_directory(layer, layers[index + 1 :])
+    preset_layer = next((layer for layer in reversed(layers) if "algorithm.name" in layer.values), None)
+    preset = preset_layer.values["algorithm.name"] if preset_layer else None
     if preset is not None and str(preset) not in PRESETS:
         raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{did_you_mean(str(preset), PRESETS)}")
     defaults = dict(PRESETS.get(str(preset), {}))
-    for name, value in (setting for layer in layers for setting in layer.settings):
-        defaults |= verl_keys.implied_by(name) if value else ()
-
-    ordered: list[tuple[Source, str, Any]] = [("preset", name, value) for name, value in defaults.items()]
-    earlier: dict[str, Any] = {}
-    is_after_preset = False
     for layer in layers:
-        if layer is naming and preset:
-            ordered += [("preset", *each) for each in _displaced_by(preset, earlier, layer.values).items()]
-            is_after_preset = True
-        masking = {*earlier, *(defaults if is_after_preset else ())}
-        resets = [] if layer.saved_values else _unmasked(layer.values, earlier, masking)  # Those were saved too.
-        ordered += [(layer.source, *each) for each in (*resets, *layer.settings)]
+        for name, value in layer.settings:
+            if value:
+                defaults.update(verl_keys.implied_defaults(name))
+
+    assignments: list[tuple[Source, str, Any]] = [("preset", name, value) for name, value in defaults.items()]
+    earlier: dict[str, Any] = {}
+    preset_keys: set[str] = set()  # Empty until the layer that names the preset.
+    for layer in layers:
+        if layer is preset_layer and preset:
+            overrides = _preset_overrides(preset, earlier, layer.values)
+            assignments += [("preset", name, value) for name, value in overrides.items()]
+            preset_keys = set(defaults)
+        # A saved config already holds the resets that were made when it was first loaded.
+        resets = [] if layer.saved_values else _reset_masking_keys(layer.values, earlier, preset_keys)
+        assignments += [(layer.source, name, value) for name, value in (*resets, *layer.settings)]
         earlier |= layer.values
-    return ordered
+    return assignments
 
 
-def _displaced_by(preset: str, earlier: dict[str, Any], beside: dict[str, Any]) -> dict[str, Any]:
-    """The preset's values for the keys by which an earlier source made another algorithm."""
-    wanted, displaced = defining_keys(preset), {}
-    other = algorithm_label(DEFAULTS | earlier | {"algorithm.name": None})
-    if other in PRESETS:  # Its switches go, as they would if the earlier source had only named it.
-        switches = defining_keys(other).keys() - {DATAFLOW, ESTIMATOR, LOSS}
-        wanted = {name: DEFAULTS[name] for name in sorted(switches)} | wanted
-    for name, value in wanted.items():
-        # A function of the user's own builds on a preset, unless that is all about this key.
-        builds_on_it = is_import_path(str(earlier.get(name))) and (name == DATAFLOW or name not in PRESETS[preset])
-        if earlier.get(name, value) != value and name not in beside and not builds_on_it:
+def _preset_overrides(preset: str, earlier: dict[str, Any], same_layer: dict[str, Any]) -> dict[str, Any]:
+    """Return the preset's values for the keys with which earlier layers had made another algorithm."""
+    required = defining_keys(preset)
+    earlier_algorithm = algorithm_label(DEFAULTS | earlier | {"algorithm.name": None})
+    if earlier_algorithm in PRESETS:  # Reset its switches, as if the earlier layers had only named that preset.
+        switches = defining_keys(earlier_algorithm).keys() - {DATAFLOW_KEY, ESTIMATOR_KEY, LOSS_KEY}
+        required = {name: DEFAULTS[name] for name in sorted(switches)} | required
+    overrides = {}
+    for name, value in required.items():
+        # A custom function builds on a preset, unless the preset itself chooses that estimator or loss.
+        keeps_custom = is_import_path(str(earlier.get(name))) and (name == DATAFLOW_KEY or name not in PRESETS[preset])
+        if earlier.get(name, value) != value and name not in same_layer and not keeps_custom:
             logger.info("algorithm=%s replaces the file's %s=%s with %s.", preset, name, earlier[name], value)
-            displaced[name] = value
-    return displaced
+            overrides[name] = value
+    return overrides
 
 
-def _unmasked(later: dict[str, Any], written: dict[str, Any], masking: set[str]) -> list[Setting]:
-    """Resets for the earlier keys that would leave one of a later source with no effect."""
+def _reset_masking_keys(later: dict[str, Any], earlier: dict[str, Any], preset_keys: set[str]) -> list[Setting]:
+    """Return settings that reset the earlier keys which would leave a key of the later layer with no effect."""
     resets: list[Setting] = []
-    if _CLIP in later:
-        sides = [side for side in _SIDES if side in masking]
-        if sum(side in written for side in _SIDES) == 1:  # That one stays, and leaves it the other.
-            sides = [side for side in sides if side not in written]
-        resets += [(side, "${.clip_ratio}") for side in sides]
+    if _CLIP_RATIO in later:
+        bounds = [bound for bound in _CLIP_BOUNDS if bound in earlier or bound in preset_keys]
+        set_by_user = [bound for bound in _CLIP_BOUNDS if bound in earlier]
+        if len(set_by_user) == 1:  # That bound stays, since clip_ratio still decides the other.
+            bounds.remove(set_by_user[0])
+        resets += [(bound, "${.clip_ratio}") for bound in bounds]
     for role in TRAINED_ROLES:
-        if later.get(f"{role}.optim.lr_warmup_steps_ratio") and f"{role}.optim.lr_warmup_steps" in written:
+        if later.get(f"{role}.optim.lr_warmup_steps_ratio") and f"{role}.optim.lr_warmup_steps" in earlier:
             resets.append((f"{role}.optim.lr_warmup_steps", -1))
     return resets
 
 
-def _check_directory(first: Layer, others: list[Layer]) -> None:
-    """A saved config that names its directory outright would take a new experiment into the old one's."""
-    later = {name: value for layer in others for name, value in layer.values.items()}
-    if first.saved_values is None or _DIRECTORY in later or "${" in str(first.values.get(_DIRECTORY, "${")):
+def _check_run_directory(layer: Layer, later_layers: list[Layer]) -> None:
+    """Refuse a new run name over a saved config with a literal run directory, which would put it in the old run's."""
+    if layer.saved_values is None:
         return
-    for name in _NAMES:
-        if name in later and str(later[name]) != str(first.saved_values.get(name)):
+    later = {name: value for other in later_layers for name, value in other.values.items()}
+    is_literal = _RUN_DIRECTORY in layer.values and "${" not in str(layer.values[_RUN_DIRECTORY])
+    if not is_literal or _RUN_DIRECTORY in later:
+        return
+    for name in _RUN_NAMES:
+        if name in later and str(later[name]) != str(layer.saved_values.get(name)):
             raise ConfigError(
                 f"{name}={later[name]} names a new run, but the saved config has the old one's "
-                f"{_DIRECTORY}={first.values[_DIRECTORY]}. Give {_DIRECTORY} too."
+                f"{_RUN_DIRECTORY}={layer.values[_RUN_DIRECTORY]}. Give {_RUN_DIRECTORY} too."
             )

@@ -1,14 +1,25 @@
-"""`algorithm=NAME`: the keys that make each algorithm, and its usual settings."""
+"""The presets of `algorithm=NAME`: the keys that define each algorithm, and its usual hyperparameters."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-DATAFLOW, ESTIMATOR, LOSS = "algorithm.dataflow", "algorithm.adv_estimator", "actor.policy_loss.loss_mode"
-# Without these, a preset would be another algorithm. Its other keys are only defaults.
-_DEFINING = (
-    *(DATAFLOW, ESTIMATOR, LOSS, "algorithm.norm_adv_by_std_in_grpo", "actor.loss_agg_mode"),
-    *("algorithm.filter_groups.enable", "reward.overlong_buffer.enable", "algorithm.distill.over"),
+DATAFLOW_KEY = "algorithm.dataflow"
+ESTIMATOR_KEY = "algorithm.adv_estimator"
+LOSS_KEY = "actor.policy_loss.loss_mode"
+DEFAULT_DATAFLOW = "ppo"  # It runs every algorithm that is only an advantage estimator and a policy loss.
+DEFAULT_LOSS = "vanilla"
+
+# With other values of these keys, a preset would be another algorithm. Its remaining keys are only defaults.
+_DEFINING_KEYS = (
+    DATAFLOW_KEY,
+    ESTIMATOR_KEY,
+    LOSS_KEY,
+    "algorithm.norm_adv_by_std_in_grpo",
+    "actor.loss_agg_mode",
+    "algorithm.filter_groups.enable",
+    "reward.overlong_buffer.enable",
+    "algorithm.distill.over",
 )
 
 _GROUPS = {"rollout.n": 8}
@@ -16,12 +27,12 @@ _GRPO = {**_GROUPS, "algorithm.adv_estimator": "grpo"}
 
 _DISTILL = {
     "algorithm.adv_estimator": "grpo",
-    "rollout.val_kwargs.do_sample": True,  # A KL is a mean over the actor's own samples.
+    "rollout.val_kwargs.do_sample": True,  # The KL is an expectation over the actor's own samples.
 }
 
 
 def _supervised(dataflow: str, batch_size: int, lr: float) -> dict[str, Any]:
-    """A step is one optimizer step."""
+    """A preset for supervised data, in which a training step is one optimizer step."""
     return {
         "algorithm.dataflow": dataflow,
         "data.train_batch_size": batch_size,
@@ -81,19 +92,23 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 def defining_keys(preset: str) -> dict[str, Any]:
-    """The keys that win over a source that is earlier than the one which names the preset."""
-    keys = {name: value for name, value in PRESETS[preset].items() if name in _DEFINING}
-    if DATAFLOW not in keys:
-        return {DATAFLOW: "ppo", LOSS: "vanilla", **keys}
-    keys.pop(ESTIMATOR, None)  # Distillation takes any.
+    """Return the settings that make a preset its algorithm. They override any source before the one that names it."""
+    keys = {name: value for name, value in PRESETS[preset].items() if name in _DEFINING_KEYS}
+    if DATAFLOW_KEY not in keys:
+        return {DATAFLOW_KEY: DEFAULT_DATAFLOW, LOSS_KEY: DEFAULT_LOSS, **keys}
+    keys.pop(ESTIMATOR_KEY, None)  # Distillation works with any estimator.
     return keys
 
 
 def algorithm_label(settings: Mapping[str, Any]) -> str:
-    """The algorithm that settings by dotted name come to, whichever preset they name."""
+    """Name the algorithm that settings by dotted key amount to, whichever preset they name.
+
+    It is the most specific preset that they match, or else a name made of their estimator and loss, or their dataflow.
+    """
     named = [settings["algorithm.name"]] if settings["algorithm.name"] in PRESETS else []
-    fitting = [name for name in (*named, *PRESETS) if defining_keys(name).items() <= settings.items()]
-    if fitting:
-        return max(fitting, key=lambda name: len(defining_keys(name)))
-    parts = [settings[ESTIMATOR], settings[LOSS]] if settings[DATAFLOW] == "ppo" else [settings[DATAFLOW]]
-    return "+".join(Path(str(part)).name for part in parts if part != "vanilla")
+    matching = [name for name in (*named, *PRESETS) if defining_keys(name).items() <= settings.items()]
+    if matching:
+        return max(matching, key=lambda name: len(defining_keys(name)))
+    dataflow = settings[DATAFLOW_KEY]
+    parts = [settings[ESTIMATOR_KEY], settings[LOSS_KEY]] if dataflow == DEFAULT_DATAFLOW else [dataflow]
+    return "+".join(Path(str(part)).name for part in parts if part != DEFAULT_LOSS)

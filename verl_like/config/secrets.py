@@ -1,65 +1,76 @@
-"""Which settings are secrets, and keeping their values out of messages."""
+"""Detects which settings are secrets, and redacts their values from messages."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from verl_like.config.files.trees import iter_leaves
+
 REDACTED = "<redacted>"
 
 _SECRET_WORDS = {"secret", "secrets", "password", "passwd", "passphrase", "pwd", "credential", "credentials"}
 _SECRET_WORDS |= {"authorization", "apikey", "cookie", "bearer"}
-# A name that ends in `key` or `token` is a secret's, unless the word before says that it is a column or the model's.
-_COLUMNS = "answer prompt response question solution reference target label text input output column field group sort"
-_COLUMNS += " score reward metric data source image images video message messages content result dict primary cache"
-_MODEL_TOKENS = (
+# A name that ends in `key` or `token` is a secret's, unless the previous word names a column or a special token.
+_COLUMN_WORDS = (
+    "answer prompt response question solution reference target label text input output column field group sort "
+    "score reward metric data source image images video message messages content result dict primary cache"
+)
+_TOKEN_WORDS = (
     "bos eos pad unk sep cls mask stop start end special image video think answer split per max min first last"
 )
-_HARMLESS = {"key": set(_COLUMNS.split()), "token": set(_MODEL_TOKENS.split()), "auth": set[str]()}
-_IN_A_URL = re.compile(r"://[^/\s@]*:[^/\s@]+@")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_ORDINARY = re.compile(rf"(?s).{{,5}}|[A-Za-z][a-z]{{,10}}|{REDACTED}")  # Hiding a short word would garble messages.
+_HARMLESS_PREFIXES = {"key": set(_COLUMN_WORDS.split()), "token": set(_TOKEN_WORDS.split()), "auth": set[str]()}
+_URL_PASSWORD = re.compile(r"://[^/\s@]*:[^/\s@]+@")
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# Redacting a short or ordinary word would garble messages.
+_ORDINARY_WORD = re.compile(rf"(?s).{{,5}}|[A-Za-z][a-z]{{,10}}|{REDACTED}")
 
-_seen: set[str] = set()
+_registered_secrets: set[str] = set()
 
 
-def names_a_secret(name: object) -> bool:
-    """As api_key, apiKey, X-API-Key, HF_TOKEN and password do, and prompt_key, eos_token and api_key_env do not."""
+def is_secret_name(name: object) -> bool:
+    """Whether the name of a setting or variable suggests a secret.
+
+    api_key, apiKey, X-API-Key, HF_TOKEN and password do; prompt_key, eos_token and api_key_env do not.
+    """
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
     if not words or name == "PWD" or words[-1] in ("env", "path", "file", "name"):
         return False
-    if words[-1] in _HARMLESS and "".join(words[-2:-1]) not in _HARMLESS[words[-1]]:
+    if words[-1] in _HARMLESS_PREFIXES and "".join(words[-2:-1]) not in _HARMLESS_PREFIXES[words[-1]]:
         return True
     return not _SECRET_WORDS.isdisjoint(words) or words[-2:] == ["api", "keys"]
 
 
 def is_secret(names: Sequence[object], value: Any) -> bool:
-    """Of a value under these keys of a user's own, the outermost first. A URL may hold one under any."""
+    """Whether a value is a secret, given the user-defined keys that lead to it, outermost first.
+
+    A URL with a password or a secret query parameter is a secret under any key.
+    """
     if value is None or isinstance(value, bool) or value == "":
         return False
     if isinstance(value, str) and "://" in value:
         parameters = re.findall(r"[?&]([^=&]+)=", value)
-        if _IN_A_URL.search(value) or any(names_a_secret(each) or each == "sig" for each in parameters):
+        if _URL_PASSWORD.search(value) or any(is_secret_name(name) or name == "sig" for name in parameters):
             return True
-    return any(map(names_a_secret, names))
+    return any(map(is_secret_name, names))
 
 
-def remember(secret: Any) -> None:
-    """From now on `safe_text` hides it."""
+def register_secret(secret: Any) -> None:
+    """Register a secret, so that `safe_text` redacts it from now on."""
     text = str(secret).strip()
-    _seen.update(each for each in (text, text.removeprefix("Bearer ")) if not _ORDINARY.fullmatch(each))
+    _registered_secrets.update(
+        form for form in (text, text.removeprefix("Bearer ")) if not _ORDINARY_WORD.fullmatch(form)
+    )
 
 
-def remember_all(node: Any, names: tuple[object, ...] = ()) -> None:
-    """The secrets among a user's own settings, for a process that has not read the config."""
-    if isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            remember_all(child, (*names, name))
-    elif is_secret(names, node):
-        remember(node)
+def remember_all(settings: Any) -> None:
+    """Register the secrets in a tree of a user's own settings, in a process that has not loaded the config."""
+    for path, value in iter_leaves(settings):
+        if is_secret(path, value):
+            register_secret(value)
 
 
 def safe_text(text: str) -> str:
-    """For a message that quotes others: with no secret of the config's, and nothing that drives a terminal."""
-    for secret in sorted(_seen, key=len, reverse=True):
+    """Redact the registered secrets from untrusted text, and escape its terminal control characters."""
+    for secret in sorted(_registered_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

@@ -1,4 +1,4 @@
-"""The keys that only tune a feature. If it is off they are reported, and never refused."""
+"""Finds the keys that have no effect because the feature that they tune is off. They are reported, never refused."""
 
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -10,39 +10,43 @@ from verl_like.config.algorithms import ALGORITHMS, base_algorithm, has_role
 from verl_like.config.defaults import resolved_defaults
 from verl_like.config.derived import ROLES, TRAINED_ROLES
 from verl_like.config.keys import AUTO, leaves
-from verl_like.config.provenance import is_written
+from verl_like.config.provenance import is_set_by_user
 from verl_like.config.schema import Config, LoraKeys, uses_rollout
 from verl_like.config.sections.episodes import SINGLE_TURN
 from verl_like.plugins import is_import_path
 
 
 class Feature(NamedTuple):
-    needs: str
+    """A feature that can be off, and the keys that have an effect only while it is on."""
+
+    requirement: str  # What turns it on, for the message.
     is_on: Callable[[Config], object]
-    keys: tuple[str, ...]  # Patterns.
+    key_patterns: tuple[str, ...]
 
 
 def _switch(name: str, *keys: str) -> Feature:
+    """A feature that is on if the key `name` is truthy."""
     return Feature(name, attrgetter(name), keys)
 
 
 def _choice(name: str, values: tuple[str, ...], *keys: str) -> Feature:
+    """A feature that is on if the key `name` has one of `values`."""
     return Feature(f"{name}={values[0]}", lambda config: attrgetter(name)(config) in values, keys)
 
 
 def _has_agents(config: Config) -> bool:
     rollout = config.rollout
     uses_tools = rollout.multi_turn.enable and rollout.agent.default_agent_loop != SINGLE_TURN
-    names_an_agent = rollout.agent.default_agent_loop not in (AUTO, SINGLE_TURN)
-    return bool(uses_tools or names_an_agent or rollout.agent.environments or rollout.agent.graphs)
+    has_default_agent = rollout.agent.default_agent_loop not in (AUTO, SINGLE_TURN)
+    return bool(uses_tools or has_default_agent or rollout.agent.environments or rollout.agent.graphs)
 
 
-def _samples(config: Config) -> bool:
+def _generates(config: Config) -> bool:
     return uses_rollout(config) or config.eval.after_training
 
 
 def _algorithm_features() -> Iterator[Feature]:
-    """For each pattern in a record's `own_keys`, the dataflows that read it."""
+    """Yield a feature for each pattern in an algorithm's `own_keys`, which is on under the algorithms that list it."""
     for pattern in dict.fromkeys(key for algorithm in ALGORITHMS.values() for key in algorithm.own_keys):
         readers = sorted(name for name, algorithm in ALGORITHMS.items() if pattern in algorithm.own_keys)
         yield _choice("algorithm.dataflow", tuple(readers), pattern)
@@ -52,9 +56,9 @@ def _clip_ratio_is_read(config: Config) -> bool:
     return config.actor.clip_ratio in (config.actor.clip_ratio_low, config.actor.clip_ratio_high)
 
 
-def _draws_an_adapter(section: str, config: Config) -> bool:
-    keys = attrgetter(section)(config)
-    return bool(keys.lora_rank and not keys.lora_adapter_path)
+def _creates_lora_adapter(section: str, config: Config) -> bool:
+    lora = attrgetter(section)(config)
+    return bool(lora.lora_rank and not lora.lora_adapter_path)
 
 
 def _warms_up_by_ratio(role: str, config: Config) -> bool:
@@ -64,13 +68,13 @@ def _warms_up_by_ratio(role: str, config: Config) -> bool:
 _LORA_KEYS = [name for name in vars(LoraKeys()) if name != "lora_adapter_path"]
 _CORRECTION = "algorithm.rollout_correction."
 
-# What the built-in dataflows read. One of the user's own may read any of these.
-_OF_DATAFLOWS = (
+# Whether these are on is known only for a built-in dataflow. A custom one may read any of their keys.
+_DATAFLOW_FEATURES = (
     Feature(
         "a critic", partial(has_role, name="critic"), ("critic.*", "algorithm.lam", "trainer.max_critic_ckpt_to_keep")
     ),
     Feature("a reference", partial(has_role, name="reference"), ("ref.*",)),
-    Feature("sampling", _samples, ("rollout.*", "reward.*")),
+    Feature("sampling", _generates, ("rollout.*", "reward.*")),
     _switch("actor.use_kl_loss", "actor.kl_loss_*"),
     _switch("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.*", "algorithm.kl_penalty"),
     _choice("algorithm.kl_ctrl.type", ("adaptive",), "algorithm.kl_ctrl.target_kl", "algorithm.kl_ctrl.horizon"),
@@ -88,7 +92,7 @@ _OF_DATAFLOWS = (
         ("algorithm.filter_groups.m*", "data.gen_batch_size"),
     ),
 )
-_OF_ANY_RUN = (
+_GENERAL_FEATURES = (
     Feature("clip_ratio_low or _high unset", _clip_ratio_is_read, ("actor.clip_ratio",)),
     Feature("rollout.multi_turn.enable, or a row's agent_name", _has_agents, ("rollout.multi_turn.*",)),
     _switch("rollout.val_kwargs.do_sample", "rollout.val_kwargs.t*"),
@@ -112,7 +116,7 @@ _OF_ANY_RUN = (
         ("trainer.test_freq", "trainer.best_metric", "trainer.log_val_generations", "rollout.val_kwargs.*"),
     ),
     *(_choice(f"{role}.strategy", ("megatron",), f"{role}.megatron.*") for role in ROLES),
-    *(_switch(f"{r}.megatron.use_dist_checkpointing", f"{r}.megatron.dist_checkpointing_path") for r in ROLES),
+    *(_switch(f"{role}.megatron.use_dist_checkpointing", f"{role}.megatron.dist_checkpointing_path") for role in ROLES),
     *(_choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio") for role in TRAINED_ROLES),
     *(
         Feature("no lr_warmup_steps", partial(_warms_up_by_ratio, role), (f"{role}.optim.lr_warmup_steps_ratio",))
@@ -121,7 +125,7 @@ _OF_ANY_RUN = (
     *(
         Feature(
             "lora_rank, and no lora_adapter_path",
-            partial(_draws_an_adapter, section),
+            partial(_creates_lora_adapter, section),
             tuple(f"{section}.{name}" for name in _LORA_KEYS),
         )
         for section in ("model", "critic.model", "algorithm.prime.model")
@@ -129,13 +133,18 @@ _OF_ANY_RUN = (
 )
 
 
-def unused_keys(config: Config, has_own_dataflow: bool) -> list[str]:
-    """The keys that the user has changed to no effect, each with what it needs."""
-    is_built_in = not (has_own_dataflow or is_import_path(config.algorithm.dataflow))
-    off = [each for each in (*(_OF_DATAFLOWS if is_built_in else ()), *_OF_ANY_RUN) if not each.is_on(config)]
-    found = []
+def find_unused_keys(config: Config, has_custom_dataflow: bool) -> list[str]:
+    """List the keys that the user has changed to no effect, each as `KEY (needs REQUIREMENT)`."""
+    features: tuple[Feature, ...] = _GENERAL_FEATURES
+    if not (has_custom_dataflow or is_import_path(config.algorithm.dataflow)):
+        features = (*_DATAFLOW_FEATURES, *features)
+    disabled = [feature for feature in features if not feature.is_on(config)]
+    unused = []
     for name, value, _ in leaves(config):
-        if is_written(config, name) and value != resolved_defaults()[name]:
-            needs = [each.needs for each in off if any(fnmatchcase(name, pattern) for pattern in each.keys)]
-            found += [f"{name} (needs {need})" for need in needs[:1]]
-    return found
+        if not is_set_by_user(config, name) or value == resolved_defaults()[name]:
+            continue
+        for feature in disabled:
+            if any(fnmatchcase(name, pattern) for pattern in feature.key_patterns):
+                unused.append(f"{name} (needs {feature.requirement})")
+                break
+    return unused

@@ -1,4 +1,4 @@
-"""The small YAML and JSON files that keys name, checked against a pydantic model."""
+"""Reads the small YAML and JSON files that config keys name, and validates them against a pydantic model."""
 
 import json
 from pathlib import Path
@@ -7,39 +7,45 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
-from verl_like.config.files.limits import check_size, check_yaml, read_small_text, without_duplicates
+from verl_like.config.files.limits import check_size, check_yaml, read_small_text, reject_duplicate_keys
 from verl_like.errors import ConfigError
 
-M = TypeVar("M", bound=pydantic.BaseModel)
+ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
 
 
 class Strict(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
-    """A mistyped entry is an error."""
+    """A pydantic model that refuses unknown fields, so that a mistyped entry is an error."""
 
 
-def read_document(path: str, key: str, kind: type[M]) -> M:
+def read_document(path: str, key: str, model: type[ModelT]) -> ModelT:
+    """Read and validate a YAML or JSON file. `key` is the config key that names the file, for errors."""
     try:
         text = read_small_text(Path(path).expanduser())
         try:
             # JSON may be indented with tabs, which YAML refuses.
-            check_size(value := json.loads(text, object_pairs_hook=without_duplicates))
+            value = json.loads(text, object_pairs_hook=reject_duplicate_keys)
+            check_size(value)
         except (json.JSONDecodeError, RecursionError):
             check_yaml(text)
             value = yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"{key}={path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return validated(value, f"{key}={path}", kind)
+    return validated(value, f"{key}={path}", model)
 
 
-def validated(value: Any, where: str, kind: type[M]) -> M:
+def validated(value: Any, where: str, model: type[ModelT]) -> ModelT:
+    """Validate a parsed value against `model`, or raise a ConfigError that starts with `where`."""
     try:
-        return kind.model_validate(value)
+        return model.model_validate(value)
     except pydantic.ValidationError as error:
         raise ConfigError(f"{where}: {complaint(error)}.") from None
 
 
 def complaint(error: pydantic.ValidationError) -> str:
-    faults = (
-        (".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")) for fault in error.errors()
-    )
-    return "; ".join(f"{place}: {message}" if place else message for place, message in list(faults)[:3])
+    """Describe the first three problems of a validation error in one line."""
+    problems = []
+    for problem in error.errors()[:3]:
+        location = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{location}: {message}" if location else message)
+    return "; ".join(problems)

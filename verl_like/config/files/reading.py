@@ -1,4 +1,4 @@
-"""Reading a config file, and those that its `defaults` name."""
+"""Reads a config file, and the files that its Hydra `defaults` list names."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,17 +13,25 @@ from omegaconf.errors import OmegaConfBaseException
 from verl_like.config.files.limits import check_yaml, read_small_text
 from verl_like.errors import ConfigError
 
-_BUILT_IN = Path(__file__).parents[1]
-_MOST_DEFAULTS = 64
-_FAULTS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, AssertionError, RecursionError)
+_BUILTIN_DIRECTORY = Path(__file__).parents[1]
+_MAX_DEFAULTS_FILES = 64
+_READ_ERRORS = (
+    HydraException,
+    OmegaConfBaseException,
+    yaml.YAMLError,
+    OSError,
+    ValueError,
+    AssertionError,
+    RecursionError,
+)
 
 
 def read_config(config_name: str) -> list[dict[str, Any]]:
-    """The files that it is made of, the later winning, with their interpolations unresolved."""
+    """Read a config as one tree for each of its files, the later overriding, with interpolations unresolved."""
     file = config_name if config_name.lower().endswith((".yaml", ".yml")) else f"{config_name}.yaml"
-    path = next((path for path in (_BUILT_IN / file, Path(file).expanduser()) if path.is_file()), None)
+    path = next((path for path in (_BUILTIN_DIRECTORY / file, Path(file).expanduser()) if path.is_file()), None)
     if path is None:
-        names = sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
+        names = sorted(path.stem for path in _BUILTIN_DIRECTORY.glob("*.yaml"))
         raise ConfigError(f"There is no config {config_name}. Give a YAML file's path, or one of {', '.join(names)}.")
     try:
         tree = _parse(path)
@@ -31,50 +39,61 @@ def read_config(config_name: str) -> list[dict[str, Any]]:
             _check_defaults(tree, path.resolve().parent, [path.resolve()], [])
             with initialize_config_dir(str(path.resolve().parent), version_base=None):
                 tree = compose(path.name, ["hydra.searchpath=[pkg://verl_like.config]"])
-            if chain := _chain(path):
+            if chain := _read_defaults_chain(path):
                 return chain
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
     if not isinstance(tree, DictConfig):
         raise ConfigError(f"{path} must hold a mapping of keys to values.")
     return [cast(dict[str, Any], OmegaConf.to_container(tree))]
 
 
-def _chain(path: Path) -> list[dict[str, Any]] | None:
-    """None if it uses Hydra's groups or packages, whose files count as one."""
-    own = OmegaConf.to_container(_parse(path))
-    if not isinstance(own, dict) or "@package" in read_small_text(path):
+def _read_defaults_chain(path: Path) -> list[dict[str, Any]] | None:
+    """Read a file and those of its `defaults` as separate trees, in order of precedence.
+
+    Return None if any of them uses Hydra's config groups or packages. Hydra's composition then counts as one file.
+    """
+    tree = OmegaConf.to_container(_parse(path))
+    if not isinstance(tree, dict) or "@package" in read_small_text(path):
         return None
-    names, chain = own.pop("defaults", []), list[dict[str, Any]]()
+    names = tree.pop("defaults", [])
+    chain: list[dict[str, Any]] = []
     for name in names if "_self_" in names else [*names, "_self_"]:
         if name == "_self_":
-            chain.append(cast(dict[str, Any], own))
+            chain.append(cast(dict[str, Any], tree))
             continue
-        is_plain = isinstance(name, str) and not {"/", "@"} & set(name)
-        files = [each / f"{name.removesuffix('.yaml')}.yaml" for each in (path.resolve().parent, _BUILT_IN) if is_plain]
-        if not (file := next(filter(Path.is_file, files), None)) or not (inner := _chain(file)):
+        if not isinstance(name, str) or "/" in name or "@" in name:
             return None
-        chain += inner
+        file_name = f"{name.removesuffix('.yaml')}.yaml"
+        file = next(filter(Path.is_file, (path.resolve().parent / file_name, _BUILTIN_DIRECTORY / file_name)), None)
+        if not file or not (inherited := _read_defaults_chain(file)):
+            return None
+        chain += inherited
     return chain
 
 
 def _parse(path: Path) -> Any:
-    check_yaml(text := read_small_text(path))
+    text = read_small_text(path)
+    check_yaml(text)
     return OmegaConf.create(text)
 
 
 def _check_defaults(tree: Any, root: Path, chain: list[Path], seen: list[Path]) -> None:
-    """Hold the files that Hydra would read to the same limits. `chain` leads to the file of `tree`."""
+    """Check the files that Hydra would read for `defaults` against the size limits, before Hydra reads them.
+
+    `chain` is the files that lead to `tree`, its own last. `seen` collects every file visited.
+    """
     listed = cast(dict[str, Any], OmegaConf.to_container(tree)).get("defaults") if isinstance(tree, DictConfig) else []
-    for name in _names(listed if isinstance(listed, list) else []):
+    for name in _defaults_file_names(listed if isinstance(listed, list) else []):
         directory = root if name.startswith("/") else chain[-1].parent
-        if not (file := (directory / f"{name.lstrip('/').removesuffix('.yaml')}.yaml").resolve()).is_file():
+        file = (directory / f"{name.lstrip('/').removesuffix('.yaml')}.yaml").resolve()
+        if not file.is_file():
             continue  # It is built in, or Hydra will say that it is missing.
         if file in chain:
             raise ValueError(f"{file.name} names itself in `defaults`, directly or through another file")
         seen.append(file)
-        if len(seen) > _MOST_DEFAULTS:
-            raise ValueError(f"its `defaults` come to more than {_MOST_DEFAULTS} files")
+        if len(seen) > _MAX_DEFAULTS_FILES:
+            raise ValueError(f"its `defaults` come to more than {_MAX_DEFAULTS_FILES} files")
         try:
             inner = _parse(file)
         except ValueError as error:
@@ -82,8 +101,8 @@ def _check_defaults(tree: Any, root: Path, chain: list[Path], seen: list[Path]) 
         _check_defaults(inner, root, [*chain, file], seen)
 
 
-def _names(defaults: list[Any]) -> Iterator[str]:
-    """From `name`, `name@package` or `optional group@package: option`."""
+def _defaults_file_names(defaults: list[Any]) -> Iterator[str]:
+    """Yield the file of each `defaults` entry: `name`, `name@package` or `optional group@package: option`."""
     for entry in defaults:
         if isinstance(entry, str):
             yield entry.partition("@")[0]

@@ -1,7 +1,7 @@
-"""Finding the run that a path lies in, and whether its config may run code.
+"""Finds the run directory that a path belongs to, and decides whether that run's config may run code.
 
-`eval` and `generate` take a run's config unasked. A folder that was downloaded can look like a run, so a config is
-trusted only in the directory that wrote it.
+`eval` and `generate` load a run's config implicitly. A downloaded folder can look like a run, so a config is trusted
+only in the directory that training wrote it to.
 """
 
 import json
@@ -16,53 +16,72 @@ from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.output import always_replace, write_text
 
-CONFIG, FINAL, BEST = "config.yaml", "final_model", "best_model"
+# Names in a run directory.
+CONFIG = "config.yaml"
+FINAL = "final_model"
+BEST = "best_model"
 STAMP = ".made_here"
 
-_OF_A_MODEL = ("config.json", "adapter_config.json")
-_REWARD_FILE = "reward.custom_reward_function.path"
-# Of the keys that sampling reads, those that name code, or a server that is sent a key from the environment.
-_RUN_CODE = (
-    *("model.trust_remote_code", "rollout.python", "rollout.engine_kwargs.*", "rollout.agent.environments"),
-    *("rollout.agent.graphs", "rollout.multi_turn.*_config_path", "rollout.multi_turn.tools", _REWARD_FILE),
-    *("rollout.remote.urls", "rollout.remote.dns_name", "reward.judge.url"),
+_MODEL_FILES = ("config.json", "adapter_config.json")
+_REWARD_FILE_KEY = "reward.custom_reward_function.path"
+# The keys that generation reads and that name code to run, or a server that is sent a key from the environment.
+_UNSAFE_KEY_PATTERNS = (
+    "model.trust_remote_code",
+    "rollout.python",
+    "rollout.engine_kwargs.*",
+    "rollout.agent.environments",
+    "rollout.agent.graphs",
+    "rollout.multi_turn.*_config_path",
+    "rollout.multi_turn.tools",
+    _REWARD_FILE_KEY,
+    "rollout.remote.urls",
+    "rollout.remote.dns_name",
+    "reward.judge.url",
 )
 
 
 def run_of(path: Path) -> Path | None:
-    """The run directory that this is, or whose checkpoint, final or best model it is. A model's folder is none."""
+    """Return the run directory that `path` is, or is a checkpoint, final model or best model of.
+
+    A downloaded model's folder is no run directory, whatever files it holds.
+    """
     for run in (path, *path.parents[:3]):
-        inside = path.relative_to(run).parts[:1]
-        is_its_own = not inside or inside[0] in (FINAL, BEST) or inside[0].startswith("global_step_")
-        if is_its_own and (run / CONFIG).is_file() and (run / "metrics.jsonl").is_file():
-            return None if any((run / name).exists() for name in _OF_A_MODEL) and not _is_made_here(run) else run
+        top = path.relative_to(run).parts[:1]
+        belongs_to_run = not top or top[0] in (FINAL, BEST) or top[0].startswith("global_step_")
+        if belongs_to_run and (run / CONFIG).is_file() and (run / "metrics.jsonl").is_file():
+            is_model_folder = any((run / name).exists() for name in _MODEL_FILES)
+            return None if is_model_folder and not _has_valid_trust_marker(run) else run
+    return None if any((run / name).exists() for name in _MODEL_FILES) and not _has_valid_trust_marker(run) else run
     return None
 
 
 def stamp(run: Path) -> None:
-    """Record that this user trains in this very directory."""
-    write_text(run / STAMP, json.dumps(_identity(run)), always_replace)
+    """Write the trust marker, which records that this user trains in this very directory."""
+    write_text(run / STAMP, json.dumps(_directory_identity(run)), always_replace)
 
 
-def _identity(run: Path) -> list[int]:
-    """A rename keeps it, and no copy, archive or download can have it."""
+def _directory_identity(run: Path) -> list[int]:
+    """Identify a run directory by its lock file's inode. A rename keeps that, and no copy or download can."""
     lock = (run / ".lock").stat()
     return [lock.st_ino, lock.st_ctime_ns, lock.st_uid]
 
 
-def _is_made_here(run: Path) -> bool:
+def _has_valid_trust_marker(run: Path) -> bool:
     with suppress(OSError, ValueError), (run / STAMP).open() as file:
-        return json.loads(file.read(200)) == (identity := _identity(run)) and identity[-1] == os.getuid()
+        identity = _directory_identity(run)
+        owner = identity[-1]
+        return json.loads(file.read(200)) == identity and owner == os.getuid()
     return False
 
 
 def check_trusted(config: Config, run: Path) -> None:
-    """Refuse the code that a run from elsewhere names. `config` is that run's, with the user's overrides."""
-    if _is_made_here(run):
+    """Refuse an untrusted run's config if it names code or a server. `config` includes the user's overrides."""
+    if _has_valid_trust_marker(run):
         return
     for name, value, _ in leaves(config):
-        is_harmless = not value or value == ["calculator"] or (name == _REWARD_FILE and _is_own_reward(config, run))
-        if not is_harmless and source_of(config, name) == "file" and any(fnmatchcase(name, p) for p in _RUN_CODE):
+        is_harmless = not value or value == ["calculator"] or (name == _REWARD_FILE_KEY and _is_own_reward(config, run))
+        is_unsafe_key = any(fnmatchcase(name, pattern) for pattern in _UNSAFE_KEY_PATTERNS)
+        if is_unsafe_key and not is_harmless and source_of(config, name) == "file":
             raise ConfigError(
                 f"{run / CONFIG} sets {name}, and nothing shows that you trained this run here. It could run code, "
                 f"or send a key to a server. If you trust it, add --config-name {run / CONFIG}."
@@ -70,14 +89,22 @@ def check_trusted(config: Config, run: Path) -> None:
 
 
 def _is_own_reward(config: Config, run: Path) -> bool:
-    """A file that did not come with the run, and is no library function that the config's arguments could misuse."""
+    """Whether the reward file is the user's own.
+
+    It must not have come with the run, nor be a library whose functions the config's `reward_kwargs` could misuse.
+    """
     settings = config.reward.custom_reward_function
-    named, written_to = Path(str(settings.path)), Path(config.trainer.default_local_dir)
-    file, run = named.expanduser().resolve(), run.resolve()
-    # A download that held both would be a folder that the user is not working in, and could not know its own place.
-    is_in_place = named.is_absolute() and written_to.is_absolute() and written_to.resolve() == run
-    is_apart = Path.cwd().is_relative_to(os.path.commonpath([file, run]))
-    if file.suffix != ".py" or file.is_relative_to(run) or not (is_apart or is_in_place):
+    configured_file = Path(str(settings.path))
+    configured_run = Path(config.trainer.default_local_dir)
+    file = configured_file.expanduser().resolve()
+    run = run.resolve()
+    # Either of these shows that the file and the run were not downloaded together. A download cannot know its own
+    # absolute path, and it is a folder that the user is not working in.
+    is_at_saved_path = (
+        configured_file.is_absolute() and configured_run.is_absolute() and configured_run.resolve() == run
+    )
+    is_in_working_tree = Path.cwd().is_relative_to(os.path.commonpath([file, run]))
+    if file.suffix != ".py" or file.is_relative_to(run) or not (is_in_working_tree or is_at_saved_path):
         return False
     with suppress(OSError):
         return not settings.reward_kwargs or b"solution_str" in file.read_bytes()

@@ -1,6 +1,7 @@
-"""A config as a file that can start another run: every resolved value, and under `sources` where each came from.
+"""Saves a config as a file that can start another run, and reads such a file back.
 
-Reading it gives back only what the user wrote, and has edited since. So what was derived is derived again.
+The file holds every resolved value, and under `sources` where each came from. Reading it recovers only what the user
+wrote or has edited since, so that derived values are derived again.
 """
 
 import re
@@ -12,93 +13,107 @@ from omegaconf import OmegaConf
 
 from verl_like.config import settings
 from verl_like.config.defaults import DEFAULTS, resolved_defaults
-from verl_like.config.derived import RULES
+from verl_like.config.derived import DERIVED_DEFAULTS
 from verl_like.config.keys import leaves
 from verl_like.config.presets import PRESETS
-from verl_like.config.provenance import is_written, provenance_of
+from verl_like.config.provenance import is_set_by_user, provenance_of
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 SOURCES = "sources"
 
-_VALIDATION_TEMPERATURE = "rollout.val_kwargs.temperature"
-_KEYS_IN_FORMAT_1 = 340  # Its config.yaml has a few more, and no `sources`. Nobody writes so many.
-_OUTRANK_OTHERS = ("algorithm.name", "actor.clip_ratio")  # So an edit of theirs must be seen as one.
-_REFERENCE = re.compile(r"\$\{(\.?)([\w.]+)\}")
+_VAL_TEMPERATURE = "rollout.val_kwargs.temperature"
+# A config.yaml of run format 1 has no `sources`, and a few more keys than this. No user writes so many.
+_MIN_KEYS_IN_FORMAT_1 = 340
+# These override other keys, so `sources` always keeps their values, to tell when one has been edited.
+_OVERRIDING_KEYS = ("algorithm.name", "actor.clip_ratio")
+_INTERPOLATION = re.compile(r"\$\{(\.?)([\w.]+)\}")
 
 
 def as_yaml(config: Config) -> str:
-    """A file that `--config-name` reads."""
-    tree, keys, sources = settings.as_tree(config), provenance_of(config).keys, dict[str, Any]()
-    shown = settings.by_dotted_name(tree)
+    """Serialize a config, with its `sources` and with no secret, as a file that `--config-name` can load."""
+    tree = settings.as_tree(config)
+    saved_values = settings.flatten_tree(tree)
+    loaded = provenance_of(config).keys
+    sources: dict[str, Any] = {}
     for name, value, _ in leaves(config):
-        if name not in keys or keys[name].value != value:  # A program has set it, which reads as an edit.
+        if name not in loaded or loaded[name].value != value:  # A program has set it, which reads back as an edit.
             continue
-        source, written = keys[name].source, settings.without_secrets(name, keys[name].written)
-        if not is_written(config, name):
-            if shown[name] != resolved_defaults()[name]:
-                sources[name] = {"from": source, "value": shown[name]}
-        elif written == shown[name] and name not in _OUTRANK_OTHERS:
+        source = loaded[name].source
+        written = settings.redact_written_value(name, loaded[name].written)
+        if not is_set_by_user(config, name):
+            if saved_values[name] != resolved_defaults()[name]:
+                sources[name] = {"from": source, "value": saved_values[name]}
+        elif written == saved_values[name] and name not in _OVERRIDING_KEYS:
             sources[name] = source
         else:
-            sources[name] = {"from": source, "written": written, "value": shown[name]}
+            sources[name] = {"from": source, "written": written, "value": saved_values[name]}
     return OmegaConf.to_yaml(tree | {SOURCES: sources})
 
 
-def is_saved(values: dict[str, Any], sources: Any) -> bool:
-    """Of a file's values by dotted name, and its `sources`."""
-    return sources is not None or len(values.keys() & DEFAULTS.keys()) >= _KEYS_IN_FORMAT_1
+def is_saved_config(values: dict[str, Any], sources: Any) -> bool:
+    """Whether a run saved this file, given its values by dotted key and its `sources` entry, if any."""
+    return sources is not None or len(values.keys() & DEFAULTS.keys()) >= _MIN_KEYS_IN_FORMAT_1
 
 
-def as_written(values: dict[str, Any], sources: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of a saved config's values by dotted name: what the user wrote, and what they are seen to have edited since."""
+def recover_user_settings(values: dict[str, Any], sources: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """From a saved config's values by dotted key, return what the user first wrote, and what they have edited since."""
     if sources is None:
-        sources = _sources_of_format_1(values)
+        sources = _infer_format_1_sources(values)
     if not isinstance(sources, dict):
         raise ConfigError(f"`{SOURCES}` in a saved config says where its values came from. Restore it, or remove it.")
-    written, edited = dict[str, Any](), dict[str, Any]()
+    written: dict[str, Any] = {}
+    edited: dict[str, Any] = {}
     for name, value in values.items():
         entry = sources.get(name)
         if isinstance(entry, str):
             written[name] = value
         elif isinstance(entry, dict) and entry.get("value") == value:
-            written |= {name: entry["written"]} if "written" in entry else {}
+            if "written" in entry:
+                written[name] = entry["written"]
         elif entry or name not in DEFAULTS or value != resolved_defaults()[name]:
             edited[name] = value
     return written, edited
 
 
-def _sources_of_format_1(values: dict[str, Any]) -> dict[str, Any]:
-    """It has none, so a value counts as derived if the file's other values would give it."""
-    preset, sources = PRESETS.get(str(values.get("algorithm.name")), {}), dict[str, Any]()
+def _infer_format_1_sources(values: dict[str, Any]) -> dict[str, Any]:
+    """Infer the `sources` that format 1 lacks. A value counts as derived if the file's other values would give it."""
+    preset = PRESETS.get(str(values.get("algorithm.name")), {})
+    sources: dict[str, Any] = {}
     for name, value in values.items():
         default = preset.get(name, DEFAULTS.get(name))
-        candidates = [_interpolated(default, name, values)]
-        if name in RULES and name not in preset:
-            # Its default temperature for validation was 0, and so does not show that greedy answers were asked for.
-            is_unset = name.endswith(".do_sample") and not values.get(_VALIDATION_TEMPERATURE)
-            candidates.append(_derived(RULES[name], values | ({_VALIDATION_TEMPERATURE: None} if is_unset else {})))
-        # Its defaults for these said "off", though it gave the model tools that were listed.
+        derivable = [_resolve_default(default, name, values)]
+        if name in DERIVED_DEFAULTS and name not in preset:
+            rule_inputs = values
+            # Format 1's default validation temperature was 0, so a 0 does not show that greedy decoding was asked for.
+            if name.endswith(".do_sample") and not values.get(_VAL_TEMPERATURE):
+                rule_inputs = values | {_VAL_TEMPERATURE: None}
+            derivable.append(_apply_rule(DERIVED_DEFAULTS[name], rule_inputs))
+        # Format 1's defaults for these two keys meant "off", though it gave the model the tools that were listed.
         if (name, value) == ("trainer.test_freq", -1) and name not in preset:
-            candidates.append(value)
+            derivable.append(value)
         if name == "rollout.multi_turn.enable" and values.get("rollout.multi_turn.tools"):
-            candidates.append(value)
-        is_derived = value in candidates or (value == [] and default is None)
+            derivable.append(value)
+        is_derived = value in derivable or (value == [] and default is None)
         sources[name] = {"value": value} if is_derived else "file"
     return sources
 
 
-def _interpolated(default: Any, name: str, values: dict[str, Any]) -> Any:
-    def target(found: re.Match[str]) -> Any:
-        return values.get(f"{name.rpartition('.')[0]}.{found[2]}" if found[1] else found[2])
+def _resolve_default(default: Any, name: str, values: dict[str, Any]) -> Any:
+    """Resolve the interpolations in the default of the key `name` against `values`."""
+
+    def look_up(match: re.Match[str]) -> Any:
+        is_relative, target = match.groups()
+        return values.get(f"{name.rpartition('.')[0]}.{target}" if is_relative else target)
 
     if not isinstance(default, str):
         return default
-    whole = _REFERENCE.fullmatch(default)
-    return target(whole) if whole else _REFERENCE.sub(lambda found: str(target(found)), default)
+    whole = _INTERPOLATION.fullmatch(default)
+    return look_up(whole) if whole else _INTERPOLATION.sub(lambda match: str(look_up(match)), default)
 
 
-def _derived(rule: Callable[[Config], Any], values: dict[str, Any]) -> Any:
+def _apply_rule(rule: Callable[[Config], Any], values: dict[str, Any]) -> Any:
+    """Compute a derived default for the config that has these values."""
     config = Config()
     for name in values.keys() & DEFAULTS.keys():
         section, _, leaf = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""The keys of generation that is shared or lies elsewhere: servers, a pool of them, several runs, and drafts."""
+"""The keys of inference: speculative decoding, remote inference servers, and `verl-like serve`."""
 
 import re
 from dataclasses import dataclass
@@ -7,50 +7,68 @@ from typing import Any
 from verl_like.config.keys import AUTO, key
 from verl_like.errors import ConfigError
 
-_TOKEN = "VERL_LIKE_TOKEN"
+_DEFAULT_TOKEN_VARIABLE = "VERL_LIKE_TOKEN"
 
 
 @dataclass
 class SpeculationConfig:
-    enable: bool = key(False, "Draft tokens from n-grams, and verify several in one pass.")
-    tokens: int = key(6, "The most that are drafted at once.", at_least=1, at_most=32)
+    """The `rollout.speculation` section: n-gram speculative decoding."""
+
+    enable: bool = key(
+        False, "Use n-gram speculative decoding: draft several tokens, and verify them in one forward pass."
+    )
+    tokens: int = key(
+        6, "The maximum number of draft tokens in one step of speculative decoding.", at_least=1, at_most=32
+    )
     min_acceptance: float | str = key(
-        AUTO, "hf: draft a token if at least this share of its like were right.", choices=(AUTO,), at_least=0, at_most=1
+        AUTO,
+        "The hf engine drafts a token only if similar drafts have at least this acceptance rate.",
+        choices=(AUTO,),
+        at_least=0,
+        at_most=1,
     )
 
 
 @dataclass
 class RemoteConfig:
-    urls: Any = key(None, "rollout.name=remote: the servers, as http://HOST:PORT.")
-    dns_name: str | None = key(None, "Or NAME:PORT, where each address of the name is a server.")
-    nameserver: str | None = key(None, "ADDRESS or ADDRESS:PORT to ask for it; null is the system's resolver.")
-    api_key_env: str = key(_TOKEN, "The environment variable that holds the servers' token.")
-    check_interval: float = key(5.0, "Seconds between looks at the name, and at each server's health.", above=0)
-    timeout: float = key(30.0, "Seconds for one look. A server that misses two in a row is lost.", above=0)
-    max_concurrent: int = key(256, "Requests at once to one server.", at_least=1)
-    max_rate: float | None = key(None, "Requests a second, to all servers together.", above=0)
+    """The `rollout.remote` section: the inference servers of `rollout.name=remote`."""
+
+    urls: Any = key(None, "The inference servers of rollout.name=remote, each as http://HOST:PORT.")
+    dns_name: str | None = key(None, "A NAME:PORT for DNS discovery: each address of the name is an inference server.")
+    nameserver: str | None = key(
+        None, "The DNS server that resolves dns_name, as ADDRESS or ADDRESS:PORT; null is the system's resolver."
+    )
+    api_key_env: str = key(_DEFAULT_TOKEN_VARIABLE, "The environment variable that holds the inference servers' token.")
+    check_interval: float = key(5.0, "Seconds between DNS lookups, and between health checks of each server.", above=0)
+    timeout: float = key(
+        30.0, "Seconds for one DNS lookup or health check. A server that fails two in a row counts as lost.", above=0
+    )
+    max_concurrent: int = key(256, "The maximum number of concurrent requests to one server.", at_least=1)
+    max_rate: float | None = key(None, "The maximum number of requests per second, to all servers together.", above=0)
 
 
 @dataclass
 class ServeConfig:
-    host: str = key("127.0.0.1", "verl-like serve: the address to listen on. Any but loopback needs a token.")
-    port: int = key(8000, "Its port; 0 takes a free one.", at_least=0, at_most=65535)
-    api_key_env: str = key(_TOKEN, "The environment variable that holds the token.")
-    model_name: str | None = key(None, "What clients call the model; null is model.path.")
-    max_length: int = key(4096, "Tokens in a prompt with its answer, up to the model's own limit.", at_least=2)
-    max_request_megabytes: float = key(8.0, "Of a request's body. Weights may be as large as the model.", above=0)
-    max_pending: int = key(4096, "Samples that may be under way or waiting.", at_least=1)
+    """The `serve` section, for the inference server `verl-like serve`."""
 
-
-@dataclass
-class HostConfig:
-    directory: str | None = key(None, "verl-like host: each NAME/run.yaml in this directory is a run.")
-    stay: bool = key(True, "When every run has ended, wait for more.")
-    max_useless_steps: int = key(10, "Evict a run after so many steps in a row with no gradient.", at_least=1)
+    host: str = key("127.0.0.1", "The address that verl-like serve listens on. Any address but loopback needs a token.")
+    port: int = key(8000, "The port that verl-like serve listens on; 0 takes a free one.", at_least=0, at_most=65535)
+    api_key_env: str = key(
+        _DEFAULT_TOKEN_VARIABLE, "The environment variable that holds the token that clients must send."
+    )
+    model_name: str | None = key(None, "The model name that clients use; null is model.path.")
+    max_length: int = key(
+        4096, "The maximum number of tokens in a prompt plus its response, up to the model's own limit.", at_least=2
+    )
+    max_request_megabytes: float = key(
+        8.0, "The maximum size of a request body. A weight upload may be as large as the model.", above=0
+    )
+    max_pending: int = key(4096, "The maximum number of responses that may be running or queued.", at_least=1)
 
 
 def host_and_port(text: str, name: str, default_port: int | None = None) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.removeprefix("http://").rstrip("/"))
-    if not found or not 0 < (port := int(found[3] or default_port or 0)) < 65536:
+    """Parse `HOST:PORT` or `[IPV6]:PORT`, the value of the key `name`."""
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.removeprefix("http://").rstrip("/"))
+    if not match or not 0 < (port := int(match[3] or default_port or 0)) < 65536:
         raise ConfigError(f"{name}={text} must look like HOST:PORT.")
-    return found[1] or found[2], port
+    return match[1] or match[2], port

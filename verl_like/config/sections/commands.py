@@ -1,0 +1,82 @@
+"""The keys of the commands plan, doctor, export, eval, generate and host."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from verl_like.config.keys import MOST_SAMPLES, key
+
+
+@dataclass
+class PlanConfig:
+    """The `plan` section: the hardware that `verl-like plan` sizes a run for."""
+
+    device_memory_gb: float | None = key(
+        None, "For verl-like plan, the GiB of memory on each device; null is this machine's.", above=0
+    )
+    host_memory_gb: float | None = key(
+        None,
+        "For verl-like plan, the GiB of CPU memory on each node; null is this machine's, if its device is used.",
+        above=0,
+    )
+
+
+@dataclass
+class DoctorConfig:
+    """The `doctor` section, for `verl-like doctor`."""
+
+    output: str | None = key(None, "A JSON file to which verl-like doctor writes the result of each check.")
+
+
+@dataclass
+class ExportConfig:
+    """The `export` section, for `verl-like export`."""
+
+    checkpoint: str | None = key(
+        None, "What verl-like export reads: a global_step_N directory, or a run directory for its latest checkpoint."
+    )
+    output: str | None = key(None, "The directory that verl-like export creates.")
+    role: str = key("actor", "The role whose weights are exported.")
+    adapter: bool = key(False, "Export only the LoRA adapter, and not the merged model.")
+    dtype: str | None = key(
+        None,
+        "The dtype of every exported model; null is model.dtype, or float32 under LoRA.",
+        choices=("bfloat16", "float32"),
+    )
+
+
+@dataclass
+class EvalConfig:
+    """The `eval` section, for `verl-like eval`, `verl-like generate` and the evaluation after training."""
+
+    checkpoint: str | None = key(
+        None, "The run, checkpoint or model that verl-like eval and generate load; null is model.path."
+    )
+    against: str | None = key(None, "A second run, checkpoint or model, to compare with prompt by prompt.")
+    files: Any = key(None, "The files of prompts to evaluate or generate on; null is data.val_files.")
+    output: str | None = key(
+        None,
+        "The output directory of eval, or the output file of generate: Parquet, or by its suffix JSON Lines or JSON.",
+    )
+    n: int = key(
+        4,
+        "The number of responses to each prompt: the k of mean@k, pass@k and majority@k.",
+        at_least=1,
+        at_most=MOST_SAMPLES,
+    )
+    temperature: float | None = key(
+        None, "The sampling temperature of eval and generate; 0 is greedy, and null is rollout.temperature.", at_least=0
+    )
+    confidence: float = key(0.95, "The confidence level of the reported intervals.", above=0, at_most=0.999)
+    watch: bool = key(False, "Evaluate each checkpoint of a run as it appears, until the run ends.")
+    after_training: bool = key(False, "Evaluate final_model when training ends.")
+
+
+@dataclass
+class HostConfig:
+    """The `host` section, for the multi-tenant LoRA training of `verl-like host`."""
+
+    directory: str | None = key(
+        None, "The directory that verl-like host watches: each NAME/run.yaml in it is one LoRA run."
+    )
+    stay: bool = key(True, "Keep waiting for new runs after every run has ended.")
+    max_useless_steps: int = key(10, "Evict a run after this many consecutive steps with no gradient.", at_least=1)

@@ -1,0 +1,107 @@
+"""The keys of rewards: the reward function, the reward model, the LLM judge, and how they are combined."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from verl_like.config.keys import AUTO, key, section
+from verl_like.config.sections.endpoint import EndpointConfig
+
+REWARD_STYLES = ("rule", "model", "judge")
+
+
+@dataclass
+class CustomRewardConfig:
+    """The `reward.custom_reward_function` section: a user's own reward function."""
+
+    path: str | None = key(None, "A Python file with your reward function; null uses the built-in scorers.")
+    name: str = key("compute_score", "The name of the reward function in that Python file.")
+    reward_kwargs: dict[str, Any] = key({}, "Keyword arguments for the reward function.")
+
+
+@dataclass
+class RewardModelConfig:
+    """The `reward.reward_model` section: a frozen sequence classifier that scores responses."""
+
+    enable: bool | None = key(
+        None, "Score responses with a sequence-classification reward model; null does if model_path is set."
+    )
+    model_path: str | None = key(None, "The reward model: its name on the Hub, or a directory.")
+    output: str | None = key(
+        None, "The label or index of the output that is the reward, for a reward model with several outputs."
+    )
+    max_length: int | None = key(
+        None, "The maximum number of tokens that the reward model reads; null is the model's own limit.", at_least=8
+    )
+    param_offload: bool = key(
+        False, "Offload the reward model's parameters to CPU memory while another role uses the device."
+    )
+
+
+@dataclass
+class _RubricKey:
+    """A base of its own keeps `rubric` first among the judge's keys, which is their order in stored runs."""
+
+    rubric: str | None = key(None, "A YAML file of weighted criteria for the LLM judge. Setting it turns the judge on.")
+
+
+@dataclass
+class JudgeConfig(EndpointConfig, _RubricKey):
+    """The `reward.judge` section: an LLM judge that grades responses against a rubric."""
+
+    api_key_env: str = key("JUDGE_API_KEY", "The environment variable that holds the judge's API key, if it needs one.")
+    request: dict[str, Any] = key({}, "Fields added to the body of each request to the judge; null removes a field.")
+
+
+@dataclass
+class RewardWeights:
+    """The `reward.weights` section: the weight of each reward component in the total reward."""
+
+    rule: float = key(1.0, "The weight of the reward function's score in the total reward.")
+    model: float = key(1.0, "The weight of the reward model's score in the total reward.")
+    judge: float = key(1.0, "The weight of the LLM judge's score in the total reward.")
+    environment: float = key(1.0, "The weight of the sum of an environment's rewards in the total reward.")
+    tools: float = key(0.0, "The weight of the sum of the tools' rewards in the total reward.")
+
+
+@dataclass
+class OverlongConfig:
+    """The `reward.overlong_buffer` section: DAPO's soft length penalty."""
+
+    enable: bool = key(False, "Apply DAPO's overlong penalty to responses near the length limit.")
+    len: int | None = key(
+        None,
+        "The last tokens before the length limit, over which the penalty grows; null is a fifth of the limit.",
+        at_least=1,
+    )
+    penalty_factor: float = key(1.0, "The size of the overlong penalty at the length limit.", at_least=0)
+
+
+@dataclass
+class RewardConfig:
+    """The `reward` section: the reward components, their weights, and how scoring runs."""
+
+    style: str | None = key(
+        None,
+        "The reward components for all rows, in place of reward_model.style: rule, model, judge, or several with +.",
+    )
+    weights: RewardWeights = section(RewardWeights)
+    reward_model: RewardModelConfig = section(RewardModelConfig)
+    judge: JudgeConfig = section(JudgeConfig)
+    custom_reward_function: CustomRewardConfig = section(CustomRewardConfig)
+    required: bool | str = key(
+        AUTO,
+        "Refuse a row that no reward component scores; auto does if the algorithm trains on rewards.",
+        choices=(AUTO, True, False),
+    )
+    overlong_buffer: OverlongConfig = section(OverlongConfig)
+    num_workers: int | str = key(
+        AUTO,
+        "The number of processes that run the reward function; 0 runs it in the driver.",
+        choices=(AUTO,),
+        at_least=0,
+        at_most=1024,
+    )
+    timeout: float = key(300.0, "Seconds that the reward function may take to score one response.", above=0)
+    max_failure_share: float = key(
+        0.5, "Stop the run when scoring fails for more than this fraction of a batch.", at_least=0, at_most=1
+    )
