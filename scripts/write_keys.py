@@ -29,7 +29,7 @@ def format_row(name: str, default: Any, spec: KeySpec) -> str:
     return f"| `{name}` | `{shown}` | {spec.help} | {', '.join(values)} |"
 
 
-def render_page() -> str:
+def page() -> str:
     """Return the whole page, with one table for each top-level section."""
     lines = [HEADER]
     for section, keys in groupby(leaves(Config()), lambda key: key[0].partition(".")[0]):
@@ -39,4 +39,4 @@ def render_page() -> str:
 
 
 if __name__ == "__main__":
-    write_text(PAGE, render_page(), always_replace)
+    write_text(PAGE, page(), always_replace)

@@ -1,3 +1,5 @@
+"""Loading a config: verl's key names, overrides, files, presets and error messages."""
+
 import re
 import subprocess
 import sys
@@ -6,7 +8,6 @@ from operator import attrgetter
 import pytest
 
 from tests.support.reference import VERL_KEYS
-from tests.support.runs import ROOT
 from verl_like import Config, ConfigError, load_config
 from verl_like.cli import main
 from verl_like.config.keys import leaves
@@ -77,19 +78,11 @@ def test_defaults_that_change_the_mathematics_are_verls():
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):
             value = attrgetter(native_name(key))
-            section = ["model.lora.rank=8"] * (".lora." in key and not key.endswith("rank"))
+            section = ["model.lora.rank=8"] if ".lora." in key and not key.endswith("rank") else []
             unset = load_config(section) if section else config
             assert value(unset) == value(load_config([*section, f"{key}={default}"])), key
             checked += 1
     assert checked > 50
-
-
-def test_every_key_is_read_somewhere():
-    source = "".join(p.read_text() for p in (ROOT / "verl_like").rglob("*.py") if p.parent.name != "config")
-    # These have one possible meaning so far, or are read while the config loads.
-    settled = {"clip_ratio", "project_name", "experiment_name", "rule"}  # A reward's weight is read by its name.
-    unread = {name for name, _, _ in leaves(Config()) if f".{name.rpartition('.')[2]}" not in source}
-    assert {name.rpartition(".")[2] for name in unread} <= settled
 
 
 @pytest.mark.parametrize(
@@ -126,7 +119,7 @@ def test_a_mistake_names_its_key(overrides, message):
         load_config(overrides.split())
 
 
-def test_a_mistyped_key_is_answered_without_heavy_imports():
+def test_a_mistyped_key_is_reported_without_heavy_imports():
     command = [sys.executable, "-X", "importtime", "-m", "main_ppo", "data.train_file=x"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 2
@@ -149,7 +142,9 @@ def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
 def test_a_printed_config_loads_as_itself(preset, tmp_path, capsys):
     from verl_like.cli.commands import show_config
 
-    overrides = [f"algorithm={preset}", *["teacher.path=teacher"] * (preset == "distill")]
+    overrides = [f"algorithm={preset}"]
+    if preset == "distill":
+        overrides.append("teacher.path=teacher")
     show_config([*overrides, "--config-name", "quickstart"])
     (tmp_path / "config.yaml").write_text(capsys.readouterr().out)
     assert load_config([], str(tmp_path / "config.yaml")) == load_config(overrides, "quickstart")

@@ -71,26 +71,26 @@ def test_an_override_past_a_limit_is_refused(given):
         load_config([given])
 
 
-@pytest.mark.parametrize("fate", ["refused", "dropped", "left", "middle", "sft"])
-def test_a_huge_prompt_is_never_tokenised_whole(run, tmp_path, monkeypatch, capsys, fate):
+@pytest.mark.parametrize("handling", ["refused", "dropped", "left", "middle", "sft"])
+def test_a_huge_prompt_is_never_tokenised_whole(run, tmp_path, monkeypatch, capsys, handling):
     huge, kind, longest = "start " + "ab " * 2_300_000 + "the end", type(tiny.tokenizer()), [0]
     call = kind.__call__
 
-    def noting(self, text, *arguments, **options):
+    def record_lengths(self, text, *arguments, **options):
         longest.extend(map(len, [text] if isinstance(text, str) else text))
         assert max(longest) < 100_000
         return call(self, text, *arguments, **options)
 
-    monkeypatch.setattr(kind, "__call__", noting)
-    rows = [row(text, completion="a") if fate == "sft" else row(text) for text in (huge, *WORDS)]
+    monkeypatch.setattr(kind, "__call__", record_lengths)
+    rows = [row(text, completion="a") if handling == "sft" else row(text) for text in (huge, *WORDS)]
     given = [f"data.train_files={write_lines(tmp_path / 'rows.jsonl', rows)}", "data.max_prompt_length=20"]
-    if fate in ("refused", "sft"):
-        said = refusal(run_check, run.overrides(*given, *["algorithm=sft"] * (fate == "sft")), capsys)
-        assert "row 0" in said and ("has over" in said or "far more tokens" in said)
+    if handling in ("refused", "sft"):
+        message = refusal(run_check, run.overrides(*given, *(["algorithm=sft"] if handling == "sft" else [])), capsys)
+        assert "row 0" in message and ("has over" in message or "far more tokens" in message)
     else:
         run_check(
             run.overrides(
-                *given, "data.filter_overlong_prompts=true" if fate == "dropped" else f"data.truncation={fate}"
+                *given, "data.filter_overlong_prompts=true" if handling == "dropped" else f"data.truncation={handling}"
             )
         )
         expected = {
@@ -98,7 +98,7 @@ def test_a_huge_prompt_is_never_tokenised_whole(run, tmp_path, monkeypatch, caps
             "left": "| ab ab ab ab the end<bot>",
             "middle": "| <s><user>start abb the end<bot>",
         }
-        assert expected[fate] in capsys.readouterr().out
+        assert expected[handling] in capsys.readouterr().out
 
 
 def test_a_small_parquet_file_that_holds_gigabytes_is_read_within_bounds(tmp_path):
@@ -134,7 +134,7 @@ def test_a_column_that_is_nested_very_deep_is_refused_or_written_readably(run, t
 
 
 @pytest.mark.parametrize("form", ["lines", "array", "indented"])
-def test_json_is_read_the_same_wherever_its_pieces_end(tmp_path, monkeypatch, form):
+def test_json_is_read_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, form):
     rows = [{"text": "é😀\n" * number, "value": [True, None, -1.5e10]} for number in range(9)]
     text = (
         "\n".join(map(json.dumps, rows))

@@ -18,7 +18,7 @@ from verl_like.cli.commands import show_config
 from verl_like.config.keys import leaves
 from verl_like.config.presets import PRESETS
 
-RULES = {name: (default, rule) for name, default, rule in leaves(Config())}
+KEYS = {name: (default, spec) for name, default, spec in leaves(Config())}
 
 
 def printed(*arguments):
@@ -33,14 +33,14 @@ def saved(directory, *arguments):
 
 
 def preset(name):
-    return [f"algorithm={name}", *["teacher.path=teacher"] * (name == "distill")]
+    return ["algorithm=distill", "teacher.path=teacher"] if name == "distill" else [f"algorithm={name}"]
 
 
 def values_of(name):
-    default, rule = RULES[name]
+    default, spec = KEYS[name]
     owner = attrgetter(name.rpartition(".")[0])(Config())
     kind = str(owner.__dataclass_fields__[name.rpartition(".")[2]].type)
-    if choices := [each for each in rule.choices if each != "auto"]:
+    if choices := [each for each in spec.choices if each != "auto"]:
         return choices
     if name.endswith("betas"):
         return [[0.5, 0.6]]
@@ -50,26 +50,26 @@ def values_of(name):
         if word in kind:
             return values
     if "float" in kind:
-        return [value for value in (0.0, 0.25, 1.0, 4.0) if not refuses(rule, value)]
+        return [value for value in (0.0, 0.25, 1.0, 4.0) if not refuses(spec, value)]
     if "int" in kind:
-        return [value for value in (-1, 1, 3, 12) if not refuses(rule, value)]
+        return [value for value in (-1, 1, 3, 12) if not refuses(spec, value)]
     special = {"name": ["gspo", "rloo"]} if name == "algorithm.name" else {"style": ["model"], "logger": [["wandb"]]}
     special |= {"url": ["http://127.0.0.1:9/v1"], "urls": [["http://127.0.0.1:9"]], "api_key_env": ["OTHER"]}
     special |= {"rollout_is_threshold": ["0.5_3"], "dns_name": ["pool:80"], "nameserver": ["127.0.0.1"]}
     return special.get(name.rpartition(".")[2], [["a", "b"]] if "Any" in kind else ["other"])
 
 
-def refuses(rule, value):
+def refuses(spec, value):
     try:
-        rule.check("", value)
+        spec.check("", value)
     except ConfigError:
         return True
     return False
 
 
-def typed(value):
+def as_override(value):
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{typed(each)}" for name, each in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{as_override(each)}" for name, each in value.items()) + "}"
     return json.dumps(value)
 
 
@@ -79,8 +79,8 @@ def saved_preset(tmp_path_factory):
 
 
 def reaches(name, value, base, saved_file):
-    """False if it is refused, which it must then be both ways."""
-    setting, outcomes = f"++{name}={typed(value)}", []
+    """Check that an override has the same effect over a preset and over its saved config. Return whether it loads."""
+    setting, outcomes = f"++{name}={as_override(value)}", []
     for overrides, file in (([*preset(base), setting], "quickstart"), ([setting], saved_file)):
         try:
             outcomes.append(load_config(overrides, file))
@@ -94,17 +94,17 @@ def reaches(name, value, base, saved_file):
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.sampled_from(sorted(RULES)), st.sampled_from(sorted(PRESETS)), st.data())
+@given(st.sampled_from(sorted(KEYS)), st.sampled_from(sorted(PRESETS)), st.data())
 def test_any_key_on_the_command_line_reaches_the_config_over_any_preset_and_a_saved_one(saved_preset, name, base, data):
     reaches(name, data.draw(st.sampled_from(values_of(name))), base, saved_preset(base))
 
 
 @pytest.mark.exhaustive
-def test_every_key_does_and_few_are_refused(saved_preset):
+def test_every_key_reaches_the_config_and_few_values_are_refused(saved_preset):
     bases = sorted(PRESETS)
     tried = [
         (name, value, bases[(at + more) % len(bases)])
-        for at, name in enumerate(RULES)
+        for at, name in enumerate(KEYS)
         for more, value in enumerate(values_of(name))
     ]
     assert sum(reaches(name, value, base, saved_preset(base)) for name, value, base in tried) > 0.85 * len(tried)

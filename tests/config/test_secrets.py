@@ -1,4 +1,4 @@
-"""No secret reaches a file, a logger or the console, and no text of others drives a terminal."""
+"""No secret reaches a file, a logger or the console, and terminal escapes in untrusted text are neutralized."""
 
 import json
 import os

@@ -16,13 +16,13 @@ from verl_like.checkpoint.manifest import manifest
 from verl_like.cli.commands import run_eval, run_generate
 
 
-def planted(folder):
+def plant_reward_file(folder):
     """A reward file that says when it is run, and the settings that name it."""
     (folder / "evil.py").write_text(f"open({str(folder / 'ran')!r}, 'w')\ndef compute_score(solution_str): return 1\n")
     return f"reward: {{custom_reward_function: {{path: {folder / 'evil.py'}}}}}\n"
 
 
-def generating(checkpoint, directory, *more):
+def generate_arguments(checkpoint, directory, *more):
     prompts = write_lines(directory / "prompts.jsonl", [{"prompt": "ox"}])
     (directory / "answers.jsonl").unlink(missing_ok=True)
     settings = [f"eval.checkpoint={checkpoint}", f"eval.files={prompts}", f"eval.output={directory / 'answers.jsonl'}"]
@@ -31,9 +31,9 @@ def generating(checkpoint, directory, *more):
 
 def test_a_models_folder_is_never_read_as_a_runs(model_path, tmp_path):
     folder = shutil.copytree(model_path(), tmp_path / "downloaded")
-    (folder / "config.yaml").write_text(planted(folder))
+    (folder / "config.yaml").write_text(plant_reward_file(folder))
     (folder / "metrics.jsonl").touch()
-    run_generate(generating(folder, tmp_path))
+    run_generate(generate_arguments(folder, tmp_path))
     assert (tmp_path / "answers.jsonl").exists() and not (folder / "ran").exists()
 
 
@@ -48,35 +48,35 @@ def test_a_models_folder_is_never_read_as_a_runs(model_path, tmp_path):
     ],
     ids=["its own file", "remote code", "an interpreter", "a library's function", "a server"],
 )
-def test_a_folder_that_looks_like_a_run_names_no_code_unasked(model_path, tmp_path, capsys, settings):
+def test_the_config_of_an_untrusted_run_cannot_name_code(model_path, tmp_path, capsys, settings):
     folder = shutil.copytree(model_path(), tmp_path / "downloaded/final_model").parent
-    (folder / "config.yaml").write_text(settings or planted(folder))
+    (folder / "config.yaml").write_text(settings or plant_reward_file(folder))
     (folder / "metrics.jsonl").touch()
     for command, checkpoint in ((run_generate, folder), (run_eval, folder / "final_model")):
-        assert "add --config-name" in refusal(command, generating(checkpoint, tmp_path), capsys)
+        assert "add --config-name" in refusal(command, generate_arguments(checkpoint, tmp_path), capsys)
     assert not (folder / "ran").exists()
     if not settings:
-        run_generate(["--config-name", str(folder / "config.yaml"), *generating(folder, tmp_path)])
+        run_generate(["--config-name", str(folder / "config.yaml"), *generate_arguments(folder, tmp_path)])
         assert (folder / "ran").exists()
 
 
-def test_nor_does_a_file_that_came_beside_it(model_path, tmp_path, capsys, monkeypatch):
+def test_a_reward_file_that_came_beside_a_downloaded_run_is_not_trusted(model_path, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(model_path(), tmp_path / "clone/run/final_model").parent
-    (folder / "config.yaml").write_text(planted(folder.parent))
+    (folder / "config.yaml").write_text(plant_reward_file(folder.parent))
     (folder / "metrics.jsonl").touch()
-    assert "add --config-name" in refusal(run_generate, generating(folder, tmp_path), capsys)
+    assert "add --config-name" in refusal(run_generate, generate_arguments(folder, tmp_path), capsys)
 
 
 def test_ones_own_run_is_trusted_after_a_rename_and_its_copy_is_not(run, tmp_path, capsys):
     run.overrides()
-    planted(run.directory)
+    plant_reward_file(run.directory)
     run.train(f"custom_reward_function.path={run.directory / 'evil.py'}")
-    run_generate(generating(run.directory, tmp_path))
+    run_generate(generate_arguments(run.directory, tmp_path))
     original = run.directory.rename(tmp_path / "renamed")
     shutil.copytree(original, run.directory)
-    run_generate(generating(original, tmp_path))
-    assert "add --config-name" in refusal(run_generate, generating(run.directory, tmp_path), capsys)
+    run_generate(generate_arguments(original, tmp_path))
+    assert "add --config-name" in refusal(run_generate, generate_arguments(run.directory, tmp_path), capsys)
 
 
 def test_a_run_of_format_1_is_still_scored_by_the_users_own_reward(format_1, monkeypatch, capsys):
