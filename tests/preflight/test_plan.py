@@ -13,24 +13,44 @@ from verl_like.models.wrapper import HFModelWrapper
 from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import get_platform
 from verl_like.preflight.plan import make_plan
+from verl_like.training.fsdp import FSDPEngine
 from verl_like.training.memory import estimate_activations, measure_activations
 
 
-def dense(family, layers, width, inner, heads, key_heads, words, **more):
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": words}
+def hf_config(model_type, *, layers, hidden, mlp, heads, kv_heads, vocab, **more):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "vocab_size": vocab}
     return transformers.AutoConfig.for_model(
-        family, num_attention_heads=heads, num_key_value_heads=key_heads, **sizes, **more
+        model_type, num_attention_heads=heads, num_key_value_heads=kv_heads, **sizes, **more
     )
 
 
 # With the billions of parameters that their model cards give.
 MODELS = {
-    "Qwen/Qwen2.5-7B-Instruct": (7.61, dense("qwen2", 28, 3584, 18944, 28, 4, 152064)),
-    "meta-llama/Llama-3.1-8B-Instruct": (8.03, dense("llama", 32, 4096, 14336, 32, 8, 128256)),
-    "meta-llama/Llama-3.1-70B-Instruct": (70.6, dense("llama", 80, 8192, 28672, 64, 8, 128256)),
+    "Qwen/Qwen2.5-7B-Instruct": (
+        7.61,
+        hf_config("qwen2", layers=28, hidden=3584, mlp=18944, heads=28, kv_heads=4, vocab=152064),
+    ),
+    "meta-llama/Llama-3.1-8B-Instruct": (
+        8.03,
+        hf_config("llama", layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8, vocab=128256),
+    ),
+    "meta-llama/Llama-3.1-70B-Instruct": (
+        70.6,
+        hf_config("llama", layers=80, hidden=8192, mlp=28672, heads=64, kv_heads=8, vocab=128256),
+    ),
     "Qwen/Qwen3-30B-A3B": (
         30.5,
-        dense("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128, moe_intermediate_size=768),
+        hf_config(
+            "qwen3_moe",
+            layers=48,
+            hidden=2048,
+            mlp=6144,
+            heads=32,
+            kv_heads=4,
+            vocab=151936,
+            head_dim=128,
+            moe_intermediate_size=768,
+        ),
     ),
     "~/models/DeepSeek-V3-bf16": (671, transformers.DeepseekV3Config()),
 }
@@ -39,6 +59,7 @@ EXAMPLES = sorted(path for path in ROOT.glob("examples/scale/*.yaml") if path.st
 
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
+    """For each model, the override that names a directory with its config and no weights."""
     directories = {name: tmp_path_factory.mktemp("shape") for name in MODELS}
     for name, directory in directories.items():
         MODELS[name][1].save_pretrained(directory)
@@ -61,7 +82,9 @@ def test_every_example_fits_the_cluster_that_it_names(shapes, example):
         ("Qwen/Qwen3-30B-A3B", ["trainer.n_gpus_per_node=8", "algorithm=grpo", "actor.fsdp_size=3"], "cannot work"),
     ],
 )
-def test_what_it_suggests_fits(shapes, capsys, name, settings, complaint):
+def test_the_printed_suggestion_is_valid_overrides_that_resolve_the_complaint(
+    shapes, capsys, name, settings, complaint
+):
     settings = [shapes[name], "plan.device_memory_gb=79", *settings]
     show_plan(settings)
     before, suggestion = capsys.readouterr().out.split("This fits:")
@@ -72,9 +95,61 @@ def test_what_it_suggests_fits(shapes, capsys, name, settings, complaint):
 
 
 def planned(shapes, name, *settings):
+    """Plan GRPO on a node of eight 80 GB GPUs. Return the plan, and its phases by name."""
     basis = [shapes[f"Qwen/{name}"], "algorithm=grpo", "plan.device_memory_gb=79.6", "trainer.n_gpus_per_node=8"]
     plan = make_plan(load_config([*basis, "rollout.name=vllm", *settings]))
     return plan, {phase.name: phase for phase in plan.phases}
+
+
+# Qwen2.5-7B by hand. A layer has Q and O, K and V of 4 heads of 128, three biases, SwiGLU's three matrices, two norms.
+LAYER_7B = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
+OUTSIDE_LAYERS_7B = 2 * 152064 * 3584 + 3584  # The embedding, the untied LM head and the last norm.
+PARAMETERS_7B = 28 * LAYER_7B + OUTSIDE_LAYERS_7B
+
+
+@pytest.mark.parametrize(("settings", "shards"), [([], 8), (["trainer.nnodes=2"], 16), (["actor.fsdp_size=4"], 4)])
+def test_fsdp_needs_zero_3s_16_bytes_a_parameter_over_its_shards(shapes, settings, shards):
+    short = ["data.max_prompt_length=1", "data.max_response_length=1", "actor.ppo_max_token_len_per_gpu=2"]
+    plan, phases = planned(shapes, "Qwen2.5-7B-Instruct", "actor.use_kl_loss=true", *short, *settings)
+    assert plan.parameters == PARAMETERS_7B
+    # Between updates: float32 master weights and two moments. A frozen model has only its bfloat16 weights.
+    assert phases["generation"].memory["actor"] == 12 * PARAMETERS_7B / shards
+    assert phases["generation"].memory["reference"] == 2 * PARAMETERS_7B / shards
+    # An update adds float32 gradients. What is not sharded is at most what is outside the layers and two layers, each
+    # with 2 bytes of all-gathered weights and 6 of gradients that wait for the reduce-scatter.
+    unsharded = phases["actor update"].memory["actor"] - 16 * PARAMETERS_7B / shards
+    assert 2 * (OUTSIDE_LAYERS_7B + 2 * LAYER_7B) < unsharded < 8 * (OUTSIDE_LAYERS_7B + 2 * LAYER_7B)
+
+
+def test_the_built_in_engine_needs_its_weights_and_a_steps_kv_cache(shapes):
+    step = ["data.train_batch_size=16", "rollout.n=4", "data.max_prompt_length=100", "data.max_response_length=50"]
+    plan, phases = planned(shapes, "Qwen2.5-7B-Instruct", "rollout.name=hf", *step)
+    # Each of 8 replicas has 2 groups. A token has K and V, in 28 layers of 4 KV heads of 128, in bfloat16.
+    kv_cache = 2 * (100 + 4 * 50) * (2 * 28 * 4 * 128 * 2)
+    assert plan.replicas == 8 and phases["generation"].memory["rollout"] == 2 * PARAMETERS_7B + kv_cache
+
+
+@pytest.mark.parametrize("settings", [[], ["model.dtype=bfloat16"], ["model.lora_rank=4"]], ids=str)
+def test_the_planned_state_is_what_a_real_engine_holds(run, monkeypatch, settings):
+    held, step = {}, FSDPEngine.step
+
+    def count_bytes(tensors):
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    def measure_and_step(engine, lr):
+        with engine._optimizer.state() as state:
+            held["moments"] = count_bytes([*state["exp_avg"].values(), *state["exp_avg_sq"].values()])
+        held["weights"] = count_bytes(engine._model.parameters())
+        held["gradients"] = count_bytes(each.grad for each in engine._model.parameters() if each.grad is not None)
+        return step(engine, lr)
+
+    monkeypatch.setattr(FSDPEngine, "step", measure_and_step)
+    run.train("trainer.save_freq=-1", "trainer.final_model=false", *settings)
+    planned_bytes = {
+        phase.name: phase.memory["actor"] for phase in make_plan(load_config(run.overrides(*settings))).phases
+    }
+    assert planned_bytes["generation"] == held["weights"] + held["moments"]
+    assert held["gradients"] and planned_bytes["actor update"] >= sum(held.values())
 
 
 @pytest.mark.parametrize(("name", "nodes"), [("Qwen2.5-7B-Instruct", 1), ("Qwen3-30B-A3B", 2)])
@@ -103,7 +178,7 @@ def test_it_counts_the_hosts_memory(shapes, capsys):
     assert "host memory" in planned(shapes, "Qwen2.5-7B-Instruct", *offloads, "plan.host_memory_gb=128")[0].shortage
 
 
-def test_a_device_that_is_not_here_needs_a_size(shapes, capsys):
+def test_a_device_that_this_machine_lacks_needs_a_stated_size(shapes, capsys):
     with pytest.raises(SystemExit, match="2"):
         show_plan([shapes["Qwen/Qwen3-30B-A3B"], "trainer.device=npu"])
     assert "plan.device_memory_gb" in capsys.readouterr().err

@@ -1,7 +1,5 @@
 """The roles that `plan` and `check` find: by an algorithm's record, and by a dry run of a dataflow."""
 
-import itertools
-
 import pytest
 
 from tests.support.runs import ROOT
@@ -13,13 +11,17 @@ from verl_like.dataflows import DATAFLOWS, chosen_dataflow
 from verl_like.preflight.plan import make_plan
 from verl_like.preflight.workload import dry_run, find_workload
 
+KL_LOSS = ["actor.use_kl_loss=true"]
+LORA = ["model.lora_rank=2"]
+TEACHER = ["teacher.path=some/teacher"]
+REFRESH = ["algorithm.ref_update_freq=-1", "algorithm.distill.refresh_freq=2"]
 OPTIONS = [
-    ["actor.use_kl_loss=true"],
+    KL_LOSS,
     ["algorithm.use_kl_in_reward=true"],
-    ["model.lora_rank=2"],
-    ["teacher.path=some/teacher"],
+    LORA,
+    TEACHER,
     ["teacher.endpoint.url=http://127.0.0.1:1/v1", "teacher.endpoint.model=teacher"],
-    ["algorithm.ref_update_freq=-1", "algorithm.distill.refresh_freq=2"],
+    REFRESH,
     ["reward.reward_model.model_path=some/model"],
     ["trainer.val_samples.enable=true", "data.val_files=some.json"],
 ]
@@ -33,7 +35,7 @@ def test_each_dataflow_has_a_record():
 def test_a_record_names_the_roles_that_its_dataflow_asks_for(name):
     assert name in PRESETS
     compared = 0
-    for options in [[], *OPTIONS, *(OPTIONS[2] + each for each in itertools.compress(OPTIONS, [1, 0, 0, 1, 0, 1]))]:
+    for options in [[], *OPTIONS, LORA + KL_LOSS, LORA + TEACHER, LORA + REFRESH]:
         try:
             config = load_config([f"algorithm={name}", *options])
         except ConfigError:
@@ -44,14 +46,15 @@ def test_a_record_names_the_roles_that_its_dataflow_asks_for(name):
     assert compared >= 3
 
 
-def own(tmp_path, *lines):
+def write_dataflow(tmp_path, *lines):
+    """Write a dataflow with these lines as its body, and return the override that selects it."""
     (tmp_path / "flow.py").write_text("def flow(job):\n" + "".join(f"    {line}\n" for line in lines))
     return f"algorithm.dataflow={tmp_path / 'flow.py'}:flow"
 
 
 def test_plan_sizes_a_users_roles_as_it_does_the_built_in_ones(run, tmp_path):
     loop = "for batch in job.steps(job.rollout(actor).sample(6)): raise AssertionError"
-    flow = own(tmp_path, "actor, _, _ = job.actor(), job.reference(), job.critic()", loop)
+    flow = write_dataflow(tmp_path, "actor, _, _ = job.actor(), job.reference(), job.critic()", loop)
     built_in = make_plan(load_config(run.overrides("algorithm=ppo", "actor.use_kl_loss=true", "rollout.n=6")))
     assert make_plan(load_config(run.overrides(flow))).phases == built_in.phases
 
@@ -67,18 +70,20 @@ def test_plan_and_check_show_a_role_that_only_the_dataflow_names(run, model_path
 
 
 def test_a_trained_role_of_the_users_own_may_generate(run, tmp_path):
-    flow = own(tmp_path, "next(job.steps(job.rollout(job.model('solver', train=job.config.critic)).sample()))")
+    flow = write_dataflow(
+        tmp_path, "next(job.steps(job.rollout(job.model('solver', train=job.config.critic)).sample()))"
+    )
     phases = {phase.name: phase for phase in make_plan(load_config(run.overrides(flow))).phases}
     assert {"solver update", "solver save"} <= phases.keys() and "solver" in phases["wake and weight sync"].memory
 
 
 def test_a_dataflow_that_computes_before_its_loop_is_planned_up_to_there(run, tmp_path, caplog):
-    flow = own(tmp_path, "job.actor().log_probs(None)", "job.critic()")
+    flow = write_dataflow(tmp_path, "job.actor().log_probs(None)", "job.critic()")
     assert [role.name for role in find_workload(load_config(run.overrides(flow))).roles] == ["actor"]
     assert "uses the actor's log_probs before its first step" in caplog.text
 
 
 def test_check_finds_a_dataflow_that_asks_for_the_wrong_data(run, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        run_check(run.overrides(own(tmp_path, "job.examples(job.actor())")))
+        run_check(run.overrides(write_dataflow(tmp_path, "job.examples(job.actor())")))
     assert "job.examples needs supervised data" in capsys.readouterr().err

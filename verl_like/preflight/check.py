@@ -1,4 +1,4 @@
-"""All that can be learnt of a run without loading a weight."""
+"""`verl-like check`: validates a run's config, data, rewards, memory and disk, without loading a weight."""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import cast
 
@@ -17,11 +17,12 @@ from verl_like.config import Config
 from verl_like.config.schema import TrainedConfig, TrainerConfig, is_supervised
 from verl_like.config.sections.episodes import SINGLE_TURN
 from verl_like.data.rows import Row
-from verl_like.data.supervised import SupervisedExample
+from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.errors import UserError
 from verl_like.job.placement import pool_shape
 from verl_like.plugins import is_import_path, load_callable
-from verl_like.preflight.plan import make_plan, shape_of, target
+from verl_like.preflight.hardware import BFLOAT16_BYTES, FLOAT32_BYTES, GIB, TargetDevice, target
+from verl_like.preflight.plan import make_plan, shape_of
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.rewards.pool import RewardPool
 from verl_like.roles.specs import lora_adapter, role_settings, role_source
@@ -29,151 +30,209 @@ from verl_like.rollout.selection import build_rollout_spec
 from verl_like.sampling.inputs import Inputs, read_inputs
 from verl_like.tracking.console import sanitize_line
 
-# The forms in which the built-in scorers, and most others, look for an answer.
-_ANSWER = "Answer: {0}\n\\boxed{{{0}}}\n#### {0}"
-_BYTES = {"bfloat16": 2, "float32": 4}
+# A response with a final answer in each form that the built-in scorers, and most others, look for.
+_RESPONSE_TEMPLATE = "Answer: {0}\n\\boxed{{{0}}}\n#### {0}"
+_WRONG_ANSWER = "-987654321"
+_MAX_DATA_SOURCES_SCORED = 20
+_MAX_QUOTED_LINE_LENGTH = 400
+_ITEMSIZES = {"bfloat16": BFLOAT16_BYTES, "float32": FLOAT32_BYTES}
+_TRAINING_STATE_BYTES = 3 * FLOAT32_BYTES  # For each trained parameter: its master weight and Adam's two moments.
 
 
 def check(config: Config) -> Iterator[str]:
-    """Lines of a report. A fault raises UserError."""
-    named = config.algorithm.dataflow, config.algorithm.adv_estimator, config.actor.policy_loss.loss_mode
-    for name, key in zip(
-        named, ("algorithm.dataflow", "algorithm.adv_estimator", "actor.policy_loss.loss_mode"), strict=True
-    ):
-        if is_import_path(name):
-            load_callable(name, key)
+    """Yield the lines of the report. Raise UserError for a mistake that would stop the run."""
+    _import_plugins(config)
     workload = find_workload(config)
     yield "Config: valid"
     yield f"Roles: {', '.join(role.name for role in workload.roles) or 'none'}"
+
     inputs = read_inputs(config, cache_tokens=True)
-    yield from _data(config, inputs)
-    if not (is_given := is_supervised(config.data)):
-        yield from _rewards(config, inputs)
-    each = "rows" if is_given else f"prompts x {workload.group_size} samples"
-    size = config.data.train_batch_size
-    yield f"Steps: {inputs.total_steps}, of {size} {each} ({math.ceil(inputs.order.epoch_size / size)} an epoch)"
-    yield from _room(config, inputs, workload)
+    yield from _report_data(config, inputs)
+    if is_supervised(config.data):
+        batch_unit = "rows"
+    else:
+        yield from _report_rewards(config, inputs)
+        batch_unit = f"prompts x {workload.group_size} samples"
+    batch_size = config.data.train_batch_size
+    steps_per_epoch = math.ceil(inputs.order.epoch_size / batch_size)
+    yield f"Steps: {inputs.total_steps}, of {batch_size} {batch_unit} ({steps_per_epoch} an epoch)"
+
+    device = target(config)
+    yield from _report_memory(config, inputs, workload, device)
+    yield from _report_disk(config, inputs, workload, device)
 
 
-def _data(config: Config, inputs: Inputs) -> Iterator[str]:
+def _import_plugins(config: Config) -> None:
+    """Import the user's own dataflow, advantage estimator and loss, so that a wrong path shows now."""
+    names = {
+        "algorithm.dataflow": config.algorithm.dataflow,
+        "algorithm.adv_estimator": config.algorithm.adv_estimator,
+        "actor.policy_loss.loss_mode": config.actor.policy_loss.loss_mode,
+    }
+    for key, name in names.items():
+        if is_import_path(name):
+            load_callable(name, key)
+
+
+def _report_data(config: Config, inputs: Inputs) -> Iterator[str]:
+    """Report the number of rows and their lengths, and show the first row after the chat template."""
     prompts = list(inputs.order.prompts)
     dropped = inputs.fingerprint.num_train_rows - len(prompts)
-    yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.val_prompts)} held out"
-    if prompts and isinstance(prompts[0], SupervisedExample):
-        yield from _answers(config, inputs, cast(list[SupervisedExample], prompts))
-    elif prompts:
-        lengths = np.percentile([len(prompt.token_ids) for prompt in prompts], [50, 90, 99, 100], method="higher")
-        yield (
-            "Prompt tokens: median {}, 90% {}, 99% {}, longest {}".format(*lengths)
-            + f" (limit {config.data.max_prompt_length})"
-        )
-        yield f"The first prompt, as the model gets it ({prompts[0].row.location}):"
-        yield from (
-            f"  | {sanitize_line(line, 400)}"
-            for line in inputs.template.decode(prompts[0].token_ids, special=True).split("\n")
-        )
+    yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.val_prompts)} for validation"
+    if not prompts:
+        return
+    if isinstance(prompts[0], SupervisedExample):
+        yield from _report_supervised_data(config, inputs, cast(list[SupervisedExample], prompts))
+        return
+    lengths = [len(prompt.token_ids) for prompt in prompts]
+    median, p90, p99, longest = np.percentile(lengths, [50, 90, 99, 100], method="higher")
+    limit = config.data.max_prompt_length
+    yield f"Prompt tokens: median {median}, 90% {p90}, 99% {p99}, longest {longest} (limit {limit})"
+    yield f"The first prompt, as the model gets it ({prompts[0].row.location}):"
+    yield from _quote(inputs.template.decode(prompts[0].token_ids, special=True))
 
 
-def _answers(config: Config, inputs: Inputs, examples: list[SupervisedExample]) -> Iterator[str]:
-    answers = [answer for example in examples for answer in example.sequences]
-    lengths, trained = [len(answer.token_ids) for answer in answers], sum(sum(answer.mask) for answer in answers)
-    yield f"Tokens: {sum(lengths)}, of which {trained} are trained"
+def _report_supervised_data(config: Config, inputs: Inputs, examples: list[SupervisedExample]) -> Iterator[str]:
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    lengths = [len(sequence.token_ids) for sequence in sequences]
+    num_trained = sum(sum(sequence.mask) for sequence in sequences)
+    yield f"Tokens: {sum(lengths)}, of which {num_trained} are trained"
     yield f"Longest: {max(lengths)} (limit {config.data.max_length})"
     yield f"The first sequence, with what is trained in [[ ]] ({examples[0].row.location}):"
-    marks, text = zip(answers[0].token_ids, bytes(answers[0].prompt_length) + answers[0].mask, strict=True), ""
-    for is_trained, run in groupby(marks, itemgetter(1)):
-        piece = inputs.template.decode([token for token, _ in run], special=True)
+    yield from _quote(_render_loss_mask(inputs, sequences[0]))
+    responses = (sequence.token_ids[sequence.prompt_length :] for sequence in sequences)
+    if config.data.kind == "completions" and all(map(inputs.stop_ids.isdisjoint, responses)):
+        yield "Warning: no response holds a stop token, so the model will not learn to stop."
+
+
+def _render_loss_mask(inputs: Inputs, sequence: SupervisedSequence) -> str:
+    """Decode a sequence, with [[ ]] around each span that the loss is taken on."""
+    loss_mask = bytes(sequence.prompt_length) + sequence.mask
+    text = ""
+    for is_trained, span in groupby(zip(sequence.token_ids, loss_mask, strict=True), itemgetter(1)):
+        piece = inputs.template.decode([token for token, _ in span], special=True)
         text += f"[[{piece}]]" if is_trained else piece
-    yield from (f"  | {sanitize_line(line, 400)}" for line in text.split("\n"))
-    if config.data.kind == "completions" and not any(
-        inputs.stop_ids & {*each.token_ids[each.prompt_length :]} for each in answers
-    ):
-        yield "Warning: no answer holds a token that ends a response, so the model will not learn to stop."
+    return text
 
 
-def _rewards(config: Config, inputs: Inputs) -> Iterator[str]:
-    prompts = [*inputs.val_prompts, *inputs.order.prompts][::-1]
+def _quote(text: str) -> Iterator[str]:
+    return (f"  | {sanitize_line(line, _MAX_QUOTED_LINE_LENGTH)}" for line in text.split("\n"))
+
+
+def _report_rewards(config: Config, inputs: Inputs) -> Iterator[str]:
+    """Name the agents and the judge, and try the rule-based reward on the first row of each data source."""
     mix, agents = inputs.rewards, inputs.agents
-    parts = [
-        (each.row, mix.select_components(each.row, agents.get_agent_name(each.row) in agents.environments))
-        for each in prompts
-    ]
-    rows = list({row.data_source: row for row, wanted in parts if "rule" in wanted}.values())[:20]
+    first_rows: dict[str, Row] = {}
+    for prompt in reversed([*inputs.val_prompts, *inputs.order.prompts]):  # An earlier row replaces a later one.
+        has_environment = agents.get_agent_name(prompt.row) in agents.environments
+        if "rule" in mix.select_components(prompt.row, has_environment):
+            first_rows[prompt.row.data_source] = prompt.row
+    rows = list(first_rows.values())[:_MAX_DATA_SOURCES_SCORED]
     if agents.used != {SINGLE_TURN}:
         yield f"Agents: {', '.join(sorted(agents.used))}; tools: {', '.join(agents.toolbox.tools) or 'none'}"
     if mix.rubric:
         yield f"Judge: rubric {sanitize_line(mix.rubric.version)} ({mix.rubric.hash[:12]}), not asked"
 
-    async def score_all() -> list[str]:
+    async def probe_all() -> list[str]:
         with closing(RewardPool(mix.function, 1, config.reward.timeout)) as pool:
-            return [line for row in rows for line in await _try_reward(pool, row)]
+            return [line for row in rows for line in await _probe_reward(pool, row)]
 
-    yield from asyncio.run(score_all())
+    yield from asyncio.run(probe_all())
 
 
-async def _try_reward(pool: RewardPool, row: Row) -> list[str]:
-    truth = sanitize_line(str(row.ground_truth))
-    rights = [await pool.score(row, answer) for answer in (_ANSWER.format(row.ground_truth), str(row.ground_truth))]
-    wrong = await pool.score(row, _ANSWER.format("-987654321"))
-    if all(score.failure for score in (*rights, wrong)):
+async def _probe_reward(pool: RewardPool, row: Row) -> list[str]:
+    """Score a row's ground truth, both formatted and bare, and a wrong answer. Return the report's lines."""
+    correct_responses = (_RESPONSE_TEMPLATE.format(row.ground_truth), str(row.ground_truth))
+    correct = [await pool.score(row, response) for response in correct_responses]
+    wrong = await pool.score(row, _RESPONSE_TEMPLATE.format(_WRONG_ANSWER))
+    scores = [*correct, wrong]
+    failures = [score.failure for score in scores if score.failure]
+    if len(failures) == len(scores):
         raise UserError(
-            f"{wrong.failure}\nThe reward function failed on every answer that was tried, for {row.location}."
+            f"{wrong.failure}\nThe reward function failed on every response that was tried, for {row.location}."
         )
-    right = max((score.value for score in rights if not score.failure), default=math.nan)
-    scores = f"{right:g} for its ground truth ({truth}), {wrong.value:g} for a wrong answer"
-    lines = [f"Reward, {sanitize_line(row.data_source)}: {scores}"]
-    if failure := next((score.failure for score in (*rights, wrong) if score.failure), None):
-        lines.append(f"Warning: it failed on one answer: {sanitize_line(failure)}")
-    elif right <= wrong.value:
+    best_correct = max((score.value for score in correct if not score.failure), default=math.nan)
+    lines = [
+        f"Reward, {sanitize_line(row.data_source)}: {best_correct:g} for its ground truth "
+        f"({sanitize_line(str(row.ground_truth))}), {wrong.value:g} for a wrong answer"
+    ]
+    if failures:
+        lines.append(f"Warning: it failed on one response: {sanitize_line(failures[0])}")
+    elif best_correct <= wrong.value:
         lines.append(
-            "Warning: the ground truth scored no higher. That is a fault, unless it expects another form of answer."
+            "Warning: the ground truth scored no higher. That is a bug, unless it expects another form of answer."
         )
     return lines
 
 
-def _room(config: Config, inputs: Inputs, workload: Workload) -> Iterator[str]:
-    platform, memory, width = target(config)
+def _report_memory(config: Config, inputs: Inputs, workload: Workload, device: TargetDevice) -> Iterator[str]:
+    """Report the rollout engine, and the plan's peak for the data's longest prompt."""
+    platform = device.platform
     plan = make_plan(config, inputs.longest_prompt, workload)
-    fullest = max(plan.phases, key=lambda phase: phase.total)
     if workload.policy:
-        shape = pool_shape(config, "rollout", platform)
-        engine = build_rollout_spec(config, inputs.source, platform, shape, inputs.longest_prompt).engine
-        yield f"Engine: {engine}, {plan.replicas} replica(s)"
-    yield f"Memory: {fullest.total / 2**30:.2f} GiB a device in the {fullest.name}, of {memory / 2**30:.1f}"
+        pool = pool_shape(config, "rollout", platform)
+        spec = build_rollout_spec(config, inputs.source, platform, pool=pool, max_model_len=inputs.longest_prompt)
+        yield f"Engine: {spec.engine}, {plan.replicas} replica(s)"
+    fullest = max(plan.phases, key=attrgetter("total"))
+    yield f"Memory: {fullest.total / GIB:.2f} GiB a device in the {fullest.name}, of {device.memory / GIB:.1f}"
     if not platform.is_cpu:
-        yield f"Host memory: {max(phase.host for phase in plan.phases) / 2**30:.1f} GiB a node"
+        yield f"Host memory: {max(phase.host for phase in plan.phases) / GIB:.1f} GiB a node"
     if plan.shortage:
         yield f"Warning: it does not fit: {plan.shortage}. See `verl-like plan`."
 
-    # Master weights, two moments and the export, for each role that is trained.
-    size = model = 0
+
+def _report_disk(config: Config, inputs: Inputs, workload: Workload, device: TargetDevice) -> Iterator[str]:
+    """Compare the checkpoints and exported models that exist at once with the free space."""
+    trainer = config.trainer
+    checkpoint_bytes, model_bytes = _estimate_saved_bytes(config, workload, device.itemsize)
+    keeps_best = trainer.keep_best and bool(inputs.val_prompts)
+    num_checkpoints = _count_peak_checkpoints(trainer, inputs.total_steps, keeps_best)
+    num_models = [trainer.final_model, keeps_best].count(True)
+    all_checkpoints = checkpoint_bytes * num_checkpoints
+    all_models = model_bytes * num_models
+
+    directory = Path(trainer.default_local_dir).expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
+    yield (
+        f"Disk: {checkpoint_bytes / GIB:.2f} GiB a checkpoint, {all_checkpoints / GIB:.2f} for the {num_checkpoints} "
+        f"that exist at once, and {all_models / GIB:.2f} for {num_models} exported model(s); {free / GIB:.0f} free"
+    )
+    if all_checkpoints + all_models > free:
+        yield "Warning: the disk will fill. Set trainer.max_actor_ckpt_to_keep, or another trainer.default_local_dir."
+
+
+def _estimate_saved_bytes(config: Config, workload: Workload, itemsize: int) -> tuple[int, int]:
+    """Return the size of one checkpoint of all trained roles, and that of one exported actor."""
+    checkpoint_bytes = model_bytes = 0
     for role in workload.roles:
         if not isinstance(role_settings(config, role), TrainedConfig):
             continue
         source = role_source(config, role)
-        total, adapter = shape_of(source, role.head).total, lora_adapter(config, role, source)
-        trained = 16 * sum(map(math.prod, adapter.shapes.values())) if adapter else 12 * total
-        size += trained + (4 if adapter else width) * total
-        exported = _BYTES.get(config.export.dtype or "", 4 if adapter else width)
-        model += exported * total if role.name == "actor" else 0
-    trainer, directory = config.trainer, Path(config.trainer.default_local_dir).expanduser().absolute()
-    free = shutil.disk_usage(next(path for path in (directory, *directory.parents) if path.exists())).free
-    keeps_best = trainer.keep_best and bool(inputs.val_prompts)
-    saves, models = _saves_at_once(trainer, inputs.total_steps, keeps_best), trainer.final_model + keeps_best
-    yield (
-        f"Disk: {size / 2**30:.2f} GiB a checkpoint, {size * saves / 2**30:.2f} for the {saves} that exist at once, "
-        f"and {model * models / 2**30:.2f} for {models} exported model(s); {free / 2**30:.0f} free"
-    )
-    if size * saves + model * models > free:
-        yield "Warning: the disk will fill. Set trainer.max_actor_ckpt_to_keep, or another trainer.default_local_dir."
+        num_parameters = shape_of(source, role.head).total
+        if adapter := lora_adapter(config, role, source):
+            # The adapter is also saved by itself, and the merged model is exported in float32.
+            state_bytes = (_TRAINING_STATE_BYTES + FLOAT32_BYTES) * sum(map(math.prod, adapter.shapes.values()))
+            export_itemsize = FLOAT32_BYTES
+        else:
+            state_bytes = _TRAINING_STATE_BYTES * num_parameters
+            export_itemsize = itemsize
+        checkpoint_bytes += state_bytes + export_itemsize * num_parameters
+        if role.name == "actor":
+            model_bytes = _ITEMSIZES.get(config.export.dtype or "", export_itemsize) * num_parameters
+    return checkpoint_bytes, model_bytes
 
 
-def _saves_at_once(trainer: TrainerConfig, steps: int, keeps_best: bool) -> int:
-    """The most checkpoints of a run that is never stopped. A new one is whole before an old one goes."""
-    every, kept = trainer.save_freq, checkpoints_kept(trainer)
-    if every is None:
-        every, kept = 1, kept or CLOCK_SAVES_KEPT
-    saves = math.ceil(steps / every) if every > 0 else 0
-    if not kept:
-        return saves
-    return min(saves, kept + 1 + keeps_best + (steps // trainer.keep_every if trainer.keep_every else 0))
+def _count_peak_checkpoints(trainer: TrainerConfig, total_steps: int, keeps_best: bool) -> int:
+    """Return the most checkpoints that are on disk at once, in a run that is never stopped."""
+    save_freq, num_kept = trainer.save_freq, checkpoints_kept(trainer)
+    if save_freq is None:  # Saves go by the clock, so any step may have one.
+        save_freq, num_kept = 1, num_kept or CLOCK_SAVES_KEPT
+    num_saves = math.ceil(total_steps / save_freq) if save_freq > 0 else 0
+    if not num_kept:
+        return num_saves
+    peak = num_kept + 1  # A new checkpoint is complete before an old one is removed.
+    if keeps_best:
+        peak += 1
+    if trainer.keep_every:
+        peak += total_steps // trainer.keep_every
+    return min(num_saves, peak)

@@ -1,4 +1,4 @@
-"""Doctor's checks of the devices, the workers and the engine. Each skips if one that it needs has failed."""
+"""Doctor's checks of the devices, the workers, the rollout engine, training and resuming."""
 
 import copy
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from verl_like.cluster import Pool, WorkerGroup
-from verl_like.compat.guard import untested_warning
+from verl_like.compat.guard import TESTED_VERSIONS, untested_warning
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.errors import describe_error
@@ -17,179 +17,226 @@ from verl_like.job import Job
 from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.platforms import get_platform
-from verl_like.preflight import trial, versions
-from verl_like.preflight.findings import Failure, Findings
-from verl_like.preflight.worker import DoctorWorker
+from verl_like.preflight import smoke
+from verl_like.preflight.doctor_report import CheckFailed, DoctorReport
+from verl_like.preflight.versions import read_installed_versions, read_version_in
+from verl_like.preflight.worker import PACKING_CHECK, DoctorWorker, RankEnvironment
 from verl_like.roles.specs import model_source
 from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import build_rollout_spec
+from verl_like.rollout.traits import BUILTIN_ENGINE
 
 T = TypeVar("T")
 
-_SECONDS_TO_ANSWER, _SECONDS_FOR_AN_ENGINE = 75.0, 600.0  # At its first start, an engine compiles kernels.
-_LOG_PROB_GAPS = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3}  # Means, far above what rounding gives this model.
-_RESUME_GAP = 0.2  # Of how far an update moves the log-probs. A lost optimizer state goes above it.
-_NETWORK = (
+_WORKER_TIMEOUT_SECONDS = 75.0
+_ENGINE_TIMEOUT_SECONDS = 600.0  # At its first start, an engine compiles kernels.
+# On the mean absolute difference, by dtype. Each is far above what rounding gives the smoke test's model.
+_LOG_PROB_TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3}
+# As a fraction of how far an update moves the log-probs. A lost optimizer state exceeds it.
+_RESUME_TOLERANCE = 0.2
+_NETWORK_REMEDY = (
     "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface by which all the nodes reach each other, or unset "
     "them, and let them through the firewall."
 )
-_ORDER = ("device", "workers", "collective", "kernels", "weight sync", "train and save", "resume")
+_SHARED_DISK_REMEDY = "Put trainer.default_local_dir on a disk that every node shares."
+_CHECK_ORDER = ("device", "workers", "collective", "kernels", "weight sync", "train and save", "resume")
 
 
 class MachineChecks:
-    def __init__(self, user: Config, directory: Path, findings: Findings, worker_timeout: float | None) -> None:
-        self._directory, self._findings, self._is_patient = directory, findings, worker_timeout is not None
-        self._config = trial.trial_config(user, directory)
-        self._config.trainer.worker_timeout = worker_timeout or _SECONDS_TO_ANSWER
+    """Runs the checks that need torch, in order. A check is skipped if one that it depends on has failed.
+
+    Each `_check_*` method that `DoctorReport.run` calls returns a description of what it found, or raises.
+    """
+
+    def __init__(
+        self, user_config: Config, directory: Path, report: DoctorReport, worker_timeout: float | None
+    ) -> None:
+        self._directory = directory
+        self._report = report
+        self._has_user_timeout = worker_timeout is not None
+        self._config = smoke.build_config(user_config, directory)
+        self._config.trainer.worker_timeout = worker_timeout or _WORKER_TIMEOUT_SECONDS
         self._resources: ClusterResources | None = None
-        self._workers: list[WorkerGroup] = []
+        self._worker_groups: list[WorkerGroup] = []
+        self._first_run: smoke.SmokeTrainResult | None = None
 
     def run(self) -> None:
-        needed = (
-            ("device", self._device, "Check the driver, and that torch is built for it."),
-            ("workers", self._start_workers, _NETWORK),
-            ("collective", self._collective, f"{_NETWORK} NCCL_DEBUG=INFO shows what it tried."),
+        """Run every check, and add its result to the report."""
+        prerequisites = (
+            ("device", self._check_device, "Check the driver, and that torch is built for it."),
+            ("workers", self._check_workers, _NETWORK_REMEDY),
+            ("collective", self._check_collective, f"{_NETWORK_REMEDY} NCCL_DEBUG=INFO shows what it tried."),
         )
-        for name, check, remedy in needed:
-            if not self._findings.run(name, check, remedy):
-                return self._skip_after(name)
-        self._kernels()
+        for name, check, remedy in prerequisites:
+            if not self._report.run(name, check, remedy):
+                self._skip_checks_after(name)
+                return
+        self._report_kernels()
+
+        remedy = f"See the engine's log, or set rollout.name={BUILTIN_ENGINE}."
         if self._config.rollout.name == REMOTE:
-            self._findings.add("weight sync", "skipped", "remote servers hold your own model, and not a trial's")
-            self._use_our_engine()
-        elif not self._findings.run("weight sync", self._weight_sync, "See the engine's log, or set rollout.name=hf."):
-            self._use_our_engine()
+            self._report.add("weight sync", "skipped", "remote servers hold your own model, and not the test's")
+            self._fall_back_to_builtin_engine()
+        elif not self._report.run("weight sync", self._check_weight_sync, remedy):
+            self._fall_back_to_builtin_engine()
+
         remedy = "Try actor.strategy=fsdp and model.dtype=float32 to tell the backend from the kernels."
-        if not self._findings.run("train and save", self._train, remedy):
-            return self._skip_after("train and save")
-        self._findings.run("resume", self._resume, "Put trainer.default_local_dir on a disk that every node shares.")
+        if self._report.run("train and save", self._check_training, remedy):
+            self._report.run("resume", self._check_resume, _SHARED_DISK_REMEDY)
+        else:
+            self._skip_checks_after("train and save")
 
     def close(self) -> None:
+        """End the workers and the engine. A later check starts new ones."""
         resources, self._resources = self._resources, None
         if resources:
             resources.close()
 
-    def _skip_after(self, failed: str) -> None:
-        for name in _ORDER[_ORDER.index(failed) + 1 :]:
-            self._findings.add(name, "skipped", f"it needs {failed} to pass")
+    def _skip_checks_after(self, failed: str) -> None:
+        for name in _CHECK_ORDER[_CHECK_ORDER.index(failed) + 1 :]:
+            self._report.add(name, "skipped", f"it needs {failed} to pass")
 
-    def _use_our_engine(self) -> None:
-        """Training is still tried, and on new workers, since a failure may have left these in a collective."""
+    def _fall_back_to_builtin_engine(self) -> None:
+        """Let training still be tested, on new workers, since a failure may have left the old ones in a collective."""
         self.close()
-        self._config.rollout.name, self._config.rollout.python = "hf", None
+        self._config.rollout.name = BUILTIN_ENGINE
+        self._config.rollout.python = None
 
-    def _device(self) -> str:
-        trainer, platform = self._config.trainer, get_platform(self._config.trainer.device)
+    def _check_device(self) -> str:
+        trainer = self._config.trainer
+        platform = get_platform(trainer.device)
         if trainer.launcher == "ray" and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
             return f"{platform.name}, on the cluster at {os.environ['RAY_ADDRESS']}"
-        fell_back = trainer.device == AUTO and platform.is_cpu
-        if fault := (get_platform("cuda") if fell_back else platform).diagnose_unusable_device():
-            raise Failure(f"{fault} To train on the CPU, set trainer.device=cpu.")
+        fell_back_to_cpu = trainer.device == AUTO and platform.is_cpu
+        if reason := (get_platform("cuda") if fell_back_to_cpu else platform).diagnose_unusable_device():
+            raise CheckFailed(f"{reason} To train on the CPU, set trainer.device=cpu.")
         if not (count := platform.device_count()):
-            platform.prepare_worker(1)  # For its error.
+            platform.prepare_worker(1)  # Raises the error that a worker would.
         return f"{count} of {platform.name}"
 
-    def _pools(self) -> list[Pool]:
+    def _start_pools(self) -> list[Pool]:
+        """Return the trainer's pool and any disaggregated rollout pool, which start if they are not running."""
         self._resources = resources = self._resources or ClusterResources(self._config)
         return [resources.pool(name) for name in ("trainer", "rollout") if getattr(self._config, name).n_gpus_per_node]
 
-    def _start_workers(self) -> str:
-        trial.write_inputs(self._config, get_platform(self._config.trainer.device), self._directory)
-        self._workers = [WorkerGroup(pool, "doctor", DoctorWorker) for pool in self._pools()]
-        ranks = [rank for group in self._workers for rank in group.describe(self._directory / "prompts.json")]
-        ours = versions.installed()
-        for host, _, theirs, sees_file in ranks:
-            if not sees_file:
-                raise Failure(
-                    f"{host} does not see {self._directory.parent}. Put trainer.default_local_dir on a disk that every "
-                    "node shares."
-                )
-            for name in ("torch", "transformers"):  # Their objects travel between the two.
-                if ours[name].partition("+")[0] != theirs.get(name, "").partition("+")[0]:
-                    raise Failure(
-                        f"{host} has {name} {theirs.get(name)}, and the driver {ours[name]}. Install one version on "
-                        "every node."
+    def _check_workers(self) -> str:
+        """Start a worker on every rank, and check that each has the driver's disk and library versions."""
+        smoke.write_inputs(self._config, get_platform(self._config.trainer.device), self._directory)
+        self._worker_groups = [WorkerGroup(pool, "doctor", DoctorWorker) for pool in self._start_pools()]
+        shared_file = self._directory / smoke.PROMPTS_FILE
+        ranks: list[RankEnvironment] = [rank for group in self._worker_groups for rank in group.describe(shared_file)]
+        driver_versions = read_installed_versions()
+        for rank in ranks:
+            if not rank.sees_shared_file:
+                raise CheckFailed(f"{rank.hostname} does not see {self._directory.parent}. {_SHARED_DISK_REMEDY}")
+            for name in ("torch", "transformers"):  # Their objects are pickled between the driver and the workers.
+                if driver_versions[name].partition("+")[0] != rank.versions.get(name, "").partition("+")[0]:
+                    raise CheckFailed(
+                        f"{rank.hostname} has {name} {rank.versions.get(name)}, and the driver "
+                        f"{driver_versions[name]}. Install one version on every node."
                     )
-        devices = Counter(device for _, device, *_ in ranks)
+        devices = Counter(rank.device for rank in ranks)
         return "; ".join(f"{count} on {device}" for device, count in devices.items())
 
-    def _collective(self) -> str:
-        if not all(is_right for group in self._workers for is_right in group.all_reduce()):
-            raise Failure(
-                "An all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1; if that mends it, turn off ACS in the BIOS."
+    def _check_collective(self) -> str:
+        if not all(is_right for group in self._worker_groups for is_right in group.check_all_reduce()):
+            raise CheckFailed(
+                "An all-reduce gave a wrong sum. Try NCCL_P2P_DISABLE=1; if that fixes it, turn off ACS in the BIOS."
             )
-        pools = [group.pool for group in self._workers]
+        pools = [group.pool for group in self._worker_groups]
         sizes = " and ".join(str(pool.size) for pool in pools)
         return f"an all-reduce over {sizes} rank(s), by {pools[0].platform.collective_backend}"
 
-    def _kernels(self) -> None:
-        is_cpu = self._workers[0].pool.platform.is_cpu
-        remedy = (
-            "Install g++, or name a C++17 compiler in CXX, and empty ~/.cache/verl-like."
-            if is_cpu
-            else "Reinstall its package for this torch and this device, or uninstall it."
-        )
+    def _report_kernels(self) -> None:
+        """Test the kernels on every rank, and add a result for each kernel."""
+        if self._worker_groups[0].pool.platform.is_cpu:
+            remedy = "Install g++, or name a C++17 compiler in CXX, and empty ~/.cache/verl-like."
+        else:
+            remedy = "Reinstall its package for this torch and this device, or uninstall it."
+        model_path = self._config.model.path
         try:
-            ranks = [rank for group in self._workers for rank in group.check_kernels(self._config.model.path)]
+            errors_by_rank = [errors for group in self._worker_groups for errors in group.check_kernels(model_path)]
         except Exception as error:  # A kernel may crash its process.
             self.close()
-            return self._findings.add("kernels", "failed", f"{describe_error(error)}. {remedy}")
-        for name in dict.fromkeys(name for faults in ranks for name in faults):
-            if faulty := [(rank, faults[name]) for rank, faults in enumerate(ranks) if faults.get(name)]:
-                advice = "Install tested versions of torch and Transformers." if name == "sequence packing" else remedy
-                detail = "On rank {}: {}. Training would take a slower path.".format(*faulty[0])
-                self._findings.add(f"kernel ({name})", "failed", f"{detail} {advice}")
-            else:
-                self._findings.add(f"kernel ({name})", "passed", "it matches its reference")
+            self._report.add("kernels", "failed", f"{describe_error(error)}. {remedy}")
+            return
+        for kernel in dict.fromkeys(kernel for errors in errors_by_rank for kernel in errors):
+            failed_ranks = [rank for rank, errors in enumerate(errors_by_rank) if errors.get(kernel)]
+            if not failed_ranks:
+                self._report.add(f"kernel ({kernel})", "passed", "it matches its reference")
+                continue
+            rank = failed_ranks[0]
+            advice = "Install tested versions of torch and Transformers." if kernel == PACKING_CHECK else remedy
+            detail = f"On rank {rank}: {errors_by_rank[rank][kernel]}. Training would take a slower path. {advice}"
+            self._report.add(f"kernel ({kernel})", "failed", detail)
 
-    def _job(self, dataflow: Callable[[Job], T], config: Config) -> T:
-        """Every job shares the workers and one engine, whose start takes longer than all else."""
-        pools = self._pools()
+    def _run_job(self, dataflow: Callable[[Job], T], config: Config) -> T:
+        """Run a dataflow. All jobs share the workers and one engine, whose start takes longer than all else."""
+        pools = self._start_pools()
         resources = self._resources
         assert resources
         if not resources.shared_fleet:
-            shape = pool_shape(config, "rollout", resources.platform)
-            spec = build_rollout_spec(config, model_source(config), resources.platform, shape, trial.LONGEST_SEQUENCE)
-            for pool in () if self._is_patient or not spec.python else pools:
-                pool.timeout = _SECONDS_FOR_AN_ENGINE
+            spec = build_rollout_spec(
+                config,
+                model_source(config),
+                resources.platform,
+                pool=pool_shape(config, "rollout", resources.platform),
+                max_model_len=smoke.MAX_MODEL_LEN,
+            )
+            if spec.python and not self._has_user_timeout:  # The engine has a process of its own to start.
+                for pool in pools:
+                    pool.timeout = _ENGINE_TIMEOUT_SECONDS
             resources.start_shared_fleet(spec)
         with Job(config, resources=resources) as job:
             return dataflow(job)
 
-    def _weight_sync(self) -> str:
+    def _check_weight_sync(self) -> str:
         config = copy.deepcopy(self._config)
         config.trainer.default_local_dir += "_of_weight_sync"
-        config.trainer.save_freq, config.trainer.final_model = -1, False
-        gap = self._job(trial.sync_weights, config)
+        config.trainer.save_freq = -1
+        config.trainer.final_model = False
+        difference = self._run_job(smoke.run_weight_sync, config)
+
         assert self._resources and self._resources.shared_fleet
         spec = self._resources.shared_fleet.spec
-        version = (
-            spec.python and spec.engine in versions.TESTED_VERSIONS and versions.installed_in(spec.python, spec.engine)
-        )
+        version = read_version_in(spec.python, spec.engine) if spec.python and spec.engine in TESTED_VERSIONS else None
         engine = f"{spec.engine} {version}" if version else spec.engine
-        detail = f"{engine} took two updates, and its log-probs are off by {gap:.2g}"
-        warning = version and untested_warning(spec.engine, version)
-        return f"{detail}. Warning: {warning}" if warning else detail
+        detail = f"{engine} took two updates, and its log-probs are off by {difference:.2g}"
+        if version and (warning := untested_warning(spec.engine, version)):
+            return f"{detail}. Warning: {warning}"
+        return detail
 
-    def _train(self) -> str:
-        self._unbroken = ending = self._job(trial.train, self._config)
-        if not all(0 < norm < math.inf for norm in ending.grad_norms):
-            raise Failure(f"The gradient's norms were {ending.grad_norms}. Try model.dtype=float32, or another torch.")
-        expected = trial.reference_log_probs(Path(self._config.trainer.default_local_dir, "final_model"))
-        allowed = _LOG_PROB_GAPS["fp8" if self._config.actor.megatron.fp8 else ending.dtype]
-        if not (gap := (ending.log_probs - expected).abs().mean().item()) < allowed:
-            raise Failure(
-                f"The trainer's log-probs are off by {gap:.2g} from those of Transformers with the saved weights. Try "
-                "model.dtype=float32 and actor.strategy=fsdp to tell the kernels from the backend."
+    def _check_training(self) -> str:
+        """Train and save, and compare the trainer's log-probs with those of the saved model in Transformers."""
+        config = self._config
+        self._first_run = result = self._run_job(smoke.run_training, config)
+        if not all(0 < norm < math.inf for norm in result.grad_norms):
+            raise CheckFailed(
+                f"The gradient's norms were {result.grad_norms}. Try model.dtype=float32, or another torch."
             )
-        backend = self._config.actor.strategy
-        return f"{trial.STEPS} steps of GRPO on {backend} in {ending.dtype}, off by {gap:.2g} from Transformers"
+        expected = smoke.compute_expected_log_probs(Path(config.trainer.default_local_dir, "final_model"))
+        difference = (result.log_probs - expected).abs().mean().item()
+        tolerance = _LOG_PROB_TOLERANCES["fp8" if config.actor.megatron.fp8 else result.dtype]
+        if not difference < tolerance:  # A NaN fails too.
+            raise CheckFailed(
+                f"The trainer's log-probs are off by {difference:.2g} from those of Transformers with the saved "
+                "weights. Try model.dtype=float32 and actor.strategy=fsdp to tell the kernels from the backend."
+            )
+        return (
+            f"{smoke.NUM_STEPS} steps of GRPO on {config.actor.strategy} in {result.dtype}, "
+            f"off by {difference:.2g} from Transformers"
+        )
 
-    def _resume(self) -> str:
-        resumed, unbroken = self._job(trial.train, self._config), self._unbroken
-        moved = (unbroken.updated - unbroken.log_probs).abs().mean()
-        if resumed.grad_norms or not (resumed.updated - unbroken.updated).abs().mean() < _RESUME_GAP * moved:
-            raise Failure(
+    def _check_resume(self) -> str:
+        """Resume from the first run's last checkpoint, and check that the next update is the same in both."""
+        first = self._first_run
+        assert first
+        resumed = self._run_job(smoke.run_training, self._config)
+        update_size = (first.updated_log_probs - first.log_probs).abs().mean()
+        difference = (resumed.updated_log_probs - first.updated_log_probs).abs().mean()
+        trained_again = bool(resumed.grad_norms)
+        if trained_again or not difference < _RESUME_TOLERANCE * update_size:
+            raise CheckFailed(
                 "After loading its checkpoint, the model did not go on as the one that saved it. Put "
                 "trainer.default_local_dir on another disk, and install a tested version of torch."
             )

@@ -1,9 +1,8 @@
-"""The plainest layout in which a run fits."""
+"""Searches for the simplest parallel layout in which a run fits, and returns it as config overrides."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import product
+from itertools import islice, product
 from operator import attrgetter
 from typing import Any
 
@@ -11,85 +10,118 @@ from verl_like.config import Config
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
 from verl_like.parallel.dims import get_num_experts
-from verl_like.preflight.plan import EngineFootprint, make_plan, policy_shape, target, with_workload
+from verl_like.preflight.hardware import TargetDevice, target
+from verl_like.preflight.plan import apply_workload, load_policy_size, make_plan
+from verl_like.preflight.rollout_footprint import estimate_rollout_footprint, rollout_pool_name
 from verl_like.preflight.workload import Workload
+from verl_like.training.footprint import ModelSize
 
-Overrides = dict[str, Any]
+Overrides = dict[str, Any]  # Values by dotted key.
 
-_MOST_DOUBLINGS = 8
-_OTHER_ROLES = ("ref", "critic", "algorithm.prime")
-_TENSOR, _STAGES = "megatron.tensor_model_parallel_size", "megatron.pipeline_model_parallel_size"
-_PLAIN = {
+_MAX_NODE_MULTIPLE = 128  # Of the number of nodes in the config.
+_MAX_INTRA_NODE_SIZE = 8  # Of the trainer's tensor and context parallelism.
+_MAX_PP_SIZE = 32
+_MAX_ROLLOUT_TP_SIZE = 64
+_MAX_ROLLOUT_CANDIDATES = 4
+_HIGH_GPU_MEMORY_UTILIZATION = 0.8  # Tried after the config's own.
+
+# These sections take the actor's parallel sizes where they have none of their own.
+_SECTIONS_FOLLOWING_ACTOR = ("ref", "critic", "algorithm.prime")
+_TP_KEY = "megatron.tensor_model_parallel_size"
+_PP_KEY = "megatron.pipeline_model_parallel_size"
+_PURE_FSDP: Overrides = {
     "strategy": "fsdp",
     "fsdp_size": -1,
     "context_parallel_size": 1,
     "expert_parallel_size": 1,
-    _TENSOR: 1,
-    _STAGES: 1,
+    _TP_KEY: 1,
+    _PP_KEY: 1,
+    "megatron.virtual_pipeline_model_parallel_size": None,
 }
-_PLAIN["megatron.virtual_pipeline_model_parallel_size"] = None
+_OFFLOAD_LEVELS: tuple[tuple[str, ...], ...] = ((), ("param_offload",), ("param_offload", "optimizer_offload"))
 
 
 def suggest(config: Config, workload: Workload) -> Overrides | None:
-    """What to change, adding nodes only if nothing else helps."""
-    config = with_workload(config, workload)
-    platform, memory, width = target(config)
-    shape, per_node = policy_shape(config, workload), pool_shape(config, "trainer", platform)[1]
-    engine_pool = "rollout" if config.rollout.n_gpus_per_node else "trainer"
-    for doublings in range(1 if platform.is_cpu else _MOST_DOUBLINGS):
-        nodes = {f"{pool}.nnodes": getattr(config, pool).nnodes * 2**doublings for pool in ("trainer", engine_pool)}
-        engines = []
-        for size, share in product(_powers(64), dict.fromkeys((config.rollout.gpu_memory_utilization, 0.8))):
-            engine = nodes | {"rollout.tensor_model_parallel_size": size, "rollout.gpu_memory_utilization": share}
-            with suppress(ConfigError):
-                fit = EngineFootprint.of(_changed(config, engine), shape, platform, memory, width, engine_pool)
-                engines += [] if fit.shortage else [engine]
-        for layout, engine in product(
-            _layouts(shape.config, nodes["trainer.nnodes"] * per_node, per_node), engines[:4]
-        ):
-            shared = {key: value for key, value in layout.items() if "offload" not in key}
-            changes = engine | {f"actor.{key}": value for key, value in layout.items()}
-            candidate = _changed(
-                config, changes | {f"{role}.{key}": value for role in _OTHER_ROLES for key, value in shared.items()}
-            )
-            offloads = _offloads(candidate, workload, layout)
-            with suppress(ConfigError):
-                if not make_plan(_changed(candidate, offloads), workload=workload).shortage:
-                    return {
-                        key: value for key, value in (changes | offloads).items() if attrgetter(key)(config) != value
-                    }
+    """Return the overrides with which the run fits, or None. Nodes are added only if nothing else helps."""
+    config = apply_workload(config, workload)
+    device = target(config)
+    policy_size = load_policy_size(config, workload)
+    _, workers_per_node = pool_shape(config, "trainer", device.platform)
+    pools = ("trainer", rollout_pool_name(config))
+
+    for multiple in _powers_of_two(1 if device.platform.is_cpu else _MAX_NODE_MULTIPLE):
+        nodes = {f"{pool}.nnodes": getattr(config, pool).nnodes * multiple for pool in pools}
+        layouts = _enumerate_trainer_layouts(policy_size.config, nodes["trainer.nnodes"], workers_per_node)
+        rollouts = _enumerate_fitting_rollouts(_apply_overrides(config, nodes), policy_size, device)
+        for (parallel, offloads), rollout in product(layouts, islice(rollouts, _MAX_ROLLOUT_CANDIDATES)):
+            overrides = nodes | rollout | _prefix_keys("actor", parallel | dict.fromkeys(offloads, True))
+            overrides |= _offload_every_role(config, workload, offloads)
+            # A loaded config no longer follows the actor, so the candidate needs what a reload would derive.
+            derived: Overrides = {}
+            for section in _SECTIONS_FOLLOWING_ACTOR:
+                derived |= _prefix_keys(section, parallel)
+            if _fits(_apply_overrides(config, overrides | derived), workload):
+                return {key: value for key, value in overrides.items() if attrgetter(key)(config) != value}
     return None
 
 
-def _layouts(model: Any, ranks: int, per_node: int) -> Iterator[Overrides]:
-    """The least communication first."""
-    experts = _powers(min(get_num_experts(model) or 1, ranks))
-    offloads = [{}, {"param_offload": True}, {"param_offload": True, "optimizer_offload": True}]
-    for context, offload, spread in product(_powers(min(per_node, 8)), offloads, experts):
-        yield _PLAIN | {"context_parallel_size": context, "expert_parallel_size": spread} | offload
-    sizes = product(_powers(min(per_node, 8)), _powers(min(ranks, 32)), experts)
-    for offload, (tensor, stages, spread) in product(offloads, sorted(sizes, key=lambda size: size[0] * size[1])):
-        yield (
-            _PLAIN
-            | {"strategy": "megatron", _TENSOR: tensor, _STAGES: stages, "expert_parallel_size": spread}
-            | offload
-        )
+def _enumerate_trainer_layouts(
+    hf_config: Any, num_nodes: int, workers_per_node: int
+) -> Iterator[tuple[Overrides, tuple[str, ...]]]:
+    """Yield a role's parallel settings and the offload keys to turn on, those with the least communication first."""
+    world_size = num_nodes * workers_per_node
+    intra_node_sizes = _powers_of_two(min(workers_per_node, _MAX_INTRA_NODE_SIZE))
+    pp_sizes = _powers_of_two(min(world_size, _MAX_PP_SIZE))
+    ep_sizes = _powers_of_two(min(get_num_experts(hf_config) or 1, world_size))
+
+    for cp, offloads, ep in product(intra_node_sizes, _OFFLOAD_LEVELS, ep_sizes):
+        yield _PURE_FSDP | {"context_parallel_size": cp, "expert_parallel_size": ep}, offloads
+    by_model_parallel_size = sorted(product(intra_node_sizes, pp_sizes, ep_sizes), key=lambda dims: dims[0] * dims[1])
+    for offloads, (tp, pp, ep) in product(_OFFLOAD_LEVELS, by_model_parallel_size):
+        yield _PURE_FSDP | {"strategy": "megatron", _TP_KEY: tp, _PP_KEY: pp, "expert_parallel_size": ep}, offloads
 
 
-def _offloads(config: Config, workload: Workload, layout: Overrides) -> Overrides:
-    """For the other roles that the run has: they do not follow the actor's."""
+def _enumerate_fitting_rollouts(config: Config, policy_size: ModelSize, device: TargetDevice) -> Iterator[Overrides]:
+    """Yield the engine settings that leave room for a KV cache, those with the least tensor parallelism first."""
+    utilizations = dict.fromkeys((config.rollout.gpu_memory_utilization, _HIGH_GPU_MEMORY_UTILIZATION))
+    for tp_size, utilization in product(_powers_of_two(_MAX_ROLLOUT_TP_SIZE), utilizations):
+        overrides = {"rollout.tensor_model_parallel_size": tp_size, "rollout.gpu_memory_utilization": utilization}
+        try:
+            footprint = estimate_rollout_footprint(_apply_overrides(config, overrides), policy_size, device)
+        except ConfigError:  # The TP size does not divide the model's heads, or the pool.
+            continue
+        if not footprint.shortage:
+            yield overrides
+
+
+def _offload_every_role(config: Config, workload: Workload, offloads: tuple[str, ...]) -> Overrides:
+    """Turn these offload keys on for each of the run's roles that has them, since no role inherits the actor's."""
     sections = [role.section for role in workload.roles if not role.custom_settings]
-    wanted = [key for key in layout if "offload" in key]
     return {
-        f"{section}.{key}": True for section in sections for key in wanted if hasattr(attrgetter(section)(config), key)
+        f"{section}.{key}": True
+        for section, key in product(sections, offloads)
+        if hasattr(attrgetter(section)(config), key)
     }
 
 
-def _powers(most: int) -> list[int]:
-    return [2**power for power in range(most.bit_length())]
+def _fits(config: Config, workload: Workload) -> bool:
+    try:
+        return not make_plan(config, workload=workload).shortage
+    except ConfigError:  # The parallel dims do not divide the model, or the pool.
+        return False
 
 
-def _changed(config: Config, overrides: Overrides) -> Config:
+def _powers_of_two(limit: int) -> list[int]:
+    """Return 1, 2, 4 and so on, up to and including `limit`."""
+    return [2**power for power in range(limit.bit_length())]
+
+
+def _prefix_keys(section: str, overrides: Overrides) -> Overrides:
+    return {f"{section}.{key}": value for key, value in overrides.items()}
+
+
+def _apply_overrides(config: Config, overrides: Overrides) -> Config:
+    """Return a copy of the config with these values, which are not validated."""
     config = copy.deepcopy(config)
     for key, value in overrides.items():
         section, _, leaf = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""Which roles a run uses, without loading any: by its algorithm's record, or by a dry run of a user's dataflow."""
+"""Finds a run's roles without loading any: from its algorithm's record, or by a dry run of a user's dataflow."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -26,28 +26,29 @@ logger = logging.getLogger(__name__)
 class Workload:
     """What a dataflow asks of the cluster."""
 
-    roles: tuple[Role, ...]  # Those with weights of their own.
-    policy: Role | None  # The one whose weights the rollout engines get, if any generates.
-    group_size: int
+    roles: tuple[Role, ...]  # The roles that have weights of their own.
+    policy: Role | None  # The role whose weights the rollout engines get, if any generates.
+    group_size: int  # The responses sampled for each prompt.
 
 
 def find_workload(config: Config) -> Workload:
-    """The workload of the dataflow that the config names."""
+    """Return the workload of the dataflow that the config names."""
     if not (algorithm := builtin_algorithm(config)):
         return dry_run(config, chosen_dataflow(config))
     declared = list(algorithm.roles(config))
-    return _workload(config, declared, roles.actor() if uses_rollout(config) else None, config.rollout.n)
+    return _build_workload(config, declared, roles.actor() if uses_rollout(config) else None, config.rollout.n)
 
 
 def dry_run(config: Config, dataflow: Callable[[Job], None]) -> Workload:
-    """Run a dataflow up to its first batch, with stand-ins for the models, and see what it asked for."""
+    """Run a dataflow up to its first batch, with stubs for the models, and return what it asked for."""
     recorder = _Recorder(config)
     with suppress(_EndOfDryRun):
         dataflow(_DryRunJob(config, recorder))
-    return _workload(config, list(recorder.roles.values()), recorder.policy, recorder.group_size)
+    return _build_workload(config, list(recorder.roles.values()), recorder.policy, recorder.group_size)
 
 
-def _workload(config: Config, declared: list[Role], policy: Role | None, size: int) -> Workload:
+def _build_workload(config: Config, declared: list[Role], policy: Role | None, group_size: int) -> Workload:
+    """Fold a reference that is the actor's LoRA base into the actor, and add the reward model if there is one."""
     with_weights: dict[str, Role] = {}
     for role in declared:
         role = roles.actor() if is_lora_base(config, role) else role
@@ -56,15 +57,15 @@ def _workload(config: Config, declared: list[Role], policy: Role | None, size: i
         with_weights["scorer"] = roles.scorer(config)
     if policy and is_lora_base(config, policy):
         policy = roles.actor()
-    return Workload(roles=tuple(with_weights.values()), policy=policy, group_size=size)
+    return Workload(roles=tuple(with_weights.values()), policy=policy, group_size=group_size)
 
 
 class _EndOfDryRun(BaseException):
-    """Not an Exception, so that a dataflow's own handlers let it through."""
+    """Ends a dry run. It is not an Exception, so that a dataflow's own handlers let it through."""
 
 
-class _StandIn:
-    """What a dataflow gets in a dry run. Whatever needs real weights ends the dry run."""
+class _Stub:
+    """Replaces a role or a stream in a dry run. Any use that needs real weights ends the dry run."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -72,12 +73,15 @@ class _StandIn:
     def __getattr__(self, attribute: str) -> NoReturn:
         logger.warning(
             "The dataflow uses the %s's %s before its first step. Any role that it asks for later is not counted.",
-            *(self.name, attribute),
+            self.name,
+            attribute,
         )
         raise _EndOfDryRun
 
 
-class _ModelStandIn(_StandIn):
+class _ModelStub(_Stub):
+    """A Model that allows the calls with which a dataflow sets up its roles."""
+
     def __init__(self, role: Role) -> None:
         super().__init__(role.name)
         self.role = role
@@ -89,7 +93,9 @@ class _ModelStandIn(_StandIn):
         pass
 
 
-class _StreamStandIn(_StandIn):
+class _StreamStub(_Stub):
+    """A Stream or a SupervisedLoader that reports the group size which it is asked for."""
+
     def __init__(self, on_sample: Callable[[int | None], None]) -> None:
         super().__init__("stream")
         self._on_sample = on_sample
@@ -114,20 +120,20 @@ class _Recorder:
         self.policy: Role | None = None
         self.group_size = 1
 
-    def model(self, role: Role) -> _ModelStandIn:
-        return _ModelStandIn(self.roles.setdefault(role.name, role))
+    def model(self, role: Role) -> _ModelStub:
+        return _ModelStub(self.roles.setdefault(role.name, role))
 
-    def remote_teacher(self) -> _StandIn:
-        return _StandIn("teacher")
+    def remote_teacher(self) -> _Stub:
+        return _Stub("teacher")
 
-    def rollout_stream(self, policy: _ModelStandIn) -> _StreamStandIn:
+    def rollout_stream(self, policy: _ModelStub) -> _StreamStub:
         self.policy = self.policy or policy.role
-        return _StreamStandIn(self._note_group_size)
+        return _StreamStub(self._note_group_size)
 
-    def supervised_loader(self, model: _ModelStandIn) -> _StreamStandIn:
+    def supervised_loader(self, model: _ModelStub) -> _StreamStub:
         if self._config.trainer.val_samples.enable:
             self.policy = self.policy or model.role
-        return _StreamStandIn(self._note_group_size)
+        return _StreamStub(self._note_group_size)
 
     def _note_group_size(self, n: int | None) -> None:
         self.group_size = max(self.group_size, group_size(self._config, n))
@@ -137,8 +143,10 @@ class _DryRunJob(Job):
     """A Job that reads no data and starts nothing."""
 
     def __init__(self, config: Config, recorder: Any) -> None:
-        self.config, self._roles, self._streams = config, recorder, recorder
-        self.total_steps, self.val_prompts = config.trainer.total_training_steps or 1, []
+        self.config = config
+        self._roles = self._streams = recorder
+        self.total_steps = config.trainer.total_training_steps or 1
+        self.val_prompts = []
 
     @cached_property
     def tokenizer(self) -> Any:
