@@ -1,4 +1,4 @@
-"""Export, eval and generate."""
+"""`verl-like export`, `eval` and `generate`, and the statistics of an evaluation."""
 
 import fcntl
 import json
@@ -21,7 +21,12 @@ from verl_like import UserError, load_config
 from verl_like.checkpoint.export import export
 from verl_like.cli.commands import run_eval, run_export, run_generate
 from verl_like.evaluation import evaluate, scores
-from verl_like.evaluation.statistics import best_of, interval, majority, p_value
+from verl_like.evaluation.statistics import (
+    compute_confidence_interval,
+    compute_p_value,
+    estimate_best_of_k,
+    score_majority_vote,
+)
 from verl_like.rewards.scorers import extract_final_answer
 
 
@@ -50,11 +55,11 @@ def test_a_final_model_needs_no_checkpoint_and_is_never_overwritten_by_another_r
 
 def test_export_casts_a_copy_and_refuses_what_it_would_harm(finished, tmp_path, capsys):
     source = finished.role(2) / "huggingface/model.safetensors"
-    before, given = (
+    before, overrides = (
         source.read_bytes(),
         [f"export.checkpoint={finished.directory}", f"export.output={tmp_path / 'out'}"],
     )
-    run_export([*given, "export.dtype=bfloat16"])
+    run_export([*overrides, "export.dtype=bfloat16"])
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert torch.equal(model.lm_head.weight, oracle.load(source.parent).lm_head.weight.bfloat16())
     assert source.read_bytes() == before and [path.name for path in tmp_path.iterdir()] == ["out"]
@@ -65,7 +70,7 @@ def test_export_casts_a_copy_and_refuses_what_it_would_harm(finished, tmp_path, 
         ([f"export.checkpoint={tmp_path}"], "neither a checkpoint nor a run"),
     ):
         with pytest.raises(UserError, match=message):
-            export(load_config([*given, *more]))
+            export(load_config([*overrides, *more]))
 
 
 def test_a_damaged_checkpoint_is_not_exported(run, tmp_path):
@@ -77,14 +82,16 @@ def test_a_damaged_checkpoint_is_not_exported(run, tmp_path):
 def test_the_statistics_equal_their_definitions():
     for values in ([1, 0, 0, 1, 0, 0], [0.2, -1, 3, 0.5]):
         for k in range(1, len(values) + 1):
-            assert best_of(values, k) == pytest.approx(fmean(map(max, combinations(values, k))))
-    assert majority([1, 0, 0, 0, 0], ["a", "b", "c", None, None]) == pytest.approx(1 / 3)
-    assert majority([1, 1, 0], ["a", "a", "b"]) == 1
+            assert estimate_best_of_k(values, k) == pytest.approx(fmean(map(max, combinations(values, k))))
+    assert score_majority_vote([1, 0, 0, 0, 0], ["a", "b", "c", None, None]) == pytest.approx(1 / 3)
+    assert score_majority_vote([1, 1, 0], ["a", "a", "b"]) == 1
     assert {extract_final_answer(text, 7) for text in ("#### 1,000 or 7", "\\boxed{1000}", "3 then 1000.0")} == {"1000"}
-    assert p_value([1, 1, 1, 1, 1, 0, 0]) == pytest.approx(2 / 2**5, abs=0.01) and p_value([0, 0]) == 1
-    assert interval([0] * 10, 0.95, (0, 1)) == pytest.approx([0, 0.2775], abs=1e-4)
+    assert compute_p_value([1, 1, 1, 1, 1, 0, 0]) == pytest.approx(2 / 2**5, abs=0.01) and compute_p_value([0, 0]) == 1
+    assert compute_confidence_interval([0] * 10, 0.95, (0, 1)) == pytest.approx([0, 0.2775], abs=1e-4)
     draws = np.random.default_rng(0).binomial(4, 0.3, (100, 60)) / 4
-    assert 88 <= sum(low < 0.3 < high for low, high in (interval(each, 0.95) for each in draws)) < 100
+    assert (
+        88 <= sum(low < 0.3 < high for low, high in (compute_confidence_interval(each, 0.95) for each in draws)) < 100
+    )
 
 
 def test_eval_compares_two_checkpoints_with_the_runs_own_reward(finished, tmp_path, capsys):
@@ -106,18 +113,24 @@ def test_pass_and_majority_at_k_of_a_model_with_no_run(model_path, tmp_path):
     (reward := tmp_path / "reward.py").write_text(
         "def compute_score(solution_str):\n    return {'score': solution_str[:1] < 'm', 'pred': solution_str[:1] < 'm'}"
     )
-    given = [f"model.path={model_path()}", f"eval.files={write_lines(tmp_path / 'rows.jsonl', map(row, WORDS))}"]
-    given += [f"reward.custom_reward_function.path={reward}", "data.max_response_length=2", "trainer.launcher=local"]
-    [result] = evaluate(load_config([*given, f"eval.output={tmp_path / 'out'}", "eval.n=5"]))
-    rights = [sum(each["acc"] for each in line["samples"]) for line in read_lines(tmp_path / "out" / result["samples"])]
+    overrides = [f"model.path={model_path()}", f"eval.files={write_lines(tmp_path / 'rows.jsonl', map(row, WORDS))}"]
+    overrides += [
+        f"reward.custom_reward_function.path={reward}",
+        "data.max_response_length=2",
+        "trainer.launcher=local",
+    ]
+    [result] = evaluate(load_config([*overrides, f"eval.output={tmp_path / 'out'}", "eval.n=5"]))
+    num_correct = [
+        sum(each["acc"] for each in line["samples"]) for line in read_lines(tmp_path / "out" / result["samples"])
+    ]
     metrics = {name: metric["value"] for name, metric in result["sources"]["letters"]["metrics"].items()}
     assert list(metrics) == ["mean@5", "pass@2", "pass@4", "pass@5", "majority@5"]
-    assert metrics["pass@2"] == pytest.approx(fmean(1 - (5 - right) * (4 - right) / 20 for right in rights))
-    assert 0 < metrics["majority@5"] == pytest.approx(fmean(right >= 3 for right in rights)) != 1
+    assert metrics["pass@2"] == pytest.approx(fmean(1 - (5 - correct) * (4 - correct) / 20 for correct in num_correct))
+    assert 0 < metrics["majority@5"] == pytest.approx(fmean(correct >= 3 for correct in num_correct)) != 1
 
 
 def test_watching_scores_each_checkpoint_once_until_the_run_ends(run, monkeypatch):
-    monkeypatch.setattr(scores, "_SECONDS_BETWEEN_LOOKS", 0.05)
+    monkeypatch.setattr(scores, "_WATCH_POLL_SECONDS", 0.05)
     run.train("trainer.total_training_steps=2", "trainer.save_freq=1")
     hidden = run.role(2).parent.rename(run.directory / "later")
     watching = [f"eval.checkpoint={run.directory}", f"eval.files={run.directory / 'data.jsonl'}", "eval.watch=true"]
@@ -147,19 +160,23 @@ def test_a_final_evaluation_that_cannot_run_stops_the_run_at_its_start(run):
 
 def test_generate_keeps_every_row_and_column(model_path, tmp_path):
     rows = [{"prompt": "cat", "id": 1, "note": {}}, {"prompt": "a" * 99, "id": "two"}, {"prompt": "ox", "id": 3}]
-    given = [
+    overrides = [
         f"model.path={model_path()}",
         f"data.path={write_lines(tmp_path / 'rows.jsonl', rows)}",
         "data.n_samples=2",
     ]
-    given += [f"data.output_path={tmp_path / 'out.parquet'}", "data.max_prompt_length=20", "data.max_response_length=6"]
-    given += [
+    overrides += [
+        f"data.output_path={tmp_path / 'out.parquet'}",
+        "data.max_prompt_length=20",
+        "data.max_response_length=6",
+    ]
+    overrides += [
         "data.filter_overlong_prompts=true",
         "eval.temperature=0",
         "trainer.launcher=local",
         "model.dtype=float32",
     ]
-    run_generate(given)
+    run_generate(overrides)
     table, tokenizer = pd.read_parquet(tmp_path / "out.parquet"), tiny.tokenizer()
     assert list(map(json.loads, table["id"])) == [1, "two", 3] and list(map(len, table["responses"])) == [2, 0, 2]
     prompt = tokenizer.apply_chat_template(row("ox")["prompt"], add_generation_prompt=True, return_tensors="pt")
@@ -167,11 +184,11 @@ def test_generate_keeps_every_row_and_column(model_path, tmp_path):
     assert list(table["responses"][2]) == [tokenizer.decode(greedy, skip_special_tokens=True)] * 2
     assert "scores" not in table and sorted(path.name for path in tmp_path.iterdir()) == ["out.parquet", "rows.jsonl"]
     with pytest.raises(SystemExit, match="2"):
-        run_generate([*given, f"reward.custom_reward_function.path={REWARDS}"])
+        run_generate([*overrides, f"reward.custom_reward_function.path={REWARDS}"])
 
 
-def test_failures_are_judged_over_the_whole_file(run, tmp_path, capsys):
-    def given(good, bad):
+def test_scoring_failures_are_counted_over_the_whole_file(run, tmp_path, capsys):
+    def overrides(good, bad):
         rows = [row("cat", reward_model={"ground_truth": truth}) for truth in "a" * good + "b" * bad]
         settings = [
             f"eval.files={write_lines(tmp_path / 'rows.jsonl', rows)}",
@@ -180,19 +197,19 @@ def test_failures_are_judged_over_the_whole_file(run, tmp_path, capsys):
         ]
         return run.overrides(*settings, "custom_reward_function.name=by_truth")
 
-    [result] = evaluate(load_config([*given(64, 1), f"eval.output={tmp_path}/eval"]))
+    [result] = evaluate(load_config([*overrides(64, 1), f"eval.output={tmp_path}/eval"]))
     assert result["sources"]["letters"]["failures"] == 1
-    run_generate([*given(64, 1), f"eval.output={tmp_path}/some.jsonl"])
+    run_generate([*overrides(64, 1), f"eval.output={tmp_path}/some.jsonl"])
     assert [line["scores"] == [None] for line in read_lines(tmp_path / "some.jsonl")] == [False] * 64 + [True]
     for command, output in ((run_eval, "eval"), (run_generate, "most.jsonl")):
-        said = refusal(command, [*given(2, 3), f"eval.output={tmp_path / output}"], capsys)
-        assert "failed on 3 of 5" in said and len(read_lines(Path(said.split()[-4]))) == 5
+        message = refusal(command, [*overrides(2, 3), f"eval.output={tmp_path / output}"], capsys)
+        assert "failed on 3 of 5" in message and len(read_lines(Path(message.split()[-4]))) == 5
 
 
-def test_generate_from_a_run_answers_prompts_with_no_truth_and_keeps_no_old_score(finished, tmp_path):
+def test_generate_from_a_run_needs_no_ground_truth_and_keeps_no_old_score(finished, tmp_path):
     rows = [{"prompt": word, "responses": ["old"], "scores": [1.0], "level": 3} for word in WORDS[:2]]
-    given = [f"eval.checkpoint={finished.directory}", f"eval.files={write_lines(tmp_path / 'rows.jsonl', rows)}"]
-    run_generate([*given, "custom_reward_function.name=by_truth", f"eval.output={tmp_path}/out.json"])
+    overrides = [f"eval.checkpoint={finished.directory}", f"eval.files={write_lines(tmp_path / 'rows.jsonl', rows)}"]
+    run_generate([*overrides, "custom_reward_function.name=by_truth", f"eval.output={tmp_path}/out.json"])
     for line in json.loads((tmp_path / "out.json").read_text()):
         assert line.keys() == {"prompt", "responses", "truncated", "level"} and len(line["responses"]) == 4
 

@@ -1,4 +1,4 @@
-"""`verl-like generate`: the rows of the input, each with the model's `responses`."""
+"""`verl-like generate`: writes the rows of the input files, each with the model's `responses` added."""
 
 import base64
 import json
@@ -11,68 +11,77 @@ from verl_like.config import Config
 from verl_like.data.files import read_records
 from verl_like.data.parquet import Record, write_parquet
 from verl_like.errors import ConfigError
-from verl_like.evaluation.sampling import Subject, answers, check_failures, sampling_config
+from verl_like.evaluation.eval_model import EvalModel
+from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
 from verl_like.output import atomic_write, describe_disk_error, never_replace
 
 logger = logging.getLogger(__name__)
 
-Rows = Callable[[], Iterable[Record]]
+# A function and not an iterator, since the Parquet writer passes over the records more than once.
+RecordSource = Callable[[], Iterable[Record]]
 
 
 def generate(config: Config) -> Path:
-    settings = config.eval
-    if not settings.output or not (files := settings.files or config.data.val_files):
+    """Sample `eval.n` responses to each prompt, write them to `eval.output`, and return that path."""
+    files = config.eval.files or config.data.val_files
+    if not config.eval.output or not files:
         raise ConfigError("Give eval.files=PROMPTS and eval.output=FILE.parquet.")
-    output = Path(settings.output).expanduser().absolute()
+    output = Path(config.eval.output).expanduser().absolute()
     if output.suffix.lower() in (".csv", ".tsv", ".txt", ".gz"):
         raise ConfigError(f"eval.output={output} must end in .parquet, .jsonl or .json.")
-    subject = Subject.asked_for(config)
+    write = _WRITERS.get(output.suffix.lower(), write_parquet)
+    model = EvalModel.from_config(config)
     try:
-        with atomic_write(output, never_replace, "eval.output") as new:
-            own = sampling_config(config, subject, new.with_name("run"), rewards=False)
-            own.data.val_max_samples = -1
-            answered = list(answers(own))
-            samples = {each.row.location: each.samples for each in answered}
-            is_scored = any(sample["scored"] for each in answered for sample in each.samples)
-
-            def rows() -> Iterator[Record]:
-                for place, record in (pair for file in dict.fromkeys(files) for pair in read_records(file)):
-                    yield _with_answers(record, samples.get(place, []), is_scored)  # One that was too long has none.
-
-            _WRITERS.get(output.suffix.lower(), write_parquet)(new, rows)
+        with atomic_write(output, never_replace, "eval.output") as temporary:
+            eval_config = build_eval_config(config, model, temporary.with_name("run"), require_rewards=False)
+            eval_config.data.val_max_samples = -1
+            results = list(sample_responses(eval_config))
+            write(temporary, lambda: _join_responses(files, results))
     except OSError as error:
         raise ConfigError(f"eval.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
-    logger.info("Wrote the answers to %d prompts to %s", len(answered), output)
-    check_failures([each for each in answered if each.row.ground_truth is not None], own, f"{output} has the answers.")
+    logger.info("Wrote the responses to %d prompts to %s", len(results), output)
+    check_failures([result for result in results if result.row.ground_truth is not None], eval_config, output)
     return output
 
 
-def _with_answers(record: Record, samples: list[dict[str, Any]], is_scored: bool) -> Record:
-    if "responses" in record:  # Its scores are of those.
-        record.pop("scores", None)
-    record |= {"responses": [each["output"] for each in samples], "truncated": [each["truncated"] for each in samples]}
-    return record | ({"scores": [each["score"] if each["scored"] else None for each in samples]} if is_scored else {})
+def _join_responses(files: list[str], results: list[PromptResult]) -> Iterator[Record]:
+    """Yield every record of the input files, with `responses`, `truncated` and, if any sample has one, `scores`."""
+    samples_by_location = {result.row.location: result.samples for result in results}
+    has_scores = any(sample["scored"] for result in results for sample in result.samples)
+    for file in dict.fromkeys(files):
+        for location, record in read_records(file):
+            samples = samples_by_location.get(location, [])  # A prompt that was too long has none.
+            if "responses" in record:  # Its scores belong to the responses that are being replaced.
+                record.pop("scores", None)
+            record["responses"] = [sample["output"] for sample in samples]
+            record["truncated"] = [sample["truncated"] for sample in samples]
+            if has_scores:
+                record["scores"] = [sample["score"] if sample["scored"] else None for sample in samples]
+            yield record
 
 
-def _line(row: Record) -> str:
-    return json.dumps(
-        row, default=lambda value: base64.b64encode(value).decode() if type(value) is bytes else str(value)
-    )
+def _to_json(record: Record) -> str:
+    """Serialize a record. Bytes become base64, and any other value that JSON lacks becomes its string."""
+
+    def encode(value: Any) -> str:
+        return base64.b64encode(value).decode() if type(value) is bytes else str(value)
+
+    return json.dumps(record, default=encode)
 
 
-def _write_lines(path: Path, rows: Rows) -> None:
+def _write_json_lines(path: Path, records: RecordSource) -> None:
     with path.open("w") as file:
-        file.writelines(f"{_line(row)}\n" for row in rows())
+        file.writelines(f"{_to_json(record)}\n" for record in records())
 
 
-def _write_array(path: Path, rows: Rows) -> None:
+def _write_json_array(path: Path, records: RecordSource) -> None:
     with path.open("w") as file:
-        file.writelines(f"{',' if number else '['}\n{_line(row)}" for number, row in enumerate(rows()))
+        file.writelines(f"{',' if index else '['}\n{_to_json(record)}" for index, record in enumerate(records()))
         file.write("\n]\n")
 
 
-_WRITERS: dict[str, Callable[[Path, Rows], None]] = {
-    ".jsonl": _write_lines,
-    ".ndjson": _write_lines,
-    ".json": _write_array,
+_WRITERS: dict[str, Callable[[Path, RecordSource], None]] = {
+    ".jsonl": _write_json_lines,
+    ".ndjson": _write_json_lines,
+    ".json": _write_json_array,
 }

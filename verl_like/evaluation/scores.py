@@ -1,4 +1,4 @@
-"""`verl-like eval`: one model, two side by side, or each checkpoint of a run."""
+"""`verl-like eval`: scores one model, compares two, or scores each checkpoint of a run as it is saved."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from verl_like.config.algorithms import trains_reward_model
 from verl_like.config.files.run_config import FINAL, run_of
 from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
-from verl_like.evaluation.sampling import Answered, Subject, answers, check_failures, sampling_config
+from verl_like.evaluation.eval_model import EvalModel
+from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
 from verl_like.evaluation.summary import Summary, compare, summarize
 from verl_like.output import append_line, describe_disk_error, is_locked, never_replace, write_text
 from verl_like.roles.specs import model_source
@@ -29,133 +30,176 @@ from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
-_RESULTS = "results.jsonl"
-_SECONDS_BETWEEN_LOOKS = 2.0
+EvalRecord = dict[str, Any]  # One line of `results.jsonl`: a model, the settings, and the metrics by data source.
+
+_RESULTS_FILE = "results.jsonl"
+_WATCH_POLL_SECONDS = 2.0
 
 
-def evaluate(config: Config) -> list[dict[str, Any]]:
-    """The results, which are also logged, and added to `results.jsonl` in the output directory."""
+def evaluate(config: Config) -> list[EvalRecord]:
+    """Score the models that `eval.*` names. Each record is logged, appended to `results.jsonl`, and returned."""
     settings = config.eval
-    given = settings.checkpoint or model_source(config).path
-    run = run_of(Path(given).expanduser().absolute())
+    path = Path(settings.checkpoint or model_source(config).path).expanduser().absolute()
+    run = run_of(path)
     output = Path(settings.output or (run / "eval" if run else "eval")).expanduser().absolute()
-    if settings.watch and run != Path(given).expanduser().absolute():
+    if settings.watch and run != path:
         raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
-    other = Subject.of(settings.against, "eval.against") if settings.against else None
-    subjects = _arriving(run, output, config) if run and settings.watch else [Subject.asked_for(config)]
-    baseline: list[Answered] | None = None
-    results = []
-    for subject in subjects:
+    baseline = EvalModel.from_path(settings.against, "eval.against") if settings.against else None
+    models = _watch_checkpoints(config, run, output) if run and settings.watch else [EvalModel.from_config(config)]
+
+    baseline_results: list[PromptResult] | None = None
+    records = []
+    for model in models:
         try:
-            result, answered = _score(config, subject, output)
+            record, results = _score_model(config, model, output)
         except UserError:
-            if not settings.watch or Path(subject.path).exists():
+            if not settings.watch or Path(model.path).exists():
                 raise
-            logger.warning("%s was removed before it could be scored.", subject.name)
+            logger.warning("%s was removed before it could be scored.", model.name)
             continue
-        if other:
-            if baseline is None:
-                own, baseline = _score(config, other, output)
-                results.append(_record(own, output))
-            result |= {"against": other.path, "difference": compare(answered, baseline, settings.confidence)}
-            both = (each.path if subject.name == other.name else each.name for each in (subject, other))
-            _show(" less ".join(both), result["difference"], settings.confidence)
-        results.append(_record(result, output))
-    return results
+        if baseline:
+            if baseline_results is None:
+                baseline_record, baseline_results = _score_model(config, baseline, output)
+                _append_record(baseline_record, output)
+                records.append(baseline_record)
+            record["against"] = baseline.path
+            record["difference"] = compare(results, baseline_results, settings.confidence)
+            labels = (model.path, baseline.path) if model.name == baseline.name else (model.name, baseline.name)
+            _log_summary(" minus ".join(labels), record["difference"], settings.confidence)
+        _append_record(record, output)
+        records.append(record)
+    return records
 
 
 def check_final_evaluation(config: Config) -> None:
-    """Now, and not after days of training."""
+    """Raise now, and not after days of training, if `eval.after_training` could not run."""
     if trains_reward_model(config):
-        raise ConfigError("eval.after_training samples answers, which a reward model cannot give. Remove it.")
-    read_inputs(sampling_config(config, None, Path(config.trainer.default_local_dir, "eval")))
+        raise ConfigError("eval.after_training samples responses, which a reward model cannot give. Remove it.")
+    read_inputs(build_eval_config(config, None, Path(config.trainer.default_local_dir, "eval")))
     if config.eval.against:
-        Subject.of(config.eval.against, "eval.against")
+        EvalModel.from_path(config.eval.against, "eval.against")
 
 
 def evaluate_final_model(config: Config) -> None:
+    """Score the model that a finished run exported, for `eval.after_training`."""
     final = Path(config.trainer.default_local_dir, FINAL)
     evaluate(replace(config, eval=replace(config.eval, checkpoint=str(final), watch=False)))
 
 
-def _score(config: Config, subject: Subject, output: Path) -> tuple[dict[str, Any], list[Answered]]:
-    own = sampling_config(config, subject, output)
-    key, answered = _key(config, subject), list(answers(own, gives_up=True))
-    numbered = (output / f"{subject.name}{f'_{number}' if number else ''}.jsonl" for number in count())
-    file = next(path for path in numbered if not path.exists() and path.name != _RESULTS)
+def _score_model(config: Config, model: EvalModel, output: Path) -> tuple[EvalRecord, list[PromptResult]]:
+    """Sample from one model, write the samples to `output`, and log their metrics."""
+    eval_config = build_eval_config(config, model, output)
+    identity = _identify_evaluation(config, model)
+    results = list(sample_responses(eval_config, fail_fast=True))
+    samples_file = _write_samples(results, model.name, output)
+    check_failures(results, eval_config, samples_file)
+    summary = summarize(results, config.eval.confidence)
+    _log_summary(model.name, summary, config.eval.confidence)
+    return {**identity, "samples": samples_file.name, "sources": summary}, results
+
+
+def _identify_evaluation(config: Config, model: EvalModel) -> EvalRecord:
+    """Return the fields of a record that say what was scored and how, by which `eval.watch` knows a finished one.
+
+    They cover the files' contents too, since a run that starts over writes other weights under the same names.
+    """
+    eval_config = build_eval_config(config, None, Path())
+    values = as_dict(config)
+    identity: EvalRecord = {
+        "name": model.name,
+        "model": model.path,
+        "weights": contents(model.path, "*.safetensors") if Path(model.path).is_dir() else [],
+    }
+    if model.adapter:
+        identity["adapter"] = model.adapter
+    identity["settings"] = {
+        "files": values["eval.files"] or values["data.val_files"],
+        **vars(eval_config.rollout.val_kwargs),
+        "max_tokens": eval_config.data.max_response_length,
+    }
+    identity["inputs"] = {
+        "data": list(map(contents, eval_config.data.val_files)),
+        **reward_inputs(eval_config),
+        "reward": zlib.crc32(json.dumps(to_jsonable(scoring_settings(eval_config))).encode()),
+    }
+    return to_jsonable(identity)
+
+
+def _write_samples(results: list[PromptResult], model_name: str, output: Path) -> Path:
+    """Write one line for each prompt to a new file that is named after the model, and return its path."""
+    names = chain([f"{model_name}.jsonl"], (f"{model_name}_{number}.jsonl" for number in count(1)))
+    file = next(output / name for name in names if name != _RESULTS_FILE and not (output / name).exists())
     lines = (
-        {"place": str(each.row.location), "data_source": each.row.data_source, "question": each.row.question}
-        | {"gts": to_jsonable(each.row.ground_truth), "samples": each.samples}
-        for each in answered
+        {
+            "place": str(result.row.location),
+            "data_source": result.row.data_source,
+            "question": result.row.question,
+            "gts": to_jsonable(result.row.ground_truth),
+            "samples": result.samples,
+        }
+        for result in results
     )
-    with _naming_the_disk(file):
+    with _explain_write_errors(file):
         write_text(file, "".join(json.dumps(line) + "\n" for line in lines), never_replace)
-    check_failures(answered, own, f"{file} has the answers.")
-    summary = summarize(answered, config.eval.confidence)
-    _show(subject.name, summary, config.eval.confidence)
-    return {**key, "samples": file.name, "sources": summary}, answered
+    return file
 
 
-def _key(config: Config, subject: Subject) -> dict[str, Any]:
-    """What makes a result the one that is asked for. A run that starts over writes other weights to the same names."""
-    own = sampling_config(config, None, Path())
-    written, reward = as_dict(config), zlib.crc32(json.dumps(to_jsonable(scoring_settings(own))).encode())
-    files = written["eval.files"] or written["data.val_files"]
-    asked = {"files": files, **vars(own.rollout.val_kwargs), "max_tokens": own.data.max_response_length}
-    inputs = {"data": list(map(contents, own.data.val_files)), **reward_inputs(own), "reward": reward}
-    weights = contents(subject.path, "*.safetensors") if Path(subject.path).is_dir() else []
-    model = {"name": subject.name, "model": subject.path, "weights": weights}
-    model |= {"adapter": subject.adapter} if subject.adapter else {}
-    return to_jsonable({**model, "settings": asked, "inputs": inputs})
+def _append_record(record: EvalRecord, output: Path) -> None:
+    with _explain_write_errors(output / _RESULTS_FILE):
+        append_line(output / _RESULTS_FILE, record)
 
 
-def _record(result: dict[str, Any], output: Path) -> dict[str, Any]:
-    with _naming_the_disk(output / _RESULTS):
-        append_line(output / _RESULTS, result)
-    return result
+def _read_records(output: Path) -> list[EvalRecord]:
+    """Read `results.jsonl`, skipping any line that is not a whole record."""
+    file = output / _RESULTS_FILE
+    values = []
+    for line in file.read_bytes().splitlines() if file.exists() else ():
+        with suppress(ValueError):
+            values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict)]
 
 
 @contextmanager
-def _naming_the_disk(path: Path) -> Iterator[None]:
+def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise UserError(f"{path} cannot be written: {describe_disk_error(path, error)}.") from None
 
 
-def _arriving(run: Path, output: Path, config: Config) -> Iterator[Subject]:
-    """The checkpoints that have no result yet, until the run has ended."""
-    done, seen = [], set[Path]()
-    for line in (output / _RESULTS).read_bytes().splitlines() if (output / _RESULTS).exists() else ():
-        with suppress(ValueError):
-            done.append(json.loads(line))
+def _watch_checkpoints(config: Config, run: Path, output: Path) -> Iterator[EvalModel]:
+    """Yield each of a run's checkpoints that has no record yet, and wait for more until the run has ended."""
+    records = _read_records(output)
+    seen: set[Path] = set()
     while True:
-        is_running = is_locked(run)  # Asked first, so that its last checkpoint is not missed.
-        for checkpoint in (new := [path for path in checkpoints_in(run).values() if path not in seen]):
-            seen.add(checkpoint)
+        is_running = is_locked(run)  # Read before the listing, so that the run's last checkpoint is not missed.
+        new_checkpoints = [path for path in checkpoints_in(run).values() if path not in seen]
+        seen.update(new_checkpoints)
+        for checkpoint in new_checkpoints:
             try:
-                key = _key(config, subject := Subject.of(str(checkpoint), "eval.checkpoint"))
+                model = EvalModel.from_path(str(checkpoint), "eval.checkpoint")
+                identity = _identify_evaluation(config, model)
             except (UserError, OSError) as error:
-                logger.warning("%s It is passed over.", error)
+                logger.warning("%s It is skipped.", error)
                 continue
-            if not any(isinstance(each, dict) and key.items() <= each.items() for each in done):
-                yield subject
-        if not new:
+            if not any(identity.items() <= record.items() for record in records):
+                yield model
+        if not new_checkpoints:
             if not is_running:
                 return
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_WATCH_POLL_SECONDS)
 
 
-def _show(title: str, summary: Summary, confidence: float) -> None:
-    for source, found in summary.items():
-        lines = [f"{title} on {sanitize_line(source)}: {found['prompts']} prompts, {confidence:.0%} intervals"]
-        for name, metric in found["metrics"].items():
-            chance = f"  p = {metric['p']:.3g}" if "p" in metric else ""
+def _log_summary(title: str, summary: Summary, confidence: float) -> None:
+    """Log a table of metrics and their confidence intervals for each data source."""
+    for source, entry in summary.items():
+        lines = [f"{title} on {sanitize_line(source)}: {entry['prompts']} prompts, {confidence:.0%} intervals"]
+        for name, metric in entry["metrics"].items():
+            low, high = metric["interval"]
+            p_value = f"  p = {metric['p']:.3g}" if "p" in metric else ""
+            lines.append(f"  {name:<12}{metric['value']:7.3f}  [{low:.3f}, {high:.3f}]{p_value}")
+        if entry.get("failures") or entry.get("truncated"):
             lines.append(
-                "  {:<12}{:7.3f}  [{:.3f}, {:.3f}]".format(name, metric["value"], *metric["interval"]) + chance
-            )
-        if found.get("failures") or found.get("truncated"):
-            lines.append(
-                f"  {found['truncated']:.0%} of the answers were cut off, and {found['failures']} have no score"
+                f"  {entry['truncated']:.0%} of the responses were truncated, and {entry['failures']} have no score"
             )
         logger.info("%s", "\n".join(lines))

@@ -1,76 +1,98 @@
-"""From scored answers to metrics with intervals, for each data source."""
+"""Reduces scored responses to mean@n, pass@k and majority@n, with confidence intervals, for each data source."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from verl_like.evaluation.sampling import Answered
-from verl_like.evaluation.statistics import best_of, interval, majority, p_value
+from verl_like.evaluation.responses import PromptResult
+from verl_like.evaluation.statistics import (
+    compute_confidence_interval,
+    compute_p_value,
+    estimate_best_of_k,
+    score_majority_vote,
+)
 from verl_like.rewards.scorers import extract_final_answer
 from verl_like.tracking.data_metrics import worst_score
 
-Summary = dict[str, dict[str, Any]]
+Summary = dict[str, dict[str, Any]]  # By data source, as it is stored in `results.jsonl`.
 
 
-def summarize(answered: Sequence[Answered], confidence: float) -> Summary:
+def summarize(results: Sequence[PromptResult], confidence: float) -> Summary:
+    """Compute one model's metrics, each with its confidence interval over the prompts."""
     summary = {}
-    for source, prompts in _by_source(answered).items():
-        samples, is_binary = [sample for each in prompts for sample in each.samples], _is_binary(prompts)
+    for source, prompts in _group_by_source(results).items():
+        samples = [sample for prompt in prompts for sample in prompt.samples]
+        is_binary, unscored_value = _describe_scores(prompts)
+        bounds = (0, 1) if is_binary else None
         summary[source] = {
             "prompts": len(prompts),
             "failures": sum(not sample["scored"] for sample in samples),
             "truncated": fmean(sample["truncated"] for sample in samples),
             "length": fmean(sample["length"] for sample in samples),
             "metrics": {
-                name: {"value": fmean(values), "interval": interval(values, confidence, (0, 1) if is_binary else None)}
-                for name, values in _metrics(prompts, is_binary, _worst(prompts)).items()
+                name: {"value": fmean(values), "interval": compute_confidence_interval(values, confidence, bounds)}
+                for name, values in _compute_prompt_metrics(prompts, is_binary, unscored_value).items()
             },
         }
     return summary
 
 
-def compare(answered: Sequence[Answered], other: Sequence[Answered], confidence: float) -> Summary:
-    """The first less the second, on the prompts that both answered: a tokenizer may make one too long."""
-    summary, by_place = {}, {each.row.location: each for each in other}
-    for source, prompts in _by_source([each for each in answered if each.row.location in by_place]).items():
-        partners = [by_place[each.row.location] for each in prompts]
-        is_binary, worst, metrics = _is_binary([*prompts, *partners]), _worst([*prompts, *partners]), {}
-        second = _metrics(partners, is_binary, worst)
-        for name, values in _metrics(prompts, is_binary, worst).items():
-            gaps = [mine - theirs for mine, theirs in zip(values, second[name], strict=True)]
-            spread = interval(gaps, confidence, (-1, 1) if is_binary else None)
-            metrics[name] = {"value": fmean(gaps), "interval": spread, "p": p_value(gaps)}
+def compare(results: Sequence[PromptResult], baseline: Sequence[PromptResult], confidence: float) -> Summary:
+    """Compute each metric's paired difference from a baseline model, with its confidence interval and p-value.
+
+    Only the prompts that both models have count, since a prompt may be too long for one model's tokenizer alone.
+    """
+    baseline_by_location = {result.row.location: result for result in baseline}
+    paired = [result for result in results if result.row.location in baseline_by_location]
+    summary = {}
+    for source, prompts in _group_by_source(paired).items():
+        baseline_prompts = [baseline_by_location[prompt.row.location] for prompt in prompts]
+        is_binary, unscored_value = _describe_scores([*prompts, *baseline_prompts])
+        bounds = (-1, 1) if is_binary else None
+        baseline_metrics = _compute_prompt_metrics(baseline_prompts, is_binary, unscored_value)
+        metrics = {}
+        for name, values in _compute_prompt_metrics(prompts, is_binary, unscored_value).items():
+            differences = [value - base for value, base in zip(values, baseline_metrics[name], strict=True)]
+            metrics[name] = {
+                "value": fmean(differences),
+                "interval": compute_confidence_interval(differences, confidence, bounds),
+                "p": compute_p_value(differences),
+            }
         summary[source] = {"prompts": len(prompts), "metrics": metrics}
     return summary
 
 
-def _by_source(answered: Sequence[Answered]) -> dict[str, list[Answered]]:
-    found = defaultdict[str, list[Answered]](list)
-    for each in answered:
-        found[each.row.data_source].append(each)
-    return found
+def _group_by_source(results: Sequence[PromptResult]) -> dict[str, list[PromptResult]]:
+    by_source = defaultdict[str, list[PromptResult]](list)
+    for result in results:
+        by_source[result.row.data_source].append(result)
+    return by_source
 
 
-def _is_binary(prompts: Sequence[Answered]) -> bool:
-    return all(sample["acc"] in (0, 1) for each in prompts for sample in each.samples if sample["scored"])
+def _describe_scores(prompts: Sequence[PromptResult]) -> tuple[bool, float]:
+    """Return whether every known `acc` is 0 or 1, and the value that an unscored sample counts as."""
+    known = [sample["acc"] for prompt in prompts for sample in prompt.samples if sample["scored"]]
+    return all(acc in (0, 1) for acc in known), worst_score(known)
 
 
-def _worst(prompts: Sequence[Answered]) -> float:
-    return worst_score(sample["acc"] for each in prompts for sample in each.samples if sample["scored"])
-
-
-def _metrics(prompts: Sequence[Answered], is_binary: bool, worst: float) -> dict[str, list[float]]:
+def _compute_prompt_metrics(
+    prompts: Sequence[PromptResult], is_binary: bool, unscored_value: float
+) -> dict[str, list[float]]:
+    """Return each metric's value for every prompt. With scores other than 0 and 1, pass@k is called best@k."""
     n = len(prompts[0].samples)
-    values = [[sample["acc"] if sample["scored"] else worst for sample in each.samples] for each in prompts]
-    metrics = {f"mean@{n}": list(map(fmean, values))}
-    for k in sorted({n, *(2**power for power in range(1, n.bit_length()))}):
-        metrics[f"{'pass' if is_binary else 'best'}@{k}"] = [best_of(each, k) for each in values]
-    votes = [[_vote(sample, each.row.ground_truth) for sample in each.samples] for each in prompts]
-    return metrics | {f"majority@{n}": list(map(majority, values, votes))}
+    scores = [[sample["acc"] if sample["scored"] else unscored_value for sample in each.samples] for each in prompts]
+    answers = [[_extract_answer(sample, each.row.ground_truth) for sample in each.samples] for each in prompts]
+    metrics = {f"mean@{n}": list(map(fmean, scores))}
+    powers_of_two = (2**power for power in range(1, n.bit_length()))
+    for k in sorted({n, *powers_of_two}):
+        metrics[f"{'pass' if is_binary else 'best'}@{k}"] = [estimate_best_of_k(group, k) for group in scores]
+    metrics[f"majority@{n}"] = list(map(score_majority_vote, scores, answers))
+    return metrics
 
 
-def _vote(sample: dict[str, Any], truth: Any) -> str | None:
+def _extract_answer(sample: dict[str, Any], ground_truth: Any) -> str | None:
+    """Return the final answer that a sample votes for: the reward function's `pred`, or else one found in its text."""
     if "pred" in sample:
         return None if sample["pred"] is None else str(sample["pred"])
-    return extract_final_answer(sample.get("own_output", sample["output"]), truth)
+    return extract_final_answer(sample.get("own_output", sample["output"]), ground_truth)

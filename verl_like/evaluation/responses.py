@@ -1,0 +1,134 @@
+"""Samples and scores a model's responses to the prompts of `eval.files`, with the agents and rewards of training."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from verl_like.batch import Batch
+from verl_like.config import Config
+from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
+from verl_like.data.rows import Row
+from verl_like.errors import ConfigError, UserError
+from verl_like.evaluation.eval_model import EvalModel
+from verl_like.job import Job
+from verl_like.roles.specs import model_source
+from verl_like.sampling.validation import sample_validation
+from verl_like.tracking.metrics import to_jsonable
+
+logger = logging.getLogger(__name__)
+
+_MIN_PROMPTS_PER_BATCH = 64
+_SAMPLE_COLUMNS = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptResult:
+    """One prompt's `eval.n` scored responses."""
+
+    row: Row
+    samples: list[dict[str, Any]]  # Each response's text, score and length, as they are written to JSON.
+    failures: list[str]  # The reason for each sample whose scoring failed.
+
+
+def build_eval_config(config: Config, model: EvalModel | None, directory: Path, require_rewards: bool = True) -> Config:
+    """Build the config of a validation-only job, with the same data format, agents, rewards and engine.
+
+    `directory` is that job's run directory. With `model=None` it samples from the config's own model.
+    """
+    config = copy.deepcopy(config)
+    data, trainer = config.data, config.trainer
+    if model and not model.is_configured:
+        _replace_model(config, model)
+
+    if config.eval.files:
+        data.val_files = config.eval.files
+        data.val_max_samples = -1
+    if not data.val_files and not config.rollout.agent.environments:
+        raise ConfigError("eval.files is not set. Give a Parquet, JSON or JSON Lines file of prompts.")
+    data.train_files = []
+    data.kind = "prompts"
+    data.response_key = None
+
+    config.algorithm = AlgorithmConfig()
+    config.teacher = TeacherConfig()
+    # The policy is loaded as a frozen model, which takes the settings of `ref`. It gets the actor's parallel layout.
+    config.ref = FrozenConfig(**{name: getattr(config.actor, name) for name in vars(FrozenConfig())})
+    config.ref.param_offload = True
+    config.reward.required = require_rewards
+
+    sampling = config.rollout.val_kwargs
+    sampling.n = config.eval.n
+    sampling.do_sample = True
+    sampling.temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
+    sampling.top_p = config.rollout.top_p
+    sampling.top_k = config.rollout.top_k
+
+    trainer.default_local_dir = str(directory)
+    trainer.val_only = True
+    trainer.val_samples.enable = False
+    trainer.resume_mode = "disable"
+    trainer.resume_from_path = None
+    return config
+
+
+def _replace_model(config: Config, model: EvalModel) -> None:
+    """Point the config at another model, and drop the settings that described the old one."""
+    config.model.lora_rank = 0
+    config.model.lora_adapter_path = model.adapter
+    config.actor.megatron.use_dist_checkpointing = False
+    is_base_model = config.model.path and model.path == model_source(config).path
+    if not is_base_model:
+        config.model.path = model.path
+        # A saved model's files already reflect these two.
+        config.model.revision = None
+        config.model.override_config = {}
+
+
+def sample_responses(eval_config: Config, fail_fast: bool = False) -> Iterator[PromptResult]:
+    """Yield each prompt's scored responses. A prompt's seeds are the same for every model.
+
+    `eval_config` comes from `build_eval_config`. With `fail_fast`, sampling ends once so many samples have failed that
+    `check_failures` is sure to raise.
+    """
+    with Job(eval_config) as job:
+        policy = job.actor() if eval_config.model.lora_adapter_path else job.model("policy")
+        sampler = job.rollout(policy).sampler
+        prompts = job.val_prompts
+        batch_size = max(eval_config.data.train_batch_size, _MIN_PROMPTS_PER_BATCH)
+        max_failures = eval_config.reward.max_failure_share * len(prompts) * eval_config.eval.n
+        num_failures = 0
+        for start in range(0, len(prompts), batch_size):
+            chunk = prompts[start : start + batch_size]
+            batch, _ = sample_validation(eval_config, sampler, chunk, first_index=start, limit_failures=False)
+            for prompt, indices in zip(chunk, batch.rows_by("group"), strict=True):
+                samples = [_extract_sample(batch, index) for index in indices]
+                failures = [failure for index in indices if (failure := batch["failure"][index])]
+                num_failures += len(failures)
+                yield PromptResult(row=prompt.row, samples=to_jsonable(samples), failures=failures)
+            logger.info("Sampled responses to %d of %d prompts", start + len(chunk), len(prompts))
+            if fail_fast and num_failures > max_failures:
+                return
+
+
+def _extract_sample(batch: Batch, index: int) -> dict[str, Any]:
+    """Return one response's columns, with whatever else its reward function reported."""
+    sample = batch["reward_info"][index] | {name: batch[name][index] for name in _SAMPLE_COLUMNS}
+    if (own_output := batch["own_output"][index]) != sample["output"]:  # The policy's text, without tools' results.
+        sample["own_output"] = own_output
+    return sample
+
+
+def check_failures(results: list[PromptResult], config: Config, samples_file: Path) -> None:
+    """Raise if scoring failed on more than `reward.max_failure_share` of all samples, however they were batched."""
+    failed = [result for result in results if result.failures]
+    num_failures = sum(len(result.failures) for result in failed)
+    num_samples = sum(len(result.samples) for result in results)
+    if num_failures > config.reward.max_failure_share * num_samples:
+        raise UserError(
+            f"{failed[0].failures[0]}\nScoring failed on {num_failures} of {num_samples} samples; that was the first, "
+            f"for {failed[0].row.location}. Fix it, or raise reward.max_failure_share. "
+            f"{samples_file} has the responses."
+        )
