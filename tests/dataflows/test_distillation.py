@@ -1,4 +1,4 @@
-"""Distillation against the formulas on whole logits, and against TRL's divergence."""
+"""On-policy distillation against its formulas on full logits, and against TRL's divergence."""
 
 import pytest
 import torch
@@ -12,8 +12,8 @@ from verl_like.roles import Model
 pytestmark = pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 
 
-def distilling(run, algorithm, *more):
-    """Rows that nothing could score."""
+def train_distillation(run, algorithm, *more):
+    """Train on rows that no reward function could score."""
     rows = [{"prompt": word, "solution": word[::-1]} for word in WORDS[:4]]
     file = write_lines(run.directory.with_name("rows.jsonl"), rows)
     files = [f"data.train_files={file}", f"data.val_files={file}", "reward.custom_reward_function.path=null"]
@@ -23,15 +23,17 @@ def distilling(run, algorithm, *more):
 def assert_has_trls_divergence(run, step, student, teacher, beta, temperature=1.0):
     trainer = pytest.importorskip("trl.experimental.gkd").GKDTrainer
     student, teacher, samples = oracle.load(student), oracle.load(teacher), run.samples(step)
-    own = torch.cat([oracle.logits(student, each["prompt_ids"], each["response_ids"]) for each in samples])
-    taught = torch.cat(
+    student_outputs = torch.cat([oracle.logits(student, each["prompt_ids"], each["response_ids"]) for each in samples])
+    teacher_outputs = torch.cat(
         [
             oracle.logits(teacher, each.get("teacher_prompt_ids", each["prompt_ids"]), each["response_ids"])
             for each in samples
         ]
     )
-    words = min(own.shape[1], taught.shape[1])
-    loss = trainer.generalized_jsd_loss(own[:, :words], taught.detach()[:, :words], beta=beta, temperature=temperature)
+    vocab_size = min(student_outputs.shape[1], teacher_outputs.shape[1])
+    loss = trainer.generalized_jsd_loss(
+        student_outputs[:, :vocab_size], teacher_outputs.detach()[:, :vocab_size], beta=beta, temperature=temperature
+    )
     assert run.metrics[step]["train/divergence"] == pytest.approx(loss.item(), abs=1e-4)
     return oracle.gradient(student, loss)
 
@@ -42,8 +44,8 @@ def test_the_divergence_is_trls_under_soft_capping_in_any_split(run, model_path,
     monkeypatch.setattr("verl_like.models.lm_head.divergence._MIN_CHUNK_TOKENS", 3)
     monkeypatch.setattr(type(platform), "lm_head_chunk_numel", 1)
     run.model, teacher = model_path(student), model_path("gemma2", seed=1, hidden_size=48, vocab_size=40)
-    given = [f"teacher.path={teacher}", "algorithm.distill.over=vocabulary", f"algorithm.distill.beta={beta}"]
-    distilling(run, "distill", *given, "rollout.temperature=0.8", "actor.ppo_max_token_len_per_gpu=24")
+    overrides = [f"teacher.path={teacher}", "algorithm.distill.over=vocabulary", f"algorithm.distill.beta={beta}"]
+    train_distillation(run, "distill", *overrides, "rollout.temperature=0.8", "actor.ppo_max_token_len_per_gpu=24")
     gradient = assert_has_trls_divergence(run, 1, run.model, teacher, beta, 0.8)
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), gradient), gradient)
     assert run.metrics[1]["validation/divergence"] > 0 and not any("val-core" in name for name in run.metrics[1])
@@ -58,10 +60,10 @@ def test_the_divergence_is_trls_under_soft_capping_in_any_split(run, model_path,
         ["actor.context_parallel_size=2"],
     ],
 )
-def test_the_divergence_on_split_words_or_tokens(run, model_path, layout):
+def test_the_divergence_with_a_vocab_parallel_head_or_with_context_parallelism(run, model_path, layout):
     run.model, teacher = model_path("qwen2"), model_path("llama3", seed=1)
-    given = [f"teacher.path={teacher}", "algorithm.distill.over=vocabulary", "algorithm.distill.beta=0.3"]
-    distilling(run, "distill", *given, *layout, "trainer.launcher=ray", "trainer.n_gpus_per_node=2")
+    overrides = [f"teacher.path={teacher}", "algorithm.distill.over=vocabulary", "algorithm.distill.beta=0.3"]
+    train_distillation(run, "distill", *overrides, *layout, "trainer.launcher=ray", "trainer.n_gpus_per_node=2")
     gradient = assert_has_trls_divergence(run, 1, run.model, teacher, 0.3)
     assert run.metrics[1]["actor/grad_norm"] == pytest.approx(oracle.norm(gradient), rel=1e-3)
 
@@ -69,7 +71,7 @@ def test_the_divergence_on_split_words_or_tokens(run, model_path, layout):
 @pytest.mark.parametrize("more", [[], ["model.lora_rank=4"], ["algorithm.distill.refresh_freq=2"]])
 def test_in_self_distillation_only_the_teacher_sees_the_demonstration(run, more):
     wording = "algorithm.distill.demonstration_template='{question} like {demonstration}'"
-    distilling(run, "opsd", wording, "trainer.total_training_steps=2", "trainer.save_freq=1", *more)
+    train_distillation(run, "opsd", wording, "trainer.total_training_steps=2", "trainer.save_freq=1", *more)
     for sample in run.samples(2):
         shown = tiny.tokenizer().decode(sample["teacher_prompt_ids"], skip_special_tokens=True)
         assert sample["input"] in WORDS and shown == f"{sample['input']} like {sample['input'][::-1]}"
@@ -79,17 +81,18 @@ def test_in_self_distillation_only_the_teacher_sees_the_demonstration(run, more)
 
 def test_sampled_tokens_are_pushed_towards_the_teacher_beside_the_reward(run, model_path):
     teacher = model_path("llama", seed=1)
-    given = ["algorithm.distill.teacher_coef=0.3", "algorithm.distill.reward_coef=2", "rollout.n=4"]
-    run.train("algorithm=distill", f"teacher.path={teacher}", "rollout.temperature=0.8", *given)
+    overrides = ["algorithm.distill.teacher_coef=0.3", "algorithm.distill.reward_coef=2", "rollout.n=4"]
+    run.train("algorithm=distill", f"teacher.path={teacher}", "rollout.temperature=0.8", *overrides)
     samples = run.samples(1)
-    own, taught = (formulas.log_probs(oracle.load(path), samples) for path in (run.model, teacher))
-    for sample, mine, theirs in zip(samples, own, taught, strict=True):
+    student_outputs, teacher_outputs = (formulas.log_probs(oracle.load(path), samples) for path in (run.model, teacher))
+    for sample, mine, theirs in zip(samples, student_outputs, teacher_outputs, strict=True):
         group = torch.tensor([other["score"] for other in samples if other["group"] == sample["group"]])
         expected = 0.3 * (theirs - mine) + 2 * (sample["score"] - group.mean()) / (group.std() + 1e-6)
         assert sample["advantages"] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-def echoing(path, shift=0):
+def build_echo_handler(path, shift=0):
+    """Return a completions handler that echoes the prompt with its log-probs. `shift` fakes another vocabulary."""
     model = oracle.load(path)
 
     def answer(request):
@@ -101,34 +104,36 @@ def echoing(path, shift=0):
     return answer
 
 
-def remote(server):
+def remote_teacher(server):
     return [f"teacher.endpoint.url={server.url}/v1", "teacher.endpoint.model=m", "teacher.endpoint.max_retries=1"]
 
 
 def test_a_remote_teacher_gives_the_same_log_probs(run, model_path):
-    with serving(echoing(teacher := model_path("llama", seed=1))) as server:
-        distilling(run, "distill", *remote(server))
+    with serving(build_echo_handler(teacher := model_path("llama", seed=1))) as server:
+        train_distillation(run, "distill", *remote_teacher(server))
     for sample, expected in zip(
         samples := run.samples(1), formulas.log_probs(oracle.load(teacher), samples), strict=True
     ):
         assert sample["teacher_log_probs"] == pytest.approx(expected.tolist(), abs=1e-5)
-    assert {request.path for request in server.requests} == {"/v1/completions"} and run.metrics[1][
-        "actor/grad_norm"
-    ] > 0
+    assert {request.path for request in server.requests} == {"/v1/completions"}
+    assert run.metrics[1]["actor/grad_norm"] > 0
 
 
-def test_a_teacher_that_cannot_teach_is_refused_before_any_model_loads(run, model_path, monkeypatch):
+def test_an_unusable_teacher_is_refused_before_any_model_loads(run, model_path, monkeypatch):
     monkeypatch.setattr(Model, "start", lambda *_, **__: pytest.fail("a model was loaded"))
     for algorithm in ("distill", "opsd"):
         with pytest.raises(UserError, match=r"teacher.path=.* another vocabulary"):
-            distilling(run, algorithm, f"teacher.path={model_path('llama', words=('more',))}")
+            train_distillation(run, algorithm, f"teacher.path={model_path('llama', words=('more',))}")
     for answer, message in (
-        (echoing(run.model, shift=-1), "another vocabulary"),
+        (build_echo_handler(run.model, shift=-1), "another vocabulary"),
         (lambda _: (200, {}, {"choices": [{"text": "a"}]}), "must support echo"),
         (lambda _: (404, {}, "no such model"), "did not answer.*404"),
     ):
         with serving(answer) as server, pytest.raises(UserError, match=message):
-            distilling(run, "distill", *remote(server))
-    for more, message in (([], "needs teacher.path"), ([*remote(server), "rollout.temperature=0.5"], "temperature 1")):
+            train_distillation(run, "distill", *remote_teacher(server))
+    for more, message in (
+        ([], "needs teacher.path"),
+        ([*remote_teacher(server), "rollout.temperature=0.5"], "temperature 1"),
+    ):
         with pytest.raises(UserError, match=message):
-            distilling(run, "distill", *more)
+            train_distillation(run, "distill", *more)

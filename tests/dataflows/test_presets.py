@@ -1,4 +1,4 @@
-"""Real runs of every preset, against its formula and on a task."""
+"""Real runs of every RL preset, checked against its formula and on a task that it must learn."""
 
 import zlib
 from dataclasses import replace
@@ -13,7 +13,7 @@ from tests.support.runs import KEEP_GRADIENT
 from verl_like import UserError
 from verl_like.config.presets import PRESETS
 
-# The others learn from given answers or from a teacher, and have their own tests.
+# The others learn from supervised data or from a teacher, and have their own tests.
 REWARDED = [name for name in PRESETS if name not in ("sft", "dpo", "kto", "rm", "distill", "opsd")]
 
 
@@ -59,7 +59,9 @@ def test_it_learns_to_write_early_letters(run, preset):
     settings = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     settings += ["trainer.total_training_steps=10", "trainer.save_freq=-1", "critic.optim.lr=1e-2"]
     # Filters would starve once the task is learnt.
-    settings += ["algorithm.prime.accuracy_upper_bound=1"] + ["trainer.total_training_steps=5"] * (preset == "dapo")
+    settings += ["algorithm.prime.accuracy_upper_bound=1"]
+    if preset == "dapo":
+        settings.append("trainer.total_training_steps=5")
     run.train(f"algorithm={preset}", *settings, *validation(run), "trainer.test_freq=99")
     before, after = (run.metrics[step]["val-core/letters/acc/mean@16"] for step in (0, max(run.metrics)))
     assert after > before + 0.25
@@ -100,7 +102,7 @@ def test_the_actor_waits_for_the_critic_to_warm_up(run):
     ]
 
 
-def test_remax_subtracts_the_greedy_answers_score(run):
+def test_remax_subtracts_the_greedy_responses_score(run):
     model, tokenizer = oracle.load(run.model), tiny.tokenizer()
     for sample in run.train("algorithm=remax", "rollout.n=1").samples(1):
         ids = model.generate(torch.tensor([sample["prompt_ids"]]), do_sample=False, max_new_tokens=10)[0]
@@ -139,7 +141,7 @@ def test_spin_refreshes_its_reference_and_resumes_with_it(run):
     assert_gradient(run.role(4), actor, loss)
 
 
-def test_spin_passes_over_a_batch_of_ties(run):
+def test_spin_skips_a_batch_of_ties(run):
     run.train("algorithm=spin", "custom_reward_function.name=constant")
     torch.testing.assert_close(
         oracle.load(run.role(1) / "huggingface").state_dict(), oracle.load(run.model).state_dict()

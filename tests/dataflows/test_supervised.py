@@ -19,24 +19,32 @@ TEXTS += [("blue whale", " sings to the deep", " is small"), ("an emu", " runs",
 MARKED = tiny.chat_template("{% generation %}{{ m['content'] }}</s>{% endgeneration %}")
 
 
-def said(*texts, first="user"):
+def chat_messages(*texts, first="user"):
     roles = ["user", "assistant"] if first == "user" else ["assistant", "user"]
     return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
-def answer(text):
-    return said(text, first="assistant")
+def assistant_turn(text):
+    return chat_messages(text, first="assistant")
 
 
-LAYOUTS = {
+ROW_FORMATS = {
     "text": lambda p, a, b: {"text": p + a},
     "plain": lambda p, a, b: {"prompt": p, "completion": a, "label": len(p) != 6},
-    "chat": lambda p, a, b: {"prompt": said(p), "completion": answer(a), "label": len(p) != 6},
-    "messages": lambda p, a, b: {"messages": said(p, a, "and", b)},
+    "chat": lambda p, a, b: {"prompt": chat_messages(p), "completion": assistant_turn(a), "label": len(p) != 6},
+    "messages": lambda p, a, b: {"messages": chat_messages(p, a, "and", b)},
     "plain pair": lambda p, a, b: {"prompt": p, "chosen": a, "rejected": b},
     "implicit plain pair": lambda p, a, b: {"chosen": p + a, "rejected": p + b},
-    "chat pair": lambda p, a, b: {"prompt": said(p), "chosen": answer(a), "rejected": answer(b)},
-    "implicit chat pair": lambda p, a, b: {"chosen": said(p, a), "rejected": said(p, b), "margin": len(b) / 10},
+    "chat pair": lambda p, a, b: {
+        "prompt": chat_messages(p),
+        "chosen": assistant_turn(a),
+        "rejected": assistant_turn(b),
+    },
+    "implicit chat pair": lambda p, a, b: {
+        "chosen": chat_messages(p, a),
+        "rejected": chat_messages(p, b),
+        "margin": len(b) / 10,
+    },
 }
 
 
@@ -72,7 +80,7 @@ def trl_loss(algorithm, path, reference, rows, directory, **options):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "layout", "ours", "theirs"),
+    ("algorithm", "row_format", "ours", "theirs"),
     [
         ("sft", "text", [], {}),
         ("sft", "plain", [], {}),
@@ -93,12 +101,16 @@ def trl_loss(algorithm, path, reference, rows, directory, **options):
         ("rm", "implicit chat pair", [], {}),
     ],
 )
-def test_the_loss_and_its_gradient_are_trls_in_any_split(chat, model_path, tmp_path, algorithm, layout, ours, theirs):
-    rows = [LAYOUTS[layout](*texts) for texts in TEXTS]
-    given = [*settings(chat, algorithm, rows), *(f"algorithm.{each}" for each in ours), *KEEP_GRADIENT]
-    chat.train(*given, "trainer.total_training_steps=2", "trainer.save_freq=1", "actor.ppo_max_token_len_per_gpu=30")
+def test_the_loss_and_its_gradient_are_trls_in_any_split(
+    chat, model_path, tmp_path, algorithm, row_format, ours, theirs
+):
+    rows = [ROW_FORMATS[row_format](*texts) for texts in TEXTS]
+    overrides = [*settings(chat, algorithm, rows), *(f"algorithm.{each}" for each in ours), *KEEP_GRADIENT]
+    chat.train(
+        *overrides, "trainer.total_training_steps=2", "trainer.save_freq=1", "actor.ppo_max_token_len_per_gpu=30"
+    )
     path = chat.role(1) / "huggingface"  # One step from the reference, and from a head of zeros.
-    if layout == "messages":  # TRL needs markers where we do not.
+    if row_format == "messages":  # TRL needs markers where we do not.
         (path / "chat_template.jinja").write_text(MARKED)
     loss, gradient, metrics = trl_loss(algorithm, path, chat.model, rows, tmp_path / "trl", **theirs)
     assert chat.metrics[2]["train/loss"] == pytest.approx(loss, abs=1e-4) == chat.metrics[1]["validation/loss"]
@@ -109,30 +121,33 @@ def test_the_loss_and_its_gradient_are_trls_in_any_split(chat, model_path, tmp_p
         assert chat.metrics[2][f"train/{name}"] == pytest.approx(metrics[accuracy], abs=1e-5)
     else:
         assert chat.metrics[2]["train/kl_baseline"] == pytest.approx(metrics["kl"], abs=1e-4)
-        assert metrics["kl"] > 0 or layout == "plain"  # There it is clamped.
+        assert metrics["kl"] > 0 or row_format == "plain"  # There it is clamped.
 
 
 @pytest.mark.cluster
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("algorithm", "layout", "split"),
+    ("algorithm", "row_format", "split"),
     [
         ("dpo", "chat pair", "pipeline"),
         ("sft", "chat", "tensor"),
         ("rm", "chat pair", "tensor"),
     ],
 )
-def test_megatron_trains_on_given_answers_as_fsdp_does(chat, tmp_path, algorithm, layout, split):
-    given = [*settings(chat, algorithm, [LAYOUTS[layout](*texts) for texts in TEXTS]), "trainer.total_training_steps=2"]
-    expected = Run(tmp_path / "fsdp", chat.model, chat.device).train(*given).metrics[2]
+def test_megatron_trains_on_supervised_data_as_fsdp_does(chat, tmp_path, algorithm, row_format, split):
+    overrides = [
+        *settings(chat, algorithm, [ROW_FORMATS[row_format](*texts) for texts in TEXTS]),
+        "trainer.total_training_steps=2",
+    ]
+    expected = Run(tmp_path / "fsdp", chat.model, chat.device).train(*overrides).metrics[2]
     megatron = ["actor.strategy=megatron", f"actor.megatron.{split}_model_parallel_size=2"]
-    found = chat.train(*given, *megatron, "trainer.launcher=ray", "trainer.n_gpus_per_node=2").metrics[2]
+    found = chat.train(*overrides, *megatron, "trainer.launcher=ray", "trainer.n_gpus_per_node=2").metrics[2]
     for name in [*(name for name in expected if name.startswith("validation/")), "train/loss", "actor/grad_norm"]:
         assert found[name] == pytest.approx(expected[name], rel=2e-3, abs=1e-4), name
 
 
 def test_label_smoothing_mixes_in_the_swapped_pair(chat):
-    rows = [LAYOUTS["plain pair"](*TEXTS[0])]
+    rows = [ROW_FORMATS["plain pair"](*TEXTS[0])]
     chat.train(*settings(chat, "dpo", rows), "algorithm.dpo.label_smoothing=0.2")
     chance = torch.tensor(chat.metrics[1]["validation/rewards_margins"]).sigmoid()
     expected = torch.nn.functional.binary_cross_entropy(chance, torch.tensor(0.8))
@@ -140,24 +155,24 @@ def test_label_smoothing_mixes_in_the_swapped_pair(chat):
 
 
 def trained_text(run, rows, *more, algorithm="sft"):
-    """Each sequence of the first row, with what is trained in capitals."""
+    """Return each sequence of the first row, with the tokens under the loss mask in capitals."""
     inputs = read_inputs(load_config(run.overrides(*settings(run, algorithm, rows), *more)))
     return [
         "".join(
             (str.upper if trained else str)(inputs.template.decode([token], special=True))
-            for token, trained in zip(each.token_ids, bytes(each.start) + each.mask, strict=True)
+            for token, trained in zip(each.token_ids, bytes(each.prompt_length) + each.mask, strict=True)
         )
-        for each in inputs.held_out[0].answers
+        for each in inputs.val_prompts[0].sequences
     ]
 
 
 def test_only_the_assistants_turns_are_trained(chat):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {}}}]}
     messages = [
-        *said("hi"),
+        *chat_messages("hi"),
         call,
         {"role": "tool", "content": "six"},
-        *said("oops", "no", "six", "ok", first="assistant"),
+        *chat_messages("oops", "no", "six", "ok", first="assistant"),
     ]
     messages[3]["weight"] = 0
     template = "{% for t in tools %}{{ t.name }}{% endfor %}" + tiny.chat_template(
@@ -185,7 +200,7 @@ def test_only_the_assistants_turns_are_trained(chat):
 )
 def test_a_template_that_rewrites_or_marks_its_turns(run, model_path, turn, expected):
     run.model = model_path("llama", template=tiny.chat_template(turn))
-    assert trained_text(run, [{"messages": said("q", "hm so a", "r", "uh so b")}]) == expected
+    assert trained_text(run, [{"messages": chat_messages("q", "hm so a", "r", "uh so b")}]) == expected
 
 
 def test_verls_parquet_and_its_keys(chat, tmp_path):
@@ -205,13 +220,13 @@ def test_verls_parquet_and_its_keys(chat, tmp_path):
         ("middle", ["<s>adeXYZ</S>", "<s>adeZ</S>"]),
     ],
 )
-def test_a_long_pair_is_cut_alike(chat, cut, expected):
+def test_both_sequences_of_a_long_pair_keep_the_same_prompt(chat, cut, expected):
     rows = [{"prompt": "abcde", "chosen": "xyz", "rejected": "z"}]
     assert trained_text(chat, rows, "data.max_length=8", f"data.truncation={cut}", algorithm="dpo") == expected
 
 
 @pytest.mark.parametrize(("written", "margin"), [("0.5", 0.5), (float("nan"), 0), (None, 0)])
-def test_a_margin_as_a_table_may_hold_it(written, margin):
+def test_a_margin_may_be_a_string_or_missing(written, margin):
     record = {"prompt": "a", "chosen": "b", "rejected": "c", "margin": written}
     assert parse_supervised_row(RowLocation("file", 0), record, DataConfig(kind="pairs")).supervision.margin == margin
 
@@ -220,7 +235,7 @@ def test_a_margin_as_a_table_may_hold_it(written, margin):
     ("algorithm", "row", "more", "message"),
     [
         ("sft", {"question": "a"}, [], r"row 1 .*has the columns question, and needs messages"),
-        ("sft", {"messages": said("alone")}, [], "row 1 .*no assistant's message"),
+        ("sft", {"messages": chat_messages("alone")}, [], "row 1 .*no assistant's message"),
         ("sft", {"text": "a" * 40}, ["data.max_length=30"], "row 1 .*42 tokens, more than data.max_length=30"),
         ("dpo", {"prompt": "a", "chosen": "b"}, [], "row 1 .*needs chosen and rejected"),
         ("rm", {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "n/a"}, [], "row 1 .*margin must be a number"),
@@ -236,17 +251,23 @@ def test_a_mistake_names_its_row_or_key(chat, algorithm, row, more, message):
         chat.train(*settings(chat, algorithm, [good, row or good]), *more)
 
 
-def test_check_shows_what_is_trained(chat):
-    report = "\n".join(check(load_config(chat.overrides(*settings(chat, "sft", [{"messages": said("q", "a")}])))))
+def test_check_shows_the_loss_mask(chat):
+    report = "\n".join(
+        check(load_config(chat.overrides(*settings(chat, "sft", [{"messages": chat_messages("q", "a")}]))))
+    )
     assert "<s><user>q<bot>[[a</s>]]" in report and "Engine" not in report and "Warning" not in report
 
 
 def test_sft_resumes_exactly_and_shows_samples(chat, tmp_path):
-    rows = [LAYOUTS["chat"](*texts) for texts in TEXTS]
-    given = [*settings(chat, "sft", rows), "data.shuffle=true", "data.train_batch_size=4", "trainer.test_freq=3"]
-    given += ["trainer.val_samples.enable=true", "trainer.val_samples.prompts=2", "trainer.val_samples.max_tokens=5"]
-    unbroken = Run(tmp_path / "unbroken", chat.model, chat.device).train(*given, "trainer.total_training_steps=3")
-    chat.train(*given).train(*given, "trainer.total_training_steps=3")
+    rows = [ROW_FORMATS["chat"](*texts) for texts in TEXTS]
+    overrides = [*settings(chat, "sft", rows), "data.shuffle=true", "data.train_batch_size=4", "trainer.test_freq=3"]
+    overrides += [
+        "trainer.val_samples.enable=true",
+        "trainer.val_samples.prompts=2",
+        "trainer.val_samples.max_tokens=5",
+    ]
+    unbroken = Run(tmp_path / "unbroken", chat.model, chat.device).train(*overrides, "trainer.total_training_steps=3")
+    chat.train(*overrides).train(*overrides, "trainer.total_training_steps=3")
     assert (
         chat.metrics[3]["validation/loss"]
         == unbroken.metrics[3]["validation/loss"]
@@ -254,16 +275,20 @@ def test_sft_resumes_exactly_and_shows_samples(chat, tmp_path):
     )
     model, tokenizer = oracle.load(chat.directory / "final_model"), tiny.tokenizer(tiny.chat_template())
     for line in (shown := read_lines(chat.directory / "validation_samples/3.jsonl")):
-        prompt = tokenizer.apply_chat_template(said(line["question"]), add_generation_prompt=True, return_tensors="pt")
+        prompt = tokenizer.apply_chat_template(
+            chat_messages(line["question"]), add_generation_prompt=True, return_tensors="pt"
+        )
         greedy = model.generate(**prompt, max_new_tokens=5, do_sample=False)[0, prompt["input_ids"].shape[1] :]
         assert line["output"] == tokenizer.decode(greedy, skip_special_tokens=True)
     assert len(shown) == 2
 
 
-@pytest.mark.parametrize(("layout", "more"), [("chat pair", []), ("plain pair", ["model.lora_rank=4"])])
-def test_a_trained_reward_model_scores_an_rl_run(chat, tmp_path, layout, more):
+@pytest.mark.parametrize(("row_format", "more"), [("chat pair", []), ("plain pair", ["model.lora_rank=4"])])
+def test_a_trained_reward_model_scores_an_rl_run(chat, tmp_path, row_format, more):
     chat.train(
-        *settings(chat, "rm", [LAYOUTS[layout](*texts) for texts in TEXTS]), "trainer.total_training_steps=3", *more
+        *settings(chat, "rm", [ROW_FORMATS[row_format](*texts) for texts in TEXTS]),
+        "trainer.total_training_steps=3",
+        *more,
     )
     assert chat.metrics[3]["validation/preference_accuracy"] > 0.8
     final = chat.directory / "final_model"
@@ -274,6 +299,6 @@ def test_a_trained_reward_model_scores_an_rl_run(chat, tmp_path, layout, more):
         tiny.tokenizer(tiny.chat_template()),
     )
     for sample in rl.samples(1):
-        chatted = tokenizer.apply_chat_template(said(sample["input"], sample["output"]))
-        read = chatted if layout == "chat pair" else tokenizer(f"{sample['input']}{sample['output']}</s>")
+        chatted = tokenizer.apply_chat_template(chat_messages(sample["input"], sample["output"]))
+        read = chatted if row_format == "chat pair" else tokenizer(f"{sample['input']}{sample['output']}</s>")
         assert sample["score"] == pytest.approx(model(torch.tensor([read["input_ids"]])).logits.item(), abs=1e-4)

@@ -1,4 +1,7 @@
-"""On-policy distillation. In self-distillation the teacher is the actor as it was, and sees a demonstration."""
+"""On-policy distillation, and on-policy self-distillation (OPSD).
+
+In self-distillation the teacher is an earlier copy of the actor, and its prompt also holds a demonstration.
+"""
 
 import torch
 from torch import Tensor
@@ -15,40 +18,55 @@ from verl_like.job import Job
 
 
 def distill(job: Job) -> None:
-    config, settings, estimate = job.config, job.config.algorithm.distill, advantage_estimator(job.config)
+    """Sample from the actor, and move it towards the teacher on those samples, optionally beside a task reward.
+
+    With `algorithm.distill.over=vocabulary`, the loss is the generalized Jensen-Shannon divergence between the two
+    models' full distributions (GKD). Otherwise the reverse KL at each sampled token is subtracted from its advantage.
+    """
+    config, settings = job.config, job.config.algorithm.distill
+    full_vocab = settings.over == "vocabulary"
+    compute_advantages = advantage_estimator(config)
+
     teacher, actor = job.teacher(), job.actor()
     reference = job.reference() if config.actor.use_kl_loss else None
-    is_exact = settings.over == "vocabulary"
-    loss = distillation_loss(config) if is_exact else actor_loss(config)
-    if is_exact:
+    loss = distillation_loss(config) if full_vocab else actor_loss(config)
+    if full_vocab:  # The actor gets the teacher's LM head, so that only hidden states travel, and never logits.
         actor.distill_from(teacher, settings.beta)
 
-    def hidden(batch: Batch) -> dict[str, Tensor]:
+    def prepare_teacher_hidden(batch: Batch) -> dict[str, Tensor]:
+        """Compute the teacher's last hidden states, `[num_tokens, hidden_size]`, for one mini-batch."""
         return {"teacher_hidden": teacher.hidden_states(build_teacher_batch(batch))}
 
-    def kl(batch: Batch) -> float:
+    def score_with_teacher(batch: Batch) -> float:
+        """Add `teacher_log_probs` to the batch, and return the mean reverse KL over its sampled tokens."""
         batch["teacher_log_probs"] = teacher.log_probs(build_teacher_batch(batch))
         return (estimate_reverse_kl(batch).sum() / batch.mask.sum()).item()
 
-    def measure(batch: Batch) -> dict[str, float]:
-        if is_exact:
-            return actor.evaluate(batch, distillation_loss(config, divergence_only=True), hidden)
+    def validate(batch: Batch) -> dict[str, float]:
+        """Measure the divergence from the teacher on validation samples."""
+        if full_vocab:
+            return actor.evaluate(batch, distillation_loss(config, divergence_only=True), prepare_teacher_hidden)
         batch["rollout_log_probs"] = actor.log_probs(batch)  # Validation may have sampled at another temperature.
-        return dict.fromkeys(("loss", "divergence"), kl(batch))
+        divergence = score_with_teacher(batch)
+        return {"loss": divergence, "divergence": divergence}
 
     samples = job.rollout(actor).sample(greedy=config.algorithm.adv_estimator == "remax")
-    for batch in job.steps(samples.measured_by(measure)):
+    for batch in job.steps(samples.measured_by(validate)):
         if settings.refresh_freq > 0 and job.step % settings.refresh_freq == 0:
             teacher.copy_from(actor)
-            if is_exact:
+            if full_vocab:
                 actor.distill_from(teacher, settings.beta)
         if reference:
             batch["ref_log_probs"] = reference.log_probs(batch)
-        rewarded = batch.spread(estimate(batch)) if settings.reward_coef else torch.zeros_like(batch.mask).float()
-        batch["advantages"] = settings.reward_coef * rewarded
-        if is_exact:
-            job.log({"train/divergence": actor.update(batch, loss, hidden).get("divergence")})
+        if settings.reward_coef:
+            batch["advantages"] = settings.reward_coef * batch.spread(compute_advantages(batch))
         else:
-            job.log({"train/divergence": kl(batch)})
+            batch["advantages"] = torch.zeros_like(batch.mask).float()
+
+        if full_vocab:
+            metrics = actor.update(batch, loss, prepare_teacher_hidden)
+            job.log({"train/divergence": metrics.get("divergence")})
+        else:
+            job.log({"train/divergence": score_with_teacher(batch)})
             batch["advantages"] = batch["advantages"] - settings.teacher_coef * estimate_reverse_kl(batch)
             actor.update(batch, loss)

@@ -5,13 +5,17 @@ from verl_like.job import Job
 
 
 def ppo(job: Job) -> None:
+    """Sample scored responses, estimate their advantages, and update the actor, with a critic if GAE needs one."""
     config, algorithm = job.config, job.config.algorithm
-    estimate, loss = advantage_estimator(config), actor_loss(config)
+    compute_advantages = advantage_estimator(config)
+    loss = actor_loss(config)
+    # `keep` saves an adaptive KL coefficient with each checkpoint.
     kl_penalty = job.keep("kl_penalty", KLPenalty(algorithm.kl_penalty, algorithm.kl_ctrl))
 
     actor = job.actor()
     critic = job.critic() if algorithm.adv_estimator == "gae" else None
     reference = job.reference() if config.actor.use_kl_loss or algorithm.use_kl_in_reward else None
+    # ReMax's baseline is the score of one more, greedy response.
     samples = job.rollout(actor).sample(greedy=algorithm.adv_estimator == "remax")
 
     for batch in job.steps(samples):
@@ -23,8 +27,8 @@ def ppo(job: Job) -> None:
             job.log(kl_metrics)
         if critic:
             batch["values"] = critic.values(batch)
-            batch["returns"] = value_targets(batch, algorithm.gamma, algorithm.lam)
+            batch["returns"] = value_targets(batch, gamma=algorithm.gamma, lam=algorithm.lam)
             critic.update(batch, value_loss(config))
-        batch["advantages"] = estimate(batch)
+        batch["advantages"] = compute_advantages(batch)
         if job.step >= config.trainer.critic_warmup:
             actor.update(batch, loss)

@@ -1,14 +1,20 @@
-"""PRIME: a second language model, trained on outcomes alone, whose log-ratio to the reference rewards each token."""
+"""PRIME: process reinforcement through implicit rewards (arXiv:2502.01456)."""
 
 from verl_like.algorithms import ImplicitReward, actor_loss, prime_advantages
 from verl_like.job import Job
 
 
 def prime(job: Job) -> None:
-    settings, loss = job.config.algorithm.prime, actor_loss(job.config)
+    """Train the actor on outcome rewards, and on the token-level rewards of an implicit process reward model.
+
+    That is a second language model, trained online on outcomes alone. Its log-ratio to the reference is the reward.
+    """
+    settings = job.config.algorithm.prime
+    loss = actor_loss(job.config)
     actor, reference = job.actor(), job.reference()
     reward_model = job.model("reward_model", settings.model.path, train=settings)
 
+    # Keep the prompts that are neither too easy nor too hard.
     low, high = settings.accuracy_lower_bound, settings.accuracy_upper_bound
     samples = job.rollout(actor).sample()
     samples = samples.filter(
