@@ -82,9 +82,10 @@ def check_trusted(config: Config, run: Path) -> None:
         is_harmless = not value or value == ["calculator"] or (name == _REWARD_FILE_KEY and _is_own_reward(config, run))
         is_unsafe_key = any(fnmatchcase(name, pattern) for pattern in _UNSAFE_KEY_PATTERNS)
         if is_unsafe_key and not is_harmless and source_of(config, name) == "file":
+            file = run / CONFIG
             raise ConfigError(
-                f"{run / CONFIG} sets {name}, and nothing shows that you trained this run here. It could run code, "
-                f"or send a key to a server. If you trust it, add --config-name {run / CONFIG}."
+                f"{file} sets {name}, and nothing shows that you trained this run here. It could run code, "
+                f"or send a key to a server. If you trust it, add --config-name {file}."
             )
 
 
