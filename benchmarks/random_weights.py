@@ -24,7 +24,7 @@ import workloads
 from safetensors.torch import load_file
 
 from verl_like import load_config
-from verl_like.cli.bench import table, timed_steps
+from verl_like.cli.bench import format_timing_table, run_timed_steps
 from verl_like.models.loading import ModelSource
 from verl_like.platforms import get_platform
 from verl_like.preflight.random_model import save_random_model
@@ -155,7 +155,7 @@ class Benchmark:
         (data := self._scratch / f"{settings['algorithm']}.json").write_text(json.dumps(rows))
         settings |= {"model.path": self._model, "data.train_files": data, "trainer.launcher": "local"}
         config = load_config([*(f"{key}={value}" for key, value in settings.items()), *self._overrides])
-        print(table(steps := timed_steps(config, self._sizes.steps)), end="\n\n")
+        print(format_timing_table(steps := run_timed_steps(config, self._sizes.steps)), end="\n\n")
         return steps
 
     def _grpo_result(self, seconds: list[float]) -> str:

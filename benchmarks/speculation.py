@@ -10,7 +10,7 @@ from typing import Any
 from step_time import processor
 from workloads import MODEL, WORKLOADS, prompts
 
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
 from verl_like.platforms import get_platform

@@ -15,7 +15,7 @@ import torch
 from step_time import processor
 
 from verl_like.cluster import Pool
-from verl_like.config.schema import FrozenConfig, OptimConfig, RolloutConfig
+from verl_like.config.schema import FrozenRoleConfig, OptimConfig, RolloutConfig
 from verl_like.fleet import ReplicaFleet
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
@@ -84,9 +84,9 @@ def measure(engine: str, options: argparse.Namespace) -> str:
                 "lm",
                 OptimConfig(),
                 options.dtype,
-                parallel=ParallelDims.from_config("actor", FrozenConfig(), options.workers),
+                parallel=ParallelDims.from_config("actor", FrozenRoleConfig(), options.workers),
             ),
-            config=FrozenConfig(),
+            config=FrozenRoleConfig(),
             total_steps=1,
             metrics=metrics,
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
-from verl_like.config.keys import KeySpec, format_value, leaves
+from verl_like.config.keys import KeySpec, format_value, iter_keys
 from verl_like.output import always_replace, write_text
 
 PAGE = Path(__file__).parents[1] / "docs/keys.md"
@@ -29,14 +29,14 @@ def format_row(name: str, default: Any, spec: KeySpec) -> str:
     return f"| `{name}` | `{shown}` | {spec.help} | {', '.join(values)} |"
 
 
-def page() -> str:
+def render_page() -> str:
     """Return the whole page, with one table for each top-level section."""
     lines = [HEADER]
-    for section, keys in groupby(leaves(Config()), lambda key: key[0].partition(".")[0]):
+    for section, keys in groupby(iter_keys(Config()), lambda key: key[0].partition(".")[0]):
         lines += [f"## {section}\n", "| Key | Default | Meaning | Values |", "|---|---|---|---|"]
         lines += [*(format_row(*key) for key in keys), ""]
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    write_text(PAGE, page(), always_replace)
+    write_text(PAGE, render_page(), always_replace)

@@ -22,7 +22,7 @@ def as_code(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def page() -> str:
+def render_page() -> str:
     """Return the page: its prose up to the marker as it is, then the generated tables."""
     renamed = [(as_code([old]), as_code([new])) for old, new in keys.RENAMED.items()]
     for new in dict.fromkeys(keys.RENAMED_IN_ROLE.values()):
@@ -52,4 +52,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    write_text(PAGE, page(), always_replace)
+    write_text(PAGE, render_page(), always_replace)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import agents
 from tests.support.scripted import AGENTS, CHATML, call, play, replies, said, tools
-from tests.support.servers import serving
+from tests.support.servers import json_server
 from tests.support.tool_files import KEY, tool_file
 from verl_like import ConfigError
 from verl_like.agents.tools.calculator import calculator
@@ -204,7 +204,7 @@ def test_python_in_a_sandbox_speaks_sandbox_fusions_protocol(tmp_path):
         status = "TimeLimitExceeded" if "while" in request.body["code"] else "Finished"
         return 200, {}, {"status": "Success", "run_result": {"status": status, "stdout": "42\n", "stderr": None}}
 
-    with serving(answer) as server:
+    with json_server(answer) as server:
         config = {"sandbox_fusion_url": f"{server.url}/run_code", "default_timeout": 7, "num_workers": 3}
         entry = {"class_name": "verl.tools.sandbox_fusion_tools.SandboxFusionTool", "config": config}
         script = [call("python", code="print(42)"), call("python", code="while 1: pass"), "done"]

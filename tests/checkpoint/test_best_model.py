@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.faults import refusal
 from tests.support.runs import WORDS, Run, write_lines
-from tests.support.saved_runs import grpo_with, kept, same_weights
+from tests.support.saved_runs import grpo_with, same_weights, saved_steps
 from verl_like import UserError, load_config, output, train
 from verl_like.checkpoint import manager
 from verl_like.cli import main
@@ -54,7 +54,7 @@ def test_the_best_model_is_kept_with_no_save_and_the_last_lines_name_it(run, tmp
     assert f"0.680 at step 2, in {run.directory / 'best_model'}" in best
     assert f"0.115 at step 8, in {run.directory / 'final_model'}" in last
     shorter = Run(tmp_path / "shorter", run.model).train(steps(2))
-    assert kept(run) == [8] and same_weights(run.directory / "best_model", shorter.directory / "final_model")
+    assert saved_steps(run) == [8] and same_weights(run.directory / "best_model", shorter.directory / "final_model")
     card = (run.directory / "best_model/README.md").read_text()
     assert "for 2 steps" in card and "0.68" in card and (run.directory / "best_model/tokenizer.json").exists()
 
@@ -125,8 +125,8 @@ def test_timed_saves_keep_the_last_two_the_best_and_the_one_saved_at_a_stop(run,
     settings = [*script_validation_scores(run, 0.1, 0.2, 0.3, 0.4, 0.9, *[0.5] * 6), "trainer.test_freq=1", steps(9)]
     with pytest.raises(ZeroDivisionError):
         run.train(*settings, dataflow=grpo_with({3: lambda: 1 / 0}))
-    assert kept(run) == [1, 2]
-    assert kept(run.train(*settings)) == [2, 4, 8, 9]
+    assert saved_steps(run) == [1, 2]
+    assert saved_steps(run.train(*settings)) == [2, 4, 8, 9]
     run_check(run.overrides(f"data.val_files={run.directory / 'data.jsonl'}", steps(50)))
     assert "for the 4 that exist at once" in capsys.readouterr().out
 
@@ -135,12 +135,12 @@ def test_an_earlier_releases_checkpoint_is_never_pruned_as_a_timed_save(format_1
     monkeypatch.chdir(format_1)
     monkeypatch.setattr(manager, "_SECONDS_BETWEEN_SAVES", 0)
     train(load_config(["trainer.save_freq=null", steps(6)], "ppo/config.yaml"))
-    assert kept(Run(format_1 / "ppo", "")) == [2, 5, 6]
+    assert saved_steps(Run(format_1 / "ppo", "")) == [2, 5, 6]
 
 
 def test_the_larger_of_the_actors_and_critics_retention_limits_applies(run):
     limits = ["trainer.max_actor_ckpt_to_keep=1", "trainer.max_critic_ckpt_to_keep=2"]
-    assert kept(run.train("algorithm=ppo", "trainer.save_freq=1", steps(3), *limits)) == [2, 3]
+    assert saved_steps(run.train("algorithm=ppo", "trainer.save_freq=1", steps(3), *limits)) == [2, 3]
 
 
 def test_val_only_never_scores_one_model_in_the_name_of_another(run, model_path, capsys):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.matrices import more
 from tests.support.runs import WORDS, row, write_lines
-from tests.support.saved_runs import grpo_with, kept
+from tests.support.saved_runs import grpo_with, saved_steps
 from verl_like import UserError
 from verl_like.checkpoint import manifest
 from verl_like.training import checkpoint_writer
@@ -23,9 +23,9 @@ def test_the_last_every_kth_and_the_best_are_kept(run):
     ]
     run.train(*settings, "trainer.total_training_steps=10", f"data.val_files={run.directory}/data.jsonl")
     best = max(range(1, 11), key=lambda step: (run.metrics[step]["val-core/letters/acc/mean@1"], step))
-    assert kept(run) == sorted({4, 8, 9, 10, best})
+    assert saved_steps(run) == sorted({4, 8, 9, 10, best})
     run.train(*settings, "trainer.total_training_steps=11", "trainer.keep_best=false")
-    assert kept(run) == [4, 8, 10, 11]
+    assert saved_steps(run) == [4, 8, 10, 11]
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
@@ -74,7 +74,7 @@ def test_with_no_intact_checkpoint_a_run_does_not_start_over_unasked(run):
 def test_a_large_checkpoint_is_checked_at_its_ends_and_between(tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "_MAX_MANIFEST_BYTES", 3 * 2**20)
     (tmp_path / "file").write_bytes(bytes(9 * 2**20))
-    files = manifest.manifest(tmp_path)
+    files = manifest.build_manifest(tmp_path)
     for place in (0, 4 * 2**20, 9 * 2**20 - 1):
         (tmp_path / "file").write_bytes(bytes(place) + b"x" + bytes(9 * 2**20 - 1 - place))
         assert manifest.find_corrupt_file(tmp_path, files) == "file has changed"

@@ -13,7 +13,7 @@ import yaml
 from tests.support import oracle
 from tests.support.faults import files_with, refusal
 from tests.support.runs import WORDS, Run, read_lines, row, write_lines
-from tests.support.saved_runs import grpo_with, history, kept
+from tests.support.saved_runs import grpo_with, read_history, saved_steps
 from verl_like import UserError, load_config, train
 from verl_like.cli.commands import run_doctor, run_export, run_generate, run_report
 
@@ -70,8 +70,8 @@ def test_a_command_that_trains_nothing_changes_no_record_and_keeps_an_edit(finis
 
     finished.train("trainer.total_training_steps=3", "actor.optim.lr=0.5")
     assert "`0.01, then 0.5 from step 3`" in card.read_text() and files_with(finished.directory, b"My notes.")
-    rates = [(each["first_step"], each["settings"]["actor.optim.lr"]) for each in history(finished)["periods"]]
-    assert rates == [(1, 0.01), (3, 0.5)] and "rollout.n" not in history(finished)["periods"][1]["settings"]
+    rates = [(each["first_step"], each["settings"]["actor.optim.lr"]) for each in read_history(finished)["periods"]]
+    assert rates == [(1, 0.01), (3, 0.5)] and "rollout.n" not in read_history(finished)["periods"][1]["settings"]
     assert yaml.safe_load((finished.directory / "config.yaml").read_text())["actor"]["optim"]["lr"] == 0.5
 
 
@@ -103,7 +103,7 @@ def test_a_change_to_any_part_of_the_rows_is_refused_unless_asked_for(run, tmp_p
     with pytest.raises(UserError, match=r"changes with the rows of data\.train_files.*resume_mode=resume_path"):
         run.train(other, "trainer.total_training_steps=2")
     asked = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={run.directory}/global_step_1"]
-    assert "rows" in history(run.train(other, *asked, "trainer.total_training_steps=2"))["periods"][1]["inputs"]
+    assert "rows" in read_history(run.train(other, *asked, "trainer.total_training_steps=2"))["periods"][1]["inputs"]
 
 
 def test_the_same_rows_in_another_format_resume(finished, tmp_path):
@@ -143,7 +143,7 @@ def test_a_checkpoint_that_is_linked_or_read_only_is_named_and_left(finished, tm
         run_export([f"export.checkpoint={finished.directory}/global_step_2", f"export.output={tmp_path}/out"])
     finally:
         subprocess.run(["chmod", "-R", "u+w", finished.directory], check=True)
-    assert kept(finished) == [1, 2, 4] and finished.metrics[4]["recovery/failed_saves"] == 0
+    assert saved_steps(finished) == [1, 2, 4] and finished.metrics[4]["recovery/failed_saves"] == 0
     assert caplog.text.count("global_step_1 is not pruned: it is a symbolic link") == 1
     assert caplog.text.count("global_step_2 is not pruned: it is read-only") == 1
     assert (tmp_path / "out/README.md").stat().st_mode & 0o200 and oracle.load(tmp_path / "out")
@@ -151,7 +151,7 @@ def test_a_checkpoint_that_is_linked_or_read_only_is_named_and_left(finished, tm
 
 def test_pruning_keeps_a_users_file_in_a_checkpoint(finished):
     (finished.role(1) / "notes.txt").write_text("my own notes")
-    assert kept(finished.train(*KEEP_ONE, "trainer.total_training_steps=3")) == [3]
+    assert saved_steps(finished.train(*KEEP_ONE, "trainer.total_training_steps=3")) == [3]
     assert files_with(finished.directory, b"my own notes")
 
 
@@ -171,7 +171,7 @@ def test_the_same_command_resumes_though_the_checkpoint_that_it_names_is_pruned(
         f"trainer.resume_from_path={finished.directory}/global_step_2",
     ]
     finished.train(*named, "trainer.total_training_steps=3").train(*named, "trainer.total_training_steps=4")
-    assert kept(finished) == [4] and list(finished.metrics) == [1, 2, 3, 4]
+    assert saved_steps(finished) == [4] and list(finished.metrics) == [1, 2, 3, 4]
     with pytest.raises(UserError, match="global_step_9 does not exist"):
         finished.train(*named[:-1], f"trainer.resume_from_path={finished.directory}/global_step_9")
 
@@ -240,4 +240,4 @@ def test_a_run_follows_its_directory_when_that_is_renamed(run, tmp_path):
     settings = ["trainer.total_training_steps=3", "trainer.rollout_data_dir=null"]
     run.train(*settings, dataflow=grpo_with({2: lambda: run.directory.rename(tmp_path / "renamed")}))
     renamed = replace(run, directory=tmp_path / "renamed")
-    assert kept(renamed) == [3] and list(renamed.metrics) == [1, 2, 3] and not run.directory.exists()
+    assert saved_steps(renamed) == [3] and list(renamed.metrics) == [1, 2, 3] and not run.directory.exists()

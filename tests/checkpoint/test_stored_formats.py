@@ -1,19 +1,17 @@
 """Checkpoints of earlier formats resume and export in this release."""
 
 import json
-import math
 import zlib
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support import oracle
 from tests.support.runs import read_lines
 from verl_like import load_config, train
 from verl_like.cli.commands import run_export
+from verl_like.dataflows.ppo import ppo
 
 
 @pytest.mark.parametrize("name", ["fsdp", "megatron", "lora", "ppo"])
@@ -70,14 +68,13 @@ def test_a_large_dataset_of_format_1_resumes_without_its_long_rows(format_1, mon
     assert json.loads(Path("many/global_step_3/job.json").read_text())["streams"]["actor"]["position"] == 8
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data())
-def test_megatrons_flat_range_is_a_few_boxes(shape, data):
-    pytest.importorskip("megatron.core")
-    from verl_like.training.megatron.optimizer_state import split_flat_range
+def test_every_stream_of_format_1_goes_on_from_the_runs_one_position(format_1, monkeypatch):
+    def with_an_unused_stream(job):
+        job.rollout(job.model("other"))
+        ppo(job)
 
-    start, stop = sorted(data.draw(st.integers(0, math.prod(shape))) for _ in range(2))
-    whole, found = torch.arange(math.prod(shape)).view(shape), list(split_flat_range(shape, start, stop))
-    pieces = [whole[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))] for box in found]
-    assert [tuple(piece.shape) for piece in pieces] == [size for _, size in found] and len(found) < 2 * len(shape)
-    assert [entry for piece in pieces for entry in piece.flatten().tolist()] == list(range(start, stop))
+    monkeypatch.chdir(format_1)
+    train(load_config([], "ppo/config.yaml"), with_an_unused_stream)
+    ended, then = (oracle.load(path).state_dict() for path in ("ppo/final_model", "ppo_at_step_3"))
+    torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
+    assert json.loads(Path("ppo/global_step_3/job.json").read_text())["streams"].keys() == {"actor", "other"}

@@ -147,10 +147,10 @@ def test_a_rank_that_raises_is_late_or_dies_is_named():
         group = WorkerGroup(pool, "probe", Probe, 0)
         with pytest.raises(WorkerError, match=r"(?s)Rank 1: .*ZeroDivisionError"):
             group.misbehave("raise")
-        pool.timeout = 1
+        pool.set_call_timeout(1)
         with pytest.raises(WorkerError, match=r"probe\.misbehave: no answer from rank 1 within 1 s"):
             group.misbehave("sleep")
-        pool.timeout = 60
+        pool.set_call_timeout(60)
         with pytest.raises(WorkerError, match="rank 1 is gone"):
             group.misbehave("die")
 

@@ -10,7 +10,7 @@ import pytest
 from tests.support.reference import VERL_KEYS
 from verl_like import Config, ConfigError, load_config
 from verl_like.cli import main
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.presets import PRESETS
 from verl_like.config.verl_keys import RENAMED, native_name
 
@@ -61,7 +61,7 @@ def test_a_choice_may_be_in_any_letter_case():
 
 
 def test_every_rename_leads_to_a_key():
-    names = [name for name, _, _ in leaves(Config())] + [
+    names = [name for name, _, _ in iter_keys(Config())] + [
         "reward.reward_manager.name",
         "reward.reward_model.enable",
         "reward.reward_kwargs.max_resp_len",
@@ -71,7 +71,7 @@ def test_every_rename_leads_to_a_key():
 
 def test_defaults_that_change_the_mathematics_are_verls():
     config, checked = load_config([]), 0
-    ours = {name for name, _, _ in leaves(config)}
+    ours = {name for name, _, _ in iter_keys(config)}
     speed_or_place = r"path|files|token_len|checkpointing|trainer\.(logger|n_gpus|save|total_ep|device|default)|nccl"
     speed_or_place += "|test_freq|tensor_model|expert_tensor|megabytes|workers|name$"
     for line in VERL_KEYS.read_text().splitlines()[1:]:
@@ -154,4 +154,4 @@ def test_help_lists_every_key(capsys):
     with pytest.raises(SystemExit):
         main(arguments=["--help"])
     text = capsys.readouterr().out
-    assert all(f"  {name}=" in text for name, _, _ in leaves(Config()))
+    assert all(f"  {name}=" in text for name, _, _ in iter_keys(Config()))

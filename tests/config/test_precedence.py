@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from tests.support.runs import REWARDS, Run
 from verl_like import Config, ConfigError, UserError, load_config, train
 from verl_like.cli.commands import show_config
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.presets import PRESETS
 
-KEYS = {name: (default, spec) for name, default, spec in leaves(Config())}
+KEYS = {name: (default, spec) for name, default, spec in iter_keys(Config())}
 
 
 def printed(*arguments):

@@ -13,7 +13,7 @@ import pytest
 from tests.support.runs import ROOT
 from verl_like import Config, load_config
 from verl_like.config.checks import check_consistency, check_values
-from verl_like.config.keys import key, leaves
+from verl_like.config.keys import iter_keys, key
 from verl_like.config.schema import DataConfig
 
 # The keys that have an effect, though no code outside config/ reads them as an attribute of a known type.
@@ -38,7 +38,7 @@ def reads():
 def unread_keys(config, reads):
     """The keys that are read neither through their own section's class nor through one of its bases."""
     unread = []
-    for name, _, _ in leaves(config):
+    for name, _, _ in iter_keys(config):
         section, _, leaf = name.rpartition(".")
         owners = type(attrgetter(section)(config)).__mro__
         is_read = any((owner.__name__, leaf) in reads for owner in owners)
@@ -65,7 +65,7 @@ def test_an_unread_key_is_found_though_other_sections_read_keys_of_its_name(read
 
 
 def test_every_key_has_help_that_fits_a_table_cell():
-    for name, _, spec in leaves(Config()):
+    for name, _, spec in iter_keys(Config()):
         assert spec.help.endswith(".") and " " in spec.help and "|" not in spec.help, name
 
 

@@ -12,7 +12,7 @@ import torch
 from tests.support.faults import refusal
 from tests.support.runs import Run, write_lines
 from verl_like import UserError
-from verl_like.checkpoint.manifest import manifest
+from verl_like.checkpoint.manifest import build_manifest
 from verl_like.cli.commands import run_eval, run_generate
 
 
@@ -105,7 +105,7 @@ def test_a_checkpoints_pickles_run_no_code(run, tmp_path, place):
     record = json.loads((file := state.parents[1] / "job.json").read_text())
     file.unlink()
     del record["checksum"]
-    record["files"] = manifest(file.parent)
+    record["files"] = build_manifest(file.parent)
     file.write_text(json.dumps({**record, "checksum": zlib.crc32(json.dumps(record).encode())}))
     resuming = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={file.parent}"]
     with pytest.raises(UserError, match="distributed checkpoint"):

@@ -5,7 +5,7 @@ import torch
 
 from tests.support import formulas, oracle, tiny
 from tests.support.runs import KEEP_GRADIENT, WORDS, write_lines
-from tests.support.servers import serving
+from tests.support.servers import json_server
 from verl_like import UserError
 from verl_like.roles import Model
 
@@ -109,7 +109,7 @@ def remote_teacher(server):
 
 
 def test_a_remote_teacher_gives_the_same_log_probs(run, model_path):
-    with serving(build_echo_handler(teacher := model_path("llama", seed=1))) as server:
+    with json_server(build_echo_handler(teacher := model_path("llama", seed=1))) as server:
         train_distillation(run, "distill", *remote_teacher(server))
     for sample, expected in zip(
         samples := run.samples(1), formulas.log_probs(oracle.load(teacher), samples), strict=True
@@ -129,7 +129,7 @@ def test_an_unusable_teacher_is_refused_before_any_model_loads(run, model_path, 
         (lambda _: (200, {}, {"choices": [{"text": "a"}]}), "must support echo"),
         (lambda _: (404, {}, "no such model"), "did not answer.*404"),
     ):
-        with serving(answer) as server, pytest.raises(UserError, match=message):
+        with json_server(answer) as server, pytest.raises(UserError, match=message):
             train_distillation(run, "distill", *remote_teacher(server))
     for more, message in (
         ([], "needs teacher.path"),

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.runs import read_lines
-from tests.support.saved_runs import kept
+from tests.support.saved_runs import saved_steps
 from tests.support.stopping import last_end, service, terminate
 
 pytestmark = pytest.mark.cluster
@@ -161,6 +161,6 @@ def test_a_run_that_meets_fault_after_fault_loses_no_step(run, tmp_path, algorit
     unbroken = replace(run, directory=run.directory / "unbroken").train(*settings)
 
     ends = [(side.directory / "final_model/model.safetensors").read_bytes() for side in (run, unbroken)]
-    assert ends[0] == ends[1] and kept(run) == [steps] and not list(run.directory.glob("previous_*"))
+    assert ends[0] == ends[1] and saved_steps(run) == [steps] and not list(run.directory.glob("previous_*"))
     assert [line["step"] for line in read_lines(run.directory / "metrics.jsonl")] == list(range(1, steps + 1))
     assert all(run.samples(step) == unbroken.samples(step) for step in range(1, steps + 1))

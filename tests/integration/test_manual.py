@@ -34,7 +34,7 @@ def test_it_builds_and_every_link_and_anchor_leads_somewhere(tmp_path):
 @pytest.mark.parametrize("script", ["write_keys.py", "write_migrating.py"])
 def test_a_generated_page_is_up_to_date(script):
     names = runpy.run_path(str(ROOT / "scripts" / script))
-    assert names["page"]() == names["PAGE"].read_text(), f"Run scripts/{script}"
+    assert names["render_page"]() == names["PAGE"].read_text(), f"Run scripts/{script}"
 
 
 @pytest.mark.parametrize(("name", "arguments"), COMMANDS)

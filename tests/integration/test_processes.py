@@ -172,9 +172,7 @@ def test_a_run_and_a_replica_span_two_nodes_of_a_cluster_that_is_left_running(
             while driver.poll() is None:
                 with suppress(psutil.Error):
                     names |= {member.name() for member in members()}
-                    used |= {
-                        node for node in nodes if any("_RemoteHost" in " ".join(each.cmdline()) for each in node())
-                    }
+                    used |= {node for node in nodes if any("_RankActor" in " ".join(each.cmdline()) for each in node())}
                 time.sleep(0.5)
         assert driver.returncode == 0 and used == set(nodes) and "raylet" not in names
         assert all("raylet" in {member.name() for member in node()} for node in nodes)

@@ -10,7 +10,7 @@ from functools import cached_property
 import verl_like
 from tests.support.runs import ROOT
 from verl_like import algorithms, rewards
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 
 
 def arguments(function):
@@ -57,7 +57,7 @@ def surface():
                 yield f"verl_like.{kind.__name__}.{member}"
             elif member in used and inspect.isroutine(method) and not member.startswith("_"):
                 yield f"verl_like.{kind.__name__}.{member}{arguments(getattr(kind, member))}"
-    yield from (f"key {name}" for name, _, _ in leaves(verl_like.Config()) if name in code)
+    yield from (f"key {name}" for name, _, _ in iter_keys(verl_like.Config()) if name in code)
 
 
 def test_the_public_names_and_their_arguments_are_those_on_record():

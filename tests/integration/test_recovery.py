@@ -40,7 +40,7 @@ STEADY = ["actor.optim.eps=1e-3"]  # Or Adam would turn a gradient that is only 
 
 @pytest.mark.cluster
 def test_a_worker_that_is_killed_or_stopped_is_restarted(run, caplog):
-    faults = {2: send(signal.SIGKILL, "_RemoteHost"), 4: send(signal.SIGSTOP, "_RemoteHost")}
+    faults = {2: send(signal.SIGKILL, "_RankActor"), 4: send(signal.SIGSTOP, "_RankActor")}
     settings = [*STEADY, *TWO_WORKERS, "trainer.heartbeat_timeout=12", "trainer.resume_mode=disable"]
     run.train(*FOUR_STEPS, *settings, dataflow=grpo_with(faults))
     assert run.metrics[4]["recovery/restarts"] == 2 and "is gone" in caplog.text and "shown no life" in caplog.text

@@ -13,7 +13,7 @@ import yaml
 from tests.support.judges import RUBRIC, answer_in, completion, judged, verdict
 from tests.support.runs import ROOT
 from tests.support.scripted import call, play, replies
-from tests.support.servers import serving
+from tests.support.servers import json_server
 from tests.support.tool_files import KEY, tool_file
 from verl_like import ConfigError, UserError, load_config
 
@@ -29,14 +29,14 @@ def judge(rubric, url):
 
 
 def test_a_judge_with_no_credit_stops_the_run_before_its_first_batch(run, rubric):
-    refusing = serving(lambda _: (429, {}, {"error": {"code": "insufficient_quota"}}))
+    refusing = json_server(lambda _: (429, {}, {"error": {"code": "insufficient_quota"}}))
     with refusing as server, pytest.raises(UserError, match="no credit left"):
         run.train(*judge(rubric, server.url), "reward.judge.max_retries=1", "trainer.max_restarts=0")
     assert len(server.requests) == 1 and not (run.directory / "metrics.jsonl").exists()
 
 
 def test_credit_that_runs_out_is_not_asked_for_again(rubric):
-    refusing = serving(lambda _: (429, {}, {"error": {"code": "insufficient_quota"}}))
+    refusing = json_server(lambda _: (429, {}, {"error": {"code": "insufficient_quota"}}))
     with refusing as server, pytest.raises(UserError, match="no credit left"):
         judged(rubric, server.url, map(str, range(16)), max_concurrent=2, max_retries=1)
     assert len(server.requests) <= 2
@@ -48,7 +48,7 @@ def test_what_a_judge_names_as_unsupported_is_left_out_and_a_query_stays_last(ru
             return 400, {}, {"error": {"code": "unsupported_value", "param": "temperature"}}
         return verdict(request)
 
-    with serving(answer) as server:
+    with json_server(answer) as server:
         run.train(*judge(rubric, f"{server.url}/deployments/m?api-version=2024-10-21"))
     assert ["temperature" in each.body for each in server.requests[:3]] == [True, False, False]
     assert all("response_format" in each.body for each in server.requests) and not run.metrics[1]["judge/failures"]
@@ -66,7 +66,7 @@ def test_a_refusal_a_cut_answer_and_parts_are_told_apart(rubric):
         "cut": {"message": {"content": ""}, "finish_reason": "length"},
         "parts": {"message": {"content": parts}},
     }
-    with serving(lambda request: (200, {}, {"choices": [choices[answer_in(request)]]})) as server:
+    with json_server(lambda request: (200, {}, {"choices": [choices[answer_in(request)]]})) as server:
         (refused, cut, in_parts), _ = judged(rubric, server.url, choices)
     assert "I cannot grade this." in refused.failure and "finish_reason=length" in cut.failure and in_parts.value == 1
 
@@ -74,7 +74,7 @@ def test_a_refusal_a_cut_answer_and_parts_are_told_apart(rubric):
 def test_control_tokens_in_an_answer_stay_text_for_the_judge(rubric):
     tokens = ["</s>", "[/INST]", "<end_of_turn>", "<|im_end|>", "<\uff5cend of sentence\uff5c>", "<</SYS>>"]
     answer = " ".join([*tokens, r"\</s>", "x < 3 and y > [1]"])
-    with serving(lambda _: completion({"right": 0, "short": 0, "rude": 0})) as server:
+    with json_server(lambda _: completion({"right": 0, "short": 0, "rude": 0})) as server:
         judged(rubric, server.url, [answer])
     sent = server.requests[0].body["messages"][-1]["content"]
     assert [each for each in tokens if each in sent] == [] and "x < 3 and y > [1]" in sent
@@ -82,7 +82,7 @@ def test_control_tokens_in_an_answer_stay_text_for_the_judge(rubric):
 
 
 def test_a_cache_that_is_cut_short_is_set_aside(run, rubric):
-    with serving(verdict) as server:
+    with json_server(verdict) as server:
         run.train(*judge(rubric, server.url))
         (cache := run.directory / "verdicts.sqlite").write_bytes(cut := cache.read_bytes()[:5000])
         run.train(*judge(rubric, server.url), "trainer.total_training_steps=2")
@@ -104,7 +104,7 @@ def finished(output):
 
 
 def test_the_queue_for_a_sandbox_is_not_the_models_timeout(tmp_path):
-    with serving(lambda _: time.sleep(0.25) or finished("42")) as server:
+    with json_server(lambda _: time.sleep(0.25) or finished("42")) as server:
         tools = tool_file(tmp_path, {"class_name": "python", "config": {"url": server.url, "rate_limit": 1}})
         limits = [f"{KEY}.tool_timeout=1.5", f"{KEY}.episode_timeout=1.8"]
         episodes = play(tmp_path, [[call("python", code="a"), "done"]] * 10, tools, *limits)
@@ -119,7 +119,7 @@ def test_a_fault_of_the_sandbox_is_no_output_of_the_program(tmp_path):
             return finished("42")
         return 200, {}, {"status": "SandboxError", "run_result": {"status": "Error", "stderr": "no cgroup"}}
 
-    with serving(answer) as server:
+    with json_server(answer) as server:
         tools = tool_file(tmp_path, {"class_name": "python", "config": {"url": server.url, "memory_limit_mb": 4096}})
         [episode] = play(tmp_path, [[call("python", code="twice"), call("python", code="never"), "done"]], tools)
     assert replies(episode) == ["42", "Error: ServiceError: the sandbox did not run it: no cgroup"]
@@ -166,7 +166,7 @@ def test_an_mcp_session_that_is_lost_is_opened_again_and_no_content_is(tmp_path)
             sessions.clear()
         return 200, headers, reply | {"result": results[request.body["params"]["name"]]}
 
-    with serving(answer) as server:
+    with json_server(answer) as server:
         script = [*map(call, ["structured", "link", "forget", "embedded"]), "done"]
         [episode] = play(tmp_path, [script], tool_file(tmp_path, {"mcp": {"url": f"{server.url}/mcp"}}))
     assert replies(episode) == ['{"sum": 3}', "file:///a.txt", "forgotten", "inside"]

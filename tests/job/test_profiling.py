@@ -50,4 +50,4 @@ def test_the_floor_counts_each_product_and_each_prompt_once(run, monkeypatch, pl
     tokens = sum(len(s["response_ids"]) for s in samples) + sum(map(len, {tuple(s["prompt_ids"]) for s in samples}))
     # One pass to sample, one for the reference, and three to train.
     assert run.metrics[1]["perf/floor_s"] == pytest.approx(5 * 2 * weights * tokens / 1e6, rel=0.02)
-    assert "floor" in bench.table(read_lines(run.directory / "metrics.jsonl"))
+    assert "floor" in bench.format_timing_table(read_lines(run.directory / "metrics.jsonl"))

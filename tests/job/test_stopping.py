@@ -13,7 +13,7 @@ from tests.support import oracle
 from tests.support.faults import file_size_limit
 from tests.support.matrices import more
 from tests.support.runs import read_lines
-from tests.support.saved_runs import FOUR_STEPS, assert_ends_as_unbroken, grpo_with, kept
+from tests.support.saved_runs import FOUR_STEPS, assert_ends_as_unbroken, grpo_with, saved_steps
 from tests.support.stopping import last_end, service, terminate
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy, group_normalized
@@ -32,7 +32,9 @@ def test_a_reward_service_that_fails_leaves_the_last_whole_step(run, tmp_path, m
     validation = [f"data.val_files={run.directory}/data.jsonl", "trainer.test_freq=2", "trainer.val_before_train=false"]
     with pytest.raises(UserError, match="the grader is down"):
         run.train(*UNSAVED, *settings, *validation * (moment == "validation"), dataflow=grpo_with({2: outage.touch}))
-    assert kept(run) == [2] and last_end(run)[:3] == ("failed", 2, 2) and "the grader is down" in last_end(run)[3]
+    assert (
+        saved_steps(run) == [2] and last_end(run)[:3] == ("failed", 2, 2) and "the grader is down" in last_end(run)[3]
+    )
     outage.unlink()
     assert_ends_as_unbroken(run.train(*FOUR_STEPS, *settings, dataflow=grpo_with({})))
     assert last_end(run) == ("finished", 4, 4, "all steps are done")
@@ -90,7 +92,9 @@ def test_a_break_ends_the_run_as_at_its_last_step(run, how):
     short = replace(run, directory=run.directory / "short")
     short.train("trainer.total_training_steps=2", *settings, dataflow=grpo_with({}))
     torch.testing.assert_close(*(oracle.load(each.directory / "final_model").state_dict() for each in (run, short)))
-    assert [line["step"] for line in read_lines(run.directory / "metrics.jsonl")] == [0, 1, 2] and kept(run) == [2]
+    assert [line["step"] for line in read_lines(run.directory / "metrics.jsonl")] == [0, 1, 2] and saved_steps(run) == [
+        2
+    ]
     assert run.metrics[2].keys() == short.metrics[2].keys()
     assert last_end(run) == ("finished", 2, 2, "the dataflow left its loop")
 

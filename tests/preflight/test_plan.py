@@ -94,6 +94,12 @@ def test_the_printed_suggestion_is_valid_overrides_that_resolve_the_complaint(
     assert "It fits" in output and re.search(r"actor update +\d", output) and "A weight sync moves" in output
 
 
+def test_a_run_that_never_generates_is_given_no_rollout_settings(shapes, capsys):
+    cluster = ["plan.device_memory_gb=79", "trainer.n_gpus_per_node=8"]
+    show_plan([shapes["meta-llama/Llama-3.1-70B-Instruct"], "algorithm=sft", *cluster])
+    assert "rollout." not in capsys.readouterr().out.split("This fits:")[1]
+
+
 def planned(shapes, name, *settings):
     """Plan GRPO on a node of eight 80 GB GPUs. Return the plan, and its phases by name."""
     basis = [shapes[f"Qwen/{name}"], "algorithm=grpo", "plan.device_memory_gb=79.6", "trainer.n_gpus_per_node=8"]
@@ -167,7 +173,7 @@ def test_it_counts_a_sleeping_engine_its_waking_and_a_save(shapes):
     # bfloat16 weights, float32 gradients, and an eighth of 12 bytes. A save gathers one tensor at a time.
     held = (2 + 4 + 12 / 8) * plan.parameters
     assert held < phases["actor save"].memory["actor"] < 1.05 * held
-    assert plan.checkpoint_copy == pytest.approx((12 + 2 + 2) * plan.parameters)
+    assert plan.checkpoint_staging_bytes == pytest.approx((12 + 2 + 2) * plan.parameters)
 
 
 def test_it_counts_the_hosts_memory(shapes, capsys):

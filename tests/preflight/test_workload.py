@@ -3,11 +3,11 @@
 import pytest
 
 from tests.support.runs import ROOT
-from verl_like import ConfigError, load_config
+from verl_like import ConfigError, UserError, load_config
 from verl_like.cli.commands import run_check, show_plan
 from verl_like.config.algorithms import ALGORITHMS
 from verl_like.config.presets import PRESETS
-from verl_like.dataflows import DATAFLOWS, chosen_dataflow
+from verl_like.dataflows import DATAFLOWS, load_dataflow
 from verl_like.preflight.plan import make_plan
 from verl_like.preflight.workload import dry_run, find_workload
 
@@ -40,7 +40,7 @@ def test_a_record_names_the_roles_that_its_dataflow_asks_for(name):
             config = load_config([f"algorithm={name}", *options])
         except ConfigError:
             continue
-        declared, asked = find_workload(config), dry_run(config, chosen_dataflow(config))
+        declared, asked = find_workload(config), dry_run(config, load_dataflow(config))
         assert (set(declared.roles), declared.policy) == (set(asked.roles), asked.policy), options
         compared += 1
     assert compared >= 3
@@ -79,8 +79,38 @@ def test_a_trained_role_of_the_users_own_may_generate(run, tmp_path):
 
 def test_a_dataflow_that_computes_before_its_loop_is_planned_up_to_there(run, tmp_path, caplog):
     flow = write_dataflow(tmp_path, "job.actor().log_probs(None)", "job.critic()")
-    assert [role.name for role in find_workload(load_config(run.overrides(flow))).roles] == ["actor"]
+    workload = find_workload(load_config(run.overrides(flow)))
+    assert ([role.name for role in workload.roles], workload.policy.name, workload.group_size) == (
+        ["actor"],
+        "actor",
+        4,
+    )
     assert "uses the actor's log_probs before its first step" in caplog.text
+
+
+def test_a_dry_run_allows_what_a_dataflow_sets_up_before_its_loop(run, tmp_path, capsys, caplog):
+    flow = write_dataflow(
+        tmp_path,
+        "actor, update, slope = job.actor(), job.actor().update, 1 / (job.total_steps - 1)",
+        "assert actor is job.actor() and actor.version == 0 and job.tokenizer.encode('a')",
+        "print('steps', job.total_steps, job.keep('state', {}))",
+        "next(job.steps(job.rollout(actor).sample()))",
+    )
+    settings = run.overrides(flow, "trainer.total_training_steps=null", "trainer.total_epochs=2")
+    show_plan(settings)
+    run_check(settings)
+    assert "steps 6" in capsys.readouterr().out and "before its first step" not in caplog.text
+
+
+def test_a_dataflow_with_no_model_is_refused(run, tmp_path):
+    with pytest.raises(UserError, match="asks for no model"):
+        find_workload(load_config(run.overrides(write_dataflow(tmp_path, "pass"))))
+
+
+def test_a_presets_data_kind_holds_under_another_dataflow():
+    assert load_config(["algorithm=opsd", "algorithm.dataflow=distill"]).data.kind == "demonstrations"
+    with pytest.raises(ConfigError, match=r"cannot train on data\.kind=completions"):
+        load_config(["algorithm=sft", "algorithm.dataflow=ppo"])
 
 
 def test_check_finds_a_dataflow_that_asks_for_the_wrong_data(run, tmp_path, capsys):

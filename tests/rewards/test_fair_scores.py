@@ -12,7 +12,7 @@ from tests.support.episodes import STOPS, TEMPLATE
 from tests.support.judges import RUBRIC, answer_in, save_classifier, verdict
 from tests.support.runs import KEEP_GRADIENT, WORDS, row, write_lines
 from tests.support.scripted import AGENTS, call, play, tools
-from tests.support.servers import serving
+from tests.support.servers import json_server
 from verl_like import ConfigError, load_config
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
@@ -50,7 +50,7 @@ def test_a_built_in_scorer_reads_no_reply_and_a_users_function_does(agent, tmp_p
 def test_a_reply_is_no_part_of_the_judged_response_or_of_the_overlong_penalty(agent, tmp_path):
     (tmp_path / "rubric.yaml").write_text(RUBRIC)
     overlong = ["reward.overlong_buffer.enable=true", "reward.overlong_buffer.len=70", "reward.weights.judge=0"]
-    with serving(verdict) as server:
+    with json_server(verdict) as server:
         judge = [f"rubric={tmp_path / 'rubric.yaml'}", f"url={server.url}/v1", "model=m"]
         agent.train(*SAYS_THE_ANSWER, *overlong, "reward.style=judge", *(f"reward.judge.{each}" for each in judge))
     assert not any(REPLY in answer_in(request) for request in server.requests)

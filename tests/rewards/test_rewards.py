@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.runs import REWARDS
 from verl_like import ConfigError, UserError
-from verl_like.config.schema import CustomRewardConfig
+from verl_like.config.sections.rewards import CustomRewardConfig
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.rewards import compute_score

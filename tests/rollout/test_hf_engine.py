@@ -11,7 +11,7 @@ import transformers
 
 from tests.support import oracle, tiny
 from tests.support.generation import PROMPTS, REQUESTS, assert_drawn_from, generate
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.models.weights.names import weight_views
 from verl_like.rollout.hf.sampler import _apply_top_k_top_p, sample
 from verl_like.rollout.requests import SamplingParams

@@ -9,7 +9,7 @@ import pytest
 from tests.support import oracle
 from tests.support.generation import REQUESTS, assert_drawn_from, generate
 from tests.support.runs import Run
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.rollout.hf.ngram_proposer import verify_draft
 from verl_like.rollout.requests import SamplingParams
 

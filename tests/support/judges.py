@@ -8,7 +8,7 @@ import transformers
 
 from tests.support import tiny
 from verl_like.config.files.documents import read_document
-from verl_like.config.sections.episodes import JudgeConfig
+from verl_like.config.sections.rewards import JudgeConfig
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
 from verl_like.rewards.judge import Judge

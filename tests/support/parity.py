@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tests.support import oracle, tiny
 from verl_like import Batch
 from verl_like.algorithms import KL, ClippedPolicy, ClippedValue, Entropy, Reduction
-from verl_like.config.schema import MegatronConfig, OptimConfig, TrainedConfig
+from verl_like.config.schema import MegatronConfig, OptimConfig, TrainedRoleConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.roles import Model
@@ -32,7 +32,7 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
     if settings.get("strategy") == "megatron":
         pytest.importorskip("megatron.core")
     megatron = {name: settings.pop(name) for name in vars(MegatronConfig()) if name in settings}
-    config = TrainedConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
+    config = TrainedRoleConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
     spec = EngineSpec(
         ModelSource(path),
         head=head,

@@ -9,7 +9,7 @@ from tests.support import oracle
 from verl_like.algorithms import ClippedPolicy, group_normalized
 
 
-def kept(run):
+def saved_steps(run):
     """Return the steps of the checkpoints that a run has on disk."""
     return sorted(int(path.name.removeprefix("global_step_")) for path in run.directory.glob("global_step_*"))
 
@@ -48,6 +48,6 @@ def assert_ends_as_unbroken(run, *settings):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
-def history(run):
+def read_history(run):
     """Return the content of a run's history.json."""
     return json.loads((run.directory / "history.json").read_text())

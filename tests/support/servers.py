@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 
 @contextmanager
-def serving(respond):
+def json_server(respond):
     """Run an HTTP server for JSON POSTs. `respond` takes a request, and returns a status, headers and a body."""
 
     class Handler(BaseHTTPRequestHandler):

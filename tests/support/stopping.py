@@ -6,12 +6,12 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.saved_runs import history
+from tests.support.saved_runs import read_history
 
 
 def last_end(run):
-    end = history(run)["ends"][-1]
-    assert end["state"] == history(run)["state"]
+    end = read_history(run)["ends"][-1]
+    assert end["state"] == read_history(run)["state"]
     return end["state"], end["step"], end["checkpoint"], end["reason"]
 
 

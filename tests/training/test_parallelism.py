@@ -144,7 +144,7 @@ def test_a_checkpoint_is_resharded_to_other_parallel_dims(
     original = build(world_size, model_path(family), optim=optim, **first)
     resumed = build(world_size, model_path(family, seed=1), optim=optim, **second)
     original.update(batch.select_columns(batch.names), parity.grpo_loss())
-    resumed.checkpointer.load(tmp_path, original.save(tmp_path))
+    resumed.checkpointer.load(tmp_path, original.checkpointer.save(tmp_path))
     for name, role in (("original", original), ("resumed", resumed)):
         for seed in (1, 2):
             role.update(parity.ragged_batch(seed=seed), parity.grpo_loss())

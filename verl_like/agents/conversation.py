@@ -12,7 +12,7 @@ from verl_like.agents.trajectory import Trajectory
 from verl_like.chat.images import ImageStore
 from verl_like.chat.messages import Messages
 from verl_like.chat.template import ChatTemplate
-from verl_like.config.sections.episodes import MultiTurnConfig
+from verl_like.config.sections.agents import MultiTurnConfig
 from verl_like.data.rows import Row
 from verl_like.rollout.requests import Generate, SamplingParams
 

@@ -15,10 +15,10 @@ from verl_like.agents.tools.loading import load_tools
 from verl_like.agents.tools.toolbox import Toolbox
 from verl_like.chat.messages import ToolSchemas
 from verl_like.chat.template import ChatTemplate
-from verl_like.config.files.documents import read_document, validated
+from verl_like.config.files.documents import read_document, validate_document
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import RolloutConfig
-from verl_like.config.sections.episodes import SINGLE_TURN, TOOL_AGENT
+from verl_like.config.sections.agents import SINGLE_TURN, TOOL_AGENT
 from verl_like.data.rows import Records, Row
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.tracking.recoveries import Recoveries
@@ -39,7 +39,7 @@ class AgentRegistry:
     def __init__(self, config: RolloutConfig) -> None:
         self.toolbox = Toolbox(load_tools(config.multi_turn))
         self.environments = {
-            name: validated(
+            name: validate_document(
                 {"class_name": entry} if isinstance(entry, str) else entry,
                 f"{_KEY}.environments.{name}",
                 EnvironmentSpec,

@@ -17,7 +17,7 @@ from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.algorithms.supervised import CrossEntropy
 from verl_like.algorithms.value import ClippedValue
 from verl_like.batch import Batch
-from verl_like.config.checks import importance_bounds
+from verl_like.config.checks import parse_importance_bounds
 from verl_like.config.schema import Config
 from verl_like.plugins import check_arguments, load_callable
 
@@ -129,7 +129,7 @@ def _build_reduction(config: Config, mode: str) -> Reduction:
 
 def _build_rollout_correction(config: Config) -> RolloutCorrection | None:
     settings = config.algorithm.rollout_correction
-    low, high = importance_bounds(settings.rollout_is_threshold)
+    low, high = parse_importance_bounds(settings.rollout_is_threshold)
     if not settings.rollout_is:
         return None
     return RolloutCorrection(

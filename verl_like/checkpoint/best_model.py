@@ -10,12 +10,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
-from verl_like.checkpoint.history import get_latest_setup, reward_inputs, scoring_settings
+from verl_like.checkpoint.history import digest_reward_files, get_latest_setup, select_scoring_settings
 from verl_like.checkpoint.manager import CheckpointManager, Progress
 from verl_like.checkpoint.run_directory import BEST_RECORD_FILE, RunDirectory
-from verl_like.checkpoint.state import CorruptCheckpoint, checkpoints_in, read_state, verify_checkpoint
+from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read_state, verify_checkpoint
 from verl_like.config import Config, settings
-from verl_like.config.files.run_config import BEST
+from verl_like.config.files.run_config import BEST_MODEL_DIR
 from verl_like.errors import ConfigError, SaveFailed, did_you_mean
 from verl_like.output import move_to_backup
 from verl_like.sampling.inputs import Inputs
@@ -27,7 +27,7 @@ _LOSS_METRIC = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(
 
 
 @dataclass(frozen=True)
-class HeldOutScore:
+class ValidationScore:
     """The one number by which a validation is compared with others. The fields' names are keys in best.json."""
 
     step: int
@@ -35,7 +35,7 @@ class HeldOutScore:
     value: float
 
     @classmethod
-    def among(cls, metrics: Mapping[str, float], step: int, best_metric: str | None) -> "HeldOutScore | None":
+    def from_metrics(cls, metrics: Mapping[str, float], step: int, best_metric: str | None) -> "ValidationScore | None":
         """Score a validation by `best_metric`, or else by the mean of the val-core metrics, or else by the loss.
 
         Returns None if there is no such metric, or if its value is not finite.
@@ -59,7 +59,7 @@ class HeldOutScore:
         return cls(step, names[0] if len(names) == 1 else "mean of val-core", value)
 
     @classmethod
-    def of(cls, progress: Progress, default_metric: str = "held-out score") -> "HeldOutScore | None":
+    def from_progress(cls, progress: Progress, default_metric: str = "held-out score") -> "ValidationScore | None":
         """Return the score of the current step, if it was validated. Format 1 did not store the metric's name."""
         if progress.held_out_score is None:
             return None
@@ -67,7 +67,7 @@ class HeldOutScore:
         return cls(progress.step, metric, _get_sign(metric) * progress.held_out_score)
 
     @property
-    def merit(self) -> float:
+    def signed_value(self) -> float:
         """The value, negated if it is a loss, so that higher is always better."""
         return _get_sign(self.metric) * self.value
 
@@ -81,9 +81,11 @@ def _get_sign(metric: str) -> int:
 
 def _compute_validation_checksum(config: Config, inputs: Inputs) -> int:
     """Checksum the validation's rows, and how they are sampled and scored. Files count by content, not by path."""
-    scoring = {name: value for name, value in scoring_settings(config).items() if not name.endswith(("path", "rubric"))}
+    scoring = {
+        name: value for name, value in select_scoring_settings(config).items() if not name.endswith(("path", "rubric"))
+    }
     sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
-    setup = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, reward_inputs(config)
+    setup = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, digest_reward_files(config)
     return zlib.crc32(json.dumps(to_jsonable(setup)).encode())
 
 
@@ -103,17 +105,17 @@ class BestModel:
         self._recoveries = recoveries
         self._is_enabled = config.trainer.keep_best and not config.trainer.val_only
         self._val_files = settings.as_dict(config)["data.val_files"]
-        self.validation = _compute_validation_checksum(config, inputs)
+        self.validation_checksum = _compute_validation_checksum(config, inputs)
 
     @property
-    def score(self) -> HeldOutScore | None:
+    def score(self) -> ValidationScore | None:
         """The score of the `best_model` that is on disk, if there is one."""
         with suppress(KeyError, TypeError, ValueError):
             record = self._directory.read_best_record()
-            return HeldOutScore(int(record["step"]), str(record["metric"]), float(record["value"]))
+            return ValidationScore(int(record["step"]), str(record["metric"]), float(record["value"]))
         return None
 
-    def consider(self, score: HeldOutScore | None) -> None:
+    def update(self, score: ValidationScore | None) -> None:
         """Export the current actor if its `score` is the best so far. A tie keeps the earlier model.
 
         A best model from another metric or validation setup is moved to a backup. A failed write does not end the run.
@@ -125,48 +127,51 @@ class BestModel:
         if best is None:
             # A run that went back to a step, or that has no best model yet, may have saved a better one than this.
             saved = self._find_best_checkpoint(score.metric)
-            if saved and saved[0].merit >= score.merit:
+            if saved and saved[0].signed_value >= score.signed_value:
                 score, checkpoint = saved
-        elif best.metric != score.metric or self._directory.read_best_record().get("validation") != self.validation:
-            move_to_backup([self._directory.path / BEST], self._directory.path)
-        elif best.merit >= score.merit:
+        elif (
+            best.metric != score.metric
+            or self._directory.read_best_record().get("validation") != self.validation_checksum
+        ):
+            move_to_backup([self._directory.path / BEST_MODEL_DIR], self._directory.path)
+        elif best.signed_value >= score.signed_value:
             return
         self._export(score, checkpoint)
 
-    def _export(self, score: HeldOutScore, checkpoint: Path | None) -> None:
-        record = json.dumps({**asdict(score), "validation": self.validation}, indent=1) + "\n"
+    def _export(self, score: ValidationScore, checkpoint: Path | None) -> None:
+        record = json.dumps({**asdict(score), "validation": self.validation_checksum}, indent=1) + "\n"
         try:
             self._checkpoints.export_actor(
-                BEST,
+                BEST_MODEL_DIR,
                 add_files=lambda model_dir: (model_dir / BEST_RECORD_FILE).write_text(record),
                 checkpoint=checkpoint,
             )
         except SaveFailed as error:
             self._recoveries.record("failed_saves", str(error), "Training goes on")
 
-    def _find_best_checkpoint(self, metric: str) -> tuple[HeldOutScore, Path] | None:
+    def _find_best_checkpoint(self, metric: str) -> tuple[ValidationScore, Path] | None:
         """Return the intact checkpoint with the best comparable score, if the run has resumed and has one."""
         resumed_from = self._checkpoints.resumed_from
         if not resumed_from:
             return None
         candidates = []
-        for path in (resumed_from, *checkpoints_in(self._directory.path).values()):
+        for path in (resumed_from, *list_checkpoints(self._directory.path).values()):
             with suppress(CorruptCheckpoint):
                 if score := self._read_comparable_score(path, metric):
                     candidates.append((score, path))
-        for score, path in sorted(candidates, key=lambda candidate: (-candidate[0].merit, candidate[0].step)):
+        for score, path in sorted(candidates, key=lambda candidate: (-candidate[0].signed_value, candidate[0].step)):
             with suppress(CorruptCheckpoint):
                 verify_checkpoint(path, with_optimizers=False)
                 return score, path
         return None
 
-    def _read_comparable_score(self, checkpoint: Path, metric: str) -> HeldOutScore | None:
+    def _read_comparable_score(self, checkpoint: Path, metric: str) -> ValidationScore | None:
         """Return a checkpoint's score, if it is of this metric and this validation setup."""
         state = read_state(checkpoint)
         progress = Progress(**state["progress"])
-        score = HeldOutScore.of(progress, metric)
+        score = ValidationScore.from_progress(progress, metric)
         if progress.validation is None:  # Format 1 has only the names of the files.
             is_comparable = get_latest_setup(state["history"])["settings"]["data.val_files"] == self._val_files
         else:
-            is_comparable = progress.validation == self.validation
+            is_comparable = progress.validation == self.validation_checksum
         return score if score and score.metric == metric and is_comparable else None

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from verl_like.checkpoint.history import WEIGHT_FILE_PATTERNS, History, get_latest_setup
-from verl_like.checkpoint.manifest import contents
+from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.model_card import render_model_card
 from verl_like.checkpoint.state import CorruptCheckpoint, find_checkpoint, verify_checkpoint
 from verl_like.config import Config
@@ -23,7 +23,7 @@ from verl_like.output import atomic_write, describe_disk_error, never_replace
 from verl_like.training.float32_export import export_master_weights, export_merged_lora
 
 # The subdirectories of a role's directory in a checkpoint, such as `global_step_N/actor`.
-MODEL = "huggingface"
+HF_MODEL_DIR = "huggingface"
 _LORA_ADAPTER_DIR = "lora_adapter"
 _TRAINING_STATE_DIR = "state"
 
@@ -69,7 +69,7 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
     of `role_dir` are moved instead of copied.
     """
     dtype = config.export.dtype
-    model_dir = role_dir / MODEL
+    model_dir = role_dir / HF_MODEL_DIR
     if _needs_float32_rebuild(role_dir, dtype):
         rounded = ModelSource(str(model_dir), "export.checkpoint", config.model.trust_remote_code)
         with TemporaryDirectory(dir=target.parent) as scratch:
@@ -91,7 +91,7 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
 
 def _export_adapter(role_dir: Path, target: Path, dtype: str | None) -> None:
     """Write a saved role's LoRA adapter and tokenizer, without the model."""
-    _copy_files(role_dir / MODEL, target, exclude=_WEIGHTS_AND_CONFIG)
+    _copy_files(role_dir / HF_MODEL_DIR, target, exclude=_WEIGHTS_AND_CONFIG)
     _copy_files(role_dir / _LORA_ADAPTER_DIR, target)
     if dtype:
         _cast_weights(target, getattr(torch, dtype))
@@ -118,7 +118,7 @@ def _has_adapter(role_dir: Path) -> bool:
 def _needs_float32_rebuild(role_dir: Path, dtype: str | None) -> bool:
     """Whether the export is float32, as a merged adapter is by default, and the saved model has lower precision."""
     wants_float32 = dtype == "float32" or (dtype is None and _has_adapter(role_dir))
-    return wants_float32 and read_model_dtype(role_dir / MODEL) != "float32"
+    return wants_float32 and read_model_dtype(role_dir / HF_MODEL_DIR) != "float32"
 
 
 def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelSource:
@@ -128,7 +128,7 @@ def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelS
     if own_base := saved["settings"].get(_BASE_MODEL_KEYS.get(role_dir.name)):
         return ModelSource(os.path.expanduser(own_base), "model.path", trust_remote_code)
     path = os.path.expanduser(config.model.path or saved["settings"]["model.path"])
-    if contents(path, *WEIGHT_FILE_PATTERNS) != saved["inputs"]["model"]:
+    if digest_contents(path, *WEIGHT_FILE_PATTERNS) != saved["inputs"]["model"]:
         raise UserError(
             f"{role_dir} has its adapter merged in bfloat16, which rounds much of it away, and {path} is not its base. "
             "Name that with model.path, or set export.dtype=bfloat16 or export.adapter=true."

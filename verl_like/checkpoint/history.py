@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from verl_like.checkpoint.manifest import contents
+from verl_like.checkpoint.manifest import digest_contents
 from verl_like.config import Config, settings
 from verl_like.config.algorithms import ALGORITHMS
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.presets import algorithm_label
-from verl_like.config.schema import LoraKeys
+from verl_like.config.schema import LoraSettings
 from verl_like.errors import UserError
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import to_jsonable
@@ -41,35 +41,35 @@ def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None) -> 
 
     `custom_dataflow` is the name of a dataflow that a program passed, if any.
     """
-    values = {name: value for name, value, _ in leaves(config)}
+    values = {name: value for name, value, _ in iter_keys(config)}
     fingerprints = {
-        "model": contents(inputs.source.path, *WEIGHT_FILE_PATTERNS),
+        "model": digest_contents(inputs.source.path, *WEIGHT_FILE_PATTERNS),
         "model_commit": inputs.source.commit(),
         "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions],
         "rows": inputs.fingerprint.train_rows,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
         "own_dataflow": custom_dataflow,
-        **reward_inputs(config),
+        **digest_reward_files(config),
         **select_state_settings(values),
     }
     for name, path in values.items():
         if name.endswith(_ADAPTER_PATH_KEY):
-            fingerprints[name] = path and contents(path, "adapter_*")
+            fingerprints[name] = path and digest_contents(path, "adapter_*")
     return to_jsonable({"settings": settings.as_dict(config), "inputs": fingerprints})
 
 
-def reward_inputs(config: Config) -> dict[str, Any]:
+def digest_reward_files(config: Config) -> dict[str, Any]:
     """Digest the files that score a response: the reward function, the judge's rubric and the reward model."""
     paths = {
         "reward_function": config.reward.custom_reward_function.path,
         "rubric": config.reward.judge.rubric,
         "reward_model": config.reward.reward_model.model_path,
     }
-    return {name: path and contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()}
+    return {name: path and digest_contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()}
 
 
-def scoring_settings(config: Config) -> dict[str, Any]:
+def select_scoring_settings(config: Config) -> dict[str, Any]:
     """Return the reward's settings that can change a score, without those that only affect how it is run."""
     ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
     return {
@@ -89,7 +89,7 @@ def select_state_settings(values: dict[str, Any]) -> dict[str, Any]:
     selected["algorithm.dataflow"] = dataflow if dataflow in ALGORITHMS else None
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
-        if leaf in vars(LoraKeys()) and leaf != _ADAPTER_PATH_KEY:
+        if leaf in vars(LoraSettings()) and leaf != _ADAPTER_PATH_KEY:
             uses_lora = values[f"{section}.lora_rank"] or values[f"{section}.{_ADAPTER_PATH_KEY}"]
             selected[name] = value if uses_lora else None
     return selected
@@ -215,6 +215,6 @@ def _check_models(
         raise UserError(
             f"{checkpoint} holds the state of algorithm.dataflow={old['algorithm.dataflow']}. Set it back, or {remedy}."
         )
-    if lora_keys := [name for name in changed_inputs if name.rpartition(".")[2] in vars(LoraKeys())]:
+    if lora_keys := [name for name in changed_inputs if name.rpartition(".")[2] in vars(LoraSettings())]:
         name = next((key for key in lora_keys if old[key] != new[key]), lora_keys[0])
         raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {remedy}.")

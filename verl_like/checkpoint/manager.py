@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from verl_like.checkpoint import migrations
-from verl_like.checkpoint.export import MODEL, export_role, read_model_dtype, write_model_card
+from verl_like.checkpoint.export import HF_MODEL_DIR, export_role, read_model_dtype, write_model_card
 from verl_like.checkpoint.history import (
     History,
     build_setup,
@@ -22,11 +22,11 @@ from verl_like.checkpoint.history import (
     extend_history,
     get_latest_setup,
 )
-from verl_like.checkpoint.manifest import contents
+from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.run_directory import RunDirectory
-from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, checkpoints_in, exempt_from_pruning, read_state
+from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, exempt_from_pruning, list_checkpoints, read_state
 from verl_like.config import Config
-from verl_like.config.files.run_config import FINAL
+from verl_like.config.files.run_config import FINAL_MODEL_DIR
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.output import describe_disk_error
 from verl_like.roles import Model
@@ -166,7 +166,7 @@ class CheckpointManager:
         """Return the state of the stream of this name, which is restored at first use and saved from then on."""
         if name not in self._streams:
             self._streams[name] = StreamState(name, self.inputs.order)
-            if saved := self._unclaimed_streams.pop(name, None) or self._unclaimed_streams.pop(UNNAMED_STREAM, None):
+            if saved := self._unclaimed_streams.pop(name, None) or self._unclaimed_streams.get(UNNAMED_STREAM):
                 self._streams[name].load_state_dict(saved)
         return self._streams[name]
 
@@ -183,7 +183,7 @@ class CheckpointManager:
             num_changes={name: model.num_changes for name, model in self.models.items()},
         )
 
-    def has_half_a_step(self) -> bool:
+    def has_uncommitted_update(self) -> bool:
         """Whether the open step has changed a model, so that the step before can no longer be saved."""
         if not self._before_step:
             return False
@@ -210,16 +210,16 @@ class CheckpointManager:
         elif self._pending_save and self._pending_save.done():
             self._finish_pending_save()
 
-    def save(self, even_if_off: bool = False) -> None:
+    def save(self, force: bool = False) -> None:
         """Save the last complete step, and wait until it is on disk. Later timed saves do not prune it.
 
-        `even_if_off` saves it even if `trainer.save_freq` turns saving off. Raises SaveFailed.
+        `force` saves it even if `trainer.save_freq` turns saving off. Raises SaveFailed.
         """
         self._finish_pending_save()
         if self.progress.step == self._saved_step:
             with suppress(OSError, ValueError):  # Nothing is lost yet, since the latest checkpoint is never pruned.
                 exempt_from_pruning(self._directory.path / f"global_step_{self._saved_step}")
-        elif even_if_off or (self._config.trainer.save_freq or 1) > 0:
+        elif force or (self._config.trainer.save_freq or 1) > 0:
             commit = self._start_save(is_timed=False)
             try:
                 commit.result()
@@ -240,7 +240,7 @@ class CheckpointManager:
     def _start_save(self, *, is_timed: bool) -> Future[None]:
         """Have the workers copy their state and start writing it. The future is done once that is committed."""
         step = self.progress.step
-        if self.has_half_a_step():
+        if self.has_uncommitted_update():
             raise SaveFailed(f"A model was updated outside a whole step, after step {step}.")
         state = self._collect_driver_state(is_timed)
         self._saved_step = step
@@ -264,7 +264,8 @@ class CheckpointManager:
         streams = {name: to_jsonable(stream.state_dict()) for name, stream in self._streams.items()}
         return {
             "progress": to_jsonable(asdict(self.progress)),
-            "streams": self._unclaimed_streams | streams,
+            "streams": {name: each for name, each in self._unclaimed_streams.items() if name != UNNAMED_STREAM}
+            | streams,
             "objects": objects,
             "models": {},
             "history": self.history,
@@ -291,15 +292,15 @@ class CheckpointManager:
 
     def _save_tokenizer(self, role_dir: Path) -> None:
         if self.inputs.processor:
-            self.inputs.processor.save(role_dir / MODEL)
-        self.inputs.tokenizer.save_pretrained(role_dir / MODEL)
+            self.inputs.processor.save(role_dir / HF_MODEL_DIR)
+        self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
 
     def _build_save_error(self, step: int, error: Exception) -> SaveFailed:
         run = self._directory.path
         cause = describe_disk_error(run, error)
         return SaveFailed(f"Step {step} could not be saved in {run}: {cause}. Earlier checkpoints are unharmed.")
 
-    def leave_final_model(self, is_trained: bool) -> bool:
+    def write_final_model(self, is_trained: bool) -> bool:
         """Export the actor to `final_model`, if the run asks for one, and return whether it does.
 
         Unless this command `is_trained`, a `final_model` that already has these weights is left as it is.
@@ -307,15 +308,17 @@ class CheckpointManager:
         if not (self._config.trainer.final_model and "actor" in self.models):
             return False
         if is_trained or not self._is_final_model_current():
-            self.export_actor(FINAL)
+            self.export_actor(FINAL_MODEL_DIR)
         return True
 
     def _is_final_model_current(self) -> bool:
         role_dir = self._find_saved_actor()
-        if not role_dir or self._config.export.dtype not in (None, read_model_dtype(role_dir / MODEL)):
+        if not role_dir or self._config.export.dtype not in (None, read_model_dtype(role_dir / HF_MODEL_DIR)):
             return False
-        final_model = self._directory.path / FINAL
-        return contents(str(final_model), "*.safetensors") == contents(str(role_dir / MODEL), "*.safetensors")
+        final_model = self._directory.path / FINAL_MODEL_DIR
+        return digest_contents(str(final_model), "*.safetensors") == digest_contents(
+            str(role_dir / HF_MODEL_DIR), "*.safetensors"
+        )
 
     def _find_saved_actor(self) -> Path | None:
         """Return the actor's directory in the current step's checkpoint, if the step has one."""
@@ -351,7 +354,7 @@ class CheckpointManager:
         except WorkerLost:
             raise
         except Exception as error:
-            fallback = f"{role_dir / MODEL} has the model" if role_dir else "No checkpoint is harmed"
+            fallback = f"{role_dir / HF_MODEL_DIR} has the model" if role_dir else "No checkpoint is harmed"
             raise SaveFailed(
                 f"{name} could not be written in {run}: {describe_disk_error(run, error)}. {fallback}."
             ) from None
@@ -367,7 +370,7 @@ class CheckpointManager:
         self._save_tokenizer(role_dir)
         return role_dir
 
-    def last_saved(self, run_error: BaseException | None) -> int | None:
+    def wait_for_last_checkpoint(self, run_error: BaseException | None) -> int | None:
         """Wait for the background save, if there is one, and return the step of the last checkpoint on disk.
 
         `run_error` is what ended the run, if anything.
@@ -378,12 +381,12 @@ class CheckpointManager:
         with suppress(TimeoutError):
             if pending and (error := pending.exception(timeout)):
                 logger.warning("%s", error)
-        return max(checkpoints_in(self._directory.path), default=None)
+        return max(list_checkpoints(self._directory.path), default=None)
 
     def close(self, run_error: BaseException | None) -> None:
         """Wait for the background save as long as `run_error` allows, and stop the commit thread."""
         try:
-            self.last_saved(run_error)
+            self.wait_for_last_checkpoint(run_error)
         finally:
             self._abandoned.set()
             self._commit_thread.shutdown()

@@ -33,7 +33,7 @@ def digest_file(file: Path, max_bytes: int) -> list[int]:
     return [size, checksum]
 
 
-def contents(location: str, *patterns: str) -> list[list[int]] | str:
+def digest_contents(location: str, *patterns: str) -> list[list[int]] | str:
     """Identify an input by its content: the digest of a file, or those of a directory's files that match `patterns`.
 
     A location that is not on this disk, such as a model on the Hub, is identified by its name.
@@ -47,7 +47,7 @@ def contents(location: str, *patterns: str) -> list[list[int]] | str:
     return location
 
 
-def manifest(directory: Path) -> Manifest:
+def build_manifest(directory: Path) -> Manifest:
     """Flush everything in a directory to disk, and then digest each of its files."""
     for path in (*directory.rglob("*"), directory):
         fsync(path)

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_like.checkpoint.history import History, RunSetup
 from verl_like.config import Config, settings
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import to_jsonable
 
@@ -23,9 +23,9 @@ def hide_environment_values(history: History, config: Config) -> None:
 
     Formats before version 3 stored the values themselves.
     """
-    resolved = to_jsonable({name: value for name, value, _ in leaves(config)})
+    resolved = to_jsonable({name: value for name, value, _ in iter_keys(config)})
     unresolved = to_jsonable(settings.as_dict(config))
-    for name, value in settings.redacted(resolved).items():
+    for name, value in settings.redact_settings(resolved).items():
         for entry in history:
             stored = entry["settings"]
             if name in stored and stored[name] == value:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from verl_like.checkpoint.state import STATE_FILE, TIMED_SAVE_KEY, CorruptCheckpoint, checkpoints_in, read_state
+from verl_like.checkpoint.state import STATE_FILE, TIMED_SAVE_KEY, CorruptCheckpoint, list_checkpoints, read_state
 from verl_like.config.schema import TrainerConfig
 from verl_like.output import move_to_backup
 
 logger = logging.getLogger(__name__)
 
-CLOCK_SAVES_KEPT = 2  # Applies if the user has set neither `save_freq` nor a limit.
+MAX_TIMED_CHECKPOINTS = 2  # Applies if the user has set neither `save_freq` nor a limit.
 
 
-def checkpoints_kept(trainer: TrainerConfig) -> int | None:
+def get_retention_limit(trainer: TrainerConfig) -> int | None:
     """Return how many of the latest checkpoints to keep, if the user has set a limit.
 
     A checkpoint holds both the actor and the critic, so the larger of their limits applies.
@@ -38,7 +38,7 @@ class RetentionPolicy:
 
     def prune(self, run: Path) -> None:
         """Remove the checkpoints in a run directory that the policy does not keep."""
-        for checkpoint in self._select_expired(checkpoints_in(run)):
+        for checkpoint in self._select_expired(list_checkpoints(run)):
             try:
                 reason = self._find_reason_to_keep(checkpoint)
                 if not reason:
@@ -54,11 +54,11 @@ class RetentionPolicy:
         if not trainer.max_actor_ckpt_to_keep and trainer.save_freq is not None:
             return []
         states = {step: _read_state_or_empty(path) for step, path in checkpoints.items()}
-        if limit := checkpoints_kept(trainer):
+        if limit := get_retention_limit(trainer):
             expired = list(checkpoints)[:-limit]
         else:
             timed = [step for step, state in states.items() if state.get(TIMED_SAVE_KEY)]
-            expired = timed[:-CLOCK_SAVES_KEPT]
+            expired = timed[:-MAX_TIMED_CHECKPOINTS]
         protected = {step for step in checkpoints if trainer.keep_every and step % trainer.keep_every == 0}
         if trainer.keep_best and (best_step := _find_best_step(states)) is not None:
             protected.add(best_step)

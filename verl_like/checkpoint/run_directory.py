@@ -16,11 +16,17 @@ from verl_like.checkpoint.history import History, get_latest_setup
 from verl_like.checkpoint.manifest import fsync
 from verl_like.checkpoint.retention import RetentionPolicy
 from verl_like.checkpoint.run_files import LEDGER_FILE, FileLedger, WriteQueue
-from verl_like.checkpoint.state import CorruptCheckpoint, checkpoints_in, verify_checkpoint, write_state
+from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, verify_checkpoint, write_state
 from verl_like.config import Config
 from verl_like.config.files import saved
-from verl_like.config.files.run_config import BEST, CONFIG, FINAL, STAMP, stamp
-from verl_like.config.keys import leaves
+from verl_like.config.files.run_config import (
+    BEST_MODEL_DIR,
+    FINAL_MODEL_DIR,
+    RUN_CONFIG_FILE,
+    TRUST_MARKER,
+    write_trust_marker,
+)
+from verl_like.config.keys import iter_keys
 from verl_like.errors import UserError
 from verl_like.output import (
     always_replace,
@@ -38,11 +44,11 @@ from verl_like.tracking.store import TrackingStore
 
 logger = logging.getLogger(__name__)
 
-METRICS = "metrics.jsonl"
+METRICS_FILE = "metrics.jsonl"
 BEST_RECORD_FILE = "best.json"
 _HISTORY_FILE = "history.json"
 _LATEST_STEP_FILE = "latest_checkpointed_iteration.txt"
-_RECORD_FILES = (CONFIG, METRICS, _HISTORY_FILE, "report.html", "rubrics.json")
+_RECORD_FILES = (RUN_CONFIG_FILE, METRICS_FILE, _HISTORY_FILE, "report.html", "rubrics.json")
 _INPUT_PATH_KEY = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
 _MAX_RECORDED_ENDS = 100
 
@@ -84,7 +90,7 @@ class RunDirectory:
         return self._path
 
     @property
-    def dumps(self) -> Path | None:
+    def rollout_data_dir(self) -> Path | None:
         """Where each step's samples are dumped, if anywhere. It may lie outside the run directory."""
         configured = self._config.trainer.rollout_data_dir
         return Path(configured).expanduser().absolute() if configured else None
@@ -96,7 +102,7 @@ class RunDirectory:
         over `trainer.resume_mode`.
         """
         trainer = self._config.trainer
-        own_checkpoints = list(checkpoints_in(self.path).values())
+        own_checkpoints = list(list_checkpoints(self.path).values())
         if trainer.resume_mode == "auto" or (is_restart and own_checkpoints):
             checkpoint, state = _find_last_intact(own_checkpoints)
         elif trainer.resume_mode == "resume_path":
@@ -115,7 +121,7 @@ class RunDirectory:
         if named.exists():
             return _find_last_intact([named])
         step = named.name.removeprefix("global_step_")
-        if own_checkpoints and step.isdecimal() and int(step) < max(checkpoints_in(self.path)):
+        if own_checkpoints and step.isdecimal() and int(step) < max(list_checkpoints(self.path)):
             checkpoint, state = _find_last_intact(own_checkpoints)
             was_named = get_latest_setup(state["history"])["settings"]["trainer.resume_from_path"] == resume_path
             if was_named or named.parent.resolve() == self.path.resolve():
@@ -125,7 +131,7 @@ class RunDirectory:
 
     def _check_inputs_survive(self, outdated: list[Path]) -> None:
         """Refuse a run that would move or replace one of its own inputs."""
-        for replaced in (self.path / FINAL, self.path / BEST, *outdated):
+        for replaced in (self.path / FINAL_MODEL_DIR, self.path / BEST_MODEL_DIR, *outdated):
             for path, key in self._input_paths.items():
                 if path.is_relative_to(replaced.parent.resolve() / replaced.name):
                     raise UserError(
@@ -141,9 +147,9 @@ class RunDirectory:
         run = self.path
         continues = self._is_own_checkpoint(checkpoint)
         is_new_run = not (continues or is_restart)
-        outdated = [path for saved_step, path in checkpoints_in(run).items() if not continues or saved_step > step]
+        outdated = [path for saved_step, path in list_checkpoints(run).items() if not continues or saved_step > step]
         if is_new_run:
-            outdated += [run / name for name in (*_RECORD_FILES, _LATEST_STEP_FILE, LEDGER_FILE, STAMP)]
+            outdated += [run / name for name in (*_RECORD_FILES, _LATEST_STEP_FILE, LEDGER_FILE, TRUST_MARKER)]
             outdated += TrackingStore(run).files()
         step_files = [path for file_step, path in self._list_step_files() if is_new_run or file_step > step]
         if not outdated:
@@ -151,21 +157,21 @@ class RunDirectory:
             # best model is still its best.
             return [path for path in step_files if not self._ledger.is_unmodified(path)]
         if is_new_run or self.read_best_record().get("step", 0) > step:
-            outdated.append(run / BEST)
-        return [*outdated, run / FINAL, *step_files]
+            outdated.append(run / BEST_MODEL_DIR)
+        return [*outdated, run / FINAL_MODEL_DIR, *step_files]
 
     def _list_step_files(self) -> list[tuple[int, Path]]:
         """List the validation samples, profiles and sample dumps, each with its step."""
         files = _list_numbered(self.path / "validation_samples", r"(\d+)\.jsonl")
         files += _list_numbered(self.path / "profile", r"step_(\d+)\.json\.gz")
-        if self.dumps:
-            files += _list_numbered(self.dumps, r"(\d+)\.jsonl")
+        if self.rollout_data_dir:
+            files += _list_numbered(self.rollout_data_dir, r"(\d+)\.jsonl")
         return files
 
     def read_best_record(self) -> dict[str, Any]:
         """Read the step and score that `best_model` stores. The result is empty if there are none."""
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / BEST / BEST_RECORD_FILE).read_text()))
+            return dict(json.loads((self.path / BEST_MODEL_DIR / BEST_RECORD_FILE).read_text()))
         return {}
 
     def begin(self, checkpoint: Path | None, step: int, is_restart: bool = False) -> None:
@@ -173,7 +179,7 @@ class RunDirectory:
         run = self.path
         continues = self._is_own_checkpoint(checkpoint)
         try:
-            clean_stale_staging(run / BEST)
+            clean_stale_staging(run / BEST_MODEL_DIR)
             outdated = list(dict.fromkeys(self._find_outdated(checkpoint, step, is_restart)))
             self._check_inputs_survive(outdated)
             self._back_up(outdated)
@@ -181,12 +187,12 @@ class RunDirectory:
             for _, partial in _list_numbered(run, r"global_step_(\d+)\.partial"):
                 shutil.rmtree(partial, ignore_errors=True)
             self._replace_metrics(
-                [line for line in read_step_records(run / METRICS) if continues and line["step"] <= step]
+                [line for line in read_step_records(run / METRICS_FILE) if continues and line["step"] <= step]
             )
             if continues:
                 write_text(run / _LATEST_STEP_FILE, str(step), always_replace)
                 self._retention.prune(run)  # A kill may have come between a save and its pruning.
-            if not (run / CONFIG).exists():
+            if not (run / RUN_CONFIG_FILE).exists():
                 self._write_config()
         except OSError as error:
             path = Path(error.filename or run)
@@ -201,25 +207,25 @@ class RunDirectory:
         run = self.path
         inside = [path for path in outdated if path.is_relative_to(run)]
         move_to_backup(inside, run, copies=[run / name for name in _RECORD_FILES if run / name not in inside])
-        if self.dumps:
-            self.dumps.mkdir(parents=True, exist_ok=True)
-            move_to_backup([path for path in outdated if not path.is_relative_to(run)], self.dumps)
+        if self.rollout_data_dir:
+            self.rollout_data_dir.mkdir(parents=True, exist_ok=True)
+            move_to_backup([path for path in outdated if not path.is_relative_to(run)], self.rollout_data_dir)
 
-    def record(self, history: History) -> None:
+    def record_history(self, history: History) -> None:
         """Write to history.json that the run is under way, and which settings and inputs have trained its weights."""
         self._history_record |= {"state": "running", "periods": history}
         self._write_history()
 
     def record_config(self) -> None:
         """Write this command's config to config.yaml."""
-        self._write_queue.submit(self.path / CONFIG, self._write_config)
+        self._write_queue.submit(self.path / RUN_CONFIG_FILE, self._write_config)
 
     def record_end(self, state: str, step: int, reason: str) -> None:
         """Write to history.json how this command ended. An end that repeats the one before is not added again."""
         end = {
             "state": state,
             "step": step,
-            "checkpoint": max(checkpoints_in(self.path), default=None),
+            "checkpoint": max(list_checkpoints(self.path), default=None),
             "reason": reason,
         }
         ends = self._history_record["ends"]
@@ -229,8 +235,8 @@ class RunDirectory:
         self._write_history()
 
     def _write_config(self) -> None:
-        self._ledger.write(self.path / CONFIG, saved.as_yaml(self._config).encode())
-        stamp(self.path)
+        self._ledger.write(self.path / RUN_CONFIG_FILE, saved.as_yaml(self._config).encode())
+        write_trust_marker(self.path)
 
     def _write_history(self) -> None:
         def write() -> None:
@@ -243,17 +249,17 @@ class RunDirectory:
         """Append a step's line to metrics.jsonl or, with `amends`, add the values to the line that it already has."""
 
         def append() -> None:
-            append_line(self.path / METRICS, {"step": step, **dict(sorted(values.items()))})
+            append_line(self.path / METRICS_FILE, {"step": step, **dict(sorted(values.items()))})
 
         def amend() -> None:
-            lines = {line["step"]: line for line in read_step_records(self.path / METRICS)}
+            lines = {line["step"]: line for line in read_step_records(self.path / METRICS_FILE)}
             lines[step] = lines.get(step, {"step": step}) | values
             self._replace_metrics(lines.values())
 
-        self._write_queue.submit(self.path / METRICS, amend if amends else append)
+        self._write_queue.submit(self.path / METRICS_FILE, amend if amends else append)
 
     def _replace_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
-        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines), always_replace)
+        write_text(self.path / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in lines), always_replace)
 
     def write(self, path: Path, content: bytes) -> None:
         """Write one of a step's files, in this directory or elsewhere. If the disk is full, it is written later."""
@@ -273,7 +279,7 @@ class RunDirectory:
         if partial.stat().st_ino != self._partial_inode:
             raise OSError("its directory was moved meanwhile")
         write_state(partial, state)
-        if (metrics := self.path / METRICS).exists():  # A resume does not log these steps again.
+        if (metrics := self.path / METRICS_FILE).exists():  # A resume does not log these steps again.
             fsync(metrics)
         checkpoint = partial.rename(partial.with_suffix(""))
         with suppress(OSError):  # Resuming does not read this file.
@@ -329,7 +335,7 @@ def _list_numbered(directory: Path, pattern: str) -> list[tuple[int, Path]]:
 def _find_input_paths(config: Config) -> dict[Path, str]:
     """Return the files and directories that the run reads, each with a config key that names it."""
     keys_by_path: dict[Path, str] = {}
-    for key, value, _ in leaves(config):
+    for key, value, _ in iter_keys(config):
         if not _INPUT_PATH_KEY.fullmatch(key):
             continue
         for location in value if isinstance(value, list) else [value]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.checkpoint.history import History, select_state_settings
-from verl_like.checkpoint.manifest import find_corrupt_file, fsync, manifest
-from verl_like.config.settings import redacted
+from verl_like.checkpoint.manifest import build_manifest, find_corrupt_file, fsync
+from verl_like.config.settings import redact_settings
 from verl_like.errors import UserError
 from verl_like.output import always_replace, atomic_write
 
@@ -18,7 +18,7 @@ from verl_like.output import always_replace, atomic_write
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
 # Version 4 has each stream's state under `streams`, where those before have one position for the run.
 FORMAT_VERSION = 4
-UNNAMED_STREAM = "*"  # The one stream of an earlier format. The first stream that a dataflow asks for takes its state.
+UNNAMED_STREAM = "*"  # The one position of an earlier format, from which every stream goes on. It is never saved.
 STATE_FILE = "job.json"
 TIMED_SAVE_KEY = "saved_by_the_clock"  # Marks a checkpoint that only the timer asked for. Later saves prune those.
 _REQUIRED_KEYS = ("progress", "models", "objects", "recoveries", "files", "checksum")
@@ -30,7 +30,7 @@ class CorruptCheckpoint(Exception):
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
     """Write job.json and flush the checkpoint to disk. All its other files must have been written."""
-    state = {"format_version": FORMAT_VERSION, **state, "files": manifest(checkpoint)}
+    state = {"format_version": FORMAT_VERSION, **state, "files": build_manifest(checkpoint)}
     _write_with_checksum(checkpoint / STATE_FILE, state)
     fsync(checkpoint)
 
@@ -85,7 +85,7 @@ def verify_checkpoint(checkpoint: Path, *, with_optimizers: bool = True) -> dict
     return state
 
 
-def checkpoints_in(run: Path) -> dict[int, Path]:
+def list_checkpoints(run: Path) -> dict[int, Path]:
     """Return a run directory's committed checkpoints by step, in ascending order."""
     found = {path.name.removeprefix("global_step_"): path for path in run.glob("global_step_*")}
     return dict(sorted((int(step), path) for step, path in found.items() if step.isdecimal()))
@@ -96,7 +96,7 @@ def find_checkpoint(path: Path, key: str) -> tuple[Path, dict[str, Any]]:
 
     The files that `from_pretrained` would read are verified. `key` is the config key that gave the path.
     """
-    checkpoint = path if (path / STATE_FILE).exists() else next(reversed(checkpoints_in(path).values()), None)
+    checkpoint = path if (path / STATE_FILE).exists() else next(reversed(list_checkpoints(path).values()), None)
     if checkpoint is None:
         raise UserError(f"{key}={path} is neither a checkpoint nor a run that has one. Name a global_step_N.")
     try:
@@ -111,19 +111,21 @@ def _migrate_identity(identity: dict[str, Any]) -> History:
     inputs = {"model": identity["model"], "questions": identity["data"], "epoch_size": identity["epoch_size"]}
     # Those formats have only an adapter's path and no digest, so all that can be compared is whether there was one.
     inputs |= {name: None for name, path in settings.items() if name.endswith("lora_adapter_path") and not path}
-    return [{"first_step": 1, "settings": redacted(settings), "inputs": inputs | select_state_settings(settings)}]
+    return [
+        {"first_step": 1, "settings": redact_settings(settings), "inputs": inputs | select_state_settings(settings)}
+    ]
 
 
 def _migrate_streams(state: dict[str, Any]) -> None:
     """Move the run's one position, and each policy's caches among the objects, to the states of streams."""
     progress = state["progress"]
-    streams: dict[str, dict[str, Any]] = {}
+    streams: dict[str, dict[str, Any]] = {UNNAMED_STREAM: {}}
     for suffix, field in (("'s hints", "draft_hints"), ("'s worst scores", "worst_scores")):
         for name in [name for name in state["objects"] if name.endswith(suffix)]:
             streams.setdefault(name.removesuffix(suffix), {})[field] = state["objects"].pop(name)
     position = progress.pop("position")
     cursor = {"position": position, "num_draws": position}  # The position was also the next group's id.
-    state["streams"] = {name: caches | cursor for name, caches in (streams or {UNNAMED_STREAM: {}}).items()}
+    state["streams"] = {name: caches | cursor for name, caches in streams.items()}
     for which in ("first", "last"):
         progress[f"{which}_generations"] = progress.pop(f"{which}_answers")
 

@@ -17,10 +17,10 @@ _NON_PHASE_TIMERS = ("step", "testing", "save_checkpoint")
 
 def bench(config: Config, steps: int | None) -> str:
     """Train for `steps` steps, or a few by default, and return the timing table."""
-    return table(timed_steps(config, steps))
+    return format_timing_table(run_timed_steps(config, steps))
 
 
-def timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
+def run_timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
     """Train in a temporary directory, and return the metrics of each step after the warm-up step.
 
     It changes `config`, to turn off validation, checkpoints and loggers. The real run directory is never touched.
@@ -43,7 +43,7 @@ def timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
     return list(map(json.loads, lines[1:]))
 
 
-def table(steps: list[dict[str, Any]]) -> str:
+def format_timing_table(steps: list[dict[str, Any]]) -> str:
     """Format the steps' mean time in each phase, and their throughput, MFU, peak memory and roofline time."""
     names = dict.fromkeys(name for step in steps for name in step if name.startswith((_TIMING_PREFIX, "perf/")))
     means = {name: statistics.fmean(step.get(name) or 0 for step in steps) for name in names}

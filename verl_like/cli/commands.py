@@ -16,9 +16,9 @@ from pathlib import Path
 
 from verl_like.config import Config
 from verl_like.config.files import saved
-from verl_like.config.files.run_config import CONFIG, check_trusted, run_of
-from verl_like.config.keys import leaves
-from verl_like.config.load import Origin, peek_override
+from verl_like.config.files.run_config import RUN_CONFIG_FILE, check_trusted, find_run_directory
+from verl_like.config.keys import iter_keys
+from verl_like.config.load import ConfigLoader, peek_override
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import is_set_by_user, source_of
 from verl_like.errors import UserError, WorkerError, describe_user_code_error, did_you_mean
@@ -192,7 +192,7 @@ def command() -> None:
     sys.exit(2)
 
 
-def _load(loader: Origin) -> Config:
+def _load(loader: ConfigLoader) -> Config:
     """Load the config, and switch the console to its log format."""
     config = loader.load()
     set_json_output(config.trainer.log_format == "json")
@@ -209,18 +209,18 @@ def _load_eval_config(description: str, arguments: Sequence[str]) -> Config:
     if loader.config_name:
         return _load(loader)
     checkpoint = peek_override(loader.overrides, "eval.checkpoint")
-    run = run_of(Path(str(checkpoint)).expanduser().absolute()) if checkpoint else None
+    run = find_run_directory(Path(str(checkpoint)).expanduser().absolute()) if checkpoint else None
     if run is None:
-        return _load(replace(loader, config_name=Origin.config_name))
+        return _load(replace(loader, config_name=ConfigLoader.config_name))
     overrides = ("eval.output=null", "eval.against=null", *loader.overrides)
-    config = _load(replace(loader, overrides=overrides, config_name=str(run / CONFIG)))
+    config = _load(replace(loader, overrides=overrides, config_name=str(run / RUN_CONFIG_FILE)))
     check_trusted(config, run)
     return config
 
 
 def _parse_arguments(
-    description: str, arguments: Sequence[str] | None, default_config_name: str = Origin.config_name
-) -> Origin:
+    description: str, arguments: Sequence[str] | None, default_config_name: str = ConfigLoader.config_name
+) -> ConfigLoader:
     """Parse `[--config-name NAME] [key=value ...]`, or print the help and exit."""
     parser = argparse.ArgumentParser(
         description=description, epilog=_describe_keys(), formatter_class=argparse.RawDescriptionHelpFormatter
@@ -236,13 +236,13 @@ def _parse_arguments(
         path = Path(options.config_path, name).expanduser().absolute()
         if path.is_file() or path.with_name(f"{path.name}.yaml").is_file():
             name = str(path)
-    return Origin(tuple(options.overrides), name)
+    return ConfigLoader(tuple(options.overrides), name)
 
 
 def _describe_keys() -> str:
     """List the presets, and every key with its default and help, for --help."""
     lines = ["presets:", f"  algorithm={', '.join(PRESETS)}", "", "keys, with their defaults:"]
-    for name, default, spec in leaves(Config()):
+    for name, default, spec in iter_keys(Config()):
         choices = f" [{', '.join(map(str, spec.choices))}]" if len(spec.choices) > 1 else ""
         lines += [f"  {name}={'null' if default is None else default}", f"      {spec.help}{choices}"]
     return "\n".join(lines)

@@ -3,7 +3,8 @@
 from verl_like.config import Config
 from verl_like.config.keys import format_value
 from verl_like.errors import ConfigError
-from verl_like.preflight.plan import Plan, make_plan, shape_of, target
+from verl_like.preflight.hardware import resolve_target_device
+from verl_like.preflight.plan import Plan, load_model_size, make_plan
 from verl_like.preflight.suggestion import suggest
 from verl_like.preflight.workload import find_workload
 from verl_like.roles.specs import model_source
@@ -14,8 +15,8 @@ from verl_like.training.memory import USABLE_MEMORY_FRACTION
 def print_plan(config: Config) -> None:
     """Print the config's memory use and whether it fits. If it does not, suggest a parallel layout that does."""
     # Outside the `try`, since no other layout can fix an unknown device or a model that cannot be read.
-    target(config)
-    shape_of(model_source(config), "lm")
+    resolve_target_device(config)
+    load_model_size(model_source(config), "lm")
     workload = find_workload(config)
     try:
         plan = make_plan(config, workload=workload)
@@ -58,7 +59,7 @@ def _format_plan(plan: Plan) -> str:
             f"{_gib(plan.sync_bytes * plan.replicas)} GiB in all."
         )
     lines.append(
-        f"An asynchronous checkpoint save copies {_gib(plan.checkpoint_copy)} GiB more to CPU memory, if "
+        f"An asynchronous checkpoint save copies {_gib(plan.checkpoint_staging_bytes)} GiB more to CPU memory, if "
         f"{COPY_HEADROOM} times that is free. Otherwise training waits for the disk."
     )
     return "\n".join(lines)

@@ -123,6 +123,10 @@ class Pool:
             for task in tasks:
                 task.cancel()
 
+    def set_call_timeout(self, seconds: float) -> None:
+        """Change how long a later call to the ranks may take. A process group that exists keeps its own timeout."""
+        self.timeout = seconds
+
     def add_group(self, name: str) -> str:
         """Register a worker group, and return a name for it that is unique in this pool."""
         candidates = chain([name], (f"{name} ({number})" for number in count(2)))

@@ -179,10 +179,23 @@ def builtin_algorithm(config: Config) -> Algorithm | None:
     return ALGORITHMS.get(config.algorithm.dataflow)
 
 
+def _preset_algorithm(config: Config) -> Algorithm:
+    preset = PRESETS.get(config.algorithm.name or "", {})
+    return ALGORITHMS[preset.get(DATAFLOW_KEY, DEFAULT_DATAFLOW)]
+
+
 def base_algorithm(config: Config) -> Algorithm:
     """The record that gives a run its defaults. A user's own dataflow takes that of the preset that it names."""
-    preset = PRESETS.get(config.algorithm.name or "", {})
-    return builtin_algorithm(config) or ALGORITHMS[preset.get(DATAFLOW_KEY, DEFAULT_DATAFLOW)]
+    return builtin_algorithm(config) or _preset_algorithm(config)
+
+
+def default_data_kind(config: Config) -> str:
+    """The dataflow's kind of data, or the preset's if the dataflow's is plain prompts.
+
+    So a preset's data is never read as another kind in silence: a dataflow that cannot train on it is refused.
+    """
+    kind = base_algorithm(config).data_kinds[0]
+    return _preset_algorithm(config).data_kinds[0] if kind == "prompts" else kind
 
 
 def has_role(config: Config, name: str) -> bool:

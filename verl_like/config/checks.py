@@ -11,11 +11,11 @@ from verl_like.config.algorithms import (
     require_groups,
     trains_reward_model,
 )
-from verl_like.config.keys import AUTO, as_string_list, leaves
+from verl_like.config.keys import AUTO, as_string_list, iter_keys
 from verl_like.config.schema import POLICY_LOSSES, Config, has_lora, is_supervised
 from verl_like.config.secrets import is_secret
+from verl_like.config.sections.inference import parse_host_port
 from verl_like.config.sections.rewards import REWARD_STYLES
-from verl_like.config.sections.serving import host_and_port
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
@@ -25,7 +25,7 @@ _LOGGERS = ("console", "wandb", "tensorboard", "mlflow", "swanlab", "file")
 
 def check_values(config: Config) -> None:
     """Check each key by itself, against its choices and range."""
-    for name, value, spec in leaves(config):
+    for name, value, spec in iter_keys(config):
         spec.check(name, value)
         if name.endswith(".betas") and not (len(value) == 2 and all(0 <= beta < 1 for beta in value)):
             raise ConfigError(f"{name}={value} must be two numbers from 0 to below 1.")
@@ -45,7 +45,7 @@ def check_consistency(config: Config) -> None:
     _check_trainer(config)
 
 
-def importance_bounds(threshold: str) -> tuple[float | None, float]:
+def parse_importance_bounds(threshold: str) -> tuple[float | None, float]:
     """Parse `rollout_is_threshold`: `(None, high)` truncates importance weights, and `(low, high)` masks them."""
     try:
         bounds = [float(part) for part in threshold.split("_")]
@@ -63,7 +63,7 @@ def importance_bounds(threshold: str) -> tuple[float | None, float]:
 
 def _check_objective(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
-    importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
+    parse_importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
     if algorithm.rollout_correction.bypass_mode and (policy_loss.loss_mode != "vanilla" or algorithm.use_kl_in_reward):
         other = "algorithm.use_kl_in_reward" if algorithm.use_kl_in_reward else "actor.policy_loss.loss_mode"
         raise ConfigError(f"algorithm.rollout_correction.bypass_mode cannot be used with {other}. Remove one of them.")
@@ -162,10 +162,10 @@ def _check_servers(config: Config) -> None:
     if rollout.name == "remote" and rollout.n_gpus_per_node:
         raise ConfigError("rollout.name=remote takes no devices. Remove rollout.n_gpus_per_node.")
     if remote.dns_name:
-        host_and_port(remote.dns_name, "rollout.remote.dns_name")
+        parse_host_port(remote.dns_name, "rollout.remote.dns_name")
     if remote.nameserver:
         try:
-            ipaddress.ip_address(host_and_port(remote.nameserver, "rollout.remote.nameserver", 53)[0])
+            ipaddress.ip_address(parse_host_port(remote.nameserver, "rollout.remote.nameserver", 53)[0])
         except ValueError:
             raise ConfigError(f"rollout.remote.nameserver={remote.nameserver} must be an IP address.") from None
 

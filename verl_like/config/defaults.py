@@ -7,10 +7,10 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from verl_like.config.derived import finalize
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.schema import Config
 
-DEFAULTS = {name: value for name, value, _ in leaves(Config())}
+DEFAULTS = {name: value for name, value, _ in iter_keys(Config())}
 """Every key's default by dotted name, as the schema declares it: with interpolations, nulls and `auto`."""
 
 
@@ -30,4 +30,4 @@ def resolved_defaults() -> dict[str, Any]:
     """Return every key's default by dotted name, with interpolations resolved and derived defaults filled in."""
     config = cast(Config, OmegaConf.to_object(default_tree()))
     finalize(config)
-    return {name: value for name, value, _ in leaves(config)}
+    return {name: value for name, value, _ in iter_keys(config)}

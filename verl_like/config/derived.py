@@ -8,11 +8,11 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from verl_like.config.algorithms import base_algorithm, builtin_algorithm
+from verl_like.config.algorithms import base_algorithm, builtin_algorithm, default_data_kind
 from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.keys import AUTO, as_string_list
 from verl_like.config.schema import Config
-from verl_like.config.sections.serving import RemoteConfig
+from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
@@ -43,7 +43,7 @@ def _has_dist_checkpoint(role: str, config: Config) -> bool:
 
 # Each rule computes the value of a key that is left null or `auto`, and may read the keys of earlier rules.
 DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
-    "data.kind": lambda config: base_algorithm(config).data_kinds[0],
+    "data.kind": default_data_kind,
     "reward.required": lambda config: base_algorithm(config).trains_on_rewards(config),
     "reward.reward_model.enable": lambda config: bool(config.reward.reward_model.model_path),
     "actor.loss_agg_mode": _default_loss_agg_mode,

@@ -10,7 +10,7 @@ from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 
 AUTO = "auto"
-MOST_SAMPLES = 2**16  # Responses to one prompt.
+MAX_SAMPLES = 2**16  # Responses to one prompt.
 MAX_TOKENS = 2**24  # In one sequence.
 
 
@@ -63,12 +63,12 @@ def section(section_type: type, **defaults: Any) -> Any:
     return field(default_factory=lambda: section_type(**defaults))
 
 
-def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, KeySpec]]:
+def iter_keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, KeySpec]]:
     """Yield the dotted name, value and spec of every key in a config or a section, in the schema's order."""
     for entry in fields(node):
         value = getattr(node, entry.name)
         if is_dataclass(value):
-            yield from leaves(value, f"{prefix}{entry.name}.")
+            yield from iter_keys(value, f"{prefix}{entry.name}.")
         else:
             yield prefix + entry.name, value, entry.metadata["spec"]
 

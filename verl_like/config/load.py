@@ -19,21 +19,26 @@ from verl_like.config import verl_keys
 from verl_like.config.defaults import DEFAULTS, default_tree
 from verl_like.config.derived import finalize
 from verl_like.config.files import saved
-from verl_like.config.files.limits import MOST_DEPTH, check_interpolations, check_size
+from verl_like.config.files.limits import MAX_DEPTH, check_interpolations, check_size
 from verl_like.config.files.reading import read_config
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.precedence import Layer, Setting, order_assignments
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import LoadedKey, Provenance, Source
 from verl_like.config.schema import Config
-from verl_like.config.secrets import is_secret_name, safe_text
-from verl_like.config.settings import check_nothing_redacted, find_private_values, flatten_tree, note_secrets
+from verl_like.config.secrets import is_secret_name, sanitize_text
+from verl_like.config.settings import (
+    check_nothing_redacted,
+    find_private_values,
+    flatten_tree,
+    register_unresolved_secrets,
+)
 from verl_like.config.unused import find_unused_keys
 from verl_like.errors import ConfigError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
-_CHOICES = {name: spec.choices for name, _, spec in leaves(Config())} | {"algorithm.name": tuple(PRESETS)}
+_CHOICES = {name: spec.choices for name, _, spec in iter_keys(Config())} | {"algorithm.name": tuple(PRESETS)}
 # An open dictionary is a key whose value is a dict of the user's own arguments, whatever their names.
 _OPEN_DICT_PREFIXES = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
 # The open dictionaries that `verl_keys` lists entries of, which must therefore be looked up one by one.
@@ -42,11 +47,11 @@ _SCREENED_DICTS = ("override_transformer_config", "engine_kwargs.vllm")
 
 def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer") -> Config:
     """Load and validate a config, or raise ConfigError. `config_name` is a built-in name or a YAML file's path."""
-    return Origin(tuple(overrides), config_name).load()
+    return ConfigLoader(tuple(overrides), config_name).load()
 
 
 @dataclass(frozen=True)
-class Origin:
+class ConfigLoader:
     """The overrides and the config name of a command, from which its config can be loaded any number of times."""
 
     overrides: tuple[str, ...] = ()
@@ -62,11 +67,11 @@ class Origin:
             layers += _read_layers(str(file))
         for layer in layers:
             for name, value in layer.settings:
-                note_secrets(_nest(verl_keys.native_name(name), value))
+                register_unresolved_secrets(_nest(verl_keys.native_name(name), value))
         try:
             config, ignored = _build_config(layers)
         except ConfigError as error:  # The message may quote a secret.
-            raise ConfigError(safe_text(str(error))) from None
+            raise ConfigError(sanitize_text(str(error))) from None
         if self.trains:
             ignored += find_unused_keys(config, self.has_custom_dataflow)
         if ignored:
@@ -106,7 +111,7 @@ def _build_config(layers: list[Layer]) -> tuple[Config, list[str]]:
     written_values = flatten_tree(unresolved)
     keys = {
         name: LoadedKey(merged.sources.get(name, "default"), written_values[name], copy.deepcopy(value))
-        for name, value, _ in leaves(config)
+        for name, value, _ in iter_keys(config)
     }
     return replace(config, provenance=Provenance(keys, find_private_values(unresolved, config))), merged.ignored
 
@@ -174,8 +179,8 @@ def _parse_overrides(overrides: Iterable[str]) -> Iterator[Setting]:
     parser = OverridesParser.create()
     for text in overrides:
         try:
-            if _nesting_depth(text) > MOST_DEPTH:
-                raise ValueError(f"it is nested more than {MOST_DEPTH} deep")
+            if _nesting_depth(text) > MAX_DEPTH:
+                raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
             override = parser.parse_overrides([_quote_if_needed(text)])[0]
             check_size(None if override.is_sweep_override() else override.value())
         except (HydraException, ValueError) as error:
@@ -237,8 +242,8 @@ def _is_in_open_dict(name: str) -> bool:
 
 def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
     """Set the key `name`, which the user spelled `written`, and translate verl's keys in its interpolations."""
-    if name.count(".") > MOST_DEPTH:
-        raise ConfigError(f"{written:.100} is nested more than {MOST_DEPTH} deep.")
+    if name.count(".") > MAX_DEPTH:
+        raise ConfigError(f"{written:.100} is nested more than {MAX_DEPTH} deep.")
     if isinstance(value, str):
         value = re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda match: verl_keys.native_name(match[0]), value)
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # The schema imports the algorithms' records, which import this.
-    from verl_like.config.schema import Config, TrainedConfig
+    from verl_like.config.schema import Config, TrainedRoleConfig
 
 HeadType = Literal["lm", "value", "reward", "score"]
 """What sits on top of a model.
@@ -27,7 +27,7 @@ class Role:
     path_key: str = "model.path"  # What to blame for a bad path.
     pool: str = "trainer"
     can_use_lora_base: bool = False  # Whether, under LoRA, the actor with its adapter off can serve as this role.
-    custom_settings: TrainedConfig | None = None  # Those that a dataflow made itself, in place of a section's.
+    custom_settings: TrainedRoleConfig | None = None  # Those that a dataflow made itself, in place of a section's.
 
 
 def actor(head: HeadType = "lm") -> Role:
@@ -75,7 +75,7 @@ def scorer(config: Config) -> Role:
     )
 
 
-def custom(config: Config, name: str, path: str | None, train: TrainedConfig | None, head: HeadType = "lm") -> Role:
+def custom(config: Config, name: str, path: str | None, train: TrainedRoleConfig | None, head: HeadType = "lm") -> Role:
     """A role that a dataflow names itself. It is frozen, with the settings of `ref`, unless `train` is given."""
     sections = {"ref": None, "actor": config.actor, "critic": config.critic, "algorithm.prime": config.algorithm.prime}
     section = next((key for key, settings in sections.items() if settings is train), None)

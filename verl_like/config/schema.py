@@ -7,13 +7,13 @@ from dataclasses import InitVar, dataclass, field, fields
 from typing import Any
 
 from verl_like.config.algorithms import ALGORITHMS, GROUP_ESTIMATORS
-from verl_like.config.keys import AUTO, MAX_TOKENS, MOST_SAMPLES, key, section
+from verl_like.config.keys import AUTO, MAX_SAMPLES, MAX_TOKENS, key, section
 from verl_like.config.presets import DEFAULT_DATAFLOW
+from verl_like.config.sections.agents import AgentConfig, MultiTurnConfig
 from verl_like.config.sections.commands import DoctorConfig, EvalConfig, ExportConfig, HostConfig, PlanConfig
-from verl_like.config.sections.episodes import AgentConfig, MultiTurnConfig
-from verl_like.config.sections.rewards import CustomRewardConfig, RewardConfig  # noqa: F401
-from verl_like.config.sections.serving import RemoteConfig, ServeConfig, SpeculationConfig
-from verl_like.config.sections.stages import DistillConfig, TeacherEndpoint
+from verl_like.config.sections.distillation import DistillConfig, TeacherEndpointConfig
+from verl_like.config.sections.inference import RemoteConfig, ServeConfig, SpeculationConfig
+from verl_like.config.sections.rewards import RewardConfig
 from verl_like.config.sections.supervised import DPOConfig, KTOConfig, RMConfig, ValidationSamplesConfig
 from verl_like.plugins import find_vendor_platforms
 
@@ -84,7 +84,7 @@ def is_supervised(data: DataConfig) -> bool:
 
 
 @dataclass
-class LoraKeys:
+class LoraSettings:
     """The LoRA keys, which every trained role's `model` section has."""
 
     lora_rank: int = key(0, "Train a LoRA adapter of this rank; 0 is full fine-tuning.", at_least=0)
@@ -101,13 +101,13 @@ class LoraKeys:
     )
 
 
-def has_lora(keys: LoraKeys) -> bool:
+def has_lora(keys: LoraSettings) -> bool:
     """Whether a role trains a LoRA adapter, new or loaded."""
     return bool(keys.lora_rank or keys.lora_adapter_path)
 
 
 @dataclass
-class ModelConfig(LoraKeys):
+class ModelConfig(LoraSettings):
     """The `model` section: the Hugging Face model that the actor starts from."""
 
     path: str | None = key(None, "The Hugging Face model: its name on the Hub, or a directory.")
@@ -179,7 +179,7 @@ class MegatronConfig:
 
 
 @dataclass
-class FrozenConfig:
+class FrozenRoleConfig:
     """The backend and parallel dims of a role. A frozen role, which runs only forward passes, has no other keys."""
 
     strategy: str = key(
@@ -205,7 +205,7 @@ class FrozenConfig:
 
 
 @dataclass
-class TrainedConfig(FrozenConfig):
+class TrainedRoleConfig(FrozenRoleConfig):
     """The keys of a role that is trained: those of a frozen role, the optimizer and mini-batching."""
 
     optim: OptimConfig = section(OptimConfig)
@@ -245,7 +245,7 @@ class PolicyLossConfig:
 
 
 @dataclass
-class ActorConfig(TrainedConfig):
+class ActorConfig(TrainedRoleConfig):
     """The `actor` section: how the policy is trained, and the terms of its loss."""
 
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
@@ -276,14 +276,14 @@ class ActorConfig(TrainedConfig):
 
 
 @dataclass
-class RoleModelConfig(LoraKeys):
+class RoleModelConfig(LoraSettings):
     """The `model` section of a trained role other than the actor."""
 
     path: str | None = key(None, "The Hugging Face model that this role starts from; null is model.path.")
 
 
 @dataclass
-class CriticConfig(TrainedConfig):
+class CriticConfig(TrainedRoleConfig):
     """The `critic` section: PPO's value model."""
 
     model: RoleModelConfig = section(RoleModelConfig)
@@ -311,18 +311,18 @@ class CriticConfig(TrainedConfig):
 
 
 @dataclass
-class TeacherConfig(FrozenConfig):
+class TeacherConfig(FrozenRoleConfig):
     """The `teacher` section: the distillation teacher, on this run's workers or behind an endpoint."""
 
     path: str | None = key(None, "The Hugging Face model to distill from; null is the actor's initial weights.")
-    endpoint: TeacherEndpoint = section(TeacherEndpoint)
+    endpoint: TeacherEndpointConfig = section(TeacherEndpointConfig)
 
 
 @dataclass
 class ValidationSamplingConfig:
     """The `rollout.val_kwargs` section: sampling parameters for validation."""
 
-    n: int = key(1, "The number of responses to each validation prompt.", at_least=1, at_most=MOST_SAMPLES)
+    n: int = key(1, "The number of responses to each validation prompt.", at_least=1, at_most=MAX_SAMPLES)
     do_sample: bool | None = key(
         None, "Sample in validation, or if false decode greedily; null samples if another val_kwargs key asks for it."
     )
@@ -349,9 +349,7 @@ class RolloutConfig:
         AUTO, "The inference engine that generates rollouts.", choices=(AUTO, "hf", "vllm", "sglang", "remote")
     )
     python: str | None = key(None, "The Python interpreter of the engine's own environment; null is the trainer's.")
-    n: int = key(
-        1, "The number of responses sampled for each prompt: the group size.", at_least=1, at_most=MOST_SAMPLES
-    )
+    n: int = key(1, "The number of responses sampled for each prompt: the group size.", at_least=1, at_most=MAX_SAMPLES)
     temperature: float = key(1.0, "The sampling temperature in training, or the first value of its schedule.", above=0)
     temperature_schedule: str = key(
         AUTO,
@@ -377,7 +375,7 @@ class RolloutConfig:
         at_most=MAX_TOKENS,
     )
     max_num_seqs: int = key(
-        256, "The maximum number of sequences that one replica decodes at once.", at_least=1, at_most=MOST_SAMPLES
+        256, "The maximum number of sequences that one replica decodes at once.", at_least=1, at_most=MAX_SAMPLES
     )
     gpu_memory_utilization: float | int | str = key(
         AUTO,
@@ -479,7 +477,7 @@ class RolloutCorrectionConfig:
 
 
 @dataclass
-class PrimeConfig(TrainedConfig):
+class PrimeConfig(TrainedRoleConfig):
     """The `algorithm.prime` section: PRIME's implicit process reward model (PRM), and how its rewards are used."""
 
     model: RoleModelConfig = section(RoleModelConfig)
@@ -645,7 +643,7 @@ class Config:
     data: DataConfig = section(DataConfig)
     model: ModelConfig = section(ModelConfig)
     actor: ActorConfig = section(ActorConfig)
-    ref: FrozenConfig = _section_following_actor(FrozenConfig, "ppo_max_token_len_per_gpu")
+    ref: FrozenRoleConfig = _section_following_actor(FrozenRoleConfig, "ppo_max_token_len_per_gpu")
     critic: CriticConfig = _section_following_actor(CriticConfig, "freeze_vision_tower")
     teacher: TeacherConfig = _section_following_actor(TeacherConfig)
     rollout: RolloutConfig = section(RolloutConfig)

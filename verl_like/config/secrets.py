@@ -55,21 +55,21 @@ def is_secret(names: Sequence[object], value: Any) -> bool:
 
 
 def register_secret(secret: Any) -> None:
-    """Register a secret, so that `safe_text` redacts it from now on."""
+    """Register a secret, so that `sanitize_text` redacts it from now on."""
     text = str(secret).strip()
     _registered_secrets.update(
         form for form in (text, text.removeprefix("Bearer ")) if not _ORDINARY_WORD.fullmatch(form)
     )
 
 
-def remember_all(settings: Any) -> None:
+def register_secrets(settings: Any) -> None:
     """Register the secrets in a tree of a user's own settings, in a process that has not loaded the config."""
     for path, value in iter_leaves(settings):
         if is_secret(path, value):
             register_secret(value)
 
 
-def safe_text(text: str) -> str:
+def sanitize_text(text: str) -> str:
     """Redact the registered secrets from untrusted text, and escape its terminal control characters."""
     for secret in sorted(_registered_secrets, key=len, reverse=True):
         text = text.replace(secret, REDACTED)

@@ -55,7 +55,7 @@ def redact_written_value(name: str, written: Any) -> Any:
     return map_leaves(redact, written, tuple(name.split(".")))
 
 
-def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
+def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Redact settings by dotted key that were stored with their secrets."""
 
     def redact(path: KeyPath, value: Any) -> Any:
@@ -64,7 +64,7 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: map_leaves(redact, value, tuple(name.split("."))) for name, value in settings.items()}
 
 
-def note_secrets(unresolved: Any) -> None:
+def register_unresolved_secrets(unresolved: Any) -> None:
     """Register the secrets of a tree with unresolved interpolations, and those of the variables that it reads."""
     for path, value in iter_leaves(unresolved):
         for variable in _ENV_VARIABLE.findall(str(value)):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from verl_like.config.algorithms import ALGORITHMS, base_algorithm, has_role
 from verl_like.config.defaults import resolved_defaults
 from verl_like.config.derived import ROLES, TRAINED_ROLES
-from verl_like.config.keys import AUTO, leaves
+from verl_like.config.keys import AUTO, iter_keys
 from verl_like.config.provenance import is_set_by_user
-from verl_like.config.schema import Config, LoraKeys, uses_rollout
-from verl_like.config.sections.episodes import SINGLE_TURN
+from verl_like.config.schema import Config, LoraSettings, uses_rollout
+from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.plugins import is_import_path
 
 
@@ -65,7 +65,7 @@ def _warms_up_by_ratio(role: str, config: Config) -> bool:
     return (attrgetter(role)(config).optim.lr_warmup_steps or 0) <= 0
 
 
-_LORA_KEYS = [name for name in vars(LoraKeys()) if name != "lora_adapter_path"]
+_LORA_KEYS = [name for name in vars(LoraSettings()) if name != "lora_adapter_path"]
 _CORRECTION = "algorithm.rollout_correction."
 
 # Whether these are on is known only for a built-in dataflow. A custom one may read any of their keys.
@@ -140,7 +140,7 @@ def find_unused_keys(config: Config, has_custom_dataflow: bool) -> list[str]:
         features = (*_DATAFLOW_FEATURES, *features)
     disabled = [feature for feature in features if not feature.is_on(config)]
     unused = []
-    for name, value, _ in leaves(config):
+    for name, value, _ in iter_keys(config):
         if not is_set_by_user(config, name) or value == resolved_defaults()[name]:
             continue
         for feature in disabled:

@@ -14,7 +14,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import IO, Any
 
-from verl_like.config.secrets import safe_text
+from verl_like.config.secrets import sanitize_text
 from verl_like.data.files import read_records
 from verl_like.data.location import RowLocation
 from verl_like.data.parquet import read_mark, write_parquet
@@ -73,7 +73,7 @@ def run(
         for path, count in prepare(options.source, output, convert, splits, subset, options.held_out).items():
             print(f"{path}: {count} rows")
     except (UserError, OSError) as error:
-        parser.exit(2, f"Error: {safe_text(str(error))}\n")
+        parser.exit(2, f"Error: {sanitize_text(str(error))}\n")
 
 
 def prepare(

@@ -32,7 +32,7 @@ DATAFLOWS: dict[str, Dataflow] = {
 }
 
 
-def chosen_dataflow(config: Config, dataflow: Dataflow | None = None) -> Dataflow:
+def load_dataflow(config: Config, dataflow: Dataflow | None = None) -> Dataflow:
     """Return `dataflow`, or else the one that the config names, with `algorithm.dataflow_kwargs` bound to it."""
     name, kwargs = config.algorithm.dataflow, config.algorithm.dataflow_kwargs
     dataflow = dataflow or DATAFLOWS.get(name) or load_callable(name, "algorithm.dataflow")

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from verl_like.checkpoint.export import MODEL
+from verl_like.checkpoint.export import HF_MODEL_DIR
 from verl_like.checkpoint.state import find_checkpoint
 from verl_like.config import Config
-from verl_like.config.files.run_config import FINAL, run_of
+from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
 from verl_like.errors import ConfigError
 from verl_like.roles.specs import model_source
 
@@ -42,9 +42,9 @@ class EvalModel:
                 raise ConfigError(f"{key}={name_or_path} does not exist.")
             return cls(name=name_or_path.rpartition("/")[2], path=name_or_path)
         if (path / "config.json").is_file():
-            is_in_checkpoint = path.name == MODEL and run_of(path) is not None
+            is_in_checkpoint = path.name == HF_MODEL_DIR and find_run_directory(path) is not None
             return cls(name=path.parents[1].name if is_in_checkpoint else path.name, path=str(path))
-        if (path / FINAL).is_dir() and not any(path.glob("global_step_*")):
-            return cls(name=FINAL, path=str(path / FINAL))
+        if (path / FINAL_MODEL_DIR).is_dir() and not any(path.glob("global_step_*")):
+            return cls(name=FINAL_MODEL_DIR, path=str(path / FINAL_MODEL_DIR))
         checkpoint, _ = find_checkpoint(path, key)
-        return cls(name=checkpoint.name, path=str(checkpoint / "actor" / MODEL))
+        return cls(name=checkpoint.name, path=str(checkpoint / "actor" / HF_MODEL_DIR))

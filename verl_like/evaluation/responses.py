@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.config.schema import AlgorithmConfig, FrozenConfig, TeacherConfig
+from verl_like.config.schema import AlgorithmConfig, FrozenRoleConfig, TeacherConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel
@@ -55,7 +55,7 @@ def build_eval_config(config: Config, model: EvalModel | None, directory: Path, 
     config.algorithm = AlgorithmConfig()
     config.teacher = TeacherConfig()
     # The policy is loaded as a frozen model, which takes the settings of `ref`. It gets the actor's parallel layout.
-    config.ref = FrozenConfig(**{name: getattr(config.actor, name) for name in vars(FrozenConfig())})
+    config.ref = FrozenRoleConfig(**{name: getattr(config.actor, name) for name in vars(FrozenRoleConfig())})
     config.ref.param_offload = True
     config.reward.required = require_rewards
 

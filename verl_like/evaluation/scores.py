@@ -11,12 +11,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from verl_like.checkpoint.history import reward_inputs, scoring_settings
-from verl_like.checkpoint.manifest import contents
-from verl_like.checkpoint.state import checkpoints_in
+from verl_like.checkpoint.history import digest_reward_files, select_scoring_settings
+from verl_like.checkpoint.manifest import digest_contents
+from verl_like.checkpoint.state import list_checkpoints
 from verl_like.config import Config
 from verl_like.config.algorithms import trains_reward_model
-from verl_like.config.files.run_config import FINAL, run_of
+from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
 from verl_like.config.settings import as_dict
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel
@@ -40,7 +40,7 @@ def evaluate(config: Config) -> list[EvalRecord]:
     """Score the models that `eval.*` names. Each record is logged, appended to `results.jsonl`, and returned."""
     settings = config.eval
     path = Path(settings.checkpoint or model_source(config).path).expanduser().absolute()
-    run = run_of(path)
+    run = find_run_directory(path)
     output = Path(settings.output or (run / "eval" if run else "eval")).expanduser().absolute()
     if settings.watch and run != path:
         raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
@@ -82,7 +82,7 @@ def check_final_evaluation(config: Config) -> None:
 
 def evaluate_final_model(config: Config) -> None:
     """Score the model that a finished run exported, for `eval.after_training`."""
-    final = Path(config.trainer.default_local_dir, FINAL)
+    final = Path(config.trainer.default_local_dir, FINAL_MODEL_DIR)
     evaluate(replace(config, eval=replace(config.eval, checkpoint=str(final), watch=False)))
 
 
@@ -108,7 +108,7 @@ def _identify_evaluation(config: Config, model: EvalModel) -> EvalRecord:
     identity: EvalRecord = {
         "name": model.name,
         "model": model.path,
-        "weights": contents(model.path, "*.safetensors") if Path(model.path).is_dir() else [],
+        "weights": digest_contents(model.path, "*.safetensors") if Path(model.path).is_dir() else [],
     }
     if model.adapter:
         identity["adapter"] = model.adapter
@@ -118,9 +118,9 @@ def _identify_evaluation(config: Config, model: EvalModel) -> EvalRecord:
         "max_tokens": eval_config.data.max_response_length,
     }
     identity["inputs"] = {
-        "data": list(map(contents, eval_config.data.val_files)),
-        **reward_inputs(eval_config),
-        "reward": zlib.crc32(json.dumps(to_jsonable(scoring_settings(eval_config))).encode()),
+        "data": list(map(digest_contents, eval_config.data.val_files)),
+        **digest_reward_files(eval_config),
+        "reward": zlib.crc32(json.dumps(to_jsonable(select_scoring_settings(eval_config))).encode()),
     }
     return to_jsonable(identity)
 
@@ -173,7 +173,7 @@ def _watch_checkpoints(config: Config, run: Path, output: Path) -> Iterator[Eval
     seen: set[Path] = set()
     while True:
         is_running = is_locked(run)  # Read before the listing, so that the run's last checkpoint is not missed.
-        new_checkpoints = [path for path in checkpoints_in(run).values() if path not in seen]
+        new_checkpoints = [path for path in list_checkpoints(run).values() if path not in seen]
         seen.update(new_checkpoints)
         for checkpoint in new_checkpoints:
             try:

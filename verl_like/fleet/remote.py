@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.cluster import WorkerGroup
-from verl_like.config.sections.serving import RemoteConfig
+from verl_like.config.sections.inference import RemoteConfig
 from verl_like.errors import ConfigError, WorkerError
 from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
 from verl_like.fleet.probe import WeightProbe

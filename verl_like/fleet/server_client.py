@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from verl_like.config.sections.serving import RemoteConfig, host_and_port
+from verl_like.config.sections.inference import RemoteConfig, parse_host_port
 from verl_like.fleet.base import WeightVersion
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
@@ -95,7 +95,7 @@ async def _chunks(file: Path) -> AsyncIterator[bytes]:
 
 async def resolve_servers(config: RemoteConfig) -> set[str]:
     """The URLs that `dns_name` resolves to now. Raises OSError if the lookup fails."""
-    name, port = host_and_port(str(config.dns_name), "rollout.remote.dns_name")
+    name, port = parse_host_port(str(config.dns_name), "rollout.remote.dns_name")
     async with asyncio.timeout(config.timeout):
         addresses = await (_from_nameserver(name, config.nameserver) if config.nameserver else _from_system(name))
     # A server with an address of each kind would count twice.
@@ -117,7 +117,7 @@ async def _from_nameserver(name: str, nameserver: str) -> list[str]:
     import dns.asyncresolver
 
     resolver = dns.asyncresolver.Resolver(configure=False)
-    address, resolver.port = host_and_port(nameserver, "rollout.remote.nameserver", 53)
+    address, resolver.port = parse_host_port(nameserver, "rollout.remote.nameserver", 53)
     resolver.nameservers = [address]
     try:
         return list((await resolver.resolve_name(name)).addresses())

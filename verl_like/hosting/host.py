@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from verl_like.config.files.limits import MOST_BYTES
-from verl_like.config.load import Origin
+from verl_like.config.files.limits import MAX_FILE_BYTES
+from verl_like.config.load import ConfigLoader
 from verl_like.config.schema import max_rollout_length
-from verl_like.config.secrets import safe_text
-from verl_like.dataflows import chosen_dataflow
+from verl_like.config.secrets import sanitize_text
+from verl_like.dataflows import load_dataflow
 from verl_like.errors import ConfigError, Interrupted, UserError, WorkerError, WorkerLost, describe_user_code_error
 from verl_like.hosting.tenant import Tenant
 from verl_like.hosting.tenant_config import RUN_FILE, load_tenant_config
@@ -31,12 +31,12 @@ _EVICTED_FILE = "evicted.txt"
 _IDLE_POLL_SECONDS = 1.0
 
 
-def host(origin: Origin) -> None:
+def host(loader: ConfigLoader) -> None:
     """Run `verl-like host`: train every `NAME/run.yaml` in `host.directory` on one shared base model.
 
     If a worker is lost, all are restarted, and every run goes on from its last checkpoint.
     """
-    with closing(_TenantScheduler(origin)) as scheduler:
+    with closing(_TenantScheduler(loader)) as scheduler:
         retry_on_worker_loss(
             scheduler.run,
             max_restarts=scheduler.config.trainer.max_restarts,
@@ -48,9 +48,9 @@ def host(origin: Origin) -> None:
 class _TenantScheduler:
     """Watches the host's directory, which it locks, and gives each run in it one step in turn."""
 
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
-        self.config = replace(origin, trains=False).load()
+    def __init__(self, loader: ConfigLoader) -> None:
+        self._loader = loader
+        self.config = replace(loader, trains=False).load()
         if not self.config.host.directory:
             raise ConfigError(f"host.directory is not set. Name the directory whose NAME/{RUN_FILE} are the runs.")
         if self.config.actor.param_offload or self.config.actor.strategy == "megatron":
@@ -153,8 +153,8 @@ class _TenantScheduler:
 
     def _admit(self, directory: Path, run_file: bytes, resources: ClusterResources) -> None:
         try:
-            config = load_tenant_config(directory, self._origin, self.config)
-            dataflow = chosen_dataflow(config)
+            config = load_tenant_config(directory, self._loader, self.config)
+            dataflow = load_dataflow(config)
             tenant = Tenant(directory, config, dataflow, resources=resources, recoveries=self._recoveries[directory])
         except Exception as error:  # Whatever one run's file holds, the others go on.
             self._evict(directory, error)
@@ -206,11 +206,11 @@ class _TenantScheduler:
 
 def _describe_eviction(error: BaseException) -> str:
     if isinstance(error, UserError):
-        return safe_text(str(error))
-    return safe_text(describe_user_code_error(error) or "".join(traceback.format_exception(error)))
+        return sanitize_text(str(error))
+    return sanitize_text(describe_user_code_error(error) or "".join(traceback.format_exception(error)))
 
 
 def _read_run_file(file: Path) -> bytes:
     """Read a file up to just past the size limit of a config file, so that a huge one costs no memory."""
     with file.open("rb") as stream:
-        return stream.read(MOST_BYTES + 1)
+        return stream.read(MAX_FILE_BYTES + 1)

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from verl_like.config import Config, settings
-from verl_like.config.keys import leaves
-from verl_like.config.load import Origin
-from verl_like.config.schema import FrozenConfig, has_lora
+from verl_like.config.keys import iter_keys
+from verl_like.config.load import ConfigLoader
+from verl_like.config.schema import FrozenRoleConfig, has_lora
 from verl_like.errors import ConfigError
 
 RUN_FILE = "run.yaml"
@@ -15,7 +15,7 @@ RUN_FILE = "run.yaml"
 # The keys of what all tenants share (the base model, the workers and the engines), as fnmatch patterns.
 _HOST_ONLY_KEYS = (
     *(f"model.{name}" for name in ("path", "revision", "dtype", "override_config", "trust_remote_code")),
-    *(f"actor.{name}" for name in asdict(FrozenConfig()) if name != "ppo_max_token_len_per_gpu"),
+    *(f"actor.{name}" for name in asdict(FrozenRoleConfig()) if name != "ppo_max_token_len_per_gpu"),
     *(f"trainer.{name}" for name in ("launcher", "device", "worker_timeout", "heartbeat_timeout")),
     *(f"rollout.{name}" for name in ("name", "python", "max_num_seqs", "gpu_memory_utilization", "free_cache_engine")),
     *(f"rollout.{name}" for name in ("tensor_model_parallel_size", "engine_kwargs.*", "remote.*", "speculation.*")),
@@ -23,13 +23,13 @@ _HOST_ONLY_KEYS = (
 )
 
 
-def load_tenant_config(directory: Path, origin: Origin, host_config: Config) -> Config:
+def load_tenant_config(directory: Path, loader: ConfigLoader, host_config: Config) -> Config:
     """Load the config of the run in `directory`, and refuse what a tenant may not set.
 
-    `origin` is the host's command line and config file, and `host_config` is what those load to alone.
+    `loader` is the host's command line and config file, and `host_config` is what those load to alone.
     """
-    config = origin.load(directory / RUN_FILE)
-    for (name, tenant_value, _), (_, host_value, _) in zip(leaves(config), leaves(host_config), strict=True):
+    config = loader.load(directory / RUN_FILE)
+    for (name, tenant_value, _), (_, host_value, _) in zip(iter_keys(config), iter_keys(host_config), strict=True):
         if tenant_value != host_value and any(fnmatchcase(name, pattern) for pattern in _HOST_ONLY_KEYS):
             # The message shows the values as they were written, so that none from the environment appears in it.
             raise ConfigError(

@@ -23,7 +23,7 @@ _SEQUENCE_COLUMNS = {"score": "score", "chosen": "chosen", "num_turns": "turns",
 _TOKEN_COLUMNS = {"rollout_log_probs": "log_probs", "advantages": "advantages"}
 
 
-def excerpt(batch: Batch, template: ChatTemplate) -> list[dict[str, Any]]:
+def build_excerpts(batch: Batch, template: ChatTemplate) -> list[dict[str, Any]]:
     """Return the first groups of a batch as JSON values, each with its prompt, ground truth and samples."""
     groups: list[dict[str, Any]] = []
     num_tokens = 0
@@ -43,7 +43,7 @@ def excerpt(batch: Batch, template: ChatTemplate) -> list[dict[str, Any]]:
     return groups
 
 
-def as_rows(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def flatten_excerpts(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Flatten excerpts into one row for each sample, for a logger's table."""
     return [
         {

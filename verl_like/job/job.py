@@ -9,7 +9,7 @@ from verl_like.checkpoint.manager import CheckpointManager, Stateful
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config, roles
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import TrainedConfig, is_supervised, uses_rollout
+from verl_like.config.schema import TrainedRoleConfig, is_supervised, uses_rollout
 from verl_like.errors import UserError, WorkerLost
 from verl_like.job.loop import OnStepEnd, TrainingLoop
 from verl_like.job.resources import ClusterResources
@@ -132,7 +132,7 @@ class Job:
         return self._roles.model(roles.teacher(self.config))
 
     def model(
-        self, name: str, path: str | None = None, train: TrainedConfig | None = None, head: HeadType = "lm"
+        self, name: str, path: str | None = None, train: TrainedRoleConfig | None = None, head: HeadType = "lm"
     ) -> Model:
         """A role of the dataflow's own, on the actor's pool and vocabulary. It is frozen unless `train` is given."""
         if not name.isidentifier():

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.batch import Batch
-from verl_like.checkpoint.best_model import BestModel, HeldOutScore
+from verl_like.checkpoint.best_model import BestModel, ValidationScore
 from verl_like.checkpoint.manager import CheckpointManager
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config
-from verl_like.config.files.run_config import BEST, FINAL
+from verl_like.config.files.run_config import BEST_MODEL_DIR, FINAL_MODEL_DIR
 from verl_like.config.keys import AUTO
 from verl_like.config.schema import is_supervised
-from verl_like.config.secrets import safe_text
+from verl_like.config.secrets import sanitize_text
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, describe_error, describe_user_code_error
 from verl_like.job.metrics_logger import MetricsLogger
 from verl_like.job.profiling import profile_step
@@ -64,7 +64,7 @@ class TrainingLoop:
         self._metrics, self._resources, self._monitor = metrics, resources, monitor
         self._on_step_end = on_step_end
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
-        has_a_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL).exists()
+        has_a_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL_MODEL_DIR).exists()
         self._is_recording = not (config.trainer.val_only and (checkpoints.resumed_from or has_a_model))
         self._stop, self._cleanup = StopRequest(), ExitStack()
         self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
@@ -97,7 +97,7 @@ class TrainingLoop:
         if directory:
             directory.begin(resumed, step, recoveries.has_begun)
             recoveries.mark_begun()
-            directory.record(self._checkpoints.history)
+            directory.record_history(self._checkpoints.history)
             if rubric := self._inputs.rewards.rubric:
                 rubric.record(directory.path / "rubrics.json")
         self._metrics_logger = MetricsLogger(
@@ -107,7 +107,7 @@ class TrainingLoop:
         if trainer.val_only or (trainer.val_before_train and self._inputs.val_prompts and not resumed):
             generations = self._validate(stream)
             self._metrics_logger.log_step(step, self._metrics.take(), None, generations)
-            self._best.consider(HeldOutScore.of(self._progress))
+            self._best.update(ValidationScore.from_progress(self._progress))
         if trainer.val_only:
             adapter = self._config.model.lora_adapter_path
             model = resumed or f"{self._config.model.path}{f' with {adapter}' if adapter else ''}"
@@ -133,7 +133,7 @@ class TrainingLoop:
             pass
         except StreamEnded as ended:
             if ended.is_error or not progress.step:
-                self._checkpoints.save(even_if_off=ended.is_error)
+                self._checkpoints.save(force=ended.is_error)
                 raise UserError(f"Stopped after step {progress.step}: {ended}.") from None
             logger.info("Stopped after step %d: %s.", progress.step, reason := str(ended))
         self._finish(reason)
@@ -164,7 +164,7 @@ class TrainingLoop:
         done.stream.state.commit()
         self._checkpoints.complete_step()
         if progress.step == self._first_step + 1:  # Until now, the settings of this command had trained nothing.
-            self._directory.record(self._checkpoints.history)
+            self._directory.record_history(self._checkpoints.history)
             self._directory.record_config()
 
         is_last = progress.step == self._inputs.total_steps or done.stream.state.is_exhausted
@@ -181,7 +181,7 @@ class TrainingLoop:
                     generations = self._validate(done.stream)
         finally:  # The step is saved even so, and is then never run again.
             self._metrics_logger.log_step(progress.step, self._metrics.take() | metrics, done.batch, generations)
-        self._best.consider(HeldOutScore.of(progress))
+        self._best.update(ValidationScore.from_progress(progress))
         self._checkpoints.save_if_due()
         if not is_last and self._on_step_end and self._on_step_end(metrics):
             self._stop.request(signal.SIGTERM)
@@ -204,16 +204,18 @@ class TrainingLoop:
         self._metrics.record(metrics)
         progress = self._progress
         self._validated_step = progress.step
-        score = HeldOutScore.among(metrics, progress.step, self._config.trainer.best_metric)
-        progress.held_out_score, progress.held_out_metric = (score.merit, score.metric) if score else (None, None)
-        progress.validation = self._best.validation
+        score = ValidationScore.from_metrics(metrics, progress.step, self._config.trainer.best_metric)
+        progress.held_out_score, progress.held_out_metric = (
+            (score.signed_value, score.metric) if score else (None, None)
+        )
+        progress.validation = self._best.validation_checksum
         progress.first_generations = progress.first_generations or generations
         progress.last_generations = generations
         return generations
 
     def _resolve_open_step(self) -> None:
         """After a `break`: complete the open step if it updated a model, and otherwise drop it."""
-        if self._open and self._checkpoints.has_half_a_step():
+        if self._open and self._checkpoints.has_uncommitted_update():
             self._complete_step()
         elif self._open:
             self._open.timers.close()
@@ -229,10 +231,10 @@ class TrainingLoop:
             with suppress(SamplingCancelled):
                 generations = self._validate(self._stream)
                 self._metrics_logger.log_step(step, self._metrics.take(), None, generations, amends=True)
-                self._best.consider(HeldOutScore.of(self._progress))
+                self._best.update(ValidationScore.from_progress(self._progress))
         if self._stop.signal:
             if step:
-                self._checkpoints.save(even_if_off=True)
+                self._checkpoints.save(force=True)
             raise Interrupted(self._stop.signal)
         self._finish_reason = reason
         try:
@@ -240,12 +242,12 @@ class TrainingLoop:
                 self._checkpoints.save()
         except SaveFailed as error:  # The model alone is far smaller, and may fit.
             try:
-                is_written = self._checkpoints.leave_final_model(is_trained=True)
+                is_written = self._checkpoints.write_final_model(is_trained=True)
                 outcome = " The trained model is in final_model." if is_written else ""
             except SaveFailed:
                 outcome = " Nor could final_model be written."
             raise SaveFailed(f"{error}{outcome}") from None
-        has_final_model = self._checkpoints.leave_final_model(is_trained=step > self._first_step)
+        has_final_model = self._checkpoints.write_final_model(is_trained=step > self._first_step)
         self._stop.arm(None)
         self._metrics_logger.console.show_validation_samples(
             self._progress.first_generations, self._progress.last_generations
@@ -255,11 +257,11 @@ class TrainingLoop:
     def _log_model_paths(self, has_final_model: bool) -> None:
         run, step = self._directory.path, self._progress.step
         if best := self._best.score:
-            logger.info("Best: %s, in %s", best, run / BEST)
-        kept = run / FINAL if has_final_model else run / f"global_step_{step}"
+            logger.info("Best: %s, in %s", best, run / BEST_MODEL_DIR)
+        kept = run / FINAL_MODEL_DIR if has_final_model else run / f"global_step_{step}"
         if self._inputs.val_prompts:
-            usual_metric = "validation/loss" if is_supervised(self._config.data) else "held-out score"
-            last = HeldOutScore.of(self._progress, usual_metric) or f"no score at step {step}"
+            default_metric = "validation/loss" if is_supervised(self._config.data) else "held-out score"
+            last = ValidationScore.from_progress(self._progress, default_metric) or f"no score at step {step}"
             logger.info("Last: %s, %s", last, f"in {kept}" if kept.exists() else "not saved")
         elif has_final_model:
             logger.info("The model is in %s", kept)
@@ -298,7 +300,7 @@ class TrainingLoop:
         checkpoints, step = self._checkpoints, self._progress.step
         if isinstance(error, WorkerLost) or not all(pool.is_healthy for pool in self._resources.pools.values()):
             reason = "a worker is lost or stuck"
-        elif checkpoints.has_half_a_step():
+        elif checkpoints.has_uncommitted_update():
             reason = f"step {step + 1} had begun to change the weights"
         elif not step:
             return
@@ -307,12 +309,12 @@ class TrainingLoop:
                 self._stream.close()
                 for model in checkpoints.models.values():
                     model.workers.reset_after_error()
-                return checkpoints.save(even_if_off=True)
+                return checkpoints.save(force=True)
             except Exception as failure:  # The first error is the one to raise.
                 reason = str(failure) if isinstance(failure, UserError) else describe_error(failure)
-        kept = checkpoints.last_saved(error)
+        kept = checkpoints.wait_for_last_checkpoint(error)
         outcome = f"The checkpoint of step {kept} is kept" if kept is not None else "There is no earlier checkpoint"
-        if kept != step or checkpoints.has_half_a_step():
+        if kept != step or checkpoints.has_uncommitted_update():
             logger.warning("Nothing more is saved: %s. %s.", reason.rstrip("."), outcome)
 
 
@@ -325,4 +327,4 @@ def _final_status(error: BaseException) -> tuple[str, str]:
         if isinstance(error, UserError | WorkerLost)
         else describe_user_code_error(error) or describe_error(error)
     )
-    return "failed", safe_text(cause)[:4000]
+    return "failed", sanitize_text(cause)[:4000]

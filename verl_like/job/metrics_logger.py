@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from verl_like.batch import Batch
-from verl_like.checkpoint.run_directory import METRICS, RunDirectory
+from verl_like.checkpoint.run_directory import METRICS_FILE, RunDirectory
 from verl_like.config import Config, settings
 from verl_like.errors import Interrupted, describe_error
-from verl_like.job.excerpts import as_rows, excerpt
+from verl_like.job.excerpts import build_excerpts, flatten_excerpts
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import ValGenerations
 from verl_like.tracking.console import Console
@@ -52,7 +52,7 @@ class MetricsLogger:
             monitor.begin(step)
         if not directory:
             return
-        for line in read_step_records(directory.path / METRICS):
+        for line in read_step_records(directory.path / METRICS_FILE):
             self._diagnosis.observe(line["step"], line)
         with self._best_effort("Starting the loggers"):
             names, written = (trainer.project_name, trainer.experiment_name), to_jsonable(settings.as_dict(config))
@@ -92,8 +92,10 @@ class MetricsLogger:
         tables: Tables = {"held_out_samples": [{"score": None} | each for each in generations]} if generations else {}
         if batch is not None:
             with self._best_effort("Keeping samples for the report"):
-                groups = excerpt(batch, self._template)
-                tables |= {"samples": as_rows(groups)} if step == 1 or step % _STEPS_BETWEEN_TABLES == 0 else {}
+                groups = build_excerpts(batch, self._template)
+                tables |= (
+                    {"samples": flatten_excerpts(groups)} if step == 1 or step % _STEPS_BETWEEN_TABLES == 0 else {}
+                )
                 self._notes.add_samples(step, groups)
         return tables
 

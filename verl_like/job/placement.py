@@ -2,7 +2,7 @@
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenConfig
+from verl_like.config.schema import FrozenRoleConfig
 from verl_like.platforms import Platform
 
 
@@ -24,7 +24,7 @@ def world_size(config: Config, pool: str, platform: Platform) -> int:
 
 def runs_megatron(config: Config, pool: str) -> bool:
     """Whether the config gives the Megatron backend to any role on this pool."""
-    roles: dict[str, list[FrozenConfig]] = {
+    roles: dict[str, list[FrozenRoleConfig]] = {
         "trainer": [config.actor, config.ref, config.teacher, config.algorithm.prime],
         "critic": [],
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from verl_like.config.schema import FrozenConfig, MegatronConfig, TrainedConfig
+from verl_like.config.schema import FrozenRoleConfig, MegatronConfig, TrainedRoleConfig
 from verl_like.errors import ConfigError
 
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -40,7 +40,7 @@ class ParallelDims:
     megatron: MegatronConfig = field(default_factory=MegatronConfig)
 
     @classmethod
-    def from_config(cls, role: str, config: FrozenConfig, world_size: int) -> Self:
+    def from_config(cls, role: str, config: FrozenRoleConfig, world_size: int) -> Self:
         """Read the dims from a role's section of the config. Under FSDP its Megatron settings are ignored."""
         is_megatron = config.strategy == "megatron"
         return cls(
@@ -52,7 +52,7 @@ class ParallelDims:
             cp_mode=config.context_parallel_mode,
             ep=config.expert_parallel_size,
             param_offload=config.param_offload,
-            optimizer_offload=isinstance(config, TrainedConfig) and config.optimizer_offload,
+            optimizer_offload=isinstance(config, TrainedRoleConfig) and config.optimizer_offload,
             megatron=_resolve_checkpoint_path(role, config.megatron) if is_megatron else MegatronConfig(),
         )
 

@@ -12,17 +12,17 @@ from typing import cast
 
 import numpy as np
 
-from verl_like.checkpoint.retention import CLOCK_SAVES_KEPT, checkpoints_kept
+from verl_like.checkpoint.retention import MAX_TIMED_CHECKPOINTS, get_retention_limit
 from verl_like.config import Config
-from verl_like.config.schema import TrainedConfig, TrainerConfig, is_supervised
-from verl_like.config.sections.episodes import SINGLE_TURN
+from verl_like.config.schema import TrainedRoleConfig, TrainerConfig, is_supervised
+from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.data.rows import Row
 from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.errors import UserError
 from verl_like.job.placement import pool_shape
 from verl_like.plugins import is_import_path, load_callable
-from verl_like.preflight.hardware import BFLOAT16_BYTES, FLOAT32_BYTES, GIB, TargetDevice, target
-from verl_like.preflight.plan import make_plan, shape_of
+from verl_like.preflight.hardware import BFLOAT16_BYTES, FLOAT32_BYTES, GIB, TargetDevice, resolve_target_device
+from verl_like.preflight.plan import load_model_size, make_plan
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.rewards.pool import RewardPool
 from verl_like.roles.specs import lora_adapter, role_settings, role_source
@@ -42,11 +42,11 @@ _TRAINING_STATE_BYTES = 3 * FLOAT32_BYTES  # For each trained parameter: its mas
 def check(config: Config) -> Iterator[str]:
     """Yield the lines of the report. Raise UserError for a mistake that would stop the run."""
     _import_plugins(config)
-    workload = find_workload(config)
     yield "Config: valid"
-    yield f"Roles: {', '.join(role.name for role in workload.roles) or 'none'}"
 
     inputs = read_inputs(config, cache_tokens=True)
+    workload = find_workload(config, inputs)
+    yield f"Roles: {', '.join(role.name for role in workload.roles)}"
     yield from _report_data(config, inputs)
     if is_supervised(config.data):
         batch_unit = "rows"
@@ -57,7 +57,7 @@ def check(config: Config) -> Iterator[str]:
     steps_per_epoch = math.ceil(inputs.order.epoch_size / batch_size)
     yield f"Steps: {inputs.total_steps}, of {batch_size} {batch_unit} ({steps_per_epoch} an epoch)"
 
-    device = target(config)
+    device = resolve_target_device(config)
     yield from _report_memory(config, inputs, workload, device)
     yield from _report_disk(config, inputs, workload, device)
 
@@ -205,10 +205,10 @@ def _estimate_saved_bytes(config: Config, workload: Workload, itemsize: int) -> 
     """Return the size of one checkpoint of all trained roles, and that of one exported actor."""
     checkpoint_bytes = model_bytes = 0
     for role in workload.roles:
-        if not isinstance(role_settings(config, role), TrainedConfig):
+        if not isinstance(role_settings(config, role), TrainedRoleConfig):
             continue
         source = role_source(config, role)
-        num_parameters = shape_of(source, role.head).total
+        num_parameters = load_model_size(source, role.head).total
         if adapter := lora_adapter(config, role, source):
             # The adapter is also saved by itself, and the merged model is exported in float32.
             state_bytes = (_TRAINING_STATE_BYTES + FLOAT32_BYTES) * sum(map(math.prod, adapter.shapes.values()))
@@ -224,9 +224,9 @@ def _estimate_saved_bytes(config: Config, workload: Workload, itemsize: int) -> 
 
 def _count_peak_checkpoints(trainer: TrainerConfig, total_steps: int, keeps_best: bool) -> int:
     """Return the most checkpoints that are on disk at once, in a run that is never stopped."""
-    save_freq, num_kept = trainer.save_freq, checkpoints_kept(trainer)
+    save_freq, num_kept = trainer.save_freq, get_retention_limit(trainer)
     if save_freq is None:  # Saves go by the clock, so any step may have one.
-        save_freq, num_kept = 1, num_kept or CLOCK_SAVES_KEPT
+        save_freq, num_kept = 1, num_kept or MAX_TIMED_CHECKPOINTS
     num_saves = math.ceil(total_steps / save_freq) if save_freq > 0 else 0
     if not num_kept:
         return num_saves

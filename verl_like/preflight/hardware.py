@@ -24,7 +24,7 @@ class TargetDevice:
     itemsize: int  # The bytes per element of the compute dtype.
 
 
-def target(config: Config) -> TargetDevice:
+def resolve_target_device(config: Config) -> TargetDevice:
     """Describe the device to plan for. With `plan.device_memory_gb`, this machine need not have one."""
     platform = get_platform(config.trainer.device)
     stated_gib = config.plan.device_memory_gb

@@ -185,7 +185,7 @@ class MachineChecks:
             )
             if spec.python and not self._has_user_timeout:  # The engine has a process of its own to start.
                 for pool in pools:
-                    pool.timeout = _ENGINE_TIMEOUT_SECONDS
+                    pool.set_call_timeout(_ENGINE_TIMEOUT_SECONDS)
             resources.start_shared_fleet(spec)
         with Job(config, resources=resources) as job:
             return dataflow(job)

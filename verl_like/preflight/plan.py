@@ -7,7 +7,7 @@ from operator import attrgetter
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.roles import HeadType, Role
-from verl_like.config.schema import TrainedConfig, is_supervised, max_rollout_length
+from verl_like.config.schema import TrainedRoleConfig, is_supervised, max_rollout_length
 from verl_like.job.placement import pool_shape, world_size
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.files import needs_dequantizing
@@ -18,7 +18,7 @@ from verl_like.preflight.hardware import (
     PROCESS_HOST_BYTES,
     TargetDevice,
     resolve_host_memory,
-    target,
+    resolve_target_device,
 )
 from verl_like.preflight.rollout_footprint import RolloutFootprint, estimate_rollout_footprint, rollout_pool_name
 from verl_like.preflight.workload import Workload, find_workload
@@ -62,7 +62,7 @@ class Plan:
     phases: list[Phase]
     sync_bytes: int  # What one weight sync sends to each replica.
     replicas: int
-    checkpoint_copy: float  # The host memory in which the fullest node stages an asynchronous save.
+    checkpoint_staging_bytes: float  # The host memory in which the fullest node stages an asynchronous save.
     shortage: str | None  # Why the run does not fit, if it does not.
 
 
@@ -92,7 +92,7 @@ def make_plan(config: Config, longest_prompt: int | None = None, workload: Workl
     """Estimate the memory of each phase of a step. `workload` is by default that of the config's dataflow."""
     workload = workload or find_workload(config)
     config = apply_workload(config, workload, longest_prompt)
-    device = target(config)
+    device = resolve_target_device(config)
     roles = {role.name: _estimate_role(config, role, device) for role in workload.roles}
     policy_size = load_policy_size(config, workload)
     has_local_engine = workload.policy is not None and config.rollout.name != REMOTE
@@ -116,7 +116,7 @@ def make_plan(config: Config, longest_prompt: int | None = None, workload: Workl
         phases=timeline.phases,
         sync_bytes=policy_size.total * device.itemsize,
         replicas=engine.replicas,
-        checkpoint_copy=staging_bytes,
+        checkpoint_staging_bytes=staging_bytes,
         shortage=_find_shortage(timeline.phases, device.memory, host_memory) or engine.shortage,
     )
 
@@ -132,14 +132,14 @@ _needs_dequantizing = cache(needs_dequantizing)
 
 
 @cache
-def shape_of(source: ModelSource, head: HeadType) -> ModelSize:
+def load_model_size(source: ModelSource, head: HeadType) -> ModelSize:
     """Count a model's parameters by building it on the meta device."""
     return ModelSize.from_model(source.build_skeleton(head))
 
 
 def load_policy_size(config: Config, workload: Workload) -> ModelSize:
     """Count the parameters of the model that generates, or of `model.path` if none does."""
-    return shape_of(role_source(config, workload.policy) if workload.policy else model_source(config), "lm")
+    return load_model_size(role_source(config, workload.policy) if workload.policy else model_source(config), "lm")
 
 
 def _estimate_role(config: Config, role: Role, device: TargetDevice) -> _RoleEstimate:
@@ -155,14 +155,14 @@ def _estimate_role(config: Config, role: Role, device: TargetDevice) -> _RoleEst
 
     settings = role_settings(config, role)
     groups_per_mini_batch = data.train_batch_size
-    if isinstance(settings, TrainedConfig):
+    if isinstance(settings, TrainedRoleConfig):
         groups_per_mini_batch = min(groups_per_mini_batch, settings.ppo_mini_batch_size)
     token_budget = settings.ppo_max_token_len_per_gpu
 
     source = role_source(config, role)
     num_ranks = world_size(config, role.pool, device.platform)
     spec = engine_spec(config, role, source, world_size=num_ranks, longest_sequence=longest_sequence)
-    size = shape_of(source, role.head)
+    size = load_model_size(source, role.head)
     spec.parallel.check(size.config)
     activations = estimate_activations(size.config, spec.parallel) if spec.optim else None
     return _RoleEstimate(

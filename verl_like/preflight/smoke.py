@@ -17,7 +17,7 @@ from verl_like.algorithms import ClippedPolicy, group_normalized
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.load import load_config
-from verl_like.config.schema import FrozenConfig
+from verl_like.config.schema import FrozenRoleConfig
 from verl_like.job import Job
 from verl_like.job.placement import world_size
 from verl_like.models.loading import quiet_transformers
@@ -31,7 +31,7 @@ PROMPTS_FILE = "prompts.json"
 # The keys that a smoke test takes from the user's config, by section. The model, data and algorithm are its own.
 _INHERITED_KEYS = {
     "model": ("dtype", "enable_gradient_checkpointing"),
-    "actor": (*(entry.name for entry in fields(FrozenConfig)), "optimizer_offload"),
+    "actor": (*(entry.name for entry in fields(FrozenRoleConfig)), "optimizer_offload"),
     "rollout": (
         "name",
         "python",

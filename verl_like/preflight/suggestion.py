@@ -10,10 +10,11 @@ from verl_like.config import Config
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
 from verl_like.parallel.dims import get_num_experts
-from verl_like.preflight.hardware import TargetDevice, target
+from verl_like.preflight.hardware import TargetDevice, resolve_target_device
 from verl_like.preflight.plan import apply_workload, load_policy_size, make_plan
 from verl_like.preflight.rollout_footprint import estimate_rollout_footprint, rollout_pool_name
 from verl_like.preflight.workload import Workload
+from verl_like.rollout.engine import REMOTE
 from verl_like.training.footprint import ModelSize
 
 Overrides = dict[str, Any]  # Values by dotted key.
@@ -26,7 +27,7 @@ _MAX_ROLLOUT_CANDIDATES = 4
 _HIGH_GPU_MEMORY_UTILIZATION = 0.8  # Tried after the config's own.
 
 # These sections take the actor's parallel sizes where they have none of their own.
-_SECTIONS_FOLLOWING_ACTOR = ("ref", "critic", "algorithm.prime")
+_SECTIONS_FOLLOWING_ACTOR = ("ref", "critic", "teacher", "algorithm.prime")
 _TP_KEY = "megatron.tensor_model_parallel_size"
 _PP_KEY = "megatron.pipeline_model_parallel_size"
 _PURE_FSDP: Overrides = {
@@ -44,7 +45,7 @@ _OFFLOAD_LEVELS: tuple[tuple[str, ...], ...] = ((), ("param_offload",), ("param_
 def suggest(config: Config, workload: Workload) -> Overrides | None:
     """Return the overrides with which the run fits, or None. Nodes are added only if nothing else helps."""
     config = apply_workload(config, workload)
-    device = target(config)
+    device = resolve_target_device(config)
     policy_size = load_policy_size(config, workload)
     _, workers_per_node = pool_shape(config, "trainer", device.platform)
     pools = ("trainer", rollout_pool_name(config))
@@ -52,7 +53,9 @@ def suggest(config: Config, workload: Workload) -> Overrides | None:
     for multiple in _powers_of_two(1 if device.platform.is_cpu else _MAX_NODE_MULTIPLE):
         nodes = {f"{pool}.nnodes": getattr(config, pool).nnodes * multiple for pool in pools}
         layouts = _enumerate_trainer_layouts(policy_size.config, nodes["trainer.nnodes"], workers_per_node)
-        rollouts = _enumerate_fitting_rollouts(_apply_overrides(config, nodes), policy_size, device)
+        rollouts: Iterator[Overrides] = iter([{}])
+        if workload.policy and config.rollout.name != REMOTE:
+            rollouts = _enumerate_fitting_rollouts(_apply_overrides(config, nodes), policy_size, device)
         for (parallel, offloads), rollout in product(layouts, islice(rollouts, _MAX_ROLLOUT_CANDIDATES)):
             overrides = nodes | rollout | _prefix_keys("actor", parallel | dict.fromkeys(offloads, True))
             overrides |= _offload_every_role(config, workload, offloads)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -12,14 +11,19 @@ from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm
 from verl_like.config.roles import Role
 from verl_like.config.schema import is_supervised, uses_rollout
-from verl_like.dataflows import chosen_dataflow
+from verl_like.dataflows import load_dataflow
+from verl_like.errors import UserError
 from verl_like.job import Job
 from verl_like.job.job import S
+from verl_like.roles import Model
 from verl_like.roles.specs import is_lora_base, model_source
+from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import BatchSource
 from verl_like.sampling.stream import group_size
 
 logger = logging.getLogger(__name__)
+
+_ASSUMED_TOTAL_STEPS = 1000  # Where only the data would tell, and it has not been read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,20 +35,33 @@ class Workload:
     group_size: int  # The responses sampled for each prompt.
 
 
-def find_workload(config: Config) -> Workload:
-    """Return the workload of the dataflow that the config names."""
+def find_workload(config: Config, inputs: Inputs | None = None) -> Workload:
+    """Return the workload of the dataflow that the config names. `inputs` are the run's, if they have been read."""
     if not (algorithm := builtin_algorithm(config)):
-        return dry_run(config, chosen_dataflow(config))
+        return dry_run(config, load_dataflow(config), inputs)
     declared = list(algorithm.roles(config))
     return _build_workload(config, declared, roles.actor() if uses_rollout(config) else None, config.rollout.n)
 
 
-def dry_run(config: Config, dataflow: Callable[[Job], None]) -> Workload:
-    """Run a dataflow up to its first batch, with stubs for the models, and return what it asked for."""
+def dry_run(config: Config, dataflow: Callable[[Job], None], inputs: Inputs | None = None) -> Workload:
+    """Run a dataflow up to its first batch, with stubs for the models, and return what it asked for.
+
+    If it needs real weights before that, it is assumed to go on to train the actor as the config says.
+    """
     recorder = _Recorder(config)
-    with suppress(_EndOfDryRun):
-        dataflow(_DryRunJob(config, recorder))
-    return _build_workload(config, list(recorder.roles.values()), recorder.policy, recorder.group_size)
+    try:
+        dataflow(_DryRunJob(config, recorder, inputs))
+    except _NeedsWeights as stopped:
+        logger.warning(
+            "The dataflow uses %s before its first step. Any role that it asks for later is not counted.", stopped
+        )
+        recorder.assume_defaults()
+    except _ReachedLoop:
+        pass
+    if not recorder.models:
+        raise UserError(f"{config.algorithm.dataflow} asks for no model before job.steps. Call job.actor() first.")
+    declared = [model.role for model in recorder.models.values()]
+    return _build_workload(config, declared, recorder.policy, recorder.group_size)
 
 
 def _build_workload(config: Config, declared: list[Role], policy: Role | None, group_size: int) -> Workload:
@@ -60,8 +77,12 @@ def _build_workload(config: Config, declared: list[Role], policy: Role | None, g
     return Workload(roles=tuple(with_weights.values()), policy=policy, group_size=group_size)
 
 
-class _EndOfDryRun(BaseException):
-    """Ends a dry run. It is not an Exception, so that a dataflow's own handlers let it through."""
+class _ReachedLoop(BaseException):
+    """Ends a dry run at `job.steps`. It is not an Exception, so that a dataflow's own handlers let it through."""
+
+
+class _NeedsWeights(BaseException):
+    """Ends a dry run early. Its message says what the dataflow used."""
 
 
 class _Stub:
@@ -70,17 +91,17 @@ class _Stub:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __getattr__(self, attribute: str) -> NoReturn:
-        logger.warning(
-            "The dataflow uses the %s's %s before its first step. Any role that it asks for later is not counted.",
-            self.name,
-            attribute,
-        )
-        raise _EndOfDryRun
+    def __getattr__(self, attribute: str) -> Callable[..., NoReturn]:
+        def stop(*_: object, **__: object) -> NoReturn:
+            raise _NeedsWeights(f"the {self.name}'s {attribute}")
+
+        return stop if callable(getattr(Model, attribute, None)) else stop()  # A method may be kept for later.
 
 
 class _ModelStub(_Stub):
     """A Model that allows the calls with which a dataflow sets up its roles."""
+
+    version = 0
 
     def __init__(self, role: Role) -> None:
         super().__init__(role.name)
@@ -116,12 +137,12 @@ class _Recorder:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.roles: dict[str, Role] = {}
+        self.models: dict[str, _ModelStub] = {}
         self.policy: Role | None = None
         self.group_size = 1
 
     def model(self, role: Role) -> _ModelStub:
-        return _ModelStub(self.roles.setdefault(role.name, role))
+        return self.models.setdefault(role.name, _ModelStub(role))
 
     def remote_teacher(self) -> _Stub:
         return _Stub("teacher")
@@ -135,6 +156,13 @@ class _Recorder:
             self.policy = self.policy or model.role
         return _StreamStub(self._note_group_size)
 
+    def assume_defaults(self) -> None:
+        """Count the actor and its rollout, unless the dataflow has already said what generates."""
+        if not self.policy:
+            actor = self.model(roles.actor())
+            self.policy = actor.role if uses_rollout(self._config) else None
+            self._note_group_size(None)
+
     def _note_group_size(self, n: int | None) -> None:
         self.group_size = max(self.group_size, group_size(self._config, n))
 
@@ -142,11 +170,11 @@ class _Recorder:
 class _DryRunJob(Job):
     """A Job that reads no data and starts nothing."""
 
-    def __init__(self, config: Config, recorder: Any) -> None:
+    def __init__(self, config: Config, recorder: Any, inputs: Inputs | None) -> None:
         self.config = config
         self._roles = self._streams = recorder
-        self.total_steps = config.trainer.total_training_steps or 1
-        self.val_prompts = []
+        self.total_steps = inputs.total_steps if inputs else config.trainer.total_training_steps or _ASSUMED_TOTAL_STEPS
+        self.val_prompts = inputs.val_prompts if inputs else []
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -157,7 +185,7 @@ class _DryRunJob(Job):
         return 1
 
     def steps(self, stream: BatchSource) -> Iterator[Batch]:
-        raise _EndOfDryRun
+        raise _ReachedLoop
 
     def keep(self, name: str, stateful: S) -> S:
         return stateful

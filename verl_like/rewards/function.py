@@ -8,7 +8,7 @@ from typing import Any
 
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages
-from verl_like.config.schema import CustomRewardConfig
+from verl_like.config.sections.rewards import CustomRewardConfig
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError, UserError, describe_error, describe_user_code_error
 from verl_like.plugins import load_callable

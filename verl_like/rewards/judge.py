@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.chat.messages import Messages
-from verl_like.config.sections.episodes import JudgeConfig
+from verl_like.config.sections.rewards import JudgeConfig
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError

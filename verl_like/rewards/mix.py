@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from verl_like.config.files.documents import read_document
-from verl_like.config.schema import RewardConfig
-from verl_like.config.secrets import safe_text
-from verl_like.config.sections.episodes import REWARD_STYLES
+from verl_like.config.secrets import sanitize_text
+from verl_like.config.sections.rewards import REWARD_STYLES, RewardConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError
 from verl_like.rewards.function import RewardFunction, Score
@@ -87,7 +86,7 @@ class RewardMix:
         if not weights["tools"]:  # By default the tools' reward is only reported, so its failure does not count.
             scores = {name: score for name, score in scores.items() if not (name == "tools" and score.failure)}
         if failure := next((score.failure for score in scores.values() if score.failure), None):
-            return Score(failure=safe_text(failure))
+            return Score(failure=sanitize_text(failure))
         info = {name: value for score in scores.values() for name, value in score.info.items()}
         if list(scores) != ["rule"]:
             info |= {name: score.value for name, score in scores.items()}

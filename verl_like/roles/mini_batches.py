@@ -13,7 +13,7 @@ from torch import Tensor
 from verl_like.algorithms.loss import METRIC_PREFIX, Objective
 from verl_like.algorithms.rollout_correction import STALE_COLUMN, add_mean_importance_weight, compute_mismatch_metrics
 from verl_like.batch import Batch
-from verl_like.config.schema import TrainedConfig
+from verl_like.config.schema import TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
 from verl_like.tracking.metrics import StepMetrics
@@ -48,7 +48,7 @@ class MiniBatchTrainer:
     def train(self, batch: Batch, objective: Objective, lr: float, prepare: Prepare) -> list[OptimizerStep]:
         """Take one optimizer step for each mini-batch, in each of `ppo_epochs` epochs."""
         model = self._model
-        assert isinstance(model.config, TrainedConfig)
+        assert isinstance(model.config, TrainedRoleConfig)
         add_mean_importance_weight(objective, batch, model.log_probs, use_current_policy=False)
         partition = self._partition(batch, objective)
         mini_batches = [batch.select(rows) for rows in partition]
@@ -87,7 +87,7 @@ class MiniBatchTrainer:
         else:
             groups = batch.rows_by("group" if "group" in batch else "prompt_ids")
         config = self._model.config
-        size = config.ppo_mini_batch_size if isinstance(config, TrainedConfig) else len(groups)
+        size = config.ppo_mini_batch_size if isinstance(config, TrainedRoleConfig) else len(groups)
         starts = range(0, len(groups), size)
         return [[row for group in groups[start : start + size] for row in group] for start in starts]
 

@@ -14,7 +14,7 @@ from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
-from verl_like.config.schema import FrozenConfig, TrainedConfig
+from verl_like.config.schema import FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.lm_head.outputs import LM_OUTPUTS
 from verl_like.roles.flops import FlopsCounter
@@ -45,7 +45,7 @@ class Model:
         workers: WorkerGroup,
         runner: MicroBatchRunner,
         spec: EngineSpec,
-        config: FrozenConfig,
+        config: FrozenRoleConfig,
         total_steps: int,
         metrics: StepMetrics,
         part: WeightsPart = "merged",
@@ -63,7 +63,14 @@ class Model:
 
     @classmethod
     def start(
-        cls, name: str, pool: Pool, spec: EngineSpec, *, config: FrozenConfig, total_steps: int, metrics: StepMetrics
+        cls,
+        name: str,
+        pool: Pool,
+        spec: EngineSpec,
+        *,
+        config: FrozenRoleConfig,
+        total_steps: int,
+        metrics: StepMetrics,
     ) -> "Model":
         """Load a model on every rank of a pool."""
         spec.parallel.check(spec.source.config())
@@ -98,7 +105,7 @@ class Model:
             workers=self.workers,
             runner=self.runner.without_adapter(name, spec),
             spec=spec,
-            config=FrozenConfig(),
+            config=FrozenRoleConfig(),
             total_steps=self._total_steps,
             metrics=self._metrics,
             part="base",
@@ -117,7 +124,7 @@ class Model:
 
         A loss that needs `old_log_probs` gets them computed if the batch has none. The actor leaves them in the batch.
         """
-        if not isinstance(self.config, TrainedConfig):
+        if not isinstance(self.config, TrainedRoleConfig):
             raise UserError(f"The {self.name} is frozen. Build it with job.model(name, train=...) to update it.")
         objective = Objective(loss.parts())
         self._check_outputs(objective.outputs)

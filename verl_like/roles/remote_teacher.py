@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch, to_token_column
-from verl_like.config.sections.stages import TeacherEndpoint
+from verl_like.config.sections.distillation import TeacherEndpointConfig
 from verl_like.errors import ConfigError, UserError
 from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 from verl_like.tracking.metrics import StepMetrics
@@ -21,7 +21,7 @@ _PROBE = "the quick brown fox jumps over a lazy dog"
 class RemoteTeacher:
     """Stands in for a teacher Model in on-policy distillation. It has only `log_probs`."""
 
-    def __init__(self, config: TeacherEndpoint, loop: asyncio.AbstractEventLoop, metrics: StepMetrics) -> None:
+    def __init__(self, config: TeacherEndpointConfig, loop: asyncio.AbstractEventLoop, metrics: StepMetrics) -> None:
         self._config, self._loop, self._metrics = config, loop, metrics
         url, key = build_endpoint_url(str(config.url), "/completions"), os.environ.get(config.api_key_env, "").strip()
         self._service = ServiceClient(url, config.max_concurrent, config.max_retries, config.timeout, key)

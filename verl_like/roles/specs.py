@@ -6,7 +6,7 @@ from pathlib import Path
 
 from verl_like.config import Config, roles
 from verl_like.config.roles import Role
-from verl_like.config.schema import FrozenConfig, TrainedConfig, has_lora
+from verl_like.config.schema import FrozenRoleConfig, TrainedRoleConfig, has_lora
 from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
@@ -36,13 +36,13 @@ def role_source(config: Config, role: Role) -> ModelSource:
     return replace(source, output=config.reward.reward_model.output) if role.head == "score" else source
 
 
-def role_settings(config: Config, role: Role) -> FrozenConfig:
+def role_settings(config: Config, role: Role) -> FrozenRoleConfig:
     """A role's backend, parallelism and offloading, and if it is trained its optimizer."""
     settings = role.custom_settings or attrgetter(role.section)(config)
-    if isinstance(settings, FrozenConfig):
+    if isinstance(settings, FrozenRoleConfig):
         return settings
     # The section of the reward model has no parallelism of its own.
-    return FrozenConfig(fsdp_size=config.actor.fsdp_size, param_offload=settings.param_offload)
+    return FrozenRoleConfig(fsdp_size=config.actor.fsdp_size, param_offload=settings.param_offload)
 
 
 def is_lora_base(config: Config, role: Role) -> bool:
@@ -66,7 +66,7 @@ def engine_spec(
 ) -> EngineSpec:
     """What a role's TrainEngine is built from."""
     settings = role_settings(config, role)
-    trained = settings if isinstance(settings, TrainedConfig) else None
+    trained = settings if isinstance(settings, TrainedRoleConfig) else None
     spec = EngineSpec(
         source=source,
         head=role.head,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from verl_like.config.keys import AUTO
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.errors import UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter

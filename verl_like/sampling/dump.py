@@ -30,7 +30,7 @@ class RunOutput(Protocol):
         """The run directory."""
 
     @property
-    def dumps(self) -> Path | None:
+    def rollout_data_dir(self) -> Path | None:
         """The directory for dumped batches, if they are wanted."""
 
     def write(self, path: Path, content: bytes) -> None:
@@ -48,7 +48,7 @@ class SampleDumper:
 
         An image's tokens get the model's own placeholder id, and its file is copied beside the lines.
         """
-        if not (directory := self._output.dumps):
+        if not (directory := self._output.rollout_data_dir):
             return
         columns, lines = self._columns(batch), []
         for row, info in enumerate(batch.get("reward_info", [{}] * len(batch))):

@@ -12,7 +12,7 @@ from verl_like.algorithms.rollout_correction import STALE_COLUMN
 from verl_like.algorithms.schedules import compute_temperature
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.config.keys import MOST_SAMPLES
+from verl_like.config.keys import MAX_SAMPLES
 from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
 from verl_like.sampling.dump import SampleDumper
@@ -224,6 +224,6 @@ class Stream:
 def group_size(config: Config, n: int | None) -> int:
     """The checked `n` of `Stream.sample`, which is by default `rollout.n`."""
     size = config.rollout.n if n is None else n
-    if not 1 <= size <= MOST_SAMPLES:
-        raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MOST_SAMPLES}.")
+    if not 1 <= size <= MAX_SAMPLES:
+        raise ConfigError(f"sample(n={n}) needs at least one sample, and at most {MAX_SAMPLES}.")
     return size

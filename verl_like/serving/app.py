@@ -15,8 +15,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from verl_like.config.files.limits import MOST_DEPTH, check_size
-from verl_like.config.sections.serving import ServeConfig
+from verl_like.config.files.limits import MAX_DEPTH, check_size
+from verl_like.config.sections.inference import ServeConfig
 from verl_like.errors import EngineLost, UserError, WorkerError, WorkerLost
 from verl_like.fleet.base import WeightVersion
 from verl_like.rollout.requests import SamplingParams
@@ -205,7 +205,7 @@ def _parse_body(body: bytearray, schema: type[BodyT]) -> BodyT:
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
-        raise RequestError(f"The body must be a JSON object, nested at most {MOST_DEPTH} deep.")
+        raise RequestError(f"The body must be a JSON object, nested at most {MAX_DEPTH} deep.")
     try:
         check_size(fields, _MAX_BODY_VALUES)
         return schema.model_validate({name: value for name, value in fields.items() if value is not None})

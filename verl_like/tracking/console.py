@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TextIO
 
 from tqdm import tqdm
 
-from verl_like.config.secrets import safe_text
+from verl_like.config.secrets import sanitize_text
 
 # The metrics that a step's line shows, if the step has them.
 _STEP_FORMATS = {
@@ -56,7 +56,7 @@ def print_message(text: str, level: str = "info", stream: TextIO | None = None, 
     """
     timestamp = datetime.now().astimezone().isoformat(timespec="milliseconds")
     run_name = CURRENT_RUN_NAME.get()
-    text = safe_text(text)
+    text = sanitize_text(text)
     if _ConsoleState.as_json:
         record = {"time": timestamp, "level": level}
         if run_name:

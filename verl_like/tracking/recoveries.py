@@ -4,7 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Mapping
 
-from verl_like.config.secrets import safe_text
+from verl_like.config.secrets import sanitize_text
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Recoveries:
     def record(self, kind: str, cause: str, remedy: str) -> None:
         """Count a recovery, log a warning about it, and queue it for the report. `remedy` says what is being done."""
         self.count(kind)
-        cause = safe_text(cause).strip()
+        cause = sanitize_text(cause).strip()
         logger.warning("%s\n%s.", cause, remedy)
         self._unreported.append({"kind": kind, "cause": cause[-2000:], "remedy": remedy})
 

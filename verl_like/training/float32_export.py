@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import LoraKeys
+from verl_like.config.schema import LoraSettings
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import WEIGHTS_FILE, peft_file_key
 from verl_like.models.lora.peft import resolve_lora_adapter
@@ -41,7 +41,9 @@ def export_merged_lora(rounded: ModelSource, base: ModelSource, adapter_director
     stored = safetensors.torch.load_file(adapter_directory / WEIGHTS_FILE)
     head = _infer_head(rounded, has_score=peft_file_key("score.weight") in stored)
     skeleton = rounded.build_skeleton(head)
-    adapter = resolve_lora_adapter(rounded, head, LoraKeys(lora_adapter_path=str(adapter_directory)), "actor", seed=0)
+    adapter = resolve_lora_adapter(
+        rounded, head, LoraSettings(lora_adapter_path=str(adapter_directory)), "actor", seed=0
+    )
     assert adapter
     trained = {name: stored[peft_file_key(name)] for name in adapter.shapes}
     weights = WeightFiles(base, head, skeleton).read(weight_shapes(skeleton))

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_like.agents.environments.spec import EnvironmentAdapter, EnvironmentSpec, InteractionAdapter
 from verl_like.agents.timing import Stopwatch
-from verl_like.config.secrets import remember_all, safe_text
+from verl_like.config.secrets import register_secrets, sanitize_text
 from verl_like.errors import describe_error, describe_user_code_error
 from verl_like.rpc.children import die_with_parent
 from verl_like.rpc.multiplexer import RpcServer
@@ -29,7 +29,7 @@ class EnvironmentHandler:
 
     async def load(self, name: str, spec: EnvironmentSpec) -> None:
         """Import the user's class, once, when the process starts."""
-        remember_all(spec.config)
+        register_secrets(spec.config)
         self._environment_class, self._config = spec.load(name), spec.config
 
     async def start(self, episode_id: int, task: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ class EnvironmentHandler:
 
 
 def _log_and_describe(error: Exception) -> str:
-    print(safe_text("".join(traceback.format_exception(error))), file=sys.stderr)
+    print(sanitize_text("".join(traceback.format_exception(error))), file=sys.stderr)
     return describe_user_code_error(error) or describe_error(error)
 
 

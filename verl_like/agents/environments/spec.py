@@ -8,7 +8,7 @@ from pydantic import Field
 
 from verl_like.agents.replies import Reply, as_reply
 from verl_like.agents.user_code import call_user_code
-from verl_like.config.files.documents import Strict
+from verl_like.config.files.documents import StrictModel
 from verl_like.data.location import RowLocation
 from verl_like.errors import ConfigError, DataError, describe_error, describe_user_code_error
 from verl_like.plugins import check_arguments, filter_kwargs, load_callable
@@ -18,7 +18,7 @@ StepResult = tuple[Reply, bool]
 """The reply, with its reward and metrics, and whether the episode is done."""
 
 
-class InteractionEntry(Strict):
+class InteractionEntry(StrictModel):
     """One entry of verl's interaction config file."""
 
     class_name: str
@@ -26,13 +26,13 @@ class InteractionEntry(Strict):
     config: dict[str, Any] | None = None
 
 
-class InteractionFile(Strict):
+class InteractionFile(StrictModel):
     """verl's interaction config file."""
 
     interaction: list[InteractionEntry]
 
 
-class EnvironmentSpec(Strict):
+class EnvironmentSpec(StrictModel):
     """One entry of rollout.agent.environments: the user's class, its keyword arguments and its processes."""
 
     class_name: str

@@ -6,15 +6,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from verl_like.config.files.documents import Strict
+from verl_like.config.files.documents import StrictModel
 from verl_like.config.files.limits import check_interpolations
-from verl_like.config.settings import note_secrets
+from verl_like.config.settings import register_unresolved_secrets
 
 
 def resolve_variables(value: Any) -> Any:
     """Resolve interpolations such as `${oc.env:NAME}`, with which a file need not hold an API key."""
     check_interpolations(value)
-    note_secrets(value)
+    register_unresolved_secrets(value)
     try:
         return OmegaConf.to_container(OmegaConf.create(value or {}), resolve=True)
     except (OmegaConfBaseException, AssertionError, RecursionError) as error:
@@ -52,7 +52,7 @@ class MCPEntry(MCPServer, extra="forbid"):
         return self
 
 
-class ToolEntry(Strict):
+class ToolEntry(StrictModel):
     """One entry of the tool config file: a function or class, or an MCP section."""
 
     class_name: str | None = None
@@ -72,7 +72,7 @@ class ToolEntry(Strict):
         return self
 
 
-class ToolFile(Strict):
+class ToolFile(StrictModel):
     """The file that rollout.multi_turn.tool_config_path names."""
 
     tools: list[ToolEntry]

@@ -8,8 +8,8 @@ from verl_like.agents.tools.calculator import calculator
 from verl_like.agents.tools.entries import MCPEntry, MCPServer, MCPServers, ToolEntry, ToolFile
 from verl_like.agents.tools.python import PythonConfig, PythonTool
 from verl_like.agents.tools.tool import ClassTool, FunctionTool, Tool
-from verl_like.config.files.documents import read_document, validated
-from verl_like.config.sections.episodes import MultiTurnConfig
+from verl_like.config.files.documents import read_document, validate_document
+from verl_like.config.sections.agents import MultiTurnConfig
 from verl_like.errors import ConfigError, UserError, describe_error, describe_user_code_error
 from verl_like.plugins import is_import_path, load_callable
 
@@ -34,7 +34,9 @@ def load_tools(config: MultiTurnConfig) -> list[Tool]:
 def _load_tool(entry: ToolEntry, key: str) -> Tool:
     name = str(entry.class_name)
     if name in _PYTHON_TOOL_NAMES:
-        return PythonTool(validated(entry.config, f"{key}, the python tool's config", PythonConfig), entry.tool_schema)
+        return PythonTool(
+            validate_document(entry.config, f"{key}, the python tool's config", PythonConfig), entry.tool_schema
+        )
     if name != "calculator" and not is_import_path(name):
         raise ConfigError(f"{key}: {name} is not calculator, python or path/file.py:name.")
     target = calculator if name == "calculator" else load_callable(name, key)

@@ -15,7 +15,7 @@ from pydantic import AliasChoices, Field, model_validator
 
 from verl_like.agents.replies import Reply
 from verl_like.agents.tools.tool import Tool, ToolKwargs, build_schema
-from verl_like.config.files.documents import Strict
+from verl_like.config.files.documents import StrictModel
 from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 
 _MAX_FILE_BYTES = 2**24
@@ -34,7 +34,7 @@ except Exception as error:
 """
 
 
-class PythonConfig(Strict, extra="ignore"):  # verl's entry has keys for its own pool and rate limiter.
+class PythonConfig(StrictModel, extra="ignore"):  # verl's entry has keys for its own pool and rate limiter.
     """The `config` of the Python tool's entry. It also accepts the key names of verl's SandboxFusionTool."""
 
     url: str | None = Field(None, validation_alias=AliasChoices("url", "sandbox_fusion_url"), pattern="^https?://")

@@ -10,7 +10,7 @@ import pydantic
 
 from verl_like.agents.replies import Reply, as_reply
 from verl_like.agents.user_code import call_user_code
-from verl_like.config.files.documents import complaint
+from verl_like.config.files.documents import describe_validation_error
 from verl_like.errors import ConfigError
 from verl_like.plugins import filter_kwargs
 
@@ -82,7 +82,7 @@ class FunctionTool(Tool):
         try:
             validated = self._arguments_model.model_validate(arguments)
         except pydantic.ValidationError as error:
-            raise ValueError(complaint(error)) from None
+            raise ValueError(describe_validation_error(error)) from None
         kwargs = {
             str(info.alias): getattr(validated, field) for field, info in self._arguments_model.model_fields.items()
         }

@@ -14,7 +14,7 @@ from verl_like.agents.timing import Stopwatch
 from verl_like.agents.tools.tool import Tool, ToolKwargs
 from verl_like.chat.messages import drop_nulls
 from verl_like.chat.tool_calls import ToolCall, parse_tool_calls
-from verl_like.config.secrets import safe_text
+from verl_like.config.secrets import sanitize_text
 from verl_like.errors import describe_error, describe_user_code_error
 from verl_like.rpc import clock
 
@@ -45,7 +45,7 @@ class Toolbox:
         """Log the first error of each type from each tool. A broken tool would otherwise show only as a count."""
         if (tool, type(error)) not in self._logged_errors:
             self._logged_errors.add((tool, type(error)))
-            cause = safe_text(describe_user_code_error(error) or describe_error(error))
+            cause = sanitize_text(describe_user_code_error(error) or describe_error(error))
             logger.warning("%.2000s\nThe tool %s failed. Further errors of this type are only counted.", cause, tool)
 
     async def close(self) -> None:
@@ -128,7 +128,7 @@ class ToolSession:
 
     def _count_and_reply_error(self, counter: str, cause: str) -> dict[str, Any]:
         self._count(counter)
-        return self._build_message(Reply(f"Error: {safe_text(cause)}"))
+        return self._build_message(Reply(f"Error: {sanitize_text(cause)}"))
 
     def _build_message(self, reply: Reply) -> dict[str, Any]:
         """Build the message of a reply, truncated to max_tool_response_length characters."""

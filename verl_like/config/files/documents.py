@@ -13,7 +13,7 @@ from verl_like.errors import ConfigError
 ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
 
 
-class Strict(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class StrictModel(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
     """A pydantic model that refuses unknown fields, so that a mistyped entry is an error."""
 
 
@@ -30,18 +30,18 @@ def read_document(path: str, key: str, model: type[ModelT]) -> ModelT:
             value = yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"{key}={path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return validated(value, f"{key}={path}", model)
+    return validate_document(value, f"{key}={path}", model)
 
 
-def validated(value: Any, where: str, model: type[ModelT]) -> ModelT:
+def validate_document(value: Any, where: str, model: type[ModelT]) -> ModelT:
     """Validate a parsed value against `model`, or raise a ConfigError that starts with `where`."""
     try:
         return model.model_validate(value)
     except pydantic.ValidationError as error:
-        raise ConfigError(f"{where}: {complaint(error)}.") from None
+        raise ConfigError(f"{where}: {describe_validation_error(error)}.") from None
 
 
-def complaint(error: pydantic.ValidationError) -> str:
+def describe_validation_error(error: pydantic.ValidationError) -> str:
     """Describe the first three problems of a validation error in one line."""
     problems = []
     for problem in error.errors()[:3]:

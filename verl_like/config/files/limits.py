@@ -15,25 +15,25 @@ import yaml
 
 from verl_like.config.files.trees import KeyPath
 
-MOST_BYTES = 2**20
-MOST_DEPTH = 32
+MAX_FILE_BYTES = 2**20
+MAX_DEPTH = 32
 _MAX_VALUES = 20_000
 _MAX_CHARACTERS = 2**22
 _MAX_INTERPOLATIONS = 5000
 _MAX_COMPUTED_KEYS = 8
 
-_TOO_DEEP = f"it is nested more than {MOST_DEPTH} deep"
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 _INNERMOST_INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
 _COMPUTED_KEY = re.compile(r"\$\{[^:${}]*\$\{")  # As in ${a.${b}}.
 _KEY = re.compile(r"[\w.\[\]-]+")
 
 
 def read_small_text(path: Path) -> str:
-    """Read a file of at most `MOST_BYTES`, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    """Read a file of at most `MAX_FILE_BYTES`, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     with path.open("rb") as file:
-        content = file.read(MOST_BYTES + 1)
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"it has more than {MOST_BYTES >> 20} MiB")
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"it has more than {MAX_FILE_BYTES >> 20} MiB")
     return content.decode(json.detect_encoding(content))
 
 
@@ -76,7 +76,7 @@ def check_yaml(text: str) -> None:
     for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.CollectionStartEvent):
             stack.append(_OpenCollection(event, values, characters))
-            if len(stack) > MOST_DEPTH:
+            if len(stack) > MAX_DEPTH:
                 raise ValueError(_TOO_DEEP)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
@@ -102,7 +102,7 @@ def check_yaml(text: str) -> None:
             anchors[event.anchor] = size
         if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
             raise ValueError(f"it comes to more than {_MAX_VALUES:,} values, or {_MAX_CHARACTERS >> 20} MiB of text")
-        if len(stack) + size.depth > MOST_DEPTH:
+        if len(stack) + size.depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if stack:
             stack[-1].add_child(event, size.depth)
@@ -122,7 +122,7 @@ def check_size(value: Any, max_values: int = _MAX_VALUES) -> None:
     """Check the depth and the number of values of lists and dicts that are already parsed."""
     level = [value]
     num_values = 0
-    for _ in range(MOST_DEPTH + 1):
+    for _ in range(MAX_DEPTH + 1):
         containers = [node for node in level if isinstance(node, dict | list)]
         if not containers:
             return
@@ -150,7 +150,7 @@ def check_interpolations(tree: Any) -> None:
     costs: dict[KeyPath, _ResolutionCost] = {}
 
     def compute_cost(path: KeyPath, ancestors: tuple[KeyPath, ...]) -> _ResolutionCost:
-        if path in ancestors or len(ancestors) > 2 * MOST_DEPTH:
+        if path in ancestors or len(ancestors) > 2 * MAX_DEPTH:
             raise ValueError(f"the interpolations of {'.'.join(path)} name themselves, or are nested too deep")
         if path in costs:
             return costs[path]

@@ -10,17 +10,17 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.provenance import source_of
 from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 from verl_like.output import always_replace, write_text
 
 # Names in a run directory.
-CONFIG = "config.yaml"
-FINAL = "final_model"
-BEST = "best_model"
-STAMP = ".made_here"
+RUN_CONFIG_FILE = "config.yaml"
+FINAL_MODEL_DIR = "final_model"
+BEST_MODEL_DIR = "best_model"
+TRUST_MARKER = ".made_here"
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
 _REWARD_FILE_KEY = "reward.custom_reward_function.path"
@@ -40,24 +40,24 @@ _UNSAFE_KEY_PATTERNS = (
 )
 
 
-def run_of(path: Path) -> Path | None:
+def find_run_directory(path: Path) -> Path | None:
     """Return the run directory that `path` is, or is a checkpoint, final model or best model of.
 
     A downloaded model's folder is no run directory, whatever files it holds.
     """
     for run in (path, *path.parents[:3]):
         top = path.relative_to(run).parts[:1]
-        belongs_to_run = not top or top[0] in (FINAL, BEST) or top[0].startswith("global_step_")
-        if belongs_to_run and (run / CONFIG).is_file() and (run / "metrics.jsonl").is_file():
+        belongs_to_run = not top or top[0] in (FINAL_MODEL_DIR, BEST_MODEL_DIR) or top[0].startswith("global_step_")
+        if belongs_to_run and (run / RUN_CONFIG_FILE).is_file() and (run / "metrics.jsonl").is_file():
             is_model_folder = any((run / name).exists() for name in _MODEL_FILES)
             return None if is_model_folder and not _has_valid_trust_marker(run) else run
     return None if any((run / name).exists() for name in _MODEL_FILES) and not _has_valid_trust_marker(run) else run
     return None
 
 
-def stamp(run: Path) -> None:
+def write_trust_marker(run: Path) -> None:
     """Write the trust marker, which records that this user trains in this very directory."""
-    write_text(run / STAMP, json.dumps(_directory_identity(run)), always_replace)
+    write_text(run / TRUST_MARKER, json.dumps(_directory_identity(run)), always_replace)
 
 
 def _directory_identity(run: Path) -> list[int]:
@@ -67,7 +67,7 @@ def _directory_identity(run: Path) -> list[int]:
 
 
 def _has_valid_trust_marker(run: Path) -> bool:
-    with suppress(OSError, ValueError), (run / STAMP).open() as file:
+    with suppress(OSError, ValueError), (run / TRUST_MARKER).open() as file:
         identity = _directory_identity(run)
         owner = identity[-1]
         return json.loads(file.read(200)) == identity and owner == os.getuid()
@@ -78,11 +78,11 @@ def check_trusted(config: Config, run: Path) -> None:
     """Refuse an untrusted run's config if it names code or a server. `config` includes the user's overrides."""
     if _has_valid_trust_marker(run):
         return
-    for name, value, _ in leaves(config):
+    for name, value, _ in iter_keys(config):
         is_harmless = not value or value == ["calculator"] or (name == _REWARD_FILE_KEY and _is_own_reward(config, run))
         is_unsafe_key = any(fnmatchcase(name, pattern) for pattern in _UNSAFE_KEY_PATTERNS)
         if is_unsafe_key and not is_harmless and source_of(config, name) == "file":
-            file = run / CONFIG
+            file = run / RUN_CONFIG_FILE
             raise ConfigError(
                 f"{file} sets {name}, and nothing shows that you trained this run here. It could run code, "
                 f"or send a key to a server. If you trust it, add --config-name {file}."

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from verl_like.config import settings
 from verl_like.config.defaults import DEFAULTS, resolved_defaults
 from verl_like.config.derived import DERIVED_DEFAULTS
-from verl_like.config.keys import leaves
+from verl_like.config.keys import iter_keys
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import is_set_by_user, provenance_of
 from verl_like.config.schema import Config
@@ -36,7 +36,7 @@ def as_yaml(config: Config) -> str:
     saved_values = settings.flatten_tree(tree)
     loaded = provenance_of(config).keys
     sources: dict[str, Any] = {}
-    for name, value, _ in leaves(config):
+    for name, value, _ in iter_keys(config):
         if name not in loaded or loaded[name].value != value:  # A program has set it, which reads back as an edit.
             continue
         source = loaded[name].source

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_like.config.keys import MOST_SAMPLES, key
+from verl_like.config.keys import MAX_SAMPLES, key
 
 
 @dataclass
@@ -61,7 +61,7 @@ class EvalConfig:
         4,
         "The number of responses to each prompt: the k of mean@k, pass@k and majority@k.",
         at_least=1,
-        at_most=MOST_SAMPLES,
+        at_most=MAX_SAMPLES,
     )
     temperature: float | None = key(
         None, "The sampling temperature of eval and generate; 0 is greedy, and null is rollout.temperature.", at_least=0

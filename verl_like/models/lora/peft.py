@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from verl_like.compat.peft import bypass_lora_layers
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import LoraKeys, has_lora
+from verl_like.config.schema import LoraSettings, has_lora
 from verl_like.errors import ConfigError, describe_error
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
 from verl_like.models.lora.adapter import WEIGHTS_FILE, LoraAdapter, LoraDelta, peft_file_key
@@ -25,7 +25,7 @@ _VALUE_HEAD_MODULES = [prefix.rstrip(".") for prefix in VALUE_HEAD_PREFIXES]
 
 
 def resolve_lora_adapter(
-    source: ModelSource, head: HeadType, keys: LoraKeys, role: str, seed: int
+    source: ModelSource, head: HeadType, keys: LoraSettings, role: str, seed: int
 ) -> LoraAdapter | None:
     """Return the adapter that a role's LoRA keys ask for, or None if they ask for none. No weight is read."""
     section = "model" if role == "actor" else f"{role}.model"
@@ -82,7 +82,7 @@ def disable_lora_adapter(model: Any) -> AbstractContextManager[None]:
     return bypass_lora_layers([module for module in model.modules() if hasattr(module, "lora_A")])
 
 
-def _build_lora_config(keys: LoraKeys, head: HeadType) -> Any:
+def _build_lora_config(keys: LoraSettings, head: HeadType) -> Any:
     from peft import LoraConfig
 
     if keys.lora_adapter_path:

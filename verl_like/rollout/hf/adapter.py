@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.vision.processor import ImageSettings
 from verl_like.platforms import get_platform

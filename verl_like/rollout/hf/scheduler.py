@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from verl_like.config.keys import AUTO
-from verl_like.config.sections.serving import SpeculationConfig
+from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.rollout.hf.model_runner import ModelRunner
 from verl_like.rollout.hf.ngram_proposer import NgramProposer, verify_draft
 from verl_like.rollout.hf.request import Request

@@ -12,7 +12,7 @@ import yaml
 
 from verl_like.config.files.limits import check_yaml
 from verl_like.config.files.saved import SOURCES
-from verl_like.config.settings import redacted
+from verl_like.config.settings import redact_settings
 from verl_like.errors import UserError
 from verl_like.tracking.diagnosis import Diagnosis
 from verl_like.tracking.metrics import read_step_records, select_scalars
@@ -76,7 +76,7 @@ def _read_flat_config(file: Path) -> dict[str, str]:
         check_yaml(text)
         tree = yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         # A config saved in the first format may hold secrets.
-        return dict(_flatten_config(redacted({name: value for name, value in tree.items() if name != SOURCES})))
+        return dict(_flatten_config(redact_settings({name: value for name, value in tree.items() if name != SOURCES})))
     return {}
 
 

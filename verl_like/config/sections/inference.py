@@ -66,7 +66,7 @@ class ServeConfig:
     max_pending: int = key(4096, "The maximum number of responses that may be running or queued.", at_least=1)
 
 
-def host_and_port(text: str, name: str, default_port: int | None = None) -> tuple[str, int]:
+def parse_host_port(text: str, name: str, default_port: int | None = None) -> tuple[str, int]:
     """Parse `HOST:PORT` or `[IPV6]:PORT`, the value of the key `name`."""
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+))(?::(\d{1,5}))?", text.removeprefix("http://").rstrip("/"))
     if not match or not 0 < (port := int(match[3] or default_port or 0)) < 65536:

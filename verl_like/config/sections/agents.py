@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.config.keys import AUTO, key
-from verl_like.config.sections.rewards import REWARD_STYLES, JudgeConfig  # noqa: F401
 
 CALL_FORMATS = ("hermes", "llama3_json", "qwen3", "qwen3_coder")
 SINGLE_TURN, TOOL_AGENT = "single_turn_agent", "tool_agent"

@@ -35,7 +35,7 @@ class DistillConfig:
 
 
 @dataclass
-class TeacherEndpoint(EndpointConfig):
+class TeacherEndpointConfig(EndpointConfig):
     """The `teacher.endpoint` section: a remote teacher, which scores the sampled tokens."""
 
     url: str | None = key(None, "The base URL of an OpenAI-compatible endpoint that echoes log-probs, up to /v1.")
