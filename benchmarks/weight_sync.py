@@ -23,7 +23,7 @@ from verl_like.platforms import Platform, get_platform
 from verl_like.roles import Model, Rollout
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 
 ROOT = Path(__file__).parents[1]
 INTERPRETERS = {"hf": None, "hf-process": sys.executable}
@@ -79,7 +79,7 @@ def measure(engine: str, options: argparse.Namespace) -> str:
         actor = Model.start(
             "actor",
             pools[0],
-            EngineSpec(
+            TrainEngineSpec(
                 source,
                 "lm",
                 OptimConfig(),

@@ -11,7 +11,7 @@ from verl_like.config.schema import OptimConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.training.dcp_reader import DcpReader
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 
 parallel_state = pytest.importorskip("megatron.core.parallel_state")
 pytestmark = pytest.mark.filterwarnings("ignore:full scope is deprecated")  # Megatron's, about its own default.
@@ -29,7 +29,7 @@ def engine(compat, local_pool, platform, model_path):
     from verl_like.training.megatron.engine import MegatronEngine
 
     source = ModelSource(model_path("deepseek_v3"))
-    spec = EngineSpec(source, optim=OptimConfig(), dtype="bfloat16", parallel=ParallelDims(backend="megatron"))
+    spec = TrainEngineSpec(source, optim=OptimConfig(), dtype="bfloat16", parallel=ParallelDims(backend="megatron"))
     engine = MegatronEngine(spec, platform)
     with engine._megatron_context():
         yield engine

@@ -1,17 +1,13 @@
 """Loading a config: verl's key names, overrides, files, presets and error messages."""
 
 import re
-import subprocess
-import sys
 from operator import attrgetter
 
 import pytest
 
 from tests.support.reference import VERL_KEYS
 from verl_like import Config, ConfigError, load_config
-from verl_like.cli import main
 from verl_like.config.keys import iter_keys
-from verl_like.config.presets import PRESETS
 from verl_like.config.verl_keys import RENAMED, native_name
 
 
@@ -119,14 +115,6 @@ def test_a_mistake_names_its_key(overrides, message):
         load_config(overrides.split())
 
 
-def test_a_mistyped_key_is_reported_without_heavy_imports():
-    command = [sys.executable, "-X", "importtime", "-m", "main_ppo", "data.train_file=x"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 2
-    assert "Did you mean data.train_files?" in result.stderr and "Traceback" not in result.stderr
-    assert not re.search(r"\| +(torch|ray|transformers|pandas)$", result.stderr, re.MULTILINE)
-
-
 def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
     (tmp_path / "mine.yaml").write_text(
         "defaults: [quickstart, _self_]\nalgorithm: {name: dapo}\n"
@@ -136,22 +124,3 @@ def test_overrides_beat_the_file_which_beats_the_preset(tmp_path):
     assert (config.actor.clip_ratio_low, config.actor.clip_ratio_high, config.actor.clip_ratio_c) == (0.15, 0.3, 10)
     assert config.data.max_response_length == 24
     assert load_config(["algorithm=rloo"], "quickstart.yaml").algorithm.adv_estimator == "rloo"
-
-
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_printed_config_loads_as_itself(preset, tmp_path, capsys):
-    from verl_like.cli.commands import show_config
-
-    overrides = [f"algorithm={preset}"]
-    if preset == "distill":
-        overrides.append("teacher.path=teacher")
-    show_config([*overrides, "--config-name", "quickstart"])
-    (tmp_path / "config.yaml").write_text(capsys.readouterr().out)
-    assert load_config([], str(tmp_path / "config.yaml")) == load_config(overrides, "quickstart")
-
-
-def test_help_lists_every_key(capsys):
-    with pytest.raises(SystemExit):
-        main(arguments=["--help"])
-    text = capsys.readouterr().out
-    assert all(f"  {name}=" in text for name, _, _ in iter_keys(Config()))

@@ -1,6 +1,7 @@
 """Multi-tenant LoRA: several runs on one base model."""
 
 from dataclasses import replace
+from itertools import count
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ from tests.support.faults import refusal
 from tests.support.runs import WORDS, Run, row, write_lines
 from verl_like.cli.commands import run_host
 from verl_like.compat.torch import local_shard
+from verl_like.errors import WorkerLost
 from verl_like.training.fsdp import FSDPEngine
 
 pytest.importorskip("peft")
@@ -45,6 +47,23 @@ def host(run, *more):
 
 def load_adapter(run):
     return safetensors.torch.load_file(run.directory / "final_model/lora_adapter/adapter_model.safetensors")
+
+
+def test_after_a_lost_worker_every_tenant_goes_on_from_its_checkpoint(run, add_tenant, monkeypatch):
+    calls, step = count(), FSDPEngine.step
+
+    def lose_the_fourth(engine, lr):
+        if next(calls) == 3:
+            raise WorkerLost("The worker is gone.")
+        return step(engine, lr)
+
+    monkeypatch.setattr(FSDPEngine, "step", lose_the_fourth)
+    settings = {"model.lora_rank": 2, "trainer.total_training_steps": 3, "trainer.save_freq": 1}
+    tenants = [add_tenant(name, settings) for name in ("first", "second")]
+    host(run)
+    for tenant in tenants:
+        assert list(tenant.metrics) == [1, 2, 3] and tenant.metrics[3]["recovery/restarts"] == 1
+    torch.testing.assert_close(*map(load_adapter, tenants), atol=0, rtol=0)
 
 
 def write_reward_function(tmp_path, name, body):

@@ -153,9 +153,9 @@ def test_offloads_pin_what_they_need_once_and_give_it_back(build, model_path, de
         other.log_probs(small_batch())
         regions.append(dict(device.pinned))
     assert regions[0] == regions[1] and 12 * parameters <= sum(regions[0].values()) < 12.2 * parameters
-    other.workers.dissolve()
+    other.workers.remove_workers()
     assert device.allocated() - held < parameters / 10
-    actor.workers.dissolve()
+    actor.workers.remove_workers()
     assert not device.pinned
 
 

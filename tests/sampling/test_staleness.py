@@ -10,15 +10,15 @@ from tests.support.matrices import only
 from tests.support.runs import KEEP_GRADIENT, REWARDS
 from tests.support.staleness import STAGGERED, ages, assert_drawn_by_their_versions, assert_each_prompt_once_an_epoch
 from verl_like.algorithms import ClippedPolicy, PolicyGradient, group_normalized
-from verl_like.sampling.sampler import Sampler
+from verl_like.sampling.episode_runner import EpisodeRunner
 
 TWO_EPOCHS = ["trainer.total_training_steps=null", "trainer.total_epochs=2"]
 
 
 @pytest.mark.parametrize("bound", only([0, 2], [0, 1, 2, 4]))
 def test_it_runs_ahead_within_the_bound_and_not_past_the_end(run, monkeypatch, bound):
-    begun, one = [], Sampler._run_episode
-    monkeypatch.setattr(Sampler, "_run_episode", lambda *given: begun.append(given[1].number) or one(*given))
+    begun, one = [], EpisodeRunner._run_episode
+    monkeypatch.setattr(EpisodeRunner, "_run_episode", lambda *given: begun.append(given[1].number) or one(*given))
     run.train(*STAGGERED, "trainer.total_training_steps=6", f"rollout.max_staleness={bound}")
     assert_each_prompt_once_an_epoch(run, bound)
     assert Counter(begun) == dict.fromkeys(range(24), 4)

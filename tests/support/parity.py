@@ -16,7 +16,7 @@ from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.roles import Model
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 
 TEMPERATURE = 0.7
 DIVISOR = 11
@@ -33,7 +33,7 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
         pytest.importorskip("megatron.core")
     megatron = {name: settings.pop(name) for name in vars(MegatronConfig()) if name in settings}
     config = TrainedRoleConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
-    spec = EngineSpec(
+    spec = TrainEngineSpec(
         ModelSource(path),
         head=head,
         optim=optim,

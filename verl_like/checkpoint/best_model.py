@@ -85,7 +85,13 @@ def _compute_validation_checksum(config: Config, inputs: Inputs) -> int:
         name: value for name, value in select_scoring_settings(config).items() if not name.endswith(("path", "rubric"))
     }
     sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
-    setup = inputs.fingerprint.val_rows, len(inputs.val_prompts), sampling, scoring, digest_reward_files(config)
+    setup = (
+        inputs.fingerprint.val_rows_checksum,
+        len(inputs.val_prompts),
+        sampling,
+        scoring,
+        digest_reward_files(config),
+    )
     return zlib.crc32(json.dumps(to_jsonable(setup)).encode())
 
 

@@ -45,8 +45,8 @@ def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None) -> 
     fingerprints = {
         "model": digest_contents(inputs.source.path, *WEIGHT_FILE_PATTERNS),
         "model_commit": inputs.source.commit(),
-        "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions],
-        "rows": inputs.fingerprint.train_rows,
+        "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions_checksum],
+        "rows": inputs.fingerprint.train_rows_checksum,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
         "own_dataflow": custom_dataflow,

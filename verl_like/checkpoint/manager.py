@@ -65,6 +65,19 @@ class Progress:
     first_generations: list[dict[str, Any]] = field(default_factory=list)
     last_generations: list[dict[str, Any]] = field(default_factory=list)
 
+    def advance(self) -> None:
+        """Count a finished step, which has not been validated yet."""
+        self.step += 1
+        self.held_out_score = None
+
+    def record_validation(
+        self, *, score: float | None, metric: str | None, checksum: int, generations: list[dict[str, Any]]
+    ) -> None:
+        """Keep the result of validating the last finished step."""
+        self.held_out_score, self.held_out_metric, self.validation = score, metric, checksum
+        self.first_generations = self.first_generations or generations
+        self.last_generations = generations
+
 
 @dataclass(frozen=True)
 class _StepSnapshot:

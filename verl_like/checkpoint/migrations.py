@@ -38,7 +38,7 @@ def restore_epoch_size(config: Config, inputs: Inputs, saved: RunSetup) -> Input
     Format 1 dropped that batch of supervised data.
     """
     batch_size, num_rows = config.data.train_batch_size, inputs.order.epoch_size
-    if saved["inputs"]["questions"] != [num_rows, inputs.fingerprint.train_questions]:
+    if saved["inputs"]["questions"] != [num_rows, inputs.fingerprint.train_questions_checksum]:
         return inputs
     num_left_over = num_rows % batch_size
     if not num_left_over or saved["inputs"]["epoch_size"] != num_rows - num_left_over:
@@ -60,11 +60,11 @@ def restart_epoch_without_long_rows(history: History, inputs: Inputs, streams: d
     if (
         fingerprint.num_train_rows <= _FORMAT_1_MAX_FILTERED_ROWS
         or num_usable == fingerprint.num_train_rows
-        or stored["questions"] != [fingerprint.num_train_rows, fingerprint.train_questions]
+        or stored["questions"] != [fingerprint.num_train_rows, fingerprint.train_questions_checksum]
     ):
         return
     logger.info("The rows that are too long are now dropped before the shuffle, so this epoch begins again.")
     for stream in streams.values():
         epoch = stream["position"] // stored["epoch_size"]
         stream["position"] = epoch * inputs.order.epoch_size
-    stored |= {"questions": [num_usable, fingerprint.train_questions], "epoch_size": inputs.order.epoch_size}
+    stored |= {"questions": [num_usable, fingerprint.train_questions_checksum], "epoch_size": inputs.order.epoch_size}

@@ -23,7 +23,7 @@ class WorkerGroup:
             if self._is_time_sliced:
                 pool.run(pool.switch_device_owner(self.name, is_new=True))
             every_rank = dict.fromkeys(range(pool.size), (self.name, worker, arguments))
-            pool.run(pool.call("create", every_rank, f"loading the {self.name}"))
+            pool.run(pool.call_ranks("create", every_rank, f"loading the {self.name}"))
         except BaseException:
             pool.remove_group(self.name)
             raise
@@ -35,8 +35,8 @@ class WorkerGroup:
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Dispatch a decorated method to the ranks and collect their results, without blocking other pools."""
-        by_rank, join = getattr(self._worker, method).scatter(self.pool.size, arguments)
-        return join(await self._call(method, dict(enumerate(by_rank))))
+        by_rank, collect = getattr(self._worker, method).scatter(self.pool.size, arguments)
+        return collect(await self._call(method, dict(enumerate(by_rank))))
 
     async def on_rank(self, rank: int, method: str, *arguments: Any) -> Any:
         """Call one rank without blocking the others."""
@@ -46,11 +46,11 @@ class WorkerGroup:
         """Call a quick method that does not touch the device. Any thread may, even while the ranks are busy."""
         return self.pool.poll(self.name, method)
 
-    def dissolve(self) -> None:
+    def remove_workers(self) -> None:
         """Free the group's workers. The pool goes on."""
         self.pool.remove_group(self.name)
         every_rank = dict.fromkeys(range(self.pool.size), (self.name,))
-        self.pool.run(self.pool.call("remove", every_rank, f"removing the {self.name}"))
+        self.pool.run(self.pool.call_ranks("remove", every_rank, f"removing the {self.name}"))
 
     @property
     def owns_device(self) -> bool:
@@ -65,7 +65,7 @@ class WorkerGroup:
     async def _call(self, method: str, by_rank: dict[int, tuple[Any, ...]]) -> list[Any]:
         calls = {rank: (self.name, method, tuple(map(self._sendable, values))) for rank, values in by_rank.items()}
         await self.take_device()
-        return await self.pool.call("call", calls, f"{self.name}.{method}")
+        return await self.pool.call_ranks("call_worker", calls, f"{self.name}.{method}")
 
     def _sendable(self, value: Any) -> Any:
         if not isinstance(value, WorkerGroup):

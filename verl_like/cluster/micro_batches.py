@@ -38,6 +38,10 @@ class _Chunk:
     rows: list[int] = field(default_factory=list)
     num_tokens: int = 0
 
+    def extend(self, other: "_Chunk") -> None:
+        self.rows += other.rows
+        self.num_tokens += other.num_tokens
+
 
 def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list[list[list[int]]]:
     """Return each data-parallel rank's micro-batches, as lists of row indices.
@@ -74,8 +78,7 @@ def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list
         if first_fit is None or not spec.uses_packing:
             micro_batches.append(chunk)
         else:
-            first_fit.rows += chunk.rows
-            first_fit.num_tokens += chunk.num_tokens
+            first_fit.extend(chunk)
 
     num_micro_batches = max(map(len, micro_batches_by_rank))
     for micro_batches in micro_batches_by_rank:

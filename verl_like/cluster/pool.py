@@ -60,7 +60,7 @@ class Pool:
     """A resource pool: one process per device, joined in one process group. Ranks are numbered node by node.
 
     Worker groups on one pool are colocated. They time-slice its devices, and the pool tracks which one owns them.
-    The controller has one thread. It waits by running `loop`, so episodes and scoring go on while it does.
+    The dataflow's thread waits by running `loop`, so episodes and scoring go on while it does.
     """
 
     def __init__(
@@ -108,11 +108,13 @@ class Pool:
 
     async def _connect(self, platform: str, per_node: int) -> None:
         if self._ranks.spans_machines:
-            self.addresses = await self.call("address", dict.fromkeys(range(0, self.size, per_node), ()), "start-up")
+            self.addresses = await self.call_ranks(
+                "address", dict.fromkeys(range(0, self.size, per_node), ()), "start-up"
+            )
         address = self.addresses[0]
-        [port] = await self.call("listen", {0: (address, self.timeout)}, "start-up") if self.size > 1 else [None]
+        [port] = await self.call_ranks("listen", {0: (address, self.timeout)}, "start-up") if self.size > 1 else [None]
         ranks = {rank: (platform, rank, per_node, self.addresses, port, self.timeout) for rank in range(self.size)}
-        await self.call("join", ranks, "start-up")
+        await self.call_ranks("join", ranks, "start-up")
 
     def run(self, work: Coroutine[Any, Any, T], *concurrent: Coroutine[Any, Any, Any]) -> T:
         """Run coroutines concurrently and return the first one's result. An error in any cancels the others."""
@@ -173,13 +175,13 @@ class Pool:
             await self._call_workers(group, "acquire_device")
 
     async def _call_workers(self, group: str, method: str) -> None:
-        await self.call("call", dict.fromkeys(range(self.size), (group, method, ())), f"{group}.{method}")
+        await self.call_ranks("call_worker", dict.fromkeys(range(self.size), (group, method, ())), f"{group}.{method}")
 
     def poll(self, group: str, method: str) -> list[Any]:
         """Call a quick method of a group's worker on every rank, from any thread, whatever the ranks are doing."""
         return self._ranks.poll(group, method)
 
-    async def call(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
+    async def call_ranks(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
         """Call a method of `Rank` with each rank's own arguments, within the timeout.
 
         The first error ends the wait, since the other ranks may be stuck in a collective.

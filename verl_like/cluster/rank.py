@@ -36,6 +36,7 @@ class Rank:
     def __init__(self) -> None:
         self._workers: dict[str, Any] = {}
         self._store: dist.Store | None = None
+        self._profiler: Any = None
         self._joined = False
         self._added_variables: list[str] = []
 
@@ -69,7 +70,7 @@ class Rank:
         """Build a worker."""
         self._workers[name] = build(self.platform, *arguments)
 
-    async def call(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+    async def call_worker(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
         """Call a worker's method, sync or async."""
         resolved = (self._workers[value.name] if isinstance(value, ColocatedWorker) else value for value in arguments)
         result = getattr(self._workers[name], method)(*resolved)
@@ -82,7 +83,7 @@ class Rank:
 
     async def stop_profile(self, process: str, origin_ns: int) -> str:
         """Stop the profiler, and return its events in Chrome's trace format."""
-        profiler = vars(self).pop("_profiler")
+        profiler, self._profiler = self._profiler, None
         self.platform.synchronize()
         profiler.stop()
         return export_profiler_events(profiler, process, origin_ns)
@@ -108,8 +109,9 @@ class Rank:
     def close(self) -> None:
         """Close the workers, and leave the process as it was before `join`."""
         self.close_workers()
-        if profiler := vars(self).pop("_profiler", None):
-            profiler.stop()
+        if self._profiler:
+            self._profiler.stop()
+            self._profiler = None
         if self._joined:
             self._joined = False
             dist.destroy_process_group()

@@ -48,9 +48,13 @@ class _RankActor(Rank):
         set_environment({name: value for name, value in environment.items() if name not in own})
 
     @ray.method(concurrency_group=_SIDE_THREAD)
-    async def on_side_thread(self, worker: str | None = None, method: str = "") -> Any:
-        """Poll a worker, or with none just answer a heartbeat, while the main thread computes."""
-        return worker and self.poll(worker, method)
+    async def ping(self) -> None:
+        """Answer a heartbeat, while the main thread computes."""
+
+    @ray.method(concurrency_group=_SIDE_THREAD)
+    async def poll_worker(self, worker: str, method: str) -> Any:
+        """Call a worker's quick method, while the main thread computes."""
+        return self.poll(worker, method)
 
     def _write_log(self, text: str) -> None:
         if self._log:
@@ -136,7 +140,7 @@ class RayRanks:
             # A worker that is slow still answers heartbeats. One that is stopped, or cut off, does not.
             while not (await asyncio.wait([call], timeout=self._heartbeat / 4))[0]:
                 if rank in self._started:
-                    ping = asyncio.wrap_future(actor.on_side_thread.remote().future())
+                    ping = asyncio.wrap_future(actor.ping.remote().future())
                     await asyncio.wait([ping, call], timeout=self._heartbeat, return_when=asyncio.FIRST_COMPLETED)
                     if ping.cancel() and not call.done():
                         raise TimeoutError
@@ -156,7 +160,7 @@ class RayRanks:
         return pickle.loads(result)
 
     def poll(self, worker: str, method: str) -> list[Any]:
-        return ray.get([actor.on_side_thread.remote(worker, method) for actor in self._actors], timeout=self._heartbeat)
+        return ray.get([actor.poll_worker.remote(worker, method) for actor in self._actors], timeout=self._heartbeat)
 
     def _pickle(self, arguments: tuple[Any, ...]) -> bytes:
         if len(sys.modules) != self._modules_seen:

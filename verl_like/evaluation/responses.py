@@ -95,14 +95,14 @@ def sample_responses(eval_config: Config, fail_fast: bool = False) -> Iterator[P
     """
     with Job(eval_config) as job:
         policy = job.actor() if eval_config.model.lora_adapter_path else job.model("policy")
-        sampler = job.rollout(policy).sampler
+        episode_runner = job.rollout(policy).episode_runner
         prompts = job.val_prompts
         batch_size = max(eval_config.data.train_batch_size, _MIN_PROMPTS_PER_BATCH)
         max_failures = eval_config.reward.max_failure_share * len(prompts) * eval_config.eval.n
         num_failures = 0
         for start in range(0, len(prompts), batch_size):
             chunk = prompts[start : start + batch_size]
-            batch, _ = sample_validation(eval_config, sampler, chunk, first_index=start, limit_failures=False)
+            batch, _ = sample_validation(eval_config, episode_runner, chunk, first_index=start, limit_failures=False)
             for prompt, indices in zip(chunk, batch.rows_by("group"), strict=True):
                 samples = [_extract_sample(batch, index) for index in indices]
                 failures = [failure for index in indices if (failure := batch["failure"][index])]

@@ -54,7 +54,7 @@ class Fleet(ABC):
         """Finish a weight sync. No request reaches an engine that fails the probe."""
 
     @abstractmethod
-    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
         """For each sample of each prompt, a function that makes one attempt at a request on some engine."""
 
     @abstractmethod
@@ -118,14 +118,14 @@ class Fleet(ABC):
             raise self._engine_error
 
     def route(
-        self, gate: asyncio.Event, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]
+        self, gate: asyncio.Event, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]
     ) -> list[list[Generate]]:
         """For each sample of each prompt, the function that generates its turns."""
-        groups = self._route(prompt_lengths, samples)
-        return [[partial(self.generate, gate, attempt) for attempt in group] for group in groups]
+        groups = self._route(prompt_lengths, sampling_params)
+        return [[partial(self.generate, gate, generate_once) for generate_once in group] for group in groups]
 
     async def generate(
-        self, gate: asyncio.Event, attempt: Generate, prompt_ids: Sequence[int], params: SamplingParams
+        self, gate: asyncio.Event, generate_once: Generate, prompt_ids: Sequence[int], params: SamplingParams
     ) -> Generation:
         """Generate one whole response, by partial rollout.
 
@@ -142,12 +142,12 @@ class Fleet(ABC):
                     return replace(response, finish_reason="length")
                 context = (*prompt_ids, *response.token_ids)
                 remaining = params.with_derived_seed("after", length, max_tokens=params.max_tokens - length)
-            segment = await self.generate_partial(gate, attempt, context, remaining)
+            segment = await self.generate_partial(gate, generate_once, context, remaining)
             response = response.concatenate(segment) if response else segment
         return response
 
     async def generate_partial(
-        self, gate: asyncio.Event, attempt: Generate, prompt_ids: Sequence[int], params: SamplingParams
+        self, gate: asyncio.Event, generate_once: Generate, prompt_ids: Sequence[int], params: SamplingParams
     ) -> Generation:
         """Generate under one weight version, so perhaps only part of a response. A dropped attempt is retried."""
         while True:
@@ -155,7 +155,7 @@ class Fleet(ABC):
                 await gate.wait()
             self._count_in_flight(1)
             try:
-                return await attempt(prompt_ids, params)
+                return await generate_once(prompt_ids, params)
             except RequestDropped:
                 pass
             except EngineLost as error:

@@ -46,7 +46,35 @@ class _Server:
 
     @property
     def is_refused(self) -> bool:
+        """Whether it was lately found unfit for this run, and is not to be tried again yet."""
         return time.monotonic() - self.refused_at < _RETRY_REFUSED_SECONDS
+
+    def mark_up(self) -> None:
+        """Record a health check that passed."""
+        if not self.is_up:
+            logger.info("The server %s joins", self.client.url)
+        self.is_up, self.missed_checks = True, 0
+
+    def mark_down(self, cause: str, warn: bool = True) -> None:
+        """Stop using the server. Its requests are cancelled, and so fail over."""
+        if self.is_up and warn:
+            logger.warning("The server %s is lost: %s. Its requests go to the others.", self.client.url, cause)
+        self.is_up, self.weight_version, self.status = False, None, cause
+        for task in filter(None, (*self.requests, self.updating)):
+            task.cancel()
+
+    def miss_check(self, timeout: float) -> None:
+        """Record a health check that timed out. One alone may be the fault of this process, which was busy."""
+        self.missed_checks += 1
+        if self.missed_checks >= _MAX_MISSED_CHECKS:
+            self.mark_down(f"it has not answered within rollout.remote.timeout={timeout:g} s")
+
+    def refuse(self, cause: str) -> None:
+        """Stop using a server that answers, but is unfit for this run."""
+        if not self.is_refused:
+            logger.warning("The server %s is not used: %s", self.client.url, cause)
+        self.mark_down(cause, warn=False)
+        self.refused_at = time.monotonic()
 
 
 @dataclass
@@ -91,8 +119,8 @@ class RemoteFleet(Fleet):
             self._sync_if_stale(server)
         self._changed.set()
 
-    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
-        return [[partial(self._attempt, _GroupRoute())] * len(samples) for _ in prompt_lengths]
+    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
+        return [[partial(self._attempt, _GroupRoute())] * len(sampling_params) for _ in prompt_lengths]
 
     async def drop_requests(self) -> None:
         await self.pause()
@@ -168,22 +196,18 @@ class RemoteFleet(Fleet):
                     raise WorkerError(
                         f"A request has failed {_MAX_REQUEST_FAILURES} times, last on {server.client.url}: {error}"
                     )
-            self._mark_down(server, str(error))
-
-    def _mark_down(self, server: _Server, cause: str) -> None:
-        if server.is_up:
-            logger.warning("The server %s is lost: %s. Its requests go to the others.", server.client.url, cause)
-        server.is_up, server.weight_version, server.status = False, None, cause
-        for task in filter(None, (*server.requests, server.updating)):
-            task.cancel()
+            server.mark_down(str(error))
 
     def _refuse(self, server: _Server, cause: str) -> None:
-        if not server.is_refused:
-            logger.warning("The server %s is not used: %s", server.client.url, cause)
-        server.is_up = False
-        self._mark_down(server, cause)
-        server.refused_at = time.monotonic()
+        server.refuse(cause)
         self._changed.set()
+
+    def _drop_server(self, server: _Server, error: ServiceError) -> None:
+        """A 4xx status means that the server is unfit, and any other failure that it is down."""
+        if error.status and error.status < _SERVER_ERROR:
+            self._refuse(server, str(error))
+        else:
+            server.mark_down(str(error))
 
     async def _discover_and_check(self) -> None:
         listed = set(self._config.urls)
@@ -199,8 +223,7 @@ class RemoteFleet(Fleet):
             for url, server in list(self._servers.items()):
                 server.is_listed = url in listed
                 if not server.is_listed and not server.requests:  # One that leaves finishes what it has.
-                    server.is_up = False
-                    self._mark_down(self._servers.pop(url), "it has left")
+                    self._servers.pop(url).mark_down("it has left", warn=False)
                     await server.client.close()
                 elif not server.is_refused and (server.checking is None or server.checking.done()):
                     server.checking = self._spawn(self._health_check(server))
@@ -214,18 +237,14 @@ class RemoteFleet(Fleet):
     async def _health_check(self, server: _Server) -> None:
         try:
             info = await asyncio.wait_for(server.client.info(), self._config.timeout)
-        except TimeoutError:  # Once may be this process, which was busy.
-            server.missed_checks += 1
-            if server.missed_checks >= _MAX_MISSED_CHECKS:
-                self._mark_down(server, f"it has not answered within rollout.remote.timeout={self._config.timeout:g} s")
+        except TimeoutError:
+            server.miss_check(self._config.timeout)
         except ServiceError as error:
-            (self._refuse if error.status and error.status < _SERVER_ERROR else self._mark_down)(server, str(error))
+            self._drop_server(server, error)
         else:
             if info["max_length"] < (longest := self.spec.max_model_len):
                 return self._refuse(server, f"it takes {info['max_length']} tokens. Set serve.max_length={longest}.")
-            if not server.is_up:
-                logger.info("The server %s joins", server.client.url)
-            server.is_up, server.missed_checks = True, 0
+            server.mark_up()
             self._sync_if_stale(server)
             self._changed.set()
 
@@ -242,13 +261,10 @@ class RemoteFleet(Fleet):
         try:
             reply = await server.client.upload_weights(directory, version, probe.token_ids)
         except ServiceError as error:
-            return (self._refuse if error.status and error.status < _SERVER_ERROR else self._mark_down)(
-                server, str(error)
-            )
-        if mismatches := [
-            mismatch for scores in reply["probe"] if (mismatch := probe.mismatch(scores, reply["dtype"]))
-        ]:
-            return self._refuse(server, f"it {mismatches[0]}")
+            return self._drop_server(server, error)
+        for log_probs in reply["probe"]:
+            if mismatch := probe.mismatch(log_probs, reply["dtype"]):
+                return self._refuse(server, f"it {mismatch}")
         server.weight_version, self._has_served = version, True
         self._changed.set()
 

@@ -100,9 +100,9 @@ class ReplicaFleet(Fleet):
         await super().restart()
         await self.workers.call("start", self.workers.pool.addresses, self.workers.pool.per_node)
 
-    def _route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
         priority = next(self._priorities)  # An earlier step's groups are served first.
-        routes = least_loaded(len(self._replicas), prompt_lengths, samples)
+        routes = least_loaded(len(self._replicas), prompt_lengths, sampling_params)
         return [[partial(self._replicas[index].generate, priority=priority) for index in group] for group in routes]
 
     def route_one(self, prompt_ids: Sequence[int]) -> Generate:

@@ -9,17 +9,19 @@ from verl_like.rollout.requests import SamplingParams
 
 
 def least_loaded(
-    num_replicas: int, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]
+    num_replicas: int, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]
 ) -> list[list[int]]:
     """Route each sample of each prompt to the replica with the fewest tokens assigned so far.
 
     A group stays on one replica, which prefills its prompt once, unless there are too few groups to keep all busy.
     """
     loads, routes = [0] * num_replicas, []
-    samples_per_replica = min(math.ceil(len(samples) * len(prompt_lengths) / num_replicas), len(samples))
+    samples_per_replica = min(
+        math.ceil(len(sampling_params) * len(prompt_lengths) / num_replicas), len(sampling_params)
+    )
     for prompt_length in prompt_lengths:
         group: list[int] = []
-        while chunk := samples[len(group) :][:samples_per_replica]:
+        while chunk := sampling_params[len(group) :][:samples_per_replica]:
             replica = loads.index(min(loads))
             loads[replica] += prompt_length + sum(params.max_tokens for params in chunk)
             group += [replica] * len(chunk)

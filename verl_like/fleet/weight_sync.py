@@ -54,10 +54,10 @@ class WeightSyncWorker:
 
     @broadcast
     async def sync_colocated(
-        self, trainer: TrainerWorker, part: WeightsPart, engine: RolloutWorker, version: int
+        self, trainer: TrainerWorker, part: WeightsPart, rollout_worker: RolloutWorker, version: int
     ) -> str | None:
         """Stream the weights to the engine on this same rank."""
-        return await engine.load_weights(trainer.weights(part), version)
+        return await rollout_worker.load_weights(trainer.weights(part), version)
 
     @rank_zero
     def listen(self, address: str) -> int:
@@ -66,12 +66,18 @@ class WeightSyncWorker:
         return store.port
 
     @broadcast
-    def join_broadcast(self, address: str, port: int, num_receivers: int, is_sender: bool) -> None:
-        """Join the process group of the trainer's rank 0 and all the engines' ranks."""
-        if self._store or not is_sender:
-            store = self._store or connect_to_store(address, self._timeout, port)
-            rank = 0 if is_sender else 1 + dist.get_rank()
-            self._transport = BroadcastTransport(self._platform, store, rank, 1 + num_receivers, self._timeout)
+    def join_as_sender(self, num_receivers: int) -> None:
+        """Join the broadcast group as its rank 0, on the trainer's rank that listens."""
+        if self._store:
+            self._join(self._store, 0, num_receivers)
+
+    @broadcast
+    def join_as_receiver(self, address: str, port: int) -> None:
+        """Join the broadcast group, in which the engines' ranks follow the sender."""
+        self._join(connect_to_store(address, self._timeout, port), 1 + dist.get_rank(), dist.get_world_size())
+
+    def _join(self, store: dist.Store, rank: int, num_receivers: int) -> None:
+        self._transport = BroadcastTransport(self._platform, store, rank, 1 + num_receivers, timeout=self._timeout)
 
     @broadcast
     def use_files(self, directory: Path) -> None:
@@ -88,9 +94,9 @@ class WeightSyncWorker:
             deque(trainer.weights(part), maxlen=0)
 
     @broadcast
-    async def receive(self, engine: RolloutWorker, version: int) -> str | None:
+    async def receive(self, rollout_worker: RolloutWorker, version: int) -> str | None:
         """Stream what arrives into the engine on this rank."""
-        return await engine.load_weights(self._transport.receive(), version)
+        return await rollout_worker.load_weights(self._transport.receive(), version)
 
 
 class WeightSync(ABC):
@@ -106,7 +112,7 @@ class WeightSync(ABC):
 
     def close(self) -> None:
         """Free its workers, on pools that go on."""
-        self._senders.dissolve()
+        self._senders.remove_workers()
 
 
 class ColocatedWeightSync(WeightSync):
@@ -136,8 +142,8 @@ class DisaggregatedWeightSync(WeightSync):
             self._call_both_ends(("use_files", folder), ("use_files", folder))
         else:
             address = trainer.pool.addresses[0]
-            join = "join_broadcast", address, self._senders.listen(address), engines.pool.size
-            self._call_both_ends((*join, True), (*join, False))
+            port = self._senders.listen(address)
+            self._call_both_ends(("join_as_sender", engines.pool.size), ("join_as_receiver", address, port))
 
     def send(self, version: int, part: WeightsPart = "merged") -> None:
         self.trainer.release_cache()
@@ -150,7 +156,7 @@ class DisaggregatedWeightSync(WeightSync):
 
     def close(self) -> None:
         super().close()
-        self._receivers.dissolve()
+        self._receivers.remove_workers()
 
     def _call_both_ends(self, on_senders: tuple[Any, ...], on_receivers: tuple[Any, ...]) -> list[Any]:
         """Make two calls concurrently, and return the receivers' results."""

@@ -96,7 +96,9 @@ class RolloutWorker:
             task = asyncio.create_task(self.engine.generate(prompt_ids, params))
             task.add_done_callback(lambda _: self._finished.set())
             self._requests[task] = number
-        for task in [task for task, number in self._requests.items() if number in cancelled] if cancelled else ():
+        if not cancelled:
+            return
+        for task in [task for task, number in self._requests.items() if number in cancelled]:
             del self._requests[task]
             task.cancel()
             self._finished.set()

@@ -13,7 +13,7 @@ from verl_like.config.schema import TrainedRoleConfig, is_supervised, uses_rollo
 from verl_like.errors import UserError, WorkerLost
 from verl_like.job.loop import OnStepEnd, TrainingLoop
 from verl_like.job.resources import ClusterResources
-from verl_like.job.role_factory import RoleFactory, check_actor_dims, choose_engine
+from verl_like.job.role_factory import RoleFactory, check_actor_dims, choose_rollout_spec
 from verl_like.job.stream_factory import StreamFactory
 from verl_like.roles import Model
 from verl_like.sampling.inputs import read_inputs
@@ -49,38 +49,42 @@ class Job:
         self._is_shared = resources is not None
         self._metrics = metrics = StepMetrics(recoveries)
         inputs = read_inputs(config)
-        engine = choose_engine(config, inputs) if uses_rollout(config) and not self._is_shared else None
+        rollout_spec = choose_rollout_spec(config, inputs) if uses_rollout(config) and not self._is_shared else None
         check_actor_dims(config, inputs)
         with ExitStack() as stack:
             directory = stack.enter_context(closing(RunDirectory(config)))
-            self._checkpoints = CheckpointManager(config, directory, inputs, metrics.recoveries, custom_dataflow)
+            self._checkpoints = CheckpointManager(
+                config, directory, inputs, recoveries=metrics.recoveries, custom_dataflow=custom_dataflow
+            )
             inputs = self._checkpoints.inputs  # A run of an earlier format may keep its own epoch size.
             self.tokenizer, self.total_steps = inputs.tokenizer, inputs.total_steps
             self.val_prompts = inputs.val_prompts
             stack.enter_context(tee_to_file(directory.path / "logs" / "driver.log"))
             resources = resources or stack.enter_context(closing(ClusterResources(config)))
-            self._roles = RoleFactory(
+            self._role_factory = RoleFactory(
                 config,
                 inputs,
                 resources=resources,
                 checkpoints=self._checkpoints,
                 metrics=metrics,
                 run_directory=directory.path,
-                engine=engine,
+                rollout_spec=rollout_spec,
                 is_shared=self._is_shared,
             )
-            stack.callback(self._roles.close)
-            self._streams = StreamFactory(
+            stack.callback(self._role_factory.close)
+            self._stream_factory = StreamFactory(
                 config,
                 inputs,
-                role_factory=self._roles,
+                role_factory=self._role_factory,
                 checkpoints=self._checkpoints,
                 directory=directory,
                 metrics=metrics,
                 loop=resources.loop,
             )
-            stack.callback(self._streams.close)
-            self._streams.start_agents()
+            stack.callback(self._stream_factory.close)
+            self._stream_factory.start_agents()
+            if inputs.rewards.rubric and self._checkpoints.resumed_from:
+                inputs.rewards.rubric.check_version(directory.path / "rubrics.json")
             self._training_loop = TrainingLoop(
                 config,
                 inputs,
@@ -105,7 +109,7 @@ class Job:
                 raise
             finally:
                 if self._is_shared and not isinstance(error, WorkerLost):  # Otherwise the workers end with their pool.
-                    afterwards.callback(self._roles.free_workers)
+                    afterwards.callback(self._role_factory.free_workers)
                 self._checkpoints.close(error)
 
     @property
@@ -115,21 +119,21 @@ class Job:
 
     def actor(self, head: HeadType = "lm") -> Model:
         """The policy in training. With the head `reward`, it is a reward model in training."""
-        return self._roles.model(roles.actor(head))
+        return self._role_factory.model(roles.actor(head))
 
     def reference(self, own_weights: bool = False) -> Model:
         """The actor as it started, frozen. Under LoRA it is the actor's base, unless `copy_from` is to change it."""
-        return self._roles.model(roles.reference(own_weights))
+        return self._role_factory.model(roles.reference(own_weights))
 
     def critic(self) -> Model:
         """The value model."""
-        return self._roles.model(roles.critic(self.config))
+        return self._role_factory.model(roles.critic(self.config))
 
     def teacher(self) -> Any:
         """The distillation teacher: a frozen Model, or under `teacher.endpoint` an object with only `log_probs`."""
         if self.config.teacher.endpoint.url:
-            return self._roles.remote_teacher()
-        return self._roles.model(roles.teacher(self.config))
+            return self._role_factory.remote_teacher()
+        return self._role_factory.model(roles.teacher(self.config))
 
     def model(
         self, name: str, path: str | None = None, train: TrainedRoleConfig | None = None, head: HeadType = "lm"
@@ -137,7 +141,7 @@ class Job:
         """A role of the dataflow's own, on the actor's pool and vocabulary. It is frozen unless `train` is given."""
         if not name.isidentifier():
             raise UserError(f"job.model({name!r}): a role's name is also a directory's, so it must be an identifier.")
-        return self._roles.model(roles.custom(self.config, name, path, train, head))
+        return self._role_factory.model(roles.custom(self.config, name, path, train, head))
 
     def rollout(self, policy: Model) -> Stream:
         """A stream of scored rollouts, generated with the policy's current weights. Call `.sample()` on it."""
@@ -145,16 +149,16 @@ class Job:
             raise UserError(
                 f"data.kind={self.config.data.kind} is supervised data. Use job.examples, or data.kind=prompts."
             )
-        return self._streams.rollout_stream(policy)
+        return self._stream_factory.rollout_stream(policy)
 
     def examples(self, model: Model) -> SupervisedLoader:
         """A stream of supervised data, in the form that this model trains on."""
         if not is_supervised(self.config.data):
             raise UserError("job.examples needs supervised data. Set data.kind to completions, pairs or labels.")
-        return self._streams.supervised_loader(model)
+        return self._stream_factory.supervised_loader(model)
 
     def steps(self, stream: BatchSource) -> Iterator[Batch]:
-        """Yield the batch of each step. Between two, it logs, validates and saves. A `break` ends the run."""
+        """Yield the batch of each step. Between two, it validates, logs and saves. A `break` ends the run."""
         return self._training_loop.steps(stream)
 
     def keep(self, name: str, stateful: S) -> S:

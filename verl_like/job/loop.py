@@ -42,7 +42,7 @@ class _OpenStep:
 
 
 class TrainingLoop:
-    """The one training loop: it yields each step's batch, and then logs, validates and checkpoints.
+    """The one training loop: it yields each step's batch, and then validates, logs and checkpoints.
 
     A step is complete once the dataflow is done with its batch, and only complete steps are saved. Whatever ends the
     run, `close` saves the last complete step if no model has changed since, and records the cause.
@@ -64,10 +64,13 @@ class TrainingLoop:
         self._metrics, self._resources, self._monitor = metrics, resources, monitor
         self._on_step_end = on_step_end
         self._progress, self._first_step = checkpoints.progress, checkpoints.progress.step
-        has_a_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL_MODEL_DIR).exists()
-        self._is_recording = not (config.trainer.val_only and (checkpoints.resumed_from or has_a_model))
+        has_final_model = config.trainer.resume_mode == AUTO and (directory.path / FINAL_MODEL_DIR).exists()
+        # A run that only validates must not overwrite the records of one that trained.
+        self._writes_run_directory = not (config.trainer.val_only and (checkpoints.resumed_from or has_final_model))
         self._stop, self._cleanup = StopRequest(), ExitStack()
-        self._best = BestModel(config, inputs, directory, checkpoints, metrics.recoveries)
+        self._best = BestModel(
+            config, inputs, directory=directory, checkpoints=checkpoints, recoveries=metrics.recoveries
+        )
         self._metrics_logger: MetricsLogger
         self._stream: BatchSource | None = None
         self._open: _OpenStep | None = None
@@ -92,7 +95,7 @@ class TrainingLoop:
         """Take over the run directory, start the loggers, and validate before training."""
         trainer, step = self._config.trainer, self._progress.step
         resumed, recoveries = self._checkpoints.resumed_from, self._metrics.recoveries
-        directory = self._directory if self._is_recording else None
+        directory = self._directory if self._writes_run_directory else None
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
         if directory:
             directory.begin(resumed, step, recoveries.has_begun)
@@ -156,11 +159,11 @@ class TrainingLoop:
             return _OpenStep(stream, batch, timers.pop_all())
 
     def _complete_step(self) -> None:
-        """Commit the open step, then log it, validate if that is due, and save if that is due."""
+        """Commit the open step, validate if that is due, log the step, and save if that is due."""
         assert self._open
         done, progress = self._open, self._progress
         self._open = None
-        progress.step, progress.held_out_score = progress.step + 1, None
+        progress.advance()
         done.stream.state.commit()
         self._checkpoints.complete_step()
         if progress.step == self._first_step + 1:  # Until now, the settings of this command had trained nothing.
@@ -169,21 +172,21 @@ class TrainingLoop:
 
         is_last = progress.step == self._inputs.total_steps or done.stream.state.is_exhausted
         test_freq = self._config.trainer.test_freq
-        metrics: dict[str, Any] = {}
+        step_values: dict[str, Any] = {}
         generations: ValGenerations = []
         try:
             with done.timers:
                 done.stream.end_step(done.batch, progress.step)
                 self._inputs.image_store.trim()
-            metrics = self._step_metrics(done.stream)
+            step_values = self._step_metrics(done.stream)
             if self._validates and (is_last or (test_freq and progress.step % test_freq == 0)):
                 with suppress(SamplingCancelled):
                     generations = self._validate(done.stream)
         finally:  # The step is saved even so, and is then never run again.
-            self._metrics_logger.log_step(progress.step, self._metrics.take() | metrics, done.batch, generations)
+            self._metrics_logger.log_step(progress.step, self._metrics.take() | step_values, done.batch, generations)
         self._best.update(ValidationScore.from_progress(progress))
         self._checkpoints.save_if_due()
-        if not is_last and self._on_step_end and self._on_step_end(metrics):
+        if not is_last and self._on_step_end and self._on_step_end(step_values):
             self._stop.request(signal.SIGTERM)
 
     @property
@@ -205,12 +208,12 @@ class TrainingLoop:
         progress = self._progress
         self._validated_step = progress.step
         score = ValidationScore.from_metrics(metrics, progress.step, self._config.trainer.best_metric)
-        progress.held_out_score, progress.held_out_metric = (
-            (score.signed_value, score.metric) if score else (None, None)
+        progress.record_validation(
+            score=score.signed_value if score else None,
+            metric=score.metric if score else None,
+            checksum=self._best.validation_checksum,
+            generations=generations,
         )
-        progress.validation = self._best.validation_checksum
-        progress.first_generations = progress.first_generations or generations
-        progress.last_generations = generations
         return generations
 
     def _resolve_open_step(self) -> None:
@@ -283,15 +286,15 @@ class TrainingLoop:
 
     def _end(self, error: BaseException | None) -> None:
         try:
-            is_saved = self._finish_reason or isinstance(error, KeyboardInterrupt | SaveFailed)
-            if error and not is_saved and not self._config.trainer.val_only:
+            skips_save = self._finish_reason or isinstance(error, KeyboardInterrupt | SaveFailed)
+            if error and not skips_save and not self._config.trainer.val_only:
                 self._save_after(error)
         finally:
-            if self._is_recording:
-                state, reason = (
+            if self._writes_run_directory:
+                status, reason = (
                     _final_status(error) if error else ("finished", self._finish_reason or "it only validated")
                 )
-                self._directory.record_end(state, self._progress.step, reason)
+                self._directory.record_end(status, self._progress.step, reason)
             self._metrics_logger.close(error)
 
     def _save_after(self, error: BaseException) -> None:

@@ -55,15 +55,21 @@ class MetricsLogger:
         for line in read_step_records(directory.path / METRICS_FILE):
             self._diagnosis.observe(line["step"], line)
         with self._best_effort("Starting the loggers"):
-            names, written = (trainer.project_name, trainer.experiment_name), to_jsonable(settings.as_dict(config))
-            run = RunInfo(self._notes.begin(step), *names, directory.path, written, step + 1 if step else 0)
+            run = RunInfo(
+                id=self._tracking_store.begin(step),
+                project=trainer.project_name,
+                experiment=trainer.experiment_name,
+                directory=directory.path,
+                settings=to_jsonable(settings.as_dict(config)),
+                first_step=step + 1 if step else 0,
+            )
             if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
                 self._loggers = [QueuedLogger(name, run) for name in LOGGERS if name in trainer.logger]
         if others := [name for name in trainer.logger if name not in (*LOGGERS, "console", "file")]:
             logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(others))
 
     @property
-    def _notes(self) -> TrackingStore:
+    def _tracking_store(self) -> TrackingStore:
         assert self._directory
         return TrackingStore(self._directory.path)
 
@@ -93,15 +99,14 @@ class MetricsLogger:
         if batch is not None:
             with self._best_effort("Keeping samples for the report"):
                 groups = build_excerpts(batch, self._template)
-                tables |= (
-                    {"samples": flatten_excerpts(groups)} if step == 1 or step % _STEPS_BETWEEN_TABLES == 0 else {}
-                )
-                self._notes.add_samples(step, groups)
+                if step == 1 or step % _STEPS_BETWEEN_TABLES == 0:
+                    tables["samples"] = flatten_excerpts(groups)
+                self._tracking_store.add_samples(step, groups)
         return tables
 
     def _keep_recoveries(self, step: int) -> None:
         with self._best_effort("Keeping recoveries for the report"):
-            self._notes.add_recoveries({"step": step} | each for each in self._recoveries.take_unreported())
+            self._tracking_store.add_recoveries({"step": step} | each for each in self._recoveries.take_unreported())
 
     def _write_report(self) -> None:
         assert self._directory

@@ -19,16 +19,16 @@ def profile_step(
     """Trace the block with torch's profiler on every rank, and write one Chrome trace with the driver's phases."""
     pools = dict(pools)
     for pool in pools.values():
-        pool.run(pool.call("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))
-    origin_ns, waits = time.time_ns(), [phases, *(pool.spans for pool in pools.values())]
-    for spans in waits:
+        pool.run(pool.call_ranks("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))
+    origin_ns, recorders = time.time_ns(), [phases, *(pool.spans for pool in pools.values())]
+    for spans in recorders:
         spans.start(origin_ns)
     try:
         yield
     finally:
-        parts = [spans.stop() for spans in waits]
+        parts = [spans.stop() for spans in recorders]
     for name, pool in pools.items():
         ranks = {rank: (f"{name} rank {rank}", origin_ns) for rank in range(pool.size)}
-        parts += pool.run(pool.call("stop_profile", ranks, "profiling"))
+        parts += pool.run(pool.call_ranks("stop_profile", ranks, "profiling"))
     write(path, build_trace_file(parts))
     logger.info("The trace is in %s. Perfetto and chrome://tracing open it.", path)

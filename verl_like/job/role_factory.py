@@ -32,7 +32,7 @@ def check_actor_dims(config: Config, inputs: Inputs) -> None:
     parallel_dims(config, roles.actor(), size).check(inputs.source.config())
 
 
-def choose_engine(config: Config, inputs: Inputs) -> RolloutSpec:
+def choose_rollout_spec(config: Config, inputs: Inputs) -> RolloutSpec:
     """The rollout engine that the config asks for, checked against the actor."""
     platform = get_platform(config.trainer.device)
     shape = pool_shape(config, "rollout", platform)
@@ -42,7 +42,7 @@ def choose_engine(config: Config, inputs: Inputs) -> RolloutSpec:
 class RoleFactory:
     """Places roles on pools, and registers them for checkpoints. A role that is being resumed comes back restored.
 
-    `engine` is the result of `choose_engine`, if that is known. With `is_shared`, other jobs use the resources too.
+    `rollout_spec` is the result of `choose_rollout_spec`, if known. With `is_shared`, other jobs use the resources.
     """
 
     def __init__(
@@ -54,12 +54,12 @@ class RoleFactory:
         checkpoints: CheckpointManager,
         metrics: StepMetrics,
         run_directory: Path,
-        engine: RolloutSpec | None,
+        rollout_spec: RolloutSpec | None,
         is_shared: bool,
     ) -> None:
         self._config, self._inputs, self._resources = config, inputs, resources
         self._checkpoints, self._metrics, self._run_directory = checkpoints, metrics, run_directory
-        self._engine, self._is_shared = engine, is_shared
+        self._rollout_spec, self._is_shared = rollout_spec, is_shared
         self._cleanup, self._workers = ExitStack(), ExitStack()
 
     def model(self, role: Role) -> Model:
@@ -119,7 +119,7 @@ class RoleFactory:
             total_steps=self._inputs.total_steps,
             metrics=self._metrics,
         )
-        self._workers.callback(model.workers.dissolve)
+        self._workers.callback(model.workers.remove_workers)
         return model
 
     def _fleet_for(self, policy: Model) -> Fleet:
@@ -130,8 +130,8 @@ class RoleFactory:
                     "images. Lower data.max_prompt_length or data.max_response_length, or raise the host's."
                 )
             return fleet
-        self._engine = self._engine or choose_engine(self._config, self._inputs)
-        spec = replace(self._engine, source=policy.spec.source)
+        self._rollout_spec = self._rollout_spec or choose_rollout_spec(self._config, self._inputs)
+        spec = replace(self._rollout_spec, source=policy.spec.source)
         if not self._config.rollout.merge_lora:
             _, per_node = pool_shape(self._config, "rollout", self._resources.platform)
             spec = replace(spec, adapter=select_lora_to_sync(spec, policy.spec.adapter, per_node))

@@ -9,8 +9,8 @@ from verl_like.config import Config, roles
 from verl_like.job.role_factory import RoleFactory
 from verl_like.roles import Model
 from verl_like.sampling.dump import SampleDumper
+from verl_like.sampling.episode_runner import EpisodeRunner
 from verl_like.sampling.inputs import Inputs
-from verl_like.sampling.sampler import Sampler
 from verl_like.sampling.scoring import RewardManager, RewardModel
 from verl_like.sampling.stream import Stream
 from verl_like.sampling.supervised import SupervisedLoader
@@ -18,7 +18,7 @@ from verl_like.tracking.metrics import StepMetrics
 
 
 class StreamFactory:
-    """A stream is named after its model. Those of one model share one saved state, and so one place in the data."""
+    """Builds a job's rollout streams and supervised loaders. Those of one model share one position in the data."""
 
     def __init__(
         self,
@@ -37,18 +37,16 @@ class StreamFactory:
         self._cleanup = ExitStack()
 
     def start_agents(self) -> None:
-        """Start the environments' processes, and refuse a resume under a rubric that changed without a new version."""
+        """Start the environments' processes."""
         inputs = self._inputs
         self._cleanup.callback(inputs.image_store.clear)
         inputs.agents.start(self._directory.path / "environment_logs", self._metrics.recoveries)
         self._cleanup.callback(lambda: self._loop.run_until_complete(inputs.agents.close()))
-        if (rubric := inputs.rewards.rubric) and self._checkpoints.resumed_from:
-            rubric.check_version(self._directory.path / "rubrics.json")
 
     def rollout_stream(self, policy: Model) -> Stream:
         """A stream of the policy's scored rollouts."""
         rewards, state = self._start_rewards(), self._checkpoints.stream_state(policy.name)
-        sampler = Sampler(
+        episode_runner = EpisodeRunner(
             self._config,
             self._inputs,
             self._role_factory.rollout(policy),
@@ -57,8 +55,10 @@ class StreamFactory:
             loop=self._loop,
             draft_hints=state.draft_hints if self._config.rollout.speculation.enable else None,
         )
-        self._cleanup.callback(sampler.close)
-        return Stream(config=self._config, sampler=sampler, state=state, metrics=self._metrics, dumper=self._dumper)
+        self._cleanup.callback(episode_runner.close)
+        return Stream(
+            config=self._config, episode_runner=episode_runner, state=state, metrics=self._metrics, dumper=self._dumper
+        )
 
     def supervised_loader(self, model: Model) -> SupervisedLoader:
         """A stream of supervised data, in the form that this model trains on."""

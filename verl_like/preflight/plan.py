@@ -25,7 +25,7 @@ from verl_like.preflight.workload import Workload, find_workload
 from verl_like.roles.specs import engine_spec, model_source, role_settings, role_source
 from verl_like.rollout.engine import REMOTE
 from verl_like.training.checkpoint_writer import MAX_STATE_FILE_BYTES
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 from verl_like.training.footprint import ModelSize, estimate_footprint, scale_activations
 from verl_like.training.memory import (
     USABLE_MEMORY_FRACTION,
@@ -72,7 +72,7 @@ class _RoleEstimate:
 
     name: str
     pool: str
-    spec: EngineSpec
+    spec: TrainEngineSpec
     size: ModelSize
     footprint: MemoryFootprint
     token_budget: int | None  # `ppo_max_token_len_per_gpu`, or None if that is auto.

@@ -172,7 +172,7 @@ class _DryRunJob(Job):
 
     def __init__(self, config: Config, recorder: Any, inputs: Inputs | None) -> None:
         self.config = config
-        self._roles = self._streams = recorder
+        self._role_factory = self._stream_factory = recorder
         self.total_steps = inputs.total_steps if inputs else config.trainer.total_training_steps or _ASSUMED_TOTAL_STEPS
         self.val_prompts = inputs.val_prompts if inputs else []
 

@@ -128,7 +128,10 @@ class MiniBatchTrainer:
 
         The latter run forward only, for the metrics. Their tokens still count in the loss's denominator.
         """
-        is_zero = (objective.has_zero_gradient(inputs) & (not self._model.spec.parallel.has_router_loss)).tolist()
+        if self._model.spec.parallel.has_router_loss:  # It gives every row a gradient.
+            is_zero = [False] * len(mini_batch)
+        else:
+            is_zero = objective.has_zero_gradient(inputs).tolist()
         groups = mini_batch.rows_by("pair" if objective.unit == "pair" else "prompt_ids")
         grad_rows = [row for rows in groups if not all(is_zero[row] for row in rows) for row in rows]
         return grad_rows, sorted(set(range(len(mini_batch))) - set(grad_rows))

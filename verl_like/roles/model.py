@@ -18,12 +18,12 @@ from verl_like.config.schema import FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.lm_head.outputs import LM_OUTPUTS
 from verl_like.roles.flops import FlopsCounter
-from verl_like.roles.micro_batches import MicroBatchRunner
+from verl_like.roles.micro_batch_runner import MicroBatchRunner
 from verl_like.roles.mini_batches import MiniBatchTrainer, OptimizerStep, Prepare
 from verl_like.roles.saving import ModelCheckpointer
 from verl_like.roles.worker import ModelWorker
 from verl_like.tracking.metrics import StepMetrics
-from verl_like.training.engine import Columns, EngineSpec, WeightsPart
+from verl_like.training.engine import Columns, TrainEngineSpec, WeightsPart
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Model:
         name: str,
         workers: WorkerGroup,
         runner: MicroBatchRunner,
-        spec: EngineSpec,
+        spec: TrainEngineSpec,
         config: FrozenRoleConfig,
         total_steps: int,
         metrics: StepMetrics,
@@ -52,7 +52,7 @@ class Model:
     ) -> None:
         self.name, self.spec, self.config = name, spec, config
         self.workers, self.runner = workers, runner
-        self.part = part  # Which of the workers' weights this role is.
+        self.weights_part = part  # Which of the workers' weights this role is.
         self.dtype = runner.info.dtype
         self.flops = FlopsCounter(runner.info, workers.pool.size, metrics)
         self.checkpointer = ModelCheckpointer(self)
@@ -66,7 +66,7 @@ class Model:
         cls,
         name: str,
         pool: Pool,
-        spec: EngineSpec,
+        spec: TrainEngineSpec,
         *,
         config: FrozenRoleConfig,
         total_steps: int,
@@ -154,12 +154,12 @@ class Model:
 
     def copy_from(self, other: "Model") -> None:
         """Overwrite this role's weights with a colocated role's current ones."""
-        if self.spec.adapter or self.part == "base":
+        if self.spec.adapter or self.weights_part == "base":
             raise UserError(
                 f"The {self.name} is a LoRA base, which cannot change. See job.reference(own_weights=True)."
             )
         self._num_writes += 1
-        self.workers.copy_weights_from(other.workers, other.part)
+        self.workers.copy_weights_from(other.workers, other.weights_part)
         self._version += 1
 
     def forward(self, batch: Batch) -> Columns:

@@ -17,7 +17,8 @@ from verl_like.tracking.metrics import StepMetrics
 class Rollout:
     """Binds a policy to a fleet of engines. It syncs the weights whenever the policy's version is newer than theirs.
 
-    `probe_ids` are the tokens that both sides score after each sync. With `weights_directory`, it goes by files.
+    `probe_ids` are the tokens that both sides score after each sync. With `weights_directory`, the weights
+    are transferred as files there.
     """
 
     def __init__(
@@ -40,16 +41,16 @@ class Rollout:
         self._gate = asyncio.Event()
         self._is_stopping = False
 
-    def route(self, prompt_lengths: Sequence[int], samples: Sequence[SamplingParams]) -> list[list[Generate]]:
+    def route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
         """For each sample of each prompt, the function that generates its turns."""
-        return self.fleet.route(self._gate, prompt_lengths, samples)
+        return self.fleet.route(self._gate, prompt_lengths, sampling_params)
 
     def sync_weights(self) -> None:
         """Give the engines the policy's weights, unless they have them, and let its requests run."""
-        self.wait(())
+        self.sync_and_wait(())
 
-    def wait(self, tasks: Collection[asyncio.Task[Any]]) -> None:
-        """Generate with the policy's weights until the tasks are done or one has failed. A lost engine is replaced."""
+    def sync_and_wait(self, tasks: Collection[asyncio.Task[Any]]) -> None:
+        """Sync the weights if needed, and generate until the tasks end or one fails. A lost engine is replaced."""
         restarts_left = self._max_restarts
         while not self._is_stopping:
             try:
@@ -96,7 +97,7 @@ class Rollout:
         with self._metrics.timed("probe"):
             probe = self._score_probe()
         with self._metrics.timed("update_weights"):
-            self.fleet.send_weights(self.weight_sync, version, self.policy.part)
+            self.fleet.send_weights(self.weight_sync, version, self.policy.weights_part)
         with self._metrics.timed("probe"):
             self._run(self.fleet.verify_weights(version, probe))
 

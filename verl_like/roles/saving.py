@@ -38,7 +38,7 @@ class ModelCheckpointer:
 
     def export(self, directory: Path) -> None:
         """Write only the Hugging Face model, with no optimizer or master weights."""
-        self._model.workers.save(directory, False)
+        self._model.workers.export(directory)
         self.wait_for_save(threading.Event())
 
     def wait_for_save(self, cancelled: threading.Event) -> None:

@@ -12,7 +12,7 @@ from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.lora.peft import resolve_lora_adapter
 from verl_like.parallel.dims import ParallelDims
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 
 
 def model_source(config: Config, path: str | None = None, key: str = "model.path") -> ModelSource:
@@ -63,11 +63,11 @@ def lora_adapter(config: Config, role: Role, source: ModelSource) -> LoraAdapter
 
 def engine_spec(
     config: Config, role: Role, source: ModelSource, *, world_size: int, longest_sequence: int
-) -> EngineSpec:
+) -> TrainEngineSpec:
     """What a role's TrainEngine is built from."""
     settings = role_settings(config, role)
     trained = settings if isinstance(settings, TrainedRoleConfig) else None
-    spec = EngineSpec(
+    spec = TrainEngineSpec(
         source=source,
         head=role.head,
         optim=trained.optim if trained else None,

@@ -19,10 +19,10 @@ from verl_like.training.engine import (
     DEFAULT_FORWARD,
     Columns,
     EngineInfo,
-    EngineSpec,
     ForwardOptions,
     LossFunction,
     TrainEngine,
+    TrainEngineSpec,
     WeightsPart,
 )
 
@@ -30,7 +30,7 @@ from verl_like.training.engine import (
 class ModelWorker:
     """One rank of a Model. It exposes a TrainEngine through dispatch methods, as verl's TrainingWorker does."""
 
-    def __init__(self, platform: Platform, spec: EngineSpec) -> None:
+    def __init__(self, platform: Platform, spec: TrainEngineSpec) -> None:
         self._platform, self.spec = platform, spec
         self.engine: TrainEngine
         if spec.parallel.backend == "megatron":  # Imported here, since the controller needs no backend.
@@ -107,10 +107,14 @@ class ModelWorker:
         self.engine.attach_extra_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
 
     @broadcast
-    def save(self, directory: Path, with_state: bool = True) -> None:
-        """Start writing the Hugging Face model, and the state that resuming needs. `save_status` tells the end."""
-        if with_state:
-            self.engine.save(directory, self._checkpoint_writer)
+    def save(self, directory: Path) -> None:
+        """Start writing the state that resuming needs, and the Hugging Face model. `save_status` tells the end."""
+        self.engine.save(directory, self._checkpoint_writer)
+        self.export(directory)
+
+    @broadcast
+    def export(self, directory: Path) -> None:
+        """Start writing the Hugging Face model alone."""
         self.engine.export(directory, self._checkpoint_writer)
         self._saving = self._checkpoint_writer.finish()
 
@@ -130,8 +134,9 @@ class ModelWorker:
 
     def release_device(self) -> None:
         """Offload to the CPU under `param_offload`, and free the allocator's cache."""
-        for offload in self.engine.offloads if self.spec.parallel.param_offload else ():
-            offload.to_host()
+        if self.spec.parallel.param_offload:
+            for offload in self.engine.offloads:
+                offload.to_host()
         self._platform.release_memory()
 
     @broadcast

@@ -43,14 +43,14 @@ class DataFingerprint:
     """The size and checksums of a run's data, by which a resume tells whether it has changed."""
 
     num_train_rows: int  # In the files, before long ones are dropped.
-    train_questions: int
-    train_rows: int
-    val_rows: int
+    train_questions_checksum: int
+    train_rows_checksum: int
+    val_rows_checksum: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """What `read_inputs` found."""
+    """A run's checked data, tokenizer, rewards, agents and length limits."""
 
     rewards: RewardMix
     agents: AgentRegistry
@@ -133,9 +133,9 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
         longest_sequence=max(longest_sequence, 3),
         fingerprint=DataFingerprint(
             num_train_rows=len(train_rows),
-            train_questions=train_rows.questions_checksum,
-            train_rows=train_rows.rows_checksum,
-            val_rows=val_rows.rows_checksum,
+            train_questions_checksum=train_rows.questions_checksum,
+            train_rows_checksum=train_rows.rows_checksum,
+            val_rows_checksum=val_rows.rows_checksum,
         ),
     )
     _check_other_models(config, inputs)
@@ -191,7 +191,9 @@ def _build_order(config: Config, prompts: PromptDataset, agents: AgentRegistry) 
     mixture = _environment_mixture(prompts, agents)
     # As in verl, every batch of RL is full. The last batch of a supervised epoch need not be.
     multiple_of = 1 if is_supervised(data) else batch_size
-    order = PromptOrder(prompts, multiple_of, epochs, trainer.seed if data.shuffle else None, mixture)
+    order = PromptOrder(
+        prompts, multiple_of, epochs=epochs, seed=trainer.seed if data.shuffle else None, mixture=mixture
+    )
     if (left_out := len(prompts) - order.epoch_size) and not (mixture or trainer.val_only):
         is_always_the_same = epochs == 1 or not data.shuffle
         logger.log(

@@ -42,8 +42,8 @@ class PromptOrder:
 
     def with_full_batches(self, batch_size: int) -> "PromptOrder":
         """The same order, with each epoch cut to a multiple of `batch_size` (a DataLoader's `drop_last`)."""
-        epochs = self.size and self.size // self.epoch_size
-        return PromptOrder(self.prompts, batch_size, epochs, self._seed, self._mixture)
+        epochs = self.size // self.epoch_size if self.size else self.size
+        return PromptOrder(self.prompts, batch_size, epochs=epochs, seed=self._seed, mixture=self._mixture)
 
     def entries(self, start: int, count: int) -> list[OrderEntry]:
         """The `count` entries from position `start` on. Fewer if the data ends."""

@@ -40,7 +40,7 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
         for index, sample in enumerate(samples)
         for branch in enumerate(sample.conversation.trainable_branches)
     ]
-    owners, numbers, branches = zip(*numbered, strict=True)
+    episode_indices, branch_indices, branches = zip(*numbered, strict=True)
     trajectories, template = [branch.trajectory for branch in branches], samples[0].conversation.template
     batch = Batch.from_token_ids(
         [branch.prompt_ids for branch in branches],
@@ -50,15 +50,16 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     batch["rollout_log_probs"] = to_token_column((trajectory.log_probs for trajectory in trajectories), torch.float)
     batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
-    batch["branch"] = cpu_tensor(numbers, torch.long)
+    batch["branch"] = cpu_tensor(branch_indices, torch.long)
     inputs = {ids: template.decode(ids) for ids in set(batch["prompt_ids"])}
     batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]
     batch["output"] = [
-        samples[index].conversation.decode_trajectory(branch) for index, branch in zip(owners, branches, strict=True)
+        samples[index].conversation.decode_trajectory(branch)
+        for index, branch in zip(episode_indices, branches, strict=True)
     ]
 
     def set_per_episode(name: str, values: Sequence[Any], dtype: torch.dtype | None = None) -> None:
-        column = [values[owner] for owner in owners]
+        column = [values[index] for index in episode_indices]
         batch[name] = cpu_tensor(column, dtype) if dtype else column
 
     if isinstance(samples[0].draw.prompt, DemonstrationPrompt):
@@ -68,12 +69,12 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     set_per_episode("temperature", [sample.temperature for sample in samples], torch.double)
     set_per_episode("num_turns", [sample.conversation.turns for sample in samples], torch.long)
     # A response with no tool reply in it is all the policy's own, so it need not be decoded again.
-    own = [
+    policy_texts = [
         text if all(branch.trajectory.mask) else samples[index].conversation.policy_text
-        for (index, number, branch), text in zip(numbered, batch["output"], strict=True)
-        if not number
+        for (index, branch_index, branch), text in zip(numbered, batch["output"], strict=True)
+        if branch_index == 0
     ]
-    set_per_episode("own_output", own)
+    set_per_episode("own_output", policy_texts)
     set_per_episode("episode_info", [sample.conversation.metrics for sample in samples])
     set_per_episode("score", [score.value for score in scores], torch.double)
     set_per_episode("acc", list(map(_accuracy, scores)), torch.double)

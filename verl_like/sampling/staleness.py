@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from verl_like.sampling.sampler import Group
+from verl_like.sampling.episode_runner import Group
 from verl_like.sampling.state import Draw
 
 

@@ -86,7 +86,7 @@ class StreamState:
         self._num_consumed = 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The state after the last finished step. The caches change no result, so they may be newer."""
+        """The position after the last finished step, and the caches as they are now."""
         return {
             "position": self._position,
             "num_draws": self._num_draws,

@@ -16,7 +16,7 @@ from verl_like.config.keys import MAX_SAMPLES
 from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
 from verl_like.sampling.dump import SampleDumper
-from verl_like.sampling.sampler import Group, Sampler
+from verl_like.sampling.episode_runner import EpisodeRunner, Group
 from verl_like.sampling.source import Measure, StreamEnded, ValGenerations
 from verl_like.sampling.staleness import InFlightGroups
 from verl_like.sampling.state import Draw, StreamState
@@ -60,7 +60,7 @@ class Stream:
     """
 
     config: Config
-    sampler: Sampler
+    episode_runner: EpisodeRunner
     state: StreamState
     metrics: StepMetrics
     dumper: SampleDumper
@@ -90,7 +90,7 @@ class Stream:
         return replace(self, measure=measure)
 
     def next_batch(self, step: int, total_steps: int) -> Batch:
-        rollout, settings = self.sampler.rollout, self.config.rollout
+        rollout, settings = self.episode_runner.rollout, self.config.rollout
         self._idle_timer.start(rollout.fleet.busy_seconds())
         self._in_flight.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
         self.metrics.record({"rollout/temperature": compute_temperature(settings, step, total_steps)})
@@ -103,21 +103,21 @@ class Stream:
         return batch
 
     def end_step(self, batch: Batch, step: int) -> None:
-        rollout = self.sampler.rollout
+        rollout = self.episode_runner.rollout
         self.metrics.record(compute_data_metrics(batch))
         self.dumper.dump_batch(batch, step)
         rollout.sync_weights()
         self.metrics.record(self._idle_timer.stop(rollout.fleet.busy_seconds()) | rollout.fleet.take_metrics())
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
-        return validate(self.config, self.sampler, prompts, measure=self.measure, worst=self.state.worst_scores)
+        return validate(self.config, self.episode_runner, prompts, measure=self.measure, worst=self.state.worst_scores)
 
     def cancel(self) -> None:
-        self.sampler.cancel()
+        self.episode_runner.cancel()
 
     def close(self) -> None:
-        self.sampler.close()
-        self.sampler.rollout.drop_requests()
+        self.episode_runner.close()
+        self.episode_runner.rollout.drop_requests()
 
     def _fill_batch(self, step: int, total_steps: int) -> tuple[Batch, int]:
         """A full batch of groups that pass the filters, and how many draws that took.
@@ -126,11 +126,13 @@ class Stream:
         """
         batch_size, epoch_size = self.config.data.train_batch_size, self.state.order.epoch_size
         kept: list[Batch] = []
-        num_seen, patience, reported_at = 0, epoch_size, -math.inf
+        num_seen, give_up_after, reported_at = 0, epoch_size, -math.inf
         while (num_missing := batch_size - len(kept)) > 0:
-            max_draws = self._max_draws_per_step or patience
+            max_draws = self._max_draws_per_step or give_up_after
             if num_seen >= 3 * batch_size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
-                logger.info("Step %d is still filling its batch: %s.", step, self._tally(len(kept), num_seen))
+                logger.info(
+                    "Step %d is still filling its batch: %s.", step, self._describe_filtering(len(kept), num_seen)
+                )
                 reported_at = time.monotonic()
             # As many as the pass rate so far suggests. Seeds belong to draws, so the number changes no sample.
             estimate = math.ceil(num_missing * num_seen / len(kept)) if kept else batch_size
@@ -147,7 +149,7 @@ class Stream:
                     num_seen += 1
                     if self._passes_filters(group := batch.select(rows)):
                         kept.append(group)
-                        patience = num_seen + max(epoch_size, _MAX_BATCHES_REJECTED * batch_size)
+                        give_up_after = num_seen + max(epoch_size, _MAX_BATCHES_REJECTED * batch_size)
         self.metrics.record({"training/groups_sampled": num_seen, "training/groups_rejected": num_seen - batch_size})
         return Batch.concat(kept), num_seen
 
@@ -175,16 +177,18 @@ class Stream:
     def _start_groups(self, draws: list[Draw], step: int, total_steps: int) -> None:
         """Start those that are not in flight, at the temperature of the step that is expected to train on them."""
         settings = self.config.rollout
-        params = self.sampler.params(compute_temperature(settings, step, total_steps), settings.top_p, settings.top_k)
-        samples = [params] * self.n
+        params = self.episode_runner.params(
+            compute_temperature(settings, step, total_steps), settings.top_p, settings.top_k
+        )
+        sampling_params = [params] * self.n
         if self.greedy:
-            samples.append(self.sampler.params(0.0))
-        self._in_flight.add(self.sampler.start(self._in_flight.not_started(draws), samples))
+            sampling_params.append(self.episode_runner.params(0.0))
+        self._in_flight.add(self.episode_runner.start(self._in_flight.not_started(draws), sampling_params))
 
     def _finish_groups(self, groups: list[Group]) -> Batch:
         """Wait for the groups and their scores, and shape the rewards."""
-        batch, costs = self.sampler.finish(groups)
-        for name, amount in costs.items():
+        batch, sampling_metrics = self.episode_runner.finish(groups)
+        for name, amount in sampling_metrics.items():
             self.metrics.add(name, amount)
         if (overlong := self.config.reward.overlong_buffer).enable:
             max_length = self.config.data.max_response_length
@@ -196,26 +200,26 @@ class Stream:
 
     def _mark_off_policy_tokens(self, batch: Batch) -> None:
         """Log the tokens' staleness, and mark those of older weights for truncated importance sampling."""
-        staleness = batch.masked(self.sampler.rollout.policy.version - batch["version"])
+        staleness = batch.masked(self.episode_runner.rollout.policy.version - batch["version"])
         mean = staleness.sum() / batch.mask.sum().clamp(min=1)
         self.metrics.record({"training/staleness/max": staleness.max(), "training/staleness/mean": mean})
         if self.config.rollout.correct_staleness and staleness.any():
             batch[STALE_COLUMN] = staleness > 0
 
-    def _tally(self, num_kept: int, num_seen: int) -> str:
+    def _describe_filtering(self, num_kept: int, num_seen: int) -> str:
         names, batch_size = " and ".join(each.name for each in self.filters), self.config.data.train_batch_size
         return f"only {num_kept} of {num_seen} groups passed {names}, and a batch needs {batch_size}"
 
     def _ended(self, num_kept: int, num_seen: int, gave_up: bool) -> StreamEnded:
         if not num_seen:
             return StreamEnded("the data ended (trainer.total_epochs)", is_error=False)
-        tally = self._tally(num_kept, num_seen)
+        progress = self._describe_filtering(num_kept, num_seen)
         if not gave_up:
             return StreamEnded(
-                f"the data ended (trainer.total_epochs) while refilling a batch: {tally}", is_error=False
+                f"the data ended (trainer.total_epochs) while refilling a batch: {progress}", is_error=False
             )
         return StreamEnded(
-            f"{tally}. The task may be too hard or too easy for the model. Raise rollout.n or "
+            f"{progress}. The task may be too hard or too easy for the model. Raise rollout.n or "
             "algorithm.filter_groups.max_num_gen_batches, or change the data",
             is_error=True,
         )

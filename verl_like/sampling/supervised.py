@@ -35,7 +35,7 @@ class SupervisedLoader:
     dumper: SampleDumper
     loop: asyncio.AbstractEventLoop
     rollout: Rollout | None = None  # For the generations of a validation.
-    reward_pad_id: int | None = None  # A reward model's pad token. It scores a text at the last token that is not.
+    reward_pad_id: int | None = None  # A reward model's pad token. It scores a text at the last non-pad token.
     measure: Measure | None = None
 
     def measured_by(self, measure: Measure) -> "SupervisedLoader":
@@ -98,9 +98,8 @@ class SupervisedLoader:
         token_ids = list(sequence.token_ids)
         while len(token_ids) > sequence.prompt_length and token_ids[-1] == self.reward_pad_id:
             token_ids.pop()
-        return SupervisedSequence(
-            [*token_ids, 0], bytes(len(token_ids) - sequence.prompt_length) + b"\1", sequence.label
-        )
+        mask = bytes(len(token_ids) - sequence.prompt_length) + b"\1"  # Only the added token trains.
+        return SupervisedSequence([*token_ids, 0], mask, sequence.label)
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
         """One single-turn response to each prompt."""
@@ -121,6 +120,6 @@ class SupervisedLoader:
             max_tokens = max(min(params.max_tokens, max_length - len(prompt.token_ids)), 1)
             request = generate(tuple(prompt.token_ids), params.with_derived_seed(index, max_tokens=max_tokens))
             tasks.append(asyncio.ensure_future(request, loop=self.loop))
-        rollout.wait(tasks)
+        rollout.sync_and_wait(tasks)
         # If one has failed, others are unfinished, and its error is the one to raise.
         return [task.result() for task in sorted(tasks, key=lambda task: not task.done())]

@@ -6,7 +6,7 @@ from typing import Any
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
-from verl_like.sampling.sampler import Sampler
+from verl_like.sampling.episode_runner import EpisodeRunner
 from verl_like.sampling.source import Measure, ValGenerations, apply_measure, evenly_spaced
 from verl_like.sampling.state import Draw, WorstScores
 from verl_like.tracking.data_metrics import average_records
@@ -15,31 +15,41 @@ _VALIDATION_STREAM = -1  # Its seeds are apart from training's, and the same at 
 
 
 def sample_validation(
-    config: Config, sampler: Sampler, prompts: Sequence[Prompt], *, first_index: int = 0, limit_failures: bool = True
+    config: Config,
+    episode_runner: EpisodeRunner,
+    prompts: Sequence[Prompt],
+    *,
+    first_index: int = 0,
+    limit_failures: bool = True,
 ) -> tuple[Batch, dict[str, float]]:
-    """Sample and score prompts under `rollout.val_kwargs`. Returns a row for each episode, and the costs.
+    """Sample and score prompts under `rollout.val_kwargs`. Returns a row for each episode, and its timings and counts.
 
     `first_index` is the first prompt's place in the whole validation set, on which its seeds depend.
     """
     settings = config.rollout.val_kwargs
-    params = sampler.params(0)
+    params = episode_runner.params(0)
     if settings.do_sample:
-        params = sampler.params(settings.temperature or 0, settings.top_p, settings.top_k)
+        params = episode_runner.params(settings.temperature or 0, settings.top_p, settings.top_k)
     draws = [
         Draw(prompt=prompt, number=index, seed_key=(_VALIDATION_STREAM, index))
         for index, prompt in enumerate(prompts, first_index)
     ]
-    batch, costs = sampler.finish(sampler.start(draws, [params] * settings.n), limit_failures)
-    return batch.select(batch["branch"] == 0), costs
+    batch, sampling_metrics = episode_runner.finish(episode_runner.start(draws, [params] * settings.n), limit_failures)
+    return batch.select(batch["branch"] == 0), sampling_metrics
 
 
 def validate(
-    config: Config, sampler: Sampler, prompts: Sequence[Prompt], *, measure: Measure | None, worst: WorstScores
+    config: Config,
+    episode_runner: EpisodeRunner,
+    prompts: Sequence[Prompt],
+    *,
+    measure: Measure | None,
+    worst: WorstScores,
 ) -> tuple[dict[str, float], ValGenerations]:
     """The validation metrics, and `log_val_generations` samples that are evenly spaced, whatever their scores."""
     settings = config.rollout.val_kwargs
-    batch, costs = sample_validation(config, sampler, prompts)
-    metrics = {"val-aux/reward_failures": costs["reward/failures"]}
+    batch, sampling_metrics = sample_validation(config, episode_runner, prompts)
+    metrics = {"val-aux/reward_failures": sampling_metrics["reward/failures"]}
     metrics["val-aux/num_turns/mean"] = batch["num_turns"].double().mean().item()
     scores, scored = batch["score"].tolist(), batch["scored"].tolist()
     for rows in batch.rows_by("data_source"):

@@ -33,7 +33,7 @@ AUX_LOSS_WEIGHTS = "weights/token-mean/1.0"
 
 
 @dataclass(frozen=True)
-class EngineSpec:
+class TrainEngineSpec:
     """Everything that a worker needs to build its TrainEngine."""
 
     source: ModelSource

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from verl_like.models.expert_parallel import find_expert_modules
 from verl_like.models.wrapper import find_decoder_layers
-from verl_like.training.engine import EngineSpec
+from verl_like.training.engine import TrainEngineSpec
 from verl_like.training.memory import ActivationBytes, MemoryFootprint, can_stay_unsharded
 
 # Bytes per parameter.
@@ -65,7 +65,7 @@ class _BackendBytes(NamedTuple):
 
 
 def estimate_footprint(
-    spec: EngineSpec, size: ModelSize, activations: ActivationBytes | None, itemsize: int, device_memory: int
+    spec: TrainEngineSpec, size: ModelSize, activations: ActivationBytes | None, itemsize: int, device_memory: int
 ) -> MemoryFootprint:
     """Estimate a role's memory in each phase of a step.
 
@@ -116,7 +116,7 @@ def scale_activations(activations: ActivationBytes, itemsize: int) -> Activation
     return ActivationBytes(activations.without_recompute * ratio, activations.with_recompute * ratio)
 
 
-def _estimate_fsdp(spec: EngineSpec, size: ModelSize, itemsize: int, device_memory: int) -> _BackendBytes:
+def _estimate_fsdp(spec: TrainEngineSpec, size: ModelSize, itemsize: int, device_memory: int) -> _BackendBytes:
     parallel = spec.parallel
     sharded = size.total / parallel.dp_shard
     layers = [layer.dense + layer.experts / parallel.ep for layer in size.layers]
@@ -147,7 +147,7 @@ def _estimate_fsdp(spec: EngineSpec, size: ModelSize, itemsize: int, device_memo
     )
 
 
-def _estimate_megatron(spec: EngineSpec, size: ModelSize, itemsize: int) -> _BackendBytes:
+def _estimate_megatron(spec: TrainEngineSpec, size: ModelSize, itemsize: int) -> _BackendBytes:
     parallel = spec.parallel
     # The parameters that one rank holds, by pipeline rank.
     dense, experts = [0.0] * parallel.pp, [0.0] * parallel.pp

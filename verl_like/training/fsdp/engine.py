@@ -31,9 +31,9 @@ from verl_like.training.engine import (
     DEFAULT_FORWARD,
     Columns,
     EngineInfo,
-    EngineSpec,
     ForwardOptions,
     LossFunction,
+    TrainEngineSpec,
     WeightsPart,
     apply_loss,
     dummy_if_empty,
@@ -57,7 +57,7 @@ _SHARED_BASES = WeakValueDictionary[tuple[Any, ...], _SharedBaseParams]()
 class FSDPEngine:
     """A TrainEngine that runs a Transformers model under FSDP2 or HSDP, with context and expert parallelism."""
 
-    def __init__(self, spec: EngineSpec, platform: Platform) -> None:
+    def __init__(self, spec: TrainEngineSpec, platform: Platform) -> None:
         parallel = spec.parallel
         self._device = platform.device
         self._dtype = platform.compute_dtype(spec.dtype)
@@ -92,7 +92,7 @@ class FSDPEngine:
         self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
         self.offloads = [Offload(platform, self._model.parameters)]
 
-    def _build_info(self, spec: EngineSpec, platform: Platform) -> EngineInfo:
+    def _build_info(self, spec: TrainEngineSpec, platform: Platform) -> EngineInfo:
         """Describe the model. Activations are measured, so this must run while it still has its dummy weights."""
         activations = measure_activations(self._wrapper) if spec.optim else None
         dp_rank, cp_rank = divmod(dist.get_rank(), spec.parallel.cp)
@@ -109,7 +109,7 @@ class FSDPEngine:
             is_output_rank=cp_rank == 0,
         )
 
-    def _prepare_meta_model(self, spec: EngineSpec) -> None:
+    def _prepare_meta_model(self, spec: TrainEngineSpec) -> None:
         """Swap the dummy weights for meta tensors, add the LoRA modules, and freeze what does not train."""
         needs_master_weights = spec.optim and not self._adapter
         self._wrapper.init_empty_weights(
@@ -120,7 +120,7 @@ class FSDPEngine:
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
 
-    def _parallelize(self, spec: EngineSpec, platform: Platform) -> list[Any]:
+    def _parallelize(self, spec: TrainEngineSpec, platform: Platform) -> list[Any]:
         """Shard the meta model and allocate this rank's shards. Return the FSDP modules, if any are needed."""
         is_single_rank = dist.get_world_size() == 1
         if is_single_rank and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):

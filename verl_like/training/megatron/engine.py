@@ -29,9 +29,9 @@ from verl_like.training.engine import (
     DEFAULT_FORWARD,
     Columns,
     EngineInfo,
-    EngineSpec,
     ForwardOptions,
     LossFunction,
+    TrainEngineSpec,
     WeightsPart,
     apply_loss,
     dummy_if_empty,
@@ -55,7 +55,7 @@ _FP8_TOKEN_MULTIPLE = 16
 class MegatronEngine:
     """A TrainEngine with tensor, pipeline, context and expert parallelism, and Megatron's distributed optimizer."""
 
-    def __init__(self, spec: EngineSpec, platform: Platform) -> None:
+    def __init__(self, spec: TrainEngineSpec, platform: Platform) -> None:
         self._platform = platform
         self._parallel = spec.parallel
         self._timeout = spec.timeout
@@ -92,7 +92,7 @@ class MegatronEngine:
             )
         return available
 
-    def _build_stages(self, spec: EngineSpec, use_te: bool) -> list[PipelineStage]:
+    def _build_stages(self, spec: TrainEngineSpec, use_te: bool) -> list[PipelineStage]:
         """Build this rank's model chunks: one for each virtual pipeline stage."""
         vp_stages = range(self._parallel.vpp) if self._parallel.vpp > 1 else [None]
         stages = [
@@ -105,7 +105,7 @@ class MegatronEngine:
             stage.to(self._platform.device).requires_grad_(bool(spec.optim))
         return stages
 
-    def _read_initial_weights(self, spec: EngineSpec, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    def _read_initial_weights(self, spec: TrainEngineSpec, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the named weights from the Hugging Face files, or from `dist_checkpointing_path` if that is in use."""
         settings = self._parallel.megatron
         if not settings.use_dist_checkpointing:
@@ -117,7 +117,7 @@ class MegatronEngine:
         yield from reader.read(name for name in names if name not in new_head)
         yield from ((name, torch.zeros(shapes[name], device="cpu")) for name in new_head)
 
-    def _build_info(self, spec: EngineSpec) -> EngineInfo:
+    def _build_info(self, spec: TrainEngineSpec) -> EngineInfo:
         skeleton, platform = self._skeleton, self._platform
         activations = estimate_activations(skeleton.config, self._parallel) if spec.optim else None
         tp_rank, cp_rank = parallel_state.get_tensor_model_parallel_rank(), self._context.group.rank()

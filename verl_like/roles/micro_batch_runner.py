@@ -11,7 +11,7 @@ from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.training.engine import Columns, EngineInfo, EngineSpec, ForwardOptions
+from verl_like.training.engine import Columns, EngineInfo, ForwardOptions, TrainEngineSpec
 from verl_like.training.memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class MicroBatchRunner:
         self,
         name: str,
         workers: WorkerGroup,
-        spec: EngineSpec,
+        spec: TrainEngineSpec,
         *,
         requested_budget: int | str,
         recoveries: Recoveries,
@@ -43,11 +43,11 @@ class MicroBatchRunner:
         text_config = spec.source.config().get_text_config()
         attention_width = 2 * text_config.num_hidden_layers * text_config.hidden_size
         self._linear_to_attention_flops = self.info.active_parameters / attention_width
-        self._checkpointed_budget = math.inf
+        self._resumed_budget = math.inf
         self.plan, self.token_budget = MemoryPlan(0, False), 0
         self.fit_to_memory()
 
-    def without_adapter(self, name: str, spec: EngineSpec) -> "MicroBatchRunner":
+    def without_adapter(self, name: str, spec: TrainEngineSpec) -> "MicroBatchRunner":
         """A runner of the same workers' frozen base model, with their LoRA adapter turned off."""
         base = MicroBatchRunner(
             name,
@@ -57,7 +57,7 @@ class MicroBatchRunner:
             recoveries=self._recoveries,
             disables_adapter=True,
         )
-        base.restore_budget(self._checkpointed_budget)
+        base.restore_budget(self._resumed_budget)
         return base
 
     def fit_to_memory(self) -> None:
@@ -78,14 +78,14 @@ class MicroBatchRunner:
         is_first_plan = not self.plan.token_budget
         self.plan = plan
         after_out_of_memory = self._recoveries.token_budgets.get(self._name, math.inf)
-        self.token_budget = int(min(plan.token_budget, self._checkpointed_budget, after_out_of_memory))
+        self.token_budget = int(min(plan.token_budget, self._resumed_budget, after_out_of_memory))
         if spec.optim and not is_first_plan:
             logger.info("%s, beside the other roles: %s", self._name, replace(plan, token_budget=self.token_budget))
 
     def restore_budget(self, token_budget: float) -> None:
         """Keep an automatic budget within a checkpoint's, so that a resumed run rounds as the first one did."""
         if self._requested_budget is None:
-            self._checkpointed_budget = token_budget
+            self._resumed_budget = token_budget
             self.token_budget = int(min(self.token_budget, token_budget))
 
     def forward(self, batch: Batch, objective: Objective | None = None, *, return_hidden: bool = False) -> Columns:

@@ -38,7 +38,7 @@ def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_pa
     assert not alone.gradient_checkpointing and alone.token_budget >= 8192
     other = build(model_path(hidden_size=512, intermediate_size=1536), "other")
     assert peak() < 0.8 * kept and actor.runner.plan.gradient_checkpointing and actor.runner.token_budget >= 8192
-    other.workers.dissolve()
+    other.workers.remove_workers()
     assert peak() > 0.9 * kept and actor.runner.plan == alone
 
 

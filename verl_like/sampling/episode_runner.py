@@ -1,4 +1,4 @@
-"""Sampler: from draws to a scored Batch. Each episode is a coroutine, so one is scored while others still generate."""
+"""EpisodeRunner: from draws to a scored Batch. Episodes are coroutines, so scoring overlaps generation."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class Group:
     """The episodes of one draw, in flight. They make progress whenever the controller waits for anything."""
 
     draw: Draw
-    samples: Sequence[SamplingParams]
+    sampling_params: Sequence[SamplingParams]
     version: int  # The policy's when they started. None of their tokens is older.
     episodes: list[asyncio.Task[Sample]]
 
@@ -43,8 +43,11 @@ class Group:
             episode.cancel()
 
 
-class Sampler:
-    """Runs each prompt's agent against a policy's rollout engines, and scores the trajectories."""
+class EpisodeRunner:
+    """Runs each prompt's agent against a policy's rollout engines, and scores the trajectories.
+
+    Its counterpart in verl is AgentLoopManager.
+    """
 
     def __init__(
         self,
@@ -77,13 +80,13 @@ class Sampler:
             seed=self._config.trainer.seed,
         )
 
-    def start(self, draws: Sequence[Draw], samples: Sequence[SamplingParams]) -> list[Group]:
-        """Start one episode of each draw for each of `samples`, without waiting for any."""
+    def start(self, draws: Sequence[Draw], sampling_params: Sequence[SamplingParams]) -> list[Group]:
+        """Start one episode of each draw for each of `sampling_params`, without waiting for any."""
         if not draws:
             return []
         self.rollout.sync_weights()
-        routes = self.rollout.route([len(draw.prompt.token_ids) for draw in draws], samples)
-        return [self._start_group(draw, samples, route) for draw, route in zip(draws, routes, strict=True)]
+        routes = self.rollout.route([len(draw.prompt.token_ids) for draw in draws], sampling_params)
+        return [self._start_group(draw, sampling_params, route) for draw, route in zip(draws, routes, strict=True)]
 
     def finish(self, groups: Sequence[Group], limit_failures: bool = True) -> tuple[Batch, dict[str, float]]:
         """Wait for the groups, and return their scored Batch with the times and counts that it took.
@@ -99,7 +102,7 @@ class Sampler:
             backoff = trainer.retry_backoff * 2**attempt
             self._recoveries.record("batch_retries", reason, f"The batch is drawn again in {backoff:g} s")
             self._wait([self._spawn(asyncio.sleep(backoff))])
-            groups = self.start([group.draw for group in groups], groups[0].samples)
+            groups = self.start([group.draw for group in groups], groups[0].sampling_params)
         num_failures = self._report_failures(samples, scores, limit_failures)
         if not any(sample.response_ids for sample in samples):
             raise WorkerLost("The engine keeps returning no tokens.")
@@ -112,8 +115,8 @@ class Sampler:
         counts = Counter[str]()
         for sample in samples:
             counts.update(sample.conversation.counts)
-        costs = {**timings, **counts, **self._rewards.take_counts(), "reward/failures": num_failures}
-        return collate_samples(samples, scores), costs
+        sampling_metrics = {**timings, **counts, **self._rewards.take_counts(), "reward/failures": num_failures}
+        return collate_samples(samples, scores), sampling_metrics
 
     def cancel(self) -> None:
         """Make the sampling in progress, and any later, raise SamplingCancelled."""
@@ -128,14 +131,14 @@ class Sampler:
         if self._tasks:
             self._loop.run_until_complete(asyncio.wait(set(self._tasks)))  # A copy: finished tasks leave the set.
 
-    def _start_group(self, draw: Draw, samples: Sequence[SamplingParams], route: Sequence[Generate]) -> Group:
+    def _start_group(self, draw: Draw, sampling_params: Sequence[SamplingParams], route: Sequence[Generate]) -> Group:
         prompt_ids = tuple(draw.prompt.token_ids)
         hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
         episodes = []
-        for index, (params, generate) in enumerate(zip(samples, route, strict=True)):
+        for index, (params, generate) in enumerate(zip(sampling_params, route, strict=True)):
             params = params.with_derived_seed(*draw.seed_key, index, hints=hints)
             episodes.append(self._spawn(self._run_episode(draw, prompt_ids, params, generate)))
-        return Group(draw, samples, self.rollout.policy.version, episodes)
+        return Group(draw, sampling_params, self.rollout.policy.version, episodes)
 
     async def _run_episode(
         self, draw: Draw, prompt_ids: tuple[int, ...], params: SamplingParams, generate: Generate
@@ -164,7 +167,7 @@ class Sampler:
     def _wait(self, tasks: list[asyncio.Task[T]]) -> list[T]:
         """The tasks' results, or the error of one that failed."""
         if not self._is_cancelled:
-            self.rollout.wait(tasks)
+            self.rollout.sync_and_wait(tasks)
         if self._is_cancelled:
             self.close()
             self.rollout.drop_requests()

@@ -53,9 +53,9 @@ def build(pools):
 
     yield make
     for role in roles:
-        role.workers.dissolve()
+        role.workers.remove_workers()
     for pool in {role.workers.pool for role in roles}:
-        WorkerGroup(pool, "cleaner", parity.ProcessGroupCleaner).dissolve()
+        WorkerGroup(pool, "cleaner", parity.ProcessGroupCleaner).remove_workers()
 
 
 def case(name, world_size, family, settings, **shape):
@@ -181,7 +181,7 @@ def test_a_rank_saves_and_loads_with_no_copy_of_the_state(build, model_path, tmp
     actor.update(parity.ragged_batch(), parity.grpo_loss())
     meters = WorkerGroup(actor.workers.pool, "meter", CheckpointMemoryMeter)
     peaks = meters.save_and_load(actor.workers, tmp_path)
-    meters.dissolve()
+    meters.remove_workers()
     # The whole state is 12 bytes a parameter, and a rank's share 3.
     assert max(map(max, peaks)) < actor.workers.info()[0].parameters
 
@@ -204,7 +204,7 @@ def test_every_process_group_has_the_timeout_of_its_pool(build, model_path):
     actor = build(4, model_path("qwen3_moe"), fsdp_size=2, **EXPERTS | ULYSSES)
     timeouts = WorkerGroup(actor.workers.pool, "timeouts", Timeouts)
     assert timeouts.read(actor.workers) == [{timedelta(seconds=actor.workers.pool.timeout + 60)}] * 4
-    timeouts.dissolve()
+    timeouts.remove_workers()
 
 
 def test_weights_pass_between_backends_and_parallel_dims(build, model_path):
