@@ -24,6 +24,13 @@ def test_only_a_commit_moves_a_stream():
     assert restored.peek(99) == draws[5:] and [draw.number for draw in draws] == list(range(12))
 
 
+def test_no_two_draws_share_a_seed_even_of_one_prompt():
+    order = PromptOrder(list("ab"), 2, epochs=3, seed=None)
+    first, second, afresh = (StreamState(name, order) for name in ("actor", "other", "actor"))
+    afresh.load_state_dict(first.state_dict() | {"position": 0, "num_draws": 6})
+    assert len({draw.seed_key for state in (first, second, afresh) for draw in state.peek(6)}) == 18
+
+
 def test_each_policy_has_its_own_place_in_the_data_across_a_resume(run):
     def two_phases(job):
         actor, other = job.actor(), job.model("other", train=job.config.critic)

@@ -124,7 +124,11 @@ def _migrate_streams(state: dict[str, Any]) -> None:
         for name in [name for name in state["objects"] if name.endswith(suffix)]:
             streams.setdefault(name.removesuffix(suffix), {})[field] = state["objects"].pop(name)
     position = progress.pop("position")
-    cursor = {"position": position, "num_draws": position}  # The position was also the next group's id.
+    cursor = {
+        "position": position,
+        "num_draws": position,
+        "seeds_by_row": True,
+    }  # The position was also the next group's id.
     state["streams"] = {name: caches | cursor for name, caches in streams.items()}
     for which in ("first", "last"):
         progress[f"{which}_generations"] = progress.pop(f"{which}_answers")

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl_like.data.prompts import Prompt
 from verl_like.sampling.draft_hints import DraftHints
-from verl_like.sampling.prompt_order import PromptOrder
+from verl_like.sampling.prompt_order import OrderEntry, PromptOrder
 from verl_like.tracking.data_metrics import worst_score
 
 
@@ -38,13 +38,14 @@ class WorstScores:
 class StreamState:
     """A stream's position in the prompt order, its count of draws, and its caches.
 
-    The position goes back when the data starts afresh. The count never does, so no group id is used twice.
+    The position goes back when the data starts afresh. The count never does, so no group id or seed is used twice.
     A step `peek`s at draws and `consume`s some. Only `commit` moves on, so a resume skips no untrained prompt.
     """
 
     def __init__(self, name: str, order: PromptOrder) -> None:
         self.name, self.order = name, order
         self._position = self._num_draws = self._num_consumed = 0
+        self._seeds_by_row = False
         self.draft_hints, self.worst_scores = DraftHints(), WorstScores()
 
     @property
@@ -71,9 +72,13 @@ class StreamState:
         """The next `count` draws after the first `skip`, without using them. Fewer if the data ends."""
         entries = self.order.entries(self._position + skip, count)
         return [
-            Draw(prompt=entry.prompt, number=number, seed_key=(entry.epoch, entry.index), train_index=entry.index)
+            Draw(prompt=entry.prompt, number=number, seed_key=self._seed_key(entry, number), train_index=entry.index)
             for number, entry in enumerate(entries, self._num_draws + skip)
         ]
+
+    def _seed_key(self, entry: OrderEntry, number: int) -> tuple[int | str, ...]:
+        """A run from before checkpoint format 4 keeps its own seeds, so that it goes on as it would have."""
+        return (entry.epoch, entry.index) if self._seeds_by_row else (self.name, number)
 
     def consume(self, count: int) -> None:
         """Note that the step in progress uses the next `count` draws."""
@@ -90,6 +95,7 @@ class StreamState:
         return {
             "position": self._position,
             "num_draws": self._num_draws,
+            "seeds_by_row": self._seeds_by_row,
             "draft_hints": self.draft_hints.state_dict(),
             "worst_scores": self.worst_scores.lowest,
         }
@@ -97,6 +103,7 @@ class StreamState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore a `state_dict`. One that was migrated may lack the caches."""
         self._position, self._num_draws = state["position"], state["num_draws"]
+        self._seeds_by_row = state["seeds_by_row"]
         self.worst_scores = WorstScores(state.get("worst_scores"))
         if "draft_hints" in state:
             self.draft_hints.load_state_dict(state["draft_hints"])
