@@ -25,7 +25,7 @@ def measure(kind: str, tokens: int, vocab_size: int, hidden_size: int) -> tuple[
     if kind == "plain":
         log_probs = -torch.nn.functional.cross_entropy((hidden @ weight.T).float(), targets, reduction="none")
     else:
-        temperatures = torch.temperatures(tokens, device=platform.device)
+        temperatures = torch.ones(tokens, device=platform.device)
         log_probs = chunked_lm_head(
             hidden, LMHeadShard(weight), LogitTransform(), targets, temperatures, platform.lm_head_chunk_numel
         )[0]
