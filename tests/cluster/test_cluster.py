@@ -109,10 +109,10 @@ def test_every_loss_has_the_gradient_of_one_worker(pool, local_pool, model_path,
     losses.fill(batch, roles["lm"][0].log_probs(batch))
     for name, loss in losses.every_loss(Reduction("seq-mean-token-mean")).items():
         alone, spread = roles["value" if name == "value" else "lm"]
-        spread.token_budget = 30
+        spread.runner.token_budget = 30
         assert spread.update(batch, loss) == pytest.approx(alone.update(batch, loss), rel=1e-4, abs=1e-5), name
-        alone.save(tmp_path / name / "alone")
-        spread.save(tmp_path / name / "spread")
+        alone.checkpointer.save(tmp_path / name / "alone")
+        spread.checkpointer.save(tmp_path / name / "spread")
         like = dict(
             (oracle.load_critic if name == "value" else oracle.load)(
                 tmp_path / name / "alone/huggingface"
