@@ -14,6 +14,7 @@ from tests.support.runs import Run, write_lines
 from verl_like import UserError
 from verl_like.checkpoint.manifest import build_manifest
 from verl_like.cli.commands import run_eval, run_generate
+from verl_like.config.files.run_config import find_run_directory
 
 
 def plant_reward_file(folder):
@@ -27,6 +28,15 @@ def generate_arguments(checkpoint, directory, *more):
     (directory / "answers.jsonl").unlink(missing_ok=True)
     settings = [f"eval.checkpoint={checkpoint}", f"eval.files={prompts}", f"eval.output={directory / 'answers.jsonl'}"]
     return [*settings, "trainer.launcher=local", "data.max_response_length=2", "model.dtype=float32", *more]
+
+
+def test_a_model_outside_any_run_takes_no_config_from_the_folders_above_it(model_path, tmp_path):
+    folder = shutil.copytree(model_path(), tmp_path / "models/downloaded/tiny")
+    for parent in folder.parents[:3]:
+        (parent / "config.yaml").write_text(plant_reward_file(tmp_path))
+    assert find_run_directory(folder) is None
+    run_generate(generate_arguments(folder, tmp_path))
+    assert (tmp_path / "answers.jsonl").exists() and not (tmp_path / "ran").exists()
 
 
 def test_a_models_folder_is_never_read_as_a_runs(model_path, tmp_path):

@@ -51,7 +51,6 @@ def find_run_directory(path: Path) -> Path | None:
         if belongs_to_run and (run / RUN_CONFIG_FILE).is_file() and (run / "metrics.jsonl").is_file():
             is_model_folder = any((run / name).exists() for name in _MODEL_FILES)
             return None if is_model_folder and not _has_valid_trust_marker(run) else run
-    return None if any((run / name).exists() for name in _MODEL_FILES) and not _has_valid_trust_marker(run) else run
     return None
 
 
