@@ -15,7 +15,7 @@ import transformers
 from tests.support import oracle, parity
 from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more
-from verl_like import ConfigError, load_config
+from verl_like import Batch, ConfigError, load_config
 from verl_like.cluster import Pool, WorkerGroup, broadcast
 from verl_like.config.schema import OptimConfig
 from verl_like.parallel.dims import ParallelDims
@@ -123,6 +123,18 @@ def test_the_router_z_loss_has_the_gradient_of_transformers(build, model_path, t
 @pytest.mark.parametrize("settings", [TENSOR | PIPELINE, more(RING)], ids=["megatron", "ring"])
 def test_a_critic_has_the_gradient_of_transformers(build, model_path, tmp_path, settings):
     parity.assert_critic_matches_hf(partial(build, 4, **settings), model_path("qwen2"), tmp_path)
+
+
+@pytest.mark.parametrize("settings", [ULYSSES, more(RING)], ids=["ulysses", "ring"])
+def test_a_reward_model_gives_the_scores_of_transformers(build, model_path, tmp_path, settings):
+    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model_path("qwen2"), num_labels=1)
+    classifier.save_pretrained(tmp_path)
+    prompts = list(dict.fromkeys(parity.ragged_batch()["prompt_ids"]))
+    scorer = build(4, str(tmp_path), head="score", **settings)
+    with torch.no_grad():
+        expected = torch.cat([classifier(torch.tensor([prompt])).logits[0] for prompt in prompts])
+    scores = scorer.values(Batch.from_token_ids(prompts, [[0]] * len(prompts)))
+    torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

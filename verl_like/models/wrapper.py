@@ -147,7 +147,8 @@ class HFModelWrapper(nn.Module):
             prompts.append(ids[: last + 1])
         unpadded = Batch.from_token_ids(prompts, [[0]] * len(prompts))
         packed = self.context_parallel.pack_and_shard(unpadded, self.platform, self.platform.device)
-        return self._apply_score_layer(compute_hidden_states(self.model, packed)[packed.logit_indices])
+        hidden = compute_hidden_states(self.model, packed)
+        return packed.apply_head(hidden, lambda last, _: {"logits": self._apply_score_layer(last)})["logits"]
 
     def _classify_one_by_one(self, batch: Batch) -> Tensor:
         """Return logits of `[batch_size, num_labels]` without batching, since families differ in how they pad.
