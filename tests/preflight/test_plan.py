@@ -80,6 +80,11 @@ def test_every_example_fits_the_cluster_that_it_names(shapes, example):
         ("Qwen/Qwen2.5-7B-Instruct", ["trainer.n_gpus_per_node=2", "algorithm=ppo"], "does not fit"),
         ("meta-llama/Llama-3.1-70B-Instruct", ["trainer.n_gpus_per_node=8", "algorithm=grpo"], "does not fit"),
         ("Qwen/Qwen3-30B-A3B", ["trainer.n_gpus_per_node=8", "algorithm=grpo", "actor.fsdp_size=3"], "cannot work"),
+        (
+            "Qwen/Qwen2.5-7B-Instruct",
+            ["trainer.n_gpus_per_node=8", "algorithm=ppo", "critic.context_parallel_size=3"],
+            "cannot work",
+        ),
     ],
 )
 def test_the_printed_suggestion_is_valid_overrides_that_resolve_the_complaint(

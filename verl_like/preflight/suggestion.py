@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from verl_like.config import Config
+from verl_like.config.provenance import is_set_by_user
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
 from verl_like.parallel.dims import get_num_experts
@@ -63,6 +64,7 @@ def suggest(config: Config, workload: Workload) -> Overrides | None:
             derived: Overrides = {}
             for section in _SECTIONS_FOLLOWING_ACTOR:
                 derived |= _prefix_keys(section, parallel)
+            overrides |= {key: value for key, value in derived.items() if is_set_by_user(config, key)}
             if _fits(_apply_overrides(config, overrides | derived), workload):
                 return {key: value for key, value in overrides.items() if attrgetter(key)(config) != value}
     return None
