@@ -27,7 +27,13 @@ def measure(kind: str, tokens: int, vocab_size: int, hidden_size: int) -> tuple[
     else:
         temperatures = torch.ones(tokens, device=platform.device)
         log_probs = chunked_lm_head(
-            hidden, LMHeadShard(weight), LogitTransform(), targets, temperatures, platform.lm_head_chunk_numel
+            hidden,
+            LMHeadShard(weight),
+            LogitTransform(),
+            targets=targets,
+            temperatures=temperatures,
+            chunk_numel=platform.lm_head_chunk_numel,
+            kernels=platform.kernels,
         )[0]
     log_probs.sum().backward()
     platform.synchronize()

@@ -1,4 +1,4 @@
-"""Time SFT and DPO in verl_like and in TRL, one after the rejected, on the same GSM8K rows."""
+"""Time SFT and DPO in verl_like and in TRL, one after the other, on the same GSM8K rows."""
 
 import argparse
 import json

@@ -15,7 +15,8 @@ import torch
 from step_time import processor
 
 from verl_like.cluster import Pool
-from verl_like.config.schema import FrozenRoleConfig, OptimConfig, RolloutConfig
+from verl_like.config.sections.rollout import RolloutConfig
+from verl_like.config.sections.training import FrozenRoleConfig, OptimConfig
 from verl_like.fleet import ReplicaFleet
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims

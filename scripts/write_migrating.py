@@ -44,7 +44,7 @@ def render_page() -> str:
     ]
     ignored = [(why, as_code(names)) for why, names in keys.NO_EFFECT.items()]
     parts = [
-        format_table("Renamed", f"ROLE is any of {as_code(keys.ROLES)}.", ("verl", "Here"), renamed),
+        format_table("Renamed", f"ROLE is any of {as_code(keys.VERL_ROLES)}.", ("verl", "Here"), renamed),
         format_table("No effect", "A run lists these in one line. `*` stands for anything.", ("Why", "Keys"), ignored),
         format_table("Unsupported", "Any other value is an error.", ("Feature", "Loads as", "Then ignored"), refused),
     ]

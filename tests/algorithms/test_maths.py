@@ -22,7 +22,8 @@ from verl_like.algorithms import (
 from verl_like.algorithms.returns import compute_token_rewards
 from verl_like.algorithms.rollout_correction import STALE_COLUMN
 from verl_like.algorithms.schedules import compute_temperature
-from verl_like.config.schema import GROUP_ESTIMATORS, KLControlConfig
+from verl_like.config.algorithms import GROUP_ESTIMATORS
+from verl_like.config.sections.algorithm import KLControlConfig
 
 
 def make_group(scores, lengths=None, dtype=torch.float):

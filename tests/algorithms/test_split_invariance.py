@@ -13,7 +13,7 @@ from verl_like import Batch
 from verl_like.algorithms import Reduction
 from verl_like.algorithms.loss import Objective
 from verl_like.cluster import MicroBatchSpec
-from verl_like.config.schema import AGGREGATIONS
+from verl_like.config.sections.training import AGGREGATIONS
 from verl_like.roles.worker import ModelWorker
 
 ROW = st.tuples(st.integers(1, 3), st.lists(st.booleans(), max_size=9))

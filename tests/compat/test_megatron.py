@@ -7,7 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from tests.support import parity
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.training.dcp_reader import DcpReader

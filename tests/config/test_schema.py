@@ -14,7 +14,7 @@ from tests.support.runs import ROOT
 from verl_like import Config, load_config
 from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.keys import iter_keys, key
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 
 # The keys that have an effect, though no code outside config/ reads them as an attribute of a known type.
 READ_INDIRECTLY = (

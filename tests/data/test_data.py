@@ -12,7 +12,7 @@ from tests.support import tiny
 from tests.support.runs import WORDS, row, write_lines
 from verl_like.chat.template import ChatTemplate
 from verl_like.cli import main
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 from verl_like.data.dataset import PromptDataset
 from verl_like.data.generated import arithmetic
 from verl_like.data.prompts import PromptEncoder

@@ -8,7 +8,7 @@ import transformers
 from tests.support import oracle, tiny
 from tests.support.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 from verl_like.data.location import RowLocation
 from verl_like.data.supervised_formats import parse_supervised_row
 from verl_like.preflight.check import check

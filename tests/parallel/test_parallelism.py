@@ -17,7 +17,7 @@ from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more
 from verl_like import Batch, ConfigError, load_config
 from verl_like.cluster import Pool, WorkerGroup, broadcast
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import get_platform
 

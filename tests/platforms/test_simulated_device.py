@@ -17,7 +17,7 @@ from verl_like import Batch
 from verl_like.algorithms import ClippedPolicy
 from verl_like.cli.commands import run_doctor
 from verl_like.compat.torch import set_allocator_settings
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
 from verl_like.models.wrapper import HFModelWrapper

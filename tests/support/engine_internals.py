@@ -16,7 +16,12 @@ def check_vllm():
     from vllm.v1.executor import multiproc_executor
     from vllm.v1.worker.gpu.sample import sampler as sampler_module
 
-    from verl_like.compat.vllm import HeadlessWorkers, WeightReload, report_log_probs_before_truncation
+    from verl_like.compat.vllm import (
+        HeadlessWorkers,
+        finish_weight_reload,
+        report_log_probs_before_truncation,
+        start_weight_reload,
+    )
 
     def sample(is_patched):
         """Run the GPU sampler's own `sample`, with stand-ins for its kernels. Top-k leaves only token 1."""
@@ -41,9 +46,8 @@ def check_vllm():
         mock.patch.object(reload, "start_reload", autospec=True) as start,
         mock.patch.object(reload, "finish_reload", autospec=True) as finish,
     ):
-        session = WeightReload("model", "config", "device")
-        session.start()
-        session.finish()
+        start_weight_reload("model")
+        finish_weight_reload("model", "config", "device")
     assert start.called and finish.called
 
     # The real constructor, up to the point where it would start workers.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tests.support import oracle, tiny
 from verl_like import Batch
 from verl_like.algorithms import KL, ClippedPolicy, ClippedValue, Entropy, Reduction
-from verl_like.config.schema import MegatronConfig, OptimConfig, TrainedRoleConfig
+from verl_like.config.sections.training import MegatronConfig, OptimConfig, TrainedRoleConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.roles import Model
@@ -56,7 +56,7 @@ class ProcessGroupCleaner:
 def ragged_batch(prompts=5, seed=0):
     """Build a batch of four responses per prompt, with the edge cases of sequence packing.
 
-    It has a very long response, an empty one, one that is only EOS, a mprompt_ids span, and EOS inside each prompt.
+    It has a very long response, an empty one, one that is only EOS, a masked span, and EOS inside each prompt.
     """
     rng = random.Random(seed)
 

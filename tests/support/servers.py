@@ -26,7 +26,7 @@ def json_server(respond):
                 request := SimpleNamespace(path=self.path, headers=self.headers, body=body, at=time.monotonic())
             )
             status, headers, content = respond(request)
-            with suppress(OSError):  # The client has overrides up.
+            with suppress(OSError):  # The client has given up.
                 self.send_response(status)
                 for name, value in headers.items():
                     self.send_header(name, value)

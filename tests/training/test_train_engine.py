@@ -11,7 +11,7 @@ from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
 from verl_like.algorithms.loss import Objective
 from verl_like.algorithms.schedules import compute_learning_rate
-from verl_like.config.schema import AGGREGATIONS, OptimConfig
+from verl_like.config.sections.training import AGGREGATIONS, OptimConfig
 from verl_like.roles.worker import ModelWorker
 from verl_like.training.engine import AUX_LOSS_WEIGHTS
 

@@ -17,8 +17,8 @@ from verl_like.chat.messages import ToolSchemas
 from verl_like.chat.template import ChatTemplate
 from verl_like.config.files.documents import read_document, validate_document
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import RolloutConfig
 from verl_like.config.sections.agents import SINGLE_TURN, TOOL_AGENT
+from verl_like.config.sections.rollout import RolloutConfig
 from verl_like.data.rows import Records, Row
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.tracking.recoveries import Recoveries

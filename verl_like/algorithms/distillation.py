@@ -13,7 +13,7 @@ from verl_like.batch import Batch
 class Divergence(Loss):
     """The divergence between the actor's and the teacher's next-token distributions, over the full vocabulary.
 
-    The LM head computes it from the `teacher_hidden` column, once `Model.learn_from` has named the teacher.
+    The LM head computes it from the `teacher_hidden` column, once `Model.distill_from` has named the teacher.
     """
 
     reduction: Reduction = TOKEN_MEAN

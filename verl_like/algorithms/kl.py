@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.config.schema import KLControlConfig
+from verl_like.config.sections.algorithm import KLControlConfig
 
 
 def _k1(log_ratio: Tensor) -> Tensor:

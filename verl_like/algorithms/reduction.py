@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.config.schema import AGGREGATIONS
+from verl_like.config.sections.training import AGGREGATIONS
 
 
 @dataclass(frozen=True)

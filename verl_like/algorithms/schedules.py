@@ -2,7 +2,8 @@
 
 import math
 
-from verl_like.config.schema import OptimConfig, RolloutConfig
+from verl_like.config.sections.rollout import RolloutConfig
+from verl_like.config.sections.training import OptimConfig
 
 
 def compute_learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> float:

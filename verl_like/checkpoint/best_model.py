@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
+from verl_like.checkpoint.actor_exporter import ActorExporter
 from verl_like.checkpoint.history import digest_reward_files, get_latest_setup, select_scoring_settings
 from verl_like.checkpoint.manager import CheckpointManager, Progress
 from verl_like.checkpoint.run_directory import BEST_RECORD_FILE, RunDirectory
@@ -108,6 +109,7 @@ class BestModel:
     ) -> None:
         self._directory = directory
         self._checkpoints = checkpoints
+        self._exporter = ActorExporter(config, directory, checkpoints)
         self._recoveries = recoveries
         self._is_enabled = config.trainer.keep_best and not config.trainer.val_only
         self._val_files = settings.as_dict(config)["data.val_files"]
@@ -121,11 +123,12 @@ class BestModel:
             return ValidationScore(int(record["step"]), str(record["metric"]), float(record["value"]))
         return None
 
-    def update(self, score: ValidationScore | None) -> None:
-        """Export the current actor if its `score` is the best so far. A tie keeps the earlier model.
+    def update(self) -> None:
+        """Export the current actor if this step's validation is the best so far. A tie keeps the earlier model.
 
         A best model from another metric or validation setup is moved to a backup. A failed write does not end the run.
         """
+        score = ValidationScore.from_progress(self._checkpoints.progress)
         if not (score and self._is_enabled and "actor" in self._checkpoints.models):
             return
         best = self.score
@@ -147,7 +150,7 @@ class BestModel:
     def _export(self, score: ValidationScore, checkpoint: Path | None) -> None:
         record = json.dumps({**asdict(score), "validation": self.validation_checksum}, indent=1) + "\n"
         try:
-            self._checkpoints.export_actor(
+            self._exporter.export(
                 BEST_MODEL_DIR,
                 add_files=lambda model_dir: (model_dir / BEST_RECORD_FILE).write_text(record),
                 checkpoint=checkpoint,

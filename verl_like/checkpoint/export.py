@@ -20,12 +20,9 @@ from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import CONFIG_FILE, WEIGHTS_FILE
 from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.output import atomic_write, describe_disk_error, never_replace
+from verl_like.platforms.precision import dtype_name
+from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR, TRAINING_STATE_DIR
 from verl_like.training.float32_export import export_master_weights, export_merged_lora
-
-# The subdirectories of a role's directory in a checkpoint, such as `global_step_N/actor`.
-HF_MODEL_DIR = "huggingface"
-_LORA_ADAPTER_DIR = "lora_adapter"
-_TRAINING_STATE_DIR = "state"
 
 _WEIGHTS_AND_CONFIG = ("*.safetensors", "*.safetensors.index.json", "config.json")
 # The keys by which a role may name another base model than `model.path`.
@@ -76,9 +73,9 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
             float32_dir = Path(scratch)
             if _has_adapter(role_dir):  # Format 1 merged it in the compute dtype.
                 base = _find_base_model(role_dir, config, history)
-                export_merged_lora(rounded, base, role_dir / _LORA_ADAPTER_DIR, float32_dir)
+                export_merged_lora(rounded, base, role_dir / LORA_ADAPTER_DIR, float32_dir)
             else:
-                export_master_weights(rounded, role_dir / _TRAINING_STATE_DIR, float32_dir)
+                export_master_weights(rounded, role_dir / TRAINING_STATE_DIR, float32_dir)
             _copy_files(model_dir, target, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
             _copy_files(float32_dir, target, move=True)
     else:
@@ -86,13 +83,13 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
         _copy_files(model_dir, target, move=move_files)
         if dtype and dtype != saved_dtype:
             _cast_weights(target, getattr(torch, dtype))
-    _copy_files(role_dir / _LORA_ADAPTER_DIR, target / _LORA_ADAPTER_DIR, move=move_files)
+    _copy_files(role_dir / LORA_ADAPTER_DIR, target / LORA_ADAPTER_DIR, move=move_files)
 
 
 def _export_adapter(role_dir: Path, target: Path, dtype: str | None) -> None:
     """Write a saved role's LoRA adapter and tokenizer, without the model."""
     _copy_files(role_dir / HF_MODEL_DIR, target, exclude=_WEIGHTS_AND_CONFIG)
-    _copy_files(role_dir / _LORA_ADAPTER_DIR, target)
+    _copy_files(role_dir / LORA_ADAPTER_DIR, target)
     if dtype:
         _cast_weights(target, getattr(torch, dtype))
 
@@ -112,7 +109,7 @@ def read_model_dtype(model_dir: Path) -> str:
 
 
 def _has_adapter(role_dir: Path) -> bool:
-    return (role_dir / _LORA_ADAPTER_DIR).is_dir()
+    return (role_dir / LORA_ADAPTER_DIR).is_dir()
 
 
 def _needs_float32_rebuild(role_dir: Path, dtype: str | None) -> bool:
@@ -174,7 +171,7 @@ def _cast_weights(model_dir: Path, dtype: torch.dtype) -> None:
         _replace_keeping_mode(file, cast_file)
     is_adapter = (model_dir / WEIGHTS_FILE).exists()
     if not is_adapter:
-        _update_json(model_dir / "config.json", {"dtype": str(dtype).removeprefix("torch.")})
+        _update_json(model_dir / "config.json", {"dtype": dtype_name(dtype)})
         _update_json(model_dir / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}})
 
 

@@ -11,7 +11,7 @@ from verl_like.config import Config, settings
 from verl_like.config.algorithms import ALGORITHMS
 from verl_like.config.keys import iter_keys
 from verl_like.config.presets import algorithm_label
-from verl_like.config.schema import LoraSettings
+from verl_like.config.sections.model import LoraSettings
 from verl_like.errors import UserError
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import to_jsonable

@@ -4,7 +4,6 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from verl_like.checkpoint import migrations
-from verl_like.checkpoint.export import HF_MODEL_DIR, export_role, read_model_dtype, write_model_card
 from verl_like.checkpoint.history import (
     History,
     build_setup,
@@ -22,11 +20,9 @@ from verl_like.checkpoint.history import (
     extend_history,
     get_latest_setup,
 )
-from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.run_directory import RunDirectory
-from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, exempt_from_pruning, list_checkpoints, read_state
+from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, exempt_from_pruning, list_checkpoints
 from verl_like.config import Config
-from verl_like.config.files.run_config import FINAL_MODEL_DIR
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.output import describe_disk_error
 from verl_like.roles import Model
@@ -34,6 +30,7 @@ from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
+from verl_like.training.engine import HF_MODEL_DIR
 
 logger = logging.getLogger(__name__)
 
@@ -218,20 +215,20 @@ class CheckpointManager:
         is_due_by_step = bool(interval and interval > 0 and self.progress.step % interval == 0)
         is_due_by_time = trainer.save_freq is None and time.monotonic() - self._last_save_time > _SECONDS_BETWEEN_SAVES
         if is_due_by_step or is_due_by_time:
-            self._finish_pending_save()
+            self.finish_pending_save()
             self._pending_save = self._start_save(is_timed=not is_due_by_step)
         elif self._pending_save and self._pending_save.done():
-            self._finish_pending_save()
+            self.finish_pending_save()
 
     def save(self, force: bool = False) -> None:
         """Save the last complete step, and wait until it is on disk. Later timed saves do not prune it.
 
         `force` saves it even if `trainer.save_freq` turns saving off. Raises SaveFailed.
         """
-        self._finish_pending_save()
-        if self.progress.step == self._saved_step:
+        self.finish_pending_save()
+        if checkpoint := self.find_current_checkpoint():
             with suppress(OSError, ValueError):  # Nothing is lost yet, since the latest checkpoint is never pruned.
-                exempt_from_pruning(self._directory.path / f"global_step_{self._saved_step}")
+                exempt_from_pruning(checkpoint)
         elif force or (self._config.trainer.save_freq or 1) > 0:
             commit = self._start_save(is_timed=False)
             try:
@@ -240,7 +237,7 @@ class CheckpointManager:
                 self._saved_step = None
                 raise
 
-    def _finish_pending_save(self) -> None:
+    def finish_pending_save(self) -> None:
         """Wait for the background save, if there is one. Its failure is counted and logged, and not raised."""
         pending, self._pending_save = self._pending_save, None
         try:
@@ -295,7 +292,7 @@ class CheckpointManager:
         try:
             for model in writers:
                 model.checkpointer.wait_for_save(self._abandoned)
-                self._save_tokenizer(partial / model.name)
+                self.save_tokenizer(partial / model.name)
             checkpoint = self._directory.commit_checkpoint(partial, state)
             logger.info("Saved %s", checkpoint)
             self._recoveries.mark_saved(step)
@@ -303,7 +300,8 @@ class CheckpointManager:
             shutil.rmtree(partial, ignore_errors=True)
             raise self._build_save_error(step, error) from None
 
-    def _save_tokenizer(self, role_dir: Path) -> None:
+    def save_tokenizer(self, role_dir: Path) -> None:
+        """Add the tokenizer, and the image processor if there is one, to a role's Hugging Face model."""
         if self.inputs.processor:
             self.inputs.processor.save(role_dir / HF_MODEL_DIR)
         self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
@@ -313,75 +311,11 @@ class CheckpointManager:
         cause = describe_disk_error(run, error)
         return SaveFailed(f"Step {step} could not be saved in {run}: {cause}. Earlier checkpoints are unharmed.")
 
-    def write_final_model(self, is_trained: bool) -> bool:
-        """Export the actor to `final_model`, if the run asks for one, and return whether it does.
-
-        Unless this command `is_trained`, a `final_model` that already has these weights is left as it is.
-        """
-        if not (self._config.trainer.final_model and "actor" in self.models):
-            return False
-        if is_trained or not self._is_final_model_current():
-            self.export_actor(FINAL_MODEL_DIR)
-        return True
-
-    def _is_final_model_current(self) -> bool:
-        role_dir = self._find_saved_actor()
-        if not role_dir or self._config.export.dtype not in (None, read_model_dtype(role_dir / HF_MODEL_DIR)):
-            return False
-        final_model = self._directory.path / FINAL_MODEL_DIR
-        return digest_contents(str(final_model), "*.safetensors") == digest_contents(
-            str(role_dir / HF_MODEL_DIR), "*.safetensors"
-        )
-
-    def _find_saved_actor(self) -> Path | None:
-        """Return the actor's directory in the current step's checkpoint, if the step has one."""
-        role_dir = self._directory.path / f"global_step_{self.progress.step}" / "actor"
-        return role_dir if self._saved_step == self.progress.step and role_dir.is_dir() else None
-
-    def export_actor(
-        self, name: str, *, add_files: Callable[[Path], object] | None = None, checkpoint: Path | None = None
-    ) -> None:
-        """Export the actor as the Hugging Face model `name` in the run directory. Raises SaveFailed.
-
-        The weights are those of `checkpoint` if it is given. Otherwise they are the current ones, from this step's
-        checkpoint or else straight from the workers. `add_files` may add to the directory before it gets its name.
-        """
-        self._finish_pending_save()  # A worker has one save under way at a time.
-        run = self._directory.path
-        role_dir: Path | None
-        if checkpoint:
-            state = read_state(checkpoint)
-            role_dir, step, history = checkpoint / "actor", state["progress"]["step"], state["history"]
-        else:
-            role_dir, step, history = self._find_saved_actor(), self.progress.step, self.history
-
-        def create(target: Path) -> None:
-            source = role_dir or self._save_actor_for_export(target.with_name("actor"))
-            export_role(source, target, self._config, history, move_files=not role_dir)
-            write_model_card(target, history, step, checkpoint.parent if checkpoint else run)
-            if add_files:
-                add_files(target)
-
-        try:
-            self._directory.write_model(name, create)
-        except WorkerLost:
-            raise
-        except Exception as error:
-            fallback = f"{role_dir / HF_MODEL_DIR} has the model" if role_dir else "No checkpoint is harmed"
-            raise SaveFailed(
-                f"{name} could not be written in {run}: {describe_disk_error(run, error)}. {fallback}."
-            ) from None
-
-    def _save_actor_for_export(self, role_dir: Path) -> Path:
-        """Have the workers write as much of the actor's checkpoint as an export needs, and return its directory."""
-        actor = self.models["actor"]
-        is_upcast = self._config.export.dtype == "float32" and actor.dtype != "float32"
-        if is_upcast and not actor.spec.adapter:  # Only the full training state has the master weights.
-            actor.checkpointer.save(role_dir)
-        else:
-            actor.checkpointer.export(role_dir)
-        self._save_tokenizer(role_dir)
-        return role_dir
+    def find_current_checkpoint(self) -> Path | None:
+        """Return the checkpoint of the last complete step, if that step has been saved."""
+        if self._saved_step != self.progress.step:
+            return None
+        return self._directory.path / f"global_step_{self._saved_step}"
 
     def wait_for_last_checkpoint(self, run_error: BaseException | None) -> int | None:
         """Wait for the background save, if there is one, and return the step of the last checkpoint on disk.

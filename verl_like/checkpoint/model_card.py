@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from verl_like.checkpoint.history import History, get_latest_setup
+from verl_like.config.files.run_config import METRICS_FILE
 from verl_like.config.presets import algorithm_label
 from verl_like.tracking.metrics import read_step_records
 
@@ -90,7 +91,7 @@ def _drop_repeats(timeline: Iterable[tuple[str, int]]) -> _Timeline:
 
 def _read_validation_metrics(run: Path, step: int) -> dict[str, Any]:
     """Return the validation metrics of exactly this step, since those of any other describe other weights."""
-    line = next((line for line in read_step_records(run / "metrics.jsonl") if line["step"] == step), {})
+    line = next((line for line in read_step_records(run / METRICS_FILE) if line["step"] == step), {})
     return {name: value for name, value in line.items() if name.startswith(("val-core/", "validation/"))}
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.checkpoint.state import STATE_FILE, TIMED_SAVE_KEY, CorruptCheckpoint, list_checkpoints, read_state
-from verl_like.config.schema import TrainerConfig
+from verl_like.config.sections.trainer import TrainerConfig
 from verl_like.output import move_to_backup
 
 logger = logging.getLogger(__name__)

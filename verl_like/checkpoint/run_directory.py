@@ -22,6 +22,7 @@ from verl_like.config.files import saved
 from verl_like.config.files.run_config import (
     BEST_MODEL_DIR,
     FINAL_MODEL_DIR,
+    METRICS_FILE,
     RUN_CONFIG_FILE,
     TRUST_MARKER,
     write_trust_marker,
@@ -44,11 +45,11 @@ from verl_like.tracking.store import TrackingStore
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
+RUBRICS_FILE = "rubrics.json"
 BEST_RECORD_FILE = "best.json"
 _HISTORY_FILE = "history.json"
 _LATEST_STEP_FILE = "latest_checkpointed_iteration.txt"
-_RECORD_FILES = (RUN_CONFIG_FILE, METRICS_FILE, _HISTORY_FILE, "report.html", "rubrics.json")
+_RECORD_FILES = (RUN_CONFIG_FILE, METRICS_FILE, _HISTORY_FILE, "report.html", RUBRICS_FILE)
 _INPUT_PATH_KEY = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
 _MAX_RECORDED_ENDS = 100
 

@@ -1,6 +1,5 @@
 """`verl-like bench`: trains a few steps of a config, and tabulates where their time goes."""
 
-import json
 import statistics
 import tempfile
 from pathlib import Path
@@ -8,11 +7,13 @@ from typing import Any
 
 from verl_like.api import train
 from verl_like.config import Config
+from verl_like.config.files.run_config import METRICS_FILE
 from verl_like.errors import ConfigError
+from verl_like.tracking.metrics import read_step_records
 
 _DEFAULT_STEPS = 3
 _TIMING_PREFIX = "timing_s/"
-_NON_PHASE_TIMERS = ("step", "testing", "save_checkpoint")
+_NON_PHASE_TIMERS = ("step", "testing")
 
 
 def bench(config: Config, steps: int | None) -> str:
@@ -37,10 +38,10 @@ def run_timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as directory:
         trainer.default_local_dir = directory
         train(config)
-        lines = Path(directory, "metrics.jsonl").read_text().splitlines()
+        lines = list(read_step_records(Path(directory, METRICS_FILE)))
     if len(lines) < 2:
         raise ConfigError("The data ended after one step, which is warm-up. Raise trainer.total_epochs.")
-    return list(map(json.loads, lines[1:]))
+    return lines[1:]
 
 
 def format_timing_table(steps: list[dict[str, Any]]) -> str:

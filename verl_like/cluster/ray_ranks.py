@@ -120,9 +120,10 @@ class RayRanks:
                     f"A pool asks for {nodes} node(s) with {node}, but other pools or jobs leave only {free} free in "
                     "the whole cluster. The pools of the trainer, the rollout and the critic must fit side by side."
                 )
+            actor_class = ray.remote(concurrency_groups={_SIDE_THREAD: 8})(_RankActor)
             self._actors = []
             for rank in range(nodes * per_node):
-                actor = ray.remote(concurrency_groups={_SIDE_THREAD: 8})(_RankActor).options(
+                actor = actor_class.options(
                     num_cpus=resources["CPU"],
                     num_gpus=resources.get("GPU", 0),
                     resources={name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")},

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from verl_like.compat.guard import Library
+from verl_like.compat.torch import TORCH
 
 MEGATRON = Library("megatron-core")
 _PARALLEL_STATE = "megatron.core.parallel_state"
 _TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
+_TENSOR_FACTORIES = ("empty", "zeros", "ones", "tensor")
+
+_is_cuda_redirected = False
 
 
 def snapshot_parallel_state() -> dict[str, Any]:
@@ -153,13 +157,6 @@ def convert_for_dcp(shards_by_key: dict[str, list[Any]]) -> tuple[dict[str, Any]
     torch_strategy = MEGATRON.import_module(_TORCH_STRATEGY)
     state_dict = MEGATRON.get(torch_strategy, "mcore_to_pyt_state_dict")(shards_by_key, False)
     return state_dict, MEGATRON.get(torch_strategy, "MCoreSavePlanner")(flatten_state_dict=False)
-
-
-TORCH = Library("torch")
-
-_TENSOR_FACTORIES = ("empty", "zeros", "ones", "tensor")
-
-_is_cuda_redirected = False
 
 
 @contextmanager

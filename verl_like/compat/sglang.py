@@ -12,10 +12,18 @@ import torch
 from torch import Tensor
 
 from verl_like.compat.guard import Library
+from verl_like.compat.torch import TORCH
 
 SGLANG = Library("sglang")
 
 _IDLE_TIMEOUT_SECONDS = 30.0
+# Qwen3.5's module looks these up when it is imported, which SGLang does for every Qwen model that reads images.
+_OPS_LOOKED_UP_ON_IMPORT = (
+    "fused_sigmoid_mul",
+    "fused_qk_gemma_rmsnorm",
+    "fused_qk_gemma_rmsnorm_with_gate",
+    "fused_qkvzba_split_reshape_cat_contiguous",
+)
 
 
 def raise_if_refused(success: bool, message: str) -> None:
@@ -75,17 +83,6 @@ class AsyncEngineControl:
 
     def _build(self, message_class: str, **fields: Any) -> Any:
         return SGLANG.get(self._messages, message_class)(**fields)
-
-
-TORCH = Library("torch")
-
-# Qwen3.5's module looks these up when it is imported, which SGLang does for every Qwen model that reads images.
-_OPS_LOOKED_UP_ON_IMPORT = (
-    "fused_sigmoid_mul",
-    "fused_qk_gemma_rmsnorm",
-    "fused_qk_gemma_rmsnorm_with_gate",
-    "fused_qkvzba_split_reshape_cat_contiguous",
-)
 
 
 def has_sgl_kernel() -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from verl_like.compat.guard import Library
 
 VLLM = Library("vllm")
+_RELOAD = "vllm.model_executor.model_loader.reload"
 
 
 def report_log_probs_before_truncation(worker: Any) -> None:
@@ -31,25 +32,17 @@ def report_log_probs_before_truncation(worker: Any) -> None:
     VLLM.replace(sampler, "_sample_random", sample_from_copy)
 
 
-class WeightReload:
-    """vLLM's reload session, which redoes whatever packing or quantization followed a model's first load.
+def start_weight_reload(model: Any) -> None:
+    """Restore the checkpoint's layout, so that the model's `load_weights` can be called again.
 
-    A weight transfer backend must open and close the session itself, and only vLLM's model loader exposes it.
+    A weight transfer backend must open and close this reload session itself, and only vLLM's model loader exposes it.
     """
+    VLLM.get(VLLM.import_module(_RELOAD), "start_reload")(model)
 
-    def __init__(self, model: Any, model_config: Any, device: Any) -> None:
-        module = VLLM.import_module("vllm.model_executor.model_loader.reload")
-        self._start_reload = VLLM.get(module, "start_reload")
-        self._finish_reload = VLLM.get(module, "finish_reload")
-        self._model, self._model_config, self._device = model, model_config, device
 
-    def start(self) -> None:
-        """Restore the checkpoint's layout, so that the model's `load_weights` can be called again."""
-        self._start_reload(self._model)
-
-    def finish(self) -> None:
-        """Pack or quantize the new weights."""
-        self._finish_reload(self._model, self._model_config, self._device)
+def finish_weight_reload(model: Any, model_config: Any, device: Any) -> None:
+    """Pack or quantize the new weights, as vLLM did after the model's first load."""
+    VLLM.get(VLLM.import_module(_RELOAD), "finish_reload")(model, model_config, device)
 
 
 class HeadlessWorkers:

@@ -12,10 +12,13 @@ from verl_like.config.algorithms import (
     trains_reward_model,
 )
 from verl_like.config.keys import AUTO, as_string_list, iter_keys
-from verl_like.config.schema import POLICY_LOSSES, Config, has_lora, is_supervised
+from verl_like.config.schema import Config
 from verl_like.config.secrets import is_secret
+from verl_like.config.sections.data import is_supervised
 from verl_like.config.sections.inference import parse_host_port
+from verl_like.config.sections.model import has_lora
 from verl_like.config.sections.rewards import REWARD_STYLES
+from verl_like.config.sections.training import POLICY_LOSSES
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
 

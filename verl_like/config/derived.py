@@ -10,15 +10,14 @@ from typing import Any
 
 from verl_like.config.algorithms import base_algorithm, builtin_algorithm, default_data_kind
 from verl_like.config.checks import check_consistency, check_values
-from verl_like.config.keys import AUTO, as_string_list
+from verl_like.config.keys import AUTO, as_string_list, set_key
 from verl_like.config.schema import Config
 from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
-# The config sections of roles.
-ROLES = ("actor", "ref", "critic", "teacher", "algorithm.prime")
-TRAINED_ROLES = ("actor", "critic", "algorithm.prime")
+ROLE_SECTIONS = ("actor", "ref", "critic", "teacher", "algorithm.prime")
+TRAINED_ROLE_SECTIONS = ("actor", "critic", "algorithm.prime")
 
 
 def _default_loss_agg_mode(config: Config) -> str:
@@ -57,7 +56,7 @@ DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
         config.rollout.temperature if config.rollout.val_kwargs.do_sample else 0.0
     ),
     "trainer.resume_mode": lambda config: "resume_path" if config.trainer.resume_from_path else AUTO,
-    **{f"{role}.megatron.use_dist_checkpointing": partial(_has_dist_checkpoint, role) for role in ROLES},
+    **{f"{role}.megatron.use_dist_checkpointing": partial(_has_dist_checkpoint, role) for role in ROLE_SECTIONS},
 }
 
 
@@ -73,9 +72,7 @@ def finalize(config: Config) -> None:
 def _normalize_lists(config: Config) -> None:
     """Turn into lists the keys that may be null or a single string."""
     for name in _LIST_KEYS:
-        section, _, leaf = name.rpartition(".")
-        node = attrgetter(section)(config)
-        setattr(node, leaf, as_string_list(name, getattr(node, leaf)))
+        set_key(config, name, as_string_list(name, attrgetter(name)(config)))
 
 
 def _normalize_server_urls(remote: RemoteConfig) -> None:
@@ -85,9 +82,7 @@ def _normalize_server_urls(remote: RemoteConfig) -> None:
 
 def _derive_defaults(config: Config) -> None:
     for name, rule in DERIVED_DEFAULTS.items():
-        section, _, leaf = name.rpartition(".")
-        node = attrgetter(section)(config)
-        if getattr(node, leaf) in (None, AUTO):
-            setattr(node, leaf, rule(config))
+        if attrgetter(name)(config) in (None, AUTO):
+            set_key(config, name, rule(config))
     if algorithm := builtin_algorithm(config):
         algorithm.translate_keys(config)

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, is_dataclass
+from operator import attrgetter
 from typing import Any
 
 from verl_like.errors import ConfigError, did_you_mean
@@ -71,6 +72,12 @@ def iter_keys(node: Any, prefix: str = "") -> Iterator[tuple[str, Any, KeySpec]]
             yield from iter_keys(value, f"{prefix}{entry.name}.")
         else:
             yield prefix + entry.name, value, entry.metadata["spec"]
+
+
+def set_key(config: Any, name: str, value: Any) -> None:
+    """Set the key with this dotted name. The value is not validated."""
+    section_name, _, leaf = name.rpartition(".")
+    setattr(attrgetter(section_name)(config), leaf, value)
 
 
 def as_string_list(name: str, value: Any) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_like.config import verl_keys
 from verl_like.config.defaults import DEFAULTS
-from verl_like.config.derived import TRAINED_ROLES
+from verl_like.config.derived import TRAINED_ROLE_SECTIONS
 from verl_like.config.presets import DATAFLOW_KEY, ESTIMATOR_KEY, LOSS_KEY, PRESETS, algorithm_label, defining_keys
 from verl_like.config.provenance import Source
 from verl_like.errors import ConfigError, did_you_mean
@@ -91,7 +91,7 @@ def _reset_masking_keys(later: dict[str, Any], earlier: dict[str, Any], preset_k
         if len(set_by_user) == 1:  # That bound stays, since clip_ratio still decides the other.
             bounds.remove(set_by_user[0])
         resets += [(bound, "${.clip_ratio}") for bound in bounds]
-    for role in TRAINED_ROLES:
+    for role in TRAINED_ROLE_SECTIONS:
         if later.get(f"{role}.optim.lr_warmup_steps_ratio") and f"{role}.optim.lr_warmup_steps" in earlier:
             resets.append((f"{role}.optim.lr_warmup_steps", -1))
     return resets

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:  # The schema imports the algorithms' records, which import this.
-    from verl_like.config.schema import Config, TrainedRoleConfig
+    from verl_like.config.schema import Config
+    from verl_like.config.sections.training import TrainedRoleConfig
 
 HeadType = Literal["lm", "value", "reward", "score"]
 """What sits on top of a model.

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from verl_like.config.algorithms import ALGORITHMS, base_algorithm, has_role
 from verl_like.config.defaults import resolved_defaults
-from verl_like.config.derived import ROLES, TRAINED_ROLES
+from verl_like.config.derived import ROLE_SECTIONS, TRAINED_ROLE_SECTIONS
 from verl_like.config.keys import AUTO, iter_keys
 from verl_like.config.provenance import is_set_by_user
-from verl_like.config.schema import Config, LoraSettings, uses_rollout
+from verl_like.config.schema import Config, uses_rollout
 from verl_like.config.sections.agents import SINGLE_TURN
+from verl_like.config.sections.model import LoraSettings
 from verl_like.plugins import is_import_path
 
 
@@ -115,12 +116,18 @@ _GENERAL_FEATURES = (
         lambda config: config.data.val_files or config.rollout.agent.environments,
         ("trainer.test_freq", "trainer.best_metric", "trainer.log_val_generations", "rollout.val_kwargs.*"),
     ),
-    *(_choice(f"{role}.strategy", ("megatron",), f"{role}.megatron.*") for role in ROLES),
-    *(_switch(f"{role}.megatron.use_dist_checkpointing", f"{role}.megatron.dist_checkpointing_path") for role in ROLES),
-    *(_choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio") for role in TRAINED_ROLES),
+    *(_choice(f"{role}.strategy", ("megatron",), f"{role}.megatron.*") for role in ROLE_SECTIONS),
+    *(
+        _switch(f"{role}.megatron.use_dist_checkpointing", f"{role}.megatron.dist_checkpointing_path")
+        for role in ROLE_SECTIONS
+    ),
+    *(
+        _choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio")
+        for role in TRAINED_ROLE_SECTIONS
+    ),
     *(
         Feature("no lr_warmup_steps", partial(_warms_up_by_ratio, role), (f"{role}.optim.lr_warmup_steps_ratio",))
-        for role in TRAINED_ROLES
+        for role in TRAINED_ROLE_SECTIONS
     ),
     *(
         Feature(

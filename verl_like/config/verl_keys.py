@@ -65,7 +65,7 @@ RENAMED = {
     "ulysses_sequence_parallel_size": "actor.context_parallel_size",
 }
 # Renames that apply inside the section of each of these roles.
-ROLES = ("actor", "ref", "critic")
+VERL_ROLES = ("actor", "ref", "critic")
 RENAMED_IN_ROLE = {
     "grad_clip": "optim.clip_grad",
     "optim.lr_decay_style": "optim.lr_scheduler_type",
@@ -80,7 +80,9 @@ RENAMED_IN_ROLE = {
         for leaf in ("param_offload", "optimizer_offload", "fsdp_size")
     },
 }
-_ALL_RENAMED = RENAMED | {f"{role}.{old}": f"{role}.{new}" for role in ROLES for old, new in RENAMED_IN_ROLE.items()}
+_ALL_RENAMED = RENAMED | {
+    f"{role}.{old}": f"{role}.{new}" for role in VERL_ROLES for old, new in RENAMED_IN_ROLE.items()
+}
 
 # For each key, verl's spellings of its values.
 RENAMED_VALUES = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from verl_like.chat.messages import ToolSchemas
 from verl_like.chat.template import ChatTemplate
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
 

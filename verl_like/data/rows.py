@@ -16,7 +16,7 @@ from verl_like.chat.messages import (
     join_content,
     normalize_message,
 )
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 from verl_like.data.files import read_records
 from verl_like.data.images import picture
 from verl_like.data.location import RowLocation
@@ -121,7 +121,7 @@ def _canonicalize(value: Any) -> Any:
         return value
     if isinstance(value, dict):
         return {str(key): _canonicalize(entry) for key, entry in value.items() if entry is not None}
-    if isinstance(value, list | tuple) and not isinstance(value, ImageRef):
+    if isinstance(value, list | tuple):
         return [_canonicalize(entry) for entry in value]
     if isinstance(value, ImageRef):
         return value.key

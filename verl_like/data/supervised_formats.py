@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
-from verl_like.config.schema import DataConfig
+from verl_like.config.sections.data import DataConfig
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row, Supervision, parse_prompt, parse_prompt_row
 from verl_like.prefix import common_prefix_length

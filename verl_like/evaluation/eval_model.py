@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from verl_like.checkpoint.export import HF_MODEL_DIR
 from verl_like.checkpoint.state import find_checkpoint
 from verl_like.config import Config
 from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
 from verl_like.errors import ConfigError
 from verl_like.roles.specs import model_source
+from verl_like.training.engine import HF_MODEL_DIR
 
 
 @dataclass(frozen=True, kw_only=True)

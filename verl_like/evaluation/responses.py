@@ -9,7 +9,9 @@ from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
-from verl_like.config.schema import AlgorithmConfig, FrozenRoleConfig, TeacherConfig
+from verl_like.config.sections.algorithm import AlgorithmConfig
+from verl_like.config.sections.distillation import TeacherConfig
+from verl_like.config.sections.training import FrozenRoleConfig
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel

@@ -16,6 +16,7 @@ from verl_like.errors import EngineLost, UserError, WorkerError
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
+from verl_like.platforms.precision import dtype_name
 from verl_like.rollout.engine import RolloutEngine, RolloutSpec
 from verl_like.rollout.process.engine import SubprocessEngine
 from verl_like.rollout.process.replica_placement import place_replica
@@ -129,7 +130,7 @@ class RolloutWorker:
     @broadcast
     def dtype(self) -> str:
         """The name of the engine's compute dtype."""
-        return str(self._platform.compute_dtype(self._spec.dtype)).removeprefix("torch.")
+        return dtype_name(self._platform.compute_dtype(self._spec.dtype))
 
     def acquire_device(self) -> None:
         """Do nothing. The engine wakes its weights in `load_weights`, and its KV cache in `score`."""

@@ -7,7 +7,8 @@ from pathlib import Path
 from verl_like.config import Config, settings
 from verl_like.config.keys import iter_keys
 from verl_like.config.load import ConfigLoader
-from verl_like.config.schema import FrozenRoleConfig, has_lora
+from verl_like.config.sections.model import has_lora
+from verl_like.config.sections.training import FrozenRoleConfig
 from verl_like.errors import ConfigError
 
 RUN_FILE = "run.yaml"

@@ -6,10 +6,12 @@ from typing import Any, Self, TypeVar
 
 from verl_like.batch import Batch
 from verl_like.checkpoint.manager import CheckpointManager, Stateful
-from verl_like.checkpoint.run_directory import RunDirectory
+from verl_like.checkpoint.run_directory import RUBRICS_FILE, RunDirectory
 from verl_like.config import Config, roles
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import TrainedRoleConfig, is_supervised, uses_rollout
+from verl_like.config.schema import uses_rollout
+from verl_like.config.sections.data import is_supervised
+from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import UserError, WorkerLost
 from verl_like.job.loop import OnStepEnd, TrainingLoop
 from verl_like.job.resources import ClusterResources
@@ -84,7 +86,7 @@ class Job:
             stack.callback(self._stream_factory.close)
             self._stream_factory.start_agents()
             if inputs.rewards.rubric and self._checkpoints.resumed_from:
-                inputs.rewards.rubric.check_version(directory.path / "rubrics.json")
+                inputs.rewards.rubric.check_version(directory.path / RUBRICS_FILE)
             self._training_loop = TrainingLoop(
                 config,
                 inputs,
@@ -132,7 +134,7 @@ class Job:
     def teacher(self) -> Any:
         """The distillation teacher: a frozen Model, or under `teacher.endpoint` an object with only `log_probs`."""
         if self.config.teacher.endpoint.url:
-            return self._role_factory.remote_teacher()
+            return self._role_factory.remote_teacher
         return self._role_factory.model(roles.teacher(self.config))
 
     def model(

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from verl_like.batch import Batch
+from verl_like.checkpoint.actor_exporter import ActorExporter
 from verl_like.checkpoint.best_model import BestModel, ValidationScore
 from verl_like.checkpoint.manager import CheckpointManager
-from verl_like.checkpoint.run_directory import RunDirectory
+from verl_like.checkpoint.run_directory import RUBRICS_FILE, RunDirectory
 from verl_like.config import Config
 from verl_like.config.files.run_config import BEST_MODEL_DIR, FINAL_MODEL_DIR
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import is_supervised
 from verl_like.config.secrets import sanitize_text
+from verl_like.config.sections.data import is_supervised
 from verl_like.errors import Interrupted, SaveFailed, UserError, WorkerLost, describe_error, describe_user_code_error
 from verl_like.job.metrics_logger import MetricsLogger
 from verl_like.job.profiling import profile_step
@@ -68,6 +69,7 @@ class TrainingLoop:
         # A run that only validates must not overwrite the records of one that trained.
         self._writes_run_directory = not (config.trainer.val_only and (checkpoints.resumed_from or has_final_model))
         self._stop, self._cleanup = StopRequest(), ExitStack()
+        self._exporter = ActorExporter(config, directory, checkpoints)
         self._best = BestModel(
             config, inputs, directory=directory, checkpoints=checkpoints, recoveries=metrics.recoveries
         )
@@ -102,7 +104,7 @@ class TrainingLoop:
             recoveries.mark_begun()
             directory.record_history(self._checkpoints.history)
             if rubric := self._inputs.rewards.rubric:
-                rubric.record(directory.path / "rubrics.json")
+                rubric.record(directory.path / RUBRICS_FILE)
         self._metrics_logger = MetricsLogger(
             self._config, self._inputs, directory, step=step, recoveries=recoveries, monitor=self._monitor
         )
@@ -110,7 +112,7 @@ class TrainingLoop:
         if trainer.val_only or (trainer.val_before_train and self._inputs.val_prompts and not resumed):
             generations = self._validate(stream)
             self._metrics_logger.log_step(step, self._metrics.take(), None, generations)
-            self._best.update(ValidationScore.from_progress(self._progress))
+            self._best.update()
         if trainer.val_only:
             adapter = self._config.model.lora_adapter_path
             model = resumed or f"{self._config.model.path}{f' with {adapter}' if adapter else ''}"
@@ -184,7 +186,7 @@ class TrainingLoop:
                     generations = self._validate(done.stream)
         finally:  # The step is saved even so, and is then never run again.
             self._metrics_logger.log_step(progress.step, self._metrics.take() | step_values, done.batch, generations)
-        self._best.update(ValidationScore.from_progress(progress))
+        self._best.update()
         self._checkpoints.save_if_due()
         if not is_last and self._on_step_end and self._on_step_end(step_values):
             self._stop.request(signal.SIGTERM)
@@ -234,7 +236,7 @@ class TrainingLoop:
             with suppress(SamplingCancelled):
                 generations = self._validate(self._stream)
                 self._metrics_logger.log_step(step, self._metrics.take(), None, generations, amends=True)
-                self._best.update(ValidationScore.from_progress(self._progress))
+                self._best.update()
         if self._stop.signal:
             if step:
                 self._checkpoints.save(force=True)
@@ -245,12 +247,12 @@ class TrainingLoop:
                 self._checkpoints.save()
         except SaveFailed as error:  # The model alone is far smaller, and may fit.
             try:
-                is_written = self._checkpoints.write_final_model(is_trained=True)
+                is_written = self._exporter.write_final_model(is_trained=True)
                 outcome = " The trained model is in final_model." if is_written else ""
             except SaveFailed:
                 outcome = " Nor could final_model be written."
             raise SaveFailed(f"{error}{outcome}") from None
-        has_final_model = self._checkpoints.write_final_model(is_trained=step > self._first_step)
+        has_final_model = self._exporter.write_final_model(is_trained=step > self._first_step)
         self._stop.arm(None)
         self._metrics_logger.console.show_validation_samples(
             self._progress.first_generations, self._progress.last_generations

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from verl_like.batch import Batch
-from verl_like.checkpoint.run_directory import METRICS_FILE, RunDirectory
+from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.config import Config, settings
+from verl_like.config.files.run_config import METRICS_FILE
 from verl_like.errors import Interrupted, describe_error
 from verl_like.job.excerpts import build_excerpts, flatten_excerpts
 from verl_like.sampling.inputs import Inputs

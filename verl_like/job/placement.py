@@ -2,7 +2,7 @@
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import FrozenRoleConfig
+from verl_like.config.sections.training import FrozenRoleConfig
 from verl_like.platforms import Platform
 
 

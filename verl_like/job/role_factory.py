@@ -1,7 +1,8 @@
-"""RoleFactory: builds a job's models and rollouts on the cluster's resources, each once."""
+"""RoleFactory: builds a job's models and rollouts on the cluster's resources."""
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from verl_like.checkpoint.manager import CheckpointManager
@@ -60,18 +61,22 @@ class RoleFactory:
         self._config, self._inputs, self._resources = config, inputs, resources
         self._checkpoints, self._metrics, self._run_directory = checkpoints, metrics, run_directory
         self._rollout_spec, self._is_shared = rollout_spec, is_shared
+        self._lora_bases: dict[str, Model] = {}
         self._cleanup, self._workers = ExitStack(), ExitStack()
 
     def model(self, role: Role) -> Model:
         """The model of a role, which is loaded at the first call."""
         if is_lora_base(self._config, role):
-            return self.model(roles.actor()).without_adapter(role.name)
+            if role.name not in self._lora_bases:
+                self._lora_bases[role.name] = self.model(roles.actor()).without_adapter(role.name)
+            return self._lora_bases[role.name]
         if role.name not in self._checkpoints.models:
             self._checkpoints.add_model(self._start_model(role))
         return self._checkpoints.models[role.name]
 
+    @cached_property
     def remote_teacher(self) -> RemoteTeacher:
-        """The teacher behind `teacher.endpoint`."""
+        """The teacher behind `teacher.endpoint`, which is connected to at first use."""
         teacher = RemoteTeacher(self._config.teacher.endpoint, self._resources.loop, self._metrics)
         self._cleanup.enter_context(closing(teacher))
         teacher.check_vocabulary(self._inputs.tokenizer)

@@ -14,6 +14,7 @@ from verl_like.compat.transformers import forget_tied_weights
 from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
+from verl_like.parallel.dims import get_num_kv_heads
 
 VALUE_HEAD_TYPES = ("value", "reward")
 VALUE_HEAD_PREFIXES = ("score.", "classifier.")  # Of the weights that a language model's files lack.
@@ -197,7 +198,7 @@ def kv_cache_numel_per_token(config: Any, tp_size: int = 1) -> int:
     if kv_lora_rank := getattr(config, "kv_lora_rank", None):  # MLA caches one latent, whole on every rank.
         return config.num_hidden_layers * (kv_lora_rank + config.qk_rope_head_dim)
     num_heads = getattr(config, "num_attention_heads", 1)
-    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    num_kv_heads = get_num_kv_heads(config)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     return 2 * config.num_hidden_layers * max(num_kv_heads // tp_size, 1) * head_dim
 

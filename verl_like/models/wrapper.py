@@ -76,7 +76,7 @@ class HFModelWrapper(nn.Module):
         """Shard the tokens of every later batch over a context-parallel group."""
         self.context_parallel = context_parallel
 
-    def set_teacher(self, teacher: TeacherHead) -> None:
+    def set_teacher_head(self, teacher: TeacherHead) -> None:
         """Add the output `divergence` for batches that have `teacher_hidden`."""
         self._teacher_head = teacher
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from verl_like.config.schema import FrozenRoleConfig, MegatronConfig, TrainedRoleConfig
+from verl_like.config.sections.training import FrozenRoleConfig, MegatronConfig, TrainedRoleConfig
 from verl_like.errors import ConfigError
 
 MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
@@ -144,7 +144,7 @@ class ParallelDims:
                 for rows in (text_config.hidden_size, 2 * intermediate_size):
                     yield _Divisibility(expert_shards, rows, f"an expert's {rows} rows")
         else:
-            num_kv_heads = getattr(text_config, "num_key_value_heads", None) or num_heads
+            num_kv_heads = get_num_kv_heads(text_config)
             intermediate_size = text_config.intermediate_size
             yield _Divisibility(tp, num_kv_heads, f"the model's {num_kv_heads} KV heads")
             yield _Divisibility(tp, intermediate_size, f"the model's intermediate size, {intermediate_size}")
@@ -181,6 +181,11 @@ class ParallelDims:
         """Refuse context parallelism for a model that does not support sequence packing."""
         if unsupported_reason and self.cp > 1:
             raise ConfigError(f"{self.role}.context_parallel_size must be 1 for this model: {unsupported_reason}.")
+
+
+def get_num_kv_heads(text_config: Any) -> int:
+    """Return the number of KV heads, which without GQA is the number of attention heads."""
+    return getattr(text_config, "num_key_value_heads", None) or getattr(text_config, "num_attention_heads", 1)
 
 
 def get_num_experts(hf_config: Any) -> int:

@@ -19,9 +19,8 @@ class EngineRequirements:
     max_num_seqs: int  # The most that run at once.
     max_model_len: int  # In tokens, prompt included.
     has_adapter: bool = False  # With LoRA the base weights are never synced, so they must outlast a sleep.
-    free_memory_fraction: float = (
-        1.0  # The free fraction of the replica's fullest device, just before the engine starts.
-    )
+    # The free fraction of the replica's fullest device, just before the engine starts.
+    free_memory_fraction: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,11 @@ from typing import Any
 import torch
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name as configs spell it: `bfloat16`."""
+    return str(dtype).removeprefix("torch.")
+
+
 @contextmanager
 def ieee_float32() -> Iterator[None]:
     """Turn TF32 and bfloat16 off in float32 matmuls and convolutions, whatever the user or their image has set."""

@@ -14,8 +14,10 @@ import numpy as np
 
 from verl_like.checkpoint.retention import MAX_TIMED_CHECKPOINTS, get_retention_limit
 from verl_like.config import Config
-from verl_like.config.schema import TrainedRoleConfig, TrainerConfig, is_supervised
 from verl_like.config.sections.agents import SINGLE_TURN
+from verl_like.config.sections.data import is_supervised
+from verl_like.config.sections.trainer import TrainerConfig
+from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.data.rows import Row
 from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.errors import UserError

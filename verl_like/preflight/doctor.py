@@ -8,7 +8,7 @@ from pathlib import Path
 
 from verl_like.compat.guard import untested_warning
 from verl_like.config import Config
-from verl_like.config.schema import has_lora
+from verl_like.config.sections.model import has_lora
 from verl_like.preflight.doctor_report import CheckFailed, DoctorReport
 from verl_like.preflight.versions import read_installed_versions
 

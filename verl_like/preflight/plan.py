@@ -7,7 +7,9 @@ from operator import attrgetter
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.roles import HeadType, Role
-from verl_like.config.schema import TrainedRoleConfig, is_supervised, max_rollout_length
+from verl_like.config.schema import max_rollout_length
+from verl_like.config.sections.data import is_supervised
+from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.job.placement import pool_shape, world_size
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.files import needs_dequantizing

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
-from verl_like.config.schema import has_lora, max_rollout_length
+from verl_like.config.schema import max_rollout_length
+from verl_like.config.sections.model import has_lora
 from verl_like.job.placement import pool_shape
 from verl_like.models.loading import kv_cache_numel_per_token
 from verl_like.platforms import Platform

@@ -17,7 +17,7 @@ from verl_like.algorithms import ClippedPolicy, group_normalized
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.load import load_config
-from verl_like.config.schema import FrozenRoleConfig
+from verl_like.config.sections.training import FrozenRoleConfig
 from verl_like.job import Job
 from verl_like.job.placement import world_size
 from verl_like.models.loading import quiet_transformers

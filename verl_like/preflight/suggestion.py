@@ -7,6 +7,8 @@ from operator import attrgetter
 from typing import Any
 
 from verl_like.config import Config
+from verl_like.config.derived import ROLE_SECTIONS
+from verl_like.config.keys import set_key
 from verl_like.config.provenance import is_set_by_user
 from verl_like.errors import ConfigError
 from verl_like.job.placement import pool_shape
@@ -28,7 +30,7 @@ _MAX_ROLLOUT_CANDIDATES = 4
 _HIGH_GPU_MEMORY_UTILIZATION = 0.8  # Tried after the config's own.
 
 # These sections take the actor's parallel sizes where they have none of their own.
-_SECTIONS_FOLLOWING_ACTOR = ("ref", "critic", "teacher", "algorithm.prime")
+_SECTIONS_FOLLOWING_ACTOR = tuple(section for section in ROLE_SECTIONS if section != "actor")
 _TP_KEY = "megatron.tensor_model_parallel_size"
 _PP_KEY = "megatron.pipeline_model_parallel_size"
 _PURE_FSDP: Overrides = {
@@ -129,6 +131,5 @@ def _apply_overrides(config: Config, overrides: Overrides) -> Config:
     """Return a copy of the config with these values, which are not validated."""
     config = copy.deepcopy(config)
     for key, value in overrides.items():
-        section, _, leaf = key.rpartition(".")
-        setattr(attrgetter(section)(config), leaf, value)
+        set_key(config, key, value)
     return config

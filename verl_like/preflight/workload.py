@@ -10,7 +10,8 @@ from verl_like.batch import Batch
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm
 from verl_like.config.roles import Role
-from verl_like.config.schema import is_supervised, uses_rollout
+from verl_like.config.schema import uses_rollout
+from verl_like.config.sections.data import is_supervised
 from verl_like.dataflows import load_dataflow
 from verl_like.errors import UserError
 from verl_like.job import Job
@@ -144,6 +145,7 @@ class _Recorder:
     def model(self, role: Role) -> _ModelStub:
         return self.models.setdefault(role.name, _ModelStub(role))
 
+    @property
     def remote_teacher(self) -> _Stub:
         return _Stub("teacher")
 

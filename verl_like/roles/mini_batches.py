@@ -13,7 +13,7 @@ from torch import Tensor
 from verl_like.algorithms.loss import METRIC_PREFIX, Objective
 from verl_like.algorithms.rollout_correction import STALE_COLUMN, add_mean_importance_weight, compute_mismatch_metrics
 from verl_like.batch import Batch
-from verl_like.config.schema import TrainedRoleConfig
+from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
 from verl_like.tracking.metrics import StepMetrics
@@ -183,5 +183,5 @@ def _sum_metrics(columns: Mapping[str, Tensor]) -> dict[str, float]:
     return {
         name.removeprefix(METRIC_PREFIX): column.sum().item()
         for name, column in columns.items()
-        if METRIC_PREFIX in name
+        if name.startswith(METRIC_PREFIX)
     }

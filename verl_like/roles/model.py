@@ -14,7 +14,7 @@ from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.batch import Batch
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
-from verl_like.config.schema import FrozenRoleConfig, TrainedRoleConfig
+from verl_like.config.sections.training import FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.lm_head.outputs import LM_OUTPUTS
 from verl_like.roles.flops import FlopsCounter

@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from verl_like.batch import Batch
 from verl_like.errors import EngineLost
@@ -12,6 +12,16 @@ from verl_like.fleet import Fleet, WeightProbe, WeightVersion
 from verl_like.roles.model import Model
 from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.tracking.metrics import StepMetrics
+
+T = TypeVar("T")
+
+
+def collect_results(tasks: Collection[asyncio.Task[T]]) -> list[T]:
+    """The tasks' results after `Rollout.sync_and_wait`. If one has failed, others are unfinished: raise its error."""
+    for task in tasks:
+        if task.done() and (error := task.exception()):
+            raise error
+    return [task.result() for task in tasks]
 
 
 class Rollout:
@@ -57,8 +67,8 @@ class Rollout:
                 self._update_weights()
                 return self._run(self._generate_until(tasks))
             except EngineLost as error:
-                if self._is_stopping:
-                    return None
+                if self._is_stopping:  # `stop` may be called while the event loop runs.
+                    return None  # type: ignore[unreachable]
                 if not restarts_left:
                     raise
                 self._metrics.recoveries.record("engine_restarts", str(error), "The engine is replaced")

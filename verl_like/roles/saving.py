@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_like.errors import UserError
+from verl_like.training.engine import HF_MODEL_DIR
 
 if TYPE_CHECKING:
     from verl_like.roles.model import Model
@@ -61,7 +62,7 @@ class ModelCheckpointer:
             if (backend := state["backend"]) != model.spec.parallel.backend:
                 raise UserError(
                     f"{directory} was saved by {backend}. Set {model.spec.parallel.role}.strategy={backend} to resume, "
-                    f"or start a new run from its weights with model.path={directory / 'huggingface'}."
+                    f"or start a new run from its weights with model.path={directory / HF_MODEL_DIR}."
                 )
             model.workers.load(directory)
         model.restore_version(state["version"])

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from verl_like.config import Config, roles
 from verl_like.config.roles import Role
-from verl_like.config.schema import FrozenRoleConfig, TrainedRoleConfig, has_lora
+from verl_like.config.sections.model import has_lora
+from verl_like.config.sections.training import FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter

@@ -104,7 +104,7 @@ class ModelWorker:
     def copy_teacher_head(self, teacher: "ModelWorker", beta: float) -> None:
         """Take a copy of a colocated teacher's LM head, for full-vocabulary distillation."""
         skeleton, dtype = teacher.spec.source.build_skeleton(), self._platform.compute_dtype(self.spec.dtype)
-        self.engine.attach_extra_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
+        self.engine.set_teacher_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
 
     @broadcast
     def save(self, directory: Path) -> None:

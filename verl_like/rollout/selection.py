@@ -16,6 +16,7 @@ from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.weights.files import WeightFiles
+from verl_like.parallel.dims import get_num_kv_heads
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import REMOTE, RolloutSpec, find_temperature_error
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
@@ -177,7 +178,7 @@ def check_tensor_parallel(tp_size: int, model_config: Any, num_nodes: int, worke
         return
     setting = f"rollout.tensor_model_parallel_size={tp_size}"
     num_heads = model_config.num_attention_heads
-    num_kv_heads = getattr(model_config, "num_key_value_heads", None) or num_heads
+    num_kv_heads = get_num_kv_heads(model_config)
     # With GQA, the engines replicate the KV heads when there are more ranks than those.
     valid_sizes = [
         size for size in range(1, num_heads + 1) if num_heads % size == 0 and _one_divides_other(size, num_kv_heads)

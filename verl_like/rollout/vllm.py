@@ -17,7 +17,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from verl_like.chat.images import open_image
-from verl_like.compat.vllm import HeadlessWorkers, WeightReload, report_log_probs_before_truncation
+from verl_like.compat.vllm import (
+    HeadlessWorkers,
+    finish_weight_reload,
+    report_log_probs_before_truncation,
+    start_weight_reload,
+)
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
@@ -238,15 +243,14 @@ class _IpcWeightTransferEngine(transfer.WeightTransferEngine):
         """Do nothing: the receiver connects at the first update."""
 
     def start_weight_update(self) -> None:
-        self._weight_reload = WeightReload(self.model, self.model_config, self.device)
-        self._weight_reload.start()
+        start_weight_reload(self.model)
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         self._platform = get_platform(update_info.platform)
         get_weight_receiver(update_info.address, self._platform).load_buckets(self.model.load_weights)
 
     def finish_weight_update(self) -> None:
-        self._weight_reload.finish()
+        finish_weight_reload(self.model, self.model_config, self.device)
         self._platform.finish_vllm_update(self.model)
 
     def shutdown(self) -> None:

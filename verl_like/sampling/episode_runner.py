@@ -14,6 +14,7 @@ from verl_like.config import Config
 from verl_like.errors import UserError, WorkerLost
 from verl_like.rewards.function import Score
 from verl_like.roles import Rollout
+from verl_like.roles.rollout import collect_results
 from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.sampling.draft_hints import DraftHints
 from verl_like.sampling.inputs import Inputs
@@ -172,10 +173,7 @@ class EpisodeRunner:
             self.close()
             self.rollout.drop_requests()
             raise SamplingCancelled
-        for task in tasks:
-            if task.done() and (error := task.exception()):
-                raise error
-        return [task.result() for task in tasks]
+        return collect_results(tasks)
 
     def _report_failures(self, samples: list[Sample], scores: list[Score], limit_failures: bool) -> int:
         """Warn of the samples whose scoring failed, or raise if they are too many. Returns their number."""

@@ -15,8 +15,9 @@ from verl_like.chat.images import ImageStore
 from verl_like.chat.template import ChatTemplate, mark_reads_plain_text
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import trains_reward_model
-from verl_like.config.schema import is_supervised, max_rollout_length
+from verl_like.config.schema import max_rollout_length
 from verl_like.config.sections.agents import SINGLE_TURN
+from verl_like.config.sections.data import is_supervised
 from verl_like.data.dataset import PromptDataset
 from verl_like.data.prompts import Prompt, PromptEncoder
 from verl_like.data.row_table import RowTable

@@ -66,7 +66,7 @@ class StreamState:
     @property
     def is_exhausted(self) -> bool:
         """Whether the last epoch has ended."""
-        return not self.peek(1)
+        return self.order.size is not None and self._position >= self.order.size
 
     def peek(self, count: int, skip: int = 0) -> list[Draw]:
         """The next `count` draws after the first `skip`, without using them. Fewer if the data ends."""

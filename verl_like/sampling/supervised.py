@@ -12,6 +12,7 @@ from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.roles import Rollout
+from verl_like.roles.rollout import collect_results
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.inputs import Inputs
@@ -121,5 +122,4 @@ class SupervisedLoader:
             request = generate(tuple(prompt.token_ids), params.with_derived_seed(index, max_tokens=max_tokens))
             tasks.append(asyncio.ensure_future(request, loop=self.loop))
         rollout.sync_and_wait(tasks)
-        # If one has failed, others are unfinished, and its error is the one to raise.
-        return [task.result() for task in sorted(tasks, key=lambda task: not task.done())]
+        return collect_results(tasks)

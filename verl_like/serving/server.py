@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from verl_like.chat.template import ChatTemplate
 from verl_like.config import Config
-from verl_like.config.schema import has_lora
 from verl_like.config.sections.inference import ServeConfig
+from verl_like.config.sections.model import has_lora
 from verl_like.errors import ConfigError, Interrupted
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.job.placement import pool_shape

@@ -12,7 +12,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from verl_like.config.schema import MonitorConfig
+from verl_like.config.sections.trainer import MonitorConfig
 from verl_like.errors import ConfigError
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.loading import ModelSource
@@ -30,6 +30,11 @@ WeightsPart = Literal["merged", "base", "adapter"]
 """Which weights of a model with a LoRA adapter are meant. Without an adapter, the first two both mean the model."""
 AUX_LOSS_WEIGHTS = "weights/token-mean/1.0"
 """The name of a column: each token's weight in a mean over its whole mini-batch. The router z-loss is reduced by it."""
+
+# The subdirectories of a role's directory in a checkpoint, such as `global_step_N/actor`.
+HF_MODEL_DIR = "huggingface"
+LORA_ADAPTER_DIR = "lora_adapter"
+TRAINING_STATE_DIR = "state"
 
 
 @dataclass(frozen=True)
@@ -106,8 +111,8 @@ class TrainEngine(Protocol):
         Return the gradient's norm before clipping. If that is not finite, the step is skipped.
         """
 
-    def attach_extra_head(self, head: TeacherHead) -> None:
-        """Add a frozen output head beside the LM head. A batch that has the head's input column gets its output too."""
+    def set_teacher_head(self, head: TeacherHead) -> None:
+        """Add a teacher's frozen LM head. A batch that has `teacher_hidden` then also gets the output `divergence`."""
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         """Yield the full, unsharded weights one at a time on every rank, under their Hugging Face names.

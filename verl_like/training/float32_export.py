@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import LoraSettings
+from verl_like.config.sections.model import LoraSettings
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import WEIGHTS_FILE, peft_file_key
 from verl_like.models.lora.peft import resolve_lora_adapter

@@ -123,10 +123,8 @@ def _estimate_fsdp(spec: TrainEngineSpec, size: ModelSize, itemsize: int, device
     stays_unsharded = can_stay_unsharded(size.total, device_memory)
     # Otherwise two layers are unsharded at a time, since the next one is prefetched.
     unsharded = size.outside_layers + (sum(layers) if stays_unsharded else 2 * max(layers))
-    if parallel.world_size == 1 and (
-        itemsize == _FLOAT32 or not spec.optim
-    ):  # It computes with the weights themselves.
-        unsharded = 0
+    if parallel.world_size == 1 and (itemsize == _FLOAT32 or not spec.optim):
+        unsharded = 0  # It computes with the weights themselves.
     if not spec.optim:
         return _BackendBytes(weights=itemsize * sharded, optimizer=0, transient=itemsize * unsharded)
     if spec.adapter:

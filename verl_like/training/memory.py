@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.config.keys import AUTO
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
-from verl_like.parallel.dims import ParallelDims, get_num_experts
+from verl_like.parallel.dims import ParallelDims, get_num_experts, get_num_kv_heads
 from verl_like.platforms import Platform
 
 # Of a device's memory. The rest goes to the driver's context, the collectives' buffers and fragmentation.
@@ -114,7 +114,7 @@ def estimate_activations(hf_config: Any, parallel: ParallelDims) -> ActivationBy
     hidden_size = hf_config.hidden_size
     num_layers = hf_config.num_hidden_layers
     num_heads = hf_config.num_attention_heads
-    num_kv_heads = getattr(hf_config, "num_key_value_heads", None) or num_heads
+    num_kv_heads = get_num_kv_heads(hf_config)
     head_dim = getattr(hf_config, "qk_head_dim", None) or getattr(hf_config, "head_dim", None)
     # Values per token and layer.
     attention = (2 * num_heads + 2 * num_kv_heads) * (head_dim or hidden_size // num_heads)

@@ -50,9 +50,8 @@ class EnvironmentSpec(StrictModel):
         return environment_class
 
     def load_tasks(self, name: str, split: str) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
-        """Yield the records that the class's `tasks` method supplies, if it has one, with their locations."""
-        if not hasattr(environment_class := self.load(name), "tasks"):
-            return
+        """Yield the records that the class's `tasks` method supplies, with their locations."""
+        environment_class = self.load(name)
         try:
             records = list(environment_class(**self.config).tasks(split))
         except Exception as error:

@@ -18,6 +18,7 @@ from verl_like.output import always_replace, write_text
 
 # Names in a run directory.
 RUN_CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.jsonl"
 FINAL_MODEL_DIR = "final_model"
 BEST_MODEL_DIR = "best_model"
 TRUST_MARKER = ".made_here"
@@ -48,7 +49,7 @@ def find_run_directory(path: Path) -> Path | None:
     for run in (path, *path.parents[:3]):
         top = path.relative_to(run).parts[:1]
         belongs_to_run = not top or top[0] in (FINAL_MODEL_DIR, BEST_MODEL_DIR) or top[0].startswith("global_step_")
-        if belongs_to_run and (run / RUN_CONFIG_FILE).is_file() and (run / "metrics.jsonl").is_file():
+        if belongs_to_run and (run / RUN_CONFIG_FILE).is_file() and (run / METRICS_FILE).is_file():
             is_model_folder = any((run / name).exists() for name in _MODEL_FILES)
             return None if is_model_folder and not _has_valid_trust_marker(run) else run
     return None

@@ -6,7 +6,6 @@ wrote or has edited since, so that derived values are derived again.
 
 import re
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -14,7 +13,7 @@ from omegaconf import OmegaConf
 from verl_like.config import settings
 from verl_like.config.defaults import DEFAULTS, resolved_defaults
 from verl_like.config.derived import DERIVED_DEFAULTS
-from verl_like.config.keys import iter_keys
+from verl_like.config.keys import iter_keys, set_key
 from verl_like.config.presets import PRESETS
 from verl_like.config.provenance import is_set_by_user, provenance_of
 from verl_like.config.schema import Config
@@ -116,8 +115,7 @@ def _apply_rule(rule: Callable[[Config], Any], values: dict[str, Any]) -> Any:
     """Compute a derived default for the config that has these values."""
     config = Config()
     for name in values.keys() & DEFAULTS.keys():
-        section, _, leaf = name.rpartition(".")
-        setattr(attrgetter(section)(config), leaf, values[name])
+        set_key(config, name, values[name])
     try:
         return rule(config)
     except TypeError:  # A value of the wrong type, which loading is about to name.

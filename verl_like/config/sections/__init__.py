@@ -1,1 +1,1 @@
-"""The sections of the schema that belong to one feature. `schema.py` assembles them."""
+"""The sections of the schema, one file for each topic. `schema.py` assembles them."""

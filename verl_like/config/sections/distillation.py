@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from verl_like.config.keys import key
+from verl_like.config.keys import key, section
 from verl_like.config.sections.endpoint import EndpointConfig
+from verl_like.config.sections.training import FrozenRoleConfig
 
 
 @dataclass
@@ -42,3 +43,11 @@ class TeacherEndpointConfig(EndpointConfig):
     api_key_env: str = key(
         "TEACHER_API_KEY", "The environment variable that holds the teacher's API key, if it needs one."
     )
+
+
+@dataclass
+class TeacherConfig(FrozenRoleConfig):
+    """The `teacher` section: the distillation teacher, on this run's workers or behind an endpoint."""
+
+    path: str | None = key(None, "The Hugging Face model to distill from; null is the actor's initial weights.")
+    endpoint: TeacherEndpointConfig = section(TeacherEndpointConfig)

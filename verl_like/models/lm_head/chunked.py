@@ -15,7 +15,6 @@ from verl_like.platforms.kernels import Kernels
 _MAX_UNMERGED_STATS = 32
 _MAX_SAVED_LOGITS = 2**26  # The backward pass recomputes any beyond these.
 _CHUNK_ALIGNMENT = 256
-_REFERENCE_KERNELS = Kernels()
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def chunked_lm_head(
     targets: Tensor,
     temperatures: Tensor,
     chunk_numel: int,
-    kernels: Kernels = _REFERENCE_KERNELS,
+    kernels: Kernels,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return each token's target log-prob, entropy and top log-prob, computing about `chunk_numel` logits at a time.
 
@@ -170,14 +169,14 @@ class _ChunkedLMHead(torch.autograd.Function):
         log_prob_grad, entropy_grad = (
             torch.zeros_like(inv_temperature) if grad is None else grad[:, None] * inv_temperature for grad in grads[:2]
         )
-        token_factors = torch.cat([inv_temperature, lse, entropy[:, None], log_prob_grad, entropy_grad], 1)
+        token_stats = torch.cat([inv_temperature, lse, entropy[:, None], log_prob_grad, entropy_grad], 1)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
         for chunk in plan.chunks(len(weight)):
             if (logits := ctx.saved_logits.pop(chunk.start, None)) is None:
                 logits = plan.compute_logits(hidden, weight, bias, chunk)
-            logits_grad = kernels.logit_gradient(logits, token_factors, targets - chunk.start)
+            logits_grad = kernels.logit_gradient(logits, token_stats, targets - chunk.start)
             if not plan.transform.is_identity:
                 logits_grad = logits_grad.mul_(plan.transform.derivative(logits)).to(weight.dtype)
             kernels.accumulate(hidden_grad, kernels.linear(logits_grad, weight[chunk].T))

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from verl_like.compat.peft import bypass_lora_layers
 from verl_like.config.roles import HeadType
-from verl_like.config.schema import LoraSettings, has_lora
+from verl_like.config.sections.model import LoraSettings, has_lora
 from verl_like.errors import ConfigError, describe_error
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
 from verl_like.models.lora.adapter import WEIGHTS_FILE, LoraAdapter, LoraDelta, peft_file_key

@@ -25,6 +25,7 @@ from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import attention, engines, gemm, kernels
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
+from verl_like.platforms.precision import dtype_name
 
 # The parameters of glibc's `mallopt`.
 _M_MXFAST = 1
@@ -86,7 +87,7 @@ class CPU(Platform):
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
         yield "attention", attention.load_library().error
         for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
-            name = str(dtype).removeprefix("torch.")
+            name = dtype_name(dtype)
             yield f"RMSNorm, SwiGLU, RoPE and the LM head in {name}", kernels.load_library(dtype).error
             if gemm.is_enabled(dtype):
                 yield f"matmul in {name}", gemm.load_library(dtype).error

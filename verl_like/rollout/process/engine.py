@@ -18,6 +18,7 @@ from verl_like.models.weights.names import HubNameConverter, weight_shapes
 from verl_like.platforms import Platform
 from verl_like.platforms.engines import EngineRequirements
 from verl_like.platforms.network import build_interface_env
+from verl_like.platforms.precision import dtype_name
 from verl_like.platforms.rendezvous import start_store
 from verl_like.rollout.engine import RolloutSpec, check_request, find_temperature_error
 from verl_like.rollout.process.handle import EngineProcessHandle
@@ -127,7 +128,7 @@ class SubprocessEngine:
             platform=self._platform.name,
             model=prepare_unquantized_path(spec.source, placement.node.scratch / "model"),
             trust_remote_code=spec.source.trust_remote_code,
-            dtype=str(self._dtype).removeprefix("torch."),
+            dtype=dtype_name(self._dtype),
             max_num_seqs=spec.max_num_seqs,
             gpu_memory_utilization=spec.gpu_memory_utilization,
             max_model_len=spec.max_model_len,

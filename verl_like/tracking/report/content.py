@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from verl_like.config.files.limits import check_yaml
+from verl_like.config.files.run_config import METRICS_FILE, RUN_CONFIG_FILE
 from verl_like.config.files.saved import SOURCES
 from verl_like.config.settings import redact_settings
 from verl_like.errors import UserError
@@ -30,12 +31,12 @@ _LOW_PRIORITY_PREFIXES = ("val-aux/", "reward/", "env/")
 
 def load_run_content(run_dir: Path, name: str, budget_fraction: float) -> dict[str, Any]:
     """Read a run directory into the JSON object that page.js shows, within the run's fraction of the page's budgets."""
-    if not (run_dir / "config.yaml").is_file() or not (run_dir / "metrics.jsonl").is_file():
+    if not (run_dir / RUN_CONFIG_FILE).is_file() or not (run_dir / METRICS_FILE).is_file():
         raise UserError(f"{run_dir} is not a run directory: it needs config.yaml and metrics.jsonl.")
     diagnosis = Diagnosis()
     curves = defaultdict[str, list[tuple[int, float]]](list)
     step = 0
-    for record in read_step_records(run_dir / "metrics.jsonl"):
+    for record in read_step_records(run_dir / METRICS_FILE):
         step = record.pop("step")
         scalars = select_scalars(record)
         diagnosis.observe(step, scalars)
@@ -52,7 +53,7 @@ def load_run_content(run_dir: Path, name: str, budget_fraction: float) -> dict[s
         "findings": list(map(asdict, diagnosis.symptoms)),
         "recoveries": store.read_recoveries()[-max_recoveries:],
         "samples": store.read_samples(int(_MAX_SAMPLE_BYTES * budget_fraction)),
-        "config": _read_flat_config(run_dir / "config.yaml"),
+        "config": _read_flat_config(run_dir / RUN_CONFIG_FILE),
     }
 
 

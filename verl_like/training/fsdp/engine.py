@@ -25,10 +25,14 @@ from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict, weight_shapes
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.platforms import Platform
+from verl_like.platforms.precision import dtype_name
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.dcp_reader import weights_only_loading
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
+    HF_MODEL_DIR,
+    LORA_ADAPTER_DIR,
+    TRAINING_STATE_DIR,
     Columns,
     EngineInfo,
     ForwardOptions,
@@ -100,7 +104,7 @@ class FSDPEngine:
             footprint=estimate_footprint(
                 spec, ModelSize.from_model(self._model), activations, self._dtype.itemsize, platform.memory()
             ),
-            dtype=str(self._dtype).removeprefix("torch."),
+            dtype=dtype_name(self._dtype),
             parameters=sum(parameter.numel() for parameter in self._model.parameters()),
             active_parameters=count_active_parameters(self._model),
             peak_flops=platform.peak_flops(self._dtype),
@@ -202,8 +206,8 @@ class FSDPEngine:
         assert self._optimizer, "a frozen model cannot step"
         return self._optimizer.step(lr)
 
-    def attach_extra_head(self, head: TeacherHead) -> None:
-        self._wrapper.set_teacher(head)
+    def set_teacher_head(self, head: TeacherHead) -> None:
+        self._wrapper.set_teacher_head(head)
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_lora_weight(name))
@@ -232,11 +236,11 @@ class FSDPEngine:
 
     def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._state_dict() as state:
-            writer.write_state(state, directory / "state")
+            writer.write_state(state, directory / TRAINING_STATE_DIR)
 
     def export(self, directory: Path, writer: CheckpointWriter) -> None:
         if not self._adapter:
-            writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+            writer.write_export(self._skeleton, self.weights(), self._dtype, directory / HF_MODEL_DIR)
             return
         trained = dict(self.weights("adapter"))
         base: Iterable[tuple[str, Tensor]]
@@ -246,12 +250,12 @@ class FSDPEngine:
             base = self._unrounded_base if dist.get_rank() == 0 else ()
         merged = self._adapter.merge_into(base, trained)
         # In float32, since bfloat16 would round away much of a small update.
-        writer.write_export(self._skeleton, cast_to_float32(merged), torch.float32, directory / "huggingface")
-        writer.write_adapter(self._adapter, iter(trained.items()), directory / "lora_adapter")
+        writer.write_export(self._skeleton, cast_to_float32(merged), torch.float32, directory / HF_MODEL_DIR)
+        writer.write_adapter(self._adapter, iter(trained.items()), directory / LORA_ADAPTER_DIR)
 
     def load(self, directory: Path) -> None:
-        with self._state_dict() as state, weights_only_loading(directory / "state"):
-            dcp.load(state, checkpoint_id=directory / "state")
+        with self._state_dict() as state, weights_only_loading(directory / TRAINING_STATE_DIR):
+            dcp.load(state, checkpoint_id=directory / TRAINING_STATE_DIR)
 
     @contextmanager
     def _state_dict(self) -> Iterator[dict[str, Any]]:

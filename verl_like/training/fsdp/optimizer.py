@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from verl_like.compat.torch import foreach_mul_, local_shard
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import Platform
 from verl_like.training.offload import Offload

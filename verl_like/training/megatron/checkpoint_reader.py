@@ -10,6 +10,7 @@ from torch import Tensor
 
 from verl_like.errors import UserError
 from verl_like.models.weights.names import weight_shapes
+from verl_like.parallel.dims import get_num_kv_heads
 from verl_like.training.dcp_reader import DcpReader
 from verl_like.training.megatron.mapping import Partition, WeightMapping, find_mapping, megatron_to_hf
 
@@ -41,7 +42,7 @@ class MegatronCheckpointReader:
         self._directory = directory
         self._reader = DcpReader(directory)
         self._hf_shapes = weight_shapes(skeleton)
-        self._num_kv_heads = getattr(hf_config, "num_key_value_heads", None) or hf_config.num_attention_heads
+        self._num_kv_heads = get_num_kv_heads(hf_config)
         self._stored: dict[str, _StoredWeight] = {}
         for key, shape in self._reader.shapes.items():
             master_key = _MASTER_WEIGHT_PREFIX + key

@@ -24,9 +24,12 @@ from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import count_active_parameters, weight_shapes
 from verl_like.platforms import Platform
+from verl_like.platforms.precision import dtype_name
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
+    HF_MODEL_DIR,
+    TRAINING_STATE_DIR,
     Columns,
     EngineInfo,
     ForwardOptions,
@@ -64,7 +67,7 @@ class MegatronEngine:
         use_te = self._should_use_transformer_engine()
         self._rotary_embedding = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
         self._micro_batch_table = MicroBatchTable()
-        self._extra_head: TeacherHead | None = None
+        self._teacher_head: TeacherHead | None = None
         with self._megatron_context():
             self._config = build_transformer_config(skeleton, self._parallel, self._dtype, use_te)
             self._stages = self._build_stages(spec, use_te)
@@ -125,7 +128,7 @@ class MegatronEngine:
             footprint=estimate_footprint(
                 spec, ModelSize.from_model(skeleton), activations, self._dtype.itemsize, platform.memory()
             ),
-            dtype=str(self._dtype).removeprefix("torch."),
+            dtype=dtype_name(self._dtype),
             parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
             active_parameters=count_active_parameters(skeleton),
             peak_flops=platform.peak_flops(self._dtype),
@@ -181,7 +184,7 @@ class MegatronEngine:
 
         def loss_func(index: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
             outputs = self._stages[-1].run_head(
-                index, hidden, self._platform, extra_head=self._extra_head, return_hidden=return_hidden
+                index, hidden, self._platform, teacher_head=self._teacher_head, return_hidden=return_hidden
             )
             value, columns = apply_loss(outputs, batches[index], loss, self._platform.device)
             num_tokens = torch.zeros((), dtype=torch.int, device="cpu")  # Unused: the loss is already normalized.
@@ -224,8 +227,8 @@ class MegatronEngine:
         with self._megatron_context():
             return self._optimizer.step(lr)
 
-    def attach_extra_head(self, head: TeacherHead) -> None:
-        self._extra_head = head
+    def set_teacher_head(self, head: TeacherHead) -> None:
+        self._teacher_head = head
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         return self._bridge.all_gather_weights()
@@ -241,14 +244,14 @@ class MegatronEngine:
 
     def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._megatron_context():
-            save_sharded_state(self._sharded_state_dict(), directory / "state", writer)
+            save_sharded_state(self._sharded_state_dict(), directory / TRAINING_STATE_DIR, writer)
 
     def export(self, directory: Path, writer: CheckpointWriter) -> None:
-        writer.write_export(self._skeleton, self.weights(), self._dtype, directory / "huggingface")
+        writer.write_export(self._skeleton, self.weights(), self._dtype, directory / HF_MODEL_DIR)
 
     def load(self, directory: Path) -> None:
         with self._megatron_context():
-            state = load_sharded_state(self._sharded_state_dict(), directory / "state")
+            state = load_sharded_state(self._sharded_state_dict(), directory / TRAINING_STATE_DIR)
             for index, stage in enumerate(self._stages):
                 stage.load_state_dict(state[f"model{index}"])
             if self._optimizer:

@@ -10,7 +10,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
 from verl_like.compat.megatron import get_master_weight_copies, iter_optimizer_shards
-from verl_like.config.schema import OptimConfig
+from verl_like.config.sections.training import OptimConfig
 from verl_like.platforms import Platform
 from verl_like.training.megatron.optimizer_state import to_sharded_tensors
 from verl_like.training.offload import Offload

@@ -93,7 +93,7 @@ class PipelineStage(GPTModel):
         return torch.where((token_ids == self._padding_idx)[:, None, None], hidden.detach(), hidden)
 
     def run_head(
-        self, index: int, hidden: Tensor, platform: Platform, *, extra_head: TeacherHead | None, return_hidden: bool
+        self, index: int, hidden: Tensor, platform: Platform, *, teacher_head: TeacherHead | None, return_hidden: bool
     ) -> dict[str, Tensor]:
         """On the last stage, turn the result of `forward` into outputs of shape `[num_response_tokens]`."""
         micro_batch, tp_group = self._micro_batches[index], self.pg_collection.tp
@@ -109,7 +109,7 @@ class PipelineStage(GPTModel):
             self._get_vocab_shard(),
             LogitTransform(),
             platform=platform,
-            teacher=extra_head,
+            teacher=teacher_head,
             return_hidden=return_hidden,
         )
         return micro_batch.packed.apply_head(hidden[:, 0], lm_head)
