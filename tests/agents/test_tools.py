@@ -147,6 +147,7 @@ def test_a_class_written_for_verl_has_a_state_for_each_episode(tmp_path, events,
     assert sorted(events) == [("released", 12), ("released", 20)]
 
 
+@pytest.mark.cluster
 def test_a_real_mcp_server_answers_and_is_started_again_after_a_crash(tmp_path):
     pytest.importorskip("mcp")
     server = {"command": sys.executable, "args": [str(AGENTS)], "env": {"BIAS": 100}}

@@ -101,6 +101,7 @@ def test_each_share_goes_through_its_own_rows_evenly():
     assert PromptOrder(list("abcdefg"), 2, None, 0, shares).entries(171, 5) == draws[171:176]
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize("fault", ["die once", "die", "raise", "hang"])
 def test_an_environments_fault_costs_only_its_own_episodes(run, tmp_path, caplog, fault):
     settings = environment("faulty", tasks=4, fault=fault, flag=tmp_path / "flag")

@@ -82,6 +82,7 @@ def test_a_sequence_that_cannot_fit_says_what_to_do(run):
         run.train("data.max_response_length=30", "rollout.ignore_eos=true", dataflow=grpo_with({}, Greedy()))
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     "case",
     [
@@ -104,6 +105,7 @@ def test_a_killed_engine_is_replaced(run, model_path, case):
     assert_follows_the_update(run)
 
 
+@pytest.mark.cluster
 def test_requests_that_die_with_an_engine_are_made_again(run, tmp_path):
     (tmp_path / "killer.py").write_text(
         "import psutil\nvictims = [None]\n"
@@ -123,6 +125,7 @@ def test_requests_that_die_with_an_engine_are_made_again(run, tmp_path):
     ]
 
 
+@pytest.mark.cluster
 def test_a_killed_reward_process_costs_no_sample(run):
     run.train(*FOUR_STEPS, "reward.num_workers=1", dataflow=grpo_with({2: send(signal.SIGKILL, "rewards.process")}))
     assert run.metrics[4]["recovery/reward_restarts"] == 1

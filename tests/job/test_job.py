@@ -184,6 +184,7 @@ def test_no_tensor_of_a_step_is_made_on_the_default_device(run):
     assert run.metrics[2]["actor/kl_loss"] > 0
 
 
+@pytest.mark.cluster
 def test_the_local_launcher_is_one_process_where_a_breakpoint_works(run, tmp_path):
     (tmp_path / "stop.py").write_text(
         "import sys, psutil, verl_like\n"

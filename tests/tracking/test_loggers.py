@@ -38,6 +38,7 @@ def test_tensorboard(run):
     assert [row["score"] for row in rows] == [sample["score"] for sample in run.samples(1)]
 
 
+@pytest.mark.cluster
 def test_wandb(run):
     pytest.importorskip("wandb")
     expected = train_and_resume(run, "wandb")

@@ -48,6 +48,7 @@ def test_the_probes_follow_loading_training_and_a_stall(run):
         run.train(*settings)
 
 
+@pytest.mark.cluster
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="needs a Prometheus server on the PATH")
 def test_prometheus_scrapes_a_live_run(run, tmp_path):
     port, prometheus_port, found = find_free_port(), find_free_port(), []

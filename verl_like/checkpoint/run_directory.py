@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -235,8 +236,12 @@ class RunDirectory:
         self._history_record |= {"state": state, "ends": ends[-_MAX_RECORDED_ENDS:]}
         self._write_history()
 
+    @cached_property
+    def _config_yaml(self) -> bytes:
+        return saved.as_yaml(self._config).encode()
+
     def _write_config(self) -> None:
-        self._ledger.write(self.path / RUN_CONFIG_FILE, saved.as_yaml(self._config).encode())
+        self._ledger.write(self.path / RUN_CONFIG_FILE, self._config_yaml)
         write_trust_marker(self.path)
 
     def _write_history(self) -> None:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, final
 
@@ -32,6 +33,19 @@ _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+
+
+@cache
+def _measure_peak_flops(dtype: torch.dtype, _num_threads: int) -> float:
+    """Time a matmul by our GEMM and by torch, and take the faster, so that a slow kernel cannot inflate the MFU."""
+    size = 768
+    seconds = []
+    matrix = torch.ones(size, size, dtype=dtype, device="cpu")
+    for linear in [CPU.kernels.linear, torch.nn.functional.linear] * 4:
+        start = time.perf_counter()
+        linear(matrix, matrix)
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
 
 
 class CPU(Platform):
@@ -97,15 +111,8 @@ class CPU(Platform):
 
     @final
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """Time a matmul by our GEMM and by torch, and take the faster, so that a slow kernel cannot inflate the MFU."""
-        size = 768
-        seconds = []
-        matrix = torch.ones(size, size, dtype=dtype, device=self.device)
-        for linear in [self.kernels.linear, torch.nn.functional.linear] * 4:
-            start = time.perf_counter()
-            linear(matrix, matrix)
-            seconds.append(time.perf_counter() - start)
-        return 2 * size**3 / min(seconds)
+        """Measure it once for all of a worker's roles, so that their MFUs compare."""
+        return _measure_peak_flops(dtype, torch.get_num_threads())
 
     @final
     def release_memory(self) -> None:
