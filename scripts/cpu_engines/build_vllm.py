@@ -23,6 +23,12 @@ UNITS = ["cpu_attn", "torch_bindings", "cpu_fused_moe", "activation", "layernorm
 UNITS += ["block_table", "input_batch", "cpu_isa", "utils"]
 MACROS = ["NDEBUG", "VLLM_CPU_EXTENSION", "VLLM_STANDALONE_CPU_MRV2", "VLLM_NUMA_DISABLED"]
 MACROS += ["TORCH_EXTENSION_NAME=_C", "Py_LIMITED_API=3"]
+AMX_DISPATCHERS = [
+    "platforms/cpu.py",
+    "model_executor/layers/utils.py",
+    "model_executor/layers/fused_moe/experts/cpu_moe.py",
+    "v1/attention/backends/cpu_attn.py",
+]
 
 
 def target() -> tuple[str, list[str], list[str]]:
@@ -110,6 +116,9 @@ def main() -> None:
     platform = SITE / "vllm/platforms/cpu.py"
     rewrite(platform, r"if cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON:", "if False:")
     rewrite(platform, r"return not HAS_TRITON and cls.get_cpu_architecture\(\) != \S+", "return not HAS_TRITON")
+    # On a processor with AMX, vLLM would choose kernels for bfloat16 that this library leaves out.
+    for module in AMX_DISPATCHERS:
+        rewrite(SITE / "vllm" / module, r"torch\.cpu\._is_amx_tile_supported\(\)", "False")
 
 
 if __name__ == "__main__":
