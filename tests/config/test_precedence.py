@@ -100,6 +100,7 @@ def test_any_key_on_the_command_line_reaches_the_config_over_any_preset_and_a_sa
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(900)  # It loads a config twice for each value of each key.
 def test_every_key_reaches_the_config_and_few_values_are_refused(saved_preset):
     bases = sorted(PRESETS)
     tried = [
