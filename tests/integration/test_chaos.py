@@ -55,7 +55,8 @@ def kill_at_a_random_moment(run, settings, rng, in_a_save):
 def test_a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one(run, algorithm, kills, launcher):
     steps, rng = 12 * (kills // 2) + 20, random.Random(algorithm)
     settings = [*ALGORITHMS[algorithm], f"trainer.total_training_steps={steps}", "trainer.save_freq=2"]
-    settings += ["trainer.max_actor_ckpt_to_keep=1", "actor.optim.lr=1e-3", "actor.optim.lr_scheduler_type=cosine"]
+    # At a higher rate the model learns that the empty answer wins, and then no group passes DAPO's filter.
+    settings += ["trainer.max_actor_ckpt_to_keep=1", "actor.optim.lr=1e-4", "actor.optim.lr_scheduler_type=cosine"]
     settings += ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"] * (launcher == "ray")
     half_saved = [kill_at_a_random_moment(run, settings, rng, in_a_save=kill % 3 == 0) for kill in range(kills)]
     run.train(*settings)
