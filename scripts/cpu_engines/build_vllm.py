@@ -116,9 +116,10 @@ def main() -> None:
     platform = SITE / "vllm/platforms/cpu.py"
     rewrite(platform, r"if cls.get_cpu_architecture\(\) == CpuArchEnum.X86 and not HAS_TRITON:", "if False:")
     rewrite(platform, r"return not HAS_TRITON and cls.get_cpu_architecture\(\) != \S+", "return not HAS_TRITON")
-    # On a processor with AMX, vLLM would choose kernels for bfloat16 that this library leaves out.
+    # On a processor with AMX, vLLM would choose kernels for bfloat16 that this library leaves out. The replacement
+    # is false, and unlike `False` it is in no file beforehand, so `rewrite` notices if the call has moved.
     for module in AMX_DISPATCHERS:
-        rewrite(SITE / "vllm" / module, r"torch\.cpu\._is_amx_tile_supported\(\)", "False")
+        rewrite(SITE / "vllm" / module, r"torch\.cpu\._is_amx_tile_supported\(\)", '(not "built without AMX")')
 
 
 if __name__ == "__main__":
