@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from verl_like.data.row_table import MAX_NESTING, RowTable
 from verl_like.errors import DataError, did_you_mean
 
 UNKNOWN_SOURCE = "unknown"
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -54,6 +55,7 @@ class Row(NamedTuple):
     agent: str | None = None  # verl's agent_name.
     tools: ToolSchemas = ()
     supervision: Supervision | None = None
+    template_options: Mapping[str, Any] = {}  # The row's own arguments for the chat template.
 
     @property
     def question(self) -> str:
@@ -101,7 +103,7 @@ def read_rows(
         for location, record in read_records(source) if isinstance(source, str) else source:
             try:
                 row = parse(location, record, config)
-                fields = row[1:]
+                fields = row[1:] if row.template_options else row[1:-1]  # Stored checksums lack the last.
                 image_keys = str([image.key for image in images]) if (images := row.images) else ""
                 rows.append((*location, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
                 _require_columns(row, record, inspect(row))
@@ -159,7 +161,19 @@ def parse_prompt_row(
         style=_get_name(reward, "style"),
         agent=_get_name(record, "agent_name"),
         tools=_parse_tools(record["tools"]) if record.get("tools") else (),
+        template_options=_read_template_options(record),
     )
+
+
+def _read_template_options(record: dict[str, Any]) -> dict[str, Any]:
+    """Read TRL's `chat_template_kwargs` and verl's `enable_thinking`."""
+    options = {name: value for name, value in _get_dict(record, "chat_template_kwargs").items() if value is not None}
+    thinking = record.get("enable_thinking")
+    if thinking is not None and thinking == thinking and thinking != "":
+        if (flag := _BOOLEANS.get(str(thinking).strip().lower())) is None:
+            raise ValueError(f"enable_thinking must be true or false, not {thinking!r:.60}.")
+        options["enable_thinking"] = flag
+    return options
 
 
 def _get_name(record: dict[str, Any], column: str) -> str | None:
