@@ -1,10 +1,12 @@
-"""Symbolic comparison of two formulas by math-verify, with a timeout that works on any thread."""
+"""Comparing an answer with a ground truth, within a time limit that holds on any thread."""
 
 import asyncio
 import threading
 from functools import cache
 
 from verl_like.errors import describe_error
+from verl_like.rewards.answers.latex import normalize
+from verl_like.rewards.answers.numbers import MAX_ANSWER_CHARACTERS, parse_number
 from verl_like.rpc.children import ChildProcess, die_with_parent
 from verl_like.rpc.multiplexer import RpcServer
 
@@ -12,22 +14,34 @@ _TIMEOUT_SECONDS = 5
 _PROCESS_LOCK = threading.Lock()
 
 
-def verify_equivalent(expected: str, answer: str) -> bool:
-    """Tell whether two LaTeX formulas are mathematically equivalent.
+def is_equivalent(truth: str, answer: str) -> bool:
+    """Tell whether an answer says what the ground truth says. One that takes too long to compare does not.
 
-    math-verify's timeout is an alarm signal, which only the main thread may set, so other threads ask a child process.
+    The limit is an alarm signal, which only the main thread may set, so other threads ask a child process.
     """
+    if len(answer) > MAX_ANSWER_CHARACTERS or not (answer := normalize(answer)):
+        return False
+    if (truth := normalize(truth)) == answer:
+        return True
+    if (expected := parse_number(truth)) and (given := parse_number(answer)):
+        return expected.matches(given)
     if threading.current_thread() is threading.main_thread():
-        return _verify(expected, answer)
+        return _verify(truth, answer)
     with _PROCESS_LOCK:
-        return _get_verifier_process().verify(expected, answer)
+        return _get_verifier_process().verify(truth, answer)
 
 
-def _verify(expected: str, answer: str) -> bool:
-    from math_verify import parse, verify  # SymPy takes half a second to import.
+def _verify(truth: str, answer: str) -> bool:
+    # SymPy takes half a second to import.
+    from math_verify.errors import TimeoutException
+    from math_verify.utils import timeout
 
-    gold, target = (parse(f"\\boxed{{{text}}}", parsing_timeout=_TIMEOUT_SECONDS) for text in (expected, answer))
-    return bool(verify(gold, target, timeout_seconds=_TIMEOUT_SECONDS))
+    from verl_like.rewards.answers.equivalence import match_answers
+
+    try:
+        return timeout(_TIMEOUT_SECONDS)(match_answers)(truth, answer)
+    except (TimeoutException, Exception):  # SymPy can raise anything on a formula that makes no sense.
+        return False
 
 
 class _VerifierProcess:
@@ -43,7 +57,7 @@ class _VerifierProcess:
 
     async def _call(self, expected: str, answer: str) -> bool:
         if not (self._child and self._child.is_running):
-            self._child = ChildProcess(f"{__package__}.symbolic_process")
+            self._child = ChildProcess(f"{__package__}.process")
             await self._child.start("0", "0")
         try:
             return await asyncio.wait_for(self._child.call("verify", expected, answer), 4 * _TIMEOUT_SECONDS)

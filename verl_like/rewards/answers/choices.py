@@ -1,0 +1,27 @@
+"""Answers to multiple-choice questions, which give an option's letter, its text, or both."""
+
+import re
+
+from verl_like.rewards.answers.latex import normalize, unwrap_text
+from verl_like.rewards.answers.time_limit import is_equivalent
+
+_OPTION = re.compile(r"(?:[oO]ption |[cC]hoice )?(?:\(?([A-J])|\(([A-J]) ?\) ?(.*)|([A-J])(?:\)|[.:] | - ) ?(.*))")
+_ANOTHER_OPTION = re.compile(r"\([A-J]\)|\b[A-J][.):](?: |$)|(?:^|[,/&] ?|\bor |\band )[A-J]$")
+
+
+def match_choice(truth: str, answer: str) -> bool:
+    """Tell whether an answer picks the option that the ground truth names, as in B, (B) or "B. Paris"."""
+    if not (expected := _parse_option(truth)):
+        return False
+    if given := _parse_option(answer):
+        return given[0] == expected[0]
+    return bool(expected[1]) and is_equivalent(expected[1], answer)
+
+
+def _parse_option(text: str) -> tuple[str, str] | None:
+    """Return an option's letter and its text. Returns None if the text names no option, or more than one."""
+    if not (match := _OPTION.fullmatch(unwrap_text(normalize(text)))):
+        return None
+    letter, rest = match[1] or match[2] or match[4], match[3] or match[5] or ""
+    is_initial = match[4] and match.string.startswith(f"{letter}. ") and re.fullmatch(r"[A-Z]\. .*", rest)
+    return None if is_initial or _ANOTHER_OPTION.search(rest) else (letter, rest)

@@ -1,0 +1,164 @@
+"""Finding the one final answer in a response, or in a worked solution."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from verl_like.rewards.answers.latex import has_words, normalize
+from verl_like.rewards.answers.numbers import MAX_ANSWER_CHARACTERS, NUMBER_IN_TEXT
+from verl_like.rewards.answers.quantities import parse_amount
+
+# The dash in 7-3 is not a sign, and the 2 of cm^2 is not a number.
+_NUMBER = re.compile(rf"(?<![\d.])(?<![a-z}}]\^)(?<![a-z}}]\^\{{){NUMBER_IN_TEXT}")
+_NUMBER_SUFFIX = re.compile(r" ?\\?%| (?:percent|hundred|thousand|[mb]illion|trillion)\b")
+_BETWEEN_ALTERNATIVES = re.compile(r"[$*\s]*(?:[,;]|,? ?(?:or|and))[$*\s]*")
+_AFTER_HASHES = re.compile(rf"####[\s*]*\\?\$?\s?({NUMBER_IN_TEXT})")
+_HASHES = re.compile(r"####(?!#)")
+_ANSWER_LABEL = re.compile(r"(?i)(?:answer|答案)[*\s]{0,4}[:\uff1a]|final answer[*]{0,2}[ \t]*$", re.MULTILINE)
+_ANSWER_PHRASE = re.compile(r"(?i)\banswers? (?:is|are)\b:?|答案[是为]")
+_DELIMITERS = re.compile(r"(?:[\s*$`]|\\[][()])*")
+_MARKED_SPAN = re.compile(r"\$([^$]+)\$|\\\((.+?)\\\)|\*\*(.+?)\*\*")
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])\. (?=[A-Z])|,? (?:because|since) |\. I hope")
+
+
+class _Candidate(NamedTuple):
+    position: int
+    text: str
+
+
+def last_boxed(text: str) -> str | None:
+    """Return the content of the last \\boxed{} or \\fbox{}, or None if there is none or it is not closed."""
+    start = _find_last_box(text)
+    opening = re.match(r"\\(?:boxed|fbox)\s*(\{|[^\s$]+)", text[start:]) if start >= 0 else None
+    if opening is None:
+        return None
+    if opening[1] != "{":
+        return opening[1]
+    depth = 1
+    body = text[start + opening.end() :]
+    for brace in re.finditer(r"\\.|[{}]", body):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return body[: brace.start()]
+    return None
+
+
+def last_tagged(text: str) -> str | None:
+    """Return what the last <answer> and </answer> hold."""
+    _, opening, answer = text.rpartition("</answer>")[0].rpartition("<answer>")
+    return answer.strip() if opening else None
+
+
+def last_number_after_hashes(text: str) -> str | None:
+    """Return the last number that follows ####, as in GSM8K."""
+    match = _last(_AFTER_HASHES.finditer(text))
+    return match[1] if match else None
+
+
+def last_number(text: str) -> str | None:
+    """Return the last number."""
+    numbers = _find_last_numbers(text)
+    return numbers[-1][0] if numbers else None
+
+
+def find_labeled_answer(text: str, is_numeric: bool) -> str | None:
+    """Find the answer after the last "Answer:", or in the last box.
+
+    A later box wins, unless the label's own line holds an answer and nothing else.
+    """
+    if label := _last(_ANSWER_LABEL.finditer(text)):
+        line = text[label.end() :].partition("\n")[0]
+        if _find_last_box(line) < 0 and len(line) < MAX_ANSWER_CHARACTERS and parse_amount(normalize(line)):
+            return line.strip(" .$*\r")
+    return _choose_last(text, [_read_line_after(text, _ANSWER_LABEL, is_numeric)], is_numeric)
+
+
+def find_marked_answer(text: str, is_numeric: bool) -> str | None:
+    """Find the last answer that is marked as one: by <answer> tags, a box, #### or "Answer:", or else "answer is".
+
+    `is_numeric` says that a number is expected, which is then picked out of a sentence.
+    """
+    if (tagged := last_tagged(text)) is not None:
+        return find_marked_answer(tagged.replace("</answer>", ""), is_numeric) or _narrow(tagged, is_numeric)
+    lines = [_read_line_after(text, marker, is_numeric) for marker in (_HASHES, _ANSWER_LABEL)]
+    if (answer := _choose_last(text, lines, is_numeric)) is not None:
+        return answer
+    phrase = _read_line_after(text, _ANSWER_PHRASE, is_numeric)
+    return phrase.text if phrase else None
+
+
+def find_final_answer(text: str, is_numeric: bool) -> str | None:
+    """Find the marked answer. With none, it is the last number if one is expected, and otherwise the last line."""
+    if (marked := find_marked_answer(text, is_numeric)) is not None:
+        return marked
+    if is_numeric:
+        numbers = _find_last_numbers(text)
+        return _read_number(numbers, -1) if numbers else None
+    lines = (line for line in reversed(text.splitlines()) if not _DELIMITERS.fullmatch(line))
+    return _narrow(next(lines, ""), is_numeric) or None
+
+
+def _find_last_box(text: str) -> int:
+    return max(text.rfind("\\boxed"), text.rfind("\\fbox"))
+
+
+def _last(matches: Iterator[re.Match[str]]) -> re.Match[str] | None:
+    return next(iter(deque(matches, maxlen=1)), None)
+
+
+def _choose_last(text: str, lines: list[_Candidate | None], is_numeric: bool) -> str | None:
+    """Choose the last of the marked lines and the last box. Words after a box, such as "see above", are a remark."""
+    candidates = list(filter(None, lines))
+    if (boxed := last_boxed(text)) is not None:
+        if is_numeric or not has_words(boxed):
+            candidates = [each for each in candidates if not has_words(each.text)]
+        candidates.append(_Candidate(_find_last_box(text), boxed))
+    return max(candidates).text if candidates else None
+
+
+def _read_line_after(text: str, marker: re.Pattern[str], is_numeric: bool) -> _Candidate | None:
+    """Read the first line with any content after the last marker. Returns None if it cannot be an answer."""
+    if not (match := _last(marker.finditer(text))):
+        return None
+    lines = (line for line in text[match.end() :].splitlines() if not _DELIMITERS.fullmatch(line))
+    line = next(lines, "")
+    # Markdown's headings start with #### too. One has a title, and text under it.
+    is_heading = marker is _HASHES and has_words(line) and next(lines, None) is not None
+    if not line or (is_heading and not re.match(rf"[ *$]*{NUMBER_IN_TEXT}(?![.)\d])", line)):
+        return None
+    if is_numeric and not re.search(r"\d|\\", line):
+        return None
+    return _Candidate(match.start(), _narrow(line, is_numeric))
+
+
+def _narrow(text: str, is_numeric: bool) -> str:
+    """Pick the answer out of a sentence. A formula or a list of alternatives stays whole."""
+    text = _SENTENCE_END.split(text.strip(), maxsplit=1)[0]
+    if has_words(text) and len(text) <= MAX_ANSWER_CHARACTERS:
+        spans = ["".join(groups) for groups in _MARKED_SPAN.findall(text)]
+        if len(spans) == 1 and not (is_numeric and has_words(spans[0])):
+            return spans[0].strip()
+        result = text.rpartition("=")[2]
+        if is_numeric and not parse_amount(normalize(result)) and (numbers := list(_NUMBER.finditer(result))):
+            starts_with_number = _DELIMITERS.fullmatch(result[: numbers[0].start()])
+            return _read_number(numbers, 0 if starts_with_number else -1)
+    return text.strip(" $*").removesuffix(".").strip(" $*") if not text.endswith("...") else text
+
+
+def _find_last_numbers(text: str) -> list[re.Match[str]]:
+    """Find the numbers near a text's last digit, so that a long text takes no longer."""
+    last_digit = re.search(r"\d", text[::-1])
+    start = len(text) - last_digit.start() - 2 * MAX_ANSWER_CHARACTERS if last_digit else len(text)
+    return list(_NUMBER.finditer(text, max(start, 0)))
+
+
+def _read_number(numbers: list[re.Match[str]], index: int) -> str:
+    """Return the first (0) or the last (-1) number, with its percent sign. In "7 or 8", both are the answer."""
+    number, text = numbers[index], numbers[index].string
+    if len(numbers) > 1:
+        first, second = numbers[:2] if index == 0 else numbers[-2:]
+        if _BETWEEN_ALTERNATIVES.fullmatch(text[first.end() : second.start()]):
+            return text[first.start() : second.end()]
+    suffix = _NUMBER_SUFFIX.match(text, number.end())
+    return number[0] + (suffix[0] if suffix else "")
