@@ -1,6 +1,9 @@
-"""The assistant loss mask: which tokens of a rendered conversation supervised training takes its loss on."""
+"""The assistant loss mask: which tokens of a conversation supervised training takes its loss on.
 
-import re
+There is one rule. A turn's context is the tokens that generation would see there, and its trained tokens are those that
+the model would have to generate, through the one that stops it.
+"""
+
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +12,12 @@ from typing import NamedTuple
 
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages, ToolSchemas
-from verl_like.chat.template import ChatTemplate
+from verl_like.chat.template import ChatTemplate, encode_plain_text
+from verl_like.chat.turns import Turn, render_turn
 from verl_like.prefix import common_prefix_length
 
-_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
-
-Span = tuple[int, int]
-"""The start and the end of a range of characters."""
+# Texts to put before another, so that a tokenizer does not take that for a start and give it a leading space.
+_ANCHORS = ("", "\n", "☃")
 
 
 class MaskedTokens(NamedTuple):
@@ -25,83 +27,102 @@ class MaskedTokens(NamedTuple):
     loss_mask: list[int]
 
 
-@dataclass(frozen=True)
-class _RenderedTurns:
-    """A rendered conversation, with the spans of the assistant turns that are trained."""
+@dataclass
+class _Sequence:
+    """Turns that share one sequence, because each one's context is the tokens of those before it."""
 
     text: str
-    images: list[ImageRef]
-    spans: list[Span]
+    images: Sequence[ImageRef]
+    token_ids: list[int]
+    loss_mask: list[int]
+    stop: str  # The last token, if a tokenizer splits the text there, so that what follows can be tokenized alone.
 
 
 def mask_completion(template: ChatTemplate, prompt: str, completion: str) -> MaskedTokens:
-    """Tokenize plain text, without the chat template, and mask in the completion and its EOS token."""
-    eos = template.tokenizer.eos_token or ""
-    text = prompt + completion + ("" if completion.endswith(eos) else eos)
-    return _mask_spans(template, text, [(len(prompt), len(text))], add_special_tokens=True)
+    """Tokenize plain text, without the chat template, and mask in the completion and one stop token."""
+    tokenizer, stops = template.tokenizer, template.stop_tokens
+    text = prompt + completion
+    text.encode()  # Raises on half of a surrogate pair, which JSON can hold and the tokenizer would refuse.
+    encoded = encode_plain_text(tokenizer, [text], return_offsets_mapping=tokenizer.is_fast)
+    [token_ids] = encoded["input_ids"]
+    if "offset_mapping" in encoded:  # A token that spans the prompt's end is trained.
+        start = bisect_right(list(accumulate((end for _, end in encoded["offset_mapping"][0]), max)), len(prompt))
+    else:
+        start = common_prefix_length(token_ids, encode_plain_text(tokenizer, [prompt])["input_ids"][0])
+    if not stops.eos_text:
+        raise ValueError("the model has no EOS token, so it could never stop. Give its tokenizer an eos_token.")
+    if not completion.endswith(stops.eos_text):
+        token_ids.append(tokenizer.convert_tokens_to_ids(stops.eos_text))
+    return MaskedTokens(token_ids, [0] * start + [1] * (len(token_ids) - start))
 
 
-def mask_by_generation_tags(template: ChatTemplate, messages: Messages, tools: ToolSchemas) -> MaskedTokens | None:
-    """Take the mask from the chat template's own `{% generation %}` tags. Returns None if it has no such tags."""
-    if not _GENERATION_TAG.search(str(template.tokenizer.chat_template)):
-        return None
-    template.render(messages, tools)  # This turns whatever the template raises into a ValueError.
-    encoded = template.apply(
-        messages, tools, add_generation_prompt=False, tokenize=True, return_dict=True, return_assistant_tokens_mask=True
-    )
-    return MaskedTokens(list(encoded["input_ids"]), list(encoded["assistant_masks"]))
+def mask_conversation(template: ChatTemplate, prompt: Messages, response: Messages, tools: ToolSchemas) -> MaskedTokens:
+    """Tokenize a conversation as the template renders it whole, which is what a reward model reads.
+
+    The mask is 1 from where it parts from the generation prompt.
+    """
+    rendered = [
+        template.render(prompt, tools),
+        template.render([*prompt, *response], tools, add_generation_prompt=False),
+    ]
+    prompt_ids, token_ids = template.encode_prompts(rendered)
+    start = min(common_prefix_length(prompt_ids, token_ids), len(token_ids) - 1)
+    return MaskedTokens(token_ids, [0] * start + [1] * (len(token_ids) - start))
 
 
 def mask_assistant_turns(
-    template: ChatTemplate, prompt: Messages, response: Messages, tools: ToolSchemas, *, may_split: bool
+    template: ChatTemplate, prompt: Messages, response: Messages, tools: ToolSchemas
 ) -> list[MaskedTokens]:
-    """Mask in the assistant turns of `response`, except those with `weight` 0, under any chat template.
+    """Mask in the assistant's turns of `response`, except those with `weight` 0, under any chat template.
 
-    A turn's text is what rendering it adds to the generation prompt before it. Some templates rewrite earlier turns,
-    for example by dropping their reasoning. The later turn then starts another sequence if `may_split`. Otherwise the
-    later rendering replaces the earlier one, and is trained from the first assistant turn or difference on.
+    A turn starts another sequence if its context is not the sequence so far, as when the template drops the reasoning
+    of earlier turns. Raises ValueError if a turn cannot be trained.
     """
     messages = [*prompt, *response]
-    sequences: list[_RenderedTurns] = []
+    sequences: list[_Sequence] = []
     for index in range(len(prompt), len(messages)):
-        if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
-            continue
-        generation_prompt, _ = template.render(messages[:index], tools)
-        text, images = template.render(messages[: index + 1], tools, add_generation_prompt=False)
-        spans = [(common_prefix_length(generation_prompt, text), len(text))]
-        if sequences and text.startswith(sequences[-1].text):
-            spans = [*sequences.pop().spans, *spans]
-        elif sequences and not may_split:
-            earlier = sequences.pop()
-            start = min(common_prefix_length(earlier.text, text), earlier.spans[0][0])
-            spans = [(start, len(text))]
-        sequences.append(_RenderedTurns(text, images, spans))
-    return [_mask_spans(template, sequence.text, sequence.spans, sequence.images) for sequence in sequences]
+        if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
+            _add_turn(template, sequences, render_turn(template, messages[:index], messages[index], tools))
+    return [
+        MaskedTokens(template.assign_image_token_ids(each.token_ids, each.images), each.loss_mask) for each in sequences
+    ]
 
 
-def _mask_spans(
-    template: ChatTemplate,
-    text: str,
-    spans: Sequence[Span],
-    images: Sequence[ImageRef] = (),
-    add_special_tokens: bool = False,
-) -> MaskedTokens:
-    """Tokenize the text, and mask in each token that ends inside one of the spans."""
-    text.encode()  # Raises on half of a surrogate pair, which JSON can hold and the tokenizer would refuse.
-    tokenizer = template.tokenizer
-    options = {"add_special_tokens": add_special_tokens, "verbose": False}
-    encoded = tokenizer(text, return_offsets_mapping=tokenizer.is_fast, **options)
-    token_ids = encoded["input_ids"]
-    token_ends = list(accumulate((end for _, end in encoded.get("offset_mapping", ())), max))
+def _add_turn(template: ChatTemplate, sequences: list[_Sequence], turn: Turn) -> None:
+    """Append a turn to the last sequence if its context continues that one, and else start a sequence."""
+    last = sequences[-1] if sequences else None
+    if last and last.stop and turn.context.startswith(last.text):  # Only the new text is tokenized.
+        known_ids, new_text = last.token_ids[:-1], last.stop + turn.context[len(last.text) :]
+    else:
+        known_ids, new_text = [], turn.context
+    new_ids, joint_ids = _encode(template, new_text, new_text + turn.text + turn.stop)
+    stop_id = template.stop_tokens.id_of(turn.stop)
+    splits_at_stop = joint_ids[-1] == stop_id
+    if splits_at_stop and joint_ids[: len(new_ids)] == new_ids:
+        turn_ids = joint_ids[len(new_ids) :]
+    else:
+        turn_ids = [*_encode_after(template, new_text, new_ids, turn.text), stop_id]
 
-    def count_tokens_before(position: int) -> int:
-        if token_ends:
-            return bisect_right(token_ends, position)
-        # A slow tokenizer gives no offsets.
-        return common_prefix_length(token_ids, tokenizer(text[:position], **options)["input_ids"])
+    context_ids = known_ids + new_ids
+    loss_mask = []
+    if last and context_ids[: len(last.token_ids)] == last.token_ids and last.images == turn.images[: len(last.images)]:
+        loss_mask = sequences.pop().loss_mask
+    loss_mask += [0] * (len(context_ids) - len(loss_mask)) + [1] * len(turn_ids)
+    is_canonical = joint_ids == new_ids + turn_ids  # Otherwise the next context has other tokens for the same text.
+    text = turn.context + turn.text + turn.stop
+    sequences.append(_Sequence(text, turn.images, context_ids + turn_ids, loss_mask, turn.stop if is_canonical else ""))
 
-    loss_mask = [0] * len(token_ids)
-    for span in spans:
-        start, end = map(count_tokens_before, span)
-        loss_mask[start:end] = [1] * (end - start)
-    return MaskedTokens(template.assign_image_token_ids(token_ids, images), loss_mask)
+
+def _encode_after(template: ChatTemplate, context: str, context_ids: list[int], text: str) -> list[int]:
+    """Tokenize `text` to follow `context_ids`, where one token would span the two if they were tokenized together."""
+    decode = template.tokenizer.decode
+    expected = decode(_encode(template, context + text)[0])
+    for anchor in _ANCHORS:
+        anchor_ids, token_ids = _encode(template, anchor, anchor + text)
+        if decode(context_ids + token_ids[len(anchor_ids) :]) == expected:
+            return token_ids[len(anchor_ids) :]
+    raise ValueError(f"the tokenizer cannot write {text!r:.40} after the generation prompt of {template.name}.")
+
+
+def _encode(template: ChatTemplate, *texts: str) -> list[list[int]]:
+    return list(template.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"])

@@ -1,17 +1,26 @@
 """Applying a model's chat template: from messages to the token ids that the rollout engine gets, and back."""
 
+import json
+import logging
 import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
+from verl_like.chat import probes
+from verl_like.chat.dialect import MessageDialect
 from verl_like.chat.images import MAX_IMAGE_TOKENS, ImageRef
-from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages, to_content_parts
+from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages
+from verl_like.chat.probes import try_render
+from verl_like.chat.stop_tokens import StopTokens
+
+logger = logging.getLogger(__name__)
 
 _READS_PLAIN_TEXT = "reads_plain_text"
 """A flag in the tokenizer's config of a reward model that was trained without the chat template."""
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more.
+_MAX_CACHED_VARIANTS = 64  # Of one template, by their options. Each renders its own probes.
 # The content of probe messages, which is easy to find in what a template renders.
 _USER_PROBE, _ASSISTANT_PROBE, _TOOL_PROBE = "qzqzqz", "azazaz", "rzrzrz"
 
@@ -36,22 +45,71 @@ class ImageTokens(Protocol):
         """Return the ids that replace the placeholder. `token_id` stands wherever an image embedding goes."""
 
 
-class ChatTemplate:
-    """A tokenizer's chat template, with the run's template options. Its methods raise ValueError with the cause."""
+def encode_plain_text(tokenizer: Any, texts: Sequence[str], **options: Any) -> Any:
+    """Tokenize a batch of texts that are to be continued: with the tokenizer's BOS once, and never with its EOS.
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any], images: ImageTokens | None = None) -> None:
+    Returns the tokenizer's encoding. `options` go to the tokenizer.
+    """
+    bare, wrapped = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    prefix = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
+    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False, **options)
+    for index, token_ids in enumerate(encoded["input_ids"]):
+        if token_ids[: len(prefix)] != prefix:
+            token_ids[:0] = prefix
+            if "offset_mapping" in encoded:
+                encoded["offset_mapping"][index][:0] = [(0, 0)] * len(prefix)
+    return encoded
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with the run's template options. Its methods raise ValueError with the cause.
+
+    `eos_ids` are the model's EOS tokens beside the tokenizer's, and `name` says in messages which template it is.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: Mapping[str, Any],
+        images: ImageTokens | None = None,
+        *,
+        eos_ids: Collection[int] = (),
+        name: str | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
-        self._options = options
+        self.options = options
+        self.name = name or f"the chat template of {tokenizer.name_or_path or 'the model'}"
+        self.dialect = MessageDialect(self._apply_as_given, str(tokenizer.chat_template))
         self._image_tokens = images
+        self._eos_ids = eos_ids
+        self._warnings: set[str] = set()
+        self._get_variant = lru_cache(_MAX_CACHED_VARIANTS)(self._build_variant)
+
+    @cached_property
+    def stop_tokens(self) -> StopTokens:
+        """The tokens that end an assistant's turn, and how the template writes them."""
+        return StopTokens(self.tokenizer, self._eos_ids, self.apply if self.tokenizer.chat_template else None)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The model's EOS tokens, and those with which the template ends an assistant's turn."""
+        return self.stop_tokens.ids
+
+    def warn_once(self, message: str) -> None:
+        """Log a warning about this template, unless it has been logged."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s%s %s", self.name[0].upper(), self.name[1:], message)
 
     def encode_prompts(self, rendered: Sequence[tuple[str, Sequence[ImageRef]]]) -> list[list[int]]:
         """Tokenize a batch of prompts, each a text with its images, as `render` returns them."""
-        # A chat template writes its own special tokens. Plain text gets the tokenizer's.
-        is_plain = not self.tokenizer.chat_template
-        double_bos = [self.tokenizer.bos_token_id] * 2
-        encoded = self.tokenizer([text for text, _ in rendered], add_special_tokens=is_plain, verbose=False)
+        texts = [text for text, _ in rendered]
+        if self.tokenizer.chat_template:  # It writes its own special tokens.
+            encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)
+        else:
+            encoded = encode_plain_text(self.tokenizer, texts)
         return [
-            self.assign_image_token_ids(ids[1:] if is_plain and ids[:2] == double_bos else ids, images)
+            self.assign_image_token_ids(ids, images)
             for ids, (_, images) in zip(encoded["input_ids"], rendered, strict=True)
         ]
 
@@ -71,7 +129,15 @@ class ChatTemplate:
 
     def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
         """Return this template with further keyword arguments for `apply_chat_template`."""
-        return ChatTemplate(self.tokenizer, {**self._options, **options}, self._image_tokens) if options else self
+        return self._get_variant(json.dumps(dict(options), default=str)) if options else self
+
+    def _build_variant(self, options_json: str) -> "ChatTemplate":
+        variant = ChatTemplate(
+            self.tokenizer, {**self.options, **json.loads(options_json)}, self._image_tokens, name=self.name
+        )
+        variant.stop_tokens = self.stop_tokens  # Every request of a run stops at the same tokens.
+        variant._warnings = self._warnings
+        return variant
 
     @property
     def checksum(self) -> int:
@@ -90,7 +156,9 @@ class ChatTemplate:
             text = self.apply(messages, tools, **options) if self.tokenizer.chat_template else messages[0]["content"]
             text.encode()  # JSON can hold half of a surrogate pair, which the tokenizer would refuse.
         except Exception as error:  # A template can raise anything.
-            raise ValueError(f"the prompt cannot be rendered: {error}") from None
+            raise ValueError(f"the prompt cannot be rendered by {self.name}: {error}") from None
+        if self.tokenizer.chat_template and self._build_kwargs(())["add_generation_prompt"] and not options:
+            self._check_nothing_is_left_out(messages, tools, text)
         return self._expand_images(text, messages)
 
     def render_batch(self, prompts: Sequence[str | Messages], tools: ToolSchemas = ()) -> list[str]:
@@ -100,8 +168,32 @@ class ChatTemplate:
         """
         if not self.tokenizer.chat_template:
             return [self.render(prompt)[0] for prompt in prompts]
-        conversations = [self._adapt_messages(as_messages(prompt)) for prompt in prompts]
-        return self.tokenizer.apply_chat_template(conversations, **self._build_kwargs(tools))
+        conversations = list(map(as_messages, prompts))
+        adapted = list(map(self.dialect.adapt, conversations))
+        texts = self.tokenizer.apply_chat_template(adapted, **self._build_kwargs(tools))
+        for messages, text in zip(conversations, texts, strict=True):
+            self._check_nothing_is_left_out(messages, tools, text)
+        return list(texts)
+
+    def _check_nothing_is_left_out(self, messages: Messages, tools: ToolSchemas, text: str) -> None:
+        """Refuse a prompt of which the template drops a message that is not history, as one of an unknown role."""
+        for index, message in enumerate(messages):
+            is_history = message["role"] in ("assistant", "tool") and index < len(messages) - 1
+            if is_history or (content := (message.get("content") or "").strip()) in text:
+                continue
+            # The template may only have quoted or trimmed it.
+            marked = [*messages[:index], message | {"content": content + probes.REPLY_TEXT}, *messages[index + 1 :]]
+            if probes.REPLY_TEXT not in try_render(self.apply, marked, tools):
+                raise ValueError(
+                    f"{self.name} leaves out message {index}, whose role is {message['role']!r}. "
+                    "Move its text to another message, or set model.custom_chat_template."
+                )
+        if tools and not self._writes_tool_schemas:
+            self.warn_once("has no place for tool schemas, so the model does not see those of the rows.")
+
+    @cached_property
+    def _writes_tool_schemas(self) -> bool:
+        return try_render(self.apply, [probes.USER], probes.TOOLS) != try_render(self.apply, [probes.USER])
 
     def encode_replies(self, replies: Messages, stop_ids: Collection[int]) -> list[int]:
         """Tokenize what lies between two assistant turns: the replies, and the next generation prompt.
@@ -123,8 +215,22 @@ class ChatTemplate:
         return self._control_token_pattern.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     def decode(self, token_ids: Sequence[int], special: bool = False) -> str:
-        """Decode token ids to text, which keeps the special tokens only if `special`."""
-        return self.tokenizer.decode(self.to_model_token_ids(token_ids), skip_special_tokens=not special)
+        """Decode a response. Tokens that end or pad a turn, and those of images, are left out unless `special`.
+
+        Other special tokens stay, since they may be a model's `<think>` or `<tool_call>`.
+        """
+        if special:
+            return self.tokenizer.decode(self.to_model_token_ids(token_ids))
+        hidden = self._turn_end_and_pad_ids
+        return self.tokenizer.decode([token for token in token_ids if token >= 0 and token not in hidden])
+
+    def decode_prompt(self, token_ids: Sequence[int]) -> str:
+        """Decode a prompt for people to read, with no special token."""
+        return self.tokenizer.decode(self.to_model_token_ids(token_ids), skip_special_tokens=True)
+
+    @cached_property
+    def _turn_end_and_pad_ids(self) -> frozenset[int]:
+        return (self.stop_ids | {self.tokenizer.pad_token_id}) & frozenset(self.tokenizer.added_tokens_decoder)
 
     def to_model_token_ids(self, token_ids: Sequence[int]) -> list[int]:
         """Replace negative image ids by the model's own image token, as its processor would give them."""
@@ -162,38 +268,14 @@ class ChatTemplate:
 
     def apply(self, messages: Messages, tools: ToolSchemas = (), **overrides: Any) -> Any:
         """Call the tokenizer's `apply_chat_template`, where `overrides` win over the run's options."""
-        return self.tokenizer.apply_chat_template(
-            self._adapt_messages(messages), **self._build_kwargs(tools) | overrides
-        )
+        return self._apply_as_given(self.dialect.adapt(messages), tools, **overrides)
+
+    def _apply_as_given(self, messages: Messages, tools: ToolSchemas = (), **overrides: Any) -> Any:
+        return self.tokenizer.apply_chat_template(messages, **self._build_kwargs(tools) | overrides)
 
     def _build_kwargs(self, tools: ToolSchemas) -> dict[str, Any]:
-        options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self._options}
+        options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self.options}
         return options | {"tokenize": False}
-
-    def _adapt_messages(self, messages: Messages) -> Messages:
-        """Rewrite messages into the form that this template can render."""
-        messages = [
-            to_content_parts(message) if "images" in message or self._needs_content_parts else message
-            for message in messages
-        ]
-        has_developer_role = any(message["role"] == "developer" for message in messages)
-        if has_developer_role and "developer" not in str(self.tokenizer.chat_template):
-            # It is OpenAI's newer name for the system role. A template with no branch for it would drop the message.
-            return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-        return messages
-
-    @cached_property
-    def _needs_content_parts(self) -> bool:
-        """Whether content must be a list of parts. Some vision models' templates drop a plain string."""
-
-        def is_rendered(content: Any) -> bool:
-            try:
-                message = {"role": "user", "content": content}
-                return _USER_PROBE in self.tokenizer.apply_chat_template([message], tokenize=False)
-            except Exception:
-                return False
-
-        return not is_rendered(_USER_PROBE) and is_rendered([{"type": "text", "text": _USER_PROBE}])
 
     @cached_property
     def _control_token_pattern(self) -> re.Pattern[str]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -101,6 +102,17 @@ def write_model_card(
     config_file = model_dir / (CONFIG_FILE if is_adapter else "config.json")
     card = render_model_card(json.loads(config_file.read_text()), history, step, run)
     (model_dir / "README.md").write_text(card, encoding="utf-8")
+
+
+def add_stop_tokens(model_dir: Path, stop_ids: Collection[int]) -> None:
+    """Add the chat template's stop tokens to a saved model's generation config, so that it stops where it was taught."""
+    file = model_dir / "generation_config.json"
+    if not file.exists():  # A critic or a reward model.
+        return
+    eos = json.loads(file.read_text()).get("eos_token_id")
+    listed = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if missing := sorted(set(stop_ids) - set(listed)):
+        _update_json(file, {"eos_token_id": [*listed, *missing], "_from_model_config": False})
 
 
 def read_model_dtype(model_dir: Path) -> str:

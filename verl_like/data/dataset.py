@@ -6,11 +6,12 @@ import os
 import signal
 import warnings
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
-from verl_like.data.prompts import Prompt, PromptEncoder, RowLengths
+from verl_like.data.prompts import Flaw, Prompt, PromptEncoder, RowLengths
 from verl_like.data.row_table import RowTable
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
@@ -39,18 +40,24 @@ class PromptDataset:
         self.longest_sequence = 0
 
         all_lengths = self._encode_all() if safe_length is None else _measure_all(rows, encoder, safe_length)
-        num_overlong = 0
+        dropped, num_cut = Counter[Flaw](), 0
         for index, lengths in enumerate(all_lengths):
-            if lengths.is_overlong:
-                num_overlong += 1
-            if lengths.prompt:
+            if not lengths.prompt:
+                dropped[lengths.flaw] += 1
+            else:
+                num_cut += lengths.flaw == Flaw.OVERLONG
                 self._row_indices.append(index)
                 self.longest_prompt = max(self.longest_prompt, lengths.prompt)
                 self.longest_sequence = max(self.longest_sequence, lengths.sequence)
-        num_dropped = len(rows) - len(self)
-        for action, count in (("Dropped", num_dropped), ("Cut", num_overlong - num_dropped)):
+        self.num_identical = dropped[Flaw.IDENTICAL]
+        limit = encoder.limit_description
+        for action, count, cause in (
+            ("Dropped", dropped[Flaw.OVERLONG], f"over {limit} tokens"),
+            ("Dropped", self.num_identical, f"chosen and rejected are identical within {limit} tokens"),
+            ("Cut", num_cut, f"over {limit} tokens"),
+        ):
             if count:
-                logger.warning("%s %d of %d rows: over %s tokens.", action, count, len(rows), encoder.limit_description)
+                logger.warning("%s %d of %d rows: %s.", action, count, len(rows), cause)
 
     def _encode_all(self) -> Iterator[RowLengths]:
         """Tokenize and cache every row, yielding its lengths."""
@@ -98,7 +105,7 @@ def _measure_all(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int) 
         # This forks. Python's warning about threads does not apply: the workers use no thread or lock of this process.
         with _disable_tokenizer_threads(), warnings.catch_warnings(action="ignore"):
             chunks = pool.map(_measure_chunk, range(0, len(rows), _CHUNK_ROWS))
-        yield from (RowLengths(*lengths) for chunk in chunks for lengths in chunk)
+        yield from (RowLengths(prompt, sequence, Flaw(flaw)) for chunk in chunks for prompt, sequence, flaw in chunk)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -128,8 +135,8 @@ def _init_worker(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int, 
     call_on_parent_exit(parent_pid, lambda: os._exit(1))
 
 
-def _measure_chunk(start: int) -> list[tuple[int, int, bool]]:
+def _measure_chunk(start: int) -> list[tuple[int, int, int]]:
     """Measure a chunk in a worker. It returns plain tuples, which pickle several times as fast as RowLengths."""
     rows, encoder, safe_length = _worker_inputs
     lengths = encoder.measure(_read_chunk(rows, start), safe_length)
-    return [(prompt, sequence, is_overlong) for prompt, sequence, is_overlong in lengths]
+    return [(prompt, sequence, int(flaw)) for prompt, sequence, flaw in lengths]

@@ -3,7 +3,9 @@
 import unicodedata
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from enum import IntEnum
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -29,8 +31,16 @@ class Prompt:
         return len(self.token_ids)
 
 
-EncodedRow = tuple[Prompt | None, bool]
-"""A row's prompt, or None if the row is dropped, and whether the row was overlong."""
+class Flaw(IntEnum):
+    """Why a row was dropped or cut."""
+
+    NONE = 0
+    OVERLONG = 1
+    IDENTICAL = 2  # A preference pair has the same tokens on both sides.
+
+
+EncodedRow = tuple[Prompt | None, Flaw]
+"""A row's prompt, or None if the row is dropped, and its flaw."""
 
 
 class RowLengths(NamedTuple):
@@ -38,15 +48,15 @@ class RowLengths(NamedTuple):
 
     prompt: int
     sequence: int
-    is_overlong: bool
+    flaw: Flaw
 
     @classmethod
     def from_encoded(cls, encoded: EncodedRow) -> "RowLengths":
         """Measure a row that has been tokenized."""
-        prompt, is_overlong = encoded
+        prompt, flaw = encoded
         if prompt is None:
-            return cls(0, 0, is_overlong)
-        return cls(len(prompt.token_ids), prompt.longest_sequence, is_overlong)
+            return cls(0, 0, flaw)
+        return cls(len(prompt.token_ids), prompt.longest_sequence, flaw)
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,8 @@ class PromptEncoder:
     template: ChatTemplate
     config: DataConfig
     get_tool_schemas: Callable[[Row], ToolSchemas] = lambda row: row.tools
+    _: KW_ONLY
+    vocab_size: int | None = None  # The rows of the model's embedding.
 
     @property
     def limit_description(self) -> str:
@@ -73,10 +85,11 @@ class PromptEncoder:
                 raise DataError(f"{row.location}: the prompt comes to no tokens.")
             is_overlong = len(token_ids) > max_length
             if is_overlong and self.config.filter_overlong_prompts:
-                encoded.append((None, True))
+                encoded.append((None, Flaw.OVERLONG))
                 continue
             kept = self._truncate(row, token_ids, length_text) if is_overlong else token_ids
-            encoded.append((Prompt(row, compact_token_ids(kept, row)), is_overlong))
+            self._check_in_vocabulary(row, kept)
+            encoded.append((Prompt(row, compact_token_ids(kept, row)), Flaw.OVERLONG if is_overlong else Flaw.NONE))
         return encoded
 
     def measure(self, rows: Sequence[Row], safe_length: int) -> list[RowLengths]:
@@ -85,11 +98,11 @@ class PromptEncoder:
         A prompt that cannot exceed `safe_length` tokens is not tokenized, and gets an upper bound as its length.
         """
         bounds: list[int] = []
-        for tools, rows_with_tools in groupby(rows, self.get_tool_schemas):
-            bounds += self._bound_lengths(list(rows_with_tools), tools)
+        for (tools, options), alike in groupby(rows, lambda row: (self.get_tool_schemas(row), row.template_options)):
+            bounds += self._bound_lengths(self.template.with_options(options), list(alike), tools)
         unsure = [row for row, bound in zip(rows, bounds, strict=True) if not 0 < bound <= safe_length]
         exact = map(RowLengths.from_encoded, self.encode(unsure))
-        return [RowLengths(bound, bound, False) if 0 < bound <= safe_length else next(exact) for bound in bounds]
+        return [RowLengths(bound, bound, Flaw.NONE) if 0 < bound <= safe_length else next(exact) for bound in bounds]
 
     def _tokenize(self, rows: Sequence[Row], max_length: int) -> list[tuple[list[int], str]]:
         """Return each prompt's token ids, and its length as text for an error message.
@@ -97,7 +110,10 @@ class PromptEncoder:
         A prompt that is far longer than `max_length` loses its middle, and its length then reads "over N".
         """
         try:
-            rendered = [self.template.render(row.prompt, self.get_tool_schemas(row)) for row in rows]
+            rendered = [
+                self.template.with_options(row.template_options).render(row.prompt, self.get_tool_schemas(row))
+                for row in rows
+            ]
             kept = [(text if images else self.template.abridge(text, max_length), images) for text, images in rendered]
             encoded = self.template.encode_prompts(kept)
         except ValueError as error:
@@ -109,13 +125,39 @@ class PromptEncoder:
             for ids, (kept_text, _), (text, _) in zip(encoded, kept, rendered, strict=True)
         ]
 
-    def _bound_lengths(self, rows: Sequence[Row], tools: ToolSchemas) -> list[int]:
+    def _bound_lengths(self, template: ChatTemplate, rows: Sequence[Row], tools: ToolSchemas) -> list[int]:
         """Compute an upper bound on each prompt's tokens, or 0 where only tokenizing can tell."""
         try:
-            texts = self.template.render_batch([row.prompt for row in rows], tools)
-            return [0 if row.images else _bound_tokens(text) for row, text in zip(rows, texts, strict=True)]
+            texts = template.render_batch([row.prompt for row in rows], tools)
+            return [
+                0 if row.images or self._may_leave_vocabulary(text) else _bound_tokens(text)
+                for row, text in zip(rows, texts, strict=True)
+            ]
         except Exception:  # `encode` names the row and the cause.
             return [0] * len(rows)
+
+    def _may_leave_vocabulary(self, text: str) -> bool:
+        """Tell without tokenizing whether a text may have a token that the model has no embedding for."""
+        added, has_others = self._tokens_past_vocabulary
+        return has_others or any(token in text for token in added)
+
+    @cached_property
+    def _tokens_past_vocabulary(self) -> tuple[list[str], bool]:
+        """The added tokens that the model has no embedding for, and whether there are ordinary ones too."""
+        tokenizer, vocab_size = self.template.tokenizer, self.vocab_size
+        if vocab_size is None:
+            return [], False
+        added = [str(token) for token_id, token in tokenizer.added_tokens_decoder.items() if token_id >= vocab_size]
+        return added, len(tokenizer) - len(added) > vocab_size
+
+    def _check_in_vocabulary(self, row: Row, token_ids: Sequence[int]) -> None:
+        if self.vocab_size is not None and (highest := max(token_ids)) >= self.vocab_size:
+            token = self.template.decode([highest], special=True)
+            raise DataError(
+                f"{row.location}: it has the token {token!r}, whose id is {highest}, and the model has embeddings for "
+                f"only {self.vocab_size} tokens. Call resize_token_embeddings on the model and save it, or use the "
+                "tokenizer that it came with."
+            )
 
     def _truncate(self, row: Row, token_ids: list[int], length_text: str) -> list[int]:
         """Truncate an overlong prompt on the side that data.truncation names, or raise DataError."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from verl_like.chat.loss_mask import MaskedTokens, mask_assistant_turns, mask_by_generation_tags, mask_completion
+from verl_like.chat.loss_mask import MaskedTokens, mask_assistant_turns, mask_completion, mask_conversation
 from verl_like.chat.messages import Messages, as_messages, join_content
-from verl_like.data.prompts import EncodedRow, Prompt, PromptEncoder, RowLengths, compact_token_ids
+from verl_like.data.prompts import EncodedRow, Flaw, Prompt, PromptEncoder, RowLengths, compact_token_ids
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
 
@@ -54,6 +54,8 @@ class DemonstrationPrompt(Prompt):
 class SupervisedEncoder(PromptEncoder):
     """Turns supervised rows into examples of at most data.max_length tokens."""
 
+    for_reward_model: bool = False  # It generates nothing, and reads a conversation as the template renders it whole.
+
     @property
     def limit_description(self) -> str:
         return f"data.max_length={self.config.max_length}"
@@ -66,15 +68,23 @@ class SupervisedEncoder(PromptEncoder):
 
     def _encode_row(self, row: Row) -> EncodedRow:
         if self._is_far_too_long(row):
-            return None, True
+            return None, Flaw.OVERLONG
         sequences = self._build_sequences(row)
         is_overlong = any(len(sequence.token_ids) > self.config.max_length for sequence in sequences)
         if is_overlong:
             sequences = self._truncate_sequences(row, sequences)
         if not sequences:
-            return None, is_overlong
+            return None, Flaw.OVERLONG
+        if self._is_pair(row) and sequences[0].token_ids == sequences[1].token_ids:
+            return None, Flaw.IDENTICAL
+        for sequence in sequences:
+            self._check_in_vocabulary(row, sequence.token_ids)
         prompt_ids = sequences[0].token_ids[: sequences[0].prompt_length]
-        return SupervisedExample(row, prompt_ids, tuple(sequences)), is_overlong
+        return SupervisedExample(row, prompt_ids, tuple(sequences)), Flaw.OVERLONG if is_overlong else Flaw.NONE
+
+    @staticmethod
+    def _is_pair(row: Row) -> bool:
+        return bool(row.supervision and len(row.supervision.responses) > 1)
 
     def _is_far_too_long(self, row: Row) -> bool:
         """Detect a huge row without tokenizing all of it. A row that is to be truncated does need all its tokens."""
@@ -110,13 +120,13 @@ class SupervisedEncoder(PromptEncoder):
         if not tokenized or not all(any(mask[1:]) for _, mask, _ in tokenized):
             raise DataError(f"{row.location}: no token of the assistant's is left once it is rendered.")
         earliest_start = min(mask.index(1, 1) for _, mask, _ in tokenized)
-        is_pair = len(row.supervision.responses) > 1
+        is_plain_text = isinstance(row.supervision.responses[0], str)
 
         sequences = []
         for token_ids, mask, label in tokenized:
             start = mask.index(1, 1)
-            if is_pair:  # They must share a prompt, though a token may span its end in only one of them.
-                mask[earliest_start:start] = [1] * (start - earliest_start)
+            if self._is_pair(row):  # They must share a prompt, though a token may span its end in only one of them.
+                mask[earliest_start:start] = [int(is_plain_text)] * (start - earliest_start)
                 start = earliest_start
             end = len(mask) - mask[::-1].index(1)
             sequences.append(SupervisedSequence(compact_token_ids(token_ids[:end], row), bytes(mask[start:end]), label))
@@ -125,17 +135,20 @@ class SupervisedEncoder(PromptEncoder):
     def _tokenize_response(self, row: Row, response: str | Messages) -> list[MaskedTokens]:
         """Tokenize the row's prompt with one response, choosing how to compute the loss mask."""
         assert row.supervision
-        template = self.template
+        template = self.template.with_options(row.template_options)
         if isinstance(response, str) and not (row.supervision.is_chat and template.tokenizer.chat_template):
             return [mask_completion(template, str(row.prompt), response)]
         turns = as_messages(response, "assistant")
-        may_use_tags = (
-            row.supervision.is_transcript and not row.images and all(turn.get("weight") != 0 for turn in turns)
-        )
-        if may_use_tags and (masked := mask_by_generation_tags(template, [*row.messages, *turns], row.tools)):
-            return [masked]
-        may_split = self.config.kind == "completions"  # A preference or a label is about one sequence.
-        return mask_assistant_turns(template, row.messages, turns, row.tools, may_split=may_split)
+        if self.for_reward_model:
+            return [mask_conversation(template, row.messages, turns, row.tools)]
+        sequences = mask_assistant_turns(template, row.messages, turns, row.tools)
+        if len(sequences) > 1 and self.config.kind != "completions":
+            raise ValueError(
+                f"its response has several assistant's turns, and {template.name} rewrites the earlier ones. A "
+                "preference or a label is about one sequence. Move the earlier turns to the prompt, or set "
+                "model.custom_chat_template to one that keeps them."
+            )
+        return sequences
 
     def _truncate_sequences(self, row: Row, sequences: list[SupervisedSequence]) -> list[SupervisedSequence]:
         """Truncate the sequences of an overlong row. Returns none if the row is dropped or has nothing left to train.
@@ -180,18 +193,17 @@ class DemonstrationEncoder(PromptEncoder):
         teacher_prompts = self._tokenize(list(map(self._build_teacher_row, rows)), self.config.max_length)
         student_prompts = super().encode(rows)
         encoded: list[EncodedRow] = []
-        for (prompt, is_overlong), (teacher_ids, length_text) in zip(student_prompts, teacher_prompts, strict=True):
+        for (prompt, flaw), (teacher_ids, length_text) in zip(student_prompts, teacher_prompts, strict=True):
             if prompt and len(teacher_ids) <= self.config.max_length:
-                encoded.append(
-                    (DemonstrationPrompt(prompt.row, prompt.token_ids, array("q", teacher_ids)), is_overlong)
-                )
+                self._check_in_vocabulary(prompt.row, teacher_ids)
+                encoded.append((DemonstrationPrompt(prompt.row, prompt.token_ids, array("q", teacher_ids)), flaw))
             elif prompt and not self.config.filter_overlong_prompts:
                 raise DataError(
                     f"{prompt.row.location}: with its demonstration it has {length_text} tokens, more than "
                     f"data.max_length={self.config.max_length}. Raise that, or set data.filter_overlong_prompts=true."
                 )
             else:
-                encoded.append((None, True))
+                encoded.append((None, Flaw.OVERLONG))
         return encoded
 
     def measure(self, rows: Sequence[Row], safe_length: int) -> list[RowLengths]:

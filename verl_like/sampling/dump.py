@@ -77,7 +77,7 @@ class SampleDumper:
         per_token |= {name: batch.masked(batch[name]) for name in _PER_TOKEN if name in batch}
         columns: dict[str, Any] = {name: batch.split(values) for name, values in per_token.items()}
         if "output" not in batch:  # Supervised data.
-            columns["input"] = list(map(self._template.decode, batch["prompt_ids"]))
+            columns["input"] = list(map(self._template.decode_prompt, batch["prompt_ids"]))
             columns["output"] = [self._template.decode(ids.tolist()) for ids in columns["response_ids"]]
         return columns | {name: batch[name] for name in _PER_SEQUENCE if name in batch}
 

@@ -98,9 +98,16 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     tokenizer, processor = source.tokenizer(config.model.custom_chat_template), source.image_processor()
     if processor and processor.chat_template and not config.model.custom_chat_template:
         tokenizer.chat_template = processor.chat_template
-    encoder = _build_encoder(config, ChatTemplate(tokenizer, data.apply_chat_template_kwargs, processor), agents)
+    template = ChatTemplate(
+        tokenizer,
+        data.apply_chat_template_kwargs,
+        processor,
+        eos_ids=source.stop_ids(tokenizer),
+        name=_name_template(config),
+    )
+    encoder = _build_encoder(config, template, agents, getattr(source.config().get_text_config(), "vocab_size", None))
     if not is_supervised(data):
-        agents.check_template(encoder.template)
+        agents.check_template(template)
     if trains_reward_model(config):
         _prepare_reward_model(source, tokenizer, train_rows)
 
@@ -109,21 +116,22 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     cache_tokens = cache_tokens or len(train_rows) * weight <= MAX_CACHED_ROWS
     training = PromptDataset(train_rows, encoder, None if cache_tokens else _safe_prompt_length(config, source))
     longest_prompt, longest_sequence = _longest_lengths(config, training, validation, bool(agents.graphs))
-    _check_fills_a_batch(config, len(training), len(train_rows))
+    _check_fills_a_batch(config, training, len(train_rows))
     if val_rows and not len(validation):
-        raise DataError(f"Every row of {', '.join(data.val_files)} is too long. Raise {encoder.limit_description}.")
+        flaw = "is too long, or has identical sides" if validation.num_identical else "is too long"
+        raise DataError(f"Every row of {', '.join(data.val_files)} {flaw}. Raise {encoder.limit_description}.")
     val_prompts = list(validation)
     if 0 < data.val_max_samples < len(val_prompts):
         val_prompts = random.Random(trainer.seed).sample(val_prompts, data.val_max_samples)
 
     order, total_steps = _build_order(config, training, agents)
-    eos_ids = () if config.rollout.ignore_eos else source.stop_ids(tokenizer)
+    eos_ids = () if config.rollout.ignore_eos else template.stop_ids
     _check_positions(source, longest_sequence, "data.max_length" if is_supervised(data) else "data.max_response_length")
     inputs = Inputs(
         rewards=rewards,
         agents=agents,
         source=source,
-        template=encoder.template,
+        template=template,
         processor=processor,
         image_store=image_store,
         stop_ids=frozenset({*config.rollout.stop_token_ids, *eos_ids}),
@@ -165,19 +173,34 @@ def _read_splits(config: Config, rewards: RewardMix, agents: AgentRegistry) -> t
     return train_rows, val_rows
 
 
-def _build_encoder(config: Config, template: ChatTemplate, agents: AgentRegistry) -> PromptEncoder:
+def _name_template(config: Config) -> str:
+    custom = config.model.custom_chat_template
+    if not custom:
+        return f"the chat template of {config.model.path}"
+    return "the chat template in model.custom_chat_template" if "{" in custom else f"the chat template {custom}"
+
+
+def _build_encoder(
+    config: Config, template: ChatTemplate, agents: AgentRegistry, vocab_size: int | None
+) -> PromptEncoder:
     if config.data.kind == "prompts":
-        return PromptEncoder(template, config.data, agents.get_tool_schemas)
+        return PromptEncoder(template, config.data, agents.get_tool_schemas, vocab_size=vocab_size)
     if config.data.kind == "demonstrations":
         teacher_template = config.algorithm.distill.demonstration_template
-        return DemonstrationEncoder(template, config.data, agents.get_tool_schemas, teacher_template)
-    return SupervisedEncoder(template, config.data)
+        return DemonstrationEncoder(
+            template, config.data, agents.get_tool_schemas, teacher_template, vocab_size=vocab_size
+        )
+    return SupervisedEncoder(template, config.data, for_reward_model=trains_reward_model(config), vocab_size=vocab_size)
 
 
-def _check_fills_a_batch(config: Config, num_usable: int, num_rows: int) -> None:
-    data = config.data
+def _check_fills_a_batch(config: Config, training: PromptDataset, num_rows: int) -> None:
+    data, num_usable, has_identical = config.data, len(training), training.num_identical > 0
     if num_usable < data.train_batch_size and not config.trainer.val_only:
-        dropped = f" once {num_rows - num_usable} long ones are dropped" if num_usable < num_rows else ""
+        dropped = (
+            f" once {num_rows - num_usable} {'long or identical' if has_identical else 'long'} ones are dropped"
+            if num_usable < num_rows
+            else ""
+        )
         raise DataError(
             f"{', '.join(data.train_files) or 'The tasks'}: {num_usable} rows{dropped}, which is fewer than one batch "
             f"of data.train_batch_size={data.train_batch_size}. Lower that, or add rows."

@@ -51,7 +51,7 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(branch_indices, torch.long)
-    inputs = {ids: template.decode(ids) for ids in set(batch["prompt_ids"])}
+    inputs = {ids: template.decode_prompt(ids) for ids in set(batch["prompt_ids"])}
     batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]
     batch["output"] = [
         samples[index].conversation.decode_trajectory(branch)

@@ -1,0 +1,34 @@
+"""Probe messages. What a chat template does is learned by rendering them, since its source can do anything."""
+
+from collections.abc import Callable
+from typing import Any
+
+from verl_like.chat.messages import Message
+
+Render = Callable[..., str]
+"""Renders messages to text. It takes tools and template arguments too, and may raise anything."""
+
+# Texts that are easy to find in what a template renders, and that no filter of Jinja changes.
+USER_TEXT, ASSISTANT_TEXT, REASONING_TEXT, REPLY_TEXT, ARGUMENT_TEXT = (f"{letter}zq0zq" for letter in "uarty")
+USER = {"role": "user", "content": USER_TEXT}
+ASSISTANT = {"role": "assistant", "content": ASSISTANT_TEXT}
+
+_NAME, _CALL_ID = "probe", "call00000"  # Mistral's templates refuse an id that is not nine letters and digits.
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "x", "parameters": _PARAMETERS}}]
+ARGUMENTS = {"x": ARGUMENT_TEXT}
+TOOL_REPLY = {"role": "tool", "name": _NAME, "tool_call_id": _CALL_ID, "content": REPLY_TEXT}
+
+
+def call_message(arguments: Any = ARGUMENTS, content: Any = "") -> Message:
+    """Build an assistant's message that calls the probe's tool."""
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def try_render(render: Render, *args: Any, **options: Any) -> str:
+    """Render a probe, or return no text if the template refuses it."""
+    try:
+        return render(*args, **options)
+    except Exception:  # A template can raise anything.
+        return ""

@@ -1,0 +1,212 @@
+"""An assistant's message as the model would have to generate it: its context, and its text through a stop token.
+
+Templates are written to render history. They cut reasoning from it, move the system prompt, close a turn with the next
+role's marker, or open it in another way than their generation prompt does. All that is undone here.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from verl_like.chat import probes
+from verl_like.chat.dialect import get_reasoning
+from verl_like.chat.images import ImageRef
+from verl_like.chat.messages import Message, Messages, ToolSchemas
+from verl_like.chat.probes import try_render
+from verl_like.chat.template import ChatTemplate
+from verl_like.prefix import common_prefix_length
+
+_TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
+_PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)  # Two renderings part between pieces, never inside one.
+_OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])\s*")
+_TAG_BEFORE_ANSWER = re.compile(r"(</[\w:]+>|\[/[A-Z_]+\])\s*\Z")
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class Turn(NamedTuple):
+    """One turn as generation would produce it."""
+
+    context: str  # The generation prompt, with its image placeholders expanded.
+    images: list[ImageRef]  # Of the context.
+    text: str  # What the model generates, without the stop token.
+    stop: str
+
+
+class _Parting(NamedTuple):
+    """A generation prompt and the rendering of the turn after it, from where the two differ."""
+
+    prefill: str  # The end of the generation prompt, such as `<think>`.
+    turn: str
+
+
+def render_turn(template: ChatTemplate, history: Messages, message: Message, tools: ToolSchemas) -> Turn:
+    """Render the assistant's `message` after `history`. Raises ValueError if the model could not generate it there."""
+    context, images = template.render(history, tools)
+    if message.get("images"):
+        raise ValueError("an assistant's message holds an image, which the model cannot generate.")
+    renderer = _TurnRenderer(template, history, tools, context)
+    text = renderer.render(message)
+
+    stops = template.stop_tokens
+    if not stops.pattern.search(text):
+        text = stops.close_turn(text, has_calls=bool(message.get("tool_calls")))
+    if not (stop := stops.pattern.search(text)):
+        raise ValueError(f"{template.name} ends a turn with no token, and the model has no EOS. It could never stop.")
+    after_stop = stops.pattern.sub("", text[stop.end() :])
+    if after_stop.strip() and (_holds_stop(template, message) or _is_cut_short(message, text, stop.end())):
+        raise ValueError(
+            f"under {template.name}, generation would stop at {stop[0]} before the end of an assistant's message. "
+            "Remove that token from the message, or from the model's eos_token_id."
+        )
+    return Turn(context, images, text[: stop.start()], stop[0])
+
+
+class _TurnRenderer:
+    """Renders what follows one generation prompt."""
+
+    def __init__(self, template: ChatTemplate, history: Messages, tools: ToolSchemas, context: str) -> None:
+        self._template = template
+        self._history = history
+        self._tools = tools
+        self._context = context
+
+    def render(self, message: Message) -> str:
+        """Return the text after the generation prompt. It may go on past the stop token, or lack one."""
+        prefill, text = self._render_with_content(message)
+        self._check_calls(message, text)
+        reasoning = get_reasoning(message)
+        if not prefill.strip():
+            text = text.lstrip() if prefill else text
+        elif (delimiter := self._find_reasoning_end(prefill)) is None:
+            self._check_prefill_is_no_reasoning(message, prefill, text)
+        elif delimiter.strip() not in text:  # The answer would otherwise stand inside the reasoning.
+            text = reasoning.strip() + (delimiter if reasoning else delimiter.lstrip()) + text.lstrip()
+        if reasoning and not _has_words(text, reasoning):
+            self._template.warn_once(
+                "does not write the reasoning that some messages hold beside their content, so it is not trained. "
+                "Turn thinking on in data.apply_chat_template_kwargs, or put the reasoning in the content."
+            )
+        return text
+
+    def _render_with_content(self, message: Message) -> _Parting:
+        """Render the turn. Content that the template cuts, as it does past turns' reasoning, is put back whole."""
+        content, parting = message["content"], self._part(message)
+        if _has_words(parting.turn, content):
+            return parting
+        prefill, text = self._part(message | {"content": probes.ASSISTANT_TEXT})
+        before, found, after = text.partition(probes.ASSISTANT_TEXT)
+        if not found and message.get("tool_calls"):
+            self._template.warn_once("has no place for text beside a tool call, so that text is not trained.")
+            return parting
+        if not found:
+            raise ValueError(f"{self._template.name} leaves the assistant's message out.")
+        if _TAG_BEFORE_ANSWER.search(self._context + before if not prefill else prefill):
+            raise self._thinking_is_off_error()
+        if prefill.strip() and content.lstrip().startswith(prefill.strip()):
+            content = content.lstrip().removeprefix(prefill.strip())
+            return _Parting(prefill, (before + content + after).lstrip())
+        return _Parting(prefill, before + content + after)
+
+    def _part(self, message: Message) -> _Parting:
+        """Find where the rendered turn and the generation prompt part."""
+        template, history = self._template, self._history
+        whole, _ = template.render([*history, message], self._tools, add_generation_prompt=False)
+        if whole.startswith(self._context):
+            return _Parting("", whole[len(self._context) :])
+        # The two may differ anywhere in the history, so they are compared only from the end of its last message.
+        marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + probes.REPLY_TEXT}]
+        _, found, prompt = try_render(template.apply, marked, self._tools).rpartition(probes.REPLY_TEXT)
+        rendered = try_render(template.apply, [*marked, message], self._tools, add_generation_prompt=False)
+        _, also_found, turn = rendered.rpartition(probes.REPLY_TEXT)
+        if not (found and also_found):
+            raise ValueError(f"{template.name} leaves out the message that an assistant's turn answers.")
+        pieces = _PIECE.findall(prompt)
+        shared = len("".join(pieces[: common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + 64]))]))
+        return _Parting(prompt[shared:], turn[shared:])
+
+    def _find_reasoning_end(self, prefill: str) -> str | None:
+        """If the prefill opens the reasoning, return the text between the reasoning and the answer."""
+        field = self._template.dialect.reasoning_field
+        if field:
+            left_over, text = self._part(probes.ASSISTANT | {field: probes.REASONING_TEXT})
+            _, found, rest = text.partition(probes.REASONING_TEXT)
+            if found and not left_over.strip():
+                return rest.partition(probes.ASSISTANT_TEXT)[0]
+        if not (tag := _OPENING_TAG.fullmatch(prefill)):
+            return None
+        closing = f"{tag[1]}/{tag[2]}"
+        plain = self._part(probes.ASSISTANT).turn.lstrip()
+        return f"\n{closing}\n\n" if plain.startswith((probes.ASSISTANT_TEXT, closing)) else None
+
+    def _check_prefill_is_no_reasoning(self, message: Message, prefill: str, text: str) -> None:
+        """Accept a prefill that the template leaves out of every past turn, such as an empty `<think></think>`."""
+        plain = self._part(probes.ASSISTANT)
+        is_left_out = plain.turn.lstrip().startswith(probes.ASSISTANT_TEXT)
+        reasoning = get_reasoning(message)
+        if is_left_out and (prefill != plain.prefill or (reasoning and _has_words(text, reasoning))):
+            raise self._thinking_is_off_error()
+        if not is_left_out:
+            raise ValueError(
+                f"{self._template.name} opens an assistant's turn with {plain.turn[:40]!r}, where its generation "
+                f"prompt has {prefill!r}. Set model.custom_chat_template to one in which they agree."
+            )
+
+    def _thinking_is_off_error(self) -> ValueError:
+        template, history = self._template, self._history
+        prompt = try_render(template.apply, history, self._tools)
+        switches = (
+            f"+data.apply_chat_template_kwargs.{name}=true"
+            for name in _THINKING_SWITCHES
+            if try_render(template.apply, history, self._tools, **{name: True}) not in (prompt, "")
+        )
+        return ValueError(
+            f"an assistant's message has reasoning, but the generation prompt of {template.name} leaves it no room: it "
+            f"ends with {self._context[-30:]!r}. Set {next(switches, 'model.custom_chat_template')}, or remove the "
+            "reasoning."
+        )
+
+    def _check_calls(self, message: Message, text: str) -> None:
+        if not message.get("tool_calls"):
+            return
+        without_content = text.replace(message["content"].strip(), "", 1)
+        if not (self._template.dialect.renders_calls and _has_in_order(without_content, _call_names(message))):
+            raise ValueError(
+                f"{self._template.name} leaves out a tool call of an assistant's message. It may write only one call, "
+                "none beside text, or none at all. Change the message, or set model.custom_chat_template."
+            )
+
+
+def _call_names(message: Message) -> list[str]:
+    return [call.get("function", call)["name"] for call in message.get("tool_calls") or ()]
+
+
+def _holds_stop(template: ChatTemplate, message: Message) -> bool:
+    """Tell whether a message has a stop token of its own, anywhere but at the end of its content."""
+    pattern = template.stop_tokens.pattern
+    _, *after_stops = pattern.split(message["content"])
+    others = get_reasoning(message) + str(message.get("tool_calls"))
+    return bool("".join(after_stops).strip() or pattern.search(others))
+
+
+def _is_cut_short(message: Message, text: str, end: int) -> bool:
+    """Tell whether `text` has a part of the message only after `end`."""
+    parts = (_words(message["content"]), _words(get_reasoning(message)), _call_names(message))
+    return any(_has_in_order(text, words) and not _has_in_order(text[:end], words) for words in parts)
+
+
+def _has_words(text: str, part: str) -> bool:
+    """Tell whether `text` holds `part`, though a template may have changed its tags and its white space."""
+    return part.strip() in text or _has_in_order(text, _words(part))
+
+
+def _words(text: str) -> list[str]:
+    return _TAG.sub(" ", text).split()
+
+
+def _has_in_order(text: str, words: Iterable[str]) -> bool:
+    position = 0
+    for word in words:
+        if (found := text.find(word, position)) < 0:
+            return False
+        position = found + len(word)
+    return True
