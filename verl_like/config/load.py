@@ -43,6 +43,8 @@ _CHOICES = {name: spec.choices for name, _, spec in iter_keys(Config())} | {"alg
 _OPEN_DICT_PREFIXES = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
 # The open dictionaries that `verl_keys` lists entries of, which must therefore be looked up one by one.
 _SCREENED_DICTS = ("override_transformer_config", "engine_kwargs.vllm")
+# A sentence has commas, braces and backslashes, which Hydra's grammar would take for its own.
+_UNQUOTED_PROSE = re.compile(r"""\+*(?P<name>data\.instruction)=(?!(?i:null)$|'.*'$|".*"$)(?P<value>.+)""", re.DOTALL)
 
 
 def load_config(overrides: Iterable[str] = (), config_name: str = "ppo_trainer") -> Config:
@@ -178,6 +180,9 @@ def _parse_overrides(overrides: Iterable[str]) -> Iterator[Setting]:
     """Parse `key=value` arguments by Hydra's override grammar."""
     parser = OverridesParser.create()
     for text in overrides:
+        if prose := _UNQUOTED_PROSE.fullmatch(text):
+            yield prose["name"], prose["value"]
+            continue
         try:
             if _nesting_depth(text) > MAX_DEPTH:
                 raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
