@@ -1,5 +1,6 @@
 """Chat messages: their normal form, and the conversion from and to OpenAI's lists of content parts."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,11 @@ ToolSchemas = Sequence[dict[str, Any]]
 """Function schemas in OpenAI's format."""
 
 IMAGE_TAG = "<image>"
-_ROLES = ("user", "system", "assistant", "tool")
+IMAGE_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # Of an image in verl's data.
+ROLES = ("user", "system", "assistant", "tool", "developer")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+# By a part's type, the key of its text.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def as_messages(text: str | Messages, role: str = "user") -> Messages:
@@ -24,26 +29,41 @@ def join_content(text: str | Messages) -> str:
 
 
 def normalize_message(message: Any, name: str) -> Message:
-    """Validate a message and bring it to the form of `Message`. A ValueError refers to the message as `name`."""
+    """Validate a message and bring it to the form of `Message`. A ValueError refers to the message as `name`.
+
+    An image part with no image in it gives None among `images`, for the caller to fill or refuse.
+    """
     if (
         type(message) is dict
         and len(message) == 2
-        and message.get("role") in _ROLES
+        and message.get("role") in ROLES
         and type(message.get("content")) is str
     ):
         return message  # The fast path: nearly all messages are like this, and a large file has millions.
-    message = drop_nulls(message)
+    message = _drop_null_fields(message)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"{name} must be an object with a role and content, not {message!r:.60}.")
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(map(_is_content_part, content)):
-        if images := [image for part in filter(_is_image_part, content) if (image := _get_image(part))]:
-            message = {**message, "images": images}
-        content = "".join(IMAGE_TAG if _is_image_part(part) else str(part["text"]) for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of {name} must be text, not {content!r:.60}.")
+    if message.get("audio"):
+        raise ValueError(f"{name} has audio, and only text and images are supported.")
     role = message["role"].strip().lower()  # A template would write "User" as it is, or drop its message.
-    return {**message, "role": role if role in _ROLES else message["role"], "content": content}
+    if role in (*ROLES, "function"):  # The latter is OpenAI's older name for a tool.
+        message["role"] = role if role in ROLES else "tool"
+
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [{"type": "function", "function": call}]
+    if "tool_calls" in message:
+        message["tool_calls"] = _normalize_tool_calls(message["tool_calls"], f"{name}.tool_calls")
+        message.setdefault("content", "")
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message.pop("refusal")
+    if isinstance(message.get("content"), list):
+        message["content"], images = _join_parts(message["content"], name)
+        message["images"] = images or message.get("images")
+    if not isinstance(content := message.get("content"), str):
+        raise ValueError(f"the content of {name} must be text, not {content!r:.60}.")
+    if images := message.pop("images", None):
+        message["images"] = images if isinstance(images, list) else [images]
+    return message
 
 
 def to_content_parts(message: Message) -> dict[str, Any]:
@@ -63,13 +83,48 @@ def drop_nulls(value: Any) -> Any:
     return [drop_nulls(entry) for entry in value] if isinstance(value, list) else value
 
 
-def _is_content_part(part: Any) -> bool:
-    return isinstance(part, dict) and (_is_image_part(part) or "text" in part)
+def _drop_null_fields(value: Any) -> Any:
+    """Copy an object without its own null fields. Those of the values inside it stay."""
+    return {key: entry for key, entry in value.items() if entry is not None} if isinstance(value, dict) else value
 
 
-def _is_image_part(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("image", "image_url")
+def _normalize_tool_calls(calls: Any, name: str) -> list[dict[str, Any]]:
+    """Validate a list of calls, which may be a JSON string. Their arguments stay as they are."""
+    try:
+        calls = json.loads(calls.strip() or "[]") if isinstance(calls, str) else calls
+    except ValueError as error:
+        raise ValueError(f"{name} is a string but not valid JSON ({error}).") from None
+    if not isinstance(calls, list):
+        raise ValueError(f"{name} must be a list of calls, not {calls!r:.60}.")
+    normalized = list(map(_drop_null_fields, calls))
+    for index, call in enumerate(normalized):
+        if isinstance(call, dict) and "function" in call:
+            call["function"] = function = _drop_null_fields(call["function"])
+        else:
+            function = call
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise ValueError(f"{name}[{index}] must be a call of a function with a name, not {call!r:.60}.")
+    return normalized
+
+
+def _join_parts(parts: list[Any], name: str) -> tuple[str, list[Any]]:
+    """Concatenate content parts, with an IMAGE_TAG for each image. Returns the text and the images."""
+    texts, images = [], []
+    for part in map(_drop_null_fields, parts):
+        kind = str(part.get("type", "text")) if isinstance(part, dict) else None
+        if kind in _IMAGE_PARTS:
+            texts.append(IMAGE_TAG)
+            images.append(_get_image(part))
+        elif kind in _TEXT_PARTS and isinstance(part.get(_TEXT_PARTS[kind]), str):
+            texts.append(part[_TEXT_PARTS[kind]])
+        elif kind is None or kind in _TEXT_PARTS:
+            raise ValueError(f"the content of {name} must be text, or parts with text, not {part!r:.60}.")
+        else:
+            raise ValueError(f"{name} has a part of the type {kind:.60}, and only text and images are supported.")
+    return "".join(texts), images
 
 
 def _get_image(part: dict[str, Any]) -> Any:
-    return next((part[name] for name in ("image", "image_url", "bytes", "path", "url") if name in part), None)
+    """Return a part's image, or the part itself if that also says how to resize it."""
+    image = next((part[name] for name in ("image", "image_url", "bytes", "path", "url") if name in part), None)
+    return part if image is not None and not part.keys().isdisjoint(IMAGE_SIZE_KEYS) else image

@@ -1,4 +1,4 @@
-"""Reading the records of a data file. The format is detected from the file's content, not its name."""
+"""Reading the records of a data file. Its content tells its format, except that a CSV or TSV file is named so."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,12 +6,26 @@ from typing import Any
 
 from verl_like.data.generated import GENERATED
 from verl_like.data.location import RowLocation
-from verl_like.data.text_files import read_json
+from verl_like.data.text_files import read_csv, read_json
 from verl_like.errors import DataError
+
+_CSV_SUFFIXES = (".csv", ".tsv")
+_DATA_SUFFIXES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json", *_CSV_SUFFIXES)
+_ARROW_MAGICS = (b"ARROW1", b"\xff\xff\xff\xff")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def is_data_file(name: str) -> bool:
+    """Tell whether a name ends as those of the formats that can be read."""
+    return _get_suffix(name) in _DATA_SUFFIXES
+
+
+def _get_suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
 def read_records(file: str) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
-    """Read the rows of a Parquet, JSON or JSON Lines file as dicts of plain Python values, with their locations."""
+    """Read the rows of a Parquet, Arrow, JSON, JSON Lines or CSV file as plain dicts, with their locations."""
     row = -1
     for row, (line, record) in enumerate(_read_values(file)):
         if not isinstance(record, dict):
@@ -30,19 +44,26 @@ def _read_values(file: str) -> Iterator[tuple[int | None, Any]]:
         return
     import pyarrow  # Not at the top, where every reward process would pay for it.
 
+    from verl_like.data.arrow import read_arrow
     from verl_like.data.parquet import read_parquet
 
     path = Path(file).expanduser()
     try:
         with path.open("rb") as stream:
-            magic = stream.read(4)
-        if magic == b"PAR1" or (magic and path.suffix.lower() == ".parquet"):
+            start = stream.read(len(_LFS_POINTER))
+        if start == _LFS_POINTER:
+            raise DataError(f"{file} is a Git LFS pointer, and not the data. Run git lfs pull in its repository.")
+        if start.startswith(b"PAR1") or (start and path.suffix.lower() == ".parquet"):
             yield from ((None, record) for record in read_parquet(path))
+        elif start.startswith(_ARROW_MAGICS):
+            yield from ((None, record) for record in read_arrow(path))
+        elif _get_suffix(file) in _CSV_SUFFIXES:
+            yield from read_csv(file)
         else:
             yield from read_json(file)
     except FileNotFoundError:
         raise DataError(f"{file} does not exist (looked for {path.absolute()}). Check the path.") from None
     except IsADirectoryError:
         raise DataError(f"{file} is a directory. Name the files in it.") from None
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, OverflowError, ValueError) as error:
         raise DataError(f"{file} cannot be read; it may be cut off or damaged. Write it again. ({error})") from None

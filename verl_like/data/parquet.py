@@ -11,14 +11,13 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from verl_like.data.row_table import MAX_NESTING
+from verl_like.data.arrow import CHUNK_BYTES, RowConverter, measure_type_depth
 from verl_like.data.text_files import MAX_RECORD_CHARACTERS
 from verl_like.errors import DataError
 
 Record = dict[str, Any]
 
 _MAX_READ_ROWS, _MAX_READ_BYTES = 512, 2**27  # Of one Arrow batch.
-_CHUNK_BYTES = 2**23  # Of the rows that are held as Python objects at once.
 _MAX_VALUES_PER_ROW = 2**23
 _TYPICAL_COMPRESSION_RATIO = 8
 _MAX_WRITTEN_DEPTH = 30  # Readers stop at a schema of 100 levels, and a list takes two.
@@ -28,22 +27,11 @@ _METADATA_KEY = "verl_like"
 def read_parquet(path: Path) -> Iterator[Record]:
     """Read a file's rows. A small file can expand a great deal, so its metadata decides how many are read at once."""
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        for column in file.schema_arrow:
-            if _measure_type_depth(column.type) > MAX_NESTING:
-                raise DataError(f"{path}: its column {column.name} is nested more than {MAX_NESTING} deep. Flatten it.")
-        maps = "lossy" if "map<" in str(file.schema_arrow.types) else None  # Converting maps is far slower.
+        converter = RowConverter(path, file.schema_arrow)
         for index in range(file.num_row_groups):
             batch_size = _choose_batch_size(path, file.metadata.row_group(index))
-            for chunk in file.iter_batches(batch_size, [index], use_threads=False):
-                step = max(len(chunk) * _CHUNK_BYTES // max(chunk.nbytes, 1), 1)
-                if batch_size < _MAX_READ_ROWS and _has_dictionaries(chunk.schema):
-                    step = 1  # The size of a dictionary column says nothing about the size of its rows.
-                for start in range(0, len(chunk), step):
-                    yield from chunk.slice(start, step).to_pylist(maps_as_pydicts=maps)
-
-
-def _has_dictionaries(schema: Any) -> bool:
-    return "dictionary<" in str(schema.types)
+            for batch in file.iter_batches(batch_size, [index], use_threads=False):
+                yield from converter.convert(batch, may_repeat_large_values=batch_size < _MAX_READ_ROWS)
 
 
 def _choose_batch_size(path: Path, group: Any) -> int:
@@ -69,13 +57,6 @@ def _choose_batch_size(path: Path, group: Any) -> int:
                 size * min(values, 16) if is_mostly_dictionary else min(size, _TYPICAL_COMPRESSION_RATIO * stored)
             )
     return min(max(int(_MAX_READ_BYTES / max_row_bytes), 1), _MAX_READ_ROWS)
-
-
-def _measure_type_depth(arrow_type: Any) -> int:
-    level, depth = [arrow_type], 0
-    while level := [each.field(index).type for each in level for index in range(each.num_fields)]:
-        depth += 1
-    return depth
 
 
 def write_parquet(path: Path, rows: Callable[[], Iterable[Record]], mark: str | None = None) -> None:
@@ -142,7 +123,7 @@ def _is_writable(arrow_type: Any) -> bool:
         pyarrow.parquet.write_table(
             pyarrow.schema([("column", arrow_type)]).empty_table(), pyarrow.BufferOutputStream()
         )
-        return _measure_type_depth(arrow_type) <= _MAX_WRITTEN_DEPTH
+        return measure_type_depth(arrow_type) <= _MAX_WRITTEN_DEPTH
     return False
 
 
@@ -152,7 +133,7 @@ def _split_into_chunks(rows: Iterable[Record]) -> Iterator[list[Record]]:
         chunk.append(row)
         with suppress(RecursionError):
             size += len(pickle.dumps(row))
-        if size >= _CHUNK_BYTES:
+        if size >= CHUNK_BYTES:
             yield chunk
             chunk, size = [], 0
     if chunk:

@@ -19,7 +19,7 @@ from verl_like.data.files import read_records
 from verl_like.data.location import RowLocation
 from verl_like.data.parquet import read_mark, write_parquet
 from verl_like.data.row_table import check_nesting
-from verl_like.data.sources import open_splits
+from verl_like.data.sources.preparation import open_splits
 from verl_like.errors import DataError, UserError
 from verl_like.output import atomic_write, check_replaceable, move_to_backup, staging_directory
 

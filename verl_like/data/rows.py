@@ -1,32 +1,35 @@
 """Dataset records in verl's schema, validated and normalized to `Row`."""
 
-import json
+import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_like.chat.images import ImageRef
-from verl_like.chat.messages import (
-    IMAGE_TAG,
-    Messages,
-    ToolSchemas,
-    as_messages,
-    drop_nulls,
-    join_content,
-    normalize_message,
-)
-from verl_like.config.sections.data import DataConfig
+from verl_like.chat.messages import Messages, ToolSchemas, as_messages, join_content
+from verl_like.config.sections.data import DataConfig, is_supervised
 from verl_like.data.files import read_records
-from verl_like.data.images import picture
+from verl_like.data.formats.conversations import parse_prompt
+from verl_like.data.formats.standard import read_answer, standardize
+from verl_like.data.formats.template_inputs import drop_foreign_arguments, read_template_options, read_tools
+from verl_like.data.formats.values import (
+    check_encodable,
+    describe_missing_column,
+    get_dict,
+    get_name,
+    is_empty,
+    parse_json,
+)
+from verl_like.data.images import attach_images
 from verl_like.data.location import RowLocation
 from verl_like.data.row_table import MAX_NESTING, RowTable
-from verl_like.errors import DataError, did_you_mean
+from verl_like.errors import DataError
+
+logger = logging.getLogger(__name__)
 
 UNKNOWN_SOURCE = "unknown"
-_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 Records = Iterable[tuple[RowLocation, dict[str, Any]]]
 
@@ -99,19 +102,54 @@ def read_rows(
     rows = RowTable[Row](lambda file, index, line, *fields: Row(RowLocation(file, index, line), *fields))
     config = config or DataConfig()
     parse = parse or parse_prompt_row
+    has_answers = False
     for source in sources:
-        for location, record in read_records(source) if isinstance(source, str) else source:
+        for location, written in read_records(source) if isinstance(source, str) else source:
             try:
-                row = parse(location, record, config)
-                fields = row[1:] if row.template_options else row[1:-1]  # Stored checksums lack the last.
-                image_keys = str([image.key for image in images]) if (images := row.images) else ""
-                rows.append((*location, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
-                _require_columns(row, record, inspect(row))
+                record = standardize(written, config)
+                row = _finish_row(parse(location, record, config), record, config)
+                _append(rows, row)
+                _require_columns(row, record, inspect(row), config)
+                if config.answer_key and not has_answers:
+                    has_answers = read_answer(record, config.answer_key) is not None
             except RecursionError:
                 raise DataError(f"{location}: it is nested more than {MAX_NESTING} deep. Flatten it.") from None
             except (DataError, ValueError) as error:
                 raise DataError(f"{location}: {error}") from None
+    if config.answer_key and len(rows) and not has_answers and not is_supervised(config):
+        logger.warning("data.answer_key=%s: no row of %s has that column.", config.answer_key, rows[0].location.file)
     return rows
+
+
+def _append(rows: RowTable[Row], row: Row) -> None:
+    fields = row[1:] if row.template_options else row[1:-1]  # Stored checksums lack the last.
+    image_keys = str([image.key for image in images]) if (images := row.images) else ""
+    rows.append((*row.location, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
+
+
+def _finish_row(row: Row, record: dict[str, Any], config: DataConfig) -> Row:
+    """Apply to a parsed row what holds for every format."""
+    if row.supervision:
+        check_encodable(row.response_text, "its response")
+    if row.tools:
+        for text in (row.prompt, *(row.supervision.responses if row.supervision else ())):
+            drop_foreign_arguments(as_messages(text), record.get("tools"))
+    if not config.instruction:
+        return row
+    if isinstance(row.prompt, str) and record.get(config.prompt_key) is None:
+        raise ValueError("it has no prompt to add data.instruction to. Remove that key.")
+    return row._replace(prompt=_add_instruction(row.prompt, config.instruction))
+
+
+def _add_instruction(prompt: str | Messages, instruction: str) -> str | Messages:
+    """End the last user message with the instruction, after a space unless that starts with its own."""
+    if isinstance(prompt, str):
+        return prompt + instruction if instruction[0].isspace() else f"{prompt} {instruction}"
+    last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
+    if last is None:
+        raise ValueError("its prompt has no user's message to add data.instruction to.")
+    content = _add_instruction(prompt[last]["content"], instruction)
+    return [*prompt[:last], prompt[last] | {"content": content}, *prompt[last + 1 :]]
 
 
 def _canonicalize(value: Any) -> Any:
@@ -140,123 +178,50 @@ def _canonicalize(value: Any) -> Any:
 def parse_prompt_row(
     location: RowLocation, record: dict[str, Any], config: DataConfig, text: str | Messages | None = None
 ) -> Row:
-    """Parse a record that holds a prompt. `text`, if given, replaces the prompt's column. Raises ValueError."""
+    """Parse a record that holds a prompt. `text`, if given, is the prompt, parsed already. Raises ValueError."""
     if text is None and config.prompt_key not in record:
         raise ValueError(
-            f"{_describe_missing_column(config.prompt_key, record)} data.prompt_key names the prompt's column."
+            f"{describe_missing_column(config.prompt_key, record)} data.prompt_key names the prompt's column."
         )
-    if record.get("videos"):
-        raise ValueError("it has videos, and only text and images are supported.")
-    reward = _get_dict(record, "reward_model")
-    prompt = parse_prompt(record[config.prompt_key] if text is None else text, config.prompt_key)
-    images = record.get(config.image_key)
+    reward = get_dict(record, "reward_model")
+    prompt = parse_prompt(record[config.prompt_key], config.prompt_key) if text is None else text
+    images = list_images(record, config)
     if images or (isinstance(prompt, list) and any("images" in message for message in prompt)):
-        prompt = _attach_images(prompt, images or [], config.image_key, Path(location.file).expanduser().parent)
+        prompt = attach_images(prompt, images, config.image_key, Path(location.file).expanduser().parent)
     return Row(
         location,
         prompt,
-        data_source=_get_name(record, "data_source") or UNKNOWN_SOURCE,
+        data_source=get_name(record, "data_source") or UNKNOWN_SOURCE,
         ground_truth=reward.get("ground_truth"),
-        extra_info=_get_dict(record, "extra_info"),
-        style=_get_name(reward, "style"),
-        agent=_get_name(record, "agent_name"),
-        tools=_parse_tools(record["tools"]) if record.get("tools") else (),
-        template_options=_read_template_options(record),
+        extra_info=get_dict(record, "extra_info"),
+        style=get_name(reward, "style"),
+        agent=get_name(record, "agent_name"),
+        tools=read_tools(record),
+        template_options=read_template_options(record),
     )
 
 
-def _read_template_options(record: dict[str, Any]) -> dict[str, Any]:
-    """Read TRL's `chat_template_kwargs` and verl's `enable_thinking`."""
-    options = {name: value for name, value in _get_dict(record, "chat_template_kwargs").items() if value is not None}
-    thinking = record.get("enable_thinking")
-    if thinking is not None and thinking == thinking and thinking != "":
-        if (flag := _BOOLEANS.get(str(thinking).strip().lower())) is None:
-            raise ValueError(f"enable_thinking must be true or false, not {thinking!r:.60}.")
-        options["enable_thinking"] = flag
-    return options
+def list_images(record: dict[str, Any], config: DataConfig) -> list[Any]:
+    """List what a record's column of images holds: one image, a list of them, or that list as a JSON string."""
+    images = record.get(config.image_key)
+    if isinstance(images, str) and images.startswith(('["', "[{", "[]")):
+        images = parse_json(images, config.image_key)
+    if is_empty(images):
+        return []
+    return images if isinstance(images, list) else [images]
 
 
-def _get_name(record: dict[str, Any], column: str) -> str | None:
-    if (value := record.get(column)) is not None and not isinstance(value, str):
-        raise ValueError(f"{column} must be text, not {value!r:.60}.")
-    return value or None
-
-
-def _require_columns(row: Row, record: dict[str, Any], needed: Collection[str]) -> None:
-    if "data_source" in needed and record.get("data_source") is None:
-        raise ValueError(f"{_describe_missing_column('data_source', record)} It chooses the reward function.")
+def _require_columns(row: Row, record: dict[str, Any], needed: Collection[str], config: DataConfig) -> None:
     if "ground_truth" in needed and row.ground_truth is None:
-        raise ValueError('reward_model.ground_truth is missing. Write reward_model as {"ground_truth": ...}.')
-
-
-def _attach_images(prompt: str | Messages, images: Any, column: str, directory: Path) -> Messages:
-    """Load a row's images, and attach one to its message for each image tag, in order.
-
-    If the prompt has no tags, all the images go before the text of the first user message.
-    """
-    messages = [dict(message) for message in as_messages(prompt)]
-    inline = [image for message in messages for image in message.pop("images", ())]
-    sources = inline or (images if isinstance(images, list) else [images])
-    if not (num_tags := sum(message["content"].count(IMAGE_TAG) for message in messages)):
-        first = next((message for message in messages if message["role"] == "user"), messages[0])
-        first["content"] = IMAGE_TAG * len(sources) + first["content"]
-    elif num_tags != len(sources):
-        raise ValueError(f"its prompt has {IMAGE_TAG} {num_tags} times, and {column} holds {len(sources)}.")
-    loaded = []
-    for index, image in enumerate(sources):
-        try:
-            loaded.append(picture(image, directory))
-        except ValueError as error:
-            raise ValueError(f"{column}[{index}]: {error}") from None
-    for message in messages:
-        if count := message["content"].count(IMAGE_TAG):
-            message["images"], loaded = loaded[:count], loaded[count:]
-    return messages
-
-
-def _parse_tools(value: Any) -> ToolSchemas:
-    tools = _parse_json(value, "tools") if isinstance(value, str) else drop_nulls(value)
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"tools must be a list of schemas, not {value!r:.60}.")
-    return tools
-
-
-def _describe_missing_column(name: str, record: dict[str, Any]) -> str:
-    if name in record:
-        return f"{name} is null."
-    return f"the column {name} is missing; there are {', '.join(record) or 'none'}.{did_you_mean(name, record)}"
-
-
-def _get_dict(record: dict[str, Any], column: str) -> dict[str, Any]:
-    """Read a column that holds an object, or an object as a JSON string. A missing one is empty."""
-    value = record.get(column)
-    if isinstance(value, str):
-        value = _parse_json(value, column) if value.strip() else None
-    if value is None or value != value:  # pandas writes a missing value as NaN.
-        return {}
-    if not isinstance(value, dict):
-        raise ValueError(f"{column} must be an object, or one as a JSON string, not {value!r:.60}.")
-    return value
-
-
-def _parse_json(text: str, column: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{column} is a string but not valid JSON ({error}): {text!r:.60}") from None
-
-
-def parse_prompt(value: Any, column: str, may_be_empty: bool = False) -> str | Messages:
-    """Validate a column's value as plain text or as a list of messages, which may be a JSON string."""
-    if isinstance(value, str) and _LOOKS_LIKE_MESSAGES.match(value):
-        value = _parse_json(value, column)
-    if not isinstance(value, str | list):
-        raise ValueError(f"{column} must be text or a list of messages, not {value!r:.60}.")
-    prompt = (
-        value
-        if isinstance(value, str)
-        else [normalize_message(entry, f"{column}[{index}]") for index, entry in enumerate(value)]
-    )
-    if not may_be_empty and not join_content(prompt).strip():
-        raise ValueError(f"{column} is empty.")
-    return prompt
+        if config.answer_key in record:
+            raise ValueError(f"{config.answer_key} holds no answer. Fill it in, or remove the row.")
+        if config.answer_key:
+            missing = describe_missing_column(config.answer_key, record)
+            raise ValueError(f"{missing} data.answer_key names the answer's column.")
+        raise ValueError(
+            'reward_model.ground_truth is missing. Write reward_model as {"ground_truth": ...}, or set data.answer_key '
+            f"to the answer's column; there are {', '.join(record)}."
+        )
+    if "data_source" in needed and is_empty(record.get("data_source")):
+        missing = describe_missing_column("data_source", record)
+        raise ValueError(f"{missing} It chooses the reward function. Add it, or set data.data_source.")

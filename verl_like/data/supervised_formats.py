@@ -7,25 +7,30 @@ from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
 from verl_like.config.sections.data import DataConfig
+from verl_like.data.formats.conversations import decode_messages, get_speaker, parse_conversation, parse_prompt
+from verl_like.data.formats.sharegpt import SPEAKERS
+from verl_like.data.formats.values import Record, parse_flag, parse_text
 from verl_like.data.location import RowLocation
-from verl_like.data.rows import Row, Supervision, parse_prompt, parse_prompt_row
+from verl_like.data.rows import Row, Supervision, list_images, parse_prompt_row
 from verl_like.prefix import common_prefix_length
 
-Record = dict[str, Any]
 Text = str | Messages
 
 _EXPECTED_COLUMNS = {
-    "completions": "{messages}; {prompt} and completion; or text. data.response_key names another answer's column",
+    "completions": (
+        "{messages}; {prompt} and completion; conversations; instruction and output; or text. data.prompt_key and "
+        "data.response_key name other columns"
+    ),
     "pairs": "chosen and rejected, with or without {prompt}",
     "labels": "{prompt}, completion and label; or chosen and rejected",
 }
 _DEMONSTRATION_COLUMNS = ("demonstration", "solution", "completion")
-_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_QUESTION_COLUMNS = ("question", "problem", "query", "input")
 
 
 def parse_supervised_row(location: RowLocation, record: Record, config: DataConfig) -> Row:
     """Parse a record of the kind that data.kind names, detecting its format from its columns. Raises ValueError."""
-    columns = {name for name, value in record.items() if value is not None and value == value}  # NaN is pandas' null.
+    columns = {name for name, value in record.items() if value is not None}
     if config.kind == "demonstrations":
         return parse_prompt_row(location, record, config)._replace(
             supervision=Supervision((_read_demonstration(record, config),))
@@ -34,22 +39,32 @@ def parse_supervised_row(location: RowLocation, record: Record, config: DataConf
     if config.kind != "completions" and {"chosen", "rejected"} <= columns:
         return _parse_pair(location, record, config, prompt)
     if config.kind != "pairs" and (config.kind == "completions" or "label" in columns):
-        label = _parse_label(record["label"]) if config.kind == "labels" else True
-        if config.response_key:  # verl puts plain text through the chat template, and TRL does not.
+        label = parse_flag(record["label"], "label") if config.kind == "labels" else True
+        if response_column := _find_response_column(record, config):
+            # verl puts plain text through the chat template, and TRL does not.
             prompt = _read_column(record, config.prompt_key, config.prompt_dict_keys)
-            response = _read_column(record, config.response_key, config.response_dict_keys)
+            response = _read_response(record, *response_column)
             return _parse_single(location, record, config, prompt=prompt, response=response, label=label, is_chat=True)
         if prompt is not None and "completion" in columns:
-            response = _read_column(record, "completion", may_be_empty=True)
+            response = _read_response(record, "completion", may_be_empty=True)
             return _parse_single(location, record, config, prompt=prompt, response=response, label=label)
         if config.messages_key in columns:
             return _parse_transcript(location, record, config, label)
         if "text" in columns and config.kind == "completions":
-            return _parse_single(
-                location, record, config, prompt="", response=_read_column(record, "text"), label=label
-            )
+            text = parse_text(record["text"], "text")
+            return _parse_single(location, record, config, prompt="", response=text, label=label)
     expected = _EXPECTED_COLUMNS[config.kind].format(messages=config.messages_key, prompt=config.prompt_key)
     raise ValueError(f"it has the columns {', '.join(sorted(columns)) or 'none'}, and needs {expected}.")
+
+
+def _find_response_column(record: Record, config: DataConfig) -> tuple[str, list[str] | None] | None:
+    """Return the column that the keys name for the response, and the nested keys that lead to it there."""
+    if config.response_key:
+        return config.response_key, config.response_dict_keys
+    if not config.answer_key:
+        return None
+    column, *nested_keys = [config.answer_key] if config.answer_key in record else config.answer_key.split(".")
+    return column, nested_keys
 
 
 def _parse_single(
@@ -63,9 +78,11 @@ def _parse_single(
     is_chat: bool = False,
 ) -> Row:
     """Build the row of a prompt with one response."""
-    if isinstance(prompt, str) and isinstance(response, str) and not record.get(config.image_key):
-        row = parse_prompt_row(location, record, config, prompt + response)
-        return row._replace(prompt=prompt, supervision=Supervision((response,), (label,), is_chat=is_chat))
+    if isinstance(prompt, str) and isinstance(response, str) and not list_images(record, config):
+        if not (prompt + response).strip():
+            raise ValueError("its text is empty.")
+        row = parse_prompt_row(location, record, config, prompt)
+        return row._replace(supervision=Supervision((response,), (label,), is_chat=is_chat))
     prompt_messages, response_messages = as_messages(prompt, "user"), as_messages(response, "assistant")
     # They are parsed together, since a tool's reply in the response may hold an image.
     whole = parse_prompt_row(location, record, config, [*prompt_messages, *response_messages])
@@ -74,8 +91,7 @@ def _parse_single(
 
 def _parse_transcript(location: RowLocation, record: Record, config: DataConfig, label: bool) -> Row:
     """Build the row of a whole conversation. Its response starts at the first assistant turn after a prompt."""
-    if isinstance(messages := _read_column(record, config.messages_key), str):
-        raise ValueError(f"{config.messages_key} must be a list of messages, not {messages!r:.60}.")
+    messages = parse_conversation(record[config.messages_key], config.messages_key)
     first_turn = next(
         (index for index, message in enumerate(messages) if index and message["role"] == "assistant"), len(messages)
     )
@@ -97,12 +113,16 @@ def _parse_pair(location: RowLocation, record: Record, config: DataConfig, promp
     margin = _parse_margin(record.get("margin"))
     responses: list[Any]
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
-        if prompt is None:  # It is the common prefix, but a last space belongs to the word after it.
+        if prompt is None:
+            _refuse_unread_question(record, chosen)
+            # It is the common prefix, but a last space belongs to the word after it.
             prompt = chosen[: common_prefix_length(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-        if not record.get(config.image_key):
-            row = parse_prompt_row(location, record, config, prompt + chosen + rejected)
-            return row._replace(prompt=prompt, supervision=Supervision((chosen, rejected), (True, False), margin))
+        if not (prompt + chosen + rejected).strip():
+            raise ValueError("chosen and rejected are empty.")
+        if not list_images(record, config):
+            row = parse_prompt_row(location, record, config, prompt)
+            return row._replace(supervision=Supervision((chosen, rejected), (True, False), margin))
     responses = [as_messages(response, "assistant") for response in (chosen, rejected)]
     shared = common_prefix_length(responses[0][:-1], responses[1][:-1])
     repeats_prompt = shared > 0 and responses[0][0]["role"] in ("system", "user")
@@ -117,13 +137,37 @@ def _parse_pair(location: RowLocation, record: Record, config: DataConfig, promp
     return row._replace(supervision=Supervision(tuple(responses), (True, False), margin))
 
 
+def _refuse_unread_question(record: Record, chosen: str) -> None:
+    """Refuse a pair whose prompt is plainly in a column that no key names, and not at the start of its responses."""
+    for column in _QUESTION_COLUMNS:
+        if isinstance(question := record.get(column), str) and question.strip() not in chosen:
+            raise ValueError(f"it has no prompt, and its {column} would be left out. Set data.prompt_key={column}.")
+
+
 def _require_assistant_turn(prompt: Messages, response: Messages) -> None:
     if not prompt or not any(message["role"] == "assistant" for message in response):
         raise ValueError("it has no assistant's message after a prompt, so there is nothing to train on.")
 
 
 def _read_column(record: Record, name: str, nested_keys: list[str] | None = None, may_be_empty: bool = False) -> Text:
-    """Read a column as text or messages, following `nested_keys` into objects and JSON strings."""
+    """Read a column as text or messages. One message counts as a list of one."""
+    value = _follow_keys(record, name, nested_keys)
+    if isinstance(value, dict) and value.keys() & {"role", "from"}:
+        value = [value]
+    return parse_prompt(value if isinstance(value, list | dict) else parse_text(value, name), name, may_be_empty)
+
+
+def _read_response(record: Record, name: str, nested_keys: list[str] | None = None, may_be_empty: bool = False) -> Text:
+    """Read a response. A JSON string is messages only if the assistant's is first: others may be the answer itself."""
+    value = _follow_keys(record, name, nested_keys)
+    messages = decode_messages(value, name) if isinstance(value, str) else None
+    if messages and SPEAKERS.get(get_speaker(messages[0])) != "assistant":
+        return str(value)
+    return _read_column(record, name, nested_keys, may_be_empty)
+
+
+def _follow_keys(record: Record, name: str, nested_keys: list[str] | None) -> Any:
+    """Return a column's value, following `nested_keys` into objects and JSON strings."""
     value: Any = record
     for key in (name, *(nested_keys or ())):
         if isinstance(value, str):
@@ -133,11 +177,7 @@ def _read_column(record: Record, name: str, nested_keys: list[str] | None = None
             available = f"; there are {', '.join(value)}" if isinstance(value, dict) else ""
             raise ValueError(f"{'.'.join([name, *(nested_keys or ())])} is missing or null{available}.")
         value = value[key]
-    if isinstance(value, str) and not value.strip() and may_be_empty:
-        return value
-    if isinstance(value, int | float) and value == value:
-        return str(value)
-    return parse_prompt([value] if isinstance(value, dict) and "role" in value else value, name, may_be_empty)
+    return value
 
 
 def _read_demonstration(record: Record, config: DataConfig) -> str:
@@ -153,7 +193,7 @@ def _read_demonstration(record: Record, config: DataConfig) -> str:
         found = [(config.response_key, config.response_dict_keys)]
     if not found:
         raise ValueError(f"it has no column {' or '.join(_DEMONSTRATION_COLUMNS)}. data.response_key names another.")
-    text = _read_column(record, *found[0])
+    text = _read_response(record, *found[0])
     return text if isinstance(text, str) else "\n".join(message["content"] for message in text)
 
 
@@ -162,9 +202,3 @@ def _parse_margin(value: Any) -> float:
         if not math.isinf(margin := float(value or 0)):
             return 0.0 if math.isnan(margin) else margin
     raise ValueError(f"margin must be a number, not {value!r:.60}.")
-
-
-def _parse_label(value: Any) -> bool:
-    if (label := _LABELS.get(str(value).strip().lower())) is None:
-        raise ValueError(f"label must be true or false, not {value!r:.60}.")
-    return label

@@ -4,6 +4,7 @@ import codecs
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,28 @@ MAX_RECORD_CHARACTERS = 2**26  # Unused columns count too.
 _PIECE_BYTES = 2**20
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # Files that were joined end to end keep their byte-order marks.
 _LINE_END = re.compile(r"\r*\n|\r")
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5": "zstd"}  # By a file's first two bytes.
+
+
+class _SpelledFloat(float):
+    """A JSON number whose `str` is its spelling in the file, such as 1.50. It is pickled as a plain float."""
+
+    __slots__ = ("spelling",)
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+
+def _parse_float(text: str) -> float:
+    if repr(number := float(text)) == text:
+        return number
+    spelled = _SpelledFloat(number)
+    spelled.spelling = text
+    return spelled
 
 
 def read_json(file: str) -> Iterator[tuple[int | None, Any]]:
@@ -57,7 +80,7 @@ class _JsonReader:
         self._window = ""
         self._position = 0  # In the window.
         self.line = 1  # In the file, of that position.
-        self._decode = json.JSONDecoder().raw_decode
+        self._decode = json.JSONDecoder(parse_float=_parse_float).raw_decode
 
     def peek(self) -> str:
         """Skip blanks and return the next character, or "" at the end of the file."""
@@ -123,9 +146,12 @@ class _JsonReader:
         return bool(more)
 
 
-def read_csv(path: Path) -> Iterator[tuple[RowLocation, dict[str, str]]]:
-    """Read a CSV or TSV file, detecting its separator. Cells stay text, so that 007 and 1.50 are not rewritten."""
-    lines = _read_lines(path)
+def read_csv(file: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Read a CSV or TSV file, detecting its separator. Yields each row's line number and its cells.
+
+    Cells stay text, so that 007 and 1.50 are not rewritten.
+    """
+    lines = _read_lines(Path(file).expanduser())
     first_lines: list[str] = []  # Up to the first that is not blank.
     for line in lines:
         first_lines.append(line)
@@ -139,18 +165,20 @@ def read_csv(path: Path) -> Iterator[tuple[RowLocation, dict[str, str]]]:
     row = 0
     try:
         for cells in reader:
-            location = RowLocation(str(path), row, reader.line_num)
+            location = RowLocation(file, row, reader.line_num)
             if not any(cell.strip() for cell in cells) or (declared and reader.line_num == 1):
                 continue
             if not names:
                 names = [cell.strip() for cell in cells]
+                if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
+                    raise DataError(f"{file}: its header has the column {repeated:.60} twice. Rename one.")
             elif any(cell.strip() for cell in cells[len(names) :]):
                 raise DataError(f"{location}: more cells than the header's {len(names)}. Quote those with a separator.")
             elif [cell.strip() for cell in cells] != names:  # Joined files repeat their header.
-                yield location, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
+                yield reader.line_num, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
                 row += 1
     except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from None
+        raise DataError(f"{file}, line {reader.line_num}: {error}. Check its quotes.") from None
 
 
 def _read_lines(path: Path) -> Iterator[str]:
@@ -167,7 +195,7 @@ def _read_lines(path: Path) -> Iterator[str]:
 
 def _read_chunks(path: Path) -> Iterator[str]:
     """Decode a file of UTF-8, UTF-16 or UTF-32 chunk by chunk, turning every kind of line end into a line feed."""
-    with path.open("rb") as stream:
+    with _open_decompressed(path) as stream:
         content = stream.read(_PIECE_BYTES)
         pending = ""  # Carriage returns at the end of the last chunk.
         line = 1
@@ -190,6 +218,14 @@ def _read_chunks(path: Path) -> Iterator[str]:
             if not content:
                 return
             content = stream.read(_PIECE_BYTES)
+
+
+def _open_decompressed(path: Path) -> Any:
+    import pyarrow
+
+    with path.open("rb") as stream:
+        codec = _CODECS.get(stream.read(2))
+    return pyarrow.input_stream(path, compression=codec) if codec else path.open("rb")
 
 
 def _describe_too_long(where: object) -> str:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
-from verl_like.data.files import read_records
 from verl_like.data.parquet import Record, write_parquet
+from verl_like.data.sources import Source, open_source
 from verl_like.errors import ConfigError
 from verl_like.evaluation.eval_model import EvalModel
 from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
@@ -35,8 +35,9 @@ def generate(config: Config) -> Path:
         with atomic_write(output, never_replace, "eval.output") as temporary:
             eval_config = build_eval_config(config, model, temporary.with_name("run"), require_rewards=False)
             eval_config.data.val_max_samples = -1
+            sources = [open_source(name, "validation") for name in dict.fromkeys(files)]
             results = list(sample_responses(eval_config))
-            write(temporary, lambda: _join_responses(files, results))
+            write(temporary, lambda: _join_responses(sources, results))
     except OSError as error:
         raise ConfigError(f"eval.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
     logger.info("Wrote the responses to %d prompts to %s", len(results), output)
@@ -44,12 +45,12 @@ def generate(config: Config) -> Path:
     return output
 
 
-def _join_responses(files: list[str], results: list[PromptResult]) -> Iterator[Record]:
+def _join_responses(sources: list[Source], results: list[PromptResult]) -> Iterator[Record]:
     """Yield every record of the input files, with `responses`, `truncated` and, if any sample has one, `scores`."""
     samples_by_location = {result.row.location: result.samples for result in results}
     has_scores = any(sample["scored"] for result in results for sample in result.samples)
-    for file in dict.fromkeys(files):
-        for location, record in read_records(file):
+    for source in sources:
+        for location, record in source:
             samples = samples_by_location.get(location, [])  # A prompt that was too long has none.
             if "responses" in record:  # Its scores belong to the responses that are being replaced.
                 record.pop("scores", None)

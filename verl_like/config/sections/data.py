@@ -13,14 +13,24 @@ DATA_KINDS = ("prompts", "demonstrations", *SUPERVISED_KINDS)
 class DataConfig:
     """The `data` section: the dataset files, their columns, the batch size and the length limits."""
 
-    train_files: Any = key(None, "The training data: a Parquet, JSON or JSON Lines file, or a list of them.")
-    val_files: Any = key(None, "The validation data: a Parquet, JSON or JSON Lines file, or a list of them.")
+    train_files: Any = key(
+        None, "The training data: a file, FOLDER[:SPLIT], hf:OWNER/NAME[/SUBSET][:SPLIT][@REVISION], or a list of them."
+    )
+    val_files: Any = key(None, "The validation data, written likewise. A dataset gives its validation or test split.")
     kind: str = key(
         AUTO,
         "What a row of the dataset holds; auto is the kind that the algorithm trains on.",
         choices=(AUTO, *DATA_KINDS),
     )
     prompt_key: str = key("prompt", "The column that holds the prompt.")
+    answer_key: str | None = key(
+        None, "The column that holds the ground truth, in place of reward_model.ground_truth. Dots lead into an object."
+    )
+    instruction: str | None = key(None, "Text to add to the end of each prompt's last user message.")
+    data_source: str | None = key(
+        None, "Every row's data_source, which selects its scorer; null is the row's own, or final_answer for an answer."
+    )
+    ignore_columns: list[str] = key([], "Columns to read the rows without.")
     response_key: str | None = key(
         None, "The column with the supervised response or the demonstration, if its name is not a usual one."
     )

@@ -1,0 +1,141 @@
+"""Rewriting a record of any format in the columns of verl and TRL, as the `data` keys direct."""
+
+import json
+from typing import Any
+
+from verl_like.chat.messages import Messages, as_messages
+from verl_like.config.sections.data import DataConfig, is_supervised
+from verl_like.data.formats import alpaca, openai
+from verl_like.data.formats.conversations import is_list, parse_conversation
+from verl_like.data.formats.template_inputs import parse_tools, wrap_functions
+from verl_like.data.formats.unsupported import refuse_unsupported
+from verl_like.data.formats.values import Record, find_column, get_dict, is_empty, parse_json, parse_text
+
+ANSWER_SOURCE = "final_answer"
+"""The data_source, and so the scorer, of a row that has an answer column and no data_source."""
+
+_DEFAULT_PROMPT_KEY, _DEFAULT_IMAGE_KEY = DataConfig.prompt_key, DataConfig.image_key
+_SHAREGPT_COLUMNS = ("conversations", "conversation")
+
+
+def standardize(record: Record, config: DataConfig) -> Record:
+    """Return the record with its prompt, responses, ground truth and images in the columns that rows are read from."""
+    record = {
+        name: None if isinstance(value, float) and value != value else value  # NaN is pandas' null.
+        for name, value in record.items()
+        if name not in config.ignore_columns
+    }
+    refuse_unsupported(record, config.kind, (config.prompt_key, config.response_key, config.answer_key))
+    if config.image_key == _DEFAULT_IMAGE_KEY and find_column(record, config.image_key, "image") == "image":
+        record[config.image_key] = record["image"]  # TRL's and LLaVA's column for one image.
+    if "kto_tag" in record:  # LLaMA-Factory's.
+        record["label"] = record["kto_tag"]
+
+    record = _standardize_supervised(record, config) if is_supervised(config) else _standardize_prompt(record, config)
+    if config.data_source:
+        record["data_source"] = config.data_source
+    return record
+
+
+def read_answer(record: Record, answer_key: str) -> Any:
+    """Read the column that data.answer_key names, or the field of one that it names with dots. None if it has none."""
+    if answer_key in record:
+        return record[answer_key]
+    value: Any = record
+    for key in answer_key.split("."):
+        value = parse_json(value, answer_key)
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _standardize_prompt(record: Record, config: DataConfig) -> Record:
+    """Fill in the prompt of a row that the policy answers, and its ground truth."""
+    prompt_key, answer_key = config.prompt_key, config.answer_key
+    answer = read_answer(record, answer_key) if answer_key else None
+    reply = None
+    may_detect = prompt_key == _DEFAULT_PROMPT_KEY and record.get(prompt_key) is None
+    if may_detect:
+        record = openai.unwrap(record, config.messages_key, needs_reply=False)
+    column = _find_conversation(record, config) if may_detect else prompt_key
+
+    if column in (config.messages_key, *_SHAREGPT_COLUMNS) and is_list(record.get(column)):
+        messages = _read_conversation(record, column)
+        continues = config.apply_chat_template_kwargs.get("continue_final_message")
+        while len(messages) > 1 and messages[-1]["role"] == "assistant" and not continues:
+            reply = messages.pop()["content"] + (reply or "")
+        record[prompt_key] = messages
+        if answer_key == column:
+            answer = reply
+    elif (may_detect or prompt_key == alpaca.INSTRUCTION) and _is_alpaca(record):
+        record[prompt_key] = _read_alpaca_prompt(record, keeps_text=not may_detect)
+        reply = record[output] if (output := alpaca.find_output(record)) else None
+
+    if config.kind == "demonstrations" and reply and not find_column(record, "demonstration", "solution", "completion"):
+        record["demonstration"] = reply
+    if answer is not None and not (isinstance(answer, str) and not answer.strip()):
+        record["reward_model"] = get_dict(record, "reward_model") | {"ground_truth": answer}
+        record["data_source"] = record.get("data_source") or ANSWER_SOURCE
+    return record
+
+
+def _standardize_supervised(record: Record, config: DataConfig) -> Record:
+    """Turn ShareGPT's, Alpaca's and OpenAI's records into a transcript, or into the prompt of the responses."""
+    prompt_key, messages_key = config.prompt_key, config.messages_key
+    has_prompt = record.get(prompt_key) is not None
+    if not (config.response_key or config.answer_key or config.prompt_dict_keys):
+        record = openai.unwrap(record, messages_key, needs_reply=True)
+    is_pair = config.kind != "completions" and record.get("chosen") is not None
+    has_responses = is_pair or config.response_key or config.answer_key or record.get("completion") is not None
+    if has_prompt and has_responses and (prompt_key not in (alpaca.INSTRUCTION, *_SHAREGPT_COLUMNS)):
+        return record
+
+    if column := _find_conversation(record, config):
+        if column == messages_key and not has_responses and is_empty(record.get("system")):
+            return record
+        messages = record[messages_key] = _read_conversation(record, column)
+        if has_responses and messages[-1]["role"] != "assistant":
+            record[prompt_key] = messages
+    elif prompt_key in (_DEFAULT_PROMPT_KEY, alpaca.INSTRUCTION) and _is_alpaca(record):
+        if has_responses:
+            record[prompt_key] = _read_alpaca_prompt(record, keeps_text=prompt_key == alpaca.INSTRUCTION)
+        elif output := alpaca.find_output(record):
+            reply = {"role": "assistant", "content": parse_text(record[output], output)}
+            record[messages_key] = [*as_messages(_read_alpaca_prompt(record, keeps_text=False)), reply]
+    return record
+
+
+def _find_conversation(record: Record, config: DataConfig) -> str | None:
+    if record.get(config.messages_key) is not None:
+        return config.messages_key
+    return next((name for name in _SHAREGPT_COLUMNS if is_list(record.get(name))), None)
+
+
+def _read_conversation(record: Record, column: str) -> Messages:
+    messages = parse_conversation(record[column], column)
+    if column in _SHAREGPT_COLUMNS:
+        _wrap_tools(record)
+    return _add_system(record, messages)
+
+
+def _is_alpaca(record: Record) -> bool:
+    instruction = record.get(alpaca.INSTRUCTION)
+    return isinstance(instruction, str | int | float) and not is_list(instruction)
+
+
+def _read_alpaca_prompt(record: Record, keeps_text: bool) -> str | Messages:
+    """Read Alpaca's prompt. With `keeps_text` a lone question stays plain text, as that of any other column does."""
+    _wrap_tools(record)
+    messages = _add_system(record, alpaca.read_prompt(record))
+    return messages[0]["content"] if keeps_text and len(messages) == 1 else messages
+
+
+def _wrap_tools(record: Record) -> None:
+    """Wrap the bare functions that LLaMA-Factory lists as `tools`, in place."""
+    if not is_empty(record.get("tools")):
+        record["tools"] = json.dumps(wrap_functions(parse_tools(record["tools"], "tools")))
+
+
+def _add_system(record: Record, messages: Messages) -> Messages:
+    if is_empty(record.get("system")) or messages[0]["role"] in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": parse_text(record["system"], "system")}, *messages]

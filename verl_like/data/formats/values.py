@@ -1,0 +1,76 @@
+"""Reading one column of a record, in the forms that JSON, Parquet and CSV give it. Errors are ValueErrors."""
+
+import json
+from typing import Any
+
+from verl_like.errors import did_you_mean
+
+Record = dict[str, Any]
+
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def is_empty(value: Any) -> bool:
+    """Tell whether a value is null, an empty cell, or an empty list or object."""
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def find_column(record: Record, *names: str) -> str | None:
+    """Return the first of the columns that is not empty."""
+    return next((name for name in names if not is_empty(record.get(name))), None)
+
+
+def describe_missing_column(name: str, record: Record) -> str:
+    """Say that a column is missing or null, and which there are."""
+    if name in record:
+        return f"{name} is null."
+    return f"the column {name} is missing; there are {', '.join(record) or 'none'}.{did_you_mean(name, record)}"
+
+
+def parse_json(value: Any, column: str) -> Any:
+    """Parse a JSON string. A blank one is null, and any other value is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{column} is a string but not valid JSON ({error}): {value!r:.60}") from None
+
+
+def get_dict(record: Record, column: str) -> dict[str, Any]:
+    """Read a column that holds an object, or an object as a JSON string. A missing one is empty."""
+    if (value := parse_json(record.get(column), column)) is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError(f"{column} must be an object, or one as a JSON string, not {value!r:.60}.")
+    return value
+
+
+def get_name(record: Record, column: str) -> str | None:
+    """Read a column that holds a name, or nothing."""
+    if (value := record.get(column)) is not None and not isinstance(value, str):
+        raise ValueError(f"{column} must be text, not {value!r:.60}.")
+    check_encodable(value or "", column)
+    return value or None
+
+
+def check_encodable(text: str, column: str) -> None:
+    """Refuse half of a surrogate pair, which JSON can hold, and no tokenizer or log can."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{column} holds {text[error.start]!r}, which is half of a character. Remove it.") from None
+
+
+def parse_text(value: Any, column: str) -> str:
+    """Read text. A number is taken as the file spells it."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"{column} must be text, not {value!r:.60}.")
+    return str(value)
+
+
+def parse_flag(value: Any, column: str) -> bool:
+    """Read true or false, which pandas and CSV may have turned into a number or into text."""
+    if (flag := _FLAGS.get(str(value).strip().lower())) is None:
+        raise ValueError(f"{column} must be true or false, not {value!r:.60}.")
+    return flag
