@@ -1,13 +1,18 @@
 """Training on episodes of several turns: tools, environments and graphs."""
 
 import json
+import re
 from collections import Counter
+from itertools import compress, product
+from operator import not_
 
+import jinja2
 import pytest
 import torch
 
 from tests.support import engines, oracle, tiny
 from tests.support.episodes import CALLS, LONG, TEMPLATE
+from tests.support.matrices import only
 from tests.support.runs import KEEP_GRADIENT, row, write_lines
 from tests.support.scripted import AGENTS, call, play, replies, said, tools
 from verl_like import ConfigError, UserError
@@ -52,6 +57,29 @@ def test_a_tool_episode_has_the_gradient_of_plain_transformers(run, model_path, 
         between = [token for token, own in zip(sample["response_ids"], sample["response_mask"], strict=True) if not own]
         assert tokenizer.decode(between).startswith("<user>") and tokenizer.decode(between).endswith("</s><bot>")
         assert tokenizer.decode(sample["prompt_ids"]).startswith("<s>echo") and sample["response_mask"][-1]
+
+
+OWN_CALLS = {
+    "glm": "<tool_call>{{ f.name }}{% for k, v in f.arguments.items() %}<arg_key>{{ k }}</arg_key>"
+    "<arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>",
+    "gemma4": '<|tool_call>call:{{ f.name }}{{ "{" }}text:<|"|>{{ f.arguments.text }}<|"|>}<tool_call|>',
+    "gpt-oss": "<|channel|>commentary to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}<|end|>",
+}
+
+
+@pytest.mark.parametrize(("form", "is_set"), only([("glm", False)], [("glm", False), *product(OWN_CALLS, [True])]))
+def test_a_run_executes_calls_in_the_models_own_format(run, model_path, form, is_set):
+    calls = "{% for c in m.tool_calls %}{% set f = c.function %}" + OWN_CALLS[form] + "{% endfor %}</s>"
+    template = TEMPLATE if is_set else TEMPLATE.replace("</s>", calls)
+    write = jinja2.Template(OWN_CALLS[form]).render
+    words = tuple(write(f={"name": "echo", "arguments": {"text": word}}) for word in ("cat", "hen", "ox", "yak"))
+    run.model = model_path(template=template, words=words)
+    settings = [f"rollout.multi_turn.format={form}"] * is_set
+    samples = run.train(tools("echo"), *LONG, "rollout.multi_turn.max_parallel_calls=99", *settings).samples(1)
+    decode = tiny.tokenizer().decode
+    read = [decode(list(compress(each["response_ids"], map(not_, each["response_mask"])))) for each in samples]
+    assert run.metrics[1]["tools/calls"] > 0 == run.metrics[1]["tools/bad_calls"] + run.metrics[1]["tools/errors"]
+    assert all(re.fullmatch("((<user>(cat|hen|ox|yak)</s>)+<bot>)*", text) for text in read) and any(read)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ import httpx2
 import pytest
 import safetensors.torch
 
-from tests.support import engines, oracle, scripted, tiny
+from tests.support import call_templates, engines, oracle, scripted, tiny
+from tests.support.matrices import more
 from tests.support.servers import ServerProcess, dns_server
 from tests.support.staleness import STAGGERED, assert_drawn_by_their_versions, assert_each_prompt_once_an_epoch
 from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
@@ -22,6 +23,7 @@ from verl_like import UserError
 from verl_like.chat.template import ChatTemplate
 from verl_like.cli.commands import run_serve
 from verl_like.rollout.requests import Generation
+from verl_like.serving.protocol import RequestError
 
 openai = pytest.importorskip("openai")
 for module in ("dns", "starlette", "uvicorn"):
@@ -305,17 +307,17 @@ def test_completions_have_the_top_log_probs_that_harnesses_index(server, model_p
 class ScriptedModel:
     """A stand-in for ServedModel that always gives one response, over a vocabulary of bytes."""
 
-    name, max_length, tool_call_format = "tiny", 999, "hermes"
+    name, max_length, tool_call_format = "tiny", 9999, "auto"
 
-    def __init__(self, response):
-        template = scripted.CHATML.replace("in messages", "in messages if m.role in ['system', 'user']")
-        self.template, self.prompts = ChatTemplate(scripted.byte_tokenizer(template), {}), []
-        self._ids, self.stop_ids = self.template.tokenizer.encode(response), frozenset()
+    def __init__(self, response, template=None):
+        source = scripted.CHATML.replace("in messages", "in messages if m.role in ['system', 'user']")
+        self.template, self.prompts = template or ChatTemplate(scripted.byte_tokenizer(source), {}), []
+        self._ids, self.stop_ids = self.template.tokenizer.encode(response), self.template.stop_ids
         self.check_request = self.check_name = lambda *_: None
         self.admit = lambda _: ExitStack()
 
     async def generate(self, prompt_ids, params):
-        self.prompts.append(self.template.decode(prompt_ids))
+        self.prompts.append(self.template.decode_prompt(prompt_ids))
         return Generation(self._ids, [-1.0] * len(self._ids), "stop" if self._ids[-1] in self.stop_ids else "length", 0)
 
     def chat(self, **request):
@@ -340,6 +342,36 @@ def test_without_parallel_calls_only_the_first_is_kept():
     for parallel, names in ((True, ["a", "b"]), (False, ["a"])):
         calls = model.chat(tools=tools, parallel_tool_calls=parallel)["message"]["tool_calls"]
         assert [each["function"]["name"] for each in calls] == names
+
+
+@pytest.mark.parametrize("name", ["gptoss", "mistral_list", "kimi", more("glm4_7"), more("gemma4"), more("deepseekv3")])
+def test_a_call_in_the_models_own_format_is_served_and_can_be_sent_back(name):
+    tools, arguments = [call_templates.schema("look_up", text="string", count="integer")], {"text": "7", "count": 7}
+    rendered = call_templates.Oracle(name, tools)
+    turn = rendered.turn([("look_up", arguments)], reasoning_content="Hmm.", thinking="Hmm.")
+    model = ScriptedModel("".join(rendered.generate(turn)), rendered.template)
+    choice = model.chat(tools=tools)
+    [call] = choice["message"]["tool_calls"]
+    assert choice["finish_reason"] == "tool_calls" and call["function"]["name"] == "look_up"
+    assert json.loads(call["function"]["arguments"]) == arguments
+    reply = {"role": "tool", "tool_call_id": call["id"], "content": "Found."}
+    model.chat(tools=tools, messages=[*QUESTION, choice["message"], reply])
+    assert model.prompts[1].count("look_up") > model.prompts[0].count("look_up") and "Found." in model.prompts[1]
+
+
+def test_a_served_answer_keeps_its_reasoning_apart():
+    harmony = "<|channel|>analysis<|message|>3?<|end|><|start|>assistant<|channel|>final<|message|>So 4. Bye.<|return|>"
+    model = ScriptedModel(harmony, call_templates.load("gptoss")[0])
+    assert model.chat(stop=" Bye")["message"] == {"role": "assistant", "content": "So 4.", "reasoning_content": "3?"}
+    model = ScriptedModel("<think>3?</think>So 4.<|im_end|>", call_templates.load("qwen3")[0])
+    assert model.chat()["message"] == {"role": "assistant", "content": "<think>3?</think>So 4."}
+
+
+def test_tools_are_refused_under_a_template_whose_calls_cannot_be_read():
+    model = ScriptedModel("Hi.", call_templates.from_source(call_templates.UNREADABLE))
+    assert model.chat()["message"]["content"] == "Hi."
+    with pytest.raises(RequestError, match="finds no format that reads the tool calls"):
+        model.chat(tools=[call_templates.schema("look_up")])
 
 
 @pytest.mark.cluster

@@ -93,6 +93,11 @@ class Countdown:
         return "again", len(answer) / 10, not self.left, {"length": len(answer)}
 
 
+class Parrot:
+    def step(self, answer):
+        return answer, 0, answer == "done"
+
+
 class RetryInteraction:
     def __init__(self, config):
         self.word = config["word"]

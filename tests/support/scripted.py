@@ -44,15 +44,20 @@ def tools(*names):
     return f"rollout.multi_turn.tools={json.dumps([f'{AGENTS}:{name}' for name in names])}"
 
 
-def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=None):
-    """Run one episode for each script, all at once. A script lists the policy's turns. Returns the conversations."""
+def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=None, **row_fields):
+    """Run one episode for each script, all at once. A script lists the policy's turns. Returns the conversations.
+
+    `template` is a template's source or a ChatTemplate. A turn is its text, or that and its stop token.
+    """
     skip_without_extras(overrides)
-    config, tokenizer = load_config(overrides).rollout, byte_tokenizer(template)
-    agent_registry, chat = AgentRegistry(config), ChatTemplate(tokenizer, {})
-    row = Row(RowLocation("file", 0), "go", "source", None, extra_info or {})
+    chat = ChatTemplate(byte_tokenizer(template), {}) if isinstance(template, str) else template
+    config, tokenizer = load_config(overrides).rollout, chat.tokenizer
+    agent_registry = AgentRegistry(config)
+    row = Row(RowLocation("file", 0), "go", "source", None, extra_info or {}, **row_fields)
     agent_registry.check(row)
     agent_registry.check_template(chat)
-    prompt = tuple(chat.encode_prompts([chat.render(row.prompt, agent_registry.get_tool_schemas(row))])[0])
+    rendered = chat.with_options(row.template_options).render(row.prompt, agent_registry.get_tool_schemas(row))
+    prompt = tuple(chat.encode_prompts([rendered])[0])
     episode_context = EpisodeContext(chat, config.multi_turn, ImageStore(directory), 10**5)
 
     def converse(script):
@@ -60,11 +65,12 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
 
         async def generate(context, params):
             conversation.contexts.append(tokenizer.decode(context))
-            ids = tokenizer.encode(next(turns) + "<|im_end|>")
+            turn = next(turns)
+            ids = tokenizer.encode(turn + tokenizer.eos_token if isinstance(turn, str) else "".join(turn))
             kept = ids[: params.max_tokens]
             return Generation(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", 0)
 
-        params = SamplingParams(room, stop_ids=frozenset([tokenizer.eos_token_id]))
+        params = SamplingParams(room, stop_ids=chat.stop_ids)
         conversation = Conversation(episode_context, row, prompt, generate, params)
         conversation.contexts = []
         return conversation

@@ -10,8 +10,10 @@ from typing import Any
 from verl_like.agents.timing import TimeBudget
 from verl_like.agents.trajectory import Trajectory
 from verl_like.chat.images import ImageStore
-from verl_like.chat.messages import Messages
+from verl_like.chat.messages import Messages, ToolSchemas
+from verl_like.chat.replies import get_reply_encoder
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.config.sections.agents import MultiTurnConfig
 from verl_like.data.rows import Row
 from verl_like.rollout.requests import Generate, SamplingParams
@@ -52,7 +54,9 @@ class Conversation:
         params: SamplingParams,
     ) -> None:
         self.row = row
-        self.template = episode_context.template
+        self.template = episode_context.template.with_options(row.template_options)
+        self.parser = get_turn_parser(self.template, episode_context.limits.format)
+        self.reply_encoder = get_reply_encoder(self.template)
         self.limits = episode_context.limits
         self.seed = params.seed
         self.counts = Counter[str]()  # Summed over a step's episodes. A restart keeps them.
@@ -105,15 +109,18 @@ class Conversation:
         """Report, at the end of a multi-turn episode, whether it ran out of time."""
         self.add_counts({"episodes/timeouts": int(self.time_budget.is_spent)})
 
-    async def generate_turn(self, branch: Branch, replies: Messages | None = None) -> list[int] | None:
+    async def generate_turn(
+        self, branch: Branch, replies: Messages | None = None, tools: ToolSchemas = ()
+    ) -> list[int] | None:
         """Append the replies and the policy's next turn to a branch. Returns the turn's ids, without its stop token.
 
-        If the replies cannot be rendered or leave no room, this appends nothing and returns None. So a trajectory
-        always ends with a sampled token, which is where its reward goes.
+        `tools` are those in the branch's prompt. If the replies cannot be rendered or leave no room, this appends
+        nothing and returns None. So a trajectory always ends with a sampled token, which is where its reward goes.
         """
         trajectory = branch.trajectory
+        stop_id = (trajectory.token_ids or branch.prompt_ids)[-1]
         try:
-            reply_ids = [] if replies is None else self.template.encode_replies(replies, self._params.stop_ids)
+            reply_ids = [] if replies is None else self.reply_encoder.encode(branch.messages, replies, stop_id, tools)
         except ValueError as error:
             self.fail(f"a reply cannot be shown to the model: {error}")
             return None

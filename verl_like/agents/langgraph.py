@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -14,10 +15,9 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.errors import GraphRecursionError
 
 from verl_like.agents.conversation import Branch, Conversation
-from verl_like.agents.replies import Reply
+from verl_like.agents.replies import Reply, address_reply
 from verl_like.agents.user_code import EXECUTOR
 from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, normalize_message
-from verl_like.chat.tool_calls import parse_tool_calls, strip_tool_calls
 from verl_like.data.images import picture
 from verl_like.errors import ConfigError, UserError, WorkerError, describe_error, describe_user_code_error
 from verl_like.plugins import load_callable
@@ -38,12 +38,15 @@ class PolicyChatModel(BaseChatModel):
     It generates for whichever episode calls it, so one compiled graph serves them all.
     """
 
+    has_bound_tools: bool = False
+
     @property
     def _llm_type(self) -> str:
         return "verl_like"
 
     def bind_tools(self, tools: Sequence[Any], **options: Any) -> Any:
         """Return this model with tools, whose schemas then go into its prompts."""
+        self.has_bound_tools = True
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **options)
 
     async def _agenerate(
@@ -84,12 +87,14 @@ class GraphAgent:
 
     def __init__(self, name: str, key: str) -> None:
         build: Callable[..., Any] = load_callable(name, key)
+        model = PolicyChatModel()
         try:
-            graph = build(PolicyChatModel())
+            graph = build(model)
             self._graph = graph if hasattr(graph, "ainvoke") else graph.compile()
         except Exception as error:
             cause = describe_user_code_error(error) or describe_error(error)
             raise ConfigError(f"{cause}\n{key}: {name} must take a chat model, and return a graph.") from None
+        self.binds_tools = model.has_bound_tools  # As far as is known now: a node may bind some when it runs.
 
     async def __call__(self, conversation: Conversation) -> None:
         """Run the graph on the row's messages, until it ends or the episode reaches a limit."""
@@ -140,6 +145,7 @@ class _GraphEpisode:
         self._has_ended = False
         self._turns: list[_Turn] = []
         self._tips: dict[Branch, _Turn] = {}  # The last turn of each branch that no call is extending.
+        self._call_numbers = count()
         self._requests: list[asyncio.Task[list[int] | None]] = []
 
     def end(self) -> None:
@@ -160,16 +166,19 @@ class _GraphEpisode:
         conversation = self._conversation
         if self._has_ended or conversation.is_over:
             raise _EpisodeOver
+        if tools:
+            conversation.parser.check()
         history = list(map(_fingerprint, messages))
         prefixes = [
             turn for turn in self._turns if turn.tools == tools and turn.history == history[: len(turn.history)]
         ]
         previous = max(prefixes, key=lambda turn: len(turn.history), default=None)
         unseen = messages[len(previous.history) :] if previous else messages
-        new_messages = list(map(self._from_langchain, convert_to_openai_messages(unseen)))
+        names = {call["id"]: call["name"] for message in messages for call in getattr(message, "tool_calls", ())}
+        new_messages = [self._from_langchain(message, names) for message in convert_to_openai_messages(unseen)]
         branch = self._claim_branch(previous, new_messages, tools)
 
-        request = asyncio.create_task(conversation.generate_turn(branch, new_messages if previous else None))
+        request = asyncio.create_task(conversation.generate_turn(branch, new_messages if previous else None, tools))
         self._requests.append(request)
         turn_ids = await asyncio.shield(request)
         if turn_ids is None and not conversation.turns:
@@ -208,27 +217,29 @@ class _GraphEpisode:
 
     def _build_ai_message(self, turn_ids: list[int], tools: ToolSchemas) -> AIMessage:
         """Convert a sampled turn to a LangChain message, with its tool calls parsed."""
-        template = self._conversation.template
-        tool_format = self._conversation.limits.format
-        text = template.decode(turn_ids, special=True)
+        parser = self._conversation.parser
+        turn = parser.parse(turn_ids)
+        extras = {"reasoning_content": turn.reasoning} if turn.reasoning else {}
+        if not (calls := turn.calls if tools else []):
+            return AIMessage(turn.text, additional_kwargs=extras)
         schemas = {tool["function"]["name"]: tool for tool in tools}
-        calls = parse_tool_calls(text, tool_format) if tools else []
-        if not calls:
-            return AIMessage(template.decode(turn_ids))
         num_malformed = len([call for call in calls if call.error])
         self._conversation.add_counts({"tools/calls": len(calls), "tools/bad_calls": num_malformed})
         valid, invalid = [], []
-        for index, call in enumerate(calls):
-            entry = {"name": call.name, "id": f"call_{len(self._turns)}_{index}"}
+        for call in calls:
+            entry = {"name": call.name, "id": parser.assign_id(call, next(self._call_numbers))}
             if call.error:
                 invalid.append(entry | {"args": "", "error": call.error})
             else:
                 arguments = call.coerce_arguments(schemas[call.name]) if call.name in schemas else call.arguments
                 valid.append(entry | {"args": arguments})
-        return AIMessage(strip_tool_calls(text, tool_format), tool_calls=valid, invalid_tool_calls=invalid)
+        return AIMessage(turn.content, additional_kwargs=extras, tool_calls=valid, invalid_tool_calls=invalid)
 
-    def _from_langchain(self, converted: dict[str, Any]) -> dict[str, Any]:
-        """Convert a graph's message, which LangChain has put in OpenAI's format, to what the chat template takes."""
+    def _from_langchain(self, converted: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+        """Convert a graph's message, which LangChain has put in OpenAI's format, to what the chat template takes.
+
+        `names` has the tool's name for each call's id.
+        """
         template = self._conversation.template
         message = normalize_message(converted, "a message of the graph")
         if "images" in message:
@@ -239,7 +250,10 @@ class _GraphEpisode:
             return message
         images = message.get("images", [])
         reply = Reply(message["content"].replace(IMAGE_TAG, "", len(images)), images)
-        return reply.to_message("tool" if template.has_tool_role else "user", template)
+        call_id = str(message.get("tool_call_id"))
+        name = names.get(call_id) or message.get("name", "")
+        answer = reply.to_message(self._conversation.reply_encoder.tool_role, template)
+        return address_reply(answer, name, call_id, template)
 
 
 def _to_langchain(message: dict[str, Any]) -> dict[str, Any]:

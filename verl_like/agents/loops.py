@@ -27,13 +27,14 @@ async def run_multi_turn(
         while turn_ids is not None:
             is_out_of_replies = max_user_turns is not None and conversation.turns > max_user_turns
             is_last = branch.trajectory.truncated or conversation.is_over or is_out_of_replies
-            if (calls := tools.find_calls(turn_ids)) and not is_last:
-                replies = await asyncio.gather(*(tools.execute(call, index) for index, call in enumerate(calls)))
+            turn = conversation.parser.parse(turn_ids)
+            if toolbox.tools and turn.calls and not is_last:
+                replies = await asyncio.gather(*(tools.execute(call, index) for index, call in enumerate(turn.calls)))
             elif environment:
-                replies = await environment.step(branch.messages[-1]["content"])
+                replies = await environment.step(turn.text)
             else:
                 replies = []
             if is_last or not replies or conversation.is_over:
                 break
-            turn_ids = await conversation.generate_turn(branch, replies)
+            turn_ids = await conversation.generate_turn(branch, replies, toolbox.get_schemas(conversation.row))
         conversation.count_timeout()

@@ -14,7 +14,9 @@ from verl_like.agents.loops import run_multi_turn, run_single_turn
 from verl_like.agents.tools.loading import load_tools
 from verl_like.agents.tools.toolbox import Toolbox
 from verl_like.chat.messages import ToolSchemas
+from verl_like.chat.replies import get_reply_encoder
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.config.files.documents import read_document, validate_document
 from verl_like.config.keys import AUTO
 from verl_like.config.sections.agents import SINGLE_TURN, TOOL_AGENT
@@ -38,6 +40,7 @@ class AgentRegistry:
 
     def __init__(self, config: RolloutConfig) -> None:
         self.toolbox = Toolbox(load_tools(config.multi_turn))
+        self._tool_format = config.multi_turn.format
         self.environments = {
             name: validate_document(
                 {"class_name": entry} if isinstance(entry, str) else entry,
@@ -95,6 +98,10 @@ class AgentRegistry:
 
     def check(self, row: Row) -> str:
         """Return the name of a row's agent, and note it as used. Raises ValueError if that agent cannot run."""
+        if (row.agent or self._default) != SINGLE_TURN:
+            self.toolbox.check(row)
+            if not isinstance(row.extra_info.get("interaction_kwargs") or {}, dict):
+                raise ValueError("extra_info.interaction_kwargs must be an object.")
         if (name := self.get_agent_name(row)) not in self.used:
             if problem := self._find_problem(name):
                 raise ValueError(f"its agent is {name}: {problem}")
@@ -120,19 +127,26 @@ class AgentRegistry:
             if self.toolbox.tools or self._interactions:
                 logger.info("No row meets the tools or interactions: every row's agent is %s.", SINGLE_TURN)
             return
+        replies, parser = get_reply_encoder(template), get_turn_parser(template, self._tool_format)
         try:
-            template.encode_replies([{"role": "user", "content": "?"}], ())
-            if self.toolbox.tools and not template.renders_tools(self.toolbox.schemas):
-                logger.warning("The chat template leaves the tools' schemas out, so the prompts must describe them.")
+            replies.check()
+            shows_schemas = not self.toolbox.tools or template.renders_tools(self.toolbox.schemas)
         except ValueError as error:
             raise ConfigError(f"Episodes of several turns need another model.custom_chat_template: {error}") from None
-        if self.toolbox.tools and not template.has_tool_role:
+        if not (self.toolbox.tools or any(getattr(graph, "binds_tools", False) for graph in self.graphs.values())):
+            return
+        parser.check()
+        if mismatch := parser.describe_mismatch():
+            logger.warning("%s", mismatch)
+        if not shows_schemas:
+            logger.warning("The chat template leaves the tools' schemas out, so the prompts must describe them.")
+        if replies.tool_role != "tool":
             logger.info("The chat template has no tool role, so the tools reply as the user.")
 
     def get_tool_schemas(self, row: Row) -> ToolSchemas:
         """Return the schemas of the tools that a row's prompt shows. A graph binds its own tools."""
         name = self.get_agent_name(row)
-        return row.tools or (() if name == SINGLE_TURN or name in self.graphs else self.toolbox.schemas)
+        return row.tools if name == SINGLE_TURN or name in self.graphs else self.toolbox.get_schemas(row)
 
     def start(self, logs: Path, recoveries: Recoveries) -> None:
         """Create the environments' pools, which log to the directory `logs`. Their processes start on first use."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_like.chat.images import ImageRef
-from verl_like.chat.messages import IMAGE_TAG
+from verl_like.chat.messages import IMAGE_TAG, Message
 from verl_like.chat.template import ChatTemplate
 from verl_like.data.images import picture
 from verl_like.tracking.metrics import to_jsonable
+
+_MAX_NAME_LENGTH = 128
 
 
 @dataclass
@@ -29,6 +31,14 @@ class Reply:
             raise ValueError("it replied with an image, and model.path is not a vision-language model")
         message = {"role": role, "content": IMAGE_TAG * len(self.images) + template.escape_control_tokens(self.text)}
         return message | {"images": self.images} if self.images else message
+
+
+def address_reply(message: Message, name: str, call_id: str, template: ChatTemplate) -> Message:
+    """Give a tool's message the name and the id of the call that it answers. The model may have written both."""
+    if message["role"] != "tool":
+        return message
+    escape = template.escape_control_tokens
+    return message | {"name": escape(name[:_MAX_NAME_LENGTH]) or "unknown", "tool_call_id": escape(call_id)}
 
 
 def as_reply(value: Any) -> Reply:

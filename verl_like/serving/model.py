@@ -35,7 +35,7 @@ class ServedModel:
         self.name = config.serve.model_name or str(config.model.path)
         self.max_length = fleet.spec.max_model_len
         self.template = template
-        self.stop_ids = frozenset({*source.stop_ids(template.tokenizer), *config.rollout.stop_token_ids})
+        self.stop_ids = frozenset({*template.stop_ids, *config.rollout.stop_token_ids})
         self.tool_call_format = config.rollout.multi_turn.format
         self.uploads = WeightUploads(upload_dir, weight_shapes(skeleton))
         self._fleet = fleet

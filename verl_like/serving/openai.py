@@ -7,14 +7,14 @@ import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 from verl_like.chat.messages import normalize_message
-from verl_like.chat.template import ChatTemplate
-from verl_like.chat.tool_calls import parse_tool_calls, strip_tool_calls
+from verl_like.chat.template import ChatTemplate, encode_plain_text
+from verl_like.chat.tool_calls import TurnParser, get_turn_parser
+from verl_like.errors import ConfigError
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.model import ServedModel
 from verl_like.serving.protocol import ChatCompletionRequest, CompletionRequest, OpenAIRequest, RequestError
@@ -31,8 +31,7 @@ async def create_completion(model: ServedModel, request: CompletionRequest) -> J
     raw_prompts = _list_prompts(request)
     with model.admit(len(raw_prompts) * request.n):
         prompts = [
-            _tokenize(model, prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-            for prompt in raw_prompts
+            _tokenize(model, prompt, is_plain=True) if isinstance(prompt, str) else prompt for prompt in raw_prompts
         ]
         responses = await _sample(model, request, prompts, request.max_tokens)
         scores_prompts = request.echo and request.logprobs is not None
@@ -48,7 +47,7 @@ async def create_completion(model: ServedModel, request: CompletionRequest) -> J
             choices.append(
                 {
                     "index": index,
-                    "text": model.template.decode(prompt_ids) + text if request.echo else text,
+                    "text": model.template.decode_prompt(prompt_ids) + text if request.echo else text,
                     "logprobs": logprobs,
                     "token_ids": generation.token_ids,
                     "finish_reason": generation.finish_reason,
@@ -101,13 +100,20 @@ async def _score_top_tokens(model: ServedModel, token_ids: list[int]) -> Sequenc
 async def create_chat_completion(model: ServedModel, request: ChatCompletionRequest) -> Json:
     """Serve `/v1/chat/completions`."""
     tools = request.tools if request.tool_choice == "auto" else []
-    prompt_ids = _build_chat_prompt(model, request, tools)
+    template = _configure_template(model, request)
+    prompt_ids = _build_chat_prompt(model, template, request, tools)
+    parser = get_turn_parser(template, model.tool_call_format)
+    if tools:
+        try:
+            parser.check()
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
     max_tokens = request.max_completion_tokens or request.max_tokens or max(model.max_length - len(prompt_ids), 1)
     with model.admit(request.n):
         responses = await _sample(model, request, [prompt_ids], max_tokens)
     choices = []
-    for index, (generation, text) in enumerate(responses):
-        message = _build_assistant_message(model, generation, text, tools)
+    for index, (generation, _) in enumerate(responses):
+        message = _build_assistant_message(model, parser, generation, tools, _list_stop_strings(request))
         finish_reason: str = generation.finish_reason
         if "tool_calls" in message:
             if not request.parallel_tool_calls:
@@ -126,27 +132,18 @@ async def create_chat_completion(model: ServedModel, request: ChatCompletionRequ
     return _build_reply(model, "chat.completion", choices, [prompt_ids])
 
 
-def _build_chat_prompt(model: ServedModel, request: ChatCompletionRequest, tools: list[Json]) -> list[int]:
+def _build_chat_prompt(
+    model: ServedModel, template: ChatTemplate, request: ChatCompletionRequest, tools: list[Json]
+) -> list[int]:
     """Apply the chat template to the request's messages, and tokenize the result."""
     try:
-        messages = [
-            _parse_tool_arguments(normalize_message(message, f"messages[{index}]"))
-            for index, message in enumerate(request.messages)
-        ]
+        messages = [normalize_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
         if any("images" in message for message in messages):
             raise ValueError("the server reads text alone.")
-        text = _configure_template(model, request).render(messages, tools)[0]
-        return _tokenize(model, text, add_special_tokens=False)
+        text = template.render(messages, tools)[0]
+        return _tokenize(model, text, is_plain=False)
     except ValueError as error:
         raise RequestError(f"Cannot read the messages: {error}") from None
-
-
-def _parse_tool_arguments(message: Json) -> Json:
-    """Parse each tool call's arguments in place: clients send them as JSON text, and templates want the object."""
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        for call in message["tool_calls"]:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message
 
 
 def _configure_template(model: ServedModel, request: ChatCompletionRequest) -> ChatTemplate:
@@ -159,7 +156,9 @@ def _configure_template(model: ServedModel, request: ChatCompletionRequest) -> C
     return model.template.with_options(options | request.chat_template_kwargs)
 
 
-def _build_assistant_message(model: ServedModel, generation: Generation, text: str, tools: list[Json]) -> Json:
+def _build_assistant_message(
+    model: ServedModel, parser: TurnParser, generation: Generation, tools: list[Json], stops: list[str]
+) -> Json:
     """Build the message of a response. It has `tool_calls` only if every call in it is valid and names a known tool."""
     schemas = {
         function["name"]: tool
@@ -169,21 +168,22 @@ def _build_assistant_message(model: ServedModel, generation: Generation, text: s
     token_ids = generation.token_ids
     if token_ids[-1] in model.stop_ids:
         token_ids = token_ids[:-1]
-    raw_text = model.template.decode(token_ids, special=True)  # A call's tags may be special tokens.
-    calls = parse_tool_calls(raw_text, model.tool_call_format) if tools else []
-    if not calls or any(call.error or call.name not in schemas for call in calls):
-        return {"role": "assistant", "content": text}
-    functions = [
-        {"name": call.name, "arguments": json.dumps(call.coerce_arguments(schemas[call.name]))} for call in calls
+    turn = parser.parse(token_ids, is_cut_short=generation.finish_reason == "length")
+    message: Json = {"role": "assistant", "content": turn.text[: _find_stop_string(turn.text, stops)[0]]}
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+    if not turn.calls or any(call.error or call.name not in schemas for call in turn.calls):
+        return message
+    calls = [
+        {
+            "index": index,
+            "id": parser.assign_id(call, secrets.randbits(32)),
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.coerce_arguments(schemas[call.name]))},
+        }
+        for index, call in enumerate(turn.calls)
     ]
-    return {
-        "role": "assistant",
-        "content": strip_tool_calls(raw_text, model.tool_call_format) or None,
-        "tool_calls": [
-            {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-            for index, function in enumerate(functions)
-        ],
-    }
+    return message | {"content": turn.content or None, "tool_calls": calls}
 
 
 def _build_chat_logprobs(model: ServedModel, generation: Generation) -> Json:
@@ -208,7 +208,7 @@ def format_stream_events(reply: Json, request: OpenAIRequest) -> Iterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def _tokenize(model: ServedModel, text: str, *, add_special_tokens: bool) -> list[int]:
+def _tokenize(model: ServedModel, text: str, *, is_plain: bool) -> list[int]:
     """Tokenize a prompt. One that clearly cannot fit is rejected first, so that huge text costs little."""
     too_long = f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens."
     if len(text) > _MAX_CHARACTERS_PER_TOKEN * model.max_length:
@@ -216,7 +216,9 @@ def _tokenize(model: ServedModel, text: str, *, add_special_tokens: bool) -> lis
     text = text.encode(errors="replace").decode()  # JSON may hold lone surrogates, which tokenizers refuse.
     if model.template.abridge(text, model.max_length) != text:
         raise RequestError(too_long)
-    return model.template.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+    if is_plain:
+        return encode_plain_text(model.template.tokenizer, [text])["input_ids"][0]
+    return model.template.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def _decode_token(model: ServedModel, token_id: int) -> str:
@@ -245,8 +247,16 @@ async def _sample(
     generations = await asyncio.gather(
         *(model.generate(prompt, params.with_derived_seed(index)) for prompt in prompts for index in range(request.n))
     )
-    stops = [request.stop] if isinstance(request.stop, str) else request.stop
-    return [_truncate_at_stop_string(model, generation, stops) for generation in generations]
+    return [_truncate_at_stop_string(model, generation, _list_stop_strings(request)) for generation in generations]
+
+
+def _list_stop_strings(request: OpenAIRequest) -> list[str]:
+    return [request.stop] if isinstance(request.stop, str) else request.stop
+
+
+def _find_stop_string(text: str, stops: list[str]) -> tuple[int, str]:
+    """Return the first stop string in a text with its position, or else the text's length and no string."""
+    return min(((text.index(stop), stop) for stop in stops if stop and stop in text), default=(len(text), ""))
 
 
 def _truncate_at_stop_string(model: ServedModel, generation: Generation, stops: list[str]) -> tuple[Generation, str]:
@@ -256,10 +266,9 @@ def _truncate_at_stop_string(model: ServedModel, generation: Generation, stops: 
     """
     token_ids = generation.token_ids[:-1] if generation.finish_reason == "stop" else generation.token_ids
     text = model.template.decode(token_ids)
-    matches = [(text.index(stop), stop) for stop in stops if stop and stop in text]
-    if not matches:
+    position, stop = _find_stop_string(text, stops)
+    if not stop:
         return generation, text
-    position, stop = min(matches)
     num_tokens = bisect_left(
         range(len(token_ids)), True, key=lambda end: stop in model.template.decode(token_ids[:end])
     )

@@ -21,6 +21,7 @@ from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.job.signals import StopRequest
+from verl_like.models.inspection import check_source, untie_stored_head
 from verl_like.roles.specs import model_source
 from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import build_rollout_spec
@@ -52,7 +53,7 @@ def serve(config: Config) -> None:
             "LoRA keys; `verl-like export` merges an adapter."
         )
     settings = config.serve
-    source = model_source(config)
+    source = model_source(config).pinned()
     token = os.environ.get(settings.api_key_env, "").strip()
     stop = StopRequest()
     with ExitStack() as stack:
@@ -62,9 +63,11 @@ def serve(config: Config) -> None:
         resources = stack.enter_context(closing(ClusterResources(config)))
         max_model_len = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
         shape = pool_shape(config, "rollout", resources.platform)
+        check_source(source, "lm")
+        source = untie_stored_head(source)
         spec = build_rollout_spec(config, source, resources.platform, shape, max_model_len)
         tokenizer = source.tokenizer(config.model.custom_chat_template)
-        template = ChatTemplate(tokenizer, config.data.apply_chat_template_kwargs)
+        template = ChatTemplate(tokenizer, config.data.apply_chat_template_kwargs, eos_ids=source.stop_ids(tokenizer))
         pool = resources.pool("rollout")
         stack.enter_context(stop.listening())  # Only now, since Ray sets handlers of its own.
         upload_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-weights-")))

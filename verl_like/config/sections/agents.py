@@ -5,7 +5,11 @@ from typing import Any
 
 from verl_like.config.keys import AUTO, key
 
-CALL_FORMATS = ("hermes", "llama3_json", "qwen3", "qwen3_coder")
+CALL_FORMATS = (
+    *("hermes", "qwen3_coder", "qwen3", "llama3_json", "mistral", "glm", "gemma4", "functiongemma", "deepseek_v3"),
+    *("deepseek_v4", "gpt-oss", "kimi", "minimax", "seed", "lfm2", "lfm2_unescaped", "olmo3", "pythonic", "muse"),
+    "inkling",
+)
 SINGLE_TURN, TOOL_AGENT = "single_turn_agent", "tool_agent"
 
 
@@ -21,7 +25,11 @@ class MultiTurnConfig:
     )
     tool_config_path: str | None = key(None, "A YAML file of tools: classes, functions and MCP servers.")
     interaction_config_path: str | None = key(None, "A YAML file of verl's interactions.")
-    format: str = key("hermes", "The format in which the model writes a tool call.", choices=CALL_FORMATS)
+    format: str = key(
+        AUTO,
+        "The format in which the model writes a tool call; auto finds it from the chat template.",
+        choices=(AUTO, *CALL_FORMATS),
+    )
     max_assistant_turns: int | None = key(
         None, "The most assistant turns in an episode; null is as many as fit in the response length.", at_least=1
     )
