@@ -194,7 +194,7 @@ def test_only_the_assistants_turns_are_trained(chat):
         ),
         (
             "{% generation %}{{ m['content'] }}{% endgeneration %}</s>",
-            ["<s><user>q<bot>HM SO A</s><user>r<bot>UH SO B"],
+            ["<s><user>q<bot>HM SO A</S><user>r<bot>UH SO B</S>"],
         ),
     ],
 )

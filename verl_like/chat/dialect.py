@@ -33,9 +33,9 @@ class MessageDialect:
     def _adapt(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._knows_developer_role:  # OpenAI's newer name for it.
             message = message | {"role": "system"}
-        if message["role"] == "assistant" and (reasoning := get_reasoning(message)):
-            if self.reasoning_field and not message.get(self.reasoning_field):
-                message = message | {self.reasoning_field: reasoning}
+        reasoning = get_reasoning(message) if message["role"] == "assistant" else ""
+        if reasoning and self.reasoning_field and not message.get(self.reasoning_field):
+            message = message | {self.reasoning_field: reasoning}
         if message.get("tool_calls"):
             return self._adapt_calls(message)
         if "tool_calls" in message:  # Templates test for the key, and then index an empty list.
@@ -47,7 +47,7 @@ class MessageDialect:
         return to_content_parts(message) if needs_parts and isinstance(message.get("content"), str) else message
 
     def _adapt_calls(self, message: Message) -> Message:
-        """Give the arguments as an object or as JSON, and no content as "" or as None, whichever the template reads."""
+        """Give the arguments as an object or as JSON, and no content as "" or no key, as the template reads them."""
         as_json, no_content = self._call_form or (False, "")
         if not isinstance(message["tool_calls"], list):
             raise ValueError(f"tool_calls must be a list, not {message['tool_calls']!r:.60}.")

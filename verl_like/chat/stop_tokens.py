@@ -44,7 +44,7 @@ class StopTokens:
         if answer and render:
             self._find_end_of_turn(answer, render)
             if call:
-                self._find_end_of_call(call, answer)
+                self._find_end_of_call(call, answer, render)
         self.ids: frozenset[int] = frozenset({*eos_ids, *(self._control_ids[text] for text in self._texts)})
         self.pattern = _any_of(self._texts)
         self._answer_ending = self._build_ending(answer)
@@ -70,14 +70,16 @@ class StopTokens:
         else:
             self._add_next_role_marker(answer)
 
-    def _find_end_of_call(self, call: _TurnEnd, answer: _TurnEnd) -> None:
+    def _find_end_of_call(self, call: _TurnEnd, answer: _TurnEnd, render: Render) -> None:
         if self._has_stop(call.when_last):
             return
         if not self._has_stop(answer.when_last):
             self._add_next_role_marker(call)
         elif (closers := self._control_pattern.findall(call.when_last)) and call.when_last.endswith(closers[-1]):
-            # If a stop token comes next, that closer ends only one call of several.
-            if not call.when_answered.removeprefix(call.when_last).lstrip().startswith(tuple(self._texts)):
+            message = probes.call_message()
+            two_calls = message | {"tool_calls": message["tool_calls"] * 2}
+            text = try_render(render, [USER, two_calls], probes.TOOLS, add_generation_prompt=False)
+            if text.partition(probes.ARGUMENT_TEXT)[2].count(closers[-1]) <= 1:  # Otherwise it closes each call.
                 self._texts.append(closers[-1])
 
     def _add_next_role_marker(self, turn: _TurnEnd) -> None:

@@ -183,7 +183,7 @@ class ChatTemplate:
                 continue
             # The template may only have quoted or trimmed it.
             marked = [*messages[:index], message | {"content": content + probes.REPLY_TEXT}, *messages[index + 1 :]]
-            if probes.REPLY_TEXT not in try_render(self.apply, marked, tools):
+            if probes.REPLY_TEXT not in try_render(self.apply, marked, tools).lower():
                 raise ValueError(
                     f"{self.name} leaves out message {index}, whose role is {message['role']!r}. "
                     "Move its text to another message, or set model.custom_chat_template."

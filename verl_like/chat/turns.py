@@ -19,7 +19,10 @@ from verl_like.prefix import common_prefix_length
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
 _PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)  # Two renderings part between pieces, never inside one.
 _OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])\s*")
-_TAG_BEFORE_ANSWER = re.compile(r"(</[\w:]+>|\[/[A-Z_]+\])\s*\Z")
+_END_OF_REASONING = r"</[\w:]*(?:think|thought|reason)\w*>"
+_ENDS_REASONING = re.compile(rf"{_END_OF_REASONING}\s*\Z")
+_EMPTY_REASONING = re.compile(rf"(<[\w:]+>\s*)?{_END_OF_REASONING}\s*\Z")
+_MAX_TAIL = 64  # Characters, more than any tag has.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -81,12 +84,22 @@ class _TurnRenderer:
             self._check_prefill_is_no_reasoning(message, prefill, text)
         elif delimiter.strip() not in text:  # The answer would otherwise stand inside the reasoning.
             text = reasoning.strip() + (delimiter if reasoning else delimiter.lstrip()) + text.lstrip()
-        if reasoning and not _has_words(text, reasoning):
+        self._warn_of_misplaced_reasoning(message, text)
+        return text
+
+    def _warn_of_misplaced_reasoning(self, message: Message, text: str) -> None:
+        """Warn where the template renders a turn that can be generated, but not with the reasoning in its place."""
+        if (reasoning := get_reasoning(message)) and not _has_words(text, reasoning):
             self._template.warn_once(
                 "does not write the reasoning that some messages hold beside their content, so it is not trained. "
                 "Turn thinking on in data.apply_chat_template_kwargs, or put the reasoning in the content."
             )
-        return text
+        tags = re.findall(_END_OF_REASONING, message["content"])
+        if tags and (text.count(tags[0]) > len(tags) or _ENDS_REASONING.search(self._context[-_MAX_TAIL:])):
+            self._template.warn_once(
+                f"writes a {tags[0]} of its own before content that has one. "
+                "Move the reasoning to reasoning_content, and turn thinking on in data.apply_chat_template_kwargs."
+            )
 
     def _render_with_content(self, message: Message) -> _Parting:
         """Render the turn. Content that the template cuts, as it does past turns' reasoning, is put back whole."""
@@ -100,11 +113,14 @@ class _TurnRenderer:
             return parting
         if not found:
             raise ValueError(f"{self._template.name} leaves the assistant's message out.")
-        if _TAG_BEFORE_ANSWER.search(self._context + before if not prefill else prefill):
+        if not _has_words(content, parting.turn.removeprefix(before).removesuffix(after)):
+            return parting  # The template has quoted or escaped the content, and has cut nothing.
+        prompt_end = self._context[-_MAX_TAIL:].rstrip()
+        if _ENDS_REASONING.search(prompt_end):
             raise self._thinking_is_off_error()
-        if prefill.strip() and content.lstrip().startswith(prefill.strip()):
-            content = content.lstrip().removeprefix(prefill.strip())
-            return _Parting(prefill, (before + content + after).lstrip())
+        before = _EMPTY_REASONING.sub("", before)  # The template's stand-in for what it has cut.
+        if (opening := _OPENING_TAG.match(content)) and prompt_end.endswith(opening[0].strip()):
+            content = content[opening.end() :]
         return _Parting(prefill, before + content + after)
 
     def _part(self, message: Message) -> _Parting:
@@ -121,7 +137,7 @@ class _TurnRenderer:
         if not (found and also_found):
             raise ValueError(f"{template.name} leaves out the message that an assistant's turn answers.")
         pieces = _PIECE.findall(prompt)
-        shared = len("".join(pieces[: common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + 64]))]))
+        shared = len("".join(pieces[: common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + _MAX_TAIL]))]))
         return _Parting(prompt[shared:], turn[shared:])
 
     def _find_reasoning_end(self, prefill: str) -> str | None:
@@ -146,8 +162,9 @@ class _TurnRenderer:
         if is_left_out and (prefill != plain.prefill or (reasoning and _has_words(text, reasoning))):
             raise self._thinking_is_off_error()
         if not is_left_out:
+            opening = plain.turn.partition(probes.ASSISTANT_TEXT)[0]
             raise ValueError(
-                f"{self._template.name} opens an assistant's turn with {plain.turn[:40]!r}, where its generation "
+                f"{self._template.name} opens an assistant's turn with {opening!r:.60}, where its generation "
                 f"prompt has {prefill!r}. Set model.custom_chat_template to one in which they agree."
             )
 
@@ -169,7 +186,9 @@ class _TurnRenderer:
         if not message.get("tool_calls"):
             return
         without_content = text.replace(message["content"].strip(), "", 1)
-        if not (self._template.dialect.renders_calls and _has_in_order(without_content, _call_names(message))):
+        has_arguments = any(call.get("function", call).get("arguments") for call in message["tool_calls"])
+        loses_arguments = has_arguments and not self._template.dialect.renders_calls
+        if loses_arguments or not _has_in_order(without_content, _call_names(message)):
             raise ValueError(
                 f"{self._template.name} leaves out a tool call of an assistant's message. It may write only one call, "
                 "none beside text, or none at all. Change the message, or set model.custom_chat_template."
@@ -196,7 +215,7 @@ def _is_cut_short(message: Message, text: str, end: int) -> bool:
 
 def _has_words(text: str, part: str) -> bool:
     """Tell whether `text` holds `part`, though a template may have changed its tags and its white space."""
-    return part.strip() in text or _has_in_order(text, _words(part))
+    return part.strip() in text or _has_in_order(_TAG.sub(" ", text), _words(part))
 
 
 def _words(text: str) -> list[str]:

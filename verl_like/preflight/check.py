@@ -5,12 +5,8 @@ import math
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from pathlib import Path
-from typing import cast
-
-import numpy as np
 
 from verl_like.checkpoint.retention import MAX_TIMED_CHECKPOINTS, get_retention_limit
 from verl_like.config import Config
@@ -19,13 +15,15 @@ from verl_like.config.sections.data import is_supervised
 from verl_like.config.sections.trainer import TrainerConfig
 from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.data.rows import Row
-from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.errors import UserError
 from verl_like.job.placement import pool_shape
+from verl_like.job.role_checks import check_role
 from verl_like.plugins import is_import_path, load_callable
+from verl_like.preflight.data_report import report_data
 from verl_like.preflight.hardware import BFLOAT16_BYTES, FLOAT32_BYTES, GIB, TargetDevice, resolve_target_device
 from verl_like.preflight.plan import load_model_size, make_plan
 from verl_like.preflight.workload import Workload, find_workload
+from verl_like.rewards.answers.truths import read_answers
 from verl_like.rewards.pool import RewardPool
 from verl_like.roles.specs import lora_adapter, role_settings, role_source
 from verl_like.rollout.selection import build_rollout_spec
@@ -33,10 +31,9 @@ from verl_like.sampling.inputs import Inputs, read_inputs
 from verl_like.tracking.console import sanitize_line
 
 # A response with a final answer in each form that the built-in scorers, and most others, look for.
-_RESPONSE_TEMPLATE = "Answer: {0}\n\\boxed{{{0}}}\n#### {0}"
+_RESPONSE_TEMPLATE = "Answer: {0}\n\\boxed{{{0}}}\n<answer>{0}</answer>\n#### {0}"
 _WRONG_ANSWER = "-987654321"
 _MAX_DATA_SOURCES_SCORED = 20
-_MAX_QUOTED_LINE_LENGTH = 400
 _ITEMSIZES = {"bfloat16": BFLOAT16_BYTES, "float32": FLOAT32_BYTES}
 _TRAINING_STATE_BYTES = 3 * FLOAT32_BYTES  # For each trained parameter: its master weight and Adam's two moments.
 
@@ -48,8 +45,10 @@ def check(config: Config) -> Iterator[str]:
 
     inputs = read_inputs(config, cache_tokens=True)
     workload = find_workload(config, inputs)
+    for role in workload.roles:
+        check_role(config, role, role_source(config, role), inputs)
     yield f"Roles: {', '.join(role.name for role in workload.roles)}"
-    yield from _report_data(config, inputs)
+    yield from report_data(config, inputs)
     if is_supervised(config.data):
         batch_unit = "rows"
     else:
@@ -76,51 +75,6 @@ def _import_plugins(config: Config) -> None:
             load_callable(name, key)
 
 
-def _report_data(config: Config, inputs: Inputs) -> Iterator[str]:
-    """Report the number of rows and their lengths, and show the first row after the chat template."""
-    prompts = list(inputs.order.prompts)
-    dropped = inputs.fingerprint.num_train_rows - len(prompts)
-    yield f"Data: {len(prompts)} training prompts, {dropped} rows dropped, {len(inputs.val_prompts)} for validation"
-    if not prompts:
-        return
-    if isinstance(prompts[0], SupervisedExample):
-        yield from _report_supervised_data(config, inputs, cast(list[SupervisedExample], prompts))
-        return
-    lengths = [len(prompt.token_ids) for prompt in prompts]
-    median, p90, p99, longest = np.percentile(lengths, [50, 90, 99, 100], method="higher")
-    limit = config.data.max_prompt_length
-    yield f"Prompt tokens: median {median}, 90% {p90}, 99% {p99}, longest {longest} (limit {limit})"
-    yield f"The first prompt, as the model gets it ({prompts[0].row.location}):"
-    yield from _quote(inputs.template.decode(prompts[0].token_ids, special=True))
-
-
-def _report_supervised_data(config: Config, inputs: Inputs, examples: list[SupervisedExample]) -> Iterator[str]:
-    sequences = [sequence for example in examples for sequence in example.sequences]
-    lengths = [len(sequence.token_ids) for sequence in sequences]
-    num_trained = sum(sum(sequence.mask) for sequence in sequences)
-    yield f"Tokens: {sum(lengths)}, of which {num_trained} are trained"
-    yield f"Longest: {max(lengths)} (limit {config.data.max_length})"
-    yield f"The first sequence, with what is trained in [[ ]] ({examples[0].row.location}):"
-    yield from _quote(_render_loss_mask(inputs, sequences[0]))
-    responses = (sequence.token_ids[sequence.prompt_length :] for sequence in sequences)
-    if config.data.kind == "completions" and all(map(inputs.stop_ids.isdisjoint, responses)):
-        yield "Warning: no response holds a stop token, so the model will not learn to stop."
-
-
-def _render_loss_mask(inputs: Inputs, sequence: SupervisedSequence) -> str:
-    """Decode a sequence, with [[ ]] around each span that the loss is taken on."""
-    loss_mask = bytes(sequence.prompt_length) + sequence.mask
-    text = ""
-    for is_trained, span in groupby(zip(sequence.token_ids, loss_mask, strict=True), itemgetter(1)):
-        piece = inputs.template.decode([token for token, _ in span], special=True)
-        text += f"[[{piece}]]" if is_trained else piece
-    return text
-
-
-def _quote(text: str) -> Iterator[str]:
-    return (f"  | {sanitize_line(line, _MAX_QUOTED_LINE_LENGTH)}" for line in text.split("\n"))
-
-
 def _report_rewards(config: Config, inputs: Inputs) -> Iterator[str]:
     """Name the agents and the judge, and try the rule-based reward on the first row of each data source."""
     mix, agents = inputs.rewards, inputs.agents
@@ -144,7 +98,11 @@ def _report_rewards(config: Config, inputs: Inputs) -> Iterator[str]:
 
 async def _probe_reward(pool: RewardPool, row: Row) -> list[str]:
     """Score a row's ground truth, both formatted and bare, and a wrong answer. Return the report's lines."""
-    correct_responses = (_RESPONSE_TEMPLATE.format(row.ground_truth), str(row.ground_truth))
+    try:
+        answer = read_answers(row.ground_truth)[0]
+    except ValueError:  # Only the user's own function knows how to read it.
+        answer = row.ground_truth
+    correct_responses = (_RESPONSE_TEMPLATE.format(answer), str(row.ground_truth))
     correct = [await pool.score(row, response) for response in correct_responses]
     wrong = await pool.score(row, _RESPONSE_TEMPLATE.format(_WRONG_ANSWER))
     scores = [*correct, wrong]

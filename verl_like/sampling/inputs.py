@@ -22,6 +22,7 @@ from verl_like.data.dataset import PromptDataset
 from verl_like.data.prompts import Prompt, PromptEncoder
 from verl_like.data.row_table import RowTable
 from verl_like.data.rows import Row, parse_prompt_row, read_rows
+from verl_like.data.sources import Source, open_training_data
 from verl_like.data.supervised import DemonstrationEncoder, SupervisedEncoder
 from verl_like.data.supervised_formats import parse_supervised_row
 from verl_like.errors import ConfigError, DataError
@@ -47,6 +48,7 @@ class DataFingerprint:
     train_questions_checksum: int
     train_rows_checksum: int
     val_rows_checksum: int
+    commits: dict[str, str]  # Of each dataset that was read from the Hub, by its name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +91,8 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
     data, trainer = config.data, config.trainer
     source = model_source(config)
     rewards, agents = RewardMix(config.reward), AgentRegistry(config.rollout)
-    train_rows, val_rows = _read_splits(config, rewards, agents)
+    train_files, val_files = open_training_data(data)
+    train_rows, val_rows = _read_splits(config, train_files, val_files, rewards, agents)
 
     image_store = ImageStore(Path(trainer.default_local_dir, "images_in_use").expanduser().absolute())
     may_get_images = bool(agents.used - {SINGLE_TURN})  # A tool's reply may hold one.
@@ -145,18 +148,21 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
             train_questions_checksum=train_rows.questions_checksum,
             train_rows_checksum=train_rows.rows_checksum,
             val_rows_checksum=val_rows.rows_checksum,
+            commits={each.name: each.commit for each in (*train_files, *val_files) if each.commit},
         ),
     )
     _check_other_models(config, inputs)
     return inputs
 
 
-def _read_splits(config: Config, rewards: RewardMix, agents: AgentRegistry) -> tuple[RowTable[Row], RowTable[Row]]:
+def _read_splits(
+    config: Config, train_files: list[Source], val_files: list[Source], rewards: RewardMix, agents: AgentRegistry
+) -> tuple[RowTable[Row], RowTable[Row]]:
     """The training and validation rows. Each is checked against its agent and its rewards."""
     data = config.data
-    train_sources = [*data.train_files, *agents.tasks("train")]
+    train_sources = [*train_files, *agents.tasks("train")]
     if not train_sources and not config.trainer.val_only:
-        raise ConfigError("data.train_files is not set. Give a Parquet, JSON or JSON Lines file.")
+        raise ConfigError("data.train_files is not set. Give a file, a folder, or hf:OWNER/NAME.")
     if data.kind != "prompts" and (agents.graphs or agents.environments):
         raise ConfigError(
             f"{config.algorithm.dataflow} cannot use graphs or environments, which write their own prompts."
@@ -167,7 +173,7 @@ def _read_splits(config: Config, rewards: RewardMix, agents: AgentRegistry) -> t
 
     parse = parse_prompt_row if data.kind == "prompts" else parse_supervised_row
     train_rows = read_rows(train_sources, data, inspect, parse)
-    val_rows = read_rows([*data.val_files, *agents.tasks("validation")], data, inspect, parse)
+    val_rows = read_rows([*val_files, *agents.tasks("validation")], data, inspect, parse)
     if not is_supervised(data):
         rewards.check_all_are_used()
     return train_rows, val_rows
