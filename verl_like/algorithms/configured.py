@@ -8,7 +8,7 @@ from torch import Tensor
 
 from verl_like.algorithms import advantages
 from verl_like.algorithms.custom import CustomAdvantage, CustomLoss
-from verl_like.algorithms.distillation import Divergence
+from verl_like.algorithms.distillation import Divergence, SampledDivergence
 from verl_like.algorithms.loss import Loss
 from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, PolicyGradient
 from verl_like.algorithms.reduction import Reduction
@@ -33,16 +33,18 @@ def sft_loss(config: Config) -> Loss:
 
 
 def distillation_loss(config: Config, divergence_only: bool = False) -> Loss:
-    """Build the loss of full-vocabulary distillation.
+    """Build the loss of distillation where the divergence is backpropagated, and is not part of the advantage.
 
     It is the divergence to the teacher times `teacher_coef`, plus the policy loss if there is a reward, plus the
-    regularizers. `divergence_only` returns the unweighted divergence alone.
+    regularizers. `divergence_only` returns the plain divergence over the vocabulary alone.
     """
-    divergence = Divergence(_build_reduction(config, config.actor.loss_agg_mode))
+    settings, reduction = config.algorithm.distill, _build_reduction(config, config.actor.loss_agg_mode)
     if divergence_only:
-        return divergence
-    settings = config.algorithm.distill
-    loss = settings.teacher_coef * divergence
+        return Divergence(reduction)
+    if settings.over == "vocabulary":
+        loss = settings.teacher_coef * Divergence(reduction, settings.max_divergence)
+    else:
+        loss = settings.teacher_coef * SampledDivergence(settings.kl_type, reduction, settings.max_divergence)
     if settings.reward_coef:
         loss += _build_policy_loss(config)
     return add_regularizers(loss, config)

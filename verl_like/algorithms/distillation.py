@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from verl_like.algorithms.kl import estimate_kl
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import TOKEN_MEAN, Reduction
 from verl_like.batch import Batch
@@ -17,21 +18,41 @@ class Divergence(Loss):
     """
 
     reduction: Reduction = TOKEN_MEAN
+    limit: float | None = None  # The most that one token's divergence counts for.
     name = "divergence"
     outputs = ("divergence",)
     unit = "token"
     uses_old_log_probs = False
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        return Terms(outputs["divergence"])
+        return Terms(_clamp(outputs["divergence"], self.limit))
 
 
-def estimate_reverse_kl(batch: Batch) -> Tensor:
-    """Estimate KL(actor || teacher) at each sampled token, `[num_tokens]`.
+@dataclass
+class SampledDivergence(Loss):
+    """KL(actor || teacher), estimated at the sampled tokens and backpropagated. It reads `teacher_log_probs`."""
 
-    With its negative as the advantage, the policy gradient is the gradient of that KL.
+    estimator: str = "k3"
+    reduction: Reduction = TOKEN_MEAN
+    limit: float | None = None  # The most that one token's estimate counts for.
+    name = "distillation_loss"
+    unit = "token"
+    uses_old_log_probs = False
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
+        return Terms(_clamp(estimate_kl(outputs["log_probs"], batch["teacher_log_probs"], self.estimator), self.limit))
+
+
+def estimate_reverse_kl(batch: Batch, estimator: str = "k1", limit: float | None = None) -> Tensor:
+    """Estimate KL(actor || teacher) at each sampled token, `[num_tokens]`, clamped to between -`limit` and `limit`.
+
+    With the negative of k1 as the advantage, the policy gradient is the gradient of that KL.
     """
-    return batch.masked(batch["rollout_log_probs"] - batch["teacher_log_probs"])
+    return batch.masked(_clamp(estimate_kl(batch["rollout_log_probs"], batch["teacher_log_probs"], estimator), limit))
+
+
+def _clamp(divergence: Tensor, limit: float | None) -> Tensor:
+    return divergence if limit is None else divergence.clamp(-limit, limit)
 
 
 def build_teacher_batch(batch: Batch) -> Batch:

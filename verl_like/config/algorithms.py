@@ -120,6 +120,11 @@ def _check_distillation(config: Config) -> None:
         raise ConfigError(
             "Samples estimate only the reverse KL. Set algorithm.distill.beta=1, or algorithm.distill.over=vocabulary."
         )
+    if distill.over == "samples" and not distill.use_policy_gradient and distill.kl_type in ("k1", "kl"):
+        raise ConfigError(
+            "The gradient of the k1 estimator does not depend on the teacher. "
+            "Set algorithm.distill.use_policy_gradient=true, or algorithm.distill.kl_type=k3."
+        )
     if distill.refresh_freq > 0 and (is_remote or is_local):
         raise ConfigError(
             "algorithm.distill.refresh_freq would overwrite the teacher that you named. Remove one of them."

@@ -86,6 +86,7 @@ _DATAFLOW_FEATURES = (
     _choice("actor.policy_loss.loss_mode", ("sapo",), "actor.tau_*"),
     _choice("actor.loss_agg_mode", ("seq-mean-token-sum-norm",), "actor.loss_scale_factor"),
     *_algorithm_features(),
+    _choice("algorithm.distill.over", ("samples",), "algorithm.distill.kl_type", "algorithm.distill.use_policy_*"),
     _choice("algorithm.dpo.loss_type", ("sigmoid", "robust"), "algorithm.dpo.label_smoothing"),
     Feature(
         "algorithm.filter_groups.enable",

@@ -21,15 +21,17 @@ def distill(job: Job) -> None:
     """Sample from the actor, and move it towards the teacher on those samples, optionally beside a task reward.
 
     With `algorithm.distill.over=vocabulary`, the loss is the generalized Jensen-Shannon divergence between the two
-    models' full distributions (GKD). Otherwise the reverse KL at each sampled token is subtracted from its advantage.
+    models' full distributions (GKD). Otherwise the reverse KL at each sampled token is subtracted from its advantage,
+    or without `use_policy_gradient` is itself the loss.
     """
     config, settings = job.config, job.config.algorithm.distill
     full_vocab = settings.over == "vocabulary"
+    in_advantages = not full_vocab and settings.use_policy_gradient
     compute_advantages = advantage_estimator(config)
 
     teacher, actor = job.teacher(), job.actor()
     reference = job.reference() if config.actor.use_kl_loss else None
-    loss = distillation_loss(config) if full_vocab else actor_loss(config)
+    loss = actor_loss(config) if in_advantages else distillation_loss(config)
     if full_vocab:  # The actor gets the teacher's LM head, so that only hidden states travel, and never logits.
         actor.distill_from(teacher, settings.beta)
 
@@ -68,5 +70,7 @@ def distill(job: Job) -> None:
             job.log({"train/divergence": metrics.get("divergence")})
         else:
             job.log({"train/divergence": score_with_teacher(batch)})
-            batch["advantages"] = batch["advantages"] - settings.teacher_coef * estimate_reverse_kl(batch)
+            if in_advantages:
+                divergence = estimate_reverse_kl(batch, settings.kl_type, settings.max_divergence)
+                batch["advantages"] = batch["advantages"] - settings.teacher_coef * divergence
             actor.update(batch, loss)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from verl_like.config.keys import key, section
 from verl_like.config.sections.endpoint import EndpointConfig
-from verl_like.config.sections.training import FrozenRoleConfig
+from verl_like.config.sections.training import KL_ESTIMATORS, FrozenRoleConfig
 
 
 @dataclass
@@ -21,6 +21,13 @@ class DistillConfig:
         "The divergence over the vocabulary: 0 is forward KL, 1 is reverse KL, and between is generalized JSD.",
         at_least=0,
         at_most=1,
+    )
+    kl_type: str = key("k1", "The estimator of the reverse KL at the sampled tokens.", choices=KL_ESTIMATORS)
+    use_policy_gradient: bool = key(
+        True, "Subtract the sampled tokens' KL from their advantages. False backpropagates it as a loss."
+    )
+    max_divergence: float | None = key(
+        None, "Clamp each token's divergence to this size, of either sign; null does not.", above=0
     )
     teacher_coef: float = key(1.0, "The coefficient of the divergence from the teacher.", at_least=0)
     reward_coef: float = key(
