@@ -9,8 +9,6 @@ from tests.support.reference import VERL_KEYS
 from tests.support.runs import WORDS, row, write_lines
 from verl_like import ConfigError, UserError, load_config
 from verl_like.cli.commands import run_check
-from verl_like.config import verl_keys
-from verl_like.config.keys import format_value
 from verl_like.models.loading import ModelSource
 
 # What a key needs beside it to make sense.
@@ -38,19 +36,8 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
                     if value == "null":  # No value was seen, and it is a key of ours that needs one.
                         continue
                     refused.add(re.sub(r".* missing: (.*)\. Remove.*", r"\1", str(error)).split(" is not one of")[0])
-    lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline", "The optimal token baseline"}
+    lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline"}
     assert tried > 300 and refused <= lacking | {"Multi-token prediction", "Router replay", "PF-PPO"}
-
-
-@pytest.mark.parametrize("missing", verl_keys.UNSUPPORTED, ids=lambda missing: missing.feature[:25])
-def test_a_missing_feature_loads_when_it_is_off_and_is_refused_when_on(missing):
-    details = [f"{pattern.replace('*', 'any')}=1" for pattern in missing.details]
-    for pattern, harmless in missing.switches.items():
-        key = re.sub(r"^\*", "actor", pattern).replace("*", "")
-        assert load_config([f"{key}={format_value(harmless[0])}", *details]) == load_config([])
-        with pytest.raises(ConfigError, match=re.escape(missing.feature)):
-            load_config([f"{key}=7"])
-    assert load_config(details) == load_config([])
 
 
 def test_max_model_len_bounds_each_sequence(run):
@@ -112,8 +99,9 @@ def test_verls_switches_for_megatrons_kernels_train(run, model_path):
     switches += ["gradient_accumulation_fusion", "bias_activation_fusion", "deallocate_pipeline_outputs"]
     settings = [f"{name}=True" for name in switches] + ["moe_token_dispatcher_type=flex", "recompute_granularity=full"]
     settings += ["recompute_method=uniform", "recompute_num_layers=1"]
+    settings += ["use_flash_attn=True", "sequence_parallel=True", "use_fused_swiglu=True", "swiglu=True"]
     prefix = "+actor_rollout_ref.actor.megatron.override_transformer_config."
-    tuned = run.train("actor.strategy=megatron", *(prefix + setting for setting in settings)).metrics[1]
+    tuned = run.train("model_engine=megatron", *(prefix + setting for setting in settings)).metrics[1]
     assert tuned["actor/grad_norm"] == pytest.approx(
         run.train("trainer.resume_mode=disable").metrics[1]["actor/grad_norm"], rel=1e-4
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import formulas, oracle, tiny
+from tests.support.matrices import only
 from tests.support.runs import KEEP_GRADIENT, WORDS, write_lines
 from tests.support.servers import json_server
 from verl_like import UserError
@@ -89,6 +90,45 @@ def test_sampled_tokens_are_pushed_towards_the_teacher_beside_the_reward(run, mo
         group = torch.tensor([other["score"] for other in samples if other["group"] == sample["group"]])
         expected = 0.3 * (theirs - mine) + 2 * (sample["score"] - group.mean()) / (group.std() + 1e-6)
         assert sample["advantages"] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def verls_distillation(teacher, **loss):
+    return [
+        "distillation.enabled=True",
+        f"distillation.teacher_models.teacher_model.model_path={teacher}",
+        *(f"distillation.distillation_loss.{name}={value}" for name, value in loss.items()),
+    ]
+
+
+def test_verls_policy_gradient_on_a_clamped_kl(run, model_path):
+    teacher = model_path("llama", seed=1)
+    loss = {"loss_mode": "k1", "use_policy_gradient": True, "use_task_rewards": False, "loss_max_clamp": 0.3}
+    run.train(*verls_distillation(teacher, **loss))
+    samples = run.samples(1)
+    mine, theirs = (torch.cat(formulas.log_probs(oracle.load(path), samples)) for path in (run.model, teacher))
+    assert (theirs - mine).min() < -0.3 and (theirs - mine).max() > 0.3
+    advantages = [advantage for sample in samples for advantage in sample["advantages"]]
+    assert advantages == pytest.approx((theirs - mine).clamp(-0.3, 0.3).tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", only(["k3"], ["k3", "forward_kl_topk"]))
+def test_verls_backpropagated_divergence_beside_the_reward(run, model_path, mode):
+    teacher, limit = model_path("llama", seed=1), 1.0
+    loss = {"loss_mode": mode, "topk": "null", "distillation_loss_coef": 0.7, "loss_max_clamp": limit}
+    run.train(*verls_distillation(teacher, **loss), *KEEP_GRADIENT)
+    samples, student = run.samples(1), oracle.load(run.model)
+    mine, theirs = (
+        torch.cat([oracle.logits(model, each["prompt_ids"], each["response_ids"]) for each in samples]).log_softmax(1)
+        for model in (student, oracle.load(teacher))
+    )
+    tokens = torch.tensor([token for sample in samples for token in sample["response_ids"]])[:, None]
+    log_probs, log_ratio = mine.gather(1, tokens)[:, 0], (theirs.detach() - mine).gather(1, tokens)[:, 0]
+    forward_kl = (theirs.exp().detach() * (theirs.detach() - mine)).sum(1)
+    divergence = log_ratio.exp() - log_ratio - 1 if mode == "k3" else forward_kl
+    advantages = torch.tensor([advantage for sample in samples for advantage in sample["advantages"]])
+    assert divergence.min() < limit < divergence.max() and advantages.any()
+    gradient = oracle.gradient(student, (0.7 * divergence.clamp(max=limit) - advantages * log_probs).mean())
+    oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), gradient), gradient)
 
 
 def build_echo_handler(path, shift=0):

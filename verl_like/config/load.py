@@ -42,7 +42,7 @@ _CHOICES = {name: spec.choices for name, _, spec in iter_keys(Config())} | {"alg
 # An open dictionary is a key whose value is a dict of the user's own arguments, whatever their names.
 _OPEN_DICT_PREFIXES = tuple(f"{name}." for name, value in DEFAULTS.items() if isinstance(value, dict))
 # The open dictionaries that `verl_keys` lists entries of, which must therefore be looked up one by one.
-_SCREENED_DICTS = ("override_transformer_config", "engine_kwargs.vllm")
+_SCREENED_DICTS = ("override_transformer_config", "engine_kwargs.vllm", "model.override_config")
 # A sentence has commas, braces and backslashes, which Hydra's grammar would take for its own.
 _UNQUOTED_PROSE = re.compile(r"""\+*(?P<name>data\.instruction)=(?!(?i:null)$|'.*'$|".*"$)(?P<value>.+)""", re.DOTALL)
 
@@ -69,7 +69,7 @@ class ConfigLoader:
             layers += _read_layers(str(file))
         for layer in layers:
             for name, value in layer.settings:
-                register_unresolved_secrets(_nest(verl_keys.native_name(name), value))
+                _register_secrets(verl_keys.native_name(name), value)
         try:
             config, ignored = _build_config(layers)
         except ConfigError as error:  # The message may quote a secret.
@@ -84,6 +84,12 @@ class ConfigLoader:
 def peek_override(overrides: Iterable[str], name: str) -> Any:
     """Return the value that the overrides give a key, or None, without loading a config."""
     return {verl_keys.native_name(written): value for written, value in _parse_overrides(overrides)}.get(name)
+
+
+def _register_secrets(name: str, value: Any) -> None:
+    # A key of verl's may be named like a secret, as distillation.teacher_key is. Only its value can show one.
+    is_verls = name not in DEFAULTS and verl_keys.is_listed(name)
+    register_unresolved_secrets({"value": value} if is_verls else _nest(name, value))
 
 
 def _nest(name: str, value: Any) -> Any:
@@ -130,11 +136,12 @@ class _MergedLayers:
 
 
 def _merge_layers(layers: list[Layer]) -> _MergedLayers:
-    layers = [
-        replace(layer, settings=[(name, _normalize_case(name, value)) for name, value in layer.settings])
-        for layer in layers
-    ]
-    merged = _MergedLayers()
+    translated, ignored = verl_keys.translate(
+        [[(name, _normalize_case(name, value)) for name, value in layer.settings] for layer in layers],
+        files={index for index, layer in enumerate(layers) if layer.source == "file"},
+    )
+    layers = [replace(layer, settings=settings) for layer, settings in zip(layers, translated, strict=True)]
+    merged = _MergedLayers(ignored=ignored)
     for source, written, value in order_assignments(layers):
         name = verl_keys.native_name(written)
         open_dict = next((prefix for prefix in _OPEN_DICT_PREFIXES if name.startswith(prefix)), "")
@@ -246,11 +253,9 @@ def _is_in_open_dict(name: str) -> bool:
 
 
 def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
-    """Set the key `name`, which the user spelled `written`, and translate verl's keys in its interpolations."""
+    """Set the key `name`, which the user spelled `written`."""
     if name.count(".") > MAX_DEPTH:
         raise ConfigError(f"{written:.100} is nested more than {MAX_DEPTH} deep.")
-    if isinstance(value, str):
-        value = re.sub(r"(?<=\$\{)[\w.]+(?=\})", lambda match: verl_keys.native_name(match[0]), value)
     try:
         OmegaConf.update(tree, name, value)
     except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
@@ -266,11 +271,13 @@ def _describe_unknown_key(written: str, name: str) -> str:
         return f"{written} is a section. Set a key in it, such as {section_keys[0]}."
     # Suggest a key in the spelling that the user wrote. The likeliest slip is the right name in the wrong section.
     prefix = verl_keys.PREFIX if written.startswith("actor_") else ""
-    roles = ("model.", "actor.", "ref.", "rollout.")
-    known = [prefix + other if other.startswith(roles) else other for other in [*DEFAULTS, "algorithm"]]
-    known += [f"custom_reward_function.{leaf}" for leaf in ("path", "name")]
+
+    def spell(names: Iterable[str]) -> list[str]:
+        return [prefix + other if other.startswith(verl_keys.PREFIXED) else other for other in names]
+
+    known = spell([*DEFAULTS, "algorithm", "custom_reward_function.path", "custom_reward_function.name"])
     same_leaf = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-    suggestion = did_you_mean(written, same_leaf) or did_you_mean(written, known)
+    suggestion = did_you_mean(written, same_leaf) or did_you_mean(written, known + spell(verl_keys.known_names()))
     return f"Unknown key {written}.{suggestion} --help lists them."
 
 

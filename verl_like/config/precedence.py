@@ -44,11 +44,7 @@ def order_assignments(layers: list[Layer]) -> list[tuple[Source, str, Any]]:
     preset = preset_layer.values["algorithm.name"] if preset_layer else None
     if preset is not None and str(preset) not in PRESETS:
         raise ConfigError(f"algorithm={preset} is not one of {', '.join(PRESETS)}.{did_you_mean(str(preset), PRESETS)}")
-    defaults = dict(PRESETS.get(str(preset), {}))
-    for layer in layers:
-        for name, value in layer.settings:
-            if value:
-                defaults.update(verl_keys.implied_defaults(name))
+    defaults = PRESETS.get(str(preset), {})
 
     assignments: list[tuple[Source, str, Any]] = [("preset", name, value) for name, value in defaults.items()]
     earlier: dict[str, Any] = {}

@@ -37,10 +37,10 @@ def read_config(config_name: str) -> list[dict[str, Any]]:
         tree = _parse(path)
         if isinstance(tree, DictConfig) and "defaults" in tree:
             _check_defaults(tree, path.resolve().parent, [path.resolve()], [])
-            with initialize_config_dir(str(path.resolve().parent), version_base=None):
-                tree = compose(path.name, ["hydra.searchpath=[pkg://verl_like.config]"])
             if chain := _read_defaults_chain(path):
                 return chain
+            with initialize_config_dir(str(path.resolve().parent), version_base=None):
+                tree = compose(path.name, ["hydra.searchpath=[pkg://verl_like.config]"])
     except _READ_ERRORS as error:
         raise ConfigError(f"Cannot read {path}: {error}") from None
     if not isinstance(tree, DictConfig):
@@ -51,16 +51,22 @@ def read_config(config_name: str) -> list[dict[str, Any]]:
 def _read_defaults_chain(path: Path) -> list[dict[str, Any]] | None:
     """Read a file and those of its `defaults` as separate trees, in order of precedence.
 
-    Return None if any of them uses Hydra's config groups or packages. Hydra's composition then counts as one file.
+    Return None if any of them uses Hydra's packages, or a config group other than verl's `model_engine`. Hydra's
+    composition then counts as one file.
     """
     tree = OmegaConf.to_container(_parse(path))
     if not isinstance(tree, dict) or "@package" in read_small_text(path):
         return None
     names = tree.pop("defaults", [])
+    if not isinstance(names, list):
+        return None
     chain: list[dict[str, Any]] = []
     for name in names if "_self_" in names else [*names, "_self_"]:
         if name == "_self_":
             chain.append(cast(dict[str, Any], tree))
+            continue
+        if isinstance(name, dict) and list(name) in (["model_engine"], ["override model_engine"]):
+            chain.append({"model_engine": next(iter(name.values()))})
             continue
         if not isinstance(name, str) or "/" in name or "@" in name:
             return None
