@@ -114,6 +114,11 @@ def test_a_format_that_cannot_be_read_is_refused_with_an_example():
     assert "The prompts must teach it" in TurnParser(template, "hermes").describe_mismatch()
 
 
+def test_a_template_that_fails_on_a_call_keeps_hermes_with_a_warning():
+    parser = TurnParser(from_source(call_templates.write("{{ raise_exception('no calls') }}")), "auto")
+    assert parser.format_name == "hermes" and "fails on a tool call (no calls)" in parser.describe_mismatch()
+
+
 def test_a_tokenizers_response_template_reads_a_format_that_is_not_built_in():
     template = from_source(UNREADABLE)
     calls = {
@@ -134,7 +139,7 @@ def test_a_tokenizers_response_template_reads_a_format_that_is_not_built_in():
     assert read(parser, template, "No call.")[0].text == "No call."
 
 
-@pytest.mark.parametrize(("name", "is_read"), [("deepseek_r1_distill", True), ("glm4moe", False)])
+@pytest.mark.parametrize(("name", "is_read"), [("deepseekv3_v5", True), ("glm4moe", False)])
 def test_the_prompts_may_teach_hermes_where_the_template_shows_the_model_no_tools(name, is_read):
     template, _ = call_templates.load(name)
     text = '<tool_call>{"name": "look_up", "arguments": {"text": "a"}}</tool_call>'

@@ -129,8 +129,7 @@ class AgentRegistry:
             return
         replies, parser = get_reply_encoder(template), get_turn_parser(template, self._tool_format)
         try:
-            replies.check()
-            shows_schemas = not self.toolbox.tools or template.renders_tools(self.toolbox.schemas)
+            replies.check(self.toolbox.schemas)
         except ValueError as error:
             raise ConfigError(f"Episodes of several turns need another model.custom_chat_template: {error}") from None
         if not (self.toolbox.tools or any(getattr(graph, "binds_tools", False) for graph in self.graphs.values())):
@@ -138,7 +137,7 @@ class AgentRegistry:
         parser.check()
         if mismatch := parser.describe_mismatch():
             logger.warning("%s", mismatch)
-        if not shows_schemas:
+        if not parser.shows_schemas:
             logger.warning("The chat template leaves the tools' schemas out, so the prompts must describe them.")
         if replies.tool_role != "tool":
             logger.info("The chat template has no tool role, so the tools reply as the user.")

@@ -9,7 +9,6 @@ from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.probe import (
     PROBE_CALL,
-    PROBE_TOOL,
     QUESTION,
     REPLY_MARK,
     TEXT_TURN,
@@ -24,34 +23,41 @@ _USER_REPLY = {"role": "user", "content": REPLY_MARK}
 class ReplyEncoder:
     """Tokenizes replies as a chat template renders them after a sampled turn. Its methods raise ValueError.
 
-    The whole conversation is rendered, with a marked stand-in for each of the assistant's turns, and only the text
-    after the last is kept. So whatever a template does to earlier turns touches no sampled token.
+    The conversation is rendered with a marked stand-in for each of the assistant's turns, and only the text after the
+    last is kept. So whatever a template does to earlier turns touches no sampled token.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._probe = CallProbe(template)
+        self._endings: dict[int, str] = {}  # By stop token, what was last rendered from a turn's mark through it.
 
     @cached_property
     def tool_role(self) -> str:
         """The role in which tools reply: `tool`, or `user` if the template leaves that out or refuses it."""
         try:
-            self._render_gap([QUESTION, TEXT_TURN], [self._tool_reply], [PROBE_TOOL])
+            self._render_gap([QUESTION, TEXT_TURN], [self._tool_reply], self._probe.tools)
         except ValueError:
             return "user"
         return "tool"
 
-    def check(self) -> None:
+    def check(self, tools: ToolSchemas = ()) -> None:
         """Raise if the template cannot render a reply and a later turn."""
-        self._render_gap([QUESTION, TEXT_TURN], [_USER_REPLY], ())
+        self._render_gap([QUESTION, TEXT_TURN], [_USER_REPLY], tools)
 
     def encode(self, history: Messages, replies: Messages, stop_id: int, tools: ToolSchemas = ()) -> list[int]:
         """Return the tokens that follow `stop_id`, with which the last turn of `history` ended.
 
         A tool's reply has the `name` and the `tool_call_id` of its call, which many templates write or check.
         """
+        turns = [index for index, message in enumerate(history) if message["role"] == "assistant"]
+        if len(turns) > 1 and not any("images" in message for message in history) and not self._depends_on_history:
+            history = [*history[: turns[0]], *history[turns[-1] :]]  # Or an episode would take quadratic time.
         text = self._render_after_turn(history, replies, tools)
-        start, end = self._find_stop_token(history, replies, stop_id, tools)
+        if (ending := self._endings.get(stop_id)) and text.startswith(ending):
+            start, end = len(ending) - len(self._control_tokens[stop_id]), len(ending)
+        else:
+            start, end = self._find_stop_token(history, replies, stop_id, tools)
         # The stop token is tokenized too, since it can change how the text after it is.
         images = [image for message in replies for image in message.get("images", ())]
         [ids] = self._template.encode_prompts([(text[start:], images)])
@@ -68,6 +74,7 @@ class ReplyEncoder:
         gap = self._render_gap(history, replies, tools)
         sampled = self._control_tokens.get(stop_id)
         if sampled and sampled in gap:
+            self._endings[stop_id] = gap[: gap.index(sampled) + len(sampled)]
             return gap.index(sampled), gap.index(sampled) + len(sampled)
 
         closed = self._probe.render(
@@ -139,10 +146,26 @@ class ReplyEncoder:
         return {"role": "tool", "name": PROBE_CALL.name, "tool_call_id": call_id, "content": REPLY_MARK}
 
     @cached_property
+    def _depends_on_history(self) -> bool:
+        """Whether earlier turns change what follows a later one, as where a template numbers the tools' replies."""
+        replies = [_USER_REPLY, self._tool_reply] if self.tool_role == "tool" else [_USER_REPLY]
+        earlier = [message for reply in replies for message in (TEXT_TURN, reply)]
+        if self.tool_role == "tool":  # Another call, with an id of its own.
+            earlier[-1] = earlier[-1] | {"tool_call_id": self._probe.build_id(PROBE_CALL.name, 1)}
+        try:
+            return any(
+                self._render_after_turn([QUESTION, *earlier, TEXT_TURN], [reply], self._probe.tools)
+                != self._render_after_turn([QUESTION, TEXT_TURN], [reply], self._probe.tools)
+                for reply in replies
+            )
+        except ValueError:
+            return True
+
+    @cached_property
     def _needs_alternating_roles(self) -> bool:
         """Whether the template refuses two user messages in a row, as when several tools reply as the user."""
         try:
-            self._probe.render([QUESTION, TEXT_TURN, _USER_REPLY, _USER_REPLY])
+            self._probe.render([QUESTION, TEXT_TURN, _USER_REPLY, _USER_REPLY], self._probe.tools)
         except ValueError:
             return True
         return False
@@ -151,7 +174,7 @@ class ReplyEncoder:
     def _has_stop_for_each_role(self) -> bool:
         """Whether a turn that a tool answers ends with another token than one that the user answers."""
         replies = [_USER_REPLY, self._tool_reply] if self.tool_role == "tool" else []
-        gaps = (self._render_gap([QUESTION, TEXT_TURN], [reply], [PROBE_TOOL]) for reply in replies)
+        gaps = (self._render_gap([QUESTION, TEXT_TURN], [reply], self._probe.tools) for reply in replies)
         return len({stop and stop[0] for stop in map(self._probe.find_stop, gaps)}) > 1
 
     @cached_property

@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from verl_like.chat.probes import try_render
 from verl_like.chat.tool_calls.blocks import BlockFormat
 from verl_like.chat.tool_calls.call import ParsedTurn, ToolCall, ToolFormat
 from verl_like.chat.tool_calls.formats import FORMATS
 from verl_like.chat.tool_calls.json_calls import build_named_call, read_json_calls
-from verl_like.chat.tool_calls.probe import PROBE_CALL, PROBE_TOOL, TURN_MARK, CallProbe
+from verl_like.chat.tool_calls.probe import PROBE_CALL, TURN_MARK, CallProbe
 
 _TYPED_ARGUMENTS = {"count": 3, "exact": False, "items": ["a", 1], "options": {"depth": 0.5}}
+_TYPES = {"count": "integer", "exact": "boolean", "items": "array", "options": "object", "text": "string"}
+_SCHEMA = {"function": {"parameters": {"properties": {name: {"type": kind} for name, kind in _TYPES.items()}}}}
 _PLAIN_CALL = replace(PROBE_CALL, arguments=_TYPED_ARGUMENTS | PROBE_CALL.arguments)
 # It tells the formats that escape a string from those that do not.
 _QUOTED_CALL = replace(PROBE_CALL, arguments=_TYPED_ARGUMENTS | {"text": f'it\'s "so",\n\\n {TURN_MARK}'})
@@ -69,12 +72,12 @@ def _render_examples(probe: CallProbe, call: ToolCall) -> list[Example]:
     try:
         return [(calls, probe.render_response(calls)) for calls in turns]
     except ValueError:  # The template may take only strings as arguments.
-        return [([PROBE_CALL], probe.render_response([PROBE_CALL]))]
+        return [([PROBE_CALL], try_render(probe.render_response, [PROBE_CALL]))]
 
 
 def _reads_back(tool_format: ToolFormat, examples: list[Example]) -> bool:
     def describe(calls: Sequence[ToolCall]) -> str:  # As JSON, in which 0 is not false.
-        parts = [(call.name, call.coerce_arguments(PROBE_TOOL), call.error) for call in calls]
+        parts = [(call.name, call.coerce_arguments(_SCHEMA), call.error) for call in calls]
         return json.dumps(parts, sort_keys=True, default=str)
 
     return all(describe(tool_format.parse(text).calls) == describe(calls) for calls, text in examples)
@@ -83,7 +86,10 @@ def _reads_back(tool_format: ToolFormat, examples: list[Example]) -> bool:
 def _list_candidates(probe: CallProbe) -> Iterator[tuple[str, ToolFormat]]:
     """Yield the formats to try. The built-in ones come first, since they report each malformed call on its own."""
     yield from FORMATS.items()
-    response, closing = probe.split_response([PROBE_CALL])
+    try:
+        response, closing = probe.split_response([PROBE_CALL])
+    except ValueError:
+        return
     if getattr(tokenizer := probe.template.tokenizer, "response_template", None):
         for has_text_arguments in (False, True):
             yield (

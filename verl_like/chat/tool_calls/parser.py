@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 
+from verl_like.chat.probes import try_render
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.blocks import is_reasoning_open
 from verl_like.chat.tool_calls.call import ParsedTurn, ToolCall, ToolFormat
 from verl_like.chat.tool_calls.detection import detect_format, reads_template
 from verl_like.chat.tool_calls.formats import FORMATS
-from verl_like.chat.tool_calls.probe import PROBE_CALL, PROBE_TOOL, TURN_MARK, CallProbe
+from verl_like.chat.tool_calls.probe import PROBE_CALL, TURN_MARK, CallProbe
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
 
@@ -30,10 +31,15 @@ class TurnParser:
         """The name of the format in use. It is `unknown` if the template writes calls that no format reads."""
         return self._format[0]
 
+    @property
+    def shows_schemas(self) -> bool:
+        """Whether the template writes the tools' schemas into the prompt."""
+        return self._probe.writes_schemas
+
     def check(self) -> None:
         """Refuse a template whose calls cannot be read. Call this wherever the model has tools."""
         if self.format_name == _UNKNOWN:
-            example = self._probe.render_response([PROBE_CALL]).replace(TURN_MARK, "...")
+            example = try_render(self._probe.render_response, [PROBE_CALL]).replace(TURN_MARK, "...")
             raise ConfigError(
                 f"{_KEY}={AUTO} finds no format that reads the tool calls of {self._template.name}, which writes "
                 f"{example!r:.300}. Describe it in the tokenizer's "
@@ -41,12 +47,17 @@ class TurnParser:
             )
 
     def describe_mismatch(self) -> str | None:
-        """Return a warning if the configured format cannot read the calls that the template writes."""
-        if (
-            self._configured == AUTO
-            or not self._template.dialect.renders_calls
-            or reads_template(self._format[1], self._probe)
-        ):
+        """Return a warning if the format in use may not be that of the template's calls."""
+        if self._configured == AUTO:
+            try:
+                self._probe.render_response([PROBE_CALL])
+            except ValueError as error:
+                return (
+                    f"{_KEY}={AUTO} takes {_DEFAULT}, since {self._template.name} fails on a tool call "
+                    f"({error.__context__ or error}). Set the key if the model writes another format."
+                )
+            return None
+        if not self._template.dialect.renders_calls or reads_template(self._format[1], self._probe):
             return None
         own = resolve_tool_format(self._template, AUTO)
         remedy = "The prompts must teach it." if own == _UNKNOWN else f"Set it to {AUTO}, which finds {own}."
@@ -84,11 +95,7 @@ class TurnParser:
     @cached_property
     def _also_reads_hermes(self) -> bool:
         """Whether the prompts may teach the default format, since the template tells the model nothing of tools."""
-        return (
-            self._configured == AUTO
-            and self._template.dialect.renders_calls
-            and not self._template.renders_tools([PROBE_TOOL])
-        )
+        return self._configured == AUTO and self._template.dialect.renders_calls and not self.shows_schemas
 
 
 @lru_cache(maxsize=64)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from verl_like.chat.messages import Message, Messages, ToolSchemas
+from verl_like.chat.probes import try_render
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.call import ToolCall
 from verl_like.prefix import common_prefix_length
@@ -14,19 +15,12 @@ from verl_like.prefix import common_prefix_length
 # Text that is easy to find in what a template renders. It is random, so that no prompt or reply can hold it.
 TURN_MARK, REPLY_MARK, _QUESTION_MARK = (f"z{secrets.token_hex(8)}z" for _ in range(3))
 
-_TYPES = {"count": "integer", "exact": "boolean", "items": "array", "options": "object", "text": "string"}
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "A probe.",
-        "parameters": {
-            "type": "object",
-            "properties": {name: {"type": kind, "description": name} for name, kind in _TYPES.items()},
-            "required": ["text"],
-        },
-    },
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"text": {"type": "string", "description": "Any."}},
+    "required": ["text"],
 }
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "Any.", "parameters": _PARAMETERS}}
 PROBE_CALL = ToolCall("probe_tool", {"text": TURN_MARK})
 QUESTION = {"role": "user", "content": _QUESTION_MARK}
 TEXT_TURN = {"role": "assistant", "content": TURN_MARK}
@@ -39,14 +33,24 @@ class CallProbe:
         self.template = template
 
     @cached_property
+    def tools(self) -> ToolSchemas:
+        """The tools to render a probe with. Some templates fail with none, and some with any."""
+        return [_PROBE_TOOL] if try_render(self.render, [QUESTION], [_PROBE_TOOL]) else []
+
+    @cached_property
+    def writes_schemas(self) -> bool:
+        """Whether the template tells the model of its tools."""
+        return PROBE_CALL.name in try_render(self.render, [QUESTION], self.tools)
+
+    @cached_property
     def writes_parallel_calls(self) -> bool:
         """Whether a message may have several calls. Llama 3's templates raise, and gpt-oss's drops all but one."""
-        return self._try_response([PROBE_CALL] * 2).count(TURN_MARK) == 2
+        return try_render(self.render_response, [PROBE_CALL] * 2).count(TURN_MARK) == 2
 
     @cached_property
     def _needs_name_in_id(self) -> bool:
         """Whether the template writes a call's id in place of its name, as Kimi's does."""
-        response = self._try_response([replace(PROBE_CALL, id="call00000")])
+        response = try_render(self.render_response, [replace(PROBE_CALL, id="call00000")])
         return "call00000" in response and PROBE_CALL.name not in response
 
     def build_id(self, name: str, number: int) -> str:
@@ -68,7 +72,7 @@ class CallProbe:
     @cached_property
     def generation_prompt(self) -> str:
         """What the template writes after a user's message, up to where the model begins."""
-        return self.render([QUESTION], [PROBE_TOOL]).rpartition(_QUESTION_MARK)[2]
+        return try_render(self.render, [QUESTION], self.tools).rpartition(_QUESTION_MARK)[2]
 
     def render(self, messages: Messages, tools: ToolSchemas = (), add_generation_prompt: bool = True) -> str:
         """Render messages, with the last one closed whatever the run's options say. Raises ValueError."""
@@ -84,7 +88,7 @@ class CallProbe:
 
         Unlike `render_turn`, this accepts a turn that does not follow from the generation prompt: it is only read.
         """
-        text = self.render([QUESTION, self.build_turn(calls)], [PROBE_TOOL], add_generation_prompt=False)
+        text = self.render([QUESTION, self.build_turn(calls)], self.tools, add_generation_prompt=False)
         text = text.rpartition(_QUESTION_MARK)[2]
         shared = text[: common_prefix_length(self.generation_prompt, text)]
         if shared != self.generation_prompt:  # The prompt opens reasoning that the turn lacks. No tag may be cut.
@@ -103,12 +107,6 @@ class CallProbe:
         """Find the first stop token in rendered text."""
         return self.template.stop_tokens.pattern.search(text)
 
-    def _try_response(self, calls: Sequence[ToolCall]) -> str:
-        try:
-            return self.render_response(calls)
-        except ValueError:
-            return ""
-
     @cached_property
     def _text_turn_ending(self) -> str:
-        return self.render([QUESTION, TEXT_TURN], add_generation_prompt=False).rpartition(TURN_MARK)[2]
+        return self.render([QUESTION, TEXT_TURN], self.tools, add_generation_prompt=False).rpartition(TURN_MARK)[2]
