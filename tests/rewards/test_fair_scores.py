@@ -1,6 +1,7 @@
 """Only the model's own tokens and time count for or against it, and a failure is never a score."""
 
 import asyncio
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch
 
 from tests.support import formulas, oracle
 from tests.support.episodes import STOPS, TEMPLATE
-from tests.support.judges import RUBRIC, answer_in, save_classifier, verdict
+from tests.support.judges import RUBRIC, answer_in, drop_control_tokens, save_classifier, verdict
 from tests.support.runs import KEEP_GRADIENT, WORDS, row, write_lines
 from tests.support.scripted import AGENTS, call, play, tools
 from tests.support.servers import json_server
@@ -149,6 +150,44 @@ def test_a_validation_response_that_breaks_the_scorer_counts_as_the_worst(run, t
     assert result["sources"]["letters"]["metrics"]["mean@1"]["value"] == pytest.approx(mean)
 
 
+def test_a_failure_is_no_better_than_a_wrong_answer_in_any_key(run, tmp_path):
+    """No response is wrong here, so only the reward function can say that a wrong one scores -1."""
+    rows = [row(word) | {"reward_model": {"ground_truth": int(at < 6)}} for at, word in enumerate(WORDS[:10])]
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(solution_str, ground_truth):\n"
+        "    is_right = bool(solution_str) / int(ground_truth)\n"
+        "    return {'score': 2 * is_right - 1, 'is_right': is_right, 'format': 4 * is_right - 3}\n"
+    )
+    settings = [f"data.val_files={write_lines(tmp_path / 'val.jsonl', rows)}", "trainer.val_only=true"]
+    settings += [f"reward.custom_reward_function.path={tmp_path / 'reward.py'}", f"eval.output={tmp_path / 'eval'}"]
+    settings += ["rollout.ignore_eos=true"]
+    metrics = run.train(*settings).metrics[0]
+    means = [metrics[f"val-aux/letters/{name}/mean@1"] for name in ("is_right", "reward", "format")]
+    assert means == pytest.approx([6 / 10, (6 - 4) / 10, (6 - 4 * 3) / 10])
+    [result] = evaluate(load_config(run.overrides(*settings, "eval.n=2")))
+    values = {name: metric["value"] for name, metric in result["sources"]["letters"]["metrics"].items()}
+    assert values == pytest.approx(dict.fromkeys(("mean@2", "best@2", "majority@2"), (6 - 4) / 10))
+
+
+def test_a_failure_never_wins_a_majority_vote_for_the_right_answer():
+    def evaluated(samples):
+        result = SimpleNamespace(row=Row(RowLocation("file", 0), "?", "quiz", "yes", {}), samples=samples)
+        return [metric["value"] for metric in summarize([result], 0.95)["quiz"]["metrics"].values()]
+
+    common = {"truncated": False, "length": 1}
+    for answers in itertools.combinations_with_replacement(("yes", "no", "maybe"), 5):
+        scored = [
+            {"output": f"For reason {at}, {answer}", "pred": answer, "acc": int(answer == "yes"), "scored": True}
+            | common
+            for at, answer in enumerate(answers)
+        ]
+        unbroken = evaluated(scored)
+        for start in range(4):
+            failed = [{"output": each["output"], "acc": 0, "scored": False} | common for each in scored[start:][:2]]
+            broken = evaluated([*scored[:start], *failed, *scored[start + 2 :]])
+            assert all(after <= before + 1e-9 for after, before in zip(broken, unbroken, strict=True)), answers
+
+
 @pytest.mark.parametrize(
     ("more", "is_sampled"), [("temperature=1", True), ("top_k=-1", True), ("do_sample=false", False)]
 )
@@ -175,6 +214,8 @@ def test_a_majority_vote_on_json_answers_is_on_whole_answers():
     assert voted(right[0], *((text, 1) for text in right), *((text, 0) for text in wrong)) == 1
     assert voted("Route 66", ("Route 66", 1), ("route  66", 1), ("Gate 7", 0), ("Pier 7", 0), ("Bus 7", 0)) == 1
     assert voted("10", ("```\n[2, 8]\n```\n#### 10", 1), ("```\n[3, 7]\n```\n#### 10", 1), ("#### 9", 0)) == 1
+    assert voted("0.5", (r"\boxed{\dfrac12}", 1), ("Answer: 0.50", 1), ("<think>3</think>4", 0), ("<think>4", 0)) == 1
+    assert voted("Paris", ("So.\nAnswer: Paris.", 1), ("<answer>paris</answer>", 1), ("Answer: Rome", 0)) == 1
     assert voted("12", ("so 12", 1), ("it is 12.0", 1), ("13", 0)) == 1
 
 
@@ -187,7 +228,8 @@ def test_a_reward_model_with_several_outputs_is_refused_until_one_is_named(run, 
     with pytest.raises(ConfigError, match=r"5 outputs: helpful, right, c, d, wordy.*reward\.reward_model\.output"):
         run.train(*settings)
     for sample in run.train(*settings, f"reward.reward_model.output={'right' if kind else 1}").samples(1):
-        messages = [{"role": "user", "content": sample["input"]}, {"role": "assistant", "content": sample["output"]}]
+        answer = drop_control_tokens(sample["output"])
+        messages = [{"role": "user", "content": sample["input"]}, {"role": "assistant", "content": answer}]
         logits = model(torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"]])).logits[0]
         assert sample["score"] == pytest.approx(logits[1].item(), abs=1e-4)
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests.support import engines, rewards
-from tests.support.judges import RUBRIC, answer_in, completion, judged, save_classifier, verdict
+from tests.support.judges import RUBRIC, answer_in, completion, drop_control_tokens, judged, save_classifier, verdict
 from tests.support.runs import WORDS, row, write_lines
 from tests.support.servers import json_server
 from verl_like import ConfigError, UserError, load_config
@@ -40,12 +40,12 @@ def test_a_reward_model_scores_as_plain_transformers_does_and_styles_combine(run
     settings += ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"] * (workers > 1)
     styles = dict(zip(WORDS, ("rule", "model", "rule+model", None), strict=False))
     for sample in run.train(*settings, styled(tmp_path, *styles.values())).samples(1):
-        question, answer = sample["input"], sample["output"]
+        question, answer = sample["input"], drop_control_tokens(sample["output"])
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         inputs = tokenizer.apply_chat_template(messages) if tokenizer.chat_template else tokenizer([question], [answer])
         logits = model(**{name: torch.tensor(ids).reshape(1, -1) for name, ids in inputs.items()}).logits[0]
         modelled, style = (logits[0] if labels == 1 else logits.softmax(0)[1]).item(), styles[question] or "rule+model"
-        expected = rewards.compute_score(answer) * ("rule" in style) + 0.5 * modelled * ("model" in style)
+        expected = rewards.compute_score(sample["output"]) * ("rule" in style) + 0.5 * modelled * ("model" in style)
         assert sample["score"] == pytest.approx(expected, abs=1e-4)
     assert run.metrics[1]["timing_s/reward_model"] > 0 and "reward/model/mean" in run.metrics[1]
 

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.matrices import more
 from tests.support.runs import REWARDS
 from verl_like import ConfigError, UserError
 from verl_like.config.sections.rewards import CustomRewardConfig
@@ -36,18 +37,19 @@ def test_gsm8k_reads_the_number_after_the_marker(truth):
     assert [compute_score("openai/gsm8k", text, truth) for text in right + wrong] == [1] * len(right) + [0] * len(wrong)
 
 
-def test_gsm8k_agrees_with_the_published_labels(shared):
+@pytest.mark.parametrize(
+    ("source", "marker"),
+    [("openai/gsm8k", "#### "), ("final_answer", "A: "), more("final_answer", "#### "), more("math", "Answer: ")],
+)
+def test_scores_of_gsm8k_agree_with_the_published_labels(shared, source, marker):
     agreed = [
-        compute_score(
-            "openai/gsm8k", entry["solution"].replace("A: ", "#### "), problem["ground_truth"].split("A: ")[-1]
-        )
+        compute_score(source, entry["solution"].replace("A: ", marker), problem["ground_truth"].replace("A: ", "#### "))
         == entry["is_correct"]
         for problem in map(json.loads, (shared / "data/gsm8k/model_solutions.jsonl").read_text().splitlines())
         for entry in problem.values()
         if isinstance(entry, dict)
     ]
-    print(f"{sum(agreed)} of {len(agreed)} agree")
-    assert len(agreed) > 1000 and statistics.mean(agreed) >= 0.995
+    assert len(agreed) > 1000 and all(agreed)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import torch
 import transformers
@@ -52,6 +53,11 @@ def save_classifier(path, family, labels):
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return model, tokenizer
+
+
+def drop_control_tokens(text):
+    """Return a tiny policy's response as a judge or a reward model gets it."""
+    return re.sub("|".join(tiny.SPECIAL), "", text)
 
 
 def completion(content):

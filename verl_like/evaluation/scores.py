@@ -18,6 +18,7 @@ from verl_like.config import Config
 from verl_like.config.algorithms import trains_reward_model
 from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
 from verl_like.config.settings import as_dict
+from verl_like.data.sources import open_source
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel
 from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
@@ -34,6 +35,7 @@ EvalRecord = dict[str, Any]  # One line of `results.jsonl`: a model, the setting
 
 _RESULTS_FILE = "results.jsonl"
 _WATCH_POLL_SECONDS = 2.0
+_COLUMN_KEYS = ("answer_key", "instruction", "data_source")  # Of `data`: they change a prompt or its score.
 
 
 def evaluate(config: Config) -> list[EvalRecord]:
@@ -104,7 +106,7 @@ def _identify_evaluation(config: Config, model: EvalModel) -> EvalRecord:
     They cover the files' contents too, since a run that starts over writes other weights under the same names.
     """
     eval_config = build_eval_config(config, None, Path())
-    values = as_dict(config)
+    data, values = eval_config.data, as_dict(config)
     identity: EvalRecord = {
         "name": model.name,
         "model": model.path,
@@ -117,8 +119,10 @@ def _identify_evaluation(config: Config, model: EvalModel) -> EvalRecord:
         **vars(eval_config.rollout.val_kwargs),
         "max_tokens": eval_config.data.max_response_length,
     }
+    # Only where they are set, so that a record without them still stands for the same evaluation.
+    identity["settings"] |= {name: values[f"data.{name}"] for name in _COLUMN_KEYS if values[f"data.{name}"]}
     identity["inputs"] = {
-        "data": list(map(digest_contents, eval_config.data.val_files)),
+        "data": [digest_contents(file) for name in data.val_files for file in open_source(name, "validation").files],
         **digest_reward_files(eval_config),
         "reward": zlib.crc32(json.dumps(to_jsonable(select_scoring_settings(eval_config))).encode()),
     }

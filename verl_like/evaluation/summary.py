@@ -1,7 +1,7 @@
 """Reduces scored responses to mean@n, pass@k and majority@n, with confidence intervals, for each data source."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -12,10 +12,12 @@ from verl_like.evaluation.statistics import (
     estimate_best_of_k,
     score_majority_vote,
 )
-from verl_like.rewards.scorers import extract_final_answer
+from verl_like.rewards.scorers import extract_final_answer, normalize_vote
 from verl_like.tracking.data_metrics import worst_score
 
 Summary = dict[str, dict[str, Any]]  # By data source, as it is stored in `results.jsonl`.
+
+_ANOTHER_ANSWER = object()  # One that no sample gave.
 
 
 def summarize(results: Sequence[PromptResult], confidence: float) -> Summary:
@@ -71,9 +73,9 @@ def _group_by_source(results: Sequence[PromptResult]) -> dict[str, list[PromptRe
 
 
 def _describe_scores(prompts: Sequence[PromptResult]) -> tuple[bool, float]:
-    """Return whether every known `acc` is 0 or 1, and the value that an unscored sample counts as."""
-    known = [sample["acc"] for prompt in prompts for sample in prompt.samples if sample["scored"]]
-    return all(acc in (0, 1) for acc in known), worst_score(known)
+    """Return whether every `acc` is 0 or 1, and the value that an unscored sample counts as."""
+    accuracies = [sample["acc"] for prompt in prompts for sample in prompt.samples]
+    return all(acc in (0, 1) for acc in accuracies), worst_score(accuracies)
 
 
 def _compute_prompt_metrics(
@@ -82,17 +84,34 @@ def _compute_prompt_metrics(
     """Return each metric's value for every prompt. With scores other than 0 and 1, pass@k is called best@k."""
     n = len(prompts[0].samples)
     scores = [[sample["acc"] if sample["scored"] else unscored_value for sample in each.samples] for each in prompts]
-    answers = [[_extract_answer(sample, each.row.ground_truth) for sample in each.samples] for each in prompts]
     metrics = {f"mean@{n}": list(map(fmean, scores))}
     powers_of_two = (2**power for power in range(1, n.bit_length()))
     for k in sorted({n, *powers_of_two}):
         metrics[f"{'pass' if is_binary else 'best'}@{k}"] = [estimate_best_of_k(group, k) for group in scores]
-    metrics[f"majority@{n}"] = list(map(score_majority_vote, scores, answers))
+    metrics[f"majority@{n}"] = list(map(_score_vote, prompts, scores))
     return metrics
+
+
+def _score_vote(prompt: PromptResult, scores: list[float]) -> float:
+    """Score one prompt's majority vote.
+
+    Where the reward function names each sample's answer, that of an unscored sample is unknown. Leaving it out could
+    hand the vote to the right answer, so such samples vote for whichever answer scores lowest.
+    """
+    samples = prompt.samples
+    answers: list[Hashable] = [_extract_answer(sample, prompt.row.ground_truth) for sample in samples]
+    if all(sample["scored"] for sample in samples) or not any("pred" in sample for sample in samples):
+        return score_majority_vote(scores, answers)
+    return min(
+        score_majority_vote(
+            scores, [own if each["scored"] else guess for each, own in zip(samples, answers, strict=True)]
+        )
+        for guess in {*answers, None, _ANOTHER_ANSWER}
+    )
 
 
 def _extract_answer(sample: dict[str, Any], ground_truth: Any) -> str | None:
     """Return the final answer that a sample votes for: the reward function's `pred`, or else one found in its text."""
     if "pred" in sample:
-        return None if sample["pred"] is None else str(sample["pred"])
+        return None if sample["pred"] is None else normalize_vote(str(sample["pred"]))
     return extract_final_answer(sample.get("own_output", sample["output"]), ground_truth)

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from verl_like.chat.images import ImageRef
@@ -20,6 +21,7 @@ _STANDARD_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_inf
 _OPTIONAL_ARGUMENTS = ("messages", "images")  # Passed only to a function that names them.
 _KEY = "reward.custom_reward_function"
 _MAX_FLOAT32 = 3.4e38
+_MAX_CACHED_TRUTHS = 8192
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ class RewardFunction:
     def check(self, row: Row) -> set[str]:
         """Refuse a row that the built-in scorer could not score. Returns the function's required arguments."""
         if not self.config.path and row.ground_truth is not None and row.data_source != UNKNOWN_SOURCE:
-            get_scorer(row.data_source)("", row.ground_truth)
+            check = _check_text_truth if isinstance(row.ground_truth, str) else _check_truth
+            check(row.data_source, row.ground_truth)
         return self._required
 
     def build_arguments(self, row: Row, response: str, messages: Messages | None = None) -> dict[str, Any]:
@@ -123,6 +126,14 @@ class RewardFunction:
                 f"{self.config.name} in {self.config.path} returned a dict with no score key: {list(result)}."
             )
         return Score.from_value(result.pop("score"), result)
+
+
+def _check_truth(data_source: str, ground_truth: Any) -> None:
+    """Raise what the built-in scorer would raise for this ground truth."""
+    compute_score(data_source, "", ground_truth)
+
+
+_check_text_truth = lru_cache(_MAX_CACHED_TRUTHS)(_check_truth)  # A million rows may share a thousand answers.
 
 
 def _decode_images(arguments: Mapping[str, Any]) -> Mapping[str, Any]:

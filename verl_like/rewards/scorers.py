@@ -13,6 +13,7 @@ from verl_like.rewards.answers.extraction import (
     find_final_answer,
     find_labeled_answer,
     find_marked_answer,
+    join_last_boxes,
     last_boxed,
     last_number,
     last_number_after_hashes,
@@ -63,7 +64,10 @@ def score_final_answer(solution: str, ground_truth: Any) -> float:
     answers = read_answers(ground_truth)
     if min(len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", answer)) for answer in answers) > _MAX_ANSWER_WORDS:
         raise ValueError(describe_unmarked_solution(answers[0]))
-    return float(_is_right(find_final_answer(strip_reasoning(solution), is_numeric(answers)), answers))
+    conclusion = strip_reasoning(solution)
+    if conclusion.strip() in answers:  # An answer of several lines or sentences is not cut down to one.
+        return 1.0
+    return float(_is_right(find_final_answer(conclusion, is_numeric(answers)), answers))
 
 
 def score_gsm8k(solution: str, ground_truth: Any) -> float:
@@ -77,8 +81,9 @@ def score_last_number(solution: str, ground_truth: Any) -> float:
 
 
 def score_boxed(solution: str, ground_truth: Any) -> float:
-    """Score 1 if the last \\boxed{} is right, and 0 otherwise."""
-    return float(_is_right(last_boxed(_select_answer_text(solution)), read_answers(ground_truth)))
+    """Score 1 if the last \\boxed{} is right, alone or with those that it is listed with, and 0 otherwise."""
+    answers, text = read_answers(ground_truth), _select_answer_text(solution)
+    return float(any(_is_right(boxed, answers) for boxed in {last_boxed(text), join_last_boxes(text)}))
 
 
 def score_dapo(solution: str, ground_truth: Any) -> dict[str, Any]:
@@ -120,7 +125,7 @@ def extract_final_answer(solution: str, ground_truth: Any) -> str | None:
         expects_number = is_numeric(read_answers(ground_truth))
     except ValueError:  # A user's reward function may take any ground truth.
         expects_number = False
-    answer = last_boxed(solution) or (last_number_after_hashes(solution) if expects_number else None)
+    answer = join_last_boxes(solution) or (last_number_after_hashes(solution) if expects_number else None)
     answer = answer or (find_final_answer if expects_number else find_marked_answer)(solution, expects_number)
     expects_json = isinstance(ground_truth, dict | list) or _canonicalize_json(str(ground_truth))
     blocks = _CODE_BLOCK.findall(solution)[-1:] if answer is None or (expects_json and not expects_number) else []

@@ -2,17 +2,21 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch
-from verl_like.chat.messages import join_content
-from verl_like.chat.template import ChatTemplate, reads_plain_text
+from verl_like.chat.messages import Messages, join_content
+from verl_like.chat.template import ChatTemplate, encode_plain_text, reads_plain_text
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
+from verl_like.data.rows import Row
 from verl_like.errors import DataError
+from verl_like.rewards.answers.reasoning import to_think_tags
 from verl_like.rewards.function import Score
 from verl_like.rewards.judge import Judge
 from verl_like.rewards.mix import RewardMix
@@ -21,6 +25,7 @@ from verl_like.roles import Model
 from verl_like.tracking.recoveries import Recoveries
 
 _MAX_AUTO_PROCESSES = 8
+_THINK_TAG = re.compile("(</?think>)")
 
 PartialScores = dict[str, Score | None]
 """An episode's score from each source of reward. The reward model's is None until it has run on the batch."""
@@ -50,17 +55,14 @@ class RewardModel:
         return count
 
     def _encode(self, conversation: Conversation) -> dict[str, Any]:
-        tokenizer, escape_control_tokens = self._tokenizer, self._template.escape_control_tokens
+        tokenizer, escape = self._tokenizer, self._escape_control_tokens
+        response = _make_readable(conversation.policy_text, conversation.template)
         if reads_plain_text(tokenizer):
-            text = escape_control_tokens(join_content(conversation.row.prompt) + conversation.policy_text) + (
-                tokenizer.eos_token or ""
-            )
-            return self._truncate_left(tokenizer(text, verbose=False)["input_ids"])
+            text = escape(join_content(conversation.row.prompt) + response)
+            [ids] = encode_plain_text(tokenizer, [text])["input_ids"]
+            return self._truncate_left(ids if tokenizer.eos_token_id is None else [*ids, tokenizer.eos_token_id])
         if not tokenizer.chat_template:
-            pair = (
-                "\n\n".join(escape_control_tokens(each["content"]) for each in conversation.row.messages),
-                escape_control_tokens(conversation.policy_text),
-            )
+            pair = "\n\n".join(escape(each["content"]) for each in conversation.row.messages), escape(response)
             encoded = dict(tokenizer(*pair, verbose=False))
             if len(encoded["input_ids"]) > self._limit:
                 self._num_truncated += 1
@@ -68,14 +70,20 @@ class RewardModel:
             return encoded
         roles = {} if self._template.has_tool_role else {"tool": "user"}
         messages = [
-            {"role": roles.get(each["role"], each["role"]), "content": escape_control_tokens(each["content"])}
-            for each in conversation.last_branch.messages
+            {"role": roles.get(each["role"], each["role"]), "content": escape(each["content"])}
+            for each in _make_transcript(conversation)
         ]
         try:
             [ids] = self._template.encode_prompts([self._template.render(messages)])
         except ValueError as error:
             raise DataError(f"{conversation.row.location}: for the reward model, {error}") from None
         return self._truncate_left(ids)
+
+    def _escape_control_tokens(self, text: str) -> str:
+        """Break up control tokens. Think tags stay whole: they end no turn, and the chat template reads them."""
+        parts = _THINK_TAG.split(text)
+        parts[::2] = map(self._template.escape_control_tokens, parts[::2])
+        return "".join(parts)
 
     def _truncate_left(self, ids: list[int]) -> dict[str, Any]:
         if len(ids) > self._limit:
@@ -111,8 +119,9 @@ class RewardManager:
             text = conversation.policy_text if self._mix.function.is_built_in else conversation.text
             pending["rule"] = self._pool.score(row, text, messages)
         if self._judge and "judge" in wanted:
-            transcript = None if all(conversation.last_branch.trajectory.mask) else messages
-            pending["judge"] = self._judge.score(row, conversation.policy_text, transcript)
+            transcript = None if all(conversation.last_branch.trajectory.mask) else _make_transcript(conversation)
+            response = _make_readable(conversation.policy_text, conversation.template)
+            pending["judge"] = self._judge.score(row, response, transcript)
         scores = (
             await asyncio.gather(*pending.values()) if len(pending) > 1 else [await one for one in pending.values()]
         )
@@ -122,6 +131,12 @@ class RewardManager:
             | {name: Score(value, failure=conversation.reward_failures.get(name)) for name, value in rewards.items()}
             | ({"model": None} if "model" in wanted else {})
         )
+
+    async def score_empty_response(self, row: Row) -> Score:
+        """The reward function's weighted score for a response that says nothing. It is absent if none applies."""
+        if "rule" not in self._mix.select_components(row, has_environment=True):
+            return Score(is_absent=True)
+        return self._mix.combine({"rule": await self._pool.score(row, "")})
 
     def score_batch(self, samples: Sequence[tuple[Conversation, PartialScores]]) -> list[Score]:
         """Run the reward model where it is needed, and combine each episode's scores into one."""
@@ -144,3 +159,28 @@ class RewardManager:
         self._pool.close()
         if self._judge:
             await self._judge.close()
+
+
+def _make_transcript(conversation: Conversation) -> Messages:
+    """The episode's messages as roles and text, with the policy's turns made readable for another model."""
+    transcript = []
+    for message in conversation.last_branch.messages:
+        content = message["content"]
+        if message["role"] == "assistant":
+            content = _make_readable(content, conversation.template)
+        transcript.append({"role": message["role"], "content": content})
+    return transcript
+
+
+def _make_readable(response: str, template: ChatTemplate) -> str:
+    """Put the policy's reasoning in think tags, and drop its control tokens, which mean nothing to another model."""
+    return _find_control_tokens(template).sub("", to_think_tags(response))
+
+
+@lru_cache(maxsize=8)
+def _find_control_tokens(template: ChatTemplate) -> re.Pattern[str]:
+    """The pattern of a tokenizer's special tokens, but for pairs of tags such as <think> and </think>."""
+    special = {str(token) for token in template.tokenizer.added_tokens_decoder.values() if token.special}
+    names = {name[1] for token in special if (name := re.fullmatch(r"</(\w{2,})>", token))}
+    tags = {tag for name in names if f"<{name}>" in special for tag in (f"<{name}>", f"</{name}>")}
+    return re.compile("|".join(map(re.escape, sorted(special - tags, key=len, reverse=True))))

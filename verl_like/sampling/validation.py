@@ -6,10 +6,11 @@ from typing import Any
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
+from verl_like.data.rows import Row
 from verl_like.sampling.episode_runner import EpisodeRunner
 from verl_like.sampling.source import Measure, ValGenerations, apply_measure, evenly_spaced
 from verl_like.sampling.state import Draw, WorstScores
-from verl_like.tracking.data_metrics import average_records
+from verl_like.tracking.data_metrics import average_records, collect_numbers
 
 _VALIDATION_STREAM = -1  # Its seeds are apart from training's, and the same at every step and for every model.
 
@@ -35,7 +36,26 @@ def sample_validation(
         for index, prompt in enumerate(prompts, first_index)
     ]
     batch, sampling_metrics = episode_runner.finish(episode_runner.start(draws, [params] * settings.n), limit_failures)
-    return batch.select(batch["branch"] == 0), sampling_metrics
+    batch = batch.select(batch["branch"] == 0)
+    _score_failures(batch, episode_runner, [prompt.row for prompt in prompts for _ in range(settings.n)])
+    return batch, sampling_metrics
+
+
+def _score_failures(batch: Batch, episode_runner: EpisodeRunner, rows: Sequence[Row]) -> None:
+    """Give each sample whose scoring failed what an empty response gets, where that is below 0.
+
+    Otherwise, on a scale of -1 to 1 and with no wrong answer to show it, a failure would beat a wrong answer.
+    """
+    for indices in batch.rows_by("data_source"):
+        if not (failed := [index for index in indices if batch["failure"][index]]):
+            continue
+        example = next((index for index in indices if batch["scored"][index]), failed[0])
+        empty = episode_runner.score_empty_response(rows[example])
+        negative = {name: value for name, value in empty.info.items() if isinstance(value, int | float) and value < 0}
+        batch["score"][failed] = min(empty.value, 0.0)
+        batch["acc"][failed] = negative.get("acc", 0.0) if "acc" in empty.info else min(empty.value, 0.0)
+        for index in failed:
+            batch["reward_info"][index] = negative
 
 
 def validate(
@@ -68,10 +88,12 @@ def validate(
 
 
 def _score_records(batch: Batch, rows: list[int], worst: WorstScores) -> list[dict[str, Any]]:
-    """One data source's scores by sample. A failure counts as the worst, and an unscored sample is left out."""
-    scored = [row for row in rows if batch["scored"][row]]
-    columns = {"reward": batch["score"], "acc": batch["acc"]}
-    records = [batch["reward_info"][row] | {name: each[row].item() for name, each in columns.items()} for row in scored]
+    """One data source's scores by sample. A failure is the worst in every key, and an unscored sample is left out."""
+    records = {
+        row: batch["reward_info"][row] | {"reward": batch["score"][row].item(), "acc": batch["acc"][row].item()}
+        for row in rows
+        if batch["scored"][row] or batch["failure"][row]
+    }
     source = batch["data_source"][rows[0]]
-    failed = {name: worst.update(source, name, each[scored].tolist()) for name, each in columns.items()}
-    return records + [failed for row in rows if batch["failure"][row]]
+    failed = {name: worst.update(source, name, values) for name, values in collect_numbers(records.values()).items()}
+    return [failed if batch["failure"][row] else record for row, record in records.items()]

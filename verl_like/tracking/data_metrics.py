@@ -53,12 +53,17 @@ def compute_data_metrics(batch: Batch) -> dict[str, float]:
 
 def average_records(records: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     """Average each numeric key over the records that have it."""
+    return {name: statistics.fmean(values) for name, values in collect_numbers(records).items()}
+
+
+def collect_numbers(records: Iterable[Mapping[str, Any]]) -> dict[str, list[float]]:
+    """List each numeric key's values, from the records that have it."""
     numbers: dict[str, list[float]] = {}
     for record in records:
         for name, value in record.items():
             if isinstance(value, int | float):
                 numbers.setdefault(name, []).append(value)
-    return {name: statistics.fmean(values) for name, values in numbers.items()}
+    return numbers
 
 
 def worst_score(known_scores: Iterable[float]) -> float:

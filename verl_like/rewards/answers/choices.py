@@ -14,7 +14,8 @@ def match_choice(truth: str, answer: str) -> bool:
     if not (expected := _parse_option(truth)):
         return False
     if given := _parse_option(answer):
-        return given[0] == expected[0]
+        has_texts = expected[1] and given[1]  # They tell A. Lincoln from A. Hamilton.
+        return given[0] == expected[0] and (not has_texts or is_equivalent(expected[1], given[1]))
     return bool(expected[1]) and is_equivalent(expected[1], answer)
 
 
@@ -23,5 +24,4 @@ def _parse_option(text: str) -> tuple[str, str] | None:
     if not (match := _OPTION.fullmatch(unwrap_text(normalize(text)))):
         return None
     letter, rest = match[1] or match[2] or match[4], match[3] or match[5] or ""
-    is_initial = match[4] and match.string.startswith(f"{letter}. ") and re.fullmatch(r"[A-Z]\. .*", rest)
-    return None if is_initial or _ANOTHER_OPTION.search(rest) else (letter, rest)
+    return None if _ANOTHER_OPTION.search(rest) else (letter, rest)

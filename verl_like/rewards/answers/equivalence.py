@@ -11,16 +11,19 @@ from verl_like.rewards.answers.latex import has_words, split_brackets, split_out
 from verl_like.rewards.answers.numbers import parse_decimal_comma, parse_number
 from verl_like.rewards.answers.quantities import parse_quantity
 
-_WORD_SEPARATOR = r",? (?:or|and) |;|\\cup(?![a-z])"
+_WORD_SEPARATOR = r",? ?(?<![a-zA-Z\\])(?:or|and)(?![a-zA-Z])|;|\\cup(?![a-z])"
 _RELATION = r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-zA-Z])"
 _EQUALITIES = {"=", r"\in", r"\approx"}
 _REVERSED = {">": "<", r"\ge": r"\le"}
 _VARIABLE = r"(?:[a-zA-Z]+|\\(?!pi|infty)[a-zA-Z]+(?: [A-Z]+)?|\\text\{[^{}]*\})(?:_\w|_\{\w+\})?"
-_NAME = re.compile(rf"(?:{_VARIABLE})?(?:\({_VARIABLE}(?:, ?{_VARIABLE})*\))?")  # x, a_n, f(x), (x, y) or nothing.
+_NAME = re.compile(r"(?:_\{[^{}]*\}|_[^{]|(?<=[a-zA-Z])\(\d+\)|[^\d_+-])*")  # x, a_1, f(2), (x, y), |AB| or nothing.
 _PRODUCT_OF_VARIABLES = re.compile(
     "[a-c ]+|[mn ]+|[p-r ]+|[x-z ]+"
 )  # Other letters alone are a word: "no" is not "on".
-_CLOCK_TIME = re.compile(r"0?(\d\d?:[0-5]\d)")
+# Times, dates and ranges. As arithmetic, 4:30 would equal 2:15, and 2020-01-02 would equal 2020-02-01.
+_DIGIT_GROUPS = re.compile(r"\d\d?(?::[0-5]\d)+|\d+(?:-\d+)+|\d+/\d+/\d+")
+_ROOT_NUMBER = re.compile(r"(?<=^[a-zA-Z])_\{?\d\}?(?= ?=)")  # Of x_1 = 2, x_2 = 3.
+_SET_OPERATION = re.compile(r"\\(?:setminus|cap)")
 
 
 class _Collection(NamedTuple):
@@ -52,23 +55,29 @@ def match_answers(truth: str, answer: str) -> bool:
         expected, given = expected or parse_decimal_comma(truth), given or parse_decimal_comma(answer)
     if expected and given:
         return expected.matches(given)
+    if _SET_OPERATION.search(truth + answer) and match_formulas(truth, answer):
+        return True
     if len(_split_list(truth)) > 1 or len(_split_list(answer)) > 1:
         return _match_collections(truth, answer)
     if _parse_relation(truth).signs or _parse_relation(answer).signs:
         return _match_relations(truth, answer)
     if _parse_collection(truth).brackets or _parse_collection(answer).brackets:
-        return _match_collections(truth, answer) or match_formulas(truth, answer)
-    return _match_quantities(truth, answer)
+        return _match_collections(truth, answer)
+    has_variable = re.search(r" [a-zA-Z]$", truth) or re.search(r" [a-zA-Z]$", answer)  # The m of 2 m may be no unit.
+    return _match_quantities(truth, answer) or bool(has_variable and match_formulas(truth, answer))
 
 
 def _unwrap(text: str) -> str:
-    return unwrap_text(text).rstrip(".") if re.fullmatch(r"\\text\{[^{}]*\}", text) else text
+    wrapped = re.fullmatch(r"\\text\{([^{}]*)\}|\{([^{},]*)\}", text)
+    return (wrapped[1] or wrapped[2] or "").strip().rstrip(".") if wrapped else text
 
 
 def _squeeze(text: str) -> str:
-    """Drop the spaces that mean nothing, and the case of words."""
-    text = re.sub(r"(?<!\d) | (?!\d)", "", words := unwrap_text(text))
-    return text.casefold() if text.isalpha() or has_words(words) else text
+    """Drop the spaces that mean nothing. Words also lose their case and a leading article."""
+    text = unwrap_text(text)
+    if text.isalpha() or has_words(text) or re.fullmatch(r"[a-zA-Z]{2,}(?: [a-zA-Z]+)+", text):
+        text = re.sub("^(?:the|an?) ", "", text.casefold())
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def _match_quantities(truth: str, answer: str) -> bool:
@@ -78,9 +87,8 @@ def _match_quantities(truth: str, answer: str) -> bool:
     ratios = expected.list_ratios(given)
     if numbers[0] and numbers[1]:
         return any(numbers[0].matches(numbers[1].times(ratio)) for ratio in ratios)
-    times = _CLOCK_TIME.fullmatch(amounts[0]), _CLOCK_TIME.fullmatch(amounts[1])
-    if times[0] and times[1]:  # As ratios, 4:30 and 2:15 would be equal.
-        return 1 in ratios and times[0][1] == times[1][1]
+    if all(map(_DIGIT_GROUPS.fullmatch, amounts)):
+        return 1 in ratios and len({re.sub(r"\b0+(?=\d)", "", amount) for amount in amounts}) == 1
     if _squeeze(amounts[0]) == _squeeze(amounts[1]):
         return 1 in ratios
     if all(re.fullmatch("[a-zA-Z ]+", amount) and not _PRODUCT_OF_VARIABLES.fullmatch(amount) for amount in amounts):
@@ -126,8 +134,12 @@ def _match_collections(truth: str, answer: str) -> bool:
     # Square brackets around two items are an interval's, and around more they are a vector's.
     elif len(brackets) > 1 and not brackets <= ({"", "()"} if len(expected.items) == 2 else {"", "()", "[]"}):
         return False
-    ordered = (sorted(items) if _has_distinct_names(items) else items for items in (expected.items, given.items))
-    return all(map(match_answers, *ordered))
+    return all(map(match_answers, _sort_coordinates(expected.items), _sort_coordinates(given.items)))
+
+
+def _sort_coordinates(items: list[str]) -> list[str]:
+    """Put y = 2, x = 1 in the order of a tuple. Any other items stay as they were written."""
+    return sorted(items) if _has_distinct_names(items) and all(item[0] in "xyz" for item in items) else items
 
 
 def _has_distinct_names(items: list[str]) -> bool:
@@ -137,11 +149,9 @@ def _has_distinct_names(items: list[str]) -> bool:
 
 
 def _match_in_any_order(expected: list[str], given: list[str]) -> bool:
-    unmatched = list(given)
+    expected, unmatched = ([_ROOT_NUMBER.sub("", item) for item in items] for items in (expected, given))
     for item in expected:
-        item = re.sub(r"^([a-zA-Z])_\{?\d\}? ?=", r"\1=", item)
-        candidates = (each for each in unmatched if match_answers(item, re.sub(r"^(\w)_\{?\d\}? ?=", r"\1=", each)))
-        if (match := next(candidates, None)) is None:
+        if (match := next((each for each in unmatched if match_answers(item, each)), None)) is None:
             return False
         unmatched.remove(match)
     return True
@@ -166,7 +176,7 @@ def _write_as_interval(relation: _Relation) -> str | None:
         sides, signs = [r"-\infty", *sides], ["<", *signs]
     elif is_variable == [False, True]:
         sides, signs = [*sides, r"\infty"], [*signs, "<"]
-    if len(sides) != 3 or not re.fullmatch(_VARIABLE, sides[1]) or not {"<", r"\le"}.issuperset(signs):
+    if len(sides) != 3 or not re.fullmatch(rf"{_VARIABLE}(?:\(\w\))?", sides[1]) or not {"<", r"\le"}.issuperset(signs):
         return None
     return f"{'(' if signs[0] == '<' else '['}{sides[0]}, {sides[2]}{')' if signs[1] == '<' else ']'}"
 

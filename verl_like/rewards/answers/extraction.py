@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from verl_like.rewards.answers.latex import has_words, normalize
-from verl_like.rewards.answers.numbers import MAX_ANSWER_CHARACTERS, NUMBER_IN_TEXT
+from verl_like.rewards.answers.numbers import MAX_ANSWER_CHARACTERS, NUMBER_IN_TEXT, Number
 from verl_like.rewards.answers.quantities import parse_amount
 
 # The dash in 7-3 is not a sign, and the 2 of cm^2 is not a number.
@@ -15,9 +15,12 @@ _NUMBER_SUFFIX = re.compile(r" ?\\?%| (?:percent|hundred|thousand|[mb]illion|tri
 _BETWEEN_ALTERNATIVES = re.compile(r"[$*\s]*(?:[,;]|,? ?(?:or|and))[$*\s]*")
 _AFTER_HASHES = re.compile(rf"####[\s*]*\\?\$?\s?({NUMBER_IN_TEXT})")
 _HASHES = re.compile(r"####(?!#)")
+_NUMBERED_TITLE = re.compile(r"[ *]*\d+[.)] \S")
+_NUMBER_AND_REMARK = re.compile(rf"[ *$]*({NUMBER_IN_TEXT}%?)[*$]*(?: \(.*[ =].*\)\.?$|, (?!or |and )[a-z]+ )")
 _ANSWER_LABEL = re.compile(r"(?i)(?:answer|答案)[*\s]{0,4}[:\uff1a]|final answer[*]{0,2}[ \t]*$", re.MULTILINE)
-_ANSWER_PHRASE = re.compile(r"(?i)\banswers? (?:is|are)\b:?|答案[是为]")
+_ANSWER_PHRASE = re.compile(r"(?i)\b(?:answers?|correct option|correct choice) (?:is|are)\b:?|答案[是为]")
 _DELIMITERS = re.compile(r"(?:[\s*$`]|\\[][()])*")
+_SHORT_WORDS = re.compile(r"[a-zA-Z']{2,} [a-z]{2,} |It's ")  # The start of "It is 72".
 _MARKED_SPAN = re.compile(r"\$([^$]+)\$|\\\((.+?)\\\)|\*\*(.+?)\*\*")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])\. (?=[A-Z])|,? (?:because|since) |\. I hope")
 
@@ -42,6 +45,19 @@ def last_boxed(text: str) -> str | None:
         if depth == 0:
             return body[: brace.start()]
     return None
+
+
+def join_last_boxes(text: str) -> str | None:
+    """Return the last box, and before it those that it is listed with, as in "\\boxed{1} and \\boxed{2}"."""
+    items: dict[Number | str, str] = {}  # One value in two spellings is one item.
+    while (boxed := last_boxed(text)) is not None and len(boxed) <= MAX_ANSWER_CHARACTERS:
+        items.setdefault(parse_amount(normalize(boxed)) or boxed, boxed)
+        text = text[: _find_last_box(text)][-MAX_ANSWER_CHARACTERS:]
+        previous = last_boxed(text)
+        gap = text[_find_last_box(text) :].partition(f"{{{previous}}}")[2]
+        if previous is None or not _BETWEEN_ALTERNATIVES.fullmatch(normalize(gap)):
+            break
+    return ", ".join(reversed(items.values())) if items else boxed
 
 
 def last_tagged(text: str) -> str | None:
@@ -71,7 +87,8 @@ def find_labeled_answer(text: str, is_numeric: bool) -> str | None:
         line = text[label.end() :].partition("\n")[0]
         if _find_last_box(line) < 0 and len(line) < MAX_ANSWER_CHARACTERS and parse_amount(normalize(line)):
             return line.strip(" .$*\r")
-    return _choose_last(text, [_read_line_after(text, _ANSWER_LABEL, is_numeric)], is_numeric)
+    boxed = last_boxed(text) if is_numeric else join_last_boxes(text)
+    return _choose_last(text, [_read_line_after(text, _ANSWER_LABEL, is_numeric)], boxed, is_numeric)
 
 
 def find_marked_answer(text: str, is_numeric: bool) -> str | None:
@@ -82,7 +99,7 @@ def find_marked_answer(text: str, is_numeric: bool) -> str | None:
     if (tagged := last_tagged(text)) is not None:
         return find_marked_answer(tagged.replace("</answer>", ""), is_numeric) or _narrow(tagged, is_numeric)
     lines = [_read_line_after(text, marker, is_numeric) for marker in (_HASHES, _ANSWER_LABEL)]
-    if (answer := _choose_last(text, lines, is_numeric)) is not None:
+    if (answer := _choose_last(text, lines, join_last_boxes(text), is_numeric)) is not None:
         return answer
     phrase = _read_line_after(text, _ANSWER_PHRASE, is_numeric)
     return phrase.text if phrase else None
@@ -107,10 +124,10 @@ def _last(matches: Iterator[re.Match[str]]) -> re.Match[str] | None:
     return next(iter(deque(matches, maxlen=1)), None)
 
 
-def _choose_last(text: str, lines: list[_Candidate | None], is_numeric: bool) -> str | None:
+def _choose_last(text: str, lines: list[_Candidate | None], boxed: str | None, is_numeric: bool) -> str | None:
     """Choose the last of the marked lines and the last box. Words after a box, such as "see above", are a remark."""
     candidates = list(filter(None, lines))
-    if (boxed := last_boxed(text)) is not None:
+    if boxed is not None:
         if is_numeric or not has_words(boxed):
             candidates = [each for each in candidates if not has_words(each.text)]
         candidates.append(_Candidate(_find_last_box(text), boxed))
@@ -124,7 +141,7 @@ def _read_line_after(text: str, marker: re.Pattern[str], is_numeric: bool) -> _C
     lines = (line for line in text[match.end() :].splitlines() if not _DELIMITERS.fullmatch(line))
     line = next(lines, "")
     # Markdown's headings start with #### too. One has a title, and text under it.
-    is_heading = marker is _HASHES and has_words(line) and next(lines, None) is not None
+    is_heading = marker is _HASHES and (has_words(line) or _NUMBERED_TITLE.match(line)) and next(lines, None)
     if not line or (is_heading and not re.match(rf"[ *$]*{NUMBER_IN_TEXT}(?![.)\d])", line)):
         return None
     if is_numeric and not re.search(r"\d|\\", line):
@@ -135,15 +152,30 @@ def _read_line_after(text: str, marker: re.Pattern[str], is_numeric: bool) -> _C
 def _narrow(text: str, is_numeric: bool) -> str:
     """Pick the answer out of a sentence. A formula or a list of alternatives stays whole."""
     text = _SENTENCE_END.split(text.strip(), maxsplit=1)[0]
-    if has_words(text) and len(text) <= MAX_ANSWER_CHARACTERS:
-        spans = ["".join(groups) for groups in _MARKED_SPAN.findall(text)]
-        if len(spans) == 1 and not (is_numeric and has_words(spans[0])):
-            return spans[0].strip()
+    if len(text) > MAX_ANSWER_CHARACTERS:
+        return text
+    if is_numeric and (remarked := _NUMBER_AND_REMARK.match(text)):
+        return remarked[1]
+    if has_words(text) or _SHORT_WORDS.match(text):
+        if (span := _join_last_spans(text)) and (not is_numeric or (re.search(r"\d", span) and not has_words(span))):
+            return span
         result = text.rpartition("=")[2]
         if is_numeric and not parse_amount(normalize(result)) and (numbers := list(_NUMBER.finditer(result))):
             starts_with_number = _DELIMITERS.fullmatch(result[: numbers[0].start()])
             return _read_number(numbers, 0 if starts_with_number else -1)
     return text.strip(" $*").removesuffix(".").strip(" $*") if not text.endswith("...") else text
+
+
+def _join_last_spans(sentence: str) -> str:
+    """Return the last formula or bold text of a sentence, and before it those that it is listed with."""
+    items: list[str] = []
+    end = 0
+    for span in _MARKED_SPAN.finditer(sentence):
+        if not _BETWEEN_ALTERNATIVES.fullmatch(sentence[end : span.start()]):
+            items.clear()
+        items.append("".join(span.groups("")).strip())
+        end = span.end()
+    return ", ".join(items)
 
 
 def _find_last_numbers(text: str) -> list[re.Match[str]]:
@@ -154,11 +186,18 @@ def _find_last_numbers(text: str) -> list[re.Match[str]]:
 
 
 def _read_number(numbers: list[re.Match[str]], index: int) -> str:
-    """Return the first (0) or the last (-1) number, with its percent sign. In "7 or 8", both are the answer."""
+    """Return the first (0) or the last (-1) number, with its percent sign or the formula that it is part of.
+
+    In "7 or 8", both are the answer.
+    """
     number, text = numbers[index], numbers[index].string
     if len(numbers) > 1:
         first, second = numbers[:2] if index == 0 else numbers[-2:]
         if _BETWEEN_ALTERNATIVES.fullmatch(text[first.end() : second.start()]):
             return text[first.start() : second.end()]
+    before = re.split(r"[\s=]", text[max(number.start() - MAX_ANSWER_CHARACTERS, 0) : number.start()])[-1]
+    after = re.split(r"[\s=]", text[number.end() : number.end() + MAX_ANSWER_CHARACTERS])[0]
+    if re.search(r"\\(?:sqrt|[dt]?frac|pi)|[√π]|\d\^[{\d-]", before + number[0] + after):
+        return (before + number[0] + after).rstrip(".,")
     suffix = _NUMBER_SUFFIX.match(text, number.end())
     return number[0] + (suffix[0] if suffix else "")

@@ -11,18 +11,28 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig
 
 from verl_like.rewards.answers.numbers import parse_number
 
-# The parser's own handling of units would read 2c as 2, and by default it takes R for r.
+# With its own handling of units and case, the parser reads 2c as 2, and R as r.
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _DECIMAL = re.compile(r"\d*\.\d*\\overline\{\d+\}|\d*\.\d+(?:[eE][-+]?\d{1,3})?")
-# The parser skips an ellipsis and a number's base, and adds numbers that stand side by side.
-_MISREAD = re.compile(r"\\dots|\d_|\d \d+(?![\d/])")
+_MIXED_NUMBER = re.compile(r"(?<![\d^_.])\d+ ?\\frac\{\d+\}\{\d+\}")
+# The parser takes any two numbers side by side for a mixed number, and so 2(3) for 5.
+_OF_INTEGERS = r"\\(?:frac|[dt]?binom)\{\d+\}\{\d+\}"
+_FACTOR_BEFORE_NUMBER = re.compile(
+    rf"(?:(?<![\d^_])\d+(?!\d)|\)|{_OF_INTEGERS})(?= ?(?:\(+(?:[\d/]+|{_OF_INTEGERS})\)|{_OF_INTEGERS}|\d))"
+)
+# It skips an ellipsis, a prime, a transpose and a number's base. And 5 6 7 is no one number.
+_MISREAD = re.compile(r"\\dots|'|\^\{?T|\d_|(?<![\^_])\d \d")
+_BARE_COMMAND = re.compile(r"(?<![a-zA-Z\\])(pi|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?![a-zA-Z])")
+_EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])")
 _MAX_DIGITS = 100_000  # Of a power or a factorial that is computed.
 _WORKING_DIGITS = 600
 
 
 def match_formulas(truth: str, answer: str, ratio: Fraction = Fraction(1)) -> bool:
     """Tell whether `truth` is `ratio` times `answer`. Text that is no formula matches nothing."""
+    if _EULER.search(truth) and _EULER.search(answer):  # Beside e, 2e-1 is not 0.2.
+        truth, answer = _EULER.sub(" e ", truth), _EULER.sub(" e ", answer)
     expected, given = _parse(truth), _parse(answer)
     if expected is None or given is None:
         return False
@@ -49,24 +59,31 @@ def find_ratio_sign(truth: str, answer: str) -> int:
 @lru_cache(maxsize=256)
 def _parse(text: str) -> Any:
     """Parse and evaluate a formula, with each decimal as the fraction that it spells. Returns None if that fails."""
-    text = _write_as_fraction(text) if parse_number(text) else _DECIMAL.sub(lambda m: _write_as_fraction(m[0]), text)
+    text = _write_as_fraction(text)
+    for pattern in (_DECIMAL, _MIXED_NUMBER):
+        text = pattern.sub(lambda number: _write_as_fraction(number[0]), text)
     if _MISREAD.search(text):
         return None
-    text = re.sub(r"(?<![a-zA-Z\\])(pi|(?:arc)?(?:sin|cos|tan)|ln|log|exp)(?![a-zA-Z])", r"\\\1 ", text)
+    text = _FACTOR_BEFORE_NUMBER.sub(r"\g<0> \\cdot ", text)
+    text = _BARE_COMMAND.sub(r"\\\1 ", text).replace(r"\gamma", r"\chi_{0}")  # To the parser, gamma is a function.
     try:
-        parsed = latex2sympy(text, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION)
-        return _evaluate(sympy.ImmutableMatrix(parsed) if parsed.is_Matrix else parsed).doit()
+        parsed = latex2sympy(
+            text, convert_degrees=True, normalization_config=_NORMALIZATION, conversion_config=_CONVERSION
+        )
+        return _evaluate(sympy.ImmutableMatrix(parsed.doit()) if parsed.is_Matrix else parsed).doit()
     except Exception:  # The parser raises plain Exceptions.
         return None
 
 
 def _write_as_fraction(text: str) -> str:
     number = parse_number(text)
-    return rf"{{\frac{{{number.value.numerator}}}{{{number.value.denominator}}}}}" if number else text
+    return rf"(\frac{{{number.value.numerator}}}{{{number.value.denominator}}})" if number else text
 
 
 def _evaluate(formula: Any) -> Any:
     """Evaluate from the leaves up, but no number that would fill the memory."""
+    if formula.is_Symbol and re.fullmatch("d[a-zA-Z]", formula.name):  # Outside an integral it is no differential.
+        return sympy.Mul(*(_evaluate(sympy.Symbol(letter)) for letter in formula.name))
     if formula.is_Symbol:
         return sympy.I if formula.name == "i" else sympy.Symbol(formula.name, real=True)
     if formula.is_Matrix:

@@ -40,6 +40,7 @@ _REWRITES = [
         (r"(?<=\d)\{,\}(?=\d)", "."),
         (rf"(?<!\\)\\[,;:! ]|\\q?quad{_END}|~", " "),
         (r"\\%", "%"),
+        (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
         (r"\\[dtc]frac", r"\\frac"),
         (r"\\frac ?(\d|\{\d+\}) ?(\d|\{\d+\})", lambda m: rf"\frac{{{m[1].strip('{}')}}}{{{m[2].strip('{}')}}}"),
         (r"√(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}"),
@@ -48,6 +49,9 @@ _REWRITES = [
         (r"\\text\{\s*(,?)\s*(or|and|)\s*\}", r"\1 \2 "),
         (rf"\\[lc]?dots[bc]?{_END}|\.\.\.", r"\\dots "),
         (rf"\\([lgn]e)q(?:slant)?{_END}", r"\\\1"),
+        (rf"\\lt{_END}", "<"),
+        (rf"\\gt{_END}", ">"),
+        (" != ", r"\\ne "),
         ("<=", r"\\le "),
         (">=", r"\\ge "),
         (r"\^\{\\circ\}|\\degree", r"^\\circ"),
@@ -70,6 +74,8 @@ def normalize(text: str) -> str:
     """Drop an answer's delimiters, emphasis, spacing and currency signs, and give each symbol one spelling."""
     if text.isdecimal():
         return text
+    if "\\begin" not in text:  # Data that was escaped twice has \\frac. In a matrix, two backslashes end a row.
+        text = re.sub(r"\\\\(?=[a-zA-Z]{2}|[{}%$])", r"\\", text)
     text = text.translate(_CHARACTERS)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)

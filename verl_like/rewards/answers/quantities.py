@@ -1,5 +1,6 @@
 """An amount and its unit, as in 5 cm, 50% or 1.5 million dollars."""
 
+import math
 import re
 from fractions import Fraction
 from typing import NamedTuple
@@ -7,19 +8,19 @@ from typing import NamedTuple
 from verl_like.rewards.answers.latex import unwrap_text
 from verl_like.rewards.answers.numbers import Number, parse_number
 
-# The spellings of each unit that can be told from the others. Any other word, such as "apples", says nothing.
+# The spellings of each usual unit. Any other word, such as "apples", is a unit with one spelling.
 _UNIT_SPELLINGS = (
-    "% percent pct",
+    "% percent percentage pct",
     "deg degree",
     "rad radian",
     "mm millimeter millimetre",
     "cm centimeter centimetre",
     "m meter metre",
-    "km kilometer kilometre",
+    "km kilometer kilometre kph kmh",
     "in inch inche",
     "ft foot feet",
     "yd yard",
-    "mi mile",
+    "mi mile mph",
     "mg milligram",
     "g gram",
     "kg kilogram",
@@ -41,7 +42,10 @@ _UNIT_SPELLINGS = (
 )
 _UNITS = {spelling: line.split()[0] for line in _UNIT_SPELLINGS for spelling in line.split()}
 _MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_NOT_UNITS = {"or", "and", "not", "to", "plus", "minus", "times", "squared", "cubed", "factorial", "pi", "sqrt"}
+_NOT_A_UNIT = re.compile(  # Such words change the amount, or make it a date.
+    r"or|and|not|plus|minus|factorial|pi|sqrt|sin|cos|tan|log|ln|exp|halves|thirds|dozen|bce?"
+    r"|january|february|march|april|may|june|july|august|september|october|november|december"
+)
 _AMOUNT_AND_WORDS = re.compile(
     r"(.*?(?:[\d})]|\\pi))( ?(?:%|\^\\circ|\\text\{[^{}\d]*\})|(?: |(?=[a-zA-Z]{2}))[^\W\d_]+)"
     r"((?:\\text\{[^{}\d]*\}|[^\W\d_]|[ ./'-]|\^\{?[23]\}?)*)"
@@ -55,10 +59,14 @@ class Quantity(NamedTuple):
     amount: str
     magnitude: int = 1  # 1000 for "thousand".
     unit: str | None = None  # None if it has no unit that is known.
+    words: frozenset[str] = frozenset()  # All that follow the amount and its magnitude, in the singular.
 
     def list_ratios(self, other: "Quantity") -> list[Fraction]:
         """List the ratios of this amount to the other's at which the two quantities are equal."""
-        if self.unit and other.unit and self.unit != other.unit:
+        if self.unit and other.unit:
+            if self.unit != other.unit:
+                return []
+        elif self.words and other.words and self.words.isdisjoint(other.words):
             return []
         ratios = [Fraction(other.magnitude, self.magnitude)]
         if (self.unit == "%") != (other.unit == "%"):  # A question that asks for a percentage has the answer 50 or 0.5.
@@ -73,11 +81,17 @@ def parse_quantity(text: str) -> Quantity:
     if not (match := _AMOUNT_AND_WORDS.fullmatch(text)):
         return Quantity(text)
     suffix = unwrap_text(match[2] + " " + match[3]).replace(r"^\circ", "deg ")
-    words = re.findall(r"%|[^\W\d_]+", re.sub(r"\b([ap]) ?\.m\b", r"\1m", suffix.lower()))
-    if not words or not _NOT_UNITS.isdisjoint(words) or not _is_unit(match[2]):
+    words = re.findall(r"%|[^\W\d_]+", suffix.lower())
+    is_argument = re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", match[1])  # The degrees in sin 30 belong to the angle.
+    if not words or any(map(_NOT_A_UNIT.fullmatch, words)) or is_argument or not _is_unit(match[2]):
         return Quantity(text)
     units = (_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words)
-    return Quantity(match[1], _MAGNITUDES.get(words[0], 1), next(filter(None, units), None))
+    return Quantity(
+        amount=match[1],
+        magnitude=math.prod(_MAGNITUDES.get(word, 1) for word in words),
+        unit=next(filter(None, units), None),
+        words=frozenset(word.removesuffix("s") for word in words if word not in _MAGNITUDES),
+    )
 
 
 def parse_amount(text: str) -> Number | None:

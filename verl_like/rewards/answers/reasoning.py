@@ -2,13 +2,14 @@
 
 import re
 
-# Markers that are control tokens, in the formats of Harmony, Gemma, Mistral, Cohere, Inkling, Seed and Kimi.
+# Markers that are control tokens, in the formats of Harmony, Gemma, Mistral, Cohere, Inkling, Muse, Seed and Kimi.
 _NATIVE_MARKERS = (
     r"(?P<open><\|channel\|>analysis[^\n]{0,80}?<\|message\|>|<\|channel>(?:thought)?|\[THINK\]|<\|START_THINKING\|>"
-    r"|<\|content_thinking\|>|<seed:think>|\u25c1think\u25b7)"
+    r"|<\|content_thinking\|>| ?to=self<\|message\|>|<seed:think>|\u25c1think\u25b7)"
     r"|(?P<close><channel\|>|\[/THINK\]|<\|END_THINKING\|>|</seed:think>|\u25c1/think\u25b7)"
     # These start a message that is not reasoning, whatever came before it.
-    r"|(?P<message><\|channel\|>(?:final|commentary)[^\n]{0,80}?<\|message\|>|<\|content_text\|>)"
+    r"|(?P<message><\|channel\|>(?:final|commentary)[^\n]{0,80}?<\|message\|>|<\|content_text\|>"
+    r"| ?to=user<\|message\|>)"
     r"|(?P<header><\|start\|>assistant)"
 )
 _TAG = "(?:think|thinking|thought|reasoning)"
@@ -20,8 +21,6 @@ _CONTROL_TOKEN = re.compile(
     r"<[|\uff5c][^\s<>]{2,64}>|<\w{2,64}\|>|</?s>|<(?:pad|unk|bos|eos|mask|(?:start|end)_of_\w+|[a-zA-Z_]{5,32}\d+)>"
 )
 _ANSWER_TOKENS = {"<|begin_of_box|>": "<answer>", "<|end_of_box|>": "</answer>"}  # GLM's.
-
-THINK_TAGS = ("<think>", "</think>")
 
 
 def strip_reasoning(response: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from verl_like.rewards.answers.extraction import find_marked_answer, last_boxed
+from verl_like.rewards.answers.extraction import find_marked_answer, join_last_boxes, last_boxed
 from verl_like.rewards.answers.latex import has_words, normalize
 from verl_like.rewards.answers.numbers import MAX_ANSWER_CHARACTERS, parse_decimal_comma
 from verl_like.rewards.answers.quantities import parse_amount
@@ -99,7 +99,7 @@ def _read_solution(text: str) -> str:
     _, hashes, ending = solution.rpartition("####")
     if hashes and "\n" not in ending.strip() and last_boxed(ending) is None:
         answer = ending
-    elif (boxed := last_boxed(solution)) is not None:
+    elif (boxed := join_last_boxes(solution)) is not None:
         answer = boxed
     else:
         answer = find_marked_answer(solution, is_numeric=False) or solution
