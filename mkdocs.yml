@@ -14,6 +14,7 @@ nav:
       - watching.md
       - migrating.md
       - data.md
+      - templates.md
       - rewards.md
       - reliability.md
       - limits.md

@@ -85,6 +85,29 @@ def test_reasoning_that_the_template_cuts_is_trained_in_its_own_context():
         (by_role(), "a</s>", "<|bot|>[[a</s>]]"),
         (by_role(), "", "<|bot|>[[</s>]]"),
         (by_role(turn="<|bot|>{{ m.content | tojson }}</s>"), 'a "b"', '<|bot|>[["a \\"b\\""</s>]]'),
+        # The template opens the next turn unasked, and its first closer ends only the answer.
+        (
+            by_role("<|user|>{{ m.content }}<|end|>", "<|bot|>{{ m.content }}<|done|><|end|>", "") + "<|bot|>",
+            "a",
+            "<|bot|>[[a<|done|><|end|>]]",
+        ),
+        # Its closer also ends the reasoning, so generation must not stop there.
+        (
+            by_role(turn="<|bot|>{{ m.thinking + '<|end|>' if m.thinking }}{{ m.content }}<|end|>"),
+            "a",
+            "[[a<|end|></s>]]",
+        ),
+        # The generation prompt has an empty reasoning, which past turns have in part or not at all.
+        (by_role(turn="<|bot|></think>{{ m.content }}</s>", prompt="<|bot|><think></think>"), "a", "</think>[[a</s>]]"),
+        (by_role(turn="<|bot|><|say|>{{ m.content }}</s>", prompt="<|bot|><think></think>"), "a", "[[<|say|>a</s>]]"),
+        (
+            by_role(
+                turn="<|bot|>{{ '<|hm|>' + m.thinking + '<|so|>' if m.thinking }}<|say|>{{ m.content }}</s>",
+                prompt="<|bot|><|hm|>",
+            ),
+            "a",
+            "<|hm|>[[<|so|><|say|>a</s>]]",
+        ),
         # Other tags than <think>.
         (by_role(prompt="<|bot|><thought>"), "a", "<thought>[[</thought>\n\na</s>]]"),
         (

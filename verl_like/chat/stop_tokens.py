@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from verl_like.chat import probes
+from verl_like.chat.dialect import REASONING_FIELDS
 from verl_like.chat.messages import Message, ToolSchemas
 from verl_like.chat.probes import ASSISTANT, USER, Render, try_render
 from verl_like.prefix import common_prefix_length
@@ -63,17 +64,25 @@ class StopTokens:
     def _find_end_of_turn(self, answer: _TurnEnd, render: Render) -> None:
         if self._has_stop(answer.when_last):
             return
-        if closers := self._control_pattern.findall(answer.when_last):
-            # Earlier ones close a part of the turn, unless the template goes on to open the next turn unasked.
-            always_opens = try_render(render, [USER]) == try_render(render, [USER], add_generation_prompt=False)
-            self._texts.append(closers[0 if always_opens else -1])
-        else:
+        closers = self._control_pattern.findall(answer.when_last)
+        if not closers:
             self._add_next_role_marker(answer)
+            return
+        # Earlier ones close only a part of the turn, unless the template goes on to open the next turn unasked.
+        closer = closers[-1]
+        after_user = self._control_pattern.findall(answer.opening)
+        prompt = self._control_pattern.findall(try_render(render, [USER]).rpartition(probes.USER_TEXT)[2])
+        if prompt[-1:] == [closer] or (closer in after_user and closer not in answer.when_answered):
+            closer = after_user[0] if after_user and after_user[0] in closers else closers[0]
+        with_reasoning = ASSISTANT | dict.fromkeys(REASONING_FIELDS, probes.REASONING_TEXT)
+        text = try_render(render, [USER, with_reasoning], add_generation_prompt=False)
+        if closer not in text.partition(probes.REASONING_TEXT)[2].partition(probes.ASSISTANT_TEXT)[0]:
+            self._texts.append(closer)
 
     def _find_end_of_call(self, call: _TurnEnd, answer: _TurnEnd, render: Render) -> None:
         if self._has_stop(call.when_last):
             return
-        if not self._has_stop(answer.when_last):
+        if not self._control_pattern.search(answer.when_last):
             self._add_next_role_marker(call)
         elif (closers := self._control_pattern.findall(call.when_last)) and call.when_last.endswith(closers[-1]):
             message = probes.call_message()

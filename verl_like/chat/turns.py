@@ -22,6 +22,7 @@ _OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])\s*")
 _END_OF_REASONING = r"</[\w:]*(?:think|thought|reason)\w*>"
 _ENDS_REASONING = re.compile(rf"{_END_OF_REASONING}\s*\Z")
 _EMPTY_REASONING = re.compile(rf"(<[\w:]+>\s*)?{_END_OF_REASONING}\s*\Z")
+_REASONING_TAGS = re.compile(r"(\s*<[^<>]*(think|thought|reason)[^<>]*>\s*){2}", re.IGNORECASE)
 _MAX_TAIL = 64  # Characters, more than any tag has.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -136,28 +137,27 @@ class _TurnRenderer:
         _, also_found, turn = rendered.rpartition(probes.REPLY_TEXT)
         if not (found and also_found):
             raise ValueError(f"{template.name} leaves out the message that an assistant's turn answers.")
-        pieces = _PIECE.findall(prompt)
-        shared = len("".join(pieces[: common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + _MAX_TAIL]))]))
-        return _Parting(prompt[shared:], turn[shared:])
+        return _align(prompt, turn)
 
     def _find_reasoning_end(self, prefill: str) -> str | None:
-        """If the prefill opens the reasoning, return the text between the reasoning and the answer."""
-        field = self._template.dialect.reasoning_field
-        if field:
+        """If the prefill opens the reasoning, return the text that closes it."""
+        plain = self._part(probes.ASSISTANT).turn.lstrip()
+        if field := self._template.dialect.reasoning_field:
             left_over, text = self._part(probes.ASSISTANT | {field: probes.REASONING_TEXT})
             _, found, rest = text.partition(probes.REASONING_TEXT)
             if found and not left_over.strip():
-                return rest.partition(probes.ASSISTANT_TEXT)[0]
+                between, opening = (each.partition(probes.ASSISTANT_TEXT)[0] for each in (rest, plain))
+                return between.removesuffix(opening) or between
         if not (tag := _OPENING_TAG.fullmatch(prefill)):
             return None
         closing = f"{tag[1]}/{tag[2]}"
-        plain = self._part(probes.ASSISTANT).turn.lstrip()
         return f"\n{closing}\n\n" if plain.startswith((probes.ASSISTANT_TEXT, closing)) else None
 
     def _check_prefill_is_no_reasoning(self, message: Message, prefill: str, text: str) -> None:
         """Accept a prefill that the template leaves out of every past turn, such as an empty `<think></think>`."""
         plain = self._part(probes.ASSISTANT)
-        is_left_out = plain.turn.lstrip().startswith(probes.ASSISTANT_TEXT)
+        starts_with_content = plain.turn.lstrip().startswith(probes.ASSISTANT_TEXT)
+        is_left_out = starts_with_content or _REASONING_TAGS.fullmatch(plain.prefill)
         reasoning = get_reasoning(message)
         if is_left_out and (prefill != plain.prefill or (reasoning and _has_words(text, reasoning))):
             raise self._thinking_is_off_error()
@@ -193,6 +193,18 @@ class _TurnRenderer:
                 f"{self._template.name} leaves out a tool call of an assistant's message. It may write only one call, "
                 "none beside text, or none at all. Change the message, or set model.custom_chat_template."
             )
+
+
+def _align(prompt: str, turn: str) -> _Parting:
+    """Remove what a generation prompt and a rendered turn share, from a point where both are at the same place."""
+    pieces = _PIECE.findall(prompt)
+    num_shared = common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + _MAX_TAIL]))
+    turn = turn[len("".join(pieces[:num_shared])) :]
+    for start in range(num_shared, len(pieces)):  # They may meet again, as `<think></think>` and `</think>` do.
+        rest = "".join(pieces[start:])
+        if _TAG.match(rest) and turn.lstrip().startswith(rest):
+            return _Parting("", turn.lstrip().removeprefix(rest))
+    return _Parting("".join(pieces[num_shared:]), turn)
 
 
 def _call_names(message: Message) -> list[str]:
