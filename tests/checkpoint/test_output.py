@@ -187,25 +187,6 @@ def test_an_adapter_is_known_by_its_content(run, tmp_path):
         run.train(f"model.lora_adapter_path={first.role(1)}/lora_adapter", "trainer.total_training_steps=3")
 
 
-def test_a_model_on_the_hub_is_held_to_its_commit(run, model_path, tmp_path, monkeypatch):
-    cache, commits = tmp_path / "hub/models--team--tiny", ["a" * 40, "b" * 40]
-    for seed, commit in enumerate(commits):
-        shutil.copytree(model_path(seed=seed), cache / "snapshots" / commit)
-    (cache / "refs").mkdir()
-    (cache / "refs/main").write_text(commits[0])
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    settings = ["actor.use_kl_loss=true", "trainer.total_training_steps=2"]
-    unbroken = replace(run, directory=tmp_path / "unbroken", model=model_path(seed=0)).train(*settings)
-    run.model = "team/tiny"
-    run.train(settings[0])
-    (cache / "refs/main").write_text(commits[1])
-    with pytest.raises(UserError, match=f"Set model.revision={commits[0]}"):
-        run.train(*settings)
-    run.train(*settings, f"model.revision={commits[0]}")
-    assert run.metrics[2]["actor/kl_loss"] == unbroken.metrics[2]["actor/kl_loss"]
-
-
 def test_what_a_killed_command_left_is_cleaned_up(trained, tmp_path):
     commands = {
         "model": (run_export, [f"export.checkpoint={trained.directory}", f"export.output={tmp_path}/model"]),

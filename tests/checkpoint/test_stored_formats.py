@@ -9,7 +9,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.runs import read_lines
-from verl_like import load_config, train
+from verl_like import UserError, load_config, train
 from verl_like.cli.commands import run_export
 from verl_like.dataflows.ppo import ppo
 
@@ -66,6 +66,22 @@ def test_a_large_dataset_of_format_1_resumes_without_its_long_rows(format_1, mon
     assert "Dropped 101 of 10020" in caplog.text and "this epoch begins again" in caplog.text
     train(load_config(["trainer.total_training_steps=3"], "many/config.yaml"))
     assert json.loads(Path("many/global_step_3/job.json").read_text())["streams"]["actor"]["position"] == 8
+
+
+def test_supervised_data_of_which_format_1_kept_other_rows_begins_its_epoch_again(format_1, monkeypatch, caplog):
+    """As if that release had found 16 of the same file's rows usable, where this one finds 12."""
+    monkeypatch.chdir(format_1)
+    state = json.loads((file := Path("fsdp/global_step_2/job.json")).read_text())
+    del state["checksum"]
+    state["identity"]["data"][0] = state["identity"]["epoch_size"] = 16
+    file.write_text(json.dumps({**state, "checksum": zlib.crc32(json.dumps(state).encode())}))
+    alone = ["trainer.launcher=local", "trainer.n_gpus_per_node=1"]
+    with pytest.raises(UserError, match="in one order"):
+        train(load_config([*alone, "data.max_length=999"], "fsdp/config.yaml"))
+    with caplog.at_level("INFO"):
+        train(load_config(alone, "fsdp/config.yaml"))
+    assert "12 rows are now usable, and not 16" in caplog.text
+    assert json.loads(Path("fsdp/global_step_3/job.json").read_text())["streams"]["actor"]["position"] == 4
 
 
 def test_every_stream_of_format_1_goes_on_from_the_runs_one_position(format_1, monkeypatch):

@@ -6,23 +6,37 @@ from verl_like.config.sections.rollout import RolloutConfig
 from verl_like.config.sections.training import OptimConfig
 
 
-def compute_learning_rate(optim: OptimConfig, num_updates: int, total_steps: int) -> float:
+def compute_learning_rate(
+    optim: OptimConfig, num_updates: int, total_steps: int, horizon: float | None = None
+) -> float:
     """Compute the learning rate after `num_updates` updates: a linear warm-up, then a constant or a cosine decay.
 
-    As in verl, the warm-up of a cosine schedule starts from `min_lr_ratio`, not from 0.
+    `horizon` is the number of updates that the run will really have, if that is below the planned `total_steps`. As in
+    verl, the warm-up of a cosine schedule starts from `min_lr_ratio`, not from 0.
     """
-    warmup_steps = optim.lr_warmup_steps
-    if warmup_steps is None or warmup_steps <= 0:
-        warmup_steps = int(optim.lr_warmup_steps_ratio * total_steps)
+    horizon = total_steps if horizon is None else horizon
+    warmup_steps = _count_warmup_steps(optim, total_steps, horizon)
     is_cosine = optim.lr_scheduler_type == "cosine"
     min_ratio = optim.min_lr_ratio if is_cosine else 0.0
     if num_updates < warmup_steps:
         return optim.lr * _lerp(min_ratio, 1.0, num_updates / warmup_steps)
-    progress = (num_updates - warmup_steps) / max(total_steps - warmup_steps, 1)
+    progress = (num_updates - warmup_steps) / max(horizon - warmup_steps, 1)
     return optim.lr * _lerp(1.0, min_ratio, _cosine_ramp(progress) if is_cosine else 0.0)
 
 
-def compute_temperature(rollout: RolloutConfig, step: int, total_steps: int) -> float:
+def _count_warmup_steps(optim: OptimConfig, total_steps: int, horizon: float) -> float:
+    """Return the length of the warm-up.
+
+    A run that is cut short spends at most half of its updates on `lr_warmup_steps`, or else the share that was planned.
+    """
+    if (steps := optim.lr_warmup_steps or 0) > 0:
+        return steps if horizon >= total_steps else min(steps, horizon * max(steps / total_steps, 0.5))
+    share = optim.lr_warmup_steps_ratio * horizon
+    # A float is an estimate, which changes with each step. Rounding it would make the rate go up and down.
+    return int(share) if isinstance(horizon, int) else share
+
+
+def compute_temperature(rollout: RolloutConfig, step: int, total_steps: float) -> float:
     """Compute the sampling temperature, which is `temperature` at step 1 and `final_temperature` at the last step."""
     if rollout.final_temperature is None or rollout.temperature_schedule == "constant":
         return rollout.temperature

@@ -3,8 +3,9 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from verl_like.checkpoint.manifest import digest_contents
 from verl_like.config import Config, settings
@@ -13,6 +14,7 @@ from verl_like.config.keys import iter_keys
 from verl_like.config.presets import algorithm_label
 from verl_like.config.sections.model import LoraSettings
 from verl_like.errors import UserError
+from verl_like.models.lora.stored import find_adapter_commit
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import to_jsonable
 
@@ -32,11 +34,28 @@ _OBJECTIVE_KEY = re.compile(
     r"algorithm\.(?!name|prime\.|dataflow$)|actor\.(clip_|policy_loss|loss_|tau_|entropy_|(use_)?kl_)"
 )
 _ADAPTER_PATH_KEY = "lora_adapter_path"
+_COMMIT_SUFFIX = "/commit"
 _USE_NEW_DIRECTORY = "use a new trainer.default_local_dir"
 _START_OVER = f"{_USE_NEW_DIRECTORY}, or set trainer.resume_mode=disable"
 
 
-def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None) -> RunSetup:
+@dataclass(frozen=True, kw_only=True)
+class StartRules:
+    """How a run built its models from their files. It keeps these for good, so that a resume changes no model.
+
+    The fields' names are keys among a setup's `inputs`. A run from before one was recorded has it false.
+    """
+
+    reference_has_adapter: bool = True  # The reference includes the adapter of `model.lora_adapter_path`.
+    unties_stored_head: bool = True  # An LM head that differs from the embeddings is used, whatever the config says.
+
+    @classmethod
+    def from_setup(cls, saved: RunSetup) -> Self:
+        """Read the rules of a saved run."""
+        return cls(**{rule.name: saved["inputs"].get(rule.name, False) for rule in fields(cls)})
+
+
+def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None, rules: StartRules) -> RunSetup:
     """Describe what this command trains with. Files are identified by their content, so they may move.
 
     `custom_dataflow` is the name of a dataflow that a program passed, if any.
@@ -47,15 +66,18 @@ def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None) -> 
         "model_commit": inputs.source.commit(),
         "questions": [len(inputs.order.prompts), inputs.fingerprint.train_questions_checksum],
         "rows": inputs.fingerprint.train_rows_checksum,
+        "data_commits": inputs.fingerprint.commits,
         "epoch_size": inputs.order.epoch_size,
         "chat_template": inputs.template.checksum,
         "own_dataflow": custom_dataflow,
+        **asdict(rules),
         **digest_reward_files(config),
         **select_state_settings(values),
     }
     for name, path in values.items():
         if name.endswith(_ADAPTER_PATH_KEY):
             fingerprints[name] = path and digest_contents(path, "adapter_*")
+            fingerprints[f"{name}{_COMMIT_SUFFIX}"] = path and find_adapter_commit(path)
     return to_jsonable({"settings": settings.as_dict(config), "inputs": fingerprints})
 
 
@@ -159,9 +181,15 @@ def check_resume(checkpoint: Path, saved: RunSetup, current: RunSetup, step: int
 
         return remap_position
     if step and current["settings"]["trainer.resume_mode"] != "resume_path":
+        commits = current["inputs"]["data_commits"]
+        pins = [
+            f" (add @{commit} to {name})"
+            for name, commit in saved["inputs"].get("data_commits", {}).items()
+            if commits.get(name, commit) != commit
+        ]
         raise UserError(
             f"{checkpoint} was trained on the data in one order, and that changes with {' and '.join(causes)}. Set it "
-            f"back, or {_START_OVER}. To keep the models and start the data afresh, set "
+            f"back{''.join(pins)}, or {_START_OVER}. To keep the models and start the data afresh, set "
             f"trainer.resume_mode=resume_path trainer.resume_from_path={checkpoint}."
         )
     logger.warning("The data starts afresh, since it changes with %s.", " and ".join(causes))
@@ -218,3 +246,10 @@ def _check_models(
     if lora_keys := [name for name in changed_inputs if name.rpartition(".")[2] in vars(LoraSettings())]:
         name = next((key for key in lora_keys if old[key] != new[key]), lora_keys[0])
         raise UserError(f"{checkpoint} was trained with {name}={old[name]}. Set it back, or {remedy}.")
+    for name in changed_inputs:
+        if name.endswith(_COMMIT_SUFFIX) and saved["inputs"][name] and current["inputs"][name]:
+            key = name.removesuffix(_COMMIT_SUFFIX)
+            raise UserError(
+                f"{checkpoint} began from commit {saved['inputs'][name]} of {key}={old[key]}, which has since changed "
+                f"on the Hub. Restore that commit, or {remedy}."
+            )

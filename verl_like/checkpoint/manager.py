@@ -1,18 +1,21 @@
 """Saving and restoring a run: its progress, its models, its streams, and the dataflow's own objects."""
 
+import copy
 import logging
 import shutil
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from verl_like.checkpoint import migrations
+from verl_like.checkpoint.export import add_stop_tokens
 from verl_like.checkpoint.history import (
     History,
+    StartRules,
     build_setup,
     check_resume,
     check_same_model,
@@ -26,7 +29,7 @@ from verl_like.config import Config
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.output import describe_disk_error
 from verl_like.roles import Model
-from verl_like.sampling.inputs import Inputs
+from verl_like.sampling.inputs import Inputs, read_inputs
 from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
@@ -103,9 +106,10 @@ class CheckpointManager:
         self._config = config
         self._directory = directory
         self._recoveries = recoveries
-        self.inputs = inputs
+        self.inputs = replace(inputs, source=inputs.source.pinned())
         self.progress = Progress()
         self.history: History = []
+        self.start_rules = StartRules()
 
         # What a checkpoint holds, as the dataflow registers it.
         self.models: dict[str, Model] = {}
@@ -123,8 +127,9 @@ class CheckpointManager:
         self.resumed_from, self._resumed_state = directory.find_resume_checkpoint(recoveries.has_begun)
         if self.resumed_from:
             self._restore_driver_state()
+            self._return_to_saved_commit()
             self._migrate_earlier_formats()
-        self._setup = build_setup(config, self.inputs, custom_dataflow)
+        self._setup = build_setup(config, self.inputs, custom_dataflow, self.start_rules)
         if self.resumed_from:
             self._reconcile_setup(self.resumed_from)
             logger.info("Resuming from %s", self.resumed_from)
@@ -137,15 +142,35 @@ class CheckpointManager:
         state = self._resumed_state
         self.progress = Progress(**state["progress"])
         self.history = state["history"]
+        self.start_rules = StartRules.from_setup(get_latest_setup(self.history))
         self._unclaimed_streams = state["streams"]
         self._saved_step = self.progress.step
         self._recoveries.restore(state["recoveries"])
 
+    def _return_to_saved_commit(self) -> None:
+        """Read the inputs at the commit that the run began from, if the same branch or tag has since moved on."""
+        saved, model = get_latest_setup(self.history), self._config.model
+        commit, settings = saved["inputs"].get("model_commit"), saved["settings"]
+        names_no_other = model.revision in (None, settings.get("model.revision"))
+        if (
+            commit
+            and saved["inputs"]["model"] == model.path
+            and names_no_other
+            and commit != self.inputs.source.revision
+        ):
+            logger.info("%s has changed on the Hub. The run keeps its commit, %s.", model.path, commit)
+            pinned = copy.deepcopy(self._config)
+            pinned.model.revision = commit
+            self.inputs = read_inputs(pinned)
+
     def _migrate_earlier_formats(self) -> None:
         self.inputs = migrations.restore_epoch_size(self._config, self.inputs, get_latest_setup(self.history))
+        if self._config.model.lora_adapter_path and not self.start_rules.reference_has_adapter:
+            logger.info("As when this run began, any reference is the base model without model.lora_adapter_path.")
         if self._resumed_state["format_version"] < 3:
             migrations.hide_environment_values(self.history, self._config)
             migrations.restart_epoch_without_long_rows(self.history, self.inputs, self._unclaimed_streams)
+        migrations.restart_epoch_with_other_rows(self.history, self._config, self.inputs, self._unclaimed_streams)
 
     def _reconcile_setup(self, checkpoint: Path) -> None:
         """Check that this command may resume the checkpoint, and move the streams' positions to its prompt order."""
@@ -301,10 +326,11 @@ class CheckpointManager:
             raise self._build_save_error(step, error) from None
 
     def save_tokenizer(self, role_dir: Path) -> None:
-        """Add the tokenizer, and the image processor if there is one, to a role's Hugging Face model."""
+        """Add the tokenizer, the template's stop tokens and any image processor to a role's Hugging Face model."""
         if self.inputs.processor:
             self.inputs.processor.save(role_dir / HF_MODEL_DIR)
         self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
+        add_stop_tokens(role_dir / HF_MODEL_DIR, self.inputs.template.stop_ids)
 
     def _build_save_error(self, step: int, error: Exception) -> SaveFailed:
         run = self._directory.path

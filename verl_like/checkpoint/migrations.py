@@ -7,15 +7,21 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from verl_like.checkpoint.history import History, RunSetup
+from verl_like.checkpoint.history import History, RunSetup, get_latest_setup
 from verl_like.config import Config, settings
 from verl_like.config.keys import iter_keys
+from verl_like.config.sections.data import is_supervised
 from verl_like.sampling.inputs import Inputs
 from verl_like.tracking.metrics import to_jsonable
 
 logger = logging.getLogger(__name__)
 
 _FORMAT_1_MAX_FILTERED_ROWS = 10_000  # Format 1 dropped long rows before the shuffle only in datasets up to this size.
+# The keys that decide which rows of supervised data are dropped.
+_ROW_FILTER_KEYS = (
+    *("data.max_length", "data.max_prompt_length", "data.truncation", "data.filter_overlong_prompts"),
+    *("data.apply_chat_template_kwargs", "model.custom_chat_template"),
+)
 
 
 def hide_environment_values(history: History, config: Config) -> None:
@@ -64,7 +70,34 @@ def restart_epoch_without_long_rows(history: History, inputs: Inputs, streams: d
     ):
         return
     logger.info("The rows that are too long are now dropped before the shuffle, so this epoch begins again.")
+    _restart_epoch(history, inputs, streams)
+
+
+def restart_epoch_with_other_rows(
+    history: History, config: Config, inputs: Inputs, streams: dict[str, dict[str, Any]]
+) -> None:
+    """Begin the epoch again if the same supervised data and settings gave an earlier release another number of rows.
+
+    Such a release kept preference pairs with identical sides, and counted the tokens after a turn's stop token.
+    """
+    saved, current = get_latest_setup(history), to_jsonable(settings.as_dict(config))
+    num_saved, checksum = saved["inputs"]["questions"]
+    num_usable = len(inputs.order.prompts)
+    unchanged = {"rows": inputs.fingerprint.train_rows_checksum, "chat_template": inputs.template.checksum}
+    if (
+        is_supervised(config.data)
+        and num_saved != num_usable
+        and checksum == inputs.fingerprint.train_questions_checksum
+        and all(saved["inputs"].get(name, value) == value for name, value in unchanged.items())
+        and all(saved["settings"].get(name, current[name]) == current[name] for name in _ROW_FILTER_KEYS)
+    ):
+        logger.info("%d rows are now usable, and not %d, so this epoch begins again.", num_usable, num_saved)
+        _restart_epoch(history, inputs, streams)
+
+
+def _restart_epoch(history: History, inputs: Inputs, streams: dict[str, dict[str, Any]]) -> None:
+    old_size, new_size = get_latest_setup(history)["inputs"]["epoch_size"], inputs.order.epoch_size
     for stream in streams.values():
-        epoch = stream["position"] // stored["epoch_size"]
-        stream["position"] = epoch * inputs.order.epoch_size
-    stored |= {"questions": [num_usable, fingerprint.train_questions_checksum], "epoch_size": inputs.order.epoch_size}
+        stream["position"] = stream["position"] // old_size * new_size
+    questions = [len(inputs.order.prompts), inputs.fingerprint.train_questions_checksum]
+    history[-1]["inputs"] |= {"questions": questions, "epoch_size": new_size}

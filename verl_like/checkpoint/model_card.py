@@ -44,6 +44,8 @@ def render_model_card(model_config: dict[str, Any], history: History, step: int,
     if is_on_hub:
         header["base_model"] = base_model
     subject = _format_code(base_model if is_on_hub else Path(base_model).name)
+    if commit := setup["inputs"].get("model_commit"):
+        subject += f" at commit {_format_code(commit)}"
     if is_adapter:
         subject = f"A LoRA adapter for {subject}"
     model_class = model_config["architectures"][0] if model_config.get("architectures") else "AutoPeftModel"
@@ -75,14 +77,20 @@ def _build_algorithm_timeline(history: History) -> _Timeline:
 
 def _build_setting_timeline(history: History, key: str) -> _Timeline:
     timeline = []
-    for entry in history:
+    for index, entry in enumerate(history):
         if key not in entry["settings"]:
             continue
         value = entry["settings"][key]
         if key == "data.train_files":
-            value = ", ".join(Path(file).name for file in (value if isinstance(value, list) else [value]))
+            commits = get_latest_setup(history[: index + 1])["inputs"].get("data_commits", {})
+            value = ", ".join(_name_data(file, commits) for file in (value if isinstance(value, list) else [value]))
         timeline.append((_format_value(value), entry["first_step"]))
     return _drop_repeats(timeline)
+
+
+def _name_data(location: str, commits: dict[str, str]) -> str:
+    """Return a Hub dataset's name with its commit, or a local file's name without its directory."""
+    return f"{location.partition('@')[0]}@{commits[location]}" if location in commits else Path(location).name
 
 
 def _drop_repeats(timeline: Iterable[tuple[str, int]]) -> _Timeline:

@@ -332,6 +332,15 @@ def _find_last_intact(checkpoints: list[Path]) -> tuple[Path | None, dict[str, A
     return None, {}
 
 
+def read_base_commit(run: Path, model_path: str) -> str | None:
+    """Return the commit of the Hub model `model_path` that a run began from, if the run recorded one."""
+    try:
+        inputs = get_latest_setup(json.loads((run / _HISTORY_FILE).read_text())["periods"])["inputs"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return inputs.get("model_commit") if inputs.get("model") == model_path else None
+
+
 def _list_numbered(directory: Path, pattern: str) -> list[tuple[int, Path]]:
     """List the entries whose names match `pattern`, each with the number in the pattern's first group."""
     paths = sorted(directory.iterdir()) if directory.is_dir() else []

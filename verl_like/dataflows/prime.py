@@ -1,6 +1,7 @@
 """PRIME: process reinforcement through implicit rewards (arXiv:2502.01456)."""
 
 from verl_like.algorithms import ImplicitReward, actor_loss, prime_advantages
+from verl_like.errors import ConfigError
 from verl_like.job import Job
 
 
@@ -13,6 +14,15 @@ def prime(job: Job) -> None:
     loss = actor_loss(job.config)
     actor, reference = job.actor(), job.reference()
     reward_model = job.model("reward_model", settings.model.path, train=settings)
+    # The rewards start at 0 only if the reward model starts as the reference, which has the actor's initial adapter.
+    if job.config.model.lora_adapter_path and not (settings.model.path or settings.model.lora_adapter_path):
+        if not settings.model.lora_rank:
+            reward_model.init_from(reference)
+        elif not reward_model.version:
+            raise ConfigError(
+                "PRIME's reward model must start as the actor does. Set algorithm.prime.model.lora_adapter_path to "
+                "model.lora_adapter_path, in place of algorithm.prime.model.lora_rank."
+            )
 
     # Keep the prompts that are neither too easy nor too hard.
     low, high = settings.accuracy_lower_bound, settings.accuracy_upper_bound

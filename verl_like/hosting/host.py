@@ -20,6 +20,7 @@ from verl_like.job.placement import pool_shape
 from verl_like.job.resources import ClusterResources
 from verl_like.job.restarts import retry_on_worker_loss
 from verl_like.job.signals import StopRequest
+from verl_like.models.inspection import untie_stored_head
 from verl_like.output import lock_directory, never_replace, write_text
 from verl_like.roles.specs import model_source
 from verl_like.rollout.selection import build_rollout_spec
@@ -104,7 +105,7 @@ class _TenantScheduler:
     def _start_shared_workers(self, resources: ClusterResources) -> None:
         """Start the pools here and not on a tenant's thread: Ray's processes end with the thread that started them."""
         config = self.config
-        source = model_source(config)
+        source = untie_stored_head(model_source(config).pinned())
         max_model_len = max_rollout_length(config, config.data.max_prompt_length)
         shape = pool_shape(config, "rollout", resources.platform)
         resources.start_shared_fleet(build_rollout_spec(config, source, resources.platform, shape, max_model_len))

@@ -58,7 +58,7 @@ class Job:
             self._checkpoints = CheckpointManager(
                 config, directory, inputs, recoveries=metrics.recoveries, custom_dataflow=custom_dataflow
             )
-            inputs = self._checkpoints.inputs  # A run of an earlier format may keep its own epoch size.
+            inputs = self._checkpoints.inputs  # A resumed run keeps its model's commit, and perhaps its epoch size.
             self.tokenizer, self.total_steps = inputs.tokenizer, inputs.total_steps
             self.val_prompts = inputs.val_prompts
             stack.enter_context(tee_to_file(directory.path / "logs" / "driver.log"))
@@ -124,7 +124,7 @@ class Job:
         return self._role_factory.model(roles.actor(head))
 
     def reference(self, own_weights: bool = False) -> Model:
-        """The actor as it started, frozen. Under LoRA it is the actor's base, unless `copy_from` is to change it."""
+        """The actor as it started, frozen. Under LoRA it shares the actor's base, unless `copy_from` will change it."""
         return self._role_factory.model(roles.reference(own_weights))
 
     def critic(self) -> Model:

@@ -22,8 +22,10 @@ from verl_like.job.metrics_logger import MetricsLogger
 from verl_like.job.profiling import profile_step
 from verl_like.job.resources import ClusterResources
 from verl_like.job.signals import StopRequest
+from verl_like.sampling.horizon import estimate_last_step
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import BatchSource, SamplingCancelled, StreamEnded, ValGenerations
+from verl_like.sampling.stream import Stream
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.tracking.monitor import Monitor
 
@@ -158,7 +160,22 @@ class TrainingLoop:
                 )
             timers.enter_context(self._metrics.timed("step"))
             batch = stream.next_batch(step, self._inputs.total_steps)
+            self._set_horizons(stream, step)
             return _OpenStep(stream, batch, timers.pop_all())
+
+    def _set_horizons(self, stream: BatchSource, step: int) -> None:
+        """Have each model's learning rate schedule end where the run will, by the data that this step leaves."""
+        last_step = estimate_last_step(
+            stream.state,
+            num_steps=step,
+            total_steps=self._inputs.total_steps,
+            batch_size=self._config.data.train_batch_size,
+            is_filtered=isinstance(stream, Stream) and bool(stream.filters),
+        )
+        for model in self._checkpoints.models.values():
+            model.set_horizon(step, last_step)
+        if last_step < self._inputs.total_steps:
+            self._metrics.record({"training/expected_steps": last_step})
 
     def _complete_step(self) -> None:
         """Commit the open step, validate if that is due, log the step, and save if that is due."""

@@ -14,10 +14,20 @@ from verl_like.fleet import Fleet
 from verl_like.fleet.weight_sync import remove_weight_files
 from verl_like.job.placement import pool_shape, world_size
 from verl_like.job.resources import ClusterResources
+from verl_like.job.role_checks import check_role
+from verl_like.models.inspection import untie_stored_head
+from verl_like.models.loading import ModelSource
 from verl_like.platforms import get_platform
 from verl_like.roles import Model, Rollout
 from verl_like.roles.remote_teacher import RemoteTeacher
-from verl_like.roles.specs import engine_spec, is_lora_base, parallel_dims, role_settings, role_source
+from verl_like.roles.specs import (
+    engine_spec,
+    is_initial_policy,
+    is_lora_base,
+    parallel_dims,
+    role_settings,
+    role_source,
+)
 from verl_like.rollout.engine import REMOTE, RolloutSpec
 from verl_like.rollout.selection import build_rollout_spec, select_lora_to_sync
 from verl_like.sampling.inputs import Inputs
@@ -68,7 +78,7 @@ class RoleFactory:
         """The model of a role, which is loaded at the first call."""
         if is_lora_base(self._config, role):
             if role.name not in self._lora_bases:
-                self._lora_bases[role.name] = self.model(roles.actor()).without_adapter(role.name)
+                self._lora_bases[role.name] = self._initial_policy(role.name)
             return self._lora_bases[role.name]
         if role.name not in self._checkpoints.models:
             self._checkpoints.add_model(self._start_model(role))
@@ -110,10 +120,13 @@ class RoleFactory:
         """Remove this job's workers from pools that outlive it."""
         self._workers.close()
 
+    def _initial_policy(self, name: str) -> Model:
+        """A LoRA actor as it was before training, as a frozen role on the actor's own workers."""
+        has_adapter = self._checkpoints.start_rules.reference_has_adapter
+        return self.model(roles.actor()).frozen_view(name, "initial" if has_adapter else "base")
+
     def _start_model(self, role: Role) -> Model:
-        config, source = self._config, role_source(self._config, role)
-        if role.head != "score":  # A reward model reads text. The others read the actor's token ids.
-            source = self._inputs.align_with_actor(source)
+        config, source = self._config, self._resolve_source(role)
         size = world_size(config, role.pool, self._resources.platform)
         spec = engine_spec(config, role, source, world_size=size, longest_sequence=self._inputs.longest_sequence)
         model = Model.start(
@@ -125,7 +138,19 @@ class RoleFactory:
             metrics=self._metrics,
         )
         self._workers.callback(model.workers.remove_workers)
+        if is_initial_policy(role) and config.model.lora_adapter_path:
+            model.init_from(self._initial_policy(role.name))
         return model
+
+    def _resolve_source(self, role: Role) -> ModelSource:
+        """A role's checked model, at one commit and as its files define it, so that all workers build the same."""
+        source, actor = role_source(self._config, role), self._inputs.source
+        source = replace(source, revision=actor.revision) if source.path == actor.path else source.pinned()
+        if role.head != "score":  # A reward model reads text. The others read the actor's token ids.
+            source = self._inputs.align_with_actor(source)
+        check_role(self._config, role, source, self._inputs, is_resumed=bool(self._checkpoints.resumed_from))
+        unties = role.head == "lm" and self._checkpoints.start_rules.unties_stored_head
+        return untie_stored_head(source) if unties else source
 
     def _fleet_for(self, policy: Model) -> Fleet:
         if fleet := self._resources.shared_fleet:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import transformers
 from torch import Tensor, nn
 
+from verl_like.models.config_fields import get_declared
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms.attention import AttentionOptions
 
@@ -75,6 +76,6 @@ def _attention_forward(
 def _sliding_window_from_config(module: Any) -> int | None:
     """Return a layer's sliding window. Some models express it only in the attention mask, which is never built."""
     config = getattr(module, "config", None)
-    window = getattr(config, "sliding_window", None)
+    window = get_declared(config, "sliding_window")
     layer_types = window and getattr(config, "layer_types", None)
     return None if layer_types and layer_types[module.layer_idx] != "sliding_attention" else window

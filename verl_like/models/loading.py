@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
-from transformers.utils import cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
 from verl_like.compat.transformers import forget_tied_weights
 from verl_like.config.roles import HeadType
@@ -50,15 +50,36 @@ class ModelSource:
         with self.explain_errors("config"):
             return None if Path(self.path).exists() else Path(self.resolve_file("config.json")).parent.name
 
+    def pinned(self) -> Self:
+        """Return the source at its present commit, so that a later push to the Hub changes none of its files."""
+        return replace(self, revision=self.commit())
+
     def config(self) -> Any:
         """Load a fresh copy of the model's config, with the overrides applied."""
+        if Path(self.path, ADAPTER_CONFIG_NAME).is_file() and not Path(self.path, CONFIG_NAME).exists():
+            raise ConfigError(
+                f"{self.key}={self.path} is an adapter, with no model. Merge it with PEFT, or for the actor give its "
+                "base as model.path and this as model.lora_adapter_path."
+            )
         with self.explain_errors("config"):
             config, unused = transformers.AutoConfig.from_pretrained(
-                self.path, return_unused_kwargs=True, **self.hub_options, **self.overrides
+                self.path, return_unused_kwargs=True, **self.hub_options, **self.complete_overrides()
             )
         if unknown := unused.keys() & self.overrides.keys():
             raise ConfigError(f"model.override_config.{min(unknown)} is not in the config of {self.path}. Remove it.")
         return config
+
+    def complete_overrides(self) -> dict[str, Any]:
+        """Return the overrides, with the model's own RoPE base in any scaling that gives none.
+
+        Transformers 5 keeps the base among the scaling's parameters, so replacing those would lose it.
+        """
+        overrides = dict(self.overrides)
+        for name in overrides.keys() & {"rope_scaling", "rope_parameters"}:
+            own = getattr(replace(self, overrides={}).config(), "rope_parameters", None) or {}
+            kept = {key: own[key] for key in ("rope_theta", "partial_rotary_factor") if key in own}
+            overrides[name] = kept | (overrides[name] or {})
+        return overrides
 
     def max_positions(self) -> int | None:
         """Return the model's context length, or None if it has no limit."""
@@ -97,7 +118,7 @@ class ModelSource:
             return None
         config = self.config()
         with self.explain_errors("image processor"), quiet_transformers():
-            return ImageProcessor(self.path, self.hub_options, config, self.images)
+            return ImageProcessor(self.path, self.pinned().hub_options, config, self.images)
 
     def stop_ids(self, tokenizer: Any) -> set[int]:
         """Return every EOS token id that the tokenizer, the config or the generation config names."""
@@ -166,6 +187,13 @@ class ModelSource:
         return ConfigError(
             f"{self.key}={self.path} is quantized ({name} shows it), and its config does not say how to undo that. "
             "Convert the model to bfloat16, or name the one that it was made from."
+        )
+
+    def not_causal_error(self, evidence: str) -> ConfigError:
+        """Return the error for a model in which a token attends to later ones."""
+        return ConfigError(
+            f"{self.key}={self.path} is not causal ({evidence}), so a token would see those that it is to predict. "
+            "Name a causal language model."
         )
 
     @contextmanager

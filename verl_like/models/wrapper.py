@@ -1,6 +1,8 @@
 """Wraps a Hugging Face model as a function from a Batch to per-token outputs, with sequence packing where it works."""
 
+import math
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from verl_like.models.lm_head.outputs import LMHead
 from verl_like.models.loading import ModelSource, quiet_transformers
 from verl_like.models.packing import pad_batch
 from verl_like.models.reward_output import build_logits_to_reward
+from verl_like.models.rope import PerSequenceRope, describe_rope_switch
 from verl_like.models.vision.embeddings import PACKABLE_MODEL_TYPES, VisionEmbedder
 from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
@@ -34,6 +37,8 @@ from verl_like.platforms.precision import ieee_float32
 _PROBE_PROMPTS = [(3, 7, 4, 9, 5), (3, 7, 4, 9, 5), (8, 6)]
 _PROBE_RESPONSES = [[6, 3, 8, 4], [9, 5, 7], [4, 7, 3]]
 _PROBE_TOLERANCE = 1e-3
+_CAUSALITY_RESPONSES = [[6, 3, 8, 4, 9, 5], [6, 7, 4, 9, 3, 8]]
+_CAUSALITY_TOLERANCE = 1e-4
 
 
 class HFModelWrapper(nn.Module):
@@ -42,10 +47,12 @@ class HFModelWrapper(nn.Module):
     Sequence packing and fused kernels are used only if they match the model's own forward pass on a probe batch.
     Otherwise the model runs on padded batches, and `packing_unsupported_reason` says why. The probe runs in float32,
     where rounding can neither pass for a bug nor hide one, and on dummy weights: call `init_empty_weights` before
-    loading the real ones.
+    loading the real ones. `longest_sequence` bounds the length of a prompt with its response.
     """
 
-    def __init__(self, source: ModelSource, head: HeadType, platform: Platform) -> None:
+    def __init__(
+        self, source: ModelSource, head: HeadType, platform: Platform, longest_sequence: float = math.inf
+    ) -> None:
         super().__init__()
         register_attention()
         self.model = source.build_skeleton(head)
@@ -62,8 +69,13 @@ class HFModelWrapper(nn.Module):
         processor = source.image_processor()
         self.vision = VisionEmbedder(self.model, processor) if processor else None
         self.uses_packing = False
-        reason = _check_packing_support(self.model, head, has_images=bool(processor))
+        # A reward model reads its own tokens, whose number the run's limits do not bound.
+        reason = describe_rope_switch(self.model.config, math.inf if head == "score" else longest_sequence)
+        self._rope = PerSequenceRope(self.model) if reason else None
+        reason = reason or _check_packing_support(self.model, head, has_images=bool(processor))
         self.packing_unsupported_reason = reason or self._try_packing()
+        if self.packing_unsupported_reason and head != "score" and self._sees_later_tokens():
+            raise source.not_causal_error("changing a token changes the outputs before it")
 
     def init_empty_weights(self, dtype: torch.dtype, trainable: bool, device: torch.device | str = "meta") -> None:
         """Replace the dummy weights with uninitialized ones. Unlike `to_empty`, this keeps buffers such as RoPE's."""
@@ -89,7 +101,8 @@ class HFModelWrapper(nn.Module):
         if self.head == "score":
             return {"values": self._score_prompts(batch)}
         run = self._forward_packed if self.uses_packing else self._forward_padded
-        outputs = run(batch, return_hidden)
+        with self._rope.with_lengths(_sequence_lengths(batch)) if self._rope else nullcontext():
+            outputs = run(batch, return_hidden)
         return self.vision.add_zero_gradients(outputs) if self.vision else outputs
 
     def _forward_packed(self, batch: Batch, return_hidden: bool) -> dict[str, Tensor]:
@@ -184,6 +197,14 @@ class HFModelWrapper(nn.Module):
             self._set_attn_implementation(original)
         return reason
 
+    @torch.no_grad()
+    @ieee_float32()
+    def _sees_later_tokens(self) -> bool:
+        """Whether the model is bidirectional, as an encoder is. One that passed the packing probe is not."""
+        name = "entropy" if self.head == "lm" else "values"
+        first, second = (self(Batch.from_token_ids(_PROBE_PROMPTS[:1], [row]))[name][0] for row in _CAUSALITY_RESPONSES)
+        return bool((first - second).abs() > _CAUSALITY_TOLERANCE)
+
     def _find_packing_mismatch(self, probe: Batch, expected: dict[str, Tensor]) -> str | None:
         try:
             self._set_attn_implementation(ATTN_IMPLEMENTATION)
@@ -209,6 +230,10 @@ def find_decoder_layers(model: Any) -> list[nn.Module]:
     """
     text_model = _text_model(model)
     return _find_outermost(text_model, no_split_class_names(text_model))
+
+
+def _sequence_lengths(batch: Batch) -> list[int]:
+    return [len(prompt) + length for prompt, length in zip(batch["prompt_ids"], batch.lengths.tolist(), strict=True)]
 
 
 def _find_outermost(module: nn.Module, class_names: Collection[str]) -> list[nn.Module]:

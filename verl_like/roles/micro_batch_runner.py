@@ -11,7 +11,7 @@ from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.training.engine import Columns, EngineInfo, ForwardOptions, TrainEngineSpec
+from verl_like.training.engine import Columns, EngineInfo, ForwardOptions, TrainEngineSpec, WeightsPart
 from verl_like.training.memory import MemoryPlan, plan_memory
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ class MicroBatchRunner:
         *,
         requested_budget: int | str,
         recoveries: Recoveries,
-        disables_adapter: bool = False,
+        part: WeightsPart = "merged",
     ) -> None:
         self._name, self._workers, self._spec = name, workers, spec
         self._requested_budget = None if requested_budget == AUTO else int(requested_budget)
         self._recoveries = recoveries
-        self._disables_adapter = disables_adapter
+        self._part = part
         by_rank: list[EngineInfo] = workers.info()
         self.info = by_rank[0]
         self._dp_assignments = tuple((rank.dp_rank, rank.is_output_rank) for rank in by_rank)
@@ -47,18 +47,18 @@ class MicroBatchRunner:
         self.plan, self.token_budget = MemoryPlan(0, False), 0
         self.fit_to_memory()
 
-    def without_adapter(self, name: str, spec: TrainEngineSpec) -> "MicroBatchRunner":
-        """A runner of the same workers' frozen base model, with their LoRA adapter turned off."""
-        base = MicroBatchRunner(
+    def frozen_view(self, name: str, spec: TrainEngineSpec, part: WeightsPart) -> "MicroBatchRunner":
+        """A runner of the same LoRA workers, which computes with that part of their weights."""
+        view = MicroBatchRunner(
             name,
             self._workers,
             spec,
             requested_budget=self._requested_budget or AUTO,
             recoveries=self._recoveries,
-            disables_adapter=True,
+            part=part,
         )
-        base.restore_budget(self._resumed_budget)
-        return base
+        view.restore_budget(self._resumed_budget)
+        return view
 
     def fit_to_memory(self) -> None:
         """Choose the token budget and activation recomputation for the memory that colocated roles now leave."""
@@ -90,7 +90,7 @@ class MicroBatchRunner:
 
     def forward(self, batch: Batch, objective: Objective | None = None, *, return_hidden: bool = False) -> Columns:
         """The model's per-token outputs, or with an objective its metrics. No gradient."""
-        options = ForwardOptions(disable_adapter=self._disables_adapter, return_hidden=return_hidden)
+        options = ForwardOptions(part=self._part, return_hidden=return_hidden)
         return self._run(self._workers.forward, batch, objective, options)
 
     def forward_backward(self, batch: Batch, objective: Objective) -> Columns:

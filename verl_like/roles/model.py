@@ -58,6 +58,7 @@ class Model:
         self.checkpointer = ModelCheckpointer(self)
         self._trainer = MiniBatchTrainer(self, metrics)
         self._total_steps, self._metrics = total_steps, metrics
+        self._horizon: float = total_steps  # The number of updates that the learning rate schedule spans.
         self._version = self._num_writes = 0
         self._output_names: tuple[str, ...] = LM_OUTPUTS if spec.head == "lm" else ("values",)
 
@@ -97,18 +98,18 @@ class Model:
             metrics=metrics,
         )
 
-    def without_adapter(self, name: str) -> "Model":
-        """A frozen role that takes no memory: these same workers, with the LoRA adapter turned off."""
+    def frozen_view(self, name: str, part: WeightsPart) -> "Model":
+        """A frozen role with no weights of its own: these same LoRA workers, as their `initial` or `base` model."""
         spec = replace(self.spec, optim=None, adapter=None)
         return Model(
             name=name,
             workers=self.workers,
-            runner=self.runner.without_adapter(name, spec),
+            runner=self.runner.frozen_view(name, spec, part),
             spec=spec,
             config=FrozenRoleConfig(),
             total_steps=self._total_steps,
             metrics=self._metrics,
-            part="base",
+            part=part,
         )
 
     def log_probs(self, batch: Batch) -> Tensor:
@@ -128,7 +129,7 @@ class Model:
             raise UserError(f"The {self.name} is frozen. Build it with job.model(name, train=...) to update it.")
         objective = Objective(loss.parts())
         self._check_outputs(objective.outputs)
-        lr = compute_learning_rate(self.config.optim, self._version, self._total_steps)
+        lr = compute_learning_rate(self.config.optim, self._version, self._total_steps, self._horizon)
         started, prepare_timer = time.perf_counter(), StepMetrics()
 
         def timed_prepare(mini_batch: Batch) -> Mapping[str, Tensor]:
@@ -154,13 +155,20 @@ class Model:
 
     def copy_from(self, other: "Model") -> None:
         """Overwrite this role's weights with a colocated role's current ones."""
-        if self.spec.adapter or self.weights_part == "base":
-            raise UserError(
-                f"The {self.name} is a LoRA base, which cannot change. See job.reference(own_weights=True)."
-            )
+        self._check_owns_weights()
         self._num_writes += 1
         self.workers.copy_weights_from(other.workers, other.weights_part)
         self._version += 1
+
+    def init_from(self, other: "Model") -> None:
+        """Start from a colocated frozen role's weights, unless this role was restored with changes of its own."""
+        self._check_owns_weights()
+        if not self._version:
+            self.workers.copy_weights_from(other.workers, other.weights_part)
+
+    def set_horizon(self, step: int, last_step: float) -> None:
+        """Make the learning rate schedule end at `last_step`. Steps before `step` without an update do not count."""
+        self._horizon = last_step - max(step - 1 - self._version, 0)
 
     def forward(self, batch: Batch) -> Columns:
         """All per-token outputs, 0 where masked: `log_probs` and `entropy`, or `values`."""
@@ -199,6 +207,12 @@ class Model:
     def _output(self, batch: Batch, name: str) -> Tensor:
         self._check_outputs([name])
         return self.forward(batch)[name] if len(batch) else torch.zeros_like(batch.mask, dtype=torch.float)
+
+    def _check_owns_weights(self) -> None:
+        if self.spec.adapter or self.weights_part != "merged":
+            raise UserError(
+                f"The {self.name} is a LoRA base, which cannot change. See job.reference(own_weights=True)."
+            )
 
     def _check_outputs(self, wanted: Iterable[str]) -> None:
         if missing := set(wanted) - set(self._output_names):

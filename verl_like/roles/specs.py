@@ -47,8 +47,14 @@ def role_settings(config: Config, role: Role) -> FrozenRoleConfig:
 
 
 def is_lora_base(config: Config, role: Role) -> bool:
-    """Whether a role needs no weights of its own, since it is the actor with its adapter turned off."""
+    """Whether a role needs no weights of its own, since it is the actor's base with the initial adapter."""
     return role.can_use_lora_base and has_lora(config.model)
+
+
+def is_initial_policy(role: Role) -> bool:
+    """Whether a role starts as the actor did, with the adapter of `model.lora_adapter_path` if there is one."""
+    is_own_teacher = role.section == "teacher" and not role.path
+    return is_own_teacher or role in (roles.reference(), roles.reference(own_weights=True))
 
 
 def parallel_dims(config: Config, role: Role, world_size: int) -> ParallelDims:

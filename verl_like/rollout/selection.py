@@ -123,7 +123,7 @@ def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: LoraAdapter, worke
         return "a replica spans nodes"
     if is_builtin:
         return None
-    if not all(_SUPPORTED_LORA_TARGETS.fullmatch(name) for name in adapter.deltas):
+    if adapter.peft_config.get("target_parameters") or not all(map(_SUPPORTED_LORA_TARGETS.fullmatch, adapter.deltas)):
         return "it adapts more than plain attention and feed-forward layers"
     if any(adapter.peft_config.get(name) for name in ("rank_pattern", "alpha_pattern", "use_rslora")):
         return "its layers differ in rank or scale"

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from verl_like.agents.conversation import Conversation, EpisodeContext
 from verl_like.batch import Batch
 from verl_like.config import Config
+from verl_like.data.rows import Row
 from verl_like.errors import UserError, WorkerLost
 from verl_like.rewards.function import Score
 from verl_like.roles import Rollout
@@ -118,6 +119,11 @@ class EpisodeRunner:
             counts.update(sample.conversation.counts)
         sampling_metrics = {**timings, **counts, **self._rewards.take_counts(), "reward/failures": num_failures}
         return collate_samples(samples, scores), sampling_metrics
+
+    def score_empty_response(self, row: Row) -> Score:
+        """What the reward function gives a response that says nothing."""
+        [score] = self._wait([self._spawn(self._rewards.score_empty_response(row))])
+        return score
 
     def cancel(self) -> None:
         """Make the sampling in progress, and any later, raise SamplingCancelled."""

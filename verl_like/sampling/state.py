@@ -54,6 +54,16 @@ class StreamState:
         return self._num_draws
 
     @property
+    def num_consumed(self) -> int:
+        """How many prompts the step in progress uses."""
+        return self._num_consumed
+
+    @property
+    def num_left(self) -> int | None:
+        """How many draws the data has after those, or None if it never ends."""
+        return None if self.order.size is None else max(self.order.size - self._position - self._num_consumed, 0)
+
+    @property
     def epoch(self) -> int:
         """The epoch, from 0, of the last prompt that a finished step used."""
         return (self._position - 1) // self.order.epoch_size

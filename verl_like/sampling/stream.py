@@ -17,6 +17,7 @@ from verl_like.data.prompts import Prompt
 from verl_like.errors import ConfigError
 from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.episode_runner import EpisodeRunner, Group
+from verl_like.sampling.horizon import estimate_last_step
 from verl_like.sampling.source import Measure, StreamEnded, ValGenerations
 from verl_like.sampling.staleness import InFlightGroups
 from verl_like.sampling.state import Draw, StreamState
@@ -93,8 +94,16 @@ class Stream:
         rollout, settings = self.episode_runner.rollout, self.config.rollout
         self._idle_timer.start(rollout.fleet.busy_seconds())
         self._in_flight.begin_step(rollout.policy.version, settings.max_staleness, total_steps - step)
-        self.metrics.record({"rollout/temperature": compute_temperature(settings, step, total_steps)})
-        batch, num_used = self._fill_batch(step, total_steps)
+        self.state.consume(0)  # A step that was dropped used none.
+        last_step = estimate_last_step(
+            self.state,
+            num_steps=step - 1,
+            total_steps=total_steps,
+            batch_size=self.config.data.train_batch_size,
+            is_filtered=bool(self.filters),
+        )
+        self.metrics.record({"rollout/temperature": compute_temperature(settings, step, last_step)})
+        batch, num_used = self._fill_batch(step, last_step)
         self.state.consume(num_used)
         self._in_flight.forget_before(self.state.num_draws + num_used)
         rollout.policy.flops.record(batch)
@@ -119,7 +128,7 @@ class Stream:
         self.episode_runner.close()
         self.episode_runner.rollout.drop_requests()
 
-    def _fill_batch(self, step: int, total_steps: int) -> tuple[Batch, int]:
+    def _fill_batch(self, step: int, last_step: float) -> tuple[Batch, int]:
         """A full batch of groups that pass the filters, and how many draws that took.
 
         Groups are taken in the order of their draws, however long each takes, so that a count says which are used.
@@ -139,8 +148,8 @@ class Stream:
             draws = self.state.peek(min(estimate, batch_size, max_draws - num_seen), skip=num_seen)
             if not draws or (len(draws) < batch_size and not self.filters):
                 raise self._ended(len(kept), num_seen, gave_up=num_seen >= max_draws)
-            self._start_groups(draws, step, total_steps)
-            self._start_later_steps(num_seen + num_missing, step, total_steps)
+            self._start_groups(draws, step, last_step)
+            self._start_later_steps(num_seen + num_missing, step, last_step)
             batch = self._finish_groups(self._in_flight.get(draws))
             if not self.filters:
                 return batch, len(draws)
@@ -163,7 +172,7 @@ class Stream:
         scored = group.select(group["scored"] & (group["branch"] == 0))
         return len(scored) > 0 and all(bool(each.keep(scored)) for each in self.filters)
 
-    def _start_later_steps(self, skip: int, step: int, total_steps: int) -> None:
+    def _start_later_steps(self, skip: int, step: int, last_step: float) -> None:
         """Start the groups of the steps within the staleness bound, after the `skip` draws that this one must use.
 
         Each later step takes at least a whole batch, which bounds how late a draw so far ahead is trained on.
@@ -172,14 +181,13 @@ class Stream:
         for ahead in range(self._in_flight.steps_ahead):
             draws = self.state.peek(batch_size, skip=skip + ahead * batch_size)
             if len(draws) == batch_size:
-                self._start_groups(draws, step + 1 + ahead, total_steps)
+                self._start_groups(draws, step + 1 + ahead, last_step)
 
-    def _start_groups(self, draws: list[Draw], step: int, total_steps: int) -> None:
+    def _start_groups(self, draws: list[Draw], step: int, last_step: float) -> None:
         """Start those that are not in flight, at the temperature of the step that is expected to train on them."""
         settings = self.config.rollout
-        params = self.episode_runner.params(
-            compute_temperature(settings, step, total_steps), settings.top_p, settings.top_k
-        )
+        temperature = compute_temperature(settings, step, last_step)
+        params = self.episode_runner.params(temperature, settings.top_p, settings.top_k)
         sampling_params = [params] * self.n
         if self.greedy:
             sampling_params.append(self.episode_runner.params(0.0))

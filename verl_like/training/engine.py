@@ -26,8 +26,9 @@ Columns = dict[str, Tensor]
 """Named tensors, each with one entry per response token or per sequence of a batch."""
 LossFunction = Callable[[Columns, Batch], tuple[Tensor, Columns]]
 """Maps a micro-batch's model outputs to its scalar share of the loss, and to the columns to return to the caller."""
-WeightsPart = Literal["merged", "base", "adapter"]
-"""Which weights of a model with a LoRA adapter are meant. Without an adapter, the first two both mean the model."""
+WeightsPart = Literal["merged", "initial", "base", "adapter"]
+"""Which weights of a model with a LoRA adapter are meant. `initial` is the base with the adapter as it was before
+training. Without an adapter, the first three all mean the model."""
 AUX_LOSS_WEIGHTS = "weights/token-mean/1.0"
 """The name of a column: each token's weight in a mean over its whole mini-batch. The router z-loss is reduced by it."""
 
@@ -77,7 +78,7 @@ class EngineInfo:
 class ForwardOptions:
     """How a pass without gradients runs."""
 
-    disable_adapter: bool = False  # Run the base model of a LoRA adapter.
+    part: WeightsPart = "merged"  # Which weights of a LoRA model run.
     return_hidden: bool = False  # Also output `hidden`, the LM head's input: `[num_response_tokens, hidden_size]`.
 
 

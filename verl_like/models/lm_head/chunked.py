@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from verl_like.models.config_fields import get_declared
 from verl_like.parallel.collectives import all_gather
 from verl_like.platforms.kernels import Kernels
 
@@ -28,8 +29,8 @@ class LogitTransform:
     def from_config(cls, config: Any) -> Self:
         """Read the transform from a Transformers config."""
         config = config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        scale = (get_declared(config, "logit_scale") or 1.0) / (get_declared(config, "logits_scaling") or 1.0)
+        return cls(scale, get_declared(config, "final_logit_softcapping"))
 
     @property
     def is_identity(self) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from verl_like.models.weights.names import expert_weight_names, is_lora_weight
+from verl_like.models.weights.stored import map_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -62,7 +63,7 @@ class LoraAdapter:
 
     def add_initial_weights(self, base: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Yield the base weights, then the adapter's initial ones. Those in `initial_weights_file` take precedence."""
-        stored = safetensors.torch.load_file(self.initial_weights_file) if self.initial_weights_file else {}
+        stored = map_tensors(self.initial_weights_file) if self.initial_weights_file else {}
         yield from ((name, stored.get(peft_file_key(name), tensor)) for name, tensor in base)
         for name in filter(is_lora_weight, self.shapes):
             yield name, stored.get(peft_file_key(name), self._initialize(name))

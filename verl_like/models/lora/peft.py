@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import safetensors
 import torch
-from transformers.utils import cached_file
 
 from verl_like.compat.peft import bypass_lora_layers
 from verl_like.config.roles import HeadType
 from verl_like.config.sections.model import LoraSettings, has_lora
 from verl_like.errors import ConfigError, describe_error
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
-from verl_like.models.lora.adapter import WEIGHTS_FILE, LoraAdapter, LoraDelta, peft_file_key
+from verl_like.models.lora.adapter import LoraAdapter, LoraDelta, peft_file_key
+from verl_like.models.lora.stored import UnsupportedAdapter, find_adapter_weights, read_lora_config
 from verl_like.models.weights.names import is_lora_weight, stacked_expert_names, unique_state_dict
+from verl_like.models.weights.stored import map_tensors
 
 _TASK_TYPES = {"lm": "CAUSAL_LM", "value": "TOKEN_CLS", "reward": "SEQ_CLS"}
 _VALUE_HEAD_MODULES = [prefix.rstrip(".") for prefix in VALUE_HEAD_PREFIXES]
@@ -36,8 +36,8 @@ def resolve_lora_adapter(
     model = source.build_skeleton(head)
     head_names = [name for name, _ in model.named_parameters() if head != "lm" and name.startswith(VALUE_HEAD_PREFIXES)]
     try:
-        weights_file = cached_file(keys.lora_adapter_path, WEIGHTS_FILE) if keys.lora_adapter_path else None
         resolved = _inject_lora_layers(model, _build_lora_config(keys, head)).to_dict()
+        weights_file = find_adapter_weights(keys.lora_adapter_path) if keys.lora_adapter_path else None
         deltas = dict(_find_deltas(model))
         shapes = {
             name: tuple(tensor.shape)
@@ -46,6 +46,8 @@ def resolve_lora_adapter(
         }
         if weights_file:
             _check_weights_file(weights_file, shapes)
+    except UnsupportedAdapter as error:
+        raise ConfigError(f"{section}.lora_adapter_path={keys.lora_adapter_path} {error}") from None
     except Exception as error:  # PEFT, the Hub and safetensors raise their own types.
         key = f"{section}.lora_adapter_path" if keys.lora_adapter_path else f"{section}.target_modules"
         value = keys.lora_adapter_path or keys.target_modules
@@ -54,6 +56,7 @@ def resolve_lora_adapter(
         ) from None
     config = {name: sorted(field) if isinstance(field, set) else field for name, field in resolved.items()}
     config |= {"base_model_name_or_path": source.path, "inference_mode": True, "task_type": _TASK_TYPES[head]}
+    config["revision"] = source.commit()  # Of the base, which PEFT's Auto classes load.
     config["modules_to_save"] = sorted({name.partition(".")[0] for name in head_names}) or None
     return LoraAdapter(
         peft_config=config,
@@ -78,7 +81,7 @@ def attach_lora_adapter(model: Any, adapter: LoraAdapter) -> None:
 
 
 def disable_lora_adapter(model: Any) -> AbstractContextManager[None]:
-    """Return a context in which the model computes as its base model, which is how LoRA gets its reference policy."""
+    """Return a context in which the model computes as its base model."""
     return bypass_lora_layers([module for module in model.modules() if hasattr(module, "lora_A")])
 
 
@@ -86,11 +89,7 @@ def _build_lora_config(keys: LoraSettings, head: HeadType) -> Any:
     from peft import LoraConfig
 
     if keys.lora_adapter_path:
-        config = LoraConfig.from_pretrained(keys.lora_adapter_path)
-        other_saved_modules = set(config.modules_to_save or ()) - set(_VALUE_HEAD_MODULES)
-        if other_saved_modules or config.use_dora or config.bias != "none" or config.lora_bias:
-            raise ValueError("it is more than plain LoRA. Merge it with PEFT, and start from the result.")
-        return config
+        return read_lora_config(keys.lora_adapter_path, LoraConfig, _VALUE_HEAD_MODULES)
     alpha, targets = keys.lora_alpha, keys.target_modules
     # PEFT reads any string as a regex of the whole module path, which a bare name never matches.
     if isinstance(targets, str) and re.fullmatch(r"\w+", targets):
@@ -151,10 +150,9 @@ def _find_deltas(model: Any) -> Iterator[tuple[str, LoraDelta]]:
 
 def _check_weights_file(file: str, shapes: dict[str, tuple[int, ...]]) -> None:
     """Raise ValueError unless an adapter file holds exactly these tensors. It may lack a value head."""
-    with safetensors.safe_open(file, "pt") as opened:
-        stored = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
+    stored = {name: tuple(tensor.shape) for name, tensor in map_tensors(file).items()}
     for name, shape in shapes.items():
         if stored.pop(peft_file_key(name), None if is_lora_weight(name) else shape) != shape:
-            raise ValueError(f"it has no {peft_file_key(name)} of shape {shape}.")
+            raise ValueError(f"it has no {peft_file_key(name)} of shape {shape}. Check its base, or merge it first.")
     if stored:
-        raise ValueError(f"the model has no place for its {min(stored)}.")
+        raise ValueError(f"plain LoRA has no place for its {min(stored)}. Merge it with PEFT, and train the result.")

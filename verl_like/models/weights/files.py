@@ -1,7 +1,7 @@
 """Reads a Hugging Face model's safetensors files lazily, so that each rank reads only its own shard."""
 
-import json
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import safetensors
 import torch
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from verl_like.compat.transformers import find_optional_file, forget_weight_conversions
+from verl_like.compat.transformers import forget_weight_conversions
 from verl_like.config.roles import HeadType
+from verl_like.errors import ConfigError
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, VALUE_HEAD_TYPES, ModelSource, drop_quantization
 from verl_like.models.weights.names import weight_shapes, weight_views
+from verl_like.models.weights.stored import find_weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,9 @@ class WeightFiles:
         self.stored_dtypes = {header.dtype for header in stored.values() if len(header.shape) > 1}  # Of the matrices.
         self.needs_no_conversion = True
         self._headers: dict[str, _TensorHeader] = {}
+        self._missing: list[str] = []
+        self._misshapen: dict[str, _TensorHeader] = {}
+        buffers = dict(skeleton.named_buffers())
         for name, shape in self._shapes.items():
             header = stored.get(name) or stored.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
             may_be_missing = head in VALUE_HEAD_TYPES and name.startswith(VALUE_HEAD_PREFIXES)
@@ -56,6 +60,29 @@ class WeightFiles:
                 self._headers[name] = header
             elif header or not may_be_missing:
                 self.needs_no_conversion = False
+                if header:
+                    self._misshapen[name] = header
+                elif name not in buffers:  # Transformers may compute a buffer that the files lack.
+                    self._missing.append(name)
+        # Transformers may find a weight under another name, but not in files with too few numbers.
+        stored_numel = sum(math.prod(header.shape) for header in stored.values())
+        needed_numel = sum(self._shapes[name].numel() for name in (*self._headers, *self._missing))
+        self._is_too_small = 0 < stored_numel < needed_numel
+
+    def check_complete(self) -> None:
+        """Raise ConfigError if the headers show that a weight is absent or has another size than the config's."""
+        model = f"{self._source.key}={self._source.path}"
+        for name, header in self._misshapen.items():
+            if math.prod(header.shape) != self._shapes[name].numel():  # Otherwise a conversion may transpose it.
+                raise ConfigError(
+                    f"{model} has {name} of shape {header.shape}, and its config needs {list(self._shapes[name])}. "
+                    "Correct config.json or model.override_config."
+                )
+        if self._missing and self._is_too_small:
+            raise ConfigError(
+                f"{model} lacks {len(self._missing)} weights, such as {self._missing[0]}. Save the whole model again, "
+                "or correct its config.json."
+            )
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the named weights on the CPU. They are memory-mapped, so only the rows that are copied get read."""
@@ -113,14 +140,10 @@ def _find_quantized_weight(stored: dict[str, _TensorHeader]) -> str | None:
 
 def _read_headers(source: ModelSource) -> dict[str, _TensorHeader]:
     """Return the header of every stored tensor by its key, or nothing if the model is not stored as safetensors."""
-    if single_file := find_optional_file(source.path, SAFE_WEIGHTS_NAME, source.revision):
-        files = [single_file]
-    elif index := find_optional_file(source.path, SAFE_WEIGHTS_INDEX_NAME, source.revision):
-        files = [source.resolve_file(name) for name in set(json.loads(Path(index).read_text())["weight_map"].values())]
-    else:
-        files = []
     headers = {}
-    for file in files:
+    for file in find_weight_files(source):
+        if not file.endswith(".safetensors"):
+            return {}
         with safetensors.safe_open(file, "pt") as opened:
             for key in opened.keys():  # noqa: SIM118
                 tensor = opened.get_slice(key)

@@ -72,5 +72,6 @@ def _build_spec(launch: LaunchConfig) -> RolloutSpec:
         dtype=launch.dtype,
         max_num_seqs=launch.max_num_seqs,
         gpu_memory_utilization=launch.gpu_memory_utilization,
+        max_model_len=launch.max_model_len,
         speculation=speculation,
     )

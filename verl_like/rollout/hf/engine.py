@@ -29,7 +29,7 @@ class HFEngine:
     def __init__(self, spec: RolloutSpec, platform: Platform) -> None:
         self._spec = spec
         self._platform = platform
-        self._wrapper = wrapper = HFModelWrapper(spec.source, "lm", platform)
+        self._wrapper = wrapper = HFModelWrapper(spec.source, "lm", platform, spec.max_model_len)
         self._model = wrapper.model
         wrapper.init_empty_weights(platform.compute_dtype(spec.dtype), trainable=False, device=platform.device)
         for parameter in wrapper.parameters():

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from verl_like.models.attention import compute_hidden_states
+from verl_like.models.rope import find_rope_switch
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import BLOCK_SIZE
 from verl_like.rollout.hf.attention_metadata import NUM_DECODE_FIELDS, PrefillMetadata, PrefillSequence
@@ -217,6 +218,7 @@ class SequentialModelRunner:
     def __init__(self, wrapper: HFModelWrapper) -> None:
         self._model = wrapper.model
         self._vision = wrapper.vision
+        self._rope_switch = find_rope_switch(wrapper.model.config)
         self._cache_kwargs: dict[Request, dict[str, Any]] = {}
 
     def count_admissible(self, waiting: Iterable[Request], num_running: int) -> int:
@@ -242,6 +244,8 @@ class SequentialModelRunner:
         """Do nothing: each request's cache is freed when the request ends."""
 
     def _compute_logits(self, request: Request) -> Tensor:
+        if request.length - 1 == self._rope_switch:  # The cached keys were rotated by the frequencies for short ones.
+            self.free(request)
         cache_kwargs = self._cache_kwargs.get(request, {})
         uncached_ids = request.token_ids[-1:] if cache_kwargs else [*request.prompt, *request.token_ids]
         input_ids = torch.tensor([uncached_ids], device=self._model.device)

@@ -135,7 +135,7 @@ class SubprocessEngine:
             weight_sockets=placement.weight_sockets,
             engine_kwargs=engine_kwargs,
             multi_node=multi_node,
-            model_overrides=spec.source.overrides,
+            model_overrides=spec.source.complete_overrides(),
             images=image_options,
             lora=lora,
             speculation=speculation,

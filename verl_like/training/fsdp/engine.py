@@ -1,7 +1,7 @@
 """The TrainEngine on FSDP2."""
 
 from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ from verl_like.training.engine import (
     dummy_if_empty,
 )
 from verl_like.training.footprint import ModelSize, estimate_footprint
+from verl_like.training.fsdp.initial_adapter import InitialAdapter
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import all_gather_weights, apply_fsdp, find_local_shards
 from verl_like.training.fsdp.single_rank import bypass_reduce_scatter, materialize_unsharded
@@ -66,7 +67,7 @@ class FSDPEngine:
         self._device = platform.device
         self._dtype = platform.compute_dtype(spec.dtype)
         self._adapter = spec.adapter
-        self._wrapper: Any = HFModelWrapper(spec.source, spec.head, platform)
+        self._wrapper: Any = HFModelWrapper(spec.source, spec.head, platform, spec.longest_sequence)
         self._model = self._wrapper.model
         self._layer_forwards = [(layer, layer.forward) for layer in find_decoder_layers(self._model)]
         parallel.check_packing(self._wrapper.packing_unsupported_reason)
@@ -85,13 +86,17 @@ class FSDPEngine:
         shares_base = bool(self._adapter and spec.shares_base and not parallel.param_offload)
         self._shared_base_params = _SharedBaseParams()
         if shares_base:
-            key = (spec.source.path, spec.head, self._dtype, parallel.dp_shard, parallel.ep)
+            files_key = (spec.source.path, spec.source.revision, repr(spec.source.overrides))
+            key = (*files_key, spec.head, self._dtype, parallel.dp_shard, parallel.ep)
             self._shared_base_params = _SHARED_BASES.setdefault(key, self._shared_base_params)
         self._fsdp_modules = self._parallelize(spec, platform)
         self._load_initial_weights(files)
         if shares_base:
             self._share_base_params()
         self._unrounded_base = self._map_unrounded_base(files)
+        self._initial_adapter: InitialAdapter | None = None  # A new adapter starts as no change to the base.
+        if self._adapter and self._adapter.initial_weights_file:
+            self._initial_adapter = InitialAdapter(self._model, self._adapter.shapes)
 
         self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
         self.offloads = [Offload(platform, self._model.parameters)]
@@ -171,9 +176,15 @@ class FSDPEngine:
         self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
     ) -> list[Columns]:
         self.router_load.set_counting(loss is not None)
-        results = [self._forward_micro_batch(batch, loss, options)[1] for batch in micro_batches]
-        self._reshard()
+        with self._computing_with(options.part):
+            results = [self._forward_micro_batch(batch, loss, options)[1] for batch in micro_batches]
+            self._reshard()
         return results
+
+    def _computing_with(self, part: WeightsPart) -> AbstractContextManager[None]:
+        if part == "initial" and self._initial_adapter:
+            return self._initial_adapter.swapped_in()
+        return nullcontext() if part == "merged" else disable_lora_adapter(self._model)
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         self.router_load.set_counting(True)
@@ -194,9 +205,8 @@ class FSDPEngine:
     def _forward_micro_batch(
         self, batch: Batch, loss: LossFunction | None, options: ForwardOptions = DEFAULT_FORWARD
     ) -> tuple[Any, Columns]:
-        with disable_lora_adapter(self._model) if options.disable_adapter else nullcontext():
-            outputs = self._wrapper(dummy_if_empty(batch), return_hidden=options.return_hidden)
-            return apply_loss(outputs, batch, loss, self._device)
+        outputs = self._wrapper(dummy_if_empty(batch), return_hidden=options.return_hidden)
+        return apply_loss(outputs, batch, loss, self._device)
 
     def _reshard(self) -> None:
         for module in self._fsdp_modules:
@@ -211,9 +221,12 @@ class FSDPEngine:
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_lora_weight(name))
-        if not self._adapter or part == "base":
+        if not self._adapter or part == "base" or (part == "initial" and not self._initial_adapter):
             return base
         trained = all_gather_weights(self._model, torch.float32, include=self._adapter.shapes.__contains__)
+        if part == "initial":
+            with self._computing_with(part):  # Cloned, since a single rank yields the parameters themselves.
+                return self._adapter.merge_into(base, {name: tensor.clone() for name, tensor in trained})
         return trained if part == "adapter" else self._adapter.merge_into(base, dict(trained))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -10,7 +10,13 @@ from verl_like.errors import ConfigError
 from verl_like.parallel.dims import ParallelDims, get_num_experts
 
 # These overrides choose kernels that exist only with Transformer Engine, and change no result.
-_TE_ONLY_OVERRIDES = ("moe_permute_fusion", "moe_grouped_gemm", "moe_enable_deepep", "moe_token_dispatcher_type")
+_TE_ONLY_OVERRIDES = (
+    "moe_permute_fusion",
+    "moe_router_fusion",
+    "moe_grouped_gemm",
+    "moe_enable_deepep",
+    "moe_token_dispatcher_type",
+)
 _FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 
 
