@@ -8,7 +8,7 @@ from operator import attrgetter
 import pytest
 import yaml
 
-from tests.support.matrices import more
+from tests.support.matrices import more, only
 from tests.support.reference import REFERENCE_DIR
 from verl_like import Config, ConfigError, load_config
 from verl_like.config import verl_keys
@@ -27,6 +27,7 @@ def read_table(name):
 VERL_DEFAULTS = {row["key"]: json.loads(row["default"]) for row in read_table("verl-0.10-defaults.tsv")}
 PLAIN_DEFAULTS = {key: value for key, value in VERL_DEFAULTS.items() if "${" not in str(value)}
 SCRIPT_VALUES = {row["key"]: row["values_seen"].split(" | ") for row in read_table("verl-0.10-script-keys.tsv")}
+FEATURES = {unsupported.feature: unsupported for unsupported in verl_keys.UNSUPPORTED}
 MAX_RESP_LEN = "reward.reward_kwargs.max_resp_len"
 
 
@@ -96,7 +97,7 @@ def test_verls_whole_config_as_a_file_keeps_what_was_changed_in_it(tmp_path):
     assert config.rollout.n_gpus_per_node == 0
 
 
-@pytest.mark.parametrize("index", [0, -1])
+@pytest.mark.parametrize("index", [0, more(-1)])
 def test_the_keys_of_verls_scripts_load_together(index):
     seen = {key: values[index] for key, values in SCRIPT_VALUES.items() if not key.endswith("router_replay.mode")}
     config = load_config(
@@ -144,8 +145,9 @@ def test_an_unsupported_feature_loads_while_it_is_off():
     assert load_config(settings) == load_config([])
 
 
-@pytest.mark.parametrize("unsupported", verl_keys.UNSUPPORTED, ids=lambda unsupported: unsupported.feature[:25])
-def test_an_unsupported_feature_is_refused_by_its_key_and_name(unsupported):
+@pytest.mark.parametrize("feature", only(["Router replay", "GDPO", "float16"], list(FEATURES)))
+def test_an_unsupported_feature_is_refused_by_its_key_and_name(feature):
+    unsupported = FEATURES[feature]
     decays = [f"{role}.optim.lr_scheduler_type=cosine" for role in ("actor", "critic")]
     settings = [f"{concrete(expand(pattern)[0])}=7" for pattern in unsupported.switches]
     settings += [f"{expand(pattern)[0]}={values[0]}" for pattern, values in unsupported.choices.items()]
@@ -158,12 +160,12 @@ def test_an_unsupported_feature_is_refused_by_its_key_and_name(unsupported):
     "key",
     [
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu",
-        "actor_rollout_ref.actor.veomni.moe_implementation",
-        "actor_rollout_ref.model.mtp.detach_encoder",
-        "distillation.teacher_models.teacher_model.inference.max_num_seqs",
+        more("actor_rollout_ref.actor.veomni.moe_implementation"),
+        more("actor_rollout_ref.model.mtp.detach_encoder"),
+        more("distillation.teacher_models.teacher_model.inference.max_num_seqs"),
         "distillation.distillation_loss.loss_max_clamp",
         "global_profiler.save_path",
-        "model_engine",
+        more("model_engine"),
     ],
 )
 def test_a_slip_in_a_key_of_verls_is_not_swallowed(key):
@@ -234,7 +236,7 @@ SIGNS_OF_ARRIVAL = {
 
 def test_no_unsupported_feature_has_arrived():
     """When this fails, move the feature's keys from UNSUPPORTED to RENAMED, and run scripts/write_migrating.py."""
-    assert SIGNS_OF_ARRIVAL.keys() <= {unsupported.feature for unsupported in verl_keys.UNSUPPORTED}
+    assert SIGNS_OF_ARRIVAL.keys() <= FEATURES.keys()
     native = [
         *DEFAULTS,
         *(f"{name}={format_value(each)}" for name, _, spec in iter_keys(Config()) for each in spec.choices),

@@ -13,8 +13,6 @@ logger = logging.getLogger(__name__)
 _ENGINES = ("fsdp", "fsdp2", "megatron", *STRATEGIES)
 # verl gives these engines another default schedule than FSDP's, which is constant.
 _DEFAULT_DECAYS = {"veomni": "cosine", "torchtitan": "linear"}
-_TORCHTITAN_SIZES = ("data_parallel", "data_parallel_shard", "data_parallel_replicate")
-_MODEL_PARALLEL_SIZES = ("tensor_parallel", "pipeline_parallel")
 
 
 def translate_engine(script: Script) -> None:
@@ -54,23 +52,28 @@ def translate_torchtitan_mesh(script: Script) -> None:
     for section in expand("TORCHTITAN"):
         role = section.partition(".")[0]
         shard, replicate = f"{section}.data_parallel_shard_size", f"{section}.data_parallel_replicate_size"
-        model_parallel = [f"{section}.{name}_size" for name in _MODEL_PARALLEL_SIZES]
+        model_parallel = [f"{section}.tensor_parallel_size", f"{section}.pipeline_parallel_size"]
+        cp_name = f"{role}.context_parallel_size"
+        cp = _get_size(script, cp_name, _get_size(script, "actor.context_parallel_size"))
         if cause := script.find(shard) or script.find(replicate):
-            dp_shard, dp_replicate = script.get_number(shard, -1), script.get_number(replicate, 1)
-            per_node = script.get("trainer.n_gpus_per_node")
-            if dp_shard > 1 or (dp_shard == 1 and dp_replicate > 1):
-                cp = script.find(f"{role}.context_parallel_size") or script.find("actor.context_parallel_size")
-                others = [*model_parallel, *([cp.name] if cp else [])]
-                size = dp_shard * math.prod(script.get_number(name, 1) for name in others)
+            dp_shard, dp_replicate = _get_size(script, shard, -1), _get_size(script, replicate)
+            world_size = _get_size(script, "trainer.n_gpus_per_node", 0) * _get_size(script, "trainer.nnodes")
+            # Both at 1 are verl's defaults, which say nothing of a larger world.
+            if dp_shard * dp_replicate > 1:
+                size = dp_shard * cp * math.prod(_get_size(script, name) for name in model_parallel)
                 script.add(cause, {f"{role}.fsdp_size": size})
-            elif dp_replicate > 1 and isinstance(per_node, int):
-                size = max(per_node * script.get_number("trainer.nnodes", 1) // dp_replicate, 1)
-                script.add(cause, {f"{role}.fsdp_size": size})
-        cp = script.find(f"{role}.context_parallel_size")
-        if cp and cp.spelling == f"{role}.torchtitan.context_parallel_size" and cp.value != 1:
-            script.imply(cp, {f"{role}.context_parallel_mode": "ring"})
+            elif world_size >= dp_replicate > 1:
+                script.add(cause, {f"{role}.fsdp_size": world_size // dp_replicate})
+        if cp > 1 and (entry := script.find(cp_name)) and entry.spelling.startswith(f"{role}.torchtitan."):
+            script.imply(entry, {f"{role}.context_parallel_mode": "ring"})
         script.ignore(*model_parallel)
-        script.remove(*(f"{section}.{name}_size" for name in _TORCHTITAN_SIZES))
+        script.remove(shard, replicate, f"{section}.data_parallel_size")
+
+
+def _get_size(script: Script, name: str, default: int = 1) -> int:
+    """Return a parallel size, or `default` if it is unset, `auto` or an interpolation."""
+    size = script.get(name)
+    return size if isinstance(size, int) else default
 
 
 def translate_schedules(script: Script) -> None:

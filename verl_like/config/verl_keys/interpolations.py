@@ -13,12 +13,13 @@ from verl_like.config.verl_keys.script import Script
 _KEY = re.compile(r"(\$\{(?:oc\.select:\s*)?)(\w[\w.]*)(?=\s*[,}])")
 # A value that is all one `${key}` or `${oc.select:key,default}`.
 _REFERENCE = re.compile(r"\$\{(?:oc\.select:\s*)?(\w[\w.]*)\s*(?:,\s*([\w.\- ]*|\[\]|\{\}|\$\{.*\}))?\}")
+_MAX_COPIED_CHARACTERS = 4096  # Copies are made before the limits on a config's expanded size are checked.
 _NATIVE_SECTIONS = {name.rpartition(".")[0] for name in DEFAULTS}
 
 
 def translate_interpolations(script: Script) -> None:
     """Rename the keys in interpolations. One that names a key of verl's alone is resolved, as that key is dropped."""
-    values = {entry.name: entry.value for entry in script.entries}
+    values = {entry.name: entry.value for entry in script.entries if len(str(entry.value)) <= _MAX_COPIED_CHARACTERS}
     for entry in list(script.entries):
         if not isinstance(entry.value, str) or "${" not in entry.value:
             continue
