@@ -367,6 +367,16 @@ def test_a_served_answer_keeps_its_reasoning_apart():
     assert model.chat()["message"] == {"role": "assistant", "content": "<think>3?</think>So 4."}
 
 
+def test_harmonys_reasoning_text_and_call_can_be_sent_back_together():
+    messages = ["analysis<|message|>Hmm.", "commentary<|message|>Looking.", "commentary to=functions.f<|message|>{}"]
+    response = "<|channel|>" + "<|end|><|start|>assistant<|channel|>".join(messages) + "<|call|>"
+    model, tools = ScriptedModel(response, call_templates.load("gptoss")[0]), [call_templates.schema("f")]
+    message = model.chat(tools=tools)["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hmm.", "Looking.")
+    model.chat(tools=tools, messages=[*QUESTION, message, {"role": "tool", "content": "Found."}])
+    assert "Hmm.\nLooking." in model.prompts[1]
+
+
 def test_tools_are_refused_under_a_template_whose_calls_cannot_be_read():
     model = ScriptedModel("Hi.", call_templates.from_source(call_templates.UNREADABLE))
     assert model.chat()["message"]["content"] == "Hi."

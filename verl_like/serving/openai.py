@@ -11,6 +11,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from verl_like.chat.dialect import REASONING_FIELDS, get_reasoning
 from verl_like.chat.messages import normalize_message
 from verl_like.chat.template import ChatTemplate, encode_plain_text
 from verl_like.chat.tool_calls import TurnParser, get_turn_parser
@@ -140,10 +141,21 @@ def _build_chat_prompt(
         messages = [normalize_message(message, f"messages[{index}]") for index, message in enumerate(request.messages)]
         if any("images" in message for message in messages):
             raise ValueError("the server reads text alone.")
-        text = template.render(messages, tools)[0]
+        try:
+            text = template.render(messages, tools)[0]
+        except ValueError:  # gpt-oss writes reasoning, text and a call in one turn, which its template then refuses.
+            text = template.render(list(map(_merge_reasoning, messages)), tools)[0]
         return _tokenize(model, text, is_plain=False)
     except ValueError as error:
         raise RequestError(f"Cannot read the messages: {error}") from None
+
+
+def _merge_reasoning(message: Json) -> Json:
+    """Move the reasoning of a message that has both calls and text into its text."""
+    if not (message.get("tool_calls") and message["content"] and (reasoning := get_reasoning(message))):
+        return message
+    others = {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+    return others | {"content": f"{reasoning}\n{message['content']}"}
 
 
 def _configure_template(model: ServedModel, request: ChatCompletionRequest) -> ChatTemplate:
