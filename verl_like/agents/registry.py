@@ -137,8 +137,7 @@ class AgentRegistry:
         parser.check()
         if mismatch := parser.describe_mismatch():
             logger.warning("%s", mismatch)
-        if not parser.shows_schemas:
-            logger.warning("The chat template leaves the tools' schemas out, so the prompts must describe them.")
+        template.check_writes_tool_schemas()
         if replies.tool_role != "tool":
             logger.info("The chat template has no tool role, so the tools reply as the user.")
 

@@ -13,16 +13,16 @@ USER_TEXT, ASSISTANT_TEXT, REASONING_TEXT, REPLY_TEXT, ARGUMENT_TEXT = (f"{lette
 USER = {"role": "user", "content": USER_TEXT}
 ASSISTANT = {"role": "assistant", "content": ASSISTANT_TEXT}
 
-_NAME, _CALL_ID = "probe", "call00000"  # Mistral's templates refuse an id that is not nine letters and digits.
+TOOL_NAME, _CALL_ID = "fzq0zq", "call00000"  # Mistral's templates refuse an id that is not nine letters and digits.
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "x", "parameters": _PARAMETERS}}]
+TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "x", "parameters": _PARAMETERS}}]
 ARGUMENTS = {"x": ARGUMENT_TEXT}
-TOOL_REPLY = {"role": "tool", "name": _NAME, "tool_call_id": _CALL_ID, "content": REPLY_TEXT}
+TOOL_REPLY = {"role": "tool", "name": TOOL_NAME, "tool_call_id": _CALL_ID, "content": REPLY_TEXT}
 
 
 def call_message(arguments: Any = ARGUMENTS, content: Any = "") -> Message:
     """Build an assistant's message that calls the probe's tool."""
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 

@@ -21,8 +21,6 @@ _READS_PLAIN_TEXT = "reads_plain_text"
 """A flag in the tokenizer's config of a reward model that was trained without the chat template."""
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more.
 _MAX_CACHED_VARIANTS = 64  # Of one template, by their options. Each renders its own probes.
-# The content of probe messages, which is easy to find in what a template renders.
-_USER_PROBE, _ASSISTANT_PROBE, _TOOL_PROBE = "qzqzqz", "azazaz", "rzrzrz"
 
 
 def mark_reads_plain_text(tokenizer: Any) -> None:
@@ -65,6 +63,7 @@ class ChatTemplate:
     """A tokenizer's chat template, with the run's template options. Its methods raise ValueError with the cause.
 
     `eos_ids` are the model's EOS tokens beside the tokenizer's, and `name` says in messages which template it is.
+    With `skip_special_tokens`, a decoded response has no special token at all.
     """
 
     def __init__(
@@ -75,6 +74,7 @@ class ChatTemplate:
         *,
         eos_ids: Collection[int] = (),
         name: str | None = None,
+        skip_special_tokens: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.options = options
@@ -82,6 +82,7 @@ class ChatTemplate:
         self.dialect = MessageDialect(self._apply_as_given, str(tokenizer.chat_template))
         self._image_tokens = images
         self._eos_ids = eos_ids
+        self._skip_special_tokens = skip_special_tokens
         self._warnings: set[str] = set()
         self._get_variant = lru_cache(_MAX_CACHED_VARIANTS)(self._build_variant)
 
@@ -131,13 +132,20 @@ class ChatTemplate:
         """Return this template with further keyword arguments for `apply_chat_template`."""
         return self._get_variant(json.dumps(dict(options), default=str)) if options else self
 
+    def skipping_special_tokens(self) -> "ChatTemplate":
+        """Return this template, but with no special token in a decoded response."""
+        return self._copy(self.options, skip_special_tokens=True)
+
     def _build_variant(self, options_json: str) -> "ChatTemplate":
-        variant = ChatTemplate(
-            self.tokenizer, {**self.options, **json.loads(options_json)}, self._image_tokens, name=self.name
+        return self._copy({**self.options, **json.loads(options_json)}, self._skip_special_tokens)
+
+    def _copy(self, options: Mapping[str, Any], skip_special_tokens: bool) -> "ChatTemplate":
+        copy = ChatTemplate(
+            self.tokenizer, options, self._image_tokens, name=self.name, skip_special_tokens=skip_special_tokens
         )
-        variant.stop_tokens = self.stop_tokens  # Every request of a run stops at the same tokens.
-        variant._warnings = self._warnings
-        return variant
+        copy.stop_tokens = self.stop_tokens  # Every request of a run stops at the same tokens.
+        copy._warnings = self._warnings
+        return copy
 
     @property
     def checksum(self) -> int:
@@ -188,26 +196,18 @@ class ChatTemplate:
                     f"{self.name} leaves out message {index}, whose role is {message['role']!r}. "
                     "Move its text to another message, or set model.custom_chat_template."
                 )
-        if tools and not self._writes_tool_schemas:
-            self.warn_once("has no place for tool schemas, so the model does not see those of the rows.")
+        if tools:
+            self.check_writes_tool_schemas()
+
+    def check_writes_tool_schemas(self) -> None:
+        """Warn, once, if the template does not tell the model of its tools."""
+        if not self.writes_tool_schemas:
+            self.warn_once("leaves the tools' schemas out, so the prompts must describe them.")
 
     @cached_property
-    def _writes_tool_schemas(self) -> bool:
-        return try_render(self.apply, [probes.USER], probes.TOOLS) != try_render(self.apply, [probes.USER])
-
-    def encode_replies(self, replies: Messages, stop_ids: Collection[int]) -> list[int]:
-        """Tokenize what lies between two assistant turns: the replies, and the next generation prompt.
-
-        The replies are rendered after a probe exchange, so whatever a template does to earlier turns touches no sampled
-        token.
-        """
-        text, images = self._expand_images(self._render_after_turn(replies), replies)
-        ids = self.assign_image_token_ids(
-            self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], images
-        )
-        # The template closes the assistant's turn with a stop id, but the policy has already sampled one.
-        start = next((index + 1 for index, token in enumerate(ids[:2]) if token in stop_ids), 0)
-        return ids[start:]
+    def writes_tool_schemas(self) -> bool:
+        """Whether the template tells the model of its tools."""
+        return probes.TOOL_NAME in try_render(self.apply, [probes.USER], probes.TOOLS)
 
     def escape_control_tokens(self, text: str) -> str:
         """Break up the control tokens in untrusted text, which could otherwise forge a turn."""
@@ -222,7 +222,8 @@ class ChatTemplate:
         if special:
             return self.tokenizer.decode(self.to_model_token_ids(token_ids))
         hidden = self._turn_end_and_pad_ids
-        return self.tokenizer.decode([token for token in token_ids if token >= 0 and token not in hidden])
+        kept = [token for token in token_ids if token >= 0 and token not in hidden]
+        return self.tokenizer.decode(kept, skip_special_tokens=self._skip_special_tokens)
 
     def decode_prompt(self, token_ids: Sequence[int]) -> str:
         """Decode a prompt for people to read, with no special token."""
@@ -243,28 +244,11 @@ class ChatTemplate:
         """Whether the model is a vision-language model."""
         return self._image_tokens is not None
 
-    def renders_tools(self, tools: ToolSchemas) -> bool:
-        """Tell whether the template writes the tools' schemas into the prompt."""
-        return self.render(_USER_PROBE, tools) != self.render(_USER_PROBE)
-
     @cached_property
     def has_tool_role(self) -> bool:
-        """Whether the template renders messages of the role `tool`."""
-        try:
-            return _TOOL_PROBE in self._render_after_turn([{"role": "tool", "content": _TOOL_PROBE}])
-        except ValueError:
-            return False
-
-    def _render_after_turn(self, replies: Messages) -> str:
-        """Render the text that follows the content of an assistant turn, given the replies to it."""
-        exchange = [{"role": "user", "content": _USER_PROBE}, {"role": "assistant", "content": _ASSISTANT_PROBE}]
-        try:
-            _, found, rest = self.apply([*exchange, *replies]).partition(_ASSISTANT_PROBE)
-        except Exception as error:
-            raise ValueError(f"the chat template cannot render a later turn: {error}") from None
-        if not found:
-            raise ValueError("the chat template leaves the assistant's turns out.")
-        return rest
+        """Whether the template renders a message of the role `tool` that follows a turn of plain text."""
+        reply = {"role": "tool", "content": probes.REPLY_TEXT}
+        return probes.REPLY_TEXT in try_render(self.apply, [probes.USER, probes.ASSISTANT, reply])
 
     def apply(self, messages: Messages, tools: ToolSchemas = (), **overrides: Any) -> Any:
         """Call the tokenizer's `apply_chat_template`, where `overrides` win over the run's options."""

@@ -31,11 +31,6 @@ class TurnParser:
         """The name of the format in use. It is `unknown` if the template writes calls that no format reads."""
         return self._format[0]
 
-    @property
-    def shows_schemas(self) -> bool:
-        """Whether the template writes the tools' schemas into the prompt."""
-        return self._probe.writes_schemas
-
     def check(self) -> None:
         """Refuse a template whose calls cannot be read. Call this wherever the model has tools."""
         if self.format_name == _UNKNOWN:
@@ -95,7 +90,9 @@ class TurnParser:
     @cached_property
     def _also_reads_hermes(self) -> bool:
         """Whether the prompts may teach the default format, since the template tells the model nothing of tools."""
-        return self._configured == AUTO and self._template.dialect.renders_calls and not self.shows_schemas
+        return (
+            self._configured == AUTO and self._template.dialect.renders_calls and not self._template.writes_tool_schemas
+        )
 
 
 @lru_cache(maxsize=64)

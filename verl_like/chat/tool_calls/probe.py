@@ -38,11 +38,6 @@ class CallProbe:
         return [_PROBE_TOOL] if try_render(self.render, [QUESTION], [_PROBE_TOOL]) else []
 
     @cached_property
-    def writes_schemas(self) -> bool:
-        """Whether the template tells the model of its tools."""
-        return PROBE_CALL.name in try_render(self.render, [QUESTION], self.tools)
-
-    @cached_property
     def writes_parallel_calls(self) -> bool:
         """Whether a message may have several calls. Llama 3's templates raise, and gpt-oss's drops all but one."""
         return try_render(self.render_response, [PROBE_CALL] * 2).count(TURN_MARK) == 2
