@@ -94,6 +94,15 @@ def test_the_sources_of_verl_are_scored(sources, form, truth, wrong_score):
         assert [score(source, form.format(answer), truth) for answer in (12, 13)] == [1, wrong_score]
 
 
+@pytest.mark.exhaustive
+def test_check_finds_that_each_kind_of_ground_truth_scores_higher_than_a_wrong_answer(run, tmp_path):
+    truths = {"final_answer": WORKED, "searchR1_nq": {"target": ["Rome"]}, "math": 0.00001, "numina_cn_k12": "x^2"}
+    rows = [row("ox") | {"data_source": name, "reward_model": {"ground_truth": truths[name]}} for name in truths]
+    settings = [f"data.train_files={write_lines(tmp_path / 'rows.jsonl', rows)}", "custom_reward_function.path=null"]
+    lines = [line for line in check(load_config(run.overrides(*settings))) if line.startswith("Reward, ")]
+    assert len(lines) == 4 and all(": 1 for its ground truth" in line and "0 for a wrong" in line for line in lines)
+
+
 def test_search_r1_matches_the_last_tagged_answer_exactly():
     responses = {
         "<answer>Rome</answer><think>No.</think><answer>the  Eiffel Tower!</answer>": 1,

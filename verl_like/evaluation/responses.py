@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.batch import Batch
+from verl_like.checkpoint.run_directory import read_base_commit
 from verl_like.config import Config
+from verl_like.config.files.run_config import find_run_directory
 from verl_like.config.sections.algorithm import AlgorithmConfig
 from verl_like.config.sections.distillation import TeacherConfig
 from verl_like.config.sections.training import FrozenRoleConfig
@@ -87,6 +89,8 @@ def _replace_model(config: Config, model: EvalModel) -> None:
         # A saved model's files already reflect these two.
         config.model.revision = None
         config.model.override_config = {}
+    elif config.eval.checkpoint and (run := find_run_directory(Path(config.eval.checkpoint).expanduser().absolute())):
+        config.model.revision = read_base_commit(run, model.path) or config.model.revision  # The Hub's may have moved.
 
 
 def sample_responses(eval_config: Config, fail_fast: bool = False) -> Iterator[PromptResult]:

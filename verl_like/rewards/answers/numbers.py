@@ -34,7 +34,7 @@ class Number(NamedTuple):
 
     def times(self, factor: Fraction | int) -> "Number":
         """Multiply by an exact factor."""
-        return Number(self.value * factor, self.error * abs(factor))
+        return Number(self.value * factor, abs(self.error * factor))
 
 
 def parse_number(text: str) -> Number | None:
