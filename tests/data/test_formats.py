@@ -124,6 +124,12 @@ TRANSCRIPTS = {
         [USER, REPLY],
         (),
     ),
+    "a log of the text alone": ({"messages": [USER], "response": "3"}, [USER, REPLY], ()),
+    "alpaca about a request": (
+        {"instruction": "Sum up.", "input": json.dumps({"messages": [USER]}), "output": "3"},
+        [say("user", "Sum up.\n" + json.dumps({"messages": [USER]})), REPLY],
+        (),
+    ),
     "a flat log": ({"messages": [USER], **RESPONSE}, [USER, REPLY], ()),
 }
 
@@ -155,6 +161,10 @@ def test_sharegpt_and_alpaca_train_the_tokens_of_the_same_messages(run, model_pa
     )
     tokens = [(sample["prompt_ids"], sample["response_ids"]) for sample in run.samples(1)]
     assert tokens == [tokens[0]] * 3 and run.samples(1)[0]["input"] == "saycat"
+
+
+def test_a_spreadsheet_of_alpacas_columns_is_read(read):
+    assert read("Instruction, Input, Output\nAdd, 1 2, 3\n", suffix="csv") == read([{"messages": [USER, REPLY]}])
 
 
 def test_alpacas_input_is_kept_when_keys_name_its_columns(read):
@@ -220,6 +230,15 @@ def test_a_null_that_the_user_wrote_stays(read):
     for encode in (list, json.dumps):
         [row] = read([{"messages": encode(messages), "tools": encode(tools)}])
         assert json.dumps([conversation(row), row.tools]) == json.dumps([messages, tools])
+
+
+@pytest.mark.parametrize(
+    "tools", [[], [tool("find", city={"type": "string"}, unit={"type": "string", "default": None})]]
+)
+def test_a_null_that_no_other_row_explains_survives_parquet(read, tools):
+    messages = [USER, say("assistant", "", tool_calls=[call("find", {"unit": None, "city": "Oslo"})])]
+    [row] = read([{"messages": messages, "tools": tools}], suffix="parquet")
+    assert [conversation(row), list(row.tools)] == [messages, tools]
 
 
 @pytest.mark.parametrize("is_exported", [False, True])

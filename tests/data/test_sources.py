@@ -170,6 +170,11 @@ def test_a_name_needs_no_quotes_on_the_command_line():
     assert (data.train_files, data.val_files, data.instruction) == (names, names[:1], instruction)
 
 
+def hub_environment(hub, folder, offline="0"):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return inherited | {"HF_ENDPOINT": hub.url, "HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": offline}
+
+
 # The Hub's client reads its address once, when it is imported.
 READ_NAMES = """
 import json, sys
@@ -194,10 +199,8 @@ def test_names_on_the_hub_give_their_subset_split_and_revision(tmp_path, then_of
     bare = write_files(tmp_path / "bare", {"rows.csv": [{"question": "Code?", "answer": "007"}]})
 
     def read_names(*settings, offline="0"):
-        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": offline}
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         command = [sys.executable, "-c", READ_NAMES, *settings]
-        return json.loads(subprocess.check_output(command, env=inherited | variables, cwd=tmp_path))
+        return json.loads(subprocess.check_output(command, env=hub_environment(hub, tmp_path, offline), cwd=tmp_path))
 
     new, old = commit_of("main"), commit_of("refs/pr/1")
     found = {
@@ -230,6 +233,16 @@ def test_names_on_the_hub_give_their_subset_split_and_revision(tmp_path, then_of
             assert cached == list(found.values()) and "lacks the files" in absent and not hub.requests
 
 
+@pytest.mark.exhaustive
+def test_a_run_records_the_commit_of_its_dataset(run, tmp_path):
+    with serve_datasets({"me/set": {"main": write_repository(tmp_path / "set")}}) as hub:
+        settings = ["data.train_files=hf:me/set/main", "data.prompt_key=question", "data.answer_key=answer"]
+        result = run.process(*settings, env=hub_environment(hub, tmp_path))
+    assert result.returncode == 0, result.stderr
+    for file in ("global_step_1/job.json", "final_model/README.md"):
+        assert commit_of("main") in (run.directory / file).read_text()
+
+
 def test_a_dataset_as_the_hub_serves_it_trains_validates_and_generates(run, tmp_path):
     folder = write_repository(tmp_path / "set") / "main"
     keys = ["data.prompt_key=question", "data.answer_key=answer", "data.instruction=be brief"]
@@ -239,6 +252,6 @@ def test_a_dataset_as_the_hub_serves_it_trains_validates_and_generates(run, tmp_
     assert {(sample["input"], sample["gts"]) for sample in run.samples(1)} == expected
     assert "val-core/final_answer/acc/mean@1" in run.metrics[1]
 
-    generate(load_config(run.overrides(*keys, f"eval.files={folder}", f"eval.output={tmp_path}/out.jsonl")))
+    generate(load_config(run.overrides(*keys, "eval.n=1", f"eval.files={folder}", f"eval.output={tmp_path}/out.jsonl")))
     answered = [(line["question"], len(line["responses"])) for line in read_lines(tmp_path / "out.jsonl")]
     assert answered == [("test a", 1), ("test b", 1)]

@@ -76,13 +76,6 @@ def to_content_parts(message: Message) -> dict[str, Any]:
     return fields | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
-def drop_nulls(value: Any) -> Any:
-    """Remove null entries from nested dicts. Arrow gives every object of a column the others' keys, as nulls."""
-    if isinstance(value, dict):
-        return {key: drop_nulls(entry) for key, entry in value.items() if entry is not None}
-    return [drop_nulls(entry) for entry in value] if isinstance(value, list) else value
-
-
 def _drop_null_fields(value: Any) -> Any:
     """Copy an object without its own null fields. Those of the values inside it stay."""
     return {key: entry for key, entry in value.items() if entry is not None} if isinstance(value, dict) else value

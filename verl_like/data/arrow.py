@@ -108,20 +108,37 @@ def _build_struct_restorer(struct: Any, is_sparse: bool) -> Restore | None:
         for field in struct
         if (restorer := _build_restorer(field.type, is_sparse or field.name in _SPARSE_FIELDS))
     }
-    is_call = any(field.name == "arguments" and pyarrow.types.is_struct(field.type) for field in struct)
+    kept_nulls = _list_written_nulls(struct) & {"default", "const"}
+    arguments = next((field.type for field in struct if field.name == "arguments"), pyarrow.null())
+    is_call = pyarrow.types.is_struct(arguments)
+    null_arguments = _list_written_nulls(arguments)
 
     def restore(value: Record, record: Record) -> Record:
         restored = {
             name: restorers[name](entry, record) if name in restorers and entry is not None else entry
             for name, entry in value.items()
-            if entry is not None or not is_sparse
+            if entry is not None or not is_sparse or name in kept_nulls
         }
-        if is_call and restored.get("arguments") is not None:
+        if is_call and (stored := value["arguments"]) is not None:
             parameters = _find_parameters(record, value.get("name"))
-            restored["arguments"] = _apply_schema(restored["arguments"], value["arguments"], parameters)
+            meant = _select_meant_nulls(null_arguments, stored, parameters)
+            typed = _apply_schema(restored["arguments"], stored, parameters)
+            restored["arguments"] = {name: typed.get(name) for name in stored if name in typed or name in meant}
         return restored
 
     return restore if restorers or is_sparse else None
+
+
+def _list_written_nulls(struct: Any) -> set[str]:
+    """Name the fields that are null in every row. No other row can have brought those."""
+    return {field.name for field in _list_fields(struct) if pyarrow.types.is_null(field.type)}
+
+
+def _select_meant_nulls(written_nulls: set[str], stored: Record, schema: Any) -> set[str]:
+    """Select the nulls of the column that are this call's: its tool's, or all if the call fills every other key."""
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        return {name for name in written_nulls if schema["properties"].get(name) is not None}
+    return written_nulls if all(entry is not None or name in written_nulls for name, entry in stored.items()) else set()
 
 
 def _find_parameters(record: Record, name: Any) -> Any:

@@ -41,7 +41,7 @@ class Supervision(NamedTuple):
     responses: tuple[str | Messages, ...]
     labels: tuple[bool, ...] = (True,)  # For each response, whether it is desirable.
     margin: float = 0.0  # Of a preference pair.
-    is_transcript: bool = False  # The row was one conversation, which was split before the first assistant turn.
+    is_transcript: bool = False  # The row was one conversation. Only the checksums depend on that.
     is_chat: bool = False  # The row is plain text that still goes through the chat template.
 
 

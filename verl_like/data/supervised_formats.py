@@ -193,7 +193,7 @@ def _read_demonstration(record: Record, config: DataConfig) -> str:
         found = [(config.response_key, config.response_dict_keys)]
     if not found:
         raise ValueError(f"it has no column {' or '.join(_DEMONSTRATION_COLUMNS)}. data.response_key names another.")
-    text = _read_response(record, *found[0])
+    text = _read_column(record, *found[0])
     return text if isinstance(text, str) else "\n".join(message["content"] for message in text)
 
 

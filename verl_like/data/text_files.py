@@ -159,7 +159,9 @@ def read_csv(file: str) -> Iterator[tuple[int, dict[str, str]]]:
             break
     declared = re.fullmatch(r"sep=(.)\n", "".join(first_lines[:1]))  # Excel's way to name the separator
     separator = declared[1] if declared else max(",\t;|", key="".join(first_lines).count)
-    reader = csv.reader(chain(first_lines, lines), delimiter=separator, strict=True)
+    header = "".join(first_lines)
+    is_padded = header.count(f"{separator} ") == header.count(separator) > 0  # Then that space is in no cell.
+    reader = csv.reader(chain(first_lines, lines), delimiter=separator, strict=True, skipinitialspace=is_padded)
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     names: list[str] = []
     row = 0

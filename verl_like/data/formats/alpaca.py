@@ -8,6 +8,13 @@ _INPUT_COLUMNS = ("input", "context")  # The second names are Dolly's.
 _OUTPUT_COLUMNS = ("output", "response")
 
 
+def fold_case(record: Record) -> Record:
+    """Add, under their own names, those of Alpaca's columns that a spreadsheet's header has in capitals."""
+    names = (INSTRUCTION, *_INPUT_COLUMNS, *_OUTPUT_COLUMNS, "system", "history")
+    folded = {name.lower(): value for name, value in record.items() if str(name).lower() in names}
+    return folded | record if INSTRUCTION in folded else record
+
+
 def read_prompt(record: Record) -> Messages:
     """Build the earlier exchanges, and the user's message: the instruction, and the input on a line after it."""
     history = parse_json(record.get("history"), "history") or []

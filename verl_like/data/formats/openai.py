@@ -4,16 +4,15 @@ from contextlib import suppress
 from typing import Any
 
 from verl_like.data.formats.conversations import parse_conversation
-from verl_like.data.formats.values import Record, parse_json
+from verl_like.data.formats.values import Record, find_column, parse_json
 
-REQUEST_COLUMNS = ("request", "body", "input")
+_OTHER_FORMATS = ("prompt", "instruction", "conversations", "text")  # Whose rows may hold a request as mere text.
 _LIFTED_FIELDS = ("tools", "functions", "chat_template_kwargs")
 
 
 def unwrap(record: Record, messages_key: str, needs_reply: bool) -> Record:
     """Lift a logged request's messages and tools into columns, and end the messages with the logged reply."""
-    request = next(filter(None, (_find_object(record.get(name), "messages") for name in REQUEST_COLUMNS)), None)
-    if request:
+    if request := _find_request(record):
         lifted = {name: request[name] for name in _LIFTED_FIELDS if request.get(name) is not None}
         record = {**record, **lifted, messages_key: request["messages"]}
     if record.get(messages_key) is None:
@@ -24,9 +23,28 @@ def unwrap(record: Record, messages_key: str, needs_reply: bool) -> Record:
     if response and _is_completion(response["choices"]):
         reply = _read_reply(response["choices"], needs_reply)
         return record | {messages_key: [*parse_conversation(record[messages_key], messages_key), reply]}
-    if request and needs_reply and record.keys() & {"response", "error"}:
+    if bare_reply := _read_bare_reply(record, messages_key):
+        return record | {messages_key: [*parse_conversation(record[messages_key], messages_key), bare_reply]}
+    if request and needs_reply and find_column(record, "response", "error"):
         raise ValueError("its response has no choices with a message, as when the request failed or was streamed.")
     return record
+
+
+def _find_request(record: Record) -> Record | None:
+    if find_column(record, *_OTHER_FORMATS):
+        return None
+    columns = ("input",) if "preferred_output" in record else ("request", "body")
+    return next(filter(None, (_find_object(record.get(name), "messages") for name in columns)), None)
+
+
+def _read_bare_reply(record: Record, messages_key: str) -> Record | None:
+    """Read a `response` that was logged as only its message or its text, after messages that still await it."""
+    response = record.get("response")
+    if isinstance(response, str) and response.strip() and not _find_object(response, "error"):
+        response = {"role": "assistant", "content": response}
+    if not isinstance(response, dict) or response.get("role") != "assistant":
+        return None
+    return None if parse_conversation(record[messages_key], messages_key)[-1]["role"] == "assistant" else response
 
 
 def _find_object(value: Any, field: str) -> Record | None:

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from verl_like.data.formats.values import parse_text
+
 SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
@@ -31,6 +33,8 @@ def convert_turn(turn: Any, name: str) -> Any:
     if speaker not in SPEAKERS:
         raise ValueError(f"{name} is from {speaker!r:.60}, who is none of {', '.join(SPEAKERS)}.")
     content = turn["value"] if turn.get("value") is not None else turn.get("content")
+    if isinstance(content, int | float):
+        content = parse_text(content, name)
     others = {key: value for key, value in turn.items() if key not in ("from", "value", "role", "content")}
     message = {"role": SPEAKERS[speaker], "content": content, **others}
     return message | _parse_calls(content, name) if speaker == "function_call" else message

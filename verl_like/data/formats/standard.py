@@ -10,6 +10,7 @@ from verl_like.data.formats.conversations import is_list, parse_conversation
 from verl_like.data.formats.template_inputs import parse_tools, wrap_functions
 from verl_like.data.formats.unsupported import refuse_unsupported
 from verl_like.data.formats.values import Record, find_column, get_dict, is_empty, parse_json, parse_text
+from verl_like.prefix import common_prefix_length
 
 ANSWER_SOURCE = "final_answer"
 """The data_source, and so the scorer, of a row that has an answer column and no data_source."""
@@ -26,8 +27,10 @@ def standardize(record: Record, config: DataConfig) -> Record:
         if name not in config.ignore_columns
     }
     refuse_unsupported(record, config.kind, (config.prompt_key, config.response_key, config.answer_key))
-    if config.image_key == _DEFAULT_IMAGE_KEY and find_column(record, config.image_key, "image") == "image":
+    if "image" in record and config.image_key == _DEFAULT_IMAGE_KEY and is_empty(record.get(config.image_key)):
         record[config.image_key] = record["image"]  # TRL's and LLaVA's column for one image.
+    if config.prompt_key == alpaca.INSTRUCTION or record.keys().isdisjoint((config.prompt_key, config.messages_key)):
+        record = alpaca.fold_case(record)
     if "kto_tag" in record:  # LLaMA-Factory's.
         record["label"] = record["kto_tag"]
 
@@ -70,6 +73,8 @@ def _standardize_prompt(record: Record, config: DataConfig) -> Record:
         record[prompt_key] = _read_alpaca_prompt(record, keeps_text=not may_detect)
         reply = record[output] if (output := alpaca.find_output(record)) else None
 
+    if prompt_key not in record:  # It is about to be refused, with a list of the columns that it came with.
+        return record
     if config.kind == "demonstrations" and reply and not find_column(record, "demonstration", "solution", "completion"):
         record["demonstration"] = reply
     if answer is not None and not (isinstance(answer, str) and not answer.strip()):
@@ -82,7 +87,7 @@ def _standardize_supervised(record: Record, config: DataConfig) -> Record:
     """Turn ShareGPT's, Alpaca's and OpenAI's records into a transcript, or into the prompt of the responses."""
     prompt_key, messages_key = config.prompt_key, config.messages_key
     has_prompt = record.get(prompt_key) is not None
-    if not (config.response_key or config.answer_key or config.prompt_dict_keys):
+    if not (config.response_key or config.answer_key or config.prompt_dict_keys or "completion" in record):
         record = openai.unwrap(record, messages_key, needs_reply=True)
     is_pair = config.kind != "completions" and record.get("chosen") is not None
     has_responses = is_pair or config.response_key or config.answer_key or record.get("completion") is not None
@@ -96,6 +101,8 @@ def _standardize_supervised(record: Record, config: DataConfig) -> Record:
         if has_responses and messages[-1]["role"] != "assistant":
             record[prompt_key] = messages
     elif prompt_key in (_DEFAULT_PROMPT_KEY, alpaca.INSTRUCTION) and _is_alpaca(record):
+        if is_pair and prompt_key != alpaca.INSTRUCTION and _repeats_instruction(record):
+            return record
         if has_responses:
             record[prompt_key] = _read_alpaca_prompt(record, keeps_text=prompt_key == alpaca.INSTRUCTION)
         elif output := alpaca.find_output(record):
@@ -120,6 +127,15 @@ def _read_conversation(record: Record, column: str) -> Messages:
 def _is_alpaca(record: Record) -> bool:
     instruction = record.get(alpaca.INSTRUCTION)
     return isinstance(instruction, str | int | float) and not is_list(instruction)
+
+
+def _repeats_instruction(record: Record) -> bool:
+    """Tell whether a pair's texts hold the instruction in the start that they share, which is then their prompt."""
+    chosen, rejected = record["chosen"], record.get("rejected")
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        return False
+    shared = chosen[: common_prefix_length(chosen, rejected)]
+    return is_empty(record.get("input")) and str(record[alpaca.INSTRUCTION]) in shared
 
 
 def _read_alpaca_prompt(record: Record, keeps_text: bool) -> str | Messages:

@@ -19,6 +19,8 @@ _RESERVED_OPTIONS = (
 
 def read_tools(record: Record) -> ToolSchemas:
     """Read `tools`, or else OpenAI's older `functions`, or else the tools among `chat_template_kwargs`."""
+    if record.keys().isdisjoint(("tools", "functions", "chat_template_kwargs")):
+        return ()
     if not is_empty(record.get("tools")):
         return parse_tools(record["tools"], "tools")
     if _holds_schemas(functions := record.get("functions")):
@@ -66,6 +68,8 @@ def drop_foreign_arguments(messages: Messages, written_tools: Any) -> None:
 
 def read_template_options(record: Record) -> dict[str, Any]:
     """Read TRL's `chat_template_kwargs` and verl's `enable_thinking`."""
+    if "chat_template_kwargs" not in record and "enable_thinking" not in record:
+        return {}
     options = {name: value for name, value in get_dict(record, "chat_template_kwargs").items() if value is not None}
     options.pop("tools", None)
     if reserved := next((name for name in options if name in _RESERVED_OPTIONS), None):

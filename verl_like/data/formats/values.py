@@ -12,7 +12,7 @@ _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 
 def is_empty(value: Any) -> bool:
     """Tell whether a value is null, an empty cell, or an empty list or object."""
-    return value is None or (isinstance(value, str | list | dict) and not value)
+    return value is None or (type(value) in (str, list, dict) and not value)
 
 
 def find_column(record: Record, *names: str) -> str | None:
