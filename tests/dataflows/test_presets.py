@@ -106,7 +106,8 @@ def test_remax_subtracts_the_greedy_responses_score(run):
     model, tokenizer = oracle.load(run.model), tiny.tokenizer()
     for sample in run.train("algorithm=remax", "rollout.n=1").samples(1):
         ids = model.generate(torch.tensor([sample["prompt_ids"]]), do_sample=False, max_new_tokens=10)[0]
-        assert sample["greedy_score"] == rewards.compute_score(tokenizer.decode(ids[len(sample["prompt_ids"]) :], True))
+        answer = tokenizer.decode(ids[len(sample["prompt_ids"]) :]).removesuffix(tokenizer.eos_token)
+        assert sample["greedy_score"] == rewards.compute_score(answer)
 
 
 def test_primes_reward_model_learns_outcomes_and_gives_process_rewards(run):

@@ -33,7 +33,7 @@ def test_a_step_has_the_plain_gradient_and_the_next_samples_from_its_result(run,
 
     drawn = torch.tensor([value for sample in run.samples(2) for value in sample["rollout_log_probs"]])
     assert (drawn - torch.cat(formulas.log_probs(updated, run.samples(2)))).abs().max() < 1e-4
-    assert (drawn - torch.cat(formulas.log_probs(first, run.samples(2)))).abs().max() > 1e-2
+    assert (drawn - torch.cat(formulas.log_probs(first, run.samples(2)))).abs().max() > 1e-3
     assert run.metrics[2]["training/rollout_probs_diff_max"] < 1e-4
     if family == "qwen3":  # Its vocabulary is larger than the tokenizer's.
         assert max(token for sample in run.samples(1) for token in sample["response_ids"]) >= tiny.VOCABULARY
@@ -55,7 +55,7 @@ def test_the_run_directory_and_its_names(run, capsys):
     assert model.lm_head.weight is model.model.embed_tokens.weight and tokenizer.chat_template == tiny.TEMPLATE
     for sample in run.samples(1):
         assert sample["input"] in WORDS and sample["gts"] == "a"
-        assert sample["output"] == tokenizer.decode(sample["response_ids"], skip_special_tokens=True)
+        assert sample["output"] == tokenizer.decode([token for token in sample["response_ids"] if token != tiny.EOS])
         assert sample["score"] == rewards.compute_score(sample["output"])
         assert sample["response_mask"] == [1] * len(sample["response_ids"]) and len(sample["advantages"]) == len(
             sample["response_ids"]

@@ -193,7 +193,7 @@ NOT_PLAIN = [
 ]
 
 
-@pytest.mark.parametrize(("name", "value"), only(NOT_PLAIN[:4], NOT_PLAIN))
+@pytest.mark.parametrize(("name", "value"), only(NOT_PLAIN[:1], NOT_PLAIN))
 def test_an_adapter_that_is_more_than_plain_lora_is_refused(run, tmp_path, name, value):
     adapter = save_adapter(run.model, tmp_path / "adapter")
     update_json(adapter / "adapter_config.json", **{name: value})
