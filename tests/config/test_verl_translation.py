@@ -84,6 +84,11 @@ POLICY_GRADIENT = f"{LOSS}loss_mode=k1 {LOSS}use_policy_gradient=True"
             f"{DISTILL} {LOSS}loss_mode=forward_kl_topk {LOSS}topk=null {LOSS}use_task_rewards=False",
             f"{NATIVE_DISTILL} algorithm.distill.over=vocabulary algorithm.distill.beta=0",
         ),
+        (
+            f"{DISTILL} {LOSS}loss_mode=forward_kl_topk {LOSS}log_prob_min_clamp=-10.0 {LOSS}use_task_rewards=False",
+            f"{NATIVE_DISTILL} algorithm.distill.over=vocabulary algorithm.distill.beta=0 algorithm.distill.top_k=32 "
+            "algorithm.distill.min_log_prob=-10",
+        ),
     ],
 )
 def test_verls_spelling_means_the_native_one(verl, native):
@@ -107,7 +112,7 @@ def test_verls_spelling_means_the_native_one(verl, native):
             f"{DISTILL} +distillation.teacher_models.a.model_path=one +distillation.teacher_models.b.model_path=two",
             "name several teachers",
         ),
-        (f"{DISTILL} {LOSS}loss_mode=forward_kl_topk", f"add {LOSS}topk=null"),
+        (f"{DISTILL} {LOSS}loss_mode=forward_kl_topk {LOSS}use_policy_gradient=True", "is no advantage"),
         (f"{DISTILL} {LOSS}loss_mode=k4", "loss_mode=k4 is not one of"),
         (f"{DISTILL} {GRPO} {LOSS}loss_mode=k1", "does not depend on the teacher"),
         (f"{DISTILL} {ROLLOUT}temperature=0.7", "verl's teacher would stay at temperature 1"),

@@ -131,6 +131,34 @@ def test_verls_backpropagated_divergence_beside_the_reward(run, model_path, mode
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), gradient), gradient)
 
 
+VOCAB_PARALLEL = ["actor.strategy=megatron", "actor.megatron.tensor_model_parallel_size=2"]
+VOCAB_PARALLEL += ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"]
+
+
+@pytest.mark.parametrize(
+    "layout", [[], pytest.param(VOCAB_PARALLEL, marks=[pytest.mark.cluster, pytest.mark.exhaustive], id="megatron")]
+)
+def test_verls_forward_kl_over_the_teachers_top_k(run, model_path, layout):
+    run.model, teacher, floor = model_path("llama3"), model_path("llama3", seed=1), -6.0
+    loss = {"loss_mode": "forward_kl_topk", "topk": 5, "log_prob_min_clamp": floor, "use_task_rewards": False}
+    run.train(*verls_distillation(teacher, **loss), *KEEP_GRADIENT, *layout)
+    samples, student = run.samples(1), oracle.load(run.model)
+    mine, theirs = (
+        torch.cat([oracle.logits(model, each["prompt_ids"], each["response_ids"]) for each in samples]).log_softmax(1)
+        for model in (student, oracle.load(teacher))
+    )
+    theirs, likeliest = theirs.detach().topk(5)
+    mine = mine.gather(1, likeliest)
+    assert mine.min() < floor < mine.max()
+    mine, theirs = mine.clamp_min(floor), theirs.clamp_min(floor)
+    divergence = (theirs.exp() * (theirs - mine)).sum(1).clamp_min(0).mean()
+    assert run.metrics[1]["train/divergence"] == pytest.approx(divergence.item(), abs=1e-4)
+    gradient = oracle.gradient(student, divergence)
+    assert run.metrics[1]["actor/grad_norm"] == pytest.approx(oracle.norm(gradient), rel=1e-3)
+    if not layout:
+        oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), gradient), gradient)
+
+
 def build_echo_handler(path, shift=0):
     """Return a completions handler that echoes the prompt with its log-probs. `shift` fakes another vocabulary."""
     model = oracle.load(path)

@@ -1,6 +1,7 @@
 """Runs and `check` on models with real chat templates and tokenizers' real habits, through the public names."""
 
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def save_model(path, tokenizer, writes=None, **changes):
         with torch.no_grad():
             for weight in model.parameters():
                 weight.fill_(weight.ndim == 1)
-            for place, (token, following) in enumerate(zip(token_ids, token_ids[1:], strict=False)):
+            for place, (token, following) in enumerate(pairwise(token_ids)):
                 model.model.embed_tokens.weight[token, place] = 1
                 model.lm_head.weight[following, place] = 20
     model.save_pretrained(path)
@@ -148,6 +149,8 @@ def test_a_reward_function_sees_special_tokens_but_those_that_end_a_turn(run, tm
     run.train(*settings, f"reward.custom_reward_function.path={reward}")
     assert run.samples(1)[0]["output"] == "<think>3</think>4" and "<|im_start|>" not in run.samples(1)[0]["input"]
     assert run.samples(1)[0]["score"] == 1
+    run.directory = tmp_path / "skipping"
+    assert run.train(*settings, "reward.skip_special_tokens=true").samples(1)[0]["output"] == "34"
 
 
 def test_a_pair_that_is_identical_within_the_length_limit_is_dropped_and_counted(run, caplog):
@@ -161,7 +164,7 @@ def test_a_pair_that_is_identical_within_the_length_limit_is_dropped_and_counted
 
 def test_a_preference_over_turns_that_the_template_rewrites_is_refused(run):
     chosen, rejected = (messages("Hi", f"<think>Hm.</think>{answer}", "And?", "So.") for answer in ("Yes.", "No."))
-    with pytest.raises(UserError, match="row 0 .*rewrites the earlier ones"):
+    with pytest.raises(UserError, match=r"row 0 .*rewrites the earlier ones"):
         report(run, templates.tokenizer("qwen3"), [{"chosen": chosen, "rejected": rejected}], "algorithm=dpo")
 
 

@@ -24,7 +24,8 @@ def weights(run, step, role="actor"):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mamba"])
 def test_a_step_has_the_plain_gradient_and_the_next_samples_from_its_result(run, model_path, family):
     run.model = model_path(family)
-    run.train("rollout.temperature=0.7", "trainer.total_training_steps=2", "trainer.save_freq=1", *KEEP_GRADIENT)
+    steps = ["trainer.total_training_steps=2", "trainer.save_freq=1"]
+    run.train("rollout.temperature=0.7", "reward.skip_special_tokens=true", *steps, *KEEP_GRADIENT)
     first, updated = oracle.load(run.model), oracle.load(run.role(1) / "huggingface")
     log_probs = formulas.log_probs(first, run.samples(1))
     expected = oracle.gradient(first, formulas.loss("grpo", run.samples(1), log_probs, log_probs))
@@ -33,7 +34,7 @@ def test_a_step_has_the_plain_gradient_and_the_next_samples_from_its_result(run,
 
     drawn = torch.tensor([value for sample in run.samples(2) for value in sample["rollout_log_probs"]])
     assert (drawn - torch.cat(formulas.log_probs(updated, run.samples(2)))).abs().max() < 1e-4
-    assert (drawn - torch.cat(formulas.log_probs(first, run.samples(2)))).abs().max() > 1e-3
+    assert (drawn - torch.cat(formulas.log_probs(first, run.samples(2)))).abs().max() > 1e-2
     assert run.metrics[2]["training/rollout_probs_diff_max"] < 1e-4
     if family == "qwen3":  # Its vocabulary is larger than the tokenizer's.
         assert max(token for sample in run.samples(1) for token in sample["response_ids"]) >= tiny.VOCABULARY

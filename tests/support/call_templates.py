@@ -1,7 +1,5 @@
 """Tool calls as chat templates write them, and small templates in the shape of the formats that TRL ships none of."""
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import json
 import re
 

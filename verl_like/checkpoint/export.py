@@ -105,7 +105,7 @@ def write_model_card(
 
 
 def add_stop_tokens(model_dir: Path, stop_ids: Collection[int]) -> None:
-    """Add the chat template's stop tokens to a saved model's generation config, so that it stops where it was taught."""
+    """Add the chat template's stop tokens to a saved model's generation config, where `generate` reads them."""
     file = model_dir / "generation_config.json"
     if not file.exists():  # A critic or a reward model.
         return

@@ -41,13 +41,14 @@ _START_OVER = f"{_USE_NEW_DIRECTORY}, or set trainer.resume_mode=disable"
 
 @dataclass(frozen=True, kw_only=True)
 class StartRules:
-    """How a run built its models from their files. It keeps these for good, so that a resume changes no model.
+    """How a run began to build its models and read its responses. It keeps these, so that a resume changes neither.
 
     The fields' names are keys among a setup's `inputs`. A run from before one was recorded has it false.
     """
 
     reference_has_adapter: bool = True  # The reference includes the adapter of `model.lora_adapter_path`.
     unties_stored_head: bool = True  # An LM head that differs from the embeddings is used, whatever the config says.
+    keeps_special_tokens: bool = True  # A response's text has them, unless `reward.skip_special_tokens` is set.
 
     @classmethod
     def from_setup(cls, saved: RunSetup) -> Self:

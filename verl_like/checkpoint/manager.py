@@ -167,6 +167,8 @@ class CheckpointManager:
         self.inputs = migrations.restore_epoch_size(self._config, self.inputs, get_latest_setup(self.history))
         if self._config.model.lora_adapter_path and not self.start_rules.reference_has_adapter:
             logger.info("As when this run began, any reference is the base model without model.lora_adapter_path.")
+        if not self.start_rules.keeps_special_tokens:
+            self.inputs = replace(self.inputs, template=self.inputs.template.skipping_special_tokens())
         if self._resumed_state["format_version"] < 3:
             migrations.hide_environment_values(self.history, self._config)
             migrations.restart_epoch_without_long_rows(self.history, self.inputs, self._unclaimed_streams)

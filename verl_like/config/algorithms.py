@@ -116,6 +116,13 @@ def _check_distillation(config: Config) -> None:
         )
     if is_remote and (rollout.temperature != 1 or rollout.temperature_schedule != "constant"):
         raise ConfigError("An endpoint's log-probs are at temperature 1. Set rollout.temperature=1.")
+    if distill.top_k and (distill.over != "vocabulary" or distill.beta != 0):
+        raise ConfigError(
+            "algorithm.distill.top_k truncates the forward KL. Set algorithm.distill.over=vocabulary and "
+            "algorithm.distill.beta=0."
+        )
+    if distill.min_log_prob is not None and not distill.top_k:
+        raise ConfigError("algorithm.distill.min_log_prob needs algorithm.distill.top_k.")
     if distill.over == "samples" and distill.beta != 1:
         raise ConfigError(
             "Samples estimate only the reverse KL. Set algorithm.distill.beta=1, or algorithm.distill.over=vocabulary."

@@ -33,7 +33,7 @@ def distill(job: Job) -> None:
     reference = job.reference() if config.actor.use_kl_loss else None
     loss = actor_loss(config) if in_advantages else distillation_loss(config)
     if full_vocab:  # The actor gets the teacher's LM head, so that only hidden states travel, and never logits.
-        actor.distill_from(teacher, settings.beta)
+        actor.distill_from(teacher, settings.beta, settings.top_k, settings.min_log_prob)
 
     def prepare_teacher_hidden(batch: Batch) -> dict[str, Tensor]:
         """Compute the teacher's last hidden states, `[num_tokens, hidden_size]`, for one mini-batch."""
@@ -57,7 +57,7 @@ def distill(job: Job) -> None:
         if settings.refresh_freq > 0 and job.step % settings.refresh_freq == 0:
             teacher.copy_from(actor)
             if full_vocab:
-                actor.distill_from(teacher, settings.beta)
+                actor.distill_from(teacher, settings.beta, settings.top_k, settings.min_log_prob)
         if reference:
             batch["ref_log_probs"] = reference.log_probs(batch)
         if settings.reward_coef:

@@ -21,9 +21,8 @@ _MAX_SPAN_CHARACTERS = 1200  # Of a prompt, or of one trained or untrained span.
 
 def report_data(config: Config, inputs: Inputs) -> Iterator[str]:
     """Report the number of rows and their lengths, the first row after the chat template, and how a turn ends."""
-    dataset = inputs.order.prompts
-    prompts = list(dataset)
-    identical = f" ({dataset.num_identical} as identical pairs)" if dataset.num_identical else ""
+    prompts = list(inputs.order.prompts)
+    identical = f" ({inputs.num_identical_pairs} as identical pairs)" if inputs.num_identical_pairs else ""
     dropped = f"{inputs.fingerprint.num_train_rows - len(prompts)} rows dropped{identical}"
     yield f"Data: {len(prompts)} training prompts, {dropped}, {len(inputs.val_prompts)} for validation"
     if prompts and isinstance(prompts[0], SupervisedExample):

@@ -111,7 +111,9 @@ class _ModelStub(_Stub):
     def copy_from(self, other: object) -> None:
         pass
 
-    def distill_from(self, teacher: object, beta: float) -> None:
+    def distill_from(
+        self, teacher: object, beta: float, top_k: int | None = None, min_log_prob: float | None = None
+    ) -> None:
         pass
 
 

@@ -16,6 +16,7 @@ from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
 from verl_like.config.sections.training import FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import UserError
+from verl_like.models.lm_head.divergence import TopK
 from verl_like.models.lm_head.outputs import LM_OUTPUTS
 from verl_like.roles.flops import FlopsCounter
 from verl_like.roles.micro_batch_runner import MicroBatchRunner
@@ -184,9 +185,11 @@ class Model:
         with self._metrics.timed(self.name):
             return self.runner.forward(batch.select_columns([]), return_hidden=True)["hidden"]
 
-    def distill_from(self, teacher: "Model", beta: float) -> None:
+    def distill_from(
+        self, teacher: "Model", beta: float, top_k: int | None = None, min_log_prob: float | None = None
+    ) -> None:
         """Copy a teacher's LM head to these workers, which then also output the `divergence` to its distribution."""
-        self.workers.copy_teacher_head(teacher.workers, beta)
+        self.workers.copy_teacher_head(teacher.workers, beta, TopK(top_k, min_log_prob) if top_k else None)
         if self.spec.head == "lm":
             self._output_names = (*LM_OUTPUTS, "divergence")
 

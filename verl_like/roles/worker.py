@@ -12,7 +12,7 @@ from torch import Tensor
 from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
 from verl_like.errors import OutOfMemory, describe_error
-from verl_like.models.lm_head.divergence import TeacherHead
+from verl_like.models.lm_head.divergence import TeacherHead, TopK
 from verl_like.platforms import Platform
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.engine import (
@@ -101,10 +101,10 @@ class ModelWorker:
         self.engine.load_weights(source.weights(part))
 
     @broadcast
-    def copy_teacher_head(self, teacher: "ModelWorker", beta: float) -> None:
+    def copy_teacher_head(self, teacher: "ModelWorker", beta: float, top_k: TopK | None) -> None:
         """Take a copy of a colocated teacher's LM head, for full-vocabulary distillation."""
         skeleton, dtype = teacher.spec.source.build_skeleton(), self._platform.compute_dtype(self.spec.dtype)
-        self.engine.set_teacher_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta))
+        self.engine.set_teacher_head(TeacherHead.from_weights(teacher.weights("base"), skeleton, dtype, beta, top_k))
 
     @broadcast
     def save(self, directory: Path) -> None:

@@ -67,6 +67,7 @@ class Inputs:
     total_steps: int
     longest_prompt: int
     longest_sequence: int
+    num_identical_pairs: int  # Of the training rows that were dropped.
     fingerprint: DataFingerprint
 
     @property
@@ -107,6 +108,7 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
         processor,
         eos_ids=source.stop_ids(tokenizer),
         name=_name_template(config),
+        skip_special_tokens=config.reward.skip_special_tokens,
     )
     encoder = _build_encoder(config, template, agents, getattr(source.config().get_text_config(), "vocab_size", None))
     if not is_supervised(data):
@@ -143,6 +145,7 @@ def read_inputs(config: Config, cache_tokens: bool = False) -> Inputs:
         total_steps=total_steps,
         longest_prompt=longest_prompt,
         longest_sequence=max(longest_sequence, 3),
+        num_identical_pairs=training.num_identical,
         fingerprint=DataFingerprint(
             num_train_rows=len(train_rows),
             train_questions_checksum=train_rows.questions_checksum,

@@ -1,7 +1,5 @@
 """The built-in tool-call formats, by the names that `rollout.multi_turn.format` takes."""
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import re
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Reading calls whose arguments are JSON: Hermes, Mistral, DeepSeek V3 and Kimi."""
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import json
 import re
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 An XML parser would not do, since nothing in a value is escaped.
 """
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass

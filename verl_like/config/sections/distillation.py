@@ -22,6 +22,12 @@ class DistillConfig:
         at_least=0,
         at_most=1,
     )
+    top_k: int | None = key(
+        None, "Sum the forward KL over only this many of the teacher's likeliest tokens; null is all.", at_least=1
+    )
+    min_log_prob: float | None = key(
+        None, "With top_k, clamp both models' log-probs to at least this; null does not.", at_most=0
+    )
     kl_type: str = key("k1", "The estimator of the reverse KL at the sampled tokens.", choices=KL_ESTIMATORS)
     use_policy_gradient: bool = key(
         True, "Subtract the sampled tokens' KL from their advantages. False backpropagates it as a loss."

@@ -93,6 +93,9 @@ class RewardConfig:
         "Refuse a row that no reward component scores; auto does if the algorithm trains on rewards.",
         choices=(AUTO, True, False),
     )
+    skip_special_tokens: bool = key(
+        False, "Leave every special token out of a response's text. False leaves out only those that end or pad a turn."
+    )
     overlong_buffer: OverlongConfig = section(OverlongConfig)
     num_workers: int | str = key(
         AUTO,

@@ -1,6 +1,5 @@
 """Translates verl's `distillation` section into `algorithm.distill` and `teacher`."""
 
-from verl_like.config.keys import format_value
 from verl_like.config.sections.training import KL_ESTIMATORS
 from verl_like.config.verl_keys.patterns import TEACHER, expand, table_name
 from verl_like.config.verl_keys.script import Entry, Script
@@ -10,7 +9,7 @@ _LOSS = "distillation.distillation_loss."
 _OURS = "algorithm.distill."
 _TOP_K_MODE = "forward_kl_topk"
 _CLIP_BOUNDS = ("clip_ratio_low", "clip_ratio_high")
-_DEFAULT_CLIP_RATIO = 0.2
+_DEFAULT_CLIP_RATIO, _DEFAULT_TOP_K = 0.2, 32
 _DEFAULT_TEACHER = "distillation.teacher_models.teacher_model.model_path"
 _LOSS_KEYS = expand(
     _LOSS + "{loss_mode,use_policy_gradient,use_task_rewards,distillation_loss_coef,loss_max_clamp}",
@@ -59,15 +58,14 @@ def _translate_divergence(script: Script, switch: Entry) -> None:
     mode = script.get(_LOSS + "loss_mode", "k3")
     is_policy_gradient = script.get_flag(_LOSS + "use_policy_gradient", False)
     if mode == _TOP_K_MODE:
-        exact = {"topk": None, "log_prob_min_clamp": None, "use_policy_gradient": False}
-        if script.get(_LOSS + "topk", 32) or script.get(_LOSS + "log_prob_min_clamp") or is_policy_gradient:
+        if is_policy_gradient:
             raise ConfigError(
-                f"{script.find(_LOSS + 'loss_mode')} is not supported, since this is missing: a forward KL over the "
-                "teacher's top k tokens. For the exact one, over the whole vocabulary, add "
-                f"{' '.join(f'{_LOSS}{name}={format_value(value)}' for name, value in exact.items())}."
+                f"{script.find(_LOSS + 'loss_mode')} is backpropagated here, and is no advantage. "
+                f"Set {_LOSS}use_policy_gradient=false, or a loss_mode such as k1."
             )
-        script.imply(switch, {_OURS + "over": "vocabulary", _OURS + "beta": 0.0})
-        script.remove(_LOSS + "topk")
+        script.rename(_LOSS + "topk", _OURS + "top_k")
+        script.rename(_LOSS + "log_prob_min_clamp", _OURS + "min_log_prob")
+        script.imply(switch, {_OURS + "over": "vocabulary", _OURS + "beta": 0.0, _OURS + "top_k": _DEFAULT_TOP_K})
     elif mode in KL_ESTIMATORS:
         script.imply(switch, {_OURS + "kl_type": mode, _OURS + "use_policy_gradient": is_policy_gradient})
     else:

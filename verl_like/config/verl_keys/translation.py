@@ -51,8 +51,8 @@ TRANSLATED = {
         "The actor's clip range. With task rewards they must equal the actor's own"
     ),
     _LOSS + "{topk,log_prob_min_clamp}": (
-        "Read only by `loss_mode=forward_kl_topk`, which is an error unless both are `null`. It is then the exact "
-        "forward KL, `algorithm.distill.over=vocabulary` with `beta=0`"
+        "With `loss_mode=forward_kl_topk`: `algorithm.distill.top_k` and `min_log_prob`, with `over=vocabulary` and "
+        "`beta=0`. `topk=null` is the exact forward KL"
     ),
 }
 

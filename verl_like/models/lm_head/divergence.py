@@ -11,8 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
+from verl_like.parallel.collectives import all_gather
 
 _MIN_CHUNK_TOKENS = 128  # With fewer, the matmuls would be bound by reading the weights.
+
+
+@dataclass(frozen=True)
+class TopK:
+    """A forward KL that sums only over the teacher's `k` likeliest tokens, as verl's `forward_kl_topk` does."""
+
+    k: int
+    min_log_prob: float | None = None  # Both models' log-probs are clamped to at least this.
 
 
 @dataclass(frozen=True)
@@ -25,10 +34,11 @@ class TeacherHead:
     lm_head: LMHeadShard  # The whole vocabulary.
     transform: LogitTransform
     beta: float  # 0 is KL(teacher || student), and 1 is KL(student || teacher).
+    top_k: TopK | None = None  # Only with `beta` 0.
 
     @classmethod
     def from_weights(
-        cls, weights: Iterable[tuple[str, Tensor]], skeleton: Any, dtype: torch.dtype, beta: float
+        cls, weights: Iterable[tuple[str, Tensor]], skeleton: Any, dtype: torch.dtype, beta: float, top_k: TopK | None
     ) -> Self:
         """Copy the LM head out of a stream of the teacher's weights, where a tied head has the embedding's name."""
         head_parameters = dict(skeleton.get_output_embeddings().named_parameters(recurse=False))
@@ -39,7 +49,8 @@ class TeacherHead:
             if parameter is head_parameter
         }
         copies = {local_names[name]: tensor.to(dtype, copy=True) for name, tensor in weights if name in local_names}
-        return cls(LMHeadShard(copies["weight"], copies.get("bias")), LogitTransform.from_config(skeleton.config), beta)
+        lm_head = LMHeadShard(copies["weight"], copies.get("bias"))
+        return cls(lm_head, LogitTransform.from_config(skeleton.config), beta, top_k)
 
 
 def compute_divergence(
@@ -70,12 +81,14 @@ def compute_divergence(
         teacher_weight=teacher_weight,
         teacher_bias=teacher_bias,
         beta=teacher.beta,
+        top_k=teacher.top_k,
         temperatures=temperatures,
         # Not from the shard's size, since vocab-parallel ranks must make the same number of collective calls.
         chunk_tokens=max(chunk_numel // teacher_vocab_size, _MIN_CHUNK_TOKENS),
         group=shard.group,
     )
-    return _ChunkedDivergence.apply(hidden, *common_rows(shard, 0), inputs)
+    divergence = _ChunkedDivergence.apply(hidden, *common_rows(shard, 0), inputs)
+    return divergence.clamp_min(0) if teacher.top_k else divergence  # A sum over some tokens can be negative.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +101,7 @@ class _DivergenceInputs:
     teacher_weight: Tensor
     teacher_bias: Tensor | None
     beta: float
+    top_k: TopK | None
     temperatures: Tensor
     chunk_tokens: int
     group: Any
@@ -114,6 +128,21 @@ class _DivergenceInputs:
             dist.all_reduce(total, group=self.group)
         return total
 
+    def truncate(self, student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return both log-probs clamped, and the teacher's probabilities with 0 outside its top k."""
+        assert self.top_k
+        k, floor = self.top_k.k, self.top_k.min_log_prob
+        values, indices = teacher.topk(min(k, teacher.shape[1]))
+        is_kept = torch.ones_like(values, dtype=torch.bool)
+        if self.group is not None:  # Of each rank's top k, keep those that are among the top k of all.
+            candidates = torch.cat(all_gather(F.pad(values, (0, k - values.shape[1]), value=-math.inf), self.group), 1)
+            chosen = torch.zeros_like(candidates, dtype=torch.bool).scatter_(1, candidates.topk(k).indices, True)
+            is_kept = chosen[:, self.group.rank() * k :][:, : values.shape[1]]
+        if floor is not None:
+            student, teacher = student.clamp_min(floor), teacher.clamp_min(floor)
+        probs = teacher.gather(1, indices).exp() * is_kept
+        return student, teacher, torch.zeros_like(teacher).scatter_(1, indices, probs)
+
     def log_mixture(self, student: Tensor, teacher: Tensor) -> Tensor:
         """Return the log-probs of the mixture (1 - beta) * student + beta * teacher."""
         return torch.logaddexp(student + math.log1p(-self.beta), teacher + math.log(self.beta))
@@ -136,7 +165,10 @@ class _ChunkedDivergence(torch.autograd.Function):
         beta = inputs.beta
         divergences = []
         for _, _, student, teacher in inputs.log_prob_chunks(hidden, weight, bias):
-            if beta == 0:
+            if inputs.top_k:
+                student, teacher, weights = inputs.truncate(student, teacher)
+                terms = weights * (teacher - student)
+            elif beta == 0:
                 terms = teacher.exp() * (teacher - student)
             elif beta == 1:
                 terms = student.exp() * (student - teacher)
@@ -156,7 +188,11 @@ class _ChunkedDivergence(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=torch.float) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float) if bias is not None and ctx.needs_input_grad[2] else None
         for chunk, derivative, student, teacher in inputs.log_prob_chunks(hidden, weight, bias):
-            if beta == 0:
+            if inputs.top_k:
+                clamped, _, weights = inputs.truncate(student, teacher)
+                weights *= clamped == student  # A clamped log-prob has no gradient.
+                logits_grad = student.exp_() * inputs.sum_over_vocab(weights) - weights
+            elif beta == 0:
                 logits_grad = student.exp_() - teacher.exp_()
             else:
                 if beta == 1:
