@@ -16,6 +16,7 @@ COMPANIONS = ["rollout.n=2", "data.max_response_length=8192", "reward.reward_mod
 
 
 @pytest.mark.parametrize("values", [1, pytest.param(99, marks=pytest.mark.exhaustive)])
+@pytest.mark.cluster  # It loads hundreds of configs.
 def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(values):
     refused, tried = set(), 0
     for line in VERL_KEYS.read_text().splitlines()[1:]:

@@ -93,6 +93,7 @@ def reaches(name, value, base, saved_file):
     return outcomes[0] is not None
 
 
+@pytest.mark.cluster  # It loads over a hundred configs.
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.sampled_from(sorted(KEYS)), st.sampled_from(sorted(PRESETS)), st.data())
 def test_any_key_on_the_command_line_reaches_the_config_over_any_preset_and_a_saved_one(saved_preset, name, base, data):

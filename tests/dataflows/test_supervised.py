@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from tests.support import oracle, tiny
+from tests.support.judges import drop_control_tokens
 from tests.support.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
 from verl_like.config.sections.data import DataConfig
@@ -299,6 +300,7 @@ def test_a_trained_reward_model_scores_an_rl_run(chat, tmp_path, row_format, mor
         tiny.tokenizer(tiny.chat_template()),
     )
     for sample in rl.samples(1):
-        chatted = tokenizer.apply_chat_template(chat_messages(sample["input"], sample["output"]))
-        read = chatted if row_format == "chat pair" else tokenizer(f"{sample['input']}{sample['output']}</s>")
+        answer = drop_control_tokens(sample["output"])
+        chatted = tokenizer.apply_chat_template(chat_messages(sample["input"], answer))
+        read = chatted if row_format == "chat pair" else tokenizer(f"{sample['input']}{answer}</s>")
         assert sample["score"] == pytest.approx(model(torch.tensor([read["input_ids"]])).logits.item(), abs=1e-4)

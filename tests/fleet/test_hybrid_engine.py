@@ -109,6 +109,7 @@ def test_an_engine_in_the_trainers_own_environment_and_in_bfloat16(run, model_pa
         *(engines.case(engine, "server", more=True) for engine in engines.REAL),
     ],
 )
+@pytest.mark.cluster
 def test_a_killed_engine_is_an_error_within_a_minute_and_leaves_no_process(run, model_path, case):
     (engine, victim), seen = case, {}
     run.model = model_path("qwen3", **engines.WIDE)

@@ -49,6 +49,7 @@ def load_adapter(run):
     return safetensors.torch.load_file(run.directory / "final_model/lora_adapter/adapter_model.safetensors")
 
 
+@pytest.mark.cluster
 def test_after_a_lost_worker_every_tenant_goes_on_from_its_checkpoint(run, add_tenant, monkeypatch):
     calls, step = count(), FSDPEngine.step
 
@@ -105,6 +106,7 @@ def test_two_runs_end_as_they_would_alone_while_a_third_is_evicted(run, add_tena
     assert [path.parent.name for path in tmp_path.glob("runs/*/evicted.txt")] == ["failing"]
 
 
+@pytest.mark.cluster
 def test_runs_join_and_leave_while_others_go_on_and_hold_one_base(run, add_tenant, tmp_path, monkeypatch):
     early, steps, bases, step = (
         add_tenant("early", RUNS["first"] | {"trainer.total_training_steps": 9}),
@@ -146,6 +148,7 @@ def test_a_run_that_cannot_work_is_evicted_with_the_reason(run, add_tenant, tmp_
     assert runs["3 steps in a row gave no gradient"].role(3).is_dir()
 
 
+@pytest.mark.cluster
 def test_a_second_host_a_bad_file_and_a_renamed_folder_cost_no_step(run, add_tenant, tmp_path, monkeypatch, capsys):
     live, steps, step = (
         add_tenant("live", {"model.lora_rank": 2, "trainer.total_training_steps": 5}),

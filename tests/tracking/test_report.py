@@ -60,6 +60,7 @@ def plotted_values(page, title):
     return chart.evaluate("place => place.data.map(trace => trace.y)")
 
 
+@pytest.mark.cluster
 def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, open_page):
     run = runs[0]
     page = open_page(run.directory / "report.html")
@@ -89,6 +90,7 @@ def test_a_run_leaves_a_report_whose_charts_and_filters_work(runs, open_page):
     assert page.locator("#settings tr").nth(1).inner_text().split() == ["actor.optim.lr", "0.01"]
 
 
+@pytest.mark.cluster
 def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
     TrackingStore(runs[1].directory).add_recoveries([{"step": 2, "cause": HOSTILE, "remedy": "Restarting"}])
     commands.run_report([*(str(run.directory) for run in runs), "-o", str(tmp_path / "both.html")])
@@ -104,6 +106,7 @@ def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.cluster
 def test_ten_thousand_steps_stay_under_ten_megabytes(runs, open_page, tmp_path):
     line, notes, noise = read_lines(runs[0].directory / "metrics.jsonl")[2], TrackingStore(tmp_path), random.Random(0)
     shutil.copy(runs[0].directory / "config.yaml", tmp_path)
