@@ -1,7 +1,5 @@
 """Runs and `check` on models with real chat templates and tokenizers' real habits, through the public names."""
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import re
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """The chat templates that TRL ships, each on a byte-level tokenizer that has its control tokens."""
 
-# ruff: noqa: RUF001 - DeepSeek's tokens have full-width bars.
-
 import importlib.util
 import re
 from pathlib import Path
