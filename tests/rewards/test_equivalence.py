@@ -79,6 +79,25 @@ EQUAL = {
         \text{Evelyn} | evelyn
         \text{(C)} | \textbf{(C)}\ 12
         \textbf{(C)}\ 12 | 12
+        12 | \textbf{(C)}\ 12
+    """,
+    "styles": r"""
+        5 | \boldsymbol{5}
+        5 | \textcolor{red}{5}
+        5 | \texttt{5}
+        2\sqrt3 | \mathbf{2\sqrt{3}}
+        0.5 | \mathbf{\frac{1}{2}}
+        60 | 60^{o}
+        \begin{pmatrix}1\\2\end{pmatrix} | \begin{pmatrix} 1 \\[6pt] 2 \end{pmatrix}
+    """,
+    "notations": r"""
+        \{x|1<x<2\} | (1,2)
+        (-\infty,0)\cup[1,\infty) | \{x \mid x<0 \text{ or } x\ge1\}
+        1:2:3 | 2 : 4 : 6
+        -2 | \sqrt[3]{-8}
+        864\mbox{ inches}^2 | 864 \text{ square inches}
+        60 mph | 60 \text{ miles per hour}
+        50000 | 5万
     """,
 }
 UNEQUAL = {
@@ -151,6 +170,19 @@ UNEQUAL = {
         no | on
         C | (C) or (D)
         A. Lincoln | A. Hamilton
+        12 | (C) 13
+    """,
+    "notations": r"""
+        \{x|1<x<2\} | (1,2]
+        \{x|y>1\} | (1,\infty)
+        1:2:3 | 1:3:2
+        1:2:3 | 1:6
+        R | r
+        20\text{ m} | 20\text{ m}^2
+        20\text{ m/s} | 20\text{ m/h}
+        3 | 3 \text{ fourths}
+        5 | 5 \text{ squared}
+        5 | 5 \text{ millions}
     """,
 }
 

@@ -72,6 +72,38 @@ def test_final_answer_takes_letters_words_and_formulas(truth, right, wrong):
     assert list_right("final_answer", right + wrong, truth) == right
 
 
+@pytest.mark.parametrize("source", ["final_answer", "math_dapo"])
+def test_decoration_is_no_part_of_an_answer_and_a_qualifier_is(source):
+    right = [
+        "\u2705 **Final Answer: 72** \u2705",
+        "Answer:\n```text\n72\n```",
+        "Answer:\n> 72",
+        r"\[ \text{Answer: } 72 \]",
+        r"\textbf{Answer: 72}",
+        r"\boxed{\text{Answer: } 72}",
+        r"\boxed{72}, and it is in \boxed{} as asked.",
+    ]
+    wrong = ["> 72", "less than 72", "72, or maybe 73", "negative 72", "The sum is 1 + 72", "The ratio is 3:72"]
+    assert list_right(source, right + [f"Answer: {text}" for text in wrong], "72") == right
+
+
+@pytest.mark.parametrize(
+    ("source", "truth", "right", "wrong"),
+    [
+        ("final_answer", "72", '{"answer": 72, "confidence": 0.9}', '{"answer": 9, "confidence": 72}'),
+        ("final_answer", "C", '"answer": "C"', '"answer": "B"'),
+        ("final_answer", '{"answer": "C", "n": 1}', '{"answer":"C","n":1}', '{"answer": "C", "n": 2}'),
+        ("final_answer", True, "Answer: Yes, it is.", "Answer: Yes, or maybe no"),
+        ("final_answer", [{"role": "user", "content": "3"}, {"role": "assistant", "content": WORKED}], "72", "3"),
+        ("math", "['5']", "Answer: 5", "Answer: 6"),
+        ("gsm8k", "72", "#### 72\n#### 1. Check\nIt holds.", "#### 5\n#### 72. Check\nIt holds."),
+        ("gsm8k", "72", r"#### \boxed{72}", r"#### \boxed{7}"),
+    ],
+)
+def test_answers_in_json_verdicts_headings_and_conversations(source, truth, right, wrong):
+    assert list_right(source, [right, wrong], truth) == [right]
+
+
 def test_the_gsm8k_and_maths_scorers_read_a_worked_solution():
     for truth in (WORKED, r"Half of $144$ is $\boxed{72}$."):
         assert list_right("openai/gsm8k", ["#### 72", "#### 24"], truth) == ["#### 72"]

@@ -67,7 +67,8 @@ def score_final_answer(solution: str, ground_truth: Any) -> float:
     conclusion = strip_reasoning(solution)
     if conclusion.strip() in answers:  # An answer of several lines or sentences is not cut down to one.
         return 1.0
-    return float(_is_right(find_final_answer(conclusion, is_numeric(answers)), answers))
+    is_json = any(map(_canonicalize_json, answers))
+    return float(_is_right(find_final_answer(conclusion, is_numeric(answers), is_json), answers))
 
 
 def score_gsm8k(solution: str, ground_truth: Any) -> float:

@@ -23,6 +23,8 @@ _PRODUCT_OF_VARIABLES = re.compile(
 # Times, dates and ranges. As arithmetic, 4:30 would equal 2:15, and 2020-01-02 would equal 2020-02-01.
 _DIGIT_GROUPS = re.compile(r"\d\d?(?::[0-5]\d)+|\d+(?:-\d+)+|\d+/\d+/\d+")
 _ROOT_NUMBER = re.compile(r"(?<=^[a-zA-Z])_\{?\d\}?(?= ?=)")  # Of x_1 = 2, x_2 = 3.
+_RATIO = re.compile(r"[^:]+(?::[^:]+){2,}")  # As divisions, 1:2:3 would equal 1:3:2.
+_SET_BUILDER = re.compile(r"\\\{ ?([a-z]) ?(?:\||:|\\mid(?![a-z])|\\vert(?![a-z])) ?((?:(?!\\[{}]).)+?) ?\\\}")
 _SET_OPERATION = re.compile(r"\\(?:setminus|cap)")
 
 
@@ -46,7 +48,7 @@ class _Relation(NamedTuple):
 
 def match_answers(truth: str, answer: str) -> bool:
     """Tell whether an answer is equivalent to the ground truth."""
-    truth, answer = _unwrap(truth), _unwrap(answer)
+    truth, answer = (_open_set_builder(_unwrap(text)) for text in (truth, answer))
     if _squeeze(truth) == _squeeze(answer):
         return True
     # 1250,5 is a decimal beside one number, and otherwise a list of two.
@@ -72,9 +74,20 @@ def _unwrap(text: str) -> str:
     return (wrapped[1] or wrapped[2] or "").strip().rstrip(".") if wrapped else text
 
 
+def _open_set_builder(text: str) -> str:
+    """Write {x | x > 1} as its condition, if that only bounds the variable."""
+    if not (match := _SET_BUILDER.fullmatch(text)):
+        return text
+    conditions = split_outside_brackets(match[2], r"(?<![a-zA-Z\\])or(?![a-zA-Z])")[::2]
+    relations = [_parse_relation(condition) for condition in conditions]
+    return match[2] if all(match[1] in each.sides and _write_as_interval(each) for each in relations) else text
+
+
 def _squeeze(text: str) -> str:
     """Drop the spaces that mean nothing. Words also lose their case and a leading article."""
     text = unwrap_text(text)
+    if re.fullmatch("[K-Zk-z]", text):  # A variable. The letters before K may be options.
+        return text
     if text.isalpha() or has_words(text) or re.fullmatch(r"[a-zA-Z]{2,}(?: [a-zA-Z]+)+", text):
         text = re.sub("^(?:the|an?) ", "", text.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
@@ -91,6 +104,10 @@ def _match_quantities(truth: str, answer: str) -> bool:
         return 1 in ratios and len({re.sub(r"\b0+(?=\d)", "", amount) for amount in amounts}) == 1
     if _squeeze(amounts[0]) == _squeeze(amounts[1]):
         return 1 in ratios
+    if any(map(_RATIO.fullmatch, amounts)):
+        terms = [amount.split(":") for amount in amounts]
+        quotients = ([f"({term})/({each[0]})" for term in each[1:]] for each in terms)
+        return len(terms[0]) == len(terms[1]) and all(map(match_formulas, *quotients))
     if all(re.fullmatch("[a-zA-Z ]+", amount) and not _PRODUCT_OF_VARIABLES.fullmatch(amount) for amount in amounts):
         return False
     return not any(map(has_words, amounts)) and any(match_formulas(*amounts, ratio) for ratio in ratios)

@@ -12,14 +12,24 @@ from verl_like.rewards.answers.quantities import parse_amount
 # The dash in 7-3 is not a sign, and the 2 of cm^2 is not a number.
 _NUMBER = re.compile(rf"(?<![\d.])(?<![a-z}}]\^)(?<![a-z}}]\^\{{){NUMBER_IN_TEXT}")
 _NUMBER_SUFFIX = re.compile(r" ?\\?%| (?:percent|hundred|thousand|[mb]illion|trillion)\b")
-_BETWEEN_ALTERNATIVES = re.compile(r"[$*\s]*(?:[,;]|,? ?(?:or|and))[$*\s]*")
-_AFTER_HASHES = re.compile(rf"####[\s*]*\\?\$?\s?({NUMBER_IN_TEXT})")
+_BETWEEN_ALTERNATIVES = re.compile(r"[$*\s]*(?:[,;]|,? ?(?:or(?: maybe| perhaps| possibly)?|and))[$*\s]*")
+# What stands beside a number in a sentence, and makes the two another value.
+_QUALIFIER_BEFORE = re.compile(
+    r"(?i)(?:\b(?:not|(?:less|more|fewer|greater) than) |\b\d+ ?(?:[+\u00d7^]|\\times|\\cdot) ?|\b\d+[:*])\$?$"
+)
+_QUALIFIER_AFTER = re.compile(r" (?:squared|cubed|factorial)\b|[xyz]\b")
+_MAX_QUALIFIER_CHARACTERS = 20
+_SIGN_BEFORE = re.compile(r"(?i)(?:^|(?<=[a-z:] )|(?<=[:$]))(?:\u2013|negative )\$?$")
+_AFTER_HASHES = re.compile(rf"####[\s*]*(?:\\\(|\\?\$)?\s?(?:\\boxed\{{)?({NUMBER_IN_TEXT})")
+_TITLE_AND_TEXT = re.compile(r"[.)] \S[^\n]{0,200}\n\s*\S")  # What follows the number of a Markdown heading.
+_LATEX_LABEL = re.compile(r"(?i)\\text(?:bf)?\{ ?((?:final )?answer ?:[^{}]*)\}")
+_JSON_ANSWER = re.compile(r'(?i)"(?:final_)?answer"\s*:\s*(?:"([^"\n]*)"|([-+.\de]+))')
 _HASHES = re.compile(r"####(?!#)")
 _NUMBERED_TITLE = re.compile(r"[ *]*\d+[.)] \S")
 _NUMBER_AND_REMARK = re.compile(rf"[ *$]*({NUMBER_IN_TEXT}%?)[*$]*(?: \(.*[ =].*\)\.?$|, (?!or |and )[a-z]+ )")
 _ANSWER_LABEL = re.compile(r"(?i)(?:answer|答案)[*\s]{0,4}[:\uff1a]|final answer[*]{0,2}[ \t]*$", re.MULTILINE)
 _ANSWER_PHRASE = re.compile(r"(?i)\b(?:answers?|correct option|correct choice) (?:is|are)\b:?|答案[是为]")
-_DELIMITERS = re.compile(r"(?:[\s*$`]|\\[][()])*")
+_DELIMITERS = re.compile(r"(?:[\s*$`]|\\[][()]|(?<=```)[a-z]+)*")
 _SHORT_WORDS = re.compile(r"[a-zA-Z']{2,} [a-z]{2,} |It's ")  # The start of "It is 72".
 _MARKED_SPAN = re.compile(r"\$([^$]+)\$|\\\((.+?)\\\)|\*\*(.+?)\*\*")
 _SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])\. (?=[A-Z])|,? (?:because|since) |\. I hope")
@@ -67,9 +77,10 @@ def last_tagged(text: str) -> str | None:
 
 
 def last_number_after_hashes(text: str) -> str | None:
-    """Return the last number that follows ####, as in GSM8K."""
-    match = _last(_AFTER_HASHES.finditer(text))
-    return match[1] if match else None
+    """Return the last number that follows ####, as in GSM8K. A heading's number counts only if all are such."""
+    matches = list(_AFTER_HASHES.finditer(text))
+    answers = [match for match in matches if not _TITLE_AND_TEXT.match(text, match.end())] or matches
+    return answers[-1][1] if answers else None
 
 
 def last_number(text: str) -> str | None:
@@ -83,6 +94,7 @@ def find_labeled_answer(text: str, is_numeric: bool) -> str | None:
 
     A later box wins, unless the label's own line holds an answer and nothing else.
     """
+    text = _simplify_labels(text)
     if label := _last(_ANSWER_LABEL.finditer(text)):
         line = text[label.end() :].partition("\n")[0]
         if _find_last_box(line) < 0 and len(line) < MAX_ANSWER_CHARACTERS and parse_amount(normalize(line)):
@@ -98,6 +110,7 @@ def find_marked_answer(text: str, is_numeric: bool) -> str | None:
     """
     if (tagged := last_tagged(text)) is not None:
         return find_marked_answer(tagged.replace("</answer>", ""), is_numeric) or _narrow(tagged, is_numeric)
+    text = _simplify_labels(text)
     lines = [_read_line_after(text, marker, is_numeric) for marker in (_HASHES, _ANSWER_LABEL)]
     if (answer := _choose_last(text, lines, join_last_boxes(text), is_numeric)) is not None:
         return answer
@@ -105,10 +118,15 @@ def find_marked_answer(text: str, is_numeric: bool) -> str | None:
     return phrase.text if phrase else None
 
 
-def find_final_answer(text: str, is_numeric: bool) -> str | None:
-    """Find the marked answer. With none, it is the last number if one is expected, and otherwise the last line."""
+def find_final_answer(text: str, is_numeric: bool, is_json: bool = False) -> str | None:
+    """Find the marked answer. With none, it is the last number if one is expected, and otherwise the last line.
+
+    JSON's "answer" marks one too, unless `is_json` says that a whole object is expected.
+    """
     if (marked := find_marked_answer(text, is_numeric)) is not None:
         return marked
+    if not is_json and (field := _last(_JSON_ANSWER.finditer(text))):
+        return _narrow("".join(field.groups("")), is_numeric) or None
     if is_numeric:
         numbers = _find_last_numbers(text)
         return _read_number(numbers, -1) if numbers else None
@@ -116,8 +134,16 @@ def find_final_answer(text: str, is_numeric: bool) -> str | None:
     return _narrow(next(lines, ""), is_numeric) or None
 
 
+def _simplify_labels(text: str) -> str:
+    """Write an "Answer:" that is set in LaTeX as plain text. One inside a box is dropped."""
+    return re.sub(r"(?i)(?<=\\boxed\{)(?:final )?answer ?: ?", "", _LATEX_LABEL.sub(r"\1", text))
+
+
 def _find_last_box(text: str) -> int:
-    return max(text.rfind("\\boxed"), text.rfind("\\fbox"))
+    """Find the last box. An empty one, with which a response repeats its instruction, counts only if all are."""
+    filled = text.replace("\\boxed{}", " " * len("\\boxed{}"))
+    start = max(filled.rfind("\\boxed"), filled.rfind("\\fbox"))
+    return start if start >= 0 else text.rfind("\\boxed")
 
 
 def _last(matches: Iterator[re.Match[str]]) -> re.Match[str] | None:
@@ -140,6 +166,8 @@ def _read_line_after(text: str, marker: re.Pattern[str], is_numeric: bool) -> _C
         return None
     lines = (line for line in text[match.end() :].splitlines() if not _DELIMITERS.fullmatch(line))
     line = next(lines, "")
+    if "\n" in text[match.end() : text.find(line, match.end())]:
+        line = line.removeprefix("> ")  # Markdown's quotation.
     # Markdown's headings start with #### too. One has a title, and text under it.
     is_heading = marker is _HASHES and (has_words(line) or _NUMBERED_TITLE.match(line)) and next(lines, None)
     if not line or (is_heading and not re.match(rf"[ *$]*{NUMBER_IN_TEXT}(?![.)\d])", line)):
@@ -186,7 +214,7 @@ def _find_last_numbers(text: str) -> list[re.Match[str]]:
 
 
 def _read_number(numbers: list[re.Match[str]], index: int) -> str:
-    """Return the first (0) or the last (-1) number, with its percent sign or the formula that it is part of.
+    """Return the first (0) or the last (-1) number, with its percent sign, or the formula or phrase around it.
 
     In "7 or 8", both are the answer.
     """
@@ -199,5 +227,8 @@ def _read_number(numbers: list[re.Match[str]], index: int) -> str:
     after = re.split(r"[\s=]", text[number.end() : number.end() + MAX_ANSWER_CHARACTERS])[0]
     if re.search(r"\\(?:sqrt|[dt]?frac|pi)|[√π]|\d\^[{\d-]", before + number[0] + after):
         return (before + number[0] + after).rstrip(".,")
-    suffix = _NUMBER_SUFFIX.match(text, number.end())
-    return number[0] + (suffix[0] if suffix else "")
+    lead = text[max(number.start() - _MAX_QUALIFIER_CHARACTERS, 0) : number.start()]
+    qualifier = _QUALIFIER_BEFORE.search(lead)
+    prefix = qualifier[0] if qualifier else "-" if _SIGN_BEFORE.search(lead) else ""
+    suffix = _NUMBER_SUFFIX.match(text, number.end()) or _QUALIFIER_AFTER.match(text, number.end())
+    return prefix + number[0] + (suffix[0] if suffix else "")

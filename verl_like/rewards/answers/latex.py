@@ -28,11 +28,23 @@ _CHARACTERS = str.maketrans(
         "¾": r"\frac{3}{4}",
     }
 )
+_DECORATION = (
+    r"[\u2705\u2713\u2714\u2728\ufe0f\U0001f389\U0001f3af\U0001f449\U0001f44d\U0001f60a]"  # Ticks and the like.
+)
 _END = "(?![a-zA-Z])"  # Of a command's name.
+_GROUP = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"  # Braces, with up to two levels inside.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (rf"\\?\$|(?<!\\)\\[][()]|\\(?:left|right|[bB]igg?[lr]?|displaystyle){_END}", ""),
+        (rf"^{_DECORATION}+(?=[ *]*\w)|(?<=[\w*.}}]) ?{_DECORATION}+$", ""),
+        (r"\\(?:text)?color ?\{\w+\}", ""),
+        (rf"\\(?:boldsymbol|bm|underline) ?{_GROUP}", r"\1"),
+        (
+            rf"\\(?:math|text)bf ?(?=\{{[^{{}}]*[{{^]|\{{[-\d]*\\(?:pi|sqrt)){_GROUP}",
+            r"\1",
+        ),  # A bold formula is no text.
+        (r"\\\\\[[\d.]+(?:pt|e[mx]|[cm]m)\]", r"\\\\"),  # The space under a matrix's row.
         (r"(?<=[\w)])\*\*(?=[\d(-])", "^"),
         (r"\*\*", ""),
         (r"(?<!\d)0\{,\}(?=\d)", "0."),
@@ -45,7 +57,7 @@ _REWRITES = [
         (r"\\frac ?(\d|\{\d+\}) ?(\d|\{\d+\})", lambda m: rf"\frac{{{m[1].strip('{}')}}}{{{m[2].strip('{}')}}}"),
         (r"√(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}"),
         (r"\\(?:mathrm|text)\{([ei])\}", r" \1"),
-        (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{", r"\\text{"),
+        (r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf|it|sf|tt)|mbox) ?\{", r"\\text{"),
         (r"\\text\{\s*(,?)\s*(or|and|)\s*\}", r"\1 \2 "),
         (rf"\\[lc]?dots[bc]?{_END}|\.\.\.", r"\\dots "),
         (rf"\\([lgn]e)q(?:slant)?{_END}", r"\\\1"),
@@ -54,10 +66,11 @@ _REWRITES = [
         (" != ", r"\\ne "),
         ("<=", r"\\le "),
         (">=", r"\\ge "),
-        (r"\^\{\\circ\}|\\degree", r"^\\circ"),
+        (r"\^\{\\circ\}|\\degree|(?<=\d)\^(?:o(?![a-z])|\{o\})", r"^\\circ"),
         (rf"\+ ?\\infty|(?<![a-zA-Z\\])[iI]nf(?:inity)?{_END}", r"\\infty"),
         (r"\\mathbb\{R\}", r"(-\\infty,\\infty)"),
         (r"\\emptyset|\\varnothing", r"\\{\\}"),
+        (r"\\sqrt\[([3579])\]\{-([\d.]+)\}", r"(-\\sqrt[\1]{\2})"),  # To SymPy, that root is not real.
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"\s+", " "),

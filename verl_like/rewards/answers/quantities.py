@@ -16,11 +16,11 @@ _UNIT_SPELLINGS = (
     "mm millimeter millimetre",
     "cm centimeter centimetre",
     "m meter metre",
-    "km kilometer kilometre kph kmh",
+    "km kilometer kilometre",
     "in inch inche",
     "ft foot feet",
     "yd yard",
-    "mi mile mph",
+    "mi mile",
     "mg milligram",
     "g gram",
     "kg kilogram",
@@ -35,6 +35,8 @@ _UNIT_SPELLINGS = (
     "week",
     "month",
     "yr year",
+    "mi/h mph",
+    "km/h kph kmh",
     "cent",
     "usd dollar",
     "am",
@@ -42,12 +44,15 @@ _UNIT_SPELLINGS = (
 )
 _UNITS = {spelling: line.split()[0] for line in _UNIT_SPELLINGS for spelling in line.split()}
 _MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_MAGNITUDES |= {f"{word}s": factor for word, factor in _MAGNITUDES.items()} | {"万": 10**4, "亿": 10**8}
+_POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
 _NOT_A_UNIT = re.compile(  # Such words change the amount, or make it a date.
-    r"or|and|not|plus|minus|factorial|pi|sqrt|sin|cos|tan|log|ln|exp|halves|thirds|dozen|bce?"
+    r"or|and|not|plus|minus|factorial|pi|sqrt|sin|cos|tan|log|ln|exp|dozen|bce?"
+    r"|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s"
     r"|january|february|march|april|may|june|july|august|september|october|november|december"
 )
 _AMOUNT_AND_WORDS = re.compile(
-    r"(.*?(?:[\d})]|\\pi))( ?(?:%|\^\\circ|\\text\{[^{}\d]*\})|(?: |(?=[a-zA-Z]{2}))[^\W\d_]+)"
+    r"(.*?(?:[\d})]|\\pi))( ?(?:%|\^\\circ|\\text\{[^{}\d]*\})|(?: |(?=[a-zA-Z]{2}|[万亿]))[^\W\d_]+)"
     r"((?:\\text\{[^{}\d]*\}|[^\W\d_]|[ ./'-]|\^\{?[23]\}?)*)"
 )
 _WITH_BASE = re.compile(r"([\dA-F.]*\d[\dA-F]*)_\{?(\d+)\}?")
@@ -58,13 +63,14 @@ class Quantity(NamedTuple):
 
     amount: str
     magnitude: int = 1  # 1000 for "thousand".
-    unit: str | None = None  # None if it has no unit that is known.
+    unit: str | None = None  # The first that is known, with its power: cm^2.
+    per: str | None = None  # The known unit that it is divided by.
     words: frozenset[str] = frozenset()  # All that follow the amount and its magnitude, in the singular.
 
     def list_ratios(self, other: "Quantity") -> list[Fraction]:
         """List the ratios of this amount to the other's at which the two quantities are equal."""
         if self.unit and other.unit:
-            if self.unit != other.unit:
+            if self.unit != other.unit or (self.per and other.per and self.per != other.per):
                 return []
         elif self.words and other.words and self.words.isdisjoint(other.words):
             return []
@@ -85,11 +91,15 @@ def parse_quantity(text: str) -> Quantity:
     is_argument = re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", match[1])  # The degrees in sin 30 belong to the angle.
     if not words or any(map(_NOT_A_UNIT.fullmatch, words)) or is_argument or not _is_unit(match[2]):
         return Quantity(text)
-    units = (_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words)
+    if words[0] in ("squared", "cubed"):
+        return Quantity(text)
+    numerator, *denominators = re.split(r"/|\bper\b", suffix.lower())
+    unit, _, per = (_find_unit(numerator) or "").partition("/")
     return Quantity(
         amount=match[1],
         magnitude=math.prod(_MAGNITUDES.get(word, 1) for word in words),
-        unit=next(filter(None, units), None),
+        unit=unit or None,
+        per=per or next(map(_find_unit, denominators), None),
         words=frozenset(word.removesuffix("s") for word in words if word not in _MAGNITUDES),
     )
 
@@ -101,6 +111,14 @@ def parse_amount(text: str) -> Number | None:
     quantity = parse_quantity(unwrap_text(text))
     number = parse_number(quantity.amount)
     return number.times(quantity.magnitude) if number else None
+
+
+def _find_unit(text: str) -> str | None:
+    """Find the first known unit in lowercase text, and give it its power: "square feet" is ft^2."""
+    words = re.findall(r"%|[^\W\d_]+", text)
+    unit = next(filter(None, (_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words)), None)
+    powers = [*re.findall(r"\^\{?([23])", text), *(_POWERS[word] for word in words if word in _POWERS)]
+    return f"{unit}^{powers[0]}" if unit and powers else unit
 
 
 def _is_unit(start: str) -> bool:

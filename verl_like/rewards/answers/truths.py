@@ -43,6 +43,9 @@ def read_targets(ground_truth: Any) -> list[str]:
     value = _to_plain(ground_truth)
     value = _to_plain(value["target"]) if isinstance(value, Mapping) and "target" in value else value
     entries = value if isinstance(value, list) else [value]
+    replies = [entry for entry in entries if isinstance(entry, Mapping) and entry.get("role") == "assistant"]
+    if len(replies) == 1:  # A conversation, such as TRL's completion.
+        entries = [replies[0].get("content")]
     if not (targets := [text for entry in entries for text in _spell(_to_plain(entry)) if text]):
         raise ValueError(f"the ground truth {ground_truth!r:.60} holds no answer. Fill it in, or remove the row.")
     return targets
@@ -60,6 +63,8 @@ def _to_plain(value: Any) -> Any:
     if isinstance(value, str) and re.match(r'\s*(?:\[\s*["\]]|\{\s*"target")', value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+    if isinstance(value, str) and re.fullmatch(r"\['[^']*'\]", value):  # As pandas writes a list of one to CSV.
+        return value[2:-2]
     return list(value) if isinstance(value, tuple) else value
 
 
