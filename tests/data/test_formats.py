@@ -365,3 +365,30 @@ def test_a_row_that_would_be_misread_is_refused(read, record, message):
 def test_a_pair_does_not_lose_its_question(read):
     with pytest.raises(DataError, match=r"Set data\.prompt_key=question"):
         read([{"question": "Two?", "chosen": "2", "rejected": "3"}], "pairs")
+
+
+def test_exchanges_of_input_and_output_are_a_conversation(read):
+    [row] = read([{"conversation": [{"input": USER["content"], "output": text} for text in "43"]}])
+    assert conversation(row) == [USER, WORSE, USER, REPLY]
+
+
+@pytest.mark.parametrize("whole", [[USER, REPLY], [SYSTEM, USER, REPLY]])
+def test_a_response_that_repeats_its_prompt_has_it_once(read, whole):
+    [row] = read([{"prompt": USER["content"], "chosen": whole}], response_key="chosen")
+    assert (row.prompt, row.supervision.responses) == (whole[:-1], ([REPLY],))
+
+
+@pytest.mark.parametrize("result", [22.5, {"sky": None}, [{"title": "Sums", "text": "3"}]])
+def test_a_tools_structured_result_is_its_json(read, result):
+    [row] = read([{"messages": [*CALLING[:2], say("tool", result), REPLY]}])
+    assert json.loads(conversation(row)[2]["content"]) == result
+
+
+def test_a_pair_never_loses_or_doubles_its_prompt(read):
+    texts = {"chosen": "3", "rejected": "4"}
+    [row] = read([SHAREGPT | texts], kind="pairs")
+    assert (row.prompt, row.supervision.responses) == ([USER], ([REPLY], [WORSE]))
+    with pytest.raises(DataError, match="its context would be left out"):
+        read([{"context": [USER]} | texts], kind="pairs")
+    with pytest.raises(DataError, match="different messages of the user"):
+        read([{"prompt": "Add", "chosen": [USER, REPLY], "rejected": [say("user", "Add"), WORSE]}], kind="pairs")

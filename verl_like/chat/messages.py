@@ -56,6 +56,8 @@ def normalize_message(message: Any, name: str) -> Message:
         message.setdefault("content", "")
     if message.get("refusal") and not message.get("content"):
         message["content"] = message.pop("refusal")
+    if message["role"] == "tool" and _is_structured_result(message.get("content")):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
     if isinstance(message.get("content"), list):
         message["content"], images = _join_parts(message["content"], name)
         message["images"] = images or message.get("images")
@@ -98,6 +100,14 @@ def _normalize_tool_calls(calls: Any, name: str) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError(f"{name}[{index}] must be a call of a function with a name, not {call!r:.60}.")
     return normalized
+
+
+def _is_structured_result(content: Any) -> bool:
+    """Tell whether a tool's content is the value that it returned, and neither text nor content parts."""
+    if not isinstance(content, list):
+        return isinstance(content, dict | int | float) and content == content  # NaN is pandas' null.
+    parts = list(map(_drop_null_fields, content))
+    return not all(isinstance(part, dict) and ("type" in part or part.keys() == {"text"}) for part in parts)
 
 
 def _join_parts(parts: list[Any], name: str) -> tuple[str, list[Any]]:

@@ -9,7 +9,7 @@ from verl_like.chat.messages import Messages, as_messages
 from verl_like.config.sections.data import DataConfig
 from verl_like.data.formats.conversations import decode_messages, get_speaker, parse_conversation, parse_prompt
 from verl_like.data.formats.sharegpt import SPEAKERS
-from verl_like.data.formats.values import Record, parse_flag, parse_text
+from verl_like.data.formats.values import Record, find_column, parse_flag, parse_text
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row, Supervision, list_images, parse_prompt_row
 from verl_like.prefix import common_prefix_length
@@ -26,6 +26,7 @@ _EXPECTED_COLUMNS = {
 }
 _DEMONSTRATION_COLUMNS = ("demonstration", "solution", "completion")
 _QUESTION_COLUMNS = ("question", "problem", "query", "input")
+_CONTEXT_COLUMNS = ("context", "history", "post", "messages", "conversations", "conversation")
 
 
 def parse_supervised_row(location: RowLocation, record: Record, config: DataConfig) -> Row:
@@ -84,9 +85,17 @@ def _parse_single(
         row = parse_prompt_row(location, record, config, prompt)
         return row._replace(supervision=Supervision((response,), (label,), is_chat=is_chat))
     prompt_messages, response_messages = as_messages(prompt, "user"), as_messages(response, "assistant")
+    if end := _find_repeated_prompt(prompt_messages, response_messages):
+        prompt_messages, response_messages = response_messages[:end], response_messages[end:]
     # They are parsed together, since a tool's reply in the response may hold an image.
     whole = parse_prompt_row(location, record, config, [*prompt_messages, *response_messages])
     return _split_off_response(whole, len(prompt_messages), label)
+
+
+def _find_repeated_prompt(prompt: Messages, response: Messages) -> int:
+    """Find where the prompt ends in a response that is the whole conversation. Returns 0 for any other response."""
+    start = int(bool(response) and response[0]["role"] == "system" and prompt[0]["role"] != "system")
+    return start + len(prompt) if response[start : start + len(prompt)] == prompt else 0
 
 
 def _parse_transcript(location: RowLocation, record: Record, config: DataConfig, label: bool) -> Row:
@@ -118,6 +127,11 @@ def _parse_pair(location: RowLocation, record: Record, config: DataConfig, promp
             # It is the common prefix, but a last space belongs to the word after it.
             prompt = chosen[: common_prefix_length(chosen, rejected)].removesuffix(" ")
             chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
+            if not prompt and (column := find_column(record, *_CONTEXT_COLUMNS)):
+                raise ValueError(
+                    f"it has no prompt, and its {column} would be left out. Set data.prompt_key to a column that ends "
+                    f"before the reply, or data.ignore_columns=[{column}]."
+                )
         if not (prompt + chosen + rejected).strip():
             raise ValueError("chosen and rejected are empty.")
         if not list_images(record, config):
@@ -129,6 +143,8 @@ def _parse_pair(location: RowLocation, record: Record, config: DataConfig, promp
     if prompt is None or repeats_prompt:
         prompt = responses[0][:shared]
         responses = [response[shared:] for response in responses]
+    elif all(text and text[0]["role"] == "user" for text in responses) and as_messages(prompt)[-1]["role"] == "user":
+        raise ValueError("chosen and rejected start with different messages of the user. Give them the same prompt.")
     for response in responses:
         _require_assistant_turn(as_messages(prompt, "user"), response)
         if any("images" in message for message in response):

@@ -78,6 +78,7 @@ def _has_calls(prompt: str | Messages) -> bool:
 
 
 def _parse_list(entries: list[Any], column: str) -> Messages:
+    entries = [turn for entry in entries for turn in sharegpt.split_exchange(entry)]
     is_sharegpt = any(map(sharegpt.is_turn, entries))
     messages = []
     for index, entry in enumerate(entries):

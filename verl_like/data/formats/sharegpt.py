@@ -25,6 +25,13 @@ def is_turn(entry: Any) -> bool:
     return entry.get("from") is not None if (role := entry.get("role")) is None else role in _OWN_ROLES
 
 
+def split_exchange(entry: Any) -> list[Any]:
+    """Split an entry of `input` and `output`, as Capybara has them, into two messages. Any other stays whole."""
+    if not isinstance(entry, dict) or entry.keys() != {"input", "output"}:
+        return [entry]
+    return [{"role": "user", "content": entry["input"]}, {"role": "assistant", "content": entry["output"]}]
+
+
 def convert_turn(turn: Any, name: str) -> Any:
     """Rewrite a turn as a message in OpenAI's format. A ValueError refers to the turn as `name`."""
     if not isinstance(turn, dict):

@@ -100,6 +100,8 @@ def _standardize_supervised(record: Record, config: DataConfig) -> Record:
         messages = record[messages_key] = _read_conversation(record, column)
         if has_responses and messages[-1]["role"] != "assistant":
             record[prompt_key] = messages
+        elif is_pair and not has_prompt and messages[-1]["content"] == record["chosen"]:
+            record[prompt_key] = messages[:-1]
     elif prompt_key in (_DEFAULT_PROMPT_KEY, alpaca.INSTRUCTION) and _is_alpaca(record):
         if is_pair and prompt_key != alpaca.INSTRUCTION and _repeats_instruction(record):
             return record
