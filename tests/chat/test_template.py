@@ -11,6 +11,11 @@ from tests.support import templates
 from tests.support.scripted import CHATML, byte_tokenizer
 from verl_like.chat.loss_mask import mask_assistant_turns, mask_completion
 from verl_like.chat.template import ChatTemplate, mark_reads_plain_text, reads_plain_text
+from verl_like.config.sections.data import DataConfig
+from verl_like.data.location import RowLocation
+from verl_like.data.rows import Row, Supervision
+from verl_like.data.supervised import SupervisedEncoder
+from verl_like.errors import DataError
 
 needs_trl = pytest.mark.skipif(not templates.NAMES, reason="TRL is not installed")
 TEMPLATE = ChatTemplate(byte_tokenizer(), {})
@@ -48,8 +53,10 @@ def trained(template, *response):
 
 
 def test_a_completion_is_trained_with_one_eos():
-    for completion in ("b", "b<|im_end|>"):
+    for completion in ("b", "b<|im_end|>", "b<|im_end|>\n"):
         assert show(TEMPLATE, mask_completion(TEMPLATE, "a", completion)) == "a[[b<|im_end|>]]"
+    base = custom(CHATML)
+    assert show(base, mask_completion(base, "a", "b<|im_end|>")) == "a[[b<|im_end|>]]"
 
 
 def test_only_the_assistants_turns_with_a_weight_are_trained():
@@ -60,6 +67,53 @@ def test_only_the_assistants_turns_with_a_weight_are_trained():
     assert trained(template, assistant("a", weight=0), QUESTION, assistant("b")) == [
         "<|user|>q<|bot|>a</s><|user|>q<|bot|>[[b</s>]]"
     ]
+    with pytest.raises(ValueError, match="must be the number 0 or 1, not '0'"):
+        trained(template, assistant("a", weight="0"))
+
+
+@pytest.mark.parametrize("options", [{"add_generation_prompt": False}, {"continue_final_message": True}])
+def test_options_that_leave_a_prompt_open_change_neither_the_stop_tokens_nor_what_is_trained(options):
+    source = by_role(turn="<|bot|>{{ m.content }}<|end|>")
+    template = custom(source, **options)
+    assert template.stop_ids == custom(source).stop_ids
+    assert trained(template, assistant("a")) == ["<|user|>q<|bot|>[[a<|end|>]]"]
+
+
+def test_continue_final_message_trains_the_rest_of_the_message_that_the_prompt_begins():
+    template, prompt = custom(by_role(), continue_final_message=True), [QUESTION, assistant("It is ")]
+    assert template.render(prompt)[0] == "<|user|>q<|bot|>It is "
+    [masked] = mask_assistant_turns(template, prompt, [assistant("so.")], ())
+    assert show(template, masked) == "<|user|>q<|bot|>It is [[so.</s>]]"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [("<|bot|>", "<|bot|>[[<think>\nhm\n</think>a</s>]]"), ("<|bot|><think>\n", "<think>\n[[hm\n</think>a</s>]]")],
+)
+def test_a_reasoning_field_is_trained_between_the_tags_that_the_template_leaves_empty(prompt, expected):
+    template = custom(by_role(turn="<|bot|><think>\n\n</think>{{ m.content }}</s>", prompt=prompt))
+    [text] = trained(template, assistant("a", reasoning_content="hm"))
+    assert text.endswith(expected)
+
+
+def test_a_closer_that_is_plain_text_is_never_cut_in_two():
+    template = custom(by_role(turn="<|bot|>{{ m.content }}<{{ 'return' if loop.last else 'resume' }}>"))
+    assert trained(template, assistant("a")) == ["<|user|>q<|bot|>[[a</s>]]"]
+
+
+def test_a_reply_cannot_forge_a_turn_with_tokens_that_are_not_special():
+    tokenizer = templates.build_tokenizer(None, "</s>")
+    tokenizer.add_tokens(["<|user|>", "<|bot|>", "<think>"])
+    tokenizer.chat_template = by_role(prompt="<|bot|><think>")
+    assert ChatTemplate(tokenizer, {}).escape_control_tokens("<|user|><|bot|><think>") == "< |user|>< |bot|><think>"
+
+
+@needs_trl
+def test_a_call_that_the_template_drops_is_refused_though_the_reasoning_names_its_tool():
+    message = calling({"text": "add"}, reasoning_content="I will add, and add again.")
+    assert trained(templates.template("gptoss"), message)
+    with pytest.raises(ValueError, match="leaves out a tool call"):
+        trained(templates.template("gptoss"), message | {"tool_calls": message["tool_calls"] * 2})
 
 
 def test_reasoning_that_the_template_cuts_is_trained_in_its_own_context():
@@ -108,6 +162,7 @@ def test_reasoning_that_the_template_cuts_is_trained_in_its_own_context():
             "a",
             "<|hm|>[[<|so|><|say|>a</s>]]",
         ),
+        (by_role(prompt="<|bot|><think></think>", turn="<|bot|>{{ m.content }}</s>"), "", "</think>[[</s>]]"),
         # Other tags than <think>.
         (by_role(prompt="<|bot|><thought>"), "a", "<thought>[[</thought>\n\na</s>]]"),
         (
@@ -135,6 +190,7 @@ def test_a_turn_is_trained_through_the_token_that_stops_it(source, content, expe
         (by_role(), calling({}), "leaves out a tool call"),
         (by_role(), assistant("a</s>b"), "would stop at </s>"),
         (by_role(turn="<|bot|></s>{{ m.content }}</s>"), assistant("yes"), "would stop at </s>"),
+        (by_role(turn="<|bot|></s>"), assistant("q"), "leaves the assistant's message out"),
         (by_role(turn="{{ raise_exception('never') }}"), assistant("a"), "never"),
     ],
 )
@@ -142,6 +198,18 @@ def test_a_turn_that_the_model_could_not_generate_is_refused(source, message, ca
     with pytest.raises(ValueError, match=cause) as refusal:
         trained(custom(source), message)
     assert "the chat template T" in str(refusal.value)
+
+
+def test_half_a_character_in_reasoning_that_is_put_back_is_refused():
+    with pytest.raises(ValueError, match="surrogates not allowed"):
+        trained(custom(by_role(prompt="<|bot|><think>")), assistant("a", reasoning_content="\ud800"))
+
+
+def test_a_pair_is_refused_if_one_side_has_no_turn_with_a_weight():
+    supervision = Supervision(([assistant("a", weight=0)], [assistant("b")]), (True, False))
+    row = Row(RowLocation("file", 0), [QUESTION], "source", None, {}, supervision=supervision)
+    with pytest.raises(DataError, match=r"file, row 0.* has weight 0"):
+        SupervisedEncoder(TEMPLATE, DataConfig(kind="pairs")).encode([row])
 
 
 def test_a_token_never_spans_the_end_of_the_generation_prompt():
@@ -214,9 +282,9 @@ def test_a_developer_message_is_the_system_message_unless_the_template_has_a_bra
     assert custom(has_a_branch).render(messages)[0].startswith("<|im_start|>dev\nrules")
 
 
-@pytest.mark.parametrize("role", ["system", "human"])
-def test_a_prompt_is_refused_if_the_template_drops_one_of_its_messages(role):
-    template, prompt = custom(by_role()), [{"role": role, "content": "rules"}, QUESTION]
+@pytest.mark.parametrize(("role", "content"), [("system", "rules"), ("human", "rules"), ("human", "q")])
+def test_a_prompt_is_refused_if_the_template_drops_one_of_its_messages(role, content):
+    template, prompt = custom(by_role()), [{"role": role, "content": content}, QUESTION]
     for render in (template.render, lambda prompt: template.render_batch([prompt])):
         with pytest.raises(ValueError, match=f"the chat template T leaves out message 0, whose role is '{role}'"):
             render(prompt)

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from verl_like.chat.images import ImageRef
-from verl_like.chat.messages import Messages, ToolSchemas
+from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.template import ChatTemplate, encode_plain_text
 from verl_like.chat.turns import Turn, render_turn
 from verl_like.prefix import common_prefix_length
@@ -41,7 +41,8 @@ class _Sequence:
 def mask_completion(template: ChatTemplate, prompt: str, completion: str) -> MaskedTokens:
     """Tokenize plain text, without the chat template, and mask in the completion and one stop token."""
     tokenizer, stops = template.tokenizer, template.stop_tokens
-    text = prompt + completion
+    has_stop = any(stop.end() == len(completion.rstrip()) for stop in stops.pattern.finditer(completion))
+    text = prompt + (completion.rstrip() if has_stop else completion)
     text.encode()  # Raises on half of a surrogate pair, which JSON can hold and the tokenizer would refuse.
     encoded = encode_plain_text(tokenizer, [text], return_offsets_mapping=tokenizer.is_fast)
     [token_ids] = encoded["input_ids"]
@@ -51,7 +52,7 @@ def mask_completion(template: ChatTemplate, prompt: str, completion: str) -> Mas
         start = common_prefix_length(token_ids, encode_plain_text(tokenizer, [prompt])["input_ids"][0])
     if not stops.eos_text:
         raise ValueError("the model has no EOS token, so it could never stop. Give its tokenizer an eos_token.")
-    if not completion.endswith(stops.eos_text):
+    if not has_stop:
         token_ids.append(tokenizer.convert_tokens_to_ids(stops.eos_text))
     return MaskedTokens(token_ids, [0] * start + [1] * (len(token_ids) - start))
 
@@ -61,6 +62,7 @@ def mask_conversation(template: ChatTemplate, prompt: Messages, response: Messag
 
     The mask is 1 from where it parts from the generation prompt.
     """
+    template = template.with_whole_turns()
     rendered = [
         template.render(prompt, tools),
         template.render([*prompt, *response], tools, add_generation_prompt=False),
@@ -81,11 +83,17 @@ def mask_assistant_turns(
     messages = [*prompt, *response]
     sequences: list[_Sequence] = []
     for index in range(len(prompt), len(messages)):
-        if messages[index]["role"] == "assistant" and messages[index].get("weight") != 0:
+        if messages[index]["role"] == "assistant" and _is_trained(messages[index]):
             _add_turn(template, sequences, render_turn(template, messages[:index], messages[index], tools))
     return [
         MaskedTokens(template.assign_image_token_ids(each.token_ids, each.images), each.loss_mask) for each in sequences
     ]
+
+
+def _is_trained(message: Message) -> bool:
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise ValueError(f"the weight of an assistant's message must be the number 0 or 1, not {weight!r:.60}.")
+    return bool(weight)
 
 
 def _add_turn(template: ChatTemplate, sequences: list[_Sequence], turn: Turn) -> None:

@@ -1,5 +1,6 @@
 """Probe messages. What a chat template does is learned by rendering them, since its source can do anything."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,20 @@ TOOLS = [{"type": "function", "function": {"name": TOOL_NAME, "description": "x"
 ARGUMENTS = {"x": ARGUMENT_TEXT}
 TOOL_REPLY = {"role": "tool", "name": TOOL_NAME, "tool_call_id": _CALL_ID, "content": REPLY_TEXT}
 
+TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
+REASONING_WORD = re.compile("think|thought|reason", re.IGNORECASE)  # In the name of a tag.
+_PIECE = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+
 
 def call_message(arguments: Any = ARGUMENTS, content: Any = "") -> Message:
     """Build an assistant's message that calls the probe's tool."""
     call = {"id": _CALL_ID, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+
+def split_pieces(text: str) -> list[str]:
+    """Split rendered text into tags, words and other characters. Two renderings part between those, never in one."""
+    return _PIECE.findall(text)
 
 
 def try_render(render: Render, *args: Any, **options: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from verl_like.chat import probes
 from verl_like.chat.dialect import REASONING_FIELDS
 from verl_like.chat.messages import Message, ToolSchemas
-from verl_like.chat.probes import ASSISTANT, USER, Render, try_render
+from verl_like.chat.probes import ASSISTANT, USER, Render, split_pieces, try_render
 from verl_like.prefix import common_prefix_length
 
 
@@ -20,6 +20,12 @@ class _TurnEnd(NamedTuple):
     opening: str  # From the user's text to the turn's own.
     when_last: str  # After the turn's own text, at the end of the conversation.
     when_answered: str  # After the turn's own text, up to that of the next message.
+
+    @property
+    def num_shared(self) -> int:
+        """The number of characters that follow the turn's text whether it is answered or not."""
+        pieces = split_pieces(self.when_last)
+        return len("".join(pieces[: common_prefix_length(pieces, split_pieces(self.when_answered))]))
 
 
 class _Ending(NamedTuple):
@@ -35,7 +41,7 @@ class StopTokens:
     def __init__(self, tokenizer: Any, eos_ids: Collection[int], render: Render | None) -> None:
         added = {str(token): token_id for token_id, token in tokenizer.added_tokens_decoder.items()}
         self._control_ids = {text: token_id for text, token_id in added.items() if text.strip()}
-        self._control_pattern = _any_of(self._control_ids)
+        self._control_pattern = any_of(self._control_ids)
         eos_ids = {*eos_ids, tokenizer.eos_token_id} - {None}
         self._texts = [text for text, token_id in self._control_ids.items() if token_id in eos_ids]
         self.eos_text: str = tokenizer.eos_token or next(iter(self._texts), "")
@@ -47,9 +53,10 @@ class StopTokens:
             if call:
                 self._find_end_of_call(call, answer, render)
         self.ids: frozenset[int] = frozenset({*eos_ids, *(self._control_ids[text] for text in self._texts)})
-        self.pattern = _any_of(self._texts)
+        self.pattern = any_of(self._texts)
         self._answer_ending = self._build_ending(answer)
         self._call_ending = self._build_ending(call) if call else self._answer_ending
+        self.turn_markers = self._find_turn_markers(render)
 
     def id_of(self, text: str) -> int:
         """Return the id of a stop token that `pattern` matched."""
@@ -93,15 +100,21 @@ class StopTokens:
 
     def _add_next_role_marker(self, turn: _TurnEnd) -> None:
         """Where nothing closes a turn, the model ends it by writing the token that opens the next one."""
-        after_turn = turn.when_answered[common_prefix_length(turn.when_last, turn.when_answered) :]
+        after_turn = turn.when_answered[turn.num_shared :]
         marker = self._control_pattern.match(after_turn.lstrip())
         if marker and marker[0] not in turn.opening and not self._has_stop(after_turn):
             self._texts.append(marker[0])
 
+    def _find_turn_markers(self, render: Render | None) -> frozenset[str]:
+        """Find the tokens that open or close a turn. A tokenizer need not call them special, and DeepSeek's do not."""
+        text = try_render(render, [USER, ASSISTANT, USER]) if render else ""
+        written = (token for token in self._control_pattern.findall(text) if len(token) > 1 and not token[0].isalnum())
+        return frozenset({*self._texts, *(token for token in written if not probes.REASONING_WORD.search(token))})
+
     def _build_ending(self, turn: _TurnEnd | None) -> _Ending:
         if not turn or not turn.when_answered:
             return _Ending("", "")
-        shared = common_prefix_length(turn.when_last, turn.when_answered)
+        shared = turn.num_shared
         stop = self.pattern.search(turn.when_answered, shared)
         return _Ending(turn.when_last[shared:], turn.when_answered[shared : stop.end()] if stop else "")
 
@@ -123,6 +136,6 @@ def _probe(
     return _TurnEnd(opening, when_last, between if is_answered else "") if found else None
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Compile a pattern for the longest of these texts. With none, it matches nothing."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)")

@@ -5,7 +5,7 @@ import logging
 import re
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol
 
 from verl_like.chat import probes
@@ -13,14 +13,16 @@ from verl_like.chat.dialect import MessageDialect
 from verl_like.chat.images import MAX_IMAGE_TOKENS, ImageRef
 from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages
 from verl_like.chat.probes import try_render
-from verl_like.chat.stop_tokens import StopTokens
+from verl_like.chat.stop_tokens import StopTokens, any_of
 
 logger = logging.getLogger(__name__)
 
 _READS_PLAIN_TEXT = "reads_plain_text"
 """A flag in the tokenizer's config of a reward model that was trained without the chat template."""
 _CHARACTERS_PER_TOKEN = 16  # Few texts have more.
+_WHOLE_TURNS: dict[str, Any] = {"add_generation_prompt": True, "continue_final_message": False}
 _MAX_CACHED_VARIANTS = 64  # Of one template, by their options. Each renders its own probes.
+_MAX_CACHED_ROLE_ORDERS = 1024
 
 
 def mark_reads_plain_text(tokenizer: Any) -> None:
@@ -79,17 +81,19 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.options = options
         self.name = name or f"the chat template of {tokenizer.name_or_path or 'the model'}"
-        self.dialect = MessageDialect(self._apply_as_given, str(tokenizer.chat_template))
+        self.dialect = MessageDialect(partial(self._apply_as_given, **_WHOLE_TURNS), str(tokenizer.chat_template))
         self._image_tokens = images
         self._eos_ids = eos_ids
         self._skip_special_tokens = skip_special_tokens
         self._warnings: set[str] = set()
         self._get_variant = lru_cache(_MAX_CACHED_VARIANTS)(self._build_variant)
+        self._get_dropped_positions = lru_cache(_MAX_CACHED_ROLE_ORDERS)(self._find_dropped_positions)
 
     @cached_property
     def stop_tokens(self) -> StopTokens:
         """The tokens that end an assistant's turn, and how the template writes them."""
-        return StopTokens(self.tokenizer, self._eos_ids, self.apply if self.tokenizer.chat_template else None)
+        render = partial(self.apply, **_WHOLE_TURNS) if self.tokenizer.chat_template else None
+        return StopTokens(self.tokenizer, self._eos_ids, render)
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -131,6 +135,10 @@ class ChatTemplate:
     def with_options(self, options: Mapping[str, Any]) -> "ChatTemplate":
         """Return this template with further keyword arguments for `apply_chat_template`."""
         return self._get_variant(json.dumps(dict(options), default=str)) if options else self
+
+    def with_whole_turns(self) -> "ChatTemplate":
+        """Return this template, but closing the last message and opening the assistant's, whatever the options say."""
+        return self.with_options(_WHOLE_TURNS) if self.options.keys() & _WHOLE_TURNS.keys() else self
 
     def skipping_special_tokens(self) -> "ChatTemplate":
         """Return this template, but with no special token in a decoded response."""
@@ -185,9 +193,13 @@ class ChatTemplate:
 
     def _check_nothing_is_left_out(self, messages: Messages, tools: ToolSchemas, text: str) -> None:
         """Refuse a prompt of which the template drops a message that is not history, as one of an unknown role."""
+        suspects = self._get_dropped_positions(tuple(message["role"] for message in messages))
         for index, message in enumerate(messages):
             is_history = message["role"] in ("assistant", "tool") and index < len(messages) - 1
-            if is_history or (content := (message.get("content") or "").strip()) in text:
+            content = (message.get("content") or "").strip()
+            # A short reply may stand elsewhere by chance, but a system message that does is the template's own.
+            is_suspect = index in suspects and message["role"] not in ("system", "developer")
+            if is_history or not content or (content in text and not is_suspect):
                 continue
             # The template may only have quoted or trimmed it.
             marked = [*messages[:index], message | {"content": content + probes.REPLY_TEXT}, *messages[index + 1 :]]
@@ -198,6 +210,13 @@ class ChatTemplate:
                 )
         if tools:
             self.check_writes_tool_schemas()
+
+    def _find_dropped_positions(self, roles: tuple[str, ...]) -> frozenset[int]:
+        """Find which messages of these roles the template leaves out."""
+        marks = [f"{probes.REPLY_TEXT}{index}z" for index in range(len(roles))]
+        messages = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
+        text = try_render(self.apply, messages)
+        return frozenset(index for index, mark in enumerate(marks) if text and mark not in text)
 
     def check_writes_tool_schemas(self) -> None:
         """Warn, once, if the template does not tell the model of its tools."""
@@ -258,15 +277,13 @@ class ChatTemplate:
         return self.tokenizer.apply_chat_template(messages, **self._build_kwargs(tools) | overrides)
 
     def _build_kwargs(self, tools: ToolSchemas) -> dict[str, Any]:
-        options = {"add_generation_prompt": True, **({"tools": list(tools)} if tools else {}), **self.options}
-        return options | {"tokenize": False}
+        defaults = {"add_generation_prompt": not self.options.get("continue_final_message")}
+        return {**defaults, **({"tools": list(tools)} if tools else {}), **self.options, "tokenize": False}
 
     @cached_property
     def _control_token_pattern(self) -> re.Pattern[str]:
         special = {str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special}
-        return re.compile(
-            "|".join(map(re.escape, sorted({*special, IMAGE_TAG}, key=lambda token: (-len(token), token))))
-        )
+        return any_of({*special, *self.stop_tokens.turn_markers, IMAGE_TAG})
 
     def _expand_images(self, text: str, messages: Messages) -> tuple[str, list[ImageRef]]:
         """Replace each image placeholder in rendered text by the text of that image's tokens."""

@@ -9,19 +9,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from verl_like.chat import probes
-from verl_like.chat.dialect import get_reasoning
+from verl_like.chat.dialect import REASONING_FIELDS, get_reasoning
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Message, Messages, ToolSchemas
-from verl_like.chat.probes import try_render
+from verl_like.chat.probes import TAG, split_pieces, try_render
 from verl_like.chat.template import ChatTemplate
 from verl_like.prefix import common_prefix_length
 
-_TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,20}\]")
-_PIECE = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)  # Two renderings part between pieces, never inside one.
 _OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])\s*")
 _END_OF_REASONING = r"</[\w:]*(?:think|thought|reason)\w*>"
 _ENDS_REASONING = re.compile(rf"{_END_OF_REASONING}\s*\Z")
 _EMPTY_REASONING = re.compile(rf"(<[\w:]+>\s*)?{_END_OF_REASONING}\s*\Z")
+_OPENS_EMPTY_REASONING = re.compile(rf"{_END_OF_REASONING.replace('/', '')}(\s*)(?={_END_OF_REASONING})")
 _REASONING_TAGS = re.compile(r"(\s*<[^<>]*(think|thought|reason)[^<>]*>\s*){2}", re.IGNORECASE)
 _MAX_TAIL = 64  # Characters, more than any tag has.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -45,11 +44,15 @@ class _Parting(NamedTuple):
 
 def render_turn(template: ChatTemplate, history: Messages, message: Message, tools: ToolSchemas) -> Turn:
     """Render the assistant's `message` after `history`. Raises ValueError if the model could not generate it there."""
+    if template.options.get("continue_final_message") and history[-1]["role"] == "assistant":
+        return _render_continuation(template, history, message, tools)
+    template = template.with_whole_turns()
     context, images = template.render(history, tools)
     if message.get("images"):
         raise ValueError("an assistant's message holds an image, which the model cannot generate.")
     renderer = _TurnRenderer(template, history, tools, context)
     text = renderer.render(message)
+    text.encode()  # Raises on half of a surrogate pair, in a part that the template has left out and is put back.
 
     stops = template.stop_tokens
     if not stops.pattern.search(text):
@@ -63,6 +66,19 @@ def render_turn(template: ChatTemplate, history: Messages, message: Message, too
             "Remove that token from the message, or from the model's eos_token_id."
         )
     return Turn(context, images, text[: stop.start()], stop[0])
+
+
+def _render_continuation(template: ChatTemplate, history: Messages, message: Message, tools: ToolSchemas) -> Turn:
+    """Render `message` as the rest of the assistant's message with which `history` ends."""
+    context, _ = template.render(history, tools)
+    joined = history[-1] | message | {"content": history[-1]["content"] + message["content"]}
+    turn = render_turn(template.with_whole_turns(), history[:-1], joined, tools)
+    if not (whole := turn.context + turn.text).startswith(context):
+        raise ValueError(
+            f"{template.name} writes the start of an assistant's message in another way once the rest follows. "
+            "Join the two messages, and remove continue_final_message from data.apply_chat_template_kwargs."
+        )
+    return turn._replace(context=context, text=whole[len(context) :])
 
 
 class _TurnRenderer:
@@ -85,7 +101,19 @@ class _TurnRenderer:
             self._check_prefill_is_no_reasoning(message, prefill, text)
         elif delimiter.strip() not in text:  # The answer would otherwise stand inside the reasoning.
             text = reasoning.strip() + (delimiter if reasoning else delimiter.lstrip()) + text.lstrip()
+        if reasoning and not _has_words(text, reasoning):
+            text = self._fill_empty_reasoning(text, reasoning)
         self._warn_of_misplaced_reasoning(message, text)
+        return text
+
+    def _fill_empty_reasoning(self, text: str, reasoning: str) -> str:
+        """Put the reasoning back where the template has cut it out and left its tags, if the model closes those."""
+        prompt_end = self._context[-_MAX_TAIL:]
+        for empty in _OPENS_EMPTY_REASONING.finditer(prompt_end + text[:_MAX_TAIL]):
+            start, end = (position - len(prompt_end) for position in empty.span())
+            if end >= 0 and not text[: max(start, 0)].strip():
+                middle = max(end - len(empty[1]) // 2, 0)  # Between the line breaks, if it has two.
+                return text[:middle] + reasoning.strip() + text[middle:]
         return text
 
     def _warn_of_misplaced_reasoning(self, message: Message, text: str) -> None:
@@ -95,6 +123,8 @@ class _TurnRenderer:
                 "does not write the reasoning that some messages hold beside their content, so it is not trained. "
                 "Turn thinking on in data.apply_chat_template_kwargs, or put the reasoning in the content."
             )
+        if not reasoning and any(isinstance(message.get(name), list | dict) for name in REASONING_FIELDS):
+            self._template.warn_once("gets reasoning that is not a string, and may leave it out. Write it as text.")
         tags = re.findall(_END_OF_REASONING, message["content"])
         if tags and (text.count(tags[0]) > len(tags) or _ENDS_REASONING.search(self._context[-_MAX_TAIL:])):
             self._template.warn_once(
@@ -120,6 +150,7 @@ class _TurnRenderer:
         if _ENDS_REASONING.search(prompt_end):
             raise self._thinking_is_off_error()
         before = _EMPTY_REASONING.sub("", before)  # The template's stand-in for what it has cut.
+        before = before.lstrip() if self._context[-1:].isspace() else before
         if (opening := _OPENING_TAG.match(content)) and prompt_end.endswith(opening[0].strip()):
             content = content[opening.end() :]
         return _Parting(prefill, before + content + after)
@@ -159,14 +190,18 @@ class _TurnRenderer:
         starts_with_content = plain.turn.lstrip().startswith(probes.ASSISTANT_TEXT)
         is_left_out = starts_with_content or _REASONING_TAGS.fullmatch(plain.prefill)
         reasoning = get_reasoning(message)
-        if is_left_out and (prefill != plain.prefill or (reasoning and _has_words(text, reasoning))):
+        has_reasoning = reasoning or probes.REASONING_WORD.search(message["content"])
+        is_as_usual = prefill == plain.prefill and not (reasoning and _has_words(text, reasoning))
+        if is_left_out and (is_as_usual or (not has_reasoning and _REASONING_TAGS.fullmatch(prefill))):
+            return
+        if is_left_out and has_reasoning:
             raise self._thinking_is_off_error()
-        if not is_left_out:
-            opening = plain.turn.partition(probes.ASSISTANT_TEXT)[0]
-            raise ValueError(
-                f"{self._template.name} opens an assistant's turn with {opening!r:.60}, where its generation "
-                f"prompt has {prefill!r}. Set model.custom_chat_template to one in which they agree."
-            )
+        opening = text if is_left_out else plain.turn.partition(probes.ASSISTANT_TEXT)[0]
+        raise ValueError(
+            f"{self._template.name} opens an assistant's turn with {opening!r:.60}, where its generation "
+            f"prompt has {prefill!r}. Change the messages before it, or set model.custom_chat_template to one "
+            "in which they agree."
+        )
 
     def _thinking_is_off_error(self) -> ValueError:
         template, history = self._template, self._history
@@ -185,10 +220,12 @@ class _TurnRenderer:
     def _check_calls(self, message: Message, text: str) -> None:
         if not message.get("tool_calls"):
             return
-        without_content = text.replace(message["content"].strip(), "", 1)
-        has_arguments = any(call.get("function", call).get("arguments") for call in message["tool_calls"])
-        loses_arguments = has_arguments and not self._template.dialect.renders_calls
-        if loses_arguments or not _has_in_order(without_content, _call_names(message)):
+        names = _call_names(message)
+        arguments = [call.get("function", call).get("arguments") for call in message["tool_calls"]]
+        own_text = f"{message['content']} {get_reasoning(message)} {arguments}"
+        if any(name in own_text for name in names):  # A mention of a tool would pass for its call.
+            text = self._part(_with_probe_texts(message)).turn
+        if (any(arguments) and not self._template.dialect.renders_calls) or not _has_in_order(text, names):
             raise ValueError(
                 f"{self._template.name} leaves out a tool call of an assistant's message. It may write only one call, "
                 "none beside text, or none at all. Change the message, or set model.custom_chat_template."
@@ -197,14 +234,24 @@ class _TurnRenderer:
 
 def _align(prompt: str, turn: str) -> _Parting:
     """Remove what a generation prompt and a rendered turn share, from a point where both are at the same place."""
-    pieces = _PIECE.findall(prompt)
-    num_shared = common_prefix_length(pieces, _PIECE.findall(turn[: len(prompt) + _MAX_TAIL]))
+    pieces = split_pieces(prompt)
+    num_shared = common_prefix_length(pieces, split_pieces(turn[: len(prompt) + _MAX_TAIL]))
     turn = turn[len("".join(pieces[:num_shared])) :]
     for start in range(num_shared, len(pieces)):  # They may meet again, as `<think></think>` and `</think>` do.
         rest = "".join(pieces[start:])
-        if _TAG.match(rest) and turn.lstrip().startswith(rest):
+        if TAG.match(rest) and turn.lstrip().startswith(rest):
             return _Parting("", turn.lstrip().removeprefix(rest))
     return _Parting("".join(pieces[num_shared:]), turn)
+
+
+def _with_probe_texts(message: Message) -> Message:
+    """Replace the content, the reasoning and the calls' arguments of a message by a probe's."""
+    texts = {name: probes.ASSISTANT_TEXT for name in ("content", *REASONING_FIELDS) if message.get(name)}
+    calls = [
+        call | {"function": call.get("function", call) | {"arguments": probes.ARGUMENTS}}
+        for call in message["tool_calls"]
+    ]
+    return message | texts | {"tool_calls": calls}
 
 
 def _call_names(message: Message) -> list[str]:
@@ -227,11 +274,11 @@ def _is_cut_short(message: Message, text: str, end: int) -> bool:
 
 def _has_words(text: str, part: str) -> bool:
     """Tell whether `text` holds `part`, though a template may have changed its tags and its white space."""
-    return part.strip() in text or _has_in_order(_TAG.sub(" ", text), _words(part))
+    return part.strip() in text or _has_in_order(TAG.sub(" ", text), _words(part))
 
 
 def _words(text: str) -> list[str]:
-    return _TAG.sub(" ", text).split()
+    return TAG.sub(" ", text).split()
 
 
 def _has_in_order(text: str, words: Iterable[str]) -> bool:

@@ -117,7 +117,7 @@ class SupervisedEncoder(PromptEncoder):
         except ValueError as error:
             raise DataError(f"{row.location}: {error}") from None
         # Nothing predicts the first token, so it is never trained.
-        if not tokenized or not all(any(mask[1:]) for _, mask, _ in tokenized):
+        if not all(any(mask[1:]) for _, mask, _ in tokenized):
             raise DataError(f"{row.location}: no token of the assistant's is left once it is rendered.")
         earliest_start = min(mask.index(1, 1) for _, mask, _ in tokenized)
         is_plain_text = isinstance(row.supervision.responses[0], str)
@@ -142,6 +142,8 @@ class SupervisedEncoder(PromptEncoder):
         if self.for_reward_model:
             return [mask_conversation(template, row.messages, turns, row.tools)]
         sequences = mask_assistant_turns(template, row.messages, turns, row.tools)
+        if not sequences:
+            raise ValueError("every assistant's message of a response has weight 0, so there is nothing to train on.")
         if len(sequences) > 1 and self.config.kind != "completions":
             raise ValueError(
                 f"its response has several assistant's turns, and {template.name} rewrites the earlier ones. A "
