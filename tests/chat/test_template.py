@@ -291,6 +291,12 @@ def test_a_prompt_is_refused_if_the_template_drops_one_of_its_messages(role, con
     assert custom(by_role("{{ m.content | upper }}")).render([{"role": "user", "content": "hi"}])[0] == "HI<|bot|>"
 
 
+def test_a_rows_tools_win_over_those_in_the_templates_arguments():
+    template = custom(CHATML, tools=[{"name": "usual"}])
+    assert "usual" in template.render("q")[0]
+    assert "usual" not in template.render("q", [{"name": "own"}])[0]
+
+
 def test_the_plain_text_flag_is_saved_with_the_tokenizer(tmp_path):
     tokenizer = byte_tokenizer()
     assert not reads_plain_text(tokenizer)

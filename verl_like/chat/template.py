@@ -278,7 +278,7 @@ class ChatTemplate:
 
     def _build_kwargs(self, tools: ToolSchemas) -> dict[str, Any]:
         defaults = {"add_generation_prompt": not self.options.get("continue_final_message")}
-        return {**defaults, **({"tools": list(tools)} if tools else {}), **self.options, "tokenize": False}
+        return {**defaults, **self.options, **({"tools": list(tools)} if tools else {}), "tokenize": False}
 
     @cached_property
     def _control_token_pattern(self) -> re.Pattern[str]:
