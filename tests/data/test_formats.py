@@ -392,3 +392,10 @@ def test_a_pair_never_loses_or_doubles_its_prompt(read):
         read([{"context": [USER]} | texts], kind="pairs")
     with pytest.raises(DataError, match="different messages of the user"):
         read([{"prompt": "Add", "chosen": [USER, REPLY], "rejected": [say("user", "Add"), WORSE]}], kind="pairs")
+
+
+def test_an_image_column_that_is_no_picture_is_refused_with_the_remedy(read):
+    records = [SHAREGPT | {"image": "python:3.11"}]
+    with pytest.raises(DataError, match=r"ignore_columns=\[image\]"):
+        read(records)
+    assert conversation(read(records, ignore_columns=["image"])[0]) == [USER, REPLY]

@@ -187,7 +187,12 @@ def parse_prompt_row(
     prompt = parse_prompt(record[config.prompt_key], config.prompt_key) if text is None else text
     images = list_images(record, config)
     if images or (isinstance(prompt, list) and any("images" in message for message in prompt)):
-        prompt = attach_images(prompt, images, config.image_key, Path(location.file).expanduser().parent)
+        try:
+            prompt = attach_images(prompt, images, config.image_key, Path(location.file).expanduser().parent)
+        except ValueError as error:
+            if not isinstance(record.get("image"), str):  # Text there may name something else, such as a container.
+                raise
+            raise ValueError(f"{error} If image is no picture, set data.ignore_columns=[image].") from None
     return Row(
         location,
         prompt,
