@@ -36,7 +36,8 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
                     assert not str(error).startswith("Unknown key") and value != default, error
                     if value == "null":  # No value was seen, and it is a key of ours that needs one.
                         continue
-                    refused.add(re.sub(r".* missing: (.*)\. Remove.*", r"\1", str(error)).split(" is not one of")[0])
+                    message = str(error).removeprefix("actor_rollout_ref.")  # It has the key as it was written.
+                    refused.add(re.sub(r".* missing: (.*)\. Remove.*", r"\1", message).split(" is not one of")[0])
     lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline"}
     assert tried > 300 and refused <= lacking | {"Multi-token prediction", "Router replay", "PF-PPO"}
 
