@@ -2,7 +2,7 @@
 
 import pytest
 
-from verl_like.chat.tool_calls import ToolCall, parse_tool_calls, strip_tool_calls
+from verl_like.chat.tool_calls import ToolCall
 from verl_like.chat.tool_calls.formats import FORMATS
 from verl_like.config.sections.agents import CALL_FORMATS
 
@@ -17,12 +17,16 @@ CALLS = {
 }
 
 
+def parse_tool_calls(text, tool_format):
+    return FORMATS[tool_format].parse(text).calls
+
+
 @pytest.mark.parametrize("tool_format", CALLS)
 def test_a_call_is_parsed_with_the_types_of_its_schema_and_stripped_from_the_text(tool_format):
     response = f"Let me see. {CALLS[tool_format]}"
     [call] = parse_tool_calls(response, tool_format)
     assert (call.name, call.error, call.coerce_arguments(SCHEMA)) == ("echo", None, {"text": "7", "times": 2})
-    assert strip_tool_calls(response, tool_format) == "Let me see."
+    assert FORMATS[tool_format].parse(response).content == "Let me see."
 
 
 @pytest.mark.parametrize("tool_format", CALLS)

@@ -104,7 +104,7 @@ def _add_turn(template: ChatTemplate, sequences: list[_Sequence], turn: Turn) ->
     else:
         known_ids, new_text = [], turn.context
     new_ids, joint_ids = _encode(template, new_text, new_text + turn.text + turn.stop)
-    stop_id = template.stop_tokens.id_of(turn.stop)
+    stop_id = template.stop_tokens.control_ids[turn.stop]
     splits_at_stop = joint_ids[-1] == stop_id
     if splits_at_stop and joint_ids[: len(new_ids)] == new_ids:
         turn_ids = joint_ids[len(new_ids) :]

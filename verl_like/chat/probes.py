@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_like.chat.messages import Message
+from verl_like.prefix import common_prefix_length
 
 Render = Callable[..., str]
 """Renders messages to text. It takes tools and template arguments too, and may raise anything."""
@@ -34,6 +35,12 @@ def call_message(arguments: Any = ARGUMENTS, content: Any = "") -> Message:
 def split_pieces(text: str) -> list[str]:
     """Split rendered text into tags, words and other characters. Two renderings part between those, never in one."""
     return _PIECE.findall(text)
+
+
+def measure_shared_start(first: str, second: str) -> int:
+    """Count the characters with which two renderings both begin, in whole pieces."""
+    pieces = split_pieces(first)
+    return len("".join(pieces[: common_prefix_length(pieces, split_pieces(second))]))
 
 
 def try_render(render: Render, *args: Any, **options: Any) -> str:

@@ -185,8 +185,7 @@ class ReplyEncoder:
 
     @cached_property
     def _control_tokens(self) -> dict[int, str]:
-        added = self._template.tokenizer.added_tokens_decoder
-        return {token_id: str(token) for token_id, token in added.items() if str(token).strip()}
+        return {token_id: text for text, token_id in self._template.stop_tokens.control_ids.items()}
 
 
 @lru_cache(maxsize=64)

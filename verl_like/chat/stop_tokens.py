@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from verl_like.chat import probes
 from verl_like.chat.dialect import REASONING_FIELDS
 from verl_like.chat.messages import Message, ToolSchemas
-from verl_like.chat.probes import ASSISTANT, USER, Render, split_pieces, try_render
-from verl_like.prefix import common_prefix_length
+from verl_like.chat.probes import ASSISTANT, USER, Render, measure_shared_start, try_render
 
 
 class _TurnEnd(NamedTuple):
@@ -24,8 +23,7 @@ class _TurnEnd(NamedTuple):
     @property
     def num_shared(self) -> int:
         """The number of characters that follow the turn's text whether it is answered or not."""
-        pieces = split_pieces(self.when_last)
-        return len("".join(pieces[: common_prefix_length(pieces, split_pieces(self.when_answered))]))
+        return measure_shared_start(self.when_last, self.when_answered)
 
 
 class _Ending(NamedTuple):
@@ -40,10 +38,10 @@ class StopTokens:
 
     def __init__(self, tokenizer: Any, eos_ids: Collection[int], render: Render | None) -> None:
         added = {str(token): token_id for token_id, token in tokenizer.added_tokens_decoder.items()}
-        self._control_ids = {text: token_id for text, token_id in added.items() if text.strip()}
-        self._control_pattern = any_of(self._control_ids)
+        self.control_ids = {text: token_id for text, token_id in added.items() if text.strip()}  # By their text.
+        self._control_pattern = any_of(self.control_ids)
         eos_ids = {*eos_ids, tokenizer.eos_token_id} - {None}
-        self._texts = [text for text, token_id in self._control_ids.items() if token_id in eos_ids]
+        self._texts = [text for text, token_id in self.control_ids.items() if token_id in eos_ids]
         self.eos_text: str = tokenizer.eos_token or next(iter(self._texts), "")
 
         answer = _probe(render, ASSISTANT, probes.ASSISTANT_TEXT, USER | {"content": probes.REPLY_TEXT})
@@ -52,15 +50,11 @@ class StopTokens:
             self._find_end_of_turn(answer, render)
             if call:
                 self._find_end_of_call(call, answer, render)
-        self.ids: frozenset[int] = frozenset({*eos_ids, *(self._control_ids[text] for text in self._texts)})
+        self.ids: frozenset[int] = frozenset({*eos_ids, *(self.control_ids[text] for text in self._texts)})
         self.pattern = any_of(self._texts)
         self._answer_ending = self._build_ending(answer)
         self._call_ending = self._build_ending(call) if call else self._answer_ending
         self.turn_markers = self._find_turn_markers(render)
-
-    def id_of(self, text: str) -> int:
-        """Return the id of a stop token that `pattern` matched."""
-        return self._control_ids[text]
 
     def close_turn(self, text: str, has_calls: bool) -> str:
         """Add a stop token to a turn that the template wrote without one, as GLM's does."""

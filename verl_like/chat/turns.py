@@ -6,15 +6,15 @@ role's marker, or open it in another way than their generation prompt does. All 
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 from verl_like.chat import probes
 from verl_like.chat.dialect import REASONING_FIELDS, get_reasoning
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Message, Messages, ToolSchemas
-from verl_like.chat.probes import TAG, split_pieces, try_render
+from verl_like.chat.probes import TAG, measure_shared_start, split_pieces, try_render
 from verl_like.chat.template import ChatTemplate
-from verl_like.prefix import common_prefix_length
 
 _OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])\s*")
 _END_OF_REASONING = r"</[\w:]*(?:think|thought|reason)\w*>"
@@ -170,9 +170,14 @@ class _TurnRenderer:
             raise ValueError(f"{template.name} leaves out the message that an assistant's turn answers.")
         return _align(prompt, turn)
 
+    @cached_property
+    def _plain_turn(self) -> _Parting:
+        """How the template writes an answer with no reasoning or calls after this generation prompt."""
+        return self._part(probes.ASSISTANT)
+
     def _find_reasoning_end(self, prefill: str) -> str | None:
         """If the prefill opens the reasoning, return the text that closes it."""
-        plain = self._part(probes.ASSISTANT).turn.lstrip()
+        plain = self._plain_turn.turn.lstrip()
         if field := self._template.dialect.reasoning_field:
             left_over, text = self._part(probes.ASSISTANT | {field: probes.REASONING_TEXT})
             _, found, rest = text.partition(probes.REASONING_TEXT)
@@ -186,7 +191,7 @@ class _TurnRenderer:
 
     def _check_prefill_is_no_reasoning(self, message: Message, prefill: str, text: str) -> None:
         """Accept a prefill that the template leaves out of every past turn, such as an empty `<think></think>`."""
-        plain = self._part(probes.ASSISTANT)
+        plain = self._plain_turn
         starts_with_content = plain.turn.lstrip().startswith(probes.ASSISTANT_TEXT)
         is_left_out = starts_with_content or _REASONING_TAGS.fullmatch(plain.prefill)
         reasoning = get_reasoning(message)
@@ -234,14 +239,14 @@ class _TurnRenderer:
 
 def _align(prompt: str, turn: str) -> _Parting:
     """Remove what a generation prompt and a rendered turn share, from a point where both are at the same place."""
-    pieces = split_pieces(prompt)
-    num_shared = common_prefix_length(pieces, split_pieces(turn[: len(prompt) + _MAX_TAIL]))
-    turn = turn[len("".join(pieces[:num_shared])) :]
-    for start in range(num_shared, len(pieces)):  # They may meet again, as `<think></think>` and `</think>` do.
+    shared = measure_shared_start(prompt, turn[: len(prompt) + _MAX_TAIL])
+    prefill, turn = prompt[shared:], turn[shared:]
+    pieces = split_pieces(prefill)
+    for start in range(len(pieces)):  # They may meet again, as `<think></think>` and `</think>` do.
         rest = "".join(pieces[start:])
         if TAG.match(rest) and turn.lstrip().startswith(rest):
             return _Parting("", turn.lstrip().removeprefix(rest))
-    return _Parting("".join(pieces[num_shared:]), turn)
+    return _Parting(prefill, turn)
 
 
 def _with_probe_texts(message: Message) -> Message:

@@ -14,12 +14,12 @@ from typing import Any
 import pyarrow
 import pyarrow.ipc
 
+from verl_like.data.formats.values import Record
 from verl_like.data.row_table import MAX_NESTING
 from verl_like.errors import DataError
 
 logger = logging.getLogger(__name__)
 
-Record = dict[str, Any]
 Restore = Callable[[Any, Record], Any]  # From a value that is not null, and its whole row.
 
 _FILE_MAGIC = b"ARROW1"

@@ -12,10 +12,9 @@ import pyarrow
 import pyarrow.parquet
 
 from verl_like.data.arrow import CHUNK_BYTES, RowConverter, measure_type_depth
+from verl_like.data.formats.values import Record
 from verl_like.data.text_files import MAX_RECORD_CHARACTERS
 from verl_like.errors import DataError
-
-Record = dict[str, Any]
 
 _MAX_READ_ROWS, _MAX_READ_BYTES = 512, 2**27  # Of one Arrow batch.
 _MAX_VALUES_PER_ROW = 2**23

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from verl_like.config.secrets import sanitize_text
 from verl_like.data.files import read_records
+from verl_like.data.formats.values import Record
 from verl_like.data.location import RowLocation
 from verl_like.data.parquet import read_mark, write_parquet
 from verl_like.data.row_table import check_nesting
@@ -23,7 +24,6 @@ from verl_like.data.sources.preparation import open_splits
 from verl_like.errors import DataError, UserError
 from verl_like.output import atomic_write, check_replaceable, move_to_backup, staging_directory
 
-Record = dict[str, Any]
 Convert = Callable[[Record], Record | None]
 """Converts a source record to a row from `make_row`, or returns None to leave it out."""
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
-from verl_like.data.parquet import Record, write_parquet
+from verl_like.data.formats.values import Record
+from verl_like.data.parquet import write_parquet
 from verl_like.data.sources import Source, open_source
 from verl_like.errors import ConfigError
 from verl_like.evaluation.eval_model import EvalModel

@@ -11,6 +11,7 @@ from typing import Any
 from verl_like.agents.conversation import Conversation
 from verl_like.batch import Batch
 from verl_like.chat.messages import Messages, join_content
+from verl_like.chat.stop_tokens import any_of
 from verl_like.chat.template import ChatTemplate, encode_plain_text, reads_plain_text
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
@@ -183,4 +184,4 @@ def _find_control_tokens(template: ChatTemplate) -> re.Pattern[str]:
     special = {str(token) for token in template.tokenizer.added_tokens_decoder.values() if token.special}
     names = {name[1] for token in special if (name := re.fullmatch(r"</(\w{2,})>", token))}
     tags = {tag for name in names if f"<{name}>" in special for tag in (f"<{name}>", f"</{name}>")}
-    return re.compile("|".join(map(re.escape, sorted(special - tags, key=len, reverse=True))))
+    return any_of(special - tags)

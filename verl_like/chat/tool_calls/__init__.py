@@ -1,7 +1,6 @@
 """Parsing the tool calls in a model's response, in the format that its chat template shows."""
 
 from verl_like.chat.tool_calls.call import ParsedTurn, ToolCall
-from verl_like.chat.tool_calls.formats import parse_tool_calls, strip_tool_calls
 from verl_like.chat.tool_calls.parser import TurnParser, get_turn_parser, resolve_tool_format
 
 __all__ = [
@@ -9,7 +8,5 @@ __all__ = [
     "ToolCall",
     "TurnParser",
     "get_turn_parser",
-    "parse_tool_calls",
     "resolve_tool_format",
-    "strip_tool_calls",
 ]

@@ -73,13 +73,3 @@ FORMATS: dict[str, ToolFormat] = {
     "muse": channels.MUSE,
     "inkling": channels.INKLING,
 }
-
-
-def parse_tool_calls(text: str, tool_format: str) -> list[ToolCall]:
-    """Parse the tool calls in a response, in a built-in format. A call inside the reasoning does not count."""
-    return FORMATS[tool_format].parse(text).calls
-
-
-def strip_tool_calls(text: str, tool_format: str) -> str:
-    """Return the text of a response in a built-in format, with its tool calls removed."""
-    return FORMATS[tool_format].parse(text).content
