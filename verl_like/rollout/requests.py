@@ -38,6 +38,7 @@ class Generation:
     earlier_versions: tuple[int, ...] = ()  # In a partial rollout, that of each token before the last update.
     drafted: int = 0  # The draft tokens that speculative decoding proposed,
     accepted: int = 0  # and those of them that were accepted.
+    prefilled: int = 0  # The tokens that the built-in engine prefilled for this request: not those found in its cache.
 
     @property
     def versions(self) -> list[int]:
@@ -54,6 +55,7 @@ class Generation:
             earlier_versions=(*self.versions, *continuation.earlier_versions),
             drafted=self.drafted + continuation.drafted,
             accepted=self.accepted + continuation.accepted,
+            prefilled=self.prefilled + continuation.prefilled,
         )
 
 
