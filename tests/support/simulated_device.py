@@ -190,7 +190,7 @@ class DeviceTensor(torch.Tensor):
 
         host_args, host_kwargs = _map(unwrap, args), {key: _map(unwrap, each) for key, each in kwargs.items()}
         target = kwargs.get("device") or DEVICE
-        if _check_devices(operator, name, args, kwargs, tensors) or (name == "_to_copy" and target.type == "cpu"):
+        if _check_devices(operator, name, args, kwargs, tensors):
             _note_sync()
         if _counts and not operator.is_view:
             _counts.launches[name] += 1
@@ -228,7 +228,10 @@ def _check_devices(operator, name, args, kwargs, tensors):
     """Raise where CUDA would. Returns whether the host would wait for the device."""
     on_host = [each for each in tensors if each.device.type == "cpu" and each.ndim]  # A scalar may be anywhere.
     if name == "copy_":
-        return any(each.device.type == "cpu" for each in args[:2])
+        non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking", False)
+        return _copy_waits(args[1], args[0], non_blocking)
+    if name == "_to_copy":
+        return (kwargs.get("device") or DEVICE).type == "cpu"
     if name in _INDEXING:  # Indices may be on the host, and are then copied.
         indices = [each for each in args[1] if each is not None]
         if all(any(each is index for index in indices) for each in on_host):
@@ -238,6 +241,15 @@ def _check_devices(operator, name, args, kwargs, tensors):
         print(message, file=sys.stderr)
         raise RuntimeError(message)
     return name in _BLOCKING or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+
+
+def _copy_waits(source, target, non_blocking):
+    """Whether a copy waits for the device's queued work.
+
+    A non-blocking upload does not. A download always counts: to pageable memory it waits, and to pinned memory the host
+    must wait before it reads the result.
+    """
+    return target.device.type == "cpu" or (source.device.type == "cpu" and not non_blocking)
 
 
 def _as_tf32(matrix):
@@ -308,7 +320,8 @@ def _factory(operator, *args, **kwargs):
 
 def _copy_from(source, target, non_blocking=False):
     """Torch calls this where it has turned Python's dispatch off, as in indexing by a list."""
-    _note_sync()
+    if _copy_waits(source, target, non_blocking):
+        _note_sync()
     getattr(target, "host", target).copy_(getattr(source, "host", source))
     return target
 
