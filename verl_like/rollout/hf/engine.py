@@ -111,6 +111,9 @@ class HFEngine:
         for request in self._scheduler.remove_all():
             request.finish("abort")
 
+    async def reset_prefix_cache(self) -> None:
+        """Do nothing: a prompt's keys and values are freed with its last request."""
+
     async def load_weights(self, weights: WeightStream, version: int) -> None:
         await self.sleep()
         if adapter := self._spec.adapter:  # Merged into the base model, LoRA costs nothing for each token.
