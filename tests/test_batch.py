@@ -26,6 +26,34 @@ def test_columns_follow_their_rows():
     assert Batch.concat([picked, example().select([1])])["score"].tolist() == [30, 10, 20]
 
 
+@pytest.mark.parametrize("rows", [[0, 1, 2, 3], [3, 1, 2], [-1, 0], [2, 2], [1], []])
+@pytest.mark.parametrize("scale", [1, 400], ids=["indexed", "sliced"])
+def test_short_and_long_runs_of_tokens_are_read_and_written_alike(rows, scale):
+    lengths = [2 * scale, scale, 3 * scale + 1, 2 * scale]
+    batch = Batch.from_token_ids([[1]] * 4, [[7] * length for length in lengths])
+    batch["hidden"] = hidden = torch.rand(batch.token_count, 2) + 1
+    parts = hidden.split(lengths)
+    picked = batch.select(rows)["hidden"]
+    assert torch.equal(picked, torch.cat([hidden[:0], *(parts[row] for row in rows)]))
+    assert picked.untyped_storage() is not hidden.untyped_storage()
+    restored = batch.tokens_of(rows).scatter(picked, torch.zeros_like(hidden))
+    assert torch.equal(restored, torch.cat([part * (row in rows or row - 4 in rows) for row, part in enumerate(parts)]))
+
+
+def test_planning_hashes_each_prompt_once():
+    hashed = []
+
+    class Prompt(tuple):
+        def __hash__(self):
+            hashed.append(self)
+            return super().__hash__()
+
+    batch = Batch.from_token_ids([[]] * 64, [[7]] * 64)
+    batch["prompt_ids"] = [Prompt([row % 2] * 9) for row in range(64)]
+    plan = plan_micro_batches(batch, 4, MicroBatchSpec(1000, pp_size=2))
+    assert sorted(row for rank in plan for rows in rank for row in rows) == list(range(64)) and len(hashed) == 64
+
+
 def test_sums_and_means_cover_actions_only():
     batch = example()
     assert batch.sum(batch["values"]).tolist() == [2, 0, 9]

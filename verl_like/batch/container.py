@@ -12,6 +12,7 @@ from torch import Tensor
 from verl_like.batch.columns import BatchError, as_column, cpu_tensor, to_numbers, to_token_column
 from verl_like.batch.concat import concat_columns
 from verl_like.batch.scores import AWAITS_SCORE, columns_for_score, scored_rows
+from verl_like.batch.token_selection import TokenSelection
 
 _REQUIRED_COLUMNS = ("length", "prompt_ids", "response_ids", "response_mask")
 _PER_TOKEN_COLUMNS = ("response_ids", "response_mask", "rollout_log_probs", "version")  # Even if each has one token.
@@ -62,7 +63,7 @@ class Batch:
         return cls(concat_columns(parts)) if parts else cls.from_token_ids([], [])
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self.lengths.shape[0]
 
     def __contains__(self, name: str) -> bool:
         return name in self._columns
@@ -115,7 +116,12 @@ class Batch:
     @property
     def action_counts(self) -> Tensor:
         """The number of actions (unmasked tokens) in each response, `[num_seqs]`."""
-        return self.sum(torch.ones_like(self["response_ids"]))
+        totals = self.mask.cumsum(0, dtype=torch.int)[self._token_starts + self.lengths - 1]
+        return totals.diff(prepend=totals.new_zeros(1)).long()
+
+    @cached_property
+    def _token_starts(self) -> Tensor:
+        return self.lengths.cumsum(0) - self.lengths
 
     @cached_property
     def token_to_sequence(self) -> Tensor:
@@ -146,11 +152,11 @@ class Batch:
         if not isinstance(rows, Tensor) and len(rows) and _is_boolean(rows[0]):
             index = index.bool()
         index = index.nonzero().flatten() if index.dtype == torch.bool else index
-        tokens = self.token_indices(index)
+        tokens, num_seqs = self.tokens_of(index), len(self)
 
         def pick(column: Any) -> Any:
             if isinstance(column, Tensor):
-                return column[index if len(column) == len(self) else tokens]
+                return column[index] if len(column) == num_seqs else tokens.gather(column)
             return [column[row] for row in index.tolist()]
 
         return type(self)({name: pick(column) for name, column in self._columns.items()})
@@ -219,11 +225,14 @@ class Batch:
         columns = [entries(name, column) for name, column in self._columns.items()] if len(self) else []
         return [dict(zip(self._columns, values, strict=True)) for values in zip(*columns, strict=True)]
 
+    def tokens_of(self, rows: Tensor | Sequence[int]) -> TokenSelection:
+        """Locate the tokens of the given sequences, to read or write them in per-token columns."""
+        index = rows if isinstance(rows, Tensor) else self.lengths.new_tensor(rows)
+        return TokenSelection(self._token_starts[index], self.lengths[index])
+
     def token_indices(self, rows: Tensor) -> Tensor:
         """Return the positions that the tokens of the given sequences have in a per-token column."""
-        lengths = self.lengths[rows]
-        offsets = (self.lengths.cumsum(0)[rows] - lengths.cumsum(0)).repeat_interleave(lengths)
-        return offsets + torch.arange(len(offsets), device=offsets.device)
+        return self.tokens_of(rows).indices
 
     def rows_by(self, name: str) -> list[list[int]]:
         """Group the row indices by their value in a per-sequence column, in order of first appearance."""

@@ -79,4 +79,4 @@ def _assemble_column(batch: Batch, parts: list[tuple[Tensor, Tensor]]) -> Tensor
     values = torch.cat([values for _, values in parts])
     if len(values) == len(rows):
         return values.new_zeros(len(batch), *values.shape[1:]).index_copy(0, rows, values)
-    return values.new_zeros(batch.token_count, *values.shape[1:]).index_copy(0, batch.token_indices(rows), values)
+    return batch.tokens_of(rows).scatter(values, values.new_zeros(batch.token_count, *values.shape[1:]))

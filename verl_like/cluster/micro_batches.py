@@ -7,7 +7,8 @@ once. Nothing has to divide evenly.
 
 import math
 from dataclasses import dataclass, field
-from itertools import pairwise
+from operator import itemgetter
+from typing import NamedTuple
 
 from verl_like.batch import Batch
 from verl_like.prefix import common_prefix_length
@@ -43,18 +44,35 @@ class _Chunk:
         self.num_tokens += other.num_tokens
 
 
+class _Unit(NamedTuple):
+    """Rows that cannot be parted: one row, or a pair."""
+
+    rows: list[int]
+    response_tokens: int
+    longest_sequence: int
+    prompt_lengths: dict[int, int]  # Of its distinct prompts, each by the first row of the batch that has it.
+
+
+class _PromptGroup(NamedTuple):
+    """The units whose first row has the same prompt."""
+
+    units: list[_Unit]
+    prefix_length: int  # What that prompt has in common with the previous group's.
+
+
 def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list[list[list[int]]]:
     """Return each data-parallel rank's micro-batches, as lists of row indices.
 
     Every rank gets the same number of micro-batches, since they run collectives together. Some may be empty.
     """
     token_budget = spec.token_budget
-    chunks = _build_chunks(batch, spec, token_budget)
+    prompt_groups = _group_by_prompt(batch, spec)
+    chunks = _build_chunks(prompt_groups, spec, token_budget)
     if spec.pp_size > 1:
         token_budget = min(token_budget, _divide_tokens(chunks, dp_size * spec.pp_size * 2))
-        chunks = _build_chunks(batch, spec, token_budget)
+        chunks = _build_chunks(prompt_groups, spec, token_budget)
     if dp_size > 1 and len(chunks) < 2 * dp_size:  # Too coarse to balance: computing a prompt twice beats an idle rank.
-        chunks = _build_chunks(batch, spec, min(token_budget, _divide_tokens(chunks, dp_size)))
+        chunks = _build_chunks(prompt_groups, spec, min(token_budget, _divide_tokens(chunks, dp_size)))
 
     prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
 
@@ -70,9 +88,9 @@ def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list
     # The costliest chunk goes first, to the least loaded rank, and there into the first micro-batch that has room.
     micro_batches_by_rank: list[list[_Chunk]] = [[] for _ in range(dp_size)]
     loads = [0.0] * dp_size
-    for chunk in sorted(chunks, key=estimate_cost, reverse=True):
+    for cost, chunk in sorted(zip(map(estimate_cost, chunks), chunks, strict=True), key=itemgetter(0), reverse=True):
         dp_rank = loads.index(min(loads))
-        loads[dp_rank] += estimate_cost(chunk)
+        loads[dp_rank] += cost
         micro_batches = micro_batches_by_rank[dp_rank]
         first_fit = next((each for each in micro_batches if each.num_tokens + chunk.num_tokens <= token_budget), None)
         if first_fit is None or not spec.uses_packing:
@@ -91,40 +109,78 @@ def _divide_tokens(chunks: list[_Chunk], num_parts: int) -> int:
     return -(-sum(chunk.num_tokens for chunk in chunks) // num_parts)
 
 
-def _build_chunks(batch: Batch, spec: MicroBatchSpec, max_tokens: int) -> list[_Chunk]:
-    """Group the rows that share a prompt, or a long prefix of one, into chunks of at most `max_tokens`."""
-    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
-    units = batch.rows_by(spec.keep_together) if spec.keep_together else [[row] for row in range(len(batch))]
+def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
+    """Group the rows by prompt. Only this reads the prompts' tokens, which costs more than all the other planning.
 
-    def count_tokens(rows: list[int]) -> int:
-        if not spec.uses_packing:
-            return len(rows) * max(len(prompts[row]) + response_lengths[row] for row in rows)
-        return sum(response_lengths[row] for row in rows) + sum(map(len, {prompts[row] for row in rows}))
-
-    chunks_by_prompt: dict[tuple[int, ...], list[_Chunk]] = {}
-    for unit in units:
-        chunks = chunks_by_prompt.setdefault(prompts[unit[0]], [])
-        if chunks and (num_tokens := count_tokens(chunks[-1].rows + unit)) <= max_tokens:
-            chunks[-1] = _Chunk(chunks[-1].rows + unit, num_tokens)
-        else:
-            chunks.append(_Chunk(unit, count_tokens(unit)))
-    if spec.uses_packing:
-        return _merge_by_prefix(chunks_by_prompt, max_tokens)
-    return [chunk for chunks in chunks_by_prompt.values() for chunk in chunks]
-
-
-def _merge_by_prefix(chunks_by_prompt: dict[tuple[int, ...], list[_Chunk]], max_tokens: int) -> list[_Chunk]:
-    """Merge the chunks of prompts with a long common prefix: a system prompt, few-shot examples or earlier turns.
-
-    Sorting makes such prompts neighbours.
+    With sequence packing the groups are sorted, so that prompts with a long common prefix are neighbours.
     """
-    merged: list[_Chunk] = []
-    for previous_prompt, prompt in pairwise([(), *sorted(chunks_by_prompt)]):
-        first, *rest = chunks_by_prompt[prompt]
-        prefix_length = common_prefix_length(previous_prompt, prompt)
-        if prefix_length > _MIN_SHARED_FRACTION * first.num_tokens:
-            num_tokens = merged[-1].num_tokens + first.num_tokens - prefix_length
-            if num_tokens <= max_tokens:
-                first = _Chunk(merged.pop().rows + first.rows, num_tokens)
-        merged += [first, *rest]
-    return merged
+    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
+    first_rows: dict[tuple[int, ...], int] = {}
+    prompt_keys = [first_rows.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
+    units_by_prompt: dict[int, list[_Unit]] = {}
+    for rows in batch.rows_by(spec.keep_together) if spec.keep_together else [[row] for row in range(len(batch))]:
+        unit = _Unit(
+            rows=rows,
+            response_tokens=sum(response_lengths[row] for row in rows),
+            longest_sequence=max(len(prompts[row]) + response_lengths[row] for row in rows),
+            prompt_lengths={prompt_keys[row]: len(prompts[row]) for row in rows},
+        )
+        units_by_prompt.setdefault(prompt_keys[rows[0]], []).append(unit)
+    if not spec.uses_packing:
+        return [_PromptGroup(units, prefix_length=0) for units in units_by_prompt.values()]
+    groups = []
+    previous_prompt = ()
+    for key in sorted(units_by_prompt, key=prompts.__getitem__):
+        groups.append(_PromptGroup(units_by_prompt[key], common_prefix_length(previous_prompt, prompts[key])))
+        previous_prompt = prompts[key]
+    return groups
+
+
+def _build_chunks(prompt_groups: list[_PromptGroup], spec: MicroBatchSpec, max_tokens: int) -> list[_Chunk]:
+    """Group the rows that share a prompt, or a long prefix of one, into chunks of at most `max_tokens`.
+
+    Such a prefix is a system prompt, few-shot examples or earlier turns.
+    """
+    cut = _cut_packed if spec.uses_packing else _cut_padded
+    chunks: list[_Chunk] = []
+    for units, prefix_length in prompt_groups:
+        first, *rest = cut(units, max_tokens)
+        new_tokens = first.num_tokens - prefix_length
+        is_worth_merging = prefix_length > _MIN_SHARED_FRACTION * first.num_tokens
+        if is_worth_merging and chunks[-1].num_tokens + new_tokens <= max_tokens:
+            chunks[-1].extend(_Chunk(first.rows, new_tokens))
+        else:
+            chunks.append(first)
+        chunks += rest
+    return chunks
+
+
+def _cut_packed(units: list[_Unit], max_tokens: int) -> list[_Chunk]:
+    """Cut one prompt's units into chunks, in which each distinct prompt takes its tokens once."""
+    chunks = [_Chunk()]
+    held_prompts: set[int] = set()
+
+    def count_new_tokens(unit: _Unit) -> int:
+        return unit.response_tokens + sum(size for key, size in unit.prompt_lengths.items() if key not in held_prompts)
+
+    for unit in units:
+        if chunks[-1].rows and chunks[-1].num_tokens + count_new_tokens(unit) > max_tokens:
+            chunks.append(_Chunk())
+            held_prompts.clear()
+        chunks[-1].extend(_Chunk(unit.rows, count_new_tokens(unit)))
+        held_prompts.update(unit.prompt_lengths)
+    return chunks
+
+
+def _cut_padded(units: list[_Unit], max_tokens: int) -> list[_Chunk]:
+    """Cut one prompt's units into chunks, in which every row takes as many tokens as the longest."""
+    chunks = [_Chunk()]
+    width = 0
+    for unit in units:
+        width = max(width, unit.longest_sequence)
+        if chunks[-1].rows and (len(chunks[-1].rows) + len(unit.rows)) * width > max_tokens:
+            chunks.append(_Chunk())
+            width = unit.longest_sequence
+        chunks[-1].rows += unit.rows
+        chunks[-1].num_tokens = len(chunks[-1].rows) * width
+    return chunks

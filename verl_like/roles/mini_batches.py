@@ -51,7 +51,7 @@ class MiniBatchTrainer:
         assert isinstance(model.config, TrainedRoleConfig)
         add_mean_importance_weight(objective, batch, model.log_probs, use_current_policy=False)
         partition = self._partition(batch, objective)
-        mini_batches = [batch.select(rows) for rows in partition]
+        mini_batches = [_select(batch, rows) for rows in partition]
         if self._needs_old_log_probs(batch, objective):
             # The first mini-batch needs no pass of its own: its first step runs on the weights before the update.
             for mini_batch in mini_batches[1:]:
@@ -75,7 +75,8 @@ class MiniBatchTrainer:
         for use_current_policy in (False, True):
             add_mean_importance_weight(objective, batch, self._model.log_probs, use_current_policy)
         totals = Counter[str]()
-        for mini_batch in map(batch.select, self._partition(batch, objective)):
+        for rows in self._partition(batch, objective):
+            mini_batch = _select(batch, rows)
             columns = self._model.runner.forward(_for_workers(mini_batch, prepare(mini_batch)), objective)
             totals.update(_sum_metrics(columns))
         return dict(totals)
@@ -108,19 +109,19 @@ class MiniBatchTrainer:
         flops_multiplier = 2 if model.spec.adapter else 3  # A frozen weight needs no matmul for its own gradient.
 
         metrics, flops = Counter[str](), 0.0
-        log_probs = torch.zeros_like(mini_batch.mask, dtype=torch.float)
+        sets_old_log_probs = is_first and model.spec.head == "lm" and "old_log_probs" not in mini_batch
+        if sets_old_log_probs:
+            mini_batch["old_log_probs"] = torch.zeros_like(mini_batch.mask, dtype=torch.float)
         for rows, run, multiplier in (
             (zero_grad_rows, model.runner.forward, 1),
             (grad_rows, model.runner.forward_backward, flops_multiplier),
         ):
             if rows:
-                columns = run(selected := inputs.select(rows), objective)
-                if "log_probs" in columns:
-                    log_probs[mini_batch.token_indices(mini_batch.lengths.new_tensor(rows))] = columns["log_probs"]
+                columns = run(selected := _select(inputs, rows), objective)
+                if sets_old_log_probs and "log_probs" in columns:
+                    mini_batch.tokens_of(rows).scatter(columns["log_probs"], mini_batch["old_log_probs"])
                 metrics.update(_sum_metrics(columns))
                 flops += model.flops.record(selected, multiplier)
-        if is_first and model.spec.head == "lm" and "old_log_probs" not in mini_batch:
-            mini_batch["old_log_probs"] = log_probs
         return OptimizerStep({**metrics, **self._optimizer_step(lr)}, flops)
 
     def _rows_by_gradient(self, mini_batch: Batch, inputs: Batch, objective: Objective) -> tuple[list[int], list[int]]:
@@ -157,9 +158,10 @@ class MiniBatchTrainer:
     def _return_old_log_probs(self, batch: Batch, partition: list[list[int]], mini_batches: list[Batch]) -> None:
         """Put `old_log_probs` in the dataflow's batch, in its order, if every mini-batch has them."""
         if all("old_log_probs" in mini_batch for mini_batch in mini_batches):
-            values = torch.cat([mini_batch["old_log_probs"] for mini_batch in mini_batches])
-            order = batch.token_indices(batch.lengths.new_tensor([row for rows in partition for row in rows]))
-            batch["old_log_probs"] = batch.masked(torch.zeros_like(values).index_copy(0, order, values))
+            column = mini_batches[0]["old_log_probs"].new_zeros(batch.token_count)
+            for rows, mini_batch in zip(partition, mini_batches, strict=True):
+                batch.tokens_of(rows).scatter(mini_batch["old_log_probs"], column)
+            batch["old_log_probs"] = batch.masked(column)
 
     def _record_mismatch(self, mini_batches: list[Batch]) -> None:
         """Log the training-inference mismatch, over the tokens that have both sides' log-probs."""
@@ -167,7 +169,12 @@ class MiniBatchTrainer:
         if known and (mask := torch.cat([each.mask for each in known])).any():
             trainer = torch.cat([each["old_log_probs"] for each in known])
             engine = torch.cat([each["rollout_log_probs"] for each in known])
-            self._metrics.record(compute_mismatch_metrics(trainer[mask], engine[mask]))
+            self._metrics.record(compute_mismatch_metrics(trainer.masked_select(mask), engine.masked_select(mask)))
+
+
+def _select(batch: Batch, rows: list[int]) -> Batch:
+    """The batch of these rows. If that is the whole batch, it shares the columns and copies nothing."""
+    return batch.select_columns(batch.names) if rows == list(range(len(batch))) else batch.select(rows)
 
 
 def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
