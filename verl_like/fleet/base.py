@@ -70,6 +70,9 @@ class Fleet(ABC):
     def start(self) -> None:  # noqa: B027
         """Start the engines, unless they are running or are not this run's to start."""
 
+    def expire_prefix_cache(self) -> None:  # noqa: B027
+        """Have later requests reuse nothing that earlier ones computed, if the engines' results are reproducible."""
+
     def has_weights(self, version: WeightVersion) -> bool:
         """Whether the engines could generate with these weights without a sync."""
         return self._weight_version == version

@@ -40,7 +40,7 @@ class ReplicaFleet(Fleet):
         super().__init__(spec)
         self.workers = WorkerGroup(pool, name, RolloutWorker, spec, runs_concurrently=runs_concurrently)
         self.device_memory: int = min(self.workers.device_memory())
-        self._is_started = False
+        self._is_started = self._is_prefix_cache_expired = False
         pool.set_before_release(self.workers.name, self.pause)
         self._replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tp_size)]
         self._router = StickyRouter(len(self._replicas))
@@ -74,6 +74,10 @@ class ReplicaFleet(Fleet):
         if trainer.pool is self.workers.pool:
             return ColocatedWeightSync(trainer, self.workers, self.spec)
         return DisaggregatedWeightSync(trainer, self.workers, self.spec, directory)
+
+    def expire_prefix_cache(self) -> None:
+        # `resume` empties it. A call to the workers now could take the device from the trainer for nothing.
+        self._is_prefix_cache_expired = self.spec.is_builtin
 
     def has_weights(self, version: WeightVersion) -> bool:
         has_slept = self.spec.enable_sleep_mode and not self.workers.owns_device
@@ -111,6 +115,9 @@ class ReplicaFleet(Fleet):
 
     async def resume(self, gate: asyncio.Event) -> None:
         await self.workers.take_device()
+        if self._is_prefix_cache_expired:
+            await self.workers.call("reset_prefix_cache")
+            self._is_prefix_cache_expired = False
         await super().resume(gate)
 
     async def pause(self) -> None:
@@ -137,9 +144,15 @@ class ReplicaFleet(Fleet):
         return [[partial(self._replicas[index].generate, priority=priority) for index in group] for group in routes]
 
     def route_one(self, prompt_ids: Sequence[int]) -> Generate:
-        """A function that makes one attempt at a request, on the replica of any request with this prompt in flight."""
+        """A function that makes one attempt at a request, on the replica that has the prompt's prefix, if any has."""
         route = self._router.route(prompt_ids)
-        return lambda context, params: self._replicas[route.replica].generate(context, params)
+
+        async def generate(context: Sequence[int], params: SamplingParams) -> Generation:
+            generation = await self._replicas[route.replica].generate(context, params)
+            self._router.record_turn(route, context, generation.token_ids)
+            return generation
+
+        return generate
 
 
 class Replica:

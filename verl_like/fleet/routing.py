@@ -1,11 +1,14 @@
 """Load balancing: which replica serves a request."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from verl_like.rollout.requests import SamplingParams
+
+_MAX_REMEMBERED_TURNS = 8192
 
 
 def least_loaded(
@@ -14,6 +17,7 @@ def least_loaded(
     """Route each sample of each prompt to the replica with the fewest tokens assigned so far.
 
     A group stays on one replica, which prefills its prompt once, unless there are too few groups to keep all busy.
+    All the turns of a sample go to its replica, which has the earlier ones in its prefix cache.
     """
     loads, routes = [0] * num_replicas, []
     samples_per_replica = min(
@@ -37,15 +41,49 @@ class StickyRoute:
 
 
 class StickyRouter:
-    """Routes requests that arrive one by one: equal prompts to one replica, a new one to that with the fewest."""
+    """Routes requests that arrive one by one to the replica that has their prefix, or else to that with the fewest.
+
+    A replica has the prefix if an equal prompt is in flight there, or if the prompt continues a turn that it sampled.
+    """
 
     def __init__(self, num_replicas: int) -> None:
         self._num_replicas = num_replicas
         self._routes = WeakValueDictionary[tuple[int, ...], StickyRoute]()
+        # Each recent turn's replica, by its length and last token, and then by the hash of its prompt and response.
+        self._turns = OrderedDict[tuple[int, int], dict[int, int]]()
+        self._num_turns = 0
 
     def route(self, prompt_ids: Sequence[int]) -> StickyRoute:
         """The route of a prompt. Hold it until the request ends."""
+        if self._num_replicas == 1:
+            return StickyRoute(0)
         if (route := self._routes.get(prompt := tuple(prompt_ids))) is None:
-            in_use = [each.replica for each in self._routes.values()] if self._num_replicas > 1 else []
-            route = self._routes[prompt] = StickyRoute(min(range(self._num_replicas), key=in_use.count))
+            if (replica := self._find_earlier_turn(prompt)) is None:
+                in_use = [each.replica for each in self._routes.values()]
+                replica = min(range(self._num_replicas), key=in_use.count)
+            route = self._routes[prompt] = StickyRoute(replica)
         return route
+
+    def record_turn(self, route: StickyRoute, prompt_ids: Sequence[int], response_ids: Sequence[int]) -> None:
+        """Remember where a response was sampled, for the conversation's next turn."""
+        if self._num_replicas == 1 or not response_ids:
+            return
+        tokens = (*prompt_ids, *response_ids)
+        replicas = self._turns.setdefault(end := (len(tokens), tokens[-1]), {})
+        self._turns.move_to_end(end)
+        self._num_turns += (key := hash(tokens)) not in replicas
+        replicas[key] = route.replica
+        if self._num_turns > _MAX_REMEMBERED_TURNS:
+            oldest_end, oldest = next(iter(self._turns.items()))
+            del oldest[next(iter(oldest))]
+            self._num_turns -= 1
+            if not oldest:
+                del self._turns[oldest_end]
+
+    def _find_earlier_turn(self, prompt: tuple[int, ...]) -> int | None:
+        """The replica that sampled the longest turn with which this prompt begins."""
+        ends = [end for end in enumerate(prompt, 1) if end in self._turns]
+        for length, token in reversed(ends):
+            if (replica := self._turns[length, token].get(hash(prompt[:length]))) is not None:
+                return replica
+        return None

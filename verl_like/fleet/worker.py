@@ -82,6 +82,11 @@ class RolloutWorker:
             await self.engine.abort()
 
     @broadcast
+    async def reset_prefix_cache(self) -> None:
+        """Empty the engine's prefix cache."""
+        await self.engine.reset_prefix_cache()
+
+    @broadcast
     async def drop_requests(self) -> None:
         """End every request, and forget it."""
         requests, self._requests = self._requests, {}

@@ -146,6 +146,7 @@ class TrainingLoop:
     def _train(self) -> Iterator[Any]:
         self._finish_reason = ""
         progress, reason = self._progress, "all steps are done"
+        self._stream_factory.take_metrics()  # What the dataflow generated before its loop belongs to no step.
         self._stop.arm(lambda: self._resources.loop.call_soon_threadsafe(self._on_stop_request))
         try:
             while progress.step < self._inputs.total_steps and not self._stop.signal:
@@ -197,6 +198,7 @@ class TrainingLoop:
             self._config.rollout, step, self._streams.estimate_last_step(step - 1, total_steps)
         )
         self._stream_factory.generate_calls.open_step(step, temperature)
+        self._stream_factory.expire_prefix_caches()
         with ExitStack() as timers:
             if step in (self._config.trainer.profile_steps or ()):
                 trace = self._directory.path / "profile" / f"step_{step}.json.gz"
@@ -267,13 +269,14 @@ class TrainingLoop:
         return bool(self._inputs.val_prompts) and (every is None or every > 0)
 
     def _step_metrics(self) -> dict[str, Any]:
-        metrics = self._metrics.take() | self._metrics.recoveries.metrics()
+        metrics = self._metrics.take() | self._metrics.recoveries.metrics() | self._stream_factory.take_metrics()
         workers = sum(pool.size for pool in self._resources.pools.values())
         if num_tokens := metrics.get("perf/total_num_tokens"):
             metrics["perf/throughput"] = num_tokens / metrics["timing_s/step"] / workers
         return metrics
 
     def _validate(self) -> ValGenerations:
+        self._stream_factory.expire_prefix_caches()
         with self._metrics.timed("testing"):
             metrics, generations = self._streams.validate(self._inputs.val_prompts, self._progress.step)
         self._metrics.record(metrics)

@@ -91,6 +91,21 @@ class StreamFactory:
         if self._rewards:
             self._rewards.set_step(self._checkpoints.progress.step + 1, self._inputs.total_steps, epochs_done)
 
+    def expire_prefix_caches(self) -> None:
+        """Start a step or a validation with empty prefix caches, as it would in a run that had just resumed.
+
+        With staleness, later steps' episodes are under way and need theirs.
+        """
+        if not self._config.rollout.max_staleness:
+            for rollout in self._engines.values():
+                rollout.fleet.expire_prefix_cache()
+
+    def take_metrics(self) -> dict[str, int]:
+        """The built-in engine's work for all policies since the last call. Other engines do not report theirs."""
+        runners = [stream.episode_runner for stream in self.rollouts.values()]
+        counts = [runner.take_prefill_tokens() for runner in runners if runner.rollout.fleet.spec.is_builtin]
+        return {"rollout/prefill_tokens": sum(counts)} if counts else {}
+
     def cancel(self) -> None:
         """Cut all sampling short, since the run is to stop. It may be called while the controller waits."""
         for stream in self.rollouts.values():

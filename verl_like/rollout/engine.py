@@ -38,6 +38,11 @@ class RolloutSpec:
     speculation: SpeculationConfig | None = None
     per_request_seed: bool = True
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether this is the built-in engine, started by the run itself."""
+        return self.engine == BUILTIN_ENGINE
+
 
 class RolloutEngine(Protocol):
     """An inference engine. It starts with no weights, and generates after `load_weights` and `wake`, until `sleep`."""
@@ -45,7 +50,7 @@ class RolloutEngine(Protocol):
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         """Sample one response to a prompt. Cancelling the call aborts its request.
 
-        Concurrent requests are batched together, and equal prompts among them are prefilled once.
+        Concurrent requests are batched together. A prefix that is in the prefix cache is not prefilled again.
         """
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
@@ -58,6 +63,12 @@ class RolloutEngine(Protocol):
         """Abort all requests, load every weight under its Hugging Face name, and reset the prefix cache.
 
         A tensor need only stay valid until the next is asked for. After an error the engine has no weights.
+        """
+
+    async def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix, so that no later result depends on an earlier request, even by rounding.
+
+        Only the built-in engine is asked to, since the others' rounding depends on timing anyway.
         """
 
     async def wake(self) -> None:

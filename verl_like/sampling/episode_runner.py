@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from verl_like.rewards.function import Reward
 from verl_like.rewards.score import Score
 from verl_like.roles import Rollout
 from verl_like.roles.rollout import collect_results
-from verl_like.rollout.requests import Generate, SamplingParams
+from verl_like.rollout.requests import Generate, Generation, SamplingParams
 from verl_like.sampling.draft_hints import DraftHints
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.samples import Sample, collate_samples
@@ -85,6 +86,7 @@ class EpisodeRunner:
         )
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
+        self._prefill_tokens = 0
 
     def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
         """Sampling parameters with the run's length limit, stop tokens and seed."""
@@ -148,6 +150,11 @@ class EpisodeRunner:
         [score] = self._wait([self._spawn(self.rewards.score_empty_response(row, group_size))])
         return score
 
+    def take_prefill_tokens(self) -> int:
+        """The tokens that the engines have prefilled since the last call, for any episode but a validation's."""
+        num_tokens, self._prefill_tokens = self._prefill_tokens, 0
+        return num_tokens
+
     def cancel(self) -> None:
         """Make the sampling in progress, and any later, raise SamplingCancelled."""
         self._is_cancelled = True
@@ -185,8 +192,17 @@ class EpisodeRunner:
         episodes = []
         for index, (params, generate) in enumerate(zip(sampling_params, route, strict=True)):
             params = params.with_derived_seed(*draw.seed_key, index, hints=hints)
+            if not draw.is_validation:
+                generate = partial(self._generate_counting_prefill, generate)
             episodes.append(self._spawn(self._run_episode(draw, index, prompt_ids, params, generate, rewards)))
         return Group(draw, sampling_params, self.rollout.policy.version, episodes, rewards)
+
+    async def _generate_counting_prefill(
+        self, generate: Generate, prompt_ids: Sequence[int], params: SamplingParams
+    ) -> Generation:
+        generation = await generate(prompt_ids, params)
+        self._prefill_tokens += generation.prefilled
+        return generation
 
     async def _run_episode(
         self,

@@ -19,6 +19,7 @@ class Draw:
     train_index: int | None = None  # Of the prompt in the training set, if it is from there.
     prefix: tuple[int, ...] = ()  # Token ids with which every response begins.
     is_scored: bool = True  # Whether the run's own rewards apply to it.
+    is_validation: bool = False
 
 
 class WorstScores:

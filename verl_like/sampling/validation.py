@@ -32,7 +32,7 @@ def sample_validation(
     if settings.do_sample:
         params = episode_runner.params(settings.temperature or 0, settings.top_p, settings.top_k)
     draws = [
-        Draw(prompt=prompt, number=index, seed_key=(_VALIDATION_STREAM, index))
+        Draw(prompt=prompt, number=index, seed_key=(_VALIDATION_STREAM, index), is_validation=True)
         for index, prompt in enumerate(prompts, first_index)
     ]
     batch, sampling_metrics = episode_runner.finish(episode_runner.start(draws, [params] * settings.n), limit_failures)

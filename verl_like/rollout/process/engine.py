@@ -167,8 +167,8 @@ class SubprocessEngine:
         if error := find_temperature_error(self._spec.engine, params.temperature):
             raise UserError(error)
         input_ids, images = self._prepare_inputs(prompt_ids)
-        token_ids, log_probs, finish_reason = await self._call("generate", input_ids, params, images)
-        return Generation(token_ids, log_probs, finish_reason, version)
+        token_ids, log_probs, finish_reason, prefilled = await self._call("generate", input_ids, params, images)
+        return Generation(token_ids, log_probs, finish_reason, version, prefilled=prefilled)
 
     def _prepare_inputs(self, prompt_ids: Sequence[int]) -> tuple[list[int], MultiModalInputs | None]:
         """Replace the negative ids of a prompt's images by the model's image token, and collect those images."""
@@ -242,6 +242,9 @@ class SubprocessEngine:
             await self._call("abort")
             return self._process is None or self._process.is_running
         return False
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call("reset_prefix_cache")
 
     async def wake(self) -> None:
         await self._call("wake")

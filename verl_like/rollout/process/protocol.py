@@ -25,6 +25,7 @@ class EngineOutput(NamedTuple):
     token_ids: list[int]
     log_probs: list[float]
     finish_reason: FinishReason
+    prefilled: int = 0  # Only the built-in engine counts these.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ class MultiModalInputs:
 class EngineAdapter(Protocol):
     """One inference library behind the calls of `RolloutEngine`. It is built from the launch config, in its process.
 
-    The server aborts every request before it calls `load_weights`, `load_lora` or `sleep`.
+    The server aborts every request before it calls `load_weights`, `load_lora`, `reset_prefix_cache` or `sleep`.
     """
 
     async def generate(
@@ -137,6 +138,9 @@ class EngineAdapter(Protocol):
 
         The directory has a new name each time.
         """
+
+    async def reset_prefix_cache(self) -> None:
+        """Forget every cached prefix. Only the built-in engine is asked to."""
 
     async def wake(self) -> None:
         """Take back all the device memory that `sleep` freed."""
