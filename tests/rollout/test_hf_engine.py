@@ -11,6 +11,7 @@ import transformers
 
 from tests.support import oracle, tiny
 from tests.support.generation import PROMPTS, REQUESTS, assert_drawn_from, generate
+from tests.support.paged_attention import paged_attention
 from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.models.weights.names import weight_views
 from verl_like.rollout.hf.sampler import _apply_top_k_top_p, sample
@@ -41,12 +42,12 @@ def test_a_sample_does_not_depend_on_the_size_of_the_kv_cache(engine):
 def test_a_preempted_request_goes_on_as_it_would_have(engine, platform, monkeypatch, speculation):
     requests = [(PROMPTS[seed % 3], SamplingParams(150, seed=seed)) for seed in range(6)]
     roomy, preempted = generate(engine(), requests), []
-    cramped = engine(speculation=speculation)
-    cramped._runner._max_blocks, preempt = 36, cramped._scheduler._preempt_newest
+    cramped = engine(speculation=speculation, limits={"max_blocks": 36})
+    preempt = cramped._scheduler._preempt_newest
     monkeypatch.setattr(cramped._scheduler, "_preempt_newest", lambda: preempted.append(True) or preempt())
     assert [each.token_ids for each in generate(cramped, requests)] == [each.token_ids for each in roomy]
-    blocks = cramped._runner._block_manager
-    assert preempted and (blocks.num_blocks, blocks.num_used_blocks) == (36, 1)
+    assert preempted and cramped._runner.kv_cache.num_blocks == 36
+    assert cramped._scheduler._block_manager.num_used_blocks == 1
 
 
 def test_a_platform_with_no_paged_kernel_gathers_the_keys(engine, platform, model_path, monkeypatch):
@@ -65,6 +66,8 @@ def test_cuda_graphs_have_padded_sizes_and_new_weights_reset_them(engine, platfo
         return SimpleNamespace(capture=lambda function: sizes.append(function.args[0].shape[1]) or capture(function))
 
     monkeypatch.setattr(platform, "create_graph_pool", graph_pool)
+    if not real():
+        monkeypatch.setattr(platform.kernels, "paged_attention", paged_attention)
     running = engine()
     for seed in (1, 2):
         model = oracle.load(model_path(seed=seed))
@@ -119,7 +122,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(platform):
     logits = torch.stack([torch.randn(5000, dtype=torch.double) * spread for spread, _, _ in settings])
     top_k = torch.tensor([[k] for _, k, _ in settings], device=platform.device)
     top_p = torch.tensor([[p if p < 1 else torch.inf] for *_, p in settings], device=platform.device)
-    kept = _apply_top_k_top_p(logits.softmax(-1).to(platform.device), top_k, top_p).cpu() > 0
+    kept = _apply_top_k_top_p(logits.softmax(-1).to(platform.device), top_k, top_p, 5000).cpu() > 0
     for row, found, (_, k, p) in zip(logits, kept, settings, strict=True):
         expected = transformers.TopKLogitsWarper(k)(None, row[None])
         expected = transformers.TopPLogitsWarper(p)(None, expected) if p < 1 else expected

@@ -48,7 +48,9 @@ def chi_square(running, model):
             )
         }
     params = SamplingParams(3, top_k=3, hints=(next(iter(probs)),))
-    results = generate(running, [(PROMPT, params.with_derived_seed(number)) for number in range(3000)])
+    requests = [(PROMPT, params.with_derived_seed(number)) for number in range(3000)]
+    # In batches that start together, drafts come from the hint. A draft from another sample would hide a bias.
+    results = [each for start in range(0, 3000, 250) for each in generate(running, requests[start : start + 250])]
     seen = Counter(tuple(each.token_ids) for each in results)
     assert totals(results)[0] > 500 and seen.keys() <= probs.keys()
     return sum((seen[response] - 3000 * prob) ** 2 / (3000 * prob) for response, prob in probs.items())

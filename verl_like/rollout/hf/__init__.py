@@ -1,7 +1,7 @@
 """The built-in rollout engine, `hf`: continuous batching and a paged KV cache over Transformers' model classes.
 
-`engine` runs the step loop. In each step the `scheduler` picks a prefill or a decode batch, the `model_runner`
-computes its logits, and the `sampler` draws the next tokens.
+`engine` runs the step loop. In each step the `scheduler` picks the tokens to decode and to prefill, with blocks from
+the `block_manager`. The `model_runner` computes their logits, and the `sampler` draws the next tokens.
 """
 
 from verl_like.rollout.hf.engine import HFEngine

@@ -26,7 +26,7 @@ class HFAdapter:
         self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
     ) -> EngineOutput:
         generation = await self._engine.generate(prompt_ids, params)
-        return EngineOutput(generation.token_ids, generation.log_probs, generation.finish_reason)
+        return EngineOutput(generation.token_ids, generation.log_probs, generation.finish_reason, generation.prefilled)
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         return await self._engine.score(token_ids)
@@ -36,6 +36,9 @@ class HFAdapter:
 
     async def abort(self, request_ids: list[str]) -> None:
         await self._engine.abort()
+
+    async def reset_prefix_cache(self) -> None:
+        await self._engine.reset_prefix_cache()
 
     async def load_weights(self) -> None:
         receiver = get_weight_receiver(self._launch.weight_sockets[0], self._platform)

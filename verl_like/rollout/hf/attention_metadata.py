@@ -1,69 +1,41 @@
-"""The attention metadata of the two kinds of forward pass: prefill of whole sequences, and decode of latest tokens.
+"""The attention metadata of the engine's forward passes, whose tokens all attend to the paged KV cache.
 
 In `attend`, the query is `[num_tokens, num_heads, head_dim]`. The key and the value are
 `[num_tokens, num_kv_heads, head_dim]`: with GQA, `num_heads // num_kv_heads` query heads share each KV head.
 """
 
-from collections.abc import Iterable
 from functools import cached_property
-from itertools import count, groupby
-from typing import NamedTuple
+from itertools import count
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.batch import Batch
-from verl_like.models.packing import PackedBatch
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
+from verl_like.platforms.graphs import GraphCaptureError
 from verl_like.platforms.kernels import BLOCK_SIZE, PagedKVCache
+from verl_like.platforms.transfer import upload
+from verl_like.rollout.hf.block_manager import count_blocks
 from verl_like.rollout.hf.kv_cache import KVCache
+from verl_like.rollout.hf.scheduler import Chunk
 
-NUM_DECODE_FIELDS = 5  # The rows of `DecodeMetadata`'s inputs.
-
-
-class PrefillSequence(NamedTuple):
-    """A sequence to prefill, and the KV cache slots of its last `len(slots)` tokens, which are the ones to store."""
-
-    token_ids: tuple[int, ...]
-    slots: list[int]
-
-
-class PrefillMetadata(PackedBatch):
-    """Whole sequences, packed as in training. It records each layer's keys and values, for `write_kv`."""
-
-    def __init__(self, sequences: list[tuple[int, ...]], platform: Platform) -> None:
-        # Each sequence is the prompt of a one-token response, so the only logits wanted are those of its last token.
-        super().__init__(Batch.from_token_ids(sequences, [[0]] * len(sequences)), platform, platform.device)
-        self.kv_by_layer: list[tuple[Tensor, Tensor]] = []
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        self.kv_by_layer.append((key, value))
-        return super().attend(query, key, value, options)
-
-    def write_kv(self, kv_cache: KVCache, sequences: Iterable[PrefillSequence]) -> None:
-        """After the forward pass, write the keys and values of each sequence's last tokens to its slots."""
-        packed_indices, slots = [], []
-        for sequence in sequences:
-            packed_indices += self._indices_of[sequence.token_ids][-len(sequence.slots) :]
-            slots += sequence.slots
-        sources, slot_mapping = self._index_tensor([packed_indices, slots])
-        for layer, (key, value) in enumerate(self.kv_by_layer):
-            kv_cache.write(layer, slot_mapping, key.index_select(0, sources), value.index_select(0, sources))
+_MAX_GATHERED_KEYS = 2**16  # At once, unless one sequence has more. Many short chunks may each have a long context.
 
 
 class DecodeMetadata:
-    """Each sequence's last token and any draft tokens, attending to the paged KV cache.
+    """A pass in which every token goes through the paged attention kernel. A CUDA graph can capture it.
 
-    `inputs` is `[5, num_tokens]`: each token's id, row of the block tables, position, KV cache slot and M-RoPE delta.
-    With a paged attention kernel nothing here waits for the device, so a CUDA graph can capture the pass.
+    `inputs` is `[4, num_tokens]`: each token's id, row of the block tables, position and KV cache slot. Under M-RoPE,
+    three more rows have its time, height and width.
     """
 
     may_have_images = False
 
     def __init__(self, inputs: Tensor, block_tables: Tensor, kv_cache: KVCache, platform: Platform) -> None:
-        self.token_ids, self._table_rows, self.positions, self._slot_mapping, self._rope_deltas = inputs
+        self.token_ids, self._table_rows, self.positions, self._slot_mapping = inputs[:4]
+        self._mrope_positions = inputs[4:]
         self._context_lens = self.positions + 1
         self._block_tables = block_tables
         self._kv_cache = kv_cache
@@ -71,31 +43,122 @@ class DecodeMetadata:
         self._layer_indices = count()  # The layers attend in order.
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """Write this layer's new keys and values to the cache, and run paged attention."""
+        """Write this layer's new keys and values to the cache, and then attend to the cache."""
         layer = next(self._layer_indices)
         self._kv_cache.write(layer, self._slot_mapping, key, value)
-        keys, values = self._kv_cache.layers[layer]
-        paged = PagedKVCache(keys, values, self._block_tables, self._table_rows, self._context_lens)
-        if (output := self._platform.kernels.paged_attention(query, paged, options)) is not None:
-            return output
-        # With no paged kernel, gather the cached keys and values for ordinary variable-length attention.
-        slots, varlen_metadata = self._gather_metadata
-        keys, values = (cached.index_select(1, slots).transpose(0, 1) for cached in (keys, values))
-        return self._platform.attention(query, keys, values, varlen_metadata, options)
-
-    @cached_property
-    def _gather_metadata(self) -> tuple[Tensor, VarlenMetadata]:
-        """The distinct slots that the batch reads, and where each sequence's keys are among them."""
-        tokens = zip(self._table_rows.tolist(), self._context_lens.tolist(), strict=True)
-        sequences = [list(group) for _, group in groupby(tokens, key=lambda token: token[0])]
-        query_lens = [len(sequence) for sequence in sequences]
-        last_tokens = [sequence[-1] for sequence in sequences]
-        rows, context_lens = self._table_rows.new_tensor(last_tokens).T
-        positions = torch.arange(max(context_len for _, context_len in last_tokens), device=rows.device)
-        padded_slots = self._block_tables[rows][:, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
-        slots, key_index = padded_slots[positions < context_lens[:, None]].unique(return_inverse=True)
-        return slots, VarlenMetadata(query_lens, context_lens.tolist(), key_index)
+        return self._attend_to_cache(layer, query, options)
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
-        """Return the M-RoPE positions, `[3, num_tokens]`. A text token has the same one on all three axes."""
-        return (self.positions + self._rope_deltas).expand(3, -1)
+        """Return the M-RoPE positions, `[3, num_tokens]`."""
+        return self._mrope_positions
+
+    def _attend_to_cache(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor:
+        if (output := self._run_paged_kernel(layer, query, options)) is None:
+            raise GraphCaptureError("no paged attention kernel runs for this model")
+        return output
+
+    def _run_paged_kernel(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor | None:
+        keys, values = self._kv_cache.layers[layer]
+        paged = PagedKVCache(keys, values, self._block_tables, self._table_rows, self._context_lens)
+        return self._platform.kernels.paged_attention(query, paged, options)
+
+
+class MixedMetadata(DecodeMetadata):
+    """Any pass: first the tokens of `short_chunks`, by the paged kernel, then `long_chunks`, by flash attention.
+
+    `slot_copies`, `[2, num_copies]`, has target slots and their sources, which this very pass writes.
+    """
+
+    def __init__(
+        self,
+        inputs: np.ndarray,
+        block_tables: np.ndarray,
+        kv_cache: KVCache,
+        platform: Platform,
+        *,
+        short_chunks: list[Chunk],
+        long_chunks: list[Chunk],
+        slot_copies: np.ndarray,
+    ) -> None:
+        device_inputs, device_tables, device_copies = upload([inputs, block_tables, slot_copies], platform.device)
+        super().__init__(device_inputs, device_tables, kv_cache, platform)
+        self.may_have_images = bool(inputs[0].min() < 0)
+        self._num_paged = num_paged = inputs.shape[1] - sum(len(chunk.token_ids) for chunk in long_chunks)
+        self._table_rows, self._context_lens = self._table_rows[:num_paged], self._context_lens[:num_paged]
+        self._short = _GatheredAttention(short_chunks, block_tables, platform)  # For a platform with no paged kernel.
+        self._long = _GatheredAttention(long_chunks, block_tables, platform)
+        self._slot_copies = device_copies.unbind() if slot_copies.size else None
+
+    def _attend_to_cache(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor:
+        if self._slot_copies:
+            self._kv_cache.copy_slots(layer, *self._slot_copies)
+        keys, values = self._kv_cache.layers[layer]
+        is_all_paged = self._num_paged == len(query)
+        outputs = []
+        if self._num_paged:
+            paged_query = query if is_all_paged else query[: self._num_paged]
+            output = self._run_paged_kernel(layer, paged_query, options)
+            outputs += self._short.attend(paged_query, keys, values, options) if output is None else [output]
+        if not is_all_paged:
+            outputs += self._long.attend(query[self._num_paged :], keys, values, options)
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+class _GatheredAttention:
+    """The platform's variable-length attention for some chunks, over keys and values gathered from the KV cache."""
+
+    def __init__(self, chunks: list[Chunk], block_tables: np.ndarray, platform: Platform) -> None:
+        self._chunks = chunks
+        self._block_tables = block_tables
+        self._platform = platform
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> list[Tensor]:
+        """Attend the chunks' queries to one layer of the KV cache. Returns the output in consecutive parts."""
+        outputs = []
+        queries = query.split([sum(varlen.seqlens_q) for _, varlen in self._groups])
+        for group_query, (slots, varlen) in zip(queries, self._groups, strict=True):
+            key, value = (cached.index_select(1, slots).transpose(0, 1) for cached in (keys, values))
+            outputs.append(self._platform.attention(group_query, key, value, varlen, options))
+        return outputs
+
+    @cached_property
+    def _groups(self) -> list[tuple[Tensor, VarlenMetadata]]:
+        """The slots to gather for each call of attention, and the sequences that they make up."""
+        groups: list[list[Chunk]] = []
+        num_keys = 0
+        for chunk in self._chunks:
+            if not groups or num_keys + chunk.stop > _MAX_GATHERED_KEYS:
+                groups.append([])
+                num_keys = 0
+            groups[-1].append(chunk)
+            num_keys += chunk.stop
+        return [self._plan_group(group) for group in groups]
+
+    def _plan_group(self, chunks: list[Chunk]) -> tuple[Tensor, VarlenMetadata]:
+        slots = np.concatenate([self._list_context_slots(chunk) for chunk in chunks])
+        key_index = torch.arange(len(slots), device=self._platform.device)
+        varlen = VarlenMetadata([len(each.token_ids) for each in chunks], [each.stop for each in chunks], key_index)
+        return upload([slots], self._platform.device)[0], varlen
+
+    def _list_context_slots(self, chunk: Chunk) -> np.ndarray:
+        blocks = self._block_tables[chunk.row, : count_blocks(chunk.stop)]
+        return (blocks[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[: chunk.stop]
+
+
+class ProbeMetadata:
+    """A pass over one token that only records each layer's key and value, whose shapes the KV cache needs."""
+
+    may_have_images = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.token_ids = self.positions = torch.zeros(1, dtype=torch.long, device=device)
+        self.kv_by_layer: list[tuple[Tensor, Tensor]] = []
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Record the key and the value, and return zeros."""
+        self.kv_by_layer.append((key, value))
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+    def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
+        """Return the M-RoPE positions, `[3, 1]`."""
+        return self.positions.expand(3, -1)

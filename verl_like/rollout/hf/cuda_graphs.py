@@ -12,9 +12,7 @@ from verl_like.models.attention import compute_hidden_states
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.attention import round_up
 from verl_like.platforms.graphs import GraphCaptureError
-from verl_like.platforms.kernels import BLOCK_SIZE
 from verl_like.rollout.hf.attention_metadata import DecodeMetadata
-from verl_like.rollout.hf.block_manager import PADDING_BLOCK, PADDING_ROW
 from verl_like.rollout.hf.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
@@ -23,11 +21,10 @@ logger = logging.getLogger(__name__)
 # tokens, and then the multiples of the second.
 _MIN_GRAPH_SIZE = 8
 _GRAPH_SIZE_STEP = 256
-_PADDING_TOKEN = [[0], [PADDING_ROW], [0], [PADDING_BLOCK * BLOCK_SIZE], [0]]  # A column of `DecodeMetadata`'s inputs.
 
 
 class DecodeGraphRunner:
-    """Runs decode passes. It captures a CUDA graph for each padded batch size, or runs eagerly if it cannot."""
+    """Runs decode passes by CUDA graphs, which it captures for each padded batch size."""
 
     def __init__(self, wrapper: HFModelWrapper, kv_cache: KVCache) -> None:
         self._wrapper = wrapper
@@ -42,11 +39,13 @@ class DecodeGraphRunner:
         self._graph_pool = self._platform.create_graph_pool() if self._is_capturable else None
         self._static_block_tables: Tensor | None = None
 
-    def run(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor:
-        """Return the hidden states, `[num_tokens, hidden_size]`, which stay valid until the next call.
+    def try_replay(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor | None:
+        """Return the hidden states, `[num_tokens, hidden_size]`, or None if there can be no graph.
 
-        `inputs` is as `DecodeMetadata` describes it.
+        `inputs` is as `DecodeMetadata` describes it. The result stays valid until the next call.
         """
+        if self._static_block_tables is not None and self._static_block_tables.shape != block_tables.shape:
+            self.reset_graphs()
         if self._graph_pool:
             try:
                 return self._replay(inputs, block_tables)
@@ -54,8 +53,7 @@ class DecodeGraphRunner:
                 logger.warning("Decoding without CUDA graphs, and so slower, since %s.", error)
                 self._is_capturable = False
                 self.reset_graphs()
-        device = self._platform.device
-        return self._forward(torch.from_numpy(inputs).to(device), torch.from_numpy(block_tables).to(device))
+        return None
 
     def _replay(self, inputs: np.ndarray, block_tables: np.ndarray) -> Tensor:
         assert self._graph_pool
@@ -63,13 +61,13 @@ class DecodeGraphRunner:
         num_tokens = inputs.shape[1]
         next_power_of_two = 2 ** (num_tokens - 1).bit_length()
         graph_size = min(max(next_power_of_two, _MIN_GRAPH_SIZE), round_up(num_tokens, _GRAPH_SIZE_STEP))
-        padding = np.repeat(_PADDING_TOKEN, graph_size - num_tokens, 1)
-        padded_inputs = torch.from_numpy(np.concatenate([inputs, padding], 1))
+        # Zeros are tokens of the row and the block that no sequence has.
+        padded_inputs = torch.from_numpy(np.pad(inputs, [(0, 0), (0, graph_size - num_tokens)]))
         if self._static_block_tables is None:
             self._static_block_tables = torch.empty(block_tables.shape, dtype=torch.int32, device=device)
         self._static_block_tables.copy_(torch.from_numpy(block_tables), non_blocking=True)
         if graph_size not in self._graphs:
-            static_inputs = padded_inputs.to(device)
+            static_inputs = padded_inputs.to(device, non_blocking=True)
             replay = self._graph_pool.capture(partial(self._forward, static_inputs, self._static_block_tables))
             self._graphs[graph_size] = static_inputs, replay
         static_inputs, replay = self._graphs[graph_size]

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +19,7 @@ from verl_like.rollout.hf.fused_linears import InferenceLinears
 from verl_like.rollout.hf.model_runner import ModelRunner, PagedModelRunner, SequentialModelRunner
 from verl_like.rollout.hf.request import Request
 from verl_like.rollout.hf.sampler import sample
-from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler
+from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler, SchedulerConfig
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.buckets import WeightStream, validate_weights
 
@@ -37,19 +38,8 @@ class HFEngine:
         if wrapper.vision:
             wrapper.vision.enable_feature_cache()
 
-        self._runner: ModelRunner
-        if wrapper.uses_packing:
-            weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
-            max_cache_bytes = platform.memory() * spec.gpu_memory_utilization - weight_bytes
-            self._runner = PagedModelRunner(wrapper, max_cache_bytes, spec.max_num_seqs)
-        else:
-            self._runner = SequentialModelRunner(wrapper)
-        self._scheduler = Scheduler(
-            self._runner,
-            max_num_seqs=spec.max_num_seqs,
-            speculation=spec.speculation if wrapper.uses_packing else None,
-            decode_overhead_rows=platform.decode_overhead_tokens,
-        )
+        self._runner, scheduler_config = _build_runner(wrapper, spec)
+        self._scheduler = Scheduler(scheduler_config)
         self._step_task: asyncio.Task[None] | None = None
 
         self._vocab_size = self._model.get_input_embeddings().num_embeddings
@@ -85,11 +75,8 @@ class HFEngine:
         batch = self._scheduler.schedule()
         if batch is None:
             return
-        if batch.is_prefill:
-            logits = self._runner.prefill(batch.requests)
-        else:
-            logits = self._runner.decode(batch.requests, batch.drafts)
-        token_ids, log_probs = _sample_batch(logits, batch)
+        logits = self._runner.run(batch)
+        token_ids, log_probs = ([], []) if logits is None else _sample_batch(logits, batch)
         self._scheduler.postprocess(batch, token_ids, log_probs)
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
@@ -112,7 +99,7 @@ class HFEngine:
             request.finish("abort")
 
     async def reset_prefix_cache(self) -> None:
-        """Do nothing: a prompt's keys and values are freed with its last request."""
+        self._scheduler.reset_prefix_cache()
 
     async def load_weights(self, weights: WeightStream, version: int) -> None:
         await self.sleep()
@@ -145,10 +132,30 @@ class HFEngine:
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
         self._version = None
+        self._scheduler.reset_prefix_cache()
         self._runner.release_cache()
         if self._wrapper.vision:
             self._wrapper.vision.clear_feature_cache()
         self._platform.release_memory()
+
+
+def _build_runner(wrapper: HFModelWrapper, spec: RolloutSpec) -> tuple[ModelRunner, SchedulerConfig]:
+    """Return the runner for a model, and the limits within which to schedule for it."""
+    if not wrapper.uses_packing:
+        return SequentialModelRunner(wrapper), SchedulerConfig(
+            max_num_seqs=1, max_prefill_tokens=sys.maxsize, max_blocks=sys.maxsize, enable_prefix_caching=False
+        )
+    runner, platform = PagedModelRunner(wrapper), wrapper.platform
+    weight_bytes = sum(parameter.nbytes for parameter in wrapper.model.parameters())
+    max_cache_bytes = platform.memory() * spec.gpu_memory_utilization - weight_bytes
+    return runner, SchedulerConfig(
+        max_num_seqs=spec.max_num_seqs,
+        max_prefill_tokens=platform.saturating_tokens,
+        max_blocks=int(max_cache_bytes // runner.kv_cache.block_bytes),
+        enable_prefix_caching=True,
+        speculation=spec.speculation,
+        decode_overhead_rows=platform.decode_overhead_tokens,
+    )
 
 
 def _sample_batch(logits: Tensor, batch: ScheduledBatch) -> tuple[list[int], list[float]]:

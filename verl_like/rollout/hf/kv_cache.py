@@ -15,26 +15,24 @@ class KVCache:
         """Start empty. `templates` has some keys and values of each layer, `[num_tokens, num_kv_heads, head_dim]`."""
         self.block_bytes = BLOCK_SIZE * sum(template[0].nbytes for pair in templates for template in pair)
         self.layers = [[template.transpose(0, 1) for template in pair] for pair in templates]
-        self.resize(0)
+        self.resize(0, num_kept_blocks=0)
 
-    def resize(self, num_blocks: int) -> None:
-        """Reallocate the cache and keep its contents, one tensor at a time, so that it is never held twice."""
-        num_slots = num_blocks * BLOCK_SIZE
+    def resize(self, num_blocks: int, num_kept_blocks: int) -> None:
+        """Reallocate the cache and keep its first blocks, one tensor at a time, so that it is never held twice."""
+        num_kept = num_kept_blocks * BLOCK_SIZE
         for pair in self.layers:
             for index, old in enumerate(pair):
-                num_kv_heads, old_num_slots, head_dim = old.shape
-                num_kept = min(old_num_slots, num_slots)
-                pair[index] = old.new_empty(num_kv_heads, num_slots, head_dim)
+                num_kv_heads, _, head_dim = old.shape
+                pair[index] = old.new_empty(num_kv_heads, num_blocks * BLOCK_SIZE, head_dim)
                 pair[index][:, :num_kept] = old[:, :num_kept]
+        self.num_blocks = num_blocks
 
     def write(self, layer: int, slot_mapping: Tensor, key: Tensor, value: Tensor) -> None:
         """Write keys and values, `[num_tokens, num_kv_heads, head_dim]`, to the `[num_tokens]` slots of one layer."""
         for cached, new in zip(self.layers[layer], (key, value), strict=True):
             cached.index_copy_(1, slot_mapping, new.transpose(0, 1))
 
-    def copy_blocks(self, sources: Tensor, targets: Tensor) -> None:
-        """Copy each source block to its target block, in every layer."""
-        for pair in self.layers:
-            for cached in pair:
-                blocks = cached.unflatten(1, (-1, BLOCK_SIZE))
-                blocks.index_copy_(1, targets, blocks.index_select(1, sources))
+    def copy_slots(self, layer: int, targets: Tensor, sources: Tensor) -> None:
+        """Fill each target slot of one layer from its source slot."""
+        for cached in self.layers[layer]:
+            cached.index_copy_(1, targets, cached.index_select(1, sources))

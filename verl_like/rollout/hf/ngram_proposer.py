@@ -3,11 +3,15 @@
 The n-gram is looked up in the prompt, in the request's hints, and in the responses of the prompt's whole group.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from verl_like.rollout.hf.block_manager import PromptIds
+import numpy as np
+
+from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.hf.request import Request
 
 _MIN_NGRAM = 3
@@ -44,9 +48,16 @@ class _AcceptanceRate:
 
 
 class _NgramIndex:
-    """The latest occurrences of each n-gram in the sequences of one prompt."""
+    """The latest occurrences of each n-gram in a prompt, and in the sequences that follow it."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompt: TokenIds) -> None:
+        # The prompt's n-grams are sorted by NumPy: an episode's every turn has the whole conversation as its prompt.
+        self._prompt = prompt
+        ids, num_ngrams = np.array(prompt), max(len(prompt) - _MIN_NGRAM, 0)
+        hashes = _hash_ngram([ids[offset : offset + num_ngrams] for offset in range(_MIN_NGRAM)])
+        order = hashes.argsort(kind="stable")
+        self._prompt_hashes: list[int] = hashes[order].tolist()
+        self._prompt_positions: list[int] = (order + _MIN_NGRAM).tolist()
         self._occurrences: defaultdict[tuple[int, ...], deque[tuple[Sequence[int], int]]]
         self._occurrences = defaultdict(lambda: deque(maxlen=_MAX_OCCURRENCES))
         self.ref_count = 0
@@ -60,7 +71,7 @@ class _NgramIndex:
     def find_match(self, context: list[int]) -> _Match:
         """Find the longest earlier occurrence of the end of `context`, and of those the latest."""
         best = _Match(context)
-        for source, position in self._occurrences.get(tuple(context[-_MIN_NGRAM:]), ()):
+        for source, position in self._find_occurrences(tuple(context[-_MIN_NGRAM:])):
             length = _MIN_NGRAM
             max_length = min(_MAX_NGRAM, position, len(context))
             while length < max_length and source[position - length - 1] == context[-length - 1]:
@@ -68,6 +79,26 @@ class _NgramIndex:
             if length >= best.length:
                 best.source, best.position, best.length = source, position, length
         return best
+
+    def _find_occurrences(self, ngram: TokenIds) -> list[tuple[Sequence[int], int]]:
+        """List the latest sequences and positions that follow an n-gram, in the order in which they came."""
+        ngram_hash = _hash_ngram(ngram)
+        stop = bisect_right(self._prompt_hashes, ngram_hash)
+        start = bisect_left(self._prompt_hashes, ngram_hash, max(stop - _MAX_OCCURRENCES, 0), stop)
+        in_prompt: list[tuple[Sequence[int], int]] = [
+            (self._prompt, position)
+            for position in self._prompt_positions[start:stop]
+            if self._prompt[position - _MIN_NGRAM : position] == ngram
+        ]
+        return [*in_prompt, *self._occurrences.get(ngram, ())][-_MAX_OCCURRENCES:]
+
+
+def _hash_ngram(ngram: Iterable[Any]) -> Any:
+    """Hash an n-gram of token ids, or of arrays of them, to below 2**60. It takes the low 20 bits of each id."""
+    result = 0
+    for token in ngram:
+        result = (result << 20) | (token & (2**20 - 1))
+    return result
 
 
 class NgramProposer:
@@ -79,7 +110,7 @@ class NgramProposer:
 
     def __init__(self, max_draft_tokens: int) -> None:
         self._max_draft_tokens = max_draft_tokens
-        self._index_by_prompt: dict[PromptIds, _NgramIndex] = {}
+        self._index_by_prompt: dict[TokenIds, _NgramIndex] = {}
         self._lookups: dict[Request, tuple[_NgramIndex, _Match]] = {}
         self._rate_by_match_length = [_AcceptanceRate() for _ in range(_MAX_NGRAM + 1)]
 
@@ -88,8 +119,7 @@ class NgramProposer:
         prompt_tail = list(request.prompt[-_MAX_NGRAM:])
         index = self._index_by_prompt.get(request.prompt)
         if index is None:
-            index = self._index_by_prompt[request.prompt] = _NgramIndex()
-            index.add(request.prompt, range(len(request.prompt)))
+            index = self._index_by_prompt[request.prompt] = _NgramIndex(request.prompt)
             for hint in request.params.hints:
                 index.add([*prompt_tail, *hint], range(len(prompt_tail), len(prompt_tail) + len(hint)))
         index.ref_count += 1

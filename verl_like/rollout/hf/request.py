@@ -4,8 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
-from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.block_manager import PromptIds, count_blocks
+from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 
 
@@ -13,12 +12,13 @@ from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 class Request:
     """A prompt, the response sampled so far, and the future that the caller awaits. It is hashed by identity."""
 
-    prompt: PromptIds
+    prompt: TokenIds
     params: SamplingParams
     result: asyncio.Future[Generation]
     weight_version: int  # It never changes, since new weights abort every request.
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    num_prefilled_tokens: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
 
@@ -32,6 +32,11 @@ class Request:
         return len(self.prompt) + len(self.token_ids)
 
     @property
+    def all_token_ids(self) -> TokenIds:
+        """The prompt and the response so far."""
+        return self.prompt + tuple(self.token_ids)
+
+    @property
     def max_length(self) -> int:
         """The length that the request has when it reaches `max_tokens`."""
         return len(self.prompt) + self.params.max_tokens
@@ -40,10 +45,6 @@ class Request:
     def is_finished(self) -> bool:
         """Whether the request has its result, or its caller has cancelled it."""
         return self.result.done()
-
-    def count_private_blocks(self, length: int) -> int:
-        """Count the KV cache blocks that it needs at this length, beyond the prompt's full blocks, which it shares."""
-        return count_blocks(length) - len(self.prompt) // BLOCK_SIZE
 
     def draw_uniforms(self, count: int) -> list[float]:
         """Return the uniform random numbers for the next `count` tokens.
@@ -79,5 +80,6 @@ class Request:
                 version=self.weight_version,
                 drafted=self.num_draft_tokens,
                 accepted=self.num_accepted_tokens,
+                prefilled=self.num_prefilled_tokens,
             )
             self.result.set_result(generation)

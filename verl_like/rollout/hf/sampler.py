@@ -31,10 +31,11 @@ def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) 
         logits = logits / to_device([row.temperature or 1.0 for row in params])
     probs = logits.softmax(-1)
     truncated_probs = probs
-    if any(row.temperature and (row.top_k > 0 or row.top_p < 1) for row in params):
-        top_k = to_device([row.top_k if row.top_k > 0 else vocab_size for row in params])
-        top_p = to_device([row.top_p if row.top_p < 1 else torch.inf for row in params])
-        truncated_probs = _apply_top_k_top_p(probs, top_k, top_p)
+    if truncating := [row for row in params if row.temperature and (row.top_k > 0 or row.top_p < 1)]:
+        top_k = to_device([row.top_k if row.temperature and row.top_k > 0 else vocab_size for row in params])
+        top_p = to_device([row.top_p if row.temperature and row.top_p < 1 else torch.inf for row in params])
+        max_top_k = min(max(row.top_k if row.top_k > 0 else vocab_size for row in truncating), vocab_size)
+        truncated_probs = _apply_top_k_top_p(probs, top_k, top_p, max_top_k)
     tokens = _sample_inverse_cdf(truncated_probs, to_device(uniforms, dtype=torch.double)).clamp(max=vocab_size - 1)
     if any(row.temperature == 0 for row in params):
         is_greedy = to_device([row.temperature == 0 for row in params])
@@ -45,16 +46,18 @@ def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) 
 
 
 def _apply_top_k_top_p(
-    probs: Tensor, top_k: Tensor, top_p: Tensor, num_candidates: int = _INITIAL_CANDIDATES
+    probs: Tensor, top_k: Tensor, top_p: Tensor, max_top_k: int, num_candidates: int = _INITIAL_CANDIDATES
 ) -> Tensor:
     """Zero the `[num_rows, vocab_size]` probabilities outside top-k, and then outside top-p. It does not renormalize.
 
-    `top_k` and `top_p` are `[num_rows, 1]`, and are the vocabulary size and infinity where they are off. To avoid a
-    full sort, it ranks only the top `num_candidates`, and retries with more for the rows in which those are too few.
+    `top_k` and `top_p` are `[num_rows, 1]`, and are the vocabulary size and infinity where they are off. No row that
+    has either keeps more than `max_top_k`. To avoid a full sort, a CPU ranks only the top `num_candidates`, and retries
+    with more for the rows in which those are too few. On an accelerator, finding those rows would be a host sync.
     """
     vocab_size = probs.shape[1]
-    num_candidates = min(num_candidates, int(top_k.max()), vocab_size)
-    sorted_probs, sorted_ids = probs.topk(num_candidates)
+    num_candidates = min(num_candidates, max_top_k) if probs.is_cpu else max_top_k
+    is_full_sort = num_candidates == vocab_size
+    sorted_probs, sorted_ids = probs.sort(descending=True, stable=True) if is_full_sort else probs.topk(num_candidates)
     sorted_probs = sorted_probs * (torch.arange(num_candidates, device=probs.device) < top_k)
     cumulative = sorted_probs.cumsum(-1)
     covers_top_k = top_k.clamp(max=vocab_size) <= num_candidates
@@ -63,12 +66,10 @@ def _apply_top_k_top_p(
 
     has_no_top_k = top_k >= vocab_size
     is_untruncated = has_no_top_k & top_p.isinf()
-    is_done = covers_top_k | is_untruncated | (has_no_top_k & (cumulative[:, -1:] >= threshold))
-    retry_rows = (~is_done[:, 0]).nonzero()[:, 0]
-    if len(retry_rows):
-        kept[retry_rows] = _apply_top_k_top_p(
-            probs[retry_rows], top_k[retry_rows], top_p[retry_rows], num_candidates * 16
-        )
+    if num_candidates < max_top_k:
+        is_done = covers_top_k | is_untruncated | (has_no_top_k & (cumulative[:, -1:] >= threshold))
+        if len(rows := (~is_done[:, 0]).nonzero()[:, 0]):
+            kept[rows] = _apply_top_k_top_p(probs[rows], top_k[rows], top_p[rows], max_top_k, num_candidates * 16)
     return torch.where(is_untruncated, probs, kept)
 
 

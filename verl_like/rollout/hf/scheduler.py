@@ -1,52 +1,97 @@
 """The scheduler. It does continuous batching: between any two steps, finished requests leave and waiting ones join."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
 
 from verl_like.config.keys import AUTO
 from verl_like.config.sections.inference import SpeculationConfig
-from verl_like.rollout.hf.model_runner import ModelRunner
+from verl_like.rollout.hf.block_manager import Allocation, BlockManager, count_blocks
 from verl_like.rollout.hf.ngram_proposer import NgramProposer, verify_draft
+from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.hf.request import Request
 
 _MIN_AUTO_ACCEPTANCE = 0.3  # Below this probability, a draft token widens the whole batch's attention for too little.
 
 
-@dataclass(frozen=True)
-class ScheduledBatch:
-    """The requests of one step, and each one's draft tokens. A request has one row of logits, and one more for each."""
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    """The limits of a step and of the KV cache."""
 
-    requests: list[Request]
-    drafts: list[list[int]]
-    is_prefill: bool
+    max_num_seqs: int
+    max_prefill_tokens: int  # In one step. A longer prompt is prefilled in chunks.
+    max_blocks: int
+    enable_prefix_caching: bool
+    speculation: SpeculationConfig | None = None
+    decode_overhead_rows: float = 0  # The fixed cost of a decode step, in units of the cost of one more row.
+
+
+class Chunk(NamedTuple):
+    """The tokens of one request that a step runs, from position `start` on. Those before are in the KV cache."""
+
+    request: Request
+    row: int  # Of the block tables.
+    start: int
+    token_ids: Sequence[int]
+
+    @property
+    def stop(self) -> int:
+        """The position after the last token, which is also that token's context length."""
+        return self.start + len(self.token_ids)
+
+
+@dataclass
+class ScheduledBatch:
+    """One step: the tokens to run, the requests to sample for, and the KV cache that those need."""
+
+    chunks: list[Chunk] = field(default_factory=list)  # The first `num_decodes` decode, and the others prefill.
+    num_decodes: int = 0
+    num_tokens: int = 0
+    # Each of these requests has one row of logits, and one more for each of its draft tokens.
+    requests: list[Request] = field(default_factory=list)
+    drafts: list[list[int]] = field(default_factory=list)
+    logit_indices: list[int] = field(default_factory=list)  # Each row's token, among those of all chunks.
+
+    block_tables: np.ndarray = field(init=False)
+    slot_copies: dict[int, int] = field(init=False)  # As `BlockManager.slot_copies`.
+    num_blocks: int = field(init=False)  # What the KV cache must hold now,
+    num_reserved_blocks: int = field(init=False)  # what it may soon have to hold,
+    max_blocks: int = field(init=False)  # and its budget.
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        """Run these tokens after those added so far."""
+        self.chunks.append(chunk)
+        self.num_tokens += len(chunk.token_ids)
+
+    def add_sample(self, request: Request, first_token: int, draft: list[int]) -> None:
+        """Sample for a request from the logits of the batch's token at `first_token`, and of the draft after it."""
+        self.requests.append(request)
+        self.drafts.append(draft)
+        self.logit_indices += range(first_token, first_token + 1 + len(draft))
 
 
 class Scheduler:
-    """Keeps the waiting and the running requests, and picks each step's batch. A prefill goes before any decode.
+    """Keeps the waiting and the running requests, and picks each step's batch.
 
-    If the KV cache runs out, the newest running request is preempted, and is prefilled again later.
+    Every request that has its prompt computed decodes in every step. Beside those, up to `max_prefill_tokens` are
+    prefilled, the oldest request's first. If the KV cache runs out, the newest running request is preempted, and later
+    goes on from whatever of it is still cached.
     """
 
-    def __init__(
-        self,
-        runner: ModelRunner,
-        *,
-        max_num_seqs: int,
-        speculation: SpeculationConfig | None,
-        decode_overhead_rows: float,
-    ) -> None:
-        """`decode_overhead_rows` is the fixed cost of a decode step, in units of the cost of one more row."""
-        self._runner = runner
-        self._max_num_seqs = max_num_seqs
-        self._speculation = speculation
-        self._decode_overhead_rows = decode_overhead_rows
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
         self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []  # The oldest first.
+        self._running: dict[Request, Allocation] = {}  # The oldest first.
+        self._block_manager = self._create_block_manager()
         self._proposer: NgramProposer | None = None
 
     def add(self, request: Request) -> None:
         """Queue a new request."""
+        self._block_manager.note_prompt(request.prompt)
         self._waiting.append(request)
 
     def has_requests(self) -> bool:
@@ -55,81 +100,149 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch | None:
         """Pick the next batch and allocate its KV cache blocks. Returns None if there is nothing to run."""
-        while self._waiting and self._waiting[0].is_finished:  # Its caller has cancelled it.
-            self._waiting.popleft()
-        if self._waiting:
-            free_slots = self._max_num_seqs - len(self._running)
-            if num_admitted := self._runner.count_admissible(islice(self._waiting, free_slots), len(self._running)):
-                return self._schedule_prefill(num_admitted)
-        return self._schedule_decode() if self._running else None
+        batch = ScheduledBatch()
+        num_running = len(self._running)
+        unfinished_prefills = self._schedule_decodes(batch)
+        self._schedule_prefills(batch, unfinished_prefills, may_admit=len(self._running) == num_running)
+        if not batch.chunks:
+            return None
+        manager = self._block_manager
+        batch.block_tables = manager.block_tables
+        batch.slot_copies = manager.slot_copies
+        batch.num_blocks = manager.num_blocks
+        batch.num_reserved_blocks = self._count_reserved_blocks() if len(self._running) > num_running else 0
+        batch.max_blocks = manager.max_blocks
+        return batch
 
-    def _schedule_prefill(self, num_requests: int) -> ScheduledBatch:
-        if self._speculation and not self._running:  # Statistics from earlier requests must not change this batch.
-            self._proposer = NgramProposer(self._speculation.tokens)
-        requests = [self._waiting.popleft() for _ in range(num_requests)]
-        self._running += requests
-        if self._proposer:
-            for request in requests:
-                self._proposer.add_request(request)
-        self._runner.allocate(requests, self._running)
-        return ScheduledBatch(requests, drafts=[[] for _ in requests], is_prefill=True)
-
-    def _schedule_decode(self) -> ScheduledBatch:
-        drafts = self._propose_drafts()
-        num_scheduled = 0
-        while num_scheduled < len(self._running):
-            request = self._running[num_scheduled]
-            if self._runner.try_extend(request, request.length + len(drafts[num_scheduled])):
-                num_scheduled += 1
-            else:
+    def _schedule_decodes(self, batch: ScheduledBatch) -> list[Request]:
+        """Add each decoding request's last token and its draft. Returns the running requests that still prefill."""
+        prefilling = []
+        min_acceptance = self._compute_min_acceptance()
+        for request, allocation in list(self._running.items()):
+            if request not in self._running:  # It was preempted, and so were all after it.
+                break
+            length = request.length
+            if not request.token_ids or allocation.num_computed_tokens < length - 1:
+                prefilling.append(request)
+                continue
+            draft = self._proposer.propose(request, min_acceptance) if self._proposer else []
+            while request in self._running and not self._block_manager.try_extend(allocation, length + len(draft)):
                 self._preempt_newest()
-        return ScheduledBatch(list(self._running), drafts[:num_scheduled], is_prefill=False)
+            if request in self._running:
+                batch.add_sample(request, batch.num_tokens, draft)
+                batch.add_chunk(Chunk(request, allocation.row, length - 1, [request.token_ids[-1], *draft]))
+        batch.num_decodes = len(batch.chunks)
+        return [request for request in prefilling if request in self._running]
+
+    def _schedule_prefills(self, batch: ScheduledBatch, unfinished: list[Request], may_admit: bool) -> None:
+        """Add the next chunks of unfinished prefills, and then admit waiting requests."""
+        max_tokens = batch.num_tokens + self._config.max_prefill_tokens
+        last_tokens: dict[TokenIds, int] = {}  # Of each sequence that this step completes, as indices in the batch.
+        for request in unfinished:
+            self._add_prefill(batch, request, max_tokens, last_tokens)
+        while may_admit and self._waiting and len(self._running) < self._config.max_num_seqs:
+            request = self._waiting[0]
+            if not request.is_finished:  # Or else its caller has cancelled it.
+                # A group's samples share even their last token's logits. Any other request runs at least that token.
+                has_logits = request.all_token_ids in last_tokens
+                has_budget = has_logits or batch.num_tokens < max_tokens
+                if not (has_budget and self._try_admit(request, request.length if has_logits else request.length - 1)):
+                    break
+                self._add_prefill(batch, request, max_tokens, last_tokens)
+            self._waiting.popleft()
+
+    def _try_admit(self, request: Request, max_hit: int) -> bool:
+        allocation = self._block_manager.allocate(
+            request.all_token_ids, prompt_length=len(request.prompt), max_length=request.max_length, max_hit=max_hit
+        )
+        if allocation is None:
+            return False
+        if (speculation := self._config.speculation) and not self._running:
+            self._proposer = NgramProposer(speculation.tokens)  # Earlier requests' statistics must not change these.
+        if self._proposer:
+            self._proposer.add_request(request)
+        self._running[request] = allocation
+        return True
+
+    def _add_prefill(
+        self, batch: ScheduledBatch, request: Request, max_tokens: int, last_tokens: dict[TokenIds, int]
+    ) -> None:
+        """Add as many of a request's uncomputed tokens as leave the batch within `max_tokens`."""
+        allocation, token_ids = self._running[request], request.all_token_ids
+        start = allocation.num_computed_tokens
+        if chunk_ids := token_ids[start : start + max_tokens - batch.num_tokens]:
+            batch.add_chunk(Chunk(request, allocation.row, start, chunk_ids))
+            request.num_prefilled_tokens += len(chunk_ids)
+            allocation.num_computed_tokens += len(chunk_ids)
+            self._block_manager.cache_computed_tokens(allocation, token_ids)
+        if allocation.num_computed_tokens == len(token_ids):
+            batch.add_sample(request, last_tokens.setdefault(token_ids, batch.num_tokens - 1), [])
+
+    def _count_reserved_blocks(self) -> int:
+        """Count the blocks that the running requests may come to need, with the responses of those about to join."""
+        joining = islice(self._waiting, self._config.max_num_seqs - len(self._running))
+        return self._block_manager.count_wanted_blocks() + sum(count_blocks(each.params.max_tokens) for each in joining)
 
     def _preempt_newest(self) -> None:
-        request = self._running.pop()
+        request = next(reversed(self._running))
         self._release(request)
         self._waiting.appendleft(request)
 
-    def _propose_drafts(self) -> list[list[int]]:
-        if not (self._proposer and self._speculation):
-            return [[] for _ in self._running]
-        if self._speculation.min_acceptance == AUTO:
-            # A draft token costs one row of this step. If it is accepted, it saves a row of a later step, and that
-            # row's share of the step's fixed cost.
-            num_rows = len(self._running)
-            min_acceptance = max(num_rows / (num_rows + self._decode_overhead_rows), _MIN_AUTO_ACCEPTANCE)
-        else:
-            min_acceptance = float(self._speculation.min_acceptance)
-        return [self._proposer.propose(request, min_acceptance) for request in self._running]
+    def _compute_min_acceptance(self) -> float:
+        """Return how likely a draft token must be to be accepted, for it to be worth its row."""
+        speculation = self._config.speculation
+        if not (speculation and self._running):
+            return 1.0
+        if speculation.min_acceptance != AUTO:
+            return float(speculation.min_acceptance)
+        # A draft token costs one row of this step. If it is accepted, it saves a row of a later step, and that row's
+        # share of the step's fixed cost.
+        num_rows = len(self._running)
+        return max(num_rows / (num_rows + self._config.decode_overhead_rows), _MIN_AUTO_ACCEPTANCE)
 
     def postprocess(self, batch: ScheduledBatch, token_ids: list[int], log_probs: list[float]) -> None:
         """Verify the drafts against the token sampled for each row, extend the requests, and release finished ones."""
+        self._block_manager.finish_step()
         first_row = 0
         for request, draft in zip(batch.requests, batch.drafts, strict=True):
             num_rows = 1 + len(draft)
             new_tokens = verify_draft(draft, token_ids[first_row : first_row + num_rows])
             request.append_tokens(new_tokens, log_probs[first_row : first_row + len(new_tokens)], len(draft))
+            self._running[request].num_computed_tokens = request.length - 1
             if self._proposer:
                 for token in new_tokens:
                     self._proposer.observe(request, token)
             first_row += num_rows
-        if finished := {request for request in batch.requests if request.is_finished}:
-            for request in self._running:
-                if request in finished:
-                    self._release(request)
-            self._running = [request for request in self._running if request not in finished]
+        self._release_finished()
+
+    def _release_finished(self) -> None:
+        for request in [request for request in self._running if request.is_finished]:
+            self._release(request)
 
     def _release(self, request: Request) -> None:
-        self._runner.free(request)
+        self._block_manager.free(self._running.pop(request), request.all_token_ids)
         if self._proposer:
             self._proposer.remove_request(request)
 
+    def reset_prefix_cache(self) -> None:
+        """Drop the prefix cache. If no request is running, no later step depends on any earlier one."""
+        self._release_finished()
+        if self._running:
+            self._block_manager.reset_prefix_cache()
+        else:
+            self._block_manager = self._create_block_manager()
+
     def remove_all(self) -> list[Request]:
-        """Remove every request, and return those whose callers still await a result."""
-        requests = [*self._running, *self._waiting]
-        for request in self._running:
-            self._runner.free(request)
-        self._running = []
+        """Remove every request, and return those whose callers still await a result.
+
+        The prefix cache goes too: after a failed step, it lists tokens that were never computed.
+        """
+        requests = dict.fromkeys([*self._running, *self._waiting])
+        self._running.clear()
         self._waiting.clear()
+        self._block_manager = self._create_block_manager()
         self._proposer = None
         return [request for request in requests if not request.is_finished]
+
+    def _create_block_manager(self) -> BlockManager:
+        return BlockManager(self._config.max_num_seqs, self._config.max_blocks, self._config.enable_prefix_caching)
