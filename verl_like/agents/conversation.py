@@ -136,8 +136,9 @@ class Conversation:
 
         messages = [*branch.messages, *(replies or ())]
         self._episode_context.store.add(image for message in messages for image in message.get("images", ()))
-        after_prompt = [*trajectory.token_ids, *reply_ids]
-        input_ids = (*branch.prompt_ids, *after_prompt) if after_prompt else branch.prompt_ids
+        input_ids = branch.prompt_ids  # At first the group's own tuple, which is pickled once for all its samples.
+        if trajectory.token_ids or reply_ids:
+            input_ids = (*input_ids, *trajectory.token_ids, *reply_ids)
         self.turns += 1
         with self.time_budget.pause():
             turn = await self._generate(

@@ -169,10 +169,11 @@ class _GraphEpisode:
         if tools:
             conversation.parser.check()
         history = list(map(_fingerprint, messages))
-        prefixes = [
-            turn for turn in self._turns if turn.tools == tools and turn.history == history[: len(turn.history)]
-        ]
-        previous = max(prefixes, key=lambda turn: len(turn.history), default=None)
+        longest_first = sorted(self._turns, key=lambda turn: -len(turn.history))
+        prefixes = (
+            turn for turn in longest_first if turn.tools == tools and turn.history == history[: len(turn.history)]
+        )
+        previous = next(prefixes, None)
         unseen = messages[len(previous.history) :] if previous else messages
         names = {call["id"]: call["name"] for message in messages for call in getattr(message, "tool_calls", ())}
         new_messages = [self._from_langchain(message, names) for message in convert_to_openai_messages(unseen)]

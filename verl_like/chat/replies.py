@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.template import ChatTemplate
@@ -119,7 +119,8 @@ class ReplyEncoder:
             if message["role"] == "assistant" and not message.get("tool_calls"):
                 if outline and outline[-1] is TEXT_TURN:  # The model has continued the prompt's last message.
                     outline.pop()
-                answers = takewhile(lambda later: later["role"] == "tool", [*history[index + 1 :], *replies])
+                later = chain((history[position] for position in range(index + 1, len(history))), replies)
+                answers = takewhile(lambda each: each["role"] == "tool", later)
                 message = self._build_stand_in(list(answers))
             outline.append(message)
         return outline
