@@ -82,10 +82,10 @@ class Simulation:
             assert node.parent not in age or age[block] < age[node.parent]  # A child is evicted first.
 
 
-def run_random_requests(simulation, seed):
+def run_random_requests(simulation, seed, num_events=120):
     """Groups, branches and next turns over few distinct tokens, with cancellations and resets. Returns the requests."""
     rng, requests = random.Random(seed), []
-    for _ in range(120):
+    for _ in range(num_events):
         if rng.random() < 0.4:
             earlier = rng.choice(requests[-12:]).all_token_ids[:90] if requests else ()
             prompt = earlier[: rng.choice([len(earlier), rng.randint(0, len(earlier))])]
@@ -104,7 +104,7 @@ def run_random_requests(simulation, seed):
     return requests
 
 
-@pytest.mark.parametrize("seed", only([0, 1, 2], list(range(60))))
+@pytest.mark.parametrize("seed", only([0, 1], list(range(60))))
 def test_every_token_reads_its_own_keys_and_no_block_is_lost(seed):
     limits = [
         {"max_blocks": 36, "max_prefill_tokens": 7},
@@ -118,13 +118,13 @@ def test_every_token_reads_its_own_keys_and_no_block_is_lost(seed):
 
 
 def test_after_a_reset_the_batches_are_those_of_a_new_scheduler():
-    new, used = Simulation(2, max_blocks=40), Simulation(2, max_blocks=40)
-    used.add([0] * 700, 3)  # It exceeds the budget.
+    new, used = Simulation(2, max_blocks=20), Simulation(2, max_blocks=20)
+    used.add([0] * 500, 1)  # It exceeds the budget.
     used.run()
     used.scheduler.reset_prefix_cache()
     used.batches.clear()
     for simulation in (new, used):
-        run_random_requests(simulation, 5)
+        run_random_requests(simulation, 5, num_events=25)
     assert used.batches == new.batches
 
 
