@@ -10,13 +10,15 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 import psutil
-from workloads import MODEL, WORKLOADS, prompts
+from workloads import MODEL, WORKLOADS, format_ratio, format_spread, prompts
 
 HERE = Path(__file__).parent
+DTYPES = ("auto", "bfloat16", "float32")
 
 
 def build_verl_like_command(
@@ -27,6 +29,7 @@ def build_verl_like_command(
     settings = {
         "algorithm": "grpo",
         "model.path": options.model,
+        "model.dtype": options.dtype,
         "data.train_files": data,
         "data.shuffle": False,
         "data.train_batch_size": workload.prompts * options.scale,
@@ -54,7 +57,15 @@ def build_trl_command(
 ) -> list[str]:
     """Build the command that runs the workload `name` in TRL, with the given generation backend."""
     python = options.vllm_python if generation == "vllm" else sys.executable
-    arguments = options.model, name, generation, data, options.steps, directory
+    arguments = (
+        options.model,
+        json.dumps(asdict(WORKLOADS[name])),
+        generation,
+        options.dtype,
+        data,
+        options.steps,
+        directory,
+    )
     return [str(part) for part in (python, HERE / "trl_peer.py", *arguments)]
 
 
@@ -90,11 +101,22 @@ def read_peak_rss(process: psutil.Process) -> int:
     return process.memory_info().rss
 
 
-def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float, ...]:
-    """Return the median step time, response tokens/s, peak GiB, and the compute-bound time's fraction of the step.
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One system's timed steps on one workload."""
 
-    The first step is warm-up.
-    """
+    seconds: list[float]
+    rates: list[float]  # Response tokens per second.
+    peak_gib: float
+    floor: float  # The compute-bound time's fraction of the steps, or 0 if the system does not report it.
+
+    def format_cells(self) -> str:
+        floor = f"{self.floor:.0%}" if self.floor else ""
+        return f"{format_spread(self.seconds, 1)} | {format_spread(self.rates, 1)} | {self.peak_gib:.2f} | {floor}"
+
+
+def measure(system: str, name: str, options: argparse.Namespace) -> Measurement:
+    """Run a workload in a system. The first step is warm-up."""
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as scratch:
         directory, data = Path(scratch), Path(scratch, "prompts.json")
@@ -102,9 +124,13 @@ def measure(system: str, name: str, options: argparse.Namespace) -> tuple[float,
         peak = run_measuring_memory(SYSTEMS[system](name, data, directory, options), directory / "log")
         steps = [json.loads(line) for line in (directory / "metrics.jsonl").read_text().splitlines()][1:]
     seconds = [step["timing_s/step"] for step in steps]
-    tokens = sum(step["response_length/mean"] for step in steps) * workload.prompts * workload.samples
-    floor = sum(step.get("perf/floor_s", 0) for step in steps) / sum(seconds)
-    return statistics.median(seconds), tokens * options.scale / sum(seconds), peak / 2**30, floor
+    responses = workload.prompts * workload.samples * options.scale
+    return Measurement(
+        seconds=seconds,
+        rates=[responses * step["response_length/mean"] / step["timing_s/step"] for step in steps],
+        peak_gib=peak / 2**30,
+        floor=sum(step.get("perf/floor_s", 0) for step in steps) / sum(seconds),
+    )
 
 
 def processor() -> str:
@@ -124,7 +150,8 @@ def main() -> None:
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["verl_like", *PEERS])
     parser.add_argument("--vllm-python", default=HERE.parent / ".venv-vllm/bin/python", help="one with vLLM and TRL")
     parser.add_argument("--scale", type=int, default=1, help="this many times the prompts, for verl_like alone")
-    parser.add_argument("--steps", type=int, default=3, help="the first is not counted")
+    parser.add_argument("--steps", type=int, default=4, help="the first is warm-up, and is not counted")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="of compute, in every system")
     parser.add_argument("--overrides", nargs="+", default=[], metavar="key=value", help="for verl_like")
     options = parser.parse_args()
     if not options.gsm8k.is_file() or options.steps < 2:
@@ -132,16 +159,19 @@ def main() -> None:
     if options.scale != 1 and PEERS.keys() & options.systems:
         parser.error("--scale needs --systems verl_like")
 
-    print(f"{options.model} on {processor()}, {psutil.cpu_count()} cores\n")
-    print("| workload | system | step (s) | response tokens/s | peak memory (GiB) | floor |\n|---|---|---|---|---|---|")
+    print(f"{options.model} on {processor()}, {psutil.cpu_count()} cores, dtype {options.dtype}.")
+    print(f"Medians and ranges of {options.steps - 1} step(s), after a warm-up step.\n")
+    print("| workload | system | step (s) | response tokens/s | peak memory (GiB) | floor |")
+    print("|---|---|---|---|---|---|", flush=True)
     for name in options.workloads:
         rates = {}
         for system in options.systems:
-            seconds, rates[system], memory, floor = measure(system, name, options)
-            cells = f"{seconds:.1f} | {rates[system]:.1f} | {memory:.2f} | {f'{floor:.0%}' if floor else ''}"
-            print(f"| {name} | {system} | {cells} |", flush=True)
-        if "verl_like" in rates and (fastest := max(rates.get(peer, 0) for peer in PEERS)):
-            print(f"| {name} | against the fastest peer | | {rates['verl_like'] / fastest:.2f}x | | |", flush=True)
+            measurement = measure(system, name, options)
+            rates[system] = measurement.rates
+            print(f"| {name} | {system} | {measurement.format_cells()} |", flush=True)
+        if "verl_like" in rates and (peer_rates := [rates[peer] for peer in PEERS if peer in rates]):
+            speedup = format_ratio(rates["verl_like"], max(peer_rates, key=statistics.median))
+            print(f"| {name} | against the fastest peer | | {speedup} | | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Run TRL's GRPOTrainer on a workload, and write its step times to metrics.jsonl.
 
-trl_peer.py MODEL WORKLOAD transformers|vllm|continuous PROMPTS.json STEPS DIRECTORY
+trl_peer.py MODEL WORKLOAD transformers|vllm|continuous auto|bfloat16|float32 PROMPTS.json STEPS DIRECTORY
+
+WORKLOAD is a JSON object with the fields of a Workload.
 """
 
 import json
@@ -15,7 +17,7 @@ import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from transformers.generation.continuous_batching import PagedAttentionCache
-from workloads import WORKLOADS, compute_score
+from workloads import Workload, compute_score
 
 
 class Recorder(TrainerCallback):
@@ -58,17 +60,20 @@ def generation_settings(generation: str, on_gpu: bool, bf16: bool) -> dict[str, 
     return {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048}
 
 
-def main(model: str, name: str, generation: str, prompts: str, steps: str, directory: str) -> None:
-    workload, recorder = WORKLOADS[name], Recorder(Path(directory, "metrics.jsonl"))
+def main(model: str, shape: str, generation: str, dtype: str, prompts: str, steps: str, directory: str) -> None:
+    workload, recorder = Workload(**json.loads(shape)), Recorder(Path(directory, "metrics.jsonl"))
     on_gpu = torch.cuda.is_available()
-    bf16 = on_gpu or torch.cpu._is_avx512_bf16_supported()
+    has_bf16 = on_gpu or torch.cpu._is_avx512_bf16_supported()
+    bf16 = has_bf16 if dtype == "auto" else dtype == "bfloat16"
     settings = generation_settings(generation, on_gpu, bf16)
+    if workload.ignore_eos:
+        settings["generation_kwargs"] = {"min_new_tokens": workload.response_tokens}
     from trl import GRPOConfig, GRPOTrainer  # Only now, since it takes vLLM's class as it is imported.
 
     config = GRPOConfig(
         output_dir=directory,
         max_steps=int(steps),
-        # The same step as ours: one AdamW update of float32 weights, in bfloat16 where that is native, with no KL.
+        # The same step as ours: one AdamW update of float32 weights, in the same compute dtype, with no KL.
         model_init_kwargs={"dtype": "float32"},
         use_cpu=not on_gpu,
         bf16=bf16,

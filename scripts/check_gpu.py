@@ -1,7 +1,7 @@
 """Run every check of a GPU host, with no network and no install, in under ten minutes.
 
-It runs doctor, the contract suites in bfloat16, a model that learns from scratch, and a timed GRPO step. A stage that
-fails or is late stops no other. Logs and results.json are written as it goes.
+It runs doctor, the contract suites in bfloat16, a model that learns from scratch, and the benchmark with its
+baselines. A stage that fails or is late stops no other. Logs and results.json are written as it goes.
 """
 
 import argparse
@@ -24,8 +24,8 @@ sys.path.insert(0, str(ROOT))  # It may not be installed.
 from verl_like.output import always_replace, move_to_backup, write_text  # noqa: E402
 
 BUNDLE = ROOT / "dist/dependencies.tar.xz"
-# The fraction of the time for the stages that share the device. The timed step then has the device to itself.
-UNTIMED_STAGES_FRACTION = 0.7
+# The fraction of the time for the stages that share the device. The benchmark then has the device to itself.
+UNTIMED_STAGES_FRACTION = 0.45
 SECONDS_TO_STOP = 5
 
 
@@ -97,7 +97,7 @@ def main() -> None:
     """Run the stages, and exit with status 1 unless all pass."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("outputs/check_gpu"), help="a directory for the results")
-    parser.add_argument("--device", default="cuda", help="cpu is a rehearsal, with a small batch in the timed step")
+    parser.add_argument("--device", default="cuda", help="cpu is a rehearsal, with small batches in the benchmark")
     parser.add_argument("--bundle", type=Path, help=f"what bundle_dependencies.sh wrote; {BUNDLE.name} if that exists")
     parser.add_argument("--minutes", type=float, default=9.5, help="for all stages")
     parser.add_argument("--stages", nargs="+", choices=list(build_commands("", ROOT, ROOT)), help="by default all")
