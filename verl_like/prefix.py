@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from itertools import compress, count
 from operator import ne
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Count the leading items (token ids, characters or messages) that two sequences have in common."""
     mismatches = compress(count(), map(ne, first, second))
     return next(mismatches, min(len(first), len(second)))
+
+
+def common_array_prefix_length(first: "np.ndarray", second: "np.ndarray") -> int:
+    """Count the leading entries that two flat arrays have in common, in one vectorized comparison."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length

@@ -46,6 +46,7 @@ def test_the_flash_attention_ops_take_our_arguments():
     query, key = (torch.empty(n, heads, 8, dtype=torch.bfloat16, device="meta") for n, heads in ((3, 4), (5, 2)))
     cu_seqlens = torch.empty(3, dtype=torch.int32, device="meta")
     kwargs = {"cu_seqlens": (cu_seqlens, cu_seqlens), "max_seqlens": (2, 3), "scale": 0.5, "window_size_left": 3}
+    kwargs["causal"] = True
     output, lse = compat.flash_attention_forward(query, key, key, **kwargs)
     assert (output.shape, lse.shape) == ((3, 4, 8), (4, 3))
     grads = compat.flash_attention_backward(query, key, key, output=output, lse=lse, grad_output=output, **kwargs)

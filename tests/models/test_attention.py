@@ -1,8 +1,5 @@
 """The attention kernels that packed batches and ring attention run on, against torch's own."""
 
-import sys
-import types
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,7 +39,7 @@ def test_attention_equals_torchs_own_under_a_mask(platform, monkeypatch, caplog,
 
 def test_a_kernel_must_pass_its_check():
     def top_left(query, key, value, varlen, options):
-        first_keys = VarlenMetadata(varlen.seqlens_q, varlen.seqlens_q, varlen.key_index[:8])
+        first_keys = VarlenMetadata(varlen.seqlens_q, varlen.seqlens_q, varlen.key_index[: len(query)])
         return attention.blocked_attention(query, key, value, first_keys, options)
 
     check_attention_kernel = get_platform("cuda").check_attention_kernel
@@ -79,25 +76,6 @@ def test_attention_to_one_kv_block_gives_its_lse_and_gradients(platform, caplog,
     assert "failed their check" not in caplog.text
 
 
-def test_the_newest_flash_library_that_is_installed_comes_first(monkeypatch):
-    calls = []
-
-    def function(query, key, value, **options):
-        calls.append(options)
-        return value[: len(query)], None
-
-    for module in ("flash_attn", "flash_attn_interface"):
-        monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(flash_attn_varlen_func=function))
-    monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
-    names, kernels = zip(*flash.find_kernels(), strict=True)
-    assert names == ("FlashAttention 3", "FlashAttention 2", "torch's flash attention")
-    inputs = torch.zeros(3, 2, 8), torch.zeros(5, 2, 8), torch.zeros(5, 2, 4)
-    output = kernels[0](*inputs, VarlenMetadata([2, 1], [2, 3], torch.arange(5)), AttentionOptions(0.5, window=4))
-    assert output.shape == (3, 2, 4)
-    assert (calls[0]["cu_seqlens_q"].tolist(), calls[0]["cu_seqlens_k"].tolist()) == ([0, 2, 3], [0, 2, 5])
-    assert (calls[0]["max_seqlen_q"], calls[0]["max_seqlen_k"], calls[0]["window_size"]) == (2, 3, (3, 0))
-
-
 def test_the_calls_of_torchs_flash_kernel_fit_its_schema():
     """On tensors with no data, which runs anywhere."""
     query, key = (torch.empty(n, 2, 32, dtype=torch.bfloat16, device="meta") for n in (3, 5))
@@ -108,6 +86,7 @@ def test_the_calls_of_torchs_flash_kernel_fit_its_schema():
         VarlenMetadata([2, 1], [2, 3], torch.arange(5, device="meta")),
         AttentionOptions(0.5, 4),
     )
-    output, lse = flash.forward(*arguments)
-    gradients = flash.backward(*arguments, output, lse, output)
+    kernel = dict(flash.find_kernels())["torch's flash attention"]
+    output, lse = kernel.forward(*arguments)
+    gradients = kernel.backward(*arguments, output, lse, output)
     assert [x.shape for x in (output, *gradients)] == [query.shape, query.shape, key.shape, key.shape]

@@ -95,9 +95,7 @@ def test_running_out_of_memory_is_not_held_against_a_kernel():
 
     platform, inputs = Pretend(), torch.randn(3, 6, 2, 16).bfloat16()
     platform.attention_kernels = lambda: [("good", kernel)]
-    choose = partial(
-        platform._select_kernel, "attention", platform.attention_kernels, tuple(inputs), AttentionOptions(0.3)
-    )
+    choose = partial(platform._select_kernel, *inputs, AttentionOptions(0.3))
     with pytest.raises(torch.OutOfMemoryError):
         choose()
     assert choose() is kernel

@@ -189,7 +189,7 @@ def test_the_gradients_of_a_shared_prompts_keys_are_summed_in_float32(platform):
     varlen = VarlenMetadata(
         [1] * responses, [1] * responses, torch.zeros(responses, dtype=torch.long, device=platform.device)
     )
-    for attend in (flash.torch_attention, blocked_attention):
+    for attend in (dict(flash.find_kernels())["torch's flash attention"], blocked_attention):
         output = attend(key.detach().expand(responses, 1, 8), key.detach(), key, varlen, AttentionOptions(1.0))
         assert torch.autograd.grad(output.sum(), key)[0].flatten().tolist() == [responses] * 8
 

@@ -246,10 +246,11 @@ def _check_devices(operator, name, args, kwargs, tensors):
 def _copy_waits(source, target, non_blocking):
     """Whether a copy waits for the device's queued work.
 
-    A non-blocking upload does not. A download always counts: to pageable memory it waits, and to pinned memory the host
-    must wait before it reads the result.
+    A non-blocking one does not, except for a download to pageable memory.
     """
-    return target.device.type == "cpu" or (source.device.type == "cpu" and not non_blocking)
+    if target.device.type != "cpu":
+        return source.device.type == "cpu" and not non_blocking
+    return not (non_blocking and any(0 <= target.data_ptr() - start < size for start, size in pinned.items()))
 
 
 def _as_tf32(matrix):
@@ -262,14 +263,16 @@ def _as_tf32(matrix):
 def _flash_scores(query, key, value, cu_seqlens_q, cu_seqlens_k, causal, scale, window_size_left, window_size_right):
     """Check the inputs as the real kernel does. Returns masked scores, and the keys and values for each query head."""
     assert query.dtype == key.dtype == value.dtype == torch.bfloat16, "it takes 16-bit floats"
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and causal and window_size_right == 0
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    assert window_size_right == 0 if causal else window_size_left == window_size_right == -1
+    assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(query), len(key))
     assert key.shape == value.shape and query.shape[2] % 8 == 0 and query.shape[2] <= 256
     assert query.stride(2) == key.stride(2) == value.stride(2) == 1
     visible = torch.zeros(len(query), len(key), dtype=torch.bool)
     for rows, columns in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
         block = visible[slice(*rows), slice(*columns)]
         own = block.shape[1] - block.shape[0]  # The diagonal, aligned bottom-right.
-        block.fill_(True).tril_(own)
+        block.fill_(True).tril_(own if causal else block.shape[1])
         if window_size_left >= 0:
             block.triu_(own - window_size_left)
     key, value = (each.float().repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -359,6 +362,7 @@ class SimulatedCUDA(CUDA):
     """The CUDA platform on the simulated device, without NCCL, CUDA graphs or Triton."""
 
     device_type = NAME
+    compiles_layers = False  # Its tests ask for it, since tracing takes seconds.
     collective_backend = f"cpu:gloo,{NAME}:gloo"
     process_group, create_graph_pool = platforms.Platform.process_group, platforms.Platform.create_graph_pool
     check_kernels = platforms.Accelerator.check_kernels

@@ -4,9 +4,10 @@ This does the job of verl's `use_remove_padding`, and also computes a group's pr
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,12 +15,61 @@ from verl_like.batch import Batch
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
-from verl_like.prefix import common_prefix_length
+from verl_like.platforms.transfer import upload
+from verl_like.prefix import common_array_prefix_length
 
 _MAX_PADDING_SEGMENT = 64
+_EMPTY = np.empty(0, np.int64)
 
 HeadFunction = Callable[[Tensor, Tensor], dict[str, Tensor]]
 """Maps hidden states `[n, hidden_size]`, and the indices `[n]` of the response tokens they predict, to outputs."""
+
+
+class Segment(NamedTuple):
+    """An edge of the prefix tree: consecutive tokens of the packed row, which continue a prefix."""
+
+    path: np.ndarray  # The indices in the row of the prefix's tokens, and then of its own.
+    prefix_length: int
+
+
+class PrefixTree:
+    """A batch's packed row on the host, in depth-first order. `PackedBatch` describes its arrays."""
+
+    def __init__(self, batch: Batch, multiple: int = 1) -> None:
+        self.segments: list[Segment] = []
+        self.num_tokens = 0
+        token_ids = [_EMPTY]
+
+        def append_segment(ids: np.ndarray, prefix: np.ndarray) -> np.ndarray:
+            path = np.concatenate([prefix, np.arange(self.num_tokens, self.num_tokens + len(ids))])
+            if len(ids):
+                token_ids.append(ids)
+                self.segments.append(Segment(path, len(prefix)))
+                self.num_tokens += len(ids)
+            return path
+
+        prompts, sequences = _build_sequences(batch)
+        keys = list(map(_sort_key, sequences))
+        ids_of = {_sort_key(ids): ids for ids in prompts} | dict(zip(keys, sequences, strict=True)) | {b"": _EMPTY}
+        path_of = {b"": _EMPTY}
+        # In sorted order, a sequence shares its longest prefix with the one just before it.
+        for previous, key in pairwise(sorted(ids_of)):
+            prefix_length = common_array_prefix_length(ids_of[previous], ids_of[key])
+            path_of[key] = append_segment(ids_of[key][prefix_length:], path_of[previous][:prefix_length])
+        while padding := min(-self.num_tokens % multiple, _MAX_PADDING_SEGMENT):
+            append_segment(np.zeros(padding, np.int64), _EMPTY)
+
+        self.token_ids = np.concatenate(token_ids)
+        self.positions = np.concatenate([_EMPTY, *(np.arange(start, len(path)) for path, start in self.segments)])
+        before_responses = (path_of[key][-length:] for key, length in zip(keys, batch.lengths.tolist(), strict=True))
+        self.logit_indices = np.concatenate([_EMPTY, *before_responses])
+
+    def build_varlen_metadata(self, device: torch.device) -> VarlenMetadata:
+        """Describe the segments as sequences, each of which also attends to its prefix."""
+        key_lengths = [len(path) for path, _ in self.segments]
+        query_lengths = [len(path) - prefix_length for path, prefix_length in self.segments]
+        key_index = np.concatenate([_EMPTY, *(path for path, _ in self.segments)])
+        return VarlenMetadata(query_lengths, key_lengths, torch.from_numpy(key_index), device)
 
 
 class PackedBatch:
@@ -30,47 +80,14 @@ class PackedBatch:
     token the index of the token before it, whose hidden state predicts it.
     """
 
-    may_have_images = True
-
     def __init__(self, batch: Batch, platform: Platform, device: torch.device, multiple: int = 1) -> None:
         self._platform = platform
-        self._index_tensor = partial(torch.tensor, dtype=torch.long, device=device)
-        # The edges of the prefix tree, as indices into the row: the prefix that a segment continues, and its tokens.
-        self._segments: list[tuple[list[int], range]] = []
-        token_ids: list[int] = []
-        positions: list[int] = []
-
-        def append_segment(ids: tuple[int, ...], prefix: list[int]) -> list[int]:
-            suffix = range(len(token_ids), len(token_ids) + len(ids))
-            if ids:
-                token_ids.extend(ids)
-                positions.extend(range(len(prefix), len(prefix) + len(ids)))
-                self._segments.append((prefix, suffix))
-            return [*prefix, *suffix]
-
-        prompts, responses = batch["prompt_ids"], batch.split(batch["response_ids"])
-        sequences = [(*prompt, *response.tolist()[:-1]) for prompt, response in zip(prompts, responses, strict=True)]
-        self._indices_of: dict[tuple[int, ...], list[int]] = {(): []}
-        # In sorted order, a sequence shares its longest prefix with the one just before it.
-        for previous, ids in pairwise([(), *sorted({*prompts, *sequences})]):
-            prefix_length = common_prefix_length(previous, ids)
-            self._indices_of[ids] = append_segment(ids[prefix_length:], self._indices_of[previous][:prefix_length])
-        indices_before_responses = [
-            index
-            for prompt, ids in zip(prompts, sequences, strict=True)
-            for index in self._indices_of[ids][len(prompt) - 1 :]
-        ]
-        while padding := min(-len(token_ids) % multiple, _MAX_PADDING_SEGMENT):
-            append_segment((0,) * padding, [])
-
-        self._all_token_ids = token_ids
-        self.token_ids = self._index_tensor(token_ids)
-        self.positions = self._index_tensor(positions)
-        self.logit_indices = self._index_tensor(indices_before_responses)
-        query_lengths = [len(suffix) for _, suffix in self._segments]
-        key_lengths = [len(prefix) + len(suffix) for prefix, suffix in self._segments]
-        key_indices = self._index_tensor([index for prefix, suffix in self._segments for index in (*prefix, *suffix)])
-        self._varlen_metadata = VarlenMetadata(query_lengths, key_lengths, key_indices)
+        self._tree = tree = PrefixTree(batch, multiple)
+        self._varlen_metadata = tree.build_varlen_metadata(device)
+        self.may_have_images = bool((tree.token_ids < 0).any())
+        self.token_ids, self.positions, self.logit_indices = upload(
+            [tree.token_ids, tree.positions, tree.logit_indices], device
+        )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Compute variable-length causal attention, in which each segment also sees its prefix."""
@@ -78,11 +95,11 @@ class PackedBatch:
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`."""
-        segments = [
-            vision.positions([self._all_token_ids[index] for index in (*prefix, *suffix)])[:, len(prefix) :]
-            for prefix, suffix in self._segments
-        ]
-        return torch.cat(segments, 1).to(self.token_ids.device)
+        tree = self._tree
+        if not self.may_have_images:
+            return upload([np.tile(tree.positions, (3, 1))], self.token_ids.device)[0]
+        segments = [vision.positions(tree.token_ids[path].tolist())[:, start:] for path, start in tree.segments]
+        return upload([torch.cat(segments, 1)], self.token_ids.device)[0]
 
     def apply_head(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
         """Run a head on the row's hidden states, `[num_tokens, hidden_size]`. Outputs are `[num_response_tokens]`."""
@@ -96,13 +113,30 @@ def pad_batch(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor,
     Returns the token ids, `[batch_size, max_length]`, and the row and column that predict each response token. Padding
     is on the right, where a causal model never looks, so no attention mask is needed.
     """
-    responses = [response.tolist() for response in batch.split(batch["response_ids"])]
-    rows = [[*prompt, *response[:-1]] for prompt, response in zip(batch["prompt_ids"], responses, strict=True)]
-    max_length = max(map(len, rows))
-    columns = [
-        column
-        for row, response in zip(rows, responses, strict=True)
-        for column in range(len(row) - len(response), len(row))
-    ]
-    token_ids = torch.tensor([row + [0] * (max_length - len(row)) for row in rows], device=device)
-    return token_ids, (batch.token_to_sequence.to(device), torch.tensor(columns, device=device))
+    _, sequences = _build_sequences(batch)
+    padded = np.zeros((len(sequences), max(map(len, sequences))), np.int64)
+    columns = []
+    for row, ids, length in zip(padded, sequences, batch.lengths.tolist(), strict=True):
+        row[: len(ids)] = ids
+        columns.append(np.arange(len(ids) - length, len(ids)))
+    token_ids, row_index, column_index = upload([padded, batch.token_to_sequence, np.concatenate(columns)], device)
+    return token_ids, (row_index, column_index)
+
+
+def count_computed_tokens(batch: Batch, uses_packing: bool) -> int:
+    """Count the tokens that a forward pass over a micro-batch runs, without any padding."""
+    if uses_packing:
+        return PrefixTree(batch).num_tokens
+    return sum(map(len, batch["prompt_ids"])) + batch.token_count - len(batch)
+
+
+def _build_sequences(batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return the distinct prompts, and each row's inputs: its prompt and all but the last token of its response."""
+    prompts = {ids: np.fromiter(ids, np.int64, len(ids)) for ids in set(batch["prompt_ids"])}
+    rows = zip(batch["prompt_ids"], batch.split(batch["response_ids"]), strict=True)
+    return list(prompts.values()), [np.concatenate([prompts[ids], response.numpy()[:-1]]) for ids, response in rows]
+
+
+def _sort_key(ids: np.ndarray) -> bytes:
+    """Bytes that sort as the ids do: big-endian, with the sign bit flipped for an image's negative ids."""
+    return (ids ^ np.iinfo(np.int64).min).astype(">i8").tobytes()

@@ -9,9 +9,12 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from verl_like.platforms.transfer import upload
 
 # Past this many keys, the probabilities are recomputed in the backward pass, so that memory stays linear in length.
 _MAX_KEYS_WITHOUT_RECOMPUTE = 256
@@ -57,20 +60,35 @@ class VarlenMetadata:
 
     Sequence i has `seqlens_k[i]` keys, and its last `seqlens_q[i]` tokens are its queries. `key_index`,
     `[sum(seqlens_k)]`, lists the rows of `key` and `value` that each sequence attends to, sequence after sequence.
-    Sequences with a shared prefix list the same rows.
+    Sequences with a shared prefix list the same rows. To let a flash kernel find those and read them once, give
+    `key_index` on the host, and name the `device` of the keys.
     """
 
-    def __init__(self, seqlens_q: Sequence[int], seqlens_k: Sequence[int], key_index: Tensor) -> None:
+    def __init__(
+        self, seqlens_q: Sequence[int], seqlens_k: Sequence[int], key_index: Tensor, device: torch.device | None = None
+    ) -> None:
         self.seqlens_q = seqlens_q
         self.seqlens_k = seqlens_k
-        self.key_index = key_index
-        self._plans: dict[tuple[int | None, BlockSizes], tuple[list[_Bucket], Tensor]] = {}
+        self.device = device or key_index.device
+        self._given_key_index = key_index
+        self.plans: dict[tuple[object, ...], Any] = {}  # What kernels have derived from this, for the later layers.
+
+    @property
+    def host_key_index(self) -> np.ndarray | None:
+        """`key_index` as an array, if it was given on the host."""
+        return self._given_key_index.numpy() if self._given_key_index.is_cpu else None
+
+    @cached_property
+    def key_index(self) -> Tensor:
+        """The rows that the sequences attend to, on the device."""
+        given = self._given_key_index
+        return upload([given], self.device)[0] if given.is_cpu else given
 
     @cached_property
     def cu_seqlens(self) -> tuple[Tensor, Tensor]:
         """The cumulative lengths of the queries and of the keys, each int32 of `[num_sequences + 1]`."""
-        to_tensor = partial(torch.tensor, dtype=torch.int32, device=self.key_index.device)
-        return to_tensor([0, *accumulate(self.seqlens_q)]), to_tensor([0, *accumulate(self.seqlens_k)])
+        queries, keys = upload([cumulative_lengths(self.seqlens_q), cumulative_lengths(self.seqlens_k)], self.device)
+        return queries, keys
 
     @property
     def max_seqlens(self) -> tuple[int, int]:
@@ -82,17 +100,17 @@ class VarlenMetadata:
 
         The plan is cached, since every layer uses the same.
         """
-        if (window, sizes) not in self._plans:
+        if (case := ("buckets", window, sizes)) not in self.plans:
             buckets = []
-            output_rows = [0] * sum(self.seqlens_q)
+            output_rows = np.zeros(sum(self.seqlens_q), np.int64)
             row = 0
             for blocks in self._group_blocks(window, sizes):
                 buckets.append(self._build_bucket(blocks))
-                for block in blocks:
-                    output_rows[block.queries.start : block.queries.stop] = range(row, row + len(block.queries))
+                for queries, _ in blocks:
+                    output_rows[queries.start : queries.stop] = np.arange(row, row + len(queries))
                     row += buckets[-1].query_index.shape[1]
-            self._plans[window, sizes] = buckets, self.key_index.new_tensor(output_rows)
-        return self._plans[window, sizes]
+            self.plans[case] = buckets, upload([output_rows], self.device)[0]
+        return self.plans[case]
 
     def _group_blocks(self, window: int | None, sizes: BlockSizes) -> list[list[_Block]]:
         """Cut each sequence's queries into blocks, and return the blocks of each bucket."""
@@ -115,14 +133,20 @@ class VarlenMetadata:
         return [group for groups in groups_by_shape.values() for group in groups]
 
     def _build_bucket(self, blocks: list[_Block]) -> _Bucket:
-        def pad(ranges: list[range], multiple: int) -> Tensor:
-            start, last = self.key_index.new_tensor([[r.start for r in ranges], [r[-1] for r in ranges]])[:, :, None]
-            return (start + torch.arange(round_up(max(map(len, ranges)), multiple), device=last.device)).minimum(last)
+        def pad(ranges: list[range], multiple: int) -> np.ndarray:
+            start, last = np.array([[r.start for r in ranges], [r[-1] for r in ranges]])[:, :, None]
+            return np.minimum(start + np.arange(round_up(max(map(len, ranges)), multiple)), last)
 
         queries = pad([block.queries for block in blocks], 8)
         keys = pad([block.keys for block in blocks], 16)
-        query_to_column = queries.new_tensor([len(block.keys) - block.queries.stop for block in blocks])
-        return _Bucket(queries, self.key_index[keys], queries + query_to_column[:, None])
+        query_to_column = np.array([len(block.keys) - block.queries.stop for block in blocks])
+        query_index, key_entries, diagonal = upload([queries, keys, queries + query_to_column[:, None]], self.device)
+        return _Bucket(query_index, self.key_index[key_entries], diagonal)
+
+
+def cumulative_lengths(lengths: Sequence[int]) -> np.ndarray:
+    """Return where each sequence starts and the last one ends, as a kernel's `cu_seqlens`."""
+    return np.cumsum([0, *lengths], dtype=np.int32)
 
 
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, VarlenMetadata, AttentionOptions], Tensor]
@@ -140,7 +164,8 @@ class _SelectShared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return sum_shared_grads(grads[0], ctx.saved_tensors[0], ctx.shape).to(grads[0].dtype), None
+        total = grads[0].new_zeros(ctx.shape, dtype=torch.float).index_add_(0, ctx.saved_tensors[0], grads[0].float())
+        return total.to(grads[0].dtype), None
 
 
 def select_shared(rows: Tensor, index: Tensor) -> Tensor:
@@ -152,11 +177,6 @@ def select_shared(rows: Tensor, index: Tensor) -> Tensor:
     if needs_grad and rows.dtype.itemsize < 4:
         return _SelectShared.apply(rows, index)
     return rows.index_select(0, index)
-
-
-def sum_shared_grads(grads: Tensor, index: Tensor, shape: Sequence[int]) -> Tensor:
-    """Sum the gradients of `select_shared`'s copies into a float32 tensor of the source's `shape`."""
-    return grads.new_zeros(shape, dtype=torch.float).index_add_(0, index, grads.float())
 
 
 def _apply_causal_mask(scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:

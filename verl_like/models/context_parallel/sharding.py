@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +16,7 @@ from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.parallel.collectives import all_reduce, all_to_all
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
+from verl_like.platforms.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -40,29 +42,30 @@ class _Shard(PackedBatch):
 
     _group: Any
 
-    def _keep_tokens(self, indices: Tensor, padded_length: int) -> None:
+    def _keep_tokens(self, indices: np.ndarray, padded_length: int) -> None:
         """Drop all but the tokens at these indices of the packed row, and pad those to `padded_length`."""
-        local_indices = torch.arange(len(indices), device=indices.device)
-        global_to_local = torch.full_like(self.token_ids, -1).index_copy(0, indices, local_indices)
-        self.logit_indices = global_to_local[self.logit_indices]
-        self._global_indices = indices
-        padding = (0, padded_length - len(indices))
-        self.token_ids = F.pad(self.token_ids[indices], padding)
-        self.positions = F.pad(self.positions[indices], padding)
+        tree = self._tree
+        global_to_local = np.full(tree.num_tokens, -1)
+        global_to_local[indices] = np.arange(len(indices))
+        logit_indices = global_to_local[tree.logit_indices]
+        # A dummy token is added and dropped: a rank that holds only prompt tokens must still join the backward pass.
+        head_tokens = np.append(np.flatnonzero(logit_indices >= 0), 0)
+        inputs = (np.pad(each[indices], (0, padded_length - len(indices))) for each in (tree.token_ids, tree.positions))
+        self.token_ids, self.positions, self.logit_indices, self._global_indices, self._head_tokens = upload(
+            [*inputs, logit_indices, indices, head_tokens], self.token_ids.device
+        )
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         local = super().mrope_positions(vision)[:, self._global_indices]
         return F.pad(local, (0, len(self.token_ids) - len(self._global_indices)))
 
     def apply_head(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
-        local_tokens = (self.logit_indices >= 0).nonzero()[:, 0]
-        # A dummy token is added and dropped: a rank that holds only prompt tokens must still join the backward pass.
-        tokens = torch.cat([local_tokens, local_tokens.new_zeros(1)])
+        tokens = self._head_tokens
         local_outputs = head(select_shared(hidden, self.logit_indices[tokens].clamp(min=0)), tokens)
         outputs = {}
         for name, local in local_outputs.items():
             zeros = local.new_zeros(len(self.logit_indices), *local.shape[1:])
-            outputs[name] = all_reduce(zeros.index_copy(0, local_tokens, local[:-1]), self._group)
+            outputs[name] = all_reduce(zeros.index_copy(0, tokens[:-1], local[:-1]), self._group)
         return outputs
 
 
@@ -73,7 +76,7 @@ class _UlyssesShard(_Shard):
         super().__init__(batch, platform, device, multiple * group.size())
         self._group = group
         length = len(self.token_ids) // group.size()
-        self._keep_tokens(torch.arange(length, device=device) + length * group.rank(), length)
+        self._keep_tokens(np.arange(length) + length * group.rank(), length)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         cp_size, num_kv_heads = self._group.size(), key.shape[1]
@@ -97,33 +100,28 @@ class _RingShard(_Shard):
         super().__init__(batch, platform, device)
         self._group = group
         cp_size = group.size()
-        indices_per_rank: list[list[int]] = [[] for _ in range(cp_size)]
-        global_to_local = []
-        for index, position in enumerate(self.positions.tolist()):
-            owned = indices_per_rank[position % cp_size]
-            global_to_local.append(len(owned))
-            owned.append(index)
+        indices_per_rank = [np.flatnonzero(self._tree.positions % cp_size == rank) for rank in range(cp_size)]
+        global_to_local = np.empty(self._tree.num_tokens, np.int64)
+        for indices in indices_per_rank:
+            global_to_local[indices] = np.arange(len(indices))
         self._blocks = [self._build_block_metadata(kv_rank, global_to_local) for kv_rank in range(cp_size)]
         max_length = max(map(len, indices_per_rank))
-        self._keep_tokens(self._index_tensor(indices_per_rank[group.rank()]), max_length + -max_length % multiple)
+        self._keep_tokens(indices_per_rank[group.rank()], max_length + -max_length % multiple)
 
-    def _build_block_metadata(self, kv_rank: int, global_to_local: list[int]) -> KVBlockMetadata | None:
+    def _build_block_metadata(self, kv_rank: int, global_to_local: np.ndarray) -> KVBlockMetadata | None:
         """Work out which local queries see which of `kv_rank`'s keys. Return None if no query sees any."""
         cp_rank, cp_size = self._group.rank(), self._group.size()
         queries, keys = [], []
-        for prefix, suffix in self._segments:
-            indices = [*prefix, *suffix]
-            start = max(len(prefix), kv_rank)
-            if positions := range(start + (cp_rank - start) % cp_size, len(indices), cp_size):
-                queries.append([global_to_local[indices[position]] for position in positions])
-                keys.append([global_to_local[index] for index in indices[kv_rank : positions[-1] + 1 : cp_size]])
+        for path, prefix_length in self._tree.segments:
+            start = max(prefix_length, kv_rank)
+            if positions := range(start + (cp_rank - start) % cp_size, len(path), cp_size):
+                queries.append(global_to_local[path[positions.start :: cp_size]])
+                keys.append(global_to_local[path[kv_rank : positions[-1] + 1 : cp_size]])
         if not queries:
             return None
-        query_indices = self._index_tensor([index for segment in queries for index in segment])
-        key_indices = self._index_tensor([index for segment in keys for index in segment])
-        return KVBlockMetadata(
-            query_indices, VarlenMetadata(list(map(len, queries)), list(map(len, keys)), key_indices)
-        )
+        device, key_index = self.token_ids.device, torch.from_numpy(np.concatenate(keys))
+        sequences = VarlenMetadata(list(map(len, queries)), list(map(len, keys)), key_index, device)
+        return KVBlockMetadata(upload([np.concatenate(queries)], device)[0], sequences)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return ring_attention(
