@@ -72,6 +72,8 @@ def chunked_lm_head(
     """
     chunk_width = max(chunk_numel // len(hidden) // _CHUNK_ALIGNMENT, 1) * _CHUNK_ALIGNMENT
     inv_temperature = 1 / temperatures[:, None]
+    if transform.softcap is None:  # A plain scale then needs no float32 pass over the logits.
+        inv_temperature, transform = inv_temperature * transform.scale, LogitTransform()
     # A target in another rank's shard becomes negative.
     local_targets = (targets - shard.vocab_start).masked_fill(targets >= shard.vocab_start + len(shard.weight), -1)
     plan = _ChunkPlan(
@@ -135,20 +137,26 @@ class _ChunkedLMHead(torch.autograd.Function):
         plan: _ChunkPlan,
     ) -> tuple[Tensor, Tensor, Tensor]:
         kernels = plan.kernels
-        target_logit = zeros = torch.zeros_like(inv_temperature)
+        zeros = torch.zeros_like(inv_temperature)
         stats = [torch.stack([torch.full_like(zeros, -1e30), zeros, zeros])]  # Those of an empty vocabulary.
+        chunks = plan.chunks(len(weight))
         target_chunk, target_column = targets[:, None] // plan.width, targets[:, None] % plan.width
+        # Each chunk's logit in the target's column. The last row stays 0, for a target in another rank's shard.
+        candidates = zeros.new_zeros(len(chunks) + 1, *zeros.shape)
         ctx.saved_logits = {}
-        for index, chunk in enumerate(plan.chunks(len(weight))):
+        for index, chunk in enumerate(chunks):
             logits = plan.compute_logits(hidden, weight, bias, chunk)
             if index < plan.num_saved:
                 ctx.saved_logits[chunk.start] = logits
-            candidate = logits.gather(1, target_column.clamp(max=logits.shape[1] - 1)) * inv_temperature
-            target_logit = torch.where(target_chunk == index, candidate, target_logit)
+            if logits.shape[1] < plan.width:
+                target_column = target_column.clamp(max=logits.shape[1] - 1)
+            candidates[index] = logits.gather(1, target_column)
             stats.append(kernels.logsumexp_stats(logits, inv_temperature))
             if len(stats) > _MAX_UNMERGED_STATS:
                 stats = [_merge_softmax_stats(stats)]
         merged = _merge_softmax_stats(stats)
+        target_row = target_chunk.masked_fill(target_chunk < 0, len(chunks))
+        target_logit = candidates.gather(0, target_row[None])[0] * inv_temperature
         if plan.group is not None:  # The vocab-parallel reduction: ranks exchange four numbers a token, not logits.
             merged = _merge_softmax_stats(all_gather(merged, plan.group))
             target_logit = torch.stack(all_gather(target_logit, plan.group)).sum(0)
