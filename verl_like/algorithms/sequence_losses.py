@@ -16,7 +16,8 @@ def compute_pair_sum(values: Tensor, batch: Batch) -> Tensor:
 
     Both rows of a pair get the sum, so a mean over rows is a mean over pairs.
     """
-    _, pair_index = batch["pair"].unique(return_inverse=True)
+    pairs = batch["pair"].contiguous()
+    pair_index = torch.searchsorted(pairs.sort().values, pairs)  # `unique` would wait for the device.
     return torch.zeros_like(values).index_add(0, pair_index, values)[pair_index]
 
 

@@ -33,6 +33,7 @@ from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import ieee_float32
+from verl_like.platforms.transfer import upload
 
 _PROBE_PROMPTS = [(3, 7, 4, 9, 5), (3, 7, 4, 9, 5), (8, 6)]
 _PROBE_RESPONSES = [[6, 3, 8, 4], [9, 5, 7], [4, 7, 3]]
@@ -149,14 +150,14 @@ class HFModelWrapper(nn.Module):
     def _score_prompts(self, batch: Batch) -> Tensor:
         """Run a reward model on each prompt, and repeat the reward for each token of that prompt's response."""
         logits = self._classify_packed(batch) if self.uses_packing else self._classify_one_by_one(batch)
-        return self._logits_to_reward(logits)[batch.token_to_sequence.to(self.platform.device)]
+        return self._logits_to_reward(logits)[upload([batch.token_to_sequence], self.platform.device)[0]]
 
     def _classify_packed(self, batch: Batch) -> Tensor:
         """Return logits of `[batch_size, num_labels]`, read at the last non-padding token as Transformers does."""
         pad_token_id = self.model.config.get_text_config().pad_token_id
         prompts = []
         for ids in batch["prompt_ids"]:
-            last = max((index for index, token in enumerate(ids) if token != pad_token_id), default=0)
+            last = next((index for index in reversed(range(len(ids))) if ids[index] != pad_token_id), 0)
             prompts.append(ids[: last + 1])
         unpadded = Batch.from_token_ids(prompts, [[0]] * len(prompts))
         packed = self.context_parallel.pack_and_shard(unpadded, self.platform, self.platform.device)

@@ -10,6 +10,7 @@ from verl_like.batch import Batch
 from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
+from verl_like.roles.worker import COMPUTED_TOKENS
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.training.engine import Columns, EngineInfo, ForwardOptions, TrainEngineSpec, WeightsPart
 from verl_like.training.memory import MemoryPlan, plan_memory
@@ -44,7 +45,8 @@ class MicroBatchRunner:
         attention_width = 2 * text_config.num_hidden_layers * text_config.hidden_size
         self._linear_to_attention_flops = self.info.active_parameters / attention_width
         self._resumed_budget = math.inf
-        self.plan, self.token_budget = MemoryPlan(0, False), 0
+        self.computed_tokens = 0  # Those that the forward passes with an objective have run so far, on all workers.
+        self.plan, self.token_budget = MemoryPlan(0), 0
         self.fit_to_memory()
 
     def frozen_view(self, name: str, spec: TrainEngineSpec, part: WeightsPart) -> "MicroBatchRunner":
@@ -63,6 +65,7 @@ class MicroBatchRunner:
     def fit_to_memory(self) -> None:
         """Choose the token budget and activation recomputation for the memory that colocated roles now leave."""
         pool, spec = self._workers.pool, self._spec
+        limit = min(self._resumed_budget, self._recoveries.token_budgets.get(self._name, math.inf))
         plan = plan_memory(
             self.info.footprint if spec.optim else replace(self.info.footprint, activations=None),
             others=pool.resident_bytes_of_others(self._workers.name),
@@ -70,17 +73,18 @@ class MicroBatchRunner:
             platform=pool.platform,
             budget=self._requested_budget,
             recompute=spec.parallel.resolve_recompute(spec.gradient_checkpointing),
+            limit=limit,
         )
         if plan == self.plan:
             return
-        if spec.optim and plan.gradient_checkpointing != self.plan.gradient_checkpointing:
-            self._workers.set_recompute(plan.gradient_checkpointing)
+        if spec.optim and plan.recomputed_layers != self.plan.recomputed_layers:
+            self._workers.set_recompute(plan.recomputed_layers)
         is_first_plan = not self.plan.token_budget
-        self.plan = plan
-        after_out_of_memory = self._recoveries.token_budgets.get(self._name, math.inf)
-        self.token_budget = int(min(plan.token_budget, self._resumed_budget, after_out_of_memory))
+        self.plan, self.token_budget = plan, plan.token_budget
         if spec.optim and not is_first_plan:
-            logger.info("%s, beside the other roles: %s", self._name, replace(plan, token_budget=self.token_budget))
+            logger.info(
+                "%s, %s: %s", self._name, "now" if limit == plan.token_budget else "beside the other roles", plan
+            )
 
     def restore_budget(self, token_budget: float) -> None:
         """Keep an automatic budget within a checkpoint's, so that a resumed run rounds as the first one did."""
@@ -100,20 +104,28 @@ class MicroBatchRunner:
     def _run(
         self, method: Callable[..., Columns], batch: Batch, objective: Objective | None, *options: ForwardOptions
     ) -> Columns:
-        self.fit_to_memory()
         while True:
+            self.fit_to_memory()
             try:
-                return method(
+                columns = method(
                     batch, self._micro_batch_spec(objective), objective.reduce if objective else None, *options
                 )
             except OutOfMemory as error:
                 self._halve_budget(batch, error)
+                continue
+            if COMPUTED_TOKENS in columns:
+                self.computed_tokens += int(columns.pop(COMPUTED_TOKENS).sum())
+            return columns
 
     def _halve_budget(self, batch: Batch, error: OutOfMemory) -> None:
         """Recover from running out of memory. With several ranks that takes a restart, which keeps the new budget."""
         prompts_and_lengths = zip(batch["prompt_ids"], batch.lengths.tolist(), strict=True)
         sequence_lengths = [len(prompt) + length for prompt, length in prompts_and_lengths]
-        if self.token_budget * self._spec.parallel.cp <= min(sequence_lengths):
+        spec = self._spec
+        # Once the budget is below the longest sequence, `auto` recomputes every layer.
+        is_auto = spec.optim and spec.parallel.resolve_recompute(spec.gradient_checkpointing) == AUTO
+        can_recompute_more = is_auto and self.plan.recomputed_share < 1 and self.token_budget > 1
+        if self.token_budget * spec.parallel.cp <= min(sequence_lengths) and not can_recompute_more:
             raise UserError(
                 f"The {self._name} is out of memory with one sequence in a micro-batch. Set "
                 f"model.enable_gradient_checkpointing=true, or see `verl-like plan`. ({error})"

@@ -141,6 +141,7 @@ class Model:
             with prepare_timer.timed("prepare"):  # Other roles' passes have their own timers.
                 return prepare(mini_batch) if prepare else {}
 
+        tokens_before = self.runner.computed_tokens
         steps = self._trainer.train(batch, objective, lr, timed_prepare) if len(batch) else []
         seconds = time.perf_counter() - started - sum(prepare_timer.take().values())
         self._version += 1
@@ -149,6 +150,7 @@ class Model:
 
         metrics = _mean_metrics(steps, lr)
         self._metrics.add(f"timing_s/update_{self.name}", seconds)
+        self._metrics.add(f"{self.name}/computed_tokens", self.runner.computed_tokens - tokens_before)
         self._metrics.record({f"{self.name}/{name}": value for name, value in metrics.items()})
         self.flops.record_mfu(self.name, sum(step.flops for step in steps), seconds)
         return metrics

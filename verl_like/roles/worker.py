@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
 from verl_like.errors import OutOfMemory, UserError, describe_error
 from verl_like.models.lm_head.divergence import TeacherHead, TopK
+from verl_like.models.packing import count_computed_tokens
 from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
+from verl_like.platforms.transfer import download
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
@@ -26,6 +29,9 @@ from verl_like.training.engine import (
     TrainEngineSpec,
     WeightsPart,
 )
+
+COMPUTED_TOKENS = "computed_tokens"
+"""A per-sequence column that comes with a loss's own. Its sum is the number of tokens that the forward passes ran."""
 
 
 class ModelWorker:
@@ -44,7 +50,7 @@ class ModelWorker:
             from verl_like.training.fsdp import FSDPEngine
 
             self.engine = FSDPEngine(spec, platform)
-        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters)
+        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters, platform)
         self._saving: Future[str | None]
 
     @broadcast
@@ -53,25 +59,32 @@ class ModelWorker:
         return self.engine.info
 
     @broadcast
-    def set_recompute(self, recompute: bool) -> None:
-        """Turn activation recomputation on or off."""
-        self.engine.set_recompute(recompute)
+    def set_recompute(self, num_layers: int) -> None:
+        """Recompute the activations of this many decoder layers."""
+        self.engine.set_recompute(num_layers)
 
     @split_by_tokens
     def forward(
         self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
     ) -> list[Columns]:
         """Each micro-batch's outputs, or the metrics of `loss`, with no gradient."""
-        return self._catching_out_of_memory(self.engine.forward, micro_batches, loss, options)
+        return self._run(self.engine.forward, micro_batches, loss, options)
 
     @split_by_tokens
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         """Accumulate the gradient of `loss` over the micro-batches, and return each one's metrics."""
-        return self._catching_out_of_memory(self.engine.forward_backward, micro_batches, loss)
+        return self._run(self.engine.forward_backward, micro_batches, loss)
 
-    def _catching_out_of_memory(self, run: Callable[..., list[Columns]], *arguments: Any) -> list[Columns]:
+    def _run(
+        self, run: Callable[..., list[Columns]], micro_batches: list[Batch], loss: LossFunction | None, *options: Any
+    ) -> list[Columns]:
+        """Run a pass of the engine, and only then wait for the device, to fetch every micro-batch's columns at once."""
         try:
-            return run(*arguments)
+            results = run(micro_batches, loss, *options)
+            if loss and self.engine.info.is_output_rank:
+                results = list(map(self._with_computed_tokens, results, micro_batches))
+            fetched = iter(download([column for columns in results for column in columns.values()]))
+            return [{name: next(fetched) for name in columns} for columns in results]
         except (MemoryError, RuntimeError) as error:
             if not self._platform.is_out_of_memory(error):
                 raise
@@ -80,6 +93,11 @@ class ModelWorker:
             self.engine.reset_after_error()
             self._platform.release_memory()
         raise OutOfMemory(cause)
+
+    def _with_computed_tokens(self, columns: Columns, batch: Batch) -> Columns:
+        counts = torch.zeros_like(batch.lengths)
+        counts[:1] = count_computed_tokens(batch, uses_packing=not self.engine.info.packing_unsupported_reason)
+        return columns | {COMPUTED_TOKENS: counts}
 
     @broadcast
     def step(self, lr: float) -> tuple[float, int, dict[int, Tensor]]:

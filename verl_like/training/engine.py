@@ -18,6 +18,7 @@ from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.parallel.dims import ParallelDims
+from verl_like.platforms.transfer import upload
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.memory import MemoryFootprint
 from verl_like.training.offload import Offload
@@ -47,6 +48,7 @@ class TrainEngineSpec:
     optim: OptimConfig | None = None  # None for a frozen model.
     dtype: str = AUTO
     gradient_checkpointing: bool | str = AUTO
+    use_torch_compile: bool | str = AUTO
     longest_sequence: int = 1024
     parallel: ParallelDims = ParallelDims()
     freeze_vision_tower: bool = False
@@ -88,20 +90,21 @@ DEFAULT_FORWARD = ForwardOptions()
 class TrainEngine(Protocol):
     """One rank's part of a model and of its optimizer.
 
-    Every rank makes the same calls, with the same number of micro-batches, some of which may be empty.
+    Every rank makes the same calls, with the same number of micro-batches, some of which may be empty. The columns
+    that a pass returns may still be on the device, so that the host never waits for it between micro-batches.
     """
 
     info: EngineInfo
     router_load: RouterLoad
     offloads: list[Offload]  # What can move to the host while another role has the device. The weights come first.
 
-    def set_recompute(self, recompute: bool) -> None:
-        """Turn activation recomputation (gradient checkpointing) on or off. It starts off."""
+    def set_recompute(self, num_layers: int) -> None:
+        """Recompute the activations of this many decoder layers (gradient checkpointing). It starts at 0."""
 
     def forward(
         self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
     ) -> list[Columns]:
-        """Run without gradients. Return each micro-batch's outputs, or the columns of `loss`, on the host."""
+        """Run without gradients. Return each micro-batch's outputs, or the columns of `loss`."""
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         """Accumulate the gradient of the loss, summed over all micro-batches and ranks. Return the loss's columns."""
@@ -149,5 +152,13 @@ def apply_loss(outputs: Columns, batch: Batch, loss: LossFunction | None, device
     """Return a micro-batch's scalar loss (None without a loss function), and its columns for the controller."""
     if not len(batch):  # A zero that depends on the dummy's outputs, so that the backward pass runs its collectives.
         return next(iter(outputs.values())).sum() * 0, {}
-    value, columns = loss(outputs, batch.to(device)) if loss else (None, outputs)
-    return value, {name: column.detach().cpu() for name, column in columns.items()}
+    value, columns = loss(outputs, _upload_batch(batch, device)) if loss else (None, outputs)
+    # A whole batch's hidden states would not fit the memory plan, so they alone leave the device at once.
+    return value, {name: (column.cpu() if name == "hidden" else column).detach() for name, column in columns.items()}
+
+
+def _upload_batch(batch: Batch, device: torch.device) -> Batch:
+    """`Batch.to` in one copy that does not wait for the device."""
+    columns = {name: batch[name] for name in batch.names}
+    tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}
+    return Batch(columns | dict(zip(tensors, upload(list(tensors.values()), device), strict=True)))

@@ -7,6 +7,7 @@ from verl_like.batch import Batch
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform, chunked_lm_head, log_probs_from_logits
 from verl_like.models.lm_head.divergence import TeacherHead, compute_divergence
 from verl_like.platforms import Platform
+from verl_like.platforms.transfer import upload
 
 LM_OUTPUTS = ("log_probs", "entropy", "top_log_probs")
 
@@ -35,10 +36,9 @@ class LMHead:
         self._return_hidden = return_hidden
         self._chunk_numel = platform.lm_head_chunk_numel
         self._kernels = platform.kernels
-        device = shard.weight.device
-        self._targets = batch["response_ids"].to(device).clamp(min=0)  # Image tokens have negative ids.
-        temperatures = batch.get("temperature", torch.ones_like(batch.lengths))
-        self._temperatures = batch.spread(temperatures).to(device, torch.float)
+        targets = batch["response_ids"].clamp(min=0)  # Image tokens have negative ids.
+        temperatures = batch.spread(batch.get("temperature", torch.ones_like(batch.lengths)).float())
+        self._targets, self._temperatures = upload([targets, temperatures], shard.weight.device)
 
     def __call__(self, hidden: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         """Compute the outputs of the response tokens at indices `tokens`, from the hidden states that predict them."""
@@ -68,7 +68,7 @@ class LMHead:
                 hidden.to(self._shard.weight.dtype),
                 self._shard,
                 self._transform,
-                teacher_hidden=self._batch["teacher_hidden"].to(hidden.device)[tokens],
+                teacher_hidden=upload([self._batch["teacher_hidden"]], hidden.device)[0][tokens],
                 teacher=self._teacher,
                 temperatures=self._temperatures[tokens],
                 chunk_numel=self._chunk_numel,
