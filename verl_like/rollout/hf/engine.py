@@ -132,7 +132,6 @@ class HFEngine:
         for parameter in self._model.parameters():
             parameter.data = parameter.new_empty(0)
         self._version = None
-        self._scheduler.reset_prefix_cache()
         self._runner.release_cache()
         if self._wrapper.vision:
             self._wrapper.vision.clear_feature_cache()
