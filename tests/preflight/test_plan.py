@@ -139,6 +139,9 @@ def test_the_built_in_engine_needs_its_weights_and_a_steps_kv_cache(shapes):
     # Each of 8 replicas has 2 groups. A token has K and V, in 28 layers of 4 KV heads of 128, in bfloat16.
     kv_cache = 2 * (100 + 4 * 50) * (2 * 28 * 4 * 128 * 2)
     assert plan.fleets[0].replicas == 8 and phases["generation"].memory["rollout"] == 2 * PARAMETERS_7B + kv_cache
+    # The samples that have finished stay in the prefix cache.
+    _, phases = planned(shapes, "Qwen2.5-7B-Instruct", "rollout.name=hf", *step, "rollout.max_num_seqs=2")
+    assert phases["generation"].memory["rollout"] == 2 * PARAMETERS_7B + kv_cache
 
 
 @pytest.mark.parametrize("settings", [[], ["model.dtype=bfloat16"], ["model.lora_rank=4"]], ids=str)
@@ -169,6 +172,22 @@ def test_short_sequences_get_large_micro_batches_on_a_gpu(shapes, name, nodes):
     engine = ["rollout.tensor_model_parallel_size=4", "actor.optimizer_offload=true"]
     plan, _ = planned(shapes, name, f"trainer.nnodes={nodes}", *engine)
     assert plan.roles["actor"].token_budget >= 8192 and plan.shortage is None
+
+
+def test_a_sharded_model_takes_larger_micro_batches_and_recomputes_some_layers(shapes):
+    def roles(name, *settings):
+        return planned(shapes, name, "actor.use_kl_loss=true", *settings)[0].roles
+
+    dense, recomputed = (
+        roles("Qwen2.5-7B-Instruct", f"model.enable_gradient_checkpointing={choice}") for choice in ("auto", "true")
+    )
+    assert dense["actor"].token_budget >= 16384 and 0 < dense["actor"].recomputed_layers < 28
+    assert (recomputed["actor"].token_budget, recomputed["actor"].recomputed_layers) == (32768, 28)
+    assert dense["reference"].token_budget == 32768
+    # An MoE gathers all its experts for each micro-batch, and a token uses one in sixteen.
+    assert roles("Qwen3-30B-A3B", "trainer.nnodes=2")["reference"].token_budget == 65536
+    # With no room beside the other roles, a frozen model keeps the usual size.
+    assert roles("Qwen2.5-7B-Instruct", "plan.device_memory_gb=22")["reference"].token_budget == 16384
 
 
 def test_it_counts_a_sleeping_engine_its_waking_and_a_save(shapes):

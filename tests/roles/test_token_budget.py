@@ -1,11 +1,15 @@
 """The choice of token budget and activation recomputation on a device, and the memory available on its host."""
 
+from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import torch
 
 from tests.support import parity
 from tests.support.allocations import HostAllocations
+from verl_like import Batch
 from verl_like.algorithms import ClippedPolicy
 from verl_like.platforms import CPU, host_memory
 
@@ -19,6 +23,7 @@ def build(local_pool, platform, monkeypatch):
         "max_activation_fraction": 1.0,
         "saturating_tokens": 16384,
         "min_training_tokens": 8192,
+        "max_micro_batch_scale": 4,
     }.items():
         monkeypatch.setattr(platform, name, value)
     monkeypatch.setattr(platform, "memory", lambda: 2**27)
@@ -40,6 +45,55 @@ def test_a_role_that_comes_later_takes_room_from_the_activations(build, model_pa
     assert peak() < 0.8 * kept and actor.runner.plan.gradient_checkpointing and actor.runner.token_budget >= 8192
     other.workers.remove_workers()
     assert peak() > 0.9 * kept and actor.runner.plan == alone
+
+
+def count_passes(role, batch):
+    """Count how often each layer of an FSDP role runs in an update."""
+    layers = role.workers.pool._ranks._rank._workers[role.workers.name].engine._model.model.layers
+    passes = Counter()
+    with ExitStack() as hooks:
+        for index, layer in enumerate(layers):
+            hooks.enter_context(layer.mlp.register_forward_pre_hook(lambda *_, index=index: passes.update([index])))
+        role.update(batch.select_columns(batch.names), ClippedPolicy())
+    return list(passes.values())
+
+
+def test_only_the_layers_that_memory_needs_are_recomputed(build, model_path, tmp_path):
+    path, batch = model_path(num_hidden_layers=8), parity.ragged_batch()
+    actor = build(path)
+    plan, activations = actor.runner.plan, actor.runner.info.footprint.activations
+    assert 0 < plan.recomputed_layers < 8 and f"in {plan.recomputed_layers} of 8 layers" in str(plan)
+    with_one_fewer = activations.per_token(plan.recomputed_share) / activations.per_token(plan.recomputed_share - 1 / 8)
+    assert plan.token_budget * with_one_fewer < 8192 <= plan.token_budget
+    assert count_passes(actor, batch) == [2] * plan.recomputed_layers + [1] * (8 - plan.recomputed_layers)
+    parity.assert_gradient(parity.hf_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
+
+
+def test_every_layer_is_recomputed_when_one_sequence_runs_out_of_memory(build, model_path, tmp_path):
+    path, batch = model_path(), Batch.from_token_ids([[5] * 1000], [[6] * 24])
+    batch["advantages"] = torch.ones(1)
+    actor, errors = build(path, ppo_max_token_len_per_gpu=1024), [torch.OutOfMemoryError("out of memory")]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    assert not actor.runner.plan.recomputed_layers
+    actor.workers.pool._ranks._rank._workers["actor"].engine._model.model.norm.register_forward_hook(fail_once)
+    assert count_passes(actor, batch) == [1 + 2, 1 + 2] and not errors
+    resumed = build(path, "resumed")
+    resumed.checkpointer.load(tmp_path, actor.checkpointer.save(tmp_path))
+    assert count_passes(resumed, parity.ragged_batch()) == [2, 2]
+
+
+def test_a_checkpoint_keeps_its_larger_budget_by_recomputing_more(build, model_path, tmp_path):
+    """Such as one from before layers were chosen, when all of them were recomputed."""
+    actor = build(model_path(num_hidden_layers=8))
+    fresh = actor.runner.plan
+    actor.checkpointer.load(tmp_path, actor.checkpointer.save(tmp_path) | {"token_budget": 16384})
+    actor.runner.fit_to_memory()
+    assert fresh.token_budget < actor.runner.token_budget == 16384
+    assert fresh.recomputed_layers < actor.runner.plan.recomputed_layers
 
 
 def test_bfloat16_has_room_for_more_tokens(build, model_path, platform, monkeypatch):

@@ -26,7 +26,7 @@ from verl_like.preflight.workload import Workload, find_workload
 from verl_like.roles.specs import engine_spec, holds_same_base, model_source, role_settings, role_source, weights_owner
 from verl_like.training.checkpoint_writer import MAX_STATE_FILE_BYTES
 from verl_like.training.engine import TrainEngineSpec
-from verl_like.training.footprint import ModelSize, estimate_footprint, scale_activations
+from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.memory import (
     USABLE_MEMORY_FRACTION,
     MemoryFootprint,
@@ -241,8 +241,9 @@ class _Timeline:
         )
         tokens_per_rank = role.mini_batch_tokens / spec.parallel.dp / spec.parallel.cp
         micro_batch_tokens = max(min(memory_plan.token_budget, tokens_per_rank), spec.max_seq_len_per_rank)
-        activations = micro_batch_tokens * self._activation_bytes_per_token(role, memory_plan.gradient_checkpointing)
-        peak = max(footprint.forward_backward + activations, footprint.optimizer_step)
+        saved = footprint.activations
+        per_token = saved.per_token(memory_plan.recomputed_share) if saved else footprint.forward_activations
+        peak = max(footprint.forward_backward + micro_batch_tokens * per_token, footprint.optimizer_step)
         self._add(f"{role.name} {'update' if spec.optim else 'forward'}", {role.name: peak})
         return memory_plan
 
@@ -268,13 +269,6 @@ class _Timeline:
             self._add(f"{role.name} save", {role.name: role.footprint.weight_gather}, transient_host_bytes=file_buffers)
             staged_by_pool[role.pool] += workers * state + export
         return max(staged_by_pool.values())
-
-    def _activation_bytes_per_token(self, role: _RoleEstimate, recompute: bool) -> float:
-        if saved := role.footprint.activations:
-            return saved.with_recompute if recompute else saved.without_recompute
-        # A frozen model saves nothing for backward, so it holds one layer's activations at a time.
-        in_float32 = estimate_activations(role.size.config, role.spec.parallel)
-        return scale_activations(in_float32, self._device.itemsize).without_recompute / len(role.size.layers)
 
     def _add(self, name: str, active: dict[str, float], transient_host_bytes: float = 0) -> None:
         """Add a phase on each pool that has an active role.

@@ -6,14 +6,23 @@ from typing import Any, NamedTuple, Self
 
 from verl_like.models.expert_parallel import find_expert_modules
 from verl_like.models.wrapper import find_decoder_layers
+from verl_like.parallel.dims import get_num_experts
 from verl_like.training.engine import TrainEngineSpec
-from verl_like.training.memory import ActivationBytes, MemoryFootprint, can_stay_unsharded
+from verl_like.training.memory import (
+    ActivationBytes,
+    MemoryFootprint,
+    can_stay_unsharded,
+    estimate_activations,
+    get_top_k,
+)
 
 # Bytes per parameter.
 _FLOAT32 = 4
 _ADAM_MOMENTS = 2 * _FLOAT32
 # The size of activations in bfloat16 over that in float32. Norms and the softmax keep float32 values in either case.
 _BFLOAT16_ACTIVATION_RATIO = 0.62
+# Micro-batches of twice the usual size are fuller, and halve the collectives that each of them repeats.
+_LARGE_MICRO_BATCH_SCALE = 2
 
 
 class LayerSize(NamedTuple):
@@ -97,6 +106,7 @@ def estimate_footprint(
         optimizer_step = weights + optimizer
         # In bfloat16 the master weights are counted in `optimizer` already.
         checkpoint = optimizer * (3 / 2 if itemsize == _FLOAT32 else 1) + weights_alone / parallel.dp
+    estimated = _scale_activations(estimate_activations(size.config, parallel), itemsize)
     return MemoryFootprint(
         capacity=device_memory,
         idle=idle,
@@ -106,11 +116,29 @@ def estimate_footprint(
         weight_gather=active + 2 * itemsize * size.embedding,
         offloaded=optimizer_on_host + (weights_alone if parallel.param_offload else 0),
         checkpoint=checkpoint if spec.optim else 0,
-        activations=activations and scale_activations(activations, itemsize),
+        activations=activations and _scale_activations(activations, itemsize),
+        forward_activations=estimated.without_recompute / len(size.layers),
+        num_layers=len(size.layers),
+        micro_batch_scale=_estimate_micro_batch_scale(spec, size, device_memory),
     )
 
 
-def scale_activations(activations: ActivationBytes, itemsize: int) -> ActivationBytes:
+def _estimate_micro_batch_scale(spec: TrainEngineSpec, size: ModelSize, device_memory: int) -> float:
+    """Return `MemoryFootprint.micro_batch_scale`."""
+    parallel = spec.parallel
+    # A pipeline needs many micro-batches, and the token budget does not count an image's patches.
+    if parallel.backend != "fsdp" or spec.source.images:
+        return 1
+    if parallel.dp_shard == 1 or can_stay_unsharded(size.total, device_memory):
+        return 1 if spec.optim else _LARGE_MICRO_BATCH_SCALE
+    # Each micro-batch gathers the weights again. An MoE gathers more of them than a token uses, so it takes more
+    # tokens for the matmuls to hide that.
+    dense, experts = (sum(counts) for counts in zip(*size.layers, strict=True))
+    used_experts = experts * get_top_k(size.config) / max(get_num_experts(size.config), 1)
+    return _LARGE_MICRO_BATCH_SCALE * max((dense + experts / parallel.ep) / max(dense + used_experts, 1), 1)
+
+
+def _scale_activations(activations: ActivationBytes, itemsize: int) -> ActivationBytes:
     """Convert the sizes of float32 activations to those in a compute dtype of `itemsize` bytes."""
     ratio = _BFLOAT16_ACTIVATION_RATIO if itemsize == 2 else 1
     return ActivationBytes(activations.without_recompute * ratio, activations.with_recompute * ratio)
