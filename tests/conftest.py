@@ -103,6 +103,7 @@ def platform(request):
     )
     if not platform.device_count():
         pytest.exit(f"There is no {platform.name} device here.", returncode=2)
+    platform.compiles_layers = False  # It takes seconds for each model, so a test asks for it.
     with ieee_float32():  # The tolerances leave no room for TF32.
         yield platform
 

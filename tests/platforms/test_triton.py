@@ -15,11 +15,13 @@ SMALLEST_SHARED_MEMORY = 64 * 2**10  # Of a block, among the targets.
 
 
 @pytest.mark.triton
-def test_every_kernel_compiles_for_ampere_hopper_blackwell_and_mi300():
+def test_every_kernel_compiles_once_for_ampere_hopper_blackwell_and_mi300():
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     found = json.loads(subprocess.check_output([sys.executable, "-m", "tests.support.triton_targets"], env=variables))
     assert list(found) == ["80", "90", "100", "gfx942"]
-    assert all(len(each) == 9 and max(each.values()) <= SMALLEST_SHARED_MEMORY for each in found.values())
+    for target in found.values():
+        assert len(target["shared_memory"]) == 9 and max(target["shared_memory"].values()) <= SMALLEST_SHARED_MEMORY
+        assert not target["recompiled"]
 
 
 @pytest.mark.triton

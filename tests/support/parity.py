@@ -39,6 +39,7 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
         optim=optim,
         dtype=dtype,
         gradient_checkpointing=recompute,
+        use_torch_compile=config.use_torch_compile,
         parallel=ParallelDims.from_config("actor", config, pool.size),
     )
     return Model.start(name, pool, spec, config=config, total_steps=10, metrics=StepMetrics())

@@ -1,8 +1,9 @@
-"""Torch's private API: the allocator, CUDA IPC, NCCL's options, some kernels, DTensor, FSDP2 and DCP."""
+"""Torch's private API: the allocator, CUDA IPC, NCCL's options, some kernels, the compiler, DTensor, FSDP2 and DCP."""
 
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
@@ -67,20 +68,21 @@ def flash_attention_forward(
     cu_seqlens: tuple[Tensor, Tensor],
     max_seqlens: tuple[int, int],
     scale: float,
+    causal: bool,
     window_size_left: int,
 ) -> tuple[Tensor, Tensor]:
-    """Run torch's variable-length causal flash attention, and return the output and the log-sum-exp.
+    """Run torch's variable-length flash attention, and return the output and the log-sum-exp.
 
     The inputs and the output are `[num_tokens, num_heads, head_dim]`, and the log-sum-exp is `[num_heads, num_tokens]`.
     Each pair holds the queries' value, then the keys'. `scaled_dot_product_attention` takes no `cu_seqlens` or sliding
     window, and returns no log-sum-exp.
     """
-    dropout_p, is_causal, return_debug_mask = 0.0, True, False
+    dropout_p, return_debug_mask = 0.0, False
     output, lse, *_ = _resolve("ops.aten._flash_attention_forward")(
-        *(query, key, value, *cu_seqlens, *max_seqlens, dropout_p, is_causal, return_debug_mask),
+        *(query, key, value, *cu_seqlens, *max_seqlens, dropout_p, causal, return_debug_mask),
         scale=scale,
         window_size_left=window_size_left,
-        window_size_right=0,
+        window_size_right=0 if causal else -1,
     )
     return output, lse
 
@@ -96,25 +98,65 @@ def flash_attention_backward(
     cu_seqlens: tuple[Tensor, Tensor],
     max_seqlens: tuple[int, int],
     scale: float,
+    causal: bool,
     window_size_left: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of `flash_attention_forward`'s query, key and value.
 
-    Ring attention passes the output and log-sum-exp merged over all KV blocks, which autograd would not allow.
+    Ring and cascade attention pass the merged output and log-sum-exp, which autograd would not allow.
     """
-    dropout_p, is_causal = 0.0, True
+    dropout_p = 0.0
     rng_state = torch.zeros(2, dtype=torch.uint64, device=query.device), torch.empty(0, device=query.device)
     return _resolve("ops.aten._flash_attention_backward")(
-        *(grad_output, query, key, value, output, lse, *cu_seqlens, *max_seqlens, dropout_p, is_causal, *rng_state),
+        *(grad_output, query, key, value, output, lse, *cu_seqlens, *max_seqlens, dropout_p, causal, *rng_state),
         scale=scale,
         window_size_left=window_size_left,
-        window_size_right=0,
+        window_size_right=0 if causal else -1,
     )
 
 
 def softmax_backward(grad_output: Tensor, output: Tensor) -> Tensor:
     """Return the gradient of a softmax over the last dimension, in one pass. Torch exposes it only to autograd."""
     return _resolve("_softmax_backward_data")(grad_output, output, -1, output.dtype)
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """Let autograd record within a custom operator. Torch turns it off there in a way that `enable_grad` leaves."""
+    set_excluded, keys = _resolve("_C._SetExcludeDispatchKeyGuard"), _resolve("_C.DispatchKey")
+    with ExitStack() as stack:
+        for name in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+            stack.enter_context(set_excluded(TORCH.get(keys, name), False))
+        yield
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    """Make `torch.compile` treat one dimension as dynamic, or fail. The public `dynamic=True` takes them all."""
+    _dynamo("mark_dynamic")(tensor, dim)
+
+
+def allow_graphs(count: int) -> AbstractContextManager[None]:
+    """Return a context in which a compiled function may have this many graphs. Torch 2.11 has no argument for it."""
+    return _dynamo("config").patch(recompile_limit=count)
+
+
+def is_compile_error(error: Exception) -> bool:
+    """Whether `torch.compile` raised this while it compiled, and so before any of the graph ran."""
+    shapes = TORCH.import_module("torch.fx.experimental.symbolic_shapes")
+    dynamo_errors = _dynamo("exc.TorchDynamoException"), _dynamo("exc.FailOnRecompileLimitHit")
+    return isinstance(error, (*dynamo_errors, TORCH.get(shapes, "ConstraintViolationError")))
+
+
+def supported_inductor_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Return those of `torch.compile`'s options that this version has. It refuses any other."""
+    known = TORCH.get(TORCH.import_module("torch._inductor"), "list_options")()
+    return {name: value for name, value in options.items() if name in known}
+
+
+@cache
+def _dynamo(path: str) -> Any:
+    """Imported late, since that takes seconds."""
+    return TORCH.get(TORCH.import_module("torch._dynamo"), path)
 
 
 def prepack_onednn_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -56,6 +56,12 @@ def has_expert_gate(module: Any) -> bool:
     return hasattr(module, "_apply_gate")
 
 
+def has_plain_experts(experts: Any) -> bool:
+    """Return whether fused experts are `down_proj(gate(gate_up_proj(x)))`, with no bias, norm or transposed weight."""
+    extras = ("has_bias", "has_post_expert_norm", "is_transposed")  # Older versions lack some of these flags.
+    return getattr(experts, "has_gate", True) and not any(getattr(experts, name, False) for name in extras)
+
+
 def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """Apply the experts' gated activation, usually SwiGLU: `[num_tokens, 2 * ffn_size]` to `[num_tokens, ffn_size]`.
 
@@ -116,6 +122,7 @@ def clone_forward_with_rope(module: Any, rope_function: Callable[..., Any]) -> C
     """
     forward: Any = inspect.unwrap(type(module).forward)
     namespace = forward.__globals__ | {_ROPE_FUNCTION: rope_function}
+    del namespace["__name__"]  # By that name, `torch.compile` would look the function up in the original file.
     clone = FunctionType(forward.__code__, namespace, argdefs=forward.__defaults__, closure=forward.__closure__)
     clone.__kwdefaults__ = forward.__kwdefaults__
     return MethodType(clone, module)

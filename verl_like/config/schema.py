@@ -6,7 +6,8 @@ A default that changes the mathematics is verl 0.9.1's; one that changes only sp
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from verl_like.config.keys import MAX_TOKENS, key, section
+from verl_like.config.keys import AUTO, MAX_TOKENS, key, section
+from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.algorithm import AlgorithmConfig
 from verl_like.config.sections.commands import DoctorConfig, EvalConfig, ExportConfig, HostConfig, PlanConfig
 from verl_like.config.sections.data import DataConfig, is_supervised
@@ -47,6 +48,14 @@ class Config:
 
     def __post_init__(self, provenance: Any) -> None:
         vars(self)["provenance"] = provenance
+
+
+def has_agents(config: Config) -> bool:
+    """Whether an episode may have several turns."""
+    rollout = config.rollout
+    uses_tools = rollout.multi_turn.enable and rollout.agent.default_agent_loop != SINGLE_TURN
+    has_default_agent = rollout.agent.default_agent_loop not in (AUTO, SINGLE_TURN)
+    return bool(uses_tools or has_default_agent or rollout.agent.environments or rollout.agent.graphs)
 
 
 def max_rollout_length(config: Config, prompt_length: int) -> int:

@@ -12,8 +12,7 @@ from verl_like.config.derived import ROLE_SECTIONS, TRAINED_ROLE_SECTIONS
 from verl_like.config.keys import AUTO, iter_keys
 from verl_like.config.provenance import is_set_by_user
 from verl_like.config.role_overrides import role_overrides
-from verl_like.config.schema import Config, uses_rollout
-from verl_like.config.sections.agents import SINGLE_TURN
+from verl_like.config.schema import Config, has_agents, uses_rollout
 from verl_like.config.sections.model import LoraSettings
 from verl_like.plugins import is_import_path
 
@@ -34,13 +33,6 @@ def _switch(name: str, *keys: str) -> Feature:
 def _choice(name: str, values: tuple[str, ...], *keys: str) -> Feature:
     """A feature that is on if the key `name` has one of `values`."""
     return Feature(f"{name}={values[0]}", lambda config: attrgetter(name)(config) in values, keys)
-
-
-def _has_agents(config: Config) -> bool:
-    rollout = config.rollout
-    uses_tools = rollout.multi_turn.enable and rollout.agent.default_agent_loop != SINGLE_TURN
-    has_default_agent = rollout.agent.default_agent_loop not in (AUTO, SINGLE_TURN)
-    return bool(uses_tools or has_default_agent or rollout.agent.environments or rollout.agent.graphs)
 
 
 def _generates(config: Config) -> bool:
@@ -99,7 +91,7 @@ _DATAFLOW_FEATURES = (
 )
 _GENERAL_FEATURES = (
     Feature("clip_ratio_low or _high unset", _clip_ratio_is_read, ("actor.clip_ratio",)),
-    Feature("rollout.multi_turn.enable, or a row's agent_name", _has_agents, ("rollout.multi_turn.*",)),
+    Feature("rollout.multi_turn.enable, or a row's agent_name", has_agents, ("rollout.multi_turn.*",)),
     _switch("rollout.val_kwargs.do_sample", "rollout.val_kwargs.t*"),
     _choice("rollout.temperature_schedule", ("linear", "cosine"), "rollout.final_temperature"),
     _switch("rollout.speculation.enable", "rollout.speculation.*"),
@@ -120,6 +112,7 @@ _GENERAL_FEATURES = (
         lambda config: config.data.val_files or config.rollout.agent.environments,
         ("trainer.test_freq", "trainer.best_metric", "trainer.log_val_generations", "rollout.val_kwargs.*"),
     ),
+    *(_choice(f"{role}.strategy", ("fsdp", "fsdp2"), f"{role}.use_torch_compile") for role in ROLE_SECTIONS),
     *(_choice(f"{role}.strategy", ("megatron",), f"{role}.megatron.*") for role in ROLE_SECTIONS),
     *(
         _switch(f"{role}.megatron.use_dist_checkpointing", f"{role}.megatron.dist_checkpointing_path")

@@ -75,7 +75,11 @@ def _attention_forward(
 
 def _sliding_window_from_config(module: Any) -> int | None:
     """Return a layer's sliding window. Some models express it only in the attention mask, which is never built."""
-    config = getattr(module, "config", None)
-    window = get_declared(config, "sliding_window")
-    layer_types = window and getattr(config, "layer_types", None)
-    return None if layer_types and layer_types[module.layer_idx] != "sliding_attention" else window
+    # Kept on the module, since a compiled layer that read its own index could not share its graph with the others.
+    if not hasattr(module, "window_from_config"):
+        config = getattr(module, "config", None)
+        window = get_declared(config, "sliding_window")
+        layer_types = window and getattr(config, "layer_types", None)
+        is_full = layer_types and layer_types[module.layer_idx] != "sliding_attention"
+        module.window_from_config = None if is_full else window
+    return module.window_from_config

@@ -43,10 +43,14 @@ def unfuse(modules: list[nn.Module]) -> None:
         del vars(module)["forward"]
 
 
+def _select(kernels: Kernels) -> Kernels:
+    return kernels.traceable() if torch.compiler.is_dynamo_compiling() else kernels
+
+
 def _match_linear(module: Any, kernels: Kernels) -> _Patch | None:
     if type(module) is not nn.Linear:
         return None
-    return _Patch(lambda inputs: kernels.linear(inputs, module.weight, module.bias), check=lambda: True)
+    return _Patch(lambda inputs: _select(kernels).linear(inputs, module.weight, module.bias), check=lambda: True)
 
 
 def _match_rms_norm(module: Any, kernels: Kernels) -> _Patch | None:
@@ -56,7 +60,7 @@ def _match_rms_norm(module: Any, kernels: Kernels) -> _Patch | None:
     def forward(inputs: Tensor) -> Tensor:
         if inputs.dtype != module.weight.dtype:
             return type(module).forward(module, inputs)
-        return kernels.rms_norm(inputs, module.weight, module.variance_epsilon)
+        return _select(kernels).rms_norm(inputs, module.weight, module.variance_epsilon)
 
     def check() -> bool:
         inputs = _test_input((1, 2, module.weight.shape[-1]), module.weight.device)
@@ -70,7 +74,7 @@ def _match_swiglu_mlp(module: Any, kernels: Kernels) -> _Patch | None:
         return None
 
     def forward(inputs: Tensor) -> Tensor:
-        return module.down_proj(kernels.swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
+        return module.down_proj(_select(kernels).swiglu(module.gate_proj(inputs), module.up_proj(inputs)))
 
     def check() -> bool:
         weight = module.up_proj.weight
@@ -102,7 +106,7 @@ def _apply_rope(kernels: Kernels, original: Callable[..., Any], *args: Tensor, *
     query, key, cos, sin = args
     if any(x.shape[:1] + x.shape[2:] != cos.shape for x in (query, key)) or len(cos) != 1 or cos.ndim != 3:
         return original(*args)
-    cos, sin = cos[0], sin[0]
+    cos, sin, kernels = cos[0], sin[0], _select(kernels)
     return tuple(kernels.apply_rope(x.squeeze(0).transpose(0, 1), cos, sin).transpose(0, 1)[None] for x in (query, key))
 
 

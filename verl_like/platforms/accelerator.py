@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, final
 
@@ -23,6 +23,7 @@ from verl_like.platforms.kernels import describe_mismatch, isolated_autograd
 logger = logging.getLogger(__name__)
 
 _MAX_RELATIVE_ERROR = 0.05
+_PROBE_WINDOW = 24
 
 
 class Accelerator(Platform):
@@ -34,6 +35,7 @@ class Accelerator(Platform):
     peak_tflops: Mapping[str, float] = {}
 
     saturating_tokens = 16384
+    max_micro_batch_scale = 4
     # Below it FSDP's all-gathers and reduce-scatters, which every micro-batch repeats, outlast the matmuls.
     min_training_tokens = 8192
     lm_head_chunk_numel = 2**26
@@ -121,7 +123,7 @@ class Accelerator(Platform):
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> Tensor:
-        kernel = self._select_kernel("attention", self.attention_kernels, (query, key, value), options)
+        kernel = self._select_kernel(query, key, value, options)
         return (kernel or super().attention)(query, key, value, varlen, options)
 
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
@@ -137,21 +139,16 @@ class Accelerator(Platform):
             yield name, next(filter(None, errors), None)
 
     def _select_kernel(
-        self,
-        purpose: str,
-        find_candidates: Callable[[], Iterable[tuple[str, AttentionKernel]]],
-        qkv: tuple[Tensor, Tensor, Tensor],
-        options: AttentionOptions,
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> AttentionKernel | None:
-        """Return the first candidate that passes its check for these heads and options. The choice is cached."""
-        query, key, value = qkv
+        """Return the first kernel that passes its check for these heads and options. The choice is cached."""
         if query.device.type != self.device_type or query.dtype != torch.bfloat16:
             return None
-        case = purpose, query.shape[1:], key.shape[1:], value.shape[1:], bool(options.window), options.softcap
+        case = query.shape[1:], key.shape[1:], value.shape[1:], bool(options.window), options.softcap
         if case not in self._selected_kernels:
             failures = []
             selected = None
-            for name, kernel in find_candidates():
+            for name, kernel in self.attention_kernels():
                 if not (error := self.check_attention_kernel(kernel, query, key, value, options)):
                     selected = kernel
                     break
@@ -169,12 +166,12 @@ class Accelerator(Platform):
 
         Returns why it failed, or None.
         """
-        varlen = VarlenMetadata([5, 3], [5, 8], torch.tensor([*range(5), *range(8)], device=query.device))
-        generator = torch.Generator().manual_seed(0)
-        inputs = [torch.randn((8, *x.shape[1:]), generator=generator, device="cpu").to(x) for x in (query, key, value)]
+        varlen, generator = _build_probe(query.device), torch.Generator().manual_seed(0)
+        shapes = [(sum(varlen.seqlens_q), *x.shape[1:]) for x in (query, key, value)]
+        inputs = [torch.randn(shape, generator=generator, device="cpu").to(query) for shape in shapes]
         tiny_options = AttentionOptions(
             scale=query.shape[-1] ** -0.5,
-            window=4 if options.window else None,
+            window=_PROBE_WINDOW if options.window else None,
             softcap=1.0 if options.softcap else None,
         )
 
@@ -192,3 +189,17 @@ class Accelerator(Platform):
                 raise
             return describe_error(error).splitlines()[0]
         return describe_mismatch(actual, expected, _MAX_RELATIVE_ERROR)
+
+
+def _build_probe(device: torch.device) -> VarlenMetadata:
+    """Two prompts, each long enough for its responses to share its keys. Only the last response outgrows the window."""
+    seqlens_q: list[int] = []
+    rows: list[list[int]] = []
+    for lengths in ((17, 6, 5), (16, 7, 8, 48)):
+        prompt: list[int] = []
+        for length in lengths:
+            rows.append([*prompt, *range(sum(seqlens_q), sum(seqlens_q) + length)])
+            seqlens_q.append(length)
+            prompt = prompt or rows[-1]
+    key_index = torch.tensor([row for each in rows for row in each], device="cpu")
+    return VarlenMetadata(seqlens_q, list(map(len, rows)), key_index, device)

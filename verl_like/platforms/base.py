@@ -75,6 +75,10 @@ class Platform(ABC):
     attention_blocks = BlockSizes()
     # A micro-batch of this many tokens keeps the device busy; a larger one only takes memory.
     saturating_tokens: int
+    # The most that a role may multiply that by, if it saves no activations or gathers its weights for each micro-batch.
+    max_micro_batch_scale = 1
+    # Whether `use_torch_compile=auto` compiles the trainer's decoder layers.
+    compiles_layers = False
     # Activation recomputation costs less than training on micro-batches of fewer tokens than this.
     min_training_tokens = 0
     # The largest fraction of device memory that activations may take, however much the roles leave free.

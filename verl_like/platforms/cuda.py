@@ -47,6 +47,7 @@ class CUDA(Accelerator):
         "L40S": 362,
     }
     keeps_shared_buffers = False
+    compiles_layers = True
     kernels: TritonKernels = TritonKernels()
     # With one queue a tensor-parallel collective starts before the matmul that hides it. FSDP's overlap needs several.
     megatron_environment: Mapping[str, str] = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
@@ -154,8 +155,8 @@ class CUDA(Accelerator):
     def attention_with_lse(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> tuple[Tensor, Tensor]:
-        if self._can_use_torch_flash(query, key, value, options):
-            return flash.forward(query, key, value, varlen, options)
+        if kernel := self._select_flash_kernel(query, key, value, options):
+            return kernel.forward(query, key, value, varlen, options)
         return super().attention_with_lse(query, key, value, varlen, options)
 
     @final
@@ -168,13 +169,15 @@ class CUDA(Accelerator):
         options: AttentionOptions,
         *merged: Tensor,
     ) -> tuple[Tensor, ...]:
-        if self._can_use_torch_flash(query, key, value, options):
-            return flash.backward(query, key, value, varlen, options, *merged)
+        if kernel := self._select_flash_kernel(query, key, value, options):
+            return kernel.backward(query, key, value, varlen, options, *merged)
         return super().attention_with_lse_backward(query, key, value, varlen, options, *merged)
 
-    def _can_use_torch_flash(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
-        kernels = [(flash.TORCH_KERNEL_NAME, flash.torch_attention)]
-        return self._select_kernel("ring", lambda: kernels, (query, key, value), options) is not None
+    def _select_flash_kernel(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> flash.FlashKernel | None:
+        kernel = self._select_kernel(query, key, value, options)
+        return kernel if isinstance(kernel, flash.FlashKernel) else None
 
 
 class ROCm(CUDA):

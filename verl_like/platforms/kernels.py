@@ -29,6 +29,10 @@ class PagedKVCache(NamedTuple):
 class Kernels:
     """The reference implementations. A platform's subclass replaces some by fused kernels, checked against these."""
 
+    def traceable(self) -> "Kernels":
+        """Return the kernels for a layer that `torch.compile` traces: these if it can trace them, or the reference."""
+        return _REFERENCE
+
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Compute `inputs @ weight.T + bias`, as `F.linear` does."""
         return F.linear(inputs, weight, bias)
@@ -93,6 +97,9 @@ class Kernels:
         Returns None if there is no such kernel. The caller then gathers the keys and values.
         """
         return None
+
+
+_REFERENCE = Kernels()
 
 
 def supports_fused_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> bool:

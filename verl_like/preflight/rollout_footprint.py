@@ -8,7 +8,7 @@ from functools import cache
 from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.roles import HeadType, Role
-from verl_like.config.schema import max_rollout_length
+from verl_like.config.schema import has_agents, max_rollout_length
 from verl_like.config.sections.model import has_lora
 from verl_like.fleet.sharing import describe_engine_model, split_device_memory
 from verl_like.job.placement import pool_shape, rollout_pool
@@ -20,6 +20,8 @@ from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import check_tensor_parallel
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS, EngineTraits
 from verl_like.training.footprint import ModelSize
+
+_CACHED_FRACTION = 1 / 16  # Of the built-in engine's KV budget: the most that finished single-turn requests keep.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +123,14 @@ def _estimate_footprint(
     # On an accelerator, vLLM and SGLang allocate the whole budget. Otherwise the KV cache is as large as a step needs.
     awake = max(budget, weights)
     if traits.is_builtin or platform.is_cpu:
-        num_seqs = min(math.ceil(data.train_batch_size * rollout.n / replicas), rollout.max_num_seqs)
+        num_episodes = math.ceil(data.train_batch_size * rollout.n / replicas)
+        num_seqs = min(num_episodes, rollout.max_num_seqs)
         tokens_per_seq = data.max_prompt_length / rollout.n + data.max_response_length  # A group shares its prompt.
-        awake = min(weights + kv_bytes_per_token * num_seqs * tokens_per_seq, awake)
+        kv_cache = kv_bytes_per_token * num_seqs * tokens_per_seq
+        if traits.is_builtin:  # Its prefix cache keeps finished requests, and all of them for an episode's next turn.
+            finished = kv_bytes_per_token * (num_episodes - num_seqs) * tokens_per_seq
+            kv_cache += finished if has_agents(config) else min(finished, (awake - weights) * _CACHED_FRACTION)
+        awake = min(weights + kv_cache, awake)
     if traits.is_builtin and platform.is_cpu:
         awake += weights  # The copy that is packed for the CPU's GEMM.
 

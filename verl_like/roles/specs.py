@@ -72,7 +72,11 @@ def _base_settings(config: Config, role: Role) -> FrozenRoleConfig:
         return replace(FrozenRoleConfig(**shared), param_offload=config.ref.param_offload)
     settings = role.custom_settings or attrgetter(role.section)(config)
     if not isinstance(settings, FrozenRoleConfig):  # The section of the reward model has no parallelism of its own.
-        return FrozenRoleConfig(fsdp_size=config.actor.fsdp_size, param_offload=settings.param_offload)
+        return FrozenRoleConfig(
+            fsdp_size=config.actor.fsdp_size,
+            param_offload=settings.param_offload,
+            use_torch_compile=config.actor.use_torch_compile,
+        )
     if role.initial_of and _has_other_base(config, role):
         return apply_overrides(settings, _NO_DIST_CHECKPOINT)
     return settings
@@ -149,6 +153,7 @@ def engine_spec(
         optim=trained.optim if trained else None,
         dtype=config.model.dtype,
         gradient_checkpointing=config.model.enable_gradient_checkpointing,
+        use_torch_compile=settings.use_torch_compile,
         longest_sequence=longest_sequence,
         parallel=parallel_dims(config, role, world_size),
         freeze_vision_tower=bool(trained and trained.freeze_vision_tower),

@@ -91,6 +91,9 @@ class FrozenRoleConfig:
         1, "The expert-parallel (EP) size: ranks that split the experts of each MoE layer.", at_least=1
     )
     param_offload: bool = key(False, "Offload the parameters to CPU memory while another role uses the device.")
+    use_torch_compile: bool | str = key(
+        AUTO, "Compile FSDP's decoder layers with torch.compile; auto does on a GPU.", choices=(AUTO, True, False)
+    )
     megatron: MegatronConfig = section(MegatronConfig)
 
 
@@ -114,6 +117,7 @@ def section_following_actor(section_type: type, *extra_keys: str) -> Any:
         return {name: f"${{{prefix}.{name}}}" for name in names}
 
     shared_keys = ["strategy", "fsdp_size", "context_parallel_size", "context_parallel_mode", "expert_parallel_size"]
+    shared_keys += ["use_torch_compile"]
     per_role_keys = ("override_transformer_config", "use_dist_checkpointing", "dist_checkpointing_path")
     megatron_keys = [entry.name for entry in fields(MegatronConfig) if entry.name not in per_role_keys]
     return field(

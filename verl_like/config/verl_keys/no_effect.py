@@ -33,7 +33,7 @@ NO_EFFECT: dict[str, tuple[str, ...]] = {
         "rollout.calculate_log_probs",
     ),
     "The platform chooses the kernels": (
-        "{ROLE,ENGINE}.use_torch_compile",
+        "ENGINE.use_torch_compile",
         "MODEL.use_liger",
         "MODEL.override_config.{attn_implementation,_attn_implementation}",
         "VEOMNI.{attn,moe,cross_entropy_loss,load_balancing_loss,swiglu_mlp,rotary_pos_emb}_implementation",

@@ -57,6 +57,10 @@ class TritonKernels(Kernels):
         self._device_type = device_type
         self._checked_kernels: dict[tuple[object, ...], _Kernel | None] = {}
 
+    def traceable(self) -> Kernels:
+        """Return these. On an H100 they were faster than what `torch.compile` made of the reference."""
+        return self
+
     def rms_norm(self, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
         is_supported = weight.shape == inputs.shape[-1:] and len(weight) <= _MAX_RMS_NORM_WIDTH
         if is_supported and (kernel := self._select_kernel("rms_norm", inputs, weight)):

@@ -1,5 +1,6 @@
 """RMSNorm, SwiGLU and RoPE, with their gradients. They compute in float32, and read strided inputs in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,29 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def apply_rope(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Compute `Kernels.apply_rope`."""
-    return _RoPE.apply(heads, cos.contiguous(), sin.contiguous(), 1.0)
+    return _RoPE.apply(heads, cos.contiguous(), sin.contiguous())
+
+
+def _opaque(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a kernel's launcher a custom operator under `torch.compile`. `shapes` builds its outputs, empty.
+
+    An eager call goes straight to the launcher, since an operator's dispatch takes longer than the launch.
+    """
+
+    def decorate(launch: Callable[..., Any]) -> Callable[..., Any]:
+        operator = torch.library.custom_op(f"verl_like::{launch.__name__.lstrip('_')}", launch, mutates_args=())
+        operator.register_fake(shapes)
+        return lambda *args: operator(*args) if torch.compiler.is_dynamo_compiling() else launch(*args)
+
+    return decorate
+
+
+def _like_first(first: Tensor, *_: Any) -> Tensor:
+    return first.new_empty(first.shape)
+
+
+def _like_first_two(first: Tensor, second: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _like_first(first), _like_first(second)
 
 
 def _reshape_dense_rows(tensor: Tensor, *shape: int) -> Tensor:
@@ -45,28 +68,35 @@ def _build_rms_norm_args(inputs: Tensor, weight: Tensor, eps: float) -> tuple[in
     return triton.cdiv(rows, tile_rows), (view, weight, view.stride(0), view.stride(1), heads, rows, eps), constants
 
 
+@_opaque(shapes=_like_first)
+def _rms_norm_forward(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    output = inputs.new_empty(inputs.shape)
+    num_tiles, args, constants = _build_rms_norm_args(inputs, weight, eps)
+    _rms_norm_kernel[(num_tiles,)](output, *args, **constants)
+    return output
+
+
+@_opaque(shapes=_like_first_two)
+def _rms_norm_backward(inputs: Tensor, weight: Tensor, eps: float, grad: Tensor) -> tuple[Tensor, Tensor]:
+    input_grad = inputs.new_empty(inputs.shape)
+    num_tiles, args, constants = _build_rms_norm_args(inputs, weight, eps)
+    partial_grads = weight.new_empty(triton.cdiv(num_tiles, _TILES_PER_PARTIAL_GRAD), len(weight), dtype=torch.float)
+    _rms_norm_backward_kernel[(len(partial_grads),)](
+        input_grad, partial_grads, grad.contiguous(), *args, **constants, TILES=_TILES_PER_PARTIAL_GRAD
+    )
+    return input_grad, partial_grads.sum(0).to(weight.dtype)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        output = inputs.new_empty(inputs.shape)
-        num_tiles, args, constants = _build_rms_norm_args(inputs, weight, eps)
-        _rms_norm_kernel[(num_tiles,)](output, *args, **constants)
         ctx.save_for_backward(inputs, weight)
         ctx.eps = eps
-        return output
+        return _rms_norm_forward(inputs, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        inputs, weight = ctx.saved_tensors
-        input_grad = inputs.new_empty(inputs.shape)
-        num_tiles, args, constants = _build_rms_norm_args(inputs, weight, ctx.eps)
-        partial_grads = weight.new_empty(
-            triton.cdiv(num_tiles, _TILES_PER_PARTIAL_GRAD), len(weight), dtype=torch.float
-        )
-        _rms_norm_backward_kernel[(len(partial_grads),)](
-            input_grad, partial_grads, grads[0].contiguous(), *args, **constants, TILES=_TILES_PER_PARTIAL_GRAD
-        )
-        return input_grad, partial_grads.sum(0).to(weight.dtype), None
+        return *_rms_norm_backward(*ctx.saved_tensors, ctx.eps, grads[0]), None
 
 
 @triton.jit(do_not_specialize=["heads", "rows"])
@@ -135,22 +165,31 @@ def _build_swiglu_args(gate: Tensor, up: Tensor) -> tuple[tuple[int, int], tuple
     return (rows, triton.cdiv(width, tile)), (gate, up, gate.stride(0), up.stride(0), width, tile)
 
 
+@_opaque(shapes=_like_first)
+def _swiglu_forward(gate: Tensor, up: Tensor) -> Tensor:
+    output = gate.new_empty(gate.shape)
+    grid, args = _build_swiglu_args(gate, up)
+    _swiglu_kernel[grid](output, *args)
+    return output
+
+
+@_opaque(shapes=_like_first_two)
+def _swiglu_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    input_grads = (gate.new_empty(gate.shape), up.new_empty(up.shape))
+    grid, args = _build_swiglu_args(gate, up)
+    _swiglu_backward_kernel[grid](*input_grads, grad.contiguous(), *args)
+    return input_grads
+
+
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        output = gate.new_empty(gate.shape)
-        grid, args = _build_swiglu_args(gate, up)
-        _swiglu_kernel[grid](output, *args)
         ctx.save_for_backward(gate, up)
-        return output
+        return _swiglu_forward(gate, up)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        input_grads = (gate.new_empty(gate.shape), up.new_empty(up.shape))
-        grid, args = _build_swiglu_args(gate, up)
-        _swiglu_backward_kernel[grid](*input_grads, grads[0].contiguous(), *args)
-        return input_grads
+        return _swiglu_backward(*ctx.saved_tensors, grads[0])
 
 
 @triton.jit
@@ -192,26 +231,30 @@ def _swiglu_backward_kernel(
     tl.store(up_grad + offsets, grad * gate * sigmoid, mask)
 
 
+@_opaque(shapes=_like_first)
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    """Apply RoPE with a `direction` of 1. Its gradient is the opposite rotation, with -1."""
+    num_tokens, num_heads, head_dim = heads.shape
+    output = heads.new_empty(heads.shape)
+    heads = _reshape_dense_rows(heads, *heads.shape)
+    tile_columns = triton.next_power_of_2(head_dim // 2)
+    tile_rows = min(triton.next_power_of_2(num_heads), max(_TILE // (2 * tile_columns), 1))
+    args = output, heads, cos.contiguous(), sin.contiguous(), heads.stride(0), heads.stride(1), direction
+    _rope_kernel[num_tokens, triton.cdiv(num_heads, tile_rows)](
+        *args, NUM_HEADS=num_heads, HALF_DIM=head_dim // 2, ROWS=tile_rows, COLUMNS=tile_columns
+    )
+    return output
+
+
 class _RoPE(torch.autograd.Function):
-    """RoPE with a `direction` of 1. Its gradient is the opposite rotation, with -1."""
-
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-        num_tokens, num_heads, head_dim = heads.shape
-        output = heads.new_empty(heads.shape)
-        heads = _reshape_dense_rows(heads, *heads.shape)
-        tile_columns = triton.next_power_of_2(head_dim // 2)
-        tile_rows = min(triton.next_power_of_2(num_heads), max(_TILE // (2 * tile_columns), 1))
-        args = output, heads, cos, sin, heads.stride(0), heads.stride(1), direction
-        _rope_kernel[num_tokens, triton.cdiv(num_heads, tile_rows)](
-            *args, NUM_HEADS=num_heads, HALF_DIM=head_dim // 2, ROWS=tile_rows, COLUMNS=tile_columns
-        )
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return output
+        return _rotate(heads, cos, sin, 1.0)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _RoPE.apply(grads[0], *ctx.saved_tensors, -1.0), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return _rotate(grads[0], *ctx.saved_tensors, -1.0), None, None
 
 
 @triton.jit

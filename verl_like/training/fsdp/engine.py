@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from verl_like.batch import Batch
 from verl_like.compat.torch import local_shard, reset_fsdp_iteration
+from verl_like.config.keys import AUTO
 from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
@@ -23,7 +24,7 @@ from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dtypes import cast_to_float32, transfer_dtype
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict, weight_shapes
-from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import dtype_name
 from verl_like.training.checkpoint_writer import CheckpointWriter
@@ -44,6 +45,7 @@ from verl_like.training.engine import (
 )
 from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.fsdp.initial_adapter import InitialAdapter
+from verl_like.training.fsdp.layers import DecoderLayers, Probe, build_probe_batch
 from verl_like.training.fsdp.optimizer import ShardedAdamW
 from verl_like.training.fsdp.sharding import all_gather_weights, apply_fsdp, find_local_shards
 from verl_like.training.fsdp.single_rank import bypass_reduce_scatter, materialize_unsharded
@@ -70,13 +72,10 @@ class FSDPEngine:
         self._adapter = spec.adapter
         self._wrapper: Any = HFModelWrapper(spec.source, spec.head, platform, spec.longest_sequence)
         self._model = self._wrapper.model
-        self._layer_forwards = [(layer, layer.forward) for layer in find_decoder_layers(self._model)]
+        self._layers = DecoderLayers(self._model, platform)
         parallel.check_packing(self._wrapper.packing_unsupported_reason)
         files = WeightFiles(spec.source, spec.head, self._model)
         self.info = self._build_info(spec, platform)
-        if parallel.cp > 1:
-            cp_group, _ = dist.new_subgroups(parallel.cp, timeout=spec.timeout)
-            self._wrapper.set_context_parallel(ContextParallel(cp_group, parallel.cp_mode))
         self.router_load = RouterLoad()
         self.router_load.register_hooks(self._model)
         # The model as it is exported, which has no LoRA modules.
@@ -100,6 +99,13 @@ class FSDPEngine:
         if self._adapter and self._adapter.initial_weights_file:
             self._initial_adapter = InitialAdapter(self._model, self._adapter.shapes)
 
+        compiles = platform.compiles_layers if spec.use_torch_compile == AUTO else spec.use_torch_compile
+        if compiles and self._wrapper.uses_packing:
+            self._compile_layers(spec, platform)  # Before context parallelism, so that the check has no collective.
+        if parallel.cp > 1:
+            cp_group, _ = dist.new_subgroups(parallel.cp, timeout=spec.timeout)
+            self._wrapper.set_context_parallel(ContextParallel(cp_group, parallel.cp_mode))
+
         self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
         self.offloads = [Offload(platform, self._model.parameters)]
 
@@ -107,10 +113,12 @@ class FSDPEngine:
         """Describe the model. Activations are measured, so this must run while it still has its dummy weights."""
         activations = measure_activations(self._wrapper) if spec.optim else None
         dp_rank, cp_rank = divmod(dist.get_rank(), spec.parallel.cp)
+        size = ModelSize.from_model(self._model)
+        footprint = estimate_footprint(spec, size, activations, self._dtype.itemsize, platform.memory())
+        if not self._wrapper.uses_packing:  # Padded batches have whole logits, which a frozen model's estimate omits.
+            footprint = replace(footprint, micro_batch_scale=1)
         return EngineInfo(
-            footprint=estimate_footprint(
-                spec, ModelSize.from_model(self._model), activations, self._dtype.itemsize, platform.memory()
-            ),
+            footprint=footprint,
             dtype=dtype_name(self._dtype),
             parameters=sum(parameter.numel() for parameter in self._model.parameters()),
             active_parameters=count_active_parameters(self._model),
@@ -168,10 +176,18 @@ class FSDPEngine:
         )
         return list(files.read(weight_shapes(self._skeleton))) if self._adapter and is_rounded else None
 
-    def set_recompute(self, recompute: bool) -> None:
-        # Activation recomputation (gradient checkpointing): a layer saves only its input, and runs again in backward.
-        for layer, forward in self._layer_forwards:
-            layer.forward = partial(checkpoint, forward, use_reentrant=False) if recompute else forward
+    def _compile_layers(self, spec: TrainEngineSpec, platform: Platform) -> None:
+        probe = build_probe_batch(platform)
+        choices = [False, True] if spec.gradient_checkpointing == AUTO else [bool(spec.gradient_checkpointing)]
+        probes = [Probe(partial(self.forward, [probe]), recompute_choices=choices)]
+        if self._adapter:
+            probes.append(
+                Probe(partial(self.forward, [probe], None, ForwardOptions(part="base")), recompute_choices=[])
+            )
+        self._layers.compile(probes)
+
+    def set_recompute(self, num_layers: int) -> None:
+        self._layers.set_recompute(num_layers)
 
     @torch.no_grad()
     def forward(

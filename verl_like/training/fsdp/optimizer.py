@@ -26,7 +26,7 @@ class ShardedAdamW:
     """
 
     def __init__(self, model: nn.Module, config: OptimConfig, parallel: ParallelDims, platform: Platform) -> None:
-        self._config = config
+        self._config, self._platform = config, platform
         self._dp_replicate = parallel.dp_replicate
         self._fused = platform.has_fused_adamw
         self._steps = 0
@@ -53,8 +53,9 @@ class ShardedAdamW:
             foreach_mul_(list(grads.values()), self._config.clip_grad / (grad_norm + 1e-6))
         if self._offloads:
             for name, offload in self._offloads.items():
-                with offload.on_device():
+                with offload.on_device(wait=False):
                     self._update([name], grads, lr)
+            self._platform.synchronize()
         else:
             self._update(list(self._params), grads, lr)
         self._steps += 1

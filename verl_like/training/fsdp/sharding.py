@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from verl_like.compat.torch import convert_module_tensors, local_shard, local_shard_offset
-from verl_like.models.expert_parallel import expert_parallel_forward, find_expert_modules
+from verl_like.models.expert_parallel import ExpertParallelForward, find_expert_modules
 from verl_like.models.weights.names import expert_weight_names, stacked_expert_names, unique_state_dict, unstack_experts
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.parallel.dims import ParallelDims
@@ -66,8 +66,24 @@ def apply_fsdp(
     for module in (*find_decoder_layers(wrapper.model), wrapper):
         shard_module(module, mesh)
     fsdp_modules[-1].set_reshard_after_backward(not stay_unsharded)
+    if parallel.dp_shard > 1:
+        _set_prefetch(wrapper, fsdp_modules)
     _materialize_shards(wrapper, shared_base_params)
     return fsdp_modules
+
+
+def _set_prefetch(root: Any, fsdp_modules: list[Any]) -> None:
+    """Make each layer start the all-gathers of the layer that runs next, and of its experts, in both passes.
+
+    FSDP's own prefetching needs the host to run ahead of the device, which an MoE layer's dispatch prevents. In the
+    backward pass it looks only one FSDP module ahead, so a layer and its experts would not both be gathered in time.
+    """
+    layers: list[Any] = find_decoder_layers(root.model)
+    groups = [[module for module in layer.modules() if module in fsdp_modules] for layer in layers]
+    for module, following in zip([root, *layers], groups, strict=False):
+        module.set_modules_to_forward_prefetch(following)
+    for module, preceding in zip([root, *reversed(layers)], reversed(groups), strict=False):
+        module.set_modules_to_backward_prefetch(preceding)
 
 
 def _build_mesh(device_type: str, dp_replicate: int, timeout: timedelta, **sizes: int) -> Any:
@@ -87,7 +103,7 @@ def _apply_expert_parallel(experts: Any, ep_mesh: Any) -> None:
         # Meta tensors have only a shape, so the first chunk serves every rank.
         sharded = DTensor.from_local(full.detach().chunk(ep_mesh.size())[0], ep_mesh, [Shard(0)])
         setattr(experts, name, nn.Parameter(sharded, full.requires_grad))
-    experts.forward = partial(expert_parallel_forward, experts, ep_mesh.get_group())
+    experts.forward = ExpertParallelForward(experts, ep_mesh.get_group())
 
 
 def _materialize_shards(wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor]) -> None:

@@ -1,0 +1,121 @@
+"""Attention as one custom operator, so that `torch.compile` sees neither the sequences' lengths nor the kernel.
+
+The operator runs `AttentionMetadata.attend` eagerly and keeps the autograd graph of that call for its own backward
+pass. So every kernel and both forms of context parallelism work inside a compiled layer, as they do outside it.
+"""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from verl_like.compat.torch import autograd_inside_operator
+from verl_like.models.attention import AttentionMetadata
+from verl_like.platforms.attention import AttentionOptions
+from verl_like.platforms.kernels import isolated_autograd
+
+# An operator takes only tensors and scalars, so a small host tensor stands for any other object. The object lives as
+# long as that handle, which autograd saves, frees and recomputes like any activation.
+_OBJECTS = WeakKeyDictionary[torch.UntypedStorage, Any]()
+
+
+class OpaqueAttention:
+    """Stands in for a pass's `AttentionMetadata` inside a compiled layer."""
+
+    def __init__(self, attn_metadata: AttentionMetadata) -> None:
+        self._handle = _create_handle(attn_metadata)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """Compute `AttentionMetadata.attend`."""
+        needs_grad = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+        settings = options.scale, options.window, options.softcap
+        return _attention(query, key, value, self._handle, *settings, needs_grad)[0]
+
+
+class _Recording(NamedTuple):
+    """One call of attention, with its autograd graph."""
+
+    inputs: list[Tensor]
+    output: Tensor
+
+
+def _create_handle(value: Any) -> Tensor:
+    handle = torch.empty(1, dtype=torch.uint8, device="cpu")
+    _OBJECTS[handle.untyped_storage()] = value
+    return handle
+
+
+def _record(attn_metadata: AttentionMetadata, inputs: list[Tensor], options: AttentionOptions) -> _Recording:
+    with autograd_inside_operator(), isolated_autograd():
+        query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
+        return _Recording([query, key, value], attn_metadata.attend(query, key, value, options).contiguous())
+
+
+@torch.library.custom_op("verl_like::attention", mutates_args=())
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    metadata_handle: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    needs_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    """Return the output, and the handle of its `_Recording`."""
+    attn_metadata, options = _OBJECTS[metadata_handle.untyped_storage()], AttentionOptions(scale, window, softcap)
+    if not needs_grad:
+        with torch.no_grad():
+            return attn_metadata.attend(query, key, value, options).contiguous(), _create_handle(None)
+    recording = _record(attn_metadata, [query, key, value], options)
+    return recording.output.detach(), _create_handle(recording)
+
+
+@torch.library.custom_op("verl_like::attention_backward", mutates_args=())
+def _attention_backward(
+    grad_output: Tensor,
+    tensors: list[Tensor],
+    metadata_handle: Tensor,
+    recording_handle: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> list[Tensor]:
+    """Return the gradients of the query, key and value. `tensors` are those three and the output."""
+    recording = _OBJECTS.pop(recording_handle.untyped_storage(), None)
+    # The compiler reuses the memory of what it does not save. If it saved copies, the recorded tensors are stale.
+    if not recording or list(map(_locate, tensors)) != list(map(_locate, [*recording.inputs, recording.output])):
+        attn_metadata = _OBJECTS[metadata_handle.untyped_storage()]
+        recording = _record(attn_metadata, tensors[:3], AttentionOptions(scale, window, softcap))
+    with autograd_inside_operator():
+        return [grad.contiguous() for grad in torch.autograd.grad(recording.output, recording.inputs, grad_output)]
+
+
+def _locate(tensor: Tensor) -> tuple[int, list[int]]:
+    """Return where a tensor's elements are in memory."""
+    return tensor.data_ptr(), [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+@_attention.register_fake
+def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(*query.shape[:2], value.shape[2]), torch.empty_like(handle)
+
+
+@_attention_backward.register_fake
+def _attention_backward_shapes(grad_output: Tensor, tensors: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[:3]]
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, metadata_handle, *ctx.settings, _ = inputs
+    ctx.save_for_backward(query, key, value, output[0], metadata_handle, output[1])
+
+
+def _backward(ctx: Any, grad_output: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    *tensors, metadata_handle, recording_handle = ctx.saved_tensors
+    grads = _attention_backward(grad_output, tensors, metadata_handle, recording_handle, *ctx.settings)
+    return *grads, None, None, None, None, None
+
+
+_attention.register_autograd(_backward, setup_context=_save_for_backward)
