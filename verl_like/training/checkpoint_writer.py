@@ -19,7 +19,8 @@ from torch import Tensor
 from verl_like.compat.torch import extend_dcp_file_prefix, local_shard, with_local_shard
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.weights.writer import copy_for_export, write_hf_model
-from verl_like.platforms import host_memory
+from verl_like.platforms import Platform, host_memory
+from verl_like.training.staging import StagingBuffers
 
 # State is staged (copied to the host) only if the host has this many times its size free.
 COPY_HEADROOM = 3
@@ -63,8 +64,10 @@ class CheckpointWriter:
     from where they are, and training waits for the disk. In both cases `finish` reports a failure to write.
     """
 
-    def __init__(self, num_parameters: int) -> None:
-        self._num_parameters = num_parameters
+    def __init__(self, num_parameters: int, platform: Platform) -> None:
+        self._num_parameters, self._platform = num_parameters, platform
+        self._staging = StagingBuffers(platform)
+        self._previous_save: Future[Any] | None = None  # Until the next one takes over its staging buffers.
         self._process_group: Any = None
         self._executor = ThreadPoolExecutor(1)
         self._writes: list[Future[Any]] = []
@@ -72,16 +75,39 @@ class CheckpointWriter:
     def can_stage(self, num_bytes: int) -> bool:
         """Return whether every host has room for a copy of its ranks' state. Each rank passes its own size."""
         reports: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (socket.gethostname(), num_bytes, host_memory.available()))
+        dist.all_gather_object(
+            reports, (socket.gethostname(), self._count_new_bytes(num_bytes), host_memory.available())
+        )
         needed = Counter[str]()
         for hostname, rank_bytes, _ in reports:
             needed[hostname] += rank_bytes
         return all(COPY_HEADROOM * needed[hostname] < available for hostname, _, available in reports)
 
+    def stage(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Start copying a tensor to the host, for one of this save's writes."""
+        return self._get_staging().copy(tensor, dtype)
+
+    def _count_new_bytes(self, num_bytes: int) -> int:
+        return max(num_bytes - self._get_staging().free_bytes, 0)
+
+    def _get_staging(self) -> StagingBuffers:
+        """This save's buffers: the previous save's, unless its writes still read those."""
+        if self._previous_save and self._previous_save.done():
+            self._staging.recycle()
+        elif self._previous_save:
+            self._staging = StagingBuffers(self._platform)
+        self._previous_save = None
+        return self._staging
+
     def write_state(self, state: dict[str, Any], directory: Path) -> None:
         """Save nested dicts of tensors and DTensors as a distributed checkpoint, staging them if there is room."""
         is_staged = self.can_stage(_count_local_bytes(state))
-        self.write_dcp(_copy_to_host(state) if is_staged else state, directory, is_staged=is_staged)
+        self.write_dcp(self._stage_state(state) if is_staged else state, directory, is_staged=is_staged)
+
+    def _stage_state(self, state: Any) -> Any:
+        if isinstance(state, dict):
+            return {key: self._stage_state(value) for key, value in state.items()}
+        return with_local_shard(state, self.stage(local_shard(state))) if isinstance(state, Tensor) else state
 
     def write_dcp(self, state: dict[str, Any], directory: Path, *, is_staged: bool, planner: Any = None) -> None:
         """Run `dcp.save` on `state`: in the background if it is a staged copy, and before returning if it is not."""
@@ -90,7 +116,7 @@ class CheckpointWriter:
         storage = _BoundedFileWriter(directory)
         write = partial(dcp.save, state, storage_writer=storage, planner=planner, process_group=self._process_group)
         if is_staged:
-            self._writes.append(self._executor.submit(write))
+            self._write_in_background(write)
         else:
             self._write_blocking(write)
 
@@ -99,18 +125,24 @@ class CheckpointWriter:
     ) -> None:
         """Save a stream of full weights as a Hugging Face model. Only rank 0 writes."""
         if dist.get_rank() == 0:
-            tensors = copy_for_export(skeleton, weights, dtype)
-            if COPY_HEADROOM * self._num_parameters * dtype.itemsize < host_memory.available():
-                self._writes.append(self._executor.submit(write_hf_model, skeleton, list(tensors), dtype, directory))
+            if COPY_HEADROOM * self._count_new_bytes(self._num_parameters * dtype.itemsize) < host_memory.available():
+                staged = list(copy_for_export(skeleton, weights, dtype, self.stage))
+                self._write_in_background(partial(write_hf_model, skeleton, staged, dtype, directory))
             else:
-                self._write_blocking(lambda: write_hf_model(skeleton, tensors, dtype, directory))
+                streamed = copy_for_export(skeleton, weights, dtype)
+                self._write_blocking(partial(write_hf_model, skeleton, streamed, dtype, directory))
         deque(weights, maxlen=0)  # The stream runs collectives, so every rank must exhaust it.
 
     def write_adapter(self, adapter: LoraAdapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:
         """Save a LoRA adapter in PEFT's format. Only rank 0 writes."""
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in weights}
         if dist.get_rank() == 0:
-            self._writes.append(self._executor.submit(adapter.write, copies, directory))
+            staged = {name: self.stage(tensor) for name, tensor in weights}
+            self._write_in_background(partial(adapter.write, staged, directory))
+        deque(weights, maxlen=0)
+
+    def _write_in_background(self, write: Callable[[], Any]) -> None:
+        self._staging.wait()
+        self._writes.append(self._executor.submit(write))
 
     def _write_blocking(self, write: Callable[[], Any]) -> None:
         self._executor.submit(lambda: None).result()  # An earlier write may still be using the process group.
@@ -129,7 +161,8 @@ class CheckpointWriter:
             errors = [error for write in writes if (error := write.exception())]
             return _summarize_error(errors[0]) if errors else None
 
-        return self._executor.submit(wait)
+        self._previous_save = self._executor.submit(wait)
+        return self._previous_save
 
     def close(self) -> None:
         """Release the thread and the process group, without waiting for writes."""
@@ -143,12 +176,6 @@ def _count_local_bytes(state: Any) -> int:
     if isinstance(state, dict):
         return sum(map(_count_local_bytes, state.values()))
     return local_shard(state).nbytes if isinstance(state, Tensor) else 0
-
-
-def _copy_to_host(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _copy_to_host(value) for key, value in state.items()}
-    return with_local_shard(state, local_shard(state).to("cpu", copy=True)) if isinstance(state, Tensor) else state
 
 
 def _summarize_error(error: BaseException) -> str:

@@ -33,43 +33,50 @@ class Offload:
         self._host_buffers: list[torch.UntypedStorage] = []
         self._offloaded: dict[torch.UntypedStorage, int] = {}  # Each emptied storage's index in the two lists above.
 
-    def to_host(self) -> None:
-        """Offload the tensors and free their device memory, unless they are offloaded already."""
+    def to_host(self, wait: bool = True) -> None:
+        """Offload the tensors and free their device memory, unless they are offloaded already.
+
+        The copies are queued, and waited for together. Without `wait`, the caller must synchronize the device.
+        """
         if self._offloaded:
             return
         distinct = dict.fromkeys(local_shard(tensor).untyped_storage() for tensor in self._get_tensors())
         storages = [storage for storage in distinct if storage.nbytes()]
         if (sizes := [storage.nbytes() for storage in storages]) != self._sizes:
-            self._host_buffers.clear()  # Free the old region before the new one is allocated.
+            if self._host_buffers:  # Free the old region, once no copy reads it, before the new one is allocated.
+                self._platform.synchronize()
+                self._host_buffers.clear()
             if self._keep_content:
                 self._host_buffers = _allocate_pinned_buffers(self._platform, sizes)
             self._sizes = sizes
         for index, storage in enumerate(storages):
             if self._keep_content:
-                self._host_buffers[index].copy_(storage)
-            storage.resize_(0)
+                self._host_buffers[index].copy_(storage, non_blocking=True)
+            storage.resize_(0)  # Whatever gets this memory next is queued behind the copy.
             self._offloaded[storage] = index
+        if wait and self._keep_content:
+            self._platform.synchronize()
 
     def to_device(self) -> None:
-        """Reload whichever of the tensors are offloaded."""
+        """Reload whichever of the tensors are offloaded. Nothing waits: later work is queued behind the copies."""
         for storage, index in list(self._offloaded.items()):
             storage.resize_(self._sizes[index])
             if self._keep_content:
-                storage.copy_(self._host_buffers[index])
+                storage.copy_(self._host_buffers[index], non_blocking=True)
             else:
                 torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
             del self._offloaded[storage]
 
     @contextmanager
-    def on_device(self) -> Iterator[None]:
-        """Keep the tensors on the device during the block, and then put them back where they were."""
+    def on_device(self, wait: bool = True) -> Iterator[None]:
+        """Keep the tensors on the device during the block, and then put them back, with `to_host`'s `wait`."""
         was_offloaded = bool(self._offloaded)
         self.to_device()
         try:
             yield
         finally:
             if was_offloaded:
-                self.to_host()
+                self.to_host(wait)
 
     def current_view(self, tensor: Tensor) -> Tensor:
         """Return `tensor`, or a view of its host copy while it is offloaded. Either can be read or filled in place."""

@@ -6,7 +6,7 @@ gathered from the ranks one by one, and only one file's worth is held at a time.
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,19 @@ from verl_like.models.weights.names import HubNameConverter
 MAX_EXPORT_FILE_BYTES = 2**32
 
 
+def _copy_to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
+
+
 def copy_for_export(
-    skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+    skeleton: Any,
+    weights: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+    copy_to_host: Callable[[Tensor, torch.dtype], Tensor] = _copy_to_host,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield a contiguous CPU copy of each weight, under the name that the model's files on the Hub use."""
     for name, tensor in HubNameConverter(skeleton)(weights):
-        yield name, tensor.to("cpu", transfer_dtype(tensor, dtype), memory_format=torch.contiguous_format, copy=True)
+        yield name, copy_to_host(tensor, transfer_dtype(tensor, dtype))
 
 
 def write_hf_model(skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, directory: Path) -> None:

@@ -27,7 +27,7 @@ class _InProcessSaveStrategy(TorchDistSaveShardedStrategy):
         is_staged = self._writer.can_stage(sum(shard.data.nbytes for shard in shards))
         if is_staged:  # Now, since they cannot be copied once they are converted to torch's sharded tensors.
             for shard in shards:
-                shard.data = shard.data.detach().to("cpu", copy=True)
+                shard.data = self._writer.stage(shard.data)
         state, planner = convert_for_dcp(shards_by_key)
         self._writer.write_dcp(state, Path(checkpoint_dir), is_staged=is_staged, planner=planner)
 

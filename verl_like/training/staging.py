@@ -1,0 +1,69 @@
+"""Staging: copying a checkpoint's tensors from the device to the host, where a thread then writes them."""
+
+import mmap
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from verl_like.platforms import Platform, host_memory
+from verl_like.platforms.attention import round_up
+
+_ALIGNMENT = 64
+# A new region is at least this fraction of all earlier ones. So they stay few, and little of the last is unused.
+_GROWTH = 1 / 8
+
+
+@dataclass
+class _Region:
+    memory: mmap.mmap
+    used_bytes: int = 0
+
+    @property
+    def free_bytes(self) -> int:
+        return len(self.memory) - self.used_bytes
+
+
+class StagingBuffers:
+    """Pinned host memory that one save after another copies into, since pinning takes longer than the copy."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._regions: list[_Region] = []
+        self._has_queued_copies = False
+
+    @property
+    def free_bytes(self) -> int:
+        """The bytes that are already allocated and hold no copy."""
+        return sum(region.free_bytes for region in self._regions)
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Start a contiguous copy of a tensor on the host. It may be read after `wait`, and until `recycle`."""
+        tensor, dtype = tensor.detach(), dtype or tensor.dtype
+        if tensor.is_cpu or not tensor.numel():
+            return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
+        self._has_queued_copies = True
+        return self._allocate(tensor.numel(), dtype).view(tensor.shape).copy_(tensor, non_blocking=True)
+
+    def wait(self) -> None:
+        """Wait until every copy has arrived."""
+        if self._has_queued_copies:
+            self._platform.synchronize()
+            self._has_queued_copies = False
+
+    def recycle(self) -> None:
+        """Let later copies overwrite all earlier ones."""
+        for region in self._regions:
+            region.used_bytes = 0
+
+    def _allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        num_bytes = round_up(numel * dtype.itemsize, _ALIGNMENT)
+        region = next((each for each in self._regions if each.free_bytes >= num_bytes), None)
+        if region is None:
+            total_bytes = sum(len(each.memory) for each in self._regions)
+            region = _Region(host_memory.page_aligned_region(max(num_bytes, int(_GROWTH * total_bytes))))
+            self._platform.pin_host_memory(region.memory)
+            self._regions.append(region)
+        offset = region.used_bytes
+        region.used_bytes += num_bytes
+        return torch.frombuffer(region.memory, dtype=dtype, count=numel, offset=offset)
