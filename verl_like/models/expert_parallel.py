@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.module_tracker import ModuleTracker
 
-from verl_like.compat.transformers import apply_expert_gate, has_expert_gate
-from verl_like.parallel.collectives import all_to_all
+from verl_like.compat.transformers import apply_expert_gate, has_expert_gate, has_plain_experts
+from verl_like.errors import ConfigError
+from verl_like.models.token_dispatch import DispatchPlan, count_tokens_per_expert, plan_dispatch
 
 
 def find_expert_modules(model: nn.Module) -> dict[str, Any]:
@@ -21,32 +22,42 @@ def find_expert_modules(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def expert_parallel_forward(experts: Any, group: Any, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-    """Run an MoE layer's experts, which are sharded over `group`.
+class ExpertParallelForward:
+    """The forward pass of an MoE layer's experts, which are sharded over `group`.
 
-    `hidden` and the result are `[num_tokens, hidden_size]`; `topk_ids` and `topk_weights` are `[num_tokens, top_k]`.
+    The host waits for the device once in a forward pass, and never in the backward pass: activation recomputation
+    reuses the dispatch plan of the layer's last forward pass.
     """
-    gate_up, down = (w.to_local() if isinstance(w, DTensor) else w for w in (experts.gate_up_proj, experts.down_proj))
-    ep_size = group.size()
-    num_local_experts = len(gate_up)
 
-    # Dispatch each token to the ranks that hold its experts. The counts are [ep_size, num_local_experts].
-    send_order = topk_ids.flatten().argsort(stable=True)
-    send_counts = topk_ids.flatten().bincount(minlength=ep_size * num_local_experts).view(ep_size, num_local_experts)
-    recv_counts = all_to_all(send_counts, group)
-    send_splits, recv_splits = torch.stack([send_counts.sum(1), recv_counts.sum(1)]).tolist()
-    tokens = all_to_all(hidden.index_select(0, send_order // topk_ids.shape[1]), group, send_splits, recv_splits)
+    def __init__(self, experts: Any, group: Any) -> None:
+        if not has_plain_experts(experts):
+            raise ConfigError(
+                f"Expert parallelism cannot run {type(experts).__name__}, which is more than a gated MLP without "
+                "biases. Remove expert_parallel_size."
+            )
+        self._experts, self._group = experts, group
+        self._plan: DispatchPlan | None = None
+        self._autograd = ModuleTracker()
 
-    # Tokens arrive sorted by rank and then by expert, and a grouped GEMM needs them sorted by expert.
-    local_experts = torch.arange(num_local_experts, device=hidden.device).repeat(ep_size)
-    expert_order = local_experts.repeat_interleave(recv_counts.flatten(), output_size=len(tokens)).argsort(stable=True)
-    offsets = recv_counts.sum(0).cumsum(0).int()
-    activated = apply_expert_gate(experts, F.grouped_mm(tokens.index_select(0, expert_order), gate_up.mT, offs=offsets))
-    tokens = F.grouped_mm(activated, down.mT, offs=offsets).index_select(0, expert_order.argsort())
+    def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """`hidden` and the result are `[num_tokens, hidden_size]`. The other two are `[num_tokens, top_k]`."""
+        experts = self._experts
+        gate_up, down = (
+            weight.to_local() if isinstance(weight, DTensor) else weight
+            for weight in (experts.gate_up_proj, experts.down_proj)
+        )
+        if self._plan and self._autograd.is_bw:
+            sent_rows = self._plan.to_sent.apply(hidden)
+        else:
+            self._plan, sent_rows = plan_dispatch(hidden, topk_ids, len(gate_up), self._group)
+        plan = self._plan
+        rows = plan.dispatch(sent_rows)
+        del sent_rows
+        weights = plan.dispatch(topk_weights.reshape(-1, 1).index_select(0, plan.weight_order))
 
-    # Combine: send the outputs back, and take each token's weighted sum.
-    tokens = all_to_all(tokens, group, recv_splits, send_splits).index_select(0, send_order.argsort())
-    return (tokens.unflatten(0, topk_ids.shape) * topk_weights[..., None]).sum(1).to(hidden.dtype)
+        # The routing weights scale the down projection's input and not its output, which then need not be saved.
+        activated = apply_expert_gate(experts, F.grouped_mm(rows, gate_up.mT, offs=plan.offsets))
+        return plan.combine(F.grouped_mm((activated * weights).to(hidden.dtype), down.mT, offs=plan.offsets))
 
 
 class RouterLoad:
@@ -74,12 +85,14 @@ class RouterLoad:
     def take(self) -> dict[int, Tensor]:
         """Return each layer's counts, on the CPU, and reset them."""
         counts, self._counts = self._counts, {}
-        return {layer: values.cpu() for layer, values in counts.items()}
+        if not counts:
+            return {}
+        on_host = torch.cat(list(counts.values())).cpu()  # One wait for all layers.
+        return dict(zip(counts, on_host.split([len(each) for each in counts.values()]), strict=True))
 
     def _count_routed_tokens(self, layer: int, experts: Any, args: tuple[Tensor, ...]) -> None:
         if len(args) == 3:
-            topk_ids = args[1].flatten()
-            self.add(layer, topk_ids.new_zeros(experts.num_experts).index_add_(0, topk_ids, torch.ones_like(topk_ids)))
+            self.add(layer, count_tokens_per_expert(args[1], experts.num_experts))
 
 
 def compute_router_metrics(counts_per_rank: Sequence[dict[int, Tensor]]) -> dict[str, float]:
