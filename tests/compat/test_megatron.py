@@ -64,7 +64,7 @@ def test_mla_rotates_nothing_itself(engine):
 
 
 def test_marked_expert_parameters_have_their_own_gradient_buffer(engine):
-    [stage] = engine._optimizer.ddp_stages
+    [stage] = engine._optimizer.ddp.modules
     experts = {parameter for name, parameter in stage.named_parameters() if ".experts." in name}
     assert {parameter for buffer in stage.expert_parallel_buffers for parameter in buffer.params} == experts != set()
 

@@ -16,8 +16,10 @@ from tests.support import oracle, parity
 from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more
 from verl_like import Batch, ConfigError, load_config
+from verl_like.algorithms import ClippedValue, CrossEntropy, Loss, Terms
 from verl_like.cluster import Pool, WorkerGroup, broadcast
 from verl_like.config.sections.training import OptimConfig
+from verl_like.errors import WorkerError
 from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms import get_platform
 
@@ -111,6 +113,90 @@ def test_the_gradient_and_update_are_those_of_transformers(
     if settings.get("param_offload"):
         build(world_size, path)  # Takes the device.
     parity.assert_gradient(parity.hf_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
+
+    # Groups so small that none is split: each runs its prompt once, and all but the last token of two responses.
+    groups = Batch.from_token_ids([[3 + row // 2, 4, 5] for row in range(18)], [[6, 7], [8, 9]] * 9)
+    before = actor.runner.computed_tokens
+    actor.evaluate(groups, CrossEntropy())
+    assert actor.runner.computed_tokens - before == 9 * (3 + 2 * 1)
+
+
+class OpenCollectives:
+    """A worker that tells which of a Megatron worker's buckets are being reduced and gathered."""
+
+    def __init__(self, platform):
+        pass
+
+    @broadcast
+    def read(self, worker):
+        modules = worker.engine._optimizer.ddp.modules
+        groups = [group for each in modules for group in each.bucket_groups + each.expert_parallel_bucket_groups]
+        return [(bool(group.grad_reduce_handle), bool(group.param_gather_handle)) for group in groups]
+
+
+@pytest.mark.parametrize(
+    ("world_size", "family", "settings"),
+    [
+        (4, "qwen3_moe", MEGATRON | EXPERTS),
+        more(2, "qwen2", MEGATRON | {"recompute": True, "param_offload": True, "optimizer_offload": True}),
+        more(4, "qwen2", PIPELINE),
+        more(4, "qwen3", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}),
+        more(4, "deepseek_v3", TENSOR),
+        more(4, "qwen2", MEGATRON | ULYSSES),
+        more(4, "llama", TENSOR | RING),
+    ],
+)
+def test_megatrons_overlapped_collectives_change_no_gradient(build, model_path, tmp_path, world_size, family, settings):
+    path, batch = (
+        model_path(family, **DEEP if "pipeline_model_parallel_size" in settings else {}),
+        parity.ragged_batch(2),
+    )
+    actor = build(world_size, path, ppo_max_token_len_per_gpu=30, **settings)
+    actor.update(batch.select([1]), parity.grpo_loss())  # Megatron learns from the first when a bucket is full.
+    probe, objective = WorkerGroup(actor.workers.pool, "probe", OpenCollectives), parity.grpo_loss()
+    objective.add_token_weights(weighted := batch.select_columns(batch.names))
+
+    actor.runner.forward_backward(weighted.select([1]), objective)  # Most ranks have nothing.
+    buckets = probe.read(actor.workers)
+    assert len(buckets[0]) > 1 and {state for rank in buckets for state in rank} == {(True, False)}
+    actor.runner.forward_backward(weighted.select([0, *range(2, len(batch))]), objective)
+    expected = parity.hf_gradient(path, batch)
+    assert actor.workers.step(0.0)[0][0] == pytest.approx(oracle.norm(expected), rel=1e-3)
+    assert {state for rank in probe.read(actor.workers) for state in rank} == {(False, True)}
+    probe.remove_workers()
+    assert actor.workers.step(0.0)[0][0] == 0
+    parity.assert_gradient(expected, actor, batch, parity.grpo_loss(), tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("head", ["lm", "value"])
+def test_a_forward_pass_after_a_megatron_step_has_every_updated_weight(build, model_path, head):
+    batch, loss = parity.ragged_batch(), parity.grpo_loss() if head == "lm" else ClippedValue(1e6)
+    batch["returns"], batch["values"] = batch["ref_log_probs"], torch.zeros(batch.token_count)
+    optim = OptimConfig(lr=1e-2, eps=1e-3)
+    roles = [build(2, model_path("llama"), head=head, optim=optim, **settings) for settings in (MEGATRON, {})]
+    for _ in range(3):
+        for role in roles:
+            role.update(batch.select_columns(batch.names), loss)
+        torch.testing.assert_close(*(role.forward(batch) for role in roles), atol=1e-3, rtol=0)
+
+
+class FailsOnOneRank(Loss):
+    def __call__(self, outputs, batch):
+        if dist.get_rank() == 1:
+            raise ValueError("a mistake in the loss")
+        return Terms(outputs["log_probs"])
+
+
+@pytest.mark.exhaustive
+def test_megatron_goes_on_after_a_pass_that_raised_on_one_rank(build, model_path, tmp_path):
+    path, batch = model_path("llama"), parity.ragged_batch()
+    actor = build(2, path, **MEGATRON)
+    for _ in range(2):  # Before and after the first whole step.
+        with pytest.raises(WorkerError, match="a mistake in the loss"):
+            actor.update(batch.select_columns(batch.names), FailsOnOneRank())
+        actor.workers.reset_after_error()
+        parity.assert_gradient(parity.hf_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
 
 
 @pytest.mark.parametrize(

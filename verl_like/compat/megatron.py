@@ -1,7 +1,7 @@
 """Megatron-Core's private API, and the patches with which it runs on a CPU. It is imported only when one is used."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from verl_like.compat.torch import TORCH
 MEGATRON = Library("megatron-core")
 _PARALLEL_STATE = "megatron.core.parallel_state"
 _TORCH_STRATEGY = "megatron.core.dist_checkpointing.strategies.torch"
+_PARALLEL_LAYERS = "megatron.core.tensor_parallel.layers"
 _TENSOR_FACTORIES = ("empty", "zeros", "ones", "tensor")
 
 _is_cuda_redirected = False
@@ -126,6 +127,72 @@ def mark_expert_parameter(parameter: Tensor) -> None:
 def mark_sequence_parallel(parameter: Tensor, sequence_parallel: bool) -> None:
     """Say whether the parameter's gradient is summed over the tensor-parallel ranks. Megatron reads an attribute."""
     vars(parameter)["sequence_parallel"] = sequence_parallel
+
+
+def has_apex_grad_accumulation() -> bool:
+    """Return whether Megatron found Apex's kernel, which its own linear layers need to fuse gradient accumulation."""
+    return MEGATRON.get(MEGATRON.import_module(_PARALLEL_LAYERS), "_grad_accum_fusion_available")
+
+
+def allow_grad_accumulation_without_apex() -> AbstractContextManager[None]:
+    """Let GPTModel build its output layer, which asks for Apex even where all others are Transformer Engine's."""
+    return MEGATRON.patched(MEGATRON.import_module(_PARALLEL_LAYERS), "_grad_accum_fusion_available", True)
+
+
+def get_column_parallel_linear(use_te: bool) -> Any:
+    """Return the class of a decoder layer's column-parallel linear layers."""
+    if use_te:
+        extensions = MEGATRON.import_module("megatron.core.extensions.transformer_engine")
+        return MEGATRON.get(extensions, "TEColumnParallelLinear")
+    return MEGATRON.get(MEGATRON.import_module(_PARALLEL_LAYERS), "ColumnParallelLinear")
+
+
+def _get_bucket_groups(ddp: Any) -> list[Any]:
+    """A DDP's units of communication: the experts' and then the others, each from the last layer to the first."""
+    return [*MEGATRON.get(ddp, "expert_parallel_bucket_groups"), *MEGATRON.get(ddp, "bucket_groups")]
+
+
+def start_param_gather(ddp: Any) -> None:
+    """Start a DDP's all-gathers in the order in which a forward pass needs them. Its own method starts at the end."""
+    for group in reversed(_get_bucket_groups(ddp)):
+        group.start_param_sync()
+
+
+def wait_for_param_gather(ddp: Any) -> None:
+    """Wait for a DDP's open all-gathers. Its own method would repeat those that are complete."""
+    for group in _get_bucket_groups(ddp):
+        if MEGATRON.get(group, "param_gather_handle") is not None:
+            group.finish_param_sync(skip_next_bucket_dispatch=True)
+
+
+def reopen_grad_buffers(ddp: Any) -> None:
+    """Let a DDP with `overlap_grad_reduce` accumulate more gradients after what it took for the last micro-batch.
+
+    The reduce-scatter leaves the sum in this rank's shard, and the rank's own addends in the others. With those zeroed,
+    the next one counts everything once.
+    """
+    for group in _get_bucket_groups(ddp):
+        group.finish_grad_sync()
+        MEGATRON.replace(group, "param_gather_dispatched", True)  # No step follows, so the parameters stay whole.
+        ranks = MEGATRON.get(group, "intra_distributed_optimizer_instance_group")
+        for bucket in group.buckets:
+            shards = bucket.grad_data.view(ranks.size(), -1)
+            shards[: ranks.rank()].zero_()
+            shards[ranks.rank() + 1 :].zero_()
+        group.reset()
+
+
+def abandon_grad_reduce(ddp: Any) -> None:
+    """End the overlapped reduce-scatters of a pass that raised. Every rank must call it.
+
+    A rank whose pass did not raise has started some, so each rank starts those that it has not.
+    """
+    for group in _get_bucket_groups(ddp):
+        if MEGATRON.get(group, "grad_reduce_handle") is None:
+            group.start_grad_sync()
+    for group in _get_bucket_groups(ddp):
+        MEGATRON.replace(group, "grad_reduce_handle", None).wait()
+        MEGATRON.get(group, "per_param_grad_ready_counts").clear()  # Or they would pass for those of a whole pass.
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ from verl_like.training.engine import (
 from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
 from verl_like.training.megatron.checkpointing import load_sharded_state, save_sharded_state
+from verl_like.training.megatron.fusions import enable_fusions
 from verl_like.training.megatron.micro_batches import MicroBatchTable, PackedMicroBatch
 from verl_like.training.megatron.optimizer import DistributedAdamW
 from verl_like.training.megatron.process_groups import activate_process_groups, drop_process_groups
@@ -71,6 +72,8 @@ class MegatronEngine:
         self._teacher_head: TeacherHead | None = None
         with self._megatron_context():
             self._config = build_transformer_config(skeleton, self._parallel, self._dtype, use_te)
+            overridden = set(self._parallel.megatron.override_transformer_config)
+            enable_fusions(self._config, platform, overridden=overridden, use_te=use_te, trainable=bool(spec.optim))
             self._stages = self._build_stages(spec, use_te)
             self._bridge = WeightBridge(self._stages, skeleton)
             self._bridge.load(self._read_initial_weights(spec, self._bridge.required_names()))
@@ -79,9 +82,11 @@ class MegatronEngine:
             )
             self._context = ContextParallel(parallel_state.get_context_parallel_group(), self._parallel.cp_mode)
             self.info = self._build_info(spec)
-        self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
         if self._optimizer:  # The gradients are all 0 between steps.
-            self.offloads.append(Offload(platform, self._optimizer.grad_buffers, keep_content=False))
+            ddp = self._optimizer.ddp
+            self.offloads = [Offload(platform, ddp.parameters), Offload(platform, ddp.grad_buffers, keep_content=False)]
+        else:
+            self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
         self.router_load = RouterLoad()
         self._hook_routers()
 
@@ -162,8 +167,12 @@ class MegatronEngine:
             activate_process_groups(self._parallel, self._timeout)
             yield
 
-    def set_recompute(self, recompute: bool) -> None:
-        set_activation_recomputation(self._config, self._parallel, recompute)
+    def _wait_for_params(self) -> None:
+        if self._optimizer:
+            self._optimizer.ddp.wait_for_params()
+
+    def set_recompute(self, num_layers: int) -> None:
+        set_activation_recomputation(self._config, self._parallel, num_layers)
 
     @torch.no_grad()
     def forward(
@@ -172,7 +181,9 @@ class MegatronEngine:
         return self._run_schedule(micro_batches, loss, forward_only=True, return_hidden=options.return_hidden)
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
-        return self._run_schedule(micro_batches, loss, forward_only=False)
+        assert self._optimizer, "a frozen model has no gradient"
+        with self._megatron_context(), self._optimizer.ddp.accumulating_grads():
+            return self._run_schedule(micro_batches, loss, forward_only=False)
 
     def _run_schedule(
         self, micro_batches: list[Batch], loss: LossFunction | None, *, forward_only: bool, return_hidden: bool = False
@@ -183,9 +194,10 @@ class MegatronEngine:
         if self._parallel.vpp > 1:  # The interleaved schedule needs a multiple of pp micro-batches.
             batches += [batches[0].select([])] * (-len(batches) % self._parallel.pp)
         packed_batches = self._pack(batches)
-        model_chunks = self._optimizer.ddp_stages if self._optimizer else self._stages
+        model_chunks = self._optimizer.ddp.modules if self._optimizer else self._stages
 
         def loss_func(index: int, hidden: Tensor) -> tuple[Tensor, Tensor, Columns]:
+            self._wait_for_params()  # The head reads its weight, and does not call the module that would wait.
             outputs = self._stages[-1].run_head(
                 index, hidden, self._platform, teacher_head=self._teacher_head, return_hidden=return_hidden
             )
@@ -222,7 +234,7 @@ class MegatronEngine:
         micro_batches = []
         for batch, packed in zip(batches, packings, strict=True):
             cos, sin = self._rotary_embedding(like, packed.positions[None])
-            micro_batches.append(PackedMicroBatch(batch, packed, cos[0], sin[0]))
+            micro_batches.append(PackedMicroBatch(batch, packed, cos[0], sin[0], platform.kernels))
         return micro_batches
 
     def step(self, lr: float) -> float:
@@ -234,16 +246,19 @@ class MegatronEngine:
         self._teacher_head = head
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
+        self._wait_for_params()
         return self._bridge.all_gather_weights()
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._wait_for_params()
         self._bridge.load((name, tensor.to(transfer_dtype(tensor, self._dtype))) for name, tensor in weights)
         if self._optimizer:
             self._optimizer.reload_model_params()
 
     def reset_after_error(self) -> None:
         if self._optimizer:
-            self._optimizer.zero_grad()
+            with self._megatron_context():
+                self._optimizer.zero_grad()
 
     def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._megatron_context():
@@ -261,6 +276,7 @@ class MegatronEngine:
                 self._optimizer.set_steps(state["optimizer"]["steps"])
 
     def _sharded_state_dict(self) -> dict[str, Any]:
+        self._wait_for_params()
         metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
         model_state = {
             f"model{index}": stage.sharded_state_dict(metadata=metadata) for index, stage in enumerate(self._stages)

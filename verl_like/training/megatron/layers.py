@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from verl_like.compat.megatron import mark_sequence_parallel, read_micro_batch_index
 from verl_like.platforms.attention import AttentionOptions
-from verl_like.training.megatron.micro_batches import MicroBatchTable
+from verl_like.training.megatron.micro_batches import MicroBatchTable, PackedMicroBatch
 
 
 def build_decoder_spec(
@@ -48,20 +48,19 @@ class PackedCoreAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **_: Any) -> Tensor:
         """Map `[num_tokens, 1, num_heads or num_kv_heads, head_dim]` to `[num_tokens, 1, num_heads * head_dim]`."""
         micro_batch = self.micro_batches[read_micro_batch_index(attention_mask)]
-        query = _apply_rope(query[:, 0], micro_batch.cos, micro_batch.sin)
-        key = _apply_rope(key[:, 0], micro_batch.cos, micro_batch.sin, self._all_reduce_rope_key_grad)
+        query = _apply_rope(query[:, 0], micro_batch)
+        key = _apply_rope(key[:, 0], micro_batch, self._all_reduce_rope_key_grad)
         return micro_batch.packed.attend(query, key, value[:, 0], self._options).flatten(1)[:, None]
 
 
-def _apply_rope(heads: Tensor, cos: Tensor, sin: Tensor, all_reduce_grad: bool = False) -> Tensor:
+def _apply_rope(heads: Tensor, micro_batch: PackedMicroBatch, all_reduce_grad: bool = False) -> Tensor:
     """Rotate the last `rope_dim` entries of `[num_tokens, num_heads, head_dim]`, which is all of them but in MLA."""
-    rope_dim = cos.shape[-1]
-    nope, rope = heads.split([heads.shape[-1] - rope_dim, rope_dim], -1)
+    nope_dim = heads.shape[-1] - micro_batch.cos.shape[-1]
+    nope, rope = heads.tensor_split([nope_dim], -1) if nope_dim else (None, heads)
     if all_reduce_grad:
         rope = tensor_parallel.copy_to_tensor_model_parallel_region(rope)
-    first, second = rope.chunk(2, -1)
-    rotated = rope * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    return torch.cat([nope, rotated], -1) if nope.numel() else rotated
+    rotated = micro_batch.kernels.apply_rope(rope, micro_batch.cos, micro_batch.sin)
+    return rotated if nope is None else torch.cat([nope, rotated], -1)
 
 
 class _RMSNorm(nn.RMSNorm):

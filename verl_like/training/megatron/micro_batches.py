@@ -8,6 +8,7 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.models.packing import PackedBatch
+from verl_like.platforms.kernels import Kernels
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class PackedMicroBatch:
     packed: PackedBatch
     cos: Tensor  # RoPE's cosines and sines, [num_tokens, rope_dim], from Transformers' own rotary embedding.
     sin: Tensor
+    kernels: Kernels
 
 
 class MicroBatchTable:

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.utils import extract_sharded_tensors_and_factories
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from verl_like.compat.megatron import get_master_weight_copies, iter_optimizer_shards
 from verl_like.config.sections.training import OptimConfig
 from verl_like.platforms import Platform
+from verl_like.training.megatron.data_parallel import DataParallelStages
 from verl_like.training.megatron.optimizer_state import to_sharded_tensors
 from verl_like.training.offload import Offload
 
@@ -19,13 +20,13 @@ from verl_like.training.offload import Offload
 class DistributedAdamW:
     """AdamW whose master weights and moments are sharded over the data-parallel ranks.
 
-    With `offload` they stay on the host between steps. Run the model through `ddp_stages`, which collect its gradients.
+    With `offload` they stay on the host between steps. Run the model through `ddp`, which collects its gradients.
     """
 
     def __init__(self, stages: list[Any], config: OptimConfig, offload: bool, platform: Platform) -> None:
         model_config = stages[0].config
-        ddp_config = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
-        self.ddp_stages = [DistributedDataParallel(model_config, ddp_config, stage) for stage in stages]
+        self.ddp = DataParallelStages(stages)
+        self._clip_grad = config.clip_grad
         optimizer_config = OptimizerConfig(
             lr=0.0,
             adam_beta1=config.betas[0],
@@ -38,10 +39,11 @@ class DistributedAdamW:
             use_distributed_optimizer=True,
         )
         # Empty overrides, since Megatron's default ones exempt norms and biases from weight decay.
-        self._chain = get_megatron_optimizer(optimizer_config, self.ddp_stages, config_overrides={})
+        self._chain = get_megatron_optimizer(optimizer_config, self.ddp.modules, config_overrides={})
         # One for the dense parameters and one for the experts', where this rank has any.
         self._optimizers = [each for each in self._chain.chained_optimizers if not each.is_stub_optimizer]
         self._chain.step()  # With lr=0 this only creates the moments, without which it can neither save nor load.
+        self.ddp.start_param_gather()
         self.set_steps(0)
         self._offload = Offload(platform, self._offloadable_tensors)
         if offload:
@@ -66,29 +68,30 @@ class DistributedAdamW:
 
     def step(self, lr: float) -> float:
         """Clip, update and zero the gradient. Return its norm before clipping; one not finite skips the update."""
-        finalize_model_grads(self.ddp_stages)  # The reduce-scatter over the data-parallel ranks.
+        self.ddp.wait_for_params()
+        self.ddp.finish_grad_reduce()
         for group in self._chain.param_groups:
             group["lr"] = lr
         with self._offload.on_device():
             self._chain.prepare_grads()
             grad_norm = float(self._chain.get_grad_norm())
             if math.isfinite(grad_norm):
-                self._chain.step()
+                self._clip(grad_norm)
+                self._chain.step_with_ready_grads()  # Its `step` would copy the gradients and take their norm again.
                 self._steps += 1
         self.zero_grad()
+        self.ddp.start_param_gather()
         return grad_norm
+
+    def _clip(self, grad_norm: float) -> None:
+        parameters = [parameter for optimizer in self._optimizers for parameter in optimizer.get_parameters()]
+        if parameters and self._clip_grad > 0:
+            clip_grad_by_total_norm_fp32(parameters, self._clip_grad, grad_norm)
 
     def zero_grad(self) -> None:
         """Zero the gradients of the optimizer and the buffers in which they accumulate."""
         self._chain.zero_grad()
-        for stage in self.ddp_stages:
-            stage.zero_grad_buffer()
-
-    def grad_buffers(self) -> list[torch.Tensor]:
-        """Return the flat float32 buffers in which the gradients accumulate."""
-        return [
-            buffer.grad_data for stage in self.ddp_stages for buffer in stage.buffers + stage.expert_parallel_buffers
-        ]
+        self.ddp.zero_grad()
 
     def reload_model_params(self) -> None:
         """Copy the model's weights to the master weights, after the model's were overwritten."""

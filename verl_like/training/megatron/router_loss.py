@@ -7,6 +7,7 @@ from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor
 
 from verl_like.compat.megatron import replace_router_z_loss
+from verl_like.platforms.transfer import upload
 from verl_like.training.engine import AUX_LOSS_WEIGHTS
 from verl_like.training.megatron.micro_batches import MicroBatchTable
 
@@ -23,7 +24,7 @@ def add_router_z_loss(layer: Any, micro_batches: MicroBatchTable) -> None:
         if not torch.is_grad_enabled() or AUX_LOSS_WEIGHTS not in batch:
             return logits
         indices = packed.logit_indices  # Negative where another context-parallel rank holds the position.
-        token_weights = batch[AUX_LOSS_WEIGHTS].to(logits.device) * (indices >= 0)
+        token_weights = upload([batch[AUX_LOSS_WEIGHTS]], logits.device)[0] * (indices >= 0)
         weights = token_weights.new_zeros(len(packed.token_ids)).index_add(0, indices.clamp(min=0), token_weights)
         local_weights = weights.view(-1, len(logits))[router.tp_group.rank()]  # Sequence parallelism splits them.
         loss = router.config.moe_z_loss_coeff * (local_weights * logits.float().logsumexp(-1).square()).sum()

@@ -4,6 +4,7 @@ Sequence packing and context parallelism are therefore the same code on both bac
 """
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
 from verl_like.compat.megatron import (
+    allow_grad_accumulation_without_apex,
     disable_mla_rope,
     mark_expert_parameter,
     patch_transformer_engine_fallbacks,
@@ -45,17 +47,19 @@ class PipelineStage(GPTModel):
     ) -> None:
         patch_transformer_engine_fallbacks()
         hf_config = skeleton.config
-        super().__init__(
-            config,
-            build_decoder_spec(config, skeleton, micro_batches, vp_stage, use_te),
-            vocab_size=round_up(hf_config.vocab_size, math.lcm(_VOCAB_MULTIPLE, config.tensor_model_parallel_size)),
-            max_sequence_length=hf_config.max_position_embeddings,
-            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
-            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
-            share_embeddings_and_output_weights=head == "lm" and hf_config.tie_word_embeddings,
-            position_embedding_type="none",  # Our core attention applies RoPE.
-            vp_stage=vp_stage,
-        )
+        vocab_size = round_up(hf_config.vocab_size, math.lcm(_VOCAB_MULTIPLE, config.tensor_model_parallel_size))
+        with allow_grad_accumulation_without_apex() if use_te else nullcontext():  # The output layer is never called.
+            super().__init__(
+                config,
+                build_decoder_spec(config, skeleton, micro_batches, vp_stage, use_te),
+                vocab_size=vocab_size,
+                max_sequence_length=hf_config.max_position_embeddings,
+                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+                share_embeddings_and_output_weights=head == "lm" and hf_config.tie_word_embeddings,
+                position_embedding_type="none",  # Our core attention applies RoPE.
+                vp_stage=vp_stage,
+            )
         self._micro_batches = micro_batches
         self._has_lm_head = head == "lm"
         self._unpadded_vocab_size = hf_config.vocab_size

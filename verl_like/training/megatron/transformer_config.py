@@ -1,5 +1,6 @@
 """Builds Megatron's TransformerConfig from a Hugging Face config and the parallel dims."""
 
+import math
 from typing import Any
 
 import torch
@@ -71,15 +72,20 @@ def build_transformer_config(skeleton: Any, parallel: ParallelDims, dtype: torch
         ) from None
 
 
-def set_activation_recomputation(config: Any, parallel: ParallelDims, recompute: bool) -> None:
-    """Turn activation recomputation (gradient checkpointing) of whole layers on or off. The user's overrides stay.
+def set_activation_recomputation(config: Any, parallel: ParallelDims, num_layers: int) -> None:
+    """Recompute the activations of at least this many of the model's layers. The user's overrides stay.
 
-    Megatron reads these fields at each forward pass, so the model is not rebuilt.
+    Each pipeline stage takes its share. Megatron reads these fields at each forward pass, so nothing is rebuilt.
     """
     overrides = parallel.megatron.override_transformer_config
-    if "recompute_granularity" not in overrides:
-        for name, value in _FULL_RECOMPUTE.items():
-            setattr(config, name, overrides.get(name, value if recompute else None))
+    if "recompute_granularity" in overrides:
+        return
+    settings = _FULL_RECOMPUTE if num_layers else dict.fromkeys(_FULL_RECOMPUTE)
+    if 0 < num_layers < config.num_layers and not overrides.keys() & _FULL_RECOMPUTE.keys():
+        per_stage = math.ceil(num_layers * max(parallel.layers_per_stage(config.num_layers)) / config.num_layers)
+        settings = _FULL_RECOMPUTE | {"recompute_method": "block", "recompute_num_layers": per_stage}
+    for name, value in settings.items():
+        setattr(config, name, overrides.get(name, value))
 
 
 def _skip_init(tensor: torch.Tensor) -> torch.Tensor:
