@@ -5,6 +5,9 @@ FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
 RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,lora,megatron,serve]"
+# With false, training uses torch's own flash kernel.
+ARG FLASH_ATTENTION=true
+RUN if [ "$FLASH_ATTENTION" = true ]; then PYTHON=python3 scripts/install_flash_attention.sh; fi
 # With true, it also compiles Transformer Engine for Megatron.
 ARG TRANSFORMER_ENGINE=false
 RUN if [ "$TRANSFORMER_ENGINE" = true ]; then PYTHON=python3 scripts/install_megatron.sh; fi

@@ -43,6 +43,15 @@ def test_transformer_engine_is_compiled_with_pips_cudnn_or_not_at_all(tmp_path):
     assert "transformer-engine[core_cu13" in build and build.endswith(f"nccl/include:{tmp_path}/nvidia/cudnn/include")
 
 
+@pytest.mark.parametrize(("cuda", "package"), [("12", "flash-attn-4=="), ("13", "flash-attn-4[cu13]=="), ("", None)])
+def test_flash_attention_is_installed_for_torchs_cuda_or_not_at_all(tmp_path, cuda, package):
+    result, calls = run_script(tmp_path, "install_flash_attention.sh", python=f"echo {cuda}")
+    if package:
+        assert result.returncode == 0 and f"pip install --no-cache-dir {package}" in calls[-1]
+    else:
+        assert result.returncode == 2 and "CUDA 12 or 13" in result.stderr and len(calls) == 1
+
+
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
 @pytest.mark.cluster
 def test_an_installed_copy_trains(run, tmp_path, origin):
