@@ -1,6 +1,7 @@
 """The packed row of any prefix tree, and cascade attention over it on stand-ins for the flash kernels."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tests.support import flash_stand_ins
 from tests.support.gradients import gradients
 from tests.support.matrices import more
 from verl_like import Batch
+from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.packing import PrefixTree
 from verl_like.platforms import flash, get_platform
 from verl_like.platforms.attention import AttentionOptions
@@ -86,6 +88,25 @@ def test_cascade_attention_equals_attention_under_the_trees_mask(monkeypatch, ve
         torch.testing.assert_close(*pairs, atol=1e-4, rtol=1e-4)
         most_calls = max(most_calls, len(calls))
     assert most_calls >= {None: 4, 12: 2, 1: 1}[window]
+
+
+def test_the_rings_kv_blocks_share_their_keys_too(monkeypatch):
+    monkeypatch.setattr(cascade, "_MIN_SHARED_KEYS", 2)
+    calls, options, reference = flash_stand_ins.install(monkeypatch, 4), AttentionOptions(0.4), get_platform("cpu")
+    (_, kernel), num_blocks = next(flash.find_kernels()), 0
+    ring = ContextParallel(SimpleNamespace(rank=lambda: 1, size=lambda: 3), "ring")
+    torch.manual_seed(0)
+    for batch in map(random_batch, range(6)):
+        shard = ring.pack_and_shard(batch, reference, CPU)
+        for rows, varlen in filter(None, shard._blocks):
+            inputs = torch.randn(len(rows), 4, 8), *torch.randn(2, len(shard.token_ids), 2, 8), varlen, options
+            expected = reference.attention_with_lse(*inputs)
+            torch.testing.assert_close(kernel.forward(*inputs), expected)
+            merged = torch.randn_like(expected[0]), expected[1] + 0.5, torch.randn_like(expected[0])
+            expected_grads = reference.attention_with_lse_backward(*inputs, *merged)
+            torch.testing.assert_close(kernel.backward(*inputs, *merged), expected_grads)
+            num_blocks += 1
+    assert len(calls) > 1.5 * num_blocks
 
 
 @pytest.mark.parametrize("window", [None, 200])

@@ -105,7 +105,7 @@ def test_host_syncs_do_not_grow_with_the_layers_and_launches_stay_few(build, mod
         return counts
 
     shallow, deep = of_an_update(1), of_an_update(3)
-    assert deep.syncs == shallow.syncs and 0 < deep.syncs.total() <= 25
+    assert deep.syncs == shallow.syncs and 0 < deep.syncs.total() <= 4
     assert 0 < (deep.launches.total() - shallow.launches.total()) / 2 <= 300
 
 
