@@ -94,11 +94,11 @@ def test_rope(kernels, platform, dtype, rows, width):
 
 
 @DTYPES
-@pytest.mark.parametrize(("head_dim", "v_head_dim"), [(8, 8), (64, 64), (128, 128), (96, 72)])
+@pytest.mark.parametrize(("head_dim", "v_head_dim", "group_size"), [(8, 8, 1), (64, 64, 3), (128, 128, 7), (96, 72, 2)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0), (3, None)])
 @pytest.mark.parametrize("copies", [1, 40], ids=["split", "whole"])
 @pytest.mark.triton
-def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap, copies):
+def test_paged_attention(platform, dtype, head_dim, v_head_dim, group_size, window, softcap, copies):
     """Sequences that share blocks, of which one has a draft. Slots that no token sees hold NaN."""
     torch.manual_seed(0)
     tables = torch.randperm(30).view(3, 10).int()
@@ -109,7 +109,7 @@ def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap,
     cache = [torch.full((2, 30 * BLOCK_SIZE, size), torch.nan, dtype=dtype) for size in (head_dim, v_head_dim)]
     for each in cache:
         each[:, torch.cat(seen)] = torch.randn(each.shape).to(dtype)[:, torch.cat(seen)]
-    query = torch.randn(len(rows), 6, head_dim).to(dtype)
+    query = torch.randn(len(rows), 2 * group_size, head_dim).to(dtype)
     given = query.repeat(copies * 2, 1, 1), *cache, tables, *torch.tensor([rows * copies * 2, lengths * copies * 2])
     on_device, *paged = (each.to(platform.device) for each in given)
     actual = platform.kernels.paged_attention(on_device, PagedKVCache(*paged), AttentionOptions(0.2, window, softcap))
@@ -117,7 +117,7 @@ def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap,
         pytest.skip("this platform has no such kernel")
     actual = actual.cpu()[-len(rows) :]
     for token, places in enumerate(seen):
-        keys, values = (each[:, places[-(window or 999) :]].double().repeat_interleave(3, 0) for each in cache)
+        keys, values = (each[:, places[-(window or 999) :]].double().repeat_interleave(group_size, 0) for each in cache)
         scores = torch.einsum("hd,hkd->hk", query[token].double(), keys) * 0.2
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         expected = torch.einsum("hk,hkd->hd", scores.softmax(-1), values)
@@ -126,7 +126,7 @@ def test_paged_attention(platform, dtype, head_dim, v_head_dim, window, softcap,
 
 @DTYPES
 @pytest.mark.parametrize("attend", [CPU().attention, blocked_attention], ids=["fused", "blocked"])
-@pytest.mark.parametrize(("head_dim", "v_head_dim", "group_size"), [(8, 8, 1), (64, 64, 3), (100, 72, 2)])
+@pytest.mark.parametrize(("head_dim", "v_head_dim", "group_size"), [(8, 8, 1), (64, 64, 3), (100, 72, 2), (7, 5, 1)])
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (120, 2.0), (3, None)])
 def test_attention_over_shared_prefixes(attend, dtype, head_dim, v_head_dim, group_size, window, softcap, caplog):
     """A prompt, two responses to it, one that goes on from a part of the first, and a sequence of one token."""

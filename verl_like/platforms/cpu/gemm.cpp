@@ -1,6 +1,6 @@
 // The GEMM: outputs = left @ right.T. gemm.py is its Python side, and says why it exists.
-// The right operand is packed into panels of [words, PANEL]. A word is 32 bits: one float32, or two bfloat16 that are
-// consecutive along `depth`, the K dimension. A row's result depends on neither the other rows nor the thread count.
+// The right operand is packed into panels of [words, PANEL], with words along `depth`, the K dimension.
+// A row's result depends on neither the other rows nor the thread count.
 // For decoding the panels are packed once. They then come from memory, so each is prefetched while the last is in use.
 
 #include <omp.h>
@@ -11,7 +11,6 @@
 
 #include "vectors.h"
 
-static const Index PER_WORD = sizeof(float) / sizeof(Stored);
 static const Index BLOCK_K = 768;  // Words of depth at a time. Two such blocks of a panel stay in the L2 cache.
 
 // A matrix of [lines, depth]. `lines` is M for the left operand and N for the right. One of the strides is 1.
@@ -56,8 +55,6 @@ struct Operand {
             copy_square(to + word * PANEL + i, PANEL, column + i, start + word, true);
     }
 };
-
-INLINE Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
 
 INLINE auto allocate(Index count) {
     return std::unique_ptr<float[], void (*)(void*)>((float*)aligned_alloc(64, round_up(4 * count, 64)), free);

@@ -1,7 +1,8 @@
-// Fused CPU kernels: RMSNorm, SwiGLU, RoPE, causal softmax, the LM head's passes over its logits, and paged attention.
+// Fused CPU kernels: RMSNorm, SwiGLU, RoPE, causal softmax, and the LM head's passes over its logits.
 // Each makes one pass over memory where torch makes several. kernels.py is their Python side.
 // No result depends on the number of threads.
 
+#include "paged_attention.h"
 #include "vectors.h"
 
 INLINE float inverse_rms(const Stored* row, Index width, float eps) {
@@ -155,113 +156,4 @@ void logit_gradient(Stored* grads, const Stored* logits, const TokenStats* token
         }
     }
 }
-}
-
-static const Index BLOCK_SIZE = 16;  // As in kernels.py. A multiple of LANES.
-
-// What one token sees of the paged KV cache, in one KV head: the positions from `start` to `end` of these blocks.
-struct KVContext {
-    const Stored *keys, *values;
-    const int* blocks;
-    Index start, end;
-    Index slot(Index position) const { return blocks[position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE; }
-};
-
-// Lane i of the result is the sum of rows[i]. Halving them all together takes far fewer shuffles than `reduce_sum`.
-INLINE Floats reduce_rows(Floats* rows) {
-#pragma GCC unroll 4
-    for (int count = LANES / 2; count; count /= 2)
-#pragma GCC unroll 8
-        for (int i = 0; i < count; i++)
-            rows[i] = __builtin_shuffle(rows[2 * i], rows[2 * i + 1], LANE * 2) +
-                       __builtin_shuffle(rows[2 * i], rows[2 * i + 1], LANE * 2 + 1);
-    return rows[0];
-}
-
-// A dot product that is still to be summed over the lanes.
-INLINE Floats dot(const Stored* x, const Stored* y, Index size) {
-    Floats total = {};
-    Index i = 0;
-#if defined(BF16) && defined(__AVX512BF16__)
-#pragma GCC unroll 4
-    for (; i + 32 <= size; i += 32)
-        total = _mm512_dpbf16_ps(total, (__m512bh)_mm512_loadu_si512(x + i),
-                                 (__m512bh)_mm512_loadu_si512(y + i));
-#endif
-#pragma GCC unroll 4
-    for (; i < size; i += LANES) total += load(x + i, size - i) * load(y + i, size - i);
-    return total;
-}
-
-// Attends one query head to its KV context. HEAD_DIM is a common head_dim, so that the loops unroll, or else 0.
-template <Index HEAD_DIM>
-static void attend(Stored* output, const Stored* query, const KVContext& kv, Index head_dim, Index v_head_dim,
-                   float scale, float softcap, float* probs) {
-    if (HEAD_DIM) head_dim = v_head_dim = HEAD_DIM;
-    Floats maxima = Floats{} + LOWEST, sum_exp = {};
-    Index aligned = kv.start / LANES * LANES;
-    for (Index first = aligned; first < kv.end; first += LANES) {
-        const Stored* keys = kv.keys + kv.slot(first) * head_dim;
-        Floats dots[LANES];
-#pragma GCC unroll 16
-        for (Index key = 0; key < LANES; key++)
-            dots[key] = dot(query, keys + (first + key < kv.end ? key : 0) * head_dim, head_dim);
-        Floats scores = reduce_rows(dots) * scale;
-        if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
-        scores = LANE < (int)(kv.start - first) ? Floats{} + LOWEST : scores;
-        store(probs + first, scores, LANES);
-        maxima = maximum(scores, maxima);
-    }
-    float row_max = reduce_max(maxima);
-    for (Index i = aligned; i < kv.end; i += LANES) {
-        Floats exps = mask_tail(exp(load(probs + i, LANES) - row_max), kv.end - i, 0);
-        store(probs + i, exps, LANES);
-        sum_exp += exps;
-    }
-    float inv_sum = 1 / reduce_sum(sum_exp);
-#pragma GCC unroll 2
-    for (Index start = 0; start < v_head_dim; start += 4 * LANES) {
-        Floats acc[4] = {};
-        for (Index key = kv.start, stop; key < kv.end;) {
-            const Stored* value = kv.values + kv.slot(key) * v_head_dim;
-            stop = (key / BLOCK_SIZE + 1) * BLOCK_SIZE, stop = stop < kv.end ? stop : kv.end;
-            for (; key < stop; key++, value += v_head_dim)
-#pragma GCC unroll 4
-                for (Index part = 0; part < 4; part++)
-                    if (Index i = start + part * LANES; i < v_head_dim)
-                        acc[part] += probs[key] * load(value + i, v_head_dim - i);
-        }
-#pragma GCC unroll 4
-        for (Index part = 0; part < 4; part++)
-            if (Index i = start + part * LANES; i < v_head_dim)
-                store(output + i, acc[part] * inv_sum, v_head_dim - i);
-    }
-}
-
-// KV head by KV head, so that a prompt's samples find its keys and values in the CPU's cache.
-extern "C" void paged_attention(Stored* outputs, const Stored* queries, const Stored* keys, const Stored* values,
-                                const int* block_tables, const Index* seq_indices, const Index* context_lens,
-                                Index num_slots, Index max_blocks, Index num_tokens, Index num_kv_heads,
-                                Index group_size, Index head_dim, Index v_head_dim, Index window, float scale,
-                                float softcap) {
-#pragma omp parallel
-    {
-        float probs[max_blocks * BLOCK_SIZE];
-#pragma omp for collapse(2) schedule(static)
-        for (Index head = 0; head < num_kv_heads; head++)
-            for (Index token = 0; token < num_tokens; token++) {
-                Index length = context_lens[token];
-                KVContext kv = {keys + head * num_slots * head_dim, values + head * num_slots * v_head_dim,
-                                block_tables + seq_indices[token] * max_blocks,
-                                window && length > window ? length - window : 0, length};
-                for (Index i = (token * num_kv_heads + head) * group_size, end = i + group_size; i < end; i++) {
-                    auto kernel = head_dim != v_head_dim ? attend<0>
-                               : head_dim == 64       ? attend<64>
-                               : head_dim == 128      ? attend<128>
-                                                      : attend<0>;
-                    kernel(outputs + i * v_head_dim, queries + i * head_dim, kv, head_dim, v_head_dim, scale,
-                        softcap, probs);
-                }
-            }
-    }
 }

@@ -13,7 +13,7 @@ from verl_like.compat.torch import softmax_backward
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.cpu import gemm
 from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
-from verl_like.platforms.kernels import BLOCK_SIZE, Kernels, PagedKVCache, supports_fused_rope
+from verl_like.platforms.kernels import Kernels, PagedKVCache, supports_fused_rope
 
 _ROWS_PER_PARTIAL_GRAD = 64  # Rows of RMSNorm's input that add to one partial sum of the weight's gradient.
 _MAX_KEYS = 2**17  # A query's attention probabilities lie on the C stack.
@@ -73,9 +73,9 @@ class CPUKernels(Kernels):
 
     def paged_attention(self, query: Tensor, cache: PagedKVCache, options: AttentionOptions) -> Tensor | None:
         library = self._select_library(query, cache.keys, cache.values)
-        max_blocks = cache.block_tables.shape[1]
-        if not library or max_blocks * BLOCK_SIZE > _MAX_KEYS:
+        if not library:
             return None
+        max_blocks = cache.block_tables.shape[1]
         num_tokens, num_heads, _ = query.shape
         num_kv_heads, num_slots, head_dim = cache.keys.shape
         v_head_dim = cache.values.shape[2]

@@ -2,6 +2,8 @@
 // Vectors are exactly as wide as the CPU's registers: GCC would compare wider ones an element at a time.
 // `Stored` is a tensor's element type: bfloat16 if BF16 is defined, and else float32.
 
+#pragma once
+
 #ifdef __AVX512F__
 #include <immintrin.h>
 #define LANES 16
@@ -32,6 +34,11 @@ typedef float Stored;
 static const Ints LANE = {EACH_LANE};
 static const Index MIN_PARALLEL_ELEMENTS = 1 << 15;  // Elements below which a kernel stays on one thread.
 static const float LOWEST = -1e30f;  // Stands for -infinity in masks.
+
+// The micro-kernel reads 32-bit words: one float32, or two bfloat16 that are consecutive along the summed dimension.
+static const Index PER_WORD = sizeof(float) / sizeof(Stored);
+
+INLINE Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
 
 // `remaining` is how many elements the row still has. Lanes past them read as zero, and are not written.
 template <class Vector, class Element> INLINE Vector read(const Element* from, Index remaining) {
