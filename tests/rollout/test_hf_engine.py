@@ -73,7 +73,7 @@ def test_cuda_graphs_have_padded_sizes_and_new_weights_reset_them(engine, platfo
         model = oracle.load(model_path(seed=seed))
         asyncio.run(running.load_weights(weight_views(model).items(), seed))
         assert_drawn_from(model, generate(running))
-    assert sizes == [16, 8, 16, 8]
+    assert sizes == 2 * ([16, 12, 8, 4] if platform.is_cpu else [16, 8])
 
 
 def test_continuous_batching_admits_requests_while_others_run(engine, model_path):
@@ -127,3 +127,18 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(platform):
         expected = transformers.TopKLogitsWarper(k)(None, row[None])
         expected = transformers.TopPLogitsWarper(p)(None, expected) if p < 1 else expected
         assert torch.equal(found, expected[0].isfinite())
+
+
+@pytest.mark.parametrize("matmul", ["ours", "oneDNN's"])
+def test_a_cpu_replays_decode_passes_to_the_same_bits(engine, platform, monkeypatch, caplog, matmul):
+    if not platform.is_cpu:
+        pytest.skip("these are the CPU's graphs")
+    if matmul != "ours":
+        monkeypatch.setattr("verl_like.platforms.cpu.gemm.select_library", lambda *_: None)
+    requests = [(PROMPTS[seed % 3], SamplingParams(40, seed=seed)) for seed in range(4)]
+    running, eager_passes = engine("qwen3"), []
+    running._model.get_input_embeddings().register_forward_hook(lambda *_: eager_passes.append(True))
+    replayed = generate(running, requests)
+    assert len(eager_passes) < 10 and not caplog.text
+    monkeypatch.setattr(platform, "create_graph_pool", lambda: None)
+    assert replayed == generate(engine("qwen3"), requests)

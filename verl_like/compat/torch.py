@@ -115,6 +115,22 @@ def flash_attention_backward(
     )
 
 
+def intercept_operators(run: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> AbstractContextManager[Any]:
+    """Return a context in which `run(operator, args, kwargs)` stands in for each of this thread's operators."""
+    mode = _define_intercepting_mode()()
+    mode.run = run
+    return mode
+
+
+@cache
+def _define_intercepting_mode() -> Any:
+    def dispatch(mode: Any, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return mode.run(operator, args, kwargs or {})
+
+    base = TORCH.get(TORCH.import_module("torch.utils._python_dispatch"), "TorchDispatchMode")
+    return type("InterceptingMode", (base,), {"__torch_dispatch__": dispatch})
+
+
 def softmax_backward(grad_output: Tensor, output: Tensor) -> Tensor:
     """Return the gradient of a softmax over the last dimension, in one pass. Torch exposes it only to autograd."""
     return _resolve("_softmax_backward_data")(grad_output, output, -1, output.dtype)

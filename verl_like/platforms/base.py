@@ -25,7 +25,7 @@ from verl_like.platforms.attention import (
     blocked_attention_with_lse,
 )
 from verl_like.platforms.engines import EngineRequirements, EngineSetup, build_accelerator_options
-from verl_like.platforms.graphs import CUDAGraphPool
+from verl_like.platforms.graphs import GraphPool
 from verl_like.platforms.kernels import Kernels
 
 
@@ -251,9 +251,16 @@ class Platform(ABC):
         """Return a faster `F.linear` for decoding, with the weight packed once, or None. The weight must not change."""
         return None
 
-    def create_graph_pool(self) -> CUDAGraphPool | None:
-        """Create a pool of CUDA graphs for decoding, or return None if the platform has no graphs."""
+    def create_graph_pool(self) -> GraphPool | None:
+        """Create a pool of graphs for decoding, or return None if the platform has no graphs."""
         return None
+
+    def graph_size(self, num_tokens: int) -> int:
+        """Return the number of tokens to which a graph pads a decode batch.
+
+        Every weight update invalidates the graphs, so there are few sizes: powers of two, then multiples of 256.
+        """
+        return min(max(2 ** (num_tokens - 1).bit_length(), 8), -(-num_tokens // 256) * 256)
 
     # Internal: weight sync to a colocated engine.
 

@@ -4,18 +4,28 @@ import gc
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 
 class GraphCaptureError(Exception):
-    """A function cannot be captured in a CUDA graph, for the reason in the message. It can still run eagerly."""
+    """A function cannot be captured in a graph, for the reason in the message. It can still run eagerly."""
+
+
+class GraphPool(Protocol):
+    """Graphs that share their memory, so an output is valid only until any of them is replayed."""
+
+    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a function that repeats `function`'s work on the same input tensors, whatever they then hold.
+
+        Either call may raise `GraphCaptureError`.
+        """
 
 
 class CUDAGraphPool:
-    """CUDA graphs that share one memory pool, so an output is valid only until any of them is replayed."""
+    """The `GraphPool` of CUDA graphs."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = _get_capture_stream(device)

@@ -8,9 +8,10 @@ import platform
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _FLAGS = ("-std=c++17", "-O2", "-march=native", "-fopenmp", "-fPIC", "-fno-math-
 _warn_once = cache(logger.warning)
 
 _Argument = Tensor | ctypes.Structure | int | float | None
+_Recorder = Callable[[Callable[[], object], tuple[_Argument, ...]], None]
+_recorder = ContextVar[_Recorder | None]("recorder", default=None)
 
 
 class NativeLibrary:
@@ -35,7 +38,20 @@ class NativeLibrary:
 
     def call(self, name: str, *args: _Argument) -> Any:
         """Call a C function. A tensor or structure is passed as a pointer, an int as a long, and None as null."""
-        return getattr(self._cdll, name)(*map(_to_ctypes, args))
+        call = partial(getattr(self._cdll, name), *map(_to_ctypes, args))
+        if recorder := _recorder.get():
+            recorder(call, args)
+        return call()
+
+
+@contextmanager
+def record_calls(recorder: _Recorder) -> Iterator[None]:
+    """Tell `recorder` of each C call that this thread makes: a function that makes it again, and its arguments."""
+    token = _recorder.set(recorder)
+    try:
+        yield
+    finally:
+        _recorder.reset(token)
 
 
 class LoadResult(NamedTuple):
@@ -67,7 +83,7 @@ def _build(source: Path, dtype: torch.dtype) -> Path:
     flags = list(_FLAGS)
     if dtype == torch.bfloat16:
         flags.append("-DBF16")
-    texts = source.read_text(), source.with_name("vectors.h").read_text()
+    texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
     cache_key = hashlib.sha256(repr((texts, flags, _identify_cpu())).encode()).hexdigest()[:16]
     directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")
     if not (path := directory / f"kernels-{cache_key}.so").exists():

@@ -21,9 +21,10 @@ from verl_like.compat.torch import cpu_has_avx512_bf16, force_num_threads
 from verl_like.compat.vllm import repack_cpu_experts
 from verl_like.config.keys import AUTO
 from verl_like.platforms import host_memory
-from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
+from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, round_up
 from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import attention, engines, gemm, kernels
+from verl_like.platforms.cpu.graphs import CPUGraphPool
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
 from verl_like.platforms.precision import dtype_name
@@ -112,12 +113,14 @@ class CPU(Platform):
 
     @final
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
-        yield "attention", attention.load_library().error
+        yield "attention", attention.load_library(torch.float32).error
         for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
             name = dtype_name(dtype)
             yield f"RMSNorm, SwiGLU, RoPE and the LM head in {name}", kernels.load_library(dtype).error
             if gemm.is_enabled(dtype):
                 yield f"matmul in {name}", gemm.load_library(dtype).error
+                if dtype != torch.float32:
+                    yield f"attention in {name}", attention.load_library(dtype).error
 
     def peak_memory(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -167,6 +170,15 @@ class CPU(Platform):
     ) -> Tensor:
         fused = attention.fused_attention(query, key, value, varlen, options)
         return super().attention(query, key, value, varlen, options) if fused is None else fused
+
+    @final
+    def create_graph_pool(self) -> CPUGraphPool:
+        return CPUGraphPool()
+
+    @final
+    def graph_size(self, num_tokens: int) -> int:
+        """Pad little, since here a padding token costs as much as any other."""
+        return round_up(num_tokens, max(2 ** (num_tokens - 1).bit_length() // 16, 4))
 
     @final
     def prepack_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:

@@ -1,4 +1,4 @@
-"""The forward pass of a decode step, replayed from a CUDA graph where the platform has them."""
+"""The forward pass of a decode step, replayed from a CUDA graph, or from the CPU's counterpart of one."""
 
 import logging
 from collections.abc import Callable
@@ -10,21 +10,15 @@ from torch import Tensor
 
 from verl_like.models.attention import compute_hidden_states
 from verl_like.models.wrapper import HFModelWrapper
-from verl_like.platforms.attention import round_up
 from verl_like.platforms.graphs import GraphCaptureError
 from verl_like.rollout.hf.attention_metadata import DecodeMetadata
 from verl_like.rollout.hf.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
-# Every weight update invalidates the graphs, so few sizes are captured: the powers of two between these two numbers of
-# tokens, and then the multiples of the second.
-_MIN_GRAPH_SIZE = 8
-_GRAPH_SIZE_STEP = 256
-
 
 class DecodeGraphRunner:
-    """Runs decode passes by CUDA graphs, which it captures for each padded batch size."""
+    """Runs decode passes by graphs, which it captures for each padded batch size."""
 
     def __init__(self, wrapper: HFModelWrapper, kv_cache: KVCache) -> None:
         self._wrapper = wrapper
@@ -50,7 +44,7 @@ class DecodeGraphRunner:
             try:
                 return self._replay(inputs, block_tables)
             except GraphCaptureError as error:
-                logger.warning("Decoding without CUDA graphs, and so slower, since %s.", error)
+                logger.warning("Decoding without graphs, and so slower, since %s.", error)
                 self._is_capturable = False
                 self.reset_graphs()
         return None
@@ -59,8 +53,7 @@ class DecodeGraphRunner:
         assert self._graph_pool
         device = self._platform.device
         num_tokens = inputs.shape[1]
-        next_power_of_two = 2 ** (num_tokens - 1).bit_length()
-        graph_size = min(max(next_power_of_two, _MIN_GRAPH_SIZE), round_up(num_tokens, _GRAPH_SIZE_STEP))
+        graph_size = self._platform.graph_size(num_tokens)
         # Zeros are tokens of the row and the block that no sequence has.
         padded_inputs = torch.from_numpy(np.pad(inputs, [(0, 0), (0, graph_size - num_tokens)]))
         if self._static_block_tables is None:
