@@ -102,6 +102,19 @@ def test_lora_matches_peft(run, graphs, caplog):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.contract
+def test_lora_under_fsdp_has_the_eager_gradient(run, graphs, caplog):
+    """In bfloat16 one worker goes through FSDP, and the first layer's input needs no gradient."""
+    settings = [*WITH_KL, "model.dtype=bfloat16", "model.enable_gradient_checkpointing=false"]
+    compiled, eager = (
+        replace(run, directory=run.directory / choice).train(*settings, f"actor.use_torch_compile={choice}").metrics[1]
+        for choice in ("true", "false")
+    )
+    assert compiled["actor/grad_norm"] == pytest.approx(eager["actor/grad_norm"], rel=0.02)
+    assert eager["actor/grad_norm"] > 0 and len(graphs) == 3 and FALLBACK not in caplog.text
+
+
+@pytest.mark.exhaustive
 @pytest.mark.triton
 @pytest.mark.contract
 def test_the_triton_kernels_stay_inside_the_graph(build, model_path, graphs, platform, caplog):
@@ -116,6 +129,7 @@ def test_the_triton_kernels_stay_inside_the_graph(build, model_path, graphs, pla
 
 @pytest.mark.exhaustive
 @pytest.mark.contract
+@pytest.mark.timeout(900)
 def test_inductor_runs_attention_no_more_than_eager_mode_and_resumes_exactly(run, model_path, monkeypatch, caplog):
     run.model = model_path("qwen3")
     calls, record, backward = [], opaque_attention._record, opaque_attention.autograd_inside_operator

@@ -178,7 +178,7 @@ class Accelerator(Platform):
         def compute_output_and_grads(attend: AttentionKernel, dtype: torch.dtype) -> list[Tensor]:
             leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
             output = attend(leaves[0], leaves[1], leaves[2], varlen, tiny_options)
-            return [x.float() for x in (output, *torch.autograd.grad(output.float().square().sum(), leaves))]
+            return [x.detach().float() for x in (output, *torch.autograd.grad(output.float().square().sum(), leaves))]
 
         try:
             with isolated_autograd():

@@ -117,6 +117,7 @@ def isolated_autograd() -> Iterator[None]:
         yield
 
 
+@torch.no_grad()  # Or a layer under recomputation would count what this saves.
 def describe_mismatch(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> str | None:
     """Describe the largest relative error of a kernel's results, or return None if it is within `tolerance`."""
     errors = (((a - e).norm() / e.norm()).nan_to_num(1).item() for a, e in zip(actual, expected, strict=True))

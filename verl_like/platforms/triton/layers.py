@@ -96,7 +96,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *_rms_norm_backward(*ctx.saved_tensors, ctx.eps, grads[0]), None
+        input_grad, weight_grad = _rms_norm_backward(*ctx.saved_tensors, ctx.eps, grads[0])
+        return input_grad, weight_grad, None
 
 
 @triton.jit(do_not_specialize=["heads", "rows"])

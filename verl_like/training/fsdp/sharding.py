@@ -63,22 +63,22 @@ def apply_fsdp(
             shard_module(experts, mesh[mesh.mesh_dim_names[:-1]], shard_placement_fn=lambda _: Shard(1))
     mesh = build_mesh(dp_shard=parallel.dp_shard)
     # The root holds the embeddings and the LM head together, so tied ones stay one parameter.
-    for module in (*find_decoder_layers(wrapper.model), wrapper):
+    layers = find_decoder_layers(wrapper.model)  # By their class names, which FSDP changes.
+    for module in (*layers, wrapper):
         shard_module(module, mesh)
     fsdp_modules[-1].set_reshard_after_backward(not stay_unsharded)
     if parallel.dp_shard > 1:
-        _set_prefetch(wrapper, fsdp_modules)
+        _set_prefetch(wrapper, layers, fsdp_modules)
     _materialize_shards(wrapper, shared_base_params)
     return fsdp_modules
 
 
-def _set_prefetch(root: Any, fsdp_modules: list[Any]) -> None:
+def _set_prefetch(root: Any, layers: list[Any], fsdp_modules: list[Any]) -> None:
     """Make each layer start the all-gathers of the layer that runs next, and of its experts, in both passes.
 
     FSDP's own prefetching needs the host to run ahead of the device, which an MoE layer's dispatch prevents. In the
     backward pass it looks only one FSDP module ahead, so a layer and its experts would not both be gathered in time.
     """
-    layers: list[Any] = find_decoder_layers(root.model)
     groups = [[module for module in layer.modules() if module in fsdp_modules] for layer in layers]
     for module, following in zip([root, *layers], groups, strict=False):
         module.set_modules_to_forward_prefetch(following)
