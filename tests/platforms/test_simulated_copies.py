@@ -1,5 +1,6 @@
 """How offloads and checkpoints reach the host, on the device of simulated_device.py: `make test-simulated`."""
 
+import gc
 import sys
 import threading
 
@@ -38,6 +39,7 @@ def test_offloads_queue_their_copies_and_wait_once(local_pool, model_path, monke
 
 
 def test_a_save_waits_twice_and_reuses_its_pinned_memory(local_pool, model_path, tmp_path, device):
+    gc.collect()  # The roles of earlier tests.
     before = set(device.pinned)
     actor, regions = parity.build(local_pool, model_path(num_hidden_layers=4)), []
     for name in ("first", "second"):
@@ -47,7 +49,10 @@ def test_a_save_waits_twice_and_reuses_its_pinned_memory(local_pool, model_path,
         regions.append({start: size for start, size in device.pinned.items() if start not in before})
     staged_bytes = 16 * actor.workers.info()[0].parameters
     assert regions[0] == regions[1] and staged_bytes <= sum(regions[0].values()) < 1.25 * staged_bytes
-    exported, original = oracle.load(tmp_path / "second/huggingface"), oracle.load(model_path(num_hidden_layers=4))
+    other = parity.build(local_pool, model_path(num_hidden_layers=4), "other")
+    other.checkpointer.save(tmp_path / "other")
+    assert device.pinned.keys() - before == regions[0].keys()
+    exported, original = oracle.load(tmp_path / "other/huggingface"), oracle.load(model_path(num_hidden_layers=4))
     torch.testing.assert_close(exported.state_dict(), original.state_dict(), atol=0, rtol=0)
 
 

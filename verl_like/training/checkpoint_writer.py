@@ -66,8 +66,8 @@ class CheckpointWriter:
 
     def __init__(self, num_parameters: int, platform: Platform) -> None:
         self._num_parameters, self._platform = num_parameters, platform
-        self._staging = StagingBuffers(platform)
-        self._previous_save: Future[Any] | None = None  # Until the next one takes over its staging buffers.
+        self._staging: StagingBuffers | None = None  # Of the save that is being started.
+        self._last_staging: StagingBuffers | None = None
         self._process_group: Any = None
         self._executor = ThreadPoolExecutor(1)
         self._writes: list[Future[Any]] = []
@@ -91,12 +91,8 @@ class CheckpointWriter:
         return max(num_bytes - self._get_staging().free_bytes, 0)
 
     def _get_staging(self) -> StagingBuffers:
-        """This save's buffers: the previous save's, unless its writes still read those."""
-        if self._previous_save and self._previous_save.done():
-            self._staging.recycle()
-        elif self._previous_save:
-            self._staging = StagingBuffers(self._platform)
-        self._previous_save = None
+        if self._staging is None:
+            self._staging = self._last_staging = StagingBuffers.acquire(self._platform, self._last_staging)
         return self._staging
 
     def write_state(self, state: dict[str, Any], directory: Path) -> None:
@@ -141,7 +137,7 @@ class CheckpointWriter:
         deque(weights, maxlen=0)
 
     def _write_in_background(self, write: Callable[[], Any]) -> None:
-        self._staging.wait()
+        self._get_staging().wait()
         self._writes.append(self._executor.submit(write))
 
     def _write_blocking(self, write: Callable[[], Any]) -> None:
@@ -161,12 +157,16 @@ class CheckpointWriter:
             errors = [error for write in writes if (error := write.exception())]
             return _summarize_error(errors[0]) if errors else None
 
-        self._previous_save = self._executor.submit(wait)
-        return self._previous_save
+        finished = self._executor.submit(wait)
+        if self._staging:
+            self._staging.release_after(finished)
+            self._staging = None
+        return finished
 
     def close(self) -> None:
-        """Release the thread and the process group, without waiting for writes."""
+        """Release the thread, the staging buffers and the process group, without waiting for writes."""
         self._executor.shutdown(wait=False)
+        self._staging = self._last_staging = None
         if self._process_group is not None and dist.is_initialized():
             dist.destroy_process_group(self._process_group)
         self._process_group = None

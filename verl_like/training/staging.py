@@ -1,7 +1,10 @@
 """Staging: copying a checkpoint's tensors from the device to the host, where a thread then writes them."""
 
 import mmap
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -31,6 +34,32 @@ class StagingBuffers:
         self._platform = platform
         self._regions: list[_Region] = []
         self._has_queued_copies = False
+        self._writes: Future[Any] | None = None  # None while a save is still copying.
+
+    @staticmethod
+    def acquire(platform: Platform, preferred: "StagingBuffers | None") -> "StagingBuffers":
+        """Take empty buffers for a save: idle ones of this process if there are any, `preferred` first.
+
+        Roles share them, or each of many LoRA runs would keep a whole model pinned. They last while a role holds them.
+        """
+        for buffers in filter(None, (preferred, *_ALL_BUFFERS)):
+            if buffers.claim_if_idle():
+                return buffers
+        _ALL_BUFFERS.add(buffers := StagingBuffers(platform))
+        return buffers
+
+    def claim_if_idle(self) -> bool:
+        """Empty the buffers for a new save, if no save is using them. Returns whether it did."""
+        if not (self._writes and self._writes.done()):
+            return False
+        self._writes = None
+        for region in self._regions:
+            region.used_bytes = 0
+        return True
+
+    def release_after(self, writes: Future[Any]) -> None:
+        """Let a later save overwrite the copies once these writes have ended."""
+        self._writes = writes
 
     @property
     def free_bytes(self) -> int:
@@ -38,7 +67,7 @@ class StagingBuffers:
         return sum(region.free_bytes for region in self._regions)
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Start a contiguous copy of a tensor on the host. It may be read after `wait`, and until `recycle`."""
+        """Start a contiguous copy of a tensor on the host. It may be read after `wait`."""
         tensor, dtype = tensor.detach(), dtype or tensor.dtype
         if tensor.is_cpu or not tensor.numel():
             return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
@@ -51,11 +80,6 @@ class StagingBuffers:
             self._platform.synchronize()
             self._has_queued_copies = False
 
-    def recycle(self) -> None:
-        """Let later copies overwrite all earlier ones."""
-        for region in self._regions:
-            region.used_bytes = 0
-
     def _allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         num_bytes = round_up(numel * dtype.itemsize, _ALIGNMENT)
         region = next((each for each in self._regions if each.free_bytes >= num_bytes), None)
@@ -67,3 +91,6 @@ class StagingBuffers:
         offset = region.used_bytes
         region.used_bytes += num_bytes
         return torch.frombuffer(region.memory, dtype=dtype, count=numel, offset=offset)
+
+
+_ALL_BUFFERS = WeakSet[StagingBuffers]()
