@@ -181,6 +181,18 @@ def test_a_forward_pass_after_a_megatron_step_has_every_updated_weight(build, mo
         torch.testing.assert_close(*(role.forward(batch) for role in roles), atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
+def test_megatron_resumes_to_the_same_bits_though_its_first_step_overlaps_nothing(build, model_path, tmp_path):
+    settings = MEGATRON | {"dtype": "bfloat16", "optim": OptimConfig(lr=1e-2), "param_offload": True}
+    original, resumed = (build(2, model_path("qwen3_moe", seed=seed), **settings) for seed in (0, 1))
+    original.update(parity.ragged_batch(2), parity.grpo_loss())
+    resumed.checkpointer.load(tmp_path, original.checkpointer.save(tmp_path))
+    for role in (original, resumed):
+        assert role.update(parity.ragged_batch(2, seed=1), parity.grpo_loss())["grad_norm"] > 0
+    batch = parity.ragged_batch(2, seed=2)
+    assert torch.equal(original.log_probs(batch), resumed.log_probs(batch))
+
+
 class FailsOnOneRank(Loss):
     def __call__(self, outputs, batch):
         if dist.get_rank() == 1:
