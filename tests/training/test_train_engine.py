@@ -113,7 +113,7 @@ def test_offloaded_tensors_take_no_device_memory(build, local_pool, model_path, 
         if hasattr(engine, "_stages"):
             tensors = [
                 *engine._stages[0].parameters(),
-                *engine._optimizer.grad_buffers(),
+                *engine._optimizer.ddp.grad_buffers(),
                 *engine._optimizer._offloadable_tensors(),
             ]
         else:
