@@ -29,6 +29,8 @@ from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
 from verl_like.platforms.precision import dtype_name
 
+_PEAK_PROBE_SECONDS = 0.15
+
 # The parameters of glibc's `mallopt`.
 _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
@@ -43,12 +45,15 @@ _GLIBC_DEFAULTS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHO
 def _measure_peak_flops(dtype: torch.dtype, _num_threads: int) -> float:
     """Time a matmul by our GEMM and by torch, and take the faster, so that a slow kernel cannot inflate the MFU."""
     size = 768
-    seconds = []
+    seconds: list[float] = []
     matrix = torch.ones(size, size, dtype=dtype, device="cpu")
-    for linear in [CPU.kernels.linear, torch.nn.functional.linear] * 4:
-        start = time.perf_counter()
-        linear(matrix, matrix)
-        seconds.append(time.perf_counter() - start)
+    CPU.kernels.linear(matrix, matrix)  # It may have to be compiled first.
+    # On a shared machine most trials are interrupted, so there are as many as fit in a short time.
+    while len(seconds) < 8 or sum(seconds) < _PEAK_PROBE_SECONDS:
+        for linear in (CPU.kernels.linear, torch.nn.functional.linear):
+            start = time.perf_counter()
+            linear(matrix, matrix)
+            seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
 
