@@ -60,7 +60,7 @@ def test_defaults_that_change_the_mathematics_are_verls():
     config, checked = load_config([]), 0
     ours = {name for name, _, _ in iter_keys(config)}
     speed_or_place = r"path|files|token_len|checkpointing|trainer\.(logger|n_gpus|save|total_ep|device|default)|nccl"
-    speed_or_place += "|test_freq|tensor_model|expert_tensor|megabytes|workers|name$|multi_turn.format"
+    speed_or_place += "|test_freq|tensor_model|expert_tensor|megabytes|workers|name$|multi_turn.format|torch_compile"
     for line in VERL_KEYS.read_text().splitlines()[1:]:
         key, _, default = line.split("\t")[:3]
         if native_name(key) in ours and not re.search(speed_or_place, key) and not re.match(r"absent|not |\$", default):

@@ -64,7 +64,7 @@ def test_all_of_verls_defaults_load_together_and_leave_the_objective_alone(plus)
     not_the_objective = (
         r".*(path|files|token_len_per_gpu|parallel_size|override_transformer_config|checkpointing|dtype|megabytes)"
         r"|trainer\.(logger|device|n_gpus_per_node|save_freq|test_freq|total_epochs|seed)"
-        r"|reward\.num_workers|rollout\.(agent\.default_agent_loop|multi_turn\.format)"
+        r"|reward\.num_workers|rollout\.(agent\.default_agent_loop|multi_turn\.format)|.*\.use_torch_compile"
     )
     assert len(PLAIN_DEFAULTS) > 850 and [name for name in changed if not re.fullmatch(not_the_objective, name)] == []
 

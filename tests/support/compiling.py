@@ -30,10 +30,10 @@ def record_graphs(monkeypatch):
 
 
 def batches_of_many_shapes():
-    """Yield batches of one token and of two, as many as the hidden size, unshared ones, and a tree of two levels."""
+    """Yield batches of one token and of four, as many as the hidden size, unshared ones, and a tree of two levels."""
     for prompts, responses in (
         ([[5]], [[6]]),
-        ([[5]], [[6, 7]]),
+        ([[5]], [[6, 7, 8, 9]]),
         ([[5] * 30], [[6, 7, 8]]),
         ([[5, 6], [7], [8, 9, 4]], [[6] * 40, [7, 7], [9] * 17]),
         ([[5, 6, 7]] * 4, [[8, 9, 4, 5], [8, 9, 5, 6], [9, 4, 4], [9, 4, 7, 7, 7]]),

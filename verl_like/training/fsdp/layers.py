@@ -20,6 +20,7 @@ from verl_like.training.fsdp.compiler import LayerCall, LayerCompiler
 logger = logging.getLogger(__name__)
 
 _AUTOGRAD = ModuleTracker()
+_MIN_COMPILED_TOKENS = 4  # One token would take a graph of its own, and three could pass for M-RoPE's three axes.
 _PROBE_LENGTH = 16
 _PROBES_PER_MICRO_BATCH = 16
 
@@ -112,8 +113,7 @@ class _CompiledForward:
         call = LayerCall.bind(self._forward, args, kwargs)
         # In a backward pass an MoE layer is being recomputed, which must save the same tensors as the first time.
         if not _AUTOGRAD.is_bw:
-            # A dimension of size 1 would take a graph of its own.
-            self._is_compiled = not self._compiler.failure and call.num_tokens > 1
+            self._is_compiled = not self._compiler.failure and call.num_tokens >= _MIN_COMPILED_TOKENS
         if self._is_compiled:
             if (output := self._compiler.try_run(call, recompute)) is not None:
                 return output
