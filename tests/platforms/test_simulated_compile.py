@@ -27,13 +27,16 @@ def device():
     return device
 
 
-@pytest.mark.parametrize("recompute", [False, more(True)])
+@pytest.mark.parametrize(
+    ("backend", "recompute"), [("eager", False), more("aot_eager", False), more("aot_eager", True)]
+)
 def test_nothing_recompiles_or_waits_as_lengths_change(
-    local_pool, platform, model_path, monkeypatch, tmp_path, device, caplog, recompute
+    local_pool, platform, model_path, monkeypatch, tmp_path, device, caplog, backend, recompute
 ):
     monkeypatch.setattr(platform, "compiles_layers", CUDA.compiles_layers)
     monkeypatch.setattr(platform, "saturating_tokens", 1024)  # For a short probe.
     graphs, path = compiling.record_graphs(monkeypatch), model_path("qwen3")
+    graphs.backend = backend
     compiled = parity.build(local_pool, path, dtype="bfloat16", recompute=recompute)
     eager = parity.build(local_pool, path, "eager", dtype="bfloat16", recompute=recompute, use_torch_compile=False)
     assert graphs.count_calls("attention") == [1, 1]  # With gradients and without, for both layers.
@@ -44,7 +47,7 @@ def test_nothing_recompiles_or_waits_as_lengths_change(
             role.update(batch, ClippedPolicy())
         return counts.syncs, [counts.launches[f"_flash_attention_{name}"] for name in ("forward", "backward")]
 
-    batch = parity.ragged_batch()
+    batch = parity.ragged_batch(prompts=2)
     parity.assert_gradient(parity.hf_gradient(path, batch), compiled, batch, parity.grpo_loss(), tmp_path, 0.05)
     count(eager, batch)
     for batch in compiling.batches_of_many_shapes():

@@ -7,11 +7,13 @@ from verl_like.training.fsdp import compiler
 
 
 class GraphRecorder(list):
-    """The graphs that were compiled. Each runs through AOTAutograd, as under Inductor."""
+    """The graphs that were compiled. By default each runs through AOTAutograd, as under Inductor."""
+
+    backend = "aot_eager"
 
     def __call__(self, graph, inputs, options=None):
         self.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(self.backend)(graph, inputs)
 
     def count_calls(self, name):
         """Count the calls of one of our operators in each graph, those under recomputation included."""
