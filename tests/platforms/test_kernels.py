@@ -41,7 +41,8 @@ def assert_same(ours, theirs, inputs, dtype, platform):
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("rows", "out_features", "in_features"), [(1, 1, 1), (7, 5, 3), (33, 192, 64), (1601, 70, 35), (150, 200, 1700)]
+    ("rows", "out_features", "in_features"),
+    [(1, 1, 1), (7, 5, 3), (33, 192, 64), (1601, 70, 35), (150, 200, 1700), (97, 1100, 4100)],
 )
 @pytest.mark.parametrize("columns", [slice(None), slice(1, None), slice(None, None, 2)])
 def test_a_linear_layer(kernels, platform, dtype, rows, out_features, in_features, columns):
@@ -152,7 +153,8 @@ def test_attention_over_shared_prefixes(attend, dtype, head_dim, v_head_dim, gro
 
 @DTYPES
 @pytest.mark.parametrize(
-    ("rows", "out_features", "in_features"), [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256)]
+    ("rows", "out_features", "in_features"),
+    [(1, 5, 3), (13, 192, 64), (64, 200, 1700), (20, 300, 256), (200, 1100, 4100)],
 )
 @pytest.mark.parametrize("kernels", ["the platform's"], indirect=True)  # For its two threads.
 def test_the_gemm_with_packed_weights_is_batch_invariant(kernels, dtype, rows, out_features, in_features):

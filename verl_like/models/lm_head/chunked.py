@@ -14,7 +14,7 @@ from verl_like.parallel.collectives import all_gather
 from verl_like.platforms.kernels import Kernels
 
 _MAX_UNMERGED_STATS = 32
-_MAX_SAVED_LOGITS = 2**26  # The backward pass recomputes any beyond these.
+_MAX_SAVED_LOGITS = 2**27  # The backward pass recomputes any beyond these.
 _CHUNK_ALIGNMENT = 256
 
 

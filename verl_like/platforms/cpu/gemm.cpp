@@ -1,7 +1,7 @@
 // The GEMM: outputs = left @ right.T. gemm.py is its Python side, and says why it exists.
 // The right operand is packed into panels of [words, PANEL], with words along `depth`, the K dimension.
 // A row's result depends on neither the other rows nor the thread count.
-// For decoding the panels are packed once. They then come from memory, so each is prefetched while the last is in use.
+// Each panel is prefetched while the last is in use. For decoding they are packed once, and come from memory.
 
 #include <omp.h>
 
@@ -11,7 +11,10 @@
 
 #include "vectors.h"
 
-static const Index BLOCK_K = 768;  // Words of depth at a time. Two such blocks of a panel stay in the L2 cache.
+// A block of the left operand's rows stays in the L2 cache while the panels pass by, and they stay in the L3 cache.
+static const Index BLOCK_M = 96;
+static const Index BLOCK_K = 768;  // Words of depth at a time.
+static const Index MAX_PACKED_WORDS = 1 << 21;  // Of the panels that are packed at a time.
 
 // A matrix of [lines, depth]. `lines` is M for the left operand and N for the right. One of the strides is 1.
 // gemm.py's `_Operand` has the same layout.
@@ -34,6 +37,7 @@ struct Operand {
     // Loads one word of LANES lines, if line_stride is 1.
     INLINED Floats load_lines(Index line, Index word) const {
         auto element = [&](Index i) INLINED {
+            __builtin_prefetch(data + (i + LANES * PER_WORD) * depth_stride + line);  // For the next square.
             return i < depth && line < lines ? load(data + i * depth_stride + line, lines - line) : Floats{};
         };
         return PER_WORD == 1 ? element(word) : (Floats)((Bits)element(2 * word) >> 16 | (Bits)element(2 * word + 1));
@@ -50,9 +54,9 @@ struct Operand {
         for (int i = 0; i < LANES; i++) store(to + i * stride, square[i], LANES);
     }
 
-    void copy_panel(float* to, Index column, Index start, Index count) const {
-        EACH_VECTOR(word, count) EACH_VECTOR(i, PANEL)
-            copy_square(to + word * PANEL + i, PANEL, column + i, start + word, true);
+    void copy_panel(float* to, Index column) const {
+        EACH_VECTOR(word, words()) EACH_VECTOR(i, PANEL)
+            copy_square(to + word * PANEL + i, PANEL, column + i, word, true);
     }
 };
 
@@ -60,50 +64,68 @@ INLINE auto allocate(Index count) {
     return std::unique_ptr<float[], void (*)(void*)>((float*)aligned_alloc(64, round_up(4 * count, 64)), free);
 }
 
+// The product of the left operand and the panels from column `first_column` on.
 struct Gemm {
     Stored* outputs;
-    const float *left, *packed;
-    Index rows, left_stride, tiles;
-    Operand right;
+    Operand left;
+    const float* panels;
+    Index first_column, num_panels, width;
+    Index words = left.words(), padded_words = round_up(words, LANES);
+    // The rows are dealt evenly to blocks of `block_tiles` tiles.
+    Index num_blocks = round_up(left.lines, BLOCK_M) / BLOCK_M;
+    Index block_tiles = round_up(left.lines, num_blocks * TILE_ROWS) / (num_blocks * TILE_ROWS);
 
-    // Multiplies the row tiles from `first` to `end` by the panel that starts at `column`.
-    void multiply_panel(Index column, Index first, Index end, float* buffer, float* acc) const {
-        Index words = right.words(), width = right.lines, columns = std::min(PANEL, width - column);
+    Index first_row(Index tile) const { return left.lines * tile / (num_blocks * block_tiles); }
+
+    // Multiplies the tiles from `first` to `end` by one panel. `rows` is the first tile's first row, as words.
+    void multiply_panel(Index panel, Index first, Index end, const float* rows, Index stride, float* acc) const {
+        Index column = first_column + panel * PANEL, columns = std::min(PANEL, width - column);
         Index step = round_up(PANEL * sizeof(float), end - first) / (end - first);  // Bytes that each tile prefetches.
+        Index top = first_row(first);
+        const float* next_panel = panels + (panel + 1) % num_panels * padded_words * PANEL;
         for (Index start = 0; start < words; start += BLOCK_K) {
             Index depth = std::min(words - start, BLOCK_K);
-            const float* panel = packed ? packed + column * round_up(words, LANES) + start * PANEL : buffer;
-            if (!packed) right.copy_panel(buffer, column, start, depth);
-            for (Index index = first; index < end; index++) {
-                Index row = rows * index / tiles, count = rows * (index + 1) / tiles - row;
-                const char* prefetch = (const char*)(panel + depth * PANEL) + (index - first) * depth * step;
-                float* sums = acc + (words > BLOCK_K ? row * PANEL : 0);
-                Tile tile = {sums, PANEL, left + row * left_stride + start, left_stride, 1, panel, PANEL, depth,
-                             start > 0, packed ? prefetch : nullptr, step};
+            const float* right = panels + (panel * padded_words + start) * PANEL;
+            bool is_last = start + depth == words;
+            const float* next = is_last ? next_panel : right + depth * PANEL;
+            for (Index index = first, row = top, count; index < end; index++, row += count) {
+                count = first_row(index + 1) - row;
+                float* sums = acc + (words > BLOCK_K ? (row - top) * PANEL : 0);
+                Tile tile = {sums, PANEL, rows + (row - top) * stride + start, stride, 1, right, PANEL, depth,
+                             start > 0, (const char*)next + (index - first) * depth * step, step};
                 Stored* corner = outputs + row * width + column;
-                for (Index line = 0; line < count; line++)
+                for (Index line = 0; is_last && line < count; line++)
                     for (Index i = 0; i < columns; i += 64 / sizeof(Stored))
                         __builtin_prefetch(corner + line * width + i, 1);
                 micro_kernel<TILE_ROWS, TILE_VECTORS, PER_WORD == 2>(tile, count);
-                for (Index line = 0; start + depth == words && line < count; line++) EACH_VECTOR(i, columns)
+                for (Index line = 0; is_last && line < count; line++) EACH_VECTOR(i, columns)
                     store(corner + line * width + i, load(sums + line * PANEL + i, LANES), columns - i);
             }
         }
     }
 
-    // One thread's loop: it claims chunks of (panel, tile) pairs. The chunks shrink, so that a slowed core holds up no
-    // other. With packed panels each thread takes one chunk, since a chunk's first panel is not prefetched.
+    // One thread's loop: it claims chunks of (block, panel, tile) triples. With several blocks the chunks shrink, so
+    // that a slowed core holds up no other. With one, each thread takes one chunk: its first panel is not prefetched.
     void run_thread(std::atomic<Index>& claimed) const {
-        auto panel = allocate(packed ? 1 : BLOCK_K * PANEL), acc = allocate(rows * PANEL);
-        Index total = round_up(right.lines, PANEL) / PANEL * tiles, threads = omp_get_num_threads();
+        bool in_place = left.depth_stride == 1 && left.depth % PER_WORD == 0 && left.line_stride % PER_WORD == 0;
+        Index stride = in_place ? left.line_stride / PER_WORD : padded_words, copied_block = -1;
+        auto copy = allocate(in_place ? 1 : round_up(BLOCK_M, LANES) * stride), acc = allocate(BLOCK_M * PANEL);
+        Index total = num_blocks * num_panels * block_tiles, threads = omp_get_num_threads();
         while (true) {
-            Index chunk = packed ? round_up(total, threads) / threads
-                                 : std::max((total - claimed) / (2 * threads), 24L);
+            Index share = std::max(total - claimed, 0L) / (2 * threads) + 1;
+            Index chunk = num_blocks == 1 ? round_up(total, threads) / threads : round_up(share, 2 * block_tiles);
             Index i = claimed.fetch_add(chunk), end = std::min(i + chunk, total);
             if (i >= total) return;
             for (Index count; i < end; i += count) {
-                count = std::min(tiles - i % tiles, end - i);
-                multiply_panel(i / tiles * PANEL, i % tiles, i % tiles + count, panel.get(), acc.get());
+                count = std::min(block_tiles - i % block_tiles, end - i);
+                Index block = i / block_tiles / num_panels, tile = block * block_tiles + i % block_tiles;
+                Index top = first_row(block * block_tiles), height = first_row((block + 1) * block_tiles) - top;
+                if (!in_place && block != copied_block) EACH_VECTOR(word, stride) EACH_VECTOR(row, height)
+                    left.copy_square(&copy[row * stride + word], stride, top + row, word, false);
+                copied_block = block;
+                const float* rows = in_place ? (const float*)left.data + top * stride : copy.get();
+                rows += (first_row(tile) - top) * stride;
+                multiply_panel(i / block_tiles % num_panels, tile, tile + count, rows, stride, acc.get());
             }
         }
     }
@@ -117,24 +139,27 @@ extern "C" int packed_words(const Operand* right) {
 extern "C" void pack(float* packed, const Operand* right) {
 #pragma omp parallel for if (right->lines * right->depth > MIN_PARALLEL_ELEMENTS)
     for (Index column = 0; column < right->lines; column += PANEL)
-        right->copy_panel(packed + column * round_up(right->words(), LANES), column, 0, right->words());
+        right->copy_panel(packed + column * round_up(right->words(), LANES), column);
 }
 
 // `packed` is what `pack` made of `right`, or null.
 extern "C" void gemm(Stored* outputs, const Operand* left, const Operand* right, const float* packed) {
-    bool in_place = left->depth_stride == 1 && left->depth % PER_WORD == 0 && left->line_stride % PER_WORD == 0;
-    Index rows = left->lines, stride = in_place ? left->line_stride / PER_WORD : round_up(left->words(), LANES);
-    auto copy = allocate(in_place ? 1 : round_up(rows, LANES) * stride);
-    const float* words = in_place ? (const float*)left->data : copy.get();
-    Gemm problem = {outputs, words, packed, rows, stride, round_up(rows, TILE_ROWS) / TILE_ROWS, *right};
-    std::atomic<Index> claimed = 0;
-#pragma omp parallel if (right->lines * right->depth * round_up(rows, 64) > 64 * MIN_PARALLEL_ELEMENTS)
-    {
-        if (!in_place)
+    Index panel_words = round_up(right->words(), LANES) * PANEL, all_panels = round_up(right->lines, PANEL) / PANEL;
+    Index at_once = std::min(std::max(MAX_PACKED_WORDS / panel_words, 8L), all_panels);
+    if (packed && left->lines <= BLOCK_M) at_once = all_panels;  // Each is read once anyway.
+    auto buffer = allocate(packed ? 1 : at_once * panel_words);
+    for (Index first = 0; first < all_panels; first += at_once) {
+        Index num_panels = std::min(at_once, all_panels - first);
+        const float* panels = packed ? packed + first * panel_words : buffer.get();
+        Gemm problem = {outputs, *left, panels, first * PANEL, num_panels, right->lines};
+        std::atomic<Index> claimed = 0;
+#pragma omp parallel if (right->lines * right->depth * round_up(left->lines, 64) > 64 * MIN_PARALLEL_ELEMENTS)
+        {
+            if (!packed)
 #pragma omp for
-            for (Index first = 0; first < rows; first += PANEL) EACH_VECTOR(word, stride)
-                for (Index row = first; row < std::min(first + PANEL, rows); row += LANES)
-                    left->copy_square(&copy[row * stride + word], stride, row, word, false);
-        problem.run_thread(claimed);
+                for (Index panel = 0; panel < num_panels; panel++)
+                    right->copy_panel(&buffer[panel * panel_words], (first + panel) * PANEL);
+            problem.run_thread(claimed);
+        }
     }
 }

@@ -29,8 +29,6 @@ from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
 from verl_like.platforms.precision import dtype_name
 
-_PEAK_PROBE_SECONDS = 0.15
-
 # The parameters of glibc's `mallopt`.
 _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
@@ -42,14 +40,14 @@ _GLIBC_DEFAULTS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHO
 
 
 @cache
-def _measure_peak_flops(dtype: torch.dtype, _num_threads: int) -> float:
+def _measure_peak_flops(dtype: torch.dtype, num_threads: int) -> float:
     """Time a matmul by our GEMM and by torch, and take the faster, so that a slow kernel cannot inflate the MFU."""
     size = 768
     seconds: list[float] = []
     matrix = torch.ones(size, size, dtype=dtype, device="cpu")
     CPU.kernels.linear(matrix, matrix)  # It may have to be compiled first.
-    # On a shared machine most trials are interrupted, so there are as many as fit in a short time.
-    while len(seconds) < 8 or sum(seconds) < _PEAK_PROBE_SECONDS:
+    # On a shared machine, it can be a large part of a second before all the threads run at once.
+    while len(seconds) < 8 or (num_threads > 1 and sum(seconds) < 1):
         for linear in (CPU.kernels.linear, torch.nn.functional.linear):
             start = time.perf_counter()
             linear(matrix, matrix)
@@ -62,7 +60,7 @@ class CPU(Platform):
 
     name = "cpu"
     collective_backend = "gloo"
-    saturating_tokens = 1536
+    saturating_tokens = 3072
     max_activation_fraction = 0.3  # Other programs use the same memory, and running out kills the process.
     decode_overhead_tokens = 16
     lm_head_chunk_numel = 2**20  # So that a chunk stays in the CPU's cache.
