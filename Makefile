@@ -7,7 +7,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-sync convergence
+.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -78,6 +78,9 @@ docs: $(INSTALLED)
 bench: $(INSTALLED) .venv-vllm/.trl
 	$(if $(GSM8K),,$(error Give the path of GSM8K's train.jsonl: make bench GSM8K=PATH))
 	$(BIN)/python benchmarks/step_time.py '$(GSM8K)' $(ARGS)
+
+bench-turns: $(INSTALLED)
+	$(BIN)/python benchmarks/multi_turn.py $(ARGS)
 
 bench-sync: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	$(BIN)/python benchmarks/weight_sync.py $(ARGS)
