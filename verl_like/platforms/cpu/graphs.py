@@ -1,6 +1,6 @@
 """The CPU's counterpart of CUDA graphs: a decode pass's kernel calls, recorded once and replayed with no model code.
 
-A small model's decode pass otherwise spends a third of its time in Python, on one core, while the others wait.
+A small model's decode pass otherwise spends much of its time in Python, on one core, while the others wait.
 """
 
 import logging
