@@ -6,6 +6,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.support.tiny_families import CURRENT
+
 LETTERS = "abcdefghijklmnopqrstuvwxyz "
 SPECIAL = ["<unk>", "<s>", "</s>", "<user>", "<bot>"]
 BOS, EOS = 1, 2
@@ -48,6 +50,7 @@ FAMILIES = {
     "gpt2": {"num_attention_heads": 4, "max_position_embeddings": 128},
     "mamba": {"state_size": 4},
 }
+ALL_FAMILIES = FAMILIES | CURRENT  # The contract suites run each of `FAMILIES`, and the sweep runs them all.
 
 
 def tokenizer(template=TEMPLATE):
@@ -66,7 +69,7 @@ def save_model(path, family, seed=0, template=TEMPLATE, words=(), **changes):
     ids = {"vocab_size": VOCABULARY + len(words), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
     changes = {name: list(value) if isinstance(value, tuple) else value for name, value in changes.items()}
     config = transformers.AutoConfig.for_model(
-        family.replace("llama3", "llama"), **copy.deepcopy(_SHAPE | ids | FAMILIES[family] | changes)
+        family.replace("llama3", "llama"), **copy.deepcopy(_SHAPE | ids | ALL_FAMILIES[family] | changes)
     )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
