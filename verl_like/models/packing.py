@@ -5,13 +5,14 @@ This does the job of verl's `use_remove_padding`, and also computes a group's pr
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
+from verl_like.models.recurrent.metadata import ScanMetadata, Segment
+from verl_like.models.recurrent.recurrence import Recurrence
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
@@ -23,13 +24,6 @@ _EMPTY = np.empty(0, np.int64)
 
 HeadFunction = Callable[[Tensor, Tensor], dict[str, Tensor]]
 """Maps hidden states `[n, hidden_size]`, and the indices `[n]` of the response tokens they predict, to outputs."""
-
-
-class Segment(NamedTuple):
-    """An edge of the prefix tree: consecutive tokens of the packed row, which continue a prefix."""
-
-    path: np.ndarray  # The indices in the row of the prefix's tokens, and then of its own.
-    prefix_length: int
 
 
 class PrefixTree:
@@ -84,6 +78,7 @@ class PackedBatch:
         self._platform = platform
         self._tree = tree = PrefixTree(batch, multiple)
         self._varlen_metadata = tree.build_varlen_metadata(device)
+        self._scan_metadata = ScanMetadata(tree.segments, device)
         self.may_have_images = bool((tree.token_ids < 0).any())
         self.token_ids, self.positions, self.logit_indices = upload(
             [tree.token_ids, tree.positions, tree.logit_indices], device
@@ -92,6 +87,10 @@ class PackedBatch:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Compute variable-length causal attention, in which each segment also sees its prefix."""
         return self._platform.attention(query, key, value, self._varlen_metadata, options)
+
+    def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        """Run a recurrence over the row, in which each segment starts from the state after its prefix."""
+        return recurrence.scan(inputs, self._scan_metadata)[0]
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`."""

@@ -1,0 +1,127 @@
+"""Each recurrence against its formula, applied one token at a time to one sequence at a time."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.matrices import only
+from verl_like.batch import Batch
+from verl_like.models.packing import PrefixTree
+from verl_like.models.recurrent import chunked
+from verl_like.models.recurrent.conv import CausalConv
+from verl_like.models.recurrent.linear_attention import SSD, GatedDeltaRule
+from verl_like.models.recurrent.metadata import ChunkTree, ScanMetadata
+from verl_like.models.recurrent.selective_scan import SelectiveScan
+
+CPU = torch.device("cpu")
+KINDS = ["conv", "dilated_conv", "ssd", "delta_rule", "channel_delta_rule", "selective_scan"]
+
+
+def build_case(kind, num_tokens, num_heads=4, key_dim=8, value_dim=6):
+    """Return a recurrence, its inputs and weights, and its formula for one sequence."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    if kind.endswith("conv"):
+        dilation, weight, bias = 1 + (kind == "dilated_conv"), normal(num_heads, 4), normal(num_heads)
+
+        def convolve(x):
+            padded = F.pad(x.T, (3 * dilation, 0))
+            return F.conv1d(padded, weight[:, None], bias, dilation=dilation, groups=num_heads).T
+
+        return CausalConv(weight, bias, dilation), [normal(num_tokens, num_heads)], [weight, bias], convolve
+
+    if kind == "selective_scan":
+        rates = -normal(num_heads, key_dim).abs()
+
+        def select(*inputs):
+            state, outputs = 0, []
+            for x, dt, query, key in zip(*inputs, strict=True):
+                state = (dt[:, None] * rates).exp() * state + torch.outer(dt * x, key[0])
+                outputs.append(state @ query[0])
+            return torch.stack(outputs)
+
+        x, dt = normal(num_tokens, num_heads), normal(num_tokens, num_heads).abs() / 8
+        return SelectiveScan(rates), [x, dt, *normal(2, num_tokens, 1, key_dim).clone()], [rates], select
+
+    def attend(*inputs):
+        state, outputs = torch.zeros(num_heads, key_dim, value_dim), []
+        for value, query, key, log_decay, *beta in zip(*inputs, strict=True):
+            query, key = query.repeat_interleave(2, 0), key.repeat_interleave(2, 0)
+            state = state * log_decay.exp().view(num_heads, -1, 1)
+            if beta:
+                query, key = F.normalize(query) / key_dim**0.5, F.normalize(key)
+                value = beta[0][:, None] * (value - torch.einsum("hk,hkv->hv", key, state))
+            state = state + torch.einsum("hk,hv->hkv", key, value)
+            outputs.append(torch.einsum("hk,hkv->hv", query, state))
+        return torch.stack(outputs)
+
+    decays = (key_dim,) if kind == "channel_delta_rule" else ()
+    inputs = [normal(num_tokens, num_heads, value_dim), *(normal(num_tokens, num_heads // 2, key_dim) for _ in "qk")]
+    inputs.append(-normal(num_tokens, num_heads, *decays).abs() / 16)
+    if kind == "ssd":
+        return SSD(), inputs, [], attend
+    return GatedDeltaRule(), [*inputs, normal(num_tokens, num_heads).sigmoid()], [], attend
+
+
+def build_tree(scale=1):
+    """A tree that branches at the first token, inside chunks, at their edges, and many times over."""
+    prompt, trunk = [1] * 14 * scale, [2] * 24 * scale
+    responses = [[*trunk[: length * scale], 3 + length, 4, 5] for length in (0, 1, 2, 3, 9, 18, 23)]
+    prompts = [prompt] * len(responses) + [[1, 6], [7]]
+    return ScanMetadata(PrefixTree(Batch.from_token_ids(prompts, [*responses, [8] * 18, [9]])).segments, CPU)
+
+
+def run_with_gradients(run, inputs, weights):
+    leaves = [each.requires_grad_() for each in (*inputs, *weights)]
+    output = run(inputs)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    return [output, *torch.autograd.grad(output, leaves, upstream.to(output.dtype))]
+
+
+def apply_formula(formula, inputs, metadata):
+    return torch.cat([formula(*(each[path] for each in inputs))[start:] for path, start in metadata.segments])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_scan_over_a_prefix_tree_has_the_outputs_and_gradients_of_its_formula(kind, monkeypatch):
+    metadata = build_tree()
+    recurrence, inputs, weights, formula = build_case(kind, metadata.num_tokens)
+    expected = run_with_gradients(lambda inputs: apply_formula(formula, inputs, metadata), inputs, weights)
+
+    def check():
+        actual = run_with_gradients(lambda inputs: recurrence.scan(inputs, metadata)[0], inputs, weights)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+    check()
+    if isinstance(recurrence, chunked.ChunkedRecurrence):
+        monkeypatch.setattr(chunked, "_MAX_ELEMENTS_WITHOUT_RECOMPUTE", 0)
+        for num_chunks in 1, 3, 9:  # Stages of part of a level, of one level, and of several.
+            elements = num_chunks * recurrence.get_chunk_size(inputs) * recurrence.count_intermediates(inputs)
+            monkeypatch.setattr(chunked, "_MAX_STAGE_ELEMENTS", elements)
+            check()
+
+
+@pytest.mark.parametrize("max_stage_elements", [1, 2**27])
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_scans_and_steps_continue_from_each_others_states(kind, max_stage_elements, monkeypatch):
+    monkeypatch.setattr(chunked, "_MAX_STAGE_ELEMENTS", max_stage_elements)
+    pieces = [[20, 1, 16], [1, 1, 1], [2, 33, 1], [1, 1, 1]]  # Each pass's number of tokens of three sequences.
+    lengths = [sum(each) for each in zip(*pieces, strict=True)]
+    recurrence, inputs, _, formula = build_case(kind, sum(lengths))
+    expected = apply_formula(formula, inputs, ScanMetadata.from_lengths(lengths, CPU))
+    rows = torch.arange(sum(lengths)).split(lengths)
+    rows = [sequence.split(sizes) for sequence, sizes in zip(rows, zip(*pieces, strict=True), strict=True)]
+
+    states = recurrence.new_states(inputs, 3)
+    for sizes, *parts in zip(pieces, *rows, strict=True):
+        index = torch.cat(parts)
+        if len(index) == 3:
+            output = recurrence.step([each[index] for each in inputs], states)
+        else:
+            metadata = ScanMetadata.from_lengths(sizes, CPU)
+            output, states = recurrence.scan([each[index] for each in inputs], metadata, states)
+        torch.testing.assert_close(output, expected[index], atol=1e-4, rtol=1e-4)
