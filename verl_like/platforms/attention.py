@@ -22,11 +22,18 @@ _MAX_KEYS_WITHOUT_RECOMPUTE = 256
 
 @dataclass(frozen=True)
 class AttentionOptions:
-    """One layer's settings of attention."""
+    """One layer's settings of attention.
+
+    An `AttentionKernel` only ever gets the first three. `Platform.attention` applies the others around it.
+    """
 
     scale: float  # The softmax scale, usually head_dim ** -0.5.
     window: int | None = None  # The sliding window: a token sees this many tokens, itself included.
     softcap: float | None = None  # Scores become softcap * tanh(scores / softcap), as in Gemma 2.
+    chunk_size: int | None = None  # Chunked attention, as in Llama 4: a token sees only its own chunk of positions.
+    sinks: Tensor | None = None  # [num_heads]: a learned score in each softmax, with a value of zero, as in gpt-oss.
+    # Sparse attention. [num_tokens, top_k], int32: the only positions of its sequence that a token sees, then -1s.
+    selected_keys: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,21 @@ class VarlenMetadata:
         """The most queries and the most keys that a sequence has."""
         return max(self.seqlens_q), max(self.seqlens_k)
 
+    def split_into_chunks(self, chunk_size: int) -> "VarlenMetadata":
+        """Make each chunk of a sequence's positions a sequence of its own, and drop those that have no query."""
+        if max(self.seqlens_k) <= chunk_size:
+            return self
+        if (case := ("chunks", chunk_size)) not in self.plans:
+            seqlens_q, parts = [], []
+            key_index = self._given_key_index.split(list(self.seqlens_k))
+            for seqlen_q, rows in zip(self.seqlens_q, key_index, strict=True):
+                first_query = len(rows) - seqlen_q
+                for start in range(first_query - first_query % chunk_size, len(rows), chunk_size):
+                    parts.append(rows[start : start + chunk_size])
+                    seqlens_q.append(len(parts[-1]) - max(first_query - start, 0))
+            self.plans[case] = VarlenMetadata(seqlens_q, list(map(len, parts)), torch.cat(parts), self.device)
+        return self.plans[case]
+
     def plan_buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
         """Return `blocked_attention`'s buckets, and each query's row in their concatenated outputs, `[num_tokens]`.
 
@@ -150,7 +172,7 @@ def cumulative_lengths(lengths: Sequence[int]) -> np.ndarray:
 
 
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, VarlenMetadata, AttentionOptions], Tensor]
-"""An implementation of `Platform.attention`."""
+"""An implementation of `Platform.dense_attention`."""
 
 
 class _SelectShared(torch.autograd.Function):
@@ -189,6 +211,14 @@ def _apply_causal_mask(scores: Tensor, diagonal: Tensor, window: int | None) -> 
     return scores + scores.new_zeros(is_masked.shape).masked_fill_(is_masked, -torch.inf)
 
 
+def _hide_unselected(scores: Tensor, selected_keys: Tensor) -> Tensor:
+    """Mask all but the columns `[num_blocks, num_queries, top_k]` of `scores`, whose shape is as in `causal_softmax`."""
+    num_keys = scores.shape[-1]
+    is_hidden = scores.new_ones(*selected_keys.shape[:2], num_keys + 1, dtype=torch.bool)
+    is_hidden.scatter_(2, selected_keys.long() + 1, False)  # The first column takes the -1s.
+    return scores.masked_fill(is_hidden[:, :, None, 1:], torch.finfo(scores.dtype).min)
+
+
 def causal_softmax(scores: Tensor, diagonal: Tensor, window: int | None) -> Tensor:
     """Compute the masked softmax of `scores`, `[num_kv_heads, num_blocks, num_queries, group_size, num_keys]`.
 
@@ -210,8 +240,10 @@ def blocked_attention(
 ) -> Tensor:
     """Compute `Platform.attention` block by block, with blocks of about one size batched into one matmul.
 
-    With `append_lse`, the log-sum-exp is one more entry after the output's head_dim.
+    With `append_lse`, the log-sum-exp of the keys' scores is one more entry after the output's head_dim.
     """
+    if options.chunk_size:
+        varlen = varlen.split_into_chunks(options.chunk_size)
     buckets, output_rows = varlen.plan_buckets(options.window, sizes)
     num_kv_heads = key.shape[1]
     query_index = torch.cat([bucket.query_index.flatten() for bucket in buckets])
@@ -261,10 +293,16 @@ def _attend_bucket(
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     scores = scores.unflatten(2, (-1, group_size))
+    if options.selected_keys is not None:  # With no window or chunks, a key's column is its position.
+        scores = _hide_unselected(scores, options.selected_keys[bucket.query_index])
     output = softmax(scores, bucket.diagonal, options.window).flatten(2, 3) @ value
-    if append_lse:
-        lse = _apply_causal_mask(scores, bucket.diagonal, options.window).logsumexp(-1, keepdim=True)
-        output = torch.cat([output, lse.flatten(2, 3)], -1)
+    if append_lse or options.sinks is not None:
+        lse = _apply_causal_mask(scores.float(), bucket.diagonal, options.window).logsumexp(-1, keepdim=True)
+        if options.sinks is not None:
+            share = (lse - options.sinks.view(num_kv_heads, 1, 1, group_size, 1)).sigmoid()
+            output = output * share.flatten(2, 3).to(output.dtype)
+        if append_lse:
+            output = torch.cat([output, lse.flatten(2, 3)], -1)
     return output.view(num_kv_heads, -1, group_size, output.shape[-1]).transpose(0, 1)
 
 

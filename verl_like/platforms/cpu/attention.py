@@ -1,6 +1,7 @@
 """Flash attention on the CPU: the Python side of attention.cpp."""
 
 import ctypes
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -19,10 +20,56 @@ class _AttentionParams(ctypes.Structure):
     _fields_ = (("pointers", ctypes.c_void_p * 8), ("sizes", ctypes.c_long * 6), ("factors", ctypes.c_float * 2))
 
 
+@dataclass(frozen=True)
+class CompiledAttention:
+    """The two passes of attention.cpp. `dtype` is the library's, to which the inputs are cast."""
+
+    library: NativeLibrary
+    dtype: torch.dtype
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> tuple[Tensor, Tensor]:
+        """Compute `Platform.attention_with_lse`. It records no gradient."""
+        qkv = self._cast(query, key, value)
+        output = query.new_empty(*query.shape[:2], value.shape[2], dtype=self.dtype)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float)
+        self.library.call("attention", _build_params(varlen, options, *qkv, output, lse))
+        return output.to(query.dtype), lse
+
+    def backward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        varlen: VarlenMetadata,
+        options: AttentionOptions,
+        *merged: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """Compute `Platform.attention_with_lse_backward`."""
+        query, key, value, output, grad_output = self._cast(query, key, value, *merged[::2])
+        lse = merged[1].float().contiguous()
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float) for tensor in (key, value))
+        params = _build_params(varlen, options, query, key, value, output, lse)
+        self.library.call("attention_backward", params, grad_output, grad_query, grad_key, grad_value)
+        return grad_query, grad_key, grad_value
+
+    def _cast(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.detach().to(self.dtype).contiguous() for tensor in tensors]
+
+
 def fused_attention(
     query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
 ) -> Tensor | None:
-    """Compute `Platform.attention` with the compiled kernel, or return None where that does not apply."""
+    """Compute `Platform.dense_attention` with the compiled kernel, or return None where that does not apply."""
+    if not (kernel := select_kernel(query, key, value, varlen)):
+        return None
+    return _FlashAttention.apply(kernel, varlen, options, query.contiguous(), key.contiguous(), value.contiguous())
+
+
+def select_kernel(query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata) -> CompiledAttention | None:
+    """Return the compiled kernel for these inputs, or None if it does not apply to them."""
     dtypes = (torch.float32,) if cpu_has_amx() else (torch.float32, torch.bfloat16)  # AMX's matmuls would outrun it.
     if not all(tensor.dtype in dtypes and tensor.is_cpu and tensor.numel() for tensor in (query, key, value)):
         return None
@@ -34,8 +81,7 @@ def fused_attention(
     # The C++ checks no bounds.
     if len(query) != sum(varlen.seqlens_q) or not int(varlen.key_index.max()) < len(key) == len(value):
         raise ValueError("the sequence lengths or the key index do not match these queries and keys")
-    qkv = query.contiguous(), key.contiguous(), value.contiguous()
-    return _FlashAttention.apply(library, dtype, varlen, options, *qkv)
+    return CompiledAttention(library, dtype)
 
 
 @cache
@@ -50,7 +96,7 @@ def _check(library: NativeLibrary, dtype: torch.dtype) -> None:
     varlen = VarlenMetadata([4, 5], [4, 7], torch.tensor([0, 1, 2, 3, 0, 1, 4, 5, 6, 7, 8], device="cpu"))
     options = AttentionOptions(scale=0.5)
     query, key, value = qkv
-    actual = _FlashAttention.apply(library, dtype, varlen, options, query, key, value)
+    actual = CompiledAttention(library, dtype).forward(query, key, value, varlen, options)[0]
     tolerance = 1e-4 if dtype == torch.float32 else 0.02
     torch.testing.assert_close(actual, blocked_attention(query, key, value, varlen, options), atol=tolerance, rtol=1e-5)
 
@@ -68,37 +114,18 @@ def _build_params(varlen: VarlenMetadata, options: AttentionOptions, *tensors: T
 
 
 class _FlashAttention(torch.autograd.Function):
-    """`dtype` is the library's, to which the inputs are cast."""
-
     @staticmethod
     def forward(
-        ctx: Any,
-        library: NativeLibrary,
-        dtype: torch.dtype,
-        varlen: VarlenMetadata,
-        options: AttentionOptions,
-        *qkv: Tensor,
+        ctx: Any, kernel: CompiledAttention, varlen: VarlenMetadata, options: AttentionOptions, *qkv: Tensor
     ) -> Tensor:
-        query, key, value = (tensor.to(dtype) for tensor in qkv)
-        num_tokens, num_heads, _ = query.shape
-        output = query.new_empty(num_tokens, num_heads, value.shape[2])
-        lse = query.new_empty(num_tokens, num_heads, dtype=torch.float)
-        library.call("attention", _build_params(varlen, options, query, key, value, output, lse))
-        output = output.to(qkv[0].dtype)
-        ctx.library = library
-        ctx.dtype = dtype
-        ctx.varlen = varlen
-        ctx.options = options
+        query, key, value = qkv
+        output, lse = kernel.forward(query, key, value, varlen, options)
+        ctx.kernel, ctx.varlen, ctx.options = kernel, varlen, options
         ctx.save_for_backward(*qkv, output, lse)
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, lse = ctx.saved_tensors
-        query, key, value, output = (tensor.to(ctx.dtype) for tensor in saved)
-        grad_query = torch.empty_like(query)
-        grad_key, grad_value = (torch.zeros_like(tensor, dtype=torch.float) for tensor in (key, value))
-        params = _build_params(ctx.varlen, ctx.options, query, key, value, output, lse)
-        grad_output = grads[0].to(ctx.dtype).contiguous()
-        ctx.library.call("attention_backward", params, grad_output, grad_query, grad_key, grad_value)
-        return None, None, None, None, grad_query, grad_key, grad_value  # Autograd rounds them to their inputs' dtype.
+        query, key, value, output, lse = ctx.saved_tensors
+        qkv_grads = ctx.kernel.backward(query, key, value, ctx.varlen, ctx.options, output, lse, grads[0])
+        return None, None, None, *qkv_grads  # Autograd rounds them to their inputs' dtype.
