@@ -3,7 +3,7 @@
 This does the job of verl's `use_remove_padding`, and also computes a group's prompt once instead of once per response.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import ROUTED_EXPERTS, mix_in_routing, place_routed_experts
 from verl_like.models.recurrent.metadata import ScanMetadata, Segment
 from verl_like.models.recurrent.recurrence import Recurrence
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
+from verl_like.platforms.sparse_attention import Indexer, select_varlen_keys
 from verl_like.platforms.transfer import upload
 from verl_like.prefix import common_array_prefix_length
 
@@ -32,30 +34,30 @@ class PrefixTree:
     def __init__(self, batch: Batch, multiple: int = 1) -> None:
         self.segments: list[Segment] = []
         self.num_tokens = 0
-        token_ids = [_EMPTY]
 
-        def append_segment(ids: np.ndarray, prefix: np.ndarray) -> np.ndarray:
-            path = np.concatenate([prefix, np.arange(self.num_tokens, self.num_tokens + len(ids))])
-            if len(ids):
-                token_ids.append(ids)
+        def append_segment(length: int, prefix: np.ndarray) -> np.ndarray:
+            path = np.concatenate([prefix, np.arange(self.num_tokens, self.num_tokens + length)])
+            if length:
                 self.segments.append(Segment(path, len(prefix)))
-                self.num_tokens += len(ids)
+                self.num_tokens += length
             return path
 
         prompts, sequences = _build_sequences(batch)
-        keys = list(map(_sort_key, sequences))
-        ids_of = {_sort_key(ids): ids for ids in prompts} | dict(zip(keys, sequences, strict=True)) | {b"": _EMPTY}
-        path_of = {b"": _EMPTY}
-        # In sorted order, a sequence shares its longest prefix with the one just before it.
-        for previous, key in pairwise(sorted(ids_of)):
-            prefix_length = common_array_prefix_length(ids_of[previous], ids_of[key])
-            path_of[key] = append_segment(ids_of[key][prefix_length:], path_of[previous][:prefix_length])
+        labels = _label_tokens(batch, sequences)
+        if ROUTED_EXPERTS in batch:
+            prompts = [each[: len(prompt)] for each, prompt in zip(labels, batch["prompt_ids"], strict=True)]
+        path_of, path = {b"": _EMPTY}, _EMPTY
+        for key, length, prefix_length in _sort_depth_first([*prompts, *labels]):
+            path = path_of[key] = append_segment(length - prefix_length, path[:prefix_length])
         while padding := min(-self.num_tokens % multiple, _MAX_PADDING_SEGMENT):
-            append_segment(np.zeros(padding, np.int64), _EMPTY)
+            append_segment(padding, _EMPTY)
 
-        self.token_ids = np.concatenate(token_ids)
+        self.paths = [path_of[_sort_key(each)] for each in labels]  # The indices in the row of each sequence's tokens.
+        self.token_ids = np.zeros(self.num_tokens, np.int64)
+        for path, ids in zip(self.paths, sequences, strict=True):
+            self.token_ids[path] = ids
         self.positions = np.concatenate([_EMPTY, *(np.arange(start, len(path)) for path, start in self.segments)])
-        before_responses = (path_of[key][-length:] for key, length in zip(keys, batch.lengths.tolist(), strict=True))
+        before_responses = (path[-length:] for path, length in zip(self.paths, batch.lengths.tolist(), strict=True))
         self.logit_indices = np.concatenate([_EMPTY, *before_responses])
 
     def build_varlen_metadata(self, device: torch.device) -> VarlenMetadata:
@@ -83,6 +85,7 @@ class PackedBatch:
         self.token_ids, self.positions, self.logit_indices = upload(
             [tree.token_ids, tree.positions, tree.logit_indices], device
         )
+        self._routed_experts = place_routed_experts(batch, tree.paths, tree.num_tokens)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Compute variable-length causal attention, in which each segment also sees its prefix."""
@@ -92,6 +95,14 @@ class PackedBatch:
         """Run a recurrence over the row, in which each segment starts from the state after its prefix."""
         return recurrence.scan(inputs, self._scan_metadata)[0]
 
+    def select_keys(self, indexer: Indexer) -> Tensor | None:
+        """Select each token's keys for sparse attention, among those of its segment and its prefix."""
+        return self._select_top_k(indexer) if max(self._varlen_metadata.seqlens_k) > indexer.top_k else None
+
+    def _select_top_k(self, indexer: Indexer) -> Tensor:
+        sizes = self._platform.attention_blocks
+        return select_varlen_keys(indexer, indexer.compute_keys(), self._varlen_metadata, sizes)
+
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`."""
         tree = self._tree
@@ -99,6 +110,10 @@ class PackedBatch:
             return upload([np.tile(tree.positions, (3, 1))], self.token_ids.device)[0]
         segments = [vision.positions(tree.token_ids[path].tolist())[:, start:] for path, start in tree.segments]
         return upload([torch.cat(segments, 1)], self.token_ids.device)[0]
+
+    def upload_routed_experts(self) -> Tensor | None:
+        """Return the experts that the engine chose, `[num_tokens, num_decoder_layers, top_k]`, if the batch has any."""
+        return None if self._routed_experts is None else upload([self._routed_experts], self.token_ids.device)[0]
 
     def apply_head(self, hidden: Tensor, head: HeadFunction) -> dict[str, Tensor]:
         """Run a head on the row's hidden states, `[num_tokens, hidden_size]`. Outputs are `[num_response_tokens]`."""
@@ -125,7 +140,8 @@ def pad_batch(batch: Batch, device: torch.device) -> tuple[Tensor, tuple[Tensor,
 def count_computed_tokens(batch: Batch, uses_packing: bool) -> int:
     """Count the tokens that a forward pass over a micro-batch runs, without any padding."""
     if uses_packing:
-        return PrefixTree(batch).num_tokens
+        labels = _label_tokens(batch, _build_sequences(batch)[1])
+        return sum(length - prefix_length for _, length, prefix_length in _sort_depth_first(labels))
     return sum(map(len, batch["prompt_ids"])) + batch.token_count - len(batch)
 
 
@@ -134,6 +150,21 @@ def _build_sequences(batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
     prompts = {ids: np.fromiter(ids, np.int64, len(ids)) for ids in set(batch["prompt_ids"])}
     rows = zip(batch["prompt_ids"], batch.split(batch["response_ids"]), strict=True)
     return list(prompts.values()), [np.concatenate([prompts[ids], response.numpy()[:-1]]) for ids, response in rows]
+
+
+def _label_tokens(batch: Batch, sequences: list[np.ndarray]) -> list[np.ndarray]:
+    """Return what must be equal for rows to share a token: its id and, under routing replay, its experts."""
+    return list(map(mix_in_routing, sequences, batch[ROUTED_EXPERTS])) if ROUTED_EXPERTS in batch else sequences
+
+
+def _sort_depth_first(sequences: list[np.ndarray]) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each distinct sequence's sort key, its length, and the length that it shares with the one before it.
+
+    In sorted order, that is the longest prefix that it shares with any before it.
+    """
+    ids_of = {_sort_key(ids): ids for ids in (_EMPTY, *sequences)}
+    for previous, key in pairwise(sorted(ids_of)):
+        yield key, len(ids_of[key]), common_array_prefix_length(ids_of[previous], ids_of[key])
 
 
 def _sort_key(ids: np.ndarray) -> bytes:

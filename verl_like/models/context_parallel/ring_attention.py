@@ -1,7 +1,6 @@
 """Ring attention: KV blocks circulate over the ranks, and partial outputs are merged by their log-sum-exp."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
+from verl_like.platforms.attention_sinks import compute_sinks_gradient, merge_sinks
 
 
 class KVBlockMetadata(NamedTuple):
@@ -39,6 +39,7 @@ def ring_attention(
 ) -> Tensor:
     """Attend from this rank's queries to every rank's keys. `blocks[r]` describes the KV block of rank r.
 
+    Under chunked attention, each chunk is a sequence of its own there.
     The query and the result are `[num_local_tokens, num_heads, head_dim]`; the key and value have `num_kv_heads`.
     """
     cp_rank, cp_size = group.rank(), group.size()
@@ -48,8 +49,10 @@ def ring_attention(
         window = options.window and -((step - options.window) // cp_size)
         block = blocks[(cp_rank - step) % cp_size]
         is_visible = window is None or window > 0
-        steps.append((block, replace(options, window=window)) if block and is_visible else None)
-    return _RingAttention.apply(query, key, value, _Ring(steps, platform, group))
+        steps.append(
+            (block, AttentionOptions(options.scale, window, options.softcap)) if block and is_visible else None
+        )
+    return _RingAttention.apply(query, key, value, options.sinks, _Ring(steps, platform, group))
 
 
 def _ring_send_recv(tensor: Tensor, group: Any) -> Callable[[], Tensor]:
@@ -85,7 +88,7 @@ class _RingAttention(torch.autograd.Function):
     """The KV blocks circulate again in the backward pass, so no rank ever holds more than two of them."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, ring: _Ring) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ring: _Ring) -> Tensor:
         platform = ring.platform
         output = query.new_zeros((*query.shape[:2], value.shape[-1]), dtype=torch.float)
         lse = query.new_full(query.shape[:2], -torch.inf, dtype=torch.float)
@@ -96,14 +99,16 @@ class _RingAttention(torch.autograd.Function):
                 merged_lse = lse[rows].logaddexp(block_lse)
                 output[rows] = output[rows].lerp(block_output.float(), (block_lse - merged_lse).exp()[..., None])
                 lse[rows] = merged_lse
+        if sinks is not None:
+            output, lse = merge_sinks(output, lse, sinks)
         output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
         ctx.ring = ring
         return output
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, lse = ctx.saved_tensors
+        query, key, value, sinks, output, lse = ctx.saved_tensors
         steps, platform, group = ctx.ring
         query_grad = torch.zeros_like(query, dtype=torch.float)
         kv_grad = key.new_zeros((*key.shape[:2], key.shape[-1] + value.shape[-1]), dtype=torch.float)
@@ -119,4 +124,5 @@ class _RingAttention(torch.autograd.Function):
             # dK and dV follow their KV block, and the last step returns them to their owner rank.
             kv_grad = _ring_send_recv(kv_grad, group)()
         key_grad, value_grad = kv_grad.to(key.dtype).split([key.shape[-1], value.shape[-1]], -1)
-        return query_grad.to(query.dtype), key_grad, value_grad, None
+        sinks_grad = None if sinks is None else compute_sinks_gradient(sinks, output, lse, grads[0])
+        return query_grad.to(query.dtype), key_grad, value_grad, sinks_grad, None

@@ -1,7 +1,7 @@
 """Context parallelism (CP): the tokens of a packed batch, shared prefixes included, are sharded over ranks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.batch import Batch
+from verl_like.errors import ConfigError
+from verl_like.batch.routed_experts import NO_EXPERT
 from verl_like.models.context_parallel.ring_attention import KVBlockMetadata, ring_attention
 from verl_like.models.packing import HeadFunction, PackedBatch
+from verl_like.models.recurrent.recurrence import Recurrence
 from verl_like.models.vision.embeddings import VisionEmbedder
-from verl_like.parallel.collectives import all_reduce, all_to_all
+from verl_like.parallel.collectives import all_gather, all_reduce, all_to_all
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
+from verl_like.platforms.sparse_attention import Indexer, select_varlen_keys
 from verl_like.platforms.transfer import upload
 
 
@@ -54,6 +58,38 @@ class _Shard(PackedBatch):
         self.token_ids, self.positions, self.logit_indices, self._global_indices, self._head_tokens = upload(
             [*inputs, logit_indices, indices, head_tokens], self.token_ids.device
         )
+        if self._routed_experts is not None:
+            padding = [(0, padded_length - len(indices)), (0, 0), (0, 0)]
+            self._routed_experts = np.pad(self._routed_experts[indices], padding, constant_values=NO_EXPERT)
+
+    def recur(self, recurrence: Recurrence, *inputs: Tensor) -> Tensor:
+        """Scan all tokens for some of the heads, as Ulysses attends. Round a ring, ranks would wait for a state."""
+        cp_rank, cp_size, num_heads = self._group.rank(), self._group.size(), inputs[0].shape[1]
+        # Heads that do not split evenly are made up with zeros, for which each group must first become its heads.
+        num_extra = -num_heads % cp_size
+
+        def split_heads(rows: Tensor) -> Tensor:
+            """Map `[n, num_groups, ...]` to `[cp_size, n, groups of one rank, ...]`."""
+            num_groups = rows.shape[1]
+            if num_extra and num_groups > 1:
+                rows = rows.repeat_interleave(num_heads // num_groups, 1)
+                rows = F.pad(rows, (0, 0) * (rows.ndim - 2) + (0, num_extra))
+            elif (repeats := cp_size // math.gcd(cp_size, num_groups)) > 1:
+                rows = rows.repeat_interleave(repeats, 1)
+            return rows.unflatten(1, (cp_size, -1)).transpose(0, 1)
+
+        recurrence = recurrence.map_weights(lambda weight: split_heads(weight[None])[cp_rank, 0])
+        inputs = tuple(self._to_row_order(all_to_all(split_heads(x), self._group).flatten(0, 1)) for x in inputs)
+        output = self._to_rank_order(super().recur(recurrence, *inputs)).unflatten(0, (cp_size, -1))
+        return all_to_all(output, self._group).transpose(0, 1).flatten(1, 2)[:, :num_heads]
+
+    def _to_row_order(self, rows: Tensor) -> Tensor:
+        """Turn every rank's tokens, one rank after another, into the packed row."""
+        return rows
+
+    def _to_rank_order(self, rows: Tensor) -> Tensor:
+        """The inverse of `_to_row_order`."""
+        return rows
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         local = super().mrope_positions(vision)[:, self._global_indices]
@@ -86,8 +122,18 @@ class _UlyssesShard(_Shard):
             all_to_all(x.unflatten(1, (cp_size, -1)).transpose(0, 1), self._group).flatten(0, 1)
             for x in (query, key, value)
         )
+        if options.sinks is not None:
+            options = replace(options, sinks=options.sinks.chunk(cp_size)[self._group.rank()])
         output = super().attend(query, key, value, options).unflatten(0, (cp_size, -1))
         return all_to_all(output, self._group).transpose(0, 1).flatten(1, 2)
+
+    def _select_top_k(self, indexer: Indexer) -> Tensor:
+        """Select for this rank's tokens, and return the selection of all ranks' tokens, which `attend` needs."""
+        start = len(self.token_ids) * self._group.rank()
+        varlen = self._varlen_metadata.slice_queries(start, start + len(self.token_ids))
+        keys = torch.cat(all_gather(indexer.compute_keys(), self._group))
+        selected = select_varlen_keys(indexer, keys, varlen, self._platform.attention_blocks)
+        return torch.cat(all_gather(selected, self._group))
 
 
 class _RingShard(_Shard):
@@ -104,19 +150,32 @@ class _RingShard(_Shard):
         global_to_local = np.empty(self._tree.num_tokens, np.int64)
         for indices in indices_per_rank:
             global_to_local[indices] = np.arange(len(indices))
-        self._blocks = [self._build_block_metadata(kv_rank, global_to_local) for kv_rank in range(cp_size)]
+        self._global_to_local = global_to_local
+        self._blocks_by_chunk_size: dict[int | None, list[KVBlockMetadata | None]] = {}
         max_length = max(map(len, indices_per_rank))
-        self._keep_tokens(indices_per_rank[group.rank()], max_length + -max_length % multiple)
+        padded_length = max_length + -max_length % multiple
+        self._keep_tokens(indices_per_rank[group.rank()], padded_length)
+        (self._gathered_indices,) = upload([self._tree.positions % cp_size * padded_length + global_to_local], device)
 
-    def _build_block_metadata(self, kv_rank: int, global_to_local: np.ndarray) -> KVBlockMetadata | None:
+    def _to_row_order(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self._gathered_indices)
+
+    def _to_rank_order(self, rows: Tensor) -> Tensor:
+        padded = rows.new_zeros(len(self.token_ids) * self._group.size(), *rows.shape[1:])
+        return padded.index_copy(0, self._gathered_indices, rows)
+
+    def _build_block_metadata(self, kv_rank: int, chunk_size: int | None) -> KVBlockMetadata | None:
         """Work out which local queries see which of `kv_rank`'s keys. Return None if no query sees any."""
         cp_rank, cp_size = self._group.rank(), self._group.size()
         queries, keys = [], []
         for path, prefix_length in self._tree.segments:
-            start = max(prefix_length, kv_rank)
-            if positions := range(start + (cp_rank - start) % cp_size, len(path), cp_size):
-                queries.append(global_to_local[path[positions.start :: cp_size]])
-                keys.append(global_to_local[path[kv_rank : positions[-1] + 1 : cp_size]])
+            size = chunk_size or len(path)  # Without chunked attention, a sequence is one chunk.
+            for chunk_start in range(prefix_length - prefix_length % size, len(path), size):
+                first_key = chunk_start + (kv_rank - chunk_start) % cp_size
+                start, stop = max(prefix_length, first_key), min(chunk_start + size, len(path))
+                if positions := range(start + (cp_rank - start) % cp_size, stop, cp_size):
+                    queries.append(self._global_to_local[path[positions.start : stop : cp_size]])
+                    keys.append(self._global_to_local[path[first_key : positions[-1] + 1 : cp_size]])
         if not queries:
             return None
         device, key_index = self.token_ids.device, torch.from_numpy(np.concatenate(keys))
@@ -124,6 +183,15 @@ class _RingShard(_Shard):
         return KVBlockMetadata(upload([np.concatenate(queries)], device)[0], sequences)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if (blocks := self._blocks_by_chunk_size.get(options.chunk_size)) is None:
+            blocks = [self._build_block_metadata(kv_rank, options.chunk_size) for kv_rank in range(self._group.size())]
+            self._blocks_by_chunk_size[options.chunk_size] = blocks
         return ring_attention(
-            query, key, value, blocks=self._blocks, options=options, platform=self._platform, group=self._group
+            query, key, value, blocks=blocks, options=options, platform=self._platform, group=self._group
+        )
+
+    def select_keys(self, indexer: Indexer) -> Tensor | None:
+        raise ConfigError(
+            "context_parallel_mode=ring cannot run this model's sparse attention, in which a token selects its keys "
+            "from the whole sequence. Set context_parallel_mode=ulysses."
         )

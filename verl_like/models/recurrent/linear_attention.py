@@ -1,12 +1,17 @@
 """Linear attention with a decay: Mamba-2's state space duality (SSD), and the gated delta rule."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from verl_like.models.recurrent.chunked import ChunkedRecurrence
+from verl_like.models.recurrent.kernel_check import select_kernel
+from verl_like.models.recurrent.metadata import ScanMetadata
+from verl_like.models.recurrent.waves import scan_in_waves
 
 _L2_NORM_EPS = 1e-6
 
@@ -23,6 +28,29 @@ class _LinearAttention(ChunkedRecurrence):
         value, query = inputs[:2]
         return value.new_zeros(batch_size, value.shape[1], query.shape[2], value.shape[2], dtype=torch.float32)
 
+    def scan(
+        self, inputs: Sequence[Tensor], metadata: ScanMetadata, initial_states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if kernel := select_kernel(self, inputs, *self._name_operator(inputs), has_states=initial_states is not None):
+            return scan_in_waves(kernel, inputs, metadata, initial_states)
+        return super().scan(inputs, metadata, initial_states)
+
+    def step(self, inputs: Sequence[Tensor], states: Tensor) -> Tensor:
+        if kernel := select_kernel(self, inputs, *self._name_operator(inputs), has_states=True):
+            return kernel.step(inputs, states)
+        value, query, key, log_decay, *beta = (_heads_first(each.float()[:, None]) for each in inputs)
+        query, key = (_repeat_groups(each, value.shape[1]) for each in self._normalize(query, key))
+        states.mul_(log_decay.exp().mT)
+        states.addcmul_(key.mT, (value - key @ states) * beta[0] if beta else value)
+        return (query @ states)[:, :, 0].to(inputs[0].dtype)
+
+    @abstractmethod
+    def _name_operator(self, inputs: Sequence[Tensor]) -> tuple[str, dict[str, Any]]:
+        """Return the operator of flash-linear-attention that computes this, and the options that it needs."""
+
+    def _normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return query, key
+
     def get_chunk_size(self, inputs: Sequence[Tensor]) -> int:
         value, query, _, log_decay = inputs[:4]
         if log_decay.ndim == 3:  # The decays between a chunk's tokens are `[chunk_size, chunk_size, key_dim]`.
@@ -37,8 +65,9 @@ class _LinearAttention(ChunkedRecurrence):
         return num_heads * (6 * key_dim + 3 * value_dim + pairs + key_dim * value_dim // chunk_size)
 
 
+@dataclass(frozen=True)
 class SSD(_LinearAttention):
-    """Mamba-2's scan: `S = decay * S + outer(key, value)`. In its paper the query is C, the key B and the value dt * x."""
+    """Mamba-2's scan: `S = decay * S + outer(key, value)`. Its paper has C, B and dt * x for query, key and value."""
 
     def prepare(self, *chunks: Tensor) -> Sequence[Tensor]:
         value, query, key, log_decay = map(_heads_first, chunks)
@@ -49,11 +78,8 @@ class SSD(_LinearAttention):
     def advance(self, states: Tensor, *terms: Tensor) -> tuple[Tensor, Tensor]:
         return _read_and_write(states, *terms)
 
-    def step(self, inputs: Sequence[Tensor], states: Tensor) -> Tensor:
-        value, query, key, log_decay = (_heads_first(each.float()[:, None]) for each in inputs)
-        query, key = (_repeat_groups(each, value.shape[1]) for each in (query, key))
-        states.mul_(log_decay.exp().mT).addcmul_(key.mT, value)
-        return (query @ states)[:, :, 0].to(inputs[0].dtype)
+    def _name_operator(self, inputs: Sequence[Tensor]) -> tuple[str, dict[str, Any]]:
+        return "simple_gla", {"scale": 1.0}
 
 
 @dataclass(frozen=True)
@@ -71,7 +97,7 @@ class GatedDeltaRule(_LinearAttention):
         query, key = self._normalize(query, key)
         cumulative = log_decay.cumsum(2)
         scores, overlaps = _decayed_scores([query, key], key, cumulative)
-        # The UT transform: what a token writes depends on what the chunk's earlier tokens wrote, by a triangular system.
+        # The UT transform: a token's write depends on those of the chunk's earlier tokens, by a triangular system.
         transform = torch.linalg.solve_triangular(
             overlaps * beta, torch.diag_embed(beta[..., 0]), upper=False, unitriangular=True
         )
@@ -82,12 +108,8 @@ class GatedDeltaRule(_LinearAttention):
         erasing_keys, scores, value, *edges = terms
         return _read_and_write(states, scores, value - erasing_keys @ states, *edges)
 
-    def step(self, inputs: Sequence[Tensor], states: Tensor) -> Tensor:
-        value, query, key, log_decay, beta = (_heads_first(each.float()[:, None]) for each in inputs)
-        query, key = (_repeat_groups(each, value.shape[1]) for each in self._normalize(query, key))
-        states.mul_(log_decay.exp().mT)
-        states.addcmul_(key.mT, (value - key @ states) * beta)
-        return (query @ states)[:, :, 0].to(inputs[0].dtype)
+    def _name_operator(self, inputs: Sequence[Tensor]) -> tuple[str, dict[str, Any]]:
+        return "gated_delta_rule" if inputs[3].ndim == 2 else "kda", {"use_qk_l2norm_in_kernel": self.l2_norm}
 
     def _normalize(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         if self.l2_norm:

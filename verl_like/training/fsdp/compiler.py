@@ -31,7 +31,7 @@ _INDUCTOR_OPTIONS = {
 }
 # Up to five kinds of layer, each with gradients, with recomputation, without gradients, and without its LoRA adapter.
 _MAX_GRAPHS = 20
-_MAX_RELATIVE_ERROR = {torch.float32: 0.01, torch.bfloat16: 0.05}
+_MAX_RELATIVE_ERROR = {torch.float32: 0.01, torch.bfloat16: 0.05, torch.float16: 0.05}
 
 
 @dataclass(frozen=True)

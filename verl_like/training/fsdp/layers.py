@@ -12,7 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.module_tracker import ModuleTracker
 
 from verl_like.batch import Batch
-from verl_like.models.expert_parallel import find_expert_modules
+from verl_like.models.attention_layers import find_sparse_attention
+from verl_like.models.recurrent.context import capture_for_recomputation
+from verl_like.models.recurrent.mixers import find_mixers
+from verl_like.models.routing.routers import find_moe_blocks
 from verl_like.models.wrapper import find_decoder_layers
 from verl_like.platforms import Platform
 from verl_like.training.fsdp.compiler import LayerCall, LayerCompiler
@@ -63,7 +66,7 @@ class DecoderLayers:
             elif isinstance(forward, _CompiledForward):
                 layer.forward = partial(forward.run, True)
             else:
-                layer.forward = partial(checkpoint, forward, use_reentrant=False)
+                layer.forward = partial(checkpoint, forward, use_reentrant=False, context_fn=capture_for_recomputation)
 
     def compile(self, probes: list[Probe]) -> None:
         """Compile the layers, if on every rank each of them then computes in the probes what it does eagerly."""
@@ -93,7 +96,7 @@ class DecoderLayers:
         if dist.get_rank() == 0:
             num_whole = len(set(modules) & set(self._layers))
             num_parts = len(modules) - num_whole
-            parts = f", and the attention blocks of {num_parts} MoE layers" if num_parts else ""
+            parts = f", and the attention blocks of {num_parts} others" if num_parts else ""
             logger.info("Compiled %d whole decoder layers%s.", num_whole, parts)
 
 
@@ -125,11 +128,15 @@ class _CompiledForward:
 def _find_compilable(layer: nn.Module) -> list[nn.Module]:
     """Return a dense layer itself, or an MoE layer's attention block.
 
-    Routing has shapes that depend on the data, and the experts may be an FSDP module, with hooks of its own.
+    Routing has shapes that depend on the data, and the experts may be an FSDP module, with hooks of its own. A scan
+    has steps that depend on the sequences, so a layer with a mixer is treated as an MoE layer is.
     """
-    if not find_expert_modules(layer):
+    if find_sparse_attention(layer):  # Its indexer selects keys by the sequences too, inside the attention block.
+        return []
+    if not find_moe_blocks(layer) and not find_mixers(layer):
         return [layer]
-    return [child for child in layer.children() if type(child).__name__.endswith(("Attention", "MLA"))]
+    blocks = [child for child in layer.children() if type(child).__name__.endswith(("Attention", "MLA"))]
+    return [block for block in blocks if not find_mixers(block)]
 
 
 def _check_and_run(
