@@ -3,7 +3,7 @@
 A key that asks for a feature turns the feature on, unless the user has turned it off.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -16,6 +16,7 @@ from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
+_ROLLOUT_IS = "algorithm.rollout_correction.rollout_is"
 ROLE_SECTIONS = ("actor", "ref", "critic", "teacher", "algorithm.prime")
 TRAINED_ROLE_SECTIONS = ("actor", "critic", "algorithm.prime")
 
@@ -46,6 +47,7 @@ DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
     "reward.required": lambda config: base_algorithm(config).trains_on_rewards(config),
     "reward.reward_model.enable": lambda config: bool(config.reward.reward_model.model_path),
     "actor.loss_agg_mode": _default_loss_agg_mode,
+    "actor.router_replay.mode": lambda config: "R3" if config.rollout.enable_rollout_routing_replay else "disabled",
     "critic.loss_agg_mode": lambda _: "token-mean",
     "rollout.name": lambda config: "remote" if config.rollout.remote.urls or config.rollout.remote.dns_name else AUTO,
     "rollout.gpu_memory_utilization": lambda config: 0.8 if config.rollout.n_gpus_per_node else 0.5,
@@ -60,11 +62,16 @@ DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
 }
 
 
-def finalize(config: Config) -> None:
-    """Normalize a config and derive its defaults, in place, and raise ConfigError if it is not valid."""
+def finalize(config: Config, assigned_keys: Container[str] = ()) -> None:
+    """Normalize a config and derive its defaults, in place, and raise ConfigError if it is not valid.
+
+    `assigned_keys` are those that a preset, a file or the command line has set, even if to null.
+    """
     check_values(config)
     _normalize_lists(config)
     _derive_defaults(config)
+    if _ROLLOUT_IS not in assigned_keys:
+        _correct_quantized_rollouts(config)
     _normalize_server_urls(config.rollout.remote)
     check_consistency(config)
 
@@ -86,3 +93,10 @@ def _derive_defaults(config: Config) -> None:
             set_key(config, name, rule(config))
     if algorithm := builtin_algorithm(config):
         algorithm.translate_keys(config)
+
+
+def _correct_quantized_rollouts(config: Config) -> None:
+    """Turn on truncated importance sampling for a quantized engine, which samples from another policy than trains."""
+    correction = config.algorithm.rollout_correction
+    if config.rollout.quantization and _ROLLOUT_IS in base_algorithm(config).options:
+        correction.rollout_is = correction.rollout_is or "token"

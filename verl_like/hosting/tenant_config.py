@@ -17,6 +17,7 @@ RUN_FILE = "run.yaml"
 # The keys of what all tenants share (the base model, the workers and the engines), as fnmatch patterns.
 _HOST_ONLY_KEYS = (
     *(f"model.{name}" for name in ("path", "revision", "dtype", "override_config", "trust_remote_code")),
+    *("model.quantization", "rollout.quantization"),
     *(f"actor.{name}" for name in asdict(FrozenRoleConfig()) if name != "ppo_max_token_len_per_gpu"),
     *(f"trainer.{name}" for name in ("launcher", "device", "worker_timeout", "heartbeat_timeout")),
     *(f"rollout.{name}" for name in ("name", "python", "max_num_seqs", "gpu_memory_utilization", "free_cache_engine")),

@@ -9,6 +9,8 @@ from verl_like.checkpoint.manager import CheckpointManager
 from verl_like.config import Config, roles
 from verl_like.config.keys import AUTO
 from verl_like.config.roles import Role
+from verl_like.config.sections.model import LoraSettings, has_lora
+from verl_like.config.sections.rollout import RolloutConfig
 from verl_like.fleet.weight_sync import remove_weight_files
 from verl_like.job.fleet_factory import FleetFactory
 from verl_like.job.placement import world_size
@@ -36,6 +38,7 @@ from verl_like.tracking.metrics import StepMetrics
 
 _PROBE_TEXT = "the sum of two and three is five and the sum of five and four is nine"
 _PROBE_TOKENS = 16
+_QUANTIZED_PROBE_TOLERANCE = 0.6
 
 
 def check_actor_dims(config: Config, inputs: Inputs) -> None:
@@ -111,7 +114,7 @@ class RoleFactory:
             policy,
             fleet,
             probe_ids=self._inputs.tokenizer.encode(_PROBE_TEXT)[:probe_length],
-            probe_tolerance=None if settings.probe_tolerance == AUTO else float(settings.probe_tolerance),
+            probe_tolerance=_choose_probe_tolerance(settings),
             metrics=self._metrics,
             weights_directory=weights_directory,
             max_restarts=self._config.trainer.max_restarts,
@@ -136,7 +139,14 @@ class RoleFactory:
         config, source = self._config, self._resolve_source(role)
         self._checkpoints.declare_role(role, source)
         size = world_size(config, role.pool, self._resources.platform)
-        spec = engine_spec(config, role, source, world_size=size, longest_sequence=self._inputs.longest_sequence)
+        spec = engine_spec(
+            config,
+            role,
+            source,
+            world_size=size,
+            longest_sequence=self._inputs.longest_sequence,
+            screens_lora_targets=self._checkpoints.start_rules.screens_lora_targets,
+        )
         pool = self._resources.pool(role.pool)
         colocated = [each.spec for each in self._checkpoints.models.values() if each.workers.pool is pool]
         is_hosted = self._resources.shared_fleet is not None
@@ -149,7 +159,7 @@ class RoleFactory:
             metrics=self._metrics,
         )
         self._workers.callback(model.workers.remove_workers)
-        if (policy := initial_policy_of(role)) and lora_settings(config, policy).lora_adapter_path:
+        if (policy := initial_policy_of(role)) and _starts_unlike_its_files(lora_settings(config, policy)):
             model.init_from(self._frozen_view(role, policy))
         return model
 
@@ -165,3 +175,15 @@ class RoleFactory:
         check_role(self._config, role, source, self._inputs, is_resumed=bool(self._checkpoints.resumed_from))
         unties = role.head == "lm" and self._checkpoints.start_rules.unties_stored_head
         return untie_stored_head(source) if unties else source
+
+
+def _starts_unlike_its_files(policy: LoraSettings) -> bool:
+    """Whether a policy starts as another model than its base's files hold: with a stored adapter, or quantized."""
+    return has_lora(policy) and bool(policy.lora_adapter_path or policy.quantization)
+
+
+def _choose_probe_tolerance(settings: RolloutConfig) -> float | None:
+    """The largest gap between the engine and the trainer after a weight sync, or None to go by their dtypes."""
+    if settings.probe_tolerance != AUTO:
+        return float(settings.probe_tolerance)
+    return _QUANTIZED_PROBE_TOLERANCE if settings.quantization else None

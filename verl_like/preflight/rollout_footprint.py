@@ -15,7 +15,7 @@ from verl_like.job.placement import pool_shape, rollout_pool
 from verl_like.models.loading import ModelSource, kv_cache_numel_per_token
 from verl_like.platforms import Platform
 from verl_like.preflight.hardware import GIB, PROCESS_HOST_BYTES, TargetDevice
-from verl_like.roles.specs import lora_adapter, lora_settings, role_source, weights_owner
+from verl_like.roles.specs import lora_adapter, lora_settings, parallel_dims, role_source, weights_owner
 from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import check_tensor_parallel
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS, EngineTraits
@@ -70,12 +70,12 @@ def _estimate_pool(config: Config, pool: str, policies: list[Role], device: Targ
     utilization = float(config.rollout.gpu_memory_utilization)
     fractions = [utilization] * len(groups)
     if not sleeps:
-        weight_bytes = [device.itemsize * size.total / _tp_size(config, device.platform) for size in sizes]
+        weight_bytes = [
+            _weight_bytes(config, group[0], size, device) for group, size in zip(groups, sizes, strict=True)
+        ]
         fractions = split_device_memory(utilization, device.memory, weight_bytes)
     for group, size, fraction in zip(groups, sizes, fractions, strict=True):
-        footprint = _estimate_footprint(
-            config, size, device, pool=pool, memory_fraction=fraction, syncs_adapter=_syncs_adapter(config, group[0])
-        )
+        footprint = _estimate_footprint(config, group[0], size, device, pool=pool, memory_fraction=fraction)
         yield FleetEstimate(policies=group, pool=pool, size=size, sleeps=sleeps, footprint=footprint)
 
 
@@ -94,13 +94,27 @@ def _syncs_adapter(config: Config, policy: Role) -> bool:
     return has_lora(lora_settings(config, policy)) and not config.rollout.merge_lora
 
 
+def _base_quantization(config: Config, policy: Role, platform: Platform) -> str | None:
+    """The format in which the engine holds a QLoRA policy's base, or None if it holds float weights."""
+    rollout = config.rollout
+    is_in_worker = _predict_engine(rollout.name, platform).is_builtin and not rollout.python
+    keeps_format = is_in_worker and _syncs_adapter(config, policy) and not rollout.quantization
+    return lora_settings(config, policy).quantization if keeps_format else None
+
+
+def _weight_bytes(config: Config, policy: Role, size: ModelSize, device: TargetDevice) -> float:
+    """The bytes of the model on one device. FP8 is not counted on, since only some devices hold weights in it."""
+    quantization = _base_quantization(config, policy, device.platform)
+    return size.weight_bytes(device.itemsize, quantization) / _tp_size(config, device.platform)
+
+
 def _tp_size(config: Config, platform: Platform) -> int:
     traits = _predict_engine(config.rollout.name, platform)
     return config.rollout.tensor_model_parallel_size if traits.supports_tensor_parallel else 1
 
 
 def _estimate_footprint(
-    config: Config, size: ModelSize, device: TargetDevice, *, pool: str, memory_fraction: float, syncs_adapter: bool
+    config: Config, policy: Role, size: ModelSize, device: TargetDevice, *, pool: str, memory_fraction: float
 ) -> RolloutFootprint:
     """Estimate the memory of an engine that serves a model of this size."""
     rollout, data, platform = config.rollout, config.data, device.platform
@@ -111,7 +125,7 @@ def _estimate_footprint(
     check_tensor_parallel(tp_size, size.config, num_nodes, workers_per_node)
     replicas = num_nodes * workers_per_node // tp_size
 
-    weights = device.itemsize * size.total / tp_size
+    weights = _weight_bytes(config, policy, size, device)
     kv_bytes_per_token = device.itemsize * kv_cache_numel_per_token(size.config, tp_size)
     budget = device.memory * memory_fraction
     shortage = None
@@ -131,7 +145,8 @@ def _estimate_footprint(
             finished = kv_bytes_per_token * (num_episodes - num_seqs) * tokens_per_seq
             kv_cache += finished if has_agents(config) else min(finished, (awake - weights) * _CACHED_FRACTION)
         awake = min(weights + kv_cache, awake)
-    if traits.is_builtin and platform.is_cpu:
+    holds_quantized_base = bool(_base_quantization(config, policy, platform))
+    if traits.is_builtin and platform.is_cpu and not holds_quantized_base:
         awake += weights  # The copy that is packed for the CPU's GEMM.
 
     # Weight sync has two buckets in flight, and each must hold the largest tensor.
@@ -141,6 +156,12 @@ def _estimate_footprint(
     if traits.is_builtin:  # It runs inside the worker, where a colocated trainer hands it tensors with no buckets.
         asleep = 0
         weight_sync = weights if is_colocated else weights + buckets
+        if holds_quantized_base:
+            trainer = parallel_dims(config, policy, num_nodes * workers_per_node) if is_colocated else None
+            if trainer and trainer.dp_shard == 1 and not trainer.param_offload:  # It uses the trainer's own tensors.
+                weight_sync, awake = 0, awake - weights
+            elif not platform.is_cpu:
+                host = weights
     elif platform.is_cpu:  # Sleep mode frees nothing there.
         asleep = awake
         weight_sync = weights + buckets
@@ -149,7 +170,7 @@ def _estimate_footprint(
         weight_sync = asleep + weights + buckets
         host = PROCESS_HOST_BYTES
         # Weight sync never sends a LoRA adapter's base, so the base waits on the host while the engine sleeps.
-        if syncs_adapter and rollout.free_cache_engine and is_colocated:
+        if _syncs_adapter(config, policy) and rollout.free_cache_engine and is_colocated:
             host += weights
     return RolloutFootprint(
         asleep=asleep, weight_sync=weight_sync, awake=awake, host=host, replicas=replicas, shortage=shortage

@@ -35,6 +35,7 @@ class ModelCheckpointer:
             "version": model.version,
             "token_budget": model.runner.token_budget,
             "backend": model.spec.parallel.backend,
+            "base_quantization": self._base_quantization(),
         }
 
     def export(self, directory: Path) -> None:
@@ -64,6 +65,15 @@ class ModelCheckpointer:
                     f"{directory} was saved by {backend}. Set {model.spec.parallel.role}.strategy={backend} to resume, "
                     f"or start a new run from its weights with model.path={directory / HF_MODEL_DIR}."
                 )
+            if (quantization := state.get("base_quantization")) != self._base_quantization():
+                raise UserError(
+                    f"{directory} was trained with quantization={quantization or 'null'} among its model's keys. "
+                    "Set it back, or use a new trainer.default_local_dir."
+                )
             model.workers.load(directory)
         model.restore_version(state["version"])
         model.runner.restore_budget(state["token_budget"])
+
+    def _base_quantization(self) -> str | None:
+        adapter = self._model.spec.adapter
+        return adapter.base_quantization if adapter else None

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from verl_like.config import Config, roles
 from verl_like.config.role_overrides import apply_overrides, role_overrides
 from verl_like.config.roles import Role
+from verl_like.config.schema import uses_rollout
 from verl_like.config.sections.model import LoraSettings, has_lora
 from verl_like.config.sections.training import ActorConfig, FrozenRoleConfig, TrainedRoleConfig
 from verl_like.errors import ConfigError
@@ -122,12 +123,13 @@ def parallel_dims(config: Config, role: Role, world_size: int) -> ParallelDims:
     return ParallelDims.from_config(settings_key(config, role), role_settings(config, role), world_size)
 
 
-def lora_adapter(config: Config, role: Role, source: ModelSource) -> LoraAdapter | None:
+def lora_adapter(config: Config, role: Role, source: ModelSource, screens_targets: bool = True) -> LoraAdapter | None:
     """The LoRA adapter that a role trains, if any. A role that a dataflow names draws its own initial weights."""
     seed = config.trainer.seed
     if role.is_custom:
         seed = zlib.crc32(f"{seed} {role.name}".encode())
-    return resolve_lora_adapter(source, role.head, lora_settings(config, role), settings_key(config, role), seed)
+    keys, section = lora_settings(config, role), settings_key(config, role)
+    return resolve_lora_adapter(source, role.head, keys, section, seed, screens_targets=screens_targets)
 
 
 def holds_same_base(spec: TrainEngineSpec, colocated: Iterable[TrainEngineSpec]) -> bool:
@@ -135,14 +137,21 @@ def holds_same_base(spec: TrainEngineSpec, colocated: Iterable[TrainEngineSpec])
 
     def describe_base(each: TrainEngineSpec) -> object:
         source, dims = each.source, each.parallel
-        can_share = each.adapter and not dims.param_offload
-        return (source.path, source.overrides, each.head, dims.dp_shard, dims.ep) if can_share else None
+        if not each.adapter or dims.param_offload:
+            return None
+        return source.path, source.overrides, each.head, each.adapter.base_quantization, dims.dp_shard, dims.ep
 
     return describe_base(spec) is not None and describe_base(spec) in map(describe_base, colocated)
 
 
 def engine_spec(
-    config: Config, role: Role, source: ModelSource, *, world_size: int, longest_sequence: int
+    config: Config,
+    role: Role,
+    source: ModelSource,
+    *,
+    world_size: int,
+    longest_sequence: int,
+    screens_lora_targets: bool = True,
 ) -> TrainEngineSpec:
     """What a role's TrainEngine is built from."""
     settings = role_settings(config, role)
@@ -157,7 +166,16 @@ def engine_spec(
         longest_sequence=longest_sequence,
         parallel=parallel_dims(config, role, world_size),
         freeze_vision_tower=bool(trained and trained.freeze_vision_tower),
-        adapter=lora_adapter(config, role, source),
+        adapter=lora_adapter(config, role, source, screens_lora_targets),
+        routed_experts=_use_of_routed_experts(config, role),
     )
     spec.parallel.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
     return spec
+
+
+def _use_of_routed_experts(config: Config, role: Role) -> Literal["ignore", "compare", "replay"]:
+    if role != roles.actor() or not uses_rollout(config):
+        return "ignore"
+    if config.actor.router_replay.mode == "R3":
+        return "replay"
+    return "compare" if config.rollout.enable_rollout_routing_replay else "ignore"

@@ -16,7 +16,7 @@ from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.weights.files import WeightFiles
-from verl_like.parallel.dims import get_num_kv_heads
+from verl_like.parallel.dims import get_num_experts, get_num_kv_heads
 from verl_like.platforms import Platform
 from verl_like.rollout.engine import REMOTE, RolloutSpec, find_temperature_error
 from verl_like.rollout.traits import BUILTIN_ENGINE, ENGINE_TRAITS
@@ -58,6 +58,9 @@ def build_rollout_spec(
     all_kwargs = vars(rollout.engine_kwargs).get(engine, {})
     engine_kwargs = {name: value for name, value in all_kwargs.items() if value is not None}
     _check_engine_limits(config, engine, engine_kwargs)
+    if rollout.quantization:  # The engine's own option may name another kind of FP8.
+        engine_kwargs.setdefault("quantization", ENGINE_TRAITS[engine].fp8_method)
+    wants_experts = rollout.enable_rollout_routing_replay or config.actor.router_replay.mode == "R3"
     return RolloutSpec(
         source=source,
         dtype=config.model.dtype,
@@ -73,6 +76,7 @@ def build_rollout_spec(
         log_directory=Path(config.trainer.default_local_dir, "engine_logs").expanduser().absolute(),
         speculation=rollout.speculation if rollout.speculation.enable else None,
         per_request_seed=rollout.per_request_seed,
+        returns_routed_experts=wants_experts and bool(get_num_experts(source.config())),
     )
 
 
@@ -88,10 +92,11 @@ def _check_engine_limits(config: Config, engine: str, engine_kwargs: dict[str, A
     for key, temperature in temperatures.items():
         if error := find_temperature_error(engine, temperature or 0):
             raise ConfigError(f"{error} Change {key}.")
-    if engine_kwargs.get("quantization") and not traits.can_update_quantized_weights:
+    if (rollout.quantization or engine_kwargs.get("quantization")) and not traits.fp8_method:
+        section = "rollout" if rollout.quantization else f"rollout.engine_kwargs.{engine}"
         raise ConfigError(
             f"{traits.display_name} cannot take new weights once it has quantized its own. Remove "
-            f"rollout.engine_kwargs.{engine}.quantization, or use vLLM, which quantizes each update again."
+            f"{section}.quantization, or use vLLM or the built-in engine, which quantize each update again."
         )
     truncates = rollout.top_p < 1 or rollout.top_k > 0
     if rollout.speculation.enable and truncates and not traits.can_speculate_with_truncation:
@@ -113,12 +118,15 @@ def select_lora_to_sync(spec: RolloutSpec, adapter: LoraAdapter | None, workers_
 
 def _find_lora_unsupported_reason(spec: RolloutSpec, adapter: LoraAdapter, workers_per_node: int) -> str | None:
     is_builtin = ENGINE_TRAITS[spec.engine].is_builtin
+    if is_builtin and spec.python is not None:
+        return "the engine runs in a process of its own"
+    if adapter.base_quantization:
+        is_alike = is_builtin and not spec.engine_kwargs.get("quantization")
+        return None if is_alike else f"the engine does not hold the base in {adapter.base_quantization}"
     if is_builtin and not WeightFiles(spec.source, "lm", spec.source.build_skeleton()).needs_no_conversion:
         return "the base model's files need converting"
     if spec.source.quantization() is not None:
         return "the base model's files are quantized"
-    if is_builtin and spec.python is not None:
-        return "the engine runs in a process of its own"
     if spec.tp_size > workers_per_node:
         return "a replica spans nodes"
     if is_builtin:

@@ -19,7 +19,8 @@ class EngineTraits:
     # How a prompt's images reach the engine. With None, it reads them from the image store itself.
     image_format: Literal["files", "pixels"] | None = None
     temperature_range: tuple[float, float] | None = None  # Every engine also takes 0, which is greedy.
-    can_update_quantized_weights: bool = True
+    # Its `quantization` option for FP8 with a scale for each channel. None if, once quantized, it takes no new weights.
+    fp8_method: str | None = None
     can_speculate_with_truncation: bool = True  # Whether a draft token's log-prob is from before top-k and top-p.
     environment: Mapping[str, str] = field(default_factory=dict)  # For the engine's processes.
     host_ip_variable: str | None = None  # The environment variable that tells the engine its node's address.
@@ -33,12 +34,14 @@ ENGINE_TRAITS = {
         adapter_class="verl_like.rollout.hf.adapter:HFAdapter",
         is_builtin=True,
         supports_tensor_parallel=False,
+        fp8_method="fp8",
     ),
     "vllm": EngineTraits(
         display_name="vLLM",
         adapter_class="verl_like.rollout.vllm:VLLMAdapter",
         image_format="files",
         temperature_range=(0.01, 2.0),  # It refuses a higher one, and raises a lower one without telling its caller.
+        fp8_method="fp8_per_channel",
         can_speculate_with_truncation=False,
         environment={
             "VLLM_NO_USAGE_STATS": "1",
@@ -51,7 +54,6 @@ ENGINE_TRAITS = {
         display_name="SGLang",
         adapter_class="verl_like.rollout.sglang:SGLangAdapter",
         image_format="pixels",  # Given files, it would decode the prompt and tokenize it again.
-        can_update_quantized_weights=False,
         environment={
             "SGLANG_BLOCK_NONZERO_RANK_CHILDREN": "0",
             # It would refuse devices whose free memory differs by a tenth, as it does beside uneven pipeline stages.

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from verl_like.models.expert_parallel import find_expert_modules
+from verl_like.models.quantization.weights import BASE_FORMATS, find_linear_weights
 from verl_like.models.wrapper import find_decoder_layers
 from verl_like.parallel.dims import get_num_experts
 from verl_like.training.engine import TrainEngineSpec
+from verl_like.training.hidden_matrices import find_hidden_matrices
 from verl_like.training.memory import (
     ActivationBytes,
     MemoryFootprint,
@@ -23,6 +25,8 @@ _ADAM_MOMENTS = 2 * _FLOAT32
 _BFLOAT16_ACTIVATION_RATIO = 0.62
 # Micro-batches of twice the usual size are fuller, and halve the collectives that each of them repeats.
 _LARGE_MICRO_BATCH_SCALE = 2
+# Of QLoRA's largest weight. A layer's two stacks of experts are dequantized together, and LoRA adds a copy of each.
+_DEQUANTIZED_COPIES = 3
 
 
 class LayerSize(NamedTuple):
@@ -40,6 +44,8 @@ class ModelSize:
     layers: list[LayerSize]
     embedding: int
     outside_layers: int  # Everything that is not in `layers`, the embedding included.
+    hidden_matrices: int = 0  # The parameters that Muon would train.
+    linear_weights: tuple[int, ...] = ()  # The size of each weight in `layers` that may be quantized.
 
     @classmethod
     def from_model(cls, model: Any) -> Self:
@@ -57,12 +63,19 @@ class ModelSize:
             layers=layers or [LayerSize(0, 0)],
             embedding=count(model.get_input_embeddings()),
             outside_layers=count(model) - sum(map(sum, layers)),
+            hidden_matrices=sum(each.weight.numel() for each in find_hidden_matrices(model).values()),
+            linear_weights=tuple(weight.shape.numel() for weight in find_linear_weights(model).values()),
         )
 
     @property
     def total(self) -> int:
         """The number of parameters in the whole model."""
         return self.outside_layers + sum(map(sum, self.layers))
+
+    def weight_bytes(self, itemsize: int, base_quantization: str | None = None) -> float:
+        """Return the bytes of the frozen model in a compute dtype, and with its linear layers in QLoRA's format."""
+        saved_per_weight = itemsize - BASE_FORMATS[base_quantization].bytes_per_weight if base_quantization else 0
+        return itemsize * self.total - saved_per_weight * sum(self.linear_weights)
 
 
 class _BackendBytes(NamedTuple):
@@ -87,21 +100,23 @@ def estimate_footprint(
     else:
         weights, optimizer, transient = _estimate_megatron(spec, size, itemsize)
 
+    gradients = optimizer / 2  # Under FSDP, as large as one of Adam's moments.
+    if is_fsdp and spec.optim and spec.optim.optimizer == "muon":  # It keeps one state for a matrix, and not two.
+        optimizer -= gradients if spec.adapter else _FLOAT32 * size.hidden_matrices / parallel.dp_shard
     optimizer_on_device = 0 if parallel.optimizer_offload else optimizer
     optimizer_on_host = optimizer - optimizer_on_device
     active = weights + optimizer_on_device
     idle = optimizer_on_device if parallel.param_offload else active
     if spec.adapter and spec.shares_base:  # Whichever role has the device counts the shared base as its own.
-        idle = max(idle - itemsize * size.total / parallel.dp_shard, 0)
+        idle = max(idle - size.weight_bytes(itemsize, spec.adapter.base_quantization) / parallel.dp_shard, 0)
     # Megatron's weights are counted with their gradient buffer, which is neither saved nor copied to the host.
     weights_alone = weights if is_fsdp or not spec.optim else weights * itemsize / (itemsize + _FLOAT32)
 
     if is_fsdp:
-        gradients = optimizer / 2
         # Offloaded moments come back one parameter at a time, and the embedding is the largest.
         reloaded_moments = min(optimizer_on_host, _ADAM_MOMENTS * size.embedding / parallel.dp_shard)
         optimizer_step = active + gradients + reloaded_moments
-        checkpoint = optimizer * 3 / 2  # The master weights, beside two moments.
+        checkpoint = gradients + optimizer  # The master weights are as large as the gradients.
     else:
         optimizer_step = weights + optimizer
         # In bfloat16 the master weights are counted in `optimizer` already.
@@ -158,10 +173,16 @@ def _estimate_fsdp(spec: TrainEngineSpec, size: ModelSize, itemsize: int, device
     if spec.adapter:
         adapter = sum(map(math.prod, spec.adapter.shapes.values()))
         adapter_shard = adapter / parallel.dp_shard
+        base_bytes = size.weight_bytes(itemsize, spec.adapter.base_quantization)
+        gathered = itemsize * unsharded
+        if spec.adapter.base_quantization:
+            in_layers = max(unsharded - size.outside_layers, 0) / max(size.total - size.outside_layers, 1)
+            gathered -= in_layers * (itemsize * size.total - base_bytes)
+            gathered += _DEQUANTIZED_COPIES * itemsize * max(size.linear_weights, default=0)
         return _BackendBytes(
-            weights=itemsize * sharded + _FLOAT32 * adapter_shard,
+            weights=base_bytes / parallel.dp_shard + _FLOAT32 * adapter_shard,
             optimizer=_ADAM_MOMENTS * adapter_shard,
-            transient=itemsize * unsharded + _FLOAT32 * adapter_shard + (itemsize + _FLOAT32) * adapter,
+            transient=gathered + _FLOAT32 * adapter_shard + (itemsize + _FLOAT32) * adapter,
         )
     # One FSDP module's unsharded gradient, and the float32 copy of it that is reduce-scattered.
     reduce_scatter = (itemsize + _FLOAT32) * max(size.outside_layers, *layers)

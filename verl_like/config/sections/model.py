@@ -22,6 +22,9 @@ class LoraSettings:
     lora_adapter_path: str | None = key(
         None, "A PEFT adapter to start from. Its own settings replace the other LoRA keys."
     )
+    quantization: str | None = key(
+        None, "QLoRA: hold the linear layers of the adapter's frozen base in this 4-bit format.", choices=("nf4",)
+    )
 
 
 def has_lora(keys: LoraSettings) -> bool:
@@ -36,7 +39,9 @@ class ModelConfig(LoraSettings):
     path: str | None = key(None, "The Hugging Face model: its name on the Hub, or a directory.")
     revision: str | None = key(None, "The model's commit, tag or branch on the Hub; null is the latest.")
     dtype: str = key(
-        AUTO, "The dtype of forward and backward passes, generation and exports.", choices=(AUTO, "bfloat16", "float32")
+        AUTO,
+        "The dtype of forward and backward passes, generation and exports. float16 trains with dynamic loss scaling.",
+        choices=(AUTO, "bfloat16", "float16", "float32"),
     )
     enable_gradient_checkpointing: bool | str = key(
         AUTO, "Use activation recomputation (gradient checkpointing) to save memory.", choices=(AUTO, True, False)

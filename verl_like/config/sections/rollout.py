@@ -74,6 +74,11 @@ class RolloutConfig:
         above=0,
         at_most=1,
     )
+    quantization: str | None = key(
+        None,
+        "Generate with linear weights in this format. It turns on truncated importance sampling by default.",
+        choices=("fp8",),
+    )
     per_request_seed: bool = key(
         True, "Seed each request. False lets SGLang use its faster sampler, which is not reproducible."
     )
@@ -107,6 +112,10 @@ class RolloutConfig:
     )
     correct_staleness: bool = key(
         True, "Apply truncated importance sampling (TIS) to the loss of stale, off-policy tokens."
+    )
+    enable_rollout_routing_replay: bool = key(
+        False,
+        "Have the engine return each token's MoE experts. The actor replays them, unless its router_replay is off.",
     )
     speculation: SpeculationConfig = section(SpeculationConfig)
     remote: RemoteConfig = section(RemoteConfig)

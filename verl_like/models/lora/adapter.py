@@ -50,6 +50,7 @@ class LoraAdapter:
     seed: int = 0
     initial_weights_file: str | None = None
     init: str = "kaiming"  # How A is drawn if there is no such file: "kaiming" or "xavier".
+    base_quantization: str | None = None  # QLoRA: the format of the frozen base's linear layers.
 
     @property
     def adapts_experts(self) -> bool:

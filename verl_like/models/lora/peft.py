@@ -10,33 +10,44 @@ from typing import Any
 
 import torch
 
+from verl_like.compat.bitsandbytes import has_bitsandbytes, import_bitsandbytes
 from verl_like.compat.peft import bypass_lora_layers
 from verl_like.config.roles import HeadType
 from verl_like.config.sections.model import LoraSettings, has_lora
 from verl_like.errors import ConfigError, describe_error
+from verl_like.models.layer_kinds import find_bypassed_linears, find_selectors, is_inside, is_linear, is_router
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
 from verl_like.models.lora.adapter import LoraAdapter, LoraDelta, peft_file_key
 from verl_like.models.lora.stored import UnsupportedAdapter, find_adapter_weights, read_lora_config
 from verl_like.models.weights.names import is_lora_weight, stacked_expert_names, unique_state_dict
 from verl_like.models.weights.stored import map_tensors
 
+_ALL_LINEAR = "all-linear"
 _TASK_TYPES = {"lm": "CAUSAL_LM", "value": "TOKEN_CLS", "reward": "SEQ_CLS"}
 _VALUE_HEAD_MODULES = [prefix.rstrip(".") for prefix in VALUE_HEAD_PREFIXES]
 
 
 def resolve_lora_adapter(
-    source: ModelSource, head: HeadType, keys: LoraSettings, role: str, seed: int
+    source: ModelSource, head: HeadType, keys: LoraSettings, role: str, seed: int, *, screens_targets: bool = True
 ) -> LoraAdapter | None:
-    """Return the adapter that a role's LoRA keys ask for, or None if they ask for none. No weight is read."""
+    """Return the adapter that a role's LoRA keys ask for, or None if they ask for none. No weight is read.
+
+    Without `screens_targets`, `all-linear` is whatever PEFT takes it for, as it was for the runs of earlier releases.
+    """
     section = "model" if role == "actor" else f"{role}.model"
     if not has_lora(keys):
         return None
     if not importlib.util.find_spec("peft"):
         raise ConfigError(f"{section}.lora_rank needs PEFT: pip install '.[lora]'")
+    if keys.quantization and not has_bitsandbytes():
+        raise ConfigError(f"{section}.quantization needs bitsandbytes: pip install '.[qlora]'")
     model = source.build_skeleton(head)
     head_names = [name for name, _ in model.named_parameters() if head != "lm" and name.startswith(VALUE_HEAD_PREFIXES)]
     try:
-        resolved = _inject_lora_layers(model, _build_lora_config(keys, head)).to_dict()
+        lora_config = _build_lora_config(keys, head)
+        if screens_targets and not keys.lora_adapter_path and keys.target_modules == _ALL_LINEAR:
+            lora_config = _screen_default_targets(model, lora_config)
+        resolved = _inject_lora_layers(model, lora_config).to_dict()
         weights_file = find_adapter_weights(keys.lora_adapter_path) if keys.lora_adapter_path else None
         deltas = dict(_find_deltas(model))
         shapes = {
@@ -65,6 +76,7 @@ def resolve_lora_adapter(
         seed=seed,
         initial_weights_file=weights_file,
         init=keys.lora_init,
+        base_quantization=keys.quantization,
     )
 
 
@@ -100,19 +112,43 @@ def _build_lora_config(keys: LoraSettings, head: HeadType) -> Any:
         target_modules=targets,
         exclude_modules=keys.exclude_modules,
     )
-    if targets == "all-linear" and head != "lm":
-        excluded = keys.exclude_modules or []
-        if isinstance(excluded, str):
-            config.exclude_modules = "|".join([excluded, *_VALUE_HEAD_MODULES])
-        else:
-            config.exclude_modules = {*excluded, *_VALUE_HEAD_MODULES}
+    if targets == _ALL_LINEAR and head != "lm":
+        _exclude_modules(config, _VALUE_HEAD_MODULES)
     return config
+
+
+def _exclude_modules(config: Any, paths: list[str]) -> None:
+    excluded = config.exclude_modules or []
+    if isinstance(excluded, str):
+        config.exclude_modules = "|".join([excluded, *map(re.escape, paths)])
+    elif paths:
+        config.exclude_modules = {*excluded, *paths}
+
+
+def _screen_default_targets(model: Any, config: Any) -> Any:
+    """Return the config of `all-linear` without routers, indexers, and the layers that the model does not call."""
+    selectors = find_selectors(model)
+    in_selectors = {path for path, module in model.named_modules() if is_linear(module) and is_inside(path, selectors)}
+    _exclude_modules(config, sorted(in_selectors | find_bypassed_linears(model)))
+    if not selectors:
+        return config
+    # In some families PEFT adds the experts and the router as bare parameters, to which no exclusion applies.
+    resolved = _inject_lora_layers(copy.deepcopy(model), config)
+    of_selectors = [f".{name}" for name, _ in model.named_parameters() if is_inside(name, selectors)]
+    resolved.target_parameters = [
+        target
+        for target in sorted(resolved.target_parameters or ())
+        if not any(name.endswith(f".{target}") for name in of_selectors)
+    ] or None
+    return resolved
 
 
 def _inject_lora_layers(model: Any, config: Any) -> Any:
     """Wrap the target modules in LoRA layers on the meta device, and return the config as PEFT has resolved it."""
     from peft import inject_adapter_in_model
 
+    if has_bitsandbytes():
+        import_bitsandbytes()  # Before PEFT does.
     config = copy.deepcopy(config)
     config.modules_to_save = None  # A value head is trained in place, not as PEFT's copy.
     config.task_type = None
@@ -135,6 +171,8 @@ def _find_deltas(model: Any) -> Iterator[tuple[str, LoraDelta]]:
         is_head = layer is lm_head or f"{path}.".startswith(VALUE_HEAD_PREFIXES)
         if is_head or "default" not in layer.lora_A or not isinstance(layer.lora_A["default"], torch.nn.Linear):
             raise ValueError(f"{path} cannot be adapted, as it is a head, an embedding or a convolution.")
+        if is_router(base_layer) and not hasattr(layer, "parameter_name"):
+            raise ValueError(f"{path} cannot be adapted, as it is a router that returns more than a linear layer does.")
         name = f"{path.replace('.base_layer', '')}.{parameter_name}"
         num_experts = len(weight) if weight.ndim == 3 else 0
         delta = LoraDelta(

@@ -1,34 +1,33 @@
 """The TrainEngine on FSDP2."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.compat.torch import local_shard, reset_fsdp_iteration
+from verl_like.compat.torch import reset_fsdp_iteration
 from verl_like.config.keys import AUTO
 from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
-from verl_like.models.lora.peft import attach_lora_adapter, disable_lora_adapter
+from verl_like.models.lora.peft import disable_lora_adapter
 from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dtypes import cast_to_float32, transfer_dtype
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict, weight_shapes
+from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import dtype_name
 from verl_like.training.checkpoint_writer import CheckpointWriter
-from verl_like.training.dcp_reader import weights_only_loading
+from verl_like.training.dcp_reader import DcpReader, weights_only_loading
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
     HF_MODEL_DIR,
@@ -46,20 +45,13 @@ from verl_like.training.engine import (
 from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.fsdp.initial_adapter import InitialAdapter
 from verl_like.training.fsdp.layers import DecoderLayers, Probe, build_probe_batch
-from verl_like.training.fsdp.optimizer import ShardedAdamW
+from verl_like.training.fsdp.lora_base import LoraBase
+from verl_like.training.fsdp.optimizer import ShardedOptimizer
 from verl_like.training.fsdp.sharding import all_gather_weights, apply_fsdp, find_local_shards
 from verl_like.training.fsdp.single_rank import bypass_reduce_scatter, materialize_unsharded
+from verl_like.training.loss_scaling import Backward, LossScaler
 from verl_like.training.memory import can_stay_unsharded, measure_activations
 from verl_like.training.offload import Offload
-
-
-class _SharedBaseParams(dict[str, Tensor]):
-    """This rank's shards of the frozen weights that several LoRA models share. A plain dict has no weak references."""
-
-
-# By the pool's process group, since a later run in this process may find other weights at the same path. An entry
-# lasts as long as an engine uses it.
-_SHARED_BASES = WeakKeyDictionary[Any, WeakValueDictionary[tuple[Any, ...], _SharedBaseParams]]()
 
 
 class FSDPEngine:
@@ -67,10 +59,12 @@ class FSDPEngine:
 
     def __init__(self, spec: TrainEngineSpec, platform: Platform) -> None:
         parallel = spec.parallel
-        self._device = platform.device
+        self._platform, self._device = platform, platform.device
         self._dtype = platform.compute_dtype(spec.dtype)
         self._adapter = spec.adapter
         self._wrapper: Any = HFModelWrapper(spec.source, spec.head, platform, spec.longest_sequence)
+        if spec.routed_experts != "ignore":
+            self._wrapper.enable_router_replay(only_compares=spec.routed_experts == "compare")
         self._model = self._wrapper.model
         self._layers = DecoderLayers(self._model, platform)
         parallel.check_packing(self._wrapper.packing_unsupported_reason)
@@ -82,19 +76,10 @@ class FSDPEngine:
         self._skeleton = spec.source.build_skeleton(spec.head) if self._adapter else self._model
         self._stays_unsharded = can_stay_unsharded(self.info.parameters, platform.memory())
 
-        self._prepare_meta_model(spec)
-        shares_base = bool(self._adapter and not parallel.param_offload)
-        self._shared_base_params = _SharedBaseParams()
-        if shares_base:
-            files_key = (spec.source.path, spec.source.revision, repr(spec.source.overrides))
-            key = (*files_key, spec.head, self._dtype, parallel.dp_shard, parallel.ep)
-            bases = _SHARED_BASES.setdefault(dist.group.WORLD, WeakValueDictionary())
-            self._shared_base_params = bases.setdefault(key, self._shared_base_params)
-        self._fsdp_modules = self._parallelize(spec, platform)
-        self._load_initial_weights(files)
-        if shares_base:
-            self._share_base_params()
-        self._unrounded_base = self._map_unrounded_base(files)
+        self._lora_base = self._prepare_meta_model(spec)
+        shared = self._lora_base.shared if self._lora_base else {}
+        self._fsdp_modules = self._parallelize(spec, platform, shared)
+        self._load_initial_weights(files, skip=shared)
         self._initial_adapter: InitialAdapter | None = None  # A new adapter starts as no change to the base.
         if self._adapter and self._adapter.initial_weights_file:
             self._initial_adapter = InitialAdapter(self._model, self._adapter.shapes)
@@ -106,7 +91,9 @@ class FSDPEngine:
             cp_group, _ = dist.new_subgroups(parallel.cp, timeout=spec.timeout)
             self._wrapper.set_context_parallel(ContextParallel(cp_group, parallel.cp_mode))
 
-        self._optimizer = ShardedAdamW(self._model, spec.optim, parallel, platform) if spec.optim else None
+        self._optimizer = spec.optim and ShardedOptimizer(self._model, spec.optim, parallel, platform, self._dtype)
+        scales_loss = spec.optim and self._dtype == torch.float16
+        self.loss_scaler = LossScaler(self._model, self._device) if scales_loss else None
         self.offloads = [Offload(platform, self._model.parameters)]
 
     def _build_info(self, spec: TrainEngineSpec, platform: Platform) -> EngineInfo:
@@ -128,53 +115,40 @@ class FSDPEngine:
             is_output_rank=cp_rank == 0,
         )
 
-    def _prepare_meta_model(self, spec: TrainEngineSpec) -> None:
+    def _prepare_meta_model(self, spec: TrainEngineSpec) -> LoraBase | None:
         """Swap the dummy weights for meta tensors, add the LoRA modules, and freeze what does not train."""
         needs_master_weights = spec.optim and not self._adapter
         self._wrapper.init_empty_weights(
             torch.float32 if needs_master_weights else self._dtype, trainable=bool(spec.optim)
         )
-        if self._adapter:
-            attach_lora_adapter(self._model, self._adapter)
+        lora_base = LoraBase(self._model, spec, self._dtype, self._device) if self._adapter else None
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
+        return lora_base
 
-    def _parallelize(self, spec: TrainEngineSpec, platform: Platform) -> list[Any]:
+    def _parallelize(self, spec: TrainEngineSpec, platform: Platform, shared: Mapping[str, Tensor]) -> list[Any]:
         """Shard the meta model and allocate this rank's shards. Return the FSDP modules, if any are needed."""
         is_single_rank = dist.get_world_size() == 1
         if is_single_rank and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
-            materialize_unsharded(self._wrapper, self._shared_base_params)
+            materialize_unsharded(self._wrapper, shared)
             return []
         fsdp_modules = apply_fsdp(
             self._wrapper,
             spec.parallel,
             param_dtype=self._dtype,
             stay_unsharded=self._stays_unsharded,
-            shared_base_params=self._shared_base_params,
+            shared_base_params=shared,
             timeout=spec.timeout,
         )
         if is_single_rank:
             bypass_reduce_scatter(fsdp_modules, platform.kernels)
         return fsdp_modules
 
-    def _load_initial_weights(self, files: WeightFiles) -> None:
-        names = find_local_shards(self._model, skip=self._shared_base_params)
-        weights = files.read(name for name in names if not is_lora_weight(name))
-        if self._adapter:
-            weights = self._adapter.add_initial_weights(weights)
-        self._copy_into_shards(weights, skip=self._shared_base_params)
-
-    def _share_base_params(self) -> None:
-        for name, tensor in unique_state_dict(self._model).items():
-            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-                self._shared_base_params.setdefault(name, local_shard(tensor))
-
-    def _map_unrounded_base(self, files: WeightFiles) -> list[tuple[str, Tensor]] | None:
-        """Memory-map a LoRA base's files if the compute dtype rounds them, so that an export merges into exact ones."""
-        is_rounded = (
-            self._dtype != torch.float32 and files.needs_no_conversion and bool(files.stored_dtypes & {"F32", "F16"})
-        )
-        return list(files.read(weight_shapes(self._skeleton))) if self._adapter and is_rounded else None
+    def _load_initial_weights(self, files: WeightFiles, skip: Container[str]) -> None:
+        weights = files.read(name for name in find_local_shards(self._model, skip) if not is_lora_weight(name))
+        self._copy_into_shards(self._adapter.add_initial_weights(weights) if self._adapter else weights, skip)
+        if self._lora_base:
+            self._lora_base.finish_loading(files)
 
     def _compile_layers(self, spec: TrainEngineSpec, platform: Platform) -> None:
         probe = build_probe_batch(platform)
@@ -194,7 +168,7 @@ class FSDPEngine:
         self, micro_batches: list[Batch], loss: LossFunction | None = None, options: ForwardOptions = DEFAULT_FORWARD
     ) -> list[Columns]:
         self.router_load.set_counting(loss is not None)
-        with self._computing_with(options.part):
+        with self._computing_with(options.part), self._platform.computing_in(self._dtype):
             results = [self._forward_micro_batch(batch, loss, options)[1] for batch in micro_batches]
             self._reshard()
         return results
@@ -206,6 +180,13 @@ class FSDPEngine:
 
     def forward_backward(self, micro_batches: list[Batch], loss: LossFunction) -> list[Columns]:
         self.router_load.set_counting(True)
+        run = partial(self._accumulate_gradients, micro_batches, loss)
+        with self._platform.computing_in(self._dtype):
+            return self.loss_scaler.run(run) if self.loss_scaler else run(Tensor.backward)
+
+    def _accumulate_gradients(
+        self, micro_batches: list[Batch], loss: LossFunction, backward: Backward
+    ) -> list[Columns]:
         results = []
         for index, batch in enumerate(micro_batches):
             if self._fsdp_modules:
@@ -215,8 +196,9 @@ class FSDPEngine:
                 self._wrapper.set_requires_gradient_sync(is_last or not self._stays_unsharded)
                 self._wrapper.set_requires_all_reduce(is_last)
             value, columns = self._forward_micro_batch(batch, loss)
-            value.backward()
+            backward(value)
             results.append(columns)
+        self.router_load.set_counting(False)  # An overflow may repeat these micro-batches.
         self._reshard()
         return results
 
@@ -238,8 +220,10 @@ class FSDPEngine:
         self._wrapper.set_teacher_head(head)
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
-        base = all_gather_weights(self._model, self._dtype, include=lambda name: not is_lora_weight(name))
-        if not self._adapter or part == "base" or (part == "initial" and not self._initial_adapter):
+        if not (self._adapter and self._lora_base):
+            return all_gather_weights(self._model, self._dtype, include=lambda _: True)
+        base = self._lora_base.gather()
+        if part == "base" or (part == "initial" and not self._initial_adapter):
             return base
         trained = all_gather_weights(self._model, torch.float32, include=self._adapter.shapes.__contains__)
         if part == "initial":
@@ -253,7 +237,7 @@ class FSDPEngine:
     def _copy_into_shards(self, weights: Iterable[tuple[str, Tensor]], skip: Container[str] = ()) -> None:
         """Copy this rank's rows of each full weight into the model. Every weight not in `skip` must arrive."""
         missing = find_local_shards(self._model, skip)
-        for name, full in weights:
+        for name, full in self._lora_base.quantize(weights) if self._lora_base else weights:
             if name in missing:
                 shard, rows = missing.pop(name)
                 shard.copy_(full[rows])
@@ -270,22 +254,22 @@ class FSDPEngine:
             writer.write_state(state, directory / TRAINING_STATE_DIR)
 
     def export(self, directory: Path, writer: CheckpointWriter) -> None:
-        if not self._adapter:
+        if not (self._adapter and self._lora_base):
             writer.write_export(self._skeleton, self.weights(), self._dtype, directory / HF_MODEL_DIR)
             return
         trained = dict(self.weights("adapter"))
-        base: Iterable[tuple[str, Tensor]]
-        if self._unrounded_base is None:
-            base = self.weights("base")
-        else:  # Reading the files takes no collective, so only the rank that writes does it.
-            base = self._unrounded_base if dist.get_rank() == 0 else ()
-        merged = self._adapter.merge_into(base, trained)
+        merged = self._adapter.merge_into(self._lora_base.gather_for_export(), trained)
         # In float32, since bfloat16 would round away much of a small update.
         writer.write_export(self._skeleton, cast_to_float32(merged), torch.float32, directory / HF_MODEL_DIR)
         writer.write_adapter(self._adapter, iter(trained.items()), directory / LORA_ADAPTER_DIR)
 
     def load(self, directory: Path) -> None:
+        saved_keys = DcpReader(directory / TRAINING_STATE_DIR).shapes
+        if self._optimizer:
+            self._optimizer.check_can_load(directory, saved_keys)
         with self._state_dict() as state, weights_only_loading(directory / TRAINING_STATE_DIR):
+            if "loss_scale" not in saved_keys:  # It was trained in another dtype.
+                state.pop("loss_scale", None)
             dcp.load(state, checkpoint_id=directory / TRAINING_STATE_DIR)
 
     @contextmanager
@@ -296,7 +280,8 @@ class FSDPEngine:
             model_state = {name: value.detach() for name, value in unique_state_dict(self._model).items()}
             if self._adapter:  # The base never changes, and is read from its own files.
                 model_state = {name: model_state[name] for name in self._adapter.shapes}
-            yield {"model": model_state, "optimizer": optimizer_state}
+            scaler_state = {"loss_scale": self.loss_scaler.state} if self.loss_scaler else {}
+            yield {"model": model_state, "optimizer": optimizer_state, **scaler_state}
 
     def close(self) -> None:
         pass  # All that this engine holds is freed with it.

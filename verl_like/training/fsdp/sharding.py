@@ -4,7 +4,6 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ class LocalShard(NamedTuple):
     """This rank's part of one Hugging Face weight: `tensor` holds `full_weight[rows]`."""
 
     tensor: Tensor
-    rows: slice | EllipsisType  # An ellipsis for a scalar.
+    rows: slice | tuple[slice, ...]  # With expert parallelism, a stack of experts is sharded along two dimensions.
 
 
 def apply_fsdp(
@@ -141,7 +140,8 @@ def find_local_shards(model: nn.Module, skip: Container[str] = ()) -> dict[str, 
         if name in stacked:
             shards.update(_find_expert_shards(name, shard, offset, num_rows=tensor.shape[1]))
         else:
-            shards[name] = LocalShard(shard, slice(offset[0], offset[0] + len(shard)) if shard.ndim else ...)
+            index = tuple(slice(start, start + size) for start, size in zip(offset, shard.shape, strict=False))
+            shards[name] = LocalShard(shard, index)
     return shards
 
 

@@ -1,0 +1,1 @@
+"""Quantized linear layers: NF4 for QLoRA's frozen base, and FP8 for generation."""
