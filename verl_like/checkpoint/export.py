@@ -63,8 +63,8 @@ def export(config: Config) -> Path:
 def export_role(role_dir: Path, target: Path, config: Config, history: History, *, move_files: bool = False) -> None:
     """Write a saved role as a full model in `export.dtype`, with its adapter, if it has one, in a subdirectory.
 
-    A float32 model is built from the master weights, and never upcast from rounded ones. With `move_files`, the files
-    of `role_dir` are moved instead of copied.
+    A model in another dtype than it was trained in is built from the master weights, and never from rounded ones. With
+    `move_files`, the files of `role_dir` are moved instead of copied.
     """
     dtype = config.export.dtype
     model_dir = role_dir / HF_MODEL_DIR
@@ -80,10 +80,9 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
             _copy_files(model_dir, target, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
             _copy_files(float32_dir, target, move=True)
     else:
-        saved_dtype = read_model_dtype(model_dir)
         _copy_files(model_dir, target, move=move_files)
-        if dtype and dtype != saved_dtype:
-            _cast_weights(target, getattr(torch, dtype))
+    if dtype and dtype != read_model_dtype(target):
+        _cast_weights(target, getattr(torch, dtype))
     _copy_files(role_dir / LORA_ADAPTER_DIR, target / LORA_ADAPTER_DIR, move=move_files)
 
 
@@ -125,9 +124,9 @@ def _has_adapter(role_dir: Path) -> bool:
 
 
 def _needs_float32_rebuild(role_dir: Path, dtype: str | None) -> bool:
-    """Whether the export is float32, as a merged adapter is by default, and the saved model has lower precision."""
-    wants_float32 = dtype == "float32" or (dtype is None and _has_adapter(role_dir))
-    return wants_float32 and read_model_dtype(role_dir / HF_MODEL_DIR) != "float32"
+    """Whether the saved model was rounded to another dtype than the export's, which is float32 for a merged adapter."""
+    wanted = dtype or ("float32" if _has_adapter(role_dir) else None)
+    return bool(wanted) and read_model_dtype(role_dir / HF_MODEL_DIR) not in ("float32", wanted)
 
 
 def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelSource:

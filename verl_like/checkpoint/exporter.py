@@ -93,8 +93,8 @@ class ModelExporter:
     def _save_for_export(self, role: str, role_dir: Path) -> Path:
         """Have the workers write as much of a role's checkpoint as an export needs, and return its directory."""
         model = self._checkpoints.models[role]
-        is_upcast = self._config.export.dtype == "float32" and model.dtype != "float32"
-        if is_upcast and not model.spec.adapter:  # Only the full training state has the master weights.
+        is_rounded = model.dtype not in ("float32", self._config.export.dtype or model.dtype)
+        if is_rounded and not model.spec.adapter:  # Only the full training state has the master weights.
             model.checkpointer.save(role_dir)
         else:
             model.checkpointer.export(role_dir)

@@ -52,6 +52,7 @@ class StartRules:
     unties_stored_head: bool = True  # An LM head that differs from the embeddings is used, whatever the config says.
     keeps_special_tokens: bool = True  # A response's text has them, unless `reward.skip_special_tokens` is set.
     roles_follow_actor_lora: bool = True  # A role that is trained with the actor's settings has its LoRA keys too.
+    screens_lora_targets: bool = True  # `all-linear` leaves out routers, and layers that an adapter cannot train.
 
     @classmethod
     def from_setup(cls, saved: RunSetup) -> Self:
@@ -121,7 +122,7 @@ def select_state_settings(values: dict[str, Any]) -> dict[str, Any]:
     selected["algorithm.dataflow"] = dataflow if dataflow in ALGORITHMS else None
     for name, value in values.items():
         section, _, leaf = name.rpartition(".")
-        if leaf in vars(LoraSettings()) and leaf != _ADAPTER_PATH_KEY:
+        if leaf in vars(LoraSettings()) and leaf != _ADAPTER_PATH_KEY and f"{section}.lora_rank" in values:
             uses_lora = values[f"{section}.lora_rank"] or values[f"{section}.{_ADAPTER_PATH_KEY}"]
             selected[name] = value if uses_lora else None
     return selected

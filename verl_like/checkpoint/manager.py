@@ -33,6 +33,7 @@ from verl_like.config import Config
 from verl_like.config.roles import Role
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.models.loading import ModelSource
+from verl_like.models.vision.processor_files import copy_processor_files
 from verl_like.output import describe_disk_error
 from verl_like.roles import Model
 from verl_like.roles.specs import is_trained
@@ -381,6 +382,8 @@ class CheckpointManager:
         """Add the tokenizer, the template's stop tokens and any image processor to a role's Hugging Face model."""
         if self.inputs.processor:
             self.inputs.processor.save(role_dir / HF_MODEL_DIR)
+        else:
+            copy_processor_files(self.inputs.source, role_dir / HF_MODEL_DIR)
         self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
         add_stop_tokens(role_dir / HF_MODEL_DIR, self.inputs.template.stop_ids)
 

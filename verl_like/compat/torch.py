@@ -193,6 +193,12 @@ def cpu_has_amx() -> bool:
     return _resolve("cpu._is_amx_tile_supported")()
 
 
+@cache
+def cpu_has_float16_matmul() -> bool:
+    """Whether oneDNN has float16 matmuls for this CPU, as with AVX512-FP16. Torch otherwise uses plain loops."""
+    return torch.backends.mkldnn.is_available() and _resolve("ops.mkldnn._is_mkldnn_fp16_supported")()
+
+
 def force_num_threads(num_threads: int) -> None:
     """Set torch's number of threads, even in a vLLM worker, which replaces `torch.set_num_threads` by a no-op."""
     _resolve("_C.set_num_threads")(num_threads)

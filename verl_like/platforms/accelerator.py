@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_RELATIVE_ERROR = 0.05
 _PROBE_WINDOW = 24
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 class Accelerator(Platform):
@@ -31,7 +32,7 @@ class Accelerator(Platform):
 
     device_type: str  # `torch.<device_type>` is used as `torch.cuda` would be.
     ray_resource = "GPU"
-    # Dense bfloat16 TFLOP/s. The first key that is in the device's name wins.
+    # Dense bfloat16 and float16 TFLOP/s. The first key that is in the device's name wins.
     peak_tflops: Mapping[str, float] = {}
 
     saturating_tokens = 16384
@@ -68,7 +69,7 @@ class Accelerator(Platform):
         return self.device_module.max_memory_allocated(self.device)
 
     def attention_kernels(self) -> Iterable[tuple[str, AttentionKernel]]:
-        """Return named bfloat16 implementations of `attention`, the best first. Each is checked before it is used."""
+        """Return named 16-bit implementations of `attention`, the best first. Each is checked before it is used."""
         return ()
 
     @property
@@ -111,7 +112,7 @@ class Accelerator(Platform):
     @final
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         known = (tflops * 1e12 for name, tflops in self.peak_tflops.items() if name in self.device_name())
-        return next(known, None) if dtype == torch.bfloat16 else None
+        return next(known, None) if dtype in _HALF_DTYPES else None
 
     def release_memory(self) -> None:
         self.device_module.empty_cache()
@@ -120,11 +121,11 @@ class Accelerator(Platform):
         self.device_module.synchronize()
 
     @final
-    def attention(
+    def dense_attention(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> Tensor:
         kernel = self._select_kernel(query, key, value, options)
-        return (kernel or super().attention)(query, key, value, varlen, options)
+        return (kernel or super().dense_attention)(query, key, value, varlen, options)
 
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
         """Check each attention kernel on today's models' heads: GQA, head_dim 64 and 128, and a sliding window."""
@@ -142,9 +143,9 @@ class Accelerator(Platform):
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> AttentionKernel | None:
         """Return the first kernel that passes its check for these heads and options. The choice is cached."""
-        if query.device.type != self.device_type or query.dtype != torch.bfloat16:
+        if query.device.type != self.device_type or query.dtype not in _HALF_DTYPES:
             return None
-        case = query.shape[1:], key.shape[1:], value.shape[1:], bool(options.window), options.softcap
+        case = query.dtype, query.shape[1:], key.shape[1:], value.shape[1:], bool(options.window), options.softcap
         if case not in self._selected_kernels:
             failures = []
             selected = None

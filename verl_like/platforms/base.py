@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, final
 
@@ -23,7 +23,9 @@ from verl_like.platforms.attention import (
     VarlenMetadata,
     blocked_attention,
     blocked_attention_with_lse,
+    round_up,
 )
+from verl_like.platforms.attention_sinks import attention_with_sinks
 from verl_like.platforms.engines import EngineRequirements, EngineSetup, build_accelerator_options
 from verl_like.platforms.graphs import GraphPool
 from verl_like.platforms.kernels import Kernels
@@ -199,18 +201,39 @@ class Platform(ABC):
 
     # Internal: kernels.
 
+    def has_native_matmul(self, dtype: torch.dtype) -> bool:
+        """Whether the device has instructions for matmuls in this dtype."""
+        return dtype != torch.bfloat16 or self.has_bfloat16()
+
+    def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        """Return the context manager that wraps a trainer's forward and backward passes in this dtype."""
+        return nullcontext()
+
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
         """Yield each fast kernel's name, with the reason if it does not run or match its reference, and else None."""
         return iter(())
 
+    @final
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> Tensor:
         """Compute variable-length causal attention over packed sequences, with the mask aligned bottom-right.
 
         `query` and the result are `[num_tokens, num_heads, head_dim]`, and `key` and `value` are
-        `[num_kv_tokens, num_kv_heads, head_dim]`. Under MLA, `value` and the result have a smaller head_dim.
+        `[num_kv_tokens, num_kv_heads, head_dim]`. Under MLA, `value` and the result have another head_dim.
         """
+        if options.selected_keys is not None:  # No fused kernel takes a selection of keys.
+            return Platform.dense_attention(self, query, key, value, varlen, options)
+        if options.chunk_size:
+            varlen, options = varlen.split_into_chunks(options.chunk_size), replace(options, chunk_size=None)
+        if options.sinks is not None:
+            return attention_with_sinks(self, query, key, value, varlen, options)
+        return self.dense_attention(query, key, value, varlen, options)
+
+    def dense_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> Tensor:
+        """Compute `attention` by the best kernel, for options that have only a scale, a window and a soft cap."""
         return blocked_attention(
             query, key, value, varlen, options, sizes=self.attention_blocks, softmax=self.kernels.causal_softmax
         )
@@ -220,7 +243,7 @@ class Platform(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Compute `attention` to one KV block, and its log-sum-exp, `[num_tokens, num_heads]`.
 
-        Ring attention merges the blocks' outputs by their log-sum-exp.
+        Ring attention merges the blocks' outputs by their log-sum-exp. The options are those of `dense_attention`.
         """
         return blocked_attention_with_lse(query, key, value, varlen, options, sizes=self.attention_blocks)
 
@@ -260,7 +283,7 @@ class Platform(ABC):
 
         Every weight update invalidates the graphs, so there are few sizes: powers of two, then multiples of 256.
         """
-        return min(max(2 ** (num_tokens - 1).bit_length(), 8), -(-num_tokens // 256) * 256)
+        return min(max(2 ** (num_tokens - 1).bit_length(), 8), round_up(num_tokens, 256))
 
     # Internal: weight sync to a colocated engine.
 

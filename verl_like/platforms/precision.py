@@ -1,10 +1,12 @@
-"""Keeping float32 matmuls and convolutions from running in TF32 or bfloat16."""
+"""Names and limits of dtypes, and keeping float32 matmuls and convolutions from running in TF32 or bfloat16."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
+
+FLOAT16_RANGE_HINT = "Some models' activations exceed 65,504, the most that float16 holds. Try model.dtype=bfloat16."
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 _WORKER_TIMEOUT_SECONDS = 75.0
 _ENGINE_TIMEOUT_SECONDS = 600.0  # At its first start, an engine compiles kernels.
 # On the mean absolute difference, by dtype. Each is far above what rounding gives the smoke test's model.
-_LOG_PROB_TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "fp8": 0.3}
+_LOG_PROB_TOLERANCES = {"float32": 0.01, "bfloat16": 0.1, "float16": 0.03, "fp8": 0.3}
 # As a fraction of how far an update moves the log-probs. A lost optimizer state exceeds it.
 _RESUME_TOLERANCE = 0.2
 _NETWORK_REMEDY = (

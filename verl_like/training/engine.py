@@ -20,6 +20,7 @@ from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.parallel.dims import ParallelDims
 from verl_like.platforms.transfer import upload
 from verl_like.training.checkpoint_writer import CheckpointWriter
+from verl_like.training.loss_scaling import LossScaler
 from verl_like.training.memory import MemoryFootprint
 from verl_like.training.offload import Offload
 
@@ -54,6 +55,8 @@ class TrainEngineSpec:
     freeze_vision_tower: bool = False
     adapter: LoraAdapter | None = None
     shares_base: bool = False  # Whether another LoRA model on the pool already holds its frozen weights.
+    # What to do with a batch's `routed_experts`. Both "compare" and "replay" add the output `routing_mismatch`.
+    routed_experts: Literal["ignore", "compare", "replay"] = "ignore"
     timeout: timedelta = timedelta(hours=1)  # Of the process groups that the engine creates.
 
     @property
@@ -96,6 +99,7 @@ class TrainEngine(Protocol):
 
     info: EngineInfo
     router_load: RouterLoad
+    loss_scaler: LossScaler | None  # Only a model that trains in float16 has one.
     offloads: list[Offload]  # What can move to the host while another role has the device. The weights come first.
 
     def set_recompute(self, num_layers: int) -> None:

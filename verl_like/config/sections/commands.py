@@ -40,7 +40,7 @@ class ExportConfig:
     dtype: str | None = key(
         None,
         "The dtype of every exported model; null is model.dtype, or float32 under LoRA.",
-        choices=("bfloat16", "float32"),
+        choices=("bfloat16", "float16", "float32"),
     )
 
 

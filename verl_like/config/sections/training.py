@@ -15,12 +15,17 @@ POLICY_LOSSES = ("vanilla", "gspo", "geo_mean", "cispo", "sapo", "gpg")
 
 @dataclass
 class OptimConfig:
-    """A trained role's `optim` section: AdamW and its learning rate schedule."""
+    """A trained role's `optim` section: the optimizer and its learning rate schedule."""
 
-    lr: float = key(1e-6, "AdamW's learning rate.", at_least=0)
+    optimizer: str = key(
+        "adamw",
+        "The optimizer, in any letter case. With muon, Muon trains the hidden matrices and AdamW the rest.",
+        choices=("adamw", "muon"),
+    )
+    lr: float = key(1e-6, "The learning rate.", at_least=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's beta1 and beta2.")
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    weight_decay: float = key(0.01, "AdamW's weight decay.", at_least=0)
+    weight_decay: float = key(0.01, "The decoupled weight decay.", at_least=0)
     clip_grad: float = key(1.0, "Clip the global gradient norm to this value.", above=0)
     lr_scheduler_type: str = key(
         "constant", "The learning rate schedule after warm-up.", choices=("constant", "cosine")
@@ -34,6 +39,24 @@ class OptimConfig:
     min_lr_ratio: float = key(
         0.0, "The final learning rate of the cosine schedule, as a fraction of lr.", at_least=0, at_most=1
     )
+    muon_momentum: float = key(0.95, "The decay of Muon's moving average of gradients.", at_least=0, at_most=0.9999)
+    muon_nesterov: bool = key(False, "Use Nesterov momentum in Muon.")
+    muon_num_ns_steps: int = key(5, "The number of Muon's Newton-Schulz iterations.", at_least=1, at_most=100)
+    muon_coefficient_type: str = key(
+        "quintic", "The coefficients of the Newton-Schulz iterations.", choices=("simple", "quintic", "polar_express")
+    )
+    muon_scale_mode: str = key(
+        "spectral",
+        "How Muon's update is scaled by a matrix's shape; spectral gives it an RMS of lr.",
+        choices=("spectral", "shape_scaling", "unit_rms_norm"),
+    )
+    muon_extra_scale_factor: float = key(1.0, "A factor on Muon's update, and not on AdamW's.", above=0)
+    muon_match_adamw_update_rms: bool = key(
+        False, "Scale Muon's update by sqrt((1 - beta1) / (1 + beta1)), so that AdamW's learning rate suits it."
+    )
+
+    def __post_init__(self) -> None:
+        self.optimizer = self.optimizer.lower()
 
 
 @dataclass
@@ -139,10 +162,22 @@ class PolicyLossConfig:
 
 
 @dataclass
+class RouterReplayConfig:
+    """The `actor.router_replay` section: routing replay, for a mixture of experts."""
+
+    mode: str = key(
+        AUTO,
+        "R3 trains on the experts that the engine chose; auto is R3 if rollout.enable_rollout_routing_replay is set.",
+        choices=(AUTO, "disabled", "R3"),
+    )
+
+
+@dataclass
 class ActorConfig(TrainedRoleConfig):
     """The `actor` section: how the policy is trained, and the terms of its loss."""
 
     policy_loss: PolicyLossConfig = section(PolicyLossConfig)
+    router_replay: RouterReplayConfig = section(RouterReplayConfig)
     loss_agg_mode: str = key(
         AUTO,
         "How token losses are aggregated; auto is token-mean, or seq-mean-token-mean for gspo, geo_mean and sapo.",

@@ -5,6 +5,7 @@ and has no backward pass. `F.linear` in float32 goes to MKL instead, which on an
 long. The GEMM reads transposed operands in place, so one kernel serves the forward pass, the backward pass and, with
 packed weights, decoding. It is also batch-invariant: a row's result depends on neither the other rows nor the number
 of threads. Where it has not been timed (AMX, Arm) or does not compile, torch and oneDNN do the work.
+Where the CPU has no float16 instructions, float16 operands are cast to float32, and the result is rounded back.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.compat.guard import IncompatibleLibrary
-from verl_like.compat.torch import cpu_has_amx, cpu_has_avx512_bf16, prepack_onednn_linear
+from verl_like.compat.torch import cpu_has_amx, cpu_has_avx512_bf16, cpu_has_float16_matmul, prepack_onednn_linear
 from verl_like.platforms.cpu.native import LoadResult, NativeLibrary, compile_and_check
 
 logger = logging.getLogger(__name__)
@@ -41,11 +42,14 @@ def select_library(left: Tensor, right: Tensor) -> NativeLibrary | None:
         type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.numel() for tensor in (left, right)
     )
     is_supported = are_plain and left.dtype == right.dtype and right.shape[1:] == left.shape[-1:]
-    return load_library(left.dtype).library if is_supported else None
+    return load_library(_kernel_dtype(left.dtype)).library if is_supported else None
 
 
 def matmul_nt(library: NativeLibrary, left: Tensor, right: Tensor, packed: Tensor | None = None) -> Tensor:
     """Compute `left @ right.T`, from `[..., k]` and `[n, k]` to `[..., n]`. `packed` is `right`, packed beforehand."""
+    if left.dtype == torch.float16:
+        # Once it is packed, only the shape of `right` is read.
+        return matmul_nt(library, left.float(), right.float() if packed is None else right, packed).half()
     output = left.new_empty(*left.shape[:-1], len(right))
     left = _ensure_unit_stride(left if left.ndim == 2 else left.reshape(-1, left.shape[-1]))
     right = _ensure_unit_stride(right)
@@ -78,10 +82,11 @@ def prepack_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
     """Return `F.linear` with the weight packed for the GEMM or oneDNN once, not in every call. None if neither can."""
     if weight.numel() > _MAX_PACKED_ELEMENTS or not (library := select_library(weight, weight)):
         return prepack_onednn_linear(weight, bias) if _can_use_onednn(weight.dtype) else None
-    weight = _ensure_unit_stride(weight)
-    operand = _describe_operand(weight)
+    source = _ensure_unit_stride(weight.to(_kernel_dtype(weight.dtype)))
+    operand = _describe_operand(source)
     packed = weight.new_empty(library.call("packed_words", operand), dtype=torch.float)
     library.call("pack", packed, operand)
+    weight = _ensure_unit_stride(weight)
 
     def linear(inputs: Tensor) -> Tensor:
         if inputs.dtype != weight.dtype or inputs.shape[-1] != weight.shape[1] or not inputs.numel():
@@ -90,6 +95,10 @@ def prepack_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Te
         return output if bias is None else output.add_(bias)
 
     return linear
+
+
+def _kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 and not cpu_has_float16_matmul() else dtype
 
 
 def _ensure_unit_stride(matrix: Tensor) -> Tensor:

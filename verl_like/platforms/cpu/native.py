@@ -81,8 +81,8 @@ def compile_and_check(file: str, dtype: torch.dtype, check: Callable[[NativeLibr
 def _build(source: Path, dtype: torch.dtype) -> Path:
     """Return the path of the shared object, which is compiled unless the cache has it."""
     flags = list(_FLAGS)
-    if dtype == torch.bfloat16:
-        flags.append("-DBF16")
+    if dtype != torch.float32:
+        flags.append("-DBF16" if dtype == torch.bfloat16 else "-DF16")
     texts = [file.read_text() for file in (source, *sorted(source.parent.glob("*.h")))]
     cache_key = hashlib.sha256(repr((texts, flags, _identify_cpu())).encode()).hexdigest()[:16]
     directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "verl-like")

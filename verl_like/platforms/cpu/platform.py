@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from verl_like.compat.megatron import redirect_cuda_to_cpu
-from verl_like.compat.torch import cpu_has_avx512_bf16, force_num_threads
+from verl_like.compat.torch import cpu_has_avx512_bf16, cpu_has_float16_matmul, force_num_threads
 from verl_like.compat.vllm import repack_cpu_experts
 from verl_like.config.keys import AUTO
 from verl_like.platforms import host_memory
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, round_up
 from verl_like.platforms.base import Platform
-from verl_like.platforms.cpu import attention, engines, gemm, kernels
+from verl_like.platforms.cpu import attention, engines, float16, gemm, kernels
 from verl_like.platforms.cpu.graphs import CPUGraphPool
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
@@ -115,6 +115,15 @@ class CPU(Platform):
         return f"{name} and bf16" if self.has_bfloat16() else name
 
     @final
+    def has_native_matmul(self, dtype: torch.dtype) -> bool:
+        return cpu_has_float16_matmul() if dtype == torch.float16 else super().has_native_matmul(dtype)
+
+    @final
+    def computing_in(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        is_emulated = dtype == torch.float16 and not self.has_native_matmul(dtype)
+        return float16.upcast_matmuls() if is_emulated else super().computing_in(dtype)
+
+    @final
     def check_kernels(self) -> Iterator[tuple[str, str | None]]:
         yield "attention", attention.load_library(torch.float32).error
         for dtype in dict.fromkeys((torch.float32, self.compute_dtype(AUTO))):
@@ -168,11 +177,32 @@ class CPU(Platform):
         return redirect_cuda_to_cpu()
 
     @final
-    def attention(
+    def dense_attention(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> Tensor:
         fused = attention.fused_attention(query, key, value, varlen, options)
-        return super().attention(query, key, value, varlen, options) if fused is None else fused
+        return super().dense_attention(query, key, value, varlen, options) if fused is None else fused
+
+    @final
+    def attention_with_lse(
+        self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
+    ) -> tuple[Tensor, Tensor]:
+        kernel = attention.select_kernel(query, key, value, varlen)
+        return (kernel.forward if kernel else super().attention_with_lse)(query, key, value, varlen, options)
+
+    @final
+    def attention_with_lse_backward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        varlen: VarlenMetadata,
+        options: AttentionOptions,
+        *merged: Tensor,
+    ) -> tuple[Tensor, ...]:
+        kernel = attention.select_kernel(query, key, value, varlen)
+        backward = kernel.backward if kernel else super().attention_with_lse_backward
+        return backward(query, key, value, varlen, options, *merged)
 
     @final
     def create_graph_pool(self) -> CPUGraphPool:
