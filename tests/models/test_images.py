@@ -14,6 +14,7 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # At the top, 5.17's needs torchvision.
 
 from tests.support import engines, oracle, tiny_vision
+from tests.support.matrices import more
 from tests.support.runs import KEEP_GRADIENT, ROOT, row
 from tests.support.scripted import call, tools
 from tests.support.tiny_vision import png
@@ -86,6 +87,9 @@ def assert_matches_transformers(run, frozen=False):
         ("qwen2_5_vl", "actor.freeze_vision_tower=true actor.ppo_max_token_len_per_gpu=20"),
         ("idefics3", "model.enable_gradient_checkpointing=true"),
         ("gemma3", ""),
+        ("qwen3_vl", ""),
+        more("qwen3_vl", "actor.freeze_vision_tower=true model.enable_gradient_checkpointing=true"),
+        *(more(family, "") for family in ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "glm4v", "llava")),
         pytest.param(
             "qwen2_5_vl",
             f"{TWO_WORKERS} actor.ppo_max_token_len_per_gpu=30",
@@ -93,10 +97,11 @@ def assert_matches_transformers(run, frozen=False):
         ),
         *(
             pytest.param(
-                "qwen2_5_vl",
+                family,
                 f"{TWO_WORKERS} actor.context_parallel_size=2 actor.context_parallel_mode={mode}",
                 marks=[pytest.mark.cluster, pytest.mark.exhaustive],
             )
+            for family in ("qwen2_5_vl", "qwen3_vl")
             for mode in ("ulysses", "ring")
         ),
     ],

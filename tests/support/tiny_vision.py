@@ -11,14 +11,16 @@ from PIL import Image
 from tests.support import tiny
 
 # What the chat template writes for an image, then the image token, then the family's other special tokens.
+_QWEN_TOKENS = "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"
+_QWEN_3 = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 IMAGE_TOKENS = {
-    "qwen2_5_vl": (
-        "<|vision_start|><|image_pad|><|vision_end|>",
-        "<|image_pad|>",
-        "<|vision_start|>",
-        "<|vision_end|>",
-        "<|video_pad|>",
+    **dict.fromkeys(("qwen2_5_vl", *_QWEN_3), ("<|vision_start|><|image_pad|><|vision_end|>", *_QWEN_TOKENS)),
+    "glm4v": (
+        "<|begin_of_image|><|image|><|end_of_image|>",
+        *("<|image|>", "<|begin_of_image|>", "<|end_of_image|>"),
+        *("<|video|>", "<|begin_of_video|>", "<|end_of_video|>"),
     ),
+    "llava": ("<image>", "<image>"),
     "idefics3": ("<image>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
     "gemma3": ("<start_of_image>", "<image_soft_token>", "<start_of_image>", "<end_of_image>"),
 }
@@ -66,6 +68,39 @@ def save_model(path, family, words=(), wide=False):
         more = dict(zip(("vision_start_token_id", "vision_end_token_id", "video_token_id"), others, strict=True))
         images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 28 * 28, "max_pixels": 112 * 112}
         processor = {"processor_class": "Qwen2_5_VLProcessor"}
+    elif family in _QWEN_3:
+        text |= {"head_dim": 16, "num_hidden_layers": 3}
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [4, 2, 2]}
+        tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": size, "patch_size": 14}
+        tower["num_position_embeddings"] = 16
+        if family.startswith("qwen3_5"):
+            text |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+            text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+            text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+            text["rope_parameters"] |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+        else:
+            tower["deepstack_visual_indexes"] = [0, 1]
+        if family.endswith("moe"):
+            text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+            text |= {"shared_expert_intermediate_size": 16} if family == "qwen3_5_moe" else {}
+        more = dict(zip(("vision_start_token_id", "vision_end_token_id", "video_token_id"), others, strict=True))
+        images = {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 28 * 28, "max_pixels": 112 * 112}
+        processor = {"processor_class": "Qwen3VLProcessor"}
+    elif family == "glm4v":
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 50.0}
+        text["rope_parameters"]["mrope_section"] = [size // 16, size // 32, size // 32]
+        tower = _TOWER | {"depth": 2, "num_heads": 2, "out_hidden_size": size, "image_size": 56}
+        names = "image_start", "image_end", "video", "video_start", "video_end"
+        more = {f"{name}_token_id": token for name, token in zip(names, others, strict=True)}
+        images = {"image_processor_type": "Glm4vImageProcessor"}
+        images["size"] = {"shortest_edge": 28 * 28, "longest_edge": 2 * 112 * 112}
+        processor = {"processor_class": "Glm4vProcessor"}
+    elif family == "llava":
+        text["model_type"], tower = "llama", _SIGLIP | {"model_type": "clip_vision_model"}
+        more = {"image_seq_length": 16}
+        images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32}
+        processor = {"processor_class": "LlavaProcessor", "patch_size": 8, "num_additional_image_tokens": 1}
+        processor["vision_feature_select_strategy"] = "default"
     elif family == "idefics3":
         text["model_type"], tower, more = "llama", _SIGLIP, {"scale_factor": 2, "pad_token_id": 0}
         images = {
@@ -111,7 +146,8 @@ def log_probs(model, processor, sample, directory, temperature):
     if images := [Image.open(directory / name) for name in sample.get("images", ())]:
         inputs = dict(processor([images] if model.config.model_type == "idefics3" else images, return_tensors="pt"))
         inputs.pop("num_crops", None)
-        if name := {"qwen2_5_vl": "mm_token_type_ids", "gemma3": "token_type_ids"}.get(model.config.model_type):
+        if "image_grid_thw" in inputs or model.config.model_type == "gemma3":
+            name = "mm_token_type_ids" if "image_grid_thw" in inputs else "token_type_ids"
             inputs[name] = (ids == model.config.image_token_id).long()
     model.model.rope_deltas = None
     logits = model(input_ids=ids, **inputs).logits[0, start - 1 :]

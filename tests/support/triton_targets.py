@@ -34,6 +34,12 @@ def call_every_kernel(length=5):
         attention.paged_attention(
             empty(num_tokens, 16, head_dim, dtype=dtype), cache, AttentionOptions(1.0, None, softcap)
         )
+    # Sinks in chunks, and then a selection of keys.
+    cached, query = empty(8, 32, 64), empty(num_tokens, 64, 64)
+    cache = cache._replace(keys=cached, values=cached)
+    attention.paged_attention(query, cache, AttentionOptions(1.0, chunk_size=length, sinks=empty(64)))
+    selected = empty(num_tokens, length, dtype=torch.int32)
+    attention.paged_attention(query, cache, AttentionOptions(1.0, selected_keys=selected))
 
 
 def compile_kernels(target, lengths):

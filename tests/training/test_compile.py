@@ -40,6 +40,7 @@ class CausalAttention:
     """The `AttentionMetadata` of one sequence."""
 
     calls = 0
+    positions = torch.arange(5)
 
     def attend(self, query, key, value, options):
         self.calls += 1

@@ -27,6 +27,8 @@ def fuse(model: nn.Module, kernels: Kernels) -> list[nn.Module]:
     passed_check: dict[type, bool] = {}
     fused = []
     for module in model.modules():
+        if "forward" in vars(module):  # Already adapted to packed rows.
+            continue
         for match in (_match_linear, _match_rms_norm, _match_swiglu_mlp, _match_rope_attention):
             if patch := match(module, kernels):
                 if type(module) not in passed_check:

@@ -117,6 +117,18 @@ class VarlenMetadata:
             self.plans[case] = VarlenMetadata(seqlens_q, list(map(len, parts)), torch.cat(parts), self.device)
         return self.plans[case]
 
+    def slice_queries(self, start: int, stop: int) -> "VarlenMetadata":
+        """Keep only the queries from `start` to before `stop`, and the keys that they see."""
+        if (case := ("queries", start, stop)) not in self.plans:
+            seqlens_q, parts = [], []
+            key_index = self._given_key_index.split(list(self.seqlens_k))
+            for seqlen_q, end, rows in zip(self.seqlens_q, accumulate(self.seqlens_q), key_index, strict=True):
+                if (num_kept := min(end, stop) - max(end - seqlen_q, start)) > 0:
+                    parts.append(rows[: len(rows) - max(end - stop, 0)])
+                    seqlens_q.append(num_kept)
+            self.plans[case] = VarlenMetadata(seqlens_q, list(map(len, parts)), torch.cat(parts), self.device)
+        return self.plans[case]
+
     def plan_buckets(self, window: int | None, sizes: BlockSizes) -> tuple[list[_Bucket], Tensor]:
         """Return `blocked_attention`'s buckets, and each query's row in their concatenated outputs, `[num_tokens]`.
 

@@ -36,7 +36,7 @@ class NPU(Accelerator):
 def _fused_attention(
     query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
 ) -> Tensor:
-    """Compute `Platform.attention` with `npu_fusion_attention`, in its packed TND layout."""
+    """Compute `Platform.dense_attention` with `npu_fusion_attention`, in its packed TND layout."""
     import torch_npu
 
     if options.softcap:

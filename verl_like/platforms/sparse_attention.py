@@ -18,7 +18,7 @@ from verl_like.platforms.kernels import BLOCK_SIZE
 class Indexer(NamedTuple):
     """One layer's indexer, applied to the tokens of one pass."""
 
-    keys: Tensor  # [num_tokens, index_head_dim]
+    compute_keys: Callable[[], Tensor]  # Returns `[num_tokens, index_head_dim]`.
     # Maps indices of the pass's tokens, `[num_blocks, num_queries]`, and the keys of each block,
     # `[num_blocks, num_keys, index_head_dim]`, to scores of `[num_blocks, num_queries, num_keys]`.
     score: Callable[[Tensor, Tensor], Tensor]

@@ -4,28 +4,44 @@ An image's tokens have negative ids, which encode the image's key in the run's s
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.chat.images import find_image_keys, split_image_token_id
-from verl_like.models.vision.processor import ImageProcessor
+from verl_like.models.heads import get_backbone
+from verl_like.platforms.attention import select_shared
+from verl_like.platforms.transfer import upload
 
-# These language models take an image as embeddings and attend to it as to text. Others may do more with it.
-PACKABLE_MODEL_TYPES = ("idefics3", "smolvlm", "llava", "qwen2_vl", "qwen2_5_vl", "kimi_k25")
 _MAX_CACHED_FEATURES = 64
+_DEEPSTACK_ARGUMENT = "deepstack_visual_embeds"
+
+
+class ImageSource(Protocol):
+    """The part of `ImageProcessor` that a model's forward pass needs."""
+
+    @property
+    def token_id(self) -> int:
+        """The id that stands for each image feature."""
+
+    @property
+    def pixels(self) -> Callable[[int], dict[str, Tensor]]:
+        """Maps an image's key to the model's keyword arguments for it."""
 
 
 class VisionEmbedder:
     """Builds a vision-language model's inputs from token ids that include image tokens."""
 
-    def __init__(self, model: Any, processor: ImageProcessor) -> None:
+    def __init__(self, model: Any, processor: ImageSource) -> None:
         self._model = model
         self._processor = processor
+        self.language_model = get_backbone(model.get_decoder())
+        self._uses_deepstack = _DEEPSTACK_ARGUMENT in inspect.signature(self.language_model.forward).parameters
         self.uses_mrope = hasattr(model.base_model, "get_rope_index")
         self._encode_image_cached = lru_cache(_MAX_CACHED_FEATURES)(self._encode_image)
         self._caches_features = False
@@ -38,16 +54,25 @@ class VisionEmbedder:
         """Drop the cached image features, as is needed when the weights change."""
         self._encode_image_cached.cache_clear()
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """Map `[num_tokens]` ids to `[num_tokens, hidden_size]` embeddings. Each distinct image is encoded once."""
+    def build_inputs(self, token_ids: Tensor) -> dict[str, Any]:
+        """Return the arguments of `language_model` for `[num_tokens]` ids. Each distinct image is encoded once.
+
+        They are the embeddings and, under DeepStack, the features that the first layers add to the images' tokens.
+        """
         embeddings = self._model.get_input_embeddings()(token_ids.clamp(min=0))
-        if len(image_indices := (token_ids < 0).nonzero()[:, 0]):
-            keys, feature_indices = split_image_token_id(token_ids[image_indices])
-            for key in keys.unique().tolist():
-                features = self._encode_image_cached(key) if self._caches_features else self._encode_image(key)
-                selected = features.index_select(0, feature_indices[keys == key]).to(embeddings.dtype)
-                embeddings = embeddings.index_copy(0, image_indices[keys == key], selected)
-        return embeddings
+        if not len(image_indices := (token_ids < 0).nonzero()[:, 0]):
+            return {"inputs_embeds": embeddings[None]}
+        keys, feature_indices = split_image_token_id(token_ids[image_indices])
+        distinct_keys, images = keys.unique(return_inverse=True)
+        encode = self._encode_image_cached if self._caches_features else self._encode_image
+        features = [encode(key) for key in distinct_keys.tolist()]
+        starts = upload([np.cumsum([0, *map(len, features)])], token_ids.device)[0]
+        rows = select_shared(torch.cat(features), starts[images] + feature_indices)
+        first, *deepstack = rows.to(embeddings.dtype).unbind(1)
+        inputs: dict[str, Any] = {"inputs_embeds": embeddings.index_copy(0, image_indices, first)[None]}
+        if deepstack:
+            inputs |= {"visual_pos_masks": token_ids[None] < 0, _DEEPSTACK_ARGUMENT: deepstack}
+        return inputs
 
     def positions(self, token_ids: Sequence[int]) -> Tensor:
         """Return one sequence's M-RoPE positions (time, height and width) on the CPU, `[3, num_tokens]`."""
@@ -82,11 +107,12 @@ class VisionEmbedder:
         return {name: values + torch.stack(trained).sum().float() * 0 for name, values in outputs.items()}
 
     def _encode_image(self, key: int) -> Tensor:
-        """Return an image's features, `[num_image_tokens, hidden_size]`."""
+        """Return an image's features, `[num_image_tokens, 1 + num_deepstack_layers, hidden_size]`."""
 
         def encode(pixels: dict[str, Tensor]) -> Tensor:
-            features = self._model.base_model.get_image_features(**pixels, return_dict=True).pooler_output
-            return torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
+            output = self._model.base_model.get_image_features(**pixels, return_dict=True)
+            levels = [output.pooler_output, *(output.deepstack_features if self._uses_deepstack else ())]
+            return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in levels], 1)
 
         pixels = self._load_pixels(key)
         tower = self._model.get_encoder("image")

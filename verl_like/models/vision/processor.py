@@ -16,7 +16,7 @@ from verl_like.compat.transformers import find_optional_file
 
 _MAX_CACHED_IMAGES = 16
 _MAX_CACHED_SIZES = 2**12
-_CONFIG_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,11 @@ class ImageProcessor:
         self.pixels = lru_cache(_MAX_CACHED_IMAGES)(self._compute_pixels)
         self._image_size = lru_cache(_MAX_CACHED_SIZES)(self._read_image_size)
 
+    def preprocess(self, image: Any) -> dict[str, Tensor]:
+        """Return the model's keyword arguments for a PIL image."""
+        inputs = self._process(image)
+        return {name: value for name, value in inputs.items() if not name.endswith("_ids") and name != "attention_mask"}
+
     def collapse_image_tokens(self, token_ids: Sequence[int]) -> list[int]:
         """Turn each image's tokens back into one placeholder, for an engine that expands images itself."""
         ids = list(token_ids)
@@ -68,7 +73,7 @@ class ImageProcessor:
     def save(self, directory: Path) -> None:
         """Write the processor's files beside an exported model."""
         self._processor.save_pretrained(directory)
-        for name in _CONFIG_FILES:  # The originals, which keep a video processor that was not loaded here.
+        for name in PROCESSOR_FILES:  # The originals, which keep a video processor that was not loaded here.
             if file := find_optional_file(self._path, name, self._revision):
                 shutil.copyfile(file, directory / name)
 
@@ -76,8 +81,7 @@ class ImageProcessor:
         return self._process(Image.new("RGB", size))["input_ids"][0].tolist()
 
     def _compute_pixels(self, key: int) -> dict[str, Tensor]:
-        inputs = self._process(self._open_image(key))
-        return {name: value for name, value in inputs.items() if not name.endswith("_ids") and name != "attention_mask"}
+        return self.preprocess(self._open_image(key))
 
     def _read_image_size(self, key: int) -> tuple[int, int]:
         return self._open_image(key).size

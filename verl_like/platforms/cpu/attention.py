@@ -70,7 +70,9 @@ def fused_attention(
 
 def select_kernel(query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata) -> CompiledAttention | None:
     """Return the compiled kernel for these inputs, or None if it does not apply to them."""
-    dtypes = (torch.float32,) if cpu_has_amx() else (torch.float32, torch.bfloat16)  # AMX's matmuls would outrun it.
+    dtypes = [torch.float32, torch.float16]  # Float16 is cast to float32, in which the scores cannot overflow.
+    if not cpu_has_amx():  # AMX's matmuls would outrun it.
+        dtypes.append(torch.bfloat16)
     if not all(tensor.dtype in dtypes and tensor.is_cpu and tensor.numel() for tensor in (query, key, value)):
         return None
     # The bfloat16 dot product takes two entries at a time.

@@ -20,7 +20,7 @@ _MAX_KEYS = 2**17  # A query's attention probabilities lie on the C stack.
 
 
 class CPUKernels(Kernels):
-    """The kernels of kernels.cpp and gemm.cpp, in float32 and bfloat16."""
+    """The kernels of kernels.cpp and gemm.cpp, in float32, bfloat16 and float16."""
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not (library := gemm.select_library(inputs, weight)):
@@ -81,8 +81,11 @@ class CPUKernels(Kernels):
         v_head_dim = cache.values.shape[2]
         output = query.new_empty(num_tokens, num_heads, v_head_dim)
         sizes = num_slots, max_blocks, num_tokens, num_kv_heads, num_heads // num_kv_heads, head_dim, v_head_dim
-        settings = options.window or 0, float(options.scale), float(options.softcap or 0)
-        library.call("paged_attention", output, query.contiguous(), *cache, *sizes, *settings)
+        sinks = None if options.sinks is None else options.sinks.float().contiguous()
+        selected = None if options.selected_keys is None else options.selected_keys.int().contiguous()
+        limits = 0 if selected is None else selected.shape[1], options.window or 0, options.chunk_size or 0
+        factors = float(options.scale), float(options.softcap or 0)
+        library.call("paged_attention", output, query.contiguous(), *cache, sinks, selected, *sizes, *limits, *factors)
         return output
 
     def _select_library(self, first: Tensor, *others: Tensor) -> NativeLibrary | None:
@@ -109,7 +112,9 @@ def load_library(dtype: torch.dtype) -> LoadResult:
         actual = _run_on_tiny_inputs(_UncheckedKernels(library), dtype)
         torch.testing.assert_close(actual, _run_on_tiny_inputs(Kernels(), dtype), rtol=0.03, atol=0.03)
 
-    return compile_and_check("kernels.cpp", dtype, check) if dtype in (torch.float32, torch.bfloat16) else LoadResult()
+    has_f16c = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    is_supported = dtype in (torch.float32, torch.bfloat16) or (dtype == torch.float16 and has_f16c)
+    return compile_and_check("kernels.cpp", dtype, check) if is_supported else LoadResult()
 
 
 def _run_on_tiny_inputs(kernels: Kernels, dtype: torch.dtype) -> list[Tensor]:

@@ -13,6 +13,7 @@ struct KVContext {
     const Stored *keys, *values;
     const int* blocks;
     Index start, end, head_dim, v_head_dim;
+    const bool* is_selected = nullptr;  // By position. Only under sparse attention.
     Index slot(size_t position) const { return blocks[position / BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE; }
 };
 
@@ -53,13 +54,13 @@ INLINE Floats dot(const Stored* x, const Stored* y, Index size) {
     return total;
 }
 
-// Writes one query head's unnormalized probabilities by position, and returns their sum. HEAD_DIM is a common head_dim,
-// so that the loops unroll, or else 0.
+// Writes one query head's unnormalized probabilities by position, and returns their sum with that of its sink, which is
+// LOWEST if it has none. HEAD_DIM is a common head_dim, so that the loops unroll, or else 0.
 template <Index HEAD_DIM>
 static float compute_probs(float* probs, const Stored* query, const KVContext& kv, const KVContext* next, float scale,
-                           float softcap) {
+                           float softcap, float sink) {
     const Index head_dim = HEAD_DIM ? HEAD_DIM : kv.head_dim, aligned = kv.start / LANES * LANES;
-    Floats maxima = Floats{} + LOWEST, sum_exp = {};
+    Floats maxima = Floats{} + sink, sum_exp = {};
     for (Index first = aligned; first < kv.end; first += LANES) {
         if (next) prefetch(*next, kv, first);
         const Stored* keys = kv.keys + kv.slot(first) * head_dim;
@@ -68,6 +69,8 @@ static float compute_probs(float* probs, const Stored* query, const KVContext& k
         for (Index key = 0; key < LANES; key++) dots[key] = dot(query, keys + key * head_dim, head_dim);
         Floats scores = reduce_rows(dots) * scale;
         if (softcap) scores = (2.f * sigmoid(scores * (2 / softcap)) - 1.f) * softcap;
+        if (kv.is_selected)
+            for (int key = 0; key < LANES; key++) scores[key] = kv.is_selected[first + key] ? scores[key] : LOWEST;
         // The slots past the end may hold anything.
         scores = mask_tail(LANE < (int)(kv.start - first) ? Floats{} + LOWEST : scores, kv.end - first, LOWEST);
         store(probs + first, scores, LANES);
@@ -79,7 +82,7 @@ static float compute_probs(float* probs, const Stored* query, const KVContext& k
         store(probs + i, exps, LANES);
         sum_exp += exps;
     }
-    return reduce_sum(sum_exp);
+    return reduce_sum(sum_exp) + exp(Floats{} + (sink - row_max))[0];
 }
 
 // Computes VECTORS vectors of HEADS heads' outputs, from `column` on. A head's `probs` are `stride` after the last's.
@@ -116,34 +119,44 @@ static void compute_outputs(Stored* outputs, const float* probs, Index stride, c
     for (; column < kv.v_head_dim; column += LANES) sum_values<HEADS, 1>(outputs, probs, stride, sums, kv, column);
 }
 
-// KV head by KV head, so that a prompt's samples find its keys and values in the CPU's cache.
+// KV head by KV head, so that a prompt's samples find its keys and values in the CPU's cache. `sinks` and
+// `selected_keys` are as in `AttentionOptions`, or null. Keys that are not selected are masked, which saves no work.
 extern "C" void paged_attention(Stored* outputs, const Stored* queries, const Stored* keys, const Stored* values,
                                 const int* block_tables, const Index* seq_indices, const Index* context_lens,
-                                Index num_slots, Index max_blocks, Index num_tokens, Index num_kv_heads,
-                                Index group_size, Index head_dim, Index v_head_dim, Index window, float scale,
+                                const float* sinks, const int* selected_keys, Index num_slots, Index max_blocks,
+                                Index num_tokens, Index num_kv_heads, Index group_size, Index head_dim,
+                                Index v_head_dim, Index top_k, Index window, Index chunk_size, float scale,
                                 float softcap) {
     auto probs_kernel = head_dim == 64 ? compute_probs<64> : head_dim == 128 ? compute_probs<128> : compute_probs<0>;
     auto context = [&](Index kv_head, Index token) {
-        Index length = context_lens[token];
+        Index length = context_lens[token], start = window && length > window ? length - window : 0;
+        if (chunk_size) start = std::max(start, (length - 1) / chunk_size * chunk_size);
         return KVContext{keys + kv_head * num_slots * head_dim, values + kv_head * num_slots * v_head_dim,
-                         block_tables + seq_indices[token] * max_blocks,
-                         window && length > window ? length - window : 0, length, head_dim, v_head_dim};
+                         block_tables + seq_indices[token] * max_blocks, start, length, head_dim, v_head_dim};
     };
     const Index stride = (max_blocks + 1) * BLOCK_SIZE;
 #pragma omp parallel
     {
         std::unique_ptr<float[]> probs(new float[MAX_HEADS * stride]);
+        std::unique_ptr<bool[]> is_selected(selected_keys ? new bool[stride] : nullptr);
 #pragma omp for collapse(2) schedule(static)
         for (Index kv_head = 0; kv_head < num_kv_heads; kv_head++)
             for (Index token = 0; token < num_tokens; token++) {
                 KVContext kv = context(kv_head, token), next = context(kv_head, std::min(token + 1, num_tokens - 1));
+                if (selected_keys) {
+                    std::fill_n(is_selected.get(), round_up(kv.end, LANES), false);
+                    for (Index i = token * top_k; i < (token + 1) * top_k; i++)
+                        if (selected_keys[i] >= 0 && selected_keys[i] < kv.end) is_selected[selected_keys[i]] = true;
+                    kv.is_selected = is_selected.get();
+                }
                 for (Index done = 0; done < group_size; done += MAX_HEADS) {
                     Index first = (token * num_kv_heads + kv_head) * group_size + done;
                     Index heads = std::min(MAX_HEADS, group_size - done);
                     float sums[MAX_HEADS];
                     for (Index head = 0; head < heads; head++)
                         sums[head] = probs_kernel(&probs[head * stride], queries + (first + head) * head_dim, kv,
-                                                  done + head == group_size - 1 ? &next : nullptr, scale, softcap);
+                                                  done + head == group_size - 1 ? &next : nullptr, scale, softcap,
+                                                  sinks ? sinks[kv_head * group_size + done + head] : LOWEST);
                     compute_outputs<MAX_HEADS>(outputs + first * v_head_dim, probs.get(), stride, sums, kv, heads);
                 }
             }

@@ -1,11 +1,14 @@
 // SIMD helpers and the GEMM micro-kernel, shared by the CPU kernels. Arithmetic is in float32.
 // Vectors are exactly as wide as the CPU's registers: GCC would compare wider ones an element at a time.
-// `Stored` is a tensor's element type: bfloat16 if BF16 is defined, and else float32.
+// `Stored` is a tensor's element type: bfloat16 if BF16 is defined, float16 if F16 is, and else float32.
 
 #pragma once
 
-#ifdef __AVX512F__
+#ifdef __AVX__
 #include <immintrin.h>
+#endif
+
+#ifdef __AVX512F__
 #define LANES 16
 #define EACH_LANE 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
 #elif defined(__AVX__)
@@ -23,6 +26,8 @@ typedef unsigned Bits __attribute__((vector_size(4 * LANES)));
 typedef unsigned short Halves __attribute__((vector_size(2 * LANES)));
 #ifdef BF16
 typedef unsigned short Stored;
+#elif defined(F16)
+enum class Stored : unsigned short {};
 #else
 typedef float Stored;
 #endif
@@ -80,6 +85,22 @@ INLINE void store(unsigned short* to, Floats values, Index remaining) {
     write(to, __builtin_convertvector(values == values ? nearest_even : Bits{} + 0x7fc0, Halves), remaining);
 #endif
 }
+
+#if defined(F16) && LANES == 16
+INLINE Floats load(const Stored* from, Index remaining) {
+    return _mm512_cvtph_ps((__m256i)read<Halves>(from, remaining));
+}
+INLINE void store(Stored* to, Floats values, Index remaining) {
+    write(to, (Halves)_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), remaining);
+}
+#elif defined(F16)
+INLINE Floats load(const Stored* from, Index remaining) {
+    return _mm256_cvtph_ps((__m128i)read<Halves>(from, remaining));
+}
+INLINE void store(Stored* to, Floats values, Index remaining) {
+    write(to, (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT), remaining);
+}
+#endif
 
 // Replaces the lanes past `remaining` by `fill`.
 INLINE Floats mask_tail(Floats values, Index remaining, float fill) {

@@ -1,4 +1,4 @@
-"""`Platform.attention` by FlashAttention 4, 3 or 2, or by torch's own flash kernel."""
+"""`Platform.dense_attention` by FlashAttention 4, 3 or 2, or by torch's own flash kernel."""
 
 from collections.abc import Iterator
 

@@ -24,7 +24,7 @@ class FlashKernel:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, varlen: VarlenMetadata, options: AttentionOptions
     ) -> Tensor:
-        """Compute `Platform.attention`."""
+        """Compute `Platform.dense_attention`."""
         return _FlashAttention.apply(self, varlen, options, query.contiguous(), key.contiguous(), value.contiguous())
 
     def forward(
@@ -54,7 +54,7 @@ class FlashKernel:
     ) -> tuple[Tensor, ...]:
         """Compute `Platform.attention_with_lse_backward`. What several passes or copies add up is summed in float32."""
         qkv = _prepare_qkv(query, key, value)
-        output, grad_output = (_pad_head_dim(each, query.shape[-1]) for each in merged[::2])
+        output, grad_output = (_pad_head_dim(each, qkv[0].shape[-1]) for each in merged[::2])
 
         def compute_grads(each: KernelPass, arguments: FlashArguments) -> tuple[Tensor, ...]:
             rows = each.queries
@@ -74,7 +74,9 @@ class FlashKernel:
             part_grad_query, *part_grad_kv = compute_grads(each, arguments)
             grad_query[each.queries].add_(part_grad_query)
             grad_kv = [_add_rows(total, each, grad) for total, grad in zip(grad_kv, part_grad_kv, strict=True)]
-        return grad_query, grad_kv[0], grad_kv[1][..., : value.shape[-1]]
+        return tuple(
+            grad[..., : x.shape[-1]] for grad, x in zip((grad_query, *grad_kv), (query, key, value), strict=True)
+        )
 
     def _plan(self, varlen: VarlenMetadata, options: AttentionOptions) -> list[tuple[KernelPass, FlashArguments]]:
         """List the causal pass and then the shared ones, each with its kernel's arguments."""
@@ -111,11 +113,12 @@ class _FlashAttention(torch.autograd.Function):
 
 
 def _prepare_qkv(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-    return tuple(_pad_head_dim(each.detach(), query.shape[-1]) for each in (query, key, value))
+    head_dim = max(query.shape[-1], value.shape[-1])
+    return tuple(_pad_head_dim(each.detach(), head_dim) for each in (query, key, value))
 
 
 def _pad_head_dim(heads: Tensor, head_dim: int) -> Tensor:
-    """Pad with zeros to the queries' head_dim. MLA's values are narrower, which most kernels do not allow."""
+    """Pad with zeros. Under MLA the values' head_dim differs from the keys', which most kernels do not allow."""
     missing = head_dim - heads.shape[-1]
     return (F.pad(heads, (0, missing)) if missing > 0 else heads).contiguous()
 

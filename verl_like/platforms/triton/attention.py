@@ -25,6 +25,7 @@ def paged_attention(query: Tensor, cache: PagedKVCache, options: AttentionOption
     num_splits = min(triton.next_power_of_2(triton.cdiv(_TARGET_PROGRAMS, num_tokens * num_kv_heads)), _MAX_SPLITS)
     key_tile, value_tile = _round_up_to_tile(head_dim), _round_up_to_tile(v_head_dim)
     output = query.new_empty(num_tokens, num_heads, v_head_dim)
+    sinks, selected = (x if x is None else x.contiguous() for x in (options.sinks, options.selected_keys))
     partials = output
     if num_splits > 1:  # Each split's output, followed by its log-sum-exp.
         partials = query.new_empty(num_tokens, num_heads, num_splits, v_head_dim + 1, dtype=torch.float)
@@ -32,12 +33,16 @@ def paged_attention(query: Tensor, cache: PagedKVCache, options: AttentionOption
         partials,
         query,
         *cache,
+        sinks,
+        selected,
         token_stride=query.stride(0),
         head_stride=query.stride(1),
         num_slots=num_slots,
         max_blocks=cache.block_tables.shape[1],
         scale=options.scale,
         window=options.window or 0,
+        chunk_size=options.chunk_size or 0,
+        top_k=0 if selected is None else selected.shape[1],
         softcap=options.softcap or 0.0,
         GROUP_SIZE=group_size,
         HEAD_DIM=head_dim,
@@ -48,6 +53,8 @@ def paged_attention(query: Tensor, cache: PagedKVCache, options: AttentionOption
         KEYS_PER_TILE=min(max(_TILE_BYTES // (key_tile * query.itemsize), 16), 64),
         BLOCK_SIZE=BLOCK_SIZE,
         HAS_SOFTCAP=bool(options.softcap),
+        HAS_SINKS=sinks is not None,
+        IS_SPARSE=selected is not None,
         IS_SPLIT=num_splits > 1,
         num_warps=_NUM_WARPS,
         num_stages=_NUM_STAGES,
@@ -63,7 +70,7 @@ def _round_up_to_tile(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)  # The smallest size that `tl.dot` takes.
 
 
-@triton.jit(do_not_specialize=["max_blocks", "window"])
+@triton.jit(do_not_specialize=["max_blocks", "window", "chunk_size", "top_k"])
 def _paged_attention_kernel(
     output: tl.tensor,
     queries: tl.tensor,
@@ -72,12 +79,16 @@ def _paged_attention_kernel(
     block_tables: tl.tensor,
     seq_indices: tl.tensor,
     context_lens: tl.tensor,
+    sinks: tl.tensor,
+    selected_keys: tl.tensor,
     token_stride: int,
     head_stride: int,
     num_slots: int,
     max_blocks: int,
     scale: float,
     window: int,
+    chunk_size: int,
+    top_k: int,
     softcap: float,
     GROUP_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -88,6 +99,8 @@ def _paged_attention_kernel(
     KEYS_PER_TILE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+    IS_SPARSE: tl.constexpr,
     IS_SPLIT: tl.constexpr,
 ) -> None:
     """Attend one token's GQA group to one split of its keys, by online softmax.
@@ -97,9 +110,13 @@ def _paged_attention_kernel(
     token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     num_splits = tl.num_programs(2)
     context_len = tl.load(context_lens + token).to(tl.int32)
+    if IS_SPARSE:  # The loop then runs over the entries of the selection, whose -1s come last.
+        context_len = tl.minimum(context_len, top_k)
     window_start = tl.where(window > 0, tl.maximum(context_len - window, 0), 0)
-    keys_per_split = tl.cdiv(context_len - window_start, num_splits * KEYS_PER_TILE) * KEYS_PER_TILE
-    start = window_start + split * keys_per_split
+    chunk_start = tl.where(chunk_size > 0, (context_len - 1) // tl.maximum(chunk_size, 1) * chunk_size, 0)
+    first_key = tl.maximum(window_start, chunk_start)
+    keys_per_split = tl.cdiv(context_len - first_key, num_splits * KEYS_PER_TILE) * KEYS_PER_TILE
+    start = first_key + split * keys_per_split
     end = tl.minimum(start + keys_per_split, context_len)
 
     group_index, key_dims, value_dims = tl.arange(0, GROUP_TILE), tl.arange(0, KEY_TILE), tl.arange(0, VALUE_TILE)
@@ -112,10 +129,16 @@ def _paged_attention_kernel(
 
     running_max = tl.full([GROUP_TILE], -1e30, tl.float32)
     sum_exp = tl.zeros([GROUP_TILE], tl.float32)
+    if HAS_SINKS:  # A sink is the first split's first key, with a value of zero.
+        running_max = tl.where(split == 0, tl.load(sinks + heads, is_head, 0.0).to(tl.float32), running_max)
+        sum_exp += tl.where(split == 0, 1.0, 0.0)
     acc = tl.zeros([GROUP_TILE, VALUE_TILE], tl.float32)
     for tile in range(start, end, KEYS_PER_TILE):
         positions = tile + tl.arange(0, KEYS_PER_TILE)
         is_visible = positions < end
+        if IS_SPARSE:
+            positions = tl.load(selected_keys + token * top_k + positions, is_visible, -1)
+            is_visible = positions >= 0
         slot = tl.load(block_table + positions // BLOCK_SIZE, is_visible, 0) * BLOCK_SIZE + positions % BLOCK_SIZE
         slot = (kv_head.to(tl.int64) * num_slots + slot)[:, None]
         key = tl.load(keys + slot * HEAD_DIM + key_dims[None, :], is_visible[:, None] & in_key, 0.0)

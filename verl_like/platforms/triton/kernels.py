@@ -48,6 +48,9 @@ class _AttentionCase(NamedTuple):
     v_head_dim: int
     has_window: bool = False
     has_softcap: bool = False
+    has_chunks: bool = False
+    has_sinks: bool = False
+    is_sparse: bool = False
 
 
 class TritonKernels(Kernels):
@@ -93,6 +96,9 @@ class TritonKernels(Kernels):
             v_head_dim=cache.values.shape[2],
             has_window=bool(options.window),
             has_softcap=bool(options.softcap),
+            has_chunks=bool(options.chunk_size),
+            has_sinks=options.sinks is not None,
+            is_sparse=options.selected_keys is not None,
         )
         kernel = self._select_kernel("paged_attention", query, cache.keys, cache.values, case=case)
         return kernel(query, cache, options) if kernel else None
@@ -179,7 +185,12 @@ def _run_paged_attention_and_reference(
     keys, values = (randn(case.num_kv_heads, 2 * BLOCK_SIZE, dim) for dim in (case.head_dim, case.v_head_dim))
     to_tensor = partial(torch.tensor, device=query.device)
     options = AttentionOptions(
-        scale=case.head_dim**-0.5, window=5 if case.has_window else None, softcap=1.0 if case.has_softcap else None
+        scale=case.head_dim**-0.5,
+        window=5 if case.has_window else None,
+        softcap=1.0 if case.has_softcap else None,
+        chunk_size=6 if case.has_chunks else None,
+        sinks=randn(case.num_heads) + 2 if case.has_sinks else None,
+        selected_keys=to_tensor([[17, 2, 9, -1], [0, 18, 16, 5]]).int() if case.is_sparse else None,
     )
     cache = PagedKVCache(
         keys,

@@ -4,6 +4,7 @@ In `attend`, the query is `[num_tokens, num_heads, head_dim]`. The key and the v
 `[num_tokens, num_kv_heads, head_dim]`: with GQA, `num_heads // num_kv_heads` query heads share each KV head.
 """
 
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 
@@ -16,6 +17,7 @@ from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata
 from verl_like.platforms.graphs import GraphCaptureError
 from verl_like.platforms.kernels import BLOCK_SIZE, PagedKVCache
+from verl_like.platforms.sparse_attention import Indexer, select_paged_keys, select_varlen_keys
 from verl_like.platforms.transfer import upload
 from verl_like.rollout.hf.block_manager import count_blocks
 from verl_like.rollout.hf.kv_cache import KVCache
@@ -44,13 +46,27 @@ class DecodeMetadata:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Write this layer's new keys and values to the cache, and then attend to the cache."""
-        layer = next(self._layer_indices)
-        self._kv_cache.write(layer, self._slot_mapping, key, value)
-        return self._attend_to_cache(layer, query, options)
+        return self._attend_to_cache(self._write_next_layer(key, value), query, options)
+
+    def select_keys(self, indexer: Indexer) -> Tensor | None:
+        """Write the indexer's new keys to the cache, and then select among the cached ones."""
+        [keys] = self._kv_cache.layers[self._write_next_layer(indexer.compute_keys()[:, None])]
+        if self._block_tables.shape[1] * BLOCK_SIZE <= indexer.top_k:
+            return None
+        return self._select_cached_keys(indexer, keys[0])
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, num_tokens]`."""
         return self._mrope_positions
+
+    def _write_next_layer(self, *keys_and_values: Tensor) -> int:
+        layer = next(self._layer_indices)
+        self._kv_cache.write(layer, self._slot_mapping, *keys_and_values)
+        return layer
+
+    def _select_cached_keys(self, indexer: Indexer, keys: Tensor) -> Tensor:
+        block_tables = self._block_tables[self._table_rows]
+        return select_paged_keys(indexer, keys, block_tables, self._context_lens, self._platform.attention_blocks)
 
     def _attend_to_cache(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor:
         if (output := self._run_paged_kernel(layer, query, options)) is None:
@@ -89,19 +105,33 @@ class MixedMetadata(DecodeMetadata):
         self._long = _GatheredAttention(long_chunks, block_tables, platform)
         self._slot_copies = device_copies.unbind() if slot_copies.size else None
 
-    def _attend_to_cache(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor:
+    def _write_next_layer(self, *keys_and_values: Tensor) -> int:
+        layer = super()._write_next_layer(*keys_and_values)
         if self._slot_copies:
             self._kv_cache.copy_slots(layer, *self._slot_copies)
+        return layer
+
+    def _select_cached_keys(self, indexer: Indexer, keys: Tensor) -> Tensor:
+        paged = [super()._select_cached_keys(indexer, keys)] if self._num_paged else []
+        return torch.cat(paged + self._long.select_keys(indexer, keys, first_token=self._num_paged))
+
+    def _attend_to_cache(self, layer: int, query: Tensor, options: AttentionOptions) -> Tensor:
         keys, values = self._kv_cache.layers[layer]
         is_all_paged = self._num_paged == len(query)
         outputs = []
         if self._num_paged:
-            paged_query = query if is_all_paged else query[: self._num_paged]
-            output = self._run_paged_kernel(layer, paged_query, options)
-            outputs += self._short.attend(paged_query, keys, values, options) if output is None else [output]
+            paged = (query, options) if is_all_paged else _slice_tokens(query, options, 0, self._num_paged)
+            output = self._run_paged_kernel(layer, *paged)
+            outputs += self._short.attend(*paged, keys, values) if output is None else [output]
         if not is_all_paged:
-            outputs += self._long.attend(query[self._num_paged :], keys, values, options)
+            outputs += self._long.attend(*_slice_tokens(query, options, self._num_paged, len(query)), keys, values)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _slice_tokens(query: Tensor, options: AttentionOptions, start: int, stop: int) -> tuple[Tensor, AttentionOptions]:
+    if options.selected_keys is not None:
+        options = replace(options, selected_keys=options.selected_keys[start:stop])
+    return query[start:stop], options
 
 
 class _GatheredAttention:
@@ -112,14 +142,24 @@ class _GatheredAttention:
         self._block_tables = block_tables
         self._platform = platform
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> list[Tensor]:
+    def attend(self, query: Tensor, options: AttentionOptions, keys: Tensor, values: Tensor) -> list[Tensor]:
         """Attend the chunks' queries to one layer of the KV cache. Returns the output in consecutive parts."""
         outputs = []
-        queries = query.split([sum(varlen.seqlens_q) for _, varlen in self._groups])
-        for group_query, (slots, varlen) in zip(queries, self._groups, strict=True):
+        start = 0
+        for slots, varlen in self._groups:
+            group_query, group_options = _slice_tokens(query, options, start, start + sum(varlen.seqlens_q))
             key, value = (cached.index_select(1, slots).transpose(0, 1) for cached in (keys, values))
-            outputs.append(self._platform.attention(group_query, key, value, varlen, options))
+            outputs.append(self._platform.attention(group_query, key, value, varlen, group_options))
+            start += len(group_query)
         return outputs
+
+    def select_keys(self, indexer: Indexer, keys: Tensor, first_token: int) -> list[Tensor]:
+        """Select among an indexer's cached keys for the chunks' tokens. Returns the selection in consecutive parts."""
+        parts = []
+        for slots, varlen in self._groups:
+            parts.append(select_varlen_keys(indexer, keys[slots], varlen, self._platform.attention_blocks, first_token))
+            first_token += len(parts[-1])
+        return parts
 
     @cached_property
     def _groups(self) -> list[tuple[Tensor, VarlenMetadata]]:
@@ -152,12 +192,16 @@ class ProbeMetadata:
 
     def __init__(self, device: torch.device) -> None:
         self.token_ids = self.positions = torch.zeros(1, dtype=torch.long, device=device)
-        self.kv_by_layer: list[tuple[Tensor, Tensor]] = []
+        self.kv_by_layer: list[tuple[Tensor, ...]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Record the key and the value, and return zeros."""
         self.kv_by_layer.append((key, value))
         return value.new_zeros(*query.shape[:2], value.shape[2])
+
+    def select_keys(self, indexer: Indexer) -> None:
+        """Record the indexer's key."""
+        self.kv_by_layer.append((indexer.compute_keys()[:, None],))
 
     def mrope_positions(self, vision: VisionEmbedder) -> Tensor:
         """Return the M-RoPE positions, `[3, 1]`."""

@@ -8,10 +8,11 @@ from verl_like.platforms.kernels import BLOCK_SIZE
 class KVCache:
     """The paged KV cache. `layers` holds each layer's keys and values, as `[num_kv_heads, num_slots, head_dim]`.
 
+    An indexer of sparse attention counts as a layer of its own, with keys of one head and no values.
     Block b is the `BLOCK_SIZE` slots from `b * BLOCK_SIZE`. A slot that was never written may hold anything.
     """
 
-    def __init__(self, templates: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, templates: list[tuple[Tensor, ...]]) -> None:
         """Start empty. `templates` has some keys and values of each layer, `[num_tokens, num_kv_heads, head_dim]`."""
         self.block_bytes = BLOCK_SIZE * sum(template[0].nbytes for pair in templates for template in pair)
         self.layers = [[template.transpose(0, 1) for template in pair] for pair in templates]
@@ -27,9 +28,9 @@ class KVCache:
                 pair[index][:, :num_kept] = old[:, :num_kept]
         self.num_blocks = num_blocks
 
-    def write(self, layer: int, slot_mapping: Tensor, key: Tensor, value: Tensor) -> None:
+    def write(self, layer: int, slot_mapping: Tensor, *keys_and_values: Tensor) -> None:
         """Write keys and values, `[num_tokens, num_kv_heads, head_dim]`, to the `[num_tokens]` slots of one layer."""
-        for cached, new in zip(self.layers[layer], (key, value), strict=True):
+        for cached, new in zip(self.layers[layer], keys_and_values, strict=True):
             cached.index_copy_(1, slot_mapping, new.transpose(0, 1))
 
     def copy_slots(self, layer: int, targets: Tensor, sources: Tensor) -> None:

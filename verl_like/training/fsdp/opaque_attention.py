@@ -4,13 +4,14 @@ The operator runs `AttentionMetadata.attend` eagerly and keeps the autograd grap
 pass. So every kernel and both forms of context parallelism work inside a compiled layer, as they do outside it.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from verl_like.compat.torch import autograd_inside_operator
+from verl_like.compat.torch import autograd_inside_operator, mark_dynamic
 from verl_like.models.attention import AttentionMetadata
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.kernels import isolated_autograd
@@ -25,12 +26,17 @@ class OpaqueAttention:
 
     def __init__(self, attn_metadata: AttentionMetadata) -> None:
         self._handle = _create_handle(attn_metadata)
+        self.positions = attn_metadata.positions
+        mark_dynamic(self.positions, 0)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """Compute `AttentionMetadata.attend`."""
-        needs_grad = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-        settings = options.scale, options.window, options.softcap
-        return _attention(query, key, value, self._handle, *settings, needs_grad)[0]
+        if options.selected_keys is not None:
+            raise NotImplementedError("sparse attention is not compiled")
+        inputs = [query, key, value] if options.sinks is None else [query, key, value, options.sinks]
+        needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        settings = options.scale, options.window, options.softcap, options.chunk_size
+        return _attention(inputs, self._handle, *settings, needs_grad)[0]
 
 
 class _Recording(NamedTuple):
@@ -46,29 +52,34 @@ def _create_handle(value: Any) -> Tensor:
     return handle
 
 
+def _attend(attn_metadata: AttentionMetadata, inputs: list[Tensor], options: AttentionOptions) -> Tensor:
+    query, key, value, *sinks = inputs
+    return attn_metadata.attend(query, key, value, replace(options, sinks=sinks[0] if sinks else None)).contiguous()
+
+
 def _record(attn_metadata: AttentionMetadata, inputs: list[Tensor], options: AttentionOptions) -> _Recording:
     with autograd_inside_operator(), isolated_autograd():
-        query, key, value = (tensor.detach().requires_grad_() for tensor in inputs)
-        return _Recording([query, key, value], attn_metadata.attend(query, key, value, options).contiguous())
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return _Recording(leaves, _attend(attn_metadata, leaves, options))
 
 
 @torch.library.custom_op("verl_like::attention", mutates_args=())
 def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    inputs: list[Tensor],
     metadata_handle: Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
+    chunk_size: int | None,
     needs_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and the handle of its `_Recording`."""
-    attn_metadata, options = _OBJECTS[metadata_handle.untyped_storage()], AttentionOptions(scale, window, softcap)
+    """Return the output, and the handle of its `_Recording`. `inputs` are the query, key and value, and any sinks."""
+    attn_metadata = _OBJECTS[metadata_handle.untyped_storage()]
+    options = AttentionOptions(scale, window, softcap, chunk_size)
     if not needs_grad:
         with torch.no_grad():
-            return attn_metadata.attend(query, key, value, options).contiguous(), _create_handle(None)
-    recording = _record(attn_metadata, [query, key, value], options)
+            return _attend(attn_metadata, inputs, options), _create_handle(None)
+    recording = _record(attn_metadata, inputs, options)
     return recording.output.detach(), _create_handle(recording)
 
 
@@ -81,13 +92,14 @@ def _attention_backward(
     scale: float,
     window: int | None,
     softcap: float | None,
+    chunk_size: int | None,
 ) -> list[Tensor]:
-    """Return the gradients of the query, key and value. `tensors` are those three and the output."""
+    """Return the gradients of `_attention`'s inputs. `tensors` are those inputs and the output."""
     recording = _OBJECTS.pop(recording_handle.untyped_storage(), None)
     # The compiler reuses the memory of what it does not save. If it saved copies, the recorded tensors are stale.
     if not recording or list(map(_locate, tensors)) != list(map(_locate, [*recording.inputs, recording.output])):
         attn_metadata = _OBJECTS[metadata_handle.untyped_storage()]
-        recording = _record(attn_metadata, tensors[:3], AttentionOptions(scale, window, softcap))
+        recording = _record(attn_metadata, tensors[:-1], AttentionOptions(scale, window, softcap, chunk_size))
     with autograd_inside_operator():
         return [grad.contiguous() for grad in torch.autograd.grad(recording.output, recording.inputs, grad_output)]
 
@@ -98,24 +110,25 @@ def _locate(tensor: Tensor) -> tuple[int, list[int]]:
 
 
 @_attention.register_fake
-def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, handle: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _attention_shapes(inputs: list[Tensor], handle: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    query, value = inputs[0], inputs[2]
     return query.new_empty(*query.shape[:2], value.shape[2]), torch.empty_like(handle)
 
 
 @_attention_backward.register_fake
 def _attention_backward_shapes(grad_output: Tensor, tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors[:3]]
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[:-1]]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, metadata_handle, *ctx.settings, _ = inputs
-    ctx.save_for_backward(query, key, value, output[0], metadata_handle, output[1])
+    tensors, metadata_handle, *ctx.settings, _ = inputs
+    ctx.save_for_backward(*tensors, output[0], metadata_handle, output[1])
 
 
-def _backward(ctx: Any, grad_output: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_output: Tensor, _: Any) -> tuple[list[Tensor] | None, ...]:
     *tensors, metadata_handle, recording_handle = ctx.saved_tensors
     grads = _attention_backward(grad_output, tensors, metadata_handle, recording_handle, *ctx.settings)
-    return *grads, None, None, None, None, None
+    return grads, None, None, None, None, None, None
 
 
 _attention.register_autograd(_backward, setup_context=_save_for_backward)
