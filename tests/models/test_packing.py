@@ -64,6 +64,6 @@ def test_a_model_of_any_size_is_probed_without_its_weights(platform, tmp_path):
     assert wrapper.uses_packing and held < sum(parameter.numel() for parameter in wrapper.parameters()) / 100
 
 
-def test_a_recurrent_model_is_never_packed(platform, model_path):
-    wrapper = HFModelWrapper(ModelSource(model_path("mamba")), "lm", platform)
-    assert not wrapper.uses_packing and wrapper.packing_unsupported_reason.endswith(" layers")
+def test_a_model_with_an_unknown_mixer_is_never_packed(platform, model_path):
+    wrapper = HFModelWrapper(ModelSource(model_path("minimax")), "lm", platform)
+    assert not wrapper.uses_packing and "LightningAttention mixes tokens" in wrapper.packing_unsupported_reason

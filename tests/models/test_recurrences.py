@@ -1,16 +1,17 @@
 """Each recurrence against its formula, applied one token at a time to one sequence at a time."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.matrices import only
 from verl_like.batch import Batch
 from verl_like.models.packing import PrefixTree
 from verl_like.models.recurrent import chunked
 from verl_like.models.recurrent.conv import CausalConv
 from verl_like.models.recurrent.linear_attention import SSD, GatedDeltaRule
-from verl_like.models.recurrent.metadata import ChunkTree, ScanMetadata
+from verl_like.models.recurrent.metadata import ScanMetadata
 from verl_like.models.recurrent.selective_scan import SelectiveScan
 
 CPU = torch.device("cpu")
@@ -125,3 +126,43 @@ def test_scans_and_steps_continue_from_each_others_states(kind, max_stage_elemen
             metadata = ScanMetadata.from_lengths(sizes, CPU)
             output, states = recurrence.scan([each[index] for each in inputs], metadata, states)
         torch.testing.assert_close(output, expected[index], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["ssd", "delta_rule", "channel_delta_rule"])
+def test_a_decay_that_underflows_leaves_outputs_and_gradients_finite(kind):
+    metadata = build_tree()
+    recurrence, inputs, _, formula = build_case(kind, metadata.num_tokens)
+    inputs[3][::5] = -200.0
+    expected = run_with_gradients(lambda inputs: apply_formula(formula, inputs, metadata), inputs, [])
+    actual = run_with_gradients(lambda inputs: recurrence.scan(inputs, metadata)[0], inputs, [])
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_overflow_in_one_sequence_reaches_no_other(kind):
+    metadata = ScanMetadata.from_lengths([5, 20, 3], CPU)
+    recurrence, inputs, _, _ = build_case(kind, metadata.num_tokens)
+    inputs[0][5:25] = torch.inf
+    is_finite = recurrence.scan(inputs, metadata)[0].flatten(1).isfinite().all(1)
+    assert is_finite.tolist() == [True] * 5 + [False] * 20 + [True] * 3
+
+
+def test_the_state_advances_once_for_each_chunk_of_the_longest_sequence_however_often_the_tree_branches():
+    responses = [[2] * length + [3] * (65 - length) for length in range(64)]  # Each branches off the one before.
+    metadata = ScanMetadata(PrefixTree(Batch.from_token_ids([[1] * 16] * 64, responses)).segments, CPU)
+    _, inputs, _, _ = build_case("delta_rule", metadata.num_tokens)
+    with mock.patch.object(GatedDeltaRule, "advance", autospec=True, side_effect=GatedDeltaRule.advance) as advance:
+        GatedDeltaRule().scan(inputs, metadata)
+    assert advance.call_count == (16 + 64) // GatedDeltaRule().get_chunk_size(inputs)
+
+
+def test_a_scan_of_qwen3_5s_size_saves_little_more_than_its_inputs():
+    batch = Batch.from_token_ids([[1] * 1000] * 8, [[2 + row] * 1000 for row in range(8)])
+    meta = torch.device("meta")
+    metadata = ScanMetadata(PrefixTree(batch).segments, meta)
+    shapes = [(32, 128), (16, 128), (16, 128), (32,), (32,)]
+    inputs = [torch.empty(metadata.num_tokens, *shape, dtype=torch.bfloat16, device=meta) for shape in shapes]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        GatedDeltaRule().scan([each.requires_grad_() for each in inputs], metadata)
+    assert 1 < sum(each.nbytes for each in saved) / sum(each.nbytes for each in inputs) < 2.25

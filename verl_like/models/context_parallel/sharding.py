@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_like.batch import Batch
-from verl_like.errors import ConfigError
 from verl_like.batch.routed_experts import NO_EXPERT
+from verl_like.errors import ConfigError
 from verl_like.models.context_parallel.ring_attention import KVBlockMetadata, ring_attention
 from verl_like.models.packing import HeadFunction, PackedBatch
 from verl_like.models.recurrent.recurrence import Recurrence

@@ -19,10 +19,10 @@ from verl_like.models.recurrent.recurrence import Recurrence
 from verl_like.platforms.attention import select_shared
 from verl_like.platforms.transfer import upload
 
-# Both count float32 intermediates. A scan that has more is cut into stages, each of which has at most about this many.
+# A scan is cut into stages, each of which has at most about this many float32 intermediates.
 _MAX_STAGE_ELEMENTS = 2**27
-# Past this, stages are recomputed in the backward pass, so that only the inputs and the states between them are saved.
-_MAX_ELEMENTS_WITHOUT_RECOMPUTE = 2**23
+# Past this many a token, the backward pass recomputes each stage from its inputs and the states before it.
+_MAX_ELEMENTS_WITHOUT_RECOMPUTE = 2**12
 
 
 class _Step(NamedTuple):
@@ -65,11 +65,12 @@ class ChunkedRecurrence(Recurrence):
         self, inputs: Sequence[Tensor], metadata: ScanMetadata, initial_states: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         has_states, chunk_size = initial_states is not None, self.get_chunk_size(inputs)
-        elements_per_chunk = self.count_intermediates(inputs) * chunk_size
-        plan = metadata.plan(_plan_stages, chunk_size, max(_MAX_STAGE_ELEMENTS // elements_per_chunk, 1), has_states)
+        elements_per_token = self.count_intermediates(inputs)
+        max_chunks = max(_MAX_STAGE_ELEMENTS // (elements_per_token * chunk_size), 1)
+        plan = metadata.plan(_plan_stages, chunk_size, max_chunks, has_states)
         stage_sizes = [sum(step.num_chunks for step in stage) for stage in plan.stages]
         run_stage = self._run_stage
-        if torch.is_grad_enabled() and sum(stage_sizes) * elements_per_chunk > _MAX_ELEMENTS_WITHOUT_RECOMPUTE:
+        if torch.is_grad_enabled() and elements_per_token > _MAX_ELEMENTS_WITHOUT_RECOMPUTE:
             run_stage = partial(checkpoint, run_stage, use_reentrant=False, preserve_rng_state=False)
 
         def split_into_stages(rows: Tensor) -> tuple[Tensor, ...]:
