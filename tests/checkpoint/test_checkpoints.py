@@ -31,9 +31,9 @@ def test_the_last_every_kth_and_the_best_are_kept(run):
 def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
     step_3_began, export = threading.Event(), checkpoint_writer.write_hf_model
 
-    def slow_export(*arguments):
+    def slow_export(*arguments, **keywords):
         assert step_3_began.wait(60)
-        export(*arguments)
+        export(*arguments, **keywords)
 
     def note():
         assert not run.role(2).exists()

@@ -1,5 +1,6 @@
 """A model or an adapter computes what Transformers and PEFT compute from the same files, or is refused."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,10 +9,13 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support import oracle, parity, tiny
+from tests.support import oracle, parity, tiny, tiny_vision
 from tests.support.adapters import load_adapted, save_adapter, update_json
 from tests.support.matrices import more, only
+from tests.support.saved_runs import grpo_with
 from verl_like import UserError, load_config
+from verl_like.models.loading import ModelSource
+from verl_like.models.weights.unloaded import UnloadedWeights
 from verl_like.preflight.check import check
 
 EMBEDDINGS = "model.embed_tokens.weight"
@@ -103,6 +107,61 @@ def test_a_stored_copy_of_tied_embeddings_stays_tied(run, folder):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", []),
+        more("llama", ["model.lora_rank=2", "rollout.merge_lora=true"]),
+        more("llama", ["actor.strategy=megatron"]),
+        more("llama", ["model.dtype=bfloat16", "export.dtype=float32"]),
+        more("nemotron_h", []),  # Its files name every weight otherwise than its modules do.
+        more("mixtral", []),
+    ],
+)
+def test_weights_that_transformers_does_not_load_are_carried_over(run, model_path, tmp_path, family, settings):
+    folder = shutil.copytree(model_path(family), tmp_path / "model")
+    run.model = str(folder)
+    unloaded = {"mtp.fc.weight": torch.arange(6.0).view(2, 3).bfloat16(), "model.layers.9.enorm.weight": torch.ones(4)}
+    update_weights(folder / "model.safetensors", lambda stored: stored | unloaded)
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+
+    def delete_the_source():
+        (folder / "model.safetensors").unlink()
+
+    run.train(*settings, dataflow=grpo_with({1: delete_the_source}))
+    exported = safetensors.torch.load_file(run.directory / "final_model" / "model.safetensors")
+    assert exported.keys() == stored.keys()
+    assert all(torch.equal(exported[key], value) for key, value in unloaded.items())
+    assert sum(not torch.equal(exported[key].float(), stored[key].float()) for key in stored) > 10
+
+
+def test_a_layer_that_an_override_removes_is_not_carried_over(folder):
+    assert not list(UnloadedWeights(ModelSource(str(folder), overrides={"num_hidden_layers": 1})).read())
+
+
+def test_an_unloaded_fp8_weight_is_dequantized_and_other_scales_are_dropped(folder):
+    weight, scale = torch.randn(5, 8).to(torch.float8_e4m3fn), torch.tensor([[1.0, 2.0], [4.0, 8.0]])
+    added = {"mtp.fc.weight": weight, "mtp.fc.weight_scale_inv": scale}
+    added["model.layers.0.mlp.up_proj.weight_scale_inv"] = scale.clone()
+    update_weights(folder / "model.safetensors", lambda stored: stored | added)
+    update_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [4, 4]})
+    [(key, carried)] = UnloadedWeights(ModelSource(str(folder))).read()
+    assert key == "mtp.fc.weight"
+    assert torch.equal(carried.float(), weight.float() * torch.kron(scale, torch.ones(4, 4))[:5])
+
+
+def test_a_vision_language_model_trained_on_text_exports_its_processor(run, tmp_path):
+    folder = tmp_path / "model"
+    run.model = tiny_vision.save_model(folder, "idefics3")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()}))
+    update_json(folder / "processor_config.json", auto_map={"AutoProcessor": "processing_own.Processor"})
+    (folder / "processing_own.py").write_text("from .tiling import tile\n")
+    (folder / "tiling.py").write_text("tile = None\n")
+    final = run.train(f"model.custom_chat_template={json.dumps(tiny.TEMPLATE)}").directory / "final_model"
+    assert {file.name for file in folder.iterdir()} <= {file.name for file in final.iterdir()}
+    assert transformers.AutoProcessor.from_pretrained(final, trust_remote_code=False).image_seq_len == 4
+
+
 def test_rope_scaling_as_an_override_keeps_the_models_base(run, model_path):
     run.model = model_path("qwen2")
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}

@@ -39,6 +39,10 @@ def load_critic(path, **config):
     return transformers.AutoModelForTokenClassification.from_pretrained(path, **_PLAIN, **config).eval()
 
 
+def load_reward_model(path, **config):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(path, **_PLAIN, **config).eval()
+
+
 def logits(model, prompt, response):
     """Return the logits that predict the response, `[len(response), vocab_size]`."""
     return model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]

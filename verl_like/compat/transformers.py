@@ -56,12 +56,6 @@ def has_expert_gate(module: Any) -> bool:
     return hasattr(module, "_apply_gate")
 
 
-def has_plain_experts(experts: Any) -> bool:
-    """Return whether fused experts are `down_proj(gate(gate_up_proj(x)))`, with no bias, norm or transposed weight."""
-    extras = ("has_bias", "has_post_expert_norm", "is_transposed")  # Older versions lack some of these flags.
-    return getattr(experts, "has_gate", True) and not any(getattr(experts, name, False) for name in extras)
-
-
 def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """Apply the experts' gated activation, usually SwiGLU: `[num_tokens, 2 * ffn_size]` to `[num_tokens, ffn_size]`.
 
@@ -70,22 +64,11 @@ def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
 
 
-def forget_tied_weights(model: Any) -> None:
-    """Clear a model's record of tied weights after its LM head was removed. There is no public way to untie them."""
-    _TRANSFORMERS.replace(model, "all_tied_weights_keys", {})
-
-
-def revert_weight_conversion(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Convert weights from a model's in-memory names and shapes to those of its files on the Hub.
-
-    Publicly only `save_pretrained` does this, and it needs the whole state dict at once.
-    """
-    return _resolve("transformers.core_model_loading", "revert_weight_conversion")(model, weights)
-
-
-def forget_weight_conversions(model: Any) -> None:
-    """Make `revert_weight_conversion` use the family's default names, not those of the files that were loaded."""
-    model._weight_conversions = None
+def forget_removed_tied_weights(model: Any) -> None:
+    """Drop a removed LM head from a model's record of tied weights. There is no public way to untie them."""
+    names = model.state_dict().keys()
+    tied = _TRANSFORMERS.get(model, "all_tied_weights_keys")
+    _TRANSFORMERS.replace(model, "all_tied_weights_keys", {name: tied[name] for name in tied if name in names})
 
 
 def save_remote_code(model: Any, config: Any, directory: Path) -> None:

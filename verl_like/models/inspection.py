@@ -15,7 +15,7 @@ from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import CONFIG_FILE
 from verl_like.models.lora.stored import locate_adapter
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.stored import find_weight_files, map_tensors
+from verl_like.models.weights.stored import find_weight_files, map_wanted_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,7 @@ def _stores_different_head(source: ModelSource, skeleton: Any) -> bool:
         for name, parameter in skeleton.named_parameters(remove_duplicate=False)
         if parameter is shared
     )
-    stored: dict[str, torch.Tensor] = {}
-    for file in find_weight_files(source, key_suffixes=suffixes):
-        stored |= {key: tensor for key, tensor in map_tensors(file).items() if key.endswith(suffixes)}
+    stored = map_wanted_tensors(source, lambda key: key.endswith(suffixes))
     # A layer that Transformers does not load, such as one for multi-token prediction, may have embeddings of its own.
     keys = {min(found, key=len) for suffix in suffixes if (found := [key for key in stored if key.endswith(suffix)])}
     tensors = [stored[key] for key in keys if stored[key].shape == shared.shape and stored[key].itemsize > 1]

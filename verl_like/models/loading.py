@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
-from verl_like.compat.transformers import forget_tied_weights
 from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
+from verl_like.models.heads import SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFICATION, has_own_class, with_score_head
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
 from verl_like.parallel.dims import get_num_kv_heads
 
@@ -21,7 +21,6 @@ VALUE_HEAD_PREFIXES = ("score.", "classifier.")  # Of the weights that a languag
 _QUANTIZATION_CONFIG = "quantization_config"
 # The quantization methods that Transformers can undo as it loads, on any device.
 _DEQUANTIZABLE_METHODS = ("fp8", "mxfp4", "compressed-tensors")
-_AUTO_CLASS_TASKS = {"lm": "CausalLM", "value": "TokenClassification"}
 
 
 @dataclass(frozen=True)
@@ -148,9 +147,10 @@ class ModelSource:
             )
         drop_quantization(config)
         with self.explain_errors("config"), quiet_transformers(), torch.device("meta"):
-            auto_class = _auto_class(config, head)
+            auto_class, task = _find_auto_class(config, head)
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
-            _add_value_head(model, head)
+            if task:
+                model = with_score_head(type(model), task)(model.config)
         if head == "reward" and not hasattr(model, "score"):
             raise ConfigError(f"{self.key}={self.path} is an encoder. A reward model is trained from a decoder.")
         if model.can_generate():
@@ -166,8 +166,10 @@ class ModelSource:
         config = self._config_for_head(head)
         if quantization := self.quantization():  # By default Transformers dequantizes only where it has no kernel.
             config.quantization_config = quantization | {"dequantize": True}
+        auto_class, task = _find_auto_class(config, head)
+        model_class = type(self.build_skeleton(head)) if task else auto_class
         with self.explain_errors("weights"), quiet_transformers():
-            model, info = _auto_class(config, head).from_pretrained(
+            model, info = model_class.from_pretrained(
                 self.path,
                 config=config,
                 dtype=torch.float32,
@@ -184,7 +186,7 @@ class ModelSource:
         unused_scales = sorted(name for name in info["unexpected_keys"] if "weight_scale" in name)
         if evidence := still_quantized or unused_scales:
             raise self.cannot_dequantize_error(evidence[0])
-        return model.eval(), set(info["missing_keys"]) | _add_value_head(model, head)
+        return model.eval(), set(info["missing_keys"])
 
     def cannot_dequantize_error(self, name: str) -> ConfigError:
         """Return the error for a model whose tensor `name` shows a quantization that its config does not describe."""
@@ -251,26 +253,16 @@ def _with_text_config(config: Any) -> tuple[Any, Any]:
     return config, config.get_text_config()
 
 
-def _auto_class(config: Any, head: HeadType) -> Any:
-    """Return the `AutoModelFor...` class that builds this config with this head."""
-    if head not in _AUTO_CLASS_TASKS:
-        return transformers.AutoModelForSequenceClassification
-    if has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return getattr(transformers, f"AutoModelFor{_AUTO_CLASS_TASKS[head]}")
-
-
-def _add_value_head(model: Any, head: HeadType) -> set[str]:
-    """Replace a vision-language critic's LM head with a value head, and return the new weights' names.
-
-    Transformers has no token-classification class for these models. Any other model is left as it is.
-    """
-    if head != "value" or not model.can_generate():
-        return set()
-    model.score = torch.nn.Linear(model.config.get_text_config().hidden_size, 1)
-    model.set_output_embeddings(torch.nn.Identity())
-    forget_tied_weights(model)
-    return {"score.weight", "score.bias"}
+def _find_auto_class(config: Any, head: HeadType) -> tuple[Any, str | None]:
+    """Return the `AutoModelFor...` class for this config and head, and the task of a `ScoreHead` that it must get."""
+    takes_images = has_vision(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    lm_class = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+    if head == "lm":
+        return lm_class, None
+    task = TOKEN_CLASSIFICATION if head == "value" else SEQUENCE_CLASSIFICATION
+    if (head == "value" and takes_images) or not has_own_class(config, task):
+        return lm_class, task
+    return getattr(transformers, f"AutoModelFor{task}"), None
 
 
 def _read_template(path: str) -> str:

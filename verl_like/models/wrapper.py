@@ -10,25 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from verl_like.batch import Batch
-from verl_like.compat.transformers import (
-    get_attn_implementation,
-    is_stateful,
-    no_split_class_names,
-    swap_experts_implementation,
-)
+from verl_like.batch.routed_experts import ROUTING_MISMATCH
+from verl_like.compat.transformers import get_attn_implementation, no_split_class_names, swap_experts_implementation
 from verl_like.config.roles import HeadType
 from verl_like.errors import describe_error
 from verl_like.models.attention import ATTN_IMPLEMENTATION, compute_hidden_states, register_attention
+from verl_like.models.attention_layers import adapt_attention_layers, needs_eager_attention
 from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.fusion import fuse, unfuse
+from verl_like.models.heads import ScoreHead, get_backbone
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lm_head.outputs import LMHead
 from verl_like.models.loading import ModelSource, quiet_transformers
 from verl_like.models.packing import pad_batch
+from verl_like.models.packing_support import describe_unpackable_model, get_text_model
+from verl_like.models.recurrent.mixers import adapt_mixers, reference_mixers
 from verl_like.models.reward_output import build_logits_to_reward
 from verl_like.models.rope import PerSequenceRope, describe_rope_switch
-from verl_like.models.vision.embeddings import PACKABLE_MODEL_TYPES, VisionEmbedder
+from verl_like.models.routing.replay import RouterReplay
+from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
 from verl_like.platforms import Platform
@@ -62,6 +63,7 @@ class HFModelWrapper(nn.Module):
         self.transform = LogitTransform.from_config(self.model.config)
         self.context_parallel = ContextParallel()
         self._teacher_head: TeacherHead | None = None
+        self._router_replay: RouterReplay | None = None
         if head == "score":
             self._logits_to_reward = build_logits_to_reward(source)
         init_dummy_weights(self.model, platform.device)
@@ -72,8 +74,8 @@ class HFModelWrapper(nn.Module):
         self.uses_packing = False
         # A reward model reads its own tokens, whose number the run's limits do not bound.
         reason = describe_rope_switch(self.model.config, math.inf if head == "score" else longest_sequence)
-        self._rope = PerSequenceRope(self.model) if reason else None
-        reason = reason or _check_packing_support(self.model, head, has_images=bool(processor))
+        self.rope = PerSequenceRope(self.model) if reason else None
+        reason = reason or describe_unpackable_model(self.model, head, processor)
         self.packing_unsupported_reason = reason or self._try_packing()
         if self.packing_unsupported_reason and head != "score" and self._sees_later_tokens():
             raise source.not_causal_error("changing a token changes the outputs before it")
@@ -93,6 +95,10 @@ class HFModelWrapper(nn.Module):
         """Add the output `divergence` for batches that have `teacher_hidden`."""
         self._teacher_head = teacher
 
+    def enable_router_replay(self, only_compares: bool = False) -> None:
+        """Route by a batch's `routed_experts`, and output `routing_mismatch`. Call it before `init_empty_weights`."""
+        self._router_replay = RouterReplay(self, find_decoder_layers(self.model), only_compares)
+
     def forward(self, batch: Batch, return_hidden: bool = False) -> dict[str, Tensor]:
         """Return `LM_OUTPUTS`, or `values` for any other head, each `[num_response_tokens]`.
 
@@ -102,7 +108,7 @@ class HFModelWrapper(nn.Module):
         if self.head == "score":
             return {"values": self._score_prompts(batch)}
         run = self._forward_packed if self.uses_packing else self._forward_padded
-        with self._rope.with_lengths(_sequence_lengths(batch)) if self._rope else nullcontext():
+        with self.rope.with_lengths(_sequence_lengths(batch)) if self.rope else nullcontext():
             outputs = run(batch, return_hidden)
         return self.vision.add_zero_gradients(outputs) if self.vision else outputs
 
@@ -111,24 +117,33 @@ class HFModelWrapper(nn.Module):
             return {"values": self._apply_score_layer(hidden)[:, 0].clone()}
 
         packed = self.context_parallel.pack_and_shard(batch, self.platform, self.platform.device)
+        if replay := self._router_replay:
+            replay.set_experts(packed.upload_routed_experts())
         hidden = compute_hidden_states(self.model, packed, self.vision)
-        return packed.apply_head(hidden, self._build_lm_head(batch, return_hidden) if self.head == "lm" else value_head)
+        head = self._build_lm_head(batch, return_hidden) if self.head == "lm" else value_head
+        outputs = packed.apply_head(hidden, head)
+        if replay and (mismatch := replay.compute_mismatch()) is not None:
+            outputs |= packed.apply_head(mismatch[:, None], lambda rows, _: {ROUTING_MISMATCH: rows[:, 0]})
+        return outputs
 
     def _forward_padded(self, batch: Batch, return_hidden: bool) -> dict[str, Tensor]:
         token_ids, indices = pad_batch(batch, self.platform.device)
         inputs = self.vision.padded_inputs(token_ids) if self.vision else {"input_ids": token_ids}
-        if self.head == "reward":  # A sequence classifier's own forward pass keeps only the last token.
-            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        # A sequence classifier's own forward pass keeps only the last token, and no classifier's is in float32.
+        if self.head == "reward" or isinstance(self.model, ScoreHead):
+            hidden = get_backbone(self.model)(**inputs, use_cache=False).last_hidden_state
             return {"values": self._apply_score_layer(hidden[indices])[:, 0].clone()}
         if self.head == "value":
-            logits = self.model(**inputs, use_cache=False).logits[indices]
-            # A vision-language model's LM head was replaced by the identity, so its logits are hidden states.
-            values = self._apply_score_layer(logits) if self.model.can_generate() else logits.float()
-            return {"values": values[:, 0].clone()}
+            return {"values": self.model(**inputs, use_cache=False).logits[indices][:, 0].float().clone()}
+        if replay := self._router_replay:
+            replay.set_padded_experts(batch, token_ids)
         head_inputs: list[Tensor] = []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, args: head_inputs.append(args[0])):
             logits = self.model(**inputs, use_cache=False).logits[indices]
-        return self._build_lm_head(batch, return_hidden).outputs_from_logits(logits, head_inputs[0][indices])
+        outputs = self._build_lm_head(batch, return_hidden).outputs_from_logits(logits, head_inputs[0][indices])
+        if replay and (mismatch := replay.compute_mismatch()) is not None:
+            outputs[ROUTING_MISMATCH] = mismatch.view(token_ids.shape)[indices]
+        return outputs
 
     def _build_lm_head(self, batch: Batch, return_hidden: bool) -> LMHead:
         linear = self.model.get_output_embeddings()
@@ -184,17 +199,19 @@ class HFModelWrapper(nn.Module):
     def _try_packing(self) -> str | None:
         """Switch to sequence packing, with fused kernels if possible. If the probe fails, switch back and say why."""
         probe = Batch.from_token_ids(_PROBE_PROMPTS, _PROBE_RESPONSES)
-        text_config = self.model.config.get_text_config()
-        original = get_attn_implementation(text_config)
-        if getattr(text_config, "attn_logit_softcapping", None):
-            original = "eager"  # The default attention ignores the soft cap.
+        text_model, text_config = get_text_model(self.model), self.model.config.get_text_config()
+        original = "eager" if needs_eager_attention(self.model) else get_attn_implementation(text_config)
         self._set_attn_implementation(original)
-        expected = self(probe)
-        fused = fuse(_text_model(self.model), self.platform.kernels)
+        with reference_mixers(self.model):
+            expected = self(probe)
+        undo_mixers, undo_attention = adapt_mixers(self.model), adapt_attention_layers(text_model)
+        fused = fuse(text_model, self.platform.kernels)
         if reason := self._find_packing_mismatch(probe, expected):
             unfuse(fused)
             reason = self._find_packing_mismatch(probe, expected)
         if reason:
+            undo_attention()
+            undo_mixers()
             self._set_attn_implementation(original)
         return reason
 
@@ -203,7 +220,9 @@ class HFModelWrapper(nn.Module):
     def _sees_later_tokens(self) -> bool:
         """Whether the model is bidirectional, as an encoder is. One that passed the packing probe is not."""
         name = "entropy" if self.head == "lm" else "values"
-        first, second = (self(Batch.from_token_ids(_PROBE_PROMPTS[:1], [row]))[name][0] for row in _CAUSALITY_RESPONSES)
+        batches = [Batch.from_token_ids(_PROBE_PROMPTS[:1], [response]) for response in _CAUSALITY_RESPONSES]
+        with reference_mixers(self.model):
+            first, second = (self(batch)[name][0] for batch in batches)
         return bool((first - second).abs() > _CAUSALITY_TOLERANCE)
 
     def _find_packing_mismatch(self, probe: Batch, expected: dict[str, Tensor]) -> str | None:
@@ -229,7 +248,7 @@ def find_decoder_layers(model: Any) -> list[nn.Module]:
 
     A vision tower's blocks are left out, since ranks run it different numbers of times.
     """
-    text_model = _text_model(model)
+    text_model = get_text_model(model)
     return _find_outermost(text_model, no_split_class_names(text_model))
 
 
@@ -241,22 +260,3 @@ def _find_outermost(module: nn.Module, class_names: Collection[str]) -> list[nn.
     if type(module).__name__ in class_names:
         return [module]
     return [layer for child in module.children() for layer in _find_outermost(child, class_names)]
-
-
-def _text_model(model: Any) -> Any:
-    return model.get_decoder() if has_vision(model.config) else model
-
-
-def _check_packing_support(model: Any, head: HeadType, has_images: bool) -> str | None:
-    """Return a reason against sequence packing that a short probe might not expose, if there is one."""
-    if head == "score" and not hasattr(model, "score"):
-        return "it is an encoder"
-    if has_images and model.config.model_type not in PACKABLE_MODEL_TYPES:
-        return "its family may treat image tokens differently from text"
-    config = model.config.get_text_config()
-    other_layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if other_layer_types or is_stateful(model):
-        return f"it has {', '.join(sorted(other_layer_types)) or 'recurrent'} layers"
-    if not _text_model(model).is_backend_compatible():
-        return "its attention cannot be replaced"
-    return None

@@ -17,7 +17,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from verl_like.compat.torch import extend_dcp_file_prefix, local_shard, with_local_shard
+from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
+from verl_like.models.weights.unloaded import UnloadedWeights
 from verl_like.models.weights.writer import copy_for_export, write_hf_model
 from verl_like.platforms import Platform, host_memory
 from verl_like.training.staging import StagingBuffers
@@ -64,8 +66,10 @@ class CheckpointWriter:
     from where they are, and training waits for the disk. In both cases `finish` reports a failure to write.
     """
 
-    def __init__(self, num_parameters: int, platform: Platform) -> None:
+    def __init__(self, num_parameters: int, platform: Platform, source: ModelSource | None = None) -> None:
+        """`source` is the language model whose unloaded weights the exports carry over."""
         self._num_parameters, self._platform = num_parameters, platform
+        self._unloaded = UnloadedWeights(source) if source and dist.get_rank() == 0 else None
         self._staging: StagingBuffers | None = None  # Of the save that is being started.
         self._last_staging: StagingBuffers | None = None
         self._process_group: Any = None
@@ -121,12 +125,11 @@ class CheckpointWriter:
     ) -> None:
         """Save a stream of full weights as a Hugging Face model. Only rank 0 writes."""
         if dist.get_rank() == 0:
+            write = partial(write_hf_model, skeleton, dtype=dtype, directory=directory, unloaded=self._unloaded)
             if COPY_HEADROOM * self._count_new_bytes(self._num_parameters * dtype.itemsize) < host_memory.available():
-                staged = list(copy_for_export(skeleton, weights, dtype, self.stage))
-                self._write_in_background(partial(write_hf_model, skeleton, staged, dtype, directory))
+                self._write_in_background(partial(write, list(copy_for_export(skeleton, weights, dtype, self.stage))))
             else:
-                streamed = copy_for_export(skeleton, weights, dtype)
-                self._write_blocking(partial(write_hf_model, skeleton, streamed, dtype, directory))
+                self._write_blocking(partial(write, copy_for_export(skeleton, weights, dtype)))
         deque(weights, maxlen=0)  # The stream runs collectives, so every rank must exhaust it.
 
     def write_adapter(self, adapter: LoraAdapter, weights: Iterator[tuple[str, Tensor]], directory: Path) -> None:

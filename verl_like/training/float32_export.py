@@ -16,6 +16,7 @@ from verl_like.models.lora.peft import resolve_lora_adapter
 from verl_like.models.weights.dtypes import cast_to_float32
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import stacked_expert_names, unique_state_dict, unstack_experts, weight_shapes
+from verl_like.models.weights.unloaded import UnloadedWeights
 from verl_like.models.weights.writer import copy_for_export, write_hf_model
 from verl_like.training.dcp_reader import DcpReader
 from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
@@ -33,7 +34,7 @@ def export_master_weights(rounded: ModelSource, state_directory: Path, target: P
         weights = megatron_reader.read(weight_shapes(skeleton))
     else:
         weights = _read_fsdp_weights(reader, skeleton)
-    _write_float32(skeleton, weights, target)
+    _write_float32(rounded, skeleton, weights, target)
 
 
 def export_merged_lora(rounded: ModelSource, base: ModelSource, adapter_directory: Path, target: Path) -> None:
@@ -47,7 +48,7 @@ def export_merged_lora(rounded: ModelSource, base: ModelSource, adapter_director
     assert adapter
     trained = {name: stored[peft_file_key(name)] for name in adapter.shapes}
     weights = WeightFiles(base, head, skeleton).read(weight_shapes(skeleton))
-    _write_float32(skeleton, adapter.merge_into(weights, trained), target)
+    _write_float32(rounded, skeleton, adapter.merge_into(weights, trained), target)
 
 
 def _infer_head(source: ModelSource, has_score: bool) -> HeadType:
@@ -64,5 +65,7 @@ def _read_fsdp_weights(reader: DcpReader, skeleton: Any) -> Iterator[tuple[str, 
         yield from unstack_experts(name, tensor) if name in stacked else [(name, tensor)]
 
 
-def _write_float32(skeleton: Any, weights: Iterator[tuple[str, Tensor]], target: Path) -> None:
-    write_hf_model(skeleton, copy_for_export(skeleton, cast_to_float32(weights), torch.float32), torch.float32, target)
+def _write_float32(rounded: ModelSource, skeleton: Any, weights: Iterator[tuple[str, Tensor]], target: Path) -> None:
+    copies = copy_for_export(skeleton, cast_to_float32(weights), torch.float32)
+    unloaded = UnloadedWeights(rounded) if skeleton.can_generate() else None
+    write_hf_model(skeleton, copies, torch.float32, target, unloaded)

@@ -10,10 +10,11 @@ import safetensors
 import torch
 from torch import Tensor
 
-from verl_like.compat.transformers import forget_weight_conversions
+from verl_like.compat.transformers_weights import forget_weight_conversions
 from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, VALUE_HEAD_TYPES, ModelSource, drop_quantization
+from verl_like.models.weights.converted import ConvertedWeights
 from verl_like.models.weights.names import weight_shapes, weight_views
 from verl_like.models.weights.stored import find_weight_files
 
@@ -30,9 +31,9 @@ class _TensorHeader(NamedTuple):
 class WeightFiles:
     """A model's weights on disk, by the names of `weight_views`.
 
-    `needs_no_conversion` is true if each can be memory-mapped as it is. If the files are quantized, pickled or named
-    otherwise, Transformers loads the whole model instead. A value head that the files lack starts at zero, since a
-    random one would drown the first rewards in noise.
+    `needs_no_conversion` is true if each can be memory-mapped as it is. Weights that are named or laid out
+    otherwise are converted one at a time. If the files are quantized or pickled, Transformers loads the whole model.
+    A value head that the files lack starts at zero, since a random one would drown the first rewards in noise.
     """
 
     def __init__(self, source: ModelSource, head: HeadType, skeleton: Any) -> None:
@@ -55,10 +56,9 @@ class WeightFiles:
         buffers = dict(skeleton.named_buffers())
         for name, shape in self._shapes.items():
             header = stored.get(name) or stored.get(name.removeprefix(f"{skeleton.base_model_prefix}."))
-            may_be_missing = head in VALUE_HEAD_TYPES and name.startswith(VALUE_HEAD_PREFIXES)
             if header and header.shape == list(shape):
                 self._headers[name] = header
-            elif header or not may_be_missing:
+            elif header or not self._may_be_missing(name):
                 self.needs_no_conversion = False
                 if header:
                     self._misshapen[name] = header
@@ -68,6 +68,20 @@ class WeightFiles:
         stored_numel = sum(math.prod(header.shape) for header in stored.values())
         needed_numel = sum(self._shapes[name].numel() for name in (*self._headers, *self._missing))
         self._is_too_small = 0 < stored_numel < needed_numel
+        self._stored = stored
+        self._converted = None if self.needs_no_conversion else self._plan_conversions(skeleton)
+
+    def _plan_conversions(self, skeleton: Any) -> ConvertedWeights | None:
+        """Return the conversions of the stored tensors, if they give every weight."""
+        try:
+            converted = ConvertedWeights(skeleton, {key: header.shape for key, header in self._stored.items()})
+        except (RuntimeError, ValueError):  # The shapes do not fit together. Loading the whole model will say how.
+            return None
+        needed = [name for name in self._shapes if name in converted.shapes or not self._may_be_missing(name)]
+        return converted if all(converted.shapes.get(name) == self._shapes[name] for name in needed) else None
+
+    def _may_be_missing(self, name: str) -> bool:
+        return self._head in VALUE_HEAD_TYPES and name.startswith(VALUE_HEAD_PREFIXES)
 
     def check_complete(self) -> None:
         """Raise ConfigError if the headers show that a weight is absent or has another size than the config's."""
@@ -86,21 +100,24 @@ class WeightFiles:
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the named weights on the CPU. They are memory-mapped, so only the rows that are copied get read."""
-        if not self.needs_no_conversion:
+        if not (self.needs_no_conversion or self._converted):
             logger.info("%s needs converting, so each worker loads all of it.", self._source.path)
             model, new_head = self._source.load(self._head)
             forget_weight_conversions(model)  # The names must not depend on those that these files had.
             views = weight_views(model)
             yield from ((name, views[name].zero_() if name in new_head else views[name]) for name in names)
             return
+        present = self._converted.shapes if self._converted else self._headers
+        read = self._converted.build_reader(self._map_tensor) if self._converted else self._map_weight
         for name in names:
-            if name not in self._headers:
-                yield name, torch.zeros(self._shapes[name], device="cpu")
-                continue
-            header = self._headers[name]
-            with self._source.explain_errors("weights"), safetensors.safe_open(header.file, "pt") as opened:
-                tensor = opened.get_tensor(header.key)
-            yield name, tensor
+            yield name, read(name) if name in present else torch.zeros(self._shapes[name], device="cpu")
+
+    def _map_weight(self, name: str) -> Tensor:
+        return self._map_tensor(self._headers[name].key)
+
+    def _map_tensor(self, key: str) -> Tensor:
+        with self._source.explain_errors("weights"), safetensors.safe_open(self._stored[key].file, "pt") as opened:
+            return opened.get_tensor(key)
 
 
 def prepare_unquantized_path(source: ModelSource, directory: Path) -> str:

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.compat.transformers import revert_weight_conversion
+from verl_like.compat.transformers_weights import revert_weight_conversion
 
 # In memory a layer's experts are two stacked tensors, [num_experts, out_features, in_features]. Each expert's rows
 # are these projections, concatenated.
 _EXPERT_PROJECTIONS = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
+QUANTIZED_SUFFIX = "_quantized"  # Of the parameter that holds a quantized weight's bytes.
 
 
 def unique_state_dict(model: Any) -> dict[str, Tensor]:
     """Return a model's parameters and persistent buffers, tied ones once. The base keeps its names under LoRA."""
     unique = {name for name, _ in (*model.named_parameters(), *model.named_buffers())}
     return {
-        name if is_lora_weight(name) else name.replace(".base_layer", ""): value
+        name if is_lora_weight(name) else name.replace(".base_layer", "").removesuffix(QUANTIZED_SUFFIX): value
         for name, value in model.state_dict(keep_vars=True).items()
         if name in unique
     }

@@ -7,6 +7,7 @@ gathered from the ranks one by one, and only one file's worth is held at a time.
 import copy
 import json
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from verl_like.compat.transformers import save_remote_code
+from verl_like.models.heads import get_architecture, save_score_head_code
 from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.names import HubNameConverter
+from verl_like.models.weights.unloaded import UnloadedWeights
 
 MAX_EXPORT_FILE_BYTES = 2**32
 
@@ -37,14 +40,21 @@ def copy_for_export(
         yield name, copy_to_host(tensor, transfer_dtype(tensor, dtype))
 
 
-def write_hf_model(skeleton: Any, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype, directory: Path) -> None:
-    """Write the weights from `copy_for_export`, and the model's configs, for `from_pretrained` to load."""
+def write_hf_model(
+    skeleton: Any,
+    weights: Iterable[tuple[str, Tensor]],
+    dtype: torch.dtype,
+    directory: Path,
+    unloaded: UnloadedWeights | None = None,
+) -> None:
+    """Write the weights from `copy_for_export`, any unloaded ones and the configs, for `from_pretrained` to load."""
     directory.mkdir(parents=True, exist_ok=True)
-    _write_safetensors(weights, directory)
+    _write_safetensors(chain(weights, unloaded.read() if unloaded else ()), directory)
     config = copy.deepcopy(skeleton.config)
     config.dtype = dtype
-    config.architectures = [type(skeleton).__name__.removeprefix("FSDP")]
+    config.architectures = [get_architecture(skeleton)]
     save_remote_code(skeleton, config, directory)
+    save_score_head_code(skeleton, config, directory)
     config.save_pretrained(directory)
     if skeleton.can_generate():
         skeleton.generation_config.to_json_file(directory / "generation_config.json")
