@@ -145,7 +145,7 @@ def test_an_unsupported_feature_loads_while_it_is_off():
     assert load_config(settings) == load_config([])
 
 
-@pytest.mark.parametrize("feature", only(["Router replay", "GDPO", "float16"], list(FEATURES)))
+@pytest.mark.parametrize("feature", only(["Router replay", "GDPO"], list(FEATURES)))
 def test_an_unsupported_feature_is_refused_by_its_key_and_name(feature):
     unsupported = FEATURES[feature]
     decays = [f"{role}.optim.lr_scheduler_type=cosine" for role in ("actor", "critic")]
@@ -219,11 +219,10 @@ SIGNS_OF_ARRIVAL = {
     "The DPPO, DRO, Clip-Cov and KL-Cov losses": r"dppo|\bdro\b|_cov\b",
     "Rejection sampling": "reject|rollout_rs",
     "Shuffling mini-batches": r"^actor\..*shuffle",
-    "Optimizers other than AdamW": r"muon|\.optimizer$",
+    "Optimizers other than AdamW and Muon": r"\bsgd\b|\blion\b|optimizer_impl",
     "Adapters other than LoRA, and LoRA dropout": "dora|dropout",
     "Multi-token prediction": "mtp",
     "Router replay": "rout.*replay|replay.*rout",
-    "float16": r"\bfloat16",
     "Quantization-aware training": r"\bqat\b",
     "Quantized rollouts": r"^rollout\..*(quantiz|fp8)",
     "Stop strings, min-p and penalties in sampling": r"^rollout\.(stop(?!_token)|min_p|\w+_penalty)",

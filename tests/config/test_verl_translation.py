@@ -104,8 +104,9 @@ def test_verls_spelling_means_the_native_one(verl, native):
         ("model.path=one model.tokenizer_path=other", "model.tokenizer_path=other differs from model.path"),
         ("model.mtp.enable_rollout=True model.mtp.enable_train=True", "missing: Multi-token prediction"),
         (f"{ACTOR}checkpoint.load_contents=[model]", "missing: Loading part of a checkpoint"),
-        (f"{ACTOR}optim.optimizer=muon", "missing: Optimizers other than AdamW"),
-        (f"{ACTOR}megatron.dtype=float16", "not supported: float16"),
+        (f"{ACTOR}optim.optimizer=SGD", "is not one of adamw, muon"),
+        (f"model_engine=megatron {ACTOR}optim.optimizer=muon", "optimizer=muon runs on FSDP only"),
+        (f"model_engine=megatron {ACTOR}megatron.dtype=float16", "float16 runs on FSDP only"),
         ("distillation.enabled=maybe", "must be true or false"),
         ("distillation.enabled=True", "needs distillation.teacher_models.teacher_model.model_path"),
         (

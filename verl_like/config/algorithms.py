@@ -24,6 +24,7 @@ _DYNAMIC_SAMPLING = ("algorithm.filter_groups.enable",)
 _POLICY_LOSS = (
     "actor.policy_loss.loss_mode",
     "algorithm.rollout_correction.rollout_is",
+    "algorithm.rollout_correction.rollout_rs",
     "algorithm.rollout_correction.bypass_mode",
 )
 OPTIONS = ("algorithm.use_kl_in_reward", *_POLICY_LOSS, *_DYNAMIC_SAMPLING, *_REGULARIZERS)

@@ -12,10 +12,12 @@ from verl_like.config.algorithms import (
     require_groups,
     trains_reward_model,
 )
+from verl_like.config.backends import check_backends
 from verl_like.config.keys import AUTO, as_string_list, iter_keys
 from verl_like.config.role_overrides import check_role_overrides, role_overrides
 from verl_like.config.schema import Config
 from verl_like.config.secrets import is_secret
+from verl_like.config.sections.algorithm import parse_rejection_rules
 from verl_like.config.sections.data import is_supervised
 from verl_like.config.sections.inference import parse_host_port
 from verl_like.config.sections.model import has_lora
@@ -52,6 +54,7 @@ def check_consistency(config: Config) -> None:
     _check_data(config)
     _check_endpoint("teacher.endpoint", config.teacher.endpoint.url, config.teacher.endpoint.api_key_env)
     _check_lora(config)
+    check_backends(config)
     _check_sampling(config)
     _check_servers(config)
     _check_rewards(config)
@@ -77,6 +80,7 @@ def parse_importance_bounds(threshold: str) -> tuple[float | None, float]:
 def _check_objective(config: Config) -> None:
     algorithm, policy_loss = config.algorithm, config.actor.policy_loss
     parse_importance_bounds(algorithm.rollout_correction.rollout_is_threshold)
+    parse_rejection_rules(algorithm.rollout_correction)
     if algorithm.rollout_correction.bypass_mode and (policy_loss.loss_mode != "vanilla" or algorithm.use_kl_in_reward):
         other = "algorithm.use_kl_in_reward" if algorithm.use_kl_in_reward else "actor.policy_loss.loss_mode"
         raise ConfigError(f"algorithm.rollout_correction.bypass_mode cannot be used with {other}. Remove one of them.")
@@ -130,6 +134,11 @@ def _check_lora(config: Config) -> None:
         as_string_list(f"{section}.exclude_modules", lora.exclude_modules)
         if has_lora(lora) and role.strategy == "megatron":
             raise ConfigError(f"LoRA runs on FSDP only. Remove {section}.lora_rank, or strategy=megatron.")
+        if lora.quantization and not has_lora(lora):
+            raise ConfigError(
+                f"{section}.quantization={lora.quantization} freezes the weights, so only an adapter can train. "
+                f"Set {section}.lora_rank=16, or remove it."
+            )
 
 
 def _check_endpoint(section: str, url: str | None, api_key_env: str, url_key: str = "url") -> None:
@@ -174,6 +183,13 @@ def _check_servers(config: Config) -> None:
         raise ConfigError("rollout.name=remote needs rollout.remote.urls or rollout.remote.dns_name.")
     if rollout.name == "remote" and rollout.n_gpus_per_node:
         raise ConfigError("rollout.name=remote takes no devices. Remove rollout.n_gpus_per_node.")
+    if rollout.name == "remote" and rollout.quantization:
+        raise ConfigError("rollout.quantization cannot change the servers of rollout.remote. Remove it.")
+    if rollout.name == "remote" and (rollout.enable_rollout_routing_replay or config.actor.router_replay.mode == "R3"):
+        raise ConfigError(
+            "rollout.name=remote returns no routed experts. Remove actor.router_replay.mode and "
+            "rollout.enable_rollout_routing_replay, or choose another engine."
+        )
     if remote.dns_name:
         parse_host_port(remote.dns_name, "rollout.remote.dns_name")
     if remote.nameserver:

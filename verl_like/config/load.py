@@ -114,7 +114,7 @@ def _build_config(layers: list[Layer]) -> tuple[Config, list[str]]:
     for written, value, original in merged.duplicates:
         if value not in (None, attrgetter(original)(config)) and original not in str(value):
             raise ConfigError(f"{written}={value} differs from {original}. Remove it, or make them equal.")
-    finalize(config)
+    finalize(config, merged.sources)
     written_values = flatten_tree(unresolved)
     keys = {
         name: LoadedKey(merged.sources.get(name, "default"), written_values[name], copy.deepcopy(value))

@@ -61,7 +61,7 @@ def _warms_up_by_ratio(role: str, config: Config) -> bool:
     return (attrgetter(role)(config).optim.lr_warmup_steps or 0) <= 0
 
 
-_LORA_KEYS = [name for name in vars(LoraSettings()) if name != "lora_adapter_path"]
+_LORA_KEYS = [name for name in vars(LoraSettings()) if name not in ("lora_adapter_path", "quantization")]
 _CORRECTION = "algorithm.rollout_correction."
 
 # Whether these are on is known only for a built-in dataflow. A custom one may read any of their keys.
@@ -70,7 +70,7 @@ _DATAFLOW_FEATURES = (
         "a critic", partial(has_role, name="critic"), ("critic.*", "algorithm.lam", "trainer.max_critic_ckpt_to_keep")
     ),
     Feature("a reference", partial(has_role, name="reference"), ("ref.*",)),
-    Feature("sampling", _generates, ("rollout.*", "reward.*")),
+    Feature("sampling", _generates, ("rollout.*", "reward.*", "actor.router_replay.*")),
     _switch("actor.use_kl_loss", "actor.kl_loss_*"),
     _switch("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.*", "algorithm.kl_penalty"),
     _choice("algorithm.kl_ctrl.type", ("adaptive",), "algorithm.kl_ctrl.target_kl", "algorithm.kl_ctrl.horizon"),
@@ -98,6 +98,7 @@ _GENERAL_FEATURES = (
     _choice("rollout.name", ("remote",), "rollout.remote.*"),
     *(_choice("rollout.name", (name, AUTO), f"rollout.engine_kwargs.{name}") for name in ("vllm", "sglang")),
     _switch(_CORRECTION + "rollout_is", _CORRECTION + "rollout_is_*"),
+    _switch(_CORRECTION + "rollout_rs", _CORRECTION + "rollout_rs_threshold"),
     _switch(_CORRECTION + "bypass_mode", _CORRECTION + "loss_type"),
     _switch("reward.overlong_buffer.enable", "reward.overlong_buffer.*"),
     _switch("reward.reward_model.enable", "reward.reward_model.*", "reward.weights.model"),
@@ -122,6 +123,7 @@ _GENERAL_FEATURES = (
         _choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio")
         for role in TRAINED_ROLE_SECTIONS
     ),
+    *(_choice(f"{role}.optim.optimizer", ("muon",), f"{role}.optim.muon_*") for role in TRAINED_ROLE_SECTIONS),
     *(
         Feature("no lr_warmup_steps", partial(_warms_up_by_ratio, role), (f"{role}.optim.lr_warmup_steps_ratio",))
         for role in TRAINED_ROLE_SECTIONS

@@ -32,7 +32,7 @@ from verl_like.sampling.inputs import Inputs, read_inputs
 from verl_like.tracking.console import sanitize_line
 
 _MAX_DATA_SOURCES_SCORED = 20
-_ITEMSIZES = {"bfloat16": BFLOAT16_BYTES, "float32": FLOAT32_BYTES}
+_ITEMSIZES = {"bfloat16": BFLOAT16_BYTES, "float16": BFLOAT16_BYTES, "float32": FLOAT32_BYTES}
 _TRAINING_STATE_BYTES = 3 * FLOAT32_BYTES  # For each trained parameter: its master weight and Adam's two moments.
 
 

@@ -57,7 +57,8 @@ def parse_setting(text: str) -> tuple[str, Any]:
         )
     name, value = override.key_or_group, override.value()
     raw_value = text.partition("=")[2]
-    is_string_key = isinstance(DEFAULTS.get(verl_keys.native_name(name)), str)
+    native = verl_keys.native_name(name)
+    is_string_key = isinstance(DEFAULTS.get(native), str) or native.endswith(".rollout_rs_threshold")
     if is_string_key and isinstance(value, int | float) and "_" in raw_value:
         # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
         return name, raw_value

@@ -84,10 +84,14 @@ NO_EFFECT: dict[str, tuple[str, ...]] = {
     "Master weights, gradient reduction and optimizer state are always float32. Every role computes in `model.dtype`": (
         "FSDP.{model_dtype,mixed_precision.reduce_dtype,mixed_precision.buffer_dtype}",
         "{VEOMNI,TORCHTITAN}.mixed_precision",
+        "{ref,critic}.{fsdp_config,fsdp,megatron,torchtitan}.dtype",
         "MODEL.lora.dtype",
         "ROLE.{optim,optim.override_optimizer_config}.use_precision_aware_optimizer",
         "ROLE.{optim,optim.override_optimizer_config}.{main_grads,main_params,exp_avg,exp_avg_sq}_dtype",
         _OPTIMIZER + ".bf16_stochastic_round",
+    ),
+    "Muon orthogonalizes each of Transformers' matrices whole, in `model.dtype`, and leaves the rest to AdamW": (
+        "ROLE.optim.muon_{split_qkv,tp_mode,fp32_matmul_prec,scalar_optimizer}",
     ),
     "Megatron needs no weight bridge": (
         "MEGATRON.{use_mbridge,vanilla_mbridge}",
@@ -171,7 +175,9 @@ NO_EFFECT: dict[str, tuple[str, ...]] = {
         "rollout.{over_sample_rate,multi_turn.num_repeat_rollouts}",
         "data.oversample_factor",
         "ROLE.optim.{total_training_steps,weight_decay_incr_style}",
-        "ref.optim.{lr,betas,eps,weight_decay,clip_grad}",
+        "ref.optim.{optimizer,lr,betas,eps,weight_decay,clip_grad}",
+        "ref.optim.muon_{momentum,nesterov,num_ns_steps,coefficient_type}",
+        "ref.optim.muon_{scale_mode,extra_scale_factor,match_adamw_update_rms}",
         "ref.optim.{lr_scheduler_type,lr_warmup_steps,lr_warmup_steps_ratio,min_lr_ratio}",
         "critic.model.{custom_chat_template,lora.merge}",
     ),

@@ -12,6 +12,7 @@ RENAMED = {
     "actor.dpo_beta": "algorithm.dpo_beta",
     "actor.{fsdp_config,megatron,torchtitan,engine}.dtype": "model.dtype",
     "actor.fsdp_config.mixed_precision.param_dtype": "model.dtype",
+    "actor.{megatron,veomni,engine}.router_replay.mode": "actor.router_replay.mode",
     "actor.policy_loss.tau_neg": "actor.tau_neg",
     "actor.policy_loss.tau_pos": "actor.tau_pos",
     "actor.sppo_eta": "algorithm.sppo_eta",
@@ -62,6 +63,7 @@ RENAMED_IN_ROLE = {
     "grad_clip": "optim.clip_grad",
     "optim.{lr_decay_style,warmup_style,lr_scheduler,decay_type}": "optim.lr_scheduler_type",
     "optim.min_lr_factor": "optim.min_lr_ratio",
+    "optim.name": "optim.optimizer",
     "optim.override_optimizer_config.{eps,adam_eps}": "optim.eps",
     "optim.warmup_steps_ratio": "optim.lr_warmup_steps_ratio",
     "ulysses_sequence_parallel_size": "context_parallel_size",
@@ -103,13 +105,15 @@ STRATEGIES = {
     **dict.fromkeys(("dp", "fsdp_turbo", "veomni", "torchtitan"), "fsdp"),
     **dict.fromkeys(("mindspeed", "mlite"), "megatron"),
 }
+_ADAMW_NAMES = ("AdamW", "adam", "_AdamW", "AdamW8bit", "AdamW4bit", "AdamWFp8", "PagedAdamW", "PagedAdamW8bit")
 # For each key, verl's spellings of its values.
 RENAMED_VALUES = {
     "ROLE.strategy": STRATEGIES,
+    "{actor,critic}.optim.optimizer": dict.fromkeys(_ADAMW_NAMES, "adamw"),
     "actor.loss_agg_mode": {"token": "token-mean", "seq": "seq-mean-token-mean"},
     "algorithm.adv_estimator": {"grpo_vectorized": "grpo", "rloo_vectorized": "rloo"},
     "algorithm.filter_groups.metric": {"reward": "seq_reward"},
-    "model.dtype": {"bf16": "bfloat16", "fp32": "float32"},
+    "model.dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"},
 }
 _NATIVE_VALUES = {name: values for pattern, values in RENAMED_VALUES.items() for name in expand(pattern)}
 

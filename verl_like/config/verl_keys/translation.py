@@ -62,6 +62,7 @@ _NULL_IS_DEFAULT = frozenset(
     expand(
         "algorithm.filter_groups.{enable,metric,max_num_gen_batches}",
         "algorithm.rollout_correction.rollout_is_threshold",
+        "actor.router_replay.mode",
         "{actor,critic}.optim.min_lr_ratio",
         "ROLE.ppo_max_token_len_per_gpu",
         "rollout.{max_num_seqs,gpu_memory_utilization}",

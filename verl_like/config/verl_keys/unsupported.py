@@ -23,7 +23,6 @@ class Unsupported:
 
 _OFF, _UNSET, _ZERO = (False, None), (None,), (0, None)
 _FULL_STATE = ["model", "optimizer", "extra"]
-_ADAMW_VARIANTS = ("_AdamW", "AdamW8bit", "AdamW4bit", "AdamWFp8", "PagedAdamW", "PagedAdamW8bit")
 _QAT = "{actor,rollout,FSDP,MEGATRON}.qat"
 _SANDBOX = "{sandbox_fusion,reward.sandbox_fusion,reward_model.sandbox_fusion}"
 
@@ -46,25 +45,14 @@ UNSUPPORTED = (
         instead="`actor.policy_loss.loss_mode=path/file.py:name` takes a loss of your own.",
     ),
     Unsupported("PF-PPO", {"algorithm.use_pf_ppo": _OFF}, ("algorithm.pf_ppo.{reweight_method,weight_pow}",)),
-    Unsupported(
-        "Rejection sampling",
-        {"algorithm.rollout_correction.rollout_rs": _UNSET},
-        ("algorithm.rollout_correction.rollout_rs_threshold",),
-        instead="`algorithm.rollout_correction.rollout_is_threshold=LOW_HIGH` masks the importance weights.",
-    ),
     Unsupported("Shuffling mini-batches", {"{actor,critic}.shuffle": _OFF}, ("{actor,critic}.data_loader_seed",)),
     # Optimizers.
     Unsupported(
-        "Optimizers other than AdamW",
+        "Optimizers other than AdamW and Muon",
         {
-            "ROLE.optim.{optimizer,name}": ("AdamW", "adamw", "adam", *_ADAMW_VARIANTS),
             "ROLE.optim.optimizer_impl": ("torch.optim", "torchao.optim", "bitsandbytes.optim"),
             "ROLE.optim.override_optimizer_config.*": _UNSET,
         },
-        (
-            "ROLE.optim.muon_{momentum,nesterov,split_qkv,scale_mode,coefficient_type,num_ns_steps,tp_mode}",
-            "ROLE.optim.muon_{fp32_matmul_prec,extra_scale_factor,scalar_optimizer,match_adamw_update_rms}",
-        ),
     ),
     Unsupported(
         "Other learning rate schedules",
@@ -100,13 +88,11 @@ UNSUPPORTED = (
         ("MODEL.mtp.{detach_encoder,mtp_loss_scaling_factor}",),
     ),
     Unsupported(
-        "Router replay",
-        {
-            "{ROLE,MEGATRON,VEOMNI}.router_replay.mode": ("disabled", None),
-            "rollout.enable_rollout_routing_replay": _OFF,
-        },
+        "Replaying the trainer's own routing (R2), and replay in another role than the actor",
+        {"{ref,critic}.{router_replay,megatron.router_replay,veomni.router_replay}.mode": ("disabled", None)},
         ("{ROLE,MEGATRON,VEOMNI}.router_replay.{record_file,replay_file}",),
-        instead="`algorithm.rollout_correction.rollout_is` corrects for the gap between the engine and the trainer.",
+        {"actor.router_replay.mode": ("R2",)},
+        instead="`actor.router_replay.mode=R3` replays the engine's experts.",
     ),
     Unsupported(
         "MoE load balancing, which would depend on micro-batching",
@@ -133,21 +119,15 @@ UNSUPPORTED = (
         instead="`model.trust_remote_code` runs the code in a model's own directory.",
     ),
     Unsupported(
-        "float16",
-        {"{ref,critic}.{fsdp_config,fsdp,megatron,torchtitan}.dtype": ("bfloat16", "bf16", "float32", "fp32")},
-        choices={"model.dtype": ("float16", "fp16")},
-    ),
-    Unsupported(
         "Quantization-aware training",
         {f"{_QAT}.enable": _OFF, "rollout.qat": _UNSET, "VEOMNI.qat_implementation": ("none", None)},
         (_QAT + ".{mode,group_size,ignore_patterns,activation_observer,quantization_config_path}",),
     ),
     # Rollouts.
     Unsupported(
-        "Quantized rollouts",
-        {"rollout.quantization": _UNSET},
-        ("rollout.quantization_config_file",),
-        instead="`rollout.engine_kwargs.vllm.quantization` passes vLLM its own option.",
+        "Quantizing rollouts by a file",
+        {"rollout.quantization_config_file": _UNSET},
+        instead="`rollout.quantization=fp8` needs no file.",
     ),
     Unsupported("TensorRT-LLM", details=("rollout.engine_kwargs.trtllm.*",), choices={"rollout.name": ("trtllm",)}),
     Unsupported("Training on greedy samples", {"rollout.do_sample": (True,)}),
