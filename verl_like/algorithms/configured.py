@@ -13,12 +13,14 @@ from verl_like.algorithms.loss import Loss
 from verl_like.algorithms.policy import CISPO, GMPO, GSPO, SAPO, ClippedPolicy, PolicyGradient
 from verl_like.algorithms.reduction import Reduction
 from verl_like.algorithms.regularizers import KL, Entropy
+from verl_like.algorithms.rejection import Rejection
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.algorithms.supervised import CrossEntropy
 from verl_like.algorithms.value import ClippedValue
 from verl_like.batch import Batch
 from verl_like.config.checks import parse_importance_bounds
 from verl_like.config.schema import Config
+from verl_like.config.sections.algorithm import parse_rejection_rules
 from verl_like.plugins import check_arguments, load_callable
 
 
@@ -101,19 +103,23 @@ def _build_policy_loss(config: Config) -> Loss:
     }
     reduction = _build_reduction(config, actor.loss_agg_mode)
     settings = config.algorithm.rollout_correction
+    rules = parse_rejection_rules(settings)
+    rejection = Rejection(rules, use_current_policy=settings.bypass_mode) if rules else None
     if settings.bypass_mode and settings.loss_type == "ppo_clip":
         # The ratio to the rollout policy is already the importance weight, so no correction is added.
-        return built_in["vanilla"](reduction=reduction, anchor="rollout_log_probs")
+        return built_in["vanilla"](reduction=reduction, rejection=rejection, anchor="rollout_log_probs")
     correction = _build_rollout_correction(config)
     if settings.bypass_mode:
-        return PolicyGradient(reduction=reduction, correction=correction, anchor="rollout_log_probs")
+        return PolicyGradient(
+            reduction=reduction, correction=correction, rejection=rejection, anchor="rollout_log_probs"
+        )
     name, kwargs = actor.policy_loss.loss_mode, actor.policy_loss.kwargs
     if name in built_in:
-        return built_in[name](reduction=reduction, correction=correction)
+        return built_in[name](reduction=reduction, correction=correction, rejection=rejection)
     function = _load_user_function(
         name, kwargs, key="actor.policy_loss.loss_mode", kwargs_key="actor.policy_loss.kwargs"
     )
-    return CustomLoss(function, kwargs, reduction=reduction, correction=correction)
+    return CustomLoss(function, kwargs, reduction=reduction, correction=correction, rejection=rejection)
 
 
 def _load_user_function(spec: str, kwargs: dict[str, Any], *, key: str, kwargs_key: str) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import TOKEN_MEAN, Reduction
+from verl_like.algorithms.rejection import Rejection
 from verl_like.algorithms.returns import estimator, rewards
 from verl_like.algorithms.rollout_correction import STALE_COLUMN, RolloutCorrection
 from verl_like.batch import Batch
@@ -74,6 +75,7 @@ class CustomLoss(Loss):
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     reduction: Reduction = TOKEN_MEAN
     correction: RolloutCorrection | None = None
+    rejection: Rejection | None = None
     name = "pg_loss"
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
+from verl_like.algorithms.rejection import Rejection
 from verl_like.algorithms.rollout_correction import STALE_COLUMN, STALENESS_CORRECTION, RolloutCorrection
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import ROUTING_MISMATCH
 
 Outputs = Mapping[str, Tensor]
 """Model outputs, each `[num_tokens]`: an LM's `log_probs`, `entropy` and `top_log_probs`, or a critic's `values`."""
@@ -39,6 +41,7 @@ class Loss:
     reduction: Reduction = TOKEN_MEAN
     uses_old_log_probs: bool = True
     correction: RolloutCorrection | None = None  # The importance weights that `__call__` applies to its own terms.
+    rejection: Rejection | None = None  # The rules by which an update with this loss drops off-policy tokens.
 
     @property
     def on_policy(self) -> bool:
@@ -116,12 +119,17 @@ class Objective(Loss):
                 batch["old_log_probs"] = columns["log_probs"]
         if "entropy" in outputs:
             metrics["entropy"] = weighted_sums(outputs["entropy"], TOKEN_MEAN)
+        if ROUTING_MISMATCH in outputs:
+            metrics["router/mismatch_share"] = weighted_sums(outputs[ROUTING_MISMATCH] > 0, TOKEN_MEAN)
+            metrics["router/layer_mismatch_share"] = weighted_sums(outputs[ROUTING_MISMATCH], TOKEN_MEAN)
         for index, (coefficient, loss) in enumerate(self._parts):
             terms = loss(outputs, batch)
             if terms.loss.shape not in ((len(batch),), (batch.token_count,)):
                 raise ValueError(f"{type(loss).__name__} must return one term per token or per sequence")
             if STALE_COLUMN in batch and loss.on_policy and "log_probs" in outputs:
                 terms = STALENESS_CORRECTION(terms, outputs, batch)
+            if loss.rejection and loss.rejection.use_current_policy:
+                terms = loss.rejection.mask_terms(terms, outputs, batch, loss.reduction)
             name = f"{loss.name}_{index}" if loss.name in metrics else loss.name
             metrics[name] = weighted_sums(terms.loss, loss.reduction)
             scaled_losses.append(coefficient * metrics[name])

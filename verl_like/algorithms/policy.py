@@ -10,6 +10,7 @@ from torch import Tensor
 
 from verl_like.algorithms.loss import Loss, Outputs, Terms
 from verl_like.algorithms.reduction import SEQUENCE_MEAN, TOKEN_MEAN, Reduction
+from verl_like.algorithms.rejection import Rejection
 from verl_like.algorithms.rollout_correction import RolloutCorrection
 from verl_like.batch import Batch
 
@@ -24,6 +25,7 @@ class PolicyLoss(Loss):
     _: KW_ONLY
     reduction: Reduction = TOKEN_MEAN
     correction: RolloutCorrection | None = None
+    rejection: Rejection | None = None
     anchor: str = "old_log_probs"  # The column of log-probs in the ratio's denominator.
     name = "pg_loss"
 

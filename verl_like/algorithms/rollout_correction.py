@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 STALE_COLUMN = "is_stale"
 """The boolean column, `[num_tokens]`, that marks the tokens sampled by weights older than the trainer's."""
+SAMPLED_MASK_COLUMN = "sampled_mask"
+"""The response mask, `[num_tokens]`, as it was before rejection sampling took tokens out of it."""
 _MEAN_WEIGHT_COLUMN = "mean_importance_weight"
 
 
@@ -61,8 +63,9 @@ class RolloutCorrection:
     def compute_weights(self, trainer_log_probs: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Compute the importance weights, and a mask of those that a bound changed. All are `[num_tokens]`."""
         log_ratio = trainer_log_probs - batch["rollout_log_probs"]
-        if self.level == "sequence":
-            log_ratio = batch.spread(batch.sum(log_ratio))
+        if self.level == "sequence":  # A rejected token is still part of the sequence that was sampled.
+            log_ratio = torch.where(batch.get(SAMPLED_MASK_COLUMN, batch.mask), log_ratio, 0)
+            log_ratio = batch.spread(log_ratio.new_zeros(len(batch)).index_add(0, batch.token_to_sequence, log_ratio))
         ratio = log_ratio.clamp(-self.max_log_ratio, self.max_log_ratio).exp()
         if self.low is None:
             weights = ratio.clamp(max=self.high)

@@ -11,11 +11,19 @@ import torch
 from torch import Tensor
 
 from verl_like.algorithms.loss import METRIC_PREFIX, Objective
-from verl_like.algorithms.rollout_correction import STALE_COLUMN, add_mean_importance_weight, compute_mismatch_metrics
+from verl_like.algorithms.rejection import reject_before_update
+from verl_like.algorithms.rollout_correction import (
+    SAMPLED_MASK_COLUMN,
+    STALE_COLUMN,
+    add_mean_importance_weight,
+    compute_mismatch_metrics,
+)
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import ROUTED_EXPERTS
 from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
+from verl_like.platforms.precision import FLOAT16_RANGE_HINT
 from verl_like.tracking.metrics import StepMetrics
 
 if TYPE_CHECKING:
@@ -50,9 +58,11 @@ class MiniBatchTrainer:
         model = self._model
         assert isinstance(model.config, TrainedRoleConfig)
         add_mean_importance_weight(objective, batch, model.log_probs, use_current_policy=False)
+        kept, rejection_metrics = reject_before_update(objective, batch, model.log_probs)
+        self._metrics.record(rejection_metrics)
         partition = self._partition(batch, objective)
-        mini_batches = [_select(batch, rows) for rows in partition]
-        if self._needs_old_log_probs(batch, objective):
+        mini_batches = [_select(kept, rows) for rows in partition]
+        if self._needs_old_log_probs(kept, objective):
             # The first mini-batch needs no pass of its own: its first step runs on the weights before the update.
             for mini_batch in mini_batches[1:]:
                 mini_batch["old_log_probs"] = model.log_probs(mini_batch)
@@ -71,9 +81,10 @@ class MiniBatchTrainer:
     def evaluate(self, batch: Batch, objective: Objective, prepare: Prepare) -> dict[str, float]:
         """The objective's metrics as means over the whole batch, with no gradient."""
         batch = batch.select_columns(batch.names)  # A copy, which takes the reduction weights.
-        objective.add_token_weights(batch)
         for use_current_policy in (False, True):
             add_mean_importance_weight(objective, batch, self._model.log_probs, use_current_policy)
+        batch, _ = reject_before_update(objective, batch, self._model.log_probs)
+        objective.add_token_weights(batch)
         totals = Counter[str]()
         for rows in self._partition(batch, objective):
             mini_batch = _select(batch, rows)
@@ -122,7 +133,7 @@ class MiniBatchTrainer:
                     mini_batch.tokens_of(rows).scatter(columns["log_probs"], mini_batch["old_log_probs"])
                 metrics.update(_sum_metrics(columns))
                 flops += model.flops.record(selected, multiplier)
-        return OptimizerStep({**metrics, **self._optimizer_step(lr)}, flops)
+        return OptimizerStep({**metrics, **self._optimizer_step(lr), **self._loss_scale_metrics()}, flops)
 
     def _rows_by_gradient(self, mini_batch: Batch, inputs: Batch, objective: Objective) -> tuple[list[int], list[int]]:
         """The rows that need a backward pass, and those of groups whose gradient is exactly zero.
@@ -144,13 +155,17 @@ class MiniBatchTrainer:
         self._check_grad_norm(grad_norms[0])
         return compute_router_metrics(expert_loads) | {"grad_norm": grad_norms[0]}
 
+    def _loss_scale_metrics(self) -> dict[str, float]:
+        return self._model.workers.take_loss_scale_metrics()[0] if self._model.dtype == "float16" else {}
+
     def _check_grad_norm(self, grad_norm: float) -> None:
         """The workers skip a step whose gradient is not finite. Several in a row end the run."""
         self._consecutive_skips = 0 if math.isfinite(grad_norm) else self._consecutive_skips + 1
         if self._consecutive_skips >= _MAX_CONSECUTIVE_SKIPS:
+            hint = f" {FLOAT16_RANGE_HINT}" if self._model.dtype == "float16" else ""
             raise UserError(
                 f"The {self._model.name}'s gradient was not finite {self._consecutive_skips} times in a row, and none "
-                "was applied. Check the loss and the scale of the rewards, or lower the learning rate."
+                f"was applied. Check the loss and the scale of the rewards, or lower the learning rate.{hint}"
             )
         if self._consecutive_skips:
             logger.warning("The %s's gradient is not finite, so this optimizer step is skipped.", self._model.name)
@@ -166,7 +181,7 @@ class MiniBatchTrainer:
     def _record_mismatch(self, mini_batches: list[Batch]) -> None:
         """Log the training-inference mismatch, over the tokens that have both sides' log-probs."""
         known = [each for each in mini_batches if "old_log_probs" in each and "rollout_log_probs" in each]
-        if known and (mask := torch.cat([each.mask for each in known])).any():
+        if known and (mask := torch.cat([each.get(SAMPLED_MASK_COLUMN, each.mask) for each in known])).any():
             trainer = torch.cat([each["old_log_probs"] for each in known])
             engine = torch.cat([each["rollout_log_probs"] for each in known])
             self._metrics.record(compute_mismatch_metrics(trainer.masked_select(mask), engine.masked_select(mask)))
@@ -178,8 +193,8 @@ def _select(batch: Batch, rows: list[int]) -> Batch:
 
 
 def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
-    """The batch's tensor columns, and the prepared ones. Text stays on the controller."""
-    inputs = batch.select_columns(name for name in batch.names if isinstance(batch[name], Tensor))
+    """The batch's tensor columns, its routed experts, and the prepared columns. Text stays on the controller."""
+    inputs = batch.select_columns([ROUTED_EXPERTS, *(name for name in batch.names if isinstance(batch[name], Tensor))])
     for name, column in prepared.items():
         inputs[name] = column
     return inputs

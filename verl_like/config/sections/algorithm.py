@@ -1,7 +1,8 @@
 """The keys of the algorithm: its dataflow, advantage estimator, KL penalty and rollout correction."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from verl_like.config.algorithms import ALGORITHMS, GROUP_ESTIMATORS
 from verl_like.config.keys import key, section
@@ -10,8 +11,13 @@ from verl_like.config.sections.distillation import DistillConfig
 from verl_like.config.sections.model import RoleModelConfig
 from verl_like.config.sections.supervised import DPOConfig, KTOConfig, RMConfig
 from verl_like.config.sections.training import KL_ESTIMATORS, OptimConfig, TrainedRoleConfig, section_following_actor
+from verl_like.errors import ConfigError, did_you_mean
 
 ESTIMATORS = ("gae", "reinforce_plus_plus", "remax", *GROUP_ESTIMATORS)
+REJECTION_MODES = (
+    *(f"{level}_{estimator}" for level in ("token", "seq_sum", "seq_mean") for estimator in ("k1", "k2", "k3")),
+    *("seq_max_k2", "seq_max_k3"),
+)
 
 
 @dataclass
@@ -60,8 +66,65 @@ class RolloutCorrectionConfig:
         "2.0", "The bounds on importance weights: HIGH truncates them; LOW_HIGH masks those outside the range."
     )
     rollout_is_batch_normalize: bool = key(False, "Divide the importance weights by their mean.")
+    rollout_rs: str | None = key(
+        None, "Rejection sampling: drop what breaks these rules, such as token_k1 or seq_mean_k3, joined by commas."
+    )
+    rollout_rs_threshold: str | None = key(
+        None,
+        "The bounds of rollout_rs, for all rules or for each: LOW_HIGH ratios for k1, and a maximum for k2 and k3.",
+    )
     bypass_mode: bool = key(False, "Use the engine's log-probs as the old log-probs, in place of the trainer's.")
     loss_type: str = key("ppo_clip", "The policy loss under bypass_mode.", choices=("ppo_clip", "reinforce"))
+
+
+class RejectionRule(NamedTuple):
+    """One of `REJECTION_MODES` with its bounds. Only k1 has a `low`, and its bounds are on exp(k1)."""
+
+    mode: str
+    high: float
+    low: float | None = None
+
+
+def parse_rejection_rules(settings: RolloutCorrectionConfig) -> tuple[RejectionRule, ...]:
+    """Parse `rollout_rs` and `rollout_rs_threshold`. Raises ConfigError."""
+    name = "algorithm.rollout_correction.rollout_rs"
+    modes = list(dict.fromkeys(_split_at_commas(settings.rollout_rs)))
+    thresholds = _split_at_commas(settings.rollout_rs_threshold)
+    if not modes:
+        return ()
+    for mode in modes:
+        if mode not in REJECTION_MODES:
+            raise ConfigError(
+                f"{name}={mode} is not one of {', '.join(REJECTION_MODES)}.{did_you_mean(mode, REJECTION_MODES)}"
+            )
+    if len(thresholds) not in (1, len(modes)):
+        raise ConfigError(
+            f"{name}={settings.rollout_rs} needs {name}_threshold, with one bound for all its rules or one for each. "
+            "Set a range such as 0.5_2.0 for k1, or a maximum such as 0.01 for k2 and k3."
+        )
+    return tuple(map(_parse_rejection_rule, modes, thresholds * (len(modes) // len(thresholds))))
+
+
+def _split_at_commas(text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(",") if part.strip()]
+
+
+def _parse_rejection_rule(mode: str, threshold: str) -> RejectionRule:
+    try:
+        bounds = [float(part) for part in threshold.split("_")]
+    except ValueError:
+        bounds = []
+    if mode.endswith("k1"):
+        if len(bounds) == 1 and 1 <= bounds[0] < math.inf:
+            return RejectionRule(mode, high=bounds[0], low=1 / bounds[0])
+        if len(bounds) == 2 and 0 < bounds[0] <= bounds[1]:
+            return RejectionRule(mode, high=bounds[1], low=bounds[0])
+        wanted = "a range of positive ratios such as 0.5_2.0, or its upper end alone"
+    elif len(bounds) == 1 and bounds[0] > 0:
+        return RejectionRule(mode, high=bounds[0])
+    else:
+        wanted = "one positive number, such as 0.01"
+    raise ConfigError(f"algorithm.rollout_correction.rollout_rs_threshold={threshold} must, for {mode}, be {wanted}.")
 
 
 @dataclass
