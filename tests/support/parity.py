@@ -32,6 +32,7 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
     if settings.get("strategy") == "megatron":
         pytest.importorskip("megatron.core")
     megatron = {name: settings.pop(name) for name in vars(MegatronConfig()) if name in settings}
+    routed_experts = settings.pop("routed_experts", "ignore")
     config = TrainedRoleConfig(optim=optim, megatron=MegatronConfig(**megatron), **settings)
     spec = TrainEngineSpec(
         ModelSource(path),
@@ -41,6 +42,7 @@ def build(pool, path, name="actor", lr=0.0, head="lm", dtype="float32", recomput
         gradient_checkpointing=recompute,
         use_torch_compile=config.use_torch_compile,
         parallel=ParallelDims.from_config("actor", config, pool.size),
+        routed_experts=routed_experts,
     )
     return Model.start(name, pool, spec, config=config, total_steps=10, metrics=StepMetrics())
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 from operator import itemgetter
 from typing import Any
 
 from verl_like.agents.timing import TimeBudget
 from verl_like.agents.trajectory import Trajectory
+from verl_like.batch.routed_experts import count_routed_tokens
 from verl_like.chat.images import ImageStore
 from verl_like.chat.messages import Messages, ToolSchemas
 from verl_like.chat.replies import get_reply_encoder
@@ -140,10 +141,11 @@ class Conversation:
         if trajectory.token_ids or reply_ids:
             input_ids = (*input_ids, *trajectory.token_ids, *reply_ids)
         self.turns += 1
+        params = self._params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens)
+        if params.routed_experts_start is not None:
+            params = replace(params, routed_experts_start=count_routed_tokens(trajectory.routed_experts))
         with self.time_budget.pause():
-            turn = await self._generate(
-                input_ids, self._params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens)
-            )
+            turn = await self._generate(input_ids, params)
         if turn.drafted:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from verl_like.batch.routed_experts import RoutedExperts
 from verl_like.rollout.requests import Generation
 
 
@@ -18,6 +19,8 @@ class Trajectory:
     log_probs: list[float] = field(default_factory=list)  # The rollout engine's, and 0 where the mask is 0.
     versions: list[int] = field(default_factory=list)  # Of the weights that sampled each token.
     truncated: bool = False  # A limit ended it, and not a stop token.
+    # For routing replay, from the start of the prompt. Each token has those of the first turn that ran it.
+    routed_experts: RoutedExperts = field(default=(), compare=False, repr=False)
 
     def append_generation(self, turn: Generation) -> None:
         """Append a turn that the policy sampled."""
@@ -25,6 +28,7 @@ class Trajectory:
         self.mask += [1] * len(turn.token_ids)
         self.log_probs += turn.log_probs
         self.versions += turn.versions
+        self.routed_experts += turn.routed_experts
         self.truncated = turn.finish_reason != "stop"
 
     def append_observation(self, token_ids: Sequence[int], version: int) -> None:

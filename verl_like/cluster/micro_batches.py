@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import routed_prompt_keys
 from verl_like.prefix import common_prefix_length
 
 # Two chunks are merged only if their common prefix is more than this fraction of the second one's tokens. For a
@@ -114,7 +115,7 @@ def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
 
     With sequence packing the groups are sorted, so that prompts with a long common prefix are neighbours.
     """
-    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
+    prompts, response_lengths = routed_prompt_keys(batch), batch.lengths.tolist()
     first_rows: dict[tuple[int, ...], int] = {}
     prompt_keys = [first_rows.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
     units_by_prompt: dict[int, list[_Unit]] = {}
@@ -129,7 +130,7 @@ def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
     if not spec.uses_packing:
         return [_PromptGroup(units, prefix_length=0) for units in units_by_prompt.values()]
     groups = []
-    previous_prompt = ()
+    previous_prompt: tuple[int, ...] = ()
     for key in sorted(units_by_prompt, key=prompts.__getitem__):
         groups.append(_PromptGroup(units_by_prompt[key], common_prefix_length(previous_prompt, prompts[key])))
         previous_prompt = prompts[key]

@@ -32,6 +32,11 @@ def raise_if_refused(success: bool, message: str) -> None:
         raise RuntimeError(f"it refused: {message}")
 
 
+def get_text_config(engine: Any) -> Any:
+    """Return the language model's config as an `Engine` has read it, which only its tokenizer manager holds."""
+    return SGLANG.get(SGLANG.get(SGLANG.get(engine, "tokenizer_manager"), "model_config"), "hf_text_config")
+
+
 class AsyncEngineControl:
     """Async abort, weight sync and memory control of an SGLang `Engine`, through its tokenizer manager.
 

@@ -23,6 +23,13 @@ def prime(job: Job) -> None:
                 "PRIME's reward model must start as the actor does. Set algorithm.prime.model.lora_adapter_path to "
                 "model.lora_adapter_path, in place of algorithm.prime.model.lora_rank."
             )
+    elif job.config.model.quantization != settings.model.quantization and not settings.model.path:
+        if settings.model.lora_rank or settings.model.lora_adapter_path:
+            raise ConfigError(
+                "PRIME's reward model must start as the actor does. Give algorithm.prime.model.quantization the value "
+                "of model.quantization."
+            )
+        reward_model.init_from(reference)
 
     # Keep the prompts that are neither too easy nor too hard.
     low, high = settings.accuracy_lower_bound, settings.accuracy_upper_bound

@@ -1,10 +1,13 @@
 """The check that follows each weight sync: the trainer and every engine score the same tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from verl_like.platforms.precision import FLOAT16_RANGE_HINT
+
 # Mean absolute gaps in log-prob. Rounding stays far below these, and a weight in the wrong place goes above.
-_TOLERANCES = {"float32": 0.01, "bfloat16": 0.3}
+_TOLERANCES = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class WeightProbe:
         tolerance = self.tolerance or max(_TOLERANCES[self.dtype], _TOLERANCES.get(engine_dtype, 0))
         if (gap := self.gap(log_probs)) <= tolerance:
             return None
+        if not math.isfinite(gap) and "float16" in (self.dtype, engine_dtype):
+            return f"or the {self.role} has log-probs that are not finite. {FLOAT16_RANGE_HINT}"
         return (
             f"disagrees with the {self.role}: its log-probs on a probe are off by {gap:.3g} on average, where "
             f"{tolerance:g} is allowed. It has other weights, or computes this model differently. If you have "

@@ -18,7 +18,7 @@ def describe_engine_model(source: ModelSource, adapter: LoraAdapter | None = Non
     architecture = {name: value for name, value in source.config().to_dict().items() if name not in _FILE_ENTRIES}
     reads_files = adapter or "auto_map" in architecture or source.images
     files = (source.path, source.revision) if reads_files else None
-    return architecture, files, adapter and (adapter.peft_config, adapter.shapes)
+    return architecture, files, adapter and (adapter.peft_config, adapter.shapes, adapter.base_quantization)
 
 
 def split_device_memory(utilization: float, device_memory: int, weight_bytes: Sequence[float]) -> list[float]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from verl_like.algorithms.loss import Objective
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import ROUTED_EXPERTS, check_routed_experts
 from verl_like.cluster import MicroBatchSpec, WorkerGroup
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
@@ -104,6 +105,10 @@ class MicroBatchRunner:
     def _run(
         self, method: Callable[..., Columns], batch: Batch, objective: Objective | None, *options: ForwardOptions
     ) -> Columns:
+        if ROUTED_EXPERTS in batch and self._spec.routed_experts == "ignore":
+            batch = batch.select_columns(name for name in batch.names if name != ROUTED_EXPERTS)
+        elif ROUTED_EXPERTS in batch:
+            check_routed_experts(batch)
         while True:
             self.fit_to_memory()
             try:

@@ -12,6 +12,7 @@ from torch import Tensor
 from verl_like.algorithms.loss import Loss, Objective
 from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.batch import Batch
+from verl_like.batch.routed_experts import ROUTED_EXPERTS
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
 from verl_like.config.sections.training import FrozenRoleConfig, TrainedRoleConfig
@@ -103,7 +104,7 @@ class Model:
 
     def frozen_view(self, name: str, part: WeightsPart) -> "Model":
         """A frozen role with no weights of its own: these same LoRA workers, as their `initial` or `base` model."""
-        spec = replace(self.spec, optim=None, adapter=None)
+        spec = replace(self.spec, optim=None, adapter=None, routed_experts="ignore")
         return Model(
             name=name,
             workers=self.workers,
@@ -190,7 +191,7 @@ class Model:
             return {name: torch.zeros_like(batch.mask, dtype=torch.float) for name in self._output_names}
         self.flops.record(batch)
         with self._metrics.timed(_FORWARD_TIMERS.get(self.name, self.name)):
-            outputs = self.runner.forward(batch.select_columns(["temperature", "token_types"]))
+            outputs = self.runner.forward(batch.select_columns(["temperature", "token_types", ROUTED_EXPERTS]))
             return {name: batch.masked(values) for name, values in outputs.items()}
 
     def hidden_states(self, batch: Batch) -> Tensor:

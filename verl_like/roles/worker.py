@@ -50,7 +50,8 @@ class ModelWorker:
             from verl_like.training.fsdp import FSDPEngine
 
             self.engine = FSDPEngine(spec, platform)
-        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters, platform)
+        trained_lm = spec.source if spec.optim and spec.head == "lm" else None
+        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters, platform, trained_lm)
         self._saving: Future[str | None]
 
     @broadcast
@@ -103,6 +104,11 @@ class ModelWorker:
     def step(self, lr: float) -> tuple[float, int, dict[int, Tensor]]:
         """Take an optimizer step. Returns the gradient norm, this rank's peak bytes, and each MoE layer's load."""
         return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
+
+    @broadcast
+    def take_loss_scale_metrics(self) -> dict[str, float]:
+        """Float16's loss scale, and the retries that overflows have caused since the last call."""
+        return self.engine.loss_scaler.take_metrics() if self.engine.loss_scaler else {}
 
     def weights(self, part: WeightsPart = "merged") -> Iterator[tuple[str, Tensor]]:
         """Gather and yield each whole tensor under its Hugging Face name. Every rank must consume the stream."""

@@ -37,6 +37,7 @@ class RolloutSpec:
     adapter: LoraAdapter | None = None  # If set, it loads the base model itself, and weight sync sends only LoRA.
     speculation: SpeculationConfig | None = None
     per_request_seed: bool = True
+    returns_routed_experts: bool = False  # Whether a request may ask for them, by `routed_experts_start`.
 
     @property
     def is_builtin(self) -> bool:

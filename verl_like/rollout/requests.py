@@ -2,8 +2,11 @@
 
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from verl_like.batch.routed_experts import RoutedExperts
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -20,6 +23,8 @@ class SamplingParams:
     seed: int = 0
     # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
     hints: tuple[tuple[int, ...], ...] = ()
+    # For routing replay: the position in the prompt from which to return each token's experts. None asks for none.
+    routed_experts_start: int | None = None
 
     def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
@@ -39,6 +44,8 @@ class Generation:
     drafted: int = 0  # The draft tokens that speculative decoding proposed,
     accepted: int = 0  # and those of them that were accepted.
     prefilled: int = 0  # The tokens that the built-in engine prefilled for this request: not those found in its cache.
+    # From `routed_experts_start` up to the last token, which no forward pass ran. Empty if no token was sampled.
+    routed_experts: "RoutedExperts" = field(default=(), compare=False, repr=False)
 
     @property
     def versions(self) -> list[int]:
@@ -56,6 +63,7 @@ class Generation:
             drafted=self.drafted + continuation.drafted,
             accepted=self.accepted + continuation.accepted,
             prefilled=self.prefilled + continuation.prefilled,
+            routed_experts=self.routed_experts + continuation.routed_experts,
         )
 
 

@@ -1,18 +1,20 @@
 """The adapter for SGLang 1.0's Engine. This module is imported in SGLang's environment only."""
 
 import asyncio
+import base64
 import json
 import multiprocessing.connection
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt import constants
 from sglang.srt.entrypoints.engine import Engine
 from torch import Tensor
 
-from verl_like.compat.sglang import AsyncEngineControl, raise_if_refused
+from verl_like.compat.sglang import AsyncEngineControl, get_text_config, raise_if_refused
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
@@ -53,6 +55,8 @@ def build_engine_args(launch: LaunchConfig) -> dict[str, Any]:
     if lora := launch.lora:
         fixed |= {"enable_lora": True, "max_lora_rank": lora.rank, "lora_target_modules": lora.target_modules}
         defaults |= {"load_format": "auto", "max_device_loras": 2}
+    if launch.returns_routed_experts:
+        fixed["enable_return_routed_experts"] = True
     if launch.speculation:
         defaults["speculative_algorithm"] = "NGRAM"
         defaults["speculative_num_draft_tokens"] = launch.speculation.max_draft_tokens + 1
@@ -77,6 +81,8 @@ class SGLangAdapter:
     ) -> EngineOutput:
         token_ids: list[int] = []
         log_probs: list[float] = []
+        routed_experts: tuple[np.ndarray, ...] = ()
+        experts_start = params.routed_experts_start
         # SGLang cannot heed the request's stop ids and ignore the model's EOS ids. So a response that stopped at an
         # EOS id that the request does not list is continued by another request.
         while True:
@@ -93,20 +99,31 @@ class SGLangAdapter:
                 f"{request_id}{len(token_ids)}",
                 [*prompt_ids, *token_ids],
                 sampling_params,
+                return_routed_experts=experts_start is not None,
+                routed_experts_start_len=experts_start or 0,
                 **_build_image_kwargs(images),
             )
             for log_prob, token, *_ in meta_info.get("output_token_logprobs", ()):
                 token_ids.append(token)
                 log_probs.append(log_prob)
+            if experts_start is not None and meta_info.get("routed_experts"):
+                routed_experts += (self._decode_routed_experts(meta_info["routed_experts"]),)
+                experts_start += len(routed_experts[-1])
             if token_ids and token_ids[-1] in params.stop_ids:
-                return EngineOutput(token_ids, log_probs, "stop")
+                return EngineOutput(token_ids, log_probs, "stop", routed_experts=routed_experts)
             if len(token_ids) == params.max_tokens:
-                return EngineOutput(token_ids, log_probs, "length")
+                return EngineOutput(token_ids, log_probs, "length", routed_experts=routed_experts)
             finish_reason = meta_info["finish_reason"]
             if finish_reason["type"] == "abort" and not finish_reason.get("status_code"):
-                return EngineOutput(token_ids, log_probs, "abort")
+                return EngineOutput(token_ids, log_probs, "abort", routed_experts=routed_experts)
             if finish_reason.get("matched") not in token_ids[-1:]:
                 raise RuntimeError(f"a request ended early: {finish_reason}")
+
+    def _decode_routed_experts(self, encoded: str) -> np.ndarray:
+        """Turn the base64 of an int32 array into `[num_tokens, num_decoder_layers, top_k]`."""
+        config = get_text_config(self._engine)
+        experts = np.frombuffer(base64.b64decode(encoded), np.int32)
+        return experts.reshape(-1, config.num_hidden_layers, config.num_experts_per_tok).astype(np.int16)
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         meta_info = await self._run_request(request_id, token_ids, {"max_new_tokens": 1}, logprob_start_len=0)

@@ -72,6 +72,8 @@ def build_engine_args(launch: LaunchConfig) -> Any:
         max_lora_rank = min(rank for rank in get_args(MaxLoRARanks) if rank >= max(launch.lora.rank, 8))
         fixed["enable_lora"] = True
         defaults |= {"load_format": "auto", "max_lora_rank": max_lora_rank}
+    if launch.returns_routed_experts:
+        fixed |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}  # One needs the other.
     if launch.speculation:
         defaults["speculative_config"] = {
             "method": "ngram",
@@ -118,6 +120,7 @@ class VLLMAdapter:
             stop_token_ids=list(params.stop_ids),
             logprobs=0,
             flat_logprobs=True,  # Or each token is a dict and an object, for the garbage collector to walk.
+            routed_experts_prompt_start=params.routed_experts_start or 0,
         )
         if images and output.prompt_token_ids and list(output.prompt_token_ids) != list(prompt_ids):
             raise RuntimeError("it expands an image into other tokens than the model's processor does")
@@ -126,7 +129,9 @@ class VLLMAdapter:
             raise RuntimeError(f"a request ended with {completion.finish_reason!r}")
         token_ids = list(completion.token_ids)
         log_probs = _gather_log_probs(token_ids, completion.logprobs or [])
-        return EngineOutput(token_ids, log_probs, completion.finish_reason)
+        has_experts = params.routed_experts_start is not None and completion.routed_experts is not None
+        routed_experts = (completion.routed_experts,) if has_experts else ()
+        return EngineOutput(token_ids, log_probs, completion.finish_reason, routed_experts=routed_experts)
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)

@@ -15,7 +15,7 @@ from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.data.rows import Row
-from verl_like.errors import UserError, WorkerLost
+from verl_like.errors import ConfigError, UserError, WorkerLost
 from verl_like.rewards.function import Reward
 from verl_like.rewards.score import Score
 from verl_like.roles import Rollout
@@ -87,6 +87,12 @@ class EpisodeRunner:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_cancelled = False
         self._prefill_tokens = 0
+        self._needs_routed_experts = rollout.policy.spec.routed_experts != "ignore"
+        if self._needs_routed_experts and not rollout.fleet.spec.returns_routed_experts:
+            raise ConfigError(
+                "These engines return no routed experts. Remove actor.router_replay.mode and "
+                "rollout.enable_rollout_routing_replay, or under `verl-like host` set them for the host too."
+            )
 
     def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
         """Sampling parameters with the run's length limit, stop tokens and seed."""
@@ -189,9 +195,10 @@ class EpisodeRunner:
     ) -> Group:
         prompt_ids = tuple(draw.prompt.token_ids)
         hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
+        experts_start = 0 if self._needs_routed_experts and not draw.is_validation else None
         episodes = []
         for index, (params, generate) in enumerate(zip(sampling_params, route, strict=True)):
-            params = params.with_derived_seed(*draw.seed_key, index, hints=hints)
+            params = params.with_derived_seed(*draw.seed_key, index, hints=hints, routed_experts_start=experts_start)
             if not draw.is_validation:
                 generate = partial(self._generate_counting_prefill, generate)
             episodes.append(self._spawn(self._run_episode(draw, index, prompt_ids, params, generate, rewards)))

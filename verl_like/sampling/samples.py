@@ -6,8 +6,9 @@ from typing import Any, cast
 
 import torch
 
-from verl_like.agents.conversation import Conversation
+from verl_like.agents.conversation import Branch, Conversation
 from verl_like.batch import AWAITS_SCORE, Batch, cpu_tensor, to_token_column
+from verl_like.batch.routed_experts import ROUTED_EXPERTS, RoutedExperts, count_routed_tokens, share_prompt_part
 from verl_like.data.supervised import DemonstrationPrompt
 from verl_like.rewards.score import Score
 from verl_like.sampling.scoring import PartialScores
@@ -53,6 +54,8 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(branch_indices, torch.long)
+    if any(trajectory.routed_experts for trajectory in trajectories):
+        batch[ROUTED_EXPERTS] = _collate_routed_experts(branches)
     inputs = {ids: samples[0].conversation.template.decode_prompt(ids) for ids in set(batch["prompt_ids"])}
     batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]
     batch["output"] = [
@@ -96,6 +99,22 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     for name, attribute in (("data_source", "data_source"), ("gts", "ground_truth"), ("extra_info", "extra_info")):
         set_per_episode(name, [getattr(sample.conversation.row, attribute) for sample in samples])
     return batch
+
+
+def _collate_routed_experts(branches: Sequence[Branch]) -> list[RoutedExperts | None]:
+    """Each branch's experts. One whose last turn has no token has None, since no record reaches its end."""
+    prompt_parts: dict[bytes, Any] = {}
+    column: list[RoutedExperts | None] = []
+    for branch in branches:
+        trajectory, prompt_length = branch.trajectory, len(branch.prompt_ids)
+        num_inputs = prompt_length + len(trajectory.token_ids) - 1
+        if trajectory.token_ids and count_routed_tokens(trajectory.routed_experts) == num_inputs:
+            # In place, so that the episode's own copy of the prompt's part is freed.
+            trajectory.routed_experts = share_prompt_part(trajectory.routed_experts, prompt_length, prompt_parts)
+            column.append(trajectory.routed_experts)
+        else:
+            column.append(None)
+    return column
 
 
 def _accuracy(score: Score) -> float:

@@ -5,10 +5,12 @@ import shutil
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from verl_like.batch.routed_experts import RoutedExperts, compact_expert_ids, count_routed_tokens
 from verl_like.chat.images import find_image_keys
 from verl_like.errors import ConfigError, EngineLost, UserError, WorkerError
 from verl_like.models.loading import kv_cache_numel_per_token
@@ -24,6 +26,7 @@ from verl_like.rollout.engine import RolloutSpec, check_request, find_temperatur
 from verl_like.rollout.process.handle import EngineProcessHandle
 from verl_like.rollout.process.protocol import (
     ENGINE_VARIABLE,
+    EngineOutput,
     ImageOptions,
     LaunchConfig,
     LoRAOptions,
@@ -141,6 +144,7 @@ class SubprocessEngine:
             speculation=speculation,
             per_request_seed=spec.per_request_seed,
             revision=spec.source.revision,
+            returns_routed_experts=spec.returns_routed_experts,
         )
 
     def _build_environment(self, platform_environment: dict[str, str]) -> dict[str, str]:
@@ -167,8 +171,27 @@ class SubprocessEngine:
         if error := find_temperature_error(self._spec.engine, params.temperature):
             raise UserError(error)
         input_ids, images = self._prepare_inputs(prompt_ids)
-        token_ids, log_probs, finish_reason, prefilled = await self._call("generate", input_ids, params, images)
-        return Generation(token_ids, log_probs, finish_reason, version, prefilled=prefilled)
+        output: EngineOutput = await self._call("generate", input_ids, params, images)
+        generation = Generation(
+            output.token_ids, output.log_probs, output.finish_reason, version, prefilled=output.prefilled
+        )
+        if params.routed_experts_start is None or not output.token_ids:
+            return generation
+        num_wanted = len(prompt_ids) + len(output.token_ids) - 1 - params.routed_experts_start
+        return self._attach_routed_experts(generation, output.routed_experts, num_wanted)
+
+    def _attach_routed_experts(self, generation: Generation, parts: RoutedExperts, num_wanted: int) -> Generation:
+        """Add the experts that the engine returned, after checking that they cover `num_wanted` tokens."""
+        is_complete = count_routed_tokens(parts) == num_wanted
+        if not is_complete and generation.finish_reason == "abort":  # Partial rollout samples these tokens again.
+            return replace(generation, token_ids=[], log_probs=[])
+        # A kernel that does not report its experts leaves zeros, and no token can have expert 0 twice.
+        if not is_complete or not all(part.any() or part.shape[-1] == 1 for part in parts if len(part)):
+            raise ConfigError(
+                f"{self._traits.display_name} does not return this model's routed experts. Remove "
+                "actor.router_replay.mode and rollout.enable_rollout_routing_replay, or set rollout.name=hf."
+            )
+        return replace(generation, routed_experts=tuple(map(compact_expert_ids, parts)))
 
     def _prepare_inputs(self, prompt_ids: Sequence[int]) -> tuple[list[int], MultiModalInputs | None]:
         """Replace the negative ids of a prompt's images by the model's image token, and collect those images."""

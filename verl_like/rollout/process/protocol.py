@@ -26,6 +26,7 @@ class EngineOutput(NamedTuple):
     log_probs: list[float]
     finish_reason: FinishReason
     prefilled: int = 0  # Only the built-in engine counts these.
+    routed_experts: tuple[Any, ...] = ()  # NumPy arrays, as `Generation` has them, but of any dtype and order.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,7 @@ class LaunchConfig:
     speculation: SpeculativeOptions | None = None
     per_request_seed: bool = True
     revision: str | None = None
+    returns_routed_experts: bool = False
 
     @property
     def tp_size(self) -> int:
