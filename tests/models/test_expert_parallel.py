@@ -1,5 +1,7 @@
 """Expert parallelism's layer on one rank. tests/parallel has it on several."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,10 +18,14 @@ def load_experts(path):
     return next(iter(find_expert_modules(oracle.load(path)).values()))
 
 
-def test_bfloat16_experts_with_float32_routing_weights_are_close(local_pool, platform, model_path):
-    reference, experts = (load_experts(model_path("qwen3_moe")) for _ in range(2))
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "nemotron_h"])  # Gated; transposed with biases; no gate.
+def test_bfloat16_experts_with_float32_routing_weights_are_close(local_pool, platform, model_path, family):
+    reference = load_experts(model_path(family))
     generator = torch.Generator().manual_seed(0)
-    hidden = torch.randn(9, reference.down_proj.shape[1], generator=generator)
+    for bias in (each for each in reference.parameters() if each.ndim == 2):
+        bias.data.normal_(generator=generator)
+    experts = copy.deepcopy(reference)
+    hidden = torch.randn(9, reference.config.hidden_size, generator=generator)
     weights, ids = torch.rand(9, reference.num_experts - 1, generator=generator).topk(2)  # The last expert is idle.
 
     def run(forward, module, device, dtype):
@@ -42,8 +48,8 @@ def test_the_gradients_of_a_tokens_copies_are_summed_in_float32(platform):
     assert token.grad.tolist() == [[600] * 8]
 
 
-def test_experts_with_biases_are_refused(model_path):
+def test_experts_with_a_norm_of_their_own_are_refused(model_path):
     experts = load_experts(model_path("qwen3_moe"))
-    experts.has_bias = True
+    experts.has_post_expert_norm = True
     with pytest.raises(ConfigError, match="Remove expert_parallel_size"):
         ExpertParallelForward(experts, None)

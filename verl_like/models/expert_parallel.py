@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.module_tracker import ModuleTracker
 
-from verl_like.compat.transformers import apply_expert_gate, has_expert_gate, has_plain_experts
+from verl_like.compat.transformers import apply_expert_gate, has_expert_gate
 from verl_like.errors import ConfigError
+from verl_like.models.routing.routers import find_moe_blocks
 from verl_like.models.token_dispatch import DispatchPlan, count_tokens_per_expert, plan_dispatch
 
 
@@ -30,34 +31,50 @@ class ExpertParallelForward:
     """
 
     def __init__(self, experts: Any, group: Any) -> None:
-        if not has_plain_experts(experts):
+        if getattr(experts, "has_post_expert_norm", False):  # Older versions of Transformers lack some of these flags.
             raise ConfigError(
-                f"Expert parallelism cannot run {type(experts).__name__}, which is more than a gated MLP without "
-                "biases. Remove expert_parallel_size."
+                f"Expert parallelism cannot run {type(experts).__name__}, which normalizes each expert's output. "
+                "Remove expert_parallel_size."
             )
         self._experts, self._group = experts, group
+        self._has_gate = getattr(experts, "has_gate", True)
         self._plan: DispatchPlan | None = None
         self._autograd = ModuleTracker()
 
     def __call__(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """`hidden` and the result are `[num_tokens, hidden_size]`. The other two are `[num_tokens, top_k]`."""
         experts = self._experts
-        gate_up, down = (
-            weight.to_local() if isinstance(weight, DTensor) else weight
-            for weight in (experts.gate_up_proj, experts.down_proj)
-        )
+        up, up_bias = self._get_projection("gate_up_proj" if self._has_gate else "up_proj")
+        down, down_bias = self._get_projection("down_proj")
         if self._plan and self._autograd.is_bw:
             sent_rows = self._plan.to_sent.apply(hidden)
         else:
-            self._plan, sent_rows = plan_dispatch(hidden, topk_ids, len(gate_up), self._group)
+            self._plan, sent_rows = plan_dispatch(hidden, topk_ids, len(up), self._group)
         plan = self._plan
         rows = plan.dispatch(sent_rows)
         del sent_rows
         weights = plan.dispatch(topk_weights.reshape(-1, 1).index_select(0, plan.weight_order))
 
+        projected = F.grouped_mm(rows, up, offs=plan.offsets)
+        if up_bias is not None:
+            projected = projected + plan.mark_experts(len(rows)).to(hidden.dtype) @ up_bias
+        activated = apply_expert_gate(experts, projected) if self._has_gate else experts.act_fn(projected)
         # The routing weights scale the down projection's input and not its output, which then need not be saved.
-        activated = apply_expert_gate(experts, F.grouped_mm(rows, gate_up.mT, offs=plan.offsets))
-        return plan.combine(F.grouped_mm((activated * weights).to(hidden.dtype), down.mT, offs=plan.offsets))
+        output = F.grouped_mm((activated * weights).to(hidden.dtype), down, offs=plan.offsets)
+        if down_bias is not None:
+            output = output + (plan.mark_experts(len(rows)) * weights).to(hidden.dtype) @ down_bias
+        return plan.combine(output)
+
+    def _get_projection(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """Return this rank's weights, `[num_local_experts, in_features, out_features]`, and their biases if any."""
+        experts = self._experts
+        weight = _to_local(getattr(experts, name))
+        bias = _to_local(getattr(experts, f"{name}_bias")) if getattr(experts, "has_bias", False) else None
+        return weight if getattr(experts, "is_transposed", False) else weight.mT, bias
+
+
+def _to_local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class RouterLoad:
@@ -79,8 +96,11 @@ class RouterLoad:
 
     def register_hooks(self, model: nn.Module) -> None:
         """Count the routing of every MoE layer of a Transformers model."""
-        for layer, experts in enumerate(find_expert_modules(model).values()):
-            experts.register_forward_pre_hook(partial(self._count_routed_tokens, layer))
+        for layer, block in enumerate(find_moe_blocks(model)):
+            if has_expert_gate(block.experts):
+                block.experts.register_forward_pre_hook(partial(self._count_routed_tokens, layer))
+            elif isinstance(router := getattr(block, "router", None), nn.Linear):
+                router.register_forward_hook(partial(self._count_gated_tokens, layer))
 
     def take(self) -> dict[int, Tensor]:
         """Return each layer's counts, on the CPU, and reset them."""
@@ -93,6 +113,11 @@ class RouterLoad:
     def _count_routed_tokens(self, layer: int, experts: Any, args: tuple[Tensor, ...]) -> None:
         if len(args) == 3:
             self.add(layer, count_tokens_per_expert(args[1], experts.num_experts))
+
+    def _count_gated_tokens(self, layer: int, _: nn.Module, __: Any, output: Any) -> None:
+        """Count for experts that all run on every token. Their router returns a gate for each, 0 unless chosen."""
+        if isinstance(output, tuple):
+            self.add(layer, (output[0] != 0).flatten(0, -2).sum(0))
 
 
 def compute_router_metrics(counts_per_rank: Sequence[dict[int, Tensor]]) -> dict[str, float]:

@@ -58,6 +58,14 @@ class DispatchPlan:
         """Exchange `[num_tokens * top_k, width]` rows in sending order for those of this rank's experts."""
         return self.to_grouped.apply(all_to_all(sent_rows, self.group, self.send_splits, self.recv_splits))
 
+    def mark_experts(self, num_rows: int) -> Tensor:
+        """Mark the expert of each dispatched row: one-hot, `[num_rows, num_local_experts]`.
+
+        A matmul with it gathers biases, and sums their gradients in float32 and in a fixed order.
+        """
+        is_past = torch.arange(num_rows, device=self.offsets.device)[:, None] >= F.pad(self.offsets, (1, 0))
+        return is_past[:, :-1] & ~is_past[:, 1:]
+
     def combine(self, rows: Tensor) -> Tensor:
         """Send the experts' output rows back, and sum each token's: `[num_tokens, width]`."""
         returned = all_to_all(self.to_grouped.transposed().apply(rows), self.group, self.recv_splits, self.send_splits)
