@@ -115,7 +115,7 @@ def test_a_decode_pass_with_a_paged_kernel_never_waits_and_so_can_be_captured(
 ):
     syncs = []
 
-    def capture(function):
+    def capture(function, dry_run):
         with device.counting() as counts:
             function()
         syncs.append(dict(counts.syncs))

@@ -62,8 +62,8 @@ def test_cuda_graphs_have_padded_sizes_and_new_weights_reset_them(engine, platfo
     sizes, real = [], platform.create_graph_pool
 
     def graph_pool():
-        capture = pool.capture if (pool := real()) else lambda function: function
-        return SimpleNamespace(capture=lambda function: sizes.append(function.args[0].shape[1]) or capture(function))
+        capture = pool.capture if (pool := real()) else lambda function, _: function
+        return SimpleNamespace(capture=lambda run, dry_run: sizes.append(run.args[0].shape[1]) or capture(run, dry_run))
 
     monkeypatch.setattr(platform, "create_graph_pool", graph_pool)
     if not real():

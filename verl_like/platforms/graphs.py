@@ -3,11 +3,15 @@
 import gc
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+DryRun = Callable[[], AbstractContextManager[object]]
+"""Opens a block in which a function that advances a state leaves it alone, and so can be called repeatedly."""
 
 
 class GraphCaptureError(Exception):
@@ -17,10 +21,10 @@ class GraphCaptureError(Exception):
 class GraphPool(Protocol):
     """Graphs that share their memory, so an output is valid only until any of them is replayed."""
 
-    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor], dry_run: DryRun = nullcontext) -> Callable[[], Tensor]:
         """Return a function that repeats `function`'s work on the same input tensors, whatever they then hold.
 
-        Either call may raise `GraphCaptureError`.
+        Either call may raise `GraphCaptureError`. Each call of the result does the work once outside of `dry_run`.
         """
 
 
@@ -31,16 +35,16 @@ class CUDAGraphPool:
         self._stream = _get_capture_stream(device)
         self._mempool = torch.cuda.graph_pool_handle()
 
-    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor], dry_run: DryRun = nullcontext) -> Callable[[], Tensor]:
         """Capture `function`, and return a function that replays it.
 
-        `function` is called several times, and must return the same values each time.
+        `function` is called several times in a dry run, and must return the same values each time.
         """
         graph = torch.cuda.CUDAGraph()
         caller_stream = torch.cuda.current_stream()
         self._stream.wait_stream(caller_stream)
         try:
-            with torch.cuda.stream(self._stream):
+            with torch.cuda.stream(self._stream), dry_run():
                 expected = _run_if_sync_free(function)
                 if expected is None:  # A kernel's first call compiles and checks it, which synchronizes.
                     expected = _run_if_sync_free(function)

@@ -7,6 +7,7 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from verl_like.compat.torch import intercept_operators
 from verl_like.platforms.cpu.native import record_calls
-from verl_like.platforms.graphs import GraphCaptureError
+from verl_like.platforms.graphs import DryRun, GraphCaptureError
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +34,11 @@ class CPUGraphPool:
         self._is_capturable = True
         self._is_checked = False
 
-    def capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, function: Callable[[], Tensor], dry_run: DryRun = nullcontext) -> Callable[[], Tensor]:
         """Return a function with the same results, which is a graph's replay once it has been called a few times."""
-        return partial(self._run, _Graph(function, self._buffers))
+        return partial(self._run, _Graph(function, self._buffers), dry_run)
 
-    def _run(self, graph: "_Graph") -> Tensor:
+    def _run(self, graph: "_Graph", dry_run: DryRun) -> Tensor:
         graph.num_passes += 1
         if graph.num_passes <= _EAGER_PASSES or not self._is_capturable:
             return graph.function()
@@ -47,11 +48,13 @@ class CPUGraphPool:
                 logger.debug("Decoding without graphs, since the model calls %s.", graph.refusal)
                 self._is_capturable = False
             return output
-        graph.replay()
         if not self._is_checked:  # On other inputs than the capture's, so that a value that was baked in shows.
-            if not torch.allclose(graph.output, graph.function(), rtol=0, atol=0, equal_nan=True):
-                raise GraphCaptureError("a graph's result differed from the model's")
+            with dry_run():
+                graph.replay()
+                if not torch.allclose(graph.output, graph.function(), rtol=0, atol=0, equal_nan=True):
+                    raise GraphCaptureError("a graph's result differed from the model's")
             self._is_checked = True
+        graph.replay()
         return graph.output
 
 

@@ -26,7 +26,13 @@ class HFAdapter:
         self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
     ) -> EngineOutput:
         generation = await self._engine.generate(prompt_ids, params)
-        return EngineOutput(generation.token_ids, generation.log_probs, generation.finish_reason, generation.prefilled)
+        return EngineOutput(
+            token_ids=generation.token_ids,
+            log_probs=generation.log_probs,
+            finish_reason=generation.finish_reason,
+            prefilled=generation.prefilled,
+            routed_experts=generation.routed_experts,
+        )
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         return await self._engine.score(token_ids)
@@ -76,5 +82,7 @@ def _build_spec(launch: LaunchConfig) -> RolloutSpec:
         max_num_seqs=launch.max_num_seqs,
         gpu_memory_utilization=launch.gpu_memory_utilization,
         max_model_len=launch.max_model_len,
+        engine_kwargs=launch.engine_kwargs,
         speculation=speculation,
+        returns_routed_experts=launch.returns_routed_experts,
     )

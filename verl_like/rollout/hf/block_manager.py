@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from verl_like.platforms.kernels import BLOCK_SIZE
-from verl_like.rollout.hf.prefix_tree import ROOT, Node, PrefixHit, PrefixTree, TokenIds
+from verl_like.rollout.hf.prefix_tree import ROOT, Node, PrefixHit, RadixTree, TokenIds
 
 # A sequence is admitted only if every sequence can then grow by this many blocks. Or it would soon be preempted.
 _WATERMARK_BLOCKS = 4
@@ -22,10 +22,7 @@ def count_blocks(num_tokens: int) -> int:
 
 @dataclass(eq=False, kw_only=True)
 class Allocation:
-    """What a running sequence holds: its blocks, and a row of the block tables.
-
-    The row is the sequence's alone until it is freed, so it also indexes any state that a model keeps per sequence.
-    """
+    """What a running sequence holds: its blocks, and a row of the block tables."""
 
     row: int
     blocks: list[int]
@@ -54,7 +51,7 @@ class BlockManager:
         # The slots that this step must fill, each from a slot that an earlier step wrote or that this one writes.
         self.slot_copies: dict[int, int] = {}
         self._enable_prefix_caching = enable_prefix_caching
-        self._tree = PrefixTree()
+        self._tree = RadixTree()
         self._allocations: dict[int, Allocation] = {}  # By row.
         self._ref_counts = {0: 1}  # Of the blocks in use.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # The oldest first, and so a child before its parent.
@@ -82,6 +79,14 @@ class BlockManager:
         """
         if not self._has_continuations and (hit := self._tree.match(prompt[:-1])).blocks:
             self._has_continuations = self._tree.nodes[hit.blocks[-1]].prompt_length <= hit.num_tokens
+
+    def limit_cache(self, peak_in_use: int, budget: int) -> int:
+        """Return how much of a budget may be in use or cached, by the rule in `note_prompt`."""
+        return budget if self._has_continuations else min(budget, peak_in_use + int(budget * _UNPROVEN_CACHE_FRACTION))
+
+    def count_cached_tokens(self, token_ids: TokenIds) -> int:
+        """Count the leading tokens whose keys and values the prefix cache has."""
+        return self._tree.match(token_ids).num_tokens
 
     def allocate(self, token_ids: TokenIds, *, prompt_length: int, max_length: int, max_hit: int) -> Allocation | None:
         """Allocate blocks for all of a sequence's tokens, of which at most `max_hit` may come from the prefix cache.
@@ -125,7 +130,12 @@ class BlockManager:
 
     def cache_computed_tokens(self, allocation: Allocation, token_ids: TokenIds) -> None:
         """Offer a sequence's computed tokens to later sequences, including those that join the same step."""
-        self._insert_into_tree(allocation, token_ids, drop_duplicates=False)
+        self._insert_into_tree(allocation, token_ids, num_replaceable=0)
+
+    def drop_duplicate_blocks(self, allocation: Allocation, token_ids: TokenIds) -> None:
+        """Swap a sequence's full blocks for cached ones of the same tokens, between two steps, and offer the rest."""
+        self._insert_into_tree(allocation, token_ids, num_replaceable=allocation.num_computed_tokens // BLOCK_SIZE)
+        self.block_tables[allocation.row, : len(allocation.blocks)] = allocation.blocks
 
     def finish_step(self) -> None:
         """Forget `slot_copies`, which the model runner has made."""
@@ -136,7 +146,7 @@ class BlockManager:
 
     def free(self, allocation: Allocation, token_ids: TokenIds) -> None:
         """End a sequence, between two steps. The blocks of its computed tokens, sampled ones included, stay cached."""
-        self._insert_into_tree(allocation, token_ids, drop_duplicates=True)
+        self._insert_into_tree(allocation, token_ids, num_replaceable=len(allocation.blocks))
         for block in reversed(allocation.blocks):
             self._release(block)
         del self._allocations[allocation.row]
@@ -144,7 +154,7 @@ class BlockManager:
 
     def reset_prefix_cache(self) -> None:
         """Drop every cached prefix, between two steps. Running sequences keep their blocks, but no other gets them."""
-        self._tree = PrefixTree()
+        self._tree = RadixTree()
         self._free_blocks = sorted([*self._free_blocks, *self._evictable])
         self._evictable.clear()
         for allocation in self._allocations.values():
@@ -169,11 +179,12 @@ class BlockManager:
             # The source may itself be a copy that this step has yet to make.
             self.slot_copies[target_block * BLOCK_SIZE + offset] = self.slot_copies.get(source, source)
 
-    def _insert_into_tree(self, allocation: Allocation, token_ids: TokenIds, drop_duplicates: bool) -> None:
+    def _insert_into_tree(self, allocation: Allocation, token_ids: TokenIds, num_replaceable: int) -> None:
         """Insert the blocks of a sequence's computed tokens.
 
-        Another block may already hold the same tokens, as when two samples start alike. A sequence that has ended then
-        takes that block for its own, so that the rest goes under it. A running one stops there.
+        Another block may already hold the same tokens, as when two samples start alike. Among its first
+        `num_replaceable`, the sequence then takes that block for its own, so that the rest goes under it. At a later
+        one, to which it may still write, it stops.
         """
         if not allocation.is_cacheable:
             return
@@ -185,7 +196,7 @@ class BlockManager:
             duplicate, num_common = self._tree.find_child(parent, held)
             if num_common < len(held):
                 self._tree.insert(blocks[index], Node(parent, held, allocation.prompt_length))
-            elif drop_duplicates:
+            elif index < num_replaceable:
                 self._acquire(duplicate)
                 self._release(blocks[index])
                 blocks[index] = duplicate
@@ -207,10 +218,7 @@ class BlockManager:
 
     def _take_block(self) -> int:
         self._peak_used_blocks = max(self._peak_used_blocks, self.num_used_blocks + 1)
-        limit = self.max_blocks
-        if not self._has_continuations:
-            limit = min(limit, self._peak_used_blocks + int(self.max_blocks * _UNPROVEN_CACHE_FRACTION))
-        if self.num_used_blocks + len(self._evictable) >= limit:
+        if self.num_used_blocks + len(self._evictable) >= self.limit_cache(self._peak_used_blocks, self.max_blocks):
             block, _ = self._evictable.popitem(last=False)
             self._tree.discard(block)
         elif self._free_blocks:

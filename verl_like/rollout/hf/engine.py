@@ -1,27 +1,29 @@
-"""The built-in rollout engine: its step loop, and the loading and freeing of its weights."""
+"""The built-in rollout engine: its step loop, and its life cycle from loading weights to sleep."""
 
 import asyncio
 import math
-import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.errors import UserError
-from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import weight_shapes, weight_views
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
+from verl_like.platforms.precision import FLOAT16_RANGE_HINT
 from verl_like.rollout.engine import RolloutSpec, check_request
 from verl_like.rollout.hf.fused_linears import InferenceLinears
-from verl_like.rollout.hf.model_runner import ModelRunner, PagedModelRunner, SequentialModelRunner
+from verl_like.rollout.hf.model_runner import ModelRunner, PagedModelRunner
 from verl_like.rollout.hf.request import Request
+from verl_like.rollout.hf.routing_log import RoutingLog
 from verl_like.rollout.hf.sampler import sample
-from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler, SchedulerConfig
+from verl_like.rollout.hf.scheduler import ScheduledBatch, Scheduler
+from verl_like.rollout.hf.unpacked.runner import UnpackedModelRunner
+from verl_like.rollout.hf.weights import EngineWeights
 from verl_like.rollout.requests import Generation, SamplingParams
-from verl_like.rollout.transports.buckets import WeightStream, validate_weights
+from verl_like.rollout.transports.buckets import WeightStream
 
 
 class HFEngine:
@@ -32,32 +34,35 @@ class HFEngine:
         self._platform = platform
         self._wrapper = wrapper = HFModelWrapper(spec.source, "lm", platform, spec.max_model_len)
         self._model = wrapper.model
-        wrapper.init_empty_weights(platform.compute_dtype(spec.dtype), trainable=False, device=platform.device)
-        for parameter in wrapper.parameters():
-            parameter.zero_()
+        # These two probe the model on its dummy weights.
+        unpacked_runner = None if wrapper.uses_packing else UnpackedModelRunner(wrapper, spec)
+        self._routing_log = RoutingLog(wrapper, spec) if spec.returns_routed_experts else None
+        self._weights = EngineWeights(wrapper, spec)
         if wrapper.vision:
             wrapper.vision.enable_feature_cache()
 
-        self._runner, scheduler_config = _build_runner(wrapper, spec)
-        self._scheduler = Scheduler(scheduler_config)
+        self._runner: ModelRunner = unpacked_runner or PagedModelRunner(wrapper)
+        weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        max_cache_bytes = platform.memory() * spec.gpu_memory_utilization - weight_bytes
+        on_release = self._routing_log.collect if self._routing_log else None
+        self._scheduler = Scheduler(self._runner.plan_limits(spec, max_cache_bytes), on_release)
         self._step_task: asyncio.Task[None] | None = None
 
         self._vocab_size = self._model.get_input_embeddings().num_embeddings
         self._linears = InferenceLinears(self._model, platform)
-        self._parameter_shapes = {name: parameter.shape for name, parameter in self._model.named_parameters()}
-        self._weight_shapes = weight_shapes(self._model)  # By the names that weight sync uses.
-        if spec.adapter:
-            self._base_weights = WeightFiles(spec.source, "lm", self._model)
         self._version: int | None = None
         self._free_memory()
 
     async def generate(self, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         version = check_request(prompt_ids, self._vocab_size, self._version, self._spec)
         result = asyncio.get_running_loop().create_future()
-        self._scheduler.add(Request(prompt=tuple(prompt_ids), params=params, result=result, weight_version=version))
+        request = Request(prompt=tuple(prompt_ids), params=params, result=result, weight_version=version)
+        self._scheduler.add(request)
         if self._step_task is None or self._step_task.done():
             self._step_task = asyncio.create_task(self._run_until_idle())
-        return await result
+        generation = await result
+        # The experts were collected after that, as the request left the scheduler.
+        return replace(generation, routed_experts=request.routed_experts) if request.routed_experts else generation
 
     async def _run_until_idle(self) -> None:
         try:
@@ -77,6 +82,13 @@ class HFEngine:
             return
         logits = self._runner.run(batch)
         token_ids, log_probs = ([], []) if logits is None else _sample_batch(logits, batch)
+        if any(map(math.isnan, log_probs)):
+            hint = f" {FLOAT16_RANGE_HINT}" if self._spec.dtype == "float16" else ""
+            raise UserError(
+                f"The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.{hint}"
+            )
+        if self._routing_log:
+            self._routing_log.record(batch, self._routing_log.recorder.read(batch.num_tokens))
         self._scheduler.postprocess(batch, token_ids, log_probs)
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:
@@ -103,17 +115,7 @@ class HFEngine:
 
     async def load_weights(self, weights: WeightStream, version: int) -> None:
         await self.sleep()
-        if adapter := self._spec.adapter:  # Merged into the base model, LoRA costs nothing for each token.
-            factors = {
-                name: tensor.to(self._platform.device, copy=True)
-                for name, tensor in validate_weights(weights, adapter.shapes)
-            }
-            weights = adapter.merge_into(self._base_weights.read(self._weight_shapes), factors)
-        for name, parameter in self._model.named_parameters():
-            parameter.data = parameter.new_empty(self._parameter_shapes[name])
-        views = weight_views(self._model)
-        for name, tensor in validate_weights(weights, self._weight_shapes):
-            views[name].copy_(tensor.detach())
+        self._weights.load(weights)
         self._version = version
 
     async def wake(self) -> None:
@@ -127,34 +129,14 @@ class HFEngine:
         self._free_memory()
 
     def _free_memory(self) -> None:
-        """Free the weights, the KV cache and the cached image features."""
+        """Free the weights, the KV cache, any recurrent states and the cached image features."""
         self._linears.restore()
-        for parameter in self._model.parameters():
-            parameter.data = parameter.new_empty(0)
+        self._weights.free()
         self._version = None
         self._runner.release_cache()
         if self._wrapper.vision:
             self._wrapper.vision.clear_feature_cache()
         self._platform.release_memory()
-
-
-def _build_runner(wrapper: HFModelWrapper, spec: RolloutSpec) -> tuple[ModelRunner, SchedulerConfig]:
-    """Return the runner for a model, and the limits within which to schedule for it."""
-    if not wrapper.uses_packing:
-        return SequentialModelRunner(wrapper), SchedulerConfig(
-            max_num_seqs=1, max_prefill_tokens=sys.maxsize, max_blocks=sys.maxsize, enable_prefix_caching=False
-        )
-    runner, platform = PagedModelRunner(wrapper), wrapper.platform
-    weight_bytes = sum(parameter.nbytes for parameter in wrapper.model.parameters())
-    max_cache_bytes = platform.memory() * spec.gpu_memory_utilization - weight_bytes
-    return runner, SchedulerConfig(
-        max_num_seqs=spec.max_num_seqs,
-        max_prefill_tokens=platform.saturating_tokens,
-        max_blocks=int(max_cache_bytes // runner.kv_cache.block_bytes),
-        enable_prefix_caching=True,
-        speculation=spec.speculation,
-        decode_overhead_rows=platform.decode_overhead_tokens,
-    )
 
 
 def _sample_batch(logits: Tensor, batch: ScheduledBatch) -> tuple[list[int], list[float]]:
@@ -165,7 +147,4 @@ def _sample_batch(logits: Tensor, batch: ScheduledBatch) -> tuple[list[int], lis
         num_rows = 1 + len(draft)
         params += [request.params] * num_rows
         uniforms += request.draw_uniforms(num_rows)
-    token_ids, log_probs = sample(logits, params, uniforms)
-    if any(map(math.isnan, log_probs)):
-        raise UserError("The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.")
-    return token_ids, log_probs
+    return sample(logits, params, uniforms)

@@ -1,23 +1,30 @@
-"""The model runners, which own the KV cache's tensors and compute the logits of a scheduled batch."""
+"""The model runners, which own the caches' tensors and compute the logits of a scheduled batch."""
 
-from itertools import chain
-from typing import Any, Protocol
+import logging
+from dataclasses import replace
+from itertools import chain, dropwhile
+from typing import Protocol
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
-from verl_like.models.attention import compute_hidden_states
-from verl_like.models.rope import find_rope_switch
+from verl_like.models.attention import AttentionMetadata, compute_hidden_states
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import BLOCK_SIZE
 from verl_like.platforms.transfer import upload
+from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf.attention_metadata import MixedMetadata, ProbeMetadata
+from verl_like.rollout.hf.block_manager import count_blocks
 from verl_like.rollout.hf.cuda_graphs import DecodeGraphRunner
 from verl_like.rollout.hf.kv_cache import KVCache
 from verl_like.rollout.hf.mrope import MRopePositions
-from verl_like.rollout.hf.scheduler import Chunk, ScheduledBatch
+from verl_like.rollout.hf.recurrent.metadata import HybridMetadata, StateProbeMetadata
+from verl_like.rollout.hf.recurrent.state_cache import StateCache
+from verl_like.rollout.hf.recurrent.state_manager import NUM_RESERVED_SLOTS
+from verl_like.rollout.hf.scheduler import ScheduledBatch, ScheduledStates, SchedulerConfig
+
+logger = logging.getLogger(__name__)
 
 # The paged kernel reads a context once for each token. For more tokens than this, gathering it once costs less.
 _MAX_PAGED_PREFILL_TOKENS = 4
@@ -26,29 +33,65 @@ _MAX_PAGED_PREFILL_TOKENS = 4
 class ModelRunner(Protocol):
     """Runs the model for the scheduler's batches."""
 
+    def plan_limits(self, spec: RolloutSpec, max_cache_bytes: float) -> SchedulerConfig:
+        """Return the limits within which to schedule, so that the cache stays within this size."""
+
     def run(self, batch: ScheduledBatch) -> Tensor | None:
         """Run the chunks, and return the logits at `logit_indices`, `[num_rows, vocab_size]`, if there are any."""
 
     def release_cache(self) -> None:
-        """Give back the memory of the whole KV cache. No request may be running."""
+        """Give back the memory of the whole cache. No request may be running."""
 
 
 class PagedModelRunner:
-    """The `ModelRunner` that runs a batch in one pass over a paged KV cache, which grows on demand."""
+    """The `ModelRunner` that runs a batch in one pass over a paged KV cache and any recurrent states.
+
+    Both caches grow on demand.
+    """
 
     def __init__(self, wrapper: HFModelWrapper) -> None:
         self._wrapper = wrapper
         self._platform = wrapper.platform
         probe = ProbeMetadata(wrapper.platform.device)
+        state_probe = StateProbeMetadata(probe)
         with torch.no_grad():
-            compute_hidden_states(wrapper.model, probe)
+            compute_hidden_states(wrapper.model, state_probe)
+        self.state_cache = StateCache(state_probe.states) if state_probe.states else None
         self.kv_cache = KVCache(probe.kv_by_layer)
         self._num_written_blocks = 0  # Only these are copied when the cache grows.
-        self._graph_runner = DecodeGraphRunner(wrapper, self.kv_cache)
+        self._graph_runner = DecodeGraphRunner(wrapper, self.kv_cache, self.state_cache)
         self._mrope = MRopePositions(wrapper.vision) if wrapper.vision and wrapper.vision.uses_mrope else None
+
+    def plan_limits(self, spec: RolloutSpec, max_cache_bytes: float) -> SchedulerConfig:
+        block_bytes = self.kv_cache.block_bytes
+        config = SchedulerConfig(
+            max_num_seqs=spec.max_num_seqs,
+            max_prefill_tokens=self._platform.saturating_tokens,
+            max_blocks=int(max_cache_bytes // max(block_bytes, 1)),
+            enable_prefix_caching=True,
+            speculation=spec.speculation,
+            decode_overhead_rows=self._platform.decode_overhead_tokens,
+        )
+        if not self.state_cache:
+            return config
+        if spec.speculation:
+            logger.warning("Speculative decoding is off, since a recurrent layer's state cannot be rolled back.")
+        sequence_blocks = count_blocks(spec.max_model_len)
+        max_slots = self.state_cache.plan_slots(max_cache_bytes, sequence_blocks * block_bytes, spec.max_num_seqs)
+        kv_bytes = max_cache_bytes - max_slots * self.state_cache.slot_bytes
+        return replace(
+            config,
+            max_num_seqs=min(spec.max_num_seqs, max_slots - NUM_RESERVED_SLOTS),
+            # With no attention, blocks take no memory and only index the cached prefixes.
+            max_blocks=int(kv_bytes // block_bytes) if block_bytes else max_slots * sequence_blocks,
+            speculation=None,
+            max_state_slots=max_slots,
+        )
 
     def run(self, batch: ScheduledBatch) -> Tensor | None:
         self._grow_cache(batch)
+        if batch.states:
+            self._prepare_states(batch.states)
         hidden = self._forward(batch)
         if not batch.logit_indices:
             return None
@@ -60,6 +103,8 @@ class PagedModelRunner:
         self._graph_runner.reset_graphs()
         self.kv_cache.resize(0, num_kept_blocks=0)
         self._num_written_blocks = 0
+        if self.state_cache:
+            self.state_cache.resize(0)
 
     def _grow_cache(self, batch: ScheduledBatch) -> None:
         num_wanted = min(max(batch.num_blocks, batch.num_reserved_blocks), batch.max_blocks)
@@ -70,6 +115,14 @@ class PagedModelRunner:
             self.kv_cache.resize(num_blocks, self._num_written_blocks)
         self._num_written_blocks = batch.num_blocks
 
+    def _prepare_states(self, states: ScheduledStates) -> None:
+        cache = self.state_cache
+        assert cache
+        if states.num_slots > cache.num_slots:
+            self._graph_runner.reset_graphs()
+            cache.resize(min(max(states.num_slots, cache.num_slots * 3 // 2), states.max_slots))
+        cache.copy_slots(states.copies)
+
     def _forward(self, batch: ScheduledBatch) -> Tensor:
         """Return the last hidden states, `[num_tokens, hidden_size]`, by a CUDA graph if the batch allows one."""
         inputs = self._build_inputs(batch)
@@ -78,9 +131,9 @@ class PagedModelRunner:
         while num_short < len(batch.chunks) and len(batch.chunks[num_short].token_ids) <= _MAX_PAGED_PREFILL_TOKENS:
             num_short += 1
         is_like_decode = num_short == len(batch.chunks) and not copies_in_pass.size and inputs[0].min() >= 0
-        if is_like_decode and (hidden := self._graph_runner.try_replay(inputs, batch.block_tables)) is not None:
+        if is_like_decode and (hidden := self._try_replay(batch, inputs)) is not None:
             return hidden
-        metadata = MixedMetadata(
+        metadata: AttentionMetadata = MixedMetadata(
             inputs,
             batch.block_tables,
             self.kv_cache,
@@ -89,7 +142,18 @@ class PagedModelRunner:
             long_chunks=batch.chunks[num_short:],
             slot_copies=copies_in_pass,
         )
+        if self.state_cache and batch.states:
+            (slots,) = upload([np.array(batch.states.slots)], self._platform.device)
+            scan_lengths = list(dropwhile(lambda length: length == 1, (len(each.token_ids) for each in batch.chunks)))
+            metadata = HybridMetadata(metadata, self.state_cache, slots, scan_lengths)
         return compute_hidden_states(self._wrapper.model, metadata, self._wrapper.vision)
+
+    def _try_replay(self, batch: ScheduledBatch, inputs: np.ndarray) -> Tensor | None:
+        if batch.states:
+            if batch.num_tokens > len(batch.chunks):  # A recurrent step takes one token of each sequence.
+                return None
+            inputs = np.vstack([inputs, batch.states.slots])
+        return self._graph_runner.try_replay(inputs, batch.block_tables)
 
     def _build_inputs(self, batch: ScheduledBatch) -> np.ndarray:
         """Return the inputs that `DecodeMetadata` describes."""
@@ -113,38 +177,3 @@ class PagedModelRunner:
             for layer in range(len(self.kv_cache.layers)):
                 self.kv_cache.copy_slots(layer, targets, sources)
         return copies.compress(is_pending, 1)
-
-
-class SequentialModelRunner:
-    """The `ModelRunner` for a model that cannot be packed: one request at a time, with Transformers' own cache.
-
-    That cache is one state for a whole sequence. It cannot be cut or shared, so prompts come whole and with no draft.
-    """
-
-    def __init__(self, wrapper: HFModelWrapper) -> None:
-        self._model = wrapper.model
-        self._vision = wrapper.vision
-        self._rope_switch = find_rope_switch(wrapper.model.config)
-        self._cache_kwargs_by_row: dict[int, dict[str, Any]] = {}
-
-    def run(self, batch: ScheduledBatch) -> Tensor:
-        return torch.cat([self._compute_logits(chunk) for chunk in batch.chunks])
-
-    def release_cache(self) -> None:
-        self._cache_kwargs_by_row.clear()
-
-    def _compute_logits(self, chunk: Chunk) -> Tensor:
-        cache_kwargs, token_ids = self._cache_kwargs_by_row.pop(chunk.row, {}), chunk.token_ids
-        # At the switch, the cached keys were rotated by the frequencies for short sequences.
-        if chunk.start in (0, self._rope_switch) or not cache_kwargs:
-            cache_kwargs, token_ids = {}, chunk.request.all_token_ids
-        input_ids = torch.tensor([token_ids], device=self._model.device)
-        inputs = self._vision.padded_inputs(input_ids) if self._vision else {"input_ids": input_ids}
-        if not cache_kwargs and hasattr(self._model.base_model, "rope_deltas"):  # Left by the last prompt's images.
-            self._model.base_model.rope_deltas = None
-        output = self._model(**inputs, use_cache=True, **cache_kwargs)
-        # Model families name their cache differently, but take it back under the name that they returned it by.
-        self._cache_kwargs_by_row[chunk.row] = {
-            name: value for name, value in output.items() if isinstance(value, transformers.Cache)
-        }
-        return output.logits[:, -1].float()

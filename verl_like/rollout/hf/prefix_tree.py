@@ -25,7 +25,7 @@ class Node(NamedTuple):
     prompt_length: int  # Of the request that wrote it.
 
 
-class PrefixTree:
+class RadixTree:
     """Finds the blocks that hold the longest prefix of a sequence, to the token.
 
     It compares the ids themselves, so there is no hash to collide. An image's ids encode its content.

@@ -4,6 +4,7 @@ import asyncio
 import random
 from dataclasses import dataclass, field
 
+from verl_like.batch.routed_experts import RoutedExperts
 from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 
@@ -21,6 +22,7 @@ class Request:
     num_prefilled_tokens: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    routed_experts: RoutedExperts = ()  # Those that `RoutingLog` has collected so far.
 
     def __post_init__(self) -> None:
         self._rng = random.Random(self.params.seed)

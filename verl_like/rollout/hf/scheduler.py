@@ -1,7 +1,7 @@
 """The scheduler. It does continuous batching: between any two steps, finished requests leave and waiting ones join."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.rollout.hf.block_manager import Allocation, BlockManager, count_blocks
 from verl_like.rollout.hf.ngram_proposer import NgramProposer, verify_draft
 from verl_like.rollout.hf.prefix_tree import TokenIds
+from verl_like.rollout.hf.recurrent.state_manager import StateManager
 from verl_like.rollout.hf.request import Request
 
 _MIN_AUTO_ACCEPTANCE = 0.3  # Below this probability, a draft token widens the whole batch's attention for too little.
@@ -28,6 +29,8 @@ class SchedulerConfig:
     enable_prefix_caching: bool
     speculation: SpeculationConfig | None = None
     decode_overhead_rows: float = 0  # The fixed cost of a decode step, in units of the cost of one more row.
+    max_state_slots: int = 0  # For a model with recurrent layers. It takes no draft, since a state cannot roll back.
+    batches_equal_lengths_only: bool = False  # Whether only sequences of one length can decode in one pass.
 
 
 class Chunk(NamedTuple):
@@ -45,6 +48,16 @@ class Chunk(NamedTuple):
 
 
 @dataclass
+class ScheduledStates:
+    """The recurrent states that a step needs."""
+
+    slots: list[int]  # Of each chunk.
+    copies: dict[int, int]  # As `StateManager.copies`.
+    num_slots: int  # What the state cache must hold now,
+    max_slots: int  # and its budget.
+
+
+@dataclass
 class ScheduledBatch:
     """One step: the tokens to run, the requests to sample for, and the KV cache that those need."""
 
@@ -55,6 +68,8 @@ class ScheduledBatch:
     requests: list[Request] = field(default_factory=list)
     drafts: list[list[int]] = field(default_factory=list)
     logit_indices: list[int] = field(default_factory=list)  # Each row's token, among those of all chunks.
+    paused: list[Request] = field(default_factory=list)  # They wait for shorter requests to reach their length.
+    states: ScheduledStates | None = None
 
     block_tables: np.ndarray = field(init=False)
     slot_copies: dict[int, int] = field(init=False)  # As `BlockManager.slot_copies`.
@@ -82,11 +97,15 @@ class Scheduler:
     goes on from whatever of it is still cached.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(
+        self, config: SchedulerConfig, on_release: Callable[[Request, Sequence[int]], None] | None = None
+    ) -> None:
+        """`on_release` is called with a running request and its blocks, just before it gives them up."""
         self._config = config
+        self._on_release = on_release
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, Allocation] = {}  # The oldest first.
-        self._block_manager = self._create_block_manager()
+        self._create_managers()
         self._proposer: NgramProposer | None = None
 
     def add(self, request: Request) -> None:
@@ -103,7 +122,9 @@ class Scheduler:
         batch = ScheduledBatch()
         num_running = len(self._running)
         unfinished_prefills = self._schedule_decodes(batch)
-        self._schedule_prefills(batch, unfinished_prefills, may_admit=len(self._running) == num_running)
+        # Where lengths must be equal, each newcomer would make all the others wait for it.
+        may_admit = not self._running if self._config.batches_equal_lengths_only else len(self._running) == num_running
+        self._schedule_prefills(batch, unfinished_prefills, may_admit)
         if not batch.chunks:
             return None
         manager = self._block_manager
@@ -112,18 +133,25 @@ class Scheduler:
         batch.num_blocks = manager.num_blocks
         batch.num_reserved_blocks = self._count_reserved_blocks() if len(self._running) > num_running else 0
         batch.max_blocks = manager.max_blocks
+        if states := self._states:
+            slots = [states.slots[self._running[chunk.request]] for chunk in batch.chunks]
+            batch.states = ScheduledStates(slots, states.copies, states.num_slots, states.max_slots)
         return batch
 
     def _schedule_decodes(self, batch: ScheduledBatch) -> list[Request]:
         """Add each decoding request's last token and its draft. Returns the running requests that still prefill."""
         prefilling = []
         min_acceptance = self._compute_min_acceptance()
+        shortest = self._config.batches_equal_lengths_only and min((each.length for each in self._running), default=0)
         for request, allocation in list(self._running.items()):
             if request not in self._running:  # It was preempted, and so were all after it.
                 break
             length = request.length
             if not request.token_ids or allocation.num_computed_tokens < length - 1:
                 prefilling.append(request)
+                continue
+            if shortest and length > shortest:
+                batch.paused.append(request)
                 continue
             draft = self._proposer.propose(request, min_acceptance) if self._proposer else []
             while request in self._running and not self._block_manager.try_extend(allocation, length + len(draft)):
@@ -140,19 +168,26 @@ class Scheduler:
         last_tokens: dict[TokenIds, int] = {}  # Of each sequence that this step completes, as indices in the batch.
         for request in unfinished:
             self._add_prefill(batch, request, max_tokens, last_tokens)
-        while may_admit and self._waiting and len(self._running) < self._config.max_num_seqs:
+        deferred: list[Request] = []  # They keep their places, and start from a snapshot in a later step.
+        while may_admit and self._waiting and len(self._running) + len(deferred) < self._config.max_num_seqs:
             request = self._waiting[0]
             if not request.is_finished:  # Or else its caller has cancelled it.
                 # A group's samples share even their last token's logits. Any other request runs at least that token.
                 has_logits = request.all_token_ids in last_tokens
-                has_budget = has_logits or batch.num_tokens < max_tokens
-                if not (has_budget and self._try_admit(request, request.length if has_logits else request.length - 1)):
+                if not has_logits and batch.num_tokens >= max_tokens:
                     break
-                self._add_prefill(batch, request, max_tokens, last_tokens)
+                if not has_logits and self._states and self._states.is_prefix_planned(request.all_token_ids):
+                    deferred.append(request)
+                elif self._try_admit(request, request.length if has_logits else request.length - 1):
+                    self._add_prefill(batch, request, max_tokens, last_tokens)
+                else:
+                    break
             self._waiting.popleft()
+        self._waiting.extendleft(reversed(deferred))
 
     def _try_admit(self, request: Request, max_hit: int) -> bool:
-        allocation = self._block_manager.allocate(
+        allocate = self._states.allocate if self._states else self._block_manager.allocate
+        allocation = allocate(
             request.all_token_ids, prompt_length=len(request.prompt), max_length=request.max_length, max_hit=max_hit
         )
         if allocation is None:
@@ -169,14 +204,19 @@ class Scheduler:
     ) -> None:
         """Add as many of a request's uncomputed tokens as leave the batch within `max_tokens`."""
         allocation, token_ids = self._running[request], request.all_token_ids
+        if token_ids in last_tokens and not self._config.enable_prefix_caching:  # The runner copies the whole cache.
+            allocation.num_computed_tokens = len(token_ids)
         start = allocation.num_computed_tokens
-        if chunk_ids := token_ids[start : start + max_tokens - batch.num_tokens]:
+        stop = start + max_tokens - batch.num_tokens
+        if chunk_ids := token_ids[start : self._states.limit_chunk(allocation, stop) if self._states else stop]:
             batch.add_chunk(Chunk(request, allocation.row, start, chunk_ids))
             request.num_prefilled_tokens += len(chunk_ids)
             allocation.num_computed_tokens += len(chunk_ids)
             self._block_manager.cache_computed_tokens(allocation, token_ids)
         if allocation.num_computed_tokens == len(token_ids):
             batch.add_sample(request, last_tokens.setdefault(token_ids, batch.num_tokens - 1), [])
+            if self._states:
+                self._states.complete_prefill(allocation, token_ids)
 
     def _count_reserved_blocks(self) -> int:
         """Count the blocks that the running requests may come to need, with the responses of those about to join."""
@@ -203,6 +243,8 @@ class Scheduler:
     def postprocess(self, batch: ScheduledBatch, token_ids: list[int], log_probs: list[float]) -> None:
         """Verify the drafts against the token sampled for each row, extend the requests, and release finished ones."""
         self._block_manager.finish_step()
+        if self._states:
+            self._states.finish_step()
         first_row = 0
         for request, draft in zip(batch.requests, batch.drafts, strict=True):
             num_rows = 1 + len(draft)
@@ -220,17 +262,24 @@ class Scheduler:
             self._release(request)
 
     def _release(self, request: Request) -> None:
-        self._block_manager.free(self._running.pop(request), request.all_token_ids)
+        allocation = self._running.pop(request)
+        if self._on_release:
+            self._on_release(request, allocation.blocks)
+        self._block_manager.free(allocation, request.all_token_ids)
+        if self._states:
+            self._states.free(allocation, request.all_token_ids)
         if self._proposer:
             self._proposer.remove_request(request)
 
     def reset_prefix_cache(self) -> None:
         """Drop the prefix cache. If no request is running, no later step depends on any earlier one."""
         self._release_finished()
-        if self._running:
-            self._block_manager.reset_prefix_cache()
-        else:
-            self._block_manager = self._create_block_manager()
+        if not self._running:
+            self._create_managers()
+            return
+        self._block_manager.reset_prefix_cache()
+        if self._states:
+            self._states.reset_prefix_cache()
 
     def remove_all(self) -> list[Request]:
         """Remove every request, and return those whose callers still await a result.
@@ -238,11 +287,16 @@ class Scheduler:
         The prefix cache goes too: after a failed step, it lists tokens that were never computed.
         """
         requests = dict.fromkeys([*self._running, *self._waiting])
+        if self._on_release:
+            for request, allocation in self._running.items():
+                self._on_release(request, allocation.blocks)
         self._running.clear()
         self._waiting.clear()
-        self._block_manager = self._create_block_manager()
+        self._create_managers()
         self._proposer = None
         return [request for request in requests if not request.is_finished]
 
-    def _create_block_manager(self) -> BlockManager:
-        return BlockManager(self._config.max_num_seqs, self._config.max_blocks, self._config.enable_prefix_caching)
+    def _create_managers(self) -> None:
+        config = self._config
+        self._block_manager = BlockManager(config.max_num_seqs, config.max_blocks, config.enable_prefix_caching)
+        self._states = StateManager(self._block_manager, config.max_state_slots) if config.max_state_slots else None
