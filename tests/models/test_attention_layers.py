@@ -1,4 +1,4 @@
-"""Models with sinks, chunks, MLA and sparse attention, packed and paged, against Transformers one sequence at a time."""
+"""Models with sinks, chunks, MLA and sparse attention, packed and paged, against plain Transformers."""
 
 import asyncio
 import random
@@ -72,7 +72,7 @@ def test_a_packed_batch_has_the_log_probs_and_gradient_of_transformers(platform,
     ),
 )
 def test_the_engine_has_the_log_probs_of_transformers(platform, path_of, monkeypatch, caplog, family, has_paged_kernel):
-    """Prompts are prefilled in chunks beside decoding, drafts are verified, and a later turn finds its prefix cached."""
+    """Prompts are prefilled in chunks beside decoding, and later ones find their prefixes cached."""
     if not has_paged_kernel:
         monkeypatch.setattr(platform.kernels, "paged_attention", lambda *_: None)
         monkeypatch.setattr(platform, "create_graph_pool", lambda: None)

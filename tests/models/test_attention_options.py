@@ -110,7 +110,7 @@ def test_the_best_keys_of_a_tokens_own_sequence_are_selected_and_the_earliest_of
     expected = []
     for query, context in zip(queries, CONTEXTS, strict=True):
         scores = (keys[context] @ query).tolist()
-        best = sorted(range(len(context)), key=lambda position: -scores[position])[:TOP_K]  # noqa: B023
+        best = sorted(range(len(context)), key=lambda position: -scores[position])[:TOP_K]
         expected.append(best + [-1] * (TOP_K - len(best)))
 
     def score(tokens, block_keys):

@@ -52,7 +52,8 @@ def compute_hidden_states(model: Any, attn_metadata: AttentionMetadata, vision: 
         positions = attn_metadata.positions[None]
     with RecurrentContext(attn_metadata):
         output = backbone(**inputs, position_ids=positions, use_cache=False, attn_metadata=attn_metadata)
-    return output.last_hidden_state[0]
+    # A model with a float32 residual stream, such as Mamba, leaves the cast to its head.
+    return output.last_hidden_state[0].to(model.get_input_embeddings().weight.dtype)
 
 
 def register_attention() -> None:

@@ -3,6 +3,7 @@
 Modules are recognized by their structure, so a class is patched only after it gives the same output on a test input.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -57,6 +58,8 @@ def _match_linear(module: Any, kernels: Kernels) -> _Patch | None:
 
 def _match_rms_norm(module: Any, kernels: Kernels) -> _Patch | None:
     if not hasattr(module, "variance_epsilon") or [name for name, _ in module.named_parameters()] != ["weight"]:
+        return None
+    if len(inspect.signature(module.forward).parameters) != 1:  # A gated norm.
         return None
 
     def forward(inputs: Tensor) -> Tensor:

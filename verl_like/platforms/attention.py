@@ -224,7 +224,7 @@ def _apply_causal_mask(scores: Tensor, diagonal: Tensor, window: int | None) -> 
 
 
 def _hide_unselected(scores: Tensor, selected_keys: Tensor) -> Tensor:
-    """Mask all but the columns `[num_blocks, num_queries, top_k]` of `scores`, whose shape is as in `causal_softmax`."""
+    """Mask all but the columns `[num_blocks, num_queries, top_k]` of `scores`, shaped as in `causal_softmax`."""
     num_keys = scores.shape[-1]
     is_hidden = scores.new_ones(*selected_keys.shape[:2], num_keys + 1, dtype=torch.bool)
     is_hidden.scatter_(2, selected_keys.long() + 1, False)  # The first column takes the -1s.
