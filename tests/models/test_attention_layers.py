@@ -84,7 +84,7 @@ def test_the_engine_has_the_log_probs_of_transformers(platform, path_of, monkeyp
     for prompts, length in (([long[:3]], 4), ([long[:5], long, long, long[:22] + long[:9]], 14), ([long + long], 2)):
         requests = [(prompt, SamplingParams(length, seed=seed)) for seed, prompt in enumerate(prompts)]
         assert_drawn_from(model, generate(engine, requests), requests)
-    assert engine._runner.kv_cache.num_blocks
+    assert engine._runner.kv_cache.num_blocks  # It ran on the paged path.
     assert "without graphs" not in caplog.text or platform.name != "cpu"
 
 

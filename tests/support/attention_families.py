@@ -25,7 +25,7 @@ CONFIGS = {
     "glm4_moe_lite": _MLA,
     "minicpm3": {**_MLA, "v_head_dim": 32, "dim_model_base": 32, "scale_emb": 2},
     "longcat_flash": {**_MLA, "head_dim": 8, "zero_expert_num": 2},
-    # Sparse: in every layer, with a selection that layers share, with sinks, and between sliding windows.
+    # Sparse: in every layer, with a selection that layers share, with sinks, beside sliding windows, and by groups.
     "deepseek_v32": _SPARSE,
     "axk2": _SPARSE,
     "glm_moe_dsa": {**_SPARSE, "indexer_types": ["full", "shared"]},
@@ -34,6 +34,12 @@ CONFIGS = {
         **{**_SPARSE, **_SWA_LATENT, "head_dim": 24, "shared_experts_intermediate_size": 32},
         **{"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_v_head_dim": 16},
         **{"sliding_window": 8, "layer_types": ["indexed_attention", "sliding_attention"]},
+    },
+    "qwen4_text": {
+        **CURRENT["qwen3_5_text"],
+        **{"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 32, "indexer_head_dim": 16},
+        **{"indexer_budget": 12, "indexer_compress_ratio": 3},
+        "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]},
     },
 }
 _saved = {}

@@ -3,24 +3,57 @@
 import inspect
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
-_PREPARE_KEYS, _SELECT_TOKENS = "prepare_indexer_keys", "select_indexer_tokens"
 _BUILD_MASK = "build_attention_mask_from_topk"
 
 KeySwap = Callable[[Tensor], Tensor]
-"""Gets the indexer's keys of the given tokens, `[batch_size, length, index_head_dim]`, and returns those to score."""
+"""Gets the indexer's keys of the given tokens, `[batch_size, length, key_size]`, and returns those to score."""
 
 
-def has_token_indexer(attention: Any) -> bool:
-    """Return whether an attention module sees the top-k of single tokens, by its own indexer or an earlier layer's.
+class IndexerScores(NamedTuple):
+    """What an indexer hands to its top-k selection."""
 
-    That is DeepSeek-V3.2's kind as Transformers 5.27 has it. Up to 5.25, an indexer read a mask of the whole row.
+    scores: Tensor  # [batch_size, length, num_key_groups]
+    top_k: int  # In tokens.
+    group_size: int = 1
+
+
+def _prepare_groups(keys: Tensor, swap: KeySwap, group_size: int, tail: None) -> tuple[Tensor, None]:
+    keys = swap(keys)
+    return F.pad(keys, (0, 0, 0, -keys.shape[1] % group_size)).unflatten(1, (-1, group_size)), None
+
+
+def _select_groups(
+    scores: Tensor, _: KeySwap, budget: int, group_size: int, include_tail: bool = True
+) -> IndexerScores:
+    if not include_tail:
+        raise NotImplementedError("its indexer hides a token's latest keys from it")
+    return IndexerScores(scores, budget, group_size)
+
+
+# The functions that an indexer calls before and after scoring, and their replacements. Each gets the mask as its second
+# argument, so the `KeySwap` travels in its place.
+_INDEXER_KINDS: list[dict[str, Callable[..., Any]]] = [
+    {
+        "prepare_indexer_keys": lambda keys, swap: swap(keys),
+        "select_indexer_tokens": lambda scores, _, budget: IndexerScores(scores, budget),
+    },
+    {"prepare_compression_groups": _prepare_groups, "select_compression_indices": _select_groups},
+]
+
+
+def has_known_indexer(attention: Any) -> bool:
+    """Return whether an attention module sees the top-k keys or groups of keys, by its indexer or an earlier layer's.
+
+    These are the kinds of DeepSeek-V3.2 and Qwen4 in Transformers 5.27. Up to 5.25, indexers read the whole row's mask.
     """
     indexer = attention.indexer
-    return _calls(attention, _BUILD_MASK) and (indexer is None or _calls(indexer, _PREPARE_KEYS, _SELECT_TOKENS))
+    is_known = indexer is None or any(_calls(indexer, *kind) for kind in _INDEXER_KINDS)
+    return is_known and _calls(attention, _BUILD_MASK)
 
 
 def clone_forward_without_mask(attention: Any) -> Callable[..., Any]:
@@ -28,15 +61,12 @@ def clone_forward_without_mask(attention: Any) -> Callable[..., Any]:
     return _clone_forward(attention, {_BUILD_MASK: lambda *args, **kwargs: None})
 
 
-def build_indexer_scorer(indexer: Any) -> tuple[Callable[..., Tensor], list[str]]:
+def build_indexer_scorer(indexer: Any) -> tuple[Callable[..., IndexerScores], list[str]]:
     """Return an indexer's `forward` as a function that scores any keys, and the names of its per-token arguments.
 
-    The function takes a `KeySwap` and then those arguments by keyword. It returns `[batch_size, length, num_keys]`.
+    The function takes a `KeySwap`, and then those arguments by keyword.
     """
-    # Both replaced functions get the mask as their second argument, so the `KeySwap` travels in its place.
-    forward = _clone_forward(
-        indexer, {_PREPARE_KEYS: lambda keys, swap: swap(keys), _SELECT_TOKENS: lambda scores, *_: scores}
-    )
+    forward = _clone_forward(indexer, next(kind for kind in _INDEXER_KINDS if _calls(indexer, *kind)))
     names = [
         name for name in inspect.signature(forward).parameters if name not in ("attention_mask", "cache", "kwargs")
     ]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from verl_like.compat.transformers_attention import build_indexer_scorer, clone_forward_without_mask, has_token_indexer
+from verl_like.compat.transformers_attention import build_indexer_scorer, clone_forward_without_mask, has_known_indexer
 from verl_like.models.config_fields import get_declared
 from verl_like.platforms.sparse_attention import Indexer
 
@@ -27,8 +27,8 @@ def describe_unknown_attention(model: Any) -> str | None:
     """Return a reason against sequence packing that the layer types do not show, if there is one."""
     config = model.config.get_text_config()
     layer_types, sparse = getattr(config, "layer_types", None) or (), find_sparse_attention(model)
-    if not all(map(has_token_indexer, sparse)) or ("indexed_attention" in layer_types and not sparse):
-        return "its sparse attention has another kind of indexer than DeepSeek-V3.2 has in Transformers 5.27"
+    if not all(map(has_known_indexer, sparse)) or ("indexed_attention" in layer_types and not sparse):
+        return "its sparse attention has an unknown kind of indexer, or Transformers is older than 5.27"
     if "chunked_attention" in layer_types and not get_declared(config, "attention_chunk_size"):
         return "its chunked attention has no attention_chunk_size"
     return None
@@ -70,8 +70,8 @@ class _IndexerForward:
     """An indexer's `forward` in which the model's own code scores the keys that the pass's metadata gives it."""
 
     def __init__(self, indexer: Any) -> None:
-        self._module = indexer
         self._score, self._input_names = build_indexer_scorer(indexer)
+        self._top_k = self._group_size = 0  # Known after the first call.
 
     @torch.no_grad()
     def __call__(self, *, attn_metadata: Any, **kwargs: Any) -> Tensor:
@@ -89,9 +89,12 @@ class _IndexerForward:
             return found[0]
 
         def score(tokens: Tensor, keys: Tensor) -> Tensor:
-            return self._score(lambda _: keys, **{name: _take_tokens(each, tokens) for name, each in inputs.items()})
+            block_inputs = {name: _take_tokens(each, tokens) for name, each in inputs.items()}
+            return self._score(lambda _: keys, **block_inputs).scores
 
-        selected = attn_metadata.select_keys(Indexer(compute_keys, score, self._module.index_topk))
+        if not self._top_k:
+            _, self._top_k, self._group_size = self._score(lambda keys: keys[:, :1], **inputs)
+        selected = attn_metadata.select_keys(Indexer(compute_keys, score, self._top_k, self._group_size))
         # Not None, which a later layer that shares this selection would take for a missing one.
         return attn_metadata.positions.new_empty(1, 1, 0) if selected is None else selected[None]
 
