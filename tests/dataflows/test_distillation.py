@@ -40,7 +40,7 @@ def assert_has_trls_divergence(run, step, student, teacher, beta, temperature=1.
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize(("student", "beta"), [("gemma2", 0.0), ("gemma2", 0.3), ("llama", 1.0), ("mamba", 0.5)])
+@pytest.mark.parametrize(("student", "beta"), [("gemma2", 0.0), ("gemma2", 0.3), ("llama", 1.0), ("minimax", 0.5)])
 def test_the_divergence_is_trls_under_soft_capping_in_any_split(run, model_path, monkeypatch, platform, student, beta):
     monkeypatch.setattr("verl_like.models.lm_head.divergence._MIN_CHUNK_TOKENS", 3)
     monkeypatch.setattr(type(platform), "lm_head_chunk_numel", 1)

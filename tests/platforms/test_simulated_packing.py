@@ -51,7 +51,7 @@ def pairs_of_responses(prompts):
         ("qwen3", "bfloat16", ["critic"]),
         ("gemma2", "float32", ["grpo"]),
         more("deepseek_v3", "bfloat16", ["grpo"]),
-        more("mamba", "float32", ["grpo"]),
+        *(more(name, "float32", ["grpo"]) for name in ("mamba", "qwen3_5_text", "bamba")),
     ],
 )
 def test_the_host_waits_only_after_the_last_micro_batch(

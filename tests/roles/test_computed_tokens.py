@@ -20,7 +20,7 @@ def test_it_counts_the_tokens_that_were_embedded(local_pool, model_path, monkeyp
 
 
 def test_a_padded_model_counts_each_rows_prompt_and_no_padding(local_pool, model_path):
-    actor, batch = parity.build(local_pool, model_path("mamba")), parity.ragged_batch(2)
+    actor, batch = parity.build(local_pool, model_path("minimax")), parity.ragged_batch(2)
     actor.update(batch, ClippedPolicy())
     expected = sum(len(row["prompt_ids"]) + len(row["response_ids"][:-1]) for row in batch.to_dicts())
     assert actor._metrics.take()["actor/computed_tokens"] == expected

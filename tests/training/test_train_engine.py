@@ -21,7 +21,7 @@ pytestmark = pytest.mark.contract
 
 MEGATRON_FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3"]
 # Tied and untied heads, biases, soft caps and windows, experts, MLA, learned positions, and a model without packing.
-IN_CI = ["qwen2", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "mamba"]
+IN_CI = ["qwen2", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3", "gpt2", "minimax"]
 
 
 @pytest.fixture(params=["fsdp", "megatron"])
@@ -32,7 +32,7 @@ def build(request, local_pool):
 @pytest.mark.parametrize(
     ("strategy", "family"),
     [
-        *(("fsdp", name) if name in IN_CI else more("fsdp", name) for name in tiny.FAMILIES),
+        *(("fsdp", name) if name in IN_CI else more("fsdp", name) for name in (*tiny.FAMILIES, "minimax")),
         *(("megatron", name) if name in IN_CI else more("megatron", name) for name in MEGATRON_FAMILIES),
     ],
 )
@@ -46,8 +46,8 @@ def test_the_gradient_is_that_of_transformers_at_any_budget(
         actor = parity.build(local_pool, path, dtype=precision.dtype, **settings)
         metrics = parity.assert_gradient(expected, actor, batch, parity.grpo_loss(), tmp_path, precision.gradient)
         assert metrics["ppo_kl"] == metrics["pg_clipfrac"] == 0
-    assert ("padded batches" in caplog.text) == (family == "mamba")
-    assert ("router/max_load" in metrics) == (family in ("qwen3_moe", "deepseek_v3", "afmoe"))
+    assert ("padded batches" in caplog.text) == (family == "minimax")
+    assert ("router/max_load" in metrics) == (family in ("qwen3_moe", "deepseek_v3", "afmoe", "minimax"))
     actor.checkpointer.save(tmp_path / "saved")
     exported, original = (oracle.load(place).state_dict() for place in (tmp_path / "saved/huggingface", path))
     torch.testing.assert_close(exported, original, rtol=precision.rounding, atol=0)

@@ -35,6 +35,17 @@ def find_torch_functions(module: nn.Module, names: Collection[str]) -> dict[str,
     return {name: function for name in names if (function := _unwrap(namespace.get(name)))}
 
 
+def bypass_kernel_dispatch(module: nn.Module) -> None:
+    """Make a module skip the wrapper that `kernels`, where it is installed, puts around its class's `forward`.
+
+    The wrapper selects kernels from the Hub, which are never loaded here. It does so by setting a variable, which
+    `torch.compile` refuses in a recomputed layer.
+    """
+    forward: Any = type(module).forward
+    if "forward" not in vars(module) and getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        vars(module)["forward"] = MethodType(getattr(forward, "__wrapped__", forward), module)
+
+
 def _find_methods(module_class: type) -> dict[str, FunctionType]:
     """Return `forward`, and the methods that it reaches."""
     methods, pending = {}, ["forward"]

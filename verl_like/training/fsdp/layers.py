@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.module_tracker import ModuleTracker
 
 from verl_like.batch import Batch
+from verl_like.compat.transformers_mixers import bypass_kernel_dispatch
 from verl_like.models.attention_layers import find_sparse_attention
 from verl_like.models.recurrent.context import capture_for_recomputation
 from verl_like.models.recurrent.mixers import find_mixers
@@ -71,6 +72,8 @@ class DecoderLayers:
     def compile(self, probes: list[Probe]) -> None:
         """Compile the layers, if on every rank each of them then computes in the probes what it does eagerly."""
         modules = [part for layer in self._layers for part in _find_compilable(layer)]
+        for part in (part for module in modules for part in module.modules()):
+            bypass_kernel_dispatch(part)
         eager = {module: module.forward for module in modules}
         compiler = LayerCompiler(self._platform)
         for probe in probes:
