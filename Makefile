@@ -1,19 +1,23 @@
 PYTHON ?= python3
+# For .venv-megatron, since the current Megatron-Core needs Python 3.12 or newer.
+MEGATRON_PYTHON ?= python3.12
+MEGATRON_VERSION := 0.21.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+EXTRAS := bench,dev,hub,langgraph,lora,mcp,megatron,mlflow,notebook,qlora,serve,tensorboard,wandb
 # Extra arguments: overrides for quickstart, options for the others.
 ARGS ?=
 TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-all chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
+.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-megatron test-all families chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable '.[bench,dev,hub,langgraph,lora,mcp,megatron,mlflow,notebook,serve,tensorboard,wandb]'
+	$(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 quickstart: $(INSTALLED)
@@ -47,9 +51,28 @@ test-engines: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 test-slow: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster or engines' $(ARGS)
 
+# That Megatron-Core imports Triton, which a CPU build of torch does not bring.
+.venv-megatron/.installed: pyproject.toml constraints.txt
+	test -x $(@D)/bin/python || $(MEGATRON_PYTHON) -m venv $(@D) || \
+		{ echo 'Name a Python 3.12: make MEGATRON_PYTHON=PATH' >&2; exit 2; }
+	grep -v '^megatron-core==' constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --compile --constraint $(@D)/constraints.txt \
+		megatron-core==$(MEGATRON_VERSION) triton --editable '.[$(EXTRAS)]'
+	touch $@
+
+# The Megatron backend's tests, on the current Megatron-Core. .venv has the last one for Python 3.11.
+test-megatron: .venv-megatron/.installed
+	.ci/isolated .venv-megatron/bin/python -m pytest $(TWO_AT_ONCE) --exhaustive -m 'not engines' \
+		-k 'megatron or test_parallelism or test_optimizer_shards or test_weight_mapping' $(ARGS)
+
 test-all: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) --exhaustive $(ARGS)
 	.ci/isolated $(BIN)/python -m pytest -n 2 -m '(simulated or contract) and not engines and not cluster' --device simulated $(ARGS)
+	$(MAKE) test-megatron
+
+# The sweep of model families, which rewrites the table in docs/models.md.
+families: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) tests/families --exhaustive --write-docs $(ARGS)
 
 check-installs:
 	PYTHON=$(PYTHON) scripts/install_engine.sh vllm --dry-run

@@ -5,6 +5,6 @@ FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
 ARG TORCH_INDEX=
-RUN PIP_EXTRA_INDEX_URL="${TORCH_INDEX}" python3 -m pip install --no-cache-dir --constraint constraints.txt "/opt/verl-like[cluster,hub,lora,megatron,serve]"
+RUN PIP_EXTRA_INDEX_URL="${TORCH_INDEX}" python3 -m pip install --no-cache-dir --constraint constraints.txt "/opt/verl-like[cluster,hub,megatron,qlora,serve]"
 WORKDIR /workspace
 CMD ["bash"]

@@ -4,7 +4,7 @@ ARG BASE=lmsysorg/sglang:v1.0.1
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,lora,megatron,serve]"
+RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,megatron,qlora,serve]"
 # With false, training uses torch's own flash kernel.
 ARG FLASH_ATTENTION=true
 RUN if [ "$FLASH_ATTENTION" = true ]; then PYTHON=python3 scripts/install_flash_attention.sh; fi

@@ -4,7 +4,7 @@ ARG BASE=vllm/vllm-openai-rocm:v0.35.0
 FROM ${BASE}
 WORKDIR /opt/verl-like
 COPY . .
-RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,lora,megatron,serve]"
+RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,megatron,qlora,serve]"
 WORKDIR /workspace
 ENTRYPOINT []
 CMD ["bash"]

@@ -28,7 +28,9 @@ if ! nvcc -E -x cu - <<<'#include <cudnn.h>' >/dev/null 2>&1; then
   exit 2
 fi
 
-"$python" -m pip install --no-cache-dir 'megatron-core>=0.16.1,<0.17' ninja pybind11 setuptools wheel
-# The versions that this Megatron-Core asks for.
-"$python" -m pip install --no-cache-dir --no-build-isolation "transformer-engine[core_cu$cuda,pytorch]>=2.9,<2.12"
+"$python" -m pip install --no-cache-dir 'megatron-core>=0.16.1,<0.22' ninja pybind11 setuptools wheel
+# The versions that this Megatron-Core asks for. Python 3.11 gets 0.16, and 0.21 names no limit.
+versions='>=2.9'
+if "$python" -m pip show megatron-core | grep '^Version: 0\.16\.' >/dev/null; then versions+=',<2.12'; fi
+"$python" -m pip install --no-cache-dir --no-build-isolation "transformer-engine[core_cu$cuda,pytorch]$versions"
 echo "Installed. Train with: actor.strategy=megatron"

@@ -5,16 +5,18 @@ import re
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import cache, partial
-from itertools import count
+from itertools import count, product
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
 
-from tests.support import oracle, parity
+from tests.support import oracle, parity, routing
 from tests.support.allocations import CheckpointMemoryMeter
-from tests.support.matrices import more
+from tests.support.matrices import more, only
+from tests.support.megatron_models import save_variant
 from verl_like import Batch, ConfigError, load_config
 from verl_like.algorithms import ClippedValue, CrossEntropy, Loss, Terms
 from verl_like.cluster import Pool, WorkerGroup, broadcast
@@ -119,6 +121,72 @@ def test_the_gradient_and_update_are_those_of_transformers(
     before = actor.runner.computed_tokens
     actor.evaluate(groups, CrossEntropy())
     assert actor.runner.computed_tokens - before == 9 * (3 + 2 * 1)
+
+
+LAYOUTS = {
+    "tensor": (2, TENSOR),
+    "pipeline": (2, PIPELINE),
+    "experts": (2, MEGATRON | EXPERTS),
+    "all three": (4, TENSOR | PIPELINE | EXPERTS | {"recompute": True}),
+    "split experts": (2, TENSOR | {"expert_tensor_parallel_size": 2}),
+    "no sequence parallelism": (2, TENSOR | {"sequence_parallel": False}),
+    "ulysses": (2, MEGATRON | ULYSSES),
+    "tensor x ring": (4, TENSOR | RING),
+}
+KINDS_IN_LAYOUTS = [
+    *product(
+        ["glm4_moe", "glm4_moe with every option", "deepseek_v3", "deepseek_v3 with every option", "gpt_oss"],
+        ["tensor", "pipeline", "experts", "all three"],
+    ),
+    *product(["qwen3_5_moe"], ["tensor", "pipeline", "experts", "all three", "split experts"]),
+    *product(["qwen3_5_text"], ["tensor", "pipeline", "no sequence parallelism"]),
+    *product(["gpt_oss", "qwen3_next"], ["ulysses", "tensor x ring"]),
+    ("glm4_moe with every option", "split experts"),
+]
+
+
+@pytest.mark.parametrize(("variant", "layout"), only([("glm4_moe with every option", "all three")], KINDS_IN_LAYOUTS))
+def test_megatron_splits_every_kind_of_layer(build, tmp_path, variant, layout):
+    path, batch, (world_size, settings) = (
+        save_variant(tmp_path / "model", variant),
+        parity.ragged_batch(3),
+        LAYOUTS[layout],
+    )
+    actor = build(world_size, path, ppo_max_token_len_per_gpu=60, **settings)
+    parity.assert_gradient(parity.hf_gradient(path, batch), actor, batch, parity.grpo_loss(), tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", ["glm4_moe with every option", "gpt_oss", "qwen3_5_text", "qwen3_5_moe"])
+def test_megatron_resumes_every_kind_of_layer_in_another_layout(build, tmp_path, variant):
+    first, optim = TENSOR if variant == "qwen3_5_text" else TENSOR | EXPERTS, OptimConfig(lr=1e-3, eps=1e-4)
+    original = build(2, save_variant(tmp_path / "0", variant), optim=optim, **first)
+    resumed = build(2, save_variant(tmp_path / "1", variant, seed=1), optim=optim, **PIPELINE)
+    original.update(parity.ragged_batch(2), parity.grpo_loss())
+    resumed.checkpointer.load(tmp_path, original.checkpointer.save(tmp_path))
+    weights = []
+    for name, role in (("original", original), ("resumed", resumed)):
+        role.update(parity.ragged_batch(2, seed=1), parity.grpo_loss())
+        role.checkpointer.save(tmp_path / name)
+        weights.append(safetensors.torch.load_file(tmp_path / name / "huggingface/model.safetensors"))
+    torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("layout", only([], ["pipeline", "all three", "tensor x ring"]))
+def test_megatron_replays_the_recorded_experts_in_any_layout(build, tmp_path, layout):
+    model = oracle.load(path := save_variant(tmp_path / "model", "glm4_moe with every option"))
+    batch, (world_size, settings) = routing.build_batch(model), LAYOUTS[layout]
+    actor = build(world_size, path, routed_experts="replay", ppo_max_token_len_per_gpu=60, **settings)
+    parity.assert_gradient(routing.hf_gradient(model, batch), actor, batch, parity.grpo_loss(), tmp_path)
+
+
+@pytest.mark.parametrize("layout", only([], ["tensor", "ulysses"]))
+def test_megatron_counts_the_routing_mismatch_as_fsdp_does(build, model_path, layout):
+    batch = routing.build_batch(oracle.load(path := model_path("qwen3_moe")))
+    roles = (build(2, path, routed_experts="compare", **settings) for settings in (LAYOUTS[layout][1], {}))
+    actual, expected = (role.evaluate(batch, parity.grpo_loss()) for role in roles)
+    assert 0.5 < actual["router/layer_mismatch_share"] < actual["router/mismatch_share"] < 1
+    assert actual == pytest.approx(expected, abs=1e-4)
 
 
 class OpenCollectives:

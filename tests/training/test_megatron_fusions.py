@@ -44,12 +44,16 @@ def test_apexs_gradient_accumulation_is_used_if_it_is_right(
 def test_the_fused_permutation_is_used_if_it_is_right(platform, monkeypatch, caplog, scale, overridden, is_on, warning):
     from verl_like.training.megatron.fusions import enable_fusions
 
+    def permute(tokens, probs, routes, num_out_tokens):
+        return moe_utils.permute(tokens, routes, probs, num_out_tokens)[:3]
+
     def unpermute(rows, row_map, merging_probs, restore_shape):
         return moe_utils.unpermute(rows, row_map, restore_shape) * scale
 
     stand_ins = {
         "HAVE_TE": True,
-        "fused_permute_with_probs": lambda tokens, probs, routes, **_: moe_utils.permute(tokens, routes, probs),
+        "fused_permute_with_probs": permute,
+        "is_te_min_version": lambda _: False,
         "fused_sort_chunks_by_index": lambda *chunks: moe_utils.sort_chunks_by_idxs(*chunks)[0],
         "fused_sort_chunks_by_index_with_probs": lambda rows, probs, *order: moe_utils.sort_chunks_by_idxs(
             rows, *order, probs

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -66,12 +67,14 @@ def release_autograd_graphs(model: nn.Module) -> None:
 
 
 def patch_transformer_engine_fallbacks() -> None:
-    """Fix two names that Megatron 0.16 reads even without Transformer Engine. Call it before building layers."""
+    """Fix the names that Megatron reads even without Transformer Engine. Call it before building layers."""
     moe_utils = MEGATRON.import_module("megatron.core.transformer.moe.moe_utils")
     multi_latent_attention = MEGATRON.import_module("megatron.core.transformer.multi_latent_attention")
     vars(moe_utils).setdefault("te_general_gemm", None)  # Not `replace`: the bug is that the name is missing.
     has_transformer_engine = isinstance(MEGATRON.get(multi_latent_attention, "TELinear"), type)
     MEGATRON.replace(multi_latent_attention, "HAVE_TE", has_transformer_engine)
+    if not has_transformer_engine:  # Megatron 0.21 gives it to `isinstance`, which takes a tuple but not None.
+        vars(multi_latent_attention)["QuantizedTensor"] = ()
 
 
 def run_decoder(decoder: nn.Module, hidden: Tensor | None, micro_batch_index: int) -> Tensor:
@@ -88,32 +91,74 @@ def read_micro_batch_index(attention_mask: Tensor) -> int:
     return int(attention_mask)
 
 
-def replace_router_z_loss(layer: Any, apply_z_loss: Callable[[Tensor, int], Tensor]) -> None:
-    """Make an MoE layer's router call `apply_z_loss(logits, micro_batch_index)` in place of Megatron's own z-loss.
-
-    The router has no hook for it, and is not told the micro-batch, so the index is taken from the layer's arguments.
-    """
+def _track_micro_batch(layer: Any) -> Callable[[], int]:
+    """Return a function that tells which micro-batch a layer is running. Its router is not told."""
     micro_batch_index = 0
 
     def record_index(layer: Any, args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal micro_batch_index
         micro_batch_index = read_micro_batch_index(kwargs["attention_mask"])
 
+    layer.register_forward_pre_hook(record_index, with_kwargs=True)  # Activation recomputation calls the hook too.
+    return lambda: micro_batch_index
+
+
+def replace_router_z_loss(layer: Any, apply_z_loss: Callable[[Tensor, int], Tensor]) -> None:
+    """Make an MoE layer's router call `apply_z_loss(logits, micro_batch_index)` in place of Megatron's own z-loss."""
+    get_index = _track_micro_batch(layer)
+
     def apply_to_current_micro_batch(logits: Tensor, padding_mask: Tensor | None = None) -> Tensor:
-        return apply_z_loss(logits, micro_batch_index)
+        return apply_z_loss(logits, get_index())
 
     MEGATRON.replace(layer.mlp.router, "apply_z_loss", apply_to_current_micro_batch)
-    layer.register_forward_pre_hook(record_index, with_kwargs=True)  # Activation recomputation calls the hook too.
+
+
+def replace_router_topk(layer: Any, choose: Callable[[Tensor, int], Tensor]) -> None:
+    """Make an MoE layer's router take the experts that `choose(scores, micro_batch_index)` returns.
+
+    This uses the place of Megatron's own routing replay, which keeps its queues in globals.
+    """
+    get_index, router = _track_micro_batch(layer), layer.mlp.router
+
+    def get_replay_topk(scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        experts = choose(scores, get_index())
+        return scores.gather(1, experts), experts
+
+    MEGATRON.replace(router, "router_replay", SimpleNamespace(get_replay_topk=get_replay_topk))
+    MEGATRON.replace(router.config, "moe_router_fusion", False)  # The fused kernel would not ask.
 
 
 def disable_mla_rope(attention: nn.Module) -> None:
     """Make an MLA module leave RoPE to its core attention. MLA has no option to skip it.
 
-    With frequencies of zero it only de-interleaves each head's rotary pairs. Without a CP group it does not split its
-    positions over the ranks, which it would do in another order than ours.
+    With angles of zero it only de-interleaves each head's rotary pairs.
     """
-    MEGATRON.get(attention, "rotary_pos_emb.inv_freq").zero_()
-    MEGATRON.replace(MEGATRON.get(attention, "rotary_pos_emb"), "cp_group", None)
+    frequencies = MEGATRON.get(attention, "rotary_pos_emb.inv_freq")
+    angles = frequencies.new_zeros(1, 1, 1, 2 * len(frequencies))
+    MEGATRON.replace(attention.rotary_pos_emb, "forward", lambda length, **_: angles.expand(length, -1, -1, -1))
+
+
+def with_norms_from_spec(mla_class: Any) -> Any:
+    """Return an MLA class that builds the modules of its spec as they are.
+
+    Megatron 0.21 would put a norm before the query's projection where there is no `q_lora_rank`.
+    """
+    return type(mla_class.__name__, (mla_class,), {"_resolve_qk_norm_config": lambda _, submodules: vars(submodules)})
+
+
+def set_latent_norm_eps(attention: nn.Module, eps: float) -> None:
+    """Give the norms of an MLA module's latents another epsilon than that of all other norms."""
+    for latent in ("q", "kv") if attention.config.q_lora_rank else ("kv",):
+        up_projection = MEGATRON.get(attention, f"linear_{latent}_up_proj")
+        is_fused = hasattr(up_projection, "layer_norm_weight")  # Under Transformer Engine.
+        MEGATRON.replace(up_projection if is_fused else MEGATRON.get(attention, f"{latent}_layernorm"), "eps", eps)
+
+
+def allow_expert_biases(model: nn.Module) -> None:
+    """Copy each ungrouped expert's output, to which Megatron adds the bias in place although autograd forbids that."""
+    for module in model.modules():
+        for expert in getattr(module, "local_experts", ()):
+            expert.linear_fc2.register_forward_hook(lambda _, inputs, outputs: (outputs[0].clone(), outputs[1]))
 
 
 def mark_expert_parameter(parameter: Tensor) -> None:
@@ -122,6 +167,8 @@ def mark_expert_parameter(parameter: Tensor) -> None:
     Megatron sets this attribute only under expert parallelism, but that group also differs when etp is not tp.
     """
     vars(parameter)["allreduce"] = False
+    # Megatron would sum a bias's gradient over the tensor-parallel ranks, which may hold different experts.
+    mark_sequence_parallel(parameter, False)
 
 
 def mark_sequence_parallel(parameter: Tensor, sequence_parallel: bool) -> None:

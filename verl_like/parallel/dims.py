@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from verl_like.config.sections.training import FrozenRoleConfig, MegatronConfig, TrainedRoleConfig
 from verl_like.errors import ConfigError
-
-MEGATRON_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
+from verl_like.parallel.megatron_support import has_expert_biases, megatron_unsupported_reason
 
 
 class _Divisibility(NamedTuple):
@@ -91,6 +90,11 @@ class ParallelDims:
         """Whether the MoE routers add a z-loss to the gradient."""
         return bool(self.megatron.override_transformer_config.get("moe_z_loss_coeff"))
 
+    @property
+    def recomputes_moe_alone(self) -> bool:
+        """Whether Megatron recomputes an MoE block outside its layer, where the router cannot tell its micro-batch."""
+        return "moe" in (self.megatron.override_transformer_config.get("recompute_modules") or ())
+
     def resolve_recompute(self, gradient_checkpointing: bool | str) -> bool | str:
         """Return `model.enable_gradient_checkpointing`, unless Megatron's `recompute_granularity` overrides it."""
         overrides = self.megatron.override_transformer_config
@@ -113,7 +117,7 @@ class ParallelDims:
         if self.ep > 1 and not get_num_experts(text_config):
             raise ConfigError(f"{self.role}.expert_parallel_size={self.ep}, but the model has no experts. Remove it.")
         if self.backend == "megatron":
-            self._check_megatron(text_config)
+            self._check_megatron(hf_config)
         for rule in self._divisibility_rules(text_config):
             if rule.total % math.prod(rule.sizes.values()):
                 factors = " x ".join(f"{key}={size}" for key, size in rule.sizes.items() if size > 1)
@@ -131,7 +135,7 @@ class ParallelDims:
         num_experts = get_num_experts(text_config)
 
         yield _Divisibility(ep, num_experts, f"the model's {num_experts} experts")
-        if self.cp_mode == "ulysses":
+        if self.cp_mode == "ulysses" and hasattr(text_config, "num_attention_heads"):
             remedy = f"{role}.context_parallel_mode=ring has no such limit"
             yield _Divisibility(tp | cp, num_heads, f"the model's {num_heads} attention heads ({remedy})")
         if self.backend == "fsdp":
@@ -141,21 +145,27 @@ class ParallelDims:
             if self.ep > 1:  # The rest of the shard group splits the rows of down_proj and gate_up_proj.
                 expert_shards = {f"{role}.fsdp_size / {role}.expert_parallel_size": self.dp_shard // self.ep}
                 intermediate_size = getattr(text_config, "moe_intermediate_size", text_config.intermediate_size)
-                for rows in (text_config.hidden_size, 2 * intermediate_size):
+                for rows in (text_config.hidden_size, intermediate_size):
                     yield _Divisibility(expert_shards, rows, f"an expert's {rows} rows")
         else:
             num_kv_heads = get_num_kv_heads(text_config)
-            intermediate_size = text_config.intermediate_size
             yield _Divisibility(tp, num_kv_heads, f"the model's {num_kv_heads} KV heads")
-            yield _Divisibility(tp, intermediate_size, f"the model's intermediate size, {intermediate_size}")
+            for sizes, name in (
+                (tp, "intermediate_size"),
+                (tp, "shared_expert_intermediate_size"),
+                (tp, "linear_num_key_heads"),
+                (etp, "moe_intermediate_size"),
+            ):
+                if size := getattr(text_config, name, None):
+                    yield _Divisibility(sizes, size, f"the model's {name}, {size}")
             yield _Divisibility(tp | pp | cp, self.world_size, workers)
             yield _Divisibility(etp | ep | pp, self.world_size, workers)
 
-    def _check_megatron(self, text_config: Any) -> None:
-        key = f"{self.role}.megatron"
-        if reason := _megatron_unsupported_reason(text_config):
+    def _check_megatron(self, hf_config: Any) -> None:
+        key, text_config = f"{self.role}.megatron", hf_config.get_text_config()
+        if reason := megatron_unsupported_reason(hf_config):
             raise ConfigError(f"{self.role}.strategy=megatron cannot run this model: {reason}. Use fsdp.")
-        if self.has_router_loss and "moe" in (self.megatron.override_transformer_config.get("recompute_modules") or ()):
+        if self.has_router_loss and self.recomputes_moe_alone:
             raise ConfigError(
                 f"{key}: moe_z_loss_coeff needs whole layers recomputed. Take moe from recompute_modules."
             )
@@ -168,6 +178,11 @@ class ParallelDims:
             )
         if self.tp > 1 and get_num_experts(text_config) and not self.megatron.sequence_parallel:
             raise ConfigError(f"{key}.sequence_parallel must stay true for experts under tensor parallelism.")
+        if self.etp > 1 and has_expert_biases(text_config):
+            raise ConfigError(
+                f"{key}.expert_tensor_parallel_size must be 1, since Megatron cannot split experts that have biases. "
+                f"Raise {self.role}.expert_parallel_size in its place."
+            )
 
     def check_lora(self, adapts_experts: bool) -> None:
         """Refuse expert parallelism for a LoRA adapter that targets the experts."""
@@ -192,20 +207,6 @@ def get_num_experts(hf_config: Any) -> int:
     """Return the number of routed experts in each MoE layer, or 0 for a dense model."""
     names = ("num_local_experts", "num_experts", "n_routed_experts")
     return next((count for name in names if (count := getattr(hf_config, name, None))), 0)
-
-
-def _megatron_unsupported_reason(config: Any) -> str | None:
-    if config.model_type not in MEGATRON_FAMILIES:
-        return f"it is a {config.model_type}, not one of {', '.join(MEGATRON_FAMILIES)}"
-    if getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
-        return "it has biases outside its QKV projections"
-    if getattr(config, "hidden_act", None) != "silu":
-        return "its activation is not SiLU"
-    if config.model_type == "deepseek_v3":
-        has_same_groups = config.n_group == 1 or config.num_experts_per_tok // config.topk_group == 2
-        if not (config.norm_topk_prob and config.rope_interleave and has_same_groups):
-            return "its router or RoPE layout differs from DeepSeek-V3's"
-    return None
 
 
 def _resolve_checkpoint_path(role: str, settings: MegatronConfig) -> MegatronConfig:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from verl_like.errors import UserError
-from verl_like.models.weights.names import weight_shapes
-from verl_like.parallel.dims import get_num_kv_heads
 from verl_like.training.dcp_reader import DcpReader
+from verl_like.training.megatron.hf_layout import HfLayout
 from verl_like.training.megatron.mapping import Partition, WeightMapping, find_mapping, megatron_to_hf
 
 _MASTER_WEIGHT_PREFIX = "optimizer.state.param."
@@ -38,12 +37,11 @@ class MegatronCheckpointReader:
     """
 
     def __init__(self, directory: Path, skeleton: Any, master_weights: bool = False) -> None:
-        hf_config = skeleton.config
+        self._text_config = hf_config = skeleton.config.get_text_config()
         self._directory = directory
         self._reader = DcpReader(directory)
-        self._hf_shapes = weight_shapes(skeleton)
-        self._num_kv_heads = get_num_kv_heads(hf_config)
-        self._stored: dict[str, _StoredWeight] = {}
+        self._layout = HfLayout(skeleton)
+        self._stored: dict[str, _StoredWeight] = {}  # By the name of each part in it.
         for key, shape in self._reader.shapes.items():
             master_key = _MASTER_WEIGHT_PREFIX + key
             key_to_read = master_key if master_weights and master_key in self._reader.shapes else key
@@ -52,26 +50,36 @@ class MegatronCheckpointReader:
                     self._stored |= dict.fromkeys(mapping.hf_names(), _StoredWeight(key_to_read, stack_index, mapping))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        if name in self._layout.vision_shapes:
+            return name in self._reader.shapes
+        return all(part in self._stored for part in self._layout.part_names([name]))
 
     def read(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield the named weights. A fused weight is read once for all of its parts that are named consecutively."""
-        for stored, group in groupby(names, self._stored.get):
-            group_names = list(group)
-            if stored is None:
-                raise UserError(f"{self._directory} has no weight for {group_names[0]}, so it is of another model.")
-            weights = self._read_and_unfuse(stored)
-            yield from ((name, weights[name]) for name in group_names)
+        text_names = []
+        for name in names:
+            if name not in self:
+                raise UserError(f"{self._directory} has no weight for {name}, so it is of another model.")
+            if name in self._layout.vision_shapes:
+                yield name, self._reader.read(name)
+            else:
+                text_names.append(name)
+        yield from self._layout.join(self._read_parts(self._layout.part_names(text_names)))
+
+    def _read_parts(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for stored, group in groupby(names, self._stored.__getitem__):
+            parts = self._read_and_unfuse(stored)
+            yield from ((name, parts[name]) for name in group)
 
     def _read_and_unfuse(self, stored: _StoredWeight) -> dict[str, Tensor]:
         fused = self._reader.read(stored.key, stored.stack_index)
         names, partition = stored.mapping.hf_names(), stored.mapping.partition
-        shapes = [self._hf_shapes[name] for name in names]
+        shapes = [self._layout.part_shapes[name] for name in names]
         num_rows = sum(shape[0] for shape in shapes)
         rows_match = len(fused) >= num_rows if partition is Partition.VOCAB else len(fused) == num_rows
         if not rows_match or fused.shape[1:] != shapes[0][1:]:
             raise UserError(f"{self._directory} has {stored.key} in another shape than this model's.")
-        return dict(zip(names, megatron_to_hf(partition, [fused], shapes, self._num_kv_heads), strict=True))
+        return dict(zip(names, megatron_to_hf(partition, [fused], shapes, self._text_config), strict=True))
 
 
 def _unstack(key: str, shape: Any) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.compat.megatron import release_autograd_graphs
+from verl_like.config.backends import check_megatron_settings
 from verl_like.config.keys import AUTO
 from verl_like.errors import ConfigError
 from verl_like.models.context_parallel.sharding import ContextParallel
@@ -41,13 +42,15 @@ from verl_like.training.engine import (
     dummy_if_empty,
 )
 from verl_like.training.footprint import ModelSize, estimate_footprint
+from verl_like.training.loss_scaling import LossScaler
 from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
 from verl_like.training.megatron.checkpointing import load_sharded_state, save_sharded_state
 from verl_like.training.megatron.fusions import enable_fusions
+from verl_like.training.megatron.hf_layout import get_text_decoder
+from verl_like.training.megatron.layers.router import hook_routers, upload_routed_experts
 from verl_like.training.megatron.micro_batches import MicroBatchTable, PackedMicroBatch
 from verl_like.training.megatron.optimizer import DistributedAdamW
 from verl_like.training.megatron.process_groups import activate_process_groups, drop_process_groups
-from verl_like.training.megatron.router_loss import add_router_z_loss
 from verl_like.training.megatron.stage import PipelineStage
 from verl_like.training.megatron.transformer_config import build_transformer_config, set_activation_recomputation
 from verl_like.training.megatron.weight_bridge import WeightBridge
@@ -61,13 +64,17 @@ class MegatronEngine:
     """A TrainEngine with tensor, pipeline, context and expert parallelism, and Megatron's distributed optimizer."""
 
     def __init__(self, spec: TrainEngineSpec, platform: Platform) -> None:
+        check_megatron_settings(spec.parallel.role, spec.dtype, spec.optim)
         self._platform = platform
         self._parallel = spec.parallel
         self._timeout = spec.timeout
+        self._reads_routed_experts = spec.routed_experts != "ignore"
         self._dtype = platform.compute_dtype(spec.dtype)
         self._skeleton = skeleton = spec.source.build_skeleton(spec.head)
         use_te = self._should_use_transformer_engine()
-        self._rotary_embedding = type(skeleton.model.rotary_emb)(copy.deepcopy(skeleton.config)).to(platform.device)
+        self._text_config = skeleton.config.get_text_config()
+        rotary_class = type(get_text_decoder(skeleton).rotary_emb)
+        self._rotary_embedding = rotary_class(copy.deepcopy(self._text_config)).to(platform.device)
         self._micro_batch_table = MicroBatchTable()
         self._teacher_head: TeacherHead | None = None
         with self._megatron_context():
@@ -88,7 +95,8 @@ class MegatronEngine:
         else:
             self.offloads = [Offload(platform, torch.nn.ModuleList(self._stages).parameters)]
         self.router_load = RouterLoad()
-        self._hook_routers()
+        self.loss_scaler: LossScaler | None = None
+        hook_routers(self._stages, spec, self._micro_batch_table, self.router_load)
 
     def _should_use_transformer_engine(self) -> bool:
         settings = self._parallel.megatron
@@ -128,7 +136,7 @@ class MegatronEngine:
 
     def _build_info(self, spec: TrainEngineSpec) -> EngineInfo:
         skeleton, platform = self._skeleton, self._platform
-        activations = estimate_activations(skeleton.config, self._parallel) if spec.optim else None
+        activations = estimate_activations(self._text_config, self._parallel) if spec.optim else None
         tp_rank, cp_rank = parallel_state.get_tensor_model_parallel_rank(), self._context.group.rank()
         return EngineInfo(
             footprint=estimate_footprint(
@@ -142,22 +150,6 @@ class MegatronEngine:
             dp_rank=parallel_state.get_data_parallel_rank(),
             is_output_rank=self._stages[-1].post_process and tp_rank == cp_rank == 0,
         )
-
-    def _hook_routers(self) -> None:
-        """Count the tokens that each MoE router sends to each expert, and add the z-loss if it is configured."""
-        # A hook that held the engine would close a cycle through autograd's C++ nodes, which is never collected.
-        router_load = self.router_load
-
-        def count_tokens(layer_number: int, router: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
-            _, routing_map = outputs  # [num_tokens, num_experts]
-            router_load.add(layer_number, routing_map.sum(0))
-
-        for stage in self._stages:
-            for layer in stage.decoder.layers:
-                if hasattr(layer.mlp, "router"):
-                    layer.mlp.router.register_forward_hook(partial(count_tokens, layer.layer_number))
-                    if self._parallel.has_router_loss:
-                        add_router_z_loss(layer, self._micro_batch_table)
 
     @contextmanager
     def _megatron_context(self) -> Iterator[None]:
@@ -201,6 +193,8 @@ class MegatronEngine:
             outputs = self._stages[-1].run_head(
                 index, hidden, self._platform, teacher_head=self._teacher_head, return_hidden=return_hidden
             )
+            if self._parallel.pp == 1:  # Otherwise the stage with the loss has not seen every router.
+                outputs |= self._stages[-1].compute_routing_mismatch(index)
             value, columns = apply_loss(outputs, batches[index], loss, self._platform.device)
             num_tokens = torch.zeros((), dtype=torch.int, device="cpu")  # Unused: the loss is already normalized.
             return hidden.new_zeros(()) if value is None else value, num_tokens, columns
@@ -223,7 +217,7 @@ class MegatronEngine:
 
     def _pack(self, batches: list[Batch]) -> list[PackedMicroBatch]:
         """Pack each micro-batch into one sequence, padded as sequence parallelism, FP8 and the schedule require."""
-        platform = self._platform
+        platform, role = self._platform, self._parallel.role
         multiple = self._parallel.tp * (_FP8_TOKEN_MULTIPLE if self._config.fp8 else 1)
         batches = [dummy_if_empty(batch) for batch in batches]
         packings = [self._context.pack_and_shard(batch, platform, platform.device, multiple) for batch in batches]
@@ -233,8 +227,13 @@ class MegatronEngine:
         like = torch.empty(0, dtype=self._dtype, device=platform.device)  # RoPE takes its dtype and device from this.
         micro_batches = []
         for batch, packed in zip(batches, packings, strict=True):
+            if packed.may_have_images:
+                raise ConfigError(f"Megatron trains on text alone, and a sample has images. Set {role}.strategy=fsdp.")
             cos, sin = self._rotary_embedding(like, packed.positions[None])
-            micro_batches.append(PackedMicroBatch(batch, packed, cos[0], sin[0], platform.kernels))
+            if cos.shape[-1] == len(self._rotary_embedding.inv_freq):  # gpt-oss gives each angle only once.
+                cos, sin = cos.tile(2), sin.tile(2)
+            experts = upload_routed_experts(packed, self._config) if self._reads_routed_experts else None
+            micro_batches.append(PackedMicroBatch(batch, packed, cos[0], sin[0], platform.kernels, experts))
         return micro_batches
 
     def step(self, lr: float) -> float:
@@ -281,7 +280,8 @@ class MegatronEngine:
         model_state = {
             f"model{index}": stage.sharded_state_dict(metadata=metadata) for index, stage in enumerate(self._stages)
         }
-        return model_state | {"optimizer": self._optimizer.sharded_state_dict(model_state) if self._optimizer else {}}
+        optimizer_state = self._optimizer.sharded_state_dict(model_state) if self._optimizer else {}
+        return model_state | {"optimizer": optimizer_state} | self._bridge.sharded_vision_weights()
 
     def close(self) -> None:
         for stage in self._stages:

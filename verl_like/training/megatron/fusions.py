@@ -78,7 +78,7 @@ def _permute_and_restore(dtype: torch.dtype, device: torch.device, *, fused: boo
     tokens = _draw(num_tokens, _WIDTH, device=device, dtype=dtype).requires_grad_()
     probs = _draw(num_tokens, num_experts, device=device, dtype=torch.float).requires_grad_()
     routing_map = torch.zeros_like(probs, dtype=torch.bool).scatter_(1, probs.topk(top_k).indices, True)
-    rows, weights, row_map = moe_utils.permute(tokens, routing_map, probs, num_tokens * top_k, fused=fused)
+    rows, weights, row_map = moe_utils.permute(tokens, routing_map, probs, num_tokens * top_k, fused=fused)[:3]
     counts, order = routing_map.sum(0), torch.arange(num_experts, device=device).flip(0)
     reordered, reordered_weights = moe_utils.sort_chunks_by_idxs(rows, counts, order, weights, fused=fused)
     weighted = (reordered * reordered_weights[:, None]).to(dtype)

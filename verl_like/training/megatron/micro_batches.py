@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -20,6 +20,9 @@ class PackedMicroBatch:
     cos: Tensor  # RoPE's cosines and sines, [num_tokens, rope_dim], from Transformers' own rotary embedding.
     sin: Tensor
     kernels: Kernels
+    routed_experts: Tensor | None = None  # Those that generation chose, [num_tokens, num_layers, top_k].
+    # By layer: whether its router would choose others, for this rank's tokens under sequence parallelism.
+    routing_differs: dict[int, Tensor] = field(default_factory=dict)
 
 
 class MicroBatchTable:

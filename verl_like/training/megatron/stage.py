@@ -14,19 +14,24 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
+from verl_like.batch.routed_experts import ROUTING_MISMATCH
 from verl_like.compat.megatron import (
+    allow_expert_biases,
     allow_grad_accumulation_without_apex,
     disable_mla_rope,
     mark_expert_parameter,
     patch_transformer_engine_fallbacks,
     run_decoder,
+    set_latent_norm_eps,
 )
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lm_head.outputs import LMHead
+from verl_like.parallel.collectives import all_gather
 from verl_like.platforms import Platform
 from verl_like.platforms.attention import round_up
-from verl_like.training.megatron.layers import build_decoder_spec
+from verl_like.training.megatron.hf_layout import get_text_decoder
+from verl_like.training.megatron.layers.spec import build_decoder_spec
 from verl_like.training.megatron.micro_batches import MicroBatchTable
 
 _VOCAB_MULTIPLE = 128  # The same padding for every usual tensor-parallel size, so checkpoints move between them.
@@ -46,24 +51,25 @@ class PipelineStage(GPTModel):
         use_te: bool,
     ) -> None:
         patch_transformer_engine_fallbacks()
-        hf_config = skeleton.config
+        hf_config, hf_decoder = skeleton.config.get_text_config(), get_text_decoder(skeleton)
+        is_tied = head == "lm" and skeleton.get_output_embeddings().weight is hf_decoder.embed_tokens.weight
         vocab_size = round_up(hf_config.vocab_size, math.lcm(_VOCAB_MULTIPLE, config.tensor_model_parallel_size))
         with allow_grad_accumulation_without_apex() if use_te else nullcontext():  # The output layer is never called.
             super().__init__(
                 config,
-                build_decoder_spec(config, skeleton, micro_batches, vp_stage, use_te),
+                build_decoder_spec(config, hf_decoder, micro_batches, vp_stage, use_te),
                 vocab_size=vocab_size,
                 max_sequence_length=hf_config.max_position_embeddings,
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
                 post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
-                share_embeddings_and_output_weights=head == "lm" and hf_config.tie_word_embeddings,
+                share_embeddings_and_output_weights=is_tied,
                 position_embedding_type="none",  # Our core attention applies RoPE.
                 vp_stage=vp_stage,
             )
         self._micro_batches = micro_batches
         self._has_lm_head = head == "lm"
         self._unpadded_vocab_size = hf_config.vocab_size
-        self._padding_idx = skeleton.get_input_embeddings().padding_idx
+        self._padding_idx = hf_decoder.embed_tokens.padding_idx
         if self.post_process and not self._has_lm_head:
             del self.output_layer
             has_bias = skeleton.score.bias is not None
@@ -71,12 +77,15 @@ class PipelineStage(GPTModel):
         for name, parameter in self.named_parameters():
             if ".experts." in name:
                 mark_expert_parameter(parameter)
+        if config.add_bias_linear:
+            allow_expert_biases(self)
         if config.multi_latent_attention:
             for layer in self.decoder.layers:
-                self._adapt_mla(layer.self_attention)
+                self._adapt_mla(layer.self_attention, hf_decoder.layers[layer.layer_number - 1].self_attn)
 
-    def _adapt_mla(self, attention: Any) -> None:
+    def _adapt_mla(self, attention: Any, hf_attention: Any) -> None:
         disable_mla_rope(attention)
+        set_latent_norm_eps(attention, hf_attention.kv_a_layernorm.variance_epsilon)  # It is not `rms_norm_eps`.
         # The heads of every TP rank share one rotary key. If the ranks split its projection, Megatron omits the sum of
         # their gradients for it.
         if len(attention.linear_kv_down_proj.weight) < self.config.kv_lora_rank + self.config.qk_pos_emb_head_dim:
@@ -117,6 +126,15 @@ class PipelineStage(GPTModel):
             return_hidden=return_hidden,
         )
         return micro_batch.packed.apply_head(hidden[:, 0], lm_head)
+
+    def compute_routing_mismatch(self, index: int) -> dict[str, Tensor]:
+        """Return the share of this stage's routers that differ from the recorded experts, `[num_response_tokens]`."""
+        micro_batch = self._micro_batches[index]
+        if not micro_batch.routing_differs:
+            return {}
+        local_share = torch.stack(list(micro_batch.routing_differs.values()), 1).float().mean(1, keepdim=True)
+        share = torch.cat(all_gather(local_share, self.pg_collection.tp))
+        return micro_batch.packed.apply_head(share, lambda rows, _: {ROUTING_MISMATCH: rows[:, 0]})
 
     def _compute_values(self, hidden: Tensor, _token_indices: Tensor) -> dict[str, Tensor]:
         bias = None if self.score.bias is None else self.score.bias.float()

@@ -1,14 +1,17 @@
-"""Builds Megatron's TransformerConfig from a Hugging Face config and the parallel dims."""
+"""Builds Megatron's TransformerConfig from the kinds of layer in a Transformers model, and the parallel dims."""
 
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from verl_like.errors import ConfigError
-from verl_like.parallel.dims import ParallelDims, get_num_experts
+from verl_like.models.config_fields import get_declared
+from verl_like.parallel.dims import ParallelDims
+from verl_like.training.megatron.hf_layout import get_text_decoder, has_output_gate
 
 # These overrides choose kernels that exist only with Transformer Engine, and change no result.
 _TE_ONLY_OVERRIDES = (
@@ -26,22 +29,25 @@ def build_transformer_config(skeleton: Any, parallel: ParallelDims, dtype: torch
 
     `use_te` says that the layers are Transformer Engine's.
     """
-    hf_config = skeleton.config
-    family = hf_config.model_type
+    decoder, hf_config = get_text_decoder(skeleton), skeleton.config.get_text_config()
+    attentions = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+    is_mla = any(hasattr(attention, "kv_b_proj") for attention in attentions)
     settings: dict[str, Any] = {
         "num_layers": hf_config.num_hidden_layers,
         "hidden_size": hf_config.hidden_size,
-        "ffn_hidden_size": hf_config.intermediate_size,
+        "ffn_hidden_size": getattr(hf_config, "intermediate_size", None),
         "num_attention_heads": hf_config.num_attention_heads,
         "num_query_groups": hf_config.num_key_value_heads,  # GQA
         "kv_channels": getattr(hf_config, "head_dim", None),
         "normalization": "RMSNorm",
         "layernorm_epsilon": hf_config.rms_norm_eps,
+        "layernorm_zero_centered_gamma": _is_zero_centered(decoder.norm),
         "gated_linear_unit": True,  # With SiLU, this is SwiGLU.
         "activation_func": F.silu,
         "add_bias_linear": False,
-        "add_qkv_bias": family == "qwen2",
-        "qk_layernorm": family not in ("llama", "qwen2"),
+        # A checkpoint otherwise stacks the layers' weights, which needs them to be of one kind.
+        "hetereogenous_dist_checkpoint": len(attentions) < len(decoder.layers),
+        "transformer_impl": "transformer_engine" if use_te else "local",
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "init_method": _skip_init,
@@ -56,14 +62,14 @@ def build_transformer_config(skeleton: Any, parallel: ParallelDims, dtype: torch
     }
     if parallel.resolve_recompute(False):
         settings |= _FULL_RECOMPUTE
-    if get_num_experts(hf_config):
-        settings |= _moe_settings(skeleton, use_te)
-    if family == "deepseek_v3":
-        settings |= _deepseek_v3_settings(hf_config)
+    if attentions:
+        settings |= _mla_settings(hf_config) if is_mla else _gqa_settings(attentions[0])
+    if any(hasattr(layer.mlp, "experts") for layer in decoder.layers):
+        settings |= _moe_settings(decoder, hf_config, use_te)
     for name, value in parallel.megatron.override_transformer_config.items():
         if use_te or name not in _TE_ONLY_OVERRIDES:
             settings[name] = value
-    config_class = MLATransformerConfig if family == "deepseek_v3" else TransformerConfig
+    config_class = MLATransformerConfig if is_mla else TransformerConfig
     try:
         return config_class(**settings)
     except (AssertionError, TypeError, ValueError) as error:
@@ -115,35 +121,68 @@ def _parallelism_settings(parallel: ParallelDims, num_layers: int, dtype: torch.
     }
 
 
-def _moe_settings(skeleton: Any, use_te: bool) -> dict[str, Any]:
-    hf_config = skeleton.config
+def _is_zero_centered(norm: Any) -> bool:
+    """Return whether a norm scales by `1 + weight`, which shows in that a new one has a weight of zero."""
+    with torch.device("cpu"):
+        return not type(norm)(1).weight.item()
+
+
+def _gqa_settings(attention: Any) -> dict[str, Any]:
     return {
-        "num_moe_experts": get_num_experts(hf_config),
-        "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
-        "moe_layer_freq": [int(hasattr(layer.mlp, "experts")) for layer in skeleton.model.layers],
-        "moe_router_topk": hf_config.num_experts_per_tok,
-        "moe_router_pre_softmax": not hf_config.norm_topk_prob,
-        "moe_router_load_balancing_type": "none",
-        "moe_router_dtype": "fp32",
-        "moe_grouped_gemm": use_te,
+        "add_qkv_bias": attention.q_proj.bias is not None,
+        "qk_layernorm": hasattr(attention, "q_norm"),
+        "attention_output_gate": has_output_gate(attention),
     }
 
 
-def _deepseek_v3_settings(hf_config: Any) -> dict[str, Any]:
-    """Return the settings of multi-head latent attention (MLA), the group-limited router and the shared experts."""
-    has_groups = hf_config.n_group > 1
+def _mla_settings(hf_config: Any) -> dict[str, Any]:
+    """Return the settings of multi-head latent attention (MLA)."""
     return {
         "q_lora_rank": hf_config.q_lora_rank,
         "kv_lora_rank": hf_config.kv_lora_rank,
         "qk_head_dim": hf_config.qk_nope_head_dim,
         "qk_pos_emb_head_dim": hf_config.qk_rope_head_dim,
         "v_head_dim": hf_config.v_head_dim,
+        "qk_layernorm": True,
         "rope_type": "rope",
+    }
+
+
+def _moe_settings(decoder: Any, hf_config: Any, use_te: bool) -> dict[str, Any]:
+    is_moe = [hasattr(layer.mlp, "experts") for layer in decoder.layers]
+    mlp = decoder.layers[is_moe.index(True)].mlp
+    shared_expert = getattr(mlp, "shared_experts", None) or getattr(mlp, "shared_expert", None)
+    settings = {
+        "num_moe_experts": len(mlp.experts.down_proj),
+        "moe_ffn_hidden_size": getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size,
+        "moe_layer_freq": list(map(int, is_moe)),
+        "moe_router_topk": hf_config.num_experts_per_tok,
+        "moe_router_pre_softmax": get_declared(hf_config, "norm_topk_prob") is False,
+        "moe_router_load_balancing_type": "none",
+        "moe_router_dtype": "fp32",
+        "moe_grouped_gemm": use_te,
+        "moe_shared_expert_intermediate_size": shared_expert and shared_expert.down_proj.in_features,
+        "moe_shared_expert_gate": hasattr(mlp, "shared_expert_gate"),
+    }
+    if hasattr(getattr(mlp, "gate", None), "e_score_correction_bias"):
+        settings |= _sigmoid_router_settings(hf_config)
+    if hasattr(mlp.experts, "limit"):  # gpt-oss's clamped SwiGLU.
+        settings |= {
+            "activation_func": quick_gelu,
+            "activation_func_clamp_value": mlp.experts.limit,
+            "glu_linear_offset": 1.0,
+        }
+    return settings | {"add_bias_linear": hasattr(mlp.experts, "down_proj_bias")}
+
+
+def _sigmoid_router_settings(hf_config: Any) -> dict[str, Any]:
+    """Return the settings of DeepSeek-V3's router, which chooses by biased scores within the best groups of experts."""
+    has_groups = hf_config.n_group > 1
+    return {
         "moe_router_score_function": "sigmoid",
         "moe_router_enable_expert_bias": True,
         "moe_router_bias_update_rate": 0.0,  # Frozen, as under Transformers.
         "moe_router_num_groups": hf_config.n_group if has_groups else None,
         "moe_router_group_topk": hf_config.topk_group if has_groups else None,
         "moe_router_topk_scaling_factor": hf_config.routed_scaling_factor,
-        "moe_shared_expert_intermediate_size": hf_config.n_shared_experts * hf_config.moe_intermediate_size or None,
     }

@@ -1,6 +1,5 @@
 """Reshards weights between a rank's Megatron pipeline stages and a stream of full Hugging Face tensors."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
-from verl_like.models.weights.names import weight_shapes
+from verl_like.errors import ConfigError
 from verl_like.parallel.collectives import all_gather
+from verl_like.training.megatron.hf_layout import HfLayout
 from verl_like.training.megatron.mapping import Partition, WeightMapping, find_mapping, hf_to_megatron, megatron_to_hf
 
 
@@ -26,12 +27,19 @@ class _ShardInfo:
 
 
 class WeightBridge:
-    """Loads Hugging Face weights into this rank's stages, and gathers them back for a weight sync or an export."""
+    """Loads Hugging Face weights into this rank's stages, and gathers them back for a weight sync or an export.
+
+    Only the text decoder runs. A vision tower stays as it was loaded, in host memory, so that the model stays whole.
+    """
 
     def __init__(self, stages: list[Any], skeleton: Any) -> None:
         config = stages[0].config
-        self._hf_shapes = weight_shapes(skeleton)
-        self._num_kv_heads = config.num_query_groups
+        self._layout = HfLayout(skeleton)
+        self._text_config = skeleton.config.get_text_config()
+        self._vision_weights = {
+            name: torch.empty(shape, dtype=config.params_dtype, device="cpu")
+            for name, shape in self._layout.vision_shapes.items()
+        }
         self._pp_group = parallel_state.get_pipeline_model_parallel_group()
         self._ep_group = parallel_state.get_expert_model_parallel_group()
         self._tp_group = parallel_state.get_tensor_model_parallel_group()
@@ -40,31 +48,60 @@ class WeightBridge:
         self._local_shards = [shard for stage in stages for shard in _iter_shards(stage)]
         self._shards_by_pp_rank: list[Any] = [None] * self._pp_group.size()
         dist.all_gather_object(self._shards_by_pp_rank, [shard for shard, _ in self._local_shards], self._pp_group)
+        self._check_every_weight_is_held()
+
+    def _check_every_weight_is_held(self) -> None:
+        shards = [shard for shards in self._shards_by_pp_rank for shard in shards]
+        ep_ranks = range(self._ep_group.size())
+        held = {name for shard in shards for ep_rank in ep_ranks for name in self._get_hf_names(shard, ep_rank)}
+        if differing := held ^ self._layout.part_shapes.keys():
+            raise ConfigError(
+                f"Megatron's layers and this model differ in {min(differing)}, which only one of them has. "
+                "Check megatron.override_transformer_config, or use strategy=fsdp."
+            )
 
     def required_names(self) -> list[str]:
         """Return the names of the Hugging Face weights of which this rank holds a part."""
-        return list(self._index_local_shards())
+        names = dict.fromkeys(self._layout.weight_of[part] for part in self._index_local_shards())
+        return [*names, *self._vision_weights]
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy this rank's part of each full weight into its stages. Every one of `required_names` must arrive."""
-        missing = self._index_local_shards()
+        missing, unfilled = set(self.required_names()), self._index_local_shards()
         pending: dict[str, Tensor] = {}  # Parts of fused weights whose other parts have not arrived yet.
         for name, full in weights:
             if name not in missing:
                 continue
-            shard, tensor = missing.pop(name)
-            pending[name] = full
-            names = self._get_hf_names(shard, self._ep_group.rank())
-            if not any(other in missing for other in names):
-                tensor.detach().copy_(self._build_shard(shard, [pending.pop(other) for other in names]))
+            missing.remove(name)
+            if name in self._vision_weights:
+                self._vision_weights[name].copy_(full)
+                continue
+            for part, value in self._layout.split(name, full).items():
+                if part not in unfilled:
+                    continue
+                shard, tensor = unfilled.pop(part)
+                pending[part] = value
+                parts = self._get_hf_names(shard, self._ep_group.rank())
+                if not any(other in unfilled for other in parts):
+                    tensor.detach().copy_(self._build_shard(shard, [pending.pop(other) for other in parts]))
         if missing:
-            raise ValueError(f"no weights came for {', '.join(missing)}")
+            raise ValueError(f"no weights came for {', '.join(sorted(missing))}")
 
     def all_gather_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Yield every full Hugging Face weight on every rank.
+        """Yield every full Hugging Face weight on every rank."""
+        yield from self._layout.join(self._all_gather_parts())
+        device = self._local_shards[0][1].device
+        yield from ((name, weight.to(device)) for name, weight in self._vision_weights.items())
 
-        Each shard is broadcast over the pipeline while it is small, and then all-gathered over EP and TP.
-        """
+    def sharded_vision_weights(self) -> dict[str, Any]:
+        """Return the vision tower's entries in a sharded state dict, under their Hugging Face names."""
+        return {
+            name: ShardedTensor.from_rank_offsets(name, weight, replica_id=dist.get_rank())
+            for name, weight in self._vision_weights.items()
+        }
+
+    def _all_gather_parts(self) -> Iterator[tuple[str, Tensor]]:
+        """Broadcast each shard over the pipeline while it is small, and then all-gather it over EP and TP."""
         for pp_rank, shards in enumerate(self._shards_by_pp_rank):
             for index, shard in enumerate(shards):
                 if shard.is_tied_copy:
@@ -75,10 +112,10 @@ class WeightBridge:
                 for ep_rank, tp_shard in enumerate(by_ep_rank):
                     tp_shards = all_gather(tp_shard, tp_group) if tp_group else [tp_shard]
                     names = self._get_hf_names(shard, ep_rank)
-                    shapes = [self._hf_shapes[name] for name in names]
+                    shapes = [self._layout.part_shapes[name] for name in names]
                     yield from zip(
                         names,
-                        megatron_to_hf(shard.mapping.partition, tp_shards, shapes, self._num_kv_heads),
+                        megatron_to_hf(shard.mapping.partition, tp_shards, shapes, self._text_config),
                         strict=True,
                     )
 
@@ -100,11 +137,11 @@ class WeightBridge:
             shard.shape,
             tp_rank=tp_group.rank() if tp_group else 0,
             tp_size=tp_group.size() if tp_group else 1,
-            num_kv_heads=self._num_kv_heads,
+            text_config=self._text_config,
         )
 
     def _index_local_shards(self) -> dict[str, tuple[_ShardInfo, Tensor]]:
-        """Return this rank's shards by the name of each Hugging Face weight in them."""
+        """Return this rank's shards by the name of each part in them."""
         return {
             name: (shard, tensor)
             for shard, tensor in self._local_shards
@@ -119,7 +156,7 @@ class WeightBridge:
 
         The shard's size decides, since Transformer Engine replicates some weights that Megatron's own layers split.
         """
-        full_numel = sum(math.prod(self._hf_shapes[name]) for name in self._get_hf_names(shard, ep_rank=0))
+        full_numel = sum(self._layout.part_shapes[name].numel() for name in self._get_hf_names(shard, ep_rank=0))
         if shard.mapping.partition is not Partition.VOCAB and shard.shape.numel() >= full_numel:
             return None
         return self._tp_group if shard.mapping.local_expert is None else self._etp_group
