@@ -17,7 +17,7 @@ from verl_like.compat.guard import TESTED_VERSIONS
 from verl_like.platforms import cuda
 from verl_like.platforms.cpu import attention
 from verl_like.training.fsdp import FSDPEngine
-from verl_like.training.fsdp.optimizer import ShardedAdamW
+from verl_like.training.fsdp.optimizer import ShardedOptimizer
 
 LOCAL = "trainer.launcher=local"
 
@@ -108,7 +108,7 @@ def test_a_gpu_that_torch_cannot_use_fails_the_device_check(doctor, tmp_path, mo
 
 
 def test_a_stale_weight_sync_and_a_lost_optimizer_state_are_found(doctor, monkeypatch):
-    weights, state, first = FSDPEngine.weights, ShardedAdamW.state, {}
+    weights, state, first = FSDPEngine.weights, ShardedOptimizer.state, {}
 
     def stale_in_the_first_job(self, *part):
         is_first = first.setdefault("engine", self) is self and self._optimizer
@@ -117,7 +117,7 @@ def test_a_stale_weight_sync_and_a_lost_optimizer_state_are_found(doctor, monkey
         )
 
     monkeypatch.setattr(FSDPEngine, "weights", stale_in_the_first_job)
-    monkeypatch.setattr(ShardedAdamW, "state", lambda self: state(self if self._steps else copy.deepcopy(self)))
+    monkeypatch.setattr(ShardedOptimizer, "state", lambda self: state(self if self._steps else copy.deepcopy(self)))
     status, checks = doctor(LOCAL)
     assert (status, names_with_status("failed", checks)) == (1, ["weight sync", "resume"])
     assert "disagrees with the actor" in checks["weight sync"]["detail"]

@@ -1,5 +1,6 @@
 """Float16: loss scaling, matmuls on a CPU, and exports."""
 
+import asyncio
 import json
 import math
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 from tests.support import oracle, parity, tiny
 from tests.support.matrices import more, only
+from verl_like.cluster import Pool
 from verl_like.compat.torch import intercept_operators
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
@@ -37,14 +39,14 @@ def test_tiny_and_overflowing_gradients_are_those_of_float32(local_pool, model_p
     metrics = actor.update(batch, factor * parity.grpo_loss())
     assert metrics["grad_norm"] == pytest.approx(factor * oracle.norm(expected), rel=TOLERANCE)
     assert metrics["skipped_steps"] == 0 and metrics["loss_scale"] == 2**16 / 4 ** metrics["overflow_retries"]
-    if factor != 1:
-        assert bool(metrics["overflow_retries"]) == (factor > 1)
-    else:  # The optimizer's step is read back from float16 weights, so each has its own error too.
-        assert actor.update(batch, parity.grpo_loss())["overflow_retries"] == 0
+    assert factor == 1 or bool(metrics["overflow_retries"]) == (factor > 1)
+    actor.checkpointer.save(tmp_path)
+    actual = {name: grad / factor for name, grad in oracle.saved_gradient(tmp_path, expected).items()}
+    oracle.assert_same_gradient(actual, expected, 2 * TOLERANCE)
 
 
 @pytest.fixture
-def scaled(tmp_path):
+def scaled():
     """A float32 weight of 1, its LossScaler, and a function that adds the gradient of `function(weight.half())`."""
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(model.weight)
@@ -144,3 +146,20 @@ def test_activations_beyond_its_range_name_the_dtype(run, tmp_path):
     model.save_pretrained(run.model)
     with pytest.raises(WorkerError, match=r"float16.*model\.dtype=bfloat16"):
         run.train("model.dtype=float16")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.cluster
+def test_an_overflow_on_one_rank_lowers_the_scale_of_all_and_it_is_saved(platform, model_path, tmp_path):
+    batch, path = parity.ragged_batch(3), model_path("qwen3_moe")
+    batch["advantages"][5] = 1e4
+    with asyncio.Runner() as runner, Pool(platform, runner.get_loop(), 2) as pool:
+        actor = parity.build(pool, path, dtype="float16", ppo_max_token_len_per_gpu=40)
+        initial = actor.checkpointer.save(tmp_path / "initial")
+        metrics = actor.update(batch.select_columns(batch.names), parity.grpo_loss())
+        assert metrics["overflow_retries"] > 0
+        assert metrics["grad_norm"] == pytest.approx(oracle.norm(parity.hf_gradient(path, batch)), rel=TOLERANCE)
+        lowered = actor.checkpointer.save(tmp_path / "lowered")
+        for name, state, scale in (("initial", initial, 2**16), ("lowered", lowered, metrics["loss_scale"])):
+            actor.checkpointer.load(tmp_path / name, state)
+            assert [rank["loss_scale"] for rank in actor.workers.take_loss_scale_metrics()] == [scale, scale]

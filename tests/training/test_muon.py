@@ -154,7 +154,24 @@ def test_newton_schulz_brings_singular_values_to_one_and_keeps_zero(dtype, coeff
 )
 def test_fans_are_read_whichever_way_a_matrix_is_stored(model_path, family, name, fans):
     model = oracle.load(model_path(family))
-    assert find_hidden_matrices(model)[name][1:] == fans(model.config)
+    assert find_hidden_matrices(model)[name][1:3] == fans(model.config)
+
+
+@pytest.mark.exhaustive
+def test_lora_on_stacked_experts_takes_each_expert_apart(model_path):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(r=2, target_modules=[], target_parameters=["layers.0.mlp.experts.gate_up_proj"])
+    model = peft.inject_adapter_in_model(lora, oracle.load(model_path("qwen3_moe")))
+    matrices = {name: each for name, each in find_hidden_matrices(model).items() if each.weight.requires_grad}
+    grads = {name: torch.randn_like(each.weight) for name, each in matrices.items()}
+    for each in matrices.values():
+        each.weight.data.zero_()
+    muon.Muon(matrices, MUON, torch.float32).update_weights({name: grad.clone() for name, grad in grads.items()}, 1)
+    (a, b), (a_grad, b_grad) = (each.weight for each in matrices.values()), grads.values()
+    for expert in range(4):
+        for weight, grad in ((a.chunk(4)[expert], a_grad.chunk(4)[expert]), (b[:, expert::4], b_grad[:, expert::4])):
+            expected = -math.sqrt(max(grad.shape)) * orthogonalize(grad)
+            torch.testing.assert_close(weight, expected, atol=1e-3, rtol=0)
 
 
 def test_a_value_head_and_per_head_norms_are_left_to_adamw():

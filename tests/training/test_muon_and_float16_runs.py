@@ -47,7 +47,6 @@ def test_it_learns_to_write_early_letters(run, settings):
     [
         pytest.param([*MUON, *OVERFLOWING], id="both"),
         more([*MUON, "actor.optimizer_offload=true"], id="muon"),
-        more([*OVERFLOWING, "trainer.launcher=ray", "trainer.n_gpus_per_node=2"], id="float16-two-workers"),
         more([*MUON, *OVERFLOWING, *LORA], id="lora"),
         more([*MUON, *OVERFLOWING, *PPO], id="ppo"),
     ],

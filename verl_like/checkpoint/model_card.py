@@ -16,7 +16,13 @@ from verl_like.config.presets import algorithm_label
 from verl_like.tracking.metrics import read_step_records
 
 # Each role has its own of these. Its record names them without `actor.`.
-_ROLE_KEYS = ("actor.ppo_mini_batch_size", "actor.optim.lr", "actor.optim.lr_scheduler_type", "model.lora_rank")
+_ROLE_KEYS = (
+    "actor.ppo_mini_batch_size",
+    "actor.optim.optimizer",
+    "actor.optim.lr",
+    "actor.optim.lr_scheduler_type",
+    "model.lora_rank",
+)
 _SAMPLING_KEYS = ("rollout.n", "rollout.temperature", "data.max_response_length")
 
 _Timeline = list[tuple[str, int]]  # The values that something took, each with its first step.

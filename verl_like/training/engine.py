@@ -162,7 +162,7 @@ def apply_loss(outputs: Columns, batch: Batch, loss: LossFunction | None, device
 
 
 def _upload_batch(batch: Batch, device: torch.device) -> Batch:
-    """`Batch.to` in one copy that does not wait for the device."""
+    """Move a batch's tensor columns to the device, in one copy that does not wait for it."""
     columns = {name: batch[name] for name in batch.names}
     tensors = {name: column for name, column in columns.items() if isinstance(column, Tensor)}
     return Batch(columns | dict(zip(tensors, upload(list(tensors.values()), device), strict=True)))

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from verl_like.models.weights.names import is_lora_weight
+
 _HEAD_NAMES = {"lm_head", "score", "classifier"}
 
 
@@ -14,6 +16,8 @@ class HiddenMatrix(NamedTuple):
     weight: Tensor
     fan_out: int
     fan_in: int
+    # LoRA on stacked experts has them all in one matrix: A concatenates their rows, and B interleaves their columns.
+    blocks: tuple[int, int] = (1, 1)
 
 
 def find_hidden_matrices(model: Any) -> dict[str, HiddenMatrix]:
@@ -25,10 +29,19 @@ def find_hidden_matrices(model: Any) -> dict[str, HiddenMatrix]:
         *path, leaf = name.split(".")
         module = model.get_submodule(".".join(path))
         if weight not in in_lm_head and _HEAD_NAMES.isdisjoint(path) and _is_linear_map(module, leaf, weight):
-            rows, columns = weight.shape[-2:]
+            blocks = _count_blocks(model, name)
+            rows, columns = (size // count for size, count in zip(weight.shape[-2:], blocks, strict=True))
             fans = (columns, rows) if _is_transposed(module) else (rows, columns)
-            matrices[name] = HiddenMatrix(weight, *fans)
+            matrices[name] = HiddenMatrix(weight, *fans, blocks)
     return matrices
+
+
+def _count_blocks(model: nn.Module, name: str) -> tuple[int, int]:
+    if not is_lora_weight(name):
+        return 1, 1
+    lora_layer = model.get_submodule(name.rpartition(".lora_")[0])
+    num_experts = getattr(lora_layer, "num_experts", 1)
+    return (num_experts, 1) if ".lora_A." in name else (1, num_experts)
 
 
 def _is_linear_map(module: nn.Module, leaf: str, weight: Tensor) -> bool:

@@ -5,7 +5,7 @@ No rank gathers every matrix. An all-to-all brings each matrix's rows to one ran
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,15 @@ def newton_schulz(matrices: Tensor, coefficient_type: str, num_steps: int, dtype
     return x.mT if is_tall else x
 
 
+class _Layout(NamedTuple):
+    """What the matrices that are orthogonalized in one batch have in common."""
+
+    num_rows: int
+    num_columns: int
+    blocks: tuple[int, int]  # As in `HiddenMatrix`.
+    group: Any  # The process group over which the rows are sharded, or None if a rank holds whole matrices.
+
+
 class Muon:
     """Muon's update of this rank's shards of `matrices`. The caller keeps the momentum. `dtype` is Newton-Schulz's."""
 
@@ -81,8 +90,8 @@ class Muon:
 
     def update_weights(self, directions: Mapping[str, Tensor], lr: float) -> None:
         """Orthogonalize each matrix's direction, of which `directions` has this rank's shard, and step along it."""
-        for shards, num_rows, group in self._iter_batches(directions):
-            for shard, result in zip(shards, self._orthogonalize(torch.stack(shards), num_rows, group), strict=True):
+        for shards, layout in self._iter_batches(directions):
+            for shard, result in zip(shards, self._orthogonalize_shards(torch.stack(shards), layout), strict=True):
                 shard.copy_(result)
         for name, matrix in self._matrices.items():
             weight = local_shard(matrix.weight).mul_(1 - lr * self._config.weight_decay)
@@ -95,40 +104,45 @@ class Muon:
             squared_scale *= (1 - config.betas[0]) / (1 + config.betas[0])
         return math.sqrt(squared_scale) * config.muon_extra_scale_factor
 
-    def _iter_batches(self, directions: Mapping[str, Tensor]) -> Iterator[tuple[list[Tensor], int, Any]]:
-        """Yield shards of matrices of one shape, each expert apart, with a whole one's rows and the group that has it.
-
-        The ranks of a group get the same matrices in the same order.
-        """
-        by_layout: dict[tuple[int, int, Any], list[Tensor]] = {}
+    def _iter_batches(self, directions: Mapping[str, Tensor]) -> Iterator[tuple[list[Tensor], _Layout]]:
+        """Yield shards of matrices, each expert apart. A group's ranks get the same matrices in the same order."""
+        by_layout: dict[_Layout, list[Tensor]] = {}
         for name, matrix in self._matrices.items():
+            *_, num_rows, num_columns = matrix.weight.shape
+            layout = _Layout(num_rows, num_columns, matrix.blocks, _find_row_group(matrix.weight))
             direction = directions[name]
-            layout = matrix.weight.shape[-2], matrix.weight.shape[-1], _find_row_group(matrix.weight)
             by_layout.setdefault(layout, []).extend(direction.unbind() if direction.ndim == 3 else [direction])
-        for (num_rows, num_columns, group), shards in by_layout.items():
-            batch_size = max(_MAX_BATCH_NUMEL // (num_rows * num_columns), 1) * (group.size() if group else 1)
+        for layout, shards in by_layout.items():
+            per_rank = max(_MAX_BATCH_NUMEL // (layout.num_rows * layout.num_columns), 1)
+            batch_size = per_rank * (1 if layout.group is None else layout.group.size())
             for start in range(0, len(shards), batch_size):
-                yield shards[start : start + batch_size], num_rows, group
+                yield shards[start : start + batch_size], layout
 
-    def _orthogonalize(self, shards: Tensor, num_rows: int, group: Any) -> Tensor:
+    def _orthogonalize_shards(self, shards: Tensor, layout: _Layout) -> Tensor:
         """Return this rank's rows of the orthogonalized matrices. Both are `[num_matrices, local_rows, columns]`."""
-        if group is None:
-            return self._newton_schulz(shards)
-        counts, rows = (_chunk_sizes(total, group.size()) for total in (len(shards), num_rows))
-        own_count, own_rows, num_columns = counts[group.rank()], rows[group.rank()], shards.shape[2]
-        shapes_by_rows = [(own_count, each, num_columns) for each in rows]
-        shapes_by_matrices = [(each, own_rows, num_columns) for each in counts]
-        whole = torch.cat(_all_to_all(shards.split(counts), shapes_by_rows, group), 1)
-        return torch.cat(_all_to_all(self._newton_schulz(whole).split(rows, 1), shapes_by_matrices, group))
+        if (group := layout.group) is None:
+            return self._orthogonalize(shards, layout.blocks)
+        counts, rows = (_chunk_sizes(total, group.size()) for total in (len(shards), layout.num_rows))
+        own_matrices_by_rank = [(counts[group.rank()], each, layout.num_columns) for each in rows]
+        own_rows_by_rank = [(each, rows[group.rank()], layout.num_columns) for each in counts]
+        whole = torch.cat(_all_to_all(shards.split(counts), own_matrices_by_rank, group), 1)
+        results = self._orthogonalize(whole, layout.blocks)
+        return torch.cat(_all_to_all(results.split(rows, 1), own_rows_by_rank, group))
 
-    def _newton_schulz(self, matrices: Tensor) -> Tensor:
+    def _orthogonalize(self, matrices: Tensor, blocks: tuple[int, int]) -> Tensor:
+        """Orthogonalize each block of whole matrices, `[num_matrices, rows, columns]`. There may be none."""
         if not len(matrices):
             return matrices.to(self._dtype)
-        return newton_schulz(matrices, self._config.muon_coefficient_type, self._config.muon_num_ns_steps, self._dtype)
+        # [num_matrices, row_blocks, column_blocks, block_rows, block_columns]
+        split = matrices.unflatten(2, (-1, blocks[1])).unflatten(1, (blocks[0], -1)).movedim(4, 2)
+        config = self._config
+        results = newton_schulz(
+            split.flatten(0, 2), config.muon_coefficient_type, config.muon_num_ns_steps, self._dtype
+        )
+        return results.view(split.shape).movedim(2, 4).reshape(matrices.shape)
 
 
 def _find_row_group(weight: Tensor) -> Any:
-    """Return the process group over which a matrix's rows are sharded, or None if a rank holds whole matrices."""
     if isinstance(weight, DTensor):
         for mesh_dim, placement in enumerate(weight.placements):
             if placement.is_shard(weight.ndim - 2) and weight.device_mesh.size(mesh_dim) > 1:

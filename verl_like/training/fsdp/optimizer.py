@@ -40,7 +40,7 @@ class ShardedOptimizer:
         config: OptimConfig,
         parallel: ParallelDims,
         platform: Platform,
-        compute_dtype: torch.dtype = torch.float32,
+        compute_dtype: torch.dtype,
     ) -> None:
         self._config, self._platform = config, platform
         self._role = parallel.role
@@ -153,6 +153,3 @@ class ShardedOptimizer:
 def _compute_squared_norm(tensor: Tensor) -> Tensor:
     """Sum row by row, which makes no copy. One float32 norm over millions of entries would lose digits on a CPU."""
     return torch.linalg.vector_norm(tensor, dim=-1).square().sum()
-
-
-ShardedAdamW = ShardedOptimizer
