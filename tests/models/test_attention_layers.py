@@ -12,6 +12,7 @@ import torch
 from tests.support import attention_families, compiling, oracle, parity, tiny
 from tests.support.generation import assert_drawn_from, generate
 from tests.support.matrices import more, only
+from tests.support.paged_attention import paged_attention
 from verl_like import Batch
 from verl_like.cluster import Pool
 from verl_like.config.sections.inference import SpeculationConfig
@@ -42,9 +43,9 @@ def draw_ids(seed, length):
     return tuple(random.Random(seed).choices(range(5, tiny.VOCABULARY), k=length))
 
 
-def build_wrapper(path, platform, model):
+def build_wrapper(path, platform, model, dtype=torch.float32):
     wrapper = HFModelWrapper(ModelSource(path), "lm", platform)
-    wrapper.init_empty_weights(torch.float32, trainable=True, device=platform.device)
+    wrapper.init_empty_weights(dtype, trainable=True, device=platform.device)
     wrapper.model.load_state_dict(model.state_dict())
     return wrapper
 
@@ -105,6 +106,36 @@ def test_an_indexer_scores_no_pairs_across_sequences(platform, path_of):
     with torch.no_grad(), RecordShapes():
         wrapper(batch)
     assert num_tokens > 512 and max(widths) == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("family", [more(family) for family in (*KINDS, "qwen4_text")])
+def test_attention_never_makes_the_host_wait(platform, path_of, monkeypatch, family):
+    """In training, in prefill and in decoding. Routing to experts may wait, so it is not counted."""
+    from tests.support import simulated_device
+
+    monkeypatch.setattr(platform.kernels, "paged_attention", paged_attention)
+    model, syncs = oracle.load(path_of(family)), []
+    engine = HFEngine(RolloutSpec(ModelSource(path_of(family)), "bfloat16"), platform)
+    asyncio.run(engine.load_weights(weight_views(model).items(), 0))
+    wrapper = build_wrapper(path_of(family), platform, model, torch.bfloat16)
+
+    def run(seed):
+        generate(engine, [(draw_ids(seed, 30), SamplingParams(3))])
+        wrapper(Batch.from_token_ids([draw_ids(0, 30)] * 2, [[5, 6], [7, 8]]))
+
+    def counted(forward, *args, **kwargs):
+        with simulated_device.counting() as counts:
+            output = forward(*args, **kwargs)
+        syncs.append(sum(counts.syncs.values()))
+        return output
+
+    run(seed=0)  # A kernel's first call checks it.
+    for module in (*wrapper.modules(), *engine._runner._wrapper.modules()):
+        if type(module).__name__.endswith("Attention"):
+            module.forward = partial(counted, module.forward)
+    run(seed=1)
+    assert len(syncs) >= 4 and not any(syncs)
 
 
 @pytest.mark.parametrize("family", ["llama4_text", more("deepseek_v32")])

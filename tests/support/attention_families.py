@@ -2,6 +2,10 @@
 
 from unittest.mock import patch
 
+import pytest
+import transformers
+from packaging.version import Version
+
 from tests.support import tiny
 from tests.support.tiny_families import CURRENT
 
@@ -47,6 +51,9 @@ _saved = {}
 
 def model_path(tmp_path_factory, family):
     """Return the path of a family's tiny model, which is saved once for all tests."""
+    is_sparse = CONFIGS[family].keys() & {"index_topk", "indexer_budget"}
+    if family not in transformers.CONFIG_MAPPING or (is_sparse and Version(transformers.__version__) < Version("5.27")):
+        pytest.skip("this Transformers lacks the family, or its indexer reads a mask of the whole row")
     if family not in _saved:
         with patch.dict(tiny.ALL_FAMILIES, {family: CONFIGS[family]}):
             _saved[family] = tiny.save_model(tmp_path_factory.mktemp(family), family)

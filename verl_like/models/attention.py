@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from verl_like.models.attention_layers import tune_temperature
 from verl_like.models.config_fields import get_declared
-from verl_like.models.heads import get_backbone
 from verl_like.models.recurrent.context import RecurrentContext
 from verl_like.models.recurrent.recurrence import RecurrentMetadata
+from verl_like.models.score_head import get_backbone
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.platforms.attention import AttentionOptions
 from verl_like.platforms.sparse_attention import Indexer

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from verl_like.chat.images import find_image_keys, split_image_token_id
-from verl_like.models.heads import get_backbone
+from verl_like.models.score_head import get_backbone
 from verl_like.platforms.attention import select_shared
 from verl_like.platforms.transfer import upload
 
