@@ -180,6 +180,8 @@ class DeviceTensor(torch.Tensor):
         name, kwargs = operator.overloadpacket.__name__, dict(kwargs or {})
         if name == "record_stream":
             return None
+        if name == "_conj":  # Torch would only set a flag on the host's tensor, which no operator here reads.
+            return DeviceTensor(torch.conj_physical(args[0].host))
         if name == "_has_compatible_shallow_copy_type":
             return all(isinstance(each, DeviceTensor) for each in args)
         tensors = []
@@ -335,6 +337,7 @@ def _from_lists(make):
         if device is None or torch.device(device).type != NAME or isinstance(data, torch.Tensor):
             return make(data, *args, device=device, **kwargs)
         _note_sync()  # A copy from pageable memory.
+        data = _map(torch.Tensor.cpu, data) if isinstance(data, list) else data  # It may hold the device's scalars.
         return DeviceTensor(make(data, *args, device="cpu", **kwargs))
 
     return on_any_device
