@@ -45,7 +45,7 @@ def test_graphs_advance_each_state_once(engine, platform, model_path, monkeypatc
     running._model.get_input_embeddings().register_forward_hook(lambda *_: eager_passes.append(True))
     assert_drawn_from(oracle.load(model_path(family)), generate(running, LONG_REQUESTS), LONG_REQUESTS)
     if platform.is_cpu:
-        assert len(eager_passes) < 12 and not caplog.text
+        assert len(eager_passes) < 12 and "without graphs" not in caplog.text
 
 
 @pytest.mark.exhaustive

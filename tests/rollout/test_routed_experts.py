@@ -12,9 +12,11 @@ from tests.support.matrices import only
 from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf import HFEngine
 from verl_like.rollout.hf import engine as engine_module
+from verl_like.rollout.hf.unpacked import probe
 from verl_like.rollout.requests import SamplingParams
 
 pytestmark = pytest.mark.contract
@@ -56,6 +58,14 @@ def test_groups_chunked_prefills_graphs_and_cache_hits(recording, family):
         prefilled = sum(each.prefilled for each in generate_and_check(engine, model, turns, start))
         assert prefilled < sum(len(prompt) for prompt, _ in turns) / 2
     assert not any(each.routed_experts for each in generate(engine, REQUESTS[:2]))
+
+
+@pytest.mark.parametrize("has_cache", only([True], [True, False]))
+def test_a_model_that_cannot_be_packed(recording, monkeypatch, has_cache):
+    monkeypatch.setattr(HFModelWrapper, "_try_packing", lambda _: "the test says so")
+    if not has_cache:
+        monkeypatch.setattr(probe, "_CANDIDATES", ())
+    generate_and_check(*recording("qwen3_moe", max_num_seqs=5), REQUESTS)
 
 
 def test_preemption_and_speculation(recording):

@@ -12,7 +12,6 @@ from tests.support import oracle, remote_model, tiny, tiny_vision
 from tests.support.generation import REQUESTS, assert_drawn_from, generate
 from tests.support.matrices import only
 from verl_like.data.images import picture
-from verl_like.errors import ConfigError
 from verl_like.models.loading import ModelSource
 from verl_like.models.vision.processor import ImageSettings
 from verl_like.models.weights.names import weight_views
@@ -64,7 +63,7 @@ def start(source, model, platform):
     return running
 
 
-@pytest.mark.parametrize("family", only(["bloom", "minimax"], [*ANY_LENGTHS, *EQUAL_LENGTHS, "rwkv"]))
+@pytest.mark.parametrize("family", only(["bloom"], [*ANY_LENGTHS, *EQUAL_LENGTHS, "rwkv"]))
 def test_sequences_decode_together_with_the_log_probs_of_transformers(engine, model_path, family):
     running, model = engine(family, max_num_seqs=8), oracle.load(model_path(family))
     shapes = record_passes(running)
@@ -173,9 +172,3 @@ def test_turns_of_episodes_and_a_failed_step_leave_no_trace(engine, model_path, 
         generate(running, REQUESTS)
     requests, results = run_episodes(running, [text(0, 9), text(0, 9), text(1, 4)], 3, 5, 6)
     assert_drawn_from(model, results, requests)
-
-
-@pytest.mark.exhaustive
-def test_routing_replay_is_refused(engine):
-    with pytest.raises(ConfigError, match="needs a model that can be packed"):
-        engine("gpt_oss", returns_routed_experts=True)

@@ -14,7 +14,7 @@ class AveragingConfig(transformers.PreTrainedConfig):
 
 
 class AveragingForCausalLM(transformers.PreTrainedModel):
-    """Mixes tokens by an exponential moving average. Its cache is a tuple, with two heads folded into the batch axis."""
+    """Mixes tokens by a moving average. Its cache is a tuple, with two heads folded into the batch axis."""
 
     config_class = AveragingConfig
 

@@ -40,11 +40,15 @@ class CUDAGraphPool:
 
         `function` is called several times in a dry run, and must return the same values each time.
         """
+        with dry_run():  # On the caller's stream, which a failed capture leaves usable.
+            return self._capture(function)
+
+    def _capture(self, function: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph = torch.cuda.CUDAGraph()
         caller_stream = torch.cuda.current_stream()
         self._stream.wait_stream(caller_stream)
         try:
-            with torch.cuda.stream(self._stream), dry_run():
+            with torch.cuda.stream(self._stream):
                 expected = _run_if_sync_free(function)
                 if expected is None:  # A kernel's first call compiles and checks it, which synchronizes.
                     expected = _run_if_sync_free(function)

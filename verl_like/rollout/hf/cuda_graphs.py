@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import AttentionMetadata, compute_hidden_states
+from verl_like.models.attention import compute_hidden_states
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.graphs import GraphCaptureError
 from verl_like.rollout.hf.attention_metadata import DecodeMetadata
@@ -78,7 +79,7 @@ class DecodeGraphRunner:
 
     def _forward(self, inputs: Tensor, block_tables: Tensor) -> Tensor:
         attention_inputs = inputs[:-1] if self._state_cache else inputs
-        metadata: AttentionMetadata = DecodeMetadata(attention_inputs, block_tables, self._kv_cache, self._platform)
+        metadata: Any = DecodeMetadata(attention_inputs, block_tables, self._kv_cache, self._platform)
         if self._state_cache:
             metadata = HybridMetadata(metadata, self._state_cache, inputs[-1])
         return compute_hidden_states(self._wrapper.model, metadata, self._wrapper.vision)

@@ -35,8 +35,9 @@ class HFEngine:
         self._wrapper = wrapper = HFModelWrapper(spec.source, "lm", platform, spec.max_model_len)
         self._model = wrapper.model
         # These two probe the model on its dummy weights.
-        unpacked_runner = None if wrapper.uses_packing else UnpackedModelRunner(wrapper, spec)
         self._routing_log = RoutingLog(wrapper, spec) if spec.returns_routed_experts else None
+        on_pass = self._routing_log.record_padded_pass if self._routing_log else None
+        unpacked_runner = None if wrapper.uses_packing else UnpackedModelRunner(wrapper, spec, on_pass)
         self._weights = EngineWeights(wrapper, spec)
         if wrapper.vision:
             wrapper.vision.enable_feature_cache()
@@ -88,7 +89,7 @@ class HFEngine:
                 f"The model's logits are not finite. Its weights have diverged; try a lower actor.optim.lr.{hint}"
             )
         if self._routing_log:
-            self._routing_log.record(batch, self._routing_log.recorder.read(batch.num_tokens))
+            self._routing_log.record(batch)
         self._scheduler.postprocess(batch, token_ids, log_probs)
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:

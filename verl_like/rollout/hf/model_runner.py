@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 from itertools import chain, dropwhile
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import AttentionMetadata, compute_hidden_states
+from verl_like.models.attention import compute_hidden_states
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import BLOCK_SIZE
 from verl_like.platforms.transfer import upload
@@ -21,7 +21,7 @@ from verl_like.rollout.hf.kv_cache import KVCache
 from verl_like.rollout.hf.mrope import MRopePositions
 from verl_like.rollout.hf.recurrent.metadata import HybridMetadata, StateProbeMetadata
 from verl_like.rollout.hf.recurrent.state_cache import StateCache
-from verl_like.rollout.hf.recurrent.state_manager import NUM_RESERVED_SLOTS
+from verl_like.rollout.hf.recurrent.state_manager import count_running_slots
 from verl_like.rollout.hf.scheduler import ScheduledBatch, ScheduledStates, SchedulerConfig
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class PagedModelRunner:
         kv_bytes = max_cache_bytes - max_slots * self.state_cache.slot_bytes
         return replace(
             config,
-            max_num_seqs=min(spec.max_num_seqs, max_slots - NUM_RESERVED_SLOTS),
+            max_num_seqs=min(spec.max_num_seqs, count_running_slots(max_slots)),
             # With no attention, blocks take no memory and only index the cached prefixes.
             max_blocks=int(kv_bytes // block_bytes) if block_bytes else max_slots * sequence_blocks,
             speculation=None,
@@ -133,7 +133,7 @@ class PagedModelRunner:
         is_like_decode = num_short == len(batch.chunks) and not copies_in_pass.size and inputs[0].min() >= 0
         if is_like_decode and (hidden := self._try_replay(batch, inputs)) is not None:
             return hidden
-        metadata: AttentionMetadata = MixedMetadata(
+        metadata: Any = MixedMetadata(
             inputs,
             batch.block_tables,
             self.kv_cache,

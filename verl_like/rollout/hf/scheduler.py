@@ -1,5 +1,6 @@
 """The scheduler. It does continuous batching: between any two steps, finished requests leave and waiting ones join."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ _MIN_AUTO_ACCEPTANCE = 0.3  # Below this probability, a draft token widens the w
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
-    """The limits of a step and of the KV cache."""
+    """The limits of a step and of the caches."""
 
     max_num_seqs: int
     max_prefill_tokens: int  # In one step. A longer prompt is prefilled in chunks.
@@ -94,7 +95,8 @@ class Scheduler:
 
     Every request that has its prompt computed decodes in every step. Beside those, up to `max_prefill_tokens` are
     prefilled, the oldest request's first. If the KV cache runs out, the newest running request is preempted, and later
-    goes on from whatever of it is still cached.
+    goes on from whatever of it is still cached. Under `batches_equal_lengths_only`, only the shortest requests decode,
+    so that they reach the others.
     """
 
     def __init__(
@@ -142,7 +144,9 @@ class Scheduler:
         """Add each decoding request's last token and its draft. Returns the running requests that still prefill."""
         prefilling = []
         min_acceptance = self._compute_min_acceptance()
-        shortest = self._config.batches_equal_lengths_only and min((each.length for each in self._running), default=0)
+        max_length = math.inf
+        if self._config.batches_equal_lengths_only:
+            max_length = min((each.length for each in self._running), default=0)
         for request, allocation in list(self._running.items()):
             if request not in self._running:  # It was preempted, and so were all after it.
                 break
@@ -150,7 +154,7 @@ class Scheduler:
             if not request.token_ids or allocation.num_computed_tokens < length - 1:
                 prefilling.append(request)
                 continue
-            if shortest and length > shortest:
+            if length > max_length:
                 batch.paused.append(request)
                 continue
             draft = self._proposer.propose(request, min_acceptance) if self._proposer else []

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.models.attention import AttentionMetadata
 from verl_like.models.recurrent.metadata import ScanMetadata
 from verl_like.models.recurrent.recurrence import Recurrence
+from verl_like.rollout.hf.attention_metadata import DecodeMetadata, ProbeMetadata
 from verl_like.rollout.hf.recurrent.state_cache import StateCache
 
 
 class _WithAttention:
-    """Passes on to an `AttentionMetadata` whatever concerns attention."""
+    """Passes whatever concerns attention on to the metadata that it wraps."""
 
-    def __init__(self, attention: AttentionMetadata) -> None:
+    def __init__(self, attention: DecodeMetadata | ProbeMetadata) -> None:
         self._attention = attention
 
     def __getattr__(self, name: str) -> Any:
@@ -30,7 +30,7 @@ class HybridMetadata(_WithAttention):
     """
 
     def __init__(
-        self, attention: AttentionMetadata, cache: StateCache, slots: Tensor, scan_lengths: Sequence[int] = ()
+        self, attention: DecodeMetadata, cache: StateCache, slots: Tensor, scan_lengths: Sequence[int] = ()
     ) -> None:
         super().__init__(attention)
         self._states = iter(cache.states)  # The recurrences run in order.
@@ -61,7 +61,7 @@ class HybridMetadata(_WithAttention):
 class StateProbeMetadata(_WithAttention):
     """A pass over one token that records a state of each recurrence, whose shapes the state cache needs."""
 
-    def __init__(self, attention: AttentionMetadata) -> None:
+    def __init__(self, attention: ProbeMetadata) -> None:
         super().__init__(attention)
         self.states: list[Tensor] = []
 

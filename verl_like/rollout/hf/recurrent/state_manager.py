@@ -13,7 +13,13 @@ from verl_like.rollout.hf.prefix_tree import TokenIds
 ZERO_SLOT = 0  # It always holds zeros, the state before a first token. The tokens that pad a batch read it,
 SCRATCH_SLOT = 1  # and write this one.
 NUM_RESERVED_SLOTS = 2
+_MAX_RUNNING_FRACTION = 7 / 8
 _MIN_SHARED_TOKENS = 4 * BLOCK_SIZE  # A prefix that prompts share gets a snapshot if that saves this many tokens.
+
+
+def count_running_slots(max_slots: int) -> int:
+    """Count the sequences that may run at once. Some slots stay for snapshots, or late samples would prefill anew."""
+    return max(int((max_slots - NUM_RESERVED_SLOTS) * _MAX_RUNNING_FRACTION), 1)
 
 
 class _Snapshot(NamedTuple):
@@ -35,7 +41,7 @@ class StateManager:
     """
 
     def __init__(self, block_manager: BlockManager, max_slots: int) -> None:
-        """`max_slots` must leave a slot for every sequence that may run, beside the reserved ones."""
+        """No more sequences may run than `count_running_slots` allows."""
         self.max_slots = max_slots
         self.num_slots = NUM_RESERVED_SLOTS  # No slot from this one on has ever been allocated.
         self.slots: dict[Allocation, int] = {}
@@ -60,15 +66,15 @@ class StateManager:
         `max_hit` is the whole length only if another sequence completes the same tokens in this step.
         """
         num_cached = self._block_manager.count_cached_tokens(token_ids[:max_hit])
-        is_fork = num_cached == len(token_ids)
-        prefix = token_ids if is_fork else self._find_longest_prefix(token_ids[:num_cached])
+        prefix = self._find_longest_prefix(token_ids[: min(num_cached, len(token_ids) - 1)])
+        num_hit = num_cached if num_cached == len(token_ids) else len(prefix)  # See `complete_prefill`.
         allocation = self._block_manager.allocate(
-            token_ids, prompt_length=prompt_length, max_length=max_length, max_hit=len(prefix)
+            token_ids, prompt_length=prompt_length, max_length=max_length, max_hit=num_hit
         )
         if allocation is None:
             return None
         source = ZERO_SLOT
-        if prefix and not is_fork:
+        if prefix:
             source, ends_sequence = self._snapshots[prefix]
             # A sequence that goes on will leave a later snapshot, and so this one is the least needed.
             self._snapshots.move_to_end(prefix, last=not ends_sequence)
@@ -77,8 +83,8 @@ class StateManager:
         self._copy(slot, source)
 
         shared_length = num_cached - num_cached % BLOCK_SIZE
-        stops = [shared_length] if len(prefix) + _MIN_SHARED_TOKENS <= shared_length < prompt_length - 1 else []
-        if len(prefix) < prompt_length - 1:
+        stops = [shared_length] if num_hit + _MIN_SHARED_TOKENS <= shared_length < prompt_length - 1 else []
+        if num_hit < prompt_length - 1:
             self._planned[allocation] = [token_ids[:stop] for stop in (*stops, prompt_length - 1)]
         return allocation
 
@@ -145,7 +151,8 @@ class StateManager:
         self.copies[target] = self.copies.get(source, source)  # The source may itself be a copy yet to be made.
 
     def _count_usable_slots(self) -> int:
-        return self._block_manager.limit_cache(NUM_RESERVED_SLOTS + self._peak_running, self.max_slots)
+        # One snapshot is always worth its slot: that of the prompt whose samples are joining.
+        return self._block_manager.limit_cache(NUM_RESERVED_SLOTS + self._peak_running + 1, self.max_slots)
 
     def _take_slot(self) -> int:
         if self._free_slots:

@@ -28,7 +28,7 @@ class CacheLayout:
         self._length_dims: dict[LeafPath, int] = {}
         self._counters: set[LeafPath] = set()
         self._tensor_paths: set[LeafPath] = set()
-        self.bytes_per_row = self.bytes_per_token = 0
+        self.bytes_per_row = self.numel_per_token = 0
         doubled, longer = dict(iterate_leaves(two_rows)), dict(iterate_leaves(one_token_longer))
         for path, leaf in iterate_leaves(base):
             if isinstance(leaf, Tensor):
@@ -45,7 +45,7 @@ class CacheLayout:
         elif batch_dim is None and tensor.numel() == 1 and not tensor.is_floating_point() and longer == tensor + 1:
             self._counters.add(path)
         self.bytes_per_row += tensor.nbytes
-        self.bytes_per_token += longer.nbytes - tensor.nbytes
+        self.numel_per_token += longer.numel() - tensor.numel()
 
     @property
     def has_length(self) -> bool:

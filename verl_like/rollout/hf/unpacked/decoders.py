@@ -1,16 +1,20 @@
 """The decoders, which continue many sequences by one token each: from Transformers' cache, or else from their start."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from verl_like.platforms.transfer import upload
 from verl_like.rollout.hf.unpacked.cache_layout import CacheLayout, map_leaves
 from verl_like.rollout.hf.unpacked.forward import ModelForward
+
+PassHook = Callable[[dict[Any, tuple[int, int]]], None]
+"""Is told after each forward pass where each key's tokens were: in which row, and how many from its start."""
 
 
 class Batching(Enum):
@@ -25,6 +29,7 @@ class Decoder(Protocol):
     """Keeps sequences by the caller's keys."""
 
     batching: Batching
+    on_pass: PassHook | None
 
     def prefill(self, keys: Sequence[Hashable], token_ids: Sequence[int]) -> Tensor:
         """Start a sequence of these tokens for each key. They run once. Returns the next logits, `[vocab_size]`."""
@@ -35,8 +40,8 @@ class Decoder(Protocol):
         All others are forgotten, but for the `paused`. Those must not share a pass with these, as `batching` tells.
         """
 
-    def count_bytes(self, length: int) -> int:
-        """Return how much memory a sequence of this length may take."""
+    def count_bytes(self, length: int, dtype: torch.dtype) -> int:
+        """Return how much memory a sequence of this length may take, if the model computes in `dtype`."""
 
 
 @dataclass
@@ -68,6 +73,7 @@ class CachedDecoder:
     def __init__(self, forward: ModelForward, layout: CacheLayout, batching: Batching, gives_positions: bool) -> None:
         """Without `gives_positions`, the model derives the positions from its cache."""
         self.batching = batching
+        self.on_pass: PassHook | None = None
         self._forward = forward
         self._layout = layout
         self._gives_positions = gives_positions
@@ -75,6 +81,8 @@ class CachedDecoder:
 
     def prefill(self, keys: Sequence[Hashable], token_ids: Sequence[int]) -> Tensor:
         logits, cache = self._forward.prefill([token_ids])
+        if self.on_pass:
+            self.on_pass(dict.fromkeys(keys, (0, len(token_ids))))
         mrope_delta = self._forward.read_mrope_delta()
         rows = [_Row(key, len(token_ids), mrope_delta) for key in keys]
         if self.batching is not Batching.NONE and self._layout.describes(cache):
@@ -87,7 +95,7 @@ class CachedDecoder:
         self._drop_other_rows({*token_by_key, *paused})
         if len(self._cohorts) > 1:
             self._join_cohorts()
-        logits_by_key = {}
+        logits_by_key: dict[Any, Tensor] = {}
         for cohort in self._cohorts:
             keys = [row.key for row in cohort.rows]
             if keys[0] not in token_by_key:
@@ -99,12 +107,14 @@ class CachedDecoder:
             logits, cohort.cache = self._forward.decode(
                 token_ids, lengths, cohort.cache, positions, is_masked=self._layout.has_length
             )
+            if self.on_pass:
+                self.on_pass({key: (row, 1) for row, key in enumerate(keys)})
             logits_by_key.update(zip(keys, logits, strict=True))
         return logits_by_key
 
-    def count_bytes(self, length: int) -> int:
-        # While rows are joined or dropped, the old cache and the new one both exist. The layout is float32's.
-        return 2 * (self._layout.bytes_per_row + length * self._layout.bytes_per_token)
+    def count_bytes(self, length: int, dtype: torch.dtype) -> int:
+        # While rows are joined or dropped, the old cache and the new one both exist.
+        return 2 * (self._layout.bytes_per_row + length * self._layout.numel_per_token * dtype.itemsize)
 
     def _drop_other_rows(self, keys: Collection[Hashable]) -> None:
         self._cohorts = [cohort for cohort in self._cohorts if any(row.key in keys for row in cohort.rows)]
@@ -150,23 +160,29 @@ class UncachedDecoder:
     def __init__(self, forward: ModelForward, max_tokens_per_pass: int) -> None:
         self._forward = forward
         self._max_tokens_per_pass = max_tokens_per_pass
+        self.on_pass: PassHook | None = None
         self._sequences: dict[Hashable, tuple[int, ...]] = {}
 
     def prefill(self, keys: Sequence[Hashable], token_ids: Sequence[int]) -> Tensor:
         self._sequences |= dict.fromkeys(keys, tuple(token_ids))
-        return self._compute_last_logits([token_ids])[0]
+        logits = self._compute_last_logits([token_ids])[0]
+        if self.on_pass:
+            self.on_pass(dict.fromkeys(keys, (0, len(token_ids))))
+        return logits
 
     def decode(self, token_by_key: Mapping[Any, int], paused: Collection[Hashable] = ()) -> dict[Any, Tensor]:
         self._sequences = sequences = {key: (*self._sequences[key], token) for key, token in token_by_key.items()}
         remaining = sorted(sequences, key=lambda key: -len(sequences[key]))
-        logits_by_key = {}
+        logits_by_key: dict[Any, Tensor] = {}
         while remaining:
             batch_size = max(self._max_tokens_per_pass // len(sequences[remaining[0]]), 1)
             keys, remaining = remaining[:batch_size], remaining[batch_size:]
             logits_by_key.update(zip(keys, self._compute_last_logits([sequences[key] for key in keys]), strict=True))
+            if self.on_pass:
+                self.on_pass({key: (row, len(sequences[key])) for row, key in enumerate(keys)})
         return logits_by_key
 
-    def count_bytes(self, length: int) -> int:
+    def count_bytes(self, length: int, dtype: torch.dtype) -> int:
         return 0
 
     def _compute_last_logits(self, sequences: list[Sequence[int]]) -> Tensor:

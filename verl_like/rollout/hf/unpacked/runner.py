@@ -5,14 +5,13 @@ import sys
 import torch
 from torch import Tensor
 
-from verl_like.errors import ConfigError
 from verl_like.models.rope import find_rope_switch
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.hf.request import Request
 from verl_like.rollout.hf.scheduler import ScheduledBatch, SchedulerConfig
-from verl_like.rollout.hf.unpacked.decoders import Batching
+from verl_like.rollout.hf.unpacked.decoders import Batching, PassHook
 from verl_like.rollout.hf.unpacked.probe import select_decoder
 
 
@@ -22,18 +21,14 @@ class UnpackedModelRunner:
     Transformers' cache cannot be cut, so prompts come whole, with no prefix hit and no draft.
     """
 
-    def __init__(self, wrapper: HFModelWrapper, spec: RolloutSpec) -> None:
-        if spec.returns_routed_experts:
-            raise ConfigError(
-                "Routing replay with the built-in engine needs a model that can be packed, and this one cannot: "
-                f"{wrapper.packing_unsupported_reason}. Remove actor.router_replay.mode and "
-                "rollout.enable_rollout_routing_replay."
-            )
+    def __init__(self, wrapper: HFModelWrapper, spec: RolloutSpec, on_pass: PassHook | None = None) -> None:
         self._decoder = select_decoder(wrapper, spec.max_model_len)
+        self._decoder.on_pass = on_pass
+        self._dtype = wrapper.platform.compute_dtype(spec.dtype)
         self._rope_switch = find_rope_switch(wrapper.model.config)
 
     def plan_limits(self, spec: RolloutSpec, max_cache_bytes: float) -> SchedulerConfig:
-        sequence_bytes = max(self._decoder.count_bytes(spec.max_model_len), 1)  # Any may be padded to the longest.
+        sequence_bytes = max(self._decoder.count_bytes(spec.max_model_len, self._dtype), 1)  # Padded to the longest.
         return SchedulerConfig(
             max_num_seqs=max(min(spec.max_num_seqs, int(max_cache_bytes // sequence_bytes)), 1),
             max_prefill_tokens=sys.maxsize,
