@@ -153,7 +153,9 @@ def test_an_unloaded_fp8_weight_is_dequantized_and_other_scales_are_dropped(fold
 def test_a_vision_language_model_trained_on_text_exports_its_processor(run, tmp_path):
     folder = tmp_path / "model"
     run.model = tiny_vision.save_model(folder, "idefics3")
-    (folder / "chat_template.json").write_text(json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()}))
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
     update_json(folder / "processor_config.json", auto_map={"AutoProcessor": "processing_own.Processor"})
     (folder / "processing_own.py").write_text("from .tiling import tile\n")
     (folder / "tiling.py").write_text("tile = None\n")

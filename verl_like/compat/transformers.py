@@ -64,13 +64,6 @@ def apply_expert_gate(experts: Any, gate_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_up)
 
 
-def forget_removed_tied_weights(model: Any) -> None:
-    """Drop a removed LM head from a model's record of tied weights. There is no public way to untie them."""
-    names = model.state_dict().keys()
-    tied = _TRANSFORMERS.get(model, "all_tied_weights_keys")
-    _TRANSFORMERS.replace(model, "all_tied_weights_keys", {name: tied[name] for name in tied if name in names})
-
-
 def save_remote_code(model: Any, config: Any, directory: Path) -> None:
     """Copy the source files of a `trust_remote_code` model to `directory`, and list them in `config.auto_map`.
 

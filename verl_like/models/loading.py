@@ -12,8 +12,10 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
 from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
-from verl_like.models.heads import SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFICATION, has_own_class, with_score_head
+from verl_like.models.config_fields import get_declared
+from verl_like.models.score_head import SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFICATION, with_score_head
 from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has_vision
+from verl_like.models.weights.score_head_code import has_own_class
 from verl_like.parallel.dims import get_num_kv_heads
 
 VALUE_HEAD_TYPES = ("value", "reward")
@@ -218,6 +220,8 @@ class ModelSource:
         config = self.config()
         if head in VALUE_HEAD_TYPES:
             config.num_labels = 1
+        if get_declared(config, "rescale_every"):  # RWKV would rescale weights in place at its first pass alone.
+            config.rescale_every = 0
         return config
 
 
@@ -229,12 +233,16 @@ def drop_quantization(config: Any) -> None:
 
 def kv_cache_numel_per_token(config: Any, tp_size: int = 1) -> int:
     """Return how many elements one token takes in the KV cache of one tensor-parallel rank."""
+    if getattr(config, "per_layer_attributes", None):  # As in Gemma 4, whose global layers have wider heads.
+        return sum(_kv_cache_numel_of_layer(layer, tp_size) for layer in config.per_layer_config)
+    return config.num_hidden_layers * _kv_cache_numel_of_layer(config, tp_size)
+
+
+def _kv_cache_numel_of_layer(config: Any, tp_size: int) -> int:
     if kv_lora_rank := getattr(config, "kv_lora_rank", None):  # MLA caches one latent, whole on every rank.
-        return config.num_hidden_layers * (kv_lora_rank + config.qk_rope_head_dim)
-    num_heads = getattr(config, "num_attention_heads", 1)
-    num_kv_heads = get_num_kv_heads(config)
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    return 2 * config.num_hidden_layers * max(num_kv_heads // tp_size, 1) * head_dim
+        return kv_lora_rank + config.qk_rope_head_dim
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
+    return 2 * max(get_num_kv_heads(config) // tp_size, 1) * head_dim
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from verl_like.models.attention import ATTN_IMPLEMENTATION, compute_hidden_state
 from verl_like.models.attention_layers import adapt_attention_layers, needs_eager_attention
 from verl_like.models.context_parallel.sharding import ContextParallel
 from verl_like.models.fusion import fuse, unfuse
-from verl_like.models.heads import ScoreHead, get_backbone
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lm_head.outputs import LMHead
@@ -29,6 +28,7 @@ from verl_like.models.recurrent.mixers import adapt_mixers, reference_mixers
 from verl_like.models.reward_output import build_logits_to_reward
 from verl_like.models.rope import PerSequenceRope, describe_rope_switch
 from verl_like.models.routing.replay import RouterReplay
+from verl_like.models.score_head import ScoreHead, get_backbone
 from verl_like.models.vision.embeddings import VisionEmbedder
 from verl_like.models.vision.processor import has_vision
 from verl_like.models.weights.dummy import init_dummy_weights, replace_parameters
@@ -202,7 +202,7 @@ class HFModelWrapper(nn.Module):
         text_model, text_config = get_text_model(self.model), self.model.config.get_text_config()
         original = "eager" if needs_eager_attention(self.model) else get_attn_implementation(text_config)
         self._set_attn_implementation(original)
-        with reference_mixers(self.model):
+        with reference_mixers(self.model), quiet_transformers():  # It would warn that its kernels are missing.
             expected = self(probe)
         undo_mixers, undo_attention = adapt_mixers(self.model), adapt_attention_layers(text_model)
         fused = fuse(text_model, self.platform.kernels)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from verl_like.compat.transformers_weights import revert_weight_conversion
+from verl_like.compat.transformers_weights import StoredKeys, revert_weight_conversion
 
 # In memory a layer's experts are two stacked tensors, [num_experts, out_features, in_features]. Each expert's rows
 # are these projections, concatenated.
@@ -86,13 +86,30 @@ class HubNameConverter:
     def __init__(self, skeleton: Any) -> None:
         self._skeleton = skeleton
         stacked = stacked_expert_names(skeleton)
-        others = {name: value for name, value in unique_state_dict(skeleton).items() if name not in stacked}
-        self._renamed = others.keys() - revert_weight_conversion(skeleton, others).keys()
+        # On the meta device, since converting a sharded weight would run collectives on the one rank that exports.
+        others = {
+            name: torch.empty(value.shape, device="meta")
+            for name, value in unique_state_dict(skeleton).items()
+            if name not in stacked
+        }
+        stored = revert_weight_conversion(skeleton, others)
+        # For each weight that the files hold otherwise, all those that are converted together with it.
+        self._groups = {name: {name} for name in others.keys() - stored.keys()}
+        for conversion in StoredKeys(skeleton).plan_conversions(stored):
+            if conversion.converter or conversion.name not in conversion.patterns:
+                group = set(conversion.run(stored.__getitem__))
+                self._groups |= dict.fromkeys(group, group)
 
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        waiting: dict[str, Tensor] = {}
         for name, tensor in weights:
-            if name in self._renamed:
-                yield from revert_weight_conversion(self._skeleton, {name: tensor}).items()
+            if group := self._groups.get(name):
+                waiting[name] = tensor
+                if group <= waiting.keys():
+                    yield from self._convert({each: waiting.pop(each) for each in sorted(group)})
             else:
                 yield name, tensor
             del tensor  # Free it before the next one is gathered.
+
+    def _convert(self, weights: dict[str, Tensor]) -> Iterable[tuple[str, Tensor]]:
+        return revert_weight_conversion(self._skeleton, weights).items()

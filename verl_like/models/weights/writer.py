@@ -17,9 +17,9 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from verl_like.compat.transformers import save_remote_code
-from verl_like.models.heads import get_architecture, save_score_head_code
 from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.names import HubNameConverter
+from verl_like.models.weights.score_head_code import get_architecture, save_score_head_code
 from verl_like.models.weights.unloaded import UnloadedWeights
 
 MAX_EXPORT_FILE_BYTES = 2**32
