@@ -42,7 +42,8 @@ def test_tiny_and_overflowing_gradients_are_those_of_float32(local_pool, model_p
     assert factor == 1 or bool(metrics["overflow_retries"]) == (factor > 1)
     actor.checkpointer.save(tmp_path)
     actual = {name: grad / factor for name, grad in oracle.saved_gradient(tmp_path, expected).items()}
-    oracle.assert_same_gradient(actual, expected, 2 * TOLERANCE)
+    # Transformers' own float16 gradient of this tiny Qwen3.5 is off by 3%.
+    oracle.assert_same_gradient(actual, expected, 0.04 if family == "qwen3_5_text" else TOLERANCE)
 
 
 @pytest.fixture

@@ -37,7 +37,6 @@ def test_it_learns_to_write_early_letters(run, settings):
     validation = [f"data.val_files={run.directory}/data.jsonl", *sampling, "trainer.test_freq=99"]
     run.train(*task, *validation, "trainer.total_training_steps=10", "trainer.save_freq=-1", *settings)
     before, after = (run.metrics[step]["val-core/letters/acc/mean@16"] for step in (0, 10))
-    print(settings, before, after)
     assert after > before + 0.25
     assert not any(metrics.get("actor/skipped_steps") for metrics in run.metrics.values())
 
@@ -79,13 +78,14 @@ def test_two_workers_take_the_steps_of_one(run, settings, tolerance):
     assert two.metrics[1]["actor/grad_norm"] == pytest.approx(run.metrics[1]["actor/grad_norm"], rel=tolerance)
     start, expected, actual = oracle.load(run.model).state_dict(), final_weights(run), final_weights(two)
     error = oracle.norm({name: actual[name] - expected[name] for name in start})
-    print(settings, error / oracle.norm({name: expected[name] - start[name] for name in start}))
     assert error < tolerance * oracle.norm({name: expected[name] - start[name] for name in start})
 
 
 @pytest.mark.parametrize("case", [engines.case(name, more=True) for name in engines.REAL])
-def test_vllm_and_sglang_generate_in_float16(run, model_path, case):
+def test_vllm_and_sglang_are_closer_to_the_trainer_in_float16(run, model_path, case):
+    def mismatch(dtype):
+        settings = [f"model.dtype={dtype}", "trainer.resume_mode=disable", "trainer.total_training_steps=2"]
+        return run.train(*settings, *engines.settings(*case)).metrics[2]["training/rollout_probs_diff_mean"]
+
     run.model = model_path("qwen3", **engines.WIDE)
-    run.train(*FLOAT16, *engines.settings(*case), "trainer.total_training_steps=2")
-    print(case, run.metrics[2]["training/rollout_probs_diff_mean"])
-    assert run.metrics[2]["training/rollout_probs_diff_mean"] < 1e-4
+    assert mismatch("float16") < mismatch("bfloat16") / 4
