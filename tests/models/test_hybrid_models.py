@@ -59,14 +59,11 @@ def assert_same_results(wrapper, actual, model, prompts, responses):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("family", only(["qwen3_5_text", "nemotron_h"], FAMILIES))
+@pytest.mark.parametrize("family", only(["qwen3_5_text", "bamba"], FAMILIES))
 def test_a_shared_prefix_runs_once_and_hands_over_its_state(platform, model_path, monkeypatch, family):
     monkeypatch.setattr(tiny, "ALL_FAMILIES", OTHER_FAMILIES | tiny.ALL_FAMILIES)
-    (wrapper, model), batch, lengths = (
-        load_both(model_path(family), platform),
-        Batch.from_token_ids(PROMPTS, RESPONSES),
-        [],
-    )
+    wrapper, model = load_both(model_path(family), platform)
+    batch, lengths = Batch.from_token_ids(PROMPTS, RESPONSES), []
     wrapper.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
     assert_same_results(wrapper, wrapper(batch)["log_probs"], model, PROMPTS, RESPONSES)
     assert lengths == [count_computed_tokens(batch, uses_packing=True)] == [18 + 2 + 20 + 1 + 16 + 2]

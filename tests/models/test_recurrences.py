@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.support.matrices import more, only
 from verl_like.batch import Batch
 from verl_like.models.packing import PrefixTree
 from verl_like.models.recurrent import chunked
@@ -86,7 +87,7 @@ def apply_formula(formula, inputs, metadata):
     return torch.cat([formula(*(each[path] for each in inputs))[start:] for path, start in metadata.segments])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", only(["conv", "delta_rule", "selective_scan"], KINDS))
 def test_a_scan_over_a_prefix_tree_has_the_outputs_and_gradients_of_its_formula(kind, monkeypatch):
     metadata = build_tree()
     recurrence, inputs, weights, formula = build_case(kind, metadata.num_tokens)
@@ -103,6 +104,18 @@ def test_a_scan_over_a_prefix_tree_has_the_outputs_and_gradients_of_its_formula(
             elements = num_chunks * recurrence.get_chunk_size(inputs) * recurrence.count_intermediates(inputs)
             monkeypatch.setattr(chunked, "_MAX_STAGE_ELEMENTS", elements)
             check()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["ssd", "delta_rule", "channel_delta_rule"])
+def test_heads_of_a_real_size_have_the_outputs_and_gradients_of_their_formula(kind):
+    """These take chunks of 64 tokens, and are recomputed."""
+    metadata = build_tree(scale=4)
+    recurrence, inputs, _, formula = build_case(kind, metadata.num_tokens, key_dim=128, value_dim=64)
+    expected = run_with_gradients(lambda inputs: apply_formula(formula, inputs, metadata), inputs, [])
+    actual = run_with_gradients(lambda inputs: recurrence.scan(inputs, metadata)[0], inputs, [])
+    for one, other in zip(actual, expected, strict=True):
+        assert (one - other).norm() < 1e-5 * other.norm()
 
 
 @pytest.mark.parametrize("max_stage_elements", [1, 2**27])
@@ -128,7 +141,7 @@ def test_scans_and_steps_continue_from_each_others_states(kind, max_stage_elemen
         torch.testing.assert_close(output, expected[index], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["ssd", "delta_rule", "channel_delta_rule"])
+@pytest.mark.parametrize("kind", [more("ssd"), "delta_rule", more("channel_delta_rule")])
 def test_a_decay_that_underflows_leaves_outputs_and_gradients_finite(kind):
     metadata = build_tree()
     recurrence, inputs, _, formula = build_case(kind, metadata.num_tokens)
@@ -156,6 +169,7 @@ def test_the_state_advances_once_for_each_chunk_of_the_longest_sequence_however_
     assert advance.call_count == (16 + 64) // GatedDeltaRule().get_chunk_size(inputs)
 
 
+@pytest.mark.exhaustive
 def test_a_scan_of_qwen3_5s_size_saves_little_more_than_its_inputs():
     batch = Batch.from_token_ids([[1] * 1000] * 8, [[2 + row] * 1000 for row in range(8)])
     meta = torch.device("meta")

@@ -13,10 +13,9 @@ from typing import Any
 from torch import nn
 
 
-@cache
-def find_used_names(module_class: type) -> frozenset[str]:
+def find_used_names(module: Any) -> frozenset[str]:
     """Return the globals and attributes that `forward` names, with those of the methods and helpers that it calls."""
-    return frozenset(name for method in _find_methods(module_class).values() for name in _find_names(method))
+    return _find_class_names(module.__class__)
 
 
 def clone_methods(module: nn.Module, replacements: Mapping[str, Callable[..., Any]]) -> dict[str, MethodType]:
@@ -44,6 +43,11 @@ def bypass_kernel_dispatch(module: nn.Module) -> None:
     forward: Any = type(module).forward
     if "forward" not in vars(module) and getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         vars(module)["forward"] = MethodType(getattr(forward, "__wrapped__", forward), module)
+
+
+@cache
+def _find_class_names(module_class: type) -> frozenset[str]:
+    return frozenset(name for method in _find_methods(module_class).values() for name in _find_names(method))
 
 
 def _find_methods(module_class: type) -> dict[str, FunctionType]:

@@ -59,7 +59,8 @@ class ChunkTree:
             count = -(-(len(path) - start) // size)
             tokens += [path[start:], np.full(-len(path) % size, -1)]
             levels.append(first_level + np.arange(count))
-            parents += [[slots[path[start - 1]] // size if start else -1], num_chunks + np.arange(count - 1)]
+            first_parent = slots[path[start - 1]] // size if start else -1
+            parents.append(np.append(first_parent, num_chunks + np.arange(count - 1)))
             slots[path[prefix_length:]] = num_chunks * size + num_repeated + np.arange(len(path) - prefix_length)
             num_chunks += count
             last_chunks.append(num_chunks - 1)

@@ -79,11 +79,11 @@ def _replace_functions(
 
 
 def _is_mixer(module: nn.Module) -> bool:
-    return not find_used_names(type(module)).isdisjoint(CONVOLUTIONS | SCANS)
+    return not find_used_names(module).isdisjoint(CONVOLUTIONS | SCANS)
 
 
 def _keeps_unknown_state(module: nn.Module) -> bool:
-    names = find_used_names(type(module))
+    names = find_used_names(module)
     if any(any(map(state.search, names)) and names.isdisjoint(functions) for state, functions in _USES_STATE):
         return True
     has_convolution = any(isinstance(child, nn.Conv1d) and child.kernel_size != (1,) for child in module.children())

@@ -52,7 +52,8 @@ def scan_in_waves(
         (wave,) = plan.waves
         return kernel.scan(inputs, initial_states, wave.cu_seqlens, wave.host_cu_seqlens)
     wave_inputs = (select_shared(each, plan.tokens).split(plan.wave_sizes) for each in inputs)
-    outputs, states = [], []
+    outputs: list[Tensor] = []
+    states: list[Tensor] = []
     for wave, *rows in zip(plan.waves, *wave_inputs, strict=True):
         starts = torch.cat([torch.zeros_like(states[0][:1]), *states]).index_select(0, wave.parents) if states else None
         output, final_states = kernel.scan(rows, starts, wave.cu_seqlens, wave.host_cu_seqlens)
