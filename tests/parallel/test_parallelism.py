@@ -126,6 +126,7 @@ def test_the_gradient_and_update_are_those_of_transformers(
 LAYOUTS = {
     "tensor": (2, TENSOR),
     "pipeline": (2, PIPELINE),
+    "virtual": (2, PIPELINE | {"virtual_pipeline_model_parallel_size": 2}),
     "experts": (2, MEGATRON | EXPERTS),
     "all three": (4, TENSOR | PIPELINE | EXPERTS | {"recompute": True}),
     "split experts": (2, TENSOR | {"expert_tensor_parallel_size": 2}),
@@ -139,7 +140,7 @@ KINDS_IN_LAYOUTS = [
         ["tensor", "pipeline", "experts", "all three"],
     ),
     *product(["qwen3_5_moe"], ["tensor", "pipeline", "experts", "all three", "split experts"]),
-    *product(["qwen3_5_text"], ["tensor", "pipeline", "no sequence parallelism"]),
+    *product(["qwen3_5_text"], ["tensor", "pipeline", "virtual", "no sequence parallelism"]),
     *product(["gpt_oss", "qwen3_next"], ["ulysses", "tensor x ring"]),
     ("glm4_moe with every option", "split experts"),
 ]

@@ -14,7 +14,7 @@ from verl_like import Batch, ConfigError
 from verl_like.config.sections.training import MegatronConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
-from verl_like.parallel.megatron_support import MEGATRON_FAMILIES
+from verl_like.parallel.megatron_support import MEGATRON_FAMILIES, megatron_unsupported_reason
 from verl_like.training.float32_export import export_master_weights
 
 
@@ -118,3 +118,8 @@ def test_what_megatron_would_compute_differently_is_refused_by_name(family, chan
     parallel = ParallelDims(backend="megatron", world_size=2, megatron=MegatronConfig(**settings))
     with pytest.raises(ConfigError, match=re.escape(message)):
         parallel.check(transformers.AutoConfig.for_model(family, **changes))
+
+
+def test_a_field_that_transformers_ignores_is_not_refused():
+    config = transformers.AutoConfig.for_model("qwen3_moe", shared_expert_intermediate_size=0)
+    assert megatron_unsupported_reason(config) is None

@@ -321,6 +321,7 @@ def _build_cpu_patches() -> list[tuple[Library, Any, dict[str, Any]]]:
         "Stream": _NoOpStream,
         "current_stream": _NoOpStream,
         "stream": lambda _: nullcontext(),
+        "is_current_stream_capturing": lambda: False,
         "manual_seed": lambda _: None,
         "get_rng_state": torch.get_rng_state,
     }

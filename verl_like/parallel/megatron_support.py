@@ -33,7 +33,7 @@ def megatron_unsupported_reason(hf_config: Any) -> str | None:
     if hf_config.model_type not in MEGATRON_FAMILIES:
         return f"it is a {hf_config.model_type}, not one of {', '.join(MEGATRON_FAMILIES)}"
     config = hf_config.get_text_config()
-    has_sigmoid_router = hasattr(config, "n_routed_experts")
+    has_sigmoid_router = hasattr(type(config), "n_routed_experts")
     is_supported = {
         "attention_bias": lambda value: bool(value) in _ATTENTION_BIASES.get(config.model_type, (False,)),
         "mlp_bias": lambda value: not value,
@@ -45,7 +45,8 @@ def megatron_unsupported_reason(hf_config: Any) -> str | None:
         "norm_topk_prob": lambda value: not has_sigmoid_router or bool(value) == (config.num_experts_per_tok > 1),
     }
     for name, accepts in is_supported.items():
-        if hasattr(config, name) and not accepts(value := getattr(config, name)):
+        # By the class, since a config also keeps those of its file's fields that Transformers ignores.
+        if hasattr(type(config), name) and not accepts(value := getattr(config, name)):
             return f"its config has {name}={value}, which Megatron would compute differently"
     return None
 
