@@ -30,7 +30,8 @@ def find_targets(path, screens_targets=True, **keys):
 
 @pytest.mark.parametrize("family", only(["llama4_text"], list(tiny.ALL_FAMILIES)))
 def test_every_default_target_trains_syncs_and_exports(run, model_path, family):
-    run.model = model_path(family)
+    # With larger weights the tiny Mamba is all but deterministic, and one step would hardly move it.
+    run.model = model_path(family, **({"initializer_range": 0.05} if family == "mamba" else {}))
     assert_follows_the_update(run.train(*LORA, *TWO_STEPS))
     adapted, samples = load_adapted(run.model, run.role(1) / "lora_adapter"), run.samples(2)
     merged = oracle.load(run.role(1) / "huggingface")
@@ -67,6 +68,7 @@ def test_a_router_that_returns_its_choice_is_refused_as_a_target(model_path):
         find_targets(model_path("llama4_text"), target_modules=["router"])
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_began_with_an_adapted_router_resumes_with_it(run, model_path, monkeypatch):
     run.model = model_path("qwen3_moe")
     with monkeypatch.context() as earlier_release:

@@ -3,20 +3,28 @@
 import json
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from tests.support import formulas, oracle
 from tests.support.adapters import load_adapted
+from tests.support.compiling import record_graphs
 from tests.support.matrices import more
 from tests.support.runs import KEEP_GRADIENT
 from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import ConfigError, UserError, load_config
 from verl_like.compat.bitsandbytes import has_bitsandbytes
+from verl_like.config.sections.model import LoraSettings
+from verl_like.models.loading import ModelSource
+from verl_like.models.lora.base import adapt_meta_model
+from verl_like.models.lora.peft import resolve_lora_adapter
 from verl_like.models.quantization.layers import QuantizedLinear
 from verl_like.models.quantization.nf4 import NF4
+from verl_like.models.weights.dummy import replace_parameters
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.preflight.plan import make_plan
 
@@ -105,13 +113,19 @@ OTHER_FAMILIES = ("gpt2", "gpt_oss", "llama4_text", "deepseek_v32", "nemotron_h"
         ("qwen3_moe", []),
         more("qwen3_moe", ["model.enable_gradient_checkpointing=true", "rollout.merge_lora=true"]),
         more("qwen2", ["model.enable_gradient_checkpointing=true", "actor.param_offload=true"]),
-        more("llama", ["actor.use_torch_compile=true"]),
         *(more(family, []) for family in OTHER_FAMILIES),
     ],
 )
 def test_training_matches_peft_on_the_rounded_base(run, model_path, family, settings):
     run.model = model_path(family)
     assert_matches_peft(run.train(*QLORA, *TWO_STEPS, *KEEP_GRADIENT, *WITH_KL, *settings))
+
+
+@pytest.mark.exhaustive
+def test_quantized_layers_compile(run, monkeypatch, caplog):
+    graphs = record_graphs(monkeypatch)
+    assert_matches_peft(run.train(*QLORA, *TWO_STEPS, *KEEP_GRADIENT, *WITH_KL, "actor.use_torch_compile=true"))
+    assert set(graphs.count_calls("nf4_matmul")) == {7} and "without torch.compile" not in caplog.text
 
 
 @pytest.mark.cluster
@@ -128,6 +142,7 @@ def test_training_on_two_workers_matches_peft(run, model_path, settings):
     assert_matches_peft(run.train(*QLORA, *TWO_STEPS, *KEEP_GRADIENT, *WITH_KL, *TWO_WORKERS, *settings))
 
 
+@pytest.mark.exhaustive
 def test_it_learns_with_one_copy_of_linear_layers_in_under_a_third_of_the_bytes(run, built_models):
     task = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     run.train(*QLORA, *task, "model.dtype=bfloat16", "trainer.total_training_steps=10", "trainer.save_freq=-1")
@@ -182,7 +197,9 @@ def test_a_checkpoint_from_before_the_key_is_not_resumed_on_a_quantized_base(run
         return {name: value for name, value in pairs if not name.endswith("quantization")}
 
     state = run.role(1).parent / "job.json"
-    state.write_text(json.dumps(json.loads(state.read_text(), object_pairs_hook=without_the_key)))
+    record = json.loads(state.read_text(), object_pairs_hook=without_the_key)
+    del record["checksum"]
+    state.write_text(json.dumps({**record, "checksum": zlib.crc32(json.dumps(record).encode())}))
     with pytest.raises(UserError, match="trained with quantization=null"):
         run.train(*QLORA, "trainer.total_training_steps=2")
 
@@ -193,9 +210,37 @@ def test_a_reference_with_weights_of_its_own_starts_as_the_quantized_base(run):
     assert run.metrics[1]["actor/loss"] == pytest.approx(torch.log(torch.tensor(2.0)).item(), abs=1e-5)
 
 
+@pytest.mark.exhaustive
+def test_the_backward_pass_saves_no_dequantized_experts(model_path):
+    source = ModelSource(model_path("qwen3_moe"))
+    adapter = resolve_lora_adapter(source, "lm", LoraSettings(lora_rank=2, quantization="nf4"), "actor", seed=0)
+    model = source.build_skeleton()
+    adapt_meta_model(model, adapter, torch.float32).wrap_forwards(model)
+    experts, saved = model.model.layers[0].mlp.experts, []
+    replace_parameters(experts, lambda meta: torch.zeros_like(meta, device="cpu"))
+    hidden = torch.randn(3, 32, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        output = experts(hidden, torch.tensor([[0, 1], [2, 3], [1, 2]]), torch.ones(3, 2))
+    output.sum().backward()
+    assert hidden.grad is not None and max(tensor.numel() for tensor in saved) == hidden.numel()
+
+
 def test_it_needs_an_adapter():
     with pytest.raises(ConfigError, match=r"model.quantization=nf4 .* Set model.lora_rank"):
         load_config(["model.quantization=nf4"])
+
+
+@pytest.mark.exhaustive
+def test_the_adapter_fits_the_base_that_transformers_quantizes(run):
+    run.train(*QLORA, *TWO_STEPS)
+    in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = transformers.AutoModelForCausalLM.from_pretrained(run.model, quantization_config=in_4_bits, device_map="cpu")
+    base = base.dequantize()  # Its kernel for CPU inference cannot take such small layers.
+    model = pytest.importorskip("peft").PeftModel.from_pretrained(
+        base, run.role(1) / "lora_adapter", torch_device="cpu"
+    )
+    drawn = torch.tensor([value for sample in run.samples(2) for value in sample["rollout_log_probs"]])
+    torch.testing.assert_close(torch.cat(formulas.log_probs(model, run.samples(2))), drawn, atol=1e-3, rtol=0)
 
 
 def test_the_plan_counts_the_base_in_four_bits_and_once(run):

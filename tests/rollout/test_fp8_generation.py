@@ -37,11 +37,10 @@ def find_gap(run, step, model):
     return (drawn - torch.cat(formulas.log_probs(model, samples))).abs().mean()
 
 
-@pytest.mark.contract
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("qwen3_moe", []),
+        more("qwen3_moe", []),
         more("qwen2", ["model.lora_rank=4"]),
         more("qwen2", ["model.lora_rank=4", "model.quantization=nf4"]),
         more("qwen3_next", []),
@@ -71,6 +70,7 @@ def test_the_gradient_is_weighted_by_the_truncated_ratio_and_the_mismatch_is_log
     assert logged > 1e-4 and logged == pytest.approx(torch.cat(differences).mean().item(), rel=1e-2)
 
 
+@pytest.mark.contract
 def test_it_learns(run):
     task = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     run.train(FP8, *task, "trainer.total_training_steps=10", "trainer.save_freq=-1")
@@ -115,6 +115,15 @@ def test_a_device_with_fp8_units_holds_and_multiplies_in_fp8(run, model_path, mo
 def test_a_wrong_fp8_matmul_is_not_used(monkeypatch):
     monkeypatch.setattr(fp8, "scaled_mm", lambda left, right, rows, *_: left.float() @ right.float() * rows)
     assert "off by" in fp8.find_matmul_failure(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("case", [engines.case("vllm", more=True)])
+def test_vllm_quantizes_each_update_again(run, model_path, case):
+    run.model = model_path("qwen3", **engines.WIDE)
+    run.train(FP8, "model.dtype=bfloat16", *TWO_STEPS, *engines.settings(case[0]))
+    updated = run.role(1) / "huggingface"
+    gaps = [find_gap(run, 2, model) for model in (load_rounded(updated), oracle.load(updated), load_rounded(run.model))]
+    assert gaps[0] < gaps[1] < gaps[2] / 5
 
 
 def test_remote_servers_are_refused():

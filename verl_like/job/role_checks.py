@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from verl_like.config import Config
 from verl_like.config.roles import HeadType, Role
+from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.model import has_lora
 from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import ConfigError, UserError, did_you_mean
@@ -25,6 +26,11 @@ def check_role(config: Config, role: Role, source: ModelSource, inputs: Inputs, 
         raise ConfigError(
             f"LoRA runs on FSDP only, and the {role.name} is on Megatron. Set +roles.{role.name}.model.lora_rank=0, "
             f"or +roles.{role.name}.strategy=fsdp."
+        )
+    # With tools a run may have no image after all, so there the backend refuses the first one.
+    if is_megatron and source.images and inputs.agents.used <= {SINGLE_TURN}:
+        raise ConfigError(
+            f"Megatron trains on text alone, and the data has images. Set {settings_key(config, role)}.strategy=fsdp."
         )
     if not (is_resumed and source.path == inputs.source.path):  # A resume has checked that it is the same model.
         own_adapter = lora_settings(config, initial_policy_of(role) or role).lora_adapter_path

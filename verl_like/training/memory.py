@@ -182,5 +182,7 @@ def get_top_k(hf_config: Any) -> int:
 
 def _get_size(hf_config: Any, name: str) -> int:
     """Return a size from a config: 0 if the family has no such field, and the largest if it has one for each layer."""
+    if name in (getattr(hf_config, "per_layer_attributes", None) or ()):
+        return max(_get_size(layer_config, name) for layer_config in hf_config.per_layer_config)
     size = getattr(hf_config, name, None) or 0
     return max(size) if isinstance(size, list | tuple) else size

@@ -105,9 +105,9 @@ class _QLoraLoader:
 
         replace_parameters(model, materialize)
         views = weight_views(model)
-        # A shared base has the parameters alone, and not the buffers.
-        unread = [name for name, _ in model.named_buffers()] if shared else views.keys() - adapter.shapes.keys()
-        if unread := [name for name in views if name in unread]:
+        buffers = dict(model.named_buffers())  # A shared base has only the parameters.
+        unread = [name for name in views if name in buffers or not (shared or name in adapter.shapes)]
+        if unread:  # Files that need converting would be loaded even for none.
             for name, tensor in quantized.quantize(files.read(unread), self._device):
                 views[name].copy_(tensor)
         self._base = shared or {
