@@ -46,9 +46,11 @@ class SampledDivergence(Loss):
 def estimate_reverse_kl(batch: Batch, estimator: str = "k1", limit: float | None = None) -> Tensor:
     """Estimate KL(actor || teacher) at each sampled token, `[num_tokens]`, clamped to between -`limit` and `limit`.
 
-    With the negative of k1 as the advantage, the policy gradient is the gradient of that KL.
+    With the negative of k1 as the advantage, the policy gradient is the gradient of that KL. The actor's log-probs are
+    the batch's `old_log_probs` if it has them, or else the rollout engine's.
     """
-    return batch.masked(_clamp(estimate_kl(batch["rollout_log_probs"], batch["teacher_log_probs"], estimator), limit))
+    log_probs = batch["old_log_probs" if "old_log_probs" in batch else "rollout_log_probs"]
+    return batch.masked(_clamp(estimate_kl(log_probs, batch["teacher_log_probs"], estimator), limit))
 
 
 def _clamp(divergence: Tensor, limit: float | None) -> Tensor:

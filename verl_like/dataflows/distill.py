@@ -69,6 +69,8 @@ def distill(job: Job) -> None:
             metrics = actor.update(batch, loss, prepare_teacher_hidden)
             job.log({"train/divergence": metrics.get("divergence")})
         else:
+            if config.rollout.quantization:  # The engine's log-probs are then not the actor's.
+                batch["old_log_probs"] = actor.log_probs(batch)
             job.log({"train/divergence": score_with_teacher(batch)})
             if in_advantages:
                 divergence = estimate_reverse_kl(batch, settings.kl_type, settings.max_divergence)
