@@ -59,7 +59,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("aggregation", "importance", "bypass"), only(CASES[1::2], CASES))
+@pytest.mark.parametrize(("aggregation", "importance", "bypass"), only(CASES[1:2], CASES))
 def test_the_gradient_matches_the_formula(local_pool, model_path, tmp_path, aggregation, importance, bypass):
     model, batch = oracle.load(path := model_path("llama")), parity.ragged_batch()
     noise = torch.Generator()

@@ -74,7 +74,9 @@ def test_in_bfloat16_the_update_has_the_engines_experts_only_with_replay(run, mo
 
 
 @pytest.mark.parametrize("case", [engines.case(name, more=True) for name in ("hf", "hf-process", *engines.REAL)])
-def test_a_tool_episode_has_experts_for_its_replies_too(run, model_path, case):
+def test_a_tool_episode_has_experts_for_its_replies_too(run, model_path, platform, case):
+    if case == ("vllm",) and platform.is_cpu:
+        pytest.skip("vLLM's model runner for CPUs returns no routed experts")
     run.model = model_path("qwen3_moe", template=TEMPLATE, words=CALLS, moe_intermediate_size=64, **engines.WIDE)
     engine = (
         [f"rollout.python={engines.python('hf')}", "rollout.name=hf"]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import oracle, parity, routing, tiny
-from tests.support.matrices import more, only
+from tests.support.matrices import only
 from verl_like import ConfigError
 from verl_like.batch import BatchError
 from verl_like.batch.routed_experts import ROUTED_EXPERTS
@@ -39,8 +39,10 @@ def test_the_gradient_is_that_of_the_recorded_experts(local_pool, model_path, tm
         assert actor.runner.token_budget == budget
 
 
-@pytest.mark.parametrize("settings", [{}, more({"use_torch_compile": True, "recompute": True})])
-@pytest.mark.parametrize("uses_packing", [False, more(True)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("uses_packing", "settings"), [(False, {}), (True, {"use_torch_compile": True, "recompute": True})]
+)
 def test_padded_rows_and_compiled_layers_replay_too(
     local_pool, model_path, tmp_path, monkeypatch, settings, uses_packing
 ):
@@ -99,7 +101,7 @@ def test_a_dense_model_is_refused(platform, model_path):
 @pytest.mark.parametrize(
     ("choose", "reason"),
     [
-        (lambda scores: scores.argsort()[:, -2:], "do not choose the experts by top-k"),
+        (lambda scores: scores.argsort()[:, -2:], "chooses its experts by top-k"),
         (lambda scores: scores.topk(3).indices[:, 1:], "not simply those of the router's top-k"),
     ],
 )

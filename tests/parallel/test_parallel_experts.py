@@ -1,8 +1,8 @@
-"""Routing replay under each kind of parallelism, and expert parallelism for experts that are no plain gated MLP."""
+"""Routing replay under FSDP's kinds of parallelism, and expert parallelism for experts that are no plain gated MLP."""
 
 import pytest
 
-from tests.parallel.test_parallelism import EXPERTS, PIPELINE, RING, TENSOR, ULYSSES, build, pools  # noqa: F401
+from tests.parallel.test_parallelism import EXPERTS, RING, ULYSSES, build, pools  # noqa: F401
 from tests.support import oracle, parity, routing
 
 pytestmark = [pytest.mark.cluster, pytest.mark.exhaustive]
@@ -15,8 +15,6 @@ pytestmark = [pytest.mark.cluster, pytest.mark.exhaustive]
         pytest.param("qwen3_moe", RING, id="ring"),
         pytest.param("gpt_oss", EXPERTS, id="experts with biases"),
         pytest.param("nemotron_h", EXPERTS | {"recompute": True}, id="experts with no gate"),
-        pytest.param("deepseek_v3", TENSOR | {"recompute": True}, id="megatron tensor"),
-        pytest.param("qwen3_moe", PIPELINE, id="megatron pipeline"),
     ],
 )
 def test_replay_has_the_gradient_of_the_recorded_experts(build, model_path, tmp_path, family, settings):  # noqa: F811

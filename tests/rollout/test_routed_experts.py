@@ -60,7 +60,8 @@ def test_groups_chunked_prefills_graphs_and_cache_hits(recording, family):
     assert not any(each.routed_experts for each in generate(engine, REQUESTS[:2]))
 
 
-@pytest.mark.parametrize("has_cache", only([True], [True, False]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("has_cache", [True, False])
 def test_a_model_that_cannot_be_packed(recording, monkeypatch, has_cache):
     monkeypatch.setattr(HFModelWrapper, "_try_packing", lambda _: "the test says so")
     if not has_cache:
@@ -68,6 +69,7 @@ def test_a_model_that_cannot_be_packed(recording, monkeypatch, has_cache):
     generate_and_check(*recording("qwen3_moe", max_num_seqs=5), REQUESTS)
 
 
+@pytest.mark.exhaustive
 def test_preemption_and_speculation(recording):
     engine, model = recording("qwen3_moe", {"max_blocks": 36}, speculation=SpeculationConfig(True, 4, 0.0))
     requests = [(PROMPTS[seed % 3], SamplingParams(150, 0.5, seed=seed)) for seed in range(6)]

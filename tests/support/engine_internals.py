@@ -6,9 +6,12 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 
 from verl_like.platforms import get_platform
+from verl_like.rollout.process.protocol import LaunchConfig
+from verl_like.rollout.requests import SamplingParams
 
 
 def check_vllm():
@@ -59,6 +62,35 @@ def check_vllm():
             assert sizes.call_args.args[0].is_failed is False
         else:
             raise AssertionError("the executor was not built")
+    check_vllm_routed_experts()
+
+
+def check_vllm_routed_experts():
+    """Its runner for CPUs returns none, so only its engine is a stand-in. Arguments and outputs are its own classes."""
+    from vllm.outputs import CompletionOutput
+
+    from verl_like.rollout import vllm as adapter_module
+
+    experts, asked = np.arange(12, dtype=np.uint8).reshape(3, 2, 2), []
+
+    async def generate(prompt, params, request_id, lora_request):
+        asked.append(params.routed_experts_prompt_start)
+        log_probs = [{7: SimpleNamespace(logprob=-1.0)}]
+        yield SimpleNamespace(outputs=[CompletionOutput(0, "", [7], None, log_probs, experts, "length")])
+
+    settings = {"engine": "vllm", "platform": "cpu", "model": ".", "trust_remote_code": False, "dtype": "float32"}
+    limits = {"max_num_seqs": 1, "gpu_memory_utilization": 0.5, "max_model_len": 9, "weight_sockets": [""]}
+    with mock.patch.object(adapter_module, "AsyncLLM") as engine_class:
+        engine_class.from_engine_args.return_value.generate = generate
+        adapter = adapter_module.VLLMAdapter(
+            LaunchConfig(**settings, **limits, engine_kwargs={}, returns_routed_experts=True)
+        )
+    assert engine_class.from_engine_args.call_args.args[0].aux_output_config.enabled
+    wanted, unwanted = (
+        asyncio.run(adapter.generate("id", [3] * 5, SamplingParams(1, routed_experts_start=start), None))
+        for start in (2, None)
+    )
+    assert asked == [2, 0] and wanted.routed_experts[0] is experts and unwanted.routed_experts == ()
 
 
 def check_sglang():

@@ -9,7 +9,6 @@ from typing import Any
 
 from verl_like.agents.timing import TimeBudget
 from verl_like.agents.trajectory import Trajectory
-from verl_like.batch.routed_experts import count_routed_tokens
 from verl_like.chat.images import ImageStore
 from verl_like.chat.messages import Messages, ToolSchemas
 from verl_like.chat.replies import get_reply_encoder
@@ -143,7 +142,7 @@ class Conversation:
         self.turns += 1
         params = self._params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens)
         if params.routed_experts_start is not None:
-            params = replace(params, routed_experts_start=count_routed_tokens(trajectory.routed_experts))
+            params = replace(params, routed_experts_start=trajectory.num_routed_tokens)
         with self.time_budget.pause():
             turn = await self._generate(input_ids, params)
         if turn.drafted:

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from verl_like.batch.routed_experts import RoutedExperts
 from verl_like.rollout.requests import Generation
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass
@@ -20,7 +23,12 @@ class Trajectory:
     versions: list[int] = field(default_factory=list)  # Of the weights that sampled each token.
     truncated: bool = False  # A limit ended it, and not a stop token.
     # For routing replay, from the start of the prompt. Each token has those of the first turn that ran it.
-    routed_experts: RoutedExperts = field(default=(), compare=False, repr=False)
+    routed_experts: tuple["np.ndarray", ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def num_routed_tokens(self) -> int:
+        """The tokens whose experts are recorded, those of the prompt included."""
+        return sum(map(len, self.routed_experts))
 
     def append_generation(self, turn: Generation) -> None:
         """Append a turn that the policy sampled."""

@@ -142,10 +142,6 @@ class Batch:
         wanted = {*_REQUIRED_COLUMNS, *names}
         return type(self)({name: column for name, column in self._columns.items() if name in wanted})
 
-    def to(self, device: torch.device) -> Self:
-        """Return a batch with every tensor column on `device`."""
-        return type(self)({k: v.to(device) if isinstance(v, Tensor) else v for k, v in self._columns.items()})
-
     def select(self, rows: Tensor | Sequence[int]) -> Self:
         """Return the sequences at the given indices, in that order, or those where a boolean mask is true."""
         index = rows if isinstance(rows, Tensor) else self.lengths.new_tensor(rows)

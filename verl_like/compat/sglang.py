@@ -120,6 +120,12 @@ def disable_pinned_memory() -> None:
     TORCH.replace(Tensor, "pin_memory", lambda self, *_: self)
 
 
+def disable_host_registration() -> None:
+    """Make SGLang keep its routed experts in plain memory. On a CPU too, it would register that memory with CUDA."""
+    allocators = SGLANG.get(SGLANG.import_module("sglang.srt.mem_cache.pool_host.common"), "ALLOC_MEMORY_FUNCS")
+    allocators["cpu"] = lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)
+
+
 class _SglKernelStub(types.ModuleType):
     """A package from which any kernel can be imported, and raises when it is called."""
 

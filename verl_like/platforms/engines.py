@@ -21,6 +21,7 @@ class EngineRequirements:
     has_adapter: bool = False  # With LoRA the base weights are never synced, so they must outlast a sleep.
     # The free fraction of the replica's fullest device, just before the engine starts.
     free_memory_fraction: float = 1.0
+    returns_routed_experts: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from verl_like.batch.routed_experts import RoutedExperts
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -45,7 +45,8 @@ class Generation:
     accepted: int = 0  # and those of them that were accepted.
     prefilled: int = 0  # The tokens that the built-in engine prefilled for this request: not those found in its cache.
     # From `routed_experts_start` up to the last token, which no forward pass ran. Empty if no token was sampled.
-    routed_experts: "RoutedExperts" = field(default=(), compare=False, repr=False)
+    # They come in consecutive parts, as `verl_like.batch.routed_experts` describes.
+    routed_experts: tuple["np.ndarray", ...] = field(default=(), compare=False, repr=False)
 
     @property
     def versions(self) -> list[int]:

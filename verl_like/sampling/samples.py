@@ -8,7 +8,7 @@ import torch
 
 from verl_like.agents.conversation import Branch, Conversation
 from verl_like.batch import AWAITS_SCORE, Batch, cpu_tensor, to_token_column
-from verl_like.batch.routed_experts import ROUTED_EXPERTS, RoutedExperts, count_routed_tokens, share_prompt_part
+from verl_like.batch.routed_experts import ROUTED_EXPERTS, RoutedExperts, share_prompt_part
 from verl_like.data.supervised import DemonstrationPrompt
 from verl_like.rewards.score import Score
 from verl_like.sampling.scoring import PartialScores
@@ -108,7 +108,7 @@ def _collate_routed_experts(branches: Sequence[Branch]) -> list[RoutedExperts | 
     for branch in branches:
         trajectory, prompt_length = branch.trajectory, len(branch.prompt_ids)
         num_inputs = prompt_length + len(trajectory.token_ids) - 1
-        if trajectory.token_ids and count_routed_tokens(trajectory.routed_experts) == num_inputs:
+        if trajectory.token_ids and trajectory.num_routed_tokens == num_inputs:
             # In place, so that the episode's own copy of the prompt's part is freed.
             trajectory.routed_experts = share_prompt_part(trajectory.routed_experts, prompt_length, prompt_parts)
             column.append(trajectory.routed_experts)

@@ -1,4 +1,4 @@
-"""The trainer's side of routing replay (R3, arXiv:2510.11370)."""
+"""The trainer's side of routing replay (Rollout Routing Replay, or R3)."""
 
 from collections.abc import Sequence
 from functools import partial

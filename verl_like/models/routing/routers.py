@@ -93,7 +93,7 @@ def _trace_routers(run: Callable[[], object], decoder_layers: Sequence[nn.Module
             run()
     routers = tracer.routers
     if not routers:
-        raise _CannotReplay("its routers do not choose the experts by top-k")
+        raise _CannotReplay("none of its layers has a router that chooses its experts by top-k")
     if len({each.layer for each in routers}) < len(routers) or len({each.module for each in routers}) < len(routers):
         raise _CannotReplay("a decoder layer routes more than once, or shares its router")
     if len({each.top_k for each in routers}) > 1:

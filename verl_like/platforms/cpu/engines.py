@@ -4,11 +4,17 @@ import os
 
 import torch
 
-from verl_like.compat.sglang import disable_pinned_memory, has_sgl_kernel, install_sgl_kernel_stub
+from verl_like.compat.sglang import (
+    disable_host_registration,
+    disable_pinned_memory,
+    has_sgl_kernel,
+    install_sgl_kernel_stub,
+)
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
 
 _VLLM_BLOCK_SIZE = 128  # Tokens in a block of vLLM's KV cache on a CPU.
 _HAS_ADAPTER_VARIABLE = "VERL_LIKE_ENGINE_HAS_ADAPTER"  # Tells SGLang's processes that the run uses LoRA.
+_RETURNS_EXPERTS_VARIABLE = "VERL_LIKE_ENGINE_RETURNS_EXPERTS"
 
 
 def build_engine_setup(engine: str, needs: EngineRequirements, total_memory: int) -> EngineSetup:
@@ -40,6 +46,8 @@ def build_engine_setup(engine: str, needs: EngineRequirements, total_memory: int
         if needs.has_adapter:
             setup.options["lora_backend"] = "torch_native"
             setup.environment[_HAS_ADAPTER_VARIABLE] = "1"
+        if needs.returns_routed_experts:
+            setup.environment[_RETURNS_EXPERTS_VARIABLE] = "1"
         return setup
     return EngineSetup(environment=environment)
 
@@ -56,8 +64,9 @@ def _compute_kv_cache_tokens(needs: EngineRequirements, total_memory: int) -> in
 
 def prepare_sglang_process() -> None:
     """Let SGLang import and run in this process without its compiled kernels, unless they are installed."""
-    if has_sgl_kernel():
-        return
-    install_sgl_kernel_stub()
-    if os.environ.get(_HAS_ADAPTER_VARIABLE):
-        disable_pinned_memory()
+    if not has_sgl_kernel():
+        install_sgl_kernel_stub()
+        if os.environ.get(_HAS_ADAPTER_VARIABLE):
+            disable_pinned_memory()
+    if os.environ.get(_RETURNS_EXPERTS_VARIABLE):
+        disable_host_registration()

@@ -27,7 +27,7 @@ from verl_like.rollout.hf.scheduler import ScheduledBatch, ScheduledStates, Sche
 logger = logging.getLogger(__name__)
 
 # The paged kernel reads a context once for each token. For more tokens than this, gathering it once costs less.
-_MAX_PAGED_PREFILL_TOKENS = 4
+MAX_PAGED_PREFILL_TOKENS = 4
 
 
 class ModelRunner(Protocol):
@@ -128,7 +128,7 @@ class PagedModelRunner:
         inputs = self._build_inputs(batch)
         copies_in_pass = self._copy_cached_slots(batch.slot_copies, written_slots=inputs[3])
         num_short = batch.num_decodes
-        while num_short < len(batch.chunks) and len(batch.chunks[num_short].token_ids) <= _MAX_PAGED_PREFILL_TOKENS:
+        while num_short < len(batch.chunks) and len(batch.chunks[num_short].token_ids) <= MAX_PAGED_PREFILL_TOKENS:
             num_short += 1
         is_like_decode = num_short == len(batch.chunks) and not copies_in_pass.size and inputs[0].min() >= 0
         if is_like_decode and (hidden := self._try_replay(batch, inputs)) is not None:

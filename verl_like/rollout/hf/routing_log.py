@@ -10,10 +10,9 @@ from verl_like.models.routing.recorder import RouterRecorder
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.platforms.kernels import BLOCK_SIZE
 from verl_like.rollout.engine import RolloutSpec
+from verl_like.rollout.hf.model_runner import MAX_PAGED_PREFILL_TOKENS
 from verl_like.rollout.hf.request import Request
 from verl_like.rollout.hf.scheduler import ScheduledBatch
-
-_MAX_GRAPH_PREFILL_TOKENS = 4
 
 
 class RoutingLog:
@@ -26,7 +25,7 @@ class RoutingLog:
     def __init__(self, wrapper: HFModelWrapper, spec: RolloutSpec) -> None:
         """Hook into the routers. The model must still have its dummy weights."""
         platform = wrapper.platform
-        max_chunk = max(1 + (spec.speculation.tokens if spec.speculation else 0), _MAX_GRAPH_PREFILL_TOKENS)
+        max_chunk = max(1 + (spec.speculation.tokens if spec.speculation else 0), MAX_PAGED_PREFILL_TOKENS)
         max_graph_tokens = platform.graph_size(spec.max_num_seqs * max_chunk)
         self._recorder = RouterRecorder(wrapper, find_decoder_layers(wrapper.model), platform.device, max_graph_tokens)
         self._by_slot = self._recorder.read(0)  # [num_slots, num_decoder_layers, top_k]

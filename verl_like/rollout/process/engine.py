@@ -108,6 +108,7 @@ class SubprocessEngine:
             max_model_len=spec.max_model_len,
             has_adapter=spec.adapter is not None,
             free_memory_fraction=placement.free_memory_fraction,
+            returns_routed_experts=spec.returns_routed_experts,
         )
 
     def _build_launch_config(self, engine_kwargs: dict[str, Any]) -> LaunchConfig:
