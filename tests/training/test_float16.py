@@ -11,12 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from tests.support import oracle, parity, tiny
-from tests.support.matrices import more, only
+from tests.support.matrices import more
 from verl_like.cluster import Pool
 from verl_like.compat.torch import intercept_operators
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
-from verl_like.platforms.cpu import float16
+from verl_like.platforms.cpu import float16, kernels
 from verl_like.training import loss_scaling
 from verl_like.training.dcp_reader import DcpReader
 
@@ -27,7 +27,7 @@ TOLERANCE = 0.01  # Bfloat16's is ten times this.
 @pytest.mark.parametrize(
     ("family", "factor"),
     [
-        ("llama", 1e-4),
+        more("llama", 1e-4),
         ("llama", 300),
         *(more(name, 1) for name in ("gemma2", "qwen3_moe", "gpt2", "mamba", "gpt_oss", "qwen3_5_text", "nemotron_h")),
     ],
@@ -101,6 +101,10 @@ def test_emulated_matmuls_run_in_float32_in_both_passes():
     assert torch.equal(outputs[0], (inputs.float() @ weight.float()).half())
 
 
+def test_the_cpus_fused_kernels_pass_their_check():
+    assert kernels.load_library(torch.float16).error == kernels.load_library(torch.float32).error
+
+
 def test_the_cpus_linear_layers_round_only_their_result():
     cpu, generator = get_platform("cpu"), torch.Generator().manual_seed(0)
     inputs, weight = (torch.randn(rows, 37, generator=generator).half() for rows in (5, 70))
@@ -110,6 +114,7 @@ def test_the_cpus_linear_layers_round_only_their_result():
             torch.testing.assert_close(linear(inputs), expected)
 
 
+@pytest.mark.exhaustive
 def test_the_engine_is_closer_to_the_trainer_than_in_bfloat16(run):
     def mismatch(dtype):
         run.train(f"model.dtype={dtype}", "trainer.resume_mode=disable", "trainer.final_model=false")
@@ -118,10 +123,8 @@ def test_the_engine_is_closer_to_the_trainer_than_in_bfloat16(run):
     assert mismatch("float16") < mismatch("bfloat16") / 4
 
 
-@pytest.mark.parametrize(
-    ("trained", "exported"),
-    only([("float16", None)], [("float16", None), ("float16", "bfloat16"), ("bfloat16", "float16")]),
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("trained", "exported"), [("float16", None), ("float16", "bfloat16"), ("bfloat16", "float16")])
 def test_an_export_rounds_the_master_weights_once(run, trained, exported):
     run.train(f"model.dtype={trained}", f"export.dtype={exported or 'null'}", "trainer.save_freq=1")
     dtype, final = exported or trained, run.directory / "final_model"

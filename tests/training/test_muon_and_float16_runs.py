@@ -23,7 +23,7 @@ def final_weights(run):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param([*MUON, *FLOAT16], id="both"),
+        more([*MUON, *FLOAT16], id="both"),
         more(MUON, id="muon"),
         more([*MUON, "actor.optim.muon_match_adamw_update_rms=true"], id="muon-matched"),
         more(FLOAT16, id="float16"),
