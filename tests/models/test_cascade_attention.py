@@ -98,7 +98,7 @@ def test_the_rings_kv_blocks_share_their_keys_too(monkeypatch):
     torch.manual_seed(0)
     for batch in map(random_batch, range(6)):
         shard = ring.pack_and_shard(batch, reference, CPU)
-        for rows, varlen in filter(None, shard._blocks):
+        for rows, varlen in filter(None, (shard._build_block_metadata(kv_rank, None) for kv_rank in range(3))):
             inputs = torch.randn(len(rows), 4, 8), *torch.randn(2, len(shard.token_ids), 2, 8), varlen, options
             expected = reference.attention_with_lse(*inputs)
             torch.testing.assert_close(kernel.forward(*inputs), expected)

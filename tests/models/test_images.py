@@ -23,7 +23,11 @@ from verl_like.cli import main
 from verl_like.data.images import picture
 from verl_like.data.rows import read_rows
 from verl_like.errors import DataError
+from verl_like.models.loading import ModelSource
+from verl_like.models.vision import embeddings
 from verl_like.models.vision.embeddings import VisionEmbedder
+from verl_like.models.vision.processor import ImageSettings
+from verl_like.models.wrapper import HFModelWrapper
 from verl_like.rewards import compute_score
 
 TWO_WORKERS = "trainer.launcher=ray trainer.n_gpus_per_node=2"
@@ -143,6 +147,22 @@ def test_a_tools_images_are_seen_in_later_turns_and_by_the_reward(run, vision_mo
     assert_matches_transformers(run)
 
 
+@pytest.mark.exhaustive
+def test_a_model_that_does_more_with_an_image_than_packing_would_is_not_packed(
+    platform, vision_model, tmp_path, monkeypatch
+):
+    def find_reason(family):
+        source = ModelSource(vision_model(family), images=ImageSettings(tmp_path))
+        return HFModelWrapper(source, "lm", platform).packing_unsupported_reason
+
+    assert "takes its own attention_mask" in find_reason("gemma3")
+    with monkeypatch.context() as patch:
+        patch.setattr(VisionEmbedder, "positions", lambda _, ids: torch.arange(len(ids)).expand(3, -1))
+        assert "positions" in find_reason("qwen3_vl")
+    monkeypatch.setattr(embeddings, "_DEEPSTACK_ARGUMENT", "unknown")
+    assert "takes its own deepstack_visual_embeds" in find_reason("qwen3_vl")
+
+
 def test_an_image_is_encoded_once_for_its_group_and_is_sent_as_token_ids(run, vision_model, tmp_path, monkeypatch):
     run.model = vision_model("idefics3")
     encoded, encode = [], VisionEmbedder._encode_image
@@ -150,7 +170,7 @@ def test_an_image_is_encoded_once_for_its_group_and_is_sent_as_token_ids(run, vi
         VisionEmbedder, "_encode_image", lambda self, key: encoded.append((id(self), key)) or encode(self, key)
     )
     train_on_mixed_rows(run, tmp_path)
-    assert len(encoded) == len(set(encoded)) == 2 * 4  # By the engine, and by the actor.
+    assert len(encoded) == len(set(encoded)) == 2 * (4 + 1)  # By the engine and by the actor, each after its probe.
     assert find_image_keys([7, (seen := picture(png(0))).token_id(0), seen.token_id(1)]) == [seen.key]
 
 
