@@ -4,6 +4,8 @@ import json
 
 import pytest
 import torch
+from transformers import FalconMambaConfig
+from transformers.models.falcon.modeling_falcon import FalconLinear
 
 from tests.support import formulas, oracle, tiny
 from tests.support.adapters import load_adapted
@@ -13,6 +15,7 @@ from verl_like import UserError
 from verl_like.checkpoint import manager
 from verl_like.checkpoint.history import StartRules
 from verl_like.config.sections.model import LoraSettings
+from verl_like.models.layer_kinds import is_irregular_linear
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.peft import resolve_lora_adapter
 
@@ -61,6 +64,22 @@ def test_only_routers_and_indexers_are_left_out(model_path, family, left_out):
 def test_a_users_exclusions_add_to_the_defaults(model_path, excluded):
     leaves = {name.split(".")[-2] for name in find_targets(model_path("nemotron_h"), exclude_modules=excluded)}
     assert "q_proj" in leaves and not leaves & {"in_proj", "out_proj", "gate"}
+
+
+def test_a_subclass_of_linear_is_irregular_only_if_its_outputs_differ():
+    assert not is_irregular_linear(FalconLinear(8, 6, device="meta"))
+
+    class Grouped(torch.nn.Linear):
+        def forward(self, inputs):
+            return torch.einsum("...gi,goi->...go", inputs, self.weight.view(3, 2, 8))
+
+    assert is_irregular_linear(Grouped(8, 6, device="meta"))
+
+
+def test_what_peft_refuses_is_left_out(tmp_path):
+    FalconMambaConfig(hidden_size=16, num_hidden_layers=1, vocab_size=32).save_pretrained(tmp_path)
+    leaves = {name.split(".")[-2] for name in find_targets(str(tmp_path))}
+    assert "in_proj" in leaves and "out_proj" not in leaves
 
 
 def test_a_router_that_returns_its_choice_is_refused_as_a_target(model_path):

@@ -243,6 +243,7 @@ def test_the_adapter_fits_the_base_that_transformers_quantizes(run):
     torch.testing.assert_close(torch.cat(formulas.log_probs(model, run.samples(2))), drawn, atol=1e-3, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_the_plan_counts_the_base_in_four_bits_and_once(run):
     def plan_generation(*settings):
         plan = make_plan(load_config(run.overrides("model.lora_rank=1", *settings)))

@@ -25,3 +25,16 @@ def bypass_lora_layers(layers: Sequence[Any]) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
+
+
+def is_refused_target(config: Any, model: Any, name: str) -> bool:
+    """Return whether PEFT refuses a LoRA layer on the modules of this name, as it does on some of Mamba's.
+
+    Publicly it only says so by failing to adapt the whole model.
+    """
+    check = _PEFT.get(_PEFT.import_module("peft.tuners.tuners_utils"), "_check_lora_target_modules_mamba")
+    try:
+        check(config, model, name)
+    except ValueError:
+        return True
+    return False

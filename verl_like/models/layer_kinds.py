@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from functools import cache
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 _ROUTER_CLASS = re.compile(r"Router$|TopKGating$", re.IGNORECASE)
@@ -19,9 +19,15 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D)
 
 
-def is_router(module: nn.Module) -> bool:
-    """Return whether a module's class is an MoE router's. A router may also be a plain linear layer."""
-    return bool(_ROUTER_CLASS.search(type(module).__name__))
+def is_irregular_linear(module: nn.Module) -> bool:
+    """Return whether a subclass of Linear maps features otherwise than its base class, as a grouped one does."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return False
+    try:
+        output = module(module.weight.new_zeros(1, 3, module.in_features))
+    except (RuntimeError, TypeError, ValueError):  # It takes other inputs.
+        return True
+    return not isinstance(output, Tensor) or output.shape != (1, 3, module.out_features)
 
 
 def is_inside(path: str, ancestors: Collection[str]) -> bool:
@@ -38,7 +44,7 @@ def find_selectors(model: nn.Module) -> set[str]:
     return {
         path
         for path, name, module, parent in _iter_children(model)
-        if is_router(module)
+        if _ROUTER_CLASS.search(type(module).__name__)
         or (name in _ROUTER_NAMES and hasattr(parent, "experts"))
         or name == "indexer"
         or "@torch.no_grad" in _read_source(type(module).forward)
@@ -53,7 +59,7 @@ def find_bypassed_linears(model: nn.Module) -> set[str]:
     return {
         path
         for path, name, module, parent in _iter_children(model)
-        if is_linear(module) and name in _find_weight_reads(type(parent))
+        if is_linear(module) and name in _find_weight_reads(parent)
     }
 
 
@@ -64,10 +70,9 @@ def _iter_children(model: nn.Module) -> Iterator[tuple[str, str, nn.Module, nn.M
             yield f"{prefix}.{name}".removeprefix("."), name, module, parent
 
 
-@cache
-def _find_weight_reads(module_class: type) -> set[str]:
-    """Return each NAME for which a class uses the values of `self.NAME.weight`, other than to initialize them."""
-    methods = [method for name, method in vars(module_class).items() if not _INITIALIZER.search(name)]
+def _find_weight_reads(module: nn.Module) -> set[str]:
+    """Return each NAME for which a module uses the values of `self.NAME.weight`, other than to initialize them."""
+    methods = [method for name, method in vars(type(module)).items() if not _INITIALIZER.search(name)]
     return {
         name for method in filter(inspect.isfunction, methods) for name in _WEIGHT_READ.findall(_read_source(method))
     }

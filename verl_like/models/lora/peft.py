@@ -11,11 +11,17 @@ from typing import Any
 import torch
 
 from verl_like.compat.bitsandbytes import has_bitsandbytes, import_bitsandbytes
-from verl_like.compat.peft import bypass_lora_layers
+from verl_like.compat.peft import bypass_lora_layers, is_refused_target
 from verl_like.config.roles import HeadType
 from verl_like.config.sections.model import LoraSettings, has_lora
 from verl_like.errors import ConfigError, describe_error
-from verl_like.models.layer_kinds import find_bypassed_linears, find_selectors, is_inside, is_linear, is_router
+from verl_like.models.layer_kinds import (
+    find_bypassed_linears,
+    find_selectors,
+    is_inside,
+    is_irregular_linear,
+    is_linear,
+)
 from verl_like.models.loading import VALUE_HEAD_PREFIXES, ModelSource
 from verl_like.models.lora.adapter import LoraAdapter, LoraDelta, peft_file_key
 from verl_like.models.lora.stored import UnsupportedAdapter, find_adapter_weights, read_lora_config
@@ -126,10 +132,19 @@ def _exclude_modules(config: Any, paths: list[str]) -> None:
 
 
 def _screen_default_targets(model: Any, config: Any) -> Any:
-    """Return the config of `all-linear` without routers, indexers, and the layers that the model does not call."""
+    """Return the config of `all-linear` without routers, indexers, and the layers that LoRA cannot adapt."""
     selectors = find_selectors(model)
-    in_selectors = {path for path, module in model.named_modules() if is_linear(module) and is_inside(path, selectors)}
-    _exclude_modules(config, sorted(in_selectors | find_bypassed_linears(model)))
+    unfit = {
+        path
+        for path, module in model.named_modules()
+        if is_linear(module)
+        and (
+            is_inside(path, selectors)
+            or is_irregular_linear(module)
+            or is_refused_target(config, model, path.rpartition(".")[2])
+        )
+    }
+    _exclude_modules(config, sorted(unfit | find_bypassed_linears(model)))
     if not selectors:
         return config
     # In some families PEFT adds the experts and the router as bare parameters, to which no exclusion applies.
@@ -171,8 +186,8 @@ def _find_deltas(model: Any) -> Iterator[tuple[str, LoraDelta]]:
         is_head = layer is lm_head or f"{path}.".startswith(VALUE_HEAD_PREFIXES)
         if is_head or "default" not in layer.lora_A or not isinstance(layer.lora_A["default"], torch.nn.Linear):
             raise ValueError(f"{path} cannot be adapted, as it is a head, an embedding or a convolution.")
-        if is_router(base_layer) and not hasattr(layer, "parameter_name"):
-            raise ValueError(f"{path} cannot be adapted, as it is a router that returns more than a linear layer does.")
+        if is_irregular_linear(base_layer) and not hasattr(layer, "parameter_name"):
+            raise ValueError(f"{path} cannot be adapted, as it computes more than a linear layer does.")
         name = f"{path.replace('.base_layer', '')}.{parameter_name}"
         num_experts = len(weight) if weight.ndim == 3 else 0
         delta = LoraDelta(

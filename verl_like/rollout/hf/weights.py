@@ -25,6 +25,7 @@ class EngineWeights:
         self._model = wrapper.model
         dtype = wrapper.platform.compute_dtype(spec.dtype)
         wrapper.init_empty_weights(dtype, trainable=False)
+        wrapper.cast_matrix_buffers(dtype)
         self._loader: _MergedLoader | _QLoraLoader
         if spec.adapter and spec.adapter.base_quantization:
             self._loader = _QLoraLoader(wrapper, spec, spec.adapter, dtype)

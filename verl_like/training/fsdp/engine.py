@@ -121,6 +121,7 @@ class FSDPEngine:
         self._wrapper.init_empty_weights(
             torch.float32 if needs_master_weights else self._dtype, trainable=bool(spec.optim)
         )
+        self._wrapper.cast_matrix_buffers(self._dtype)
         lora_base = LoraBase(self._model, spec, self._dtype, self._device) if self._adapter else None
         if has_vision(self._model.config) and (spec.freeze_vision_tower or not spec.source.images):
             self._model.get_encoder("image").requires_grad_(False)
