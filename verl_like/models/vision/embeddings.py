@@ -101,8 +101,10 @@ class VisionEmbedder:
 
         All ranks must reduce the same set of gradients, including a rank whose batch has no image.
         """
+        if not torch.is_grad_enabled():  # As in the probe, where flattening would copy every dummy weight.
+            return outputs
         trained = [weight.flatten()[0] for weight in _vision_parameters(self._model) if weight.requires_grad]
-        if not (trained and torch.is_grad_enabled()):
+        if not trained:
             return outputs
         return {name: values + torch.stack(trained).sum().float() * 0 for name, values in outputs.items()}
 
