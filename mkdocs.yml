@@ -14,6 +14,7 @@ nav:
       - python.md
       - watching.md
       - migrating.md
+      - models.md
       - data.md
       - templates.md
       - rewards.md
@@ -26,6 +27,7 @@ nav:
       - supervised.md
       - distillation.md
       - lora.md
+      - optimization.md
       - evaluation.md
       - extending.md
       - examples.md

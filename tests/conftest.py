@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--dtype", default="float32", choices=list(PRECISIONS), help="of those that take `precision`")
     parser.addoption("--exhaustive", action="store_true", help="also run the combinations that CI has no time for")
+    parser.addoption("--write-docs", action="store_true", help="have the sweep of families write its table")
 
 
 def pytest_configure(config):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from verl_like.compat import transformers as compat
+from verl_like.compat import transformers_weights
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 9, "num_attention_heads": 8}
 TOKENS = torch.tensor([[3, 4, 5]])
@@ -59,20 +60,12 @@ def test_the_expert_gate_is_swiglu(mixtral):
     torch.testing.assert_close(compat.apply_expert_gate(experts, torch.cat([gate, up], -1)), F.silu(gate) * up)
 
 
-def test_a_model_forgets_its_tied_weights():
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings=True, **SHAPE))
-    model.lm_head = untied = torch.nn.Linear(16, 9, bias=False)
-    compat.forget_tied_weights(model)
-    model.tie_weights(recompute_mapping=False)
-    assert untied.weight is not model.get_input_embeddings().weight
-
-
 def test_weights_revert_to_the_familys_names_whatever_files_were_loaded(mixtral, tmp_path):
     mixtral.save_pretrained(tmp_path, save_original_format=False)
     model = transformers.MixtralForCausalLM.from_pretrained(tmp_path)
-    compat.forget_weight_conversions(model)
+    transformers_weights.forget_weight_conversions(model)
     router = {"model.layers.0.mlp.gate.weight": torch.zeros(8, 16)}
-    assert list(compat.revert_weight_conversion(model, router)) == ["model.layers.0.block_sparse_moe.gate.weight"]
+    assert list(transformers_weights.revert_weight_conversion(model, router)) == ["model.layers.0.block_sparse_moe.gate.weight"]
 
 
 def test_remote_code_is_saved_and_a_built_in_models_is_not(mixtral, tmp_path, monkeypatch):

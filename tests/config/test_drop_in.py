@@ -39,7 +39,8 @@ def test_every_key_of_verls_examples_loads_or_names_the_feature_that_is_missing(
                     message = str(error).removeprefix("actor_rollout_ref.")  # It has the key as it was written.
                     refused.add(re.sub(r".* missing: (.*)\. Remove.*", r"\1", message).split(" is not one of")[0])
     lacking = {"rollout.name=trtllm", "algorithm.adv_estimator=optimal_token_baseline"}
-    assert tried > 300 and refused <= lacking | {"Multi-token prediction", "Router replay", "PF-PPO"}
+    lacking |= {"actor.router_replay.mode=R2", "actor.megatron.router_replay.mode=R2"}
+    assert tried > 300 and refused <= lacking | {"Multi-token prediction", "PF-PPO"}
 
 
 def test_max_model_len_bounds_each_sequence(run):

@@ -118,8 +118,8 @@ def test_each_value_of_verls_scripts_loads_alone_or_names_the_missing_feature():
             companions = (
                 [f"data.max_response_length={value}"] if key == MAX_RESP_LEN else ["data.max_response_length=8192"]
             )
-            if key.endswith("router_replay.mode"):
-                with pytest.raises(ConfigError, match="missing: Router replay"):
+            if key.endswith("router_replay.mode") and value == "R2":
+                with pytest.raises(ConfigError, match="not supported: Router replay"):
                     load_config([f"{key}={value}"])
             else:
                 load_config([*companions, f"{key}={value}"])
@@ -145,7 +145,7 @@ def test_an_unsupported_feature_loads_while_it_is_off():
     assert load_config(settings) == load_config([])
 
 
-@pytest.mark.parametrize("feature", only(["Router replay", "GDPO"], list(FEATURES)))
+@pytest.mark.parametrize("feature", only(["Router replay other than the actor's R3", "GDPO"], list(FEATURES)))
 def test_an_unsupported_feature_is_refused_by_its_key_and_name(feature):
     unsupported = FEATURES[feature]
     decays = [f"{role}.optim.lr_scheduler_type=cosine" for role in ("actor", "critic")]
@@ -217,14 +217,11 @@ SIGNS_OF_ARRIVAL = {
     "MaxRL": "maxrl",
     "The optimal token baseline": "optimal_token",
     "The DPPO, DRO, Clip-Cov and KL-Cov losses": r"dppo|\bdro\b|_cov\b",
-    "Rejection sampling": "reject|rollout_rs",
     "Shuffling mini-batches": r"^actor\..*shuffle",
     "Optimizers other than AdamW and Muon": r"\bsgd\b|\blion\b|optimizer_impl",
     "Adapters other than LoRA, and LoRA dropout": "dora|dropout",
     "Multi-token prediction": "mtp",
-    "Router replay": "rout.*replay|replay.*rout",
     "Quantization-aware training": r"\bqat\b",
-    "Quantized rollouts": r"^rollout\..*(quantiz|fp8)",
     "Stop strings, min-p and penalties in sampling": r"^rollout\.(stop(?!_token)|min_p|\w+_penalty)",
     "Scoring code in a sandbox": "sandbox",
     "Video and audio inputs": "video|audio",

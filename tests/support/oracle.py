@@ -22,6 +22,7 @@ class Precision:
         """Return config overrides. In bfloat16 a token takes every expert, or rounding would change its route."""
         every_expert = {
             "qwen3_moe": {"num_experts_per_tok": 4},
+            "minimax": {"num_experts_per_tok": 4},
             "afmoe": {"num_experts_per_tok": 4},
             "deepseek_v3": {"num_experts_per_tok": 8, "n_group": 1},
         }

@@ -231,16 +231,21 @@ def drop_quantization(config: Any) -> None:
         vars(part).pop(_QUANTIZATION_CONFIG, None)
 
 
-def kv_cache_numel_per_token(config: Any, tp_size: int = 1) -> int:
-    """Return how many elements one token takes in the KV cache of one tensor-parallel rank."""
+def kv_cache_numel_per_token(config: Any, tp_size: int = 1, *, caches_latent: bool) -> int:
+    """Return how many elements one token takes in the KV cache of one tensor-parallel rank.
+
+    Under MLA, an engine that `caches_latent` holds one latent, whole on every rank. Another holds the expanded heads.
+    """
     if getattr(config, "per_layer_attributes", None):  # As in Gemma 4, whose global layers have wider heads.
-        return sum(_kv_cache_numel_of_layer(layer, tp_size) for layer in config.per_layer_config)
-    return config.num_hidden_layers * _kv_cache_numel_of_layer(config, tp_size)
+        return sum(_kv_cache_numel_of_layer(layer, tp_size, caches_latent) for layer in config.per_layer_config)
+    return config.num_hidden_layers * _kv_cache_numel_of_layer(config, tp_size, caches_latent)
 
 
-def _kv_cache_numel_of_layer(config: Any, tp_size: int) -> int:
-    if kv_lora_rank := getattr(config, "kv_lora_rank", None):  # MLA caches one latent, whole on every rank.
-        return kv_lora_rank + config.qk_rope_head_dim
+def _kv_cache_numel_of_layer(config: Any, tp_size: int, caches_latent: bool) -> int:
+    if kv_lora_rank := getattr(config, "kv_lora_rank", None):
+        if caches_latent:
+            return kv_lora_rank + config.qk_rope_head_dim
+        return config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // getattr(config, "num_attention_heads", 1)
     return 2 * max(get_num_kv_heads(config) // tp_size, 1) * head_dim
 

@@ -87,6 +87,15 @@ class HFModelWrapper(nn.Module):
         if not trainable:
             self.requires_grad_(False)
 
+    def cast_matrix_buffers(self, dtype: torch.dtype) -> None:
+        """Cast the stored buffers that multiply activations, such as MiniMax's decays, as `from_pretrained` does.
+
+        Vectors, such as a router's bias, stay in float32.
+        """
+        for buffer in self.model.state_dict(keep_vars=True).values():
+            if not isinstance(buffer, nn.Parameter) and buffer.is_floating_point() and buffer.ndim > 1:
+                buffer.data = buffer.to(dtype)
+
     def set_context_parallel(self, context_parallel: ContextParallel) -> None:
         """Shard the tokens of every later batch over a context-parallel group."""
         self.context_parallel = context_parallel

@@ -126,7 +126,8 @@ def _estimate_footprint(
     replicas = num_nodes * workers_per_node // tp_size
 
     weights = _weight_bytes(config, policy, size, device)
-    kv_bytes_per_token = device.itemsize * kv_cache_numel_per_token(size.config, tp_size)
+    kv_numel_per_token = kv_cache_numel_per_token(size.config, tp_size, caches_latent=not traits.is_builtin)
+    kv_bytes_per_token = device.itemsize * kv_numel_per_token
     budget = device.memory * memory_fraction
     shortage = None
     if weights + kv_bytes_per_token * max_rollout_length(config, data.max_prompt_length) > budget:

@@ -88,7 +88,7 @@ UNSUPPORTED = (
         ("MODEL.mtp.{detach_encoder,mtp_loss_scaling_factor}",),
     ),
     Unsupported(
-        "Replaying the trainer's own routing (R2), and replay in another role than the actor",
+        "Router replay other than the actor's R3",
         {"{ref,critic}.{router_replay,megatron.router_replay,veomni.router_replay}.mode": ("disabled", None)},
         ("{ROLE,MEGATRON,VEOMNI}.router_replay.{record_file,replay_file}",),
         {"actor.router_replay.mode": ("R2",)},

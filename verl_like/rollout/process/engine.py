@@ -98,12 +98,14 @@ class SubprocessEngine:
         spec, placement = self._spec, self._placement
         tp_size = len(placement.weight_sockets)
         num_parameters = sum(shape.numel() for shape in self._weight_shapes.values())
+        caches_latent = not self._traits.is_builtin
+        kv_numel_per_token = kv_cache_numel_per_token(self._model_config, tp_size, caches_latent=caches_latent)
         return EngineRequirements(
             placement.node.devices,
             spec.gpu_memory_utilization,
             spec.enable_sleep_mode,
             weight_bytes=num_parameters * self._dtype.itemsize // tp_size,
-            cache_bytes_per_token=kv_cache_numel_per_token(self._model_config, tp_size) * self._dtype.itemsize,
+            cache_bytes_per_token=kv_numel_per_token * self._dtype.itemsize,
             max_num_seqs=spec.max_num_seqs,
             max_model_len=spec.max_model_len,
             has_adapter=spec.adapter is not None,
