@@ -125,10 +125,7 @@ def test_weights_that_transformers_does_not_load_are_carried_over(run, model_pat
     update_weights(folder / "model.safetensors", lambda stored: stored | unloaded)
     stored = safetensors.torch.load_file(folder / "model.safetensors")
 
-    def delete_the_source():
-        (folder / "model.safetensors").unlink()
-
-    run.train(*settings, dataflow=grpo_with({1: delete_the_source}))
+    run.train(*settings, dataflow=grpo_with({1: lambda: shutil.rmtree(folder)}))
     exported = safetensors.torch.load_file(run.directory / "final_model" / "model.safetensors")
     assert exported.keys() == stored.keys()
     assert all(torch.equal(exported[key], value) for key, value in unloaded.items())

@@ -33,7 +33,7 @@ from verl_like.config import Config
 from verl_like.config.roles import Role
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.models.loading import ModelSource
-from verl_like.models.vision.processor_files import copy_processor_files
+from verl_like.models.vision.processor_files import read_processor_files
 from verl_like.output import describe_disk_error
 from verl_like.roles import Model
 from verl_like.roles.specs import is_trained
@@ -145,6 +145,8 @@ class CheckpointManager:
             self._return_to_saved_commit()
             self._migrate_earlier_formats()
         self._setup = build_setup(config, self.inputs, custom_dataflow, self.start_rules)
+        # Read now, since the model's directory may be gone by the time of a save.
+        self._processor_files = {} if self.inputs.processor else read_processor_files(self.inputs.source)
         if self.resumed_from:
             self._reconcile_setup(self.resumed_from)
             logger.info("Resuming from %s", self.resumed_from)
@@ -382,8 +384,8 @@ class CheckpointManager:
         """Add the tokenizer, the template's stop tokens and any image processor to a role's Hugging Face model."""
         if self.inputs.processor:
             self.inputs.processor.save(role_dir / HF_MODEL_DIR)
-        else:
-            copy_processor_files(self.inputs.source, role_dir / HF_MODEL_DIR)
+        for name, content in self._processor_files.items():
+            (role_dir / HF_MODEL_DIR / name).write_bytes(content)
         self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
         add_stop_tokens(role_dir / HF_MODEL_DIR, self.inputs.template.stop_ids)
 

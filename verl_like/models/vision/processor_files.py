@@ -1,7 +1,6 @@
-"""Copies a vision-language model's processor to an export, for a run that trained on text and never loaded it."""
+"""The files of a vision-language model's processor, for the exports of a run that trains on text and never loads it."""
 
 import json
-import shutil
 from pathlib import Path
 
 from transformers.dynamic_module_utils import get_relative_imports
@@ -13,17 +12,17 @@ from verl_like.models.vision.processor import PROCESSOR_FILES, has_vision
 _CHAT_TEMPLATE_FILE = "chat_template.json"  # The processor's own. Only it may know how to write an image.
 
 
-def copy_processor_files(source: ModelSource, directory: Path) -> None:
-    """Copy the processor's configs, its chat template and any code of its own. A text model has none."""
-    if not has_vision(source.config()):
-        return
-    pending, seen = [*PROCESSOR_FILES, _CHAT_TEMPLATE_FILE], set()
+def read_processor_files(source: ModelSource) -> dict[str, bytes]:
+    """Return the processor's configs, its chat template and any code of its own, by name. A text model has none."""
+    pending = [*PROCESSOR_FILES, _CHAT_TEMPLATE_FILE] if has_vision(source.config()) else []
+    files: dict[str, bytes] = {}
     while pending:
         name = pending.pop()
-        if name not in seen and (file := find_optional_file(source.path, name, source.revision)):
-            seen.add(name)
-            shutil.copyfile(file, directory / name)
-            pending += [f"{module}.py" for module in _list_needed_modules(Path(file)) if module.isidentifier()]
+        with source.explain_errors(name):
+            if name not in files and (file := find_optional_file(source.path, name, source.revision)):
+                files[name] = Path(file).read_bytes()
+                pending += [f"{module}.py" for module in _list_needed_modules(Path(file)) if module.isidentifier()]
+    return files
 
 
 def _list_needed_modules(file: Path) -> list[str]:
