@@ -65,7 +65,9 @@ def test_weights_revert_to_the_familys_names_whatever_files_were_loaded(mixtral,
     model = transformers.MixtralForCausalLM.from_pretrained(tmp_path)
     transformers_weights.forget_weight_conversions(model)
     router = {"model.layers.0.mlp.gate.weight": torch.zeros(8, 16)}
-    assert list(transformers_weights.revert_weight_conversion(model, router)) == ["model.layers.0.block_sparse_moe.gate.weight"]
+    assert list(transformers_weights.revert_weight_conversion(model, router)) == [
+        "model.layers.0.block_sparse_moe.gate.weight"
+    ]
 
 
 def test_remote_code_is_saved_and_a_built_in_models_is_not(mixtral, tmp_path, monkeypatch):
