@@ -227,6 +227,8 @@ def test_memory_decides_the_token_budget_and_activation_recomputation(build, mod
 
 def test_megatron_has_an_rms_norm_at_the_end_where_apex_is_installed(local_pool, model_path, monkeypatch):
     specs = pytest.importorskip("megatron.core.models.gpt.gpt_layer_specs")
+    if not hasattr(specs, "LNImpl"):
+        pytest.skip("only Megatron-Core 0.16 chooses the final norm by this name")
     monkeypatch.setattr(specs, "LNImpl", pytest.importorskip("megatron.core.fusions.fused_layer_norm").FusedLayerNorm)
     batch = parity.ragged_batch()
     fsdp, megatron = (parity.build(local_pool, model_path(), strategy=each) for each in ("fsdp", "megatron"))

@@ -146,7 +146,7 @@ def with_norms_from_spec(mla_class: Any) -> Any:
     return type(mla_class.__name__, (mla_class,), {"_resolve_qk_norm_config": lambda _, submodules: vars(submodules)})
 
 
-def set_latent_norm_eps(attention: nn.Module, eps: float) -> None:
+def set_latent_norm_eps(attention: Any, eps: float) -> None:
     """Give the norms of an MLA module's latents another epsilon than that of all other norms."""
     for latent in ("q", "kv") if attention.config.q_lora_rank else ("kv",):
         up_projection = MEGATRON.get(attention, f"linear_{latent}_up_proj")

@@ -33,7 +33,8 @@ def hook_routers(stages: list[Any], spec: TrainEngineSpec, micro_batches: MicroB
     # A hook that held the engine would close a cycle through autograd's C++ nodes, which is never collected.
     def count_tokens(layer_number: int, router: Any, inputs: Any, outputs: tuple[Tensor, Tensor]) -> None:
         _, routing_map = outputs  # [num_tokens, num_experts]
-        load.add(layer_number, routing_map.sum(0))
+        if routing_map.dtype == torch.bool:  # Some fused dispatchers of Megatron 0.21 get indices in its place.
+            load.add(layer_number, routing_map.sum(0))
 
     for layer in (layer for stage in stages for layer in stage.decoder.layers if hasattr(layer.mlp, "router")):
         layer.mlp.router.register_forward_hook(partial(count_tokens, layer.layer_number))
