@@ -152,7 +152,7 @@ class ModelSource:
             auto_class, task = _find_auto_class(config, head)
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
             if task:
-                model = with_score_head(type(model), task)(model.config)
+                model = with_score_head(model.__class__, task)(model.config)
         if head == "reward" and not hasattr(model, "score"):
             raise ConfigError(f"{self.key}={self.path} is an encoder. A reward model is trained from a decoder.")
         if model.can_generate():
