@@ -20,6 +20,7 @@ from verl_like.config.sections.data import DataConfig
 READ_INDIRECTLY = (
     "actor.clip_ratio",  # The default of clip_ratio_low and clip_ratio_high.
     "algorithm.name",  # Chooses the preset while the config loads.
+    "algorithm.rollout_correction.rollout_rs*",  # By `parse_rejection_rules`, which the losses call.
     "critic.nnodes",  # `pool_shape` looks a section up by its pool's name.
     "trainer.n_gpus_per_node",  # Also by `pool_shape`.
     "reward.reward_model.param_offload",  # `role_settings` looks a section up by its role.

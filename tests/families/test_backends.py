@@ -20,7 +20,7 @@ REGISTRIES = {
 }
 COLUMNS = {"vllm": "vLLM", "sglang": "SGLang"}
 # The others need kernels that the engine's CPU build lacks, or have not been tried.
-RUN_ON_A_CPU = {"vllm": ["llama", "qwen3", "qwen3_moe"], "sglang": ["llama", "qwen3"]}
+RUN_ON_A_CPU = {"vllm": ["llama", "qwen3", "qwen3_moe", "glm4_moe", "gpt_oss", "lfm2", "mixtral", "nemotron_h", "olmo3", "qwen3_5_text", "qwen3_next"], "sglang": ["llama", "qwen3", "olmo3", "glm4_moe", "qwen3_moe"]}
 
 
 @cache

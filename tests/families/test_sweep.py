@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from tests.families.table import PAGE, read_rows
 from tests.support import oracle, tiny
@@ -49,7 +50,9 @@ def assert_grpo_step_matches(run):
     return run.metrics[1]["actor/computed_tokens"] <= sum(prompts.values()) + responses
 
 
-def test_the_table_lists_the_families_of_the_sweep():
+def test_the_table_lists_the_families_of_the_sweep(request):
+    if request.config.getoption("--write-docs"):
+        pytest.skip("the table is being written")
     rows = read_rows(PAGE.read_text())
     assert sorted(rows) == FAMILIES
     assert all(cell for row in rows.values() for cell in row.values())
@@ -119,7 +122,8 @@ def test_a_trained_reward_model_scores_as_transformers_does(run, family, model_p
     final = run.directory / "final_model"
     rl = Run(tmp_path / "rl", model_path(), run.device)
     rl.train("reward.reward_model.enable=true", f"reward.reward_model.model_path={final}", "reward.style=model")
-    model, tokenizer = oracle.load_reward_model(final, trust_remote_code=True), tiny.tokenizer()
+    model = oracle.load_reward_model(final, trust_remote_code=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
     samples = [sample for sample in rl.samples(1) if "<" not in sample["output"]]
     texts = [f"{sample['input']}{sample['output']}</s>" for sample in samples]
     expected = [model(torch.tensor([tokenizer(text).input_ids])).logits.item() for text in texts]

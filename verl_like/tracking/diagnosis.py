@@ -147,7 +147,8 @@ class _Watcher:
             title="The engine drifts from the trainer",
             evidence=f"their probabilities of a sampled token differ by {fmean(probs_diffs):.2g} on average",
             remedy=(
-                "algorithm.rollout_correction.rollout_is=token, a lower rollout.max_staleness, or model.dtype=float32"
+                "algorithm.rollout_correction.rollout_is=token if that is off, a lower rollout.max_staleness, "
+                "no rollout.quantization, or a more precise model.dtype"
             ),
         )
 

@@ -17,12 +17,12 @@ POLICY_LOSSES = ("vanilla", "gspo", "geo_mean", "cispo", "sapo", "gpg")
 class OptimConfig:
     """A trained role's `optim` section: the optimizer and its learning rate schedule."""
 
+    lr: float = key(1e-6, "The learning rate.", at_least=0)
     optimizer: str = key(
         "adamw",
         "The optimizer, in any letter case. With muon, Muon trains the hidden matrices and AdamW the rest.",
         choices=("adamw", "muon"),
     )
-    lr: float = key(1e-6, "The learning rate.", at_least=0)
     betas: list[float] = key([0.9, 0.999], "AdamW's beta1 and beta2.")
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = key(0.01, "The decoupled weight decay.", at_least=0)
