@@ -11,6 +11,7 @@ from tests.support import engines, oracle, parity
 from tests.support.matrices import only
 from tests.support.runs import ROOT, Run
 from verl_like import ConfigError
+from verl_like.errors import WorkerError
 from verl_like.parallel.megatron_support import megatron_unsupported_reason
 
 # Where each engine's source names the architectures that it has a model for.
@@ -19,8 +20,13 @@ REGISTRIES = {
     "sglang": ("sglang/srt/models/*.py", r"^class (\w+)\("),
 }
 COLUMNS = {"vllm": "vLLM", "sglang": "SGLang"}
-# The others need kernels that the engine's CPU build lacks, or have not been tried.
-RUN_ON_A_CPU = {"vllm": ["llama", "qwen3", "qwen3_moe", "glm4_moe", "gpt_oss", "lfm2", "mixtral", "nemotron_h", "olmo3", "qwen3_5_text", "qwen3_next"], "sglang": ["llama", "qwen3", "olmo3", "glm4_moe", "qwen3_moe"]}
+# The others have not been tried, or need kernels that the engine's CPU build lacks, as the hybrid families do.
+RUN_ON_A_CPU = {
+    "vllm": ["glm4_moe", "gpt_oss", "llama", "mixtral", "olmo3", "qwen3", "qwen3_moe"],
+    "sglang": ["glm4_moe", "llama", "qwen3", "qwen3_moe"],
+}
+# The engine computes these otherwise than Transformers. The values are the config fields that it needs to start.
+DIFFERENT = {("vllm", "lfm2"): {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 128}, ("sglang", "olmo3"): {}}
 
 
 @cache
@@ -53,6 +59,11 @@ def test_an_engine_follows_the_trainer_or_lists_the_architecture(model_path, tmp
         assert_engine_sampled_from(oracle.load(run.model), run.samples(1))
         assert_engine_sampled_from(oracle.load(run.role(1) / "huggingface"), run.samples(2))
         table.record(family, COLUMNS[engine], "yes")
+    elif (engine, family) in DIFFERENT:
+        run = Run(tmp_path, model_path(family, **engines.WIDE, **DIFFERENT[engine, family]))
+        with pytest.raises(WorkerError, match="disagrees with the actor"):
+            run.train(*engines.settings(engine))
+        table.record(family, COLUMNS[engine], "differs")
     else:
         [architecture] = transformers.AutoConfig.from_pretrained(model_path(family)).architectures
         table.record(family, COLUMNS[engine], "not run" if architecture in list_architectures(engine) else "no")
