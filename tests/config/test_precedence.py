@@ -38,8 +38,9 @@ def preset(name):
 
 def values_of(name):
     default, spec = KEYS[name]
-    owner = attrgetter(name.rpartition(".")[0])(Config())
-    kind = str(owner.__dataclass_fields__[name.rpartition(".")[2]].type)
+    section, _, leaf = name.rpartition(".")
+    owner = attrgetter(section)(Config()) if section else Config()
+    kind = str(owner.__dataclass_fields__[leaf].type)
     if choices := [each for each in spec.choices if each != "auto"]:
         return choices
     if name.endswith("betas"):

@@ -117,6 +117,10 @@ def test_rows_with_no_one_and_two_images_match_transformers(run, vision_model, t
     assert ("padded batches" in caplog.text) == (family == "gemma3")
     assert_matches_transformers(run, frozen="freeze" in settings)
     assert not (run.directory / "images_in_use").exists()
+    if not settings:  # The default budget splits no group.
+        prompts = {sample["group"]: len(sample["prompt_ids"]) for sample in run.samples(1)}
+        responses = sum(len(sample["response_ids"]) - 1 for sample in run.samples(1))
+        assert (run.metrics[1]["actor/computed_tokens"] <= sum(prompts.values()) + responses) == (family != "gemma3")
 
 
 @pytest.mark.parametrize(
@@ -183,6 +187,10 @@ def test_ppo_with_a_reference_resumes_and_exports_a_processor(run, vision_model,
         and run.metrics[2]["actor/kl_loss"] > 0
     )
     assert transformers.AutoProcessor.from_pretrained(run.role(2) / "huggingface").image_seq_len == 4
+    critic, info = transformers.AutoModelForTokenClassification.from_pretrained(
+        run.directory / "final_critic", trust_remote_code=True, output_loading_info=True
+    )
+    assert critic.score.weight.any() and not info["missing_keys"] and not info["unexpected_keys"]
 
 
 def test_sft_sees_the_images_of_a_prompt_and_of_a_tools_reply(run, vision_model, tmp_path):
