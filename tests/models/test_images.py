@@ -171,7 +171,7 @@ def test_an_image_is_encoded_once_for_its_group_and_is_sent_as_token_ids(run, vi
     run.model = vision_model("idefics3")
     encoded, encode = [], VisionEmbedder._encode_image
     monkeypatch.setattr(
-        VisionEmbedder, "_encode_image", lambda self, key: encoded.append((id(self), key)) or encode(self, key)
+        VisionEmbedder, "_encode_image", lambda self, key: encoded.append((self, key)) or encode(self, key)
     )
     train_on_mixed_rows(run, tmp_path)
     assert len(encoded) == len(set(encoded)) == 2 * (4 + 1)  # By the engine and by the actor, each after its probe.
