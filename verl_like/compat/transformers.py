@@ -1,7 +1,7 @@
 """Every use of Transformers' private API. Importing this module loads none of Transformers' modelling code."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from pathlib import Path
 from types import FunctionType, MethodType
@@ -70,7 +70,7 @@ def save_remote_code(model: Any, config: Any, directory: Path) -> None:
     Publicly only `save_pretrained` does this, and it also writes the weights.
     """
     if _TRANSFORMERS.get(model, "_auto_class"):
-        _resolve("transformers.dynamic_module_utils", "custom_object_save")(model, directory, config)
+        resolve("transformers.dynamic_module_utils", "custom_object_save")(model, directory, config)
 
 
 def find_optional_file(model_path: str, name: str, revision: str | None) -> str | None:
@@ -78,7 +78,7 @@ def find_optional_file(model_path: str, name: str, revision: str | None) -> str 
 
     Without the private argument, a missing file raises the same OSError as a failed download.
     """
-    cached_file = _resolve("transformers.utils", "cached_file")
+    cached_file = resolve("transformers.utils", "cached_file")
     return cached_file(model_path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
@@ -91,19 +91,29 @@ def find_rope_function(module: Any) -> Callable[..., Any] | None:
 
 
 def clone_forward_with_rope(module: Any, rope_function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a copy of an attention module's bound `forward` in which `apply_rotary_pos_emb` is `rope_function`.
+    """Return a copy of an attention module's bound `forward` in which `apply_rotary_pos_emb` is `rope_function`."""
+    return clone_forward(module, {_ROPE_FUNCTION: rope_function})
 
-    RoPE is a function of the model's source file, not a submodule, and patching that file would change every other
-    model of the family in the process.
+
+def clone_forward(module: Any, replacements: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a copy of a module's bound `forward`, without its decorators, in which these globals are replaced."""
+    return MethodType(clone_function(inspect.unwrap(type(module).forward), replacements), module)
+
+
+def clone_function(function: Any, replacements: Mapping[str, Any]) -> FunctionType:
+    """Return a copy of a function in which these globals are replaced.
+
+    RoPE, scans and the like are functions of a model's source file, not submodules, and patching that file would
+    change every other model of the family in the process.
     """
-    forward: Any = inspect.unwrap(type(module).forward)
-    namespace = forward.__globals__ | {_ROPE_FUNCTION: rope_function}
-    del namespace["__name__"]  # By that name, `torch.compile` would look the function up in the original file.
-    clone = FunctionType(forward.__code__, namespace, argdefs=forward.__defaults__, closure=forward.__closure__)
-    clone.__kwdefaults__ = forward.__kwdefaults__
-    return MethodType(clone, module)
+    namespace = {**function.__globals__, **replacements}
+    del namespace["__name__"]  # By that name, `torch.compile` would look the globals up in the original file.
+    clone = FunctionType(function.__code__, namespace, argdefs=function.__defaults__, closure=function.__closure__)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
 
 
 @cache
-def _resolve(module: str, name: str) -> Any:
+def resolve(module: str, name: str) -> Any:
+    """Return a private name of one of Transformers' modules, behind the version guard."""
     return _TRANSFORMERS.get(_TRANSFORMERS.import_module(module), name)

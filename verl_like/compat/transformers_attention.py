@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
+
+from verl_like.compat.transformers import clone_forward
 
 _BUILD_MASK = "build_attention_mask_from_topk"
 
@@ -58,7 +60,7 @@ def has_known_indexer(attention: Any) -> bool:
 
 def clone_forward_without_mask(attention: Any) -> Callable[..., Any]:
     """Return a copy of a sparse attention module's bound `forward` that builds no mask of `[length, length]`."""
-    return _clone_forward(attention, {_BUILD_MASK: lambda *args, **kwargs: None})
+    return clone_forward(attention, {_BUILD_MASK: lambda *args, **kwargs: None})
 
 
 def build_indexer_scorer(indexer: Any) -> tuple[Callable[..., IndexerScores], list[str]]:
@@ -66,7 +68,7 @@ def build_indexer_scorer(indexer: Any) -> tuple[Callable[..., IndexerScores], li
 
     The function takes a `KeySwap`, and then those arguments by keyword.
     """
-    forward = _clone_forward(indexer, next(kind for kind in _INDEXER_KINDS if _calls(indexer, *kind)))
+    forward = clone_forward(indexer, next(kind for kind in _INDEXER_KINDS if _calls(indexer, *kind)))
     names = [
         name for name in inspect.signature(forward).parameters if name not in ("attention_mask", "cache", "kwargs")
     ]
@@ -76,13 +78,3 @@ def build_indexer_scorer(indexer: Any) -> tuple[Callable[..., IndexerScores], li
 def _calls(module: Any, *names: str) -> bool:
     forward = inspect.unwrap(type(module).forward)
     return isinstance(forward, FunctionType) and set(names) <= set(forward.__code__.co_names)
-
-
-def _clone_forward(module: Any, replacements: dict[str, Any]) -> Callable[..., Any]:
-    """Copy a module's bound `forward` with other globals. Patching its file would change every model of the family."""
-    forward: Any = inspect.unwrap(type(module).forward)
-    namespace = forward.__globals__ | replacements
-    del namespace["__name__"]  # By that name, `torch.compile` would look the globals up in the original file.
-    clone = FunctionType(forward.__code__, namespace, argdefs=forward.__defaults__, closure=forward.__closure__)
-    clone.__kwdefaults__ = forward.__kwdefaults__
-    return MethodType(clone, module)

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from verl_like.compat.transformers import clone_function
+
 
 def find_used_names(module: Any) -> frozenset[str]:
     """Return the globals and attributes that `forward` names, with those of the methods and helpers that it calls."""
@@ -92,10 +94,7 @@ def _clone(function: FunctionType, replacements: Mapping[str, Callable[..., Any]
         for name, helper in _find_helpers(function).items()
         if name not in replacements and _find_names(helper) & replacements.keys()
     }
-    namespace = {**function.__globals__, **helpers, **replacements}
-    clone = FunctionType(function.__code__, namespace, argdefs=function.__defaults__, closure=function.__closure__)
-    clone.__kwdefaults__ = function.__kwdefaults__
-    return clone
+    return clone_function(function, {**helpers, **replacements})
 
 
 def _unwrap(value: Any) -> FunctionType | None:

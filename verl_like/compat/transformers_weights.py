@@ -6,14 +6,12 @@ Publicly only `from_pretrained` and `save_pretrained` run them, and those hold t
 import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from verl_like.compat.guard import Library
+from verl_like.compat.transformers import resolve
 
-_TRANSFORMERS = Library("transformers")
 _LOADING = "transformers.core_model_loading"
 
 
@@ -42,9 +40,9 @@ class StoredKeys:
 
     def __init__(self, model: Any) -> None:
         self._model, self._state = model, model.state_dict()
-        transforms = _resolve("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
-        self._renamings = [each for each in transforms if isinstance(each, _resolve(_LOADING, "WeightRenaming"))]
-        self._converters = [each for each in transforms if isinstance(each, _resolve(_LOADING, "WeightConverter"))]
+        transforms = resolve("transformers.conversion_mapping", "get_model_conversion_mapping")(model)
+        self._renamings = [each for each in transforms if isinstance(each, resolve(_LOADING, "WeightRenaming"))]
+        self._converters = [each for each in transforms if isinstance(each, resolve(_LOADING, "WeightConverter"))]
 
     def rename(self, key: str) -> str:
         """Return the name that is looked up in the state dict for a key. If that has none, the key is not loaded."""
@@ -54,7 +52,7 @@ class StoredKeys:
         """Group the keys that are loaded by the conversion that takes them."""
         converters = {pattern: each for each in self._converters for pattern in each.source_patterns}
         conversions: dict[str, WeightConversion] = {}
-        for key in sorted(keys, key=_resolve(_LOADING, "dot_natural_key")):  # So that expert 10 follows expert 9.
+        for key in sorted(keys, key=resolve(_LOADING, "dot_natural_key")):  # So that expert 10 follows expert 9.
             name, pattern = self._match(key)
             if name in self._state:
                 conversion = conversions.setdefault(name, WeightConversion(self._model, name, converters.get(pattern)))
@@ -62,21 +60,16 @@ class StoredKeys:
         return list(conversions.values())
 
     def _match(self, key: str) -> tuple[str, str | None]:
-        rename = _resolve(_LOADING, "rename_source_key")
+        rename = resolve(_LOADING, "rename_source_key")
         name, pattern = rename(key, self._renamings, self._converters, self._model.base_model_prefix, self._state)
         return (key, None) if name not in self._state and key in self._state else (name, pattern)
 
 
 def revert_weight_conversion(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Convert weights from a model's in-memory names and shapes to those of its files on the Hub."""
-    return _resolve(_LOADING, "revert_weight_conversion")(model, weights)
+    return resolve(_LOADING, "revert_weight_conversion")(model, weights)
 
 
 def forget_weight_conversions(model: Any) -> None:
     """Make `revert_weight_conversion` use the family's default names, not those of the files that were loaded."""
     model._weight_conversions = None
-
-
-@cache
-def _resolve(module: str, name: str) -> Any:
-    return _TRANSFORMERS.get(_TRANSFORMERS.import_module(module), name)

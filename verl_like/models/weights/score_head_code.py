@@ -37,7 +37,8 @@ def save_score_head_code(model: Any, config: Any, directory: Path) -> None:
 
     Nothing is written where Transformers needs none, or does not have the causal LM's class.
     """
-    if model.is_custom_code() or not isinstance(model, ScoreHead) or has_own_class(config, model.task):
+    needs_code = isinstance(model, ScoreHead) and not has_own_class(config, model.task)
+    if not needs_code or model.is_custom_code():
         return
     name = _get_class_name(model)
     source = inspect.getsource(score_head) + _CLASS_SOURCE.format(name=name, task=model.task)
