@@ -20,6 +20,7 @@ class SamplingParams:
     top_p: float = 1.0
     top_k: int = -1
     stop_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()  # Stop strings. The response ends with the token that completes the first of them.
     seed: int = 0
     # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
     hints: tuple[tuple[int, ...], ...] = ()
