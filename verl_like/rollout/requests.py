@@ -21,6 +21,8 @@ class SamplingParams:
     top_k: int = -1
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # Stop strings. The response ends with the token that completes the first of them.
+    # With stop strings, how many of the prompt's last tokens are a partial rollout's response. One may begin in those.
+    resumed_tokens: int = 0
     seed: int = 0
     # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
     hints: tuple[tuple[int, ...], ...] = ()
@@ -32,12 +34,16 @@ class SamplingParams:
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
         return replace(self, seed=int.from_bytes(digest) >> 1, **changes)
 
+    def get_resumed_ids(self, prompt_ids: Sequence[int]) -> Sequence[int]:
+        """Return the end of the prompt that `resumed_tokens` counts."""
+        return prompt_ids[len(prompt_ids) - self.resumed_tokens :]
+
 
 @dataclass(frozen=True)
 class Generation:
     """A sampled response, with its log-probs and the versions of the weights that sampled it."""
 
-    token_ids: list[int]  # With the stop id, if one ended the response.
+    token_ids: list[int]  # With the stop id, or the whole stop string, if one ended the response.
     log_probs: list[float]  # At the temperature (1 if greedy), before top-k and top-p.
     finish_reason: FinishReason
     version: int  # The weight version of the last token.
