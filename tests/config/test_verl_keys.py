@@ -223,7 +223,6 @@ SIGNS_OF_ARRIVAL = {
     "Multi-token prediction": "mtp",
     "Quantization-aware training": r"\bqat\b",
     "Stop strings, min-p and penalties in sampling": r"^rollout\.(stop(?!_token)|min_p|\w+_penalty)",
-    "Scoring code in a sandbox": "sandbox",
     "Video and audio inputs": "video|audio",
     "Custom datasets, subsets and other names for these columns": "train_max_samples|tools_key",
     "Prompt samplers": "sampler",

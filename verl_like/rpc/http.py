@@ -62,8 +62,10 @@ class ServiceClient:
         self._client: Any = None
         self._out_of_credit_error: ServiceError | None = None
 
-    async def post(self, body: dict[str, Any], check: Callable[[Any], None] = lambda _: None) -> Any:
-        """Post `body`, and return the parsed JSON of the response.
+    async def post(
+        self, body: dict[str, Any], check: Callable[[Any], None] = lambda _: None, timeout: float | None = None
+    ) -> Any:
+        """Post `body`, and return the parsed JSON of the response. `timeout` replaces the client's own.
 
         `check` may raise ServiceError for a response whose status is 200 but whose body reports an error.
         """
@@ -74,7 +76,7 @@ class ServiceClient:
                 if self._out_of_credit_error:
                     raise self._out_of_credit_error
                 try:
-                    reply = await self._post_once(body)
+                    reply = await self._post_once(body, timeout or self._timeout)
                     check(reply)
                     return reply
                 except ServiceError as error:
@@ -87,7 +89,7 @@ class ServiceClient:
                     backoff = min(_INITIAL_BACKOFF_SECONDS * 2**attempt, _MAX_BACKOFF_SECONDS)
                     await asyncio.sleep(backoff * random.uniform(0.5, 1))
 
-    async def _post_once(self, body: dict[str, Any]) -> Any:
+    async def _post_once(self, body: dict[str, Any], timeout: float) -> Any:
         import httpx2
 
         headers = {"Content-Type": "application/json"}
@@ -98,13 +100,13 @@ class ServiceClient:
         content = bytearray()
         try:
             request = self._client.stream("POST", self.url, content=json.dumps(body), headers=headers)
-            async with asyncio.timeout(self._timeout), request as response:
+            async with asyncio.timeout(timeout), request as response:
                 async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > _MAX_RESPONSE_BYTES:
                         raise ServiceError(f"{self.url} answered with more than {_MAX_RESPONSE_BYTES >> 20} MiB", 413)
         except TimeoutError:
-            raise ServiceError(f"{self.url} did not answer within {self._timeout:g} s") from None
+            raise ServiceError(f"{self.url} did not answer within {timeout:g} s") from None
         except httpx2.HTTPError as error:
             raise ServiceError(self._redact_key(f"{self.url}: {type(error).__name__}: {error}")) from None
         text = self._redact_key(content.decode(errors="replace"))

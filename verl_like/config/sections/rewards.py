@@ -59,6 +59,31 @@ class JudgeConfig(EndpointConfig, _RubricKey):
 
 
 @dataclass
+class CodeRewardConfig:
+    """The `reward.code` section: how an answer's code is run against its tests."""
+
+    continuous: bool | str = key(
+        AUTO,
+        "Score code by the share of its tests that pass, and not all-or-nothing; auto does for verl's sources.",
+        choices=(AUTO, True, False),
+    )
+    timeout: float = key(5.0, "Seconds that an answer's code may take for one test.", above=0)
+
+
+@dataclass
+class SandboxFusionConfig:
+    """The `reward.sandbox_fusion` section: the sandbox in which code rewards run."""
+
+    url: str | None = key(None, "The address of a SandboxFusion service that runs code; null uses the local sandbox.")
+    max_concurrent: int = key(
+        64, "The most programs that run at once. The local sandbox also runs at most one for each core.", at_least=1
+    )
+    memory_limit_mb: int | None = key(
+        None, "The memory of a program, in MiB; null is 1024 locally, and SandboxFusion's own default.", at_least=32
+    )
+
+
+@dataclass
 class RewardWeights:
     """The `reward.weights` section: the weight of each reward component in the total reward."""
 
@@ -95,6 +120,8 @@ class RewardConfig:
     reward_model: RewardModelConfig = section(RewardModelConfig)
     judge: JudgeConfig = section(JudgeConfig)
     custom_reward_function: CustomRewardConfig = section(CustomRewardConfig)
+    code: CodeRewardConfig = section(CodeRewardConfig)
+    sandbox_fusion: SandboxFusionConfig = section(SandboxFusionConfig)
     required: bool | str = key(
         AUTO,
         "Refuse a row that no reward component scores; auto does if the algorithm trains on rewards.",

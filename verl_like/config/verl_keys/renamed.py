@@ -50,6 +50,7 @@ RENAMED = {
     "reward_model.reward_manager": "reward.reward_manager.name",
     "rollout.checkpoint_engine.update_weights_bucket_megabytes": "rollout.update_weights_bucket_megabytes",
     "rollout.dtype": "model.dtype",
+    "{sandbox_fusion,reward_model.sandbox_fusion}": "reward.sandbox_fusion",
     "trainer.max_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     "trainer.ppo_epochs": "actor.ppo_epochs",
     "trainer.ppo_mini_batch_size": "actor.ppo_mini_batch_size",

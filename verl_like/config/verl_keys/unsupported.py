@@ -24,7 +24,6 @@ class Unsupported:
 _OFF, _UNSET, _ZERO = (False, None), (None,), (0, None)
 _FULL_STATE = ["model", "optimizer", "extra"]
 _QAT = "{actor,rollout,FSDP,MEGATRON}.qat"
-_SANDBOX = "{sandbox_fusion,reward.sandbox_fusion,reward_model.sandbox_fusion}"
 
 UNSUPPORTED = (
     # Algorithms.
@@ -172,12 +171,6 @@ UNSUPPORTED = (
         },
         ("reward.reward_manager.module.{path,name}", "reward_model.reward_loop_{module_path,class_name}"),
         instead="`reward.custom_reward_function.path` takes a reward function of your own.",
-    ),
-    Unsupported(
-        "Scoring code in a sandbox",
-        {f"{_SANDBOX}.url": _UNSET},
-        (_SANDBOX + ".{max_concurrent,memory_limit_mb}",),
-        instead="The function at `reward.custom_reward_function.path` can call one.",
     ),
     # Data and checkpoints.
     Unsupported("Video and audio inputs", {"data.video_key": ("videos", None), "data.audio_key": ("audios", None)}),
