@@ -2,8 +2,10 @@ PYTHON ?= python3
 # For .venv-megatron, since the current Megatron-Core needs Python 3.12 or newer.
 MEGATRON_PYTHON ?= python3.12
 MEGATRON_VERSION := 0.21.0
+ENVIRONMENT_LIBRARIES := verifiers==0.4.0 openenv==0.10.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+ENVIRONMENTS := .venv-verifiers/.installed .venv-openenv/.installed
 EXTRAS := bench,dev,hub,langgraph,lora,mcp,megatron,mlflow,notebook,qlora,serve,tensorboard,wandb
 # Extra arguments: overrides for quickstart, options for the others.
 ARGS ?=
@@ -11,7 +13,7 @@ TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart test test-simulated test-triton test-cluster test-engines test-slow test-megatron test-all families chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
+.PHONY: install install-verifiers install-openenv quickstart test test-simulated test-triton test-cluster test-engines test-slow test-megatron test-all families chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
 
 install: $(INSTALLED)
 
@@ -44,11 +46,19 @@ test-cluster: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* --cpu
 	touch $@
 
-test-engines: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+# Their dependencies clash with ours and with each other's. Python compiles the few modules in use as it imports them.
+$(ENVIRONMENTS): .venv-%/.installed: Makefile
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile $(filter $*==%,$(ENVIRONMENT_LIBRARIES))
+	touch $@
+
+install-verifiers install-openenv: install-%: .venv-%/.installed
+
+test-engines: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed $(ENVIRONMENTS)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m engines $(ARGS)
 
 # Those two in one run, so that no core waits for the other's last file.
-test-slow: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+test-slow: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed $(ENVIRONMENTS)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster or engines' $(ARGS)
 
 # That Megatron-Core imports Triton, which a CPU build of torch does not bring.
@@ -65,7 +75,7 @@ test-megatron: .venv-megatron/.installed
 	.ci/isolated .venv-megatron/bin/python -m pytest $(TWO_AT_ONCE) --exhaustive -m 'not engines' \
 		-k 'megatron or test_parallelism or test_optimizer_shards or test_weight_mapping' $(ARGS)
 
-test-all: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed
+test-all: $(INSTALLED) .venv-vllm/.installed .venv-sglang/.installed $(ENVIRONMENTS)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) --exhaustive $(ARGS)
 	.ci/isolated $(BIN)/python -m pytest -n 2 -m '(simulated or contract) and not engines and not cluster' --device simulated $(ARGS)
 	$(MAKE) test-megatron

@@ -16,6 +16,18 @@ from typing import Any
 from verl_like.rpc.multiplexer import RpcClient
 
 _START_TIMEOUT_SECONDS = 600
+# Runs a module of this package in an interpreter that does not have it. The package's directory cannot go on the path,
+# since it may be the site-packages of the parent, with other versions of that interpreter's libraries.
+_RUN_MODULE = """
+import importlib.util, runpy, sys
+if sys.version_info < (3, 11):
+    sys.exit("It is Python " + sys.version.split()[0] + ", and 3.11 or newer is needed.")
+package_file, module = sys.argv.pop(1), sys.argv.pop(1)
+spec = importlib.util.spec_from_file_location("verl_like", package_file)
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+runpy.run_module(module, run_name="__main__", alter_sys=True)
+"""
 
 
 class ChildLost(Exception):
@@ -27,20 +39,29 @@ class ChildFailed(Exception):
 
 
 class ChildProcess:
-    """The parent's handle on a process that runs `module`, which serves on the socket from `die_with_parent`."""
+    """The parent's handle on a process that runs `module`, which serves on the socket from `die_with_parent`.
 
-    def __init__(self, module: str, log: Path | None = None) -> None:
+    With `python`, it runs in that interpreter, which sees this package and none of the parent's other libraries.
+    """
+
+    def __init__(self, module: str, log: Path | None = None, *, python: str | None = None) -> None:
+        variables = {"OMP_NUM_THREADS": "1", **os.environ}
+        if python:
+            command = [python, "-u", "-c", _RUN_MODULE, str(Path(__file__).parents[1] / "__init__.py"), module]
+        else:
+            command = [sys.executable, "-u", "-m", module]
+            variables["PYTHONPATH"] = os.pathsep.join(sys.path)
         parent_socket, child_socket = socket.socketpair()
         self._client = RpcClient(parent_socket, decode_error=_decode_error, build_lost_error=ChildLost)
         with child_socket, ExitStack() as stack:
             output = stack.enter_context(log.open("ab")) if log else None
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, str(child_socket.fileno()), str(os.getpid())],
+                [*command, str(child_socket.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 pass_fds=[child_socket.fileno()],
-                env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                env=variables,
                 start_new_session=True,  # Ctrl-C is the controller's to handle.
             )
 
