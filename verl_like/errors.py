@@ -27,6 +27,15 @@ class DataError(UserError):
     """A data file or row that cannot be used."""
 
 
+class RequestError(Exception):
+    """An HTTP request is refused. The client gets the message and the `code`, with the HTTP `status`."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
 class WorkerError(RuntimeError):
     """A worker process raised an exception, died or missed its deadline.
 

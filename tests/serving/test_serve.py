@@ -21,13 +21,14 @@ from tests.support.staleness import STAGGERED, assert_drawn_by_their_versions, a
 from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.wire import chat_completions
 from verl_like.cli.commands import run_serve
+from verl_like.errors import ConfigError
 from verl_like.rollout.requests import Generation
-from verl_like.serving.protocol import RequestError
+from verl_like.serving.chat import ServedChat
 
 openai = pytest.importorskip("openai")
-for module in ("dns", "starlette", "uvicorn"):
-    pytest.importorskip(module)
+pytest.importorskip("dns")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its completions are, by OpenAI.
 
 TOKEN = "a-token-of-this-test"
@@ -84,6 +85,35 @@ def test_openais_client_gets_what_transformers_would(server, model_path):
     texts = [choice.text for choice in choices]
     assert len(set(texts)) == 4 and [choice.text for choice in api.completions.create(**request).choices] == texts
     assert [each.id for each in api.models.list()] == ["tiny"] and httpx2.get(f"{server.url}/health").is_success
+
+
+def test_the_three_chat_apis_give_one_answer(server):
+    anthropic = pytest.importorskip("anthropic")
+    api, other = client(server), anthropic.Anthropic(base_url=server.url, api_key=TOKEN, max_retries=0)
+    greedy = {"model": "tiny", "extra_body": {"temperature": 0}}
+    chat = api.chat.completions.create(messages=QUESTION, max_tokens=6, **greedy)
+    response = api.responses.create(input=QUESTION, max_output_tokens=6, **greedy)
+    message = other.messages.create(messages=QUESTION, max_tokens=6, **greedy)
+    assert response.output_text == message.content[0].text == (text := chat.choices[0].message.content) != ""
+    assert other.messages.count_tokens(model="tiny", messages=QUESTION).input_tokens == chat.usage.prompt_tokens
+
+    stopped = other.messages.create(messages=QUESTION, max_tokens=6, stop_sequences=[text[0]], **greedy)
+    assert (stopped.content[0].text, stopped.stop_sequence) == ("", text[0]) and stopped.usage.output_tokens < 6
+
+    history = [*QUESTION, {"role": "assistant", "content": text}, *QUESTION]
+    chat = api.chat.completions.create(messages=history, max_tokens=6, **greedy)
+    response = api.responses.create(input=QUESTION, previous_response_id=response.id, max_output_tokens=6, **greedy)
+    assert response.output_text == chat.choices[0].message.content
+    assert response.usage.input_tokens == chat.usage.prompt_tokens
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+    for fields, cause in (
+        ({"max_tokens": 299}, "prompt is too long.*serve.max_length"),
+        ({"tool_choice": {"type": "any"}}, "set tool_choice to auto"),
+        ({"messages": [{"role": "user", "content": [image]}]}, "text alone"),
+    ):
+        with pytest.raises(anthropic.BadRequestError, match=cause):
+            other.messages.create(**{"model": "tiny", "messages": QUESTION, "max_tokens": 1} | fields)
 
 
 @pytest.mark.parametrize(
@@ -286,8 +316,8 @@ def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
     with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
         api.chat.completions.create(**request, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
     assert api.models.retrieve("tiny").id == "tiny"
-    with pytest.raises(openai.NotFoundError, match="/v1/chat/completions, /v1/completions and /v1/models are served"):
-        api.responses.create(model="tiny", input="a")
+    with pytest.raises(openai.NotFoundError, match="no route POST embeddings.*chat/completions"):
+        api.embeddings.create(model="tiny", input="a")
 
 
 @pytest.mark.parametrize("length", [0, 3])
@@ -321,10 +351,9 @@ class ScriptedModel:
         return Generation(self._ids, [-1.0] * len(self._ids), "stop" if self._ids[-1] in self.stop_ids else "length", 0)
 
     def chat(self, **request):
-        from verl_like.serving import openai, protocol
-
-        body = protocol.ChatCompletionRequest(**{"messages": QUESTION} | request)
-        return asyncio.run(openai.create_chat_completion(self, body))["choices"][0]
+        body = chat_completions.ChatCompletionBody(**{"messages": QUESTION} | request)
+        reply = asyncio.run(ServedChat(self).complete(chat_completions.decode_request(body)))
+        return chat_completions.encode_reply(reply)["choices"][0]
 
 
 def test_a_developers_message_is_a_system_message_and_bytes_are_a_tokens_own():
@@ -380,7 +409,7 @@ def test_harmonys_reasoning_text_and_call_can_be_sent_back_together():
 def test_tools_are_refused_under_a_template_whose_calls_cannot_be_read():
     model = ScriptedModel("Hi.", call_templates.from_source(call_templates.UNREADABLE))
     assert model.chat()["message"]["content"] == "Hi."
-    with pytest.raises(RequestError, match="finds no format that reads the tool calls"):
+    with pytest.raises(ConfigError, match="finds no format that reads the tool calls"):
         model.chat(tools=[call_templates.schema("look_up")])
 
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.config import Config
-from verl_like.errors import EngineLost, WorkerError, WorkerLost
+from verl_like.errors import EngineLost, RequestError, WorkerError, WorkerLost
 from verl_like.fleet.base import WeightVersion
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.models.weights.names import weight_shapes
 from verl_like.rollout.engine import find_temperature_error
 from verl_like.rollout.requests import Generation, SamplingParams
-from verl_like.serving.protocol import RequestError
 from verl_like.serving.uploads import WeightUploads
 
 logger = logging.getLogger(__name__)
@@ -174,7 +174,8 @@ class ServedModel:
         if not prompt_ids or len(prompt_ids) + params.max_tokens > self.max_length:
             raise RequestError(
                 f"A prompt needs a token, and with its response may have {self.max_length} (serve.max_length). "
-                f"This one has {len(prompt_ids)}, and asks for {params.max_tokens}."
+                f"This one has {len(prompt_ids)}, and asks for {params.max_tokens}.",
+                code=CONTEXT_LENGTH_EXCEEDED if prompt_ids else None,
             )
 
     async def _report_if_lost(self, work: Awaitable[T]) -> T:

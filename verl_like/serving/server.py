@@ -1,8 +1,6 @@
 """The `verl-like serve` command: it binds the port, starts the engines, and runs the HTTP server."""
 
 import asyncio
-import importlib.util
-import ipaddress
 import logging
 import os
 import secrets
@@ -10,7 +8,8 @@ import socket
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import uvicorn
 
 from verl_like.chat.template import ChatTemplate
 from verl_like.config import Config
@@ -25,12 +24,10 @@ from verl_like.models.inspection import check_source, untie_stored_head
 from verl_like.roles.specs import model_source
 from verl_like.rollout.engine import REMOTE
 from verl_like.rollout.selection import build_rollout_spec
+from verl_like.rpc.http_server import bind_socket, get_url, is_loopback
 from verl_like.rpc.local_token import get_token_path, issue_token
-
-if TYPE_CHECKING:
-    import uvicorn
-
-    from verl_like.serving.model import ServedModel
+from verl_like.serving.app import build_app
+from verl_like.serving.model import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +37,6 @@ _KEEP_ALIVE_SECONDS = 75
 
 def serve(config: Config) -> None:
     """Serve `model.path` over HTTP until a signal ends the server, which raises Interrupted."""
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-        raise ConfigError("verl-like serve needs Starlette and Uvicorn: pip install '.[serve]'")
-    import uvicorn
-
-    from verl_like.serving.app import build_app
-    from verl_like.serving.model import ServedModel
-
     if config.rollout.name == REMOTE or has_lora(config.model) or config.trainer.nnodes * config.rollout.nnodes > 1:
         raise ConfigError(
             "A server runs a whole model on the devices of one machine. Remove rollout.name=remote, nnodes and the "
@@ -57,7 +47,7 @@ def serve(config: Config) -> None:
     token = os.environ.get(settings.api_key_env, "").strip()
     stop = StopRequest()
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind_socket(settings, token))
+        listener = stack.enter_context(_bind_port(settings, token))
         weights_token = token or _issue_weights_token(listener, stack, settings)
 
         resources = stack.enter_context(closing(ClusterResources(config)))
@@ -92,11 +82,10 @@ def serve(config: Config) -> None:
         raise Interrupted(stop.signal)
 
 
-async def _run_server(server: "uvicorn.Server", listener: socket.socket, model: "ServedModel") -> None:
+async def _run_server(server: uvicorn.Server, listener: socket.socket, model: ServedModel) -> None:
     """Accept requests and restart lost engines, until the server exits or a worker is lost."""
     listener.listen()
-    address, port = listener.getsockname()[:2]
-    logger.info("Serving %s at http://%s:%d", model.name, f"[{address}]" if ":" in address else address, port)
+    logger.info("Serving %s at %s", model.name, get_url(listener))
     server_task = asyncio.create_task(server.serve([listener]))
     supervisor_task = asyncio.create_task(model.supervise_engines())
     try:
@@ -122,21 +111,19 @@ def _issue_weights_token(listener: socket.socket, stack: ExitStack, settings: Se
     return token
 
 
-def _bind_socket(settings: ServeConfig, token: str) -> socket.socket:
+def _bind_port(settings: ServeConfig, token: str) -> socket.socket:
     """Bind the server's port, which refuses connections until the socket listens.
 
     This comes before the model loads, so that a port that is in use is reported at once.
     """
     try:
-        family, kind, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-        if not token and not ipaddress.ip_address(address[0]).is_loopback:
-            raise ConfigError(
-                f"serve.host={settings.host} is open to other machines, so it needs a token. Put a long random one in "
-                f"the environment variable {settings.api_key_env}, here and for the trainer."
-            )
-        listener = socket.socket(family, kind, socket.IPPROTO_TCP)  # asyncio sets TCP_NODELAY only with this protocol.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        listener = bind_socket(settings.host, settings.port)
     except OSError as error:
         raise ConfigError(f"Cannot listen on serve.host={settings.host} serve.port={settings.port}: {error}.") from None
+    if not token and not is_loopback(listener.getsockname()[0]):
+        listener.close()
+        raise ConfigError(
+            f"serve.host={settings.host} is open to other machines, so it needs a token. Put a long random one in "
+            f"the environment variable {settings.api_key_env}, here and for the trainer."
+        )
     return listener

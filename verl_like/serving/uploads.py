@@ -10,7 +10,7 @@ from pathlib import Path
 
 import safetensors
 
-from verl_like.serving.protocol import RequestError
+from verl_like.errors import RequestError
 
 _MAX_PARTS = 100_000
 _MAX_HEADER_BYTES = 2**24  # For the safetensors headers of all parts.
