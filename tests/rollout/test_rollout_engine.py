@@ -1,6 +1,7 @@
 """The contract of a RolloutEngine: on the built-in engine, in the worker and in a subprocess, vLLM and SGLang."""
 
 import asyncio
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from ipaddress import ip_address
@@ -9,9 +10,11 @@ import psutil
 import pytest
 import torch
 
-from tests.support import engines, oracle
-from tests.support.generation import PROMPTS, REQUESTS
+from tests.support import engines, oracle, tiny
+from tests.support.generation import PROMPTS, REQUESTS, find_stop_length
 from verl_like import UserError
+from verl_like.config.sections.inference import RemoteConfig
+from verl_like.fleet.remote import RemoteFleet
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
 from verl_like.platforms.network import find_free_port
@@ -24,6 +27,8 @@ from verl_like.rollout.requests import SamplingParams
 pytestmark = pytest.mark.contract
 
 LONG_PROMPT = tuple(range(5, 30)) * 12  # Fills whole blocks of any engine's prefix cache.
+# Its last tokens have several characters, of several bytes each.
+TOKENIZER = tiny.tokenizer(letters=[*tiny.LETTERS[:-8], *(f"é{number}語" for number in range(8))])
 
 
 class Harness:
@@ -63,13 +68,15 @@ class Harness:
         engines.case("sglang", "qwen3"),
     ],
 )
-def started(request, platform, model_path, precision):
+def started(request, platform, model_path, precision, tmp_path_factory):
     name, family = request.param
 
     def path(seed):
         return model_path(family, seed=seed, **engines.WIDE)
 
-    spec = RolloutSpec(ModelSource(path(0)), precision.dtype, 16, 0.3, max_model_len=2000, bucket_bytes=2**17)
+    directory = shutil.copytree(path(0), tmp_path_factory.mktemp(name) / "model")
+    TOKENIZER.save_pretrained(directory)
+    spec = RolloutSpec(ModelSource(str(directory)), precision.dtype, 16, 0.3, max_model_len=2000, bucket_bytes=2**17)
     with asyncio.Runner() as runner:
         if name == "hf":
             engine = HFEngine(spec, platform)
@@ -178,6 +185,64 @@ def test_the_requests_stop_ids_end_a_response_and_no_others(harness):
     assert any(harness.model.config.eos_token_id in result.token_ids[:-1] for result in results)
     [endless] = harness.generate([(PROMPTS[0], SamplingParams(40, 2.0))])
     assert (len(endless.token_ids), endless.finish_reason) == (40, "length")
+
+
+def test_a_response_ends_with_the_token_that_completes_its_first_stop_string(harness):
+    if harness.slack:
+        pytest.skip("in bfloat16 a row's rounding depends on its batch")
+    plain = [(PROMPTS[0], SamplingParams(60, 2.0, seed=seed)) for seed in range(6)]
+    requests, expected = [], []
+    for (prompt, params), whole in zip(plain, harness.generate(plain), strict=True):
+        text, prompt_end = TOKENIZER.decode(whole.token_ids), TOKENIZER.decode(prompt[-3:])
+        for stops in (
+            [text[2:7]],  # Across tokens.
+            ["é", ""],  # Inside a token.
+            ["<bot>", "<user>", "</s>", text[-3:]],  # Special tokens, and the first of several.
+            [prompt_end, prompt_end + text[:1]],  # The prompt is not searched.
+            [text],
+        ):
+            length = find_stop_length(TOKENIZER, whole.token_ids, stops)
+            for max_tokens in {60, length or 60}:  # It may come with the last token that is allowed.
+                requests.append((prompt, replace(params, stop=tuple(stops), max_tokens=max_tokens)))
+                expected.append((whole.token_ids[:length], "stop" if length else "length"))
+    results = harness.check(harness.generate(requests), requests)
+    assert [(result.token_ids, result.finish_reason) for result in results] == expected
+    last_ids = {token_ids[-1] for token_ids, reason in expected if reason == "stop"}
+    assert min(last_ids) < len(tiny.SPECIAL) and max(last_ids) >= tiny.VOCABULARY - 8
+
+
+def test_the_engine_does_not_run_on_after_a_stop_string(harness, monkeypatch):
+    sampled = []
+    if isinstance(harness.engine, SubprocessEngine):  # It cuts off what its process sampled before the abort.
+        call = harness.engine._call
+
+        async def record(*arguments):
+            sampled.append(await call(*arguments))
+            return sampled[-1]
+
+        monkeypatch.setattr(harness.engine, "_call", record)
+    results = harness.generate([(PROMPTS[0], SamplingParams(1900, 2.0, stop=("語",), seed=seed)) for seed in range(4)])
+    assert {result.finish_reason for result in results} == {"stop"}
+    assert max(len(each.token_ids) for each in [*results, *sampled]) < 600
+
+
+def test_a_stop_string_may_span_the_parts_of_a_partial_rollout(harness):
+    fleet, gate = RemoteFleet(RemoteConfig(), harness.engine._spec), asyncio.Event()  # Any fleet joins the parts.
+    gate.set()
+
+    async def generate_part(context, params):
+        """Sample as if a weight sync came after every four tokens."""
+        part = await harness.engine.generate(context, replace(params, max_tokens=4))
+        reason = "abort" if part.finish_reason == "length" else part.finish_reason
+        return replace(part, finish_reason=reason, version=(len(context) - len(PROMPTS[0])) // 4)
+
+    params = SamplingParams(60, 2.0)
+    whole = harness.run(fleet.generate(gate, generate_part, PROMPTS[0], params))
+    stops = (TOKENIZER.decode(whole.token_ids[1:42]),)
+    length = find_stop_length(TOKENIZER, whole.token_ids, stops)
+    result = harness.run(fleet.generate(gate, generate_part, PROMPTS[0], replace(params, stop=stops)))
+    assert (result.token_ids, result.finish_reason) == (whole.token_ids[:length], "stop")
+    assert result.versions == [position // 4 for position in range(length)] and length > 8
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(harness):

@@ -24,6 +24,12 @@ def generate(engine, requests=REQUESTS):
     return asyncio.run(together())
 
 
+def find_stop_length(tokenizer, token_ids, stops):
+    """Return the length of the shortest prefix whose text has a stop string, or None, by decoding every prefix."""
+    texts = (tokenizer.decode(token_ids[:end]) for end in range(len(token_ids) + 1))
+    return next((end for end, text in enumerate(texts) if any(stop and stop in text for stop in stops)), None)
+
+
 def assert_drawn_from(model, results, requests=REQUESTS, tolerance=1e-4):
     """Assert that each generation has the log-probs that Transformers computes with this model."""
     for (prompt, params), result in zip(requests, results, strict=True):

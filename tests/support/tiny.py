@@ -53,9 +53,9 @@ FAMILIES = {
 ALL_FAMILIES = FAMILIES | CURRENT  # The contract suites run each of `FAMILIES`, and the sweep runs them all.
 
 
-def tokenizer(template=TEMPLATE):
+def tokenizer(template=TEMPLATE, letters=LETTERS):
     """Build a character-level tokenizer with this chat template."""
-    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate([*SPECIAL, *LETTERS])}, "<unk>"))
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate([*SPECIAL, *letters])}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     names = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}

@@ -37,6 +37,12 @@ def get_text_config(engine: Any) -> Any:
     return SGLANG.get(SGLANG.get(SGLANG.get(engine, "tokenizer_manager"), "model_config"), "hf_text_config")
 
 
+def load_tokenizer(path: str, trust_remote_code: bool, revision: str | None) -> Any:
+    """Load a model's Transformers tokenizer, which an `Engine` under `skip_tokenizer_init` does not have."""
+    get_tokenizer = SGLANG.get(SGLANG.import_module("sglang.srt.hf_transformers"), "get_tokenizer")
+    return get_tokenizer(path, trust_remote_code=trust_remote_code, tokenizer_revision=revision)
+
+
 class AsyncEngineControl:
     """Async abort, weight sync and memory control of an SGLang `Engine`, through its tokenizer manager.
 

@@ -1,4 +1,4 @@
-"""The interface of a rollout engine, and its settings. Token ids go in and come out: an engine never sees text."""
+"""The interface of a rollout engine, and its settings. Token ids go in and come out: an engine tokenizes nothing."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +52,7 @@ class RolloutEngine(Protocol):
         """Sample one response to a prompt. Cancelling the call aborts its request.
 
         Concurrent requests are batched together. A prefix that is in the prefix cache is not prefilled again.
+        The first request with stop strings loads the model's tokenizer, to decode responses as they grow.
         """
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:

@@ -4,7 +4,8 @@ import asyncio
 import base64
 import json
 import multiprocessing.connection
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from sglang.srt import constants
 from sglang.srt.entrypoints.engine import Engine
 from torch import Tensor
 
-from verl_like.compat.sglang import AsyncEngineControl, get_text_config, raise_if_refused
+from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
+from verl_like.compat.sglang import AsyncEngineControl, get_text_config, load_tokenizer, raise_if_refused
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
@@ -32,6 +34,7 @@ def build_engine_args(launch: LaunchConfig) -> dict[str, Any]:
         "tp_size": launch.tp_size,
         "pp_size": 1,
         "custom_weight_loader": [_WEIGHT_LOADER],
+        "incremental_streaming_output": False,  # Each chunk of a stream must hold the whole response so far.
     }
     if multi_node := launch.multi_node:
         fixed |= {
@@ -83,6 +86,13 @@ class SGLangAdapter:
         log_probs: list[float] = []
         routed_experts: tuple[np.ndarray, ...] = ()
         experts_start = params.routed_experts_start
+        stop_matcher = None
+        if params.stop:
+            stop_matcher = StopStringMatcher(self._detokenizer, params.stop, params.get_resumed_ids(prompt_ids))
+
+        def find_stop_length(new_ids: list[int]) -> int | None:
+            return stop_matcher.update(token_ids + new_ids if token_ids else new_ids) if stop_matcher else None
+
         # SGLang cannot heed the request's stop ids and ignore the model's EOS ids. So a response that stopped at an
         # EOS id that the request does not list is continued by another request.
         while True:
@@ -99,6 +109,7 @@ class SGLangAdapter:
                 f"{request_id}{len(token_ids)}",
                 [*prompt_ids, *token_ids],
                 sampling_params,
+                should_abort=find_stop_length if stop_matcher else None,
                 return_routed_experts=experts_start is not None,
                 routed_experts_start_len=experts_start or 0,
                 **_build_image_kwargs(images),
@@ -109,6 +120,10 @@ class SGLangAdapter:
             if experts_start is not None and meta_info.get("routed_experts"):
                 routed_experts += (self._decode_routed_experts(meta_info["routed_experts"]),)
                 experts_start += len(routed_experts[-1])
+            if stop_length := find_stop_length([]):
+                return EngineOutput(
+                    token_ids, log_probs, "abort", routed_experts=routed_experts, stop_length=stop_length
+                )
             if token_ids and token_ids[-1] in params.stop_ids:
                 return EngineOutput(token_ids, log_probs, "stop", routed_experts=routed_experts)
             if len(token_ids) == params.max_tokens:
@@ -118,6 +133,11 @@ class SGLangAdapter:
                 return EngineOutput(token_ids, log_probs, "abort", routed_experts=routed_experts)
             if finish_reason.get("matched") not in token_ids[-1:]:
                 raise RuntimeError(f"a request ended early: {finish_reason}")
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        launch = self._launch
+        return Detokenizer(load_tokenizer(launch.model, launch.trust_remote_code, launch.revision))
 
     def _decode_routed_experts(self, encoded: str) -> np.ndarray:
         """Turn the base64 of an int32 array into `[num_tokens, num_decoder_layers, top_k]`."""
@@ -137,25 +157,37 @@ class SGLangAdapter:
         return [(token, log_prob) for log_prob, token, *_ in top1]
 
     async def _run_request(
-        self, request_id: str, prompt_ids: Sequence[int], sampling_params: dict[str, Any], **kwargs: Any
+        self,
+        request_id: str,
+        prompt_ids: Sequence[int],
+        sampling_params: dict[str, Any],
+        should_abort: Callable[[list[int]], object] | None = None,
+        **kwargs: Any,
     ) -> Any:
-        """Run one request to its end, and return its `meta_info`."""
-        task = asyncio.create_task(
-            self._engine.async_generate(
+        """Run one request, and return its `meta_info`. With `should_abort` it streams, and asks that of its tokens."""
+
+        async def run() -> Any:
+            output = await self._engine.async_generate(
                 input_ids=list(prompt_ids),
                 sampling_params=sampling_params,
                 lora_path=self._lora_name,
                 return_logprob=True,
                 rid=request_id,
+                stream=should_abort is not None,
                 **kwargs,
             )
-        )
+            if should_abort is None:
+                return output["meta_info"]
+            async for chunk in output:
+                if not chunk["meta_info"]["finish_reason"] and should_abort(chunk["output_ids"]):
+                    self._control.abort(request_id)
+            return chunk["meta_info"]
+
         try:
-            output = await asyncio.shield(task)  # If cancelled, SGLang would forget the request but leave it running.
+            return await asyncio.shield(run())  # If cancelled, SGLang would forget the request but leave it running.
         except asyncio.CancelledError:
             self._control.abort(request_id)
             raise
-        return output["meta_info"]
 
     async def abort(self, request_ids: list[str]) -> None:
         self._control.abort_all()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,10 +13,12 @@ from vllm.distributed.weight_transfer import base as transfer
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
+from vllm.tokenizers import get_tokenizer
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from verl_like.chat.images import open_image
+from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
 from verl_like.compat.vllm import (
     HeadlessWorkers,
     finish_weight_reload,
@@ -109,9 +111,13 @@ class VLLMAdapter:
         if images:
             prompt["multi_modal_data"] = {"image": [_load_image(file) for file in images.files]}
             prompt["multi_modal_uuids"] = {"image": [file.name for file in images.files]}
+        stop_matcher = None
+        if params.stop:
+            stop_matcher = StopStringMatcher(self._detokenizer, params.stop, params.get_resumed_ids(prompt_ids))
         output = await self._run_request(
             request_id,
             prompt,
+            stop_matcher,
             max_tokens=params.max_tokens,
             temperature=params.temperature,
             top_p=params.top_p,
@@ -131,7 +137,18 @@ class VLLMAdapter:
         log_probs = _gather_log_probs(token_ids, completion.logprobs or [])
         has_experts = params.routed_experts_start is not None and completion.routed_experts is not None
         routed_experts = (completion.routed_experts,) if has_experts else ()
-        return EngineOutput(token_ids, log_probs, completion.finish_reason, routed_experts=routed_experts)
+        stop_length = stop_matcher.update(token_ids) if stop_matcher else None
+        return EngineOutput(
+            token_ids, log_probs, completion.finish_reason, routed_experts=routed_experts, stop_length=stop_length
+        )
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        launch = self._launch
+        tokenizer = get_tokenizer(
+            launch.model, tokenizer_mode="hf", trust_remote_code=launch.trust_remote_code, revision=launch.revision
+        )
+        return Detokenizer(tokenizer)
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
@@ -145,12 +162,20 @@ class VLLMAdapter:
             top1.append((token_id, best.logprob))
         return top1
 
-    async def _run_request(self, request_id: str, prompt: dict[str, Any], **sampling_kwargs: Any) -> Any:
-        params = vllm.SamplingParams(
-            ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **sampling_kwargs
-        )
-        outputs = self._engine.generate(prompt, params, request_id, lora_request=self._lora_request)
-        return [output async for output in outputs][-1]
+    async def _run_request(
+        self,
+        request_id: str,
+        prompt: dict[str, Any],
+        stop_matcher: StopStringMatcher | None = None,
+        **sampling_kwargs: Any,
+    ) -> Any:
+        """Run one request, and return its last output. With `stop_matcher` it streams, to abort at a stop string."""
+        output_kind = RequestOutputKind.CUMULATIVE if stop_matcher else RequestOutputKind.FINAL_ONLY
+        params = vllm.SamplingParams(ignore_eos=True, detokenize=False, output_kind=output_kind, **sampling_kwargs)
+        async for output in self._engine.generate(prompt, params, request_id, lora_request=self._lora_request):
+            if stop_matcher and not output.finished and stop_matcher.update(output.outputs[0].token_ids):
+                await self._engine.abort(request_id)
+        return output
 
     async def abort(self, request_ids: list[str]) -> None:
         await self._engine.abort(request_ids)

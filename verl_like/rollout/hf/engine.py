@@ -4,11 +4,13 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
+from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
 from verl_like.errors import UserError
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
@@ -58,12 +60,18 @@ class HFEngine:
         version = check_request(prompt_ids, self._vocab_size, self._version, self._spec)
         result = asyncio.get_running_loop().create_future()
         request = Request(prompt=tuple(prompt_ids), params=params, result=result, weight_version=version)
+        if params.stop:
+            request.stop_matcher = StopStringMatcher(self._detokenizer, params.stop, params.get_resumed_ids(prompt_ids))
         self._scheduler.add(request)
         if self._step_task is None or self._step_task.done():
             self._step_task = asyncio.create_task(self._run_until_idle())
         generation = await result
         # The experts were collected after that, as the request left the scheduler.
         return replace(generation, routed_experts=request.routed_experts) if request.routed_experts else generation
+
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        return Detokenizer(self._spec.source.tokenizer())
 
     async def _run_until_idle(self) -> None:
         try:

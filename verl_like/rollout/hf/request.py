@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass, field
 
 from verl_like.batch.routed_experts import RoutedExperts
+from verl_like.chat.stop_strings import StopStringMatcher
 from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 
@@ -17,6 +18,7 @@ class Request:
     params: SamplingParams
     result: asyncio.Future[Generation]
     weight_version: int  # It never changes, since new weights abort every request.
+    stop_matcher: StopStringMatcher | None = None
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     num_prefilled_tokens: int = 0
@@ -61,13 +63,17 @@ class Request:
     def append_tokens(self, token_ids: list[int], log_probs: list[float], num_draft_tokens: int) -> None:
         """Append one step's tokens, which are the accepted draft tokens and one more, and finish if that is due.
 
-        Only the last token can end the response: a draft holds no stop id, and leaves room for one more token.
+        Only a stop string can end the response before the last of them: a draft holds no stop id, and leaves room for
+        one more token.
         """
+        num_earlier_tokens = len(self.token_ids)
         self.token_ids += token_ids
         self.log_probs += log_probs
+        if stop_length := self.stop_matcher and self.stop_matcher.update(self.token_ids):
+            del self.token_ids[stop_length:], self.log_probs[stop_length:]
         self.num_draft_tokens += num_draft_tokens
-        self.num_accepted_tokens += len(token_ids) - 1
-        if token_ids[-1] in self.params.stop_ids:
+        self.num_accepted_tokens += len(self.token_ids) - num_earlier_tokens - 1
+        if stop_length or token_ids[-1] in self.params.stop_ids:
             self.finish("stop")
         elif len(self.token_ids) >= self.params.max_tokens:
             self.finish("length")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from verl_like.batch.routed_experts import RoutedExperts, compact_expert_ids, count_routed_tokens
@@ -178,10 +179,12 @@ class SubprocessEngine:
         generation = Generation(
             output.token_ids, output.log_probs, output.finish_reason, version, prefilled=output.prefilled
         )
-        if params.routed_experts_start is None or not output.token_ids:
-            return generation
-        num_wanted = len(prompt_ids) + len(output.token_ids) - 1 - params.routed_experts_start
-        return self._attach_routed_experts(generation, output.routed_experts, num_wanted)
+        if params.routed_experts_start is not None and output.token_ids:
+            num_wanted = len(prompt_ids) + len(output.token_ids) - 1 - params.routed_experts_start
+            generation = self._attach_routed_experts(generation, output.routed_experts, num_wanted)
+        if output.stop_length and generation.token_ids:
+            return _cut_at_stop_string(generation, output.stop_length)
+        return generation
 
     def _attach_routed_experts(self, generation: Generation, parts: RoutedExperts, num_wanted: int) -> Generation:
         """Add the experts that the engine returned, after checking that they cover `num_wanted` tokens."""
@@ -294,3 +297,17 @@ class SubprocessEngine:
         if self._process:
             self._process.close()
             shutil.rmtree(self._placement.node.scratch, ignore_errors=True)
+
+
+def _cut_at_stop_string(generation: Generation, length: int) -> Generation:
+    """End a response after `length` tokens, and drop what the engine sampled before the abort reached it."""
+    routed_experts = generation.routed_experts
+    if routed_experts and (num_extra_tokens := len(generation.token_ids) - length):
+        routed_experts = (np.concatenate(routed_experts)[:-num_extra_tokens],)
+    return replace(
+        generation,
+        token_ids=generation.token_ids[:length],
+        log_probs=generation.log_probs[:length],
+        finish_reason="stop",
+        routed_experts=routed_experts,
+    )

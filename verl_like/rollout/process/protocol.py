@@ -27,6 +27,8 @@ class EngineOutput(NamedTuple):
     finish_reason: FinishReason
     prefilled: int = 0  # Only the built-in engine counts these.
     routed_experts: tuple[Any, ...] = ()  # NumPy arrays, as `Generation` has them, but of any dtype and order.
+    # The tokens through the one that completes a stop string, where that aborted the request. It may have a few more.
+    stop_length: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
