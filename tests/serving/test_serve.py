@@ -22,6 +22,7 @@ from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update
 from verl_like import UserError
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.wire import chat_completions
+from verl_like.chat.wire.anthropic import MessagesBody, decode_request
 from verl_like.cli.commands import run_serve
 from verl_like.errors import ConfigError
 from verl_like.rollout.requests import Generation
@@ -94,7 +95,8 @@ def test_the_three_chat_apis_give_one_answer(server):
     chat = api.chat.completions.create(messages=QUESTION, max_tokens=6, **greedy)
     response = api.responses.create(input=QUESTION, max_output_tokens=6, **greedy)
     message = other.messages.create(messages=QUESTION, max_tokens=6, **greedy)
-    assert response.output_text == message.content[0].text == (text := chat.choices[0].message.content) != ""
+    text = chat.choices[0].message.content
+    assert response.output_text == message.content[0].text == text != ""
     assert other.messages.count_tokens(model="tiny", messages=QUESTION).input_tokens == chat.usage.prompt_tokens
 
     stopped = other.messages.create(messages=QUESTION, max_tokens=6, stop_sequences=[text[0]], **greedy)
@@ -316,7 +318,7 @@ def test_harmless_fields_are_taken_and_other_routes_are_explained(server):
     with pytest.raises(openai.BadRequestError, match="cannot set chat_template"):
         api.chat.completions.create(**request, extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
     assert api.models.retrieve("tiny").id == "tiny"
-    with pytest.raises(openai.NotFoundError, match="no route POST embeddings.*chat/completions"):
+    with pytest.raises(openai.NotFoundError, match=r"no route POST embeddings.*chat/completions"):
         api.embeddings.create(model="tiny", input="a")
 
 
@@ -361,6 +363,13 @@ def test_a_developers_message_is_a_system_message_and_bytes_are_a_tokens_own():
     reply = model.chat(messages=[{"role": "developer", "content": "Be brief."}, *QUESTION], logprobs=True)
     assert model.prompts[0].startswith("system\nBe brief.")
     assert bytes(byte for each in reply["logprobs"]["content"] for byte in each["bytes"]) == "é€ a".encode()
+
+
+def test_a_prefill_is_left_open_for_the_model():
+    model = ScriptedModel(" 4.<|im_end|>", ChatTemplate(scripted.byte_tokenizer(), {}))
+    request = decode_request(MessagesBody(messages=[*QUESTION, {"role": "assistant", "content": "It is"}]))
+    assert asyncio.run(ServedChat(model).complete(request)).choices[0].message["content"] == " 4."
+    assert model.prompts[0].endswith("assistant\nIt is")
 
 
 def test_without_parallel_calls_only_the_first_is_kept():

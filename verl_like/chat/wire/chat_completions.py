@@ -106,6 +106,8 @@ def _read_message(fields: Json, path: str) -> Message:
     role = expect(fields.get("role"), str, f"{path}.role").strip().lower()
     if fields.get("audio"):
         raise build_refusal(f"{path}.audio", "Send its content as text.")
+    if fields.get("images"):
+        raise build_refusal(f"{path}.images", "Send an image as an image_url part of the content.")
     if role == "assistant":
         return _read_assistant_message(fields, path)
     content = fields.get("content")

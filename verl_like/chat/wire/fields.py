@@ -32,7 +32,7 @@ class Unsupported(NamedTuple):
 
 
 NO_STRUCTURED_OUTPUT = "Decoding is never constrained: ask for JSON in the prompt, or give the model a tool."
-NO_HOSTED_TOOLS = "This server runs no tools: give the model a function that the agent runs."
+NO_HOSTED_TOOLS = "Give the model a function tool, which the agent runs itself."
 NO_FORCED_CALLS = "A call cannot be forced: set tool_choice to auto, and ask for the call in the prompt."
 NO_SERVER_STATE = "Send the whole conversation with each request."
 _UNCHANGED_DISTRIBUTION = "Tokens are sampled from the model's own distribution: remove it."

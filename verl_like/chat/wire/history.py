@@ -19,7 +19,7 @@ _IMAGE_PARTS = ("image_url", "input_image", "image")
 
 def build_message(role: str, content: Any, path: str) -> Message:
     """Build a message from text, or from a list of any API's text and image parts. `path` names the content."""
-    if content is None or isinstance(content, str):
+    if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
         return {"role": role, "content": content or ""}
     if not isinstance(content, list):
         raise RequestError(f"{path} must be text or a list of parts, not {content!r:.60}.")
