@@ -120,6 +120,7 @@ class SGLangAdapter:
             if experts_start is not None and meta_info.get("routed_experts"):
                 routed_experts += (self._decode_routed_experts(meta_info["routed_experts"]),)
                 experts_start += len(routed_experts[-1])
+            # It stays an abort: if SGLang had retracted the request, its experts are gone and it must be sampled again.
             if stop_length := find_stop_length([]):
                 return EngineOutput(
                     token_ids, log_probs, "abort", routed_experts=routed_experts, stop_length=stop_length

@@ -138,9 +138,8 @@ class VLLMAdapter:
         has_experts = params.routed_experts_start is not None and completion.routed_experts is not None
         routed_experts = (completion.routed_experts,) if has_experts else ()
         stop_length = stop_matcher.update(token_ids) if stop_matcher else None
-        return EngineOutput(
-            token_ids, log_probs, completion.finish_reason, routed_experts=routed_experts, stop_length=stop_length
-        )
+        finish_reason = "stop" if stop_length else completion.finish_reason
+        return EngineOutput(token_ids, log_probs, finish_reason, routed_experts=routed_experts, stop_length=stop_length)
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
