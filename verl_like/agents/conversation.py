@@ -1,5 +1,6 @@
 """The trajectory recorder: it generates an episode's turns, and keeps the token ids that were really sampled."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,8 @@ from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.config.sections.agents import MultiTurnConfig
 from verl_like.data.rows import Row
-from verl_like.rollout.requests import Generate, SamplingParams
+from verl_like.rewards.score import Score
+from verl_like.rollout.requests import Generate, Generation, SamplingParams
 
 
 @dataclass(eq=False)
@@ -26,6 +28,16 @@ class Branch:
     prompt_ids: tuple[int, ...]
     messages: Messages
     trajectory: Trajectory = field(default_factory=Trajectory)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The whole sequence, with its prompt."""
+        return [*self.prompt_ids, *self.trajectory.token_ids]
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the whole sequence."""
+        return len(self.prompt_ids) + len(self.trajectory.token_ids)
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,7 @@ class EpisodeContext:
 class Conversation:
     """Generates the turns of one episode, and records its trajectories, rewards, metrics and time.
 
-    An episode has one branch, unless its agent rewrites the history or starts a second one, as a graph may.
+    An episode has one branch, unless its agent rewrites the history or starts a second one, as a program may.
     `params.max_tokens` bounds each branch's trajectory, including the replies of tools and the environment.
     The first turn continues from the token ids of `prefix`, which read as the policy's own but are not trained on.
     """
@@ -61,11 +73,12 @@ class Conversation:
         self.reply_encoder = get_reply_encoder(self.template)
         self.limits = episode_context.limits
         self.seed = params.seed
+        self.params = params
+        self.longest_sequence = episode_context.longest_sequence
         self.counts = Counter[str]()  # Summed over a step's episodes. A restart keeps them.
         self._episode_context = episode_context
         self._prompt_ids = prompt_ids
         self._generate = generate
-        self._params = params
         self._prefix = list(prefix)
         self._decode_cache: tuple[list[int], str] = [], ""
         self.restart()
@@ -76,9 +89,11 @@ class Conversation:
         self.last_branch = self.branches[0]  # The branch of the latest turn, which holds the final response.
         self.last_branch.trajectory.append_observation(self._prefix, version=0)
         self.turns = 0  # The assistant's, over all branches.
-        self.rewards: dict[str, float] = {}  # By component: "tools" or "environment".
+        self.rewards: dict[str, float] = {}  # By component: "tools", "environment" or "turns".
         self.reward_failures: dict[str, str] = {}  # By component, why its reward is incomplete.
         self.metrics: dict[str, Any] = {}  # Averaged over a step's episodes.
+        self.score: Score | None = None  # A program's own. It is absent if the program leaves scoring to the run.
+        self.is_cut_short = False  # A limit on turns or tokens has stopped a program before it could give a score.
         self.failure: str | None = None  # Why the episode cannot be scored.
         self.time_budget = TimeBudget(self.limits.episode_timeout)
         self._request_numbers = count()  # Each request's seed derives from its number.
@@ -90,7 +105,7 @@ class Conversation:
         return bool(max_turns and self.turns >= max_turns) or self.time_budget.is_spent
 
     def add_reward(self, component: str, amount: float) -> None:
-        """Add to the episode's reward from the tools or from the environment."""
+        """Add to the episode's reward from the tools, the environment, or a program's turns."""
         self.rewards[component] = self.rewards.get(component, 0.0) + amount
 
     def fail_reward(self, component: str, reason: str) -> None:
@@ -113,6 +128,12 @@ class Conversation:
         """Report, at the end of a multi-turn episode, whether it ran out of time."""
         self.add_counts({"episodes/timeouts": int(self.time_budget.is_spent)})
 
+    def count_outcome(self, prefix: str) -> None:
+        """Report, at the end of an environment's or a program's episode, whether it failed and how long it was."""
+        self.add_counts({f"{prefix}/episodes": 1, f"{prefix}/failures": int(bool(self.failure))})
+        if not self.failure:
+            self.record_metrics(prefix, {"turns": self.turns})
+
     async def generate_turn(
         self, branch: Branch, replies: Messages | None = None, tools: ToolSchemas = ()
     ) -> list[int] | None:
@@ -128,33 +149,62 @@ class Conversation:
         except ValueError as error:
             self.fail(f"a reply cannot be shown to the model: {error}")
             return None
-        max_length = min(self._params.max_tokens, self._episode_context.longest_sequence - len(branch.prompt_ids))
-        max_tokens = max_length - len(trajectory.token_ids) - len(reply_ids)
-        if max_tokens <= 0:
+        given_ids = self._prefix if branch is self.branches[0] and not any(trajectory.mask) else []
+        turn = await self.sample_turn(branch, reply_ids, [*branch.messages, *(replies or ())], given_ids=given_ids)
+        return None if turn is None else given_ids + self.strip_stop_token(turn.token_ids)
+
+    async def sample_turn(
+        self,
+        branch: Branch,
+        observation_ids: Sequence[int],
+        messages: Messages,
+        *,
+        given_ids: Sequence[int] = (),
+        max_tokens: int | None = None,
+        stop: tuple[str, ...] = (),
+    ) -> Generation | None:
+        """Append an observation and the policy's next turn to a branch, or nothing if no room is left for the turn.
+
+        `messages` are all that come before the turn. `given_ids` are those of the context that begin it.
+        """
+        trajectory = branch.trajectory
+        if (room := self.measure_room(branch) - len(observation_ids)) <= 0:
             trajectory.mark_truncated()
             return None
 
-        messages = [*branch.messages, *(replies or ())]
         self._episode_context.store.add(image for message in messages for image in message.get("images", ()))
         input_ids = branch.prompt_ids  # At first the group's own tuple, which is pickled once for all its samples.
-        if trajectory.token_ids or reply_ids:
-            input_ids = (*input_ids, *trajectory.token_ids, *reply_ids)
+        if trajectory.token_ids or observation_ids:
+            input_ids = (*input_ids, *trajectory.token_ids, *observation_ids)
         self.turns += 1
-        params = self._params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens)
+        max_tokens = min(room, max_tokens or room)
+        params = self.params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens, stop=stop)
         if params.routed_experts_start is not None:
             params = replace(params, routed_experts_start=trajectory.num_routed_tokens)
-        with self.time_budget.pause():
-            turn = await self._generate(input_ids, params)
+        try:
+            with self.time_budget.pause():
+                turn = await self._generate(input_ids, params)
+        except asyncio.CancelledError:  # A program has given up on this request, and may send another.
+            self.turns -= 1
+            raise
         if turn.drafted:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
 
-        given_ids = self._prefix if branch is self.branches[0] and not any(trajectory.mask) else []
-        trajectory.append_observation(reply_ids, turn.version)
+        trajectory.append_observation(observation_ids, turn.version)
         trajectory.append_generation(turn)
-        content_ids = given_ids + (turn.token_ids if trajectory.truncated else turn.token_ids[:-1])
-        branch.messages = [*messages, {"role": "assistant", "content": self._decode(content_ids)}]
+        content = self._decode([*given_ids, *self.strip_stop_token(turn.token_ids)])
+        branch.messages = [*messages, {"role": "assistant", "content": content}]
         self.last_branch = branch
-        return content_ids
+        return turn
+
+    def measure_room(self, branch: Branch) -> int:
+        """Count the tokens by which a branch may still grow."""
+        max_length = min(self.params.max_tokens, self.longest_sequence - len(branch.prompt_ids))
+        return max_length - len(branch.trajectory.token_ids)
+
+    def strip_stop_token(self, token_ids: list[int]) -> list[int]:
+        """Return a turn without its stop token. One that a limit or a stop string ended has none."""
+        return token_ids[:-1] if token_ids and token_ids[-1] in self.params.stop_ids else token_ids
 
     def fork(self, token_ids: Sequence[int], messages: Messages) -> Branch:
         """Start a branch that continues from these tokens, and trains on none of them.
@@ -191,12 +241,12 @@ class Conversation:
     @property
     def policy_text(self) -> str:
         """Only the policy's turns of the last branch, joined by newlines, so that no reply can change its score."""
-        turns = ([token for token in turn if token not in self._params.stop_ids] for turn in self.policy_turns)
+        turns = ([token for token in turn if token not in self.params.stop_ids] for turn in self.policy_turns)
         return "\n".join(map(self._decode, turns))
 
     def decode_trajectory(self, branch: Branch) -> str:
         """Decode a branch's trajectory, leaving out sampled stop tokens even if the tokenizer has them as text."""
-        tokens, stop_ids = zip(branch.trajectory.token_ids, branch.trajectory.mask, strict=True), self._params.stop_ids
+        tokens, stop_ids = zip(branch.trajectory.token_ids, branch.trajectory.mask, strict=True), self.params.stop_ids
         return self._decode([token for token, is_sampled in tokens if not (is_sampled and token in stop_ids)])
 
     def _decode(self, token_ids: list[int]) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -14,11 +14,11 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.errors import GraphRecursionError
 
-from verl_like.agents.conversation import Branch, Conversation
-from verl_like.agents.replies import Reply, address_reply
+from verl_like.agents.conversation import Conversation
+from verl_like.agents.replies import prepare_message, to_openai_message
+from verl_like.agents.tree import ContextTooLong, EpisodeTree, Turn, TurnRequest
 from verl_like.agents.user_code import EXECUTOR
-from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, normalize_message
-from verl_like.data.images import picture
+from verl_like.chat.messages import Messages, ToolSchemas, normalize_message
 from verl_like.errors import ConfigError, UserError, WorkerError, describe_error, describe_user_code_error
 from verl_like.plugins import load_callable
 from verl_like.rpc import clock
@@ -105,7 +105,9 @@ class GraphAgent:
         row = conversation.row
         settings = {"thread_id": f"{conversation.seed}-{id(episode)}", "extra_info": row.extra_info}
         try:
-            run = self._graph.ainvoke({"messages": list(map(_to_langchain, row.messages))}, {"configurable": settings})
+            run = self._graph.ainvoke(
+                {"messages": list(map(to_openai_message, row.messages))}, {"configurable": settings}
+            )
             async with clock.timeout(lambda: conversation.time_budget.seconds_left):
                 await run
         except (_EpisodeOver, GraphRecursionError):
@@ -121,32 +123,16 @@ class GraphAgent:
         await episode.drain_requests()
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Turn:
-    """The state of an episode just after one of the policy's turns, from which a later call can continue."""
-
-    history: list[str]  # The fingerprints of the graph's messages, this turn's included.
-    tools: ToolSchemas
-    branch: Branch
-    length: int  # Of the branch's trajectory at that point.
-    messages: Messages  # Of the branch at that point.
-
-
 class _GraphEpisode:
-    """Maps a graph's calls to the chat model onto the branches of a conversation.
-
-    A graph sends its whole history in each call. The part of it that the policy has already seen keeps its sampled
-    token ids, and only the rest is tokenized.
-    """
+    """Answers a graph's calls to the chat model, each of which has the whole history, from an episode's tree."""
 
     def __init__(self, conversation: Conversation) -> None:
         self.loop = asyncio.get_running_loop()
         self._conversation = conversation
+        self._tree = EpisodeTree(conversation, partial(prepare_message, conversation))
         self._has_ended = False
-        self._turns: list[_Turn] = []
-        self._tips: dict[Branch, _Turn] = {}  # The last turn of each branch that no call is extending.
         self._call_numbers = count()
-        self._requests: list[asyncio.Task[list[int] | None]] = []
+        self._requests: list[asyncio.Task[Turn]] = []
 
     def end(self) -> None:
         """Refuse any further call, such as one from a node that still runs on a thread."""
@@ -168,53 +154,19 @@ class _GraphEpisode:
             raise _EpisodeOver
         if tools:
             conversation.parser.check()
-        history = list(map(_fingerprint, messages))
-        longest_first = sorted(self._turns, key=lambda turn: -len(turn.history))
-        prefixes = (
-            turn for turn in longest_first if turn.tools == tools and turn.history == history[: len(turn.history)]
-        )
-        previous = next(prefixes, None)
-        unseen = messages[len(previous.history) :] if previous else messages
-        names = {call["id"]: call["name"] for message in messages for call in getattr(message, "tool_calls", ())}
-        new_messages = [self._from_langchain(message, names) for message in convert_to_openai_messages(unseen)]
-        branch = self._claim_branch(previous, new_messages, tools)
-
-        request = asyncio.create_task(conversation.generate_turn(branch, new_messages if previous else None, tools))
-        self._requests.append(request)
-        turn_ids = await asyncio.shield(request)
-        if turn_ids is None and not conversation.turns:
-            raise ValueError(
-                f"a prompt of {len(branch.prompt_ids)} tokens leaves no room. Raise data.max_prompt_length"
-            )
-        if turn_ids is None or branch.trajectory.truncated:
+        turn_request = TurnRequest(messages=_from_langchain(messages), template=conversation.template, tools=tools)
+        self._requests.append(request := asyncio.create_task(self._tree.sample(turn_request)))
+        try:
+            turn = await asyncio.shield(request)
+        except ContextTooLong:
+            if conversation.turns:
+                raise _EpisodeOver from None
+            raise
+        if turn.branch.trajectory.truncated:
             raise _EpisodeOver
-
-        message = self._build_ai_message(turn_ids, tools)
-        turn = _Turn(
-            history=[*history, _fingerprint(message)],
-            tools=tools,
-            branch=branch,
-            length=len(branch.trajectory.token_ids),
-            messages=branch.messages,
-        )
-        self._turns.append(turn)
-        self._tips[branch] = turn
+        message = self._build_ai_message(conversation.strip_stop_token(turn.generation.token_ids), tools)
+        [turn.told] = _from_langchain([message])
         return ChatResult(generations=[ChatGeneration(message=message)])
-
-    def _claim_branch(self, previous: _Turn | None, new_messages: Messages, tools: ToolSchemas) -> Branch:
-        """Take the branch that ends at `previous`, or fork one if it has moved on or there is no previous turn."""
-        conversation = self._conversation
-        if previous is None:
-            template = conversation.template
-            [prompt_ids] = template.encode_prompts([template.render(new_messages, tools)])
-            return conversation.fork(prompt_ids, new_messages)
-        branch = previous.branch
-        if self._tips.get(branch) is previous:
-            del self._tips[branch]
-            return branch
-        return conversation.fork(
-            [*branch.prompt_ids, *branch.trajectory.token_ids[: previous.length]], previous.messages
-        )
 
     def _build_ai_message(self, turn_ids: list[int], tools: ToolSchemas) -> AIMessage:
         """Convert a sampled turn to a LangChain message, with its tool calls parsed."""
@@ -236,38 +188,14 @@ class _GraphEpisode:
                 valid.append(entry | {"args": arguments})
         return AIMessage(turn.content, additional_kwargs=extras, tool_calls=valid, invalid_tool_calls=invalid)
 
-    def _from_langchain(self, converted: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-        """Convert a graph's message, which LangChain has put in OpenAI's format, to what the chat template takes.
 
-        `names` has the tool's name for each call's id.
-        """
-        template = self._conversation.template
-        message = normalize_message(converted, "a message of the graph")
-        if "images" in message:
-            message["images"] = list(map(picture, message["images"]))
+def _from_langchain(messages: Sequence[BaseMessage]) -> Messages:
+    """Convert a graph's messages to normal form, in which a tool's reply has the name of its call."""
+    names = {call["id"]: call["name"] for message in messages for call in getattr(message, "tool_calls", ())}
+    converted = [normalize_message(each, "a message of the graph") for each in convert_to_openai_messages(messages)]
+    for message in converted:
         for call in message.get("tool_calls", ()):  # Templates want the arguments as an object.
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        if message["role"] != "tool":
-            return message
-        images = message.get("images", [])
-        reply = Reply(message["content"].replace(IMAGE_TAG, "", len(images)), images)
-        call_id = str(message.get("tool_call_id"))
-        name = names.get(call_id) or message.get("name", "")
-        answer = reply.to_message(self._conversation.reply_encoder.tool_role, template)
-        return address_reply(answer, name, call_id, template)
-
-
-def _to_langchain(message: dict[str, Any]) -> dict[str, Any]:
-    """Convert a row's message to what LangChain takes, where images are content parts with data URLs."""
-    if "images" not in message:
-        return message
-    first, *others = ({"type": "text", "text": text} for text in message["content"].split(IMAGE_TAG))
-    images = ({"type": "image_url", "image_url": {"url": image.data_url()}} for image in message["images"])
-    parts = [first, *(part for pair in zip(images, others, strict=True) for part in pair)]
-    return {"role": message["role"], "content": [part for part in parts if part.get("text") != ""]}
-
-
-def _fingerprint(message: BaseMessage) -> str:
-    """Serialize what identifies a message in a history. Ids and metadata are left out."""
-    calls = [(call["name"], call["args"]) for call in getattr(message, "tool_calls", ())]
-    return json.dumps([message.type, message.content, calls], default=str)
+        if message.get("tool_call_id") in names:
+            message["name"] = names[message["tool_call_id"]]
+    return converted

@@ -1,9 +1,11 @@
 """The reply of a tool or an environment (the observation), and how it becomes a chat message."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_like.agents.conversation import Conversation
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import IMAGE_TAG, Message
 from verl_like.chat.template import ChatTemplate
@@ -39,6 +41,37 @@ def address_reply(message: Message, name: str, call_id: str, template: ChatTempl
         return message
     escape = template.escape_control_tokens
     return message | {"name": escape(name[:_MAX_NAME_LENGTH]) or "unknown", "tool_call_id": escape(call_id)}
+
+
+def prepare_message(
+    conversation: Conversation, message: Message, escaped_roles: Collection[str] = ("tool",)
+) -> Message:
+    """Convert a message of an agent's, in normal form, to what the chat template takes. Raises ValueError.
+
+    The text of `escaped_roles` may come from outside, so it must not be able to forge a turn.
+    """
+    template = conversation.template
+    images = list(map(picture, message.get("images", ())))
+    if images:
+        message = message | {"images": images}
+    if message["role"] not in escaped_roles:
+        return message
+    if message["role"] != "tool":  # Its images keep their places in the text.
+        texts = message["content"].split(IMAGE_TAG, len(images))
+        return message | {"content": IMAGE_TAG.join(map(template.escape_control_tokens, texts))}
+    reply = Reply(message["content"].replace(IMAGE_TAG, "", len(images)), images)
+    answer = reply.to_message(conversation.reply_encoder.tool_role, template)
+    return address_reply(answer, message.get("name", ""), str(message.get("tool_call_id")), template)
+
+
+def to_openai_message(message: Message) -> Message:
+    """Convert a row's message to OpenAI's format, where images are content parts with data URLs."""
+    if "images" not in message:
+        return message
+    first, *others = ({"type": "text", "text": text} for text in message["content"].split(IMAGE_TAG))
+    images = ({"type": "image_url", "image_url": {"url": image.data_url()}} for image in message["images"])
+    parts = [first, *(part for pair in zip(images, others, strict=True) for part in pair)]
+    return {"role": message["role"], "content": [part for part in parts if part.get("text") != ""]}
 
 
 def as_reply(value: Any) -> Reply:

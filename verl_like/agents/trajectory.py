@@ -22,6 +22,7 @@ class Trajectory:
     log_probs: list[float] = field(default_factory=list)  # The rollout engine's, and 0 where the mask is 0.
     versions: list[int] = field(default_factory=list)  # Of the weights that sampled each token.
     truncated: bool = False  # A limit ended it, and not a stop token.
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # By the position of a turn's last token.
     # For routing replay, from the start of the prompt. Each token has those of the first turn that ran it.
     routed_experts: tuple["np.ndarray", ...] = field(default=(), compare=False, repr=False)
 

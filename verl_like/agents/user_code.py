@@ -2,13 +2,19 @@
 
 import asyncio
 import inspect
+import logging
+import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from verl_like.agents.timing import meter_cpu_time
-from verl_like.rpc.multiplexer import exit_if_forked
+from verl_like.config.secrets import sanitize_text
+from verl_like.errors import describe_error, describe_user_code_error
+from verl_like.rpc.children import die_with_parent
+from verl_like.rpc.multiplexer import RpcServer, exit_if_forked
 
 
 class ThreadPerCallExecutor(ThreadPoolExecutor):
@@ -46,3 +52,14 @@ async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: 
     with meter_cpu_time(function) as run:
         result = await asyncio.wrap_future(EXECUTOR.submit(run, *args, **kwargs))
     return await result if inspect.isawaitable(result) else result
+
+
+def serve_user_code(handle: Callable[..., Awaitable[Any]]) -> None:
+    """Be a worker process: serve the controller's requests, and print the traceback of each error to the log."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
+    asyncio.run(RpcServer(die_with_parent(), _log_and_describe).serve(handle))
+
+
+def _log_and_describe(error: Exception) -> str:
+    print(sanitize_text("".join(traceback.format_exception(error))), file=sys.stderr)
+    return describe_user_code_error(error) or describe_error(error)

@@ -18,7 +18,7 @@ _NUMERIC_COLUMNS = {
     for dtype, names in {
         torch.double: ("score", "acc", "greedy_score", "temperature"),
         torch.float: (
-            *("advantages", "returns", "values", "token_rewards", "process_rewards", "margin"),
+            *("advantages", "returns", "values", "token_rewards", "turn_rewards", "process_rewards", "margin"),
             *("old_log_probs", "ref_log_probs", "rollout_log_probs", "teacher_log_probs"),
         ),
         torch.long: ("group", "pair", "branch"),

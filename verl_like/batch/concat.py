@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # The value that a column has, in effect, in a batch that lacks it.
 _DEFAULTS = {
-    **dict.fromkeys(("score", "acc", "greedy_score", "token_rewards", "margin", "branch"), 0),
+    **dict.fromkeys(("score", "acc", "greedy_score", "token_rewards", "turn_rewards", "margin", "branch"), 0),
     **dict.fromkeys(("truncated", "is_stale", "greedy_scored"), False),
     **dict.fromkeys(("temperature", "num_turns"), 1),
     "sample": -1,  # It is none of the samples that its group drew.
@@ -60,7 +60,8 @@ def _fill(batch: "Batch", name: str, example: Any) -> Any:
         return [{} if name.endswith("_info") else None for _ in range(len(batch))]
     if name not in _DEFAULTS:
         return None
-    return example.new_full([batch.token_count if name == "token_rewards" else len(batch)], _DEFAULTS[name])
+    is_per_token = name in ("token_rewards", "turn_rewards")
+    return example.new_full([batch.token_count if is_per_token else len(batch)], _DEFAULTS[name])
 
 
 def _score_flag(batch: "Batch", name: str) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import chain, takewhile
 
+from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.probe import (
@@ -50,9 +51,7 @@ class ReplyEncoder:
 
         A tool's reply has the `name` and the `tool_call_id` of its call, which many templates write or check.
         """
-        turns = [index for index, message in enumerate(history) if message["role"] == "assistant"]
-        if len(turns) > 1 and not any("images" in message for message in history) and not self._depends_on_history:
-            history = [*history[: turns[0]], *history[turns[-1] :]]  # Or an episode would take quadratic time.
+        history = self._abridge(history)
         text = self._render_after_turn(history, replies, tools)
         if (ending := self._endings.get(stop_id)) and text.startswith(ending):
             start, end = len(ending) - len(self._control_tokens[stop_id]), len(ending)
@@ -63,6 +62,32 @@ class ReplyEncoder:
         [ids] = self._template.encode_prompts([(text[start:], images)])
         [stop_ids] = self._template.encode_prompts([(text[start:end], [])])
         return ids[common_prefix_length(ids, stop_ids) :]
+
+    def encode_after_open_turn(
+        self, history: Messages, text: str, replies: Messages, tools: ToolSchemas = ()
+    ) -> list[int]:
+        """Return the tokens after a turn which has no stop token: more of its `text`, its end, and the replies."""
+        images = [image for message in replies for image in message.get("images", ())]
+        return self.encode_continuation(text + self._render_after_turn(self._abridge(history), replies, tools), images)
+
+    def encode_continuation(self, text: str, images: Sequence[ImageRef] = ()) -> list[int]:
+        """Tokenize text that follows other tokens."""
+        anchor = self._anchor
+        [ids, anchor_ids] = self._template.encode_prompts([(anchor + text, images), (anchor, [])])
+        return ids[common_prefix_length(ids, anchor_ids) :]
+
+    @cached_property
+    def _anchor(self) -> str:
+        """Text to put first where the tokenizer starts a text with a space of its own, as SentencePiece's do."""
+        [first, second] = self._template.encode_prompts([("a", []), ("b", [])])
+        return "" if self._template.decode(first + second) == "ab" else "\n"
+
+    def _abridge(self, history: Messages) -> Messages:
+        """Leave out the turns before the last, where that changes nothing. An episode would take quadratic time."""
+        turns = [index for index, message in enumerate(history) if message["role"] == "assistant"]
+        if len(turns) > 1 and not any("images" in message for message in history) and not self._depends_on_history:
+            return [*history[: turns[0]], *history[turns[-1] :]]
+        return history
 
     def _find_stop_token(
         self, history: Messages, replies: Messages, stop_id: int, tools: ToolSchemas

@@ -55,7 +55,8 @@ def has_agents(config: Config) -> bool:
     rollout = config.rollout
     uses_tools = rollout.multi_turn.enable and rollout.agent.default_agent_loop != SINGLE_TURN
     has_default_agent = rollout.agent.default_agent_loop not in (AUTO, SINGLE_TURN)
-    return bool(uses_tools or has_default_agent or rollout.agent.environments or rollout.agent.graphs)
+    has_custom_agent = rollout.agent.environments or rollout.agent.graphs or rollout.agent.programs
+    return bool(uses_tools or has_default_agent or has_custom_agent)
 
 
 def max_rollout_length(config: Config, prompt_length: int) -> int:

@@ -9,12 +9,15 @@ from verl_like.config.sections.rewards import REWARD_STYLES, RewardConfig
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.rewards.callables import compute_digest
+from verl_like.rewards.code.scorer import CodeScorer
 from verl_like.rewards.function import Reward, SampleFunction
 from verl_like.rewards.function_set import FunctionSet
 from verl_like.rewards.group_function import get_row_fields
 from verl_like.rewards.rubric import Rubric
 from verl_like.rewards.score import Score
 from verl_like.rewards.scorers import get_scorer
+
+_PROGRAM_WEIGHTS = {"program": 1.0, "turns": 1.0}  # A program scales its own rewards.
 
 
 class RewardMix:
@@ -25,6 +28,7 @@ class RewardMix:
 
     def __init__(self, config: RewardConfig, reward: Reward | None = None) -> None:
         self.config = config
+        self.code = CodeScorer(config)
         self.digest: int | None = None  # Of the program's functions, by which a resume tells that they have changed.
         if reward is None:
             self.rule = FunctionSet.from_config(config.custom_reward_function, config.weights.functions)
@@ -45,11 +49,13 @@ class RewardMix:
             self._models.append("judge")
         self._unused = set(self._models)
 
-    def select_components(self, row: Row, has_environment: bool = False) -> Collection[str]:
+    def select_components(self, row: Row, agent_can_score: bool = False) -> Collection[str]:
         """Select the components that score a row. Raises ValueError if its style asks for one that is not set up."""
         if not (self.config.required or self._is_custom or self._models or _has_built_in_scorer(row)):
             return ()
-        components = self._select_by_style(row, has_environment)
+        components = self._select_by_style(row, agent_can_score)
+        if agent_can_score and not (self._is_custom or _has_built_in_scorer(row)):  # Whatever the row's style says.
+            return set(components) - {"rule"}
         has_function = self.config.required or self._per_group or self.select_sample_functions(row)
         return components if has_function else set(components) - {"rule"}
 
@@ -62,10 +68,10 @@ class RewardMix:
         """Select the functions of verl's kind for a row. If no reward is required, it need not have a ground truth."""
         return [each for each in self._per_sample if self.config.required or not each.lacks_ground_truth(row)]
 
-    def _select_by_style(self, row: Row, has_environment: bool) -> Collection[str]:
+    def _select_by_style(self, row: Row, agent_can_score: bool) -> Collection[str]:
         """Select the components that reward.style or the row's style names, or else all that apply."""
         if not (style := self.config.style or row.style):
-            uses_rule = self._is_custom or _has_built_in_scorer(row) or not (self._models or has_environment)
+            uses_rule = self._is_custom or _has_built_in_scorer(row) or not (self._models or agent_can_score)
             return ("rule", *self._models) if uses_rule else tuple(self._models)
         if style == "rule":
             return ("rule",)
@@ -81,9 +87,9 @@ class RewardMix:
             )
         return components
 
-    def check(self, row: Row, has_environment: bool) -> Collection[str]:
+    def check(self, row: Row, agent_can_score: bool) -> Collection[str]:
         """Refuse a row that cannot be scored, and note which components it uses. Returns the fields that it lacks."""
-        components = self.select_components(row, has_environment)
+        components = self.select_components(row, agent_can_score)
         self._unused.difference_update(components)
         if "rule" not in components:
             return ()
@@ -91,7 +97,7 @@ class RewardMix:
             self._seen_columns |= dict.fromkeys(row.columns)
             self._seen_fields.update(get_row_fields(row))
         if not self._is_custom:
-            self._per_sample[0].check(row)
+            self._per_sample[0].check(row, self.code)
         if row.ground_truth is not None and row.data_source != UNKNOWN_SOURCE:
             return ()
         return {name for function in self.select_sample_functions(row) for name in function.list_missing_fields(row)}
@@ -111,9 +117,9 @@ class RewardMix:
     def combine(self, scores: Mapping[str, Score]) -> Score:
         """Compute the weighted sum of a sample's scores, by component. If any has failed, so has the sum.
 
-        The accuracy, `acc`, stays that of the rule, where there is one.
+        The accuracy, `acc`, stays that of the rule or of a program, where there is one.
         """
-        weights = vars(self.config.weights)
+        weights = vars(self.config.weights) | _PROGRAM_WEIGHTS
         if not weights["tools"]:  # By default the tools' reward is only reported, so its failure does not count.
             scores = {name: score for name, score in scores.items() if not (name == "tools" and score.failure)}
         if failure := next((score.failure for score in scores.values() if score.failure), None):
@@ -126,8 +132,9 @@ class RewardMix:
         only_reported = len(values) < len(scores) and not any(weights[name] for name in values)
         if not values or only_reported:
             return Score(info=info, is_absent=True, metrics=metrics)
-        if "rule" in values and (len(values) > 1 or weights["rule"] != 1):
-            info.setdefault("acc", values["rule"])
+        for name in values.keys() & {"rule", "program"}:
+            if len(values) > 1 or weights[name] != 1:
+                info.setdefault("acc", values[name])
         total = Score.from_value(sum(weights[name] * value for name, value in values.items()), info)
         return replace(total, metrics=metrics) if metrics else total
 

@@ -19,7 +19,7 @@ _PER_SEQUENCE = (
 )
 _PER_TOKEN = (
     *("rollout_log_probs", "advantages", "values", "returns"),
-    *("token_rewards", "process_rewards", "teacher_log_probs", "version"),
+    *("token_rewards", "turn_rewards", "process_rewards", "teacher_log_probs", "version"),
 )
 
 

@@ -81,9 +81,9 @@ class PromptReader:
             start = inputs.tokenizer.bos_token_id
             token_ids = (inputs.tokenizer.eos_token_id if start is None else start,)
         try:
-            has_environment = inputs.agents.check(row) in inputs.agents.environments
+            inputs.agents.check(row)
             if uses_run_rewards and isinstance(prompt, Mapping):
-                check_row(row, row.columns, inputs.rewards.check(row, has_environment), self._data)
+                check_row(row, row.columns, inputs.rewards.check(row, inputs.agents.can_score(row)), self._data)
         except (DataError, ValueError) as error:
             raise DataError(f"{location}: {error}") from None
         if row.images and not inputs.processor:

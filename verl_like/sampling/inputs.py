@@ -18,7 +18,7 @@ from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm, trains_reward_model
 from verl_like.config.schema import max_rollout_length
 from verl_like.config.sections.agents import SINGLE_TURN
-from verl_like.config.sections.data import is_supervised
+from verl_like.config.sections.data import get_task_weights, is_reasoning_gym, is_supervised
 from verl_like.data.dataset import PromptDataset
 from verl_like.data.location import RowLocation
 from verl_like.data.prompts import Prompt, PromptEncoder
@@ -117,7 +117,9 @@ def read_inputs(
     train_sources = [*train_files, *agents.tasks("train")]
     if not (train_sources or trainer.val_only or (makes_own_prompts and trainer.total_training_steps)):
         remedy = " A dataflow that needs no data takes trainer.total_training_steps." if makes_own_prompts else ""
-        raise ConfigError(f"data.train_files is not set. Give a file, a folder, or hf:OWNER/NAME.{remedy}")
+        raise ConfigError(
+            f"data.train_files is not set. Give a file, a folder, hf:OWNER/NAME or reasoning_gym:TASK.{remedy}"
+        )
     train_rows, val_rows, unscorable_row = _read_splits(
         config, train_sources, val_files, rewards, agents, makes_own_prompts=makes_own_prompts
     )
@@ -148,7 +150,7 @@ def read_inputs(
     weight = _SUPERVISED_ROW_WEIGHT if is_supervised(data) else 1
     cache_tokens = cache_tokens or len(train_rows) * weight <= MAX_CACHED_ROWS
     training = PromptDataset(train_rows, encoder, None if cache_tokens else _safe_prompt_length(config, source))
-    longest_prompt, longest_sequence = _longest_lengths(config, training, validation, bool(agents.graphs))
+    longest_prompt, longest_sequence = _longest_lengths(config, training, validation, agents.writes_own_prompts)
     if train_sources:
         _check_fills_a_batch(config, training, len(train_rows))
     if val_rows and not len(validation):
@@ -208,13 +210,16 @@ def _read_splits(
     """
     data, keeps_columns = config.data, rewards.reads_columns or makes_own_prompts
     unscorable_row = None
-    if data.kind != "prompts" and (agents.graphs or agents.environments):
+    if data.kind != "prompts" and (agents.writes_own_prompts or agents.environments):
         raise ConfigError(
-            f"{config.algorithm.dataflow} cannot use graphs or environments, which write their own prompts."
+            f"{config.algorithm.dataflow} cannot use programs, graphs or environments, which write their own prompts."
         )
 
     def inspect(row: Row) -> Collection[str]:
-        return () if is_supervised(data) else rewards.check(row, agents.check(row) in agents.environments)
+        if is_supervised(data):
+            return ()
+        agents.check(row)
+        return rewards.check(row, agents.can_score(row))
 
     def inspect_training(row: Row) -> Collection[str]:
         nonlocal unscorable_row
@@ -271,7 +276,7 @@ def _build_order(config: Config, prompts: PromptDataset, agents: AgentRegistry) 
     data, trainer, batch_size = config.data, config.trainer, config.data.train_batch_size
     default_epochs = _DEFAULT_SUPERVISED_EPOCHS if is_supervised(data) else _DEFAULT_RL_EPOCHS
     epochs = trainer.total_epochs or (None if trainer.total_training_steps else default_epochs)
-    mixture = _environment_mixture(prompts, agents)
+    mixture = _build_mixture(config, prompts, agents)
     # As in verl, every batch of RL is full. The last batch of a supervised epoch need not be.
     multiple_of = 1 if is_supervised(data) else batch_size
     order = PromptOrder(
@@ -322,7 +327,7 @@ def _longest_generated(config: Config, source: ModelSource, longest_prompt: int)
 
 
 def _longest_lengths(
-    config: Config, training: PromptDataset, validation: PromptDataset, has_graphs: bool
+    config: Config, training: PromptDataset, validation: PromptDataset, has_own_prompts: bool
 ) -> tuple[int, int]:
     """The longest prompt, and the longest sequence that any role will meet."""
     prompt = max(training.longest_prompt, validation.longest_prompt)
@@ -335,22 +340,26 @@ def _longest_lengths(
             f"rollout.max_model_len={max_model_len} leaves no room to answer the longest prompt, of {prompt} tokens. "
             "Raise it, or lower data.max_prompt_length and set data.filter_overlong_prompts=true."
         )
-    if has_graphs:  # A graph writes its own prompts.
+    if has_own_prompts:  # Of a graph or a program.
         prompt = config.data.max_prompt_length
     return prompt, max_rollout_length(config, prompt)
 
 
-def _environment_mixture(prompts: PromptDataset, agents: AgentRegistry) -> list[tuple[float, list[int]]]:
-    """Each environment's weight and rows, if any has a weight. One without has 1, as have all other rows together."""
-    weights = {name: spec.weight for name, spec in agents.environments.items()}
+def _build_mixture(config: Config, prompts: PromptDataset, agents: AgentRegistry) -> list[tuple[float, list[int]]]:
+    """Each environment's and reasoning-gym task's weight and rows, if any has a weight.
+
+    One without has 1, as have all other rows together.
+    """
+    weights = {name: spec.weight for name, spec in agents.environments.items()} | get_task_weights(config.data)
     if all(weight is None for weight in weights.values()):
         return []
     rows = defaultdict[str, list[int]](list)
     for index, row in enumerate(prompts.rows()):
-        rows[name if (name := agents.get_agent_name(row)) in weights else ""].append(index)
+        name = row.location.file if is_reasoning_gym(row.location.file) else agents.get_agent_name(row)
+        rows[name if name in weights else ""].append(index)
     mixture = [(1.0 if (weight := weights.get(name)) is None else weight, rows[name]) for name in sorted(rows)]
     if not any(weight for weight, _ in mixture):
-        raise ConfigError("Every environment of rollout.agent.environments has weight 0. Raise one.")
+        raise ConfigError("Every environment and reasoning-gym task has weight 0. Raise one.")
     return mixture
 
 

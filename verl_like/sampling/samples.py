@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from verl_like.agents.conversation import Branch, Conversation
+from verl_like.agents.trajectory import Trajectory
 from verl_like.batch import AWAITS_SCORE, Batch, cpu_tensor, to_token_column
 from verl_like.batch.routed_experts import ROUTED_EXPERTS, RoutedExperts, share_prompt_part
 from verl_like.data.supervised import DemonstrationPrompt
@@ -54,6 +55,8 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(branch_indices, torch.long)
+    if any(trajectory.turn_rewards for trajectory in trajectories):
+        batch["turn_rewards"] = to_token_column(map(_spread_turn_rewards, trajectories), torch.float)
     if any(trajectory.routed_experts for trajectory in trajectories):
         batch[ROUTED_EXPERTS] = _collate_routed_experts(branches)
     inputs = {ids: samples[0].conversation.template.decode_prompt(ids) for ids in set(batch["prompt_ids"])}
@@ -99,6 +102,10 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     for name, attribute in (("data_source", "data_source"), ("gts", "ground_truth"), ("extra_info", "extra_info")):
         set_per_episode(name, [getattr(sample.conversation.row, attribute) for sample in samples])
     return batch
+
+
+def _spread_turn_rewards(trajectory: Trajectory) -> list[float]:
+    return [trajectory.turn_rewards.get(position, 0.0) for position in range(len(trajectory.token_ids))]
 
 
 def _collate_routed_experts(branches: Sequence[Branch]) -> list[RoutedExperts | None]:

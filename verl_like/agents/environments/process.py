@@ -1,18 +1,13 @@
 """The entry point of an environment's process. It serves many episodes at once, and prints to the environment's log."""
 
 import asyncio
-import logging
-import sys
 import time
-import traceback
 from typing import Any
 
 from verl_like.agents.environments.spec import EnvironmentAdapter, EnvironmentSpec, InteractionAdapter
 from verl_like.agents.timing import Stopwatch
-from verl_like.config.secrets import register_secrets, sanitize_text
-from verl_like.errors import describe_error, describe_user_code_error
-from verl_like.rpc.children import die_with_parent
-from verl_like.rpc.multiplexer import RpcServer
+from verl_like.agents.user_code import serve_user_code
+from verl_like.config.secrets import register_secrets
 
 
 class EnvironmentHandler:
@@ -48,11 +43,5 @@ class EnvironmentHandler:
         await self._instances.pop(episode_id).close()
 
 
-def _log_and_describe(error: Exception) -> str:
-    print(sanitize_text("".join(traceback.format_exception(error))), file=sys.stderr)
-    return describe_user_code_error(error) or describe_error(error)
-
-
 if __name__ == "__main__":
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(process)d %(levelname)s %(message)s")
-    asyncio.run(RpcServer(die_with_parent(), _log_and_describe).serve(EnvironmentHandler()))
+    serve_user_code(EnvironmentHandler())

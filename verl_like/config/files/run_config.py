@@ -35,12 +35,15 @@ _UNSAFE_KEY_PATTERNS = (
     "rollout.engine_kwargs.*",
     "rollout.agent.environments",
     "rollout.agent.graphs",
+    "rollout.agent.programs",
+    "rollout.agent.gateway.*",
     "rollout.multi_turn.*_config_path",
     "rollout.multi_turn.tools",
     _REWARD_FILE_KEY,
     "rollout.remote.urls",
     "rollout.remote.dns_name",
     "reward.judge.url",
+    "reward.sandbox_fusion.url",
 )
 
 

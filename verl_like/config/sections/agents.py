@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_like.config.keys import AUTO, key
+from verl_like.config.keys import AUTO, key, section
 
 CALL_FORMATS = (
     *("hermes", "qwen3_coder", "qwen3", "llama3_json", "mistral", "glm", "gemma4", "functiongemma", "deepseek_v3"),
@@ -47,8 +47,17 @@ class MultiTurnConfig:
     )
     tool_timeout: float = key(60.0, "Seconds that one call to a tool or an environment may take.", above=0)
     episode_timeout: float = key(
-        1800.0, "Seconds that an episode may spend in its tools, after which it takes no further turn.", above=0
+        1800.0, "Seconds that an episode may spend outside generation. A program then fails; others stop.", above=0
     )
+
+
+@dataclass
+class GatewayConfig:
+    """The `rollout.agent.gateway` section: where programs reach the policy."""
+
+    host: str = key("127.0.0.1", "The address on which the gateway listens. Each episode has a key of its own.")
+    port: int = key(0, "The gateway's port; 0 takes a free one.", at_least=0, at_most=65535)
+    url: str | None = key(None, "The gateway's URL as programs call it, if that is not its host and port.")
 
 
 @dataclass
@@ -59,8 +68,12 @@ class AgentConfig:
         AUTO, "The agent for rows with no agent_name; auto takes the only one that is configured."
     )
     environments: dict[str, Any] = key(
-        {}, "Environments by name, each with a class_name and optionally a weight, config and num_workers."
+        {}, "Environments by name: each has a class_name, a verifiers taskset or an openenv class or URL, and settings."
     )
     graphs: dict[str, Any] = key(
         {}, "LangGraph agents by name, each a path/file.py:function that builds a graph from a chat model."
     )
+    programs: dict[str, Any] = key(
+        {}, "Agents that call the policy over HTTP, by name: each a path/file.py:function, or a command as a list."
+    )
+    gateway: GatewayConfig = section(GatewayConfig)

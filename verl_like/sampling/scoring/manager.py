@@ -58,7 +58,7 @@ class RewardManager:
         processes = settings.num_workers
         if processes == AUTO:
             processes = 0 if config.trainer.launcher == "local" else min(os.cpu_count() or 1, _MAX_AUTO_PROCESSES)
-        self._pool = RewardPool(settings.custom_reward_function, int(processes), settings.timeout, recoveries)
+        self._pool = RewardPool(settings.custom_reward_function, int(processes), settings.timeout, recoveries, mix.code)
         self._judge = Judge(settings.judge, mix.rubric, directory / "verdicts.sqlite") if mix.rubric else None
         self._state = TrainerState(max_steps=config.trainer.total_training_steps or 1)
 
@@ -83,15 +83,13 @@ class RewardManager:
         return CallRewards(rule=rule, is_own=reward is not None, column_names=names)
 
     async def score_episode(self, conversation: Conversation, rewards: CallRewards | None) -> PartialScores:
-        """The scores of verl's kind of function, the judge and the environment. With no `rewards` there are none."""
+        """The scores of verl's kind of function, the judge and the agent. With no `rewards` there are none."""
         row, scores = conversation.row, PartialScores()
         if conversation.failure:
             scores.by_component["episode"] = Score(failure=conversation.failure)
         if conversation.failure or rewards is None:
             return scores
-        wanted = (
-            ("rule",) if rewards.is_own else self._mix.select_components(row, "environment" in conversation.rewards)
-        )
+        wanted = ("rule",) if rewards.is_own else self._select_components(conversation)
         functions: list[SampleFunction] = []
         if "rule" in wanted:
             scores.rewards = rewards
@@ -108,9 +106,29 @@ class RewardManager:
         if not rewards.is_own:
             for name, value in conversation.rewards.items():
                 scores.by_component[name] = Score(value, failure=conversation.reward_failures.get(name))
+            if conversation.score:
+                scores.by_component["program"] = self._get_program_score(conversation, conversation.score, wanted)
         if "model" in wanted:
             scores.by_component["model"] = None
         return scores
+
+    def _select_components(self, conversation: Conversation) -> Collection[str]:
+        """Select the run's rewards for an episode. A program's own score takes the place of them all."""
+        if conversation.score and not conversation.score.is_absent:
+            return ()
+        agent_can_score = bool(conversation.score) or "environment" in conversation.rewards
+        return self._mix.select_components(conversation.row, agent_can_score)
+
+    def _get_program_score(self, conversation: Conversation, score: Score, wanted: Collection[str]) -> Score:
+        """A program's part of its episode's score, given the run's rewards that are `wanted` for it."""
+        if not score.is_absent or wanted or "turns" in conversation.rewards or not self._mix.config.required:
+            return score
+        if conversation.is_cut_short:
+            return Score(0.0)
+        return Score(
+            failure="the program returned no reward, and the run has none for its row. Return one, or give the row a "
+            "ground truth and a data_source with a built-in scorer, or set reward.custom_reward_function.path."
+        )
 
     async def _call_on_episode(self, function: SampleFunction, conversation: Conversation) -> Score:
         text = conversation.policy_text if function.is_built_in else conversation.text
@@ -148,7 +166,7 @@ class RewardManager:
 
     async def score_empty_response(self, row: Row, group_size: int) -> Score:
         """The reward functions' weighted score for a response that says nothing. It is absent if none applies."""
-        if "rule" not in self._mix.select_components(row, has_environment=True):
+        if "rule" not in self._mix.select_components(row, agent_can_score=True):
             return Score(is_absent=True)
         rewards, completions = self.select_rewards([row], None), [build_empty_completion(row)] * group_size
         [scores, *_] = await self._call_on_group(rewards, row, completions, number=0)

@@ -1,0 +1,162 @@
+"""One episode's side of the gateway: it answers the agent's requests from the policy, and records them."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+from verl_like.agents.conversation import Conversation
+from verl_like.agents.replies import prepare_message
+from verl_like.agents.tree import ContextTooLong, EpisodeTree, Turn, TurnRequest, UnreadableMessages
+from verl_like.chat.tool_calls import get_turn_parser
+from verl_like.chat.wire.choices import build_choice, configure_template
+from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
+from verl_like.chat.wire.response_store import ResponseStore
+from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
+from verl_like.errors import ConfigError, RequestError
+
+ENDED = "The episode has ended, or there is none at this address."
+
+_MAX_CHOICES = 64
+_MAX_REFUSALS_AT_LIMIT = 16  # In a row. Some agents retry any error for ever.
+_LAYOUT_OPTIONS = ("continue_final_message", "add_generation_prompt")
+
+
+class GatewayEpisode:
+    """The chat backend behind one `base_url`. `notify` logs a message once a run."""
+
+    name = "policy"
+
+    def __init__(self, conversation: Conversation, api_key: str, notify: Callable[[str], None]) -> None:
+        self.api_key = api_key
+        self.responses = ResponseStore()
+        self.replies: dict[str, Turn] = {}  # By id, in the order in which they were sent. Each is its first choice.
+        self.reached_limit: str | None = None  # Which of the run's limits the latest request met.
+        self.error: Exception | None = None  # An engine's. It belongs to the run, whatever the agent makes of it.
+        self.must_end = asyncio.Event()
+        self._conversation = conversation
+        self._notify = notify
+        self._tree = EpisodeTree(conversation, partial(prepare_message, conversation, escaped_roles=("tool", "user")))
+        self._requests: set[asyncio.Task[Turn]] = set()
+        self._call_numbers = count()
+        self._num_refusals = 0
+        self._has_ended = False
+
+    async def complete(self, request: ChatRequest) -> ChatReply:
+        """Sample and record the turns that a request asks for."""
+        self._check(request)
+        turn_request = self._build_turn_request(request)
+        turns = await self._sample(turn_request, request.n)
+        self._num_refusals, self.reached_limit = 0, None
+        if any(turn.branch.trajectory.truncated and not self._conversation.measure_room(turn.branch) for turn in turns):
+            self.reached_limit = "A turn was cut at data.max_response_length."
+        reply_id = f"{self._conversation.seed:016x}-{len(self.replies)}"
+        self.replies[reply_id] = turns[0]
+        return ChatReply(
+            id=reply_id,
+            model=request.model or self.name,
+            choices=[self._build_choice(request, turn_request, turn) for turn in turns],
+            prompt_tokens=turns[0].context_length,
+        )
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Count the tokens of a request's prompt."""
+        try:
+            return self._tree.count_tokens(self._build_turn_request(request))
+        except (UnreadableMessages, ContextTooLong) as error:
+            raise RequestError(f"Cannot read the messages: {error}") from None
+
+    async def end(self) -> None:
+        """Refuse any further request, and drop those in flight: the agent has not seen their tokens."""
+        self._has_ended = True
+        for request in self._requests:
+            request.cancel()
+        if self._requests:
+            await asyncio.wait(set(self._requests))
+
+    def _check(self, request: ChatRequest) -> None:
+        """Refuse a request that cannot be served, and say once which of its options give way to the run's."""
+        conversation, params = self._conversation, self._conversation.params
+        if self._has_ended:
+            raise RequestError(ENDED, 410)
+        if request.n > _MAX_CHOICES:
+            raise RequestError(f"n may be at most {_MAX_CHOICES}.")
+        if (max_turns := conversation.limits.max_assistant_turns) and conversation.turns + request.n > max_turns:
+            message = f"The episode has reached rollout.multi_turn.max_assistant_turns={max_turns}."
+            raise self._refuse_at_limit(message, code="turn_limit_exceeded")
+        options = ("temperature", "top_p", "top_k", "seed")
+        if any(getattr(request, name) not in (None, getattr(params, name)) for name in options):
+            self._notify(
+                "An agent sets its own temperature, top_p, top_k or seed. They give way to the run's, such as "
+                "rollout.temperature, since the update must know how each token was sampled."
+            )
+        if request.requires_tool_call:
+            self._notify("An agent's tool_choice requires a call. None is forced: the policy has to learn to make one.")
+
+    def _build_turn_request(self, request: ChatRequest) -> TurnRequest:
+        """Split off the prefill, which the tree appends to the generation prompt."""
+        options = request.template_options
+        has_prefill = options.get("continue_final_message") and request.messages[-1]["role"] == "assistant"
+        others = {name: value for name, value in options.items() if name not in _LAYOUT_OPTIONS}
+        template = configure_template(self._conversation.template, replace(request, template_options=others))
+        if request.tools:
+            try:
+                get_turn_parser(template, self._conversation.limits.format).check()
+            except ConfigError as error:
+                raise RequestError(str(error)) from None
+        return TurnRequest(
+            messages=request.messages[:-1] if has_prefill else request.messages,
+            template=template.with_whole_turns(),
+            tools=request.tools,
+            prefill=request.messages[-1]["content"] if has_prefill else "",
+            max_tokens=request.max_tokens,
+            stop=request.stop,
+        )
+
+    async def _sample(self, request: TurnRequest, n: int) -> list[Turn]:
+        """Sample `n` turns in tasks that `end` can cancel, and turn their errors into the agent's."""
+        tasks = [asyncio.create_task(self._tree.sample(request)) for _ in range(n)]
+        self._requests.update(tasks)
+        try:
+            return await asyncio.gather(*tasks)
+        except asyncio.CancelledError:
+            if self._has_ended:
+                raise RequestError(ENDED, 410) from None
+            raise
+        except ContextTooLong as error:
+            raise self._refuse_at_limit(str(error), code=CONTEXT_LENGTH_EXCEEDED) from None
+        except UnreadableMessages as error:
+            raise RequestError(f"Cannot read the messages: {error}") from None
+        except Exception as error:
+            self.error = error
+            self.must_end.set()
+            raise RequestError(ENDED, 410) from None
+        finally:
+            for task in tasks:
+                task.cancel()
+                task.add_done_callback(self._requests.discard)
+
+    def _refuse_at_limit(self, message: str, code: str) -> RequestError:
+        self.reached_limit = message
+        self._num_refusals += 1
+        if self._num_refusals >= _MAX_REFUSALS_AT_LIMIT:
+            self.must_end.set()
+        return RequestError(message, code=code)
+
+    def _build_choice(self, request: ChatRequest, turn_request: TurnRequest, turn: Turn) -> Choice:
+        conversation, generation = self._conversation, turn.generation
+        choice = build_choice(
+            turn_request.template,
+            get_turn_parser(turn_request.template, conversation.limits.format),
+            request,
+            generation.token_ids,
+            generation.log_probs,
+            generation.finish_reason,
+            conversation.params.stop_ids,
+            partial(next, self._call_numbers),
+        )
+        turn.told = choice.message
+        if request.tools:
+            conversation.add_counts({"tools/calls": len(choice.message.get("tool_calls", ()))})
+        return choice

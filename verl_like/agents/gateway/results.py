@@ -1,0 +1,46 @@
+"""What an agent returns, as its episode's score and the rewards of its turns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from verl_like.agents.conversation import Conversation
+from verl_like.agents.tree import Turn
+from verl_like.rewards.score import Score
+
+_TURN_REWARDS = "turn_rewards"
+
+
+def record_result(conversation: Conversation, result: Any, replies: Mapping[str, Turn]) -> Score:
+    """Record the turns' rewards, and return the score, which is absent if the agent gave none. Raises ValueError.
+
+    `replies` has the turns by the ids under which the agent got them, in order.
+    """
+    fields = dict(result) if isinstance(result, dict) else {"score": result}
+    if not fields.keys() & {"score", _TURN_REWARDS}:
+        raise ValueError(f"it returned a dict with no score key: {list(fields)!r:.100}")
+    value, turn_rewards = fields.pop("score", None), fields.pop(_TURN_REWARDS, None)
+    if value is not None and not isinstance(value, int | float):
+        raise ValueError(f"it must return a number, a dict with score, or None, and not {value!r:.60}")
+    score = Score(info=fields, is_absent=True) if value is None else Score.from_value(value, fields)
+    if score.failure:
+        raise ValueError(score.failure)
+    if turn_rewards is not None:
+        _record_turn_rewards(conversation, turn_rewards, replies)
+    return score
+
+
+def _record_turn_rewards(conversation: Conversation, rewards: Any, replies: Mapping[str, Turn]) -> None:
+    if isinstance(rewards, list):
+        if len(rewards) != len(replies):
+            raise ValueError(f"its list of {_TURN_REWARDS} has {len(rewards)} entries for {len(replies)} replies")
+        rewards = dict(zip(replies, rewards, strict=True))
+    if not isinstance(rewards, dict):
+        raise ValueError(f"its {_TURN_REWARDS} must be a list, or a dict by the replies' ids, and not {rewards!r:.60}")
+    conversation.add_reward("turns", 0.0)
+    for reply_id, reward in rewards.items():
+        if not (turn := replies.get(reply_id)):
+            raise ValueError(f"its {_TURN_REWARDS} name {reply_id!r:.60}, which is the id of no reply in the episode")
+        if failure := Score.from_value(reward).failure:
+            raise ValueError(f"in its {_TURN_REWARDS}, {failure}")
+        turn.branch.trajectory.turn_rewards[turn.end - 1 - len(turn.branch.prompt_ids)] = float(reward)
+        conversation.add_reward("turns", reward)

@@ -1,0 +1,1 @@
+"""Programs: agents of the user's that talk to the policy through the gateway."""

@@ -1,0 +1,89 @@
+"""Running a command as an episode's agent, with the policy's address in its environment."""
+
+import asyncio
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from verl_like.chat.messages import normalize_message
+from verl_like.tracking.metrics import to_jsonable
+
+_MAX_QUOTED_BYTES = 1000
+
+
+class CommandFailed(Exception):
+    """A command ended with an error, or its result cannot be read."""
+
+
+async def run_command(arguments: Sequence[str], *, base_url: str, api_key: str, **task: Any) -> Any:
+    """Run the command with the last user message on its standard input, and return what it writes as its result.
+
+    Only a command that names `{task_file}` or `{result_file}` learns of them. So an agent with a shell can neither
+    find the ground truth nor write its own reward, unless it is told to.
+    """
+    with tempfile.TemporaryDirectory(prefix="verl-like-episode-", ignore_cleanup_errors=True) as name:
+        task_file, result_file = Path(name, "task.json"), Path(name, "result.json")
+        if "{task_file}" in arguments:
+            task_file.write_text(json.dumps(to_jsonable(task)))
+        files = {"{task_file}": str(task_file), "{result_file}": str(result_file)}
+        await _run_to_end([files.get(each, each) for each in arguments], _build_environment(base_url, api_key), task)
+        if "{result_file}" not in arguments:
+            return None
+        try:
+            return json.loads(result_file.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CommandFailed(f"the command must write JSON to its result file: {error}") from None
+
+
+def _build_environment(base_url: str, api_key: str) -> dict[str, str]:
+    """Point OpenAI's and Anthropic's clients, and LiteLLM, at the episode."""
+    anthropic_url = base_url.removesuffix("/v1")
+    inherited = {name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"}
+    return inherited | {
+        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url),
+        **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), anthropic_url),
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), api_key),
+    }
+
+
+async def _run_to_end(arguments: list[str], environment: dict[str, str], task: dict[str, Any]) -> None:
+    """Run the process in this one's process group, so that it cannot outlive the run."""
+    questions = [message for message in task["messages"] if message["role"] == "user"]
+    prompt = normalize_message(questions[-1], "the prompt")["content"] if questions else ""
+    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stderr:
+        stdin.write(prompt.encode(errors="replace"))
+        stdin.seek(0)
+        process = await asyncio.create_subprocess_exec(*arguments, stdin=stdin, stderr=stderr, env=environment)
+        try:
+            status = await process.wait()
+        except asyncio.CancelledError:
+            _kill_with_descendants(process.pid)
+            raise
+        finally:
+            stderr.seek(0)
+            shutil.copyfileobj(stderr, sys.stderr.buffer)
+        if status:
+            ending = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+            raise CommandFailed(f"the command {ending}: {_read_end(stderr)}")
+
+
+def _kill_with_descendants(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _read_end(file: IO[bytes]) -> str:
+    file.seek(max(file.seek(0, os.SEEK_END) - _MAX_QUOTED_BYTES, 0))
+    return file.read().decode(errors="replace").strip() or "it printed no error"

@@ -1,0 +1,62 @@
+"""The controller's side of a program: it runs each episode in a worker process, against the gateway."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from verl_like.agents.conversation import Conversation
+from verl_like.agents.gateway.server import Endpoint, Gateway
+from verl_like.agents.processes import Worker, WorkerPool
+from verl_like.agents.programs.spec import ProgramSpec
+from verl_like.agents.replies import to_openai_message
+from verl_like.rpc.children import ChildFailed, ChildProcess
+from verl_like.tracking.recoveries import Recoveries
+
+
+class ProgramRunner:
+    """Runs the episodes of one program. Those beyond its `max_concurrent` wait, which is not their time."""
+
+    def __init__(self, name: str, spec: ProgramSpec, gateway: Gateway, logs: Path, recoveries: Recoveries) -> None:
+        self._name = name
+        self._gateway = gateway
+        self._places = asyncio.Semaphore(spec.count_concurrent_episodes())
+        self._workers = WorkerPool(
+            f"the program {name}",
+            partial(ChildProcess, f"{__package__}.process"),
+            (f"rollout.agent.programs.{name}", spec),
+            num_workers=spec.count_workers(),
+            log=logs / f"{name}.log",
+            recoveries=recoveries,
+        )
+
+    async def __call__(self, conversation: Conversation) -> None:
+        """Run one episode, and record its score or its failure."""
+        async with self._places:
+            await self._workers.run_episode(conversation, partial(self._try_episode, conversation))
+        conversation.count_timeout()
+        conversation.count_outcome(f"program/{self._name}")
+
+    def close(self) -> None:
+        """Stop the processes."""
+        self._workers.close()
+
+    async def _try_episode(self, conversation: Conversation, worker: Worker) -> None:
+        row, calls = conversation.row, []
+
+        def call_program(endpoint: Endpoint) -> asyncio.Future[Any]:
+            task = {
+                "messages": list(map(to_openai_message, row.messages)),
+                "ground_truth": row.ground_truth,
+                "extra_info": dict(row.extra_info),
+                "seed": conversation.seed,
+            }
+            calls.append(worker.child.call("run", vars(endpoint) | task))
+            return calls[0]
+
+        try:
+            conversation.score = await self._gateway.run_episode(conversation, call_program)
+        except ChildFailed as error:
+            conversation.fail(f"{error}\nin the program {self._name}")
+        if calls[0].cancelled():
+            await worker.retire()
