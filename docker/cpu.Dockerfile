@@ -2,6 +2,8 @@
 # From the repository's root: docker build -f docker/cpu.Dockerfile -t verl-like:cpu .
 ARG BASE=python:3.11-slim
 FROM ${BASE}
+# The sandbox of code rewards. docs/sandbox.md has the options that the container needs for it.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/verl-like
 COPY . .
 ARG TORCH_INDEX=

@@ -2,6 +2,8 @@
 # From the repository's root: docker build -f docker/cuda-vllm.Dockerfile -t verl-like:cuda-vllm .
 ARG BASE=vllm/vllm-openai:v0.35.0
 FROM ${BASE}
+# The sandbox of code rewards. docs/sandbox.md has the options that the container needs for it.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/verl-like
 COPY . .
 RUN python3 -m pip install --no-cache-dir "/opt/verl-like[cluster,hub,megatron,qlora,serve]"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import agents
+from tests.support.sandbox import needs_sandbox
 from tests.support.scripted import AGENTS, CHATML, call, play, replies, said, tools
 from tests.support.servers import json_server
 from tests.support.tool_files import KEY, tool_file
@@ -184,18 +185,23 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
             calculator(text)
 
 
+@needs_sandbox
+@pytest.mark.cluster
 def test_local_python_is_held_to_its_time_and_memory_and_sees_no_key(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "secret")
-    entry = {"class_name": "python", "config": {"run_locally": True, "timeout": 3, "memory_limit_mb": 200}}
+    entry = {"class_name": "python", "config": {"run_locally": True, "timeout": 1, "memory_limit_mb": 200}}
     programs = [
         "```python\nprint(6 * 7)\n```",
         "bytearray(2**29)",
         "while True: pass",
         "import os; print(len(os.getenv('JUDGE_API_KEY', '')))",
+        f"import os; print(os.path.exists({__file__!r}))",
+        "print(' ' * 2**23)",
     ]
     played = play(tmp_path, [[call("python", code=code), "done"] for code in programs], tool_file(tmp_path, entry))
-    expected = ["42", "MemoryError:", "Error: it gave no result in time", "0"]
-    assert [replies(episode)[0].strip() for episode in played] == expected
+    expected = ["42", "MemoryError", "Error: it gave no result in time", "0", "False"]
+    expected.append("Error: the program was stopped at its limit on output")
+    assert [replies(episode)[0].strip().splitlines()[-1] for episode in played] == expected
 
 
 def test_python_in_a_sandbox_speaks_sandbox_fusions_protocol(tmp_path):
@@ -203,7 +209,8 @@ def test_python_in_a_sandbox_speaks_sandbox_fusions_protocol(tmp_path):
         if len(server.requests) == 1:
             return 503, {}, "busy"
         status = "TimeLimitExceeded" if "while" in request.body["code"] else "Finished"
-        return 200, {}, {"status": "Success", "run_result": {"status": status, "stdout": "42\n", "stderr": None}}
+        result = {"status": status, "return_code": 0, "stdout": "42\n", "stderr": None}
+        return 200, {}, {"status": "Success", "run_result": result}
 
     with json_server(answer) as server:
         config = {"sandbox_fusion_url": f"{server.url}/run_code", "default_timeout": 7, "num_workers": 3}

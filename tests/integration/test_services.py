@@ -100,7 +100,7 @@ def test_a_rubric_with_a_key_twice_is_refused(run, tmp_path, text):
 
 
 def finished(output):
-    return 200, {}, {"status": "Success", "run_result": {"status": "Finished", "stdout": output}}
+    return 200, {}, {"status": "Success", "run_result": {"status": "Finished", "return_code": 0, "stdout": output}}
 
 
 def test_the_queue_for_a_sandbox_is_not_the_models_timeout(tmp_path):
@@ -122,7 +122,7 @@ def test_a_fault_of_the_sandbox_is_no_output_of_the_program(tmp_path):
     with json_server(answer) as server:
         tools = tool_file(tmp_path, {"class_name": "python", "config": {"url": server.url, "memory_limit_mb": 4096}})
         [episode] = play(tmp_path, [[call("python", code="twice"), call("python", code="never"), "done"]], tools)
-    assert replies(episode) == ["42", "Error: ServiceError: the sandbox did not run it: no cgroup"]
+    assert replies(episode) == ["42", "Error: SandboxError: the sandbox did not run it: no cgroup"]
     assert episode.counts["tools/errors"] == 1 and server.requests[0].body["memory_limit_MB"] == 4096
 
 

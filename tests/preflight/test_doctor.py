@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from tests.support import engines
 from tests.support.runs import ROOT
+from tests.support.sandbox import WHY_NO_SANDBOX
 from verl_like.cli.commands import run_doctor
 from verl_like.compat.guard import TESTED_VERSIONS
 from verl_like.platforms import cuda
@@ -47,6 +48,7 @@ def test_a_healthy_machine_passes_and_an_untested_version_is_a_warning(doctor, t
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "2.15.0+cu130" if name == "torch" else version(name))
     status, checks = doctor(LOCAL)
+    assert checks.pop("sandbox")["status"] == ("skipped" if WHY_NO_SANDBOX else "passed")
     assert status == 0 and names_with_status("passed", checks) == list(checks)
     assert {"collective", "kernel (attention)", "weight sync", "train and save", "resume"} < checks.keys()
     assert "Warning: torch 2.15.0+cu130 is outside the tested range, 2.11 to 2.14" in capsys.readouterr().out

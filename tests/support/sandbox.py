@@ -24,8 +24,8 @@ def _find_why_bwrap_cannot_run():
         return "bwrap is not installed"
 
 
-_REASON = _find_why_bwrap_cannot_run()
-needs_sandbox = pytest.mark.skipif(bool(_REASON), reason=f"the local sandbox cannot run here: {_REASON}")
+WHY_NO_SANDBOX = _find_why_bwrap_cannot_run()
+needs_sandbox = pytest.mark.skipif(bool(WHY_NO_SANDBOX), reason=f"the local sandbox cannot run here: {WHY_NO_SANDBOX}")
 
 
 def serve_sandbox_fusion():

@@ -10,6 +10,7 @@ from typing import Any, Self
 from verl_like.checkpoint.manifest import digest_contents
 from verl_like.config import Config, settings
 from verl_like.config.algorithms import ALGORITHMS
+from verl_like.config.defaults import DEFAULTS
 from verl_like.config.files.trees import iter_leaves
 from verl_like.config.keys import iter_keys
 from verl_like.config.presets import algorithm_label
@@ -103,12 +104,14 @@ def digest_reward_files(config: Config, function_digest: int | None = None) -> d
 def select_scoring_settings(config: Config) -> dict[str, Any]:
     """Return the reward's settings that can change a score, without those that only affect how it is run."""
     ignored = ("num_workers", "timeout", "max_concurrent", "max_retries", "max_failure_share", "param_offload")
+    # While these have their defaults they are left out, so that stored checksums stay valid.
+    optional = ("reward.weights.functions", "reward.code.", "reward.sandbox_fusion.")
     return {
         name: value
         for name, value in settings.as_dict(config).items()
         if name.startswith("reward.")
-        and not name.endswith(ignored)
-        and (value or name != "reward.weights.functions")  # While it is unset, stored checksums stay valid.
+        and (name == "reward.code.timeout" or not name.endswith((*ignored, "sandbox_fusion.url")))
+        and not (name.startswith(optional) and value == DEFAULTS[name])
     }
 
 

@@ -141,10 +141,15 @@ def _check_lora(config: Config) -> None:
             )
 
 
+def _is_plain_url(url: str, may_have_query: bool = True) -> bool:
+    """Whether `url` is an HTTP address that holds no password or key."""
+    query = r"(\?[^\s#]*)?" if may_have_query else ""
+    return bool(re.fullmatch(rf"https?://[^\s@?#/]+(/[^\s?#]*)?{query}", url)) and not is_secret((), url)
+
+
 def _check_endpoint(section: str, url: str | None, api_key_env: str, url_key: str = "url") -> None:
     """Check a section's URL, which is under the key `url_key`, and the name of its API key's variable."""
-    query = r"(\?[^\s#]*)?" if url_key == "url" else ""
-    if url and (not re.fullmatch(rf"https?://[^\s@?#/]+(/[^\s?#]*)?{query}", url) or is_secret((), url)):
+    if url and not _is_plain_url(url, may_have_query=url_key == "url"):
         raise ConfigError(
             f"{section}.{url_key} must look like https://HOST/v1, with no password or key. A key belongs in the "
             f"environment variable that {section}.api_key_env names."
@@ -206,6 +211,8 @@ def _check_rewards(config: Config) -> None:
     if len({bool(judge.rubric), bool(judge.url), bool(judge.model)}) > 1:
         raise ConfigError("Set reward.judge.rubric, reward.judge.url and reward.judge.model together.")
     _check_endpoint("reward.judge", judge.url, judge.api_key_env)
+    if (url := config.reward.sandbox_fusion.url) and not _is_plain_url(url):
+        raise ConfigError("reward.sandbox_fusion.url must look like http://HOST:8080/run_code, with no password.")
     if style is not None and not set(style.split("+")) <= set(REWARD_STYLES):
         raise ConfigError(f"reward.style={style} must be one of {', '.join(REWARD_STYLES)}, or several with +.")
 

@@ -25,6 +25,7 @@ from verl_like.preflight.plan import make_plan
 from verl_like.preflight.reward_probe import RewardProbe
 from verl_like.preflight.rollout_footprint import load_model_size
 from verl_like.preflight.workload import Workload, find_workload
+from verl_like.rewards.code.scorer import CodeScorer
 from verl_like.rewards.pool import RewardPool
 from verl_like.roles.specs import lora_adapter, role_settings, role_source
 from verl_like.rollout.selection import build_rollout_spec
@@ -79,8 +80,7 @@ def _report_rewards(config: Config, inputs: Inputs, workload: Workload) -> Itera
     mix, agents = inputs.rewards, inputs.agents
     first_rows: dict[str, Row] = {}
     for prompt in reversed([*inputs.val_prompts, *inputs.order.prompts]):  # An earlier row replaces a later one.
-        has_environment = agents.get_agent_name(prompt.row) in agents.environments
-        if "rule" in mix.select_components(prompt.row, has_environment):
+        if "rule" in mix.select_components(prompt.row, agents.can_score(prompt.row)):
             first_rows[prompt.row.data_source] = prompt.row
     rows = list(first_rows.values())[:_MAX_DATA_SOURCES_SCORED]
     if agents.used - {SINGLE_TURN}:
@@ -89,7 +89,8 @@ def _report_rewards(config: Config, inputs: Inputs, workload: Workload) -> Itera
         yield f"Judge: rubric {sanitize_line(mix.rubric.version)} ({mix.rubric.hash[:12]}), not asked"
 
     async def probe_all() -> list[str]:
-        with closing(RewardPool(config.reward.custom_reward_function, 1, config.reward.timeout)) as pool:
+        reward = config.reward
+        with closing(RewardPool(reward.custom_reward_function, 1, reward.timeout, code=CodeScorer(reward))) as pool:
             probe = RewardProbe(inputs, pool, workload.group_size)
             return [line for row in rows for line in await probe.report(row)]
 

@@ -22,7 +22,9 @@ def doctor(config: Config, worker_timeout: float | None = None) -> DoctorReport:
     if not report.run("versions", lambda: _check_versions(config), remedy):
         return report
     from verl_like.preflight.machine import MachineChecks  # Only now is torch known to import.
+    from verl_like.preflight.sandbox import report_sandboxes
 
+    report_sandboxes(config, report)
     directory = _create_scratch_directory(config, report)
     try:
         with closing(MachineChecks(config, directory, report, worker_timeout)) as checks:

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 from verl_like.data.rows import Row
 from verl_like.errors import UserError
 from verl_like.rewards.answers.truths import read_answers
+from verl_like.rewards.code.scorer import CODE_SOURCES
 from verl_like.rewards.function import find_ground_truth
 from verl_like.rewards.group_function import Completion, TrainerState
 from verl_like.rewards.pool import RewardPool
@@ -26,6 +27,8 @@ class RewardProbe:
 
     async def report(self, row: Row) -> list[str]:
         """Score a row's ground truth, both formatted and bare, and a wrong answer. Return the report's lines."""
+        if self._mix.is_built_in and row.data_source in CODE_SOURCES:
+            return [await self._report_code(row)]
         truth = find_ground_truth(row) if self._mix.rule.per_group else row.ground_truth
         try:
             answer = read_answers(truth)[0]
@@ -59,6 +62,13 @@ class RewardProbe:
                 "Warning: the ground truth scored no higher. That is a bug, unless it expects another form of answer."
             )
         return lines
+
+    async def _report_code(self, row: Row) -> str:
+        """Tests are no answer, so a program that solves nothing is run instead. That tries the sandbox."""
+        [scores] = await self._score(row, ["pass"])
+        if (score := self._mix.rule.sum_scores(scores)).failure:
+            raise UserError(f"{score.failure}\nThe tests of {row.location} could not be run.")
+        return f"Reward, {sanitize_line(row.data_source)}: {score.value:g} for an empty program, run in the sandbox"
 
     async def _score(self, row: Row, responses: list[str]) -> list[dict[str, Score]]:
         """Return each response's scores, by function. TRL's kind gets groups of the run's size, filled by repeats."""

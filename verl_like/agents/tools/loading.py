@@ -18,12 +18,8 @@ _PYTHON_TOOL_NAMES = ("python", "verl.tools.sandbox_fusion_tools.SandboxFusionTo
 
 def load_tools(config: MultiTurnConfig) -> list[Tool]:
     """Build the tools of rollout.multi_turn.tools and of the tool config file. Their names must differ."""
-    entries = [("rollout.multi_turn.tools", ToolEntry(class_name=name)) for name in config.tools or ()]
-    if path := config.tool_config_path:
-        listed = read_document(path, "rollout.multi_turn.tool_config_path", ToolFile).tools
-        entries += [(f"{path}, tools[{index}]", entry) for index, entry in enumerate(listed)]
     tools: list[Tool] = []
-    for key, entry in entries:
+    for key, entry in _list_entries(config):
         tools += _load_mcp_tools(entry.mcp, key) if entry.mcp else [_load_tool(entry, key)]
     for name, count in Counter(tool.name for tool in tools).items():
         if count > 1:
@@ -31,12 +27,29 @@ def load_tools(config: MultiTurnConfig) -> list[Tool]:
     return tools
 
 
+def list_python_configs(config: MultiTurnConfig) -> list[PythonConfig]:
+    """Return the config of each Python tool, without building any tool."""
+    entries = _list_entries(config)
+    return [_read_python_config(entry, key) for key, entry in entries if entry.class_name in _PYTHON_TOOL_NAMES]
+
+
+def _list_entries(config: MultiTurnConfig) -> list[tuple[str, ToolEntry]]:
+    """List the tools' entries, each after the key or place in the file that gives it."""
+    entries = [("rollout.multi_turn.tools", ToolEntry(class_name=name)) for name in config.tools or ()]
+    if path := config.tool_config_path:
+        listed = read_document(path, "rollout.multi_turn.tool_config_path", ToolFile).tools
+        entries += [(f"{path}, tools[{index}]", entry) for index, entry in enumerate(listed)]
+    return entries
+
+
+def _read_python_config(entry: ToolEntry, key: str) -> PythonConfig:
+    return validate_document(entry.config, f"{key}, the python tool's config", PythonConfig)
+
+
 def _load_tool(entry: ToolEntry, key: str) -> Tool:
     name = str(entry.class_name)
     if name in _PYTHON_TOOL_NAMES:
-        return PythonTool(
-            validate_document(entry.config, f"{key}, the python tool's config", PythonConfig), entry.tool_schema
-        )
+        return PythonTool(_read_python_config(entry, key), entry.tool_schema)
     if name != "calculator" and not is_import_path(name):
         raise ConfigError(f"{key}: {name} is not calculator, python or path/file.py:name.")
     target = calculator if name == "calculator" else load_callable(name, key)

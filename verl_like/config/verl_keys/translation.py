@@ -65,6 +65,7 @@ _NULL_IS_DEFAULT = frozenset(
         "actor.router_replay.mode",
         "{actor,critic}.optim.min_lr_ratio",
         "ROLE.ppo_max_token_len_per_gpu",
+        "reward.sandbox_fusion.max_concurrent",
         "rollout.{max_num_seqs,gpu_memory_utilization}",
         "TRANSFORMER.recompute_{method,num_layers,modules}",
     )

@@ -156,7 +156,9 @@ UNSUPPORTED = (
         "verl's agent loop and server classes",
         {"rollout.agent.{agent_loop_config_path,custom_async_server.path}": _UNSET},
         ("rollout.agent.custom_async_server.name",),
-        instead="`rollout.agent.environments` and `rollout.agent.graphs` take agents of your own.",
+        instead=(
+            "`rollout.agent.programs`, `rollout.agent.environments` and `rollout.agent.graphs` take agents of your own."
+        ),
     ),
     Unsupported(
         "verl's function_tool decorator",

@@ -1,5 +1,6 @@
 """The local sandbox: each run gets new namespaces from bubblewrap, with supervisor.py as their first process."""
 
+import marshal
 import os
 import platform
 import selectors
@@ -9,10 +10,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 from typing import IO, cast
 
@@ -20,9 +22,8 @@ from verl_like.errors import ConfigError
 from verl_like.rewards.sandbox import mounts, seccomp
 from verl_like.rewards.sandbox.base import LimitName, Limits, RunResult, Sandbox, SandboxError
 
-DEFAULT_MEMORY_MB = 1024
-
-_SUPERVISOR_PATH = "/sandbox/supervisor.py"
+_DEFAULT_MEMORY_MB = 1024
+_SUPERVISOR_PATH = "/supervisor.pyc"
 _POLL_SECONDS = 0.1
 _START_SECONDS = 60.0
 _STOP_SECONDS = 5.0
@@ -116,14 +117,21 @@ class _Launcher:
         """Start a run, and return its process and the pipe of its report. `stack` closes them."""
         read_fd, write_fd = os.pipe()
         report_pipe = stack.enter_context(open(read_fd, "rb", buffering=0))  # noqa: SIM115
-        with open(write_fd, "wb"), tempfile.TemporaryFile() as code_file, tempfile.TemporaryFile() as stdin_file:
-            input_bytes = _fill(code_file, code) + _fill(stdin_file, stdin)
+        contents = {
+            _SUPERVISOR_PATH: _compile_supervisor(),
+            "/tmp/main.py": code.encode(errors="replace"),
+            "/tmp/stdin": stdin.encode(errors="replace"),
+        }
+        with ExitStack() as passed_files:
+            passed_files.callback(os.close, write_fd)
+            fds = {path: passed_files.enter_context(_open_with(data)) for path, data in contents.items()}
             # The supervisor enforces the limit on files. The size only bounds what is written between two samples.
-            size = ["--size", str(input_bytes + 2 * (limits.file_mb << 20))] if _can_size_tmpfs(self._bwrap) else []
+            tmpfs_bytes = sum(map(len, contents.values())) + 2 * (limits.file_mb << 20)
             command = [
-                *(self._bwrap, *_ISOLATION, *size, "--tmpfs", "/tmp", *self._mounts),
-                *("--file", str(code_file.fileno()), "/tmp/main.py", "--file", str(stdin_file.fileno()), "/tmp/stdin"),
-                *("--ro-bind", str(Path(__file__).with_name("supervisor.py")), _SUPERVISOR_PATH),
+                *(self._bwrap, *_ISOLATION),
+                *(("--size", str(tmpfs_bytes)) if _can_size_tmpfs(self._bwrap) else ()),
+                *("--tmpfs", "/tmp", *self._mounts),
+                *(argument for path, fd in fds.items() for argument in ("--file", str(fd), path)),
                 *("--remount-ro", "/", "--chdir", "/tmp"),
                 *(self._interpreter, "-S", _SUPERVISOR_PATH, *self._build_settings(limits, write_fd)),
             ]
@@ -132,7 +140,7 @@ class _Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=(write_fd, code_file.fileno(), stdin_file.fileno()),
+                pass_fds=(write_fd, *fds.values()),
                 env=self._environment,
                 cwd="/",
                 start_new_session=True,  # Ctrl-C is for the caller, which cancels the run.
@@ -144,7 +152,7 @@ class _Launcher:
             "report_fd": report_fd,
             "seconds": limits.seconds,
             "wall_seconds": _compute_wall_seconds(limits),
-            "memory_bytes": (limits.memory_mb or DEFAULT_MEMORY_MB) << 20,
+            "memory_bytes": (limits.memory_mb or _DEFAULT_MEMORY_MB) << 20,
             "file_bytes": limits.file_mb << 20,
             "processes": limits.processes,
         }
@@ -156,10 +164,20 @@ def _compute_wall_seconds(limits: Limits) -> float:
     return 20 * limits.seconds + 10
 
 
-def _fill(file: IO[bytes], text: str) -> int:
-    size = file.write(text.encode(errors="replace"))
-    file.seek(0)
-    return size
+@contextmanager
+def _open_with(data: bytes) -> Iterator[int]:
+    """Yield the descriptor of a temporary file that holds `data`."""
+    with tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        yield file.fileno()
+
+
+@cache
+def _compile_supervisor() -> bytes:
+    """Return supervisor.py as a .pyc file. Compiling it for each run would add a tenth to a short program's cost."""
+    source = Path(__file__).with_name("supervisor.py").read_text()
+    return MAGIC_NUMBER + bytes(12) + marshal.dumps(compile(source, "supervisor.py", "exec"))
 
 
 @cache

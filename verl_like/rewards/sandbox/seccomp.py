@@ -44,6 +44,7 @@ SYSCALLS: dict[str, tuple[int, int | None]] = {
     "semget": (64, 190),
     "setns": (308, 268),
     "setpriority": (141, 140),
+    "setsockopt": (54, 208),
     "setxattr": (188, 5),
     "shmget": (29, 194),
     "socket": (41, 198),
@@ -103,6 +104,7 @@ def build_filter(machine: str) -> bytes:
 def _build_rules() -> dict[str, Instructions]:
     """Return the instructions for each system call that is not simply allowed. Every path in them returns."""
     allow, refuse, ask = _return(_ALLOW), _return(_REFUSE), _return(_ASK_SUPERVISOR)
+    succeed = _return(_FAIL_WITH | 0)  # The call does nothing, and returns 0.
     shared_anonymous = [_load_argument(3), _instruction(_AND, _MAP_SHARED_ANONYMOUS)]
     # Some families, such as vsock, are outside the network namespace.
     unix_sockets_only = [_load_argument(0), *_when(_JUMP_IF_EQUAL, _AF_UNIX, allow), *refuse]
@@ -113,10 +115,11 @@ def _build_rules() -> dict[str, Instructions]:
         # Such pages stay allocated, and uncounted, while any part of the mapping is left.
         "mmap": [*shared_anonymous, *_when(_JUMP_IF_EQUAL, _MAP_SHARED_ANONYMOUS, refuse), *allow],
         **dict.fromkeys(("socket", "socketpair"), unix_sockets_only),
+        "setsockopt": succeed,  # A socket's buffer then keeps the size for which the supervisor charges.
         "prlimit64": [_load_argument(0), *_when(_JUMP_IF_EQUAL, 0, allow), *refuse],  # On the caller itself only.
-        # Root owns the machine's /dev/null, and needs no capability to change who may use it. chmod does nothing,
-        # and does not fail, because copying a file calls it.
-        **dict.fromkeys(("chmod", "fchmod", "fchmodat"), _return(_FAIL_WITH | 0)),
+        # Root owns the machine's /dev/null, and needs no capability to change who may use it. A chmod that
+        # failed would break copying a file.
+        **dict.fromkeys(("chmod", "fchmod", "fchmodat"), succeed),
         **dict.fromkeys(("setxattr", "lsetxattr", "fsetxattr"), _return(_FAIL_WITH | errno.ENOTSUP)),
     }
 

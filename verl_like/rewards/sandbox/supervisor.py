@@ -26,6 +26,7 @@ _SAMPLE_SECONDS = 0.02
 _MAX_OPEN_FILES = 256
 _MAX_PENDING_SIGNALS = 1024
 _BYTES_PER_INODE = 4096  # What an empty file is charged, since it takes kernel memory.
+_BYTES_PER_SOCKET = 2**19  # What a socket is charged: about the most that its buffer holds by default.
 _PR_SET_DUMPABLE = 4
 _SYS_PIDFD_OPEN = 434
 _SECCOMP_SET_MODE_FILTER, _SECCOMP_FILTER_FLAG_NEW_LISTENER, _SECCOMP_USER_NOTIF_FLAG_CONTINUE = 1, 8, 1
@@ -77,6 +78,7 @@ class Meter:
 
         file_bytes = _measure_file_bytes() - self._input_bytes
         memory_bytes = sum(max(map(_count_memory_bytes, threads), default=0) for threads in statuses)
+        memory_bytes += _BYTES_PER_SOCKET * _count_sockets()
         seconds = self._measure_cpu_seconds(list(tasks)) + self._asleep_seconds
         if file_bytes > self._settings.file_bytes:
             return "files"
@@ -112,6 +114,11 @@ def _find_field(status: bytes, name: bytes) -> bytes:
 
 def _count_memory_bytes(status: bytes) -> int:
     return 1024 * sum(int(_find_field(status, name) or 0) for name in (b"RssAnon", b"VmSwap", b"VmPTE"))
+
+
+def _count_sockets() -> int:
+    """Count the sockets of this network namespace, with those that are closed but whose data is still unread."""
+    return int(_read("/proc/net/sockstat").removeprefix(b"sockets: used ").partition(b"\n")[0] or 0)
 
 
 def _measure_file_bytes() -> int:
