@@ -109,6 +109,13 @@ def test_anthropics_prefill_and_text_beside_results(backend, post):
     assert mixed.messages == [{"role": "tool", "content": "", "tool_call_id": "gone"}, *QUESTION]
 
 
+def test_anthropics_prefill_and_its_continuation_are_one_turn(backend, post):
+    blocks = [{"type": "text", "text": " Sure?"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+    post(MESSAGES, messages=[*QUESTION, ANSWER, ANSWER | {"content": blocks}, *QUESTION])
+    _, turn, _ = backend.requests[0].messages
+    assert (turn["content"], [call["id"] for call in turn["tool_calls"]]) == ("So 4. Sure?", ["1"])
+
+
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 REFUSALS = [
     (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "set tool_choice to auto"),

@@ -14,7 +14,7 @@ PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}}
 FUNCTION = {"name": "find", "description": "Finds.", "parameters": PARAMETERS}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
-# One conversation. Turns that make no call follow each other with no message of the user's between them.
+# One conversation, in which a turn that makes no call is followed directly by the next.
 TURNS = [
     turn(""),
     turn(" \n"),
@@ -29,17 +29,21 @@ TURNS = [
 ]
 
 
-def converse(backend, ask, items, build_results):
-    """Play `TURNS` through `ask(items) -> the items that the client keeps`, and check what the backend then sees."""
+def converse(backend, ask, items, build_results, between=()):
+    """Play `TURNS` through `ask(items) -> the items that the client keeps`, and check what the backend then sees.
+
+    The messages `between` follow each turn and the results of its calls.
+    """
     expected = [SYSTEM, QUESTION]
     for message in TURNS:
         backend.say(message)
         ids = [call["id"] for call in message.get("tool_calls", ())]
-        items = [*items, *ask(items), *build_results(ids)]
+        items = [*items, *ask(items), *build_results(ids), *between]
         expected += [
             message,
             *({"role": "tool", "content": each, "tool_call_id": each, "name": "find"} for each in ids),
         ]
+        expected += between
     ask([*items, QUESTION])
     assert backend.requests[-1].messages == [*expected, QUESTION]
     assert backend.requests[-1].tools == TOOLS
@@ -196,4 +200,4 @@ def test_anthropic_messages(backend, anthropic_client, form, stream):
         ]
         return [{"role": "user", "content": blocks}] if blocks else []
 
-    converse(backend, ask, [QUESTION], build_results)
+    converse(backend, ask, [QUESTION], build_results, between=[QUESTION])  # This API joins consecutive turns.

@@ -4,6 +4,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -69,6 +70,7 @@ def decode_request(body: MessagesBody) -> ChatRequest:
     messages = _read_system(body.system)
     for index, message in enumerate(body.messages):
         messages += _read_message(message, f"messages[{index}]")
+    messages = _join_assistant_messages(messages)
     if len(messages) > 1 and messages[-1] == history.build_assistant_message(""):  # An empty prefill.
         messages.pop()
     is_prefill = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -135,6 +137,20 @@ def _read_assistant_blocks(blocks: list[Any], path: str) -> Message:
     return history.build_assistant_message(text, "\n".join(thoughts), calls)
 
 
+def _join_assistant_messages(messages: Messages) -> Messages:
+    """Make one turn of each run of the assistant's messages, such as a prefill and its continuation."""
+    joined: Messages = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "assistant" and len(run) > 1:
+            text = "".join(message["content"] for message in run)
+            reasoning = "\n".join(message["reasoning_content"] for message in run if "reasoning_content" in message)
+            calls = [call for message in run for call in message.get("tool_calls", ())]
+            run = [history.build_assistant_message(text, reasoning, calls)]
+        joined += run
+    return joined
+
+
 def _get_type(block: Any) -> Any:
     return block.get("type") if isinstance(block, dict) else None
 
@@ -182,7 +198,7 @@ def format_stream(message: Json) -> str:
 
 def _iter_events(message: Json) -> Iterator[Json]:
     ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    begun = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
+    begun: Json = message | dict.fromkeys(ending) | {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
     yield {"type": "message_start", "message": begun}
     for index, block in enumerate(message["content"]):
         empty, deltas = _split_block(block)

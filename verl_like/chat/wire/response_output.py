@@ -67,13 +67,14 @@ def format_stream(response: Json) -> str:
 
 
 def _iter_events(response: Json) -> Iterator[Json]:
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     yield {"type": "response.created", "response": begun}
     yield {"type": "response.in_progress", "response": begun}
     for index, item in enumerate(response["output"]):
         place = {"item_id": item["id"], "output_index": index}
         is_call = item["type"] == "function_call"
-        empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
+        unfilled: Json = {"arguments": ""} if is_call else {"content": []}
+        empty = item | unfilled | {"status": "in_progress"}
         yield {"type": "response.output_item.added", "output_index": index, "item": empty}
         if is_call:
             yield {"type": "response.function_call_arguments.delta", **place, "delta": item["arguments"]}
@@ -88,7 +89,7 @@ def _iter_events(response: Json) -> Iterator[Json]:
 def _iter_part_events(part: Json, place: Json) -> Iterator[Json]:
     """Yield the events of an `output_text` or a `reasoning_text`."""
     logprobs = {"logprobs": part["logprobs"]} if "logprobs" in part else {}
-    empty = part | {"text": ""} | ({"logprobs": []} if logprobs else {})
+    empty: Json = part | {"text": ""} | ({"logprobs": []} if logprobs else {})
     yield {"type": "response.content_part.added", **place, "part": empty}
     yield {"type": f"response.{part['type']}.delta", **place, "delta": part["text"], **logprobs}
     yield {"type": f"response.{part['type']}.done", **place, "text": part["text"], **logprobs}
