@@ -13,6 +13,7 @@ from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
 from verl_like.tracking.recoveries import Recoveries
 
 _NUM_SHARED_ATTEMPTS = 2
+_MIN_SPARES = 4
 _PING_SECONDS = 5
 
 Attempt = Callable[["Worker"], Awaitable[None]]
@@ -39,22 +40,26 @@ class WorkerPool:
         self._spawn, self._load_arguments = spawn, load_arguments
         self._recoveries = recoveries
         self._shared = [_Slot() for _ in range(num_workers)]
-        self._spare = _Slot()  # It runs one episode at a time.
-        self._spare_lock = asyncio.Lock()
+        self._spares = asyncio.LifoQueue[_Slot]()  # Each runs one episode at a time.
+        for _ in range(max(num_workers, _MIN_SPARES)):
+            self._spares.put_nowait(_Slot())
         self._workers: set[Worker] = set()
 
     async def run_episode(self, conversation: Conversation, attempt: Attempt) -> None:
         """Run an episode in the least busy process. `attempt` raises ChildFailed for an error of the user's code.
 
-        If the process is lost, the episode runs again. Its third attempt is alone in the spare process, so an episode
+        If the process is lost, the episode runs again. Its third attempt is alone in a spare process, so an episode
         that kills its process cannot make the others fail.
         """
         for _ in range(_NUM_SHARED_ATTEMPTS):
             if await self._try_episode(conversation, attempt, min(self._shared, key=lambda slot: slot.num_episodes)):
                 return
-        async with self._spare_lock:
-            if not await self._try_episode(conversation, attempt, self._spare):
+        spare = await self._spares.get()
+        try:
+            if not await self._try_episode(conversation, attempt, spare):
                 conversation.fail(conversation.failure or f"the process of {self._owner} died; see {self._log}")
+        finally:
+            self._spares.put_nowait(spare)
 
     def close(self) -> None:
         """Stop the processes."""

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import ipaddress
 import logging
+import resource
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -31,6 +32,7 @@ _KEY = "rollout.agent.gateway"
 _MAX_BODY_BYTES = 64 * 2**20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that none is closed under a request.
 _BACKLOG = 4096
+_OPEN_FILES = 10240  # The most that macOS is sure to grant.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Gateway:
             self._listener.close()
             raise ConfigError(f"{_KEY}.host={config.host} is no address for an agent to call. Set {_KEY}.url too.")
         self._url = (config.url or get_url(self._listener)).rstrip("/")
+        _allow_many_connections()
         self._episodes: dict[str, GatewayEpisode] = {}
         self._notified: set[str] = set()
         routes = build_chat_routes("/episodes/{episode}/v1", self._find_episode, _MAX_BODY_BYTES)
@@ -127,6 +130,13 @@ class _Server(uvicorn.Server):
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
+
+
+def _allow_many_connections() -> None:
+    """Raise the soft limit on open files, which may be 256. The workers inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:  # A negative limit is none.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
 
 
 def _score(conversation: Conversation, episode: GatewayEpisode, work: asyncio.Future[Any] | None) -> Score:
