@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -106,7 +107,7 @@ def run_in_process(python, code, cwd, **options):
     """Run `code` in a sandbox that another interpreter opens, and return what it prints."""
     host = "import sys; from verl_like.rewards.sandbox import *; print(open_sandbox().run(sys.argv[1]).stdout)"
     environment = {"PATH": os.environ["PATH"], "HOME": str(cwd)}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), sysconfig.get_path("purelib")])
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(Path(psutil.__file__).parents[1])])
     return subprocess.check_output([python, "-c", host, code], cwd=cwd, env=environment, text=True, **options).strip()
 
 
@@ -145,6 +146,15 @@ def test_runs_are_repeatable_and_share_nothing(run):
     code = "import os; print(hash('a'), os.path.exists('left')); open('left', 'w')"
     first, second = run(code), run(code)
     assert first == second and first.stdout.endswith("False\n")
+
+
+def test_a_fork_of_the_caller_can_go_on_using_it(run):
+    assert run("pass").succeeded
+    worker = multiprocessing.get_context("fork").Process(target=lambda: os._exit(run("exit(7)").exit_code))
+    worker.start()
+    worker.join(60)
+    worker.kill()
+    assert worker.exitcode == 7
 
 
 def test_a_server_on_loopback_cannot_be_reached(attempt):

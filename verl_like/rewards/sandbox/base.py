@@ -1,16 +1,18 @@
 """What every sandbox offers: it runs a Python program within limits, and tells its failures from the program's."""
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, Self
+from weakref import WeakSet
 
 LimitName = Literal["time", "memory", "files", "output"]
 
 
 class SandboxError(Exception):
-    """The sandbox itself failed, so nothing is known about the program. No program can cause this."""
+    """The sandbox itself failed, so nothing is known about the program. No local program can cause this."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,14 @@ class RunResult:
 class Sandbox(ABC):
     """Runs up to `max_concurrent` untrusted programs at once, for any thread or event loop. The others wait."""
 
-    max_concurrent: int
+    def __init__(self, max_concurrent: int) -> None:
+        self.max_concurrent = max_concurrent
+        self.reset_threads()
+        _sandboxes.add(self)
+
+    @abstractmethod
+    def reset_threads(self) -> None:
+        """Start with no thread and no run, without ending any that it had."""
 
     def run(self, code: str, stdin: str = "", limits: Limits = DEFAULT_LIMITS) -> RunResult:
         """Run Python source as `__main__`, and wait for its result. Raise SandboxError if the sandbox fails."""
@@ -74,3 +83,13 @@ class Sandbox(ABC):
     @abstractmethod
     def close(self) -> None:
         """Cancel the runs in progress, and free the threads and connections. A later run opens new ones."""
+
+
+def _reset_after_fork() -> None:
+    """A forked process, such as a worker of `multiprocessing`, would wait for threads that it does not have."""
+    for sandbox in _sandboxes:
+        sandbox.reset_threads()
+
+
+_sandboxes = WeakSet[Sandbox]()
+os.register_at_fork(after_in_child=_reset_after_fork)

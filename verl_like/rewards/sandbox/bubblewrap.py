@@ -49,8 +49,10 @@ class BubblewrapSandbox(Sandbox):
 
     def __init__(self, max_concurrent: int | None = None) -> None:
         cores = len(os.sched_getaffinity(0))
-        self.max_concurrent = min(max_concurrent or cores, cores)
+        super().__init__(min(max_concurrent or cores, cores))
         self._launcher = _Launcher()
+
+    def reset_threads(self) -> None:
         self._lock = threading.Lock()
         self._threads: ThreadPoolExecutor | None = None
         self._unfinished: set[Future[RunResult]] = set()

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from verl_like.config.secrets import sanitize_text
-from verl_like.rewards.sandbox.base import Limits, RunResult, Sandbox, SandboxError
+from verl_like.rewards.sandbox.base import LimitName, Limits, RunResult, Sandbox, SandboxError
 from verl_like.rpc.http import ServiceClient, ServiceError, build_endpoint_url
 
 _DEFAULT_MAX_CONCURRENT = 64
@@ -18,8 +18,10 @@ class FusionSandbox(Sandbox):
     """A SandboxFusion service. Requests run on an event loop of their own, which a busy caller does not block."""
 
     def __init__(self, url: str, max_concurrent: int | None = None) -> None:
-        self.max_concurrent = max_concurrent or _DEFAULT_MAX_CONCURRENT
+        super().__init__(max_concurrent or _DEFAULT_MAX_CONCURRENT)
         self._url = build_endpoint_url(url, "/run_code")
+
+    def reset_threads(self) -> None:
         self._lock = threading.Lock()
         self._session: _Session | None = None
 
@@ -94,5 +96,5 @@ def _check_response(response: Any) -> None:
 
 def _read_result(result: dict[str, Any], limits: Limits) -> RunResult:
     stdout, stderr = (str(result.get(name) or "").encode(errors="replace") for name in ("stdout", "stderr"))
-    ending = result["return_code"] if result["status"] == "Finished" else "time"
+    ending: int | LimitName = result["return_code"] if result["status"] == "Finished" else "time"
     return RunResult.from_output(stdout, stderr, ending, limits.output_bytes)

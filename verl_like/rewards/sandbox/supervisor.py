@@ -7,10 +7,11 @@ This is a script that starts once a run, so it imports only what is quick: `_sig
 imports of their wrappers, which would take longer than all the rest.
 """
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import _socket
 import ctypes
 import errno
+import gc
 import os
 import resource
 import select
@@ -236,6 +237,7 @@ def main() -> None:
     os.unlink(STDIN_PATH)
     meter = Meter(settings)
     receiver, sender = _socket.socketpair()
+    gc.freeze()  # The program's collections would otherwise copy every page that it shares with this process.
 
     if (program := os.fork()) == 0:
         listener = restrict_self(settings)
