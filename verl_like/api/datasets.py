@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow
 import pyarrow.ipc
 
-from verl_like.config.sections.data import DataConfig, is_supervised
+from verl_like.config.sections.data import REASONING_GYM_PREFIX, DataConfig, is_supervised
 from verl_like.data.files import is_data_file
 from verl_like.data.generated import GENERATED
 from verl_like.data.location import RowLocation
@@ -126,8 +126,8 @@ def _is_surely_source(entry: str | os.PathLike[str]) -> bool:
     """Tell a list of sources from a list of prompts, by one entry that no prompt would be."""
     if not isinstance(entry, str) or entry in GENERATED:
         return True
-    is_hub_name = entry.startswith(HUB_PREFIX) and len(entry.split()) == 1
-    return is_hub_name or (is_data_file(entry) and os.path.isfile(os.path.expanduser(entry)))
+    has_prefix = entry.startswith((HUB_PREFIX, REASONING_GYM_PREFIX)) and len(entry.split()) == 1
+    return has_prefix or (is_data_file(entry) and os.path.isfile(os.path.expanduser(entry)))
 
 
 def _may_be_source(entry: str) -> bool:

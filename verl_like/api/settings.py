@@ -16,7 +16,7 @@ from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.provenance import source_of
 from verl_like.config.sections.data import is_supervised
 from verl_like.config.settings import escape_interpolations
-from verl_like.data.sources import open_source
+from verl_like.data.sources import open_sources
 from verl_like.errors import ConfigError
 from verl_like.job.placement import world_size
 from verl_like.platforms import get_platform
@@ -102,7 +102,7 @@ def choose_batch_size_and_length(config: Config, train_files: list[str]) -> Sett
     if is_given(config, BATCH_SIZE_KEY):
         return {}
     batch_size = ROWS_PER_WORKER * _count_workers(config)
-    records = _read_records(train_files)
+    records = _read_records(config, train_files)
     num_rows = sum(1 for _ in islice(records, batch_size * _MIN_RL_STEPS))  # More would change no choice.
     chosen = {BATCH_SIZE_KEY: min(batch_size, num_rows or batch_size)}
     if is_supervised(config.data) or config.trainer.total_epochs or config.trainer.total_training_steps:
@@ -118,12 +118,13 @@ def choose_answer_column(config: Config, train_files: list[str]) -> Settings:
     has_other_reward = reward.custom_reward_function.path or reward.reward_model.enable or reward.judge.rubric
     if has_other_reward or not reward.required or is_supervised(config.data) or is_given(config, "data.answer_key"):
         return {}
-    first = next(_read_records(train_files), {})
+    first = next(_read_records(config, train_files), {})
     return {"data.answer_key": "answer"} if "answer" in first and "reward_model" not in first else {}
 
 
-def _read_records(train_files: list[str]) -> Iterator[dict[str, Any]]:
-    return (record for name in train_files for _, record in open_source(name, "train"))
+def _read_records(config: Config, train_files: list[str]) -> Iterator[dict[str, Any]]:
+    sources = open_sources([(name, "train") for name in train_files], config.data)
+    return (record for source in sources for _, record in source)
 
 
 def _count_workers(config: Config) -> int:

@@ -12,6 +12,7 @@ from verl_like.config.algorithms import base_algorithm, builtin_algorithm, defau
 from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.keys import AUTO, as_string_list, set_key
 from verl_like.config.schema import Config
+from verl_like.config.sections.data import check_tasks, is_reasoning_gym
 from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
@@ -68,12 +69,21 @@ def finalize(config: Config, assigned_keys: Container[str] = ()) -> None:
     `assigned_keys` are those that a preset, a file or the command line has set, even if to null.
     """
     check_values(config)
+    check_tasks(config.data.reasoning_gym)
+    _hold_out_generated_tasks(config)
     _normalize_lists(config)
     _derive_defaults(config)
     if _ROLLOUT_IS not in assigned_keys:
         _correct_quantized_rollouts(config)
     _normalize_server_urls(config.rollout.remote)
     check_consistency(config)
+
+
+def _hold_out_generated_tasks(config: Config) -> None:
+    """Validate on the reasoning-gym tasks that are trained on, unless data.val_files is set, if only to []."""
+    data = config.data
+    if data.val_files is None:
+        data.val_files = list(filter(is_reasoning_gym, as_string_list("data.train_files", data.train_files)))
 
 
 def _normalize_lists(config: Config) -> None:

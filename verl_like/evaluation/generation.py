@@ -10,7 +10,7 @@ from typing import Any
 from verl_like.config import Config
 from verl_like.data.formats.values import Record
 from verl_like.data.parquet import write_parquet
-from verl_like.data.sources import Source, open_source
+from verl_like.data.sources import Source, open_sources
 from verl_like.errors import ConfigError
 from verl_like.evaluation.eval_model import EvalModel
 from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
@@ -36,7 +36,7 @@ def generate(config: Config) -> Path:
         with atomic_write(output, never_replace, "eval.output") as temporary:
             eval_config = build_eval_config(config, model, temporary.with_name("run"), require_rewards=False)
             eval_config.data.val_max_samples = -1
-            sources = [open_source(name, "validation") for name in dict.fromkeys(files)]
+            sources = open_sources([(name, "validation") for name in dict.fromkeys(files)], config.data)
             results = list(sample_responses(eval_config))
             write(temporary, lambda: _join_responses(sources, results))
     except OSError as error:

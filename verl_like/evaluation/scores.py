@@ -17,6 +17,7 @@ from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read
 from verl_like.config import Config
 from verl_like.config.algorithms import trains_reward_model
 from verl_like.config.files.run_config import FINAL_MODEL_DIR, METRICS_FILE, find_run_directory
+from verl_like.config.sections.data import is_reasoning_gym
 from verl_like.config.settings import as_dict
 from verl_like.data.sources import open_source
 from verl_like.errors import ConfigError, UserError
@@ -151,8 +152,11 @@ def _identify_evaluation(config: Config, reward: Reward | None, model: EvalModel
     }
     # Only where they are set, so that a record without them still stands for the same evaluation.
     identity["settings"] |= {name: values[f"data.{name}"] for name in _COLUMN_KEYS if values[f"data.{name}"]}
+    if any(map(is_reasoning_gym, data.val_files)):
+        identity["settings"]["reasoning_gym"] = vars(data.reasoning_gym)
+    stored = [open_source(name, "validation") for name in data.val_files if not is_reasoning_gym(name)]
     identity["inputs"] = {
-        "data": [digest_contents(file) for name in data.val_files for file in open_source(name, "validation").files],
+        "data": [digest_contents(file) for source in stored for file in source.files],
         **digest_reward_files(eval_config),
         "reward": zlib.crc32(json.dumps(to_jsonable(select_scoring_settings(eval_config))).encode()),
     }

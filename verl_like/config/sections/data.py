@@ -1,12 +1,34 @@
 """The keys of the dataset."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from typing import Any
 
-from verl_like.config.keys import AUTO, MAX_TOKENS, key
+from verl_like.config.keys import AUTO, MAX_TOKENS, key, section
+from verl_like.errors import ConfigError
 
 SUPERVISED_KINDS = ("completions", "pairs", "labels")
 DATA_KINDS = ("prompts", "demonstrations", *SUPERVISED_KINDS)
+
+REASONING_GYM_PREFIX = "reasoning_gym:"
+TASK_KEYS = ("task", "weight", "size", "val_size", "seed")
+"""The keys of an entry of data.reasoning_gym.tasks that are not the task's own settings."""
+_MAX_GENERATED_ROWS = 1_000_000
+
+
+@dataclass
+class ReasoningGymConfig:
+    """The `data.reasoning_gym` section: the rows that `reasoning_gym:TASK` generates."""
+
+    size: int = key(2048, "The number of training rows of each task.", at_least=1, at_most=_MAX_GENERATED_ROWS)
+    val_size: int = key(128, "The number of held-out questions of each task.", at_least=1, at_most=_MAX_GENERATED_ROWS)
+    seed: int = key(0, "reasoning-gym's seed for the training rows.", at_least=0, at_most=2**30)
+    system_prompt: str | None = key(
+        "default", "The name of one of reasoning-gym's system prompts, a text of your own, or null for none."
+    )
+    tasks: dict[str, Any] = key(
+        {}, "By name: a task's own settings, with its weight, size, val_size and seed, and task if the name is yours."
+    )
 
 
 @dataclass
@@ -14,9 +36,15 @@ class DataConfig:
     """The `data` section: the dataset files, their columns, the batch size and the length limits."""
 
     train_files: Any = key(
-        None, "The training data: a file, FOLDER[:SPLIT], hf:OWNER/NAME[/SUBSET][:SPLIT][@REVISION], or a list of them."
+        None,
+        "The training data: a file, FOLDER[:SPLIT], hf:OWNER/NAME[/SUBSET][:SPLIT][@REVISION], reasoning_gym:TASK, or "
+        "a list of them.",
     )
-    val_files: Any = key(None, "The validation data, written likewise. A dataset gives its validation or test split.")
+    val_files: Any = key(
+        None,
+        "The validation data, written likewise. A dataset gives its validation or test split. null is the "
+        "reasoning-gym tasks of train_files.",
+    )
     kind: str = key(
         AUTO,
         "What a row of the dataset holds; auto is the kind that the algorithm trains on.",
@@ -68,8 +96,40 @@ class DataConfig:
     val_max_samples: int = key(-1, "Validate on a fixed random subset of this many rows; -1 is all rows.", at_least=-1)
     apply_chat_template_kwargs: dict[str, Any] = key({}, "Keyword arguments for the chat template.")
     mm_processor_kwargs: dict[str, Any] = key({}, "Keyword arguments for the model's image processor.")
+    reasoning_gym: ReasoningGymConfig = section(ReasoningGymConfig)
 
 
 def is_supervised(data: DataConfig) -> bool:
     """Whether the rows hold the responses to train on. Otherwise the policy samples them."""
     return data.kind in SUPERVISED_KINDS
+
+
+def is_reasoning_gym(source: str) -> bool:
+    """Whether an entry of data.train_files or data.val_files names a reasoning-gym task."""
+    return source.startswith(REASONING_GYM_PREFIX)
+
+
+def get_task_weights(data: DataConfig) -> dict[str, float | None]:
+    """Return the weight of each reasoning-gym task in data.train_files, by its entry there. None if it has none."""
+    return {
+        source: data.reasoning_gym.tasks.get(source.removeprefix(REASONING_GYM_PREFIX), {}).get("weight")
+        for source in filter(is_reasoning_gym, data.train_files)
+    }
+
+
+def check_tasks(config: ReasoningGymConfig) -> None:
+    """Check the keys of data.reasoning_gym.tasks that are ours. Only reasoning-gym can check a task's own."""
+    specs = {field.name: field.metadata["spec"] for field in fields(config) if field.name in TASK_KEYS}
+    for name, given in config.tasks.items():
+        prefix = f"data.reasoning_gym.tasks.{name}"
+        if not isinstance(given, dict):
+            raise ConfigError(f"{prefix}={given} must hold settings, as in +{prefix}.weight=2.")
+        if not isinstance(given.get("task", name), str):
+            raise ConfigError(f"{prefix}.task must be the name of a task.")
+        weight = given.get("weight", 1)
+        if type(weight) not in (int, float) or not 0 < weight < math.inf:
+            raise ConfigError(f"{prefix}.weight={weight} must be a number above 0.")
+        for setting in specs.keys() & given.keys():
+            if type(given[setting]) is not int:
+                raise ConfigError(f"{prefix}.{setting}={given[setting]} must be a whole number.")
+            specs[setting].check(f"{prefix}.{setting}", given[setting])

@@ -2,16 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from verl_like.config.sections.data import DataConfig
+from verl_like.config.sections.data import DataConfig, is_reasoning_gym
 from verl_like.data.files import is_data_file, read_records
 from verl_like.data.generated import GENERATED
 from verl_like.data.location import RowLocation
+from verl_like.data.reasoning_gym.records import GeneratedRecords, generate_records
+from verl_like.data.reasoning_gym.request import Use
 from verl_like.data.sources.card import read_subsets
 from verl_like.data.sources.layout import (
     UNNAMED,
@@ -27,13 +29,12 @@ from verl_like.errors import DataError, did_you_mean
 
 logger = logging.getLogger(__name__)
 
-Use = Literal["train", "validation"]
 _DEFAULT_SPLITS = {"train": ("train",), "validation": ("validation", "test")}
 
 
 @dataclass(frozen=True)
 class Source:
-    """The rows of a file or of a dataset's split. Each iteration reads them again, with their locations."""
+    """The rows of a file, a dataset's split or a generator. Each iteration reads them again, with their locations."""
 
     name: str  # As the user wrote it.
     files: tuple[str, ...]
@@ -41,16 +42,20 @@ class Source:
     commit: str | None = None  # Of a dataset on the Hub.
     rows: range | None = None  # Of a slice.
     is_whole_folder: bool = False  # It has no splits, and its name asks for none.
+    generated: GeneratedRecords | None = None  # In place of files.
 
     def __iter__(self) -> Iterator[tuple[RowLocation, dict[str, Any]]]:
+        if self.generated:
+            return iter(self.generated)
         records = (pair for file in self.files for pair in read_records(file))
         return records if self.rows is None else islice(records, self.rows.start, self.rows.stop)
 
 
 def open_training_data(config: DataConfig) -> tuple[list[Source], list[Source]]:
     """Open data.train_files and data.val_files, and log which split and commit each dataset gives."""
-    training = [open_source(name, "train") for name in config.train_files]
-    validation = [open_source(name, "validation") for name in config.val_files]
+    uses: list[tuple[str, Use]] = [(name, "train") for name in config.train_files]
+    opened = open_sources([*uses, *((name, "validation") for name in config.val_files)], config)
+    training, validation = opened[: len(uses)], opened[len(uses) :]
     for source in validation:
         if source.is_whole_folder and any(source.files == other.files for other in training):
             raise DataError(
@@ -65,6 +70,16 @@ def open_training_data(config: DataConfig) -> tuple[list[Source], list[Source]]:
                 level = logging.WARNING if is_held_out else logging.INFO
                 logger.log(level, "%s reads the split %s of %s%s", key, source.split, source.name, commit)
     return training, validation
+
+
+def open_sources(uses: Sequence[tuple[str, Use]], config: DataConfig) -> list[Source]:
+    """Open each name for its use. reasoning-gym's tasks are generated together, once the files have been found."""
+    tasks = [(name, use) for name, use in uses if is_reasoning_gym(name)]
+    sources = {each: open_source(*each) for each in uses if each not in tasks}
+    if tasks:
+        for (name, use), records in zip(tasks, generate_records(tasks, config), strict=True):
+            sources[name, use] = Source(name, files=(), generated=records)
+    return [sources[each] for each in uses]
 
 
 def open_source(name: str, use: Use) -> Source:
@@ -117,6 +132,8 @@ def _open_repository(name: str) -> tuple[DatasetName, Repository, str | None]:
     remedy = "Check the path."
     if looks_like_hub_name(parsed.place) and not is_data_file(parsed.place):
         remedy = f"Check the path, or write {HUB_PREFIX}{name} for a dataset on the Hugging Face Hub."
+    elif name.lower().startswith(("reasoning_gym", "reasoning-gym")):
+        remedy = "Check the path, or write reasoning_gym:TASK for a task of reasoning-gym."
     raise DataError(f"{name} does not exist (looked for {path.absolute()}). {remedy}")
 
 
