@@ -6,7 +6,7 @@ ENVIRONMENT_LIBRARIES := verifiers==0.4.0 openenv==0.10.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 ENVIRONMENTS := .venv-verifiers/.installed .venv-openenv/.installed
-EXTRAS := bench,dev,hub,langgraph,lora,mcp,megatron,mlflow,notebook,qlora,serve,tensorboard,wandb
+EXTRAS := agent-examples,bench,dev,hub,langgraph,lora,mcp,megatron,mlflow,notebook,qlora,reasoning-gym,serve,tensorboard,wandb
 # Extra arguments: overrides for quickstart, options for the others.
 ARGS ?=
 TWO_AT_ONCE := -n 2 --dist loadfile
@@ -46,10 +46,11 @@ test-cluster: $(INSTALLED)
 	PYTHON=$(PYTHON) scripts/install_engine.sh $* --cpu
 	touch $@
 
-# Their dependencies clash with ours and with each other's. Python compiles the few modules in use as it imports them.
+# Their dependencies clash with ours and with each other's. The import compiles the few modules that are used.
 $(ENVIRONMENTS): .venv-%/.installed: Makefile
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile $(filter $*==%,$(ENVIRONMENT_LIBRARIES))
+	$(@D)/bin/python -c 'import verl_like.agents.environments.libraries.$*_adapter'
 	touch $@
 
 install-verifiers install-openenv: install-%: .venv-%/.installed

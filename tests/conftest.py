@@ -66,10 +66,10 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     freeze_heap(item.path, len(sys.modules) // 100)
-    if item.get_closest_marker("engines"):
-        for engine in engines.REAL:
-            if not Path(engines.python(engine)).exists():
-                pytest.skip(f"needs .venv-{engine}, which `make test-engines` installs")
+    if marker := item.get_closest_marker("engines"):  # Its arguments name other virtual environments than theirs.
+        for name in marker.args or engines.REAL:
+            if not (engines.ROOT / f".venv-{name}/bin/python").exists():
+                pytest.skip(f"needs .venv-{name}, which `make test-engines` installs")
 
 
 def pytest_collection_finish():
