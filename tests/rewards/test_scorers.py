@@ -146,12 +146,6 @@ def test_search_r1_matches_the_last_tagged_answer_exactly():
     assert {text: score("searchR1_nq", text, {"target": ["Eiffel Tower", "The"]}) for text in responses} == responses
 
 
-@pytest.mark.parametrize("source", ["codecontests", "apps", "codeforces", "taco"])
-def test_a_source_of_code_is_refused_for_want_of_a_sandbox(source):
-    with pytest.raises(UserError, match=r"sandbox.*reward\.custom_reward_function\.path"):
-        compute_score(source, "print(1)", "{}")
-
-
 def test_dapo_reads_an_answer_below_its_label():
     right = [
         "**Final Answer:**\n$$\n\\boxed{34}\n$$",

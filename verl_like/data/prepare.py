@@ -1,6 +1,7 @@
 """What the preparation scripts share: converting a dataset from the Hub or from disk, row by row, to Parquet."""
 
 import argparse
+import json
 import logging
 import pickle
 import random
@@ -29,14 +30,18 @@ Convert = Callable[[Record], Record | None]
 
 
 def make_row(data_source: str, question: Any, answer: Any, ability: str = "math", /, **extra_info: Any) -> Record:
-    """Build a row in verl's schema, with one user message and `answer` as the ground truth of a rule-based reward."""
+    """Build a row in verl's schema, with one user message and `answer` as the ground truth of a rule-based reward.
+
+    The ground truth is text, so that the rows of any datasets fit one column. Tests of code become JSON.
+    """
     if not isinstance(question, str) or not question.strip() or answer is None or not str(answer).strip():
         raise ValueError("the question or the answer is empty")
+    ground_truth = json.dumps(answer) if ability == "code" else str(answer).strip()
     return {
         "data_source": data_source,
         "prompt": [{"role": "user", "content": question}],
         "ability": ability,
-        "reward_model": {"style": "rule", "ground_truth": str(answer).strip()},
+        "reward_model": {"style": "rule", "ground_truth": ground_truth},
         "extra_info": extra_info,
     }
 

@@ -11,9 +11,11 @@ from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages
 from verl_like.data.columns import read_columns
 from verl_like.data.formats.values import is_nan
+from verl_like.data.reasoning_gym import SOURCE_PREFIX, get_entry
 from verl_like.data.rows import UNKNOWN_SOURCE, Row
 from verl_like.errors import ConfigError, UserError, describe_error, describe_user_code_error
 from verl_like.rewards.callables import Parameters, describe_definition, is_async
+from verl_like.rewards.code.scorer import CODE_SOURCES, CodeScorer
 from verl_like.rewards.score import Score
 from verl_like.rewards.scorers import compute_score
 from verl_like.rpc.multiplexer import exit_if_forked
@@ -131,9 +133,17 @@ class SampleFunction(RewardFunction[Mapping[str, Any]]):
         """A program's own function needs no data.answer_key for a column with a usual name."""
         return find_ground_truth(row) if self.index is None and "ground_truth" in self._accepted else row.ground_truth
 
-    def check(self, row: Row) -> None:
-        """Refuse a row that the built-in scorer could not score."""
-        if self.is_built_in and row.ground_truth is not None and row.data_source != UNKNOWN_SOURCE:
+    def check(self, row: Row, code: CodeScorer) -> None:
+        """Refuse a row that the built-in scorer could not score. `code` has the run's sandbox."""
+        if not self.is_built_in:
+            return
+        if row.data_source.startswith(SOURCE_PREFIX):
+            get_entry(row.extra_info)
+        elif row.ground_truth is None or row.data_source == UNKNOWN_SOURCE:
+            return
+        elif row.data_source in CODE_SOURCES:
+            code.check(row.data_source, row.ground_truth)
+        else:
             check = _check_text_truth if isinstance(row.ground_truth, str) else _check_truth
             check(row.data_source, row.ground_truth)
 

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from verl_like.compat.asyncio import suspend_running_loop
-from verl_like.config.sections.rewards import CustomRewardConfig
+from verl_like.config.sections.rewards import CustomRewardConfig, RewardConfig
+from verl_like.errors import describe_error
+from verl_like.rewards.code.scorer import CODE_SOURCES, CodeScorer
 from verl_like.rewards.deadline import DeadlineExceeded, deadline
-from verl_like.rewards.function import Inputs, RewardFunction
+from verl_like.rewards.function import Inputs, RewardFunction, SampleFunction
 from verl_like.rewards.score import Score
 from verl_like.rpc import clock
 from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
@@ -23,17 +25,24 @@ class RewardPool:
     """A pool of processes that run the reward functions of `config`. `timeout` is for each sample of a call.
 
     An async function, a program's own object, or any function if there are no processes, runs on the controller's event
-    loop instead.
+    loop instead. The built-in scorer hands code straight to `code`, whose sandbox has its own processes and limits.
     """
 
     def __init__(
-        self, config: CustomRewardConfig, processes: int, timeout: float, recoveries: Recoveries | None = None
+        self,
+        config: CustomRewardConfig,
+        processes: int,
+        timeout: float,
+        recoveries: Recoveries | None = None,
+        code: CodeScorer | None = None,
     ) -> None:
+        self._code = code or CodeScorer(RewardConfig(timeout=timeout))
+        self._code.make_default()
         self._timeout = timeout
         self._recoveries = recoveries or Recoveries()
         if threading.current_thread() is not threading.main_thread():  # No other thread can be woken from a wait.
             processes = max(processes, 1)
-        self._processes = [_RewardProcess(config) for _ in range(processes)]
+        self._processes = [_RewardProcess(config, self._code.config) for _ in range(processes)]
         self._idle = list(self._processes)
         self._process_slots = asyncio.Semaphore(processes)
         self._async_slots = asyncio.Semaphore(_MAX_ASYNC_CALLS)
@@ -45,11 +54,14 @@ class RewardPool:
         A timeout or an error gives failed scores. If the process dies, it is tried once more. With the number of a
         `group`, that chooses the process, so that what a function has seen before does not depend on timing.
         """
+        if _is_built_in_code(function, inputs):
+            return [await self._score_code(inputs)]
         count = function.count_samples(inputs)
         in_driver = function.is_async or function.index is None or not self._processes
         try:
             if in_driver:
-                return await self._call_in_driver(function, inputs, count * self._timeout)
+                with self._code.activate():
+                    return await self._call_in_driver(function, inputs, count * self._timeout)
             if group is not None:
                 process = self._processes[group % len(self._processes)]
                 return await self._call_in_process(process, (function.index, inputs), count * self._timeout)
@@ -70,6 +82,13 @@ class RewardPool:
             return function.fail(inputs, "the reward process died")
         except ChildFailed as error:
             return function.fail(inputs, str(error))
+
+    async def _score_code(self, inputs: Any) -> Score:
+        try:
+            source, response, truth = inputs["data_source"], inputs["solution_str"], inputs["ground_truth"]
+            return Score(await self._code.score_async(source, response, truth))
+        except Exception as error:
+            return Score(failure=describe_error(error))
 
     async def _call_in_driver(self, function: RewardFunction[Inputs], inputs: Inputs, timeout: float) -> list[Score]:
         async with self._async_slots:
@@ -103,26 +122,31 @@ class RewardPool:
                 return await process.call(request, timeout)
 
     def close(self) -> None:
-        """Stop the processes."""
+        """Stop the processes, and the code that is running."""
+        self._code.close()
         for process in self._processes:
             process.stop()
         if self._spare_loop:
             self._spare_loop.close()
 
 
+def _is_built_in_code(function: RewardFunction[Any], inputs: Any) -> bool:
+    return isinstance(function, SampleFunction) and function.is_built_in and inputs["data_source"] in CODE_SOURCES
+
+
 class _RewardProcess:
     """One process of the pool. It is started on first use, and again after it dies or is stopped."""
 
-    def __init__(self, config: CustomRewardConfig) -> None:
+    def __init__(self, config: CustomRewardConfig, code_config: RewardConfig) -> None:
         self.lock = asyncio.Lock()  # Held by the call in progress.
-        self._config = config
+        self._configs = config, code_config
         self._child: ChildProcess | None = None
 
     async def call(self, request: tuple[Any, ...], timeout: float) -> list[Score]:
         try:
             if self._child is None:
                 self._child = ChildProcess(f"{__package__}.process")
-                await self._child.start(self._config)
+                await self._child.start(*self._configs)
             async with clock.timeout(timeout):
                 return await self._child.call("score", *request)
         except BaseException:

@@ -5,6 +5,7 @@ import re
 import string
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from verl_like.errors import DataError
@@ -25,11 +26,12 @@ from verl_like.rewards.answers.quantities import parse_amount
 from verl_like.rewards.answers.reasoning import strip_control_tokens, strip_reasoning, to_think_tags
 from verl_like.rewards.answers.time_limit import is_equivalent
 from verl_like.rewards.answers.truths import describe_unmarked_solution, is_numeric, read_answers, read_targets
+from verl_like.rewards.code.scorer import CODE_SOURCES, score_code
+from verl_like.rewards.reasoning_gym import score_reasoning_gym
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
 """Scores a response against a ground truth. It raises ValueError for a ground truth that no response could match."""
 
-_CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
 _CODE_BLOCK = re.compile(r"(?s)```(?:json)?(.*?)```")
 _MAX_ANSWER_WORDS = 25  # A ground truth with more is a solution or an essay.
 _MAX_ANSWER_TAGS = 10  # Search-R1 gives a response with more a quarter of its score.
@@ -38,7 +40,10 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Any:
     """Score a response with the built-in scorer of `data_source`. Returns a number, or a dict with `score`."""
-    return get_scorer(data_source)(solution_str, ground_truth)
+    scorer = get_scorer(data_source)
+    if scorer is score_reasoning_gym:
+        return score_reasoning_gym(solution_str, ground_truth, extra_info)
+    return scorer(solution_str, ground_truth)
 
 
 def get_scorer(data_source: str) -> Scorer:
@@ -48,11 +53,6 @@ def get_scorer(data_source: str) -> Scorer:
     for name, scorer in SCORERS.items():
         if name.endswith("*") and data_source.lower().startswith(name[:-1].lower()):
             return scorer
-    if data_source in _CODE_SOURCES:
-        raise DataError(
-            f"data_source {data_source!r} is scored by running the response's code, and there is no built-in sandbox "
-            "for that yet. Set reward.custom_reward_function.path to a function that runs it in yours."
-        )
     raise DataError(
         f"there is no built-in scorer for data_source {data_source!r}. The known ones are {', '.join(SCORERS)}. "
         "Use one of them, or set reward.custom_reward_function.path."
@@ -200,4 +200,6 @@ SCORERS: dict[str, Scorer] = {  # A name that ends in * stands for all that star
     "numina_*": score_numina,
     "searchR1_*": score_exact_match,
     "arithmetic": score_last_number,
+    "reasoning_gym/*": score_reasoning_gym,
+    **{source: partial(score_code, source) for source in CODE_SOURCES},
 }

@@ -24,7 +24,12 @@ _ANSWER_TOKENS = {"<|begin_of_box|>": "<answer>", "<|end_of_box|>": "</answer>"}
 
 
 def strip_reasoning(response: str) -> str:
-    """Return what a response says outside its reasoning, without control tokens.
+    """Return what a response says outside its reasoning, without control tokens."""
+    return strip_control_tokens(cut_reasoning(response))
+
+
+def cut_reasoning(response: str) -> str:
+    """Return what a response says outside its reasoning.
 
     Reasoning that is never closed runs to the end. Reasoning that is never opened was opened by the prompt.
     """
@@ -41,7 +46,7 @@ def strip_reasoning(response: str) -> str:
             num_settled = len(parts)
     if not is_reasoning:
         parts.append(response[position:])
-    return strip_control_tokens("\n".join(parts))
+    return "\n".join(parts)
 
 
 def strip_control_tokens(text: str) -> str:

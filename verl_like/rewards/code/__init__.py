@@ -1,0 +1,1 @@
+"""Code rewards: running the code of a response against a task's tests, in a sandbox."""

@@ -1,0 +1,53 @@
+"""Parsing Python code, which never runs it."""
+
+import ast
+import builtins
+import symtable
+import threading
+import warnings
+
+_LOCK = threading.Lock()  # The filters of warnings belong to the whole process.
+
+
+def parse(source: str, what: str) -> ast.Module:
+    """Parse code that must compile. Raises ValueError, in which `what` names it."""
+    with _LOCK, warnings.catch_warnings(action="ignore"):  # Such as those for "\d" in a string.
+        try:
+            compile(source, what, "exec", dont_inherit=True)  # This finds more, such as a stray `return`.
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            raise ValueError(f"{what} is not valid Python: {error}.") from None
+
+
+def try_parse(source: str) -> ast.Module | None:
+    """Parse code. Returns None if it does not compile."""
+    try:
+        return parse(source, "code")
+    except ValueError:
+        return None
+
+
+def find_missing_names(source: str) -> set[str]:
+    """Find the global names that valid code reads, but does not import or define at its top level."""
+    with _LOCK, warnings.catch_warnings(action="ignore"):
+        module = symtable.symtable(source, "code", "exec")
+    defined = {each.get_name() for each in module.get_symbols() if each.is_imported() or each.is_assigned()}
+    tables, read = [module], set[str]()
+    for table in tables:
+        tables.extend(table.get_children())
+        read.update(each.get_name() for each in table.get_symbols() if each.is_global() and each.is_referenced())
+    return read.difference(defined, vars(builtins))
+
+
+def list_bound_names(node: ast.AST) -> list[str]:
+    """List the names that one node assigns, defines or imports."""
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name) | ast.ExceptHandler(name=str(name)):
+            return [name]
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return [node.name]
+        case ast.Import() | ast.ImportFrom():
+            return [alias.asname or alias.name.partition(".")[0] for alias in node.names]
+        case ast.Assign():
+            return [name for target in node.targets for name in list_bound_names(target)]
+    return []
