@@ -1,6 +1,7 @@
 """The entry point of a program's worker process. It runs many episodes at once, and prints to the program's log."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,9 @@ from verl_like.tracking.metrics import to_jsonable
 class ProgramHandler:
     """Handles the controller's requests. Async episodes share this event loop, and each other one has a thread."""
 
+    def __init__(self) -> None:
+        self._admission = asyncio.Lock()
+
     async def __call__(self, _: int, method: str, *arguments: Any) -> Any:
         """Dispatch a request."""
         return await getattr(self, method)(*arguments)
@@ -24,11 +28,17 @@ class ProgramHandler:
         _keep_requests_local()
         # Frameworks run their plain tools on the loop's executor, and the default one has only a few threads.
         asyncio.get_running_loop().set_default_executor(EXECUTOR)
+        for client in ("httpx", "httpx2"):  # Their line for each request would bury the tracebacks.
+            logging.getLogger(client).setLevel(logging.WARNING)
         register_secrets(spec.config)
         self._function, self._config = spec.load(key), spec.config
 
     async def run(self, arguments: dict[str, Any]) -> Any:
         """Run one episode, and return its result as JSON values."""
+        # Episodes start one to a turn of the loop. Hundreds that built their clients at once would block it for longer
+        # than the first ones wait for a connection.
+        async with self._admission:
+            await asyncio.sleep(0)
         try:
             result = await call_user_code(self._function, **filter_kwargs(self._function, arguments), **self._config)
         except BaseException as error:
