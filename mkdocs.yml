@@ -18,11 +18,15 @@ nav:
       - data.md
       - templates.md
       - rewards.md
+      - code.md
+      - sandbox.md
       - reliability.md
       - limits.md
   - Methods:
       - algorithms.md
       - agents.md
+      - programs.md
+      - environments.md
       - images.md
       - supervised.md
       - distillation.md
