@@ -71,6 +71,9 @@ class Gateway:
                 access_log=False,
                 lifespan="off",
                 ws="none",
+                proxy_headers=False,
+                server_header=False,
+                date_header=False,
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )

@@ -122,8 +122,9 @@ def check_size(value: Any, max_values: int = _MAX_VALUES) -> None:
     """Check the depth and the number of values of lists and dicts that are already parsed."""
     level = [value]
     num_values = 0
+    container_types = (dict, list)  # Twice as fast as a union, and every value of every HTTP request comes by here.
     for _ in range(MAX_DEPTH + 1):
-        containers = [node for node in level if isinstance(node, dict | list)]
+        containers = [node for node in level if isinstance(node, container_types)]
         if not containers:
             return
         num_values += sum(map(len, containers))
