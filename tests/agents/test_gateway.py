@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import ssl
+from functools import partial
 
 import anthropic
 import httpx2
@@ -299,6 +300,18 @@ def test_an_agent_that_a_limit_stops_has_not_failed(limits, retries):
 
     conversation = play(agent, "hello", **limits)
     assert conversation.is_cut_short and conversation.score.is_absent
+
+
+def test_a_crash_after_a_cut_turn_is_a_failure_unless_the_cut_caused_it():
+    async def agent(client, error):
+        await client.ask(user("go"))
+        raise ChildFailed(error)
+
+    complaint = "ModelBehaviorError: Responses stream ended with terminal event `response.incomplete`."
+    assert play(partial(agent, error=complaint), "hello", room=3).counts["episodes/cut_short"] == 1
+    for error, room in (("KeyError: 'x'", 3), (complaint, 30)):
+        with pytest.raises(ChildFailed):
+            play(partial(agent, error=error), "hello", room=room)
 
 
 def test_an_agent_may_compact_its_history_when_it_is_too_long():

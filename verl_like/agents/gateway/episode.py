@@ -1,6 +1,7 @@
 """One episode's side of the gateway: it answers the agent's requests from the policy, and records them."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,8 @@ ENDED = "The episode has ended, or there is none at this address."
 
 _MAX_CHOICES = 64
 _MAX_REFUSALS_AT_LIMIT = 16  # In a row. Some agents retry any error for ever.
+# What OpenAI's client and the Agents SDK raise for a reply that a length limit has cut.
+_COMPLAINS_OF_CUT = re.compile(r"response\.incomplete|LengthFinishReasonError|finish_reason\W+length")
 _LAYOUT_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 
@@ -32,7 +35,7 @@ class GatewayEpisode:
         self.api_key = api_key
         self.responses = ResponseStore()
         self.replies: dict[str, Turn] = {}  # By id, in the order in which they were sent. Each is its first choice.
-        self.reached_limit: str | None = None  # Which of the run's limits the latest request met.
+        self.limit_refusal: str | None = None  # The latest request's, if one of the run's limits caused it.
         self.error: Exception | None = None  # An engine's. It belongs to the run, whatever the agent makes of it.
         self.must_end = asyncio.Event()
         self._conversation = conversation
@@ -41,6 +44,7 @@ class GatewayEpisode:
         self._requests: set[asyncio.Task[Turn]] = set()
         self._call_numbers = count()
         self._num_refusals = 0
+        self._was_cut = False
         self._has_ended = False
 
     async def complete(self, request: ChatRequest) -> ChatReply:
@@ -48,9 +52,8 @@ class GatewayEpisode:
         self._check(request)
         turn_request = self._build_turn_request(request)
         turns = await self._sample(turn_request, request.n)
-        self._num_refusals, self.reached_limit = 0, None
-        if any(turn.branch.trajectory.truncated and not self._conversation.measure_room(turn.branch) for turn in turns):
-            self.reached_limit = "A turn was cut at data.max_response_length."
+        self._num_refusals, self.limit_refusal = 0, None
+        self._was_cut = any(turn.generation.finish_reason == "length" for turn in turns)
         reply_id = f"{self._conversation.seed:016x}-{len(self.replies)}"
         self.replies[reply_id] = turns[0]
         return ChatReply(
@@ -66,6 +69,10 @@ class GatewayEpisode:
             return self._tree.count_tokens(self._build_turn_request(request))
         except (UnreadableMessages, ContextTooLong) as error:
             raise RequestError(f"Cannot read the messages: {error}") from None
+
+    def is_caused_by_limit(self, error: str) -> bool:
+        """Tell whether an agent's error follows from a limit on turns or tokens, and is no fault of its own."""
+        return bool(self.replies and (self.limit_refusal or (self._was_cut and _COMPLAINS_OF_CUT.search(error))))
 
     async def end(self) -> None:
         """Refuse any further request, and drop those in flight: the agent has not seen their tokens."""
@@ -138,7 +145,7 @@ class GatewayEpisode:
                 task.add_done_callback(self._requests.discard)
 
     def _refuse_at_limit(self, message: str, code: str) -> RequestError:
-        self.reached_limit = message
+        self.limit_refusal = message
         self._num_refusals += 1
         if self._num_refusals >= _MAX_REFUSALS_AT_LIMIT:
             self.must_end.set()

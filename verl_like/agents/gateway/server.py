@@ -149,17 +149,18 @@ def _score(conversation: Conversation, episode: GatewayEpisode, work: asyncio.Fu
     """
     try:
         result = work.result() if work else None
-    except ChildFailed:
-        if not (episode.reached_limit and episode.replies):
+    except ChildFailed as error:
+        if not episode.is_caused_by_limit(str(error)):
             raise
         work = result = None
     if not episode.replies:
         raise ChildFailed(
-            episode.reached_limit
+            episode.limit_refusal
             or "it never called the model. It must use its own episode's base_url and api_key, and keep them out of "
             "global state."
         )
     conversation.is_cut_short = work is None
+    conversation.add_counts({"episodes/cut_short": int(conversation.is_cut_short)})
     try:
         return record_result(conversation, result, episode.replies)
     except ValueError as error:
