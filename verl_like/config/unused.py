@@ -13,6 +13,7 @@ from verl_like.config.keys import AUTO, iter_keys
 from verl_like.config.provenance import is_set_by_user
 from verl_like.config.role_overrides import role_overrides
 from verl_like.config.schema import Config, has_agents, uses_rollout
+from verl_like.config.sections.data import is_reasoning_gym
 from verl_like.config.sections.model import LoraSettings
 from verl_like.plugins import is_import_path
 
@@ -44,6 +45,10 @@ def _algorithm_features() -> Iterator[Feature]:
     for pattern in dict.fromkeys(key for algorithm in ALGORITHMS.values() for key in algorithm.own_keys):
         readers = sorted(name for name, algorithm in ALGORITHMS.items() if pattern in algorithm.own_keys)
         yield _choice("algorithm.dataflow", tuple(readers), pattern)
+
+
+def _uses_reasoning_gym(config: Config) -> bool:
+    return any(map(is_reasoning_gym, (*config.data.train_files, *config.data.val_files, *config.eval.files)))
 
 
 def _clip_ratio_is_read(config: Config) -> bool:
@@ -108,6 +113,7 @@ _GENERAL_FEATURES = (
     _switch("trainer.max_actor_ckpt_to_keep", "trainer.max_critic_ckpt_to_keep"),
     _choice("trainer.resume_mode", ("resume_path",), "trainer.resume_from_path"),
     Feature("trainer.monitor.port", lambda config: config.trainer.monitor.port is not None, ("trainer.monitor.*",)),
+    Feature("data.train_files=reasoning_gym:TASK", _uses_reasoning_gym, ("data.reasoning_gym.*",)),
     Feature(
         "data.val_files",
         lambda config: config.data.val_files or config.rollout.agent.environments,

@@ -10,7 +10,7 @@ import pickle
 import random
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from itertools import chain
@@ -106,7 +106,7 @@ def _name_settings(request: Request) -> str:
 _dataset: Any  # Set before the workers are forked.
 
 
-def _draw_items(request: Request, kept: list[Entry]) -> Iterator[dict[str, Any] | _Failure]:
+def _draw_items(request: Request, kept: list[Entry]) -> Generator[dict[str, Any] | _Failure, None, None]:
     """Yield a dataset's items in order, made on every core. Each round makes as many as `kept` still lacks."""
     global _dataset
     max_draws = _MAX_DRAWS_PER_ROW * max(request.size, _MIN_ROWS_FOR_DRAWS)
