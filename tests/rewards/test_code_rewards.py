@@ -319,6 +319,7 @@ def test_the_share_of_asserts_counts_those_after_one_that_fails_hangs_or_exits()
         (READ + "print(a + b, ' ' * 10**7)", 0),
         (READ + "hog = b'x' * (2 << 30)\nprint(a + b)", 0),
         ("import os\nos._exit(0)", 0),
+        (READ + "print(a + b)\ndef f(x, x): break", 0),
         (_PRINT_SUCCESS, 0),
         ("import os\nos.kill(os.getppid(), 9)", 0),
     ],
@@ -364,6 +365,8 @@ def test_sandbox_fusion_gives_the_same_scores_and_never_gets_an_expected_output(
         assert score("apps", "print('x' * 20000)", {"inputs": [""] * 9, "outputs": ["x" * 20000] * 9}, remote) == 1
         sent = json.dumps([request.body for request in server.requests])
         assert [score("humaneval", f"    return '{text}'", TASK, remote) for text in (SECRET, "fig")] == [1, 0]
+        capabilities = "print(int(open('/proc/self/status').read().split('CapPrm:')[1].split()[0], 16))"
+        assert score("apps", capabilities, {"inputs": [""], "outputs": ["0"]}, remote) == 1  # The service runs as root.
     assert SECRET not in sent and SECRET.encode().hex() not in sent
 
 

@@ -15,7 +15,7 @@ _INDENT = "    "
 
 
 def extract_program(response: str, prompt: str = "", entry_point: str | None = None) -> str | None:
-    """Return a response's code as a program that compiles, or None if it has none.
+    """Return a response's code as a program that parses, or None if it has none.
 
     With a `prompt`, code that does not define `entry_point` is the body of the prompt's last function.
     """

@@ -70,7 +70,8 @@ class Grader:
         file_mb = Limits.file_mb + (len(stdin) >> 20)  # A program gets its input as a file.
         limits = Limits(seconds=seconds, memory_mb=self.memory_mb, output_bytes=_MAX_REPORT_BYTES, file_mb=file_mb)
         result = self.sandbox.run(_build_driver(tests.driver), stdin, limits)
-        lines = _read_report(result)
+        # With little time left, the limit may come before the driver has started.
+        lines = [] if start and result.limit == "time" and not result.stdout else _read_report(result)
         if not lines:  # The answer ended the run. After a reported test, the next gets a new sandbox to do that in.
             yield TIMED_OUT if result.limit else FAILED
         for line, wanted in zip(lines, expected, strict=False):

@@ -10,7 +10,7 @@ _LOCK = threading.Lock()  # The filters of warnings belong to the whole process.
 
 
 def parse(source: str, what: str) -> ast.Module:
-    """Parse code that must compile. Raises ValueError, in which `what` names it."""
+    """Parse a task's code, which must compile. Raises ValueError, in which `what` names it."""
     with _LOCK, warnings.catch_warnings(action="ignore"):  # Such as those for "\d" in a string.
         try:
             compile(source, what, "exec", dont_inherit=True)  # This finds more, such as a stray `return`.
@@ -20,17 +20,31 @@ def parse(source: str, what: str) -> ast.Module:
 
 
 def try_parse(source: str) -> ast.Module | None:
-    """Parse code. Returns None if it does not compile."""
-    try:
-        return parse(source, "code")
-    except ValueError:
-        return None
+    """Parse any code as a module. Returns None if it is not one, as a function's body is not.
+
+    It is not compiled, since nested `finally` clauses make that take exponential time. So rarer errors go unnoticed.
+    """
+    with _LOCK, warnings.catch_warnings(action="ignore"):
+        try:
+            tree = ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+    nodes: list[ast.AST] = [tree]
+    for node in nodes:
+        if isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Nonlocal):
+            return None
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            nodes.extend(ast.iter_child_nodes(node))
+    return tree
 
 
 def find_missing_names(source: str) -> set[str]:
-    """Find the global names that valid code reads, but does not import or define at its top level."""
+    """Find the global names that code reads, but does not import or define at its top level."""
     with _LOCK, warnings.catch_warnings(action="ignore"):
-        module = symtable.symtable(source, "code", "exec")
+        try:
+            module = symtable.symtable(source, "code", "exec")
+        except (SyntaxError, RecursionError):  # It will not compile either.
+            return set()
     defined = {each.get_name() for each in module.get_symbols() if each.is_imported() or each.is_assigned()}
     tables, read = [module], set[str]()
     for table in tables:

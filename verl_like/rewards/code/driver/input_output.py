@@ -16,6 +16,7 @@ from verl_like.rewards.code.driver.supervision import (
     FINISHED,
     STARTED,
     TIMED_OUT,
+    UNLOADABLE,
     Supervisor,
     create_module,
     kill_answer,
@@ -40,7 +41,11 @@ def main() -> None:
     supervisor = Supervisor()
     request = supervisor.read_request()
     supervisor.report(STARTED)
-    program = _Program(request)
+    try:
+        program = _Program(request)
+    except SyntaxError:
+        supervisor.report(UNLOADABLE)
+        return
     reported = 0
     for text in request["inputs"]:
         outcome, output = program.run(supervisor, text)

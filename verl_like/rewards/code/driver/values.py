@@ -138,7 +138,7 @@ class Codec:
         if kind == "object":
             return self._objects[parts[0]]
         if kind in ("tuple", "frozenset"):
-            return _NAMED_TYPES[kind](parts)
+            return tuple(parts) if kind == "tuple" else frozenset(parts)
         if kind == "bytes":
             return bytes.fromhex(parts[0])
         if kind in _IMMUTABLE:
