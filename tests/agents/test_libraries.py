@@ -23,6 +23,7 @@ EXAMPLES = {
     "verifiers": ROOT / "examples/environments/verifiers_guess.py",
     "openenv": f"{ROOT}/examples/environments/openenv_guess.py:GuessEnvironment",
 }
+LIBRARIES = [pytest.param(name, marks=pytest.mark.engines(name)) for name in EXAMPLES]
 needs_verifiers, needs_openenv = pytest.mark.engines("verifiers"), pytest.mark.engines("openenv")
 
 
@@ -66,7 +67,7 @@ def serve(name):
                 server.kill()
 
 
-@pytest.mark.parametrize("library", [pytest.param(name, marks=pytest.mark.engines(name)) for name in EXAMPLES])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_the_example_trains_with_the_gradient_of_plain_transformers(run, model_path, library):
     run.model = model_path(template=TEMPLATE, words=("1", "2", "3"))
     game = entry(library, EXAMPLES[library], config={"highest": 3}, num_tasks=8, num_val_tasks=2, weight=3)
@@ -93,7 +94,7 @@ def test_the_example_trains_with_the_gradient_of_plain_transformers(run, model_p
 @needs_verifiers
 def test_verifiers_runs_its_tools_and_scores_what_a_limit_leaves(tmp_path):
     add = call("math_add", first=3, second=4)
-    scripts = [[add, "7"], [call("absent"), "8"], [add] * 3, [add, add + " " * 2000]]
+    scripts = [[add, "7"], [call("math_add", first="x"), "8"], [add] * 3, [add, "7" * 2000]]
     override = entry("verifiers", VERIFIERS_CASES, config={"has_tool": True})
     task = {"prompt": "Make 7.", "system_prompt": "Add.", "total": 7}
     episodes = play_task(tmp_path, task, scripts, override, "rollout.multi_turn.max_assistant_turns=3")
@@ -101,12 +102,13 @@ def test_verifiers_runs_its_tools_and_scores_what_a_limit_leaves(tmp_path):
     assert [episode.failure for episode in episodes] == [None] * 4
     assert [episode.rewards["environment"] for episode in episodes] == [2.25, 0.25, 0.25, 0.25]
     assert all(word in right.contexts[0] for word in ("math_add", "Add two numbers.", "Add.", "Make 7."))
-    assert read(right) == ["7"] and "there is no tool absent" in read(wrong)[0] and endless.turns == 3
+    assert read(right) == ["7"] and "valid integer" in read(wrong)[0] and endless.turns == 3
     names = ("rewards/correct", "rewards/effort", "metrics/tool_replies", "reward", "turns")
     assert [right.metrics[f"env/it/{name}"] for name in names] == [1, 0.25, 1, 2.25, 2]
 
 
 @needs_verifiers
+@pytest.mark.exhaustive
 def test_a_fault_of_verifiers_fails_only_its_own_episode(tmp_path):
     override = entry("verifiers", VERIFIERS_CASES, config={"api_key": "sk-12345678"})
     scripts = [[word] * 3 for word in ("7", "raise", "die")]
@@ -118,9 +120,8 @@ def test_a_fault_of_verifiers_fails_only_its_own_episode(tmp_path):
 
 
 @needs_verifiers
-@pytest.mark.parametrize(
-    "settings", only([{"num_val_tasks": 3}], [{"num_val_tasks": 3}, {"val_config": {"first": 10}}])
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", [{"num_val_tasks": 3}, {"val_config": {"first": 10}}])
 def test_verifiers_validates_on_other_tasks(settings):
     train, validation = list_tasks(entry("verifiers", VERIFIERS_CASES, **settings))
     assert len(validation) == settings.get("num_val_tasks", 10)
@@ -143,7 +144,7 @@ REFUSED = [
 
 
 @needs_verifiers
-@pytest.mark.parametrize(("settings", "message"), only(REFUSED[:2], REFUSED))
+@pytest.mark.parametrize(("settings", "message"), only(REFUSED[:1], REFUSED))
 def test_verifiers_is_refused_what_is_unsafe_or_cannot_work(settings, message):
     with pytest.raises(ConfigError, match=rf"rollout\.agent\.environments\.it: .*{message}"):
         list_tasks(entry("verifiers", VERIFIERS_CASES, **settings))
@@ -166,6 +167,7 @@ def assert_walked(episode):
 
 
 @needs_openenv
+@pytest.mark.exhaustive
 def test_openenv_takes_typed_actions_and_a_fault_fails_only_its_own_episode(tmp_path):
     scripts = [WALK * 3, [move("left")] * 15, [move("raise")] * 3, [move("die")] * 3]
     settings = [entry("openenv", f"{OPENENV_CASES}:Corridor"), "rollout.multi_turn.max_assistant_turns=5"]
@@ -179,9 +181,8 @@ def test_openenv_takes_typed_actions_and_a_fault_fails_only_its_own_episode(tmp_
     assert "died" in died.failure and not died.rewards and fine.rewards["environment"] == 2
 
 
-@needs_openenv
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("library", ["verifiers", "openenv"])
+@pytest.mark.parametrize("library", LIBRARIES)
 def test_an_environment_that_hangs_fails_its_episode(tmp_path, library):
     source, task, scripts, limit = {
         "verifiers": (VERIFIERS_CASES, {"prompt": "Make 7.", "total": 7}, [["hang"], ["7"]], "episode_timeout=5"),
@@ -205,10 +206,11 @@ def test_episodes_take_turns_at_a_full_openenv_server(tmp_path):
 
 
 @needs_openenv
-@pytest.mark.parametrize("is_served", only([False], [False, True]))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_served", [False, True])
 def test_openenvs_mcp_tools_are_called_one_episode_at_a_time(tmp_path, is_served):
     script = [call("add", amount=2), call("add", amount="many"), call("absent"), call("add", amount=3)]
-    scripts = [script, script, ["I give up"]]
+    scripts = [script, script, ["I give up"] * 2]
     if is_served:
         with serve("Till") as url:
             *solved, gave_up = play_task(tmp_path, {"seed": 0}, scripts, entry("openenv", url))
@@ -216,12 +218,13 @@ def test_openenvs_mcp_tools_are_called_one_episode_at_a_time(tmp_path, is_served
         *solved, gave_up = play_task(tmp_path, {"seed": 0}, scripts, entry("openenv", f"{OPENENV_CASES}:Till"))
     for episode in solved:
         assert "Add to the total." in episode.contexts[0] and "Reach 5." in episode.contexts[0]
-        assert [reply[:7] for reply in read(episode)] == ["total 2", "Error: ", "Error: "]
+        assert [reply[:7] for reply in read(episode)] == ["total 2", "Error: ", "Invalid"]
         assert episode.rewards["environment"] == 1
-    assert (gave_up.failure, gave_up.turns, gave_up.rewards["environment"]) == (None, 1, 0)
+    assert (gave_up.failure, gave_up.turns, gave_up.rewards["environment"]) == (None, 2, 0)
 
 
 @needs_openenv
+@pytest.mark.exhaustive
 def test_openenv_validates_on_held_out_seeds():
     train, validation = (
         {task["seed"] for task in tasks} for tasks in list_tasks(entry("openenv", EXAMPLES["openenv"]))

@@ -30,6 +30,7 @@ from verl_like.errors import ConfigError
 _FIRST_VAL_SEED = 2**30  # The training seeds count from 0.
 _VAL_SPLITS = ("validation", "val", "dev", "eval", "test")  # The first that there is.
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
+_NO_CALL = "Invalid action: the reply has no valid call of a tool."
 
 Backend = LocalBackend | ServerBackend
 
@@ -96,7 +97,9 @@ class OpenEnvAdapter:
                     replies = [await episode.act(turn["content"] or "", self._action_format)]
                 elif calls := turn.get("tool_calls"):
                     replies = [await episode.call_tool(call) for call in calls if not episode.is_done]
-                else:
+                elif messages[-1].get("content") != _NO_CALL:  # The gateway leaves a malformed call in the text.
+                    replies = [{"role": "user", "content": episode.refuse(_NO_CALL)}]
+                else:  # Some environments are never done, so the model must be able to stop.
                     break
                 messages += [turn, *replies]
         return episode.scores
@@ -145,22 +148,24 @@ class _Episode:
         try:
             content = render_observation((await self._step(action_format.parse(text))).observation)
         except InvalidAction as error:
-            content = self._refuse(error)
+            content = self.refuse(f"Invalid action: {error}.")
         return {"role": "user", "content": content}
 
     async def call_tool(self, call: dict[str, Any]) -> dict[str, Any]:
         """Run a tool call, and return the message that replies."""
         name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
-        try:
-            step = await self._step({"type": "call_tool", "tool_name": name, "arguments": arguments})
-        except InvalidAction as error:
-            return {"role": "tool", "tool_call_id": call["id"], "content": self._refuse(error)}
+        step = await self._step({"type": "call_tool", "tool_name": name, "arguments": arguments})
         problem = step.observation.get("error") if "tool_name" in step.observation else None
         if problem and problem["error_type"] == "transport_error":
             raise EnvironmentFailed(f"the tool {name} cannot be reached: {problem['message']}")
-        if problem and problem["error_type"] in ("invalid_args", "tool_not_found"):
+        if problem and problem["error_type"] == "invalid_args":
             self._sums["invalid_actions"] += 1
         return {"role": "tool", "tool_call_id": call["id"], "content": render_tool_result(step.observation)}
+
+    def refuse(self, reply: str) -> str:
+        """Count an invalid action, and return the reply to it."""
+        self._sums["invalid_actions"] += 1
+        return reply
 
     async def _step(self, action: dict[str, Any]) -> Step:
         try:
@@ -177,10 +182,6 @@ class _Episode:
             f"metrics/{name}": float(value) for name, value in metadata.items() if isinstance(value, Real)
         }
         return step
-
-    def _refuse(self, error: InvalidAction) -> str:
-        self._sums["invalid_actions"] += 1
-        return f"Invalid action: {error}."
 
 
 def _describe_timeout(seconds: float) -> EnvironmentHung:

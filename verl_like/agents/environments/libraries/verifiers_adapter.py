@@ -70,20 +70,24 @@ class VerifiersAdapter:
             held_out = set(random.Random(0).sample(range(len(tasks)), num_val_tasks or 0))  # The tasks may be sorted.
             validation = [task for index, task in enumerate(tasks) if index in held_out]
             train = [task for index, task in enumerate(tasks) if index not in held_out][:num_tasks]
-        for task in (*train[:1], *validation[:1]):
-            check_task(self._env, task, self._policy_role, settings.env)
-        return TaskSets(list(map(_describe_task, train)), list(map(_describe_task, validation)))
+        task_sets = TaskSets(list(map(_describe_task, train)), list(map(_describe_task, validation)))
+        for task in (*task_sets.train[:1], *task_sets.validation[:1]):
+            check_task(self._env, self._build_task(task.data), self._policy_role, settings.env)
+        return task_sets
 
     async def run_episode(self, task: dict[str, Any], base_url: str, api_key: str) -> dict[str, float]:
         """Run one episode. Its score is the weighted sum of the task's rewards."""
         await self._start_servers()
-        task_class = self._env.taskset.task_type()
-        rebuilt = task_class(task_class.data_type().model_validate(task), self._env.config.taskset.task)
         with self._relay.route_to(base_url, api_key) as context:
-            episode = await self._env.run_episode(rebuilt, context)
+            episode = await self._env.run_episode(self._build_task(task), context)
         if not self._env.complete(episode):
             raise _describe_failure(episode)
         return _read_scores([trace for trace in episode.traces if trace.agent.name == self._policy_role])
+
+    def _build_task(self, data: dict[str, Any]) -> vf.Task:
+        """Build a task from its data alone, as verifiers' own server does, so that no worker loads the dataset."""
+        task_class = self._env.taskset.task_type()
+        return task_class(task_class.data_type().model_validate(data), self._env.config.taskset.task)
 
     async def _start_servers(self) -> None:
         """Start the relay and the environment's shared servers, on first use. No one episode's end cancels that."""
