@@ -225,6 +225,26 @@ def test_calls_survive_a_new_system_prompt_under_a_template_that_writes_none():
     assert conversation.policy.contexts[2] == chatml(system, user("go"), assistant(call("echo")), *escaped)
 
 
+def test_a_bad_call_comes_back_as_text_and_is_counted():
+    async def agent(client):
+        client.openai = client.openai.with_options(base_url=client.endpoint.base_url.removesuffix("/v1"))
+        assert await client.ask(user("go"), tools=[ECHO]) == call("absent")
+
+    counts = play(agent, call("absent")).counts
+    assert counts["tools/calls"] == counts["tools/bad_calls"] == 1
+
+
+def test_an_agent_that_retries_slowly_after_its_last_turn_is_ended(monkeypatch):
+    monkeypatch.setattr("verl_like.agents.gateway.episode._MAX_SECONDS_OF_RETRIES", 0.01)
+
+    async def agent(client):
+        for _ in range(3):
+            await asyncio.gather(client.ask(user("go")), asyncio.sleep(0.02), return_exceptions=True)
+        await asyncio.sleep(3600)
+
+    assert play(agent, "a", max_assistant_turns=1).is_cut_short
+
+
 def test_sampling_options_give_way_to_the_runs_with_one_log_line(caplog):
     async def agent(client):
         for _ in range(2):

@@ -63,7 +63,7 @@ def test_each_episode_can_have_a_process_to_itself(tmp_path):
 @pytest.mark.cluster
 def test_a_command_gets_its_address_and_prompt_and_may_give_a_score(tmp_path):
     orders = ["fine", "raise", "forget", f"hang {tmp_path / 'pid'}"]
-    settings = [command("{task_file}", "{result_file}"), "rollout.multi_turn.episode_timeout=5"]
+    settings = [command("{task_file}", "out={result_file}"), "rollout.multi_turn.episode_timeout=5"]
     good, broken, forgetful, hung = obey(tmp_path, orders, *settings, extra_info={"worth": 3})
     assert (good.score.value, good.score.info) == (3, {"names": ["extra_info", "ground_truth", "messages", "seed"]})
     assert good.contexts == ["<|im_start|>user\ngo<|im_end|>\n<|im_start|>assistant\n"]
@@ -84,6 +84,7 @@ def test_a_command_gets_its_address_and_prompt_and_may_give_a_score(tmp_path):
         (program("obedient", **{"config.seed": 1}), "cannot set seed"),
         (program("obedient", command="[ls]"), "either a function"),
         (program("obedient", max_concurrent=0), "max_concurrent"),
+        ([f"{KEY}='python agent.py'"], "Write a command as a list"),
         ([f"{KEY}=['python agent.py']"], "no program 'python agent.py'"),
         ([*program("obedient"), f"+rollout.agent.programs.tool_agent={PROGRAMS}:silent"], "is taken"),
     ],

@@ -69,4 +69,5 @@ if __name__ == "__main__":
         time.sleep(3600)
     if len(sys.argv) > 1 and order != "forget":
         task = json.loads(Path(sys.argv[1]).read_text())
-        Path(sys.argv[2]).write_text(json.dumps({"score": task["extra_info"]["worth"], "names": sorted(task)}))
+        result = {"score": task["extra_info"]["worth"], "names": sorted(task)}
+        Path(sys.argv[2].removeprefix("out=")).write_text(json.dumps(result))

@@ -154,6 +154,8 @@ class AgentRegistry:
             if self.toolbox.tools or self._interactions:
                 logger.info("No row meets the tools or interactions: every row's agent is %s.", SINGLE_TURN)
             return
+        if self.toolbox.tools and self.used <= {SINGLE_TURN, *self.programs, *self._libraries}:
+            logger.warning("No row meets the tools of rollout.multi_turn: programs and libraries bring their own.")
         replies, parser = get_reply_encoder(template), get_turn_parser(template, self._tool_format)
         try:
             replies.check(self.toolbox.schemas)

@@ -16,11 +16,15 @@ from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
 from verl_like.errors import ConfigError, RequestError
+from verl_like.rpc import clock
 
 ENDED = "The episode has ended, or there is none at this address."
 
 _MAX_CHOICES = 64
-_MAX_REFUSALS_AT_LIMIT = 16  # In a row. Some agents retry any error for ever.
+# Some agents retry any error, at once or with a backoff of minutes.
+_MAX_REFUSALS_IN_A_ROW = 16
+_MAX_SECONDS_OF_RETRIES = 10  # After the last turn. An agent that is scoring its episode sends no request.
+_TURN_LIMIT_EXCEEDED = "turn_limit_exceeded"
 # What OpenAI's client and the Agents SDK raise for a reply that a length limit has cut.
 _COMPLAINS_OF_CUT = re.compile(r"response\.incomplete|LengthFinishReasonError|finish_reason\W+length")
 _LAYOUT_OPTIONS = ("continue_final_message", "add_generation_prompt")
@@ -43,7 +47,7 @@ class GatewayEpisode:
         self._tree = EpisodeTree(conversation, partial(prepare_message, conversation, escaped_roles=("tool", "user")))
         self._requests: set[asyncio.Task[Turn]] = set()
         self._call_numbers = count()
-        self._num_refusals = 0
+        self._refused_at: list[float] = []
         self._was_cut = False
         self._has_ended = False
 
@@ -52,7 +56,7 @@ class GatewayEpisode:
         self._check(request)
         turn_request = self._build_turn_request(request)
         turns = await self._sample(turn_request, request.n)
-        self._num_refusals, self.limit_refusal = 0, None
+        self._refused_at, self.limit_refusal = [], None
         self._was_cut = any(turn.generation.finish_reason == "length" for turn in turns)
         reply_id = f"{self._conversation.seed:016x}-{len(self.replies)}"
         self.replies[reply_id] = turns[0]
@@ -91,7 +95,7 @@ class GatewayEpisode:
             raise RequestError(f"n may be at most {_MAX_CHOICES}.")
         if (max_turns := conversation.limits.max_assistant_turns) and conversation.turns + request.n > max_turns:
             message = f"The episode has reached rollout.multi_turn.max_assistant_turns={max_turns}."
-            raise self._refuse_at_limit(message, code="turn_limit_exceeded")
+            raise self._refuse_at_limit(message, code=_TURN_LIMIT_EXCEEDED)
         options = ("temperature", "top_p", "top_k", "seed")
         if any(getattr(request, name) not in (None, getattr(params, name)) for name in options):
             self._notify(
@@ -146,8 +150,9 @@ class GatewayEpisode:
 
     def _refuse_at_limit(self, message: str, code: str) -> RequestError:
         self.limit_refusal = message
-        self._num_refusals += 1
-        if self._num_refusals >= _MAX_REFUSALS_AT_LIMIT:
+        self._refused_at.append(clock.now())
+        is_futile = code == _TURN_LIMIT_EXCEEDED and clock.now() - self._refused_at[0] > _MAX_SECONDS_OF_RETRIES
+        if is_futile or len(self._refused_at) >= _MAX_REFUSALS_IN_A_ROW:
             self.must_end.set()
         return RequestError(message, code=code)
 
@@ -165,5 +170,6 @@ class GatewayEpisode:
         )
         turn.told = choice.message
         if request.tools:
-            conversation.add_counts({"tools/calls": len(choice.message.get("tool_calls", ()))})
+            num_calls = len(choice.message.get("tool_calls", ())) + choice.num_bad_calls
+            conversation.add_counts({"tools/calls": num_calls, "tools/bad_calls": choice.num_bad_calls})
         return choice

@@ -20,7 +20,10 @@ def record_result(conversation: Conversation, result: Any, replies: Mapping[str,
         raise ValueError(f"it returned a dict with no score key: {list(fields)!r:.100}")
     value, turn_rewards = fields.pop("score", None), fields.pop(_TURN_REWARDS, None)
     if value is not None and not isinstance(value, int | float):
-        raise ValueError(f"it must return a number, a dict with score, or None, and not {value!r:.60}")
+        raise ValueError(
+            f"it must return a number or a dict with score, and not {value!r:.60}. "
+            "Return None to have the run score what the policy wrote."
+        )
     score = Score(info=fields, is_absent=True) if value is None else Score.from_value(value, fields)
     if score.failure:
         raise ValueError(score.failure)

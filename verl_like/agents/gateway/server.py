@@ -62,7 +62,11 @@ class Gateway:
         _allow_many_connections()
         self._episodes: dict[str, GatewayEpisode] = {}
         self._notified: set[str] = set()
-        routes = build_chat_routes("/episodes/{episode}/v1", self._find_episode, _MAX_BODY_BYTES)
+        routes = [
+            route
+            for prefix in ("/episodes/{episode}/v1", "/episodes/{episode}")  # Some clients drop the /v1.
+            for route in build_chat_routes(prefix, self._find_episode, _MAX_BODY_BYTES)
+        ]
         self._server = _Server(
             uvicorn.Config(
                 Starlette(routes=routes),
@@ -156,8 +160,8 @@ def _score(conversation: Conversation, episode: GatewayEpisode, work: asyncio.Fu
     if not episode.replies:
         raise ChildFailed(
             episode.limit_refusal
-            or "it never called the model. It must use its own episode's base_url and api_key, and keep them out of "
-            "global state."
+            or "it never called the model. A command finds it at OPENAI_BASE_URL. A function must use its own "
+            "base_url and api_key, and keep them out of global state."
         )
     conversation.is_cut_short = work is None
     conversation.add_counts({"episodes/cut_short": int(conversation.is_cut_short)})

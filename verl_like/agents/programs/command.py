@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,6 +19,8 @@ from verl_like.chat.messages import normalize_message
 from verl_like.tracking.metrics import to_jsonable
 
 _MAX_QUOTED_BYTES = 1000
+_TASK_FILE, _RESULT_FILE = "{task_file}", "{result_file}"
+_PLACEHOLDER = re.compile(r"\{(?:task|result)_file\}")
 
 
 class CommandFailed(Exception):
@@ -31,15 +34,16 @@ async def run_command(arguments: Sequence[str], *, base_url: str, api_key: str, 
     find the ground truth nor write its own reward, unless it is told to.
     """
     with tempfile.TemporaryDirectory(prefix="verl-like-episode-", ignore_cleanup_errors=True) as name:
-        task_file, result_file = Path(name, "task.json"), Path(name, "result.json")
-        if "{task_file}" in arguments:
-            task_file.write_text(json.dumps(to_jsonable(task)))
-        files = {"{task_file}": str(task_file), "{result_file}": str(result_file)}
-        await _run_to_end([files.get(each, each) for each in arguments], _build_environment(base_url, api_key), task)
-        if "{result_file}" not in arguments:
+        files = {_TASK_FILE: Path(name, "task.json"), _RESULT_FILE: Path(name, "result.json")}
+        named = {match[0] for argument in arguments for match in _PLACEHOLDER.finditer(argument)}
+        if _TASK_FILE in named:
+            files[_TASK_FILE].write_text(json.dumps(to_jsonable(task)))
+        filled = [_PLACEHOLDER.sub(lambda match: str(files[match[0]]), argument) for argument in arguments]
+        await _run_to_end(filled, _build_environment(base_url, api_key), task)
+        if _RESULT_FILE not in named:
             return None
         try:
-            return json.loads(result_file.read_bytes())
+            return json.loads(files[_RESULT_FILE].read_bytes())
         except (OSError, ValueError) as error:
             raise CommandFailed(f"the command must write JSON to its result file: {error}") from None
 

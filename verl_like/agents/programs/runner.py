@@ -20,13 +20,14 @@ class ProgramRunner:
     def __init__(self, name: str, spec: ProgramSpec, gateway: Gateway, logs: Path, recoveries: Recoveries) -> None:
         self._name = name
         self._gateway = gateway
+        self._log = logs / f"{name}.log"
         self._places = asyncio.Semaphore(spec.count_concurrent_episodes())
         self._workers = WorkerPool(
             f"the program {name}",
             partial(ChildProcess, f"{__package__}.process"),
             (f"rollout.agent.programs.{name}", spec),
             num_workers=spec.count_workers(),
-            log=logs / f"{name}.log",
+            log=self._log,
             recoveries=recoveries,
         )
 
@@ -57,6 +58,6 @@ class ProgramRunner:
         try:
             conversation.score = await self._gateway.run_episode(conversation, call_program)
         except ChildFailed as error:
-            conversation.fail(f"{error}\nin the program {self._name}")
+            conversation.fail(f"The program {self._name}, whose output is in {self._log}, failed:\n{error}")
         if calls[0].cancelled():
             await worker.retire()

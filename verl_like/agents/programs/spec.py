@@ -54,6 +54,8 @@ class ProgramSpec(StrictModel):
                     "Write each argument as an entry of its own, as in [python,agent.py]."
                 )
             return partial(run_command, self.command)
+        if " " in str(self.function) and ":" not in str(self.function):
+            raise ConfigError(f"{key}={self.function} names no function. Write a command as a list: [python,agent.py].")
         function = load_callable(str(self.function), key)
         parameters = Parameters.of(function)
         if unknown := parameters.required.difference(ARGUMENTS, self.config):

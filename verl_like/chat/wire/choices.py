@@ -83,6 +83,7 @@ def build_choice(
         message=build_assistant_message(turn.content if calls else turn.text, turn.reasoning, calls),
         finish_reason="length" if is_cut_short else ending,
         stop_string=match.stop if match else None,
+        num_bad_calls=0 if calls else len(turn.calls),
         token_ids=token_ids,
         logprobs=_build_logprobs(template, token_ids, log_probs) if request.logprobs else None,
     )

@@ -41,6 +41,7 @@ class Choice:
     message: Message
     finish_reason: Literal["stop", "length", "tool_calls"]
     stop_string: str | None = None  # The one that ended the turn. The message's text ends before it.
+    num_bad_calls: int = 0  # The calls that stay in the text, since one of them is malformed or names no tool.
     token_ids: list[int]
     logprobs: list[dict[str, Any]] | None = None  # In OpenAI's format, if they were asked for.
 
