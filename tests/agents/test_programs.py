@@ -84,6 +84,7 @@ def test_a_command_gets_its_address_and_prompt_and_may_give_a_score(tmp_path):
         (program("obedient", **{"config.seed": 1}), "cannot set seed"),
         (program("obedient", command="[ls]"), "either a function"),
         (program("obedient", max_concurrent=0), "max_concurrent"),
+        (["rollout.agent.programs=agent.py:solve"], r"write \+rollout\.agent\.programs\.NAME="),
         ([f"{KEY}='python agent.py'"], "Write a command as a list"),
         ([f"{KEY}=['python agent.py']"], "no program 'python agent.py'"),
         ([*program("obedient"), f"+rollout.agent.programs.tool_agent={PROGRAMS}:silent"], "is taken"),

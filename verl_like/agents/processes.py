@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
+from verl_like.agents.user_code import kill_descendants
 from verl_like.rpc import clock
 from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
 from verl_like.tracking.recoveries import Recoveries
@@ -64,7 +65,7 @@ class WorkerPool:
     def close(self) -> None:
         """Stop the processes."""
         for worker in self._workers:
-            worker.child.stop()
+            worker.stop()
 
     async def _try_episode(self, conversation: Conversation, attempt: Attempt, slot: "_Slot") -> bool:
         """Run the episode from its start. Returns False if the process was lost."""
@@ -94,7 +95,7 @@ class WorkerPool:
             finally:
                 worker.num_episodes -= 1
                 if not worker.num_episodes and (worker.is_retired or not worker.child.is_running):
-                    worker.child.stop()
+                    worker.stop()
                     self._workers.discard(worker)
         finally:
             slot.num_episodes -= 1
@@ -105,7 +106,7 @@ class WorkerPool:
         try:
             await worker.child.start(*self._load_arguments, on_loss=lambda: worker.stop_as_lost("died"))
         except BaseException:
-            worker.child.stop()
+            worker.stop()
             raise
         self._workers.add(worker)
         return worker
@@ -144,11 +145,17 @@ class Worker:
             self.stop_as_lost("was blocked by an async function that does not await")
             raise ChildLost from None
 
+    def stop(self) -> None:
+        """Kill the process, and whatever it has started."""
+        if self.child.is_running:
+            kill_descendants(self.child.pid)
+        self.child.stop()
+
     def stop_as_lost(self, cause: str) -> None:
         """Kill the process, so that its episodes run again in another."""
         if self.child.is_running:
             self._report_loss(cause)
-            self.child.stop()
+            self.stop()
 
 
 class _Slot:

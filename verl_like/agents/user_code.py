@@ -8,7 +8,10 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from verl_like.agents.timing import meter_cpu_time
 from verl_like.config.secrets import sanitize_text
@@ -52,6 +55,14 @@ async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: 
     with meter_cpu_time(function) as run:
         result = await asyncio.wrap_future(EXECUTOR.submit(run, *args, **kwargs))
     return await result if inspect.isawaitable(result) else result
+
+
+def kill_descendants(pid: int) -> None:
+    """Kill what a process has started, even in another process group, as an agent's shell may be."""
+    with suppress(psutil.NoSuchProcess):
+        for descendant in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                descendant.kill()
 
 
 def serve_user_code(handle: Callable[..., Awaitable[Any]]) -> None:

@@ -210,7 +210,8 @@ def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
     try:
         OmegaConf.update(tree, name, value)
     except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{written}={value!s:.200} has the wrong type: {_first_line(error)}.") from None
+        remedy = f" Its entries have names: write +{written}.NAME=VALUE." if DEFAULTS.get(name) == {} else ""
+        raise ConfigError(f"{written}={value!s:.200} has the wrong type: {_first_line(error)}.{remedy}") from None
 
 
 def _keys_in(section: str) -> list[str]:

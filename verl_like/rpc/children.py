@@ -66,6 +66,11 @@ class ChildProcess:
             )
 
     @property
+    def pid(self) -> int:
+        """The child's process id."""
+        return self._process.pid
+
+    @property
     def is_running(self) -> bool:
         """Whether the child is connected: it has been started, and has neither died nor been stopped."""
         return self._client.is_open

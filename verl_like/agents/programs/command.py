@@ -13,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
+from verl_like.agents.user_code import kill_descendants
 from verl_like.chat.messages import normalize_message
 from verl_like.tracking.metrics import to_jsonable
 
@@ -70,7 +69,9 @@ async def _run_to_end(arguments: list[str], environment: dict[str, str], task: d
         try:
             status = await process.wait()
         except asyncio.CancelledError:
-            _kill_with_descendants(process.pid)
+            kill_descendants(process.pid)
+            with suppress(ProcessLookupError):
+                process.kill()
             raise
         finally:
             stderr.seek(0)
@@ -78,14 +79,6 @@ async def _run_to_end(arguments: list[str], environment: dict[str, str], task: d
         if status:
             ending = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
             raise CommandFailed(f"the command {ending}: {_read_end(stderr)}")
-
-
-def _kill_with_descendants(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def _read_end(file: IO[bytes]) -> str:
