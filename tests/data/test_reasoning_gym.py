@@ -156,7 +156,7 @@ def test_every_task_gives_the_same_rows_anywhere_and_scores_as_the_library_does(
             for wrong in ("-97", "z"):
                 own = 0
                 if name != "game_of_life_halting" and not (truth and truth in wrong):  # That credit is withheld.
-                    with suppress(ValueError, AttributeError):
+                    with suppress(ValueError, TypeError):  # Some raise on what they cannot parse.
                         own = dataset.score_answer(wrong, entry)
                 assert score(row, f"<answer>{wrong}</answer>") == own < 1, (name, wrong)
 

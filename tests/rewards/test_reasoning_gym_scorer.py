@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.matrices import more
 from verl_like.data.reasoning_gym import Entry
 from verl_like.rewards import compute_score
 from verl_like.rewards.answers.formula_screen import is_plain_formula
@@ -69,7 +70,7 @@ def test_credit_that_the_library_gives_to_no_real_answer_is_withheld(task, chang
     "task",
     [
         *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion", "countdown", "puzzle24"),
-        *("simple_integration", "intermediate_integration", "polynomial_multiplication"),
+        *("simple_integration", more("intermediate_integration"), "polynomial_multiplication"),
     ],
 )
 def test_an_answer_that_the_library_would_execute_is_not_executed(task, tmp_path, monkeypatch):
