@@ -14,9 +14,10 @@ import pytest
 import torch
 import transformers
 
-from tests.support import engines, oracle, programs, tiny
+from tests.support import engines, oracle, programs
+from tests.support.chat_policy import save_chat_policy
 from tests.support.runs import KEEP_GRADIENT, row, write_lines
-from tests.support.scripted import byte_tokenizer, call
+from tests.support.scripted import call
 from verl_like.fleet.base import Fleet
 
 pytestmark = pytest.mark.cluster
@@ -29,12 +30,6 @@ AGENTS = {
     **dict.fromkeys(["CodeAgent", "ToolCallingAgent"], "smolagents_agent"),
 }
 APPENDING_AGENTS = [agent for agent in AGENTS if agent.startswith(("chat", "responses", "anthropic"))]
-TEMPLATE = (
-    "{% if tools %}<|im_start|>tools\n{{ tools | map(attribute='function.name') | join(' ') }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
-    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
-    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 # Roughly how often the policy samples each token. Much of its text would get other ids if it were tokenized again.
 FREQUENCIES = {
     "<|im_end|>": 3,
@@ -52,28 +47,13 @@ FREQUENCIES = {
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
-    """A tiny random model that samples the tokens of FREQUENCIES, and whose tokenizer can spell any text."""
     for library in ("openai", "anthropic", "agents", "smolagents"):
         if not find_spec(library):
             pytest.skip(f"needs {library}")
-    tokenizer, path = byte_tokenizer(TEMPLATE), tmp_path_factory.mktemp("policy")
-    tokenizer.add_tokens([word for word in FREQUENCIES if len(word) > 1 and word != tokenizer.eos_token])
     prompts = Path(find_spec("smolagents").origin).with_name("prompts").glob("*.yaml")
     lines = {line.strip() for file in prompts for line in re.split(r"\n|{{.*?}}|{%.*?%}", file.read_text())}
-    tokenizer.add_tokens(sorted(line for line in lines if len(line) > 5))  # Or its prompts have 9,000 tokens.
-
-    eos = tokenizer.eos_token_id
-    shape = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192, "eos_token_id": eos, "pad_token_id": eos}
-    model = oracle.load(tiny.save_model(tmp_path_factory.mktemp("random"), "qwen3", **shape | engines.WIDE))
-    bias = torch.full([len(tokenizer)], -30.0)
-    bias[tokenizer.convert_tokens_to_ids(list(FREQUENCIES))] = torch.tensor(list(FREQUENCIES.values())).log()
-    with torch.no_grad():  # The head has no bias, so one large feature that all tokens have stands in for it.
-        model.model.embed_tokens.weight[:, 0] = 3
-        mean_hidden = model.model(torch.arange(256)[None]).last_hidden_state[0].mean(0)
-        model.lm_head.weight[:, 0] += (bias - model.lm_head(mean_hidden)) / mean_hidden[0]
-    model.save_pretrained(path)
-    tokenizer.save_pretrained(path)
-    return str(path)
+    long_lines = sorted(line for line in lines if len(line) > 5)  # Byte by byte, its prompts have 9,000 tokens.
+    return save_chat_policy(tmp_path_factory.mktemp("policy"), FREQUENCIES, long_lines)
 
 
 @pytest.fixture

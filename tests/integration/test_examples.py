@@ -5,12 +5,16 @@ import runpy
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
 
 from tests.support import formulas, oracle
-from tests.support.runs import KEEP_GRADIENT, ROOT
+from tests.support.chat_policy import save_chat_policy
+from tests.support.matrices import more
+from tests.support.runs import KEEP_GRADIENT, ROOT, row, write_lines
+from tests.support.scripted import call
 from verl_like import AdvantageOutputs, ConfigError, LossOutputs, UserError, load_config, train
 from verl_like.algorithms import CustomAdvantage, CustomLoss
 from verl_like.cli import main
@@ -29,14 +33,14 @@ def words(command):
 
 
 COMMANDS = [
-    (page, words(block))
-    for page in ("extending.md", "rewards.md", "agents.md", "watching.md")
+    pytest.param(page, words(block), id=words(block)[-1][-20:], marks=[pytest.mark.cluster] * (page == "programs.md"))
+    for page in ("extending.md", "rewards.md", "agents.md", "programs.md", "watching.md")
     for block in blocks(page, "bash")
     if block.startswith("python")
 ]
 
 
-@pytest.mark.parametrize(("page", "command"), COMMANDS, ids=[command[-1][-20:] for _, command in COMMANDS])
+@pytest.mark.parametrize(("page", "command"), COMMANDS)
 def test_the_docs_commands_train(run, tmp_path, monkeypatch, page, command):
     for block in blocks(page, "python"):
         (tmp_path / block.split()[1]).write_text(block)
@@ -147,3 +151,32 @@ def test_the_example_environment_mixes_as_the_docs_say_and_the_example_rubric_lo
     assert (run.metrics[1]["env/easy/episodes"], run.metrics[1]["env/hard/episodes"]) == (12, 4)
     assert run.metrics[1]["critic/score/max"] == pytest.approx(-0.2)  # The tiny model has no digits.
     assert len(read_document(EXAMPLES / "agents/rubric.yaml", "", Rubric).criteria) == 3
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize(
+    ("agent", "library", "task", "observed"),
+    [
+        ("sdk", "agents", "calculator", "reward/calculations/mean"),
+        more("smolagents", "smolagents", "calculator_code", "reward/answered_in_code/mean"),
+        more("anthropic", "anthropic", "calculator", "tools/calls"),
+    ],
+)
+def test_the_example_programs_calculate_and_train(run, tmp_path, monkeypatch, agent, library, task, observed):
+    if not find_spec(library):
+        pytest.skip(f"needs {library}")
+    in_code = "<code>final_answer(3 + 4)</code>"
+    calculation = in_code if agent == "smolagents" else call("calculator", expression="3 + 4")
+    warm_start = tmp_path / "checkpoints/examples" / task / "warm_start/final_model"
+    run.model = save_chat_policy(warm_start, {"<|im_end|>": 3, calculation: 2, "It is 7.": 3, "It is 8.": 1})
+    data = write_lines(tmp_path / "sum.jsonl", [row("Add 3 and 4.", reward_model={"ground_truth": 7})])
+    small = [f"data.train_files={data}", "data.val_files=null", "data.train_batch_size=1", "rollout.n=12"]
+    settings = [each for each in run.overrides(*small, "data.max_response_length=200") if "reward." not in each]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES / "agents")
+    monkeypatch.setattr(sys, "argv", ["python", agent, *settings])
+    runpy.run_path(str(EXAMPLES / "agents/calculator_program.py"), run_name="__main__")
+    metrics = run.metrics[1]
+    assert metrics[observed] > 0 == metrics["program/solver/failures"]
+    assert 0 < metrics["critic/score/mean"] < 1 and metrics["actor/grad_norm"] > 0
+    assert agent == "smolagents" or any("tool\n7\n" in sample["output"] for sample in run.samples(1))

@@ -195,6 +195,6 @@ def smolagents_agent(base_url, api_key, messages, ground_truth, extra_info, seed
     with openai.DefaultHttpxClient(event_hooks={"request": [transcript.record]}) as http_client:
         model = smolagents.OpenAIModel("any", base_url, api_key, client_kwargs={"http_client": http_client})
         agent_class = getattr(smolagents, ground_truth)
-        agent = agent_class(list(map(Echo, TOOLS)), model, max_steps=TURNS, verbosity_level=smolagents.LogLevel.OFF)
+        agent = agent_class(list(map(Echo, TOOLS)), model, max_steps=2, verbosity_level=smolagents.LogLevel.OFF)
         agent.run(messages[-1]["content"])
     return transcript.save(extra_info["transcripts"], ground_truth, seed)
