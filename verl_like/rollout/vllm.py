@@ -27,7 +27,7 @@ from verl_like.compat.vllm import (
 )
 from verl_like.platforms import get_platform
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
-from verl_like.rollout.requests import SamplingParams
+from verl_like.rollout.requests import FinishReason, SamplingParams
 from verl_like.rollout.transports.ipc import get_weight_receiver
 
 _WEIGHT_TRANSFER_BACKEND = "verl_like"
@@ -138,7 +138,7 @@ class VLLMAdapter:
         has_experts = params.routed_experts_start is not None and completion.routed_experts is not None
         routed_experts = (completion.routed_experts,) if has_experts else ()
         stop_length = stop_matcher.update(token_ids) if stop_matcher else None
-        finish_reason = "stop" if stop_length else completion.finish_reason
+        finish_reason: FinishReason = "stop" if stop_length else completion.finish_reason
         return EngineOutput(token_ids, log_probs, finish_reason, routed_experts=routed_experts, stop_length=stop_length)
 
     @cached_property
