@@ -193,6 +193,7 @@ def test_an_environment_that_hangs_fails_its_episode(tmp_path, library):
 
 
 @needs_openenv
+@pytest.mark.exhaustive
 def test_episodes_take_turns_at_a_full_openenv_server(tmp_path):
     with serve("Corridor") as url:
         override = entry("openenv", url, config={"note": "hello"})

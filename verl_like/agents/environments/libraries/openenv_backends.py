@@ -47,7 +47,7 @@ class LocalBackend:
 
     def __init__(self, source: str, config: dict[str, Any]) -> None:
         environment_class: Any = load_callable(source, "openenv")
-        if not (isinstance(environment_class, type) and issubclass(environment_class, Environment)):
+        if Environment not in getattr(environment_class, "__mro__", ()):
             raise ConfigError(f"{source} is no subclass of openenv's Environment. Name one, or a server's URL.")
         check_arguments(environment_class, 0, config, "config")
         self._build = partial(environment_class, **config)

@@ -1,6 +1,7 @@
 """The controller's side of a library's environment: it runs each episode in a worker process, against the gateway."""
 
 import asyncio
+import math
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -64,7 +65,8 @@ class LibraryRunner:
                 await worker.retire()
             return
         conversation.add_reward("environment", score.value)
-        conversation.record_metrics(f"env/{self._name}", {**score.info, "reward": score.value})
+        metrics = {name: value for name, value in score.info.items() if math.isfinite(value)}
+        conversation.record_metrics(f"env/{self._name}", metrics | {"reward": score.value})
 
     def _log_failure(self, error: BaseException) -> None:
         with suppress(OSError), self._log.open("a") as log:
