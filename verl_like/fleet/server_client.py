@@ -60,8 +60,6 @@ class ServerClient:
     async def generate(self, version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         """Generate with these weights or newer ones of their owner. A weight update cuts the response short."""
         settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
-        if not params.stop:  # A server of an earlier release refuses these fields.
-            del settings["stop"], settings["resumed_tokens"]
         reply = await self._request(
             "POST", "/v1/generate", json={**version._asdict(), "prompt_ids": prompt_ids, **settings}
         )
