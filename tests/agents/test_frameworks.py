@@ -47,6 +47,7 @@ FREQUENCIES = {
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
+    """The path of a model that samples the tokens of FREQUENCIES."""
     for library in ("openai", "anthropic", "agents", "smolagents"):
         if not find_spec(library):
             pytest.skip(f"needs {library}")
@@ -81,14 +82,14 @@ def train(run, *settings):
     run.train(
         *(f"+rollout.agent.programs.{name}={programs.__file__}:{name}" for name in dict.fromkeys(AGENTS.values())),
         f"data.train_files={write_lines(run.directory.with_name('agents.jsonl'), rows)}",
-        *(f"data.train_batch_size={len(rows)}", f"rollout.n={GROUP_SIZE}", "reward.custom_reward_function.path=null"),
-        *(
-            "data.max_prompt_length=4000",
-            "data.max_response_length=4000",
-            "actor.optim.lr=3e-4",
-            *KEEP_GRADIENT,
-            *settings,
-        ),
+        f"data.train_batch_size={len(rows)}",
+        "data.max_prompt_length=4000",
+        "data.max_response_length=4000",
+        f"rollout.n={GROUP_SIZE}",
+        "reward.custom_reward_function.path=null",
+        "actor.optim.lr=3e-4",
+        *KEEP_GRADIENT,
+        *settings,
     )
     return [json.loads(file.read_text()) for file in transcripts.iterdir()]
 
