@@ -3,6 +3,7 @@
 ARG BASE=ascendai/cann:9.0.0-910b-ubuntu22.04-py3.11
 FROM ${BASE}
 # The sandbox of code rewards. docs/sandbox.md has the options that the container needs for it.
+# hadolint ignore=DL3008
 RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/verl-like
 COPY . .

@@ -29,9 +29,8 @@ from verl_like.errors import ConfigError, did_you_mean
 from verl_like.tracking.recoveries import Recoveries
 
 if TYPE_CHECKING:
-    from verl_like.agents.environments.libraries.runner import LibraryRunner
+    from verl_like.agents.gateway.runner import GatewayRunner
     from verl_like.agents.gateway.server import Gateway
-    from verl_like.agents.programs.runner import ProgramRunner
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class AgentRegistry:
         }
         self._gateway_config = config.agent.gateway
         self._gateway: Gateway | None = None
-        self._runners: dict[str, ProgramRunner | LibraryRunner] = {}
+        self._runners: dict[str, GatewayRunner] = {}
         self._pools: dict[str, EnvironmentPool] = {}
         self.used: set[str] = set()  # The agents of the rows that `check` has seen.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
+from verl_like.agents.gateway.runner import GatewayRunner
 from verl_like.agents.gateway.server import Endpoint, Gateway
 from verl_like.agents.processes import Worker, WorkerPool
 from verl_like.agents.programs.spec import ProgramSpec
@@ -14,15 +15,12 @@ from verl_like.rpc.children import ChildFailed, ChildProcess
 from verl_like.tracking.recoveries import Recoveries
 
 
-class ProgramRunner:
-    """Runs the episodes of one program. Those beyond its `max_concurrent` wait, which is not their time."""
+class ProgramRunner(GatewayRunner):
+    """Runs the episodes of one program."""
 
     def __init__(self, name: str, spec: ProgramSpec, gateway: Gateway, logs: Path, recoveries: Recoveries) -> None:
-        self._name = name
-        self._gateway = gateway
-        self._log = logs / f"{name}.log"
-        self._places = asyncio.Semaphore(spec.count_concurrent_episodes())
-        self._workers = WorkerPool(
+        self._name, self._log = name, logs / f"{name}.log"
+        workers = WorkerPool(
             f"the program {name}",
             partial(ChildProcess, f"{__package__}.process"),
             (f"rollout.agent.programs.{name}", spec),
@@ -30,17 +28,8 @@ class ProgramRunner:
             log=self._log,
             recoveries=recoveries,
         )
-
-    async def __call__(self, conversation: Conversation) -> None:
-        """Run one episode, and record its score or its failure."""
-        async with self._places:
-            await self._workers.run_episode(conversation, partial(self._try_episode, conversation))
-        conversation.count_timeout()
-        conversation.count_outcome(f"program/{self._name}")
-
-    def close(self) -> None:
-        """Stop the processes."""
-        self._workers.close()
+        max_concurrent = spec.count_concurrent_episodes()
+        super().__init__(gateway, workers, metric_prefix=f"program/{name}", max_concurrent=max_concurrent)
 
     async def _try_episode(self, conversation: Conversation, worker: Worker) -> None:
         row, calls = conversation.row, []

@@ -2,14 +2,14 @@
 
 import asyncio
 import math
-from contextlib import nullcontext, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from verl_like.agents.conversation import Conversation
 from verl_like.agents.environments.libraries.adapter import EnvironmentHung
 from verl_like.agents.environments.libraries.spec import TASK_KEY, LibraryEnvironment
+from verl_like.agents.gateway.runner import GatewayRunner
 from verl_like.agents.gateway.server import Endpoint, Gateway
 from verl_like.agents.processes import Worker, WorkerPool
 from verl_like.config.secrets import sanitize_text
@@ -17,16 +17,14 @@ from verl_like.rpc.children import ChildFailed
 from verl_like.tracking.recoveries import Recoveries
 
 
-class LibraryRunner:
-    """Runs the episodes of one environment. Those beyond its `max_concurrent` wait, which is not their time."""
+class LibraryRunner(GatewayRunner):
+    """Runs the episodes of one environment."""
 
     def __init__(
         self, name: str, environment: LibraryEnvironment, gateway: Gateway, logs: Path, recoveries: Recoveries
     ) -> None:
-        self._name, self._gateway = name, gateway
-        self._log = logs / f"{name}.log"
-        self._places = asyncio.Semaphore(limit) if (limit := environment.max_concurrent) else nullcontext()
-        self._workers = WorkerPool(
+        self._name, self._log = name, logs / f"{name}.log"
+        workers = WorkerPool(
             f"the environment {name}",
             environment.spawn,
             (environment.settings,),
@@ -34,17 +32,7 @@ class LibraryRunner:
             log=self._log,
             recoveries=recoveries,
         )
-
-    async def __call__(self, conversation: Conversation) -> None:
-        """Run one episode, and record its reward or its failure."""
-        async with self._places:
-            await self._workers.run_episode(conversation, partial(self._try_episode, conversation))
-        conversation.count_timeout()
-        conversation.count_outcome(f"env/{self._name}")
-
-    def close(self) -> None:
-        """Stop the processes."""
-        self._workers.close()
+        super().__init__(gateway, workers, metric_prefix=f"env/{name}", max_concurrent=environment.max_concurrent)
 
     async def _try_episode(self, conversation: Conversation, worker: Worker) -> None:
         task, calls = conversation.row.extra_info[TASK_KEY], []
@@ -66,7 +54,7 @@ class LibraryRunner:
             return
         conversation.add_reward("environment", score.value)
         metrics = {name: value for name, value in score.info.items() if math.isfinite(value)}
-        conversation.record_metrics(f"env/{self._name}", metrics | {"reward": score.value})
+        conversation.record_metrics(self._metric_prefix, metrics | {"reward": score.value})
 
     def _log_failure(self, error: BaseException) -> None:
         with suppress(OSError), self._log.open("a") as log:
