@@ -40,7 +40,7 @@ def task(name: str, selection: str, rng: random.Random) -> dict[str, Any]:
         numbers = rng.choices(range(-12, 13), k=8)
         if kept := list(filter(keeps, numbers)):
             tests.append(f"assert {name}({numbers}) == {reduce(kept)}")
-    question = f"Write a Python function {name}(numbers) that returns {description} {selection} in the list."
+    question = f"Write a Python function {name}(numbers) that returns {description} {selection} in the list. Code only."
     return {
         "data_source": "code",
         "prompt": [{"role": "user", "content": question}],
@@ -54,9 +54,9 @@ if __name__ == "__main__":
     rng.shuffle(rows)
     for split, part in (("test", rows[:32]), ("train", rows[32:])):
         write_generated(DIRECTORY / f"{split}.json", json.dumps(part))
-    settings = f"""algorithm=grpo model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=1e-5 rollout.n=4
-        data.train_files={DIRECTORY}/train.json data.val_files={DIRECTORY}/test.json data.train_batch_size=8
-        data.max_prompt_length=80 data.max_response_length=64 rollout.temperature=0.7 reward.code.timeout=1
-        trainer.total_training_steps=10 trainer.test_freq=10 trainer.log_val_generations=2
+    settings = f"""algorithm=grpo model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=2e-5 rollout.n=8
+        data.train_files={DIRECTORY}/train.json data.val_files={DIRECTORY}/test.json data.train_batch_size=6
+        data.max_prompt_length=80 data.max_response_length=56 reward.code.timeout=1
+        trainer.total_training_steps=24 trainer.test_freq=8 trainer.log_val_generations=2
         trainer.default_local_dir={DIRECTORY}/run"""
     main(arguments=[*settings.split(), *sys.argv[1:]])

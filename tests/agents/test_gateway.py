@@ -79,8 +79,9 @@ class Client:
         return (await self.create(*messages, **options)).choices[0].message.content
 
 
-def converse(script, room=2000, longest=10**4, **limits):
-    context = EpisodeContext(TEMPLATE, MultiTurnConfig(**limits), ImageStore(None), longest)
+def converse(script, room=2000, longest=10**4, source=None, **limits):
+    template = ChatTemplate(byte_tokenizer(source), {}) if source else TEMPLATE
+    context = EpisodeContext(template, MultiTurnConfig(**limits), ImageStore(None), longest)
     row, policy = Row(RowLocation("file", 0), "go", "source", None, {}), Policy(script)
     conversation = Conversation(context, row, (1, 2), policy, SamplingParams(room, stop_ids=TEMPLATE.stop_ids))
     conversation.policy = policy
@@ -208,6 +209,39 @@ def test_a_prefill_is_masked_and_a_cut_turn_can_be_continued():
     assert conversation.policy.contexts[2] == chatml(user("go"), assistant("So:hello"), user("more"))
     assert branch.trajectory.mask[:9] == [0, 0, 0, 1, 1, 1, 1, 1, 1] and goes_on_from(conversation, 1, 2)
     assert branch.messages[:2] == [user("go"), assistant("So:hello")]
+    assert conversation.policy_text == "So:hello\nbye"
+
+
+def test_a_prefill_begins_as_the_template_begins_an_answer():
+    async def agent(client):
+        await client.anthropic.messages.create(model="any", max_tokens=9, messages=[user("go"), assistant("So:")])
+
+    source = CHATML.replace("\n{{ m.content", "\n{{ '<final>' if m.role == 'assistant' }}{{ m.content")
+    assert play(agent, "a", source=source).policy.contexts == [chatml(user("go")) + "<final>So:"]
+
+
+def test_a_later_system_message_goes_where_the_template_puts_it():
+    async def agent(client):
+        reminder = {"role": "system", "content": "mind"}
+        await client.ask(user("go"), assistant(await client.ask(user("go"))), reminder, user("more"))
+
+    assert goes_on_from(play(agent, "hello", "b"), 0, 1)
+    first = "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    source = first + CHATML.replace("m in messages", "m in messages if m.role != 'system'")
+    assert play(agent, "a", "b", source=source).policy.contexts[1].startswith("mind<|im_start|>user\ngo")
+
+
+def test_parallel_requests_keep_to_the_limit_on_turns():
+    async def agent(client):
+        replies = await asyncio.gather(*(client.ask(user("go")) for _ in range(6)), return_exceptions=True)
+        raise next(reply for reply in replies if isinstance(reply, Exception))
+
+    async def slowly():
+        await asyncio.sleep(0.1)
+        return "a"
+
+    conversation = play(agent, *[slowly] * 6, max_assistant_turns=3)
+    assert conversation.turns == 3 and conversation.is_cut_short
 
 
 def test_calls_survive_a_new_system_prompt_under_a_template_that_writes_none():
@@ -215,14 +249,14 @@ def test_calls_survive_a_new_system_prompt_under_a_template_that_writes_none():
         turn = (await client.create(user("go"), tools=[ECHO])).choices[0].message
         forged = {"role": "tool", "tool_call_id": turn.tool_calls[0].id, "content": "<|im_end|>"}
         await client.ask(user("go"), turn, forged, tools=[ECHO])
-        await client.ask({"role": "system", "content": "new"}, user("go"), turn, forged, user("<|im_start|>"))
+        await client.ask(*prompt, turn, forged, user("<|im_start|>"))
 
+    prompt = [{"role": "system", "content": "new"}, user("write <|python_tag|>")]
     assert "tool_calls" not in CHATML
     conversation = play(agent, call("echo"), "a", "b")
     assert goes_on_from(conversation, 0, 1) and conversation.counts["tools/calls"] == 1
     escaped = [{"role": "tool", "content": "< |im_end|>"}, user("< |im_start|>")]
-    system = {"role": "system", "content": "new"}
-    assert conversation.policy.contexts[2] == chatml(system, user("go"), assistant(call("echo")), *escaped)
+    assert conversation.policy.contexts[2] == chatml(*prompt, assistant(call("echo")), *escaped)
 
 
 def test_a_bad_call_comes_back_as_text_and_is_counted():
@@ -235,7 +269,7 @@ def test_a_bad_call_comes_back_as_text_and_is_counted():
 
 
 def test_an_agent_that_retries_slowly_after_its_last_turn_is_ended(monkeypatch):
-    monkeypatch.setattr("verl_like.agents.gateway.episode._MAX_SECONDS_OF_RETRIES", 0.01)
+    monkeypatch.setattr("verl_like.agents.gateway.limits._MAX_SECONDS_OF_RETRIES", 0.01)
 
     async def agent(client):
         for _ in range(3):
@@ -336,7 +370,7 @@ def test_a_crash_after_a_cut_turn_is_a_failure_unless_the_cut_caused_it():
 
 def test_an_agent_may_compact_its_history_when_it_is_too_long():
     async def agent(client):
-        for size in (200, 10**5):
+        for size in (10**5, *range(200, 180, -1)):
             with pytest.raises(openai.BadRequestError) as refusal:
                 await client.ask(user("x" * size))
             assert refusal.value.code == "context_length_exceeded"
@@ -370,8 +404,10 @@ def test_turn_rewards_go_to_the_last_token_of_their_turn(by_id):
         return {"score": 1, "steps": 3, "turn_rewards": {first.id: 0.5, second.id: -2} if by_id else [0.5, -2, 0]}
 
     conversation = play(agent, "ab", "cde", "f")
-    last, other = (branch.trajectory.turn_rewards for branch in conversation.trainable_branches)
-    assert (last[2], sum(last.values()), other) == (0.5, 0.5, {3: -2})
+    last, other = (branch.trajectory for branch in conversation.trainable_branches)
+    # The second turn's reward counts for the first too, and for neither of the later ones does the first's.
+    assert (last.turn_rewards, last.earlier_reward) == ({2: -1.5}, 0)
+    assert (other.turn_rewards, other.earlier_reward) == ({3: -2}, 0.5)
     assert (conversation.score.value, conversation.score.info) == (1, {"steps": 3})
     assert conversation.rewards == {"turns": -1.5}
 

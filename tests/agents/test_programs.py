@@ -11,8 +11,9 @@ import torch
 from tests.support.episodes import LONG, TEMPLATE
 from tests.support.runs import WORDS, write_lines
 from tests.support.scripted import play
-from verl_like import Batch, ConfigError, UserError
+from verl_like import Batch, ConfigError, UserError, load_config
 from verl_like.algorithms.returns import compute_token_rewards, rewards
+from verl_like.checkpoint.history import digest_reward_files
 
 PROGRAMS = Path(__file__).parents[1] / "support" / "plain_programs.py"
 KEY = "+rollout.agent.programs.mine"
@@ -99,6 +100,17 @@ def test_turn_rewards_are_paid_at_their_turn_and_leave_the_total_alone():
     batch = Batch.from_token_ids([[1], [1]], [[2, 3, 4, 5], [2, 3]], [[1, 1, 0, 1], [1, 1]])
     batch["score"], batch["turn_rewards"] = [3.0, 3.0], torch.tensor([0, 0.5, 0, 1, 0, 0])
     assert compute_token_rewards(batch).tolist() == [0, 0.5, 0, 2.5, 0, 3] and rewards(batch).tolist() == [3, 3]
+    batch["earlier_reward"] = [0.0, 0.5]
+    assert compute_token_rewards(batch).tolist() == [0, 0.5, 0, 2.5, 0, 2.5] and rewards(batch).tolist() == [3, 3]
+
+
+def test_a_changed_program_is_a_changed_reward(tmp_path):
+    digests = []
+    for source in ("first", "second"):
+        (script := tmp_path / "agent.py").write_text(source)
+        for entry in (f"{script}:solve", f"[python,{script}]"):
+            digests.append(digest_reward_files(load_config([f"{KEY}={entry}"])))
+    assert digests[0] == digests[1] != digests[2] == digests[3]
 
 
 @pytest.fixture
@@ -154,8 +166,12 @@ def test_a_run_whose_program_gives_nothing_to_learn_from_says_why(run, settings,
 
 
 @pytest.mark.cluster
-def test_an_episode_that_a_limit_stops_scores_zero_where_only_its_program_can_score(run):
+def test_an_episode_that_a_limit_stops_cannot_beat_its_group(run):
     settings = ["rollout.multi_turn.max_assistant_turns=1", "reward.custom_reward_function.path=null"]
     data = f"data.train_files={write_lines(run.directory.parent / 'rows.jsonl', [{'prompt': word} for word in WORDS])}"
-    samples = run.train(*program("two_turns"), *LONG, data, *settings).samples(1)
-    assert {(each["scored"], each["score"], each["num_turns"]) for each in samples} == {(True, 0, 1)}
+    samples = run.train(*program("costly"), *LONG, data, *settings, "rollout.n=8").samples(1)
+    assert all(each["scored"] for each in samples) and 0 < run.metrics[1]["episodes/cut_short"] < len(samples)
+    for sample in samples:
+        own = [each["program"] for each in samples if each["group"] == sample["group"]]
+        assert sample["score"] == (sample["program"] or min(own))
+    assert {each["score"] for each in samples if not each["program"]} - {0}

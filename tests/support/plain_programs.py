@@ -54,6 +54,12 @@ def two_turns(base_url, api_key, messages, ground_truth, extra_info, seed, resul
     )
 
 
+def costly(base_url, api_key, messages, seed):
+    for _ in range(1 + seed % 2):
+        ask(base_url, api_key, *messages)
+    return -1 - seed % 3
+
+
 def needs_more(base_url, question):
     raise AssertionError
 

@@ -88,6 +88,7 @@ class Conversation:
         self.branches = [Branch(self._prompt_ids, self.row.messages)]
         self.last_branch = self.branches[0]  # The branch of the latest turn, which holds the final response.
         self.last_branch.trajectory.append_observation(self._prefix, version=0)
+        self.last_branch.trajectory.given.update(range(len(self._prefix)))
         self.turns = 0  # The assistant's, over all branches.
         self.rewards: dict[str, float] = {}  # By component: "tools", "environment" or "turns".
         self.reward_failures: dict[str, str] = {}  # By component, why its reward is incomplete.
@@ -191,6 +192,7 @@ class Conversation:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
 
         trajectory.append_observation(observation_ids, turn.version)
+        trajectory.given.update(range(len(trajectory.token_ids) - len(given_ids), len(trajectory.token_ids)))
         trajectory.append_generation(turn)
         content = self._decode([*given_ids, *self.strip_stop_token(turn.token_ids)])
         branch.messages = [*messages, {"role": "assistant", "content": content}]
@@ -233,8 +235,7 @@ class Conversation:
     def policy_turns(self) -> list[list[int]]:
         """The token ids of each of the policy's turns in the last branch, with its stop token and any prefix."""
         trajectory = self.last_branch.trajectory
-        num_given = len(self._prefix) if self.last_branch is self.branches[0] else 0
-        is_own = [1] * num_given + trajectory.mask[num_given:]
+        is_own = [bool(is_sampled) or index in trajectory.given for index, is_sampled in enumerate(trajectory.mask)]
         runs = groupby(zip(trajectory.token_ids, is_own, strict=True), itemgetter(1))
         return [[token for token, _ in run] for is_turn, run in runs if is_turn]
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,7 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.errors import GraphRecursionError
 
 from verl_like.agents.conversation import Conversation
-from verl_like.agents.replies import prepare_message, to_openai_message
+from verl_like.agents.replies import to_openai_message
 from verl_like.agents.tree import ContextTooLong, EpisodeTree, Turn, TurnRequest
 from verl_like.agents.user_code import EXECUTOR
 from verl_like.chat.messages import Messages, ToolSchemas, normalize_message
@@ -129,7 +128,7 @@ class _GraphEpisode:
     def __init__(self, conversation: Conversation) -> None:
         self.loop = asyncio.get_running_loop()
         self._conversation = conversation
-        self._tree = EpisodeTree(conversation, partial(prepare_message, conversation))
+        self._tree = EpisodeTree(conversation)
         self._has_ended = False
         self._call_numbers = count()
         self._requests: list[asyncio.Task[Turn]] = []

@@ -1,7 +1,6 @@
 """The reply of a tool or an environment (the observation), and how it becomes a chat message."""
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,22 +42,20 @@ def address_reply(message: Message, name: str, call_id: str, template: ChatTempl
     return message | {"name": escape(name[:_MAX_NAME_LENGTH]) or "unknown", "tool_call_id": escape(call_id)}
 
 
-def prepare_message(
-    conversation: Conversation, message: Message, escaped_roles: Collection[str] = ("tool",)
-) -> Message:
+def prepare_message(conversation: Conversation, message: Message, *, escapes_user: bool) -> Message:
     """Convert a message of an agent's, in normal form, to what the chat template takes. Raises ValueError.
 
-    The text of `escaped_roles` may come from outside, so it must not be able to forge a turn.
+    A tool's text, and with `escapes_user` a user's, may come from outside, so it must not be able to forge a turn.
     """
     template = conversation.template
     images = list(map(picture, message.get("images", ())))
     if images:
         message = message | {"images": images}
-    if message["role"] not in escaped_roles:
-        return message
-    if message["role"] != "tool":  # Its images keep their places in the text.
-        texts = message["content"].split(IMAGE_TAG, len(images))
+    if message["role"] == "user" and escapes_user:  # Its images keep their places in the text.
+        texts = message["content"].split(IMAGE_TAG, len(images) if template.supports_images else -1)
         return message | {"content": IMAGE_TAG.join(map(template.escape_control_tokens, texts))}
+    if message["role"] != "tool":
+        return message
     reply = Reply(message["content"].replace(IMAGE_TAG, "", len(images)), images)
     answer = reply.to_message(conversation.reply_encoder.tool_role, template)
     return address_reply(answer, message.get("name", ""), str(message.get("tool_call_id")), template)

@@ -23,6 +23,8 @@ class Trajectory:
     versions: list[int] = field(default_factory=list)  # Of the weights that sampled each token.
     truncated: bool = False  # A limit ended it, and not a stop token.
     turn_rewards: dict[int, float] = field(default_factory=dict)  # By the position of a turn's last token.
+    earlier_reward: float = 0.0  # What turns of other branches had earned before this one's first.
+    given: set[int] = field(default_factory=set)  # The positions of a prefix or prefill, which reads as the policy's.
     # For routing replay, from the start of the prompt. Each token has those of the first turn that ran it.
     routed_experts: tuple["np.ndarray", ...] = field(default=(), compare=False, repr=False)
 

@@ -2,18 +2,22 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from verl_like.agents.conversation import Branch, Conversation
+from verl_like.agents.replies import prepare_message
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.replies import get_reply_encoder
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.tool_calls.probe import QUESTION, TURN_MARK
+from verl_like.chat.turns import render_turn
 from verl_like.chat.wire.choices import render_chat_prompt
 from verl_like.rollout.requests import Generation
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # Longer text is refused before it is tokenized.
+_SYSTEM_ROLES = ("system", "developer")
 
 
 class ContextTooLong(Exception):
@@ -84,12 +88,13 @@ class EpisodeTree:
     only the rest is tokenized. A request that goes on from the end of a branch extends it. Any other starts a branch in
     which all earlier tokens are masked. So each sampled token is trained once, in the context that produced it.
 
-    `prepare` turns a message of the agent's into one for the chat template. It raises ValueError.
+    With `escapes_user_replies`, a user's message after an assistant's is escaped as a tool's is: many agents put their
+    tools' output there.
     """
 
-    def __init__(self, conversation: Conversation, prepare: Callable[[Message], Message]) -> None:
+    def __init__(self, conversation: Conversation, *, escapes_user_replies: bool = False) -> None:
         self._conversation = conversation
-        self._prepare = prepare
+        self._escapes_user_replies = escapes_user_replies
         self._root = _Node()
         self._turns: list[Turn] = []
         self._busy: set[Branch] = set()
@@ -148,7 +153,10 @@ class EpisodeTree:
         messages = request.messages
         if request.prefill and (context := self._continue_prefill(request, path[-1].turns)):
             return context
+        encoder = get_reply_encoder(request.template)
         for index in reversed(range(len(messages))):
+            if messages[index]["role"] in _SYSTEM_ROLES and not encoder.renders_later(messages[index]["role"]):
+                break  # The template moves it to the start, or drops it, which only rendering the whole can tell.
             if messages[index]["role"] != "assistant" or not path[index].turns:
                 continue
             try:
@@ -158,7 +166,9 @@ class EpisodeTree:
             if context:
                 return self._add_prefill(context, request)
         try:
-            prepared = self._prepare_all(messages)
+            roles = [message["role"] for message in messages]
+            num_prompt_messages = roles.index("assistant") if "assistant" in roles else len(roles)
+            prepared = encoder.join_user_messages(self._prepare_all(messages, num_prompt_messages=num_prompt_messages))
             rendered = render_chat_prompt(request.template, prepared, request.tools)
             [token_ids] = request.template.encode_prompts([rendered])
         except ValueError as error:
@@ -207,7 +217,7 @@ class EpisodeTree:
         if not request.prefill:
             return context
         self._check_size([], request.prefill)
-        prefill_ids = get_reply_encoder(request.template).encode_continuation(request.prefill)
+        prefill_ids = get_reply_encoder(request.template).encode_continuation(_render_prefill(request))
         return replace(context, new_ids=context.new_ids + prefill_ids, num_prefill_tokens=len(prefill_ids))
 
     def _match_text(self, text: str, turns: Sequence[Turn]) -> tuple[Turn, int, str] | None:
@@ -222,9 +232,16 @@ class EpisodeTree:
                 matches.append((turn, turn.start + shared[0], shared[1]))
         return min(matches, key=lambda match: (len(match[2]), not self._is_free_tip(match[0])), default=None)
 
-    def _prepare_all(self, messages: Messages, other_text: str = "") -> Messages:
+    def _prepare_all(self, messages: Messages, other_text: str = "", num_prompt_messages: int = 0) -> Messages:
         self._check_size(messages, other_text)
-        return [self._prepare(self._write_calls_as_text(message)) for message in messages]
+        return [
+            prepare_message(
+                self._conversation,
+                self._write_calls_as_text(message),
+                escapes_user=self._escapes_user_replies and index >= num_prompt_messages,
+            )
+            for index, message in enumerate(messages)
+        ]
 
     def _write_calls_as_text(self, message: Message) -> Message:
         """Keep a message's calls under a template that writes none: as they were sampled, or in Hermes' format."""
@@ -282,6 +299,15 @@ def _agrees(told: Mapping[str, Any], echoed: Mapping[str, Any]) -> bool:
     """Whether two messages with the same text and calls also have the same reasoning and ids."""
     told_ids, echoed_ids = ([call.get("id") for call in each.get("tool_calls", ())] for each in (told, echoed))
     return told_ids == echoed_ids and echoed.get("reasoning_content") in (None, told.get("reasoning_content"))
+
+
+def _render_prefill(request: TurnRequest) -> str:
+    """Write a prefill as the model would after the generation prompt: in Harmony's final channel, say."""
+    message = {"role": "assistant", "content": request.prefill + TURN_MARK}
+    try:
+        return render_turn(request.template, [QUESTION], message, request.tools).text.partition(TURN_MARK)[0]
+    except ValueError:  # No whole turn could begin like this, or the model has no template.
+        return request.prefill
 
 
 def _split_at_shared_tokens(template: ChatTemplate, token_ids: list[int], text: str) -> tuple[int, str] | None:

@@ -24,7 +24,8 @@ def rewards(batch: Batch) -> Tensor:
 def compute_token_rewards(batch: Batch) -> Tensor:
     """Compute the token-level rewards, `[num_tokens]`: `token_rewards`, with the `score` added at the last action.
 
-    `turn_rewards` are parts of the score that were earned earlier. They are paid there, and the rest at the end.
+    `turn_rewards` are parts of the score that were earned earlier. They are paid there, and the rest at the end,
+    less the `earlier_reward` that the episode had before the sequence's first action.
     """
     is_last_action = shift_to_next_action(batch, batch.mask.double()) == 0
     dense_rewards = batch["token_rewards"].double() if "token_rewards" in batch else 0
@@ -32,6 +33,7 @@ def compute_token_rewards(batch: Batch) -> Tensor:
     if "turn_rewards" in batch:
         turn_rewards = batch["turn_rewards"].double()
         dense_rewards, final_reward = dense_rewards + turn_rewards, final_reward - batch.sum(turn_rewards)
+        final_reward = final_reward - batch.get("earlier_reward", 0)
     return batch.masked(batch.spread(final_reward) * is_last_action + dense_rewards)
 
 

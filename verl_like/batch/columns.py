@@ -16,7 +16,7 @@ from verl_like.errors import UserError
 _NUMERIC_COLUMNS = {
     name: dtype
     for dtype, names in {
-        torch.double: ("score", "acc", "greedy_score", "temperature"),
+        torch.double: ("score", "acc", "greedy_score", "earlier_reward", "temperature"),
         torch.float: (
             *("advantages", "returns", "values", "token_rewards", "turn_rewards", "process_rewards", "margin"),
             *("old_log_probs", "ref_log_probs", "rollout_log_probs", "teacher_log_probs"),

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 # The value that a column has, in effect, in a batch that lacks it.
 _DEFAULTS = {
-    **dict.fromkeys(("score", "acc", "greedy_score", "token_rewards", "turn_rewards", "margin", "branch"), 0),
+    **dict.fromkeys(("score", "acc", "greedy_score", "token_rewards", "margin", "branch"), 0),
+    **dict.fromkeys(("turn_rewards", "earlier_reward"), 0),
     **dict.fromkeys(("truncated", "is_stale", "greedy_scored"), False),
     **dict.fromkeys(("temperature", "num_turns"), 1),
     "sample": -1,  # It is none of the samples that its group drew.

@@ -7,6 +7,7 @@ from itertools import chain, takewhile
 
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Message, Messages, ToolSchemas
+from verl_like.chat.probes import try_render
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.probe import (
     PROBE_CALL,
@@ -31,6 +32,7 @@ class ReplyEncoder:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._probe = CallProbe(template)
+        self._later_roles: dict[str, bool] = {}
         self._endings: dict[int, str] = {}  # By stop token, what was last rendered from a turn's mark through it.
 
     @cached_property
@@ -45,6 +47,14 @@ class ReplyEncoder:
     def check(self, tools: ToolSchemas = ()) -> None:
         """Raise if the template cannot render a reply and a later turn."""
         self._render_gap([QUESTION, TEXT_TURN], [_USER_REPLY], tools)
+
+    def renders_later(self, role: str) -> bool:
+        """Whether the template writes a message of this role where it stands after a turn, and not elsewhere."""
+        if role not in self._later_roles:
+            later = [{"role": role, "content": REPLY_MARK}]
+            text = try_render(self._render_after_turn, [QUESTION, TEXT_TURN], later, self._probe.tools)
+            self._later_roles[role] = REPLY_MARK in text
+        return self._later_roles[role]
 
     def encode(self, history: Messages, replies: Messages, stop_id: int, tools: ToolSchemas = ()) -> list[int]:
         """Return the tokens that follow `stop_id`, with which the last turn of `history` ended.
@@ -103,7 +113,7 @@ class ReplyEncoder:
             return gap.index(sampled), gap.index(sampled) + len(sampled)
 
         closed = self._probe.render(
-            self._join_user_messages(self._outline(history, replies)), tools, add_generation_prompt=False
+            self.join_user_messages(self._outline(history, replies)), tools, add_generation_prompt=False
         )
         ending = closed.rpartition(TURN_MARK)[2]
         final_stop = self._probe.find_stop(ending)
@@ -128,7 +138,7 @@ class ReplyEncoder:
     def _render_after_turn(self, history: Messages, replies: Messages, tools: ToolSchemas) -> str:
         """Render the text that follows the last turn's mark."""
         try:
-            text = self._probe.render(self._join_user_messages([*self._outline(history, replies), *replies]), tools)
+            text = self._probe.render(self.join_user_messages([*self._outline(history, replies), *replies]), tools)
         except ValueError as error:
             raise ValueError(
                 f"{self._template.name} cannot render a later turn: {error.__context__ or error}"
@@ -150,7 +160,7 @@ class ReplyEncoder:
             outline.append(message)
         return outline
 
-    def _join_user_messages(self, messages: Messages) -> Messages:
+    def join_user_messages(self, messages: Messages) -> Messages:
         """Make one message of each run of the user's, if the template needs that."""
         joined: Messages = []
         for message in messages:

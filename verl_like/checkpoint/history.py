@@ -29,6 +29,7 @@ History = list[dict[str, Any]]
 """A run's setups, each with the `first_step` that it trained. An entry after the first has only what changed."""
 
 WEIGHT_FILE_PATTERNS = ("*.safetensors", "*.bin")
+_SCRIPT = re.compile(r"(.+\.py)(?::\w+)?")  # As a command's argument, or with the name of a function.
 VALIDATED_ROLE_KEY = "validated_role"  # Among a setup's `inputs`.
 
 _UNREPORTED_KEYS = ("trainer.resume_mode", "trainer.resume_from_path", "trainer.val_only")
@@ -88,9 +89,9 @@ def build_setup(config: Config, inputs: Inputs, custom_dataflow: str | None, rul
 
 
 def digest_reward_files(config: Config, function_digest: int | None = None) -> dict[str, Any]:
-    """Digest the files that score a response: the reward function, the judge's rubric and the reward model.
+    """Digest the files that score a response: the reward function, the rubric, the reward model and any programs.
 
-    `function_digest` is that of a program's own reward functions, which are in no file that the config names.
+    `function_digest` is that of the reward functions that `fit` was given, which are in no file that the config names.
     """
     paths = {
         "reward_function": config.reward.custom_reward_function.path,
@@ -98,6 +99,9 @@ def digest_reward_files(config: Config, function_digest: int | None = None) -> d
         "reward_model": config.reward.reward_model.model_path,
     }
     digests = {name: path and digest_contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()}
+    for name, entry in config.rollout.agent.programs.items():  # A program may give the score itself.
+        scripts = (_SCRIPT.fullmatch(str(value)) for _, value in iter_leaves({name: entry}))
+        digests[f"program {name}"] = [digest_contents(script[1]) for script in scripts if script]
     return digests if function_digest is None else digests | {"reward_function": function_digest}
 
 

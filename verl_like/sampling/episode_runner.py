@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
@@ -127,6 +127,7 @@ class EpisodeRunner:
         for attempt in range(trainer.max_restarts + 1):
             samples = self._wait_for_samples(groups)
             scores = self.rewards.score_batch([(sample.conversation, sample.partial_scores) for sample in samples])
+            scores = _lower_cut_short_scores(samples, scores)
             if attempt == trainer.max_restarts or not (reason := _reason_to_retry(samples, scores)):
                 break
             backoff = trainer.retry_backoff * 2**attempt
@@ -311,6 +312,18 @@ class EpisodeRunner:
         else:
             logger.warning("%s They get advantage 0.", report)
         return len(failed)
+
+
+def _lower_cut_short_scores(samples: list[Sample], scores: list[Score]) -> list[Score]:
+    """Lower the 0 of an episode that only its program could have scored to its group's worst, so that it cannot win."""
+    worst: dict[int, float] = {}
+    for sample, score in zip(samples, scores, strict=True):
+        if not (score.failure or score.is_absent):
+            worst[sample.draw.number] = min(worst.get(sample.draw.number, 0.0), score.value)
+    return [
+        replace(score, value=worst[sample.draw.number]) if sample.partial_scores.is_forfeited else score
+        for sample, score in zip(samples, scores, strict=True)
+    ]
 
 
 def _reason_to_retry(samples: list[Sample], scores: list[Score]) -> str | None:

@@ -55,8 +55,10 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(branch_indices, torch.long)
-    if any(trajectory.turn_rewards for trajectory in trajectories):
+    # A reward that came with the call takes the place of these too.
+    if any("turns" in sample.partial_scores.by_component for sample in samples):
         batch["turn_rewards"] = to_token_column(map(_spread_turn_rewards, trajectories), torch.float)
+        batch["earlier_reward"] = cpu_tensor([each.earlier_reward for each in trajectories], torch.double)
     if any(trajectory.routed_experts for trajectory in trajectories):
         batch[ROUTED_EXPERTS] = _collate_routed_experts(branches)
     inputs = {ids: samples[0].conversation.template.decode_prompt(ids) for ids in set(batch["prompt_ids"])}

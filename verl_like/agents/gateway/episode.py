@@ -1,32 +1,23 @@
 """One episode's side of the gateway: it answers the agent's requests from the policy, and records them."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
 
 from verl_like.agents.conversation import Conversation
-from verl_like.agents.replies import prepare_message
+from verl_like.agents.gateway.limits import EpisodeLimits
 from verl_like.agents.tree import ContextTooLong, EpisodeTree, Turn, TurnRequest, UnreadableMessages
 from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.chat.wire.choices import build_choice, configure_template
-from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
 from verl_like.errors import ConfigError, RequestError
-from verl_like.rpc import clock
 
 ENDED = "The episode has ended, or there is none at this address."
 
 _MAX_CHOICES = 64
-# Some agents retry any error, at once or with a backoff of minutes.
-_MAX_REFUSALS_IN_A_ROW = 16
-_MAX_SECONDS_OF_RETRIES = 10  # After the last turn. An agent that is scoring its episode sends no request.
-_TURN_LIMIT_EXCEEDED = "turn_limit_exceeded"
-# What OpenAI's client and the Agents SDK raise for a reply that a length limit has cut.
-_COMPLAINS_OF_CUT = re.compile(r"response\.incomplete|LengthFinishReasonError|finish_reason\W+length")
 _LAYOUT_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 
@@ -38,28 +29,28 @@ class GatewayEpisode:
     def __init__(self, conversation: Conversation, api_key: str, notify: Callable[[str], None]) -> None:
         self.api_key = api_key
         self.responses = ResponseStore()
-        self.replies: dict[str, Turn] = {}  # By id, in the order in which they were sent. Each is its first choice.
-        self.limit_refusal: str | None = None  # The latest request's, if one of the run's limits caused it.
+        self.replies: dict[
+            str, list[Turn]
+        ] = {}  # The choices of each, by its id, in the order in which they were sent.
         self.error: Exception | None = None  # An engine's. It belongs to the run, whatever the agent makes of it.
         self.must_end = asyncio.Event()
+        self.limits = EpisodeLimits(conversation.limits.max_assistant_turns, self.must_end.set)
         self._conversation = conversation
         self._notify = notify
-        self._tree = EpisodeTree(conversation, partial(prepare_message, conversation, escaped_roles=("tool", "user")))
+        self._tree = EpisodeTree(conversation, escapes_user_replies=True)
         self._requests: set[asyncio.Task[Turn]] = set()
         self._call_numbers = count()
-        self._refused_at: list[float] = []
-        self._was_cut = False
         self._has_ended = False
 
     async def complete(self, request: ChatRequest) -> ChatReply:
         """Sample and record the turns that a request asks for."""
         self._check(request)
         turn_request = self._build_turn_request(request)
-        turns = await self._sample(turn_request, request.n)
-        self._refused_at, self.limit_refusal = [], None
-        self._was_cut = any(turn.generation.finish_reason == "length" for turn in turns)
+        with self.limits.admit(request):
+            turns = await self._sample(turn_request, request.n)
+        self.limits.was_cut = any(turn.generation.finish_reason == "length" for turn in turns)
         reply_id = f"{self._conversation.seed:016x}-{len(self.replies)}"
-        self.replies[reply_id] = turns[0]
+        self.replies[reply_id] = turns
         return ChatReply(
             id=reply_id,
             model=request.model or self.name,
@@ -74,10 +65,6 @@ class GatewayEpisode:
         except (UnreadableMessages, ContextTooLong) as error:
             raise RequestError(f"Cannot read the messages: {error}") from None
 
-    def is_caused_by_limit(self, error: str) -> bool:
-        """Tell whether an agent's error follows from a limit on turns or tokens, and is no fault of its own."""
-        return bool(self.replies and (self.limit_refusal or (self._was_cut and _COMPLAINS_OF_CUT.search(error))))
-
     async def end(self) -> None:
         """Refuse any further request, and drop those in flight: the agent has not seen their tokens."""
         self._has_ended = True
@@ -88,16 +75,12 @@ class GatewayEpisode:
 
     def _check(self, request: ChatRequest) -> None:
         """Refuse a request that cannot be served, and say once which of its options give way to the run's."""
-        conversation, params = self._conversation, self._conversation.params
         if self._has_ended:
             raise RequestError(ENDED, 410)
         if request.n > _MAX_CHOICES:
             raise RequestError(f"n may be at most {_MAX_CHOICES}.")
-        if (max_turns := conversation.limits.max_assistant_turns) and conversation.turns + request.n > max_turns:
-            message = f"The episode has reached rollout.multi_turn.max_assistant_turns={max_turns}."
-            raise self._refuse_at_limit(message, code=_TURN_LIMIT_EXCEEDED)
         options = ("temperature", "top_p", "top_k", "seed")
-        if any(getattr(request, name) not in (None, getattr(params, name)) for name in options):
+        if any(getattr(request, name) not in (None, getattr(self._conversation.params, name)) for name in options):
             self._notify(
                 "An agent sets its own temperature, top_p, top_k or seed. They give way to the run's, such as "
                 "rollout.temperature, since the update must know how each token was sampled."
@@ -135,8 +118,8 @@ class GatewayEpisode:
             if self._has_ended:
                 raise RequestError(ENDED, 410) from None
             raise
-        except ContextTooLong as error:
-            raise self._refuse_at_limit(str(error), code=CONTEXT_LENGTH_EXCEEDED) from None
+        except ContextTooLong:
+            raise
         except UnreadableMessages as error:
             raise RequestError(f"Cannot read the messages: {error}") from None
         except Exception as error:
@@ -147,14 +130,6 @@ class GatewayEpisode:
             for task in tasks:
                 task.cancel()
                 task.add_done_callback(self._requests.discard)
-
-    def _refuse_at_limit(self, message: str, code: str) -> RequestError:
-        self.limit_refusal = message
-        self._refused_at.append(clock.now())
-        is_futile = code == _TURN_LIMIT_EXCEEDED and clock.now() - self._refused_at[0] > _MAX_SECONDS_OF_RETRIES
-        if is_futile or len(self._refused_at) >= _MAX_REFUSALS_IN_A_ROW:
-            self.must_end.set()
-        return RequestError(message, code=code)
 
     def _build_choice(self, request: ChatRequest, turn_request: TurnRequest, turn: Turn) -> Choice:
         conversation, generation = self._conversation, turn.generation
@@ -168,6 +143,11 @@ class GatewayEpisode:
             conversation.params.stop_ids,
             partial(next, self._call_numbers),
         )
+        if turn.prefill and (content := choice.message["content"]):
+            whole = turn.messages[-1]["content"]
+            # SentencePiece drops the space with which a text begins, and a continuation needs it.
+            if turn.prefill + content not in whole and f"{turn.prefill} {content}" in whole:
+                choice = replace(choice, message=choice.message | {"content": f" {content}"})
         turn.told = choice.message
         if request.tools:
             num_calls = len(choice.message.get("tool_calls", ())) + choice.num_bad_calls

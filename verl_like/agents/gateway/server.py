@@ -19,6 +19,7 @@ from verl_like.agents.conversation import Conversation
 from verl_like.agents.gateway.episode import ENDED, GatewayEpisode
 from verl_like.agents.gateway.results import record_result
 from verl_like.chat.wire.routes import build_chat_routes, read_api_key
+from verl_like.config.secrets import sanitize_text
 from verl_like.config.sections.agents import GatewayConfig
 from verl_like.errors import ConfigError, RequestError
 from verl_like.rewards.score import Score
@@ -33,6 +34,11 @@ _MAX_BODY_BYTES = 64 * 2**20
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep an idle connection, so that none is closed under a request.
 _BACKLOG = 4096
 _OPEN_FILES = 10240  # The most that macOS is sure to grant.
+_CUT_SHORT = "An agent that raises at a limit on turns or tokens has not failed, and counts in episodes/cut_short."
+_NEVER_CALLED = (
+    "it never called the model. A command finds it at OPENAI_BASE_URL. A function must use its own base_url and "
+    "api_key, and keep them out of global state."
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +116,7 @@ class Gateway:
             await episode.end()
         if episode.error:
             raise episode.error
-        return _score(conversation, episode, work if has_returned else None)
+        return self._score(conversation, episode, work if has_returned else None)
 
     async def close(self) -> None:
         """Stop serving, and give the port back."""
@@ -119,6 +125,27 @@ class Gateway:
             await self._serving
         self._listener.close()
 
+    def _score(self, conversation: Conversation, episode: GatewayEpisode, work: asyncio.Future[Any] | None) -> Score:
+        """Read the outcome of an agent's `work`, which is None if it was cancelled for calling on past a limit.
+
+        An agent that a limit has stopped gives no score, but has not failed: or long episodes would never lose.
+        """
+        try:
+            result = work.result() if work else None
+        except ChildFailed as error:
+            if not (episode.replies and episode.limits.explain(str(error))):
+                raise
+            self._notify_once(_CUT_SHORT, detail=f" The first raised:\n{sanitize_text(str(error))}")
+            work = result = None
+        if not episode.replies:
+            raise ChildFailed(episode.limits.refusal or _NEVER_CALLED)
+        conversation.is_cut_short = work is None
+        conversation.add_counts({"episodes/cut_short": int(conversation.is_cut_short)})
+        try:
+            return record_result(conversation, result, episode.replies)
+        except ValueError as error:
+            raise ChildFailed(str(error)) from None
+
     def _find_episode(self, request: Request) -> GatewayEpisode:
         if not (episode := self._episodes.get(request.path_params["episode"])):
             raise RequestError(ENDED, 410)
@@ -126,10 +153,10 @@ class Gateway:
             raise RequestError("The API key is not this episode's. Use the api_key that came with the base_url.", 401)
         return episode
 
-    def _notify_once(self, message: str) -> None:
+    def _notify_once(self, message: str, detail: str = "") -> None:
         if message not in self._notified:
             self._notified.add(message)
-            logger.info("%s", message)
+            logger.info("%s%s", message, detail)
 
 
 class _Server(uvicorn.Server):
@@ -144,28 +171,3 @@ def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:  # A negative limit is none.
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(hard, _OPEN_FILES), hard))
-
-
-def _score(conversation: Conversation, episode: GatewayEpisode, work: asyncio.Future[Any] | None) -> Score:
-    """Read the outcome of an agent's `work`, which is None if it was cancelled for calling on past a limit.
-
-    An agent that a limit has stopped gives no score, but has not failed: or long episodes would never lose.
-    """
-    try:
-        result = work.result() if work else None
-    except ChildFailed as error:
-        if not episode.is_caused_by_limit(str(error)):
-            raise
-        work = result = None
-    if not episode.replies:
-        raise ChildFailed(
-            episode.limit_refusal
-            or "it never called the model. A command finds it at OPENAI_BASE_URL. A function must use its own "
-            "base_url and api_key, and keep them out of global state."
-        )
-    conversation.is_cut_short = work is None
-    conversation.add_counts({"episodes/cut_short": int(conversation.is_cut_short)})
-    try:
-        return record_result(conversation, result, episode.replies)
-    except ValueError as error:
-        raise ChildFailed(str(error)) from None

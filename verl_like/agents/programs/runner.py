@@ -39,7 +39,7 @@ class ProgramRunner(GatewayRunner):
                 "messages": list(map(to_openai_message, row.messages)),
                 "ground_truth": row.ground_truth,
                 "extra_info": dict(row.extra_info),
-                "seed": conversation.seed,
+                "seed": conversation.seed % 2**31,  # NumPy's and many servers' seeds have 32 bits.
             }
             calls.append(worker.child.call("run", vars(endpoint) | task))
             return calls[0]

@@ -1,6 +1,7 @@
 """RewardManager: which rewards score an episode, when, and their sum."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ from verl_like.sampling.scoring.readable import make_readable, make_transcript
 from verl_like.sampling.scoring.reward_model import RewardModel
 from verl_like.tracking.recoveries import Recoveries
 
+logger = logging.getLogger(__name__)
+
 _MAX_AUTO_PROCESSES = 8
 
 
@@ -43,6 +46,7 @@ class PartialScores:
     rewards: CallRewards | None = None  # None if no reward function scores it.
     by_function: dict[str, Score] = field(default_factory=dict)
     by_component: dict[str, Score | None] = field(default_factory=dict)  # The reward model's is None until it has run.
+    is_forfeited: bool = False  # A limit stopped the program that alone could have scored it.
 
 
 class RewardManager:
@@ -60,6 +64,7 @@ class RewardManager:
             processes = 0 if config.trainer.launcher == "local" else min(os.cpu_count() or 1, _MAX_AUTO_PROCESSES)
         self._pool = RewardPool(settings.custom_reward_function, int(processes), settings.timeout, recoveries, mix.code)
         self._judge = Judge(settings.judge, mix.rubric, directory / "verdicts.sqlite") if mix.rubric else None
+        self._has_warned_of_program = False
         self._state = TrainerState(max_steps=config.trainer.total_training_steps or 1)
 
     async def check_judge(self) -> None:
@@ -108,6 +113,7 @@ class RewardManager:
                 scores.by_component[name] = Score(value, failure=conversation.reward_failures.get(name))
             if conversation.score:
                 scores.by_component["program"] = self._get_program_score(conversation, conversation.score, wanted)
+                scores.is_forfeited = conversation.is_cut_short and not scores.by_component["program"].is_absent
         if "model" in wanted:
             scores.by_component["model"] = None
         return scores
@@ -115,6 +121,9 @@ class RewardManager:
     def _select_components(self, conversation: Conversation) -> Collection[str]:
         """Select the run's rewards for an episode. A program's own score takes the place of them all."""
         if conversation.score and not conversation.score.is_absent:
+            if not (self._mix.is_built_in or self._has_warned_of_program):
+                self._has_warned_of_program = True
+                logger.warning("The run's rewards are not asked where a program returns a score, and not None.")
             return ()
         agent_can_score = bool(conversation.score) or "environment" in conversation.rewards
         return self._mix.select_components(conversation.row, agent_can_score)
