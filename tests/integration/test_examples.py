@@ -143,7 +143,7 @@ def test_a_function_that_does_not_fit_is_refused(run, tmp_path):
 
 
 def test_the_example_environment_mixes_as_the_docs_say_and_the_example_rubric_loads(run, tmp_path, monkeypatch):
-    (tmp_path / "mix.yaml").write_text(blocks("agents.md", "yaml")[-1])
+    (tmp_path / "mix.yaml").write_text(blocks("environments.md", "yaml")[0])
     monkeypatch.chdir(ROOT)
     train(
         load_config(run.overrides("data.train_files=null", "custom_reward_function.path=null"), str(tmp_path / "mix"))

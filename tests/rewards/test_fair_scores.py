@@ -105,7 +105,8 @@ def test_other_episodes_compute_is_not_the_episodes_time(tmp_path, agent):
         f"rollout.multi_turn.tools={file}:work" if agent == "tool" else f"+rollout.agent.environments.game={file}:Game"
     )
     scripts = [[call("work"), "stop"]] * 12
-    episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.6")
+    # Together they compute for 1.2 s in their first turns.
+    episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.9")
     assert {(each.turns, each.last_branch.messages[2]["content"]) for each in episodes} == {(2, "done")}
     [episode] = play(tmp_path, scripts[:1], setting, "rollout.multi_turn.episode_timeout=0.05")
     assert episode.turns == 1 and episode.counts["episodes/timeouts"] == 1
