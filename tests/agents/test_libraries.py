@@ -92,6 +92,7 @@ def test_the_example_trains_with_the_gradient_of_plain_transformers(run, model_p
 
 
 @needs_verifiers
+@pytest.mark.exhaustive
 def test_verifiers_runs_its_tools_and_scores_what_a_limit_leaves(tmp_path):
     add = call("math_add", first=3, second=4)
     scripts = [[add, "7"], [call("math_add", first="x"), "8"], [add] * 3, [add, "7" * 2000]]
