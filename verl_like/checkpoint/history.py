@@ -98,7 +98,9 @@ def digest_reward_files(config: Config, function_digest: int | None = None) -> d
         "rubric": config.reward.judge.rubric,
         "reward_model": config.reward.reward_model.model_path,
     }
-    digests = {name: path and digest_contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()}
+    digests: dict[str, Any] = {
+        name: path and digest_contents(path, *WEIGHT_FILE_PATTERNS) for name, path in paths.items()
+    }
     for name, entry in config.rollout.agent.programs.items():  # A program may give the score itself.
         scripts = (_SCRIPT.fullmatch(str(value)) for _, value in iter_leaves({name: entry}))
         digests[f"program {name}"] = [digest_contents(script[1]) for script in scripts if script]

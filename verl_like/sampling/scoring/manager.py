@@ -112,8 +112,8 @@ class RewardManager:
             for name, value in conversation.rewards.items():
                 scores.by_component[name] = Score(value, failure=conversation.reward_failures.get(name))
             if conversation.score:
-                scores.by_component["program"] = self._get_program_score(conversation, conversation.score, wanted)
-                scores.is_forfeited = conversation.is_cut_short and not scores.by_component["program"].is_absent
+                own = scores.by_component["program"] = self._get_program_score(conversation, conversation.score, wanted)
+                scores.is_forfeited = conversation.is_cut_short and not own.is_absent
         if "model" in wanted:
             scores.by_component["model"] = None
         return scores
