@@ -27,6 +27,10 @@ class DataError(UserError):
     """A data file or row that cannot be used."""
 
 
+# The codes of a RequestError for a conversation that is too long, and for an episode that has no turns left.
+CONTEXT_LENGTH_EXCEEDED, TURN_LIMIT_EXCEEDED = "context_length_exceeded", "turn_limit_exceeded"
+
+
 class RequestError(Exception):
     """An HTTP request is refused. The client gets the message and the `code`, with the HTTP `status`."""
 

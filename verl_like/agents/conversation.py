@@ -169,7 +169,8 @@ class Conversation:
         `messages` are all that come before the turn. `given_ids` are those of the context that begin it.
         """
         trajectory = branch.trajectory
-        if (room := self.measure_room(branch) - len(observation_ids)) <= 0:
+        max_length = min(self.params.max_tokens, self.longest_sequence - len(branch.prompt_ids))
+        if (room := max_length - len(trajectory.token_ids) - len(observation_ids)) <= 0:
             trajectory.mark_truncated()
             return None
 
@@ -198,11 +199,6 @@ class Conversation:
         branch.messages = [*messages, {"role": "assistant", "content": content}]
         self.last_branch = branch
         return turn
-
-    def measure_room(self, branch: Branch) -> int:
-        """Count the tokens by which a branch may still grow."""
-        max_length = min(self.params.max_tokens, self.longest_sequence - len(branch.prompt_ids))
-        return max_length - len(branch.trajectory.token_ids)
 
     def strip_stop_token(self, token_ids: list[int]) -> list[int]:
         """Return a turn without its stop token. One that a limit or a stop string ended has none."""

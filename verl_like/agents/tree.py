@@ -10,13 +10,12 @@ from verl_like.agents.conversation import Branch, Conversation
 from verl_like.agents.replies import prepare_message
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.replies import get_reply_encoder
-from verl_like.chat.template import ChatTemplate
+from verl_like.chat.template import MAX_CHARACTERS_PER_TOKEN, ChatTemplate
 from verl_like.chat.tool_calls.probe import QUESTION, TURN_MARK
 from verl_like.chat.turns import render_turn
 from verl_like.chat.wire.choices import render_chat_prompt
 from verl_like.rollout.requests import Generation
 
-_MAX_CHARACTERS_PER_TOKEN = 64  # Longer text is refused before it is tokenized.
 _SYSTEM_ROLES = ("system", "developer")
 
 
@@ -57,6 +56,10 @@ class Turn:
     def context_length(self) -> int:
         """The number of tokens from which the turn was sampled."""
         return self.end - len(self.generation.token_ids)
+
+    def has_key(self, key: Hashable) -> bool:
+        """Tell whether the message with this key is the turn's: its prefill, and what the agent was told."""
+        return self.told is not None and _identify(self.told | {"content": self.prefill + self.told["content"]}) == key
 
 
 @dataclass
@@ -179,7 +182,7 @@ class EpisodeTree:
         """Build the context on the turn that the message at `index` repeats, whole or in part, if there is one."""
         message, later = request.messages[index], request.messages[index + 1 :]
         encoder, key = get_reply_encoder(request.template), _identify(message)
-        if repeated := [turn for turn in turns if turn.is_closed and turn.told and _identify(_join(turn)) == key]:
+        if repeated := [turn for turn in turns if turn.is_closed and turn.has_key(key)]:
             # A retry may have given the same text again, with other reasoning or other ids.
             turn = max(
                 reversed(repeated), key=lambda each: (_agrees(each.told or {}, message), self._is_free_tip(each))
@@ -248,7 +251,7 @@ class EpisodeTree:
         if not message.get("tool_calls") or self._conversation.template.dialect.renders_calls:
             return message
         key = _identify(message)
-        if turn := next((turn for turn in self._turns if turn.told and _identify(_join(turn)) == key), None):
+        if turn := next((turn for turn in self._turns if turn.has_key(key)), None):
             return turn.messages[-1]
         calls = ({name: call["function"].get(name) for name in ("name", "arguments")} for call in message["tool_calls"])
         blocks = "".join(f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in calls)
@@ -256,7 +259,7 @@ class EpisodeTree:
 
     def _check_size(self, messages: Messages, other_text: str) -> None:
         size = len(other_text) + sum(len(message["content"]) for message in messages)
-        if size > _MAX_CHARACTERS_PER_TOKEN * (longest := self._conversation.longest_sequence):
+        if size > MAX_CHARACTERS_PER_TOKEN * (longest := self._conversation.longest_sequence):
             raise ContextTooLong(f"{size} characters cannot fit in {longest} tokens. Raise data.max_prompt_length.")
 
     def _is_free_tip(self, turn: Turn) -> bool:
@@ -287,12 +290,6 @@ def _identify(message: Message) -> Hashable:
         return message["role"], message["content"], message.get("name"), *map(str, message.get("images", ()))
     calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls", ())]
     return "assistant", message["content"].strip(), json.dumps(calls, sort_keys=True, default=str) if calls else None
-
-
-def _join(turn: Turn) -> Message:
-    """Return the whole of the assistant's message: its prefill, and what the agent was told."""
-    told = turn.told or {}
-    return told | {"content": turn.prefill + told["content"]}
 
 
 def _agrees(told: Mapping[str, Any], echoed: Mapping[str, Any]) -> bool:

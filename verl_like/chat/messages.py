@@ -13,9 +13,9 @@ ToolSchemas = Sequence[dict[str, Any]]
 IMAGE_TAG = "<image>"
 IMAGE_SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # Of an image in verl's data.
 ROLES = ("user", "system", "assistant", "tool", "developer")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 # By a part's type, the key of its text.
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 def as_messages(text: str | Messages, role: str = "user") -> Messages:
@@ -56,7 +56,7 @@ def normalize_message(message: Any, name: str) -> Message:
         message.setdefault("content", "")
     if message.get("refusal") and not message.get("content"):
         message["content"] = message.pop("refusal")
-    if message["role"] == "tool" and _is_structured_result(message.get("content")):
+    if message["role"] == "tool" and is_structured_result(message.get("content")):
         message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
     if isinstance(message.get("content"), list):
         message["content"], images = _join_parts(message["content"], name)
@@ -102,7 +102,7 @@ def _normalize_tool_calls(calls: Any, name: str) -> list[dict[str, Any]]:
     return normalized
 
 
-def _is_structured_result(content: Any) -> bool:
+def is_structured_result(content: Any) -> bool:
     """Tell whether a tool's content is the value that it returned, and neither text nor content parts."""
     if not isinstance(content, list):
         return isinstance(content, dict | int | float) and content == content  # NaN is pandas' null.
@@ -115,12 +115,12 @@ def _join_parts(parts: list[Any], name: str) -> tuple[str, list[Any]]:
     texts, images = [], []
     for part in map(_drop_null_fields, parts):
         kind = str(part.get("type", "text")) if isinstance(part, dict) else None
-        if kind in _IMAGE_PARTS:
+        if kind in IMAGE_PARTS:
             texts.append(IMAGE_TAG)
             images.append(_get_image(part))
-        elif kind in _TEXT_PARTS and isinstance(part.get(_TEXT_PARTS[kind]), str):
-            texts.append(part[_TEXT_PARTS[kind]])
-        elif kind is None or kind in _TEXT_PARTS:
+        elif kind in TEXT_PARTS and isinstance(part.get(TEXT_PARTS[kind]), str):
+            texts.append(part[TEXT_PARTS[kind]])
+        elif kind is None or kind in TEXT_PARTS:
             raise ValueError(f"the content of {name} must be text, or parts with text, not {part!r:.60}.")
         else:
             raise ValueError(f"{name} has a part of the type {kind:.60}, and only text and images are supported.")

@@ -45,6 +45,10 @@ class ImageTokens(Protocol):
         """Return the ids that replace the placeholder. `token_id` stands wherever an image embedding goes."""
 
 
+MAX_CHARACTERS_PER_TOKEN = 64
+"""A request with more text than this for each token that it may have is refused before it is tokenized."""
+
+
 def encode_plain_text(tokenizer: Any, texts: Sequence[str], **options: Any) -> Any:
     """Tokenize a batch of texts that are to be continued: with the tokenizer's BOS once, and never with its EOS.
 

@@ -106,6 +106,12 @@ def die_with_parent() -> socket.socket:
     return socket.socket(fileno=int(sys.argv[1]))
 
 
+def bypass_proxy_for_loopback() -> None:
+    """In a child: keep its HTTP clients, and those of what it starts, from sending loopback requests to a proxy."""
+    if (bypassed := os.environ.get("no_proxy") or os.environ.get("NO_PROXY")) != "*":
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (bypassed, "127.0.0.1,localhost")))
+
+
 def call_on_parent_exit(parent_pid: int, callback: Callable[[], object]) -> None:
     """In a child: run `callback` on a thread as soon as that process is no longer its parent."""
 

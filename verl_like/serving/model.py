@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from verl_like.chat.template import ChatTemplate
-from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.config import Config
-from verl_like.errors import EngineLost, RequestError, WorkerError, WorkerLost
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, EngineLost, RequestError, WorkerError, WorkerLost
 from verl_like.fleet.base import WeightVersion
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.models.weights.names import weight_shapes

@@ -5,21 +5,18 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
-from verl_like.chat.template import encode_plain_text
-from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
+from verl_like.chat.template import MAX_CHARACTERS_PER_TOKEN, encode_plain_text
 from verl_like.chat.wire.types import ChatRequest
-from verl_like.errors import RequestError
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.serving.model import ServedModel
 from verl_like.serving.protocol import CompletionRequest
-
-_MAX_CHARACTERS_PER_TOKEN = 64  # Longer text is rejected before it is tokenized.
 
 
 def tokenize_prompt(model: ServedModel, text: str, *, is_plain: bool) -> list[int]:
     """Tokenize a prompt. One that clearly cannot fit is rejected first, so that huge text costs little."""
     too_long = f"A prompt of {len(text)} characters cannot fit in serve.max_length={model.max_length} tokens."
-    if len(text) > _MAX_CHARACTERS_PER_TOKEN * model.max_length:
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * model.max_length:
         raise RequestError(too_long, code=CONTEXT_LENGTH_EXCEEDED)
     text = text.encode(errors="replace").decode()  # JSON may hold lone surrogates, which tokenizers refuse.
     if model.template.abridge(text, model.max_length) != text:

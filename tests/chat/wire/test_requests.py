@@ -4,10 +4,9 @@ import httpx2
 import pytest
 
 from tests.chat.wire.conftest import KEY, MAX_BODY_BYTES
-from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatRequest
-from verl_like.errors import EngineLost, RequestError
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, EngineLost, RequestError
 
 CHAT, RESPONSES, MESSAGES = "chat/completions", "responses", "messages"
 QUESTION = [{"role": "user", "content": "Hi."}]

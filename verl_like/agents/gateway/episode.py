@@ -13,7 +13,7 @@ from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.chat.wire.choices import build_choice, configure_template
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
-from verl_like.errors import ConfigError, RequestError
+from verl_like.errors import RequestError
 
 ENDED = "The episode has ended, or there is none at this address."
 
@@ -29,9 +29,7 @@ class GatewayEpisode:
     def __init__(self, conversation: Conversation, api_key: str, notify: Callable[[str], None]) -> None:
         self.api_key = api_key
         self.responses = ResponseStore()
-        self.replies: dict[
-            str, list[Turn]
-        ] = {}  # The choices of each, by its id, in the order in which they were sent.
+        self.replies: dict[str, list[Turn]] = {}  # The choices of each by its id, in the order of sending.
         self.error: Exception | None = None  # An engine's. It belongs to the run, whatever the agent makes of it.
         self.must_end = asyncio.Event()
         self.limits = EpisodeLimits(conversation.limits.max_assistant_turns, self.must_end.set)
@@ -95,10 +93,7 @@ class GatewayEpisode:
         others = {name: value for name, value in options.items() if name not in _LAYOUT_OPTIONS}
         template = configure_template(self._conversation.template, replace(request, template_options=others))
         if request.tools:
-            try:
-                get_turn_parser(template, self._conversation.limits.format).check()
-            except ConfigError as error:
-                raise RequestError(str(error)) from None
+            get_turn_parser(template, self._conversation.limits.format).check()
         return TurnRequest(
             messages=request.messages[:-1] if has_prefill else request.messages,
             template=template.with_whole_turns(),

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from verl_like.agents.tree import ContextTooLong
-from verl_like.chat.wire.error_bodies import CONTEXT_LENGTH_EXCEEDED
 from verl_like.chat.wire.types import ChatRequest
-from verl_like.errors import RequestError
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, TURN_LIMIT_EXCEEDED, RequestError
 from verl_like.rpc import clock
 
-_TURN_LIMIT_EXCEEDED = "turn_limit_exceeded"
 # Some agents retry any error, at once or with a backoff of minutes.
 _MAX_RETRIES = 16  # With no shorter request among them.
 _MAX_SECONDS_OF_RETRIES = 10  # After the last turn. An agent that is scoring its episode sends no request.
@@ -35,7 +33,7 @@ class EpisodeLimits:
         """Reserve a request's turns for the block that samples them. Raises RequestError if it passes a limit."""
         if self._max_turns and self._num_turns + request.n > self._max_turns:
             message = f"The episode has reached rollout.multi_turn.max_assistant_turns={self._max_turns}."
-            raise self._refuse(request, message, _TURN_LIMIT_EXCEEDED)
+            raise self._refuse(request, message, TURN_LIMIT_EXCEEDED)
         num_refusals_before = self._num_refusals
         self._num_turns += request.n
         try:
@@ -60,7 +58,7 @@ class EpisodeLimits:
             self._num_retries += 1
         self.refusal, self._refused_size = message, size
         self._num_refusals += 1
-        is_futile = code == _TURN_LIMIT_EXCEEDED and clock.now() - self._first_refused_at > _MAX_SECONDS_OF_RETRIES
+        is_futile = code == TURN_LIMIT_EXCEEDED and clock.now() - self._first_refused_at > _MAX_SECONDS_OF_RETRIES
         if is_futile or self._num_retries >= _MAX_RETRIES:
             self._give_up()
         return RequestError(message, code=code)

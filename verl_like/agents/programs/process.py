@@ -10,6 +10,7 @@ from verl_like.agents.programs.spec import ProgramSpec
 from verl_like.agents.user_code import EXECUTOR, call_user_code, serve_user_code
 from verl_like.config.secrets import register_secrets
 from verl_like.plugins import filter_kwargs
+from verl_like.rpc.children import bypass_proxy_for_loopback
 from verl_like.tracking.metrics import to_jsonable
 
 
@@ -25,7 +26,8 @@ class ProgramHandler:
 
     async def load(self, key: str, spec: ProgramSpec) -> None:
         """Import the user's function, once, when the process starts."""
-        _keep_requests_local()
+        bypass_proxy_for_loopback()
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # That SDK would upload each episode to OpenAI.
         # Frameworks run their plain tools on the loop's executor, and the default one has only a few threads.
         asyncio.get_running_loop().set_default_executor(EXECUTOR)
         for client in ("httpx", "httpx2"):  # Their line for each request would bury the tracebacks.
@@ -52,13 +54,6 @@ class ProgramHandler:
 
     async def ping(self) -> None:
         """Reply, which shows that no episode blocks the event loop."""
-
-
-def _keep_requests_local() -> None:
-    """Keep the gateway's requests from a proxy, and the episodes from the Agents SDK's uploads of traces to OpenAI."""
-    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
-    if (bypassed := os.environ.get("no_proxy") or os.environ.get("NO_PROXY")) != "*":
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, (bypassed, "127.0.0.1,localhost")))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from verl_like.chat.dialect import get_reasoning
-from verl_like.chat.messages import Message
+from verl_like.chat.messages import Message, is_structured_result
 from verl_like.chat.wire import history
 from verl_like.chat.wire.events import format_chunks
 from verl_like.chat.wire.fields import (
@@ -112,7 +112,7 @@ def _read_message(fields: Json, path: str) -> Message:
         return _read_assistant_message(fields, path)
     content = fields.get("content")
     if role in ("tool", "function"):  # The latter is OpenAI's older name for it.
-        if _is_tool_value(content):
+        if is_structured_result(content):
             content = json.dumps(content, ensure_ascii=False)
         message = history.build_tool_reply(get_optional(fields, "tool_call_id", str, path), content, f"{path}.content")
     else:  # Any role is passed on, since templates have roles of their own.
@@ -120,13 +120,6 @@ def _read_message(fields: Json, path: str) -> Message:
     if name := get_optional(fields, "name", str, path):
         message["name"] = name
     return message
-
-
-def _is_tool_value(content: Any) -> bool:
-    """Tell whether a tool's content is the value that it returned, and neither text nor content parts."""
-    if isinstance(content, list):
-        return not all(isinstance(part, dict) and ("type" in part or part.keys() == {"text"}) for part in content)
-    return isinstance(content, dict | int | float)
 
 
 def _read_assistant_message(fields: Json, path: str) -> Message:

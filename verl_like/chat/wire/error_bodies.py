@@ -1,10 +1,10 @@
-"""The bodies of error responses, in OpenAI's format and in Anthropic's."""
+"""The bodies of error responses, in OpenAI's format and in Anthropic's.
+
+Agents that compact a conversation which is too long know that error by the words added here.
+"""
 
 from verl_like.chat.wire.fields import Json
-from verl_like.errors import RequestError
-
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-"""The code of a conversation that is too long. Agents that compact theirs know this error by the words added here."""
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",

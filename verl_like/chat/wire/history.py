@@ -8,13 +8,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from verl_like.chat.messages import IMAGE_TAG, Message, Messages
+from verl_like.chat.messages import IMAGE_PARTS, IMAGE_TAG, TEXT_PARTS, Message, Messages
 from verl_like.chat.wire.fields import Json, build_refusal, expect, get_optional
 from verl_like.errors import RequestError
-
-# By a part's type, the key of its text.
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_IMAGE_PARTS = ("image_url", "input_image", "image")
 
 
 def build_message(role: str, content: Any, path: str) -> Message:
@@ -30,9 +26,9 @@ def build_message(role: str, content: Any, path: str) -> Message:
             continue
         part_path = f"{path}[{index}]"
         kind = get_optional(expect(part, dict, part_path), "type", str, part_path) or "text"
-        if key := _TEXT_PARTS.get(kind):
+        if key := TEXT_PARTS.get(kind):
             texts.append(expect(part.get(key), str, f"{part_path}.{key}"))
-        elif kind in _IMAGE_PARTS and role != "assistant":
+        elif kind in IMAGE_PARTS and role != "assistant":
             texts.append(IMAGE_TAG)
             images.append(_read_image(part, part_path))
         else:

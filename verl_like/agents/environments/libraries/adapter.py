@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, TURN_LIMIT_EXCEEDED
 from verl_like.rpc.children import ChildFailed
 
 MIN_VERSIONS = {"verifiers": "0.4", "openenv": "0.10"}
 # How many tasks are taken from an environment that can make any number.
 NUM_GENERATED_TASKS = 10_000
 NUM_GENERATED_VAL_TASKS = 64
-# In the gateway's refusals.
-TOKEN_LIMIT_CODE = "context_length_exceeded"
-TURN_LIMIT_CODE = "turn_limit_exceeded"
 
 
 class EnvironmentFailed(ChildFailed):
@@ -24,7 +22,7 @@ class EnvironmentHung(EnvironmentFailed):
 
 def is_limit_refusal(body: str) -> bool:
     """Tell from the body of an error whether the gateway has no turns or tokens left for the episode."""
-    return TOKEN_LIMIT_CODE in body or TURN_LIMIT_CODE in body
+    return CONTEXT_LENGTH_EXCEEDED in body or TURN_LIMIT_EXCEEDED in body
 
 
 @dataclass(frozen=True, kw_only=True)

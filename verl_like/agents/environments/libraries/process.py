@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import importlib.metadata
 import logging
-import os
 import re
 import sys
 import traceback
@@ -13,7 +12,7 @@ from typing import Any
 from verl_like.agents.environments.libraries.adapter import MIN_VERSIONS, Adapter, EnvironmentFailed, Settings, TaskSets
 from verl_like.errors import ConfigError, describe_error, describe_user_code_error
 from verl_like.plugins import pause_gc_for_imports
-from verl_like.rpc.children import ChildFailed, die_with_parent
+from verl_like.rpc.children import ChildFailed, bypass_proxy_for_loopback, die_with_parent
 from verl_like.rpc.multiplexer import RpcServer
 
 
@@ -70,6 +69,5 @@ def _encode_error(error: Exception) -> ChildFailed:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(process)d %(levelname)s %(name)s %(message)s")
-    # The libraries' own clients would send their calls to loopback through a proxy.
-    os.environ["no_proxy"] = ",".join(filter(None, [os.getenv("no_proxy") or os.getenv("NO_PROXY"), "127.0.0.1"]))
+    bypass_proxy_for_loopback()
     asyncio.run(RpcServer(die_with_parent(), _encode_error).serve(LibraryHandler()))

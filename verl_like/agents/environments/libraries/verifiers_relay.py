@@ -9,7 +9,7 @@ import aiohttp
 import verifiers.v1 as vf
 from aiohttp import web
 
-from verl_like.agents.environments.libraries.adapter import TOKEN_LIMIT_CODE, TURN_LIMIT_CODE
+from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, TURN_LIMIT_EXCEEDED
 
 _MAX_BODY_BYTES = 2**30
 _FORWARDED_HEADERS = ("Content-Type", "anthropic-version")
@@ -63,5 +63,5 @@ class GatewayRelay:
         async with self._session.post(url, data=await request.read(), headers=headers) as reply:
             body = await reply.read()  # A stream is read whole, as verifiers does with it anyway.
         if not reply.ok:  # verifiers' own harnesses end their run, and have it scored, only at this code.
-            body = body.replace(TURN_LIMIT_CODE.encode(), TOKEN_LIMIT_CODE.encode())
+            body = body.replace(TURN_LIMIT_EXCEEDED.encode(), CONTEXT_LENGTH_EXCEEDED.encode())
         return web.Response(status=reply.status, body=body, content_type=reply.content_type)
