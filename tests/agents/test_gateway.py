@@ -1,6 +1,7 @@
 """The gateway and the episode's tree, with the real clients and a scripted policy."""
 
 import asyncio
+import json
 import logging
 import ssl
 from functools import partial
@@ -445,3 +446,17 @@ def test_an_address_that_cannot_serve_is_refused():
         await run_agent(gateway, converse("a"), agent)
 
     with_gateway(take_the_same_port)
+
+
+@pytest.mark.parametrize(
+    "later", [[assistant("\ud83d")], [assistant("hello\ud83d")], [assistant("hello\ud83d"), user("more")]]
+)
+def test_half_of_a_surrogate_pair_is_refused_and_does_not_end_the_run(later):
+    async def agent(client):
+        await client.ask(user("go"))
+        body, key = json.dumps({"messages": [user("go"), *later]}), {"x-api-key": client.endpoint.api_key}
+        reply = await client.http.post(f"{client.endpoint.base_url}/messages", content=body, headers=key)
+        assert reply.status_code == 400 and "surrogates" in reply.text
+        return 1
+
+    assert play(agent, "hello").score.value == 1

@@ -85,3 +85,10 @@ def test_rows_are_streamed(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < source.stat().st_size / 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("tests", [{"test_list": ["assert f()"]}, '{"test_list": ["assert f()"]}'])
+def test_the_tests_of_code_become_json_once(tests):
+    assert (
+        make_row("code", "Write f.", tests, "code")["reward_model"]["ground_truth"] == '{"test_list": ["assert f()"]}'
+    )

@@ -152,6 +152,12 @@ class EpisodeTree:
         return path
 
     def _build_context(self, request: TurnRequest, path: Sequence[_Node]) -> _Context:
+        try:
+            return self._encode_request(request, path)
+        except ValueError as error:
+            raise UnreadableMessages(error) from None
+
+    def _encode_request(self, request: TurnRequest, path: Sequence[_Node]) -> _Context:
         """Go on from the latest turn that the request still has, or else render all of it."""
         messages = request.messages
         if request.prefill and (context := self._continue_prefill(request, path[-1].turns)):
@@ -168,14 +174,11 @@ class EpisodeTree:
                 break
             if context:
                 return self._add_prefill(context, request)
-        try:
-            roles = [message["role"] for message in messages]
-            num_prompt_messages = roles.index("assistant") if "assistant" in roles else len(roles)
-            prepared = encoder.join_user_messages(self._prepare_all(messages, num_prompt_messages=num_prompt_messages))
-            rendered = render_chat_prompt(request.template, prepared, request.tools)
-            [token_ids] = request.template.encode_prompts([rendered])
-        except ValueError as error:
-            raise UnreadableMessages(error) from None
+        roles = [message["role"] for message in messages]
+        num_prompt_messages = roles.index("assistant") if "assistant" in roles else len(roles)
+        prepared = encoder.join_user_messages(self._prepare_all(messages, num_prompt_messages=num_prompt_messages))
+        rendered = render_chat_prompt(request.template, prepared, request.tools)
+        [token_ids] = request.template.encode_prompts([rendered])
         return self._add_prefill(_Context(new_ids=token_ids, messages=prepared), request)
 
     def _continue_after(self, request: TurnRequest, index: int, turns: Sequence[Turn]) -> _Context | None:

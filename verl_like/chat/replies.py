@@ -82,6 +82,7 @@ class ReplyEncoder:
 
     def encode_continuation(self, text: str, images: Sequence[ImageRef] = ()) -> list[int]:
         """Tokenize text that follows other tokens."""
+        text.encode()  # JSON can hold half of a surrogate pair, which the tokenizer would refuse with a TypeError.
         anchor = self._anchor
         [ids, anchor_ids] = self._template.encode_prompts([(anchor + text, images), (anchor, [])])
         return ids[common_prefix_length(ids, anchor_ids) :]

@@ -36,7 +36,7 @@ def make_row(data_source: str, question: Any, answer: Any, ability: str = "math"
     """
     if not isinstance(question, str) or not question.strip() or answer is None or not str(answer).strip():
         raise ValueError("the question or the answer is empty")
-    ground_truth = json.dumps(answer) if ability == "code" else str(answer).strip()
+    ground_truth = json.dumps(answer) if ability == "code" and not isinstance(answer, str) else str(answer).strip()
     return {
         "data_source": data_source,
         "prompt": [{"role": "user", "content": question}],
