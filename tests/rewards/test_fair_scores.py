@@ -11,6 +11,7 @@ import torch
 from tests.support import formulas, oracle
 from tests.support.episodes import STOPS, TEMPLATE
 from tests.support.judges import RUBRIC, answer_in, drop_control_tokens, save_classifier, verdict
+from tests.support.matrices import more
 from tests.support.runs import KEEP_GRADIENT, WORDS, row, write_lines
 from tests.support.scripted import AGENTS, call, play, tools
 from tests.support.servers import json_server
@@ -94,7 +95,8 @@ def test_a_stalled_controller_is_not_the_episodes_time(tmp_path):
     assert episode.turns == 2 and episode.last_branch.messages[2]["content"] == "in time"
 
 
-@pytest.mark.parametrize("agent", ["tool", "environment"])
+# An environment's process is also charged for its waits for a core, so that case needs a machine that is not busy.
+@pytest.mark.parametrize("agent", ["tool", more("environment")])
 def test_other_episodes_compute_is_not_the_episodes_time(tmp_path, agent):
     (file := tmp_path / "busy.py").write_text(
         "import time\n"
@@ -105,8 +107,7 @@ def test_other_episodes_compute_is_not_the_episodes_time(tmp_path, agent):
         f"rollout.multi_turn.tools={file}:work" if agent == "tool" else f"+rollout.agent.environments.game={file}:Game"
     )
     scripts = [[call("work"), "stop"]] * 12
-    # Together they compute for 1.2 s in their first turns.
-    episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.9")
+    episodes = play(tmp_path, scripts, setting, "rollout.multi_turn.episode_timeout=0.6")
     assert {(each.turns, each.last_branch.messages[2]["content"]) for each in episodes} == {(2, "done")}
     [episode] = play(tmp_path, scripts[:1], setting, "rollout.multi_turn.episode_timeout=0.05")
     assert episode.turns == 1 and episode.counts["episodes/timeouts"] == 1
