@@ -16,8 +16,8 @@ from verl_like.config.sections.inference import RemoteConfig
 from verl_like.errors import ConfigError, WorkerError
 from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
 from verl_like.fleet.probe import WeightProbe
+from verl_like.fleet.remote_sync import FileWeightSync
 from verl_like.fleet.server_client import ServerClient, resolve_servers
-from verl_like.fleet.weight_sync import FileWeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
 from verl_like.rpc.http import ServiceError

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.errors import WorkerError
-from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
+from verl_like.fleet.base import Fleet, WeightVersion
 from verl_like.fleet.probe import WeightProbe
+from verl_like.fleet.replica import Replica
 from verl_like.fleet.routing import StickyRouter, least_loaded
 from verl_like.fleet.weight_sync import (
     ColocatedWeightSync,
@@ -22,7 +23,6 @@ from verl_like.fleet.weight_sync import (
 from verl_like.fleet.worker import RolloutWorker
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
-from verl_like.rpc.multiplexer import PendingRequests
 
 logger = logging.getLogger(__name__)
 
@@ -153,63 +153,3 @@ class ReplicaFleet(Fleet):
             return generation
 
         return generate
-
-
-class Replica:
-    """The controller's client of one engine replica.
-
-    Requests made in one iteration of the event loop travel as one call, so batching never depends on timing.
-    """
-
-    def __init__(self, workers: WorkerGroup, rank: int) -> None:
-        self._workers, self._rank = workers, rank
-        self._pending = PendingRequests[Generation](self._cancel)
-        self._unsent: list[tuple[int, int, Sequence[int], SamplingParams]] = []
-        self._cancelled: set[int] = set()
-        self._collecting = False
-        self.calls: set[asyncio.Task[None]] = set()
-
-    async def generate(self, prompt_ids: Sequence[int], params: SamplingParams, priority: int = 0) -> Generation:
-        """Make one attempt at a request. Of those that travel together, the lowest priority number goes first."""
-        self._schedule_submit()
-        number, result = self._pending.add()
-        self._unsent.append((priority, number, prompt_ids, params))
-        return await result
-
-    def _cancel(self, number: int) -> None:
-        self._schedule_submit()
-        self._cancelled.add(number)
-
-    def _schedule_submit(self) -> None:
-        if not (self._unsent or self._cancelled):
-            self.calls.add(task := asyncio.create_task(self._submit()))
-            task.add_done_callback(self.calls.discard)
-
-    def drop_requests(self) -> None:
-        """Fail every request in flight with RequestDropped."""
-        for task in self.calls:
-            task.cancel()
-        self._fail(RequestDropped())
-
-    def _fail(self, error: Exception) -> None:
-        self._unsent, self._cancelled = [], set()
-        self._pending.fail_all(lambda: error)
-
-    async def _submit(self) -> None:
-        try:
-            requests, cancelled = [request[1:] for request in sorted(self._unsent)], self._cancelled
-            self._unsent, self._cancelled = [], set()
-            await self._workers.on_rank(self._rank, "submit", requests, cancelled)
-            if not self._collecting:
-                await self._collect()
-        except Exception as error:
-            self._fail(error)
-
-    async def _collect(self) -> None:
-        self._collecting = True
-        try:
-            while self._pending:
-                for number, outcome in (await self._workers.on_rank(self._rank, "collect")).items():
-                    self._pending.resolve(number, outcome if isinstance(outcome, Exception) else None, outcome)
-        finally:
-            self._collecting = False

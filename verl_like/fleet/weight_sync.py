@@ -7,7 +7,7 @@ worker in bounded buckets, or through files to remote servers.
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from verl_like.cluster import WorkerGroup, broadcast, rank_zero
-from verl_like.errors import ConfigError, EngineLost
+from verl_like.errors import EngineLost
 from verl_like.fleet.worker import RolloutWorker
 from verl_like.output import remove_matching
 from verl_like.platforms import Platform
@@ -161,25 +161,3 @@ class DisaggregatedWeightSync(WeightSync):
     def _call_both_ends(self, on_senders: tuple[Any, ...], on_receivers: tuple[Any, ...]) -> list[Any]:
         """Make two calls concurrently, and return the receivers' results."""
         return self.trainer.pool.run(self._receivers.call(*on_receivers), self._senders.call(*on_senders))
-
-
-class FileWeightSync(WeightSync):
-    """Weight sync to remote servers: it writes files for the fleet to upload. The latest stay, for late joiners.
-
-    `on_new_folder` is told where the next version will be, before the last one's files are removed.
-    """
-
-    def __init__(
-        self, trainer: WorkerGroup, spec: RolloutSpec, directory: Path, on_new_folder: Callable[[Path], None]
-    ) -> None:
-        super().__init__(trainer, trainer.name, spec)
-        self._directory, self._on_new_folder = directory, on_new_folder
-
-    def send(self, version: int, part: WeightsPart = "merged") -> None:
-        self._on_new_folder(folder := self._directory / uuid.uuid4().hex)
-        remove_weight_files(self._directory)
-        self.trainer.pool.run(self.trainer.take_device())
-        self._senders.use_files(folder)
-        self._senders.send(self.trainer, part)
-        if not folder.is_dir():
-            raise ConfigError(f"{folder} did not appear. The driver and the trainer must both see the run directory.")
