@@ -60,6 +60,10 @@ class EngineLost(WorkerError):
     """A rollout engine's process ended."""
 
 
+class RolloutWorkerLost(EngineLost, WorkerLost):
+    """A worker of the rollout's own pool died or hangs. The pool can replace it, while the trainers go on."""
+
+
 class OutOfMemory(WorkerError):
     """A micro-batch did not fit in memory."""
 
