@@ -1,13 +1,17 @@
 """The column of routing replay: the experts that the rollout engine chose for every token that it ran."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from verl_like.batch.columns import BatchError
+from verl_like.batch.references import Bulk, Rows
+from verl_like.errors import WorkerLost
 
 if TYPE_CHECKING:
     from verl_like.batch.container import Batch
@@ -19,11 +23,11 @@ ROUTING_MISMATCH = "routing_mismatch"
 NO_EXPERT = -1
 """Stands for the experts of a token that has no record, such as padding. The trainer's router chooses those."""
 
-RoutedExperts = tuple[np.ndarray, ...]
+RoutedExperts = tuple[Any, ...]
 """The experts of a prompt and of all but the last token of its response, in consecutive parts.
 
-A part is `[num_tokens, num_decoder_layers, top_k]`, in ascending order along `top_k`, and 0 in a dense layer. Parts are
-held by reference and never written to, so selecting rows copies none, and a group's rows share their prompt's.
+A part is `[num_tokens, num_decoder_layers, top_k]`, in ascending order along `top_k`, and 0 in a dense layer. It is an
+array in an engine, and `Rows` once it has left the rollout worker. A group's rows share their prompt's part.
 """
 
 
@@ -37,13 +41,58 @@ def count_routed_tokens(parts: RoutedExperts | None) -> int:
     return sum(map(len, parts or ()))
 
 
-def share_prompt_part(parts: RoutedExperts, prompt_length: int, seen: dict[bytes, np.ndarray]) -> RoutedExperts:
-    """Cut a record into its prompt's part and its response's. Equal prompt parts become one array, kept in `seen`."""
-    experts = np.concatenate(parts)
-    digest = hashlib.blake2b(experts[:prompt_length].tobytes()).digest()
-    if digest not in seen:
-        seen[digest] = experts[:prompt_length].copy()
-    return seen[digest], experts[prompt_length:].copy()
+def pack_routed_experts(requests: Sequence[tuple[RoutedExperts, int]]) -> list[RoutedExperts]:
+    """Move the records of finished requests into one `Bulk`. Each comes with its request's number of sampled tokens.
+
+    The part for a request's input has digests, by which the controller plans. Equal ones are stored once.
+    """
+    arrays: list[np.ndarray] = []
+    input_parts: dict[bytes, tuple[int, np.ndarray]] = {}
+    layouts = []
+    for parts, num_sampled in requests:
+        experts = np.concatenate(parts)
+        given, sampled = np.split(experts, [len(experts) - num_sampled + 1])
+        if (key := given.tobytes()) not in input_parts:
+            input_parts[key] = len(arrays), _hash_tokens(given)
+            arrays.append(given)
+        layouts.append((input_parts[key], (len(arrays), None)))
+        arrays.append(sampled)
+    bulk, bounds = Bulk(np.concatenate(arrays)), [0, *accumulate(map(len, arrays))]
+    return [tuple(Rows(bulk, bounds[at], bounds[at + 1], digests) for at, digests in layout) for layout in layouts]
+
+
+def share_prompt_part(parts: RoutedExperts, prompt_length: int, seen: dict[bytes, Any]) -> RoutedExperts:
+    """Cut a record's first part where the prompt ends. Equal prompt parts become one object, kept in `seen`."""
+    first, *others = parts
+    prompt_part = first[:prompt_length]
+    shared = seen.setdefault(_hash_tokens(prompt_part).tobytes(), prompt_part)
+    return shared, *filter(len, (first[prompt_length:], *others))
+
+
+def find_lost_bulk(batches: Sequence["Batch"]) -> set[object]:
+    """Bring the batches' experts to this node, and return the keys of the arrays that no node has any more."""
+    bulks = {bulk for batch in batches for parts in batch.get(ROUTED_EXPERTS, ()) for bulk in _list_bulk(parts)}
+    for bulk in bulks:
+        bulk.prefetch()
+    lost = set()
+    for bulk in bulks:
+        try:
+            bulk.load()
+        except WorkerLost:
+            lost.add(bulk.key)
+    return lost
+
+
+def drop_lost_records(batch: "Batch", lost: Collection[object]) -> list[bool]:
+    """Put None in place of each record that needs a lost array, and tell for each sequence whether it was one."""
+    records = batch[ROUTED_EXPERTS]
+    is_lost = [any(bulk.key in lost for bulk in _list_bulk(parts)) for parts in records]
+    batch[ROUTED_EXPERTS] = [None if drops else parts for parts, drops in zip(records, is_lost, strict=True)]
+    return is_lost
+
+
+def _list_bulk(parts: RoutedExperts | None) -> Iterator[Bulk]:
+    return (part.bulk for part in parts or () if isinstance(part, Rows))
 
 
 def check_routed_experts(batch: "Batch") -> None:
@@ -64,9 +113,10 @@ def place_routed_experts(batch: "Batch", indices: Sequence[np.ndarray | slice], 
     placed = None
     for parts, index in zip(batch.get(ROUTED_EXPERTS, ()), indices, strict=False):
         if parts is not None:
+            experts = np.concatenate(parts)
             if placed is None:
-                placed = np.full((num_tokens, *parts[0].shape[1:]), NO_EXPERT, np.int16)
-            placed[index] = np.concatenate(parts)
+                placed = np.full((num_tokens, *experts.shape[1:]), NO_EXPERT, np.int16)
+            placed[index] = experts
     return placed
 
 
@@ -79,7 +129,7 @@ def mix_in_routing(token_ids: np.ndarray, parts: RoutedExperts | None) -> np.nda
     hashes, num_left = [np.zeros(0, np.int64)], len(token_ids)
     for part in parts or ():
         if rows := min(len(part), num_left):
-            hashes.append((part[:rows].reshape(rows, -1) + np.int64(1)) @ _hash_multipliers(part[0].size))
+            hashes.append(_hash_tokens(part[:rows]))
             num_left -= rows
     return token_ids ^ np.pad(np.concatenate(hashes), (0, num_left))
 
@@ -97,6 +147,15 @@ def routed_prompt_keys(batch: "Batch") -> list[tuple[int, ...]]:
             known[identity] = tuple(mix_in_routing(np.array(prompt, np.int64), parts).tolist())
         keys.append(known[identity])
     return keys
+
+
+def _hash_tokens(part: np.ndarray | Rows) -> np.ndarray:
+    """Hash each token's experts, giving `[num_tokens]`. Rows that have digests are not loaded."""
+    if isinstance(part, Rows) and part.digests is not None:
+        return part.digests
+    experts = np.asarray(part)
+    width = math.prod(experts.shape[1:])
+    return (experts.reshape(len(experts), width) + np.int64(1)) @ _hash_multipliers(width)
 
 
 @cache

@@ -4,7 +4,6 @@ In self-distillation the teacher is an earlier copy of the actor, and its prompt
 """
 
 import torch
-from torch import Tensor
 
 from verl_like.algorithms import (
     actor_loss,
@@ -14,6 +13,7 @@ from verl_like.algorithms import (
     estimate_reverse_kl,
 )
 from verl_like.batch import Batch
+from verl_like.batch.references import Rows
 from verl_like.job import Job
 
 
@@ -35,8 +35,8 @@ def distill(job: Job) -> None:
     if full_vocab:  # The actor gets the teacher's LM head, so that only hidden states travel, and never logits.
         actor.distill_from(teacher, settings.beta, settings.top_k, settings.min_log_prob)
 
-    def prepare_teacher_hidden(batch: Batch) -> dict[str, Tensor]:
-        """Compute the teacher's last hidden states, `[num_tokens, hidden_size]`, for one mini-batch."""
+    def prepare_teacher_hidden(batch: Batch) -> dict[str, list[Rows]]:
+        """Compute the teacher's last hidden states for one mini-batch. Only handles to them come here."""
         return {"teacher_hidden": teacher.hidden_states(build_teacher_batch(batch))}
 
     def score_with_teacher(batch: Batch) -> float:

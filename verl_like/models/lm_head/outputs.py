@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from verl_like.batch import Batch
+from verl_like.batch.references import TEACHER_HIDDEN, join_tensor
 from verl_like.models.lm_head.chunked import LMHeadShard, LogitTransform, chunked_lm_head, log_probs_from_logits
 from verl_like.models.lm_head.divergence import TeacherHead, compute_divergence
 from verl_like.platforms import Platform
@@ -63,12 +64,14 @@ class LMHead:
         outputs = {name: value.clone() for name, value in zip(LM_OUTPUTS, values, strict=True)}
         if self._return_hidden:
             outputs["hidden"] = hidden.detach()
-        if self._teacher and "teacher_hidden" in self._batch:
+        if self._teacher and TEACHER_HIDDEN in self._batch:
+            column = self._batch[TEACHER_HIDDEN]
+            teacher_hidden = column if isinstance(column, Tensor) else join_tensor(column)
             outputs["divergence"] = compute_divergence(
                 hidden.to(self._shard.weight.dtype),
                 self._shard,
                 self._transform,
-                teacher_hidden=upload([self._batch["teacher_hidden"]], hidden.device)[0][tokens],
+                teacher_hidden=upload([teacher_hidden], hidden.device)[0][tokens],
                 teacher=self._teacher,
                 temperatures=self._temperatures[tokens],
                 chunk_numel=self._chunk_numel,
