@@ -100,6 +100,14 @@ class HubNameConverter:
                 group = set(conversion.run(stored.__getitem__))
                 self._groups |= dict.fromkeys(group, group)
 
+    def group(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """Yield the names in the groups that can only be converted together, each as soon as it is complete."""
+        seen = set()
+        for name in names:
+            seen.add(name)
+            if (group := self._groups.get(name, {name})) <= seen:
+                yield sorted(group)
+
     def __call__(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         waiting: dict[str, Tensor] = {}
         for name, tensor in weights:
@@ -107,6 +115,8 @@ class HubNameConverter:
                 waiting[name] = tensor
                 if group <= waiting.keys():
                     yield from self._convert({each: waiting.pop(each) for each in sorted(group)})
+                else:  # The stream may overwrite it.
+                    waiting[name] = tensor.clone()
             else:
                 yield name, tensor
             del tensor  # Free it before the next one is gathered.

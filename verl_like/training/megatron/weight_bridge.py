@@ -34,11 +34,11 @@ class WeightBridge:
 
     def __init__(self, stages: list[Any], skeleton: Any) -> None:
         config = stages[0].config
-        self._layout = HfLayout(skeleton)
+        self.layout = HfLayout(skeleton)
         self._text_config = skeleton.config.get_text_config()
-        self._vision_weights = {
+        self.vision_weights = {
             name: torch.empty(shape, dtype=config.params_dtype, device="cpu")
-            for name, shape in self._layout.vision_shapes.items()
+            for name, shape in self.layout.vision_shapes.items()
         }
         self._pp_group = parallel_state.get_pipeline_model_parallel_group()
         self._ep_group = parallel_state.get_expert_model_parallel_group()
@@ -54,7 +54,7 @@ class WeightBridge:
         shards = [shard for shards in self._shards_by_pp_rank for shard in shards]
         ep_ranks = range(self._ep_group.size())
         held = {name for shard in shards for ep_rank in ep_ranks for name in self._get_hf_names(shard, ep_rank)}
-        if differing := held ^ self._layout.part_shapes.keys():
+        if differing := held ^ self.layout.part_shapes.keys():
             raise ConfigError(
                 f"Megatron's layers and this model differ in {min(differing)}, which only one of them has. "
                 "Check megatron.override_transformer_config, or use strategy=fsdp."
@@ -62,8 +62,8 @@ class WeightBridge:
 
     def required_names(self) -> list[str]:
         """Return the names of the Hugging Face weights of which this rank holds a part."""
-        names = dict.fromkeys(self._layout.weight_of[part] for part in self._index_local_shards())
-        return [*names, *self._vision_weights]
+        names = dict.fromkeys(self.layout.weight_of[part] for part in self._index_local_shards())
+        return [*names, *self.vision_weights]
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy this rank's part of each full weight into its stages. Every one of `required_names` must arrive."""
@@ -73,10 +73,10 @@ class WeightBridge:
             if name not in missing:
                 continue
             missing.remove(name)
-            if name in self._vision_weights:
-                self._vision_weights[name].copy_(full)
+            if name in self.vision_weights:
+                self.vision_weights[name].copy_(full)
                 continue
-            for part, value in self._layout.split(name, full).items():
+            for part, value in self.layout.split(name, full).items():
                 if part not in unfilled:
                     continue
                 shard, tensor = unfilled.pop(part)
@@ -89,15 +89,22 @@ class WeightBridge:
 
     def all_gather_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield every full Hugging Face weight on every rank."""
-        yield from self._layout.join(self._all_gather_parts())
+        yield from self.layout.join(self._all_gather_parts())
         device = self._local_shards[0][1].device
-        yield from ((name, weight.to(device)) for name, weight in self._vision_weights.items())
+        yield from ((name, weight.to(device)) for name, weight in self.vision_weights.items())
+
+    def iter_local_shards(self) -> Iterator[tuple[WeightMapping, list[str], Any, Tensor]]:
+        """Yield each shard of this rank but a tied copy: its mapping, its parts' names, its TP group, and its data."""
+        for shard, tensor in self._local_shards:
+            if not shard.is_tied_copy:
+                names = self._get_hf_names(shard, self._ep_group.rank())
+                yield shard.mapping, names, self._get_tp_group(shard), tensor.detach()
 
     def sharded_vision_weights(self) -> dict[str, Any]:
         """Return the vision tower's entries in a sharded state dict, under their Hugging Face names."""
         return {
             name: ShardedTensor.from_rank_offsets(name, weight, replica_id=dist.get_rank())
-            for name, weight in self._vision_weights.items()
+            for name, weight in self.vision_weights.items()
         }
 
     def _all_gather_parts(self) -> Iterator[tuple[str, Tensor]]:
@@ -112,7 +119,7 @@ class WeightBridge:
                 for ep_rank, tp_shard in enumerate(by_ep_rank):
                     tp_shards = all_gather(tp_shard, tp_group) if tp_group else [tp_shard]
                     names = self._get_hf_names(shard, ep_rank)
-                    shapes = [self._layout.part_shapes[name] for name in names]
+                    shapes = [self.layout.part_shapes[name] for name in names]
                     yield from zip(
                         names,
                         megatron_to_hf(shard.mapping.partition, tp_shards, shapes, self._text_config),
@@ -156,7 +163,7 @@ class WeightBridge:
 
         The shard's size decides, since Transformer Engine replicates some weights that Megatron's own layers split.
         """
-        full_numel = sum(self._layout.part_shapes[name].numel() for name in self._get_hf_names(shard, ep_rank=0))
+        full_numel = sum(self.layout.part_shapes[name].numel() for name in self._get_hf_names(shard, ep_rank=0))
         if shard.mapping.partition is not Partition.VOCAB and shard.shape.numel() >= full_numel:
             return None
         return self._tp_group if shard.mapping.local_expert is None else self._etp_group
