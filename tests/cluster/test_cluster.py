@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
 
@@ -15,8 +16,9 @@ from tests.support.matrices import more, only
 from tests.support.runs import KEEP_GRADIENT
 from verl_like import ConfigError, UserError
 from verl_like.algorithms import Reduction
+from verl_like.batch import Batch
 from verl_like.cli import main
-from verl_like.cluster import Pool, WorkerGroup, broadcast, rank_zero
+from verl_like.cluster import MicroBatchSpec, Pool, WorkerGroup, broadcast, rank_zero, split_by_tokens
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
 
@@ -36,6 +38,21 @@ def one_ray_for_all():
 class Probe:
     def __init__(self, platform, base):
         self.base = base
+        self.released = Future()
+
+    @split_by_tokens
+    def scale(self, micro_batches, factor):
+        for batch in micro_batches:
+            batch["response_ids"].mul_(factor)  # A loss may write in place, and its peers must not see that.
+        dist.barrier()
+        return [{"scaled": batch["response_ids"], "rank": [dist.get_rank()] * len(batch)} for batch in micro_batches]
+
+    @broadcast
+    def release(self):
+        self.released.set_result(dist.get_rank())
+
+    def wait_for_release(self):
+        return self.released
 
     @broadcast
     def add(self, amount):
@@ -48,8 +65,8 @@ class Probe:
         return dist.get_rank()
 
     @broadcast
-    def misbehave(self, how):
-        if dist.get_rank() == 1:
+    def misbehave(self, how, rank):
+        if dist.get_rank() == rank:
             {"raise": lambda: 1 / 0, "sleep": lambda: time.sleep(3), "die": lambda: os._exit(1)}[how]()
 
 
@@ -85,6 +102,26 @@ def test_a_group_is_called_like_one_object(pool):
     group, ranks = WorkerGroup(pool, "probe", Probe, 10), range(pool.size)
     assert group.add(1) == [(10 + rank, sum(ranks) + pool.size) for rank in ranks]
     assert group.first() == 0
+
+
+def test_the_ranks_of_one_share_get_one_copy_of_it_and_only_the_output_rank_answers(pool):
+    group, last = WorkerGroup(pool, "probe", Probe, 0), pool.size - 1
+    batch = Batch.from_token_ids([[row] for row in range(6)], [range(row, 4000 + 2 * row) for row in range(6)])
+    spec = MicroBatchSpec(9000, dp_assignments=tuple((0, rank == last) for rank in range(pool.size)))
+    before = pool.bytes_sent
+    columns = group.scale(batch, spec, 3)
+    assert torch.equal(columns["scaled"], 3 * batch["response_ids"]) and columns["rank"] == [last] * 6
+    assert pool.bytes_sent - before == pytest.approx(9 * batch.token_count, rel=0.02)  # An id and a mask's byte.
+
+
+def test_a_call_in_the_background_waits_on_any_thread_while_other_calls_go_on(pool):
+    group = WorkerGroup(pool, "probe", Probe, 0)
+    with pytest.raises(TimeoutError, match="no answer from rank 0, 1"):
+        asyncio.run(group.call_in_background("wait_for_release", timeout=0.01))
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(asyncio.run, group.call_in_background("wait_for_release"))
+        group.release()
+        assert waiting.result() == list(range(pool.size)) and pool.is_healthy
 
 
 @pytest.mark.parametrize("family", only(["llama"], ["llama", "mamba", "qwen3", "gemma2"]))
@@ -143,16 +180,23 @@ def test_a_model_too_large_to_stay_gathered(pool, model_path, tmp_path):
 
 
 def test_a_rank_that_raises_is_late_or_dies_is_named():
-    with asyncio.Runner() as runner, Pool(get_platform("cpu"), runner.get_loop(), 2) as pool:
+    """Rank 1 is the relay for rank 2."""
+    with asyncio.Runner() as runner, Pool(get_platform("cpu"), runner.get_loop(), 3) as pool:
         group = WorkerGroup(pool, "probe", Probe, 0)
-        with pytest.raises(WorkerError, match=r"(?s)Rank 1: .*ZeroDivisionError"):
-            group.misbehave("raise")
+        for rank in range(3):
+            with pytest.raises(WorkerError, match=rf"(?s)Rank {rank}: .*ZeroDivisionError"):
+                group.misbehave("raise", rank)
+        assert pool.is_healthy
         pool.set_call_timeout(1)
         with pytest.raises(WorkerError, match=r"probe\.misbehave: no answer from rank 1 within 1 s"):
-            group.misbehave("sleep")
+            group.misbehave("sleep", 1)
         pool.set_call_timeout(60)
+        with pytest.raises(WorkerError, match="rank 2 is gone"):
+            group.misbehave("die", 2)
         with pytest.raises(WorkerError, match="rank 1 is gone"):
-            group.misbehave("die")
+            pool.run(group.on_rank(1, "misbehave", "die", 1))
+        with pytest.raises(WorkerError, match="rank 1 is gone"):
+            group.misbehave("raise", 2)
 
 
 def test_asking_for_more_than_the_cluster_has(run):

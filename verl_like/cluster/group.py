@@ -1,11 +1,27 @@
 """WorkerGroup: one worker on each rank of a pool, called like a single object."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from verl_like.batch import Batch
+from verl_like.cluster.micro_batches import MicroBatchSpec, plan_micro_batches
 from verl_like.cluster.pool import Pool
 from verl_like.cluster.rank import ColocatedWorker
+from verl_like.cluster.shares import Column, DPAssignments, Shares, assemble_column, count_shares
 from verl_like.errors import UserError
+
+
+@dataclass(frozen=True)
+class PlannedBatch:
+    """A batch whose micro-batches are planned, and ready to be sent."""
+
+    batch: Batch
+    spec: MicroBatchSpec
+    assignments: DPAssignments
+    staged: Any  # What the pool's launcher has made of the shares.
 
 
 class WorkerGroup:
@@ -23,25 +39,52 @@ class WorkerGroup:
         try:
             if self._is_time_sliced:
                 pool.run(pool.switch_device_owner(self.name, is_new=True))
-            every_rank = dict.fromkeys(range(pool.size), (self.name, worker, arguments))
-            pool.run(pool.call_ranks("create", every_rank, f"loading the {self.name}"))
+            pool.run(pool.broadcast("create", (self.name, worker, arguments), f"loading the {self.name}"))
         except BaseException:
             pool.remove_group(self.name)
             raise
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        if not hasattr(getattr(self._worker, method, None), "scatter"):
+        if not hasattr(getattr(self._worker, method, None), "dispatch_mode"):
             raise AttributeError(f"{self._worker.__name__}.{method} is not a method with a dispatch decorator")
         return lambda *arguments: self.pool.run(self.call(method, *arguments))
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Dispatch a decorated method to the ranks and collect their results, without blocking other pools."""
-        by_rank, collect = getattr(self._worker, method).scatter(self.pool.size, arguments)
-        return collect(await self._call(method, dict(enumerate(by_rank))))
+        return await getattr(self._worker, method).dispatch_mode(self, method, arguments)
+
+    async def on_all_ranks(self, method: str, *arguments: Any) -> list[Any]:
+        """Call every rank with the same arguments."""
+        call = (self.name, method, self._sendable(arguments))
+        await self.take_device()
+        return await self.pool.broadcast("call_worker", call, f"{self.name}.{method}")
+
+    async def on_shares(self, method: str, planned: PlannedBatch, *arguments: Any) -> dict[str, Column]:
+        """Call every rank with its micro-batches and then the same arguments. Returns whole columns."""
+        arguments = self._sendable(arguments)
+        await self.take_device()
+        results = await self.pool.scatter(self.name, method, arguments, planned.staged, planned.assignments)
+        return {name: assemble_column(planned.batch, rows, values) for name, (rows, values) in results.items()}
+
+    def plan(self, batch: Batch, spec: MicroBatchSpec) -> PlannedBatch:
+        """Cut a batch into each rank's micro-batches, and stage them. It calls no rank, so they may be computing."""
+        assignments = spec.dp_assignments or tuple((rank, True) for rank in range(self.pool.size))
+        plan = plan_micro_batches(batch, count_shares(assignments), spec)
+        staged = self.pool.stage(Shares(batch, plan, torch.arange(len(batch), device="cpu")))
+        return PlannedBatch(batch, spec, assignments, staged)
 
     async def on_rank(self, rank: int, method: str, *arguments: Any) -> Any:
         """Call one rank without blocking the others."""
-        return (await self._call(method, {rank: arguments}))[0]
+        call = (self.name, method, self._sendable(arguments))
+        await self.take_device()
+        return (await self.pool.call_ranks("call_worker", {rank: call}, f"{self.name}.{method}"))[0]
+
+    async def call_in_background(self, method: str, *arguments: Any, timeout: float | None = None) -> list[Any]:
+        """Call a quick, thread-safe method on every rank, even while they compute, and await the futures it returns.
+
+        Any thread's event loop may run this. The end of the timeout raises TimeoutError, and leaves the pool healthy.
+        """
+        return await self.pool.call_in_background(self.name, method, arguments, timeout)
 
     def poll(self, method: str) -> list[Any]:
         """Call a quick method that does not touch the device. Any thread may, even while the ranks are busy."""
@@ -50,8 +93,7 @@ class WorkerGroup:
     def remove_workers(self) -> None:
         """Free the group's workers. The pool goes on."""
         self.pool.remove_group(self.name)
-        every_rank = dict.fromkeys(range(self.pool.size), (self.name,))
-        self.pool.run(self.pool.call_ranks("remove", every_rank, f"removing the {self.name}"))
+        self.pool.run(self.pool.broadcast("remove", (self.name,), f"removing the {self.name}"))
 
     @property
     def owns_device(self) -> bool:
@@ -63,12 +105,10 @@ class WorkerGroup:
         if self._is_time_sliced:
             await self.pool.switch_device_owner(self.name)
 
-    async def _call(self, method: str, by_rank: dict[int, tuple[Any, ...]]) -> list[Any]:
-        calls = {rank: (self.name, method, tuple(map(self._sendable, values))) for rank, values in by_rank.items()}
-        await self.take_device()
-        return await self.pool.call_ranks("call_worker", calls, f"{self.name}.{method}")
+    def _sendable(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(self._replace_group, arguments))
 
-    def _sendable(self, value: Any) -> Any:
+    def _replace_group(self, value: Any) -> Any:
         if not isinstance(value, WorkerGroup):
             return value
         if value.pool is not self.pool:

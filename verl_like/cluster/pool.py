@@ -7,6 +7,8 @@ from itertools import chain, count
 from typing import Any, Protocol, Self, TypeVar
 
 from verl_like.cluster.rank import Rank
+from verl_like.cluster.replies import CallFailed, await_rank, gather_results
+from verl_like.cluster.shares import DPAssignments, PartialColumns, Shares
 from verl_like.errors import WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
@@ -14,16 +16,31 @@ from verl_like.tracking.trace import SpanRecorder
 
 T = TypeVar("T")
 
-_ROOT_CAUSE_WAIT_SECONDS = 2
-
 
 class Ranks(Protocol):
-    """The launcher of a pool's rank processes: Ray actors, or the calling process."""
+    """The launcher of a pool's rank processes: Ray actors, or the calling process.
+
+    A call on which any rank fails, or misses the timeout, raises CallFailed.
+    """
 
     spans_machines: bool  # Whether the cluster does, even if this pool does not.
+    bytes_sent: int  # Of the pickled arguments that have left this process.
 
-    async def call(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Call a method of one `Rank`."""
+    async def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float) -> list[Any]:
+        """Call a method of `Rank` on some ranks, each directly and with its own arguments."""
+
+    async def broadcast(
+        self, method: str, arguments: tuple[Any, ...], timeout: float | None, in_background: bool = False
+    ) -> list[Any]:
+        """Call a method of `Rank` on every rank. A call in the background runs even while the ranks compute."""
+
+    def stage(self, shares: Shares) -> Any:
+        """Make shares ready for `scatter`, without calling a rank."""
+
+    async def scatter(
+        self, arguments: tuple[Any, ...], staged: Any, assignments: DPAssignments, timeout: float
+    ) -> PartialColumns:
+        """Call `Rank.call_worker_on_share` on every rank, and join the output ranks' results."""
 
     def poll(self, worker: str, method: str) -> list[Any]:
         """Call a quick method on every rank, from any thread, whatever the ranks are doing."""
@@ -36,12 +53,29 @@ class _LocalRanks:
     """A single rank inside the calling process, for `trainer.launcher=local`."""
 
     spans_machines = False
+    bytes_sent = 0
 
     def __init__(self) -> None:
         self._rank = Rank()
 
-    async def call(self, rank: int, method: str, arguments: tuple[Any, ...]) -> Any:
-        return await getattr(self._rank, method)(*arguments)
+    async def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float) -> list[Any]:
+        return await self.broadcast(method, arguments[0], timeout)
+
+    async def broadcast(
+        self, method: str, arguments: tuple[Any, ...], timeout: float | None, in_background: bool = False
+    ) -> list[Any]:
+        async def run() -> Any:  # A task that is cancelled before it starts must leave no coroutine unawaited.
+            return await await_rank(0, getattr(self._rank, method)(*arguments), timeout)
+
+        return await gather_results([run()])
+
+    def stage(self, shares: Shares) -> Shares:
+        return shares
+
+    async def scatter(
+        self, arguments: tuple[Any, ...], staged: Shares, assignments: DPAssignments, timeout: float
+    ) -> PartialColumns:
+        return (await self.broadcast("call_worker_on_share", (*arguments, staged), timeout))[0]
 
     def poll(self, worker: str, method: str) -> list[Any]:
         return [self._rank.poll(worker, method)]
@@ -175,41 +209,61 @@ class Pool:
             await self._call_workers(group, "acquire_device")
 
     async def _call_workers(self, group: str, method: str) -> None:
-        await self.call_ranks("call_worker", dict.fromkeys(range(self.size), (group, method, ())), f"{group}.{method}")
+        await self.broadcast("call_worker", (group, method, ()), f"{group}.{method}")
 
     def poll(self, group: str, method: str) -> list[Any]:
         """Call a quick method of a group's worker on every rank, from any thread, whatever the ranks are doing."""
         return self._ranks.poll(group, method)
 
-    async def call_ranks(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
-        """Call a method of `Rank` with each rank's own arguments, within the timeout.
+    @property
+    def bytes_sent(self) -> int:
+        """The bytes of pickled arguments that have left the driver for this pool so far."""
+        return self._ranks.bytes_sent
 
-        The first error ends the wait, since the other ranks may be stuck in a collective.
-        """
-        calls = {rank: asyncio.ensure_future(self._ranks.call(rank, method, args)) for rank, args in arguments.items()}
+    async def call_ranks(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
+        """Call a method of `Rank` on some ranks, with each one's own arguments. It costs the driver a call a rank."""
+        call = self._ranks.call(method, arguments, self.timeout)
+        return await self._wait(call, purpose, min(arguments), max(arguments))
+
+    async def broadcast(self, method: str, arguments: tuple[Any, ...], purpose: str) -> list[Any]:
+        """Call a method of `Rank` on every rank, with the same arguments."""
+        return await self._wait(self._ranks.broadcast(method, arguments, self.timeout), purpose, 0, self.size - 1)
+
+    def stage(self, shares: Shares) -> Any:
+        """Make shares ready for `scatter`, even while the ranks compute. Dropping the result frees them."""
+        return self._ranks.stage(shares)
+
+    async def scatter(
+        self, group: str, method: str, arguments: tuple[Any, ...], staged: Any, assignments: DPAssignments
+    ) -> PartialColumns:
+        """Call a worker's method on every rank, with its share's micro-batches and then the common arguments."""
+        call = self._ranks.scatter((group, method, arguments), staged, assignments, self.timeout)
+        return await self._wait(call, f"{group}.{method}", 0, self.size - 1)
+
+    async def call_in_background(
+        self, group: str, method: str, arguments: tuple[Any, ...], timeout: float | None
+    ) -> list[Any]:
+        """See `WorkerGroup.call_in_background`. It touches no state of the pool, so any thread's loop may run it."""
         try:
-            with self.spans.span(f"{purpose} on ranks {min(calls)} to {max(calls)}", purpose):
-                waited = calls.values()
-                done, late = await asyncio.wait(waited, timeout=self.timeout, return_when=asyncio.FIRST_EXCEPTION)
-            errors = [error for call in calls.values() if call in done and (error := call.exception())]
-            if errors and late and not isinstance(errors[0], WorkerLost):
-                # A rank's death first shows as its peers' broken connections.
-                done |= (await asyncio.wait(late, timeout=_ROOT_CAUSE_WAIT_SECONDS))[0]
-                errors += [error for call in calls.values() if call in done and (error := call.exception())]
-            if len(done) < len(calls) or any(isinstance(error, WorkerLost) for error in errors):
+            return await self._ranks.broadcast("await_worker", (group, method, arguments), timeout, in_background=True)
+        except CallFailed as failure:
+            error = failure.root_cause or TimeoutError(failure.describe_late_ranks(timeout or 0))
+        raise error
+
+    async def _wait(self, call: Awaitable[T], purpose: str, first_rank: int, last_rank: int) -> T:
+        """Await a call on the ranks, and turn its failure into the one error that explains it."""
+        timeout = self.timeout
+        try:
+            with self.spans.span(f"{purpose} on ranks {first_rank} to {last_rank}", purpose):
+                return await call
+        except CallFailed as failure:
+            if failure.is_abandoned or failure.late_ranks or failure.has_lost_rank:
                 self.is_healthy = False
-            if errors:
-                raise next((error for error in errors if isinstance(error, WorkerLost)), errors[0])
-            if late:
-                ranks = ", ".join(str(rank) for rank, call in calls.items() if call in late)
-                raise WorkerLost(
-                    f"{purpose}: no answer from rank {ranks} within {self.timeout:g} s. "
-                    "If the work really takes longer, raise trainer.worker_timeout."
-                )
-            return [call.result() for call in calls.values()]
-        finally:
-            for call in calls.values():
-                call.cancel()
+            error = failure.root_cause or WorkerLost(
+                f"{purpose}: {failure.describe_late_ranks(timeout)}. "
+                "If the work really takes longer, raise trainer.worker_timeout."
+            )
+        raise error  # Out here, so that a local worker's error keeps its own cause and context.
 
     def close(self) -> None:
         """End the worker processes."""

@@ -1,5 +1,6 @@
 """Rank: what runs in each of a pool's processes."""
 
+import asyncio
 import gc
 import inspect
 import os
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from verl_like.cluster.shares import PartialColumns, Shares
 from verl_like.errors import UserError
 from verl_like.platforms import get_platform
 from verl_like.platforms.network import build_interface_env
@@ -75,6 +77,17 @@ class Rank:
         resolved = (self._workers[value.name] if isinstance(value, ColocatedWorker) else value for value in arguments)
         result = getattr(self._workers[name], method)(*resolved)
         return await result if inspect.isawaitable(result) else result
+
+    async def call_worker_on_share(
+        self, name: str, method: str, arguments: tuple[Any, ...], share: Shares, is_output_rank: bool = True
+    ) -> PartialColumns:
+        """Call a worker's method with a share's micro-batches as its first argument, and join their columns."""
+        results = await self.call_worker(name, method, (share.select_micro_batches(), *arguments))
+        return share.join_results(results) if is_output_rank else {}
+
+    async def await_worker(self, name: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Call a worker's quick, thread-safe method, and wait for the `concurrent.futures.Future` that it returns."""
+        return await asyncio.shield(asyncio.wrap_future(getattr(self._workers[name], method)(*arguments)))
 
     async def start_profile(self) -> None:
         """Start torch's profiler."""

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from verl_like.algorithms.rollout_correction import (
     compute_mismatch_metrics,
 )
 from verl_like.batch import Batch
-from verl_like.batch.routed_experts import ROUTED_EXPERTS
+from verl_like.batch.references import REFERENCE_COLUMNS
 from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Prepare = Callable[[Batch], Mapping[str, Tensor]]
+Prepare = Callable[[Batch], Mapping[str, Any]]
 """Computes further columns for a mini-batch, just before its optimizer step."""
 
 _MAX_CONSECUTIVE_SKIPS = 3
@@ -110,7 +110,7 @@ class MiniBatchTrainer:
         return objective.uses_old_log_probs or corrects_off_policy_tokens
 
     def _train_mini_batch(
-        self, mini_batch: Batch, prepared: Mapping[str, Tensor], objective: Objective, lr: float, is_first: bool
+        self, mini_batch: Batch, prepared: Mapping[str, Any], objective: Objective, lr: float, is_first: bool
     ) -> OptimizerStep:
         """Forward and backward over all micro-batches, then the optimizer step."""
         model = self._model
@@ -192,9 +192,10 @@ def _select(batch: Batch, rows: list[int]) -> Batch:
     return batch.select_columns(batch.names) if rows == list(range(len(batch))) else batch.select(rows)
 
 
-def _for_workers(batch: Batch, prepared: Mapping[str, Tensor]) -> Batch:
-    """The batch's tensor columns, its routed experts, and the prepared columns. Text stays on the controller."""
-    inputs = batch.select_columns([ROUTED_EXPERTS, *(name for name in batch.names if isinstance(batch[name], Tensor))])
+def _for_workers(batch: Batch, prepared: Mapping[str, Any]) -> Batch:
+    """The batch's tensors, its values by reference, and the prepared columns. Text stays on the controller."""
+    tensors = (name for name in batch.names if isinstance(batch[name], Tensor))
+    inputs = batch.select_columns([*REFERENCE_COLUMNS, *tensors])
     for name, column in prepared.items():
         inputs[name] = column
     return inputs

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from verl_like.algorithms.loss import Loss, Objective
 from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.batch import Batch
+from verl_like.batch.references import Rows
 from verl_like.batch.routed_experts import ROUTED_EXPERTS
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.cluster.rank import collective_timeout
@@ -138,7 +140,7 @@ class Model:
         lr = compute_learning_rate(self.config.optim, position, self._total_steps, self._horizon)
         started, prepare_timer = time.perf_counter(), StepMetrics()
 
-        def timed_prepare(mini_batch: Batch) -> Mapping[str, Tensor]:
+        def timed_prepare(mini_batch: Batch) -> Mapping[str, Any]:
             with prepare_timer.timed("prepare"):  # Other roles' passes have their own timers.
                 return prepare(mini_batch) if prepare else {}
 
@@ -194,8 +196,8 @@ class Model:
             outputs = self.runner.forward(batch.select_columns(["temperature", "token_types", ROUTED_EXPERTS]))
             return {name: batch.masked(values) for name, values in outputs.items()}
 
-    def hidden_states(self, batch: Batch) -> Tensor:
-        """The LM head's input, `[num_tokens, hidden_size]`. A student takes it as the column `teacher_hidden`."""
+    def hidden_states(self, batch: Batch) -> list[Rows]:
+        """The LM head's input for each sequence, by reference. A student takes it as the column `teacher_hidden`."""
         self._check_outputs(["log_probs"])
         self.flops.record(batch)
         with self._metrics.timed(self.name):
