@@ -73,8 +73,13 @@ def weight_views(model: Any) -> dict[str, Tensor]:
 
 
 def weight_shapes(model: Any) -> dict[str, torch.Size]:
-    """Return the shape of every weight, under its name in a weight stream."""
-    return {name: view.shape for name, view in weight_views(model).items()}
+    """Return the full shape of every weight, under its name in a weight stream. The model may be sharded."""
+    stacked = stacked_expert_names(model)
+    shapes: dict[str, torch.Size] = {}
+    for name, value in unique_state_dict(model).items():
+        views = unstack_experts(name, torch.empty(value.shape, device="meta")) if name in stacked else [(name, value)]
+        shapes |= {each: view.shape for each, view in views}
+    return shapes
 
 
 class HubNameConverter:
