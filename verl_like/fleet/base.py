@@ -40,12 +40,13 @@ class Fleet(ABC):
         self.spec = spec
         # Whether another policy's turn takes the weights away, so that a sync is wasted unless generation follows it.
         self.is_time_shared = False
+        self.generation = 0  # It rises when workers are replaced, after which each weight sync must connect again.
         self._weight_version: WeightVersion | None = None
         self._engine_error: EngineLost | None = None
         self._engine_lost = asyncio.Event()
         self._open_gate = asyncio.Event()
         self._num_in_flight = 0
-        self._busy_seconds, self._counted_at = 0.0, time.perf_counter()
+        self._busy_seconds = self._busy_since = 0.0
 
     @abstractmethod
     def connect(self, trainer: WorkerGroup, directory: Path | None) -> WeightSync:
@@ -56,7 +57,9 @@ class Fleet(ABC):
         """Finish a weight sync. No request reaches an engine that fails the probe."""
 
     @abstractmethod
-    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
+    def _route(
+        self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams], is_asynchronous: bool
+    ) -> list[list[Generate]]:
         """For each sample of each prompt, a function that makes one attempt at a request on some engine."""
 
     @abstractmethod
@@ -69,6 +72,9 @@ class Fleet(ABC):
 
     def start(self) -> None:  # noqa: B027
         """Start the engines, unless they are running or are not this run's to start."""
+
+    async def add_returned_workers(self) -> None:  # noqa: B027
+        """Take in the replacements of lost workers that had to wait for room. A weight sync must follow."""
 
     def expire_prefix_cache(self) -> None:  # noqa: B027
         """Have later requests reuse nothing that earlier ones computed, if the engines' results are reproducible."""
@@ -97,6 +103,9 @@ class Fleet(ABC):
         """Replace the engines that were lost. They then need a weight sync."""
         self._open_gate.clear()
         await self.drop_requests()
+        self._forget_loss()
+
+    def _forget_loss(self) -> None:
         self._weight_version = self._engine_error = None
         self._engine_lost.clear()
 
@@ -127,11 +136,18 @@ class Fleet(ABC):
             raise self._engine_error
 
     def route(
-        self, gate: asyncio.Event, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]
+        self,
+        gate: asyncio.Event,
+        prompt_lengths: Sequence[int],
+        sampling_params: Sequence[SamplingParams],
+        is_asynchronous: bool = False,
     ) -> list[list[Generate]]:
-        """For each sample of each prompt, the function that generates its turns."""
-        groups = self._route(prompt_lengths, sampling_params)
-        return [[partial(self.generate, gate, generate_once) for generate_once in group] for group in groups]
+        """For each sample of each prompt, the function that generates its turns.
+
+        On the built-in engine, whose results are reproducible, routes depend on timing only if `is_asynchronous`.
+        """
+        groups, generate = self._route(prompt_lengths, sampling_params, is_asynchronous), self.generate
+        return [[partial(generate, gate, generate_once) for generate_once in group] for group in groups]
 
     async def generate(
         self, gate: asyncio.Event, generate_once: Generate, prompt_ids: Sequence[int], params: SamplingParams
@@ -141,10 +157,10 @@ class Fleet(ABC):
         A weight sync aborts the request. It keeps its tokens and continues from them under the new weights, which
         prefill their KV cache again. Each token records the weight version that sampled it.
         """
-        response: Generation | None = None
-        while response is None or response.finish_reason == "abort":
+        response = await self.generate_partial(gate, generate_once, prompt_ids, params)
+        while response.finish_reason == "abort":
             context, remaining = prompt_ids, params
-            if response and (length := len(response.token_ids)):
+            if length := len(response.token_ids):
                 if response.token_ids[-1] in params.stop_ids:
                     return replace(response, finish_reason="stop")
                 if length >= params.max_tokens:
@@ -155,8 +171,7 @@ class Fleet(ABC):
                     remaining = replace(remaining, resumed_tokens=length)
                 if params.routed_experts_start is not None:  # Earlier tokens keep the experts that sampled them.
                     remaining = replace(remaining, routed_experts_start=len(context) - 1)
-            segment = await self.generate_partial(gate, generate_once, context, remaining)
-            response = response.concatenate(segment) if response else segment
+            response = response.concatenate(await self.generate_partial(gate, generate_once, context, remaining))
         return response
 
     async def generate_partial(
@@ -166,7 +181,9 @@ class Fleet(ABC):
         while True:
             while not gate.is_set():
                 await gate.wait()
-            self._count_in_flight(1)
+            if not self._num_in_flight:
+                self._busy_since = time.perf_counter()
+            self._num_in_flight += 1
             try:
                 return await generate_once(prompt_ids, params)
             except RequestDropped:
@@ -175,16 +192,10 @@ class Fleet(ABC):
                 self._open_gate.clear()
                 self.report_lost(error)
             finally:
-                self._count_in_flight(-1)
+                self._num_in_flight -= 1
+                if not self._num_in_flight:
+                    self._busy_seconds += time.perf_counter() - self._busy_since
 
     def busy_seconds(self) -> float:
         """The total time for which any request has been in flight."""
-        self._count_in_flight(0)
-        return self._busy_seconds
-
-    def _count_in_flight(self, change: int) -> None:
-        now = time.perf_counter()
-        if self._num_in_flight:
-            self._busy_seconds += now - self._counted_at
-        self._num_in_flight += change
-        self._counted_at = now
+        return self._busy_seconds + (time.perf_counter() - self._busy_since if self._num_in_flight else 0.0)

@@ -1,278 +1,209 @@
 """An elastic fleet of remote inference servers (`verl-like serve`), which may join and leave during a run."""
 
 import asyncio
-import logging
 import math
-import os
 import time
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from verl_like.cluster import WorkerGroup
 from verl_like.config.sections.inference import RemoteConfig
-from verl_like.errors import ConfigError, WorkerError
+from verl_like.errors import UserError, WorkerError
+from verl_like.fleet.balancer import Backend, LoadBalancer, State
 from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
 from verl_like.fleet.probe import WeightProbe
-from verl_like.fleet.remote_sync import FileWeightSync
-from verl_like.fleet.server_client import ServerClient, resolve_servers
+from verl_like.fleet.server_calls import ServerCalls
+from verl_like.fleet.server_pool import Server, ServerPool
+from verl_like.fleet.speed import find_doubtful
+from verl_like.fleet.weight_sync import WeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.requests import Generate, Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
 
-logger = logging.getLogger(__name__)
-
-_RETRY_REFUSED_SECONDS = _REMINDER_SECONDS = 60.0
-_MAX_MISSED_CHECKS, _MAX_REQUEST_FAILURES = 2, 3
+_MAX_REQUEST_FAILURES = 3
 _OTHER_WEIGHTS, _BUSY, _SERVER_ERROR = 409, 429, 500  # HTTP statuses.
-
-
-@dataclass(eq=False)
-class _Server:
-    """What the fleet knows of one server."""
-
-    client: ServerClient
-    is_listed: bool = True
-    is_up: bool = False
-    missed_checks: int = 0
-    weight_version: WeightVersion | None = None  # Of the weights that have passed the probe there.
-    status: str = "it has not answered yet"
-    refused_at: float = -math.inf
-    checking: asyncio.Task[None] | None = None
-    updating: asyncio.Task[None] | None = None
-    requests: set[asyncio.Task[Generation]] = field(default_factory=set)
-
-    @property
-    def is_refused(self) -> bool:
-        """Whether it was lately found unfit for this run, and is not to be tried again yet."""
-        return time.monotonic() - self.refused_at < _RETRY_REFUSED_SECONDS
-
-    def mark_up(self) -> None:
-        """Record a health check that passed."""
-        if not self.is_up:
-            logger.info("The server %s joins", self.client.url)
-        self.is_up, self.missed_checks = True, 0
-
-    def mark_down(self, cause: str, warn: bool = True) -> None:
-        """Stop using the server. Its requests are cancelled, and so fail over."""
-        if self.is_up and warn:
-            logger.warning("The server %s is lost: %s. Its requests go to the others.", self.client.url, cause)
-        self.is_up, self.weight_version, self.status = False, None, cause
-        for task in filter(None, (*self.requests, self.updating)):
-            task.cancel()
-
-    def miss_check(self, timeout: float) -> None:
-        """Record a health check that timed out. One alone may be the fault of this process, which was busy."""
-        self.missed_checks += 1
-        if self.missed_checks >= _MAX_MISSED_CHECKS:
-            self.mark_down(f"it has not answered within rollout.remote.timeout={timeout:g} s")
-
-    def refuse(self, cause: str) -> None:
-        """Stop using a server that answers, but is unfit for this run."""
-        if not self.is_refused:
-            logger.warning("The server %s is not used: %s", self.client.url, cause)
-        self.mark_down(cause, warn=False)
-        self.refused_at = time.monotonic()
+_WATCH_SECONDS_PER_SERVER = 1e-4  # Between two looks at all servers, so that a large pool's changes are taken together.
+# A server is timed on a 32nd of the longest response, within these bounds.
+_TIMED_SHARE, _MIN_TIMED_TOKENS, _MAX_TIMED_TOKENS = 32, 2, 16
+_MAX_TIMINGS, _MAX_DRIVER_SHARE = 3, 0.25  # A timing is repeated if the driver was busy for more than this share of it.
 
 
 @dataclass
-class _GroupRoute:
-    """The sticky route of a group: its samples keep to one server, which prefills their prompt once."""
+class _Member:
+    """A server's place in the load balancer."""
 
-    server: _Server | None = None
-    failures: dict[int, int] = field(default_factory=dict)  # By seed.
+    backend: Backend
+    needs_timing: bool = True
+    timing: asyncio.Task[None] | None = None
+    is_busy: bool = False  # It has lately refused a request, since others' have filled it.
 
 
 class RemoteFleet(Fleet):
-    """Servers found by URL or DNS, with health checks, weight uploads, rate limits and failover."""
+    """Routes requests to the servers of a ServerPool, with a rate limit and failover.
+
+    Servers may differ in speed, so each is timed on a few tokens before it gets its first group, and again after a
+    weight version in which it was idle or lagged.
+    """
 
     def __init__(self, config: RemoteConfig, spec: RolloutSpec) -> None:
         super().__init__(spec)
-        self._config, self._token = config, os.environ.get(config.api_key_env, "").strip()
-        self._servers: dict[str, _Server] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._queue, self._changed = asyncio.Lock(), asyncio.Event()  # Only the queue's head watches for a change.
-        self._next_request_at, self._reminded_at, self._has_served = 0.0, -math.inf, False
-        self._failovers, self._is_discovering = 0, False
-        self._directory: Path
-        self._probe: WeightProbe
+        self._config, self._balancer = config, LoadBalancer()
+        self._pool = ServerPool(config, spec, is_needed=lambda: self._balancer.has_requests)
+        self._calls = ServerCalls(self._pool.spawn)
+        self._members: dict[Server, _Member] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._rate_queue, self._next_request_at = asyncio.Lock(), 0.0
+        self._failures = Counter[int]()  # By the request's seed.
+        self._failovers = 0
+        self._timed_prompt: Sequence[int] = ()
 
-    def connect(self, trainer: WorkerGroup, directory: Path | None) -> FileWeightSync:
-        assert directory
-        return FileWeightSync(trainer, self.spec, directory, self._on_new_folder)
-
-    def _on_new_folder(self, directory: Path) -> None:
-        self._directory = directory
-        for server in self._servers.values():
-            if server.updating:
-                server.updating.cancel()
+    def connect(self, trainer: WorkerGroup, directory: Path | None) -> WeightSync:
+        return self._pool.connect(trainer, directory)
 
     async def verify_weights(self, version: WeightVersion, probe: WeightProbe) -> None:
         """Start the uploads, without waiting. Each server takes requests again once it has passed the probe."""
-        self._weight_version, self._probe = version, probe
-        if not self._is_discovering:
-            self._is_discovering = True
-            self._spawn(self._discover_and_check())
-        for server in self._servers.values():
-            self._sync_if_stale(server)
-        self._changed.set()
+        self._weight_version, self._timed_prompt = version, probe.token_ids[:1]
+        members = self._members.values()
+        for member, is_doubtful in zip(members, find_doubtful([each.backend.speed for each in members]), strict=True):
+            member.needs_timing = is_doubtful or not member.backend.speed.latency
+        self._balancer.end_period()
+        self._failures.clear()
+        self._pool.publish(version, probe)
+        self._watcher = self._watcher or self._pool.spawn(self._watch_servers())
+        self._update_members()
 
-    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
-        return [[partial(self._attempt, _GroupRoute())] * len(sampling_params) for _ in prompt_lengths]
+    def _route(
+        self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams], is_asynchronous: bool
+    ) -> list[list[Generate]]:
+        num_servers = len(self._pool.servers) or len(self._config.urls) or 1
+        return self._balancer.route(len(prompt_lengths), sampling_params, num_servers)
+
+    async def pause(self) -> None:
+        await super().pause()
+        self._balancer.drop_waiting()
 
     async def drop_requests(self) -> None:
         await self.pause()
-        for server in self._servers.values():
+        for server in self._pool.servers.values():
             for request in server.requests:
                 request.cancel()
 
     def take_metrics(self) -> dict[str, float]:
         failovers, self._failovers = self._failovers, 0
-        usable = sum(server.is_up and server.is_listed for server in self._servers.values())
-        return {"rollout/servers": usable, "rollout/failovers": failovers}
+        return self._pool.take_metrics() | {"rollout/failovers": failovers}
 
     async def close(self) -> None:
         """Stop the background tasks and close the connections. The servers go on."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        for server in self._servers.values():
-            await server.client.close()
+        await self._pool.close()
 
-    async def _attempt(self, group: _GroupRoute, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
-        owner = self._weight_version and self._weight_version.owner
-        async with self._queue:
-            await asyncio.sleep(self._next_request_at - time.monotonic())
-            group.server = server = await self._choose_server(group.server, owner)
-            self._next_request_at = time.monotonic() + 1 / (self._config.max_rate or math.inf)
-            assert server.weight_version
-            server.requests.add(
-                request := self._spawn(server.client.generate(server.weight_version, prompt_ids, params))
-            )
+    async def _attempt(self, server: Server, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
+        version = self._weight_version
+        if self._config.max_rate:
+            await self._wait_for_turn(self._config.max_rate)
+        if not (version and version == self._weight_version and self._has_current_weights(server)):
+            self._update_member(server)
+            raise RequestDropped
         try:
-            await asyncio.wait([request])
-        finally:
-            request.cancel()
-            server.requests.discard(request)
-            self._changed.set()
-        if not request.cancelled():
-            try:
-                return request.result()
-            except ServiceError as error:
-                await self._handle_error(error, server, group, params.seed)
+            if generation := await self._calls.generate(server, version, prompt_ids, params):
+                return generation
+        except ServiceError as error:
+            self._handle_error(error, server, params.seed)
+        self._update_member(server)
         self._failovers += 1
         raise RequestDropped
 
-    async def _choose_server(self, preferred: _Server | None, owner: str | None) -> _Server:
-        while True:
-            if self._weight_version and self._weight_version.owner != owner:  # Another run has the servers now.
-                raise RequestDropped
-            listed = [server for server in self._servers.values() if server.is_listed]
-            ready = [
-                server
-                for server in listed
-                if server.is_up and self._weight_version and server.weight_version == self._weight_version
-            ]
-            if free := [server for server in ready if len(server.requests) < self._config.max_concurrent]:
-                return preferred if preferred in free else min(free, key=lambda server: len(server.requests))
-            if listed and not self._has_served and all(server.is_refused for server in listed):
-                raise ConfigError(f"No server of rollout.remote can be used. {self._describe_servers()}")
-            self._changed.clear()
-            await self._changed.wait()
+    async def _wait_for_turn(self, max_rate: float) -> None:
+        async with self._rate_queue:
+            await asyncio.sleep(self._next_request_at - time.monotonic())
+            self._next_request_at = time.monotonic() + 1 / max_rate
 
-    async def _handle_error(self, error: ServiceError, server: _Server, group: _GroupRoute, seed: int) -> None:
+    def _handle_error(self, error: ServiceError, server: Server, seed: int) -> None:
         if error.status == _OTHER_WEIGHTS:  # It has restarted, or another run has used it.
-            server.weight_version = None
-            self._sync_if_stale(server)
+            self._pool.resync(server)
         elif error.status == _BUSY:
-            group.server = None
-            await asyncio.sleep(self._config.check_interval / 5)
+            if (member := self._members.get(server)) and not member.is_busy:
+                member.is_busy = True
+                self._pool.spawn(self._try_again_later(server, member))
         else:
             if error.status and error.status <= _SERVER_ERROR:
-                group.failures[seed] = group.failures.get(seed, 0) + 1
-                if group.failures[seed] >= _MAX_REQUEST_FAILURES:  # Then it is the request, and not the server.
+                self._failures[seed] += 1
+                if self._failures[seed] >= _MAX_REQUEST_FAILURES:  # Then it is the request, and not the server.
                     raise WorkerError(
                         f"A request has failed {_MAX_REQUEST_FAILURES} times, last on {server.client.url}: {error}"
                     )
             server.mark_down(str(error))
 
-    def _refuse(self, server: _Server, cause: str) -> None:
-        server.refuse(cause)
-        self._changed.set()
+    async def _try_again_later(self, server: Server, member: _Member) -> None:
+        await asyncio.sleep(self._config.check_interval / 5)
+        member.is_busy = False
+        self._update_member(server)
 
-    def _drop_server(self, server: _Server, error: ServiceError) -> None:
-        """A 4xx status means that the server is unfit, and any other failure that it is down."""
-        if error.status and error.status < _SERVER_ERROR:
-            self._refuse(server, str(error))
-        else:
-            server.mark_down(str(error))
+    def _has_current_weights(self, server: Server) -> bool:
+        is_current = self._weight_version is not None and server.weight_version == self._weight_version
+        return is_current and server.is_up and server.is_listed
 
-    async def _discover_and_check(self) -> None:
-        listed = set(self._config.urls)
+    async def _watch_servers(self) -> None:
         while True:
-            try:
-                listed = set(self._config.urls) | (
-                    await resolve_servers(self._config) if self._config.dns_name else set()
-                )
-            except OSError as error:
-                logger.warning("%s cannot be resolved (%r), so the servers stay.", self._config.dns_name, error)
-            for url in sorted(listed - self._servers.keys()):
-                self._servers[url] = _Server(ServerClient(url, self._token, self._config.timeout))
-            for url, server in list(self._servers.items()):
-                server.is_listed = url in listed
-                if not server.is_listed and not server.requests:  # One that leaves finishes what it has.
-                    self._servers.pop(url).mark_down("it has left", warn=False)
-                    await server.client.close()
-                elif not server.is_refused and (server.checking is None or server.checking.done()):
-                    server.checking = self._spawn(self._health_check(server))
-            await asyncio.sleep(self._config.check_interval)
-            if any(server.is_up and server.is_listed for server in self._servers.values()):
-                self._reminded_at = -math.inf
-            elif self._queue.locked() and time.monotonic() - self._reminded_at > _REMINDER_SECONDS:
-                self._reminded_at = time.monotonic()
-                logger.warning("There is no server to generate, so the run waits for one. %s", self._describe_servers())
+            await self._pool.changed.wait()
+            self._pool.changed.clear()
+            self._update_members()
+            await asyncio.sleep(_WATCH_SECONDS_PER_SERVER * len(self._members))
 
-    async def _health_check(self, server: _Server) -> None:
+    def _update_members(self) -> None:
+        """Tell the balancer of the servers that have come, gone or changed."""
         try:
-            info = await asyncio.wait_for(server.client.info(), self._config.timeout)
-        except TimeoutError:
-            server.miss_check(self._config.timeout)
-        except ServiceError as error:
-            self._drop_server(server, error)
+            self._pool.ready(self._weight_version)
+        except (UserError, WorkerError) as error:
+            self._balancer.set_error(error)
         else:
-            if info["max_length"] < (longest := self.spec.max_model_len):
-                return self._refuse(server, f"it takes {info['max_length']} tokens. Set serve.max_length={longest}.")
-            server.mark_up()
-            self._sync_if_stale(server)
-            self._changed.set()
+            self._balancer.set_error(None)
+        for server in self._pool.servers.values():
+            if server not in self._members:
+                limit = self._config.max_concurrent
+                self._members[server] = _Member(Backend(partial(self._attempt, server), limit, limit))
+        for server in list(self._members):
+            self._update_member(server)
+            if self._pool.servers.get(server.client.url) is not server:
+                del self._members[server]
 
-    def _sync_if_stale(self, server: _Server) -> None:
-        is_updating = server.updating and not server.updating.done() and not server.updating.cancelling()
-        if server.is_up and self._weight_version and server.weight_version != self._weight_version and not is_updating:
-            server.updating = self._spawn(
-                self._upload_weights(server, self._directory, self._weight_version, self._probe)
-            )
+    def _update_member(self, server: Server) -> None:
+        if not (member := self._members.get(server)):
+            return
+        state: State = "expected"
+        if member.is_busy or not (server.is_up and server.is_listed):
+            state = "gone"
+        elif self._has_current_weights(server) and not member.timing:
+            if member.needs_timing and len(self._members) > 1:
+                member.timing = self._pool.spawn(self._time_server(server, member))
+            else:
+                state, member.needs_timing = "ready", False
+        member.backend.max_num_seqs = min(
+            server.max_num_seqs or self._config.max_concurrent, self._config.max_concurrent
+        )
+        self._balancer.set_state(member.backend, state)
 
-    async def _upload_weights(
-        self, server: _Server, directory: Path, version: WeightVersion, probe: WeightProbe
-    ) -> None:
-        try:
-            reply = await server.client.upload_weights(directory, version, probe.token_ids)
-        except ServiceError as error:
-            return self._drop_server(server, error)
-        for log_probs in reply["probe"]:
-            if mismatch := probe.mismatch(log_probs, reply["dtype"]):
-                return self._refuse(server, f"it {mismatch}")
-        server.weight_version, self._has_served = version, True
-        self._changed.set()
-
-    def _describe_servers(self) -> str:
-        causes = [f"{url}: {server.status.rstrip('.')}." for url, server in self._servers.items() if server.is_listed]
-        return " ".join(causes[:3]) or f"{self._config.dns_name} has no address."
-
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+    async def _time_server(self, server: Server, member: _Member) -> None:
+        """Measure a server's seconds for each token. If that fails, its first real request will show why."""
+        wanted = min(max(self._balancer.lengths.max_tokens // _TIMED_SHARE, _MIN_TIMED_TOKENS), _MAX_TIMED_TOKENS)
+        params = SamplingParams(max_tokens=min(wanted, self.spec.max_model_len - 1))
+        latency = math.inf
+        with suppress(ServiceError):
+            for _ in range(_MAX_TIMINGS):
+                if not (version := server.weight_version):
+                    break
+                started, cpu_at_start = time.monotonic(), time.thread_time()
+                generation = await self._calls.generate(server, version, self._timed_prompt, params)
+                seconds = time.monotonic() - started
+                if not (generation and generation.token_ids):
+                    break
+                latency = min(latency, seconds / len(generation.token_ids))
+                if time.thread_time() - cpu_at_start < _MAX_DRIVER_SHARE * seconds:
+                    break
+        if latency < math.inf:
+            member.backend.speed.set_latency(latency)
+        member.needs_timing, member.timing = False, None
+        self._pool.changed.set()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from verl_like.cluster import Pool, WorkerGroup
 from verl_like.errors import WorkerError
+from verl_like.fleet.balancer import Backend, LoadBalancer
 from verl_like.fleet.base import Fleet, WeightVersion
 from verl_like.fleet.probe import WeightProbe
 from verl_like.fleet.replica import Replica
@@ -42,10 +43,21 @@ class ReplicaFleet(Fleet):
         self.device_memory: int = min(self.workers.device_memory())
         self._is_started = self._is_prefix_cache_expired = False
         pool.set_before_release(self.workers.name, self.pause)
-        self._replicas = [Replica(self.workers, rank) for rank in range(0, pool.size, spec.tp_size)]
-        self._router = StickyRouter(len(self._replicas))
+        self._balancer = LoadBalancer()
+        self._create_replicas()
         self._priorities = count()
         self._metrics: dict[str, float] = {}
+
+    def _create_replicas(self) -> None:
+        """Make a client of each replica that the pool has now. No request may be in flight; routes stay valid."""
+        self._replicas = [Replica(self.workers, rank) for rank in range(0, self.workers.pool.size, self.spec.tp_size)]
+        self._router = StickyRouter(self.num_replicas)
+        self._balancer.replace_backends(Backend(replica.generate, self.spec.max_num_seqs) for replica in self._replicas)
+
+    @property
+    def num_replicas(self) -> int:
+        """How many replicas there are."""
+        return len(self._replicas)
 
     def start(self) -> None:
         if self._is_started:
@@ -108,6 +120,7 @@ class ReplicaFleet(Fleet):
                     f"After a weight update, replica {number} of the {self.spec.engine} engine {mismatch}"
                 )
         self._weight_version = version
+        self._balancer.end_period()
         self._metrics["rollout/probe_gap"] = max(map(probe.gap, by_replica))
 
     def take_metrics(self) -> dict[str, float]:
@@ -122,6 +135,7 @@ class ReplicaFleet(Fleet):
 
     async def pause(self) -> None:
         await super().pause()
+        self._balancer.drop_waiting()
         # In a loop, since an abort misses a request that is still on its way to the worker.
         while calls := [task for replica in self._replicas for task in replica.calls]:
             await self.workers.call("abort")
@@ -129,6 +143,7 @@ class ReplicaFleet(Fleet):
 
     async def drop_requests(self) -> None:
         await super().pause()
+        self._balancer.drop_waiting()
         for replica in self._replicas:
             replica.drop_requests()
         if self._is_started and self.workers.owns_device:  # Otherwise nothing is in flight.
@@ -138,10 +153,21 @@ class ReplicaFleet(Fleet):
         await super().restart()
         await self.workers.call("start", self.workers.pool.addresses, self.workers.pool.per_node)
 
-    def _route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
+    def _route(
+        self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams], is_asynchronous: bool
+    ) -> list[list[Generate]]:
+        if self.num_replicas > 1 and (is_asynchronous or not self.spec.is_builtin):
+            return self._balancer.route(len(prompt_lengths), sampling_params, self.num_replicas)
         priority = next(self._priorities)  # An earlier step's groups are served first.
-        routes = least_loaded(len(self._replicas), prompt_lengths, sampling_params)
-        return [[partial(self._replicas[index].generate, priority=priority) for index in group] for group in routes]
+        routes = least_loaded(self.num_replicas, prompt_lengths, sampling_params)
+        attempts = [partial(self._attempt_on, index, priority) for index in range(self.num_replicas)]
+        return [[attempts[index] for index in group] for group in routes]
+
+    def _attempt_on(
+        self, index: int, priority: int, prompt_ids: Sequence[int], params: SamplingParams
+    ) -> Awaitable[Generation]:
+        """Make one attempt on the replica of a fixed route, or on another if the pool has shrunk since."""
+        return self._replicas[index % len(self._replicas)].generate(prompt_ids, params, priority)
 
     def route_one(self, prompt_ids: Sequence[int]) -> Generate:
         """A function that makes one attempt at a request, on the replica that has the prompt's prefix, if any has."""

@@ -1,5 +1,6 @@
-"""Load balancing: which replica serves a request."""
+"""Routes that need no measurement: a fixed split of a batch, and a server's own routing by prefix."""
 
+import heapq
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,24 +12,30 @@ from verl_like.rollout.requests import SamplingParams
 _MAX_REMEMBERED_TURNS = 8192
 
 
+def count_samples_per_replica(num_replicas: int, num_samples: int, group_size: int) -> int:
+    """How many of a group's samples share a replica: all, unless there are too few groups to keep every one busy."""
+    return min(math.ceil(num_samples / num_replicas), group_size)
+
+
 def least_loaded(
     num_replicas: int, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]
 ) -> list[list[int]]:
-    """Route each sample of each prompt to the replica with the fewest tokens assigned so far.
+    """Route each sample of each prompt to the replica with the fewest tokens assigned so far, whatever the timing.
 
     A group stays on one replica, which prefills its prompt once, unless there are too few groups to keep all busy.
     All the turns of a sample go to its replica, which has the earlier ones in its prefix cache.
     """
-    loads, routes = [0] * num_replicas, []
-    samples_per_replica = min(
-        math.ceil(len(sampling_params) * len(prompt_lengths) / num_replicas), len(sampling_params)
-    )
+    size = len(sampling_params)
+    together = count_samples_per_replica(num_replicas, size * len(prompt_lengths), size) or 1
+    chunks = [sampling_params[start : start + together] for start in range(0, size, together)]
+    costs = [(len(chunk), sum(params.max_tokens for params in chunk)) for chunk in chunks]
+    loads, routes = [(0, replica) for replica in range(num_replicas)], []  # A heap.
     for prompt_length in prompt_lengths:
         group: list[int] = []
-        while chunk := sampling_params[len(group) :][:samples_per_replica]:
-            replica = loads.index(min(loads))
-            loads[replica] += prompt_length + sum(params.max_tokens for params in chunk)
-            group += [replica] * len(chunk)
+        for num_samples, max_tokens in costs:
+            load, replica = loads[0]
+            heapq.heapreplace(loads, (load + prompt_length + max_tokens, replica))
+            group += [replica] * num_samples
         routes.append(group)
     return routes
 
