@@ -24,7 +24,7 @@ _attachments: ContextVar[list["Bulk"]] = ContextVar("attachments")
 
 
 class Bulk:
-    """An array that is never written to. This class holds it in memory, and a launcher's subclass holds it elsewhere."""
+    """An array that is never written to. This class holds it in memory, and Ray's in the object store."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array

@@ -6,10 +6,12 @@ their images are, and whoever holds the ids can find the image in the run's `Ima
 
 import base64
 import io
+import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from verl_like.errors import DataError
 from verl_like.output import remove_matching
@@ -21,13 +23,23 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MAX_STORE_BYTES = 2**30
 
 
+class ImageSource(Protocol):
+    """An encoded image that is only part of a file."""
+
+    def read_bytes(self) -> bytes:
+        """Read the encoded image."""
+
+    def copy_to(self, path: Path) -> None:
+        """Write the image to a file of its own."""
+
+
 @dataclass(frozen=True, slots=True)
 class ImageRef:
     """A reference to an encoded image, in memory or in a file. It is decoded only on demand."""
 
     key: int  # A hash of the content.
     size: tuple[int, int]  # Width and height.
-    source: bytes | Path = field(repr=False, compare=False)
+    source: bytes | Path | ImageSource = field(repr=False, compare=False)
 
     def content(self) -> bytes:
         """Read the encoded bytes."""
@@ -35,6 +47,15 @@ class ImageRef:
             return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
         except OSError as error:
             raise DataError(f"{error.filename} can no longer be read: {error.strerror}.") from None
+
+    def copy_to(self, path: Path) -> None:
+        """Write the encoded image to a file. One that is in a file already is not read into memory."""
+        if isinstance(self.source, Path) and os.access(self.source, os.R_OK):
+            shutil.copyfile(self.source, path)
+        elif isinstance(self.source, bytes | Path):  # For a file that is gone, `content` says so.
+            path.write_bytes(self.content())
+        else:
+            self.source.copy_to(path)
 
     def open(self) -> Any:
         """Decode the image to an RGB PIL image."""
@@ -119,7 +140,8 @@ class ImageStore:
         for image in images:
             if image.key not in self._sizes:
                 self.directory.mkdir(parents=True, exist_ok=True)
-                self._sizes[image.key] = self.path(image.key).write_bytes(image.content())
+                image.copy_to(path := self.path(image.key))
+                self._sizes[image.key] = path.stat().st_size
             self._sizes[image.key] = self._sizes.pop(image.key)
 
     def trim(self) -> None:

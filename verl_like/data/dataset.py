@@ -1,26 +1,19 @@
 """A dataset of tokenized prompts. Every row is checked before training, however many there are."""
 
 import logging
-import multiprocessing
-import os
-import signal
-import warnings
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 
+from verl_like.data.process_pool import fork_pool, get_inherited
 from verl_like.data.prompts import Flaw, Prompt, PromptEncoder, RowLengths
 from verl_like.data.row_table import RowTable
 from verl_like.data.rows import Row
 from verl_like.errors import DataError
-from verl_like.rpc.children import call_on_parent_exit
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_ROWS = 2048
-_MAX_PROCESSES = 32
 
 
 class PromptDataset:
@@ -94,49 +87,13 @@ def _read_chunk(rows: RowTable[Row], start: int) -> list[Row]:
 def _measure_all(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int) -> Iterator[RowLengths]:
     """Measure the rows on every core, since templates are slow. The workers are forked, so no row is sent to them."""
     logger.info("Checking %d rows", len(rows))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pool = ProcessPoolExecutor(
-        max_workers=min(cores, _MAX_PROCESSES),
-        mp_context=multiprocessing.get_context("fork"),
-        initializer=_init_worker,
-        initargs=(rows, encoder, safe_length, os.getpid()),
-    )
-    try:
-        # This forks. Python's warning about threads does not apply: the workers use no thread or lock of this process.
-        with _disable_tokenizer_threads(), warnings.catch_warnings(action="ignore"):
-            chunks = pool.map(_measure_chunk, range(0, len(rows), _CHUNK_ROWS))
+    with fork_pool((rows, encoder, safe_length)) as pool:
+        chunks = pool.map(_measure_chunk, range(0, len(rows), _CHUNK_ROWS))
         yield from (RowLengths(prompt, sequence, Flaw(flaw)) for chunk in chunks for prompt, sequence, flaw in chunk)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _disable_tokenizer_threads() -> Iterator[None]:
-    """Keep a process that is forked inside the block from using the tokenizer's thread pool, which it would lack."""
-    name = "TOKENIZERS_PARALLELISM"
-    previous = os.environ.get(name)
-    os.environ[name] = "false"
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous
-
-
-_worker_inputs: tuple[RowTable[Row], PromptEncoder, int]  # Set only in a forked worker.
-
-
-def _init_worker(rows: RowTable[Row], encoder: PromptEncoder, safe_length: int, parent_pid: int) -> None:
-    global _worker_inputs
-    _worker_inputs = rows, encoder, safe_length
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    call_on_parent_exit(parent_pid, lambda: os._exit(1))
 
 
 def _measure_chunk(start: int) -> list[tuple[int, int, int]]:
     """Measure a chunk in a worker. It returns plain tuples, which pickle several times as fast as RowLengths."""
-    rows, encoder, safe_length = _worker_inputs
+    rows, encoder, safe_length = get_inherited()
     lengths = encoder.measure(_read_chunk(rows, start), safe_length)
     return [(prompt, sequence, int(flaw)) for prompt, sequence, flaw in lengths]

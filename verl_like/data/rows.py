@@ -4,7 +4,9 @@ import copy
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from verl_like.data.formats.values import (
     is_empty,
     parse_json,
 )
+from verl_like.data.image_loader import load_images_ahead
 from verl_like.data.images import attach_images
 from verl_like.data.location import RowLocation
 from verl_like.data.row_table import MAX_NESTING, RowTable
@@ -135,13 +138,15 @@ def read_rows(
     rows = RowTable[Row](build_row)
     parse = parse or parse_prompt_row
     has_answers = False
-    for source in sources:
-        for location, written in read_records(source) if isinstance(source, str) else source:
+    records = chain.from_iterable(read_records(source) if isinstance(source, str) else source for source in sources)
+    with closing(load_images_ahead(records, config)) as loaded_records:
+        for loaded in loaded_records:
+            location = loaded.location
             try:
-                columns = select_columns(written, config)
+                columns = select_columns(loaded.record, config)
                 if store:
                     store.append(columns)
-                record = standardize(columns, config)
+                record = loaded.insert_images(standardize(columns, config), config)
                 row = _finish_row(parse(location, record, config), record, config)
                 _append(rows, row)
                 check_row(row, record, inspect(row._replace(columns=columns) if store else row), config)
@@ -191,7 +196,8 @@ def _holds_its_images(prompt: Any) -> bool:
 def _append(rows: RowTable[Row], row: Row) -> None:
     fields = row[1:-1] if row.template_options else row[1:-2]  # Stored checksums lack empty options.
     image_keys = str([image.key for image in images]) if (images := row.images) else ""
-    rows.append((*row.location, *fields), row.question + image_keys + row.response_text, _canonicalize(fields))
+    question = row.question + image_keys + row.response_text
+    rows.append((*row.location, *fields), question, _canonicalize(fields), has_images=bool(images))
 
 
 def _finish_row(row: Row, record: dict[str, Any], config: DataConfig) -> Row:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -125,10 +124,13 @@ def read_inputs(
     )
 
     image_store = ImageStore(Path(trainer.default_local_dir, "images_in_use").expanduser().absolute())
+    image_sizes = train_rows.image_sizes | val_rows.image_sizes
     may_get_images = bool(agents.used - {SINGLE_TURN})  # A tool's reply may hold one.
-    if has_vision(source.config()) and (may_get_images or any(row.images for row in chain(train_rows, val_rows))):
+    if has_vision(source.config()) and (may_get_images or image_sizes):
         source = replace(source, images=ImageSettings(image_store.directory, data.mm_processor_kwargs))
     tokenizer, processor = source.tokenizer(config.model.custom_chat_template), source.image_processor()
+    if processor:
+        processor.prepare_expansions(image_sizes)
     if processor and processor.chat_template and not config.model.custom_chat_template:
         tokenizer.chat_template = processor.chat_template
     template = ChatTemplate(
