@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import pickle
 import socket
 import threading
@@ -13,6 +14,7 @@ from pathlib import Path
 import httpx2
 import pytest
 import safetensors.torch
+import torch
 
 from tests.support import call_templates, engines, oracle, scripted, tiny
 from tests.support.matrices import more
@@ -25,7 +27,8 @@ from verl_like.chat.wire import chat_completions
 from verl_like.chat.wire.anthropic import MessagesBody, decode_request
 from verl_like.cli.commands import run_serve
 from verl_like.errors import ConfigError
-from verl_like.rollout.requests import Generation
+from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.transports.delta import compute_checksum, encode_delta
 from verl_like.serving.chat import ServedChat
 
 openai = pytest.importorskip("openai")
@@ -34,13 +37,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its completions 
 
 TOKEN = "a-token-of-this-test"
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+BFLOAT16 = ["model.dtype=bfloat16", "data.max_prompt_length=32", "actor.optim.lr=3e-5", "trainer.save_freq=1"]
 QUESTION = [{"role": "user", "content": "a cat"}]
 
 
 @pytest.fixture(scope="module")
 def started(tmp_path_factory, model_path):
     settings = ["serve.model_name=tiny", "serve.max_length=300", "serve.max_request_megabytes=0.01"]
-    with ServerProcess(model_path(), tmp_path_factory.mktemp("serve") / "log", *settings, token=TOKEN) as served:
+    directory = tmp_path_factory.mktemp("serve")
+    with ServerProcess(model_path(), directory / "log", *settings, token=TOKEN, record_to=directory) as served:
         yield served
 
 
@@ -57,6 +62,22 @@ def send(server, content, **settings):
     if response.status_code != 200:
         return response
     return httpx2.post(f"{server.url}/v1/weights/an-update", json=settings, headers=AUTHORIZED)
+
+
+def get_status(server):
+    return httpx2.get(f"{server.url}/v1/weights", headers=AUTHORIZED).json()
+
+
+def assert_engine_has(server, version, weights):
+    """The engine computes in float32, which holds every bfloat16 exactly."""
+    loaded = safetensors.torch.load_file(server.record_to / f"{version}.safetensors")
+    assert loaded.keys() == weights.keys()
+    for name, tensor in weights.items():
+        assert torch.equal(loaded[name].view(torch.int32), tensor.float().view(torch.int32)), name
+
+
+def read_export(run, step):
+    return safetensors.torch.load_file(run.role(step) / "huggingface/model.safetensors")
 
 
 def client(server):
@@ -182,6 +203,133 @@ def test_only_whole_weights_in_safetensors_are_taken_and_a_response_continues_ac
         assert send(server, safetensors.torch.save(weights), version=7).json()["version"] == 7
     assert all(each.token_ids[-1] == tiny.EOS or len(each.token_ids) == 290 for each in long.result().choices)
     assert is_sampled_by(other) and not is_sampled_by(model_path())
+
+
+def test_a_delta_loads_only_on_its_base_and_with_every_checksum_right(server, model_path):
+    base = safetensors.torch.load_file(Path(model_path(), "model.safetensors"))
+    assert send(server, safetensors.torch.save(base), owner="me", version=1).is_success
+    weights = {name: tensor.clone() for name, tensor in base.items()}
+    weights[name := "model.embed_tokens.weight"][3, :2] = torch.tensor([-0.0, 5])
+    weights["model.norm.weight"] += 1
+    delta = {name: encode_delta(base[name], weights[name]) for name in base} | {
+        "model.norm.weight": weights["model.norm.weight"]
+    }
+    checksums = {name: compute_checksum(tensor) for name, tensor in weights.items()}
+
+    def send_delta(tensors=delta, metadata=checksums, **settings):
+        settings = {"owner": "me", "version": 2, "base": {"owner": "me", "version": 1}} | settings
+        return send(server, safetensors.torch.save(tensors, metadata), **settings)
+
+    for response, status, message in (
+        (send_delta(base={"owner": "me", "version": 0}), 409, "other weights than the delta's base"),
+        (send_delta(base={"owner": "you", "version": 1}), 409, "other weights than the delta's base"),
+        (send_delta(base=None), 400, "no place for"),
+        (send_delta(metadata=None), 400, "has no checksum for"),
+        (send_delta(delta | {name: encode_delta(base[name], base[name])}), 400, f"{name} does not match its checksum"),
+        (send_delta(delta | {"model.norm.weight": base["model.norm.weight"]}), 400, "does not match its checksum"),
+        (send_delta(delta | {name: delta[name][:-1]}), 400, f"The delta of {name} is malformed: it ends before"),
+        (send_delta({name: delta[name]}), 400, "No weights came for"),
+        (send_delta({name: delta[name]}, num_parts=2), 503, "1 of 2 parts"),
+    ):
+        assert response.status_code == status and message in response.text, response.text
+    assert get_status(server)["version"] == 1
+    assert send_delta().json()["version"] == 2
+    assert_engine_has(server, 2, weights)
+
+
+def test_a_chain_of_deltas_gives_the_trainers_bits_and_a_server_off_the_chain_gets_whole_weights(
+    server, run, model_path, caplog
+):
+    from verl_like.dataflows import ppo
+
+    other = Path(model_path(seed=1), "model.safetensors").read_bytes()
+
+    def flow(job):
+        steps = job.steps
+
+        def eventful(stream):
+            for batch in steps(stream):
+                if job.step == 3:  # As if it had restarted.
+                    send(server, other)
+                if job.step == 4:  # Other bits under the same name, which only the checksums can tell.
+                    send(server, other, owner=get_status(server)["owner"], version=3)
+                yield batch
+
+        job.steps = eventful
+        ppo(job)
+
+    settings = ["trainer.total_training_steps=6", "rollout.update_weights_bucket_megabytes=0.01"]
+    run.train(*remote(server.url), *BFLOAT16, *settings, dataflow=flow)
+    for version in (1, 2, 4, 5):  # The record of 3 was overwritten above.
+        assert_engine_has(server, version, read_export(run, version))
+    assert not torch.equal(*(read_export(run, step)["model.embed_tokens.weight"] for step in (1, 2)))
+    assert [line["rollout/weight_upload/whole"] for line in run.metrics.values()] == [1, 0, 0, 1, 1, 0]
+    assert all(0 < run.metrics[step]["rollout/weight_upload/share"] < 0.5 for step in (2, 3, 6))
+    assert caplog.text.count("gets whole weights, since") == 1
+
+
+def test_a_server_that_knows_no_deltas_gets_whole_weights(server, run, monkeypatch):
+    from verl_like.fleet.server_client import ServerClient
+
+    async def older_info(client, info=ServerClient.info):
+        return {name: value for name, value in (await info(client)).items() if name != "delta_format"}
+
+    monkeypatch.setattr(ServerClient, "info", older_info)
+    run.train(*remote(server.url), *BFLOAT16, "trainer.total_training_steps=2")
+    assert [line["rollout/weight_upload/share"] for line in run.metrics.values()] == [1, 1]
+    assert_engine_has(server, 1, read_export(run, 1))
+
+
+@pytest.mark.cluster
+def test_every_rank_uploads_even_while_it_computes_and_the_driver_sends_no_weights(server, run, tmp_path, monkeypatch):
+    from verl_like.algorithms import ClippedPolicy, group_normalized
+
+    sent, tasks, send_request = [], [], httpx2.AsyncClient.send
+    busy, served = tmp_path / "busy", tmp_path / "served"
+    busy.mkdir()
+
+    async def watched(client, request, **options):
+        sent.append((request.method, int(request.headers.get("Content-Length", 0))))
+        return await send_request(client, request, **options)
+
+    class Waiting(ClippedPolicy):
+        def __call__(self, *given):
+            (busy / str(os.getpid())).touch()
+            deadline = time.monotonic() + 120
+            while not served.exists():
+                assert time.monotonic() < deadline, "The server got no weights while the ranks computed."
+                time.sleep(0.01)
+            return super().__call__(*given)
+
+    async def replace_the_weights_and_generate(rollout):
+        while len(list(busy.iterdir())) < 2:
+            await asyncio.sleep(0.01)
+        send(server, Path(run.model, "model.safetensors").read_bytes())
+        [[generate]] = rollout.route([1], [params := SamplingParams(max_tokens=1)])
+        await generate([1], params)
+        served.touch()
+
+    async def start(coroutine):
+        tasks.append(asyncio.create_task(coroutine))
+
+    def flow(job):
+        actor = job.actor()
+        stream = job.rollout(actor).sample(n=4)
+        for batch in job.steps(stream):
+            batch["advantages"] = group_normalized(batch)
+            if job.step == 2:
+                actor.workers.pool.run(start(replace_the_weights_and_generate(stream.episode_runner.rollout)))
+            actor.update(batch, Waiting(0.2) if job.step == 2 else ClippedPolicy(0.2))
+            assert len(list((run.directory / "weights_in_transit").iterdir())) in range(2, 5)
+
+    monkeypatch.setattr(httpx2.AsyncClient, "send", watched)
+    settings = ["trainer.launcher=ray", "trainer.n_gpus_per_node=2", "trainer.total_training_steps=4"]
+    run.train(*remote(server.url), *BFLOAT16, *settings, dataflow=flow)
+    for version in (1, 2, 3):
+        assert_engine_has(server, version, read_export(run, version))
+    assert [line["rollout/weight_upload/whole"] for line in run.metrics.values()] == [1, 1, 0, 0]
+    assert {method for method, _ in sent} == {"GET", "POST"} and max(size for _, size in sent) < 2000
+    assert not any(TOKEN.encode() in file.read_bytes() for file in run.directory.rglob("*") if file.is_file())
 
 
 def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):

@@ -49,13 +49,16 @@ def json_server(respond):
 
 
 class ServerProcess:
-    """A real `verl-like serve`, in a subprocess."""
+    """A real `verl-like serve`, in a subprocess. With `record_to`, its engine's weights go there after each load."""
 
-    def __init__(self, model, log, *settings, token=""):
+    def __init__(self, model, log, *settings, token="", record_to=None):
         overrides = [f"model.path={model}", "model.dtype=float32", "trainer.launcher=local", "serve.port=0", *settings]
+        self.record_to = record_to
         self.log, environment = log, os.environ | {"VERL_LIKE_TOKEN": token}
         with log.open("w") as output:
             command = [Path(sys.executable).with_name("verl-like"), "serve", *overrides]
+            if record_to:
+                command = [sys.executable, "-P", Path(__file__).with_name("recording_server.py"), record_to, *overrides]
             self.process = subprocess.Popen(command, stdout=output, stderr=output, env=environment, cwd=log.parent)
 
     @cached_property

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import socket
-import uuid
-from collections.abc import AsyncIterator, Sequence
+import ssl
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
 from verl_like.rpc.local_token import find_token
 
+MAX_SEEDS_PER_CALL = 256
 _CHUNK_BYTES = 2**22
 
 
@@ -29,6 +31,7 @@ class ServerClient:
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx2.Timeout(None, connect=timeout),
             limits=httpx2.Limits(max_connections=None),
+            verify=_get_tls_context(),
             trust_env=False,  # A proxy is for the web, and these are a cluster's own.
         )
 
@@ -39,15 +42,28 @@ class ServerClient:
             raise ServiceError("it is not a `verl-like serve`", 404)
         return info
 
-    async def upload_weights(self, directory: Path, version: WeightVersion, probe_ids: Sequence[int]) -> dict[str, Any]:
-        """Upload safetensors files and have the server load them. The reply has its log-probs of the probe."""
-        update, headers = f"/v1/weights/{uuid.uuid4().hex}", self._local_authorization()
-        for number, file in enumerate(sorted(directory.glob("*.safetensors"))):
-            size = {"Content-Length": str(file.stat().st_size)}
-            await self._request("PUT", f"{update}/{number}", content=_chunks(file), headers=headers | size)
-        return await self._request(
-            "POST", update, json={**version._asdict(), "probe_ids": list(probe_ids)}, headers=headers
-        )
+    async def upload_part(self, update_id: str, part: int, file: Path) -> None:
+        """Upload one safetensors file of a weight update."""
+        headers = self._local_authorization() | {"Content-Length": str(file.stat().st_size)}
+        await self._request("PUT", f"/v1/weights/{update_id}/{part}", content=_chunks(file), headers=headers)
+
+    async def load_update(
+        self,
+        update_id: str,
+        version: WeightVersion,
+        probe_ids: Sequence[int],
+        base: WeightVersion | None,
+        num_parts: int | None,
+    ) -> dict[str, Any]:
+        """Have the server load the uploaded parts, which with a `base` are a delta. The reply has its probe."""
+        # A server counts a null field as absent, even one that it does not know.
+        body = {
+            **version._asdict(),
+            "probe_ids": list(probe_ids),
+            "base": base and base._asdict(),
+            "num_parts": num_parts,
+        }
+        return await self._request("POST", f"/v1/weights/{update_id}", json=body, headers=self._local_authorization())
 
     def _local_authorization(self) -> dict[str, str]:
         """The token of this user's own local server, read for each update, since a restarted server has a new one."""
@@ -59,12 +75,36 @@ class ServerClient:
 
     async def generate(self, version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         """Generate with these weights or newer ones of their owner. A weight update cuts the response short."""
-        settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
-        reply = await self._request(
-            "POST", "/v1/generate", json={**version._asdict(), "prompt_ids": prompt_ids, **settings}
-        )
-        names = ("token_ids", "log_probs", "finish_reason", "version", "drafted", "accepted")
-        return Generation(**{name: reply[name] for name in names})
+        body = _build_generate_body(version, prompt_ids, params)
+        return _read_generation(await self._request("POST", "/v1/generate", json=body))
+
+    async def generate_group(
+        self,
+        version: WeightVersion,
+        prompt_ids: Sequence[int],
+        params: SamplingParams,
+        seeds: Sequence[int],
+        on_reply: Callable[[int, Generation | ServiceError], None],
+    ) -> None:
+        """As `generate` for each seed, in one call. `on_reply` gets each one's index and outcome as it ends."""
+        import httpx2
+
+        body, unread = _build_generate_body(version, prompt_ids, params) | {"seeds": seeds}, b""
+        try:
+            async with self._client.stream("POST", "/v1/generate", json=body) as response:
+                if response.status_code != 200:
+                    raise _build_error(response.status_code, _parse_reply(await response.aread()))
+                async for chunk in response.aiter_bytes():
+                    *lines, unread = (unread + chunk).split(b"\n")
+                    for line in map(_parse_reply, lines):
+                        if "error" in line:
+                            raise _build_error(response.status_code, line)
+                        status, reply = line["status"], line["reply"]
+                        on_reply(
+                            line["index"], _read_generation(reply) if status == 200 else _build_error(status, reply)
+                        )
+        except httpx2.HTTPError as error:
+            raise _describe_failure(error) from None
 
     async def _request(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         import httpx2
@@ -72,19 +112,50 @@ class ServerClient:
         try:
             response = await self._client.request(method, path, **options)
         except httpx2.HTTPError as error:
-            raise ServiceError(f"{type(error).__name__}: {error}".removesuffix(": ")) from None
-        try:
-            reply = dict(json.loads(response.content))
-        except (ValueError, TypeError):
-            reply = {"error": {"message": response.text[:200]}}
+            raise _describe_failure(error) from None
+        reply = _parse_reply(response.content)
         if response.status_code != 200 or "error" in reply:
-            message = error_.get("message") if isinstance(error_ := reply.get("error"), dict) else reply
-            raise ServiceError(f"it answered {response.status_code}: {message!s:.400}", response.status_code)
+            raise _build_error(response.status_code, reply)
         return reply
 
     async def close(self) -> None:
         """Close the connections."""
         await self._client.aclose()
+
+
+def _build_generate_body(version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> dict[str, Any]:
+    settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
+    del settings["is_only_turn"]
+    return {**version._asdict(), "prompt_ids": prompt_ids, **settings}
+
+
+def _read_generation(reply: dict[str, Any]) -> Generation:
+    names = ("token_ids", "log_probs", "finish_reason", "version", "drafted", "accepted")
+    return Generation(**{name: reply[name] for name in names})
+
+
+def _parse_reply(content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError):
+        return {"error": {"message": content[:200].decode(errors="replace")}}
+
+
+def _build_error(status: int, reply: dict[str, Any]) -> ServiceError:
+    message = error.get("message") if isinstance(error := reply.get("error"), dict) else reply
+    return ServiceError(f"it answered {status}: {message!s:.400}", status)
+
+
+def _describe_failure(error: Exception) -> ServiceError:
+    return ServiceError(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+@cache
+def _get_tls_context() -> ssl.SSLContext:
+    """Shared, since each upload has a client of its own, and reading the certificates is slow."""
+    import httpx2
+
+    return httpx2.create_ssl_context(trust_env=False)
 
 
 async def _chunks(file: Path) -> AsyncIterator[bytes]:

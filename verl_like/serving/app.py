@@ -12,12 +12,10 @@ from starlette.routing import Route
 
 from verl_like.chat.wire.chat_completions import format_stream
 from verl_like.chat.wire.error_bodies import format_openai_error
-from verl_like.chat.wire.fields import list_stop_strings
 from verl_like.chat.wire.routes import build_chat_routes, build_stream_response, describe_model, read_api_key
 from verl_like.config.sections.inference import ServeConfig
 from verl_like.errors import RequestError
 from verl_like.fleet.base import WeightVersion
-from verl_like.rollout.requests import SamplingParams
 from verl_like.rpc.http_server import (
     BodyT,
     Handler,
@@ -29,6 +27,7 @@ from verl_like.rpc.http_server import (
 )
 from verl_like.serving import completions
 from verl_like.serving.chat import ServedChat
+from verl_like.serving.generate import generate_for_trainer
 from verl_like.serving.model import ServedModel
 from verl_like.serving.protocol import CompletionRequest, GenerateRequest, UpdateWeightsRequest
 from verl_like.tracking.metrics import to_jsonable
@@ -64,21 +63,7 @@ def build_app(model: ServedModel, settings: ServeConfig, *, token: str, weights_
         return build_stream_response(format_stream(completion, body)) if body.stream else completion
 
     async def generate(request: Request) -> Any:
-        body = await read(request, GenerateRequest)
-        params = SamplingParams(
-            max_tokens=body.max_tokens,
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=body.top_k,
-            stop_ids=frozenset(body.stop_ids),
-            stop=list_stop_strings(body.stop),
-            resumed_tokens=min(body.resumed_tokens, len(body.prompt_ids)),
-            seed=body.seed,
-            hints=tuple(map(tuple, body.hints)),
-        )
-        with model.admit(1):
-            generating = model.generate_partial(WeightVersion(body.owner, body.version), body.prompt_ids, params)
-            return vars(await run_while_connected(request, generating))
+        return await generate_for_trainer(model, request, await read(request, GenerateRequest))
 
     async def get_status(_: Request) -> Any:
         return model.get_status()
@@ -91,7 +76,10 @@ def build_app(model: ServedModel, settings: ServeConfig, *, token: str, weights_
     async def update_weights(request: Request) -> Any:
         body = await read(request, UpdateWeightsRequest)
         weight_version = WeightVersion(body.owner, body.version)
-        loading = model.update_weights(request.path_params["update"], weight_version, body.probe_ids)
+        base = WeightVersion(body.base.owner, body.base.version) if body.base else None
+        loading = model.update_weights(
+            request.path_params["update"], weight_version, body.probe_ids, base=base, num_parts=body.num_parts
+        )
         # Shielded, since a cancelled load could leave the engines paused, with only part of the new weights.
         return {"probe": await asyncio.shield(loading), **model.get_status()}
 

@@ -44,7 +44,7 @@ class ServedChat:
                 parser,
                 request,
                 each.token_ids,
-                each.log_probs,
+                list(each.log_probs),
                 each.finish_reason,
                 model.stop_ids,
                 draw_number,

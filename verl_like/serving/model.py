@@ -16,6 +16,8 @@ from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.models.weights.names import weight_shapes
 from verl_like.rollout.engine import find_temperature_error
 from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.transports.delta import DELTA_FORMAT
+from verl_like.serving.deltas import rebuild_weights
 from verl_like.serving.uploads import WeightUploads
 
 logger = logging.getLogger(__name__)
@@ -55,6 +57,8 @@ class ServedModel:
             "max_length": self.max_length,
             "dtype": self._dtype,
             "pending": self._num_pending,
+            "max_num_seqs": self._fleet.spec.max_num_seqs * self._fleet.num_replicas,
+            "delta_format": DELTA_FORMAT,
         }
 
     @property
@@ -78,16 +82,25 @@ class ServedModel:
                 await self.start()
 
     async def update_weights(
-        self, update_id: str, weight_version: WeightVersion, probe_ids: Sequence[int]
+        self,
+        update_id: str,
+        weight_version: WeightVersion,
+        probe_ids: Sequence[int],
+        *,
+        base: WeightVersion | None,
+        num_parts: int | None,
     ) -> list[list[float]]:
         """Load an uploaded update, and return each replica's log-probs of `probe_ids` under the new weights.
 
-        Requests under way continue afterwards. If the load fails, they do so with the previous weights.
+        With a `base`, the update is a delta against it. Requests under way continue afterwards. If the load fails,
+        they do so with the previous weights.
         """
         if probe_ids:
             self.check_request(probe_ids, SamplingParams(max_tokens=1))
-        directory = self.uploads.take(update_id)
+        directory = self.uploads.take(update_id, num_parts, is_delta=base is not None)
         async with self._weights_lock:
+            if base is not None:
+                directory = await self._rebuild_from_delta(directory, base)
             try:
                 return await self._report_if_lost(self._load_weights(directory, weight_version, probe_ids))
             except WorkerError:
@@ -95,6 +108,15 @@ class ServedModel:
                 if self.is_healthy:
                     await self._report_if_lost(self.start())
                 raise
+
+    async def _rebuild_from_delta(self, delta_dir: Path, base: WeightVersion) -> Path:
+        """Turn a delta's directory into one of whole weights. The engines generate meanwhile."""
+        try:
+            if self._weights_dir is None or self._weight_version != base:
+                raise RequestError("The server has other weights than the delta's base. Send whole weights.", 409)
+            return await asyncio.to_thread(rebuild_weights, delta_dir, self._weights_dir)
+        finally:
+            shutil.rmtree(delta_dir, ignore_errors=True)
 
     async def _load_weights(
         self, directory: Path | None, weight_version: WeightVersion, probe_ids: Sequence[int] = ()

@@ -6,21 +6,28 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from verl_like.chat.wire.chat_completions import CompletionBody
 from verl_like.chat.wire.fields import PositiveInt, Texts
+from verl_like.fleet.server_client import MAX_SEEDS_PER_CALL
 
 # Without `fail_fast`, each wrong entry of a long list would get an error object of its own.
 _TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _TokenIdLists = Annotated[list[_TokenIds], Field(fail_fast=True)]
+_Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class _StrictRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
-class UpdateWeightsRequest(_StrictRequest):
-    """`POST /v1/weights/{update}`: load the uploaded parts, as this version of this trainer's weights."""
-
+class _OwnedVersion(_StrictRequest):
     owner: Annotated[str, Field(max_length=64)] = ""
     version: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+
+class UpdateWeightsRequest(_OwnedVersion):
+    """`POST /v1/weights/{update}`: load the uploaded parts, as this version of this trainer's weights."""
+
+    base: _OwnedVersion | None = None  # If given, the parts are a delta against these weights.
+    num_parts: PositiveInt | None = None  # Tells an update that another has interrupted from one that lacks weights.
     probe_ids: _TokenIds = []  # Tokens whose log-probs under the new weights the trainer compares with its own.
 
 
@@ -37,7 +44,9 @@ class GenerateRequest(_StrictRequest):
     stop_ids: _TokenIds = []
     stop: Texts = []
     resumed_tokens: Annotated[int, Field(ge=0)] = 0  # The prompt's last tokens, in which a stop string may begin.
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: _Seed = 0
+    # In place of `seed`, one response for each. They are streamed as JSON lines, as they end.
+    seeds: Annotated[list[_Seed], Field(max_length=MAX_SEEDS_PER_CALL, fail_fast=True)] = []
     hints: _TokenIdLists = []
 
 

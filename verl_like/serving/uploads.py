@@ -55,12 +55,16 @@ class WeightUploads:
                     raise RequestError(f"An update may have {self.max_bytes} bytes, the model in float32.", 413)
                 await asyncio.to_thread(file.write, chunk)
 
-    def take(self, update_id: str) -> Path:
+    def take(self, update_id: str, num_parts: int | None, is_delta: bool) -> Path:
         """Validate a finished update, and return its directory, which the caller must remove."""
         if update_id != self._update_id:
             raise RequestError("No part of that update is here. Another may have taken its place.", 503)
         try:
-            self._validate_parts()
+            if num_parts and (num_here := len(list(self._update_dir.iterdir()))) < num_parts:
+                raise RequestError(
+                    f"{num_here} of {num_parts} parts are here. Another update may have come between.", 503
+                )
+            self._validate_parts(is_delta)
         except RequestError:
             self._discard()
             raise
@@ -68,8 +72,8 @@ class WeightUploads:
         self._reset()
         return directory
 
-    def _validate_parts(self) -> None:
-        """Require each of the model's weights exactly once, with its shape and a floating-point dtype."""
+    def _validate_parts(self, is_delta: bool) -> None:
+        """Require each weight exactly once: with its shape and a floating-point dtype, or in a delta as bytes."""
         missing = dict(self._shapes)
         for file in self._update_dir.iterdir():
             try:
@@ -79,8 +83,10 @@ class WeightUploads:
             except safetensors.SafetensorError as error:
                 raise RequestError(f"Part {file.stem} is not a safetensors file: {error}.") from None
             for name, (shape, dtype) in headers.items():
-                if name not in missing or list(missing.pop(name)) != shape or dtype not in ("F32", "BF16", "F16"):
+                is_whole = name in missing and list(missing[name]) == shape and dtype in ("F32", "BF16", "F16")
+                if not (is_whole or (is_delta and name in missing and dtype == "U8" and len(shape) == 1)):
                     raise RequestError(f"The served model has no place for {name:.200} of shape {shape} in {dtype}.")
+                del missing[name]
         if missing:
             raise RequestError(f"No weights came for {next(iter(missing))} and {len(missing) - 1} more.")
 
