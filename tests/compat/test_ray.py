@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 import runpy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -93,3 +94,10 @@ def test_a_rename_in_ray_is_an_error_before_ray_is_called(monkeypatch, owner, na
     monkeypatch.delattr(owner, name)
     with pytest.raises(IncompatibleLibrary, match=name):
         use()
+
+
+def test_ray_still_reads_each_variable_that_lowers_its_overhead():
+    """It would ignore a name that it no longer knows."""
+    readers = [Path(services.RAYLET_EXECUTABLE), Path(services.__file__).with_name("log_monitor.py")]
+    sources = b"".join(reader.read_bytes() for reader in readers)
+    assert [name for name in compat.LOW_OVERHEAD_ENVIRONMENT if name.encode() not in sources] == []

@@ -14,31 +14,45 @@ from contextlib import suppress
 import psutil
 
 
-def track_ray_processes(driver: psutil.Process) -> set[psutil.Process]:
+def find_descendants(ancestors: set[int], candidates: set[int]) -> set[psutil.Process]:
+    """Find the candidates that descend from one of the ancestors, directly or through other candidates."""
+    parent_of = {}
+    for pid in candidates:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            parent_of[process] = process.ppid()
+    found: set[psutil.Process] = set()
+    while children := {process for process, parent in parent_of.items() if parent in ancestors} - found:
+        found |= children
+        ancestors = {child.pid for child in children}
+    return found
+
+
+def track_ray_processes(driver_pid: int) -> set[psutil.Process]:
     """Wait until the driver is gone or has closed the pipe, and return the processes of Ray that are left.
 
     Those are the children that the driver starts until it says that Ray is up, and all their descendants.
     """
-    earlier_children = set(driver.children())
+    seen = set(psutil.pids())
     ray_processes: set[psutil.Process] = set()
     is_starting = True
     print(flush=True)  # The driver waits for this line before it starts Ray.
     while True:
         has_input = select.select([sys.stdin], [], [], 0.1 if is_starting else 1.0)[0]
-        if is_starting:
-            with suppress(psutil.Error):
-                ray_processes |= set(driver.children()) - earlier_children
-        ray_processes = {process for process in ray_processes if process.is_running()}
-        pids = {process.pid for process in ray_processes}
-        ray_processes |= {process for process in psutil.process_iter(["ppid"]) if process.info["ppid"] in pids}
-        if os.getppid() != driver.pid or (has_input and not os.read(sys.stdin.fileno(), 1)):
+        # Only the new processes are read. Reading all of the machine's takes more CPU time than the raylet does.
+        current = set(psutil.pids())
+        ray_processes = {process for process in ray_processes if process.pid in current}
+        parents = {process.pid for process in ray_processes} | ({driver_pid} if is_starting else set())
+        ray_processes |= find_descendants(parents, current - seen)
+        seen = current
+        if os.getppid() != driver_pid or (has_input and not os.read(sys.stdin.fileno(), 1)):
             return ray_processes
         if has_input:
             is_starting = False
 
 
 if __name__ == "__main__":
-    for leftover in track_ray_processes(psutil.Process(int(sys.argv[1]))):
+    for leftover in track_ray_processes(int(sys.argv[1])):
         with suppress(psutil.Error):
             leftover.kill()
     shutil.rmtree(sys.argv[2], ignore_errors=True)

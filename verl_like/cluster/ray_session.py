@@ -14,6 +14,7 @@ from subprocess import PIPE, Popen
 import ray
 
 from verl_like.compat.ray import (
+    LOW_OVERHEAD_ENVIRONMENT,
     bind_to_loopback,
     init_minimal_ray,
     prepare_private_home,
@@ -57,6 +58,7 @@ def _start_private_ray(devices: Mapping[str, int]) -> Iterator[None]:
     home = Path(tempfile.mkdtemp(prefix="vl-ray-", dir=choose_socket_directory(len("/vl-ray-12345678"))))
     prepare_private_home(home)
     environment = {
+        **{name: os.environ.get(name, value) for name, value in LOW_OVERHEAD_ENVIRONMENT.items()},
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),  # It would move with HOME.
         "RAY_TMPDIR": os.environ.get("RAY_TMPDIR") or str(home),  # Anyone can replace the sockets in Ray's default.

@@ -16,6 +16,20 @@ RAY = Library("ray")
 # Idle workers would only take memory, and at Ray's usual low priority our workers would yield to any busy process.
 _SYSTEM_CONFIG = {"enable_worker_prestart": False, "prestart_worker_first_driver": False, "worker_niceness": 0}
 
+# Bookkeeping for a dashboard and an autoscaler, which a private Ray does not have, and timers that need not fire ten
+# times a second. On a CPU each wake-up stalls all the compute threads. Health checks and the memory monitor keep their
+# pace. These are variables since Ray ignores one that it does not know, and aborts on such a key in `_system_config`.
+LOW_OVERHEAD_ENVIRONMENT = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_kill_idle_workers_interval_ms": "1000",
+    "RAY_local_fs_monitor_interval_ms": "1000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It then looks for new log files twice a second.
+}
+
 
 def prepare_private_home(home: Path) -> None:
     """Write the files that a private Ray reads from its HOME: an empty cluster config, and a new auth token.
