@@ -46,22 +46,25 @@ def plain_copy(platform: Platform, size: int) -> Callable[[], float]:
 
 
 def added_memory(work: Callable[[], None]) -> int:
-    """Run `work`, and sum the rise in each process's peak RSS. A shared buffer has two users, and is counted once."""
+    """Run `work`, and sum the rise in each process's peak RSS. A shared page counts once, and only if it is new."""
 
-    def total(field: str) -> int:
+    def total(field: str, file: str = "status") -> int:
         found = 0
         for process in processes:
             with suppress(OSError, TypeError):
-                found += int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process.pid}/status").read_text())[1])
+                found += int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{process.pid}/{file}").read_text())[1])
         return found * 1024
+
+    def counted_twice() -> int:
+        return total("RssShmem") - total("Pss_Shmem", "smaps_rollup")
 
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     for process in processes:
         with suppress(OSError):
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
-    before = total("VmRSS"), total("RssShmem")
+    before = total("VmRSS") - counted_twice()
     work()
-    return total("VmHWM") - before[0] - (total("RssShmem") - before[1]) // 2
+    return total("VmHWM") - counted_twice() - before
 
 
 def measure(engine: str, options: argparse.Namespace) -> str:
@@ -86,6 +89,7 @@ def measure(engine: str, options: argparse.Namespace) -> str:
                 OptimConfig(),
                 options.dtype,
                 parallel=ParallelDims.from_config("actor", FrozenRoleConfig(), options.workers),
+                has_remote_reader=options.apart or INTERPRETERS[engine] is not None,
             ),
             config=FrozenRoleConfig(),
             total_steps=1,
@@ -103,6 +107,7 @@ def measure(engine: str, options: argparse.Namespace) -> str:
             bucket_bytes=bucket,
         )
         rollout = Rollout(actor, ReplicaFleet("rollout", pools[-1], spec), probe_ids=range(100, 116), metrics=metrics)
+        rollout.fleet.start()
         extra = added_memory(lambda: rollout.weight_sync.send(0))  # The first, which makes the buffers.
         size = actor.workers.info()[0].parameters * dtype.itemsize
         copy, rounds = plain_copy(platform, size), []

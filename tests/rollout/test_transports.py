@@ -6,7 +6,9 @@ import os
 import shutil
 import socket
 import tempfile
+import threading
 import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from datetime import timedelta
@@ -19,13 +21,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.multiprocessing import reductions
 
+from tests.support.matrices import only
 from verl_like.errors import WorkerError
 from verl_like.platforms import get_platform
+from verl_like.platforms.cpu import weight_copy
 from verl_like.platforms.rendezvous import connect_to_store, start_store
+from verl_like.platforms.shared_memory import can_open_region, create_region, open_region
 from verl_like.rollout.process.replica_placement import ReplicaNode
+from verl_like.rollout.transports.broadcast import BroadcastSender, RelayReceiver, Routes, SharedMemoryReceiver
 from verl_like.rollout.transports.buckets import BucketPacker
-from verl_like.rollout.transports.disaggregated import BroadcastTransport, FileTransport
+from verl_like.rollout.transports.files import FileReceiver, FileSender
 from verl_like.rollout.transports.ipc import IpcWeightReceiver, IpcWeightSender
+from verl_like.rollout.transports.link import Link, LinkBroken, abort_link
 
 
 def some_weights(seed=0):
@@ -127,25 +134,155 @@ def test_a_long_tmpdir_leaves_room_for_an_engines_sockets(tmp_path, monkeypatch)
     shutil.rmtree(scratch)
 
 
-@pytest.mark.parametrize("kind", ["broadcast", "files"])
-def test_each_receiver_gets_each_update(kind, tmp_path, monkeypatch):
+def in_shared_memory(weights):
+    region = create_region(2**13 * len(weights), holds_weights=True)
+    return {
+        name: region.view(2**13 * at, tensor.shape, tensor.dtype).copy_(tensor)
+        for at, (name, tensor) in enumerate(weights.items())
+    }
+
+
+def test_an_engine_reads_shared_weights_in_place_and_cannot_change_them():
+    weights, seen = in_shared_memory(some_weights()), []
+
+    def scribble(bucket):
+        seen.append({name: tensor.clone() for name, tensor in bucket})
+        with torch.inference_mode():
+            dict(bucket)["w1"].zero_()
+
+    # Their copies would fill both buffers.
+    assert through_shared_memory((weights | {"w2 again": weights["w2"]}, scribble), (weights, scribble)) == 1
+    torch.testing.assert_close([seen[1], weights], [some_weights()] * 2, rtol=0, atol=0)
+
+
+def test_a_handle_opens_its_own_region_or_nothing():
+    region, other = create_region(8), create_region(8)
+    region.view(0, [2], torch.int32).fill_(7)
+    handle = region.handle
+    assert open_region(handle).view(4, [], torch.int32) == 7
+    with pytest.raises(FileNotFoundError):  # As on another machine, where that process has some other file open.
+        open_region(handle._replace(path=other.handle.path))
+    del region
+    assert not can_open_region(handle)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_streaming_copy_has_torchs_bits(dtype):
+    if not weight_copy.load_library(dtype).library:
+        pytest.skip("no compiler")
+    bits = torch.randint(-(2**31), 2**31, [2**17 + 45], generator=torch.Generator().manual_seed(0)).int()
+    bits[::3] = bits[::3] & ~0xFFFF | 0x8000  # Ties.
+    source = bits.view(torch.float32).nan_to_num(nan=torch.inf)
+    padded = torch.zeros(len(source) + 8, dtype=dtype)
+    with weight_copy.WeightCopyMode():
+        padded[3:-5].copy_(source)
+    assert padded._version == 0  # So it was not torch's copy.
+    assert torch.equal(padded, torch.nn.functional.pad(source.to(dtype), (3, 5)))
+
+
+@pytest.fixture
+def connect(monkeypatch):
+    """A function that gives a new connection to one link's store."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    server = start_store("127.0.0.1", 20)  # As in a run. A HashStore may wake the wrong one of two readers.
+    server = start_store("127.0.0.1", 60)
+    return lambda: connect_to_store("127.0.0.1", 60, server.port)
 
-    def rank(number):
-        store = connect_to_store("127.0.0.1", 20, server.port)
-        end = (
-            FileTransport(tmp_path, 20)
-            if kind == "files"
-            else BroadcastTransport(get_platform("cpu"), store, number, 3, 20)
-        )
-        if number == 0:
-            return [end.send(BucketPacker(some_weights(seed).items(), 1024, torch.float32)) for seed in (1, 2)]
-        return [{name: tensor.clone() for name, tensor in end.receive()} for _ in range(2)]
 
-    with ThreadPoolExecutor(3) as threads:
-        for received in list(threads.map(rank, range(3)))[1:]:
-            torch.testing.assert_close(received, [some_weights(1), some_weights(2)], rtol=0, atol=0)
+def join(link, routes, rank):
+    """Make the end of a rank. The senders' ranks come first."""
+    if rank < routes.num_senders:
+        return BroadcastSender(link, routes, rank)
+    rank -= routes.num_senders
+    source = routes.sources[rank]
+    return RelayReceiver(link, routes, rank) if source == rank else SharedMemoryReceiver(link, source)
+
+
+def on_threads(run, count):
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(run, range(count)))
+
+
+def exchange(end, weights):
+    if hasattr(end, "send"):
+        return end.send(weights.items(), 1024, torch.bfloat16)
+    return {name: (tensor.bfloat16() if tensor.ndim > 1 else tensor).clone() for name, tensor in end.receive()}
+
+
+def in_bfloat16(weights):
+    return {name: tensor.bfloat16() if tensor.ndim > 1 else tensor for name, tensor in weights.items()}
+
+
+ROUTES = {
+    "one machine": Routes(2, (None, None)),
+    "two nodes of two": Routes(3, (0, 0, 2, 2)),
+    "one to one": Routes(1, (0,)),
+    "as under NCCL": Routes(2, (0, 1, 2)),
+    "more senders than buckets": Routes(7, (0, 0)),
+}
+
+
+@pytest.mark.parametrize("name", only(["one machine", "two nodes of two"], list(ROUTES)))
+def test_each_receiver_gets_each_update_and_each_node_each_byte_once(name, connect):
+    routes, sent, received = ROUTES[name], Counter(), Counter()
+    updates = [some_weights(1), in_shared_memory(some_weights(2)), some_weights(3)]
+
+    def run(rank):
+        class Counting(Link):
+            def start_broadcast(self, group, tensor, root):
+                (sent if self._groups[group].rank() == root else received)[rank] += len(tensor)
+                return super().start_broadcast(group, tensor, root)
+
+        with closing(Counting(get_platform("cpu"), connect(), 60)) as link:
+            end, results = join(link, routes, rank), []
+            for weights in updates:
+                results.append(exchange(end, weights))
+                barrier.wait(60)  # As the controller does.
+            return results
+
+    barrier = threading.Barrier(routes.num_senders + len(routes.sources))
+    for results in on_threads(run, barrier.parties)[routes.num_senders :]:
+        torch.testing.assert_close(results, list(map(in_bfloat16, updates)), rtol=0, atol=0)
+    total = sum(sent[rank] for rank in range(routes.num_senders))
+    assert received == {routes.num_senders + relay: total for relay in routes.relays}
+    assert not routes.relays or all(sent[rank] for rank in range(routes.num_senders))
+
+
+@pytest.mark.parametrize("name", ["one machine", "two nodes of two"])
+@pytest.mark.parametrize("when", ["joining", "sending"])
+def test_a_receiver_that_goes_silent_holds_up_nobody_once_the_link_is_aborted(name, when, connect):
+    routes, ended_streams, links = ROUTES[name], [], []
+
+    class Stream:
+        def items(self):
+            for seed in range(4):
+                yield from some_weights(seed).items()
+            ended_streams.append(self)
+
+    def run(rank):
+        links.append(link := Link(get_platform("cpu"), connect(), 60))
+        if rank == routes.num_senders:  # Its sockets stay open, as those of a node that has lost power seem to.
+            if when == "sending":
+                next(join(link, routes, rank).receive())
+            return abort_link(connect(), "lost")
+        with pytest.raises(LinkBroken, match="lost"):
+            exchange(join(link, routes, rank), Stream())
+        link.close()
+
+    on_threads(run, routes.num_senders + len(routes.sources))
+    assert when == "joining" or len(ended_streams) == routes.num_senders
+    for link in links:
+        link.close()
+
+
+def test_every_rank_writes_files_and_each_receiver_reads_them_all(tmp_path):
+    def run(rank):
+        end = FileSender(tmp_path, rank, 3) if rank < 3 else FileReceiver(tmp_path, 60)
+        return [exchange(end, some_weights(seed)) for seed in (1, 2)]
+
+    for results in on_threads(run, 5)[3:]:
+        torch.testing.assert_close(results, [in_bfloat16(some_weights(seed)) for seed in (1, 2)], rtol=0, atol=0)
+    exchange(FileSender(tmp_path / "alone", 1, 3), some_weights())
+    assert sorted(path.stem for path in (tmp_path / "alone").iterdir()) == ["1", "4"]
 
 
 @pytest.mark.contract

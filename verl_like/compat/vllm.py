@@ -1,6 +1,7 @@
 """vLLM's internals. The functions here run in vLLM's environment only."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +44,57 @@ def start_weight_reload(model: Any) -> None:
 def finish_weight_reload(model: Any, model_config: Any, device: Any) -> None:
     """Pack or quantize the new weights, as vLLM did after the model's first load."""
     VLLM.get(VLLM.import_module(_RELOAD), "finish_reload")(model, model_config, device)
+
+
+class PlannedLoader:
+    """Loads buckets by vLLM's load plans, which record where the model's loaders put each tensor.
+
+    That saves the loaders' Python at every update but the first, and lets `copy` do the copying.
+    """
+
+    def __init__(self, model: Any, copy: Callable[[Tensor, Tensor], None]) -> None:
+        self._model, self._copy = model, copy
+        self._reload = VLLM.import_module(_RELOAD)
+        self._mark_loaded = VLLM.get(VLLM.import_module(f"{_RELOAD}.direct"), "mark_loaded")
+        self._plans: dict[tuple[Any, ...], Any] = {}  # By the metadata of a bucket.
+        self._addresses: list[int] | None = None
+        self._can_plan = True
+
+    def start_update(self) -> None:
+        """Give up planning if a parameter has moved. A plan would go on writing to its old memory."""
+        addresses = [parameter.data_ptr() for parameter in self._model.parameters()]
+        if self._addresses and addresses != self._addresses:
+            self._can_plan, self._plans = False, {}
+        self._addresses = addresses
+
+    def load(self, weights: list[tuple[str, Tensor]]) -> None:
+        """Load one bucket, between `start_weight_reload` and `finish_weight_reload`."""
+        if not (plan := self._get_plan(weights)):
+            self._model.load_weights(weights)
+            return
+        unplanned = []
+        for name, tensor in weights:
+            if (destinations := plan.get_dest(name)) is None:
+                unplanned.append((name, tensor))
+                continue
+            for box, target in destinations:
+                self._copy(target, tensor[tuple(slice(*bounds) for bounds in box)].reshape(target.shape))
+            for write in VLLM.get(plan, "entries")[name].writes:
+                self._mark_loaded(self._model, ".".join(filter(None, (write.module, write.tensor))))
+        if unplanned:
+            self._model.load_weights(unplanned)
+
+    def _get_plan(self, weights: list[tuple[str, Tensor]]) -> Any:
+        metadata = tuple((name, tensor.dtype, tuple(tensor.shape)) for name, tensor in weights)
+        if self._can_plan and metadata not in self._plans:
+            describe = VLLM.get(VLLM.import_module("vllm.distributed.weight_transfer.base"), "ParamMeta")
+            described = [describe(name=name, dtype=dtype, shape=shape) for name, dtype, shape in metadata]
+            plan_loads = VLLM.get(self._reload, "plan_loads")
+            try:
+                self._plans[metadata] = plan_loads(self._model, described)
+            except RuntimeError:  # It quantizes what it loads, or a loader combines several tensors.
+                self._can_plan, self._plans = False, {}
+        return self._plans.get(metadata)
 
 
 class HeadlessWorkers:

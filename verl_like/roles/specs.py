@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from verl_like.config import Config, roles
+from verl_like.config.keys import AUTO
 from verl_like.config.role_overrides import apply_overrides, role_overrides
 from verl_like.config.roles import Role
 from verl_like.config.schema import uses_rollout
@@ -18,6 +19,8 @@ from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import LoraAdapter
 from verl_like.models.lora.peft import resolve_lora_adapter
 from verl_like.parallel.dims import ParallelDims
+from verl_like.rollout.engine import REMOTE
+from verl_like.rollout.traits import BUILTIN_ENGINE
 from verl_like.training.engine import TrainEngineSpec
 
 _NO_DIST_CHECKPOINT = {"megatron.dist_checkpointing_path": None}
@@ -167,10 +170,20 @@ def engine_spec(
         parallel=parallel_dims(config, role, world_size),
         freeze_vision_tower=bool(trained and trained.freeze_vision_tower),
         adapter=lora_adapter(config, role, source, screens_lora_targets),
+        has_remote_reader=role.head == "lm" and _generates_in_other_process(config),
         routed_experts=_use_of_routed_experts(config, role),
     )
     spec.parallel.check_lora(bool(spec.adapter and spec.adapter.adapts_experts))
     return spec
+
+
+def _generates_in_other_process(config: Config) -> bool:
+    rollout = config.rollout
+    return (
+        uses_rollout(config)
+        and rollout.name != REMOTE
+        and bool(rollout.n_gpus_per_node or rollout.python or rollout.name not in (AUTO, BUILTIN_ENGINE))
+    )
 
 
 def _use_of_routed_experts(config: Config, role: Role) -> Literal["ignore", "compare", "replay"]:

@@ -5,6 +5,7 @@ import base64
 import json
 import multiprocessing.connection
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from torch import Tensor
 from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
 from verl_like.compat.sglang import AsyncEngineControl, get_text_config, load_tokenizer, raise_if_refused
 from verl_like.platforms import get_platform
+from verl_like.platforms.cpu.weight_copy import WeightCopyMode
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.transports.ipc import get_weight_receiver
@@ -245,4 +247,10 @@ def _build_image_kwargs(images: MultiModalInputs | None) -> dict[str, Any]:
 def load_weights_over_ipc(model: Any, named_tensors: list[tuple[str, Tensor]]) -> None:
     """Load one weight update from this rank's `IpcWeightSender`. SGLang calls this custom loader in each rank."""
     platform_name, address = named_tensors[0][0].split(" ", 1)
-    get_weight_receiver(address, get_platform(platform_name)).load_buckets(model.load_weights)
+    platform = get_platform(platform_name)
+
+    def load(weights: list[tuple[str, Tensor]]) -> None:
+        with WeightCopyMode() if platform.is_cpu else nullcontext():
+            model.load_weights(weights)
+
+    get_weight_receiver(address, platform).load_buckets(load)

@@ -21,11 +21,13 @@ from verl_like.chat.images import open_image
 from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
 from verl_like.compat.vllm import (
     HeadlessWorkers,
+    PlannedLoader,
     finish_weight_reload,
     report_log_probs_before_truncation,
     start_weight_reload,
 )
 from verl_like.platforms import get_platform
+from verl_like.platforms.cpu.weight_copy import copy_weight
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import FinishReason, SamplingParams
 from verl_like.rollout.transports.ipc import get_weight_receiver
@@ -276,7 +278,15 @@ class _IpcWeightTransferEngine(transfer.WeightTransferEngine):
 
     def receive_weights(self, update_info: _UpdateInfo) -> None:
         self._platform = get_platform(update_info.platform)
-        get_weight_receiver(update_info.address, self._platform).load_buckets(self.model.load_weights)
+        load = self.model.load_weights
+        if self._platform.is_cpu:  # There the loaders' Python and torch's copies are most of a weight sync.
+            self._planned_loader.start_update()
+            load = self._planned_loader.load
+        get_weight_receiver(update_info.address, self._platform).load_buckets(load)
+
+    @cached_property
+    def _planned_loader(self) -> PlannedLoader:
+        return PlannedLoader(self.model, copy_weight)
 
     def finish_weight_update(self) -> None:
         finish_weight_reload(self.model, self.model_config, self.device)

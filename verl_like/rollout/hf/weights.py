@@ -13,6 +13,7 @@ from verl_like.models.weights.dummy import replace_parameters
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import unique_state_dict, weight_shapes, weight_views
 from verl_like.models.wrapper import HFModelWrapper
+from verl_like.platforms.cpu.weight_copy import copy_weight
 from verl_like.platforms.fp8 import has_fp8_matmul, round_rows
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.buckets import WeightStream, validate_weights
@@ -74,7 +75,7 @@ class _MergedLoader:
             parameter.data = parameter.new_empty(self._parameter_shapes[name])
         views = weight_views(self._model)
         for name, tensor in self._packed.quantize(validate_weights(weights, self._weight_shapes), self._device):
-            views[name].copy_(tensor.detach())
+            copy_weight(views[name], tensor)
             if name in self._rounded:
                 views[name].copy_(round_rows(views[name]))
 

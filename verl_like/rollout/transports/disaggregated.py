@@ -1,133 +1,74 @@
-"""Weight sync for disaggregated rollout: from rank 0 of the trainer's pool to every rank of another pool."""
+"""Weight sync for disaggregated rollout, from every rank of the trainer's pool to every rank of another pool.
 
-import json
-import time
-from collections import deque
+Every trainer rank sees the whole stream, and so cuts it into the same buckets. The ranks take turns to fill and send
+one, and go on gathering while it travels. Buckets are numbered from the first update on, and an empty one ends an
+update.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from datetime import timedelta
 from itertools import count
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-import safetensors.torch
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from verl_like.errors import WorkerError
-from verl_like.platforms import Platform
-from verl_like.rollout.transports.buckets import Bucket, BucketPacker, TensorMetadata
-
-_MAX_BUCKETS_IN_FLIGHT = 2  # One is filled while the other is sent.
+from verl_like.rollout.transports.buckets import Bucket, BucketPacker, WeightStream
 
 
-class WeightTransport(Protocol):
-    """One rank's end of a channel that carries weight updates between two pools."""
-
-    def send(self, packer: BucketPacker) -> None:
-        """On the sender: send one whole update."""
+class WeightReceiver(Protocol):
+    """One rank's end of the transport, in the engines' pool."""
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:
-        """On a receiver: yield one whole update. A tensor is valid only until the next is asked for."""
+        """Yield one whole update. A tensor is valid only until the next is asked for."""
 
 
-class BroadcastTransport:
-    """Sends weights by broadcast, over a process group of its own in which the sender is rank 0.
+class WeightSender(ABC):
+    """One rank's end of the transport, in the trainer's pool."""
 
-    Each bucket's metadata goes ahead of it through the store. Empty metadata ends an update.
-    """
+    sends_references = False  # Whether the receivers can read this rank's shared weights where they are.
 
-    def __init__(self, platform: Platform, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
-        self._store = store
-        self._rank = rank
-        self._receiver_ranks = range(1, world_size)
-        self._group, self._device = platform.process_group(
-            dist.PrefixStore("group", store), rank, world_size, timedelta(seconds=timeout)
-        )
+    def __init__(self, rank: int, num_senders: int) -> None:
+        self._rank, self._num_senders = rank, num_senders
+        self._bucket_numbers = count()
+        # A rank fills one buffer while its other one is sent. Of several ranks, one fills while the others send.
+        self._num_buffers = 2 if num_senders == 1 else 1
 
-    def send(self, packer: BucketPacker) -> None:
-        in_flight: deque[tuple[Tensor, Any]] = deque()
-        while num_bytes := packer.next_buffer_bytes():
-            buffer = None
-            if len(in_flight) == _MAX_BUCKETS_IN_FLIGHT:
-                buffer, work = in_flight.popleft()
-                work.wait()
-            bucket = packer.fill(_reuse_or_allocate(buffer, num_bytes, self._device))
-            self._send_metadata(bucket.metadata)
-            in_flight.append((bucket.buffer, self._group.broadcast(bucket.buffer[: bucket.used_bytes], 0)))
-        self._send_metadata([])
-        for _, work in in_flight:
-            work.wait()
+    def send(self, weights: WeightStream, bucket_bytes: int, dtype: torch.dtype) -> None:
+        """Send this rank's share of one update.
 
-    def receive(self) -> Iterator[tuple[str, Tensor]]:
-        buffer = None
-        while metadata := self._receive_metadata():
-            buffer = _reuse_or_allocate(buffer, metadata[-1].end, self._device)
-            bucket = Bucket(buffer, metadata)
-            self._group.broadcast(buffer[: bucket.used_bytes], 0).wait()
-            yield from bucket.unpack()
+        After an error it still consumes the stream, whose collectives the trainer's other ranks are in.
+        """
+        packer = BucketPacker(weights, bucket_bytes, dtype, by_reference=self.sends_references)
+        try:
+            self._start_update()
+            for number in self._bucket_numbers:
+                num_bytes = packer.next_buffer_bytes()
+                if number % self._num_senders != self._rank:
+                    packer.skip()
+                elif num_bytes:
+                    self._send_bucket(number, packer.fill(self._get_free_buffer(num_bytes)))
+                else:
+                    self._send_bucket(number, Bucket(torch.empty(0, dtype=torch.uint8)))
+                if not num_bytes:
+                    break
+            self._finish_update()
+        except Exception:
+            packer.drain()
+            raise
 
-    def _send_metadata(self, metadata: list[TensorMetadata]) -> None:
-        message = json.dumps(metadata, default=str)
-        for rank in self._receiver_ranks:
-            self._store.queue_push(f"metadata/{rank}", message)
+    @abstractmethod
+    def _start_update(self) -> None:
+        """Prepare for an update. The receivers have finished with the last."""
 
-    def _receive_metadata(self) -> list[TensorMetadata]:
-        message = self._store.queue_pop(f"metadata/{self._rank}", True)
-        return [
-            TensorMetadata(name, getattr(torch, dtype.removeprefix("torch.")), shape, offset)
-            for name, dtype, shape, offset in json.loads(message)
-        ]
+    @abstractmethod
+    def _get_free_buffer(self, num_bytes: int) -> Tensor:
+        """Wait for a buffer of at least this size that is no longer being sent."""
 
+    @abstractmethod
+    def _send_bucket(self, number: int, bucket: Bucket) -> None:
+        """Start to send a bucket that is empty, or else is in the last free buffer."""
 
-class FileTransport:
-    """Sends weights as numbered safetensors files, in a directory that both pools see. An empty one ends an update."""
-
-    def __init__(self, directory: Path, timeout: float) -> None:
-        self._directory = directory
-        self._timeout = timeout
-        self._file_numbers = count()
-
-    def send(self, packer: BucketPacker) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        in_flight: deque[tuple[Tensor, Future[None]]] = deque()
-        with ThreadPoolExecutor(1) as writer:
-            while num_bytes := packer.next_buffer_bytes():
-                buffer = None
-                if len(in_flight) == _MAX_BUCKETS_IN_FLIGHT:
-                    buffer, written = in_flight.popleft()
-                    written.result()
-                bucket = packer.fill(_reuse_or_allocate(buffer, num_bytes, torch.device("cpu")))
-                in_flight.append((bucket.buffer, writer.submit(self._write_file, dict(bucket.unpack()))))
-        for _, written in in_flight:
-            written.result()
-        self._write_file({})
-
-    def receive(self) -> Iterator[tuple[str, Tensor]]:
-        while tensors := safetensors.torch.load_file(self._wait_for_next_file()):
-            yield from tensors.items()
-
-    def _write_file(self, tensors: dict[str, Tensor]) -> None:
-        path = self._take_next_path()
-        partial_path = path.with_suffix(".part")  # A receiver must never see half a file.
-        safetensors.torch.save_file(tensors, partial_path)
-        partial_path.rename(path)
-
-    def _wait_for_next_file(self) -> Path:
-        path = self._take_next_path()
-        deadline = time.monotonic() + self._timeout
-        while not path.exists():
-            if time.monotonic() > deadline:
-                raise WorkerError(f"{path} did not appear. Both pools must see trainer.default_local_dir.")
-            time.sleep(0.01)
-        return path
-
-    def _take_next_path(self) -> Path:
-        return self._directory / f"{next(self._file_numbers)}.safetensors"
-
-
-def _reuse_or_allocate(buffer: Tensor | None, num_bytes: int, device: torch.device) -> Tensor:
-    if buffer is not None and len(buffer) >= num_bytes:
-        return buffer
-    return torch.empty(num_bytes, dtype=torch.uint8, device=device)
+    @abstractmethod
+    def _finish_update(self) -> None:
+        """Wait until every bucket has been sent."""

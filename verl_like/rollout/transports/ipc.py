@@ -1,6 +1,7 @@
 """Weight sync from a worker to an engine's process on the same device: CUDA IPC on a GPU, shared memory on a CPU.
 
-It is double-buffered, so one buffer is filled while the other is read. A Unix socket carries only metadata:
+It is double-buffered, so one buffer is filled while the other is read. A trainer's weights that are in shared memory
+already are not copied: the engine reads them there. A Unix socket carries only metadata:
 
 - for each bucket, the sender sends (slot, the buffer's IPC handle if the buffer is new, the tensors' metadata),
 - the receiver acknowledges with (whether the sender must give up that buffer, an error message or None),
@@ -12,6 +13,7 @@ import socket
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache
 from itertools import cycle
 from multiprocessing.connection import Client, Connection
@@ -23,7 +25,7 @@ from torch import Tensor
 from verl_like.compat.torch import count_storage_references
 from verl_like.errors import EngineLost, WorkerError, describe_error
 from verl_like.platforms import Platform
-from verl_like.rollout.transports.buckets import Bucket, BucketPacker, WeightStream
+from verl_like.rollout.transports.buckets import Bucket, BucketPacker, OpenRegions, WeightStream
 
 _NUM_BUFFERS = 2
 
@@ -50,7 +52,8 @@ class IpcWeightSender:
         try:
             try:
                 with self._platform.ipc_copy_context():
-                    await self._send_buckets(self._connection, BucketPacker(weights, bucket_bytes, dtype))
+                    packer = BucketPacker(weights, bucket_bytes, dtype, by_reference=True)
+                    await self._send_buckets(self._connection, packer)
             finally:  # Also after a failed stream, so that the engine is ready for the next.
                 self._connection.send(None)
                 await self._wait_for_acks(self._connection, max_in_flight=0)
@@ -111,6 +114,7 @@ class IpcWeightReceiver:
         self._connection = Client(address, "AF_UNIX")
         self._platform = platform
         self._buffers: dict[int, Tensor] = {}  # By slot.
+        self._regions = OpenRegions()
 
     def load_buckets(self, load: Callable[[list[tuple[str, Tensor]]], Any]) -> None:
         """Receive one update, and call `load` with the named tensors of each bucket.
@@ -121,7 +125,7 @@ class IpcWeightReceiver:
             references_before = count_storage_references(bucket.buffer)
             error = None
             try:
-                load(bucket.unpack())
+                load(bucket.unpack(self._regions))
             except Exception:
                 error = traceback.format_exc(limit=-3)
             # A loader may hold one shard of a fused weight until the other comes. That buffer is then left to it.
@@ -131,13 +135,16 @@ class IpcWeightReceiver:
     def receive(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the tensors of one update, for a loader that copies each before it asks for the next."""
         for slot, bucket in self._receive_buckets():
-            yield from bucket.unpack()
+            yield from bucket.unpack(self._regions)
             self._acknowledge(slot, is_retained=False, error=None)
 
     def _receive_buckets(self) -> Iterator[tuple[int, Bucket]]:
-        with self._platform.ipc_copy_context():
+        with ExitStack() as stack:
             while message := self._connection.recv():
                 slot, handle, metadata = message
+                stack.close()
+                if not any(each.region for each in metadata):  # Otherwise the sender has next to nothing to copy.
+                    stack.enter_context(self._platform.ipc_copy_context())
                 try:
                     if handle is not None:
                         self._buffers.pop(slot, None)
@@ -149,6 +156,7 @@ class IpcWeightReceiver:
                     )
                     continue
                 yield slot, Bucket(self._buffers[slot], metadata)
+        self._regions.finish_update()
         if not self._platform.keeps_shared_buffers:
             self._buffers.clear()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from verl_like.models.expert_parallel import ExpertParallelForward, find_expert_
 from verl_like.models.weights.names import expert_weight_names, stacked_expert_names, unique_state_dict, unstack_experts
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.parallel.dims import ParallelDims
+from verl_like.training.fsdp.row_gather import RowShard, all_gather_rows, find_row_group
+from verl_like.training.fsdp.shared_weights import allocate_shared_weights, view_shared_weights
 
 
 class LocalShard(NamedTuple):
@@ -35,11 +38,13 @@ def apply_fsdp(
     stay_unsharded: bool,
     shared_base_params: Mapping[str, Tensor],
     timeout: timedelta,
+    in_shared_memory: bool = False,
 ) -> list[Any]:
     """Shard a model that is on the meta device, and allocate its shards, except those in `shared_base_params`.
 
     Return the FSDP modules, with the root last. Each all-gathers its parameters in `param_dtype` and reduce-scatters
     its gradients in float32. With `stay_unsharded`, they keep the gathered parameters until `reshard` is called.
+    With `in_shared_memory`, the shards are allocated there if the ranks can share memory.
     """
     build_mesh = partial(_build_mesh, wrapper.platform.device.type, parallel.dp_replicate, timeout)
     policy = MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -68,7 +73,10 @@ def apply_fsdp(
     fsdp_modules[-1].set_reshard_after_backward(not stay_unsharded)
     if parallel.dp_shard > 1:
         _set_prefetch(wrapper, layers, fsdp_modules)
-    _materialize_shards(wrapper, shared_base_params)
+    allocated = index_shared_params(wrapper.model, shared_base_params)
+    if in_shared_memory:
+        allocated |= allocate_shared_weights(wrapper.model, parallel.dp_shard)
+    _materialize_shards(wrapper, allocated)
     return fsdp_modules
 
 
@@ -105,12 +113,12 @@ def _apply_expert_parallel(experts: Any, ep_mesh: Any) -> None:
     experts.forward = ExpertParallelForward(experts, ep_mesh.get_group())
 
 
-def _materialize_shards(wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor]) -> None:
-    shared = index_shared_params(wrapper.model, shared_base_params)
+def _materialize_shards(wrapper: HFModelWrapper, allocated: dict[int, Tensor]) -> None:
+    """Give each meta tensor its shard: the one in `allocated` under its `id`, or else a new one."""
 
     def materialize(tensor: Any) -> Tensor:
-        if id(tensor) in shared:
-            shard = shared.pop(id(tensor))
+        if id(tensor) in allocated:
+            shard = allocated.pop(id(tensor))
             return DTensor.from_local(
                 shard, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
             )
@@ -167,28 +175,46 @@ def all_gather_weights(
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the full Hugging Face weights one at a time, on every rank. Each is cast to `dtype` before its all-gather.
 
-    A matrix that needs no all-gather is yielded as it is, with no copy, for the receiver to cast.
+    A matrix that needs no all-gather, on a single rank or in shared memory, is yielded as it is, with no copy, for the
+    receiver to cast.
     """
     stacked = stacked_expert_names(model)
-    for name, tensor in unique_state_dict(model).items():
-        if not include(name):
-            continue
+    tensors = {name: tensor for name, tensor in unique_state_dict(model).items() if include(name)}
+    if dist.get_world_size() == 1:
+        wholes = {name: local_shard(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
+    else:
+        wholes = view_shared_weights(model, tensors)
+    row_shards = {name: _cut_row_shards(each, name in stacked) for name, each in tensors.items() if name not in wholes}
+    gathered = all_gather_rows(chain.from_iterable(row_shards.values()), dtype)
+    for name, tensor in tensors.items():
         if not isinstance(tensor, DTensor):
             full = tensor.detach()
-        elif dist.get_world_size() == 1:
-            full = local_shard(tensor).to(dtype) if tensor.ndim < 2 else local_shard(tensor)
-        elif name in stacked and len(tensor) % tensor.device_mesh.size(-1) == 0:
-            yield from _all_gather_experts(name, tensor, dtype)
+        elif name in wholes:
+            full = wholes[name].to(dtype) if tensor.ndim < 2 else wholes[name]
+        elif _is_gathered_by_expert(tensor, name in stacked):
+            # One expert from each rank at a time, since all of a layer's experts may not fit on a device.
+            for index, expert in enumerate(experts := local_shard(tensor)):
+                full = next(gathered) if row_shards[name] else _all_gather_like(tensor, expert[None].to(dtype))
+                yield from unstack_experts(name, full, range(index, len(tensor), len(experts)))
             continue
         else:
-            full = tensor.detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
+            full = next(gathered) if row_shards[name] else tensor.detach().to(dtype).full_tensor()  # type: ignore[attr-defined]
         yield from unstack_experts(name, full) if name in stacked else [(name, full)]
         del full  # Before the next one is gathered.
 
 
-def _all_gather_experts(name: str, tensor: DTensor, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """All-gather one expert from each rank at a time, since all of a layer's experts may not fit on a device."""
-    experts_per_rank = len(tensor) // tensor.device_mesh.size(-1)
-    for index, expert in enumerate(local_shard(tensor)):
-        experts = DTensor.from_local(expert[None].to(dtype), tensor.device_mesh, tensor.placements).full_tensor()
-        yield from unstack_experts(name, experts, range(index, len(tensor), experts_per_rank))
+def _is_gathered_by_expert(tensor: Any, is_stacked: bool) -> bool:
+    return is_stacked and len(tensor) % tensor.device_mesh.size(-1) == 0
+
+
+def _cut_row_shards(tensor: Tensor, is_stacked: bool) -> list[RowShard]:
+    """Return what this rank adds to the all-gathers of a tensor, or nothing unless it is sharded by rows alone."""
+    if not (group := find_row_group(tensor)):
+        return []
+    if _is_gathered_by_expert(tensor, is_stacked):
+        return [RowShard(expert, group.size(), group) for expert in local_shard(tensor).split(1)]
+    return [RowShard(local_shard(tensor), len(tensor), group)]
+
+
+def _all_gather_like(tensor: DTensor, shard: Tensor) -> Tensor:
+    return DTensor.from_local(shard, tensor.device_mesh, tensor.placements).full_tensor()

@@ -13,11 +13,16 @@ from verl_like.models.weights.dummy import replace_parameters
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.kernels import Kernels
 from verl_like.training.fsdp.sharding import index_shared_params
+from verl_like.training.fsdp.shared_weights import allocate_shared_weights
 
 
-def materialize_unsharded(wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor]) -> None:
+def materialize_unsharded(
+    wrapper: HFModelWrapper, shared_base_params: Mapping[str, Tensor], *, in_shared_memory: bool = False
+) -> None:
     """Allocate a meta model's parameters without FSDP. Those in `shared_base_params` are used in place."""
     shared = index_shared_params(wrapper.model, shared_base_params)
+    if in_shared_memory:
+        shared |= allocate_shared_weights(wrapper.model, dp_shard=1)
 
     def materialize(meta: Tensor) -> Tensor:
         return shared[id(meta)] if id(meta) in shared else torch.zeros_like(meta, device=wrapper.platform.device)
