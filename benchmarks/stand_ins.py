@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
+from unittest.mock import patch  # noqa: TID251
 
 import torch
 
@@ -35,7 +35,7 @@ async def make_up_response(version: int, prompt_ids: Sequence[int], params: Samp
     generator = random.Random(params.seed)
     length = generator.randint(1, params.max_tokens)
     await asyncio.sleep(length * _SECONDS_PER_TOKEN)
-    token_ids = generator.choices(range(_FIRST_PLAIN_TOKEN, _LAST_PLAIN_TOKEN), k=length - 1) + [min(params.stop_ids)]
+    token_ids = [*generator.choices(range(_FIRST_PLAIN_TOKEN, _LAST_PLAIN_TOKEN), k=length - 1), min(params.stop_ids)]
     return Generation(token_ids, [-generator.random() for _ in token_ids], "stop", version)
 
 

@@ -208,7 +208,7 @@ def test_a_prefill_is_masked_and_a_cut_turn_can_be_continued():
     conversation = play(agent, "hello", "lo", "bye")
     [branch] = conversation.trainable_branches
     assert conversation.policy.contexts[2] == chatml(user("go"), assistant("So:hello"), user("more"))
-    assert branch.trajectory.mask[:9] == [0, 0, 0, 1, 1, 1, 1, 1, 1] and goes_on_from(conversation, 1, 2)
+    assert list(branch.trajectory.mask[:9]) == [0, 0, 0, 1, 1, 1, 1, 1, 1] and goes_on_from(conversation, 1, 2)
     assert branch.messages[:2] == [user("go"), assistant("So:hello")]
     assert conversation.policy_text == "So:hello\nbye"
 

@@ -48,7 +48,7 @@ def test_the_sampled_ids_are_kept_though_the_template_drops_earlier_reasoning(tm
     assert '"name": "echo"' in episode.contexts[0] and episode.turns == 2
     assert said(episode, episode.last_branch, True) == f"{first}<|im_end|>done<|im_end|>"
     assert said(episode, episode.last_branch, False) == between
-    assert episode.last_branch.trajectory.log_probs == [-own for own in episode.last_branch.trajectory.mask]
+    assert list(episode.last_branch.trajectory.log_probs) == [-own for own in episode.last_branch.trajectory.mask]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,8 @@ def test_each_tool_call_format_is_executed(tmp_path, form, text):
 def test_an_error_is_the_tools_reply_and_is_counted(tmp_path, text, reply, count):
     [episode] = play(tmp_path, [[text, "done"]], tools("echo", "misbehave"), f"{KEY}.tool_timeout=0.5")
     assert reply in replies(episode)[-1] and len(replies(episode)[-1]) < 300 and episode.text.endswith("done")
-    assert {name for name, times in episode.counts.items() if times} == {"tools/calls", f"tools/{count}"}
+    counted = {name for name, times in episode.counts.items() if times} - {"tools/wait_seconds"}
+    assert counted == {"tools/calls", f"tools/{count}"}
 
 
 def test_a_reply_cannot_forge_a_turn(tmp_path):

@@ -219,7 +219,7 @@ def test_a_completion_has_the_tools_turns_and_no_special_token(tmp_path):
     assert asked == {"role": "assistant", "content": "So:", "reasoning_content": "Ask.", "tool_calls": calls}
     assert {"role": "tool", "name": "echo", "content": "hi"}.items() <= reply.items()
     assert answer == {"role": "assistant", "content": "It said hi"}
-    assert completion.token_ids == conversation.last_branch.trajectory.token_ids
+    assert completion.token_ids == list(conversation.last_branch.trajectory.token_ids)
 
 
 @pytest.mark.exhaustive

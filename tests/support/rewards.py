@@ -117,3 +117,12 @@ def by_truth(solution_str, ground_truth):
 def looks(solution_str, images, messages):
     seen = {"sizes": [image.size for image in images], "roles": [message["role"] for message in messages]}
     return {"score": compute_score(solution_str), **seen}
+
+
+def slow_and_says_where(solution_str):
+    time.sleep(0.06)
+    return {"score": 0, "pid": os.getpid()}
+
+
+def takes_from_its_truth(ground_truth):
+    return ground_truth.pop()

@@ -1,11 +1,11 @@
 """The trajectory recorder: it generates an episode's turns, and keeps the token ids that were really sampled."""
 
 import asyncio
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, groupby
-from operator import itemgetter
+from itertools import count, filterfalse
 from typing import Any
 
 from verl_like.agents.timing import TimeBudget
@@ -28,6 +28,8 @@ class Branch:
     prompt_ids: tuple[int, ...]
     messages: Messages
     trajectory: Trajectory = field(default_factory=Trajectory)
+    # While the trajectory is a single turn, its text, which is needed as a message, for scoring and for logging.
+    only_turn_text: str | None = None
 
     @property
     def token_ids(self) -> list[int]:
@@ -76,11 +78,11 @@ class Conversation:
         self.params = params
         self.longest_sequence = episode_context.longest_sequence
         self.counts = Counter[str]()  # Summed over a step's episodes. A restart keeps them.
+        self.prefill_tokens = 0  # Those that the built-in engine has prefilled for it.
         self._episode_context = episode_context
         self._prompt_ids = prompt_ids
         self._generate = generate
         self._prefix = list(prefix)
-        self._decode_cache: tuple[list[int], str] = [], ""
         self.restart()
 
     def restart(self) -> None:
@@ -135,6 +137,11 @@ class Conversation:
         if not self.failure:
             self.record_metrics(prefix, {"turns": self.turns})
 
+    def generate_first_turn(self) -> Awaitable[Generation | None]:
+        """Append the policy's response to the row's prompt."""
+        branch = self.branches[0]
+        return self.sample_turn(branch, (), branch.messages, given_ids=self._prefix)
+
     async def generate_turn(
         self, branch: Branch, replies: Messages | None = None, tools: ToolSchemas = ()
     ) -> list[int] | None:
@@ -150,9 +157,9 @@ class Conversation:
         except ValueError as error:
             self.fail(f"a reply cannot be shown to the model: {error}")
             return None
-        given_ids = self._prefix if branch is self.branches[0] and not any(trajectory.mask) else []
+        given_ids = self._prefix if branch is self.branches[0] and not trajectory.has_sampled_token else []
         turn = await self.sample_turn(branch, reply_ids, [*branch.messages, *(replies or ())], given_ids=given_ids)
-        return None if turn is None else given_ids + self.strip_stop_token(turn.token_ids)
+        return None if turn is None else [*given_ids, *self.strip_stop_token(turn.token_ids)]
 
     async def sample_turn(
         self,
@@ -189,18 +196,21 @@ class Conversation:
         except asyncio.CancelledError:  # A program has given up on this request, and may send another.
             self.turns -= 1
             raise
+        self.prefill_tokens += turn.prefilled
         if turn.drafted:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
 
         trajectory.append_observation(observation_ids, turn.version)
         trajectory.given.update(range(len(trajectory.token_ids) - len(given_ids), len(trajectory.token_ids)))
         trajectory.append_generation(turn)
-        content = self._decode([*given_ids, *self.strip_stop_token(turn.token_ids)])
+        own_ids = self.strip_stop_token(turn.token_ids)
+        content = self.template.decode([*given_ids, *own_ids] if given_ids else own_ids)
+        branch.only_turn_text = content if len(trajectory.token_ids) == len(turn.token_ids) else None
         branch.messages = [*messages, {"role": "assistant", "content": content}]
         self.last_branch = branch
         return turn
 
-    def strip_stop_token(self, token_ids: list[int]) -> list[int]:
+    def strip_stop_token(self, token_ids: Sequence[int]) -> Sequence[int]:
         """Return a turn without its stop token. One that a limit or a stop string ended has none."""
         return token_ids[:-1] if token_ids and token_ids[-1] in self.params.stop_ids else token_ids
 
@@ -219,7 +229,9 @@ class Conversation:
     @property
     def trainable_branches(self) -> list[Branch]:
         """The branches to train on: the last one first, and then every other that has a sampled token."""
-        others = (branch for branch in self.branches if branch is not self.last_branch and any(branch.trajectory.mask))
+        others = (
+            branch for branch in self.branches if branch is not self.last_branch and branch.trajectory.has_sampled_token
+        )
         return [self.last_branch, *others]
 
     @property
@@ -231,23 +243,27 @@ class Conversation:
     def policy_turns(self) -> list[list[int]]:
         """The token ids of each of the policy's turns in the last branch, with its stop token and any prefix."""
         trajectory = self.last_branch.trajectory
-        is_own = [bool(is_sampled) or index in trajectory.given for index, is_sampled in enumerate(trajectory.mask)]
-        runs = groupby(zip(trajectory.token_ids, is_own, strict=True), itemgetter(1))
-        return [[token for token, _ in run] for is_turn, run in runs if is_turn]
+        is_own = trajectory.mask.copy()
+        for index in trajectory.given:
+            is_own[index] = 1
+        return [trajectory.token_ids[run.start() : run.end()].tolist() for run in re.finditer(b"\1+", is_own)]
 
     @property
     def policy_text(self) -> str:
         """Only the policy's turns of the last branch, joined by newlines, so that no reply can change its score."""
-        turns = ([token for token in turn if token not in self.params.stop_ids] for turn in self.policy_turns)
-        return "\n".join(map(self._decode, turns))
+        if (text := self.last_branch.only_turn_text) is not None:
+            return text
+        return "\n".join(self.template.decode(self._drop_stop_tokens(turn)) for turn in self.policy_turns)
 
     def decode_trajectory(self, branch: Branch) -> str:
         """Decode a branch's trajectory, leaving out sampled stop tokens even if the tokenizer has them as text."""
-        tokens, stop_ids = zip(branch.trajectory.token_ids, branch.trajectory.mask, strict=True), self.params.stop_ids
-        return self._decode([token for token, is_sampled in tokens if not (is_sampled and token in stop_ids)])
+        if branch.only_turn_text is not None:
+            return branch.only_turn_text
+        shown: list[int] = []
+        for run in re.finditer(b"\0+|\1+", branch.trajectory.mask):
+            token_ids = branch.trajectory.token_ids[run.start() : run.end()]
+            shown += self._drop_stop_tokens(token_ids) if branch.trajectory.mask[run.start()] else token_ids
+        return self.template.decode(shown)
 
-    def _decode(self, token_ids: list[int]) -> str:
-        """Decode, caching the last result: a single turn is needed as a message, for scoring and for logging."""
-        if token_ids != self._decode_cache[0]:
-            self._decode_cache = token_ids, self.template.decode(token_ids)
-        return self._decode_cache[1]
+    def _drop_stop_tokens(self, token_ids: Sequence[int]) -> list[int]:
+        return list(filterfalse(self.params.stop_ids.__contains__, token_ids))

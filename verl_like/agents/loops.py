@@ -9,7 +9,7 @@ from verl_like.agents.tools.toolbox import Toolbox
 
 async def run_single_turn(conversation: Conversation) -> None:
     """Generate one response to the prompt."""
-    await conversation.generate_turn(conversation.last_branch)
+    await conversation.generate_first_turn()
 
 
 async def run_multi_turn(

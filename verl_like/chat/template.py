@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Any, Protocol
 
 from verl_like.chat import probes
+from verl_like.chat.detokenizer import Detokenizer
 from verl_like.chat.dialect import MessageDialect
 from verl_like.chat.images import MAX_IMAGE_TOKENS, ImageRef
 from verl_like.chat.messages import IMAGE_TAG, Messages, ToolSchemas, as_messages
@@ -88,6 +89,7 @@ class ChatTemplate:
         self.dialect = MessageDialect(partial(self._apply_as_given, **_WHOLE_TURNS), str(tokenizer.chat_template))
         self._image_tokens = images
         self._eos_ids = eos_ids
+        self._detokenizer = Detokenizer(tokenizer)
         self._skip_special_tokens = skip_special_tokens
         self._warnings: set[str] = set()
         self._get_variant = lru_cache(_MAX_CACHED_VARIANTS)(self._build_variant)
@@ -157,6 +159,7 @@ class ChatTemplate:
         )
         copy.stop_tokens = self.stop_tokens  # Every request of a run stops at the same tokens.
         copy._warnings = self._warnings
+        copy._detokenizer = self._detokenizer
         return copy
 
     @property
@@ -244,13 +247,15 @@ class ChatTemplate:
         """
         if special:
             return self.tokenizer.decode(self.to_model_token_ids(token_ids))
-        hidden = self._turn_end_and_pad_ids
-        kept = [token for token in token_ids if token >= 0 and token not in hidden]
-        return self.tokenizer.decode(kept, skip_special_tokens=self._skip_special_tokens)
+        return self._detokenizer.decode(token_ids, self._turn_end_and_pad_ids, self._skip_special_tokens)
+
+    def decode_plain(self, token_ids: Sequence[int]) -> str:
+        """Decode a response with no special token, as TRL does."""
+        return self._detokenizer.decode(token_ids, skip_special_tokens=True)
 
     def decode_prompt(self, token_ids: Sequence[int]) -> str:
         """Decode a prompt for people to read, with no special token."""
-        return self.tokenizer.decode(self.to_model_token_ids(token_ids), skip_special_tokens=True)
+        return self.decode_plain(self.to_model_token_ids(token_ids))
 
     @cached_property
     def _turn_end_and_pad_ids(self) -> frozenset[int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from verl_like.cluster import WorkerGroup
 from verl_like.fleet.base import RequestDropped
+from verl_like.fleet.worker import Request
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.multiplexer import PendingRequests
 
@@ -50,20 +51,24 @@ class Replica:
         self._pending.fail_all(lambda: error)
 
     async def _submit(self) -> None:
+        requests = [(number, prompt_ids, vars(params)) for _, number, prompt_ids, params in sorted(self._unsent)]
+        cancelled, self._unsent, self._cancelled = self._cancelled, [], set()
         try:
-            requests, cancelled = [request[1:] for request in sorted(self._unsent)], self._cancelled
-            self._unsent, self._cancelled = [], set()
-            await self._workers.on_rank(self._rank, "submit", requests, cancelled)
-            if not self._collecting:
-                await self._collect()
+            if self._collecting:
+                await self._workers.on_rank(self._rank, "submit", requests, cancelled)
+            elif requests or cancelled:
+                await self._collect(requests, cancelled)
         except Exception as error:
             self._fail(error)
 
-    async def _collect(self) -> None:
+    async def _collect(self, requests: list[Request], cancelled: set[int]) -> None:
+        """Submit these with the first call, and go on collecting until no request is left."""
         self._collecting = True
         try:
-            while self._pending:
-                for number, outcome in (await self._workers.on_rank(self._rank, "collect")).items():
+            while requests or cancelled or self._pending:
+                outcomes = await self._workers.on_rank(self._rank, "collect", requests, cancelled)
+                requests, cancelled = [], set()
+                for number, outcome in outcomes.items():
                     self._pending.resolve(number, outcome if isinstance(outcome, Exception) else None, outcome)
         finally:
             self._collecting = False

@@ -1,18 +1,20 @@
 """RolloutWorker: a rollout engine on one rank of a pool."""
 
-import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import safetensors
 import torch.distributed as dist
 from torch import Tensor
 
+from verl_like.batch.routed_experts import pack_routed_experts
 from verl_like.cluster import broadcast
-from verl_like.errors import EngineLost, UserError, WorkerError
+from verl_like.errors import EngineLost
+from verl_like.fleet.requests_in_flight import RequestsInFlight
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import weight_shapes
 from verl_like.platforms import Platform
@@ -22,7 +24,8 @@ from verl_like.rollout.process.engine import SubprocessEngine
 from verl_like.rollout.process.replica_placement import place_replica
 from verl_like.rollout.requests import Generation, SamplingParams
 
-_COLLECT_DELAY_SECONDS = 0.25
+Request = tuple[int, Sequence[int], dict[str, Any]]
+"""A request's number, its prompt, and the fields of its `SamplingParams`, which pickle far faster than the object."""
 
 
 class RolloutWorker:
@@ -31,8 +34,7 @@ class RolloutWorker:
     def __init__(self, platform: Platform, spec: RolloutSpec) -> None:
         self._platform, self._spec = platform, spec
         self.engine: RolloutEngine
-        self._requests: dict[asyncio.Task[Generation], int] = {}
-        self._finished = asyncio.Event()
+        self._requests = RequestsInFlight(spec.max_num_seqs)
 
     @broadcast
     async def start(self, addresses: list[str], per_node: int) -> None:
@@ -40,7 +42,8 @@ class RolloutWorker:
         if self._spec.python is None:
             from verl_like.rollout.hf import HFEngine
 
-            self.engine = HFEngine(self._spec, self._platform)
+            if not hasattr(self, "engine"):
+                self.engine = HFEngine(self._spec, self._platform)
             return
         old: Any = getattr(self, "engine", None)
         address = addresses[dist.get_rank() // per_node]
@@ -89,10 +92,9 @@ class RolloutWorker:
     @broadcast
     async def drop_requests(self) -> None:
         """End every request, and forget it."""
-        requests, self._requests = self._requests, {}
+        requests, self._requests = self._requests, RequestsInFlight(self._spec.max_num_seqs)
         await self.abort()
-        await asyncio.gather(*requests, return_exceptions=True)
-        self._finished.set()  # For a `collect` that nobody awaits any more.
+        await requests.wait_until_ended()
 
     async def load_weights(self, weights: Iterator[tuple[str, Tensor]], version: int) -> str | None:
         """Load a stream of weights. If the engine is lost, drain the stream and return the error's message.
@@ -115,31 +117,20 @@ class RolloutWorker:
         files = WeightFiles(self._spec.source, "lm", skeleton)
         return await self.load_weights(files.read(weight_shapes(skeleton)), version)
 
-    def submit(self, requests: list[tuple[int, Sequence[int], SamplingParams]], cancelled: set[int]) -> None:
+    def submit(self, requests: Sequence[Request], cancelled: Collection[int]) -> None:
         """Start some requests, and end those that nobody awaits any more."""
-        for number, prompt_ids, params in requests:
-            task = asyncio.create_task(self.engine.generate(prompt_ids, params))
-            task.add_done_callback(lambda _: self._finished.set())
-            self._requests[task] = number
-        if not cancelled:
-            return
-        for task in [task for task, number in self._requests.items() if number in cancelled]:
-            del self._requests[task]
-            task.cancel()
-            self._finished.set()
+        for number, prompt_ids, settings in requests:
+            params = SamplingParams(**settings)
+            group = id(prompt_ids) if params.is_only_turn else None  # A group's samples share one tuple.
+            self._requests.start(number, self.engine.generate(prompt_ids, params), group)
+        self._requests.cancel(cancelled)
 
-    async def collect(self) -> dict[int, Generation | Exception]:
-        """Wait for a request to finish, and return all that have. One that is refused harms no other."""
-        await self._finished.wait()
-        self._finished.clear()
-        requests = self._requests  # If they are dropped meanwhile, later ones are not this call's to take.
-        if sum(not task.done() for task in requests) > self._spec.max_num_seqs:
-            await asyncio.sleep(_COLLECT_DELAY_SECONDS)  # The engine has a queue, so fewer calls cost nothing.
-        done = {requests.pop(task): task for task in list(requests) if task.done()}
-        errors = {number: error for number, task in done.items() if (error := task.exception())}
-        if unknown := [error for error in errors.values() if not isinstance(error, UserError | WorkerError)]:
-            raise unknown[0]
-        return {number: cast(Exception, errors.get(number)) or task.result() for number, task in done.items()}
+    async def collect(
+        self, requests: Sequence[Request] = (), cancelled: Collection[int] = ()
+    ) -> dict[int, Generation | Exception]:
+        """Submit any requests, wait for some to end, and return their results by number."""
+        self.submit(requests, cancelled)
+        return _with_experts_by_reference(await self._requests.collect())
 
     @broadcast
     async def score(self, token_ids: Sequence[int]) -> list[float]:
@@ -169,6 +160,18 @@ class RolloutWorker:
         """End the engine and its processes."""
         if hasattr(self, "engine"):
             self.engine.close()
+
+
+def _with_experts_by_reference(outcomes: dict[int, Generation | Exception]) -> dict[int, Generation | Exception]:
+    """Put the outcomes' routed experts into one array, of which the controller gets only handles."""
+    routed = {number: each for number, each in outcomes.items() if isinstance(each, Generation) and each.routed_experts}
+    if not routed:
+        return outcomes
+    records = pack_routed_experts([(each.routed_experts, len(each.token_ids)) for each in routed.values()])
+    return outcomes | {
+        number: replace(each, routed_experts=record)
+        for (number, each), record in zip(routed.items(), records, strict=True)
+    }
 
 
 def _read_safetensors(directory: Path) -> Iterator[tuple[str, Tensor]]:

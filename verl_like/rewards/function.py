@@ -155,9 +155,13 @@ class SampleFunction(RewardFunction[Mapping[str, Any]]):
             "solution_str": response,
             "ground_truth": self._get_ground_truth(row),
             "extra_info": dict(row.extra_info),
-            "messages": [{key: value for key, value in message.items() if key != "images"} for message in messages],
-            "images": [image for message in messages for image in message.get("images", ())],
         }
+        if "messages" in self._accepted:
+            available["messages"] = [
+                {key: value for key, value in each.items() if key != "images"} for each in messages
+            ]
+        if "images" in self._accepted:
+            available["images"] = [image for message in messages for image in message.get("images", ())]
         return {name: available[name] for name in self._accepted}
 
     def count_samples(self, inputs: Mapping[str, Any]) -> int:

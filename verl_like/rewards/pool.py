@@ -13,9 +13,10 @@ from verl_like.errors import describe_error
 from verl_like.rewards.code.scorer import CODE_SOURCES, CodeScorer
 from verl_like.rewards.deadline import DeadlineExceeded, deadline
 from verl_like.rewards.function import Inputs, RewardFunction, SampleFunction
+from verl_like.rewards.process_pool import RewardProcessPool
 from verl_like.rewards.score import Score
 from verl_like.rpc import clock
-from verl_like.rpc.children import ChildFailed, ChildLost, ChildProcess
+from verl_like.rpc.children import ChildFailed, ChildLost
 from verl_like.tracking.recoveries import Recoveries
 
 _MAX_ASYNC_CALLS = 256
@@ -42,9 +43,9 @@ class RewardPool:
         self._recoveries = recoveries or Recoveries()
         if threading.current_thread() is not threading.main_thread():  # No other thread can be woken from a wait.
             processes = max(processes, 1)
-        self._processes = [_RewardProcess(config, self._code.config) for _ in range(processes)]
-        self._idle = list(self._processes)
-        self._process_slots = asyncio.Semaphore(processes)
+        self._processes = None
+        if processes:
+            self._processes = RewardProcessPool(config, self._code.config, processes, self._recoveries)
         self._async_slots = asyncio.Semaphore(_MAX_ASYNC_CALLS)
         self._spare_loop: asyncio.AbstractEventLoop | None = None
 
@@ -57,22 +58,15 @@ class RewardPool:
         if _is_built_in_code(function, inputs):
             return [await self._score_code(inputs)]
         count = function.count_samples(inputs)
-        in_driver = function.is_async or function.index is None or not self._processes
+        in_process = False
         try:
-            if in_driver:
-                with self._code.activate():
-                    return await self._call_in_driver(function, inputs, count * self._timeout)
-            if group is not None:
-                process = self._processes[group % len(self._processes)]
-                return await self._call_in_process(process, (function.index, inputs), count * self._timeout)
-            async with self._process_slots:
-                process = self._idle.pop()  # The last one used, so a quick function keeps few processes alive.
-                try:
-                    return await self._call_in_process(process, (function.index, inputs), count * self._timeout)
-                finally:
-                    self._idle.append(process)
+            if self._processes and function.index is not None and not function.is_async:
+                in_process = True
+                return await self._processes.submit(function.index, inputs, count * self._timeout, group)
+            with self._code.activate():
+                return await self._call_in_driver(function, inputs, count * self._timeout)
         except (TimeoutError, DeadlineExceeded):
-            if not in_driver:
+            if in_process:
                 self._recoveries.record("reward_restarts", "A reward process missed its deadline.", "It is replaced")
             each = f" for each of {count} samples" if count > 1 else ""
             return function.fail(
@@ -111,49 +105,14 @@ class RewardPool:
             asyncio.set_event_loop(self._spare_loop)
             yield
 
-    async def _call_in_process(
-        self, process: "_RewardProcess", request: tuple[Any, ...], timeout: float
-    ) -> list[Score]:
-        async with process.lock:
-            try:
-                return await process.call(request, timeout)
-            except ChildLost:
-                self._recoveries.record("reward_restarts", "A reward process died.", "Another scores its sample")
-                return await process.call(request, timeout)
-
     def close(self) -> None:
         """Stop the processes, and the code that is running."""
         self._code.close()
-        for process in self._processes:
-            process.stop()
+        if self._processes:
+            self._processes.close()
         if self._spare_loop:
             self._spare_loop.close()
 
 
 def _is_built_in_code(function: RewardFunction[Any], inputs: Any) -> bool:
     return isinstance(function, SampleFunction) and function.is_built_in and inputs["data_source"] in CODE_SOURCES
-
-
-class _RewardProcess:
-    """One process of the pool. It is started on first use, and again after it dies or is stopped."""
-
-    def __init__(self, config: CustomRewardConfig, code_config: RewardConfig) -> None:
-        self.lock = asyncio.Lock()  # Held by the call in progress.
-        self._configs = config, code_config
-        self._child: ChildProcess | None = None
-
-    async def call(self, request: tuple[Any, ...], timeout: float) -> list[Score]:
-        try:
-            if self._child is None:
-                self._child = ChildProcess(f"{__package__}.process")
-                await self._child.start(*self._configs)
-            async with clock.timeout(timeout):
-                return await self._child.call("score", *request)
-        except BaseException:
-            self.stop()
-            raise
-
-    def stop(self) -> None:
-        if self._child is not None:
-            self._child.stop()
-            self._child = None

@@ -1,29 +1,54 @@
 """The entry point of a reward process. The function runs on the main thread, where it may use signals."""
 
+import os
+import pickle
+import time
 from typing import Any
 
 from verl_like.errors import UserError, describe_error
 from verl_like.rewards.code.scorer import CodeScorer
 from verl_like.rewards.function_set import FunctionSet
-from verl_like.rpc.children import die_with_parent
+from verl_like.rewards.score import Score
+from verl_like.rpc.children import ChildFailed, die_with_parent
 from verl_like.rpc.multiplexer import RpcServer
+
+BATCH_SECONDS = 0.05
+"""After this long, a process begins no further call of a batch."""
+POSITION_BYTES = 4
 
 
 class RewardHandler:
-    """Handles the pool's requests: `load` with the configs, and then `score` with a function's index and inputs."""
+    """Handles the pool's requests: `load` with the configs, and then `score` with a batch of calls.
+
+    Before each call it writes that call's position to a file, so that the pool can tell which one hung or crashed.
+    """
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         if method == "score":
-            index, inputs = arguments
-            return self._rule.functions[index].call_and_wait(inputs)
-        functions_config, code_config = arguments
+            return self._score(*arguments)
+        functions_config, code_config, self._position_descriptor = arguments
         self._rule: FunctionSet = FunctionSet.from_config(functions_config)
         CodeScorer(code_config).make_default()
         return None
 
+    def _score(self, calls: list[tuple[int, bytes]]) -> tuple[list[list[Score] | Exception], bool]:
+        """Return the outcome of each call that was made, and whether they used up the time."""
+        outcomes: list[list[Score] | Exception] = []
+        deadline = time.monotonic() + BATCH_SECONDS
+        for position, (function_index, inputs) in enumerate(calls):
+            os.pwrite(self._position_descriptor, position.to_bytes(POSITION_BYTES), 0)
+            try:
+                outcomes.append(self._rule.functions[function_index].call_and_wait(pickle.loads(inputs)))
+            except Exception as error:
+                outcomes.append(_encode_error(error))
+            if time.monotonic() > deadline:
+                return outcomes, True
+        return outcomes, False
+
+
+def _encode_error(error: Exception) -> Exception:
+    return error if isinstance(error, UserError) else ChildFailed(describe_error(error))
+
 
 if __name__ == "__main__":
-    server = RpcServer(
-        die_with_parent(), lambda error: error if isinstance(error, UserError) else describe_error(error)
-    )
-    server.serve_sequentially(RewardHandler())
+    RpcServer(die_with_parent(), _encode_error).serve_sequentially(RewardHandler())

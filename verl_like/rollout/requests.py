@@ -3,10 +3,7 @@
 import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
-
-if TYPE_CHECKING:
-    import numpy as np
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -28,11 +25,13 @@ class SamplingParams:
     hints: tuple[tuple[int, ...], ...] = ()
     # For routing replay: the position in the prompt from which to return each token's experts. None asks for none.
     routed_experts_start: int | None = None
+    # No later turn waits for the response, so a worker may hold it back a little, to return many in one call.
+    is_only_turn: bool = False
 
     def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
-        return replace(self, seed=int.from_bytes(digest) >> 1, **changes)
+        return SamplingParams(**vars(self) | changes | {"seed": int.from_bytes(digest) >> 1})
 
     def get_resumed_ids(self, prompt_ids: Sequence[int]) -> Sequence[int]:
         """Return the end of the prompt that `resumed_tokens` counts."""
@@ -43,8 +42,8 @@ class SamplingParams:
 class Generation:
     """A sampled response, with its log-probs and the versions of the weights that sampled it."""
 
-    token_ids: list[int]  # With the stop id, or the whole stop string, if one ended the response.
-    log_probs: list[float]  # At the temperature (1 if greedy), before top-k and top-p.
+    token_ids: Sequence[int]  # With the stop id, or the whole stop string, if one ended the response.
+    log_probs: Sequence[float]  # At the temperature (1 if greedy), before top-k and top-p.
     finish_reason: FinishReason
     version: int  # The weight version of the last token.
     earlier_versions: tuple[int, ...] = ()  # In a partial rollout, that of each token before the last update.
@@ -53,7 +52,7 @@ class Generation:
     prefilled: int = 0  # The tokens that the built-in engine prefilled for this request: not those found in its cache.
     # From `routed_experts_start` up to the last token, which no forward pass ran. Empty if no token was sampled.
     # They come in consecutive parts, as `verl_like.batch.routed_experts` describes.
-    routed_experts: tuple["np.ndarray", ...] = field(default=(), compare=False, repr=False)
+    routed_experts: tuple[Any, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def versions(self) -> list[int]:
@@ -65,8 +64,8 @@ class Generation:
         """Join this partial rollout and its continuation into one response."""
         return replace(
             continuation,
-            token_ids=self.token_ids + continuation.token_ids,
-            log_probs=self.log_probs + continuation.log_probs,
+            token_ids=[*self.token_ids, *continuation.token_ids],
+            log_probs=[*self.log_probs, *continuation.log_probs],
             earlier_versions=(*self.versions, *continuation.earlier_versions),
             drafted=self.drafted + continuation.drafted,
             accepted=self.accepted + continuation.accepted,

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,9 @@ class ChildProcess:
     With `python`, it runs in that interpreter, which sees this package and none of the parent's other libraries.
     """
 
-    def __init__(self, module: str, log: Path | None = None, *, python: str | None = None) -> None:
+    def __init__(
+        self, module: str, log: Path | None = None, *, python: str | None = None, pass_fds: Sequence[int] = ()
+    ) -> None:
         variables = {"OMP_NUM_THREADS": "1", **os.environ}
         if python:
             command = [python, "-u", "-c", _RUN_MODULE, str(Path(__file__).parents[1] / "__init__.py"), module]
@@ -60,7 +62,7 @@ class ChildProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[child_socket.fileno()],
+                pass_fds=[child_socket.fileno(), *pass_fds],
                 env=variables,
                 start_new_session=True,  # Ctrl-C is the controller's to handle.
             )

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -20,7 +19,7 @@ from verl_like.rewards.function import Reward
 from verl_like.rewards.score import Score
 from verl_like.roles import Rollout
 from verl_like.roles.rollout import collect_results
-from verl_like.rollout.requests import Generate, Generation, SamplingParams
+from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.sampling.draft_hints import DraftHints
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.samples import Sample, collate_samples
@@ -132,7 +131,7 @@ class EpisodeRunner:
                 break
             backoff = trainer.retry_backoff * 2**attempt
             self._recoveries.record("batch_retries", reason, f"The batch is drawn again in {backoff:g} s")
-            self._wait([self._spawn(asyncio.sleep(backoff))])
+            self.wait_for(asyncio.sleep(backoff))
             draws, rewards = [group.draw for group in groups], [group.rewards for group in groups]
             groups = self._start_groups(draws, groups[0].sampling_params, rewards)
         num_failures = self._report_failures(samples, scores, limit_failures)
@@ -146,16 +145,20 @@ class EpisodeRunner:
         timings = {"timing_s/gen": generated_at - started, "timing_s/reward": time.perf_counter() - generated_at}
         counts = Counter[str]()
         for sample in samples:
-            counts.update(sample.conversation.counts)
+            if sample.conversation.counts:
+                counts.update(sample.conversation.counts)
         sampling_metrics = {**timings, **counts, **self.rewards.take_counts(), "reward/failures": num_failures}
         if any(group.has_group_rewards for group in groups):
             sampling_metrics["reward/unscored"] = sum(score.is_absent for score in scores)
         return collate_samples(samples, scores), sampling_metrics
 
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Generate until `work` ends, and return its result."""
+        return self._wait([self._spawn(work)])[0]
+
     def score_empty_response(self, row: Row, group_size: int) -> Score:
         """What the reward functions give a response that says nothing, in a group of such."""
-        [score] = self._wait([self._spawn(self.rewards.score_empty_response(row, group_size))])
-        return score
+        return self.wait_for(self.rewards.score_empty_response(row, group_size))
 
     def take_prefill_tokens(self) -> int:
         """The tokens that the engines have prefilled since the last call, for any episode but a validation's."""
@@ -197,20 +200,14 @@ class EpisodeRunner:
         prompt_ids = tuple(draw.prompt.token_ids)
         hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
         experts_start = 0 if self._needs_routed_experts and not draw.is_validation else None
+        is_only_turn = self._inputs.agents.get_agent_name(draw.prompt.row) == SINGLE_TURN
         episodes = []
         for index, (params, generate) in enumerate(zip(sampling_params, route, strict=True)):
-            params = params.with_derived_seed(*draw.seed_key, index, hints=hints, routed_experts_start=experts_start)
-            if not draw.is_validation:
-                generate = partial(self._generate_counting_prefill, generate)
+            params = params.with_derived_seed(
+                *draw.seed_key, index, hints=hints, routed_experts_start=experts_start, is_only_turn=is_only_turn
+            )
             episodes.append(self._spawn(self._run_episode(draw, index, prompt_ids, params, generate, rewards)))
         return Group(draw, sampling_params, self.rollout.policy.version, episodes, rewards)
-
-    async def _generate_counting_prefill(
-        self, generate: Generate, prompt_ids: Sequence[int], params: SamplingParams
-    ) -> Generation:
-        generation = await generate(prompt_ids, params)
-        self._prefill_tokens += generation.prefilled
-        return generation
 
     async def _run_episode(
         self,
@@ -223,6 +220,8 @@ class EpisodeRunner:
     ) -> Sample:
         conversation = Conversation(self._episode_context, draw.prompt.row, prompt_ids, generate, params, draw.prefix)
         await self._inputs.agents.run_episode(conversation)
+        if not draw.is_validation:
+            self._prefill_tokens += conversation.prefill_tokens
         generated_at = time.perf_counter()
         return Sample(
             draw=draw,

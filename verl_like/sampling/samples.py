@@ -1,14 +1,17 @@
 """Collating scored episodes into a Batch."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from verl_like.agents.conversation import Branch, Conversation
 from verl_like.agents.trajectory import Trajectory
-from verl_like.batch import AWAITS_SCORE, Batch, cpu_tensor, to_token_column
+from verl_like.batch import AWAITS_SCORE, Batch, cpu_tensor
 from verl_like.batch.routed_experts import ROUTED_EXPERTS, RoutedExperts, share_prompt_part
 from verl_like.data.supervised import DemonstrationPrompt
 from verl_like.rewards.score import Score
@@ -29,7 +32,7 @@ class Sample:
     generated_at: float  # By `time.perf_counter`, before its scoring began.
 
     @property
-    def response_ids(self) -> list[int]:
+    def response_ids(self) -> Sequence[int]:
         """The tokens of the trajectory that holds the episode's final response."""
         return self.conversation.last_branch.trajectory.token_ids
 
@@ -46,23 +49,28 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     ]
     episode_indices, branch_indices, branches = zip(*numbered, strict=True) if numbered else ((), (), ())
     trajectories = [branch.trajectory for branch in branches]
-    batch = Batch.from_token_ids(
-        [branch.prompt_ids for branch in branches],
-        [each.token_ids for each in trajectories],
-        [each.mask for each in trajectories],
+    batch = Batch(
+        {
+            "prompt_ids": [branch.prompt_ids for branch in branches],
+            "length": cpu_tensor([max(len(each.token_ids), 1) for each in trajectories], torch.long),
+            "response_ids": _join_buffers([each.token_ids for each in trajectories], np.int64),
+            "response_mask": _join_buffers([each.mask for each in trajectories], np.bool_),
+            "rollout_log_probs": _join_buffers([each.log_probs for each in trajectories], np.float64).float(),
+            "version": _join_buffers([each.versions for each in trajectories], np.int64),
+        }
     )
-    batch["rollout_log_probs"] = to_token_column((trajectory.log_probs for trajectory in trajectories), torch.float)
-    batch["version"] = to_token_column((trajectory.versions for trajectory in trajectories), torch.long)
     batch["truncated"] = cpu_tensor([trajectory.truncated for trajectory in trajectories], torch.bool)
     batch["branch"] = cpu_tensor(branch_indices, torch.long)
     # A reward that came with the call takes the place of these too.
     if any("turns" in sample.partial_scores.by_component for sample in samples):
-        batch["turn_rewards"] = to_token_column(map(_spread_turn_rewards, trajectories), torch.float)
+        batch["turn_rewards"] = _join_buffers(list(map(_spread_turn_rewards, trajectories)), np.float64).float()
         batch["earlier_reward"] = cpu_tensor([each.earlier_reward for each in trajectories], torch.double)
     if any(trajectory.routed_experts for trajectory in trajectories):
         batch[ROUTED_EXPERTS] = _collate_routed_experts(branches)
-    inputs = {ids: samples[0].conversation.template.decode_prompt(ids) for ids in set(batch["prompt_ids"])}
-    batch["input"] = [inputs[ids] for ids in batch["prompt_ids"]]
+    # By identity, since a group's rows share their prompt, and hashing one reads all its tokens.
+    prompts_by_id = {id(ids): ids for ids in batch["prompt_ids"]}
+    inputs = {key: samples[0].conversation.template.decode_prompt(ids) for key, ids in prompts_by_id.items()}
+    batch["input"] = [inputs[id(ids)] for ids in batch["prompt_ids"]]
     batch["output"] = [
         samples[index].conversation.decode_trajectory(branch)
         for index, branch in zip(episode_indices, branches, strict=True)
@@ -86,7 +94,7 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     set_per_episode("num_turns", [sample.conversation.turns for sample in samples], torch.long)
     # A response with no tool reply in it is all the policy's own, so it need not be decoded again.
     policy_texts = [
-        text if all(branch.trajectory.mask) else samples[index].conversation.policy_text
+        text if branch.trajectory.is_all_sampled else samples[index].conversation.policy_text
         for (index, branch_index, branch), text in zip(numbered, batch["output"], strict=True)
         if branch_index == 0
     ]
@@ -106,8 +114,17 @@ def collate_samples(samples: Sequence[Sample], scores: Sequence[Score]) -> Batch
     return batch
 
 
-def _spread_turn_rewards(trajectory: Trajectory) -> list[float]:
-    return [trajectory.turn_rewards.get(position, 0.0) for position in range(len(trajectory.token_ids))]
+def _join_buffers(buffers: Sequence[Any], dtype: type[np.generic]) -> Tensor:
+    """Build a `[num_tokens]` column from one buffer for each response. An empty one gives one 0, as in a Batch."""
+    zero = bytes(np.dtype(dtype).itemsize)
+    return torch.from_numpy(np.frombuffer(bytearray().join([buffer or zero for buffer in buffers]), dtype))
+
+
+def _spread_turn_rewards(trajectory: Trajectory) -> "array[float]":
+    rewards = array("d", [0.0]) * len(trajectory.token_ids)
+    for position, reward in trajectory.turn_rewards.items():
+        rewards[position] = reward
+    return rewards
 
 
 def _collate_routed_experts(branches: Sequence[Branch]) -> list[RoutedExperts | None]:

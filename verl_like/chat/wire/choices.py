@@ -12,9 +12,9 @@ from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 from verl_like.chat.stop_strings import find_stop_string
 from verl_like.chat.template import ChatTemplate
+from verl_like.chat.token_bytes import get_token_bytes
 from verl_like.chat.tool_calls import ParsedTurn, TurnParser
 from verl_like.chat.wire.history import build_assistant_message, build_call
-from verl_like.chat.wire.token_bytes import get_token_bytes
 from verl_like.chat.wire.types import ChatRequest, Choice
 from verl_like.errors import RequestError
 

@@ -1,6 +1,5 @@
 """An episode's response in the form in which TRL's GRPOTrainer passes it to a reward function."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any
@@ -21,7 +20,7 @@ def build_completion(conversation: Conversation, tools: ToolSchemas) -> Completi
     template, branch = conversation.template, conversation.last_branch
     token_ids = template.to_model_token_ids(branch.trajectory.token_ids)
     if isinstance(conversation.row.prompt, str):
-        return Completion(content=_decode(template, branch.trajectory.token_ids), token_ids=token_ids)
+        return Completion(content=template.decode_plain(branch.trajectory.token_ids), token_ids=token_ids)
     turns = conversation.policy_turns
     messages = _select_messages(branch.messages, conversation.row.messages, len(turns))
     content = [with_image_parts(message) if "images" in message else message for message in messages]
@@ -64,7 +63,7 @@ def _parse_turn(conversation: Conversation, token_ids: list[int], tools: ToolSch
                 for call in turn.calls
             ]
             return _build_tool_turn(template, turn.content, turn.reasoning, calls)
-    return _say(_decode(template, token_ids))
+    return _say(template.decode_plain(token_ids))
 
 
 def _build_tool_turn(template: ChatTemplate, content: str, reasoning: str, calls: list[dict[str, Any]]) -> Message:
@@ -80,7 +79,3 @@ def _build_tool_turn(template: ChatTemplate, content: str, reasoning: str, calls
 
 def _say(content: str) -> Message:
     return {"role": "assistant", "content": content}
-
-
-def _decode(template: ChatTemplate, token_ids: Sequence[int]) -> str:
-    return template.tokenizer.decode([token for token in token_ids if token >= 0], skip_special_tokens=True)

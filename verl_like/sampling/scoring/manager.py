@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -101,10 +101,11 @@ class RewardManager:
             functions = rewards.rule.per_sample if rewards.is_own else self._mix.select_sample_functions(row)
         pending = [self._call_on_episode(function, conversation) for function in functions]
         if self._judge and "judge" in wanted:
-            transcript = None if all(conversation.last_branch.trajectory.mask) else make_transcript(conversation)
+            transcript = None if conversation.last_branch.trajectory.is_all_sampled else make_transcript(conversation)
             response = make_readable(conversation.policy_text, conversation.template)
             pending.append(self._judge.score(row, response, transcript))
-        results = await _gather(pending)
+        # A single call, as is usual, needs no task of its own.
+        results = [await pending[0]] if len(pending) == 1 else list(await asyncio.gather(*pending))
         if len(results) > len(functions):
             scores.by_component["judge"] = results.pop()
         scores.by_function = {function.name: score for function, score in zip(functions, results, strict=True)}
@@ -213,8 +214,3 @@ class RewardManager:
         stop_verifier()
         if self._judge:
             await self._judge.close()
-
-
-async def _gather(calls: Sequence[Awaitable[Score]]) -> list[Score]:
-    """Await calls together. A single one, as is usual, needs no task of its own."""
-    return await asyncio.gather(*calls) if len(calls) > 1 else [await call for call in calls]
