@@ -68,6 +68,10 @@ class OutOfMemory(WorkerError):
     """A micro-batch did not fit in memory."""
 
 
+class OutOfMemoryLost(OutOfMemory, WorkerLost):
+    """A micro-batch did not fit in memory, and the other ranks could not be brought out of the pass."""
+
+
 class SaveFailed(UserError):
     """A checkpoint could not be written."""
 

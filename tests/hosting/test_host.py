@@ -10,6 +10,7 @@ import torch
 import yaml
 
 from tests.support.faults import refusal
+from tests.support.lost_workers import kill_before_sync
 from tests.support.runs import WORDS, Run, row, write_lines
 from verl_like.cli.commands import run_host
 from verl_like.compat.torch import local_shard
@@ -64,6 +65,18 @@ def test_after_a_lost_worker_every_tenant_goes_on_from_its_checkpoint(run, add_t
     host(run)
     for tenant in tenants:
         assert list(tenant.metrics) == [1, 2, 3] and tenant.metrics[3]["recovery/restarts"] == 1
+    torch.testing.assert_close(*map(load_adapter, tenants), atol=0, rtol=0)
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+def test_a_lost_rollout_worker_restarts_no_tenant(run, add_tenant, monkeypatch):
+    kill_before_sync(monkeypatch, lambda number: number == 3)
+    settings = {"model.lora_rank": 2, "trainer.total_training_steps": 3}
+    tenants = [add_tenant(name, settings) for name in ("first", "second")]
+    host(run, "trainer.launcher=ray", "trainer.n_gpus_per_node=1", "rollout.n_gpus_per_node=1")
+    assert sum(tenant.metrics[3]["recovery/rollout_restarts"] for tenant in tenants) == 1
+    assert not any(tenant.metrics[3]["recovery/restarts"] for tenant in tenants)
     torch.testing.assert_close(*map(load_adapter, tenants), atol=0, rtol=0)
 
 

@@ -15,6 +15,7 @@ from tests.support.weight_sync import TWO_STEPS, assert_follows_the_update, engi
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
 from verl_like.errors import Interrupted, WorkerLost
+from verl_like.training.fsdp import FSDPEngine
 
 TWO_WORKERS = ["trainer.launcher=ray", "trainer.n_gpus_per_node=2"]
 
@@ -69,12 +70,26 @@ def test_out_of_memory_halves_the_budget_and_changes_nothing(run, strategy):
 
 @pytest.mark.cluster
 @pytest.mark.exhaustive
-def test_out_of_memory_on_several_workers_restarts_them_with_half(run):
+def test_out_of_memory_on_several_workers_restarts_none_of_them(run):
     run.train(
         *FOUR_STEPS, *STEADY, *TWO_WORKERS, "actor.ppo_max_token_len_per_gpu=50", dataflow=grpo_with({}, Greedy())
     )
-    assert run.metrics[4]["recovery/out_of_memory"] == run.metrics[4]["recovery/restarts"] > 0
+    assert run.metrics[4]["recovery/out_of_memory"] > 0 and run.metrics[4]["recovery/restarts"] == 0
     assert_ends_as_unbroken(run, *STEADY)
+
+
+def test_out_of_memory_in_the_optimizer_step_goes_back_to_the_checkpoint(run, monkeypatch, caplog):
+    step = FSDPEngine.step
+
+    def fail_after_the_update(engine, lr):
+        monkeypatch.setattr(FSDPEngine, "step", step)
+        step(engine, lr)
+        raise torch.OutOfMemoryError("out of memory")
+
+    faults = {2: lambda: monkeypatch.setattr(FSDPEngine, "step", fail_after_the_update)}
+    run.train(*FOUR_STEPS, dataflow=grpo_with(faults))
+    assert run.metrics[4]["recovery/restarts"] == 1 and "actor.optimizer_offload=true" in caplog.text
+    assert_ends_as_unbroken(run)
 
 
 def test_a_sequence_that_cannot_fit_says_what_to_do(run):

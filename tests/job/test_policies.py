@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support import adapters, engines, oracle, two_policies
+from tests.support.lost_workers import kill_before_sync
 from tests.support.matrices import more
 from tests.support.runs import KEEP_GRADIENT
 from tests.support.servers import ServerProcess, json_server
@@ -186,8 +187,11 @@ def test_two_policies_in_flight_keep_their_own_weights_and_the_bound(run, settin
     ],
     ids=lambda settings: " ".join(settings),
 )
-def test_policies_apart(run, settings):
+def test_policies_apart(run, monkeypatch, settings):
+    loses_a_worker = "rollout.n_gpus_per_node=1" in settings  # The one that has both policies' engines.
+    kill_before_sync(monkeypatch, lambda number: loses_a_worker and number == 3)
     batches = train_and_watch(run, *KEEP_GRADIENT, *RAY, *settings)
+    assert (run.metrics[2]["recovery/rollout_restarts"], run.metrics[2]["recovery/restarts"]) == (loses_a_worker, 0)
     assert_sampled_by_own_weights(run, batches, dict.fromkeys(ROLES, run.model))
     if "rollout.max_staleness=1" not in settings:  # That adds importance weights.
         for role in ROLES:

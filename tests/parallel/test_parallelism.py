@@ -17,6 +17,7 @@ from tests.support import oracle, parity, routing
 from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more, only
 from tests.support.megatron_models import save_variant
+from tests.support.memory_faults import MemoryFaults
 from verl_like import Batch, ConfigError, load_config
 from verl_like.algorithms import ClippedValue, CrossEntropy, Loss, Terms
 from verl_like.cluster import Pool, WorkerGroup, broadcast
@@ -121,6 +122,58 @@ def test_the_gradient_and_update_are_those_of_transformers(
     before = actor.runner.computed_tokens
     actor.evaluate(groups, CrossEntropy())
     assert actor.runner.computed_tokens - before == 9 * (3 + 2 * 1)
+
+
+SHORT_OF_MEMORY = [
+    pytest.param("deepseek_v3", EXPERTS | ULYSSES | {"recompute": True}, True, id="sharded experts with ulysses"),
+    pytest.param("qwen3_moe", TENSOR | PIPELINE | EXPERTS, False, id="megatron tensor x pipeline x experts"),
+    more("llama", {}, False, id="unsharded"),
+    more("llama", {"fsdp_size": 2}, True, id="hsdp"),
+    more("qwen3_moe", EXPERTS | {"fsdp_size": 2}, False, id="unsharded hsdp with experts"),
+    more("llama", RING, True, id="ring x dp"),
+    more("llama", MEGATRON, False, id="megatron data"),
+    more("llama", TENSOR | RING | {"recompute": True}, False, id="megatron tensor x ring"),
+    more("qwen3_moe", TENSOR | {"expert_tensor_parallel_size": 2}, False, id="megatron split experts x data"),
+    more("llama", PIPELINE | {"virtual_pipeline_model_parallel_size": 2}, False, id="megatron virtual x data"),
+]
+
+
+@pytest.mark.parametrize(("family", "settings", "reshards"), SHORT_OF_MEMORY)
+def test_a_pass_in_which_a_rank_runs_out_of_memory_is_run_again_in_place(
+    request, pools, build, model_path, tmp_path, family, settings, reshards
+):
+    faults = WorkerGroup(pools(4), "faults", MemoryFaults, reshards)
+    request.addfinalizer(faults.remove_workers)
+    layers = 4 if "virtual_pipeline_model_parallel_size" in settings else 2
+    path, batch, loss = model_path(family, num_hidden_layers=layers), parity.ragged_batch(3), parity.grpo_loss()
+    actor = build(4, path, ppo_max_token_len_per_gpu=30, **settings)
+    expected, pids, recoveries = parity.hf_gradient(path, batch), faults.pid(), actor.runner._recoveries
+
+    def update(allocations):
+        recoveries.token_budgets.clear()
+        faults.arm(actor.workers, allocations)
+        metrics = actor.update(batch.select_columns(batch.names), loss)
+        assert actor.runner.token_budget == (15 if any(allocations.values()) else 30)
+        assert metrics["grad_norm"] == pytest.approx(oracle.norm(expected), rel=1e-3), allocations
+        return metrics
+
+    faults.arm(actor.workers, {1: 400})  # In the first pass of all, from which Megatron's DDP learns its buckets.
+    first = parity.assert_gradient(expected, actor, batch, loss, tmp_path)
+    assert actor.runner.token_budget == 15 and recoveries.counts["out_of_memory"] == 1
+    if request.config.getoption("exhaustive"):
+        update(dict.fromkeys(range(4), 0))
+        totals = faults.count()
+        for rank, share in zip((0, 3, 2, 1, 0), (0.0, 0.3, 0.6, 0.9, 1.0), strict=True):
+            metrics = update({rank: max(int(share * totals[rank]), 1)})
+            assert metrics | {"lr": 0} == pytest.approx(first | {"lr": 0}, rel=1e-3, abs=1e-5)
+        recoveries.token_budgets.clear()
+        faults.arm(actor.workers, {0: int(0.8 * totals[0]), 3: int(0.8 * totals[3])})
+        parity.assert_gradient(expected, actor, batch, loss, tmp_path)
+        log_probs = actor.log_probs(batch)
+        faults.arm(actor.workers, {2: 50}, "forward")
+        torch.testing.assert_close(actor.log_probs(batch), log_probs, atol=1e-4, rtol=0)
+        assert recoveries.counts["out_of_memory"] == 8
+    assert faults.pid() == pids and actor.workers.pool.is_healthy
 
 
 LAYOUTS = {

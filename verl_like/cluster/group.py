@@ -1,6 +1,8 @@
 """WorkerGroup: one worker on each rank of a pool, called like a single object."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,9 @@ from verl_like.cluster.micro_batches import MicroBatchSpec, plan_micro_batches
 from verl_like.cluster.pool import Pool
 from verl_like.cluster.rank import ColocatedWorker
 from verl_like.cluster.shares import Column, DPAssignments, Shares, assemble_column, count_shares
-from verl_like.errors import UserError
+from verl_like.errors import RolloutWorkerLost, UserError
+
+_SEND_SECONDS = 0.001  # What a call gets to leave the driver, before other work holds up the event loop.
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class WorkerGroup:
     def __init__(self, pool: Pool, name: str, worker: type, *arguments: Any, runs_concurrently: bool = False) -> None:
         self.pool, self._worker = pool, worker
         self.name = pool.add_group(name)
+        self._meanwhile: Callable[[], None] | None = None
         self._is_time_sliced = hasattr(worker, "release_device") and not runs_concurrently
         try:
             if self._is_time_sliced:
@@ -43,6 +48,7 @@ class WorkerGroup:
         except BaseException:
             pool.remove_group(self.name)
             raise
+        pool.set_recipe(self.name, worker, arguments)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if not hasattr(getattr(self._worker, method, None), "dispatch_mode"):
@@ -63,8 +69,25 @@ class WorkerGroup:
         """Call every rank with its micro-batches and then the same arguments. Returns whole columns."""
         arguments = self._sendable(arguments)
         await self.take_device()
-        results = await self.pool.scatter(self.name, method, arguments, planned.staged, planned.assignments)
+        call = asyncio.create_task(self.pool.scatter(self.name, method, arguments, planned.staged, planned.assignments))
+        try:
+            if meanwhile := self._meanwhile:
+                self._meanwhile = None
+                await asyncio.wait([call], timeout=_SEND_SECONDS)
+                meanwhile()
+            results = await call
+        finally:
+            call.cancel()
         return {name: assemble_column(planned.batch, rows, values) for name, (rows, values) in results.items()}
+
+    @contextmanager
+    def while_computing(self, work: Callable[[], None] | None) -> Iterator[None]:
+        """Do some work on the driver while the ranks compute the block's first call on shares."""
+        self._meanwhile = work
+        try:
+            yield
+        finally:
+            self._meanwhile = None
 
     def plan(self, batch: Batch, spec: MicroBatchSpec) -> PlannedBatch:
         """Cut a batch into each rank's micro-batches, and stage them. It calls no rank, so they may be computing."""
@@ -93,7 +116,8 @@ class WorkerGroup:
     def remove_workers(self) -> None:
         """Free the group's workers. The pool goes on."""
         self.pool.remove_group(self.name)
-        self.pool.run(self.pool.broadcast("remove", (self.name,), f"removing the {self.name}"))
+        with suppress(RolloutWorkerLost):  # The ranks that remain remove theirs when the pool is repaired.
+            self.pool.run(self.pool.broadcast("remove", (self.name,), f"removing the {self.name}"))
 
     @property
     def owns_device(self) -> bool:

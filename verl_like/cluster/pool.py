@@ -1,18 +1,23 @@
 """Pool: a set of devices, each with one worker process that colocated roles share."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from itertools import chain, count
-from typing import Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from verl_like.cluster.rank import Rank
 from verl_like.cluster.replies import CallFailed, await_rank, gather_results
 from verl_like.cluster.shares import DPAssignments, PartialColumns, Shares
-from verl_like.errors import WorkerLost
+from verl_like.cluster.stopped_pass import stop_pass
+from verl_like.errors import OutOfMemory, RolloutWorkerLost, WorkerLost
 from verl_like.platforms import Platform
 from verl_like.platforms.network import LOOPBACK
 from verl_like.tracking.trace import SpanRecorder
+
+if TYPE_CHECKING:
+    from verl_like.cluster.ray_ranks import RayRanks
 
 T = TypeVar("T")
 
@@ -88,6 +93,8 @@ class _LocalRanks:
 class _GroupState:
     resident_bytes: float = 0  # What the group keeps on each device while another group owns it.
     before_release: Callable[[], Awaitable[None]] | None = None
+    after_regroup: Callable[[], None] | None = None
+    recipe: tuple[type, tuple[Any, ...]] | None = None  # The class and the arguments of its workers.
 
 
 class Pool:
@@ -112,10 +119,12 @@ class Pool:
     ) -> None:
         self.platform = platform
         self.size, self.per_node = nodes * per_node, per_node
-        self.addresses = [LOOPBACK] * nodes
+        self.addresses: list[str] = []  # Of each node.
         self.timeout = timeout
         self.spans = SpanRecorder()
         self.is_healthy = True  # Until an error leaves a rank in the middle of a call, perhaps in a collective.
+        self.loss: RolloutWorkerLost | None = None  # Why every call fails, until `regroup`.
+        self._nodes_per_replica: int | None = None  # Only a pool that replaces lost workers has one.
         self._loop = loop
         self._groups: dict[str, _GroupState] = {}
         self._device_owner: str | None = None
@@ -141,6 +150,7 @@ class Pool:
             raise
 
     async def _connect(self, platform: str, per_node: int) -> None:
+        self.addresses = [LOOPBACK] * (self.size // per_node)
         if self._ranks.spans_machines:
             self.addresses = await self.call_ranks(
                 "address", dict.fromkeys(range(0, self.size, per_node), ()), "start-up"
@@ -175,6 +185,57 @@ class Pool:
         del self._groups[group]
         if self.owns_device(group):
             self._device_owner = None
+
+    def set_recipe(self, group: str, worker: type, arguments: tuple[Any, ...]) -> None:
+        """Record how a process that replaces a lost one builds this group's worker."""
+        self._groups[group].recipe = worker, arguments
+
+    def replace_lost_workers(self, group: str, replica_size: int, after_regroup: Callable[[], None]) -> None:
+        """Make the loss of a worker a RolloutWorkerLost, which `regroup` repairs, and no reason for a restart.
+
+        That is only for a pool with no trainer. This group works in replicas of `replica_size` ranks, and is told by
+        `after_regroup` that the ranks have changed.
+        """
+        self._nodes_per_replica = math.lcm(self._nodes_per_replica or 1, math.ceil(replica_size / self.per_node))
+        self._groups[group].after_regroup = after_regroup
+
+    @property
+    def replaces_lost_workers(self) -> bool:
+        """Whether this pool can lose a worker, and go on."""
+        return self._nodes_per_replica is not None
+
+    @property
+    def _ray_ranks(self) -> "RayRanks":
+        """The launcher of a pool that replaces lost workers, which is never the local one."""
+        return cast("RayRanks", self._ranks)
+
+    def mark_lost(self, error: RolloutWorkerLost) -> None:
+        """Have every call fail with this error until `regroup`, unless an earlier one already does."""
+        self.loss = self.loss or error
+
+    async def regroup(self) -> None:
+        """Replace the lost workers' processes, and number the ranks again. The others keep their workers.
+
+        Nodes that Ray has no room for are left out, until `add_returned_nodes`.
+        """
+        assert self._nodes_per_replica
+        self.size = await self._ray_ranks.regroup(self._nodes_per_replica, self.timeout)
+        for state in self._groups.values():
+            if state.after_regroup:
+                state.after_regroup()
+        self.loss, self.is_healthy = None, True
+        await self._connect(self.platform.name, self.per_node)
+        recipes = {name: state.recipe for name, state in self._groups.items() if state.recipe}
+        await self.broadcast("restore_workers", (recipes,), "replacing a worker")
+
+    async def add_returned_nodes(self) -> None:
+        """Regroup if the workers of a node that was left out have started. The groups' background work stops first."""
+        if self.loss or not (self._nodes_per_replica and self._ray_ranks.has_spare_nodes(self._nodes_per_replica)):
+            return
+        for state in list(self._groups.values()):
+            if state.before_release:
+                await state.before_release()
+        await self.regroup()
 
     def set_resident_bytes(self, group: str, size: float) -> None:
         """Record the memory that a group keeps on each device while another group owns it."""
@@ -222,11 +283,13 @@ class Pool:
 
     async def call_ranks(self, method: str, arguments: dict[int, tuple[Any, ...]], purpose: str) -> list[Any]:
         """Call a method of `Rank` on some ranks, with each one's own arguments. It costs the driver a call a rank."""
+        self._check_not_lost()
         call = self._ranks.call(method, arguments, self.timeout)
         return await self._wait(call, purpose, min(arguments), max(arguments))
 
     async def broadcast(self, method: str, arguments: tuple[Any, ...], purpose: str) -> list[Any]:
         """Call a method of `Rank` on every rank, with the same arguments."""
+        self._check_not_lost()
         return await self._wait(self._ranks.broadcast(method, arguments, self.timeout), purpose, 0, self.size - 1)
 
     def stage(self, shares: Shares) -> Any:
@@ -250,6 +313,10 @@ class Pool:
             error = failure.root_cause or TimeoutError(failure.describe_late_ranks(timeout or 0))
         raise error
 
+    def _check_not_lost(self) -> None:
+        if self.loss:
+            raise RolloutWorkerLost(str(self.loss))
+
     async def _wait(self, call: Awaitable[T], purpose: str, first_rank: int, last_rank: int) -> T:
         """Await a call on the ranks, and turn its failure into the one error that explains it."""
         timeout = self.timeout
@@ -257,13 +324,27 @@ class Pool:
             with self.spans.span(f"{purpose} on ranks {first_rank} to {last_rank}", purpose):
                 return await call
         except CallFailed as failure:
-            if failure.is_abandoned or failure.late_ranks or failure.has_lost_rank:
-                self.is_healthy = False
-            error = failure.root_cause or WorkerLost(
-                f"{purpose}: {failure.describe_late_ranks(timeout)}. "
-                "If the work really takes longer, raise trainer.worker_timeout."
-            )
+            error = await self._handle_failure(failure, purpose, timeout)
         raise error  # Out here, so that a local worker's error keeps its own cause and context.
+
+    async def _handle_failure(self, failure: CallFailed, purpose: str, timeout: float) -> Exception:
+        """Return the error to raise. If it is an OutOfMemory, every rank has by then left the call."""
+        error = failure.root_cause or WorkerLost(
+            f"{purpose}: {failure.describe_late_ranks(timeout)}. "
+            "If the work really takes longer, raise trainer.worker_timeout."
+        )
+        was_healthy = self.is_healthy
+        if failure.is_abandoned or failure.late_ranks or failure.has_lost_rank:
+            self.is_healthy = False
+        if isinstance(error, WorkerLost) and self.replaces_lost_workers:
+            if not self.loss:  # Later failures only echo the first, and `regroup` finds any other loss.
+                self._ray_ranks.discard(failure)
+            self.mark_lost(error := RolloutWorkerLost(f"The rollout's pool has lost a worker. {error}"))
+        elif isinstance(error, OutOfMemory) and self.size > 1:
+            self.is_healthy = False
+            await stop_pass(self._ranks, error, timeout)
+            self.is_healthy = was_healthy
+        return error
 
     def close(self) -> None:
         """End the worker processes."""

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,6 +14,8 @@ import torch.distributed as dist
 
 from verl_like.cluster.shares import PartialColumns, Shares
 from verl_like.errors import UserError
+from verl_like.parallel.catch_up import Call, RankHistory
+from verl_like.parallel.collective_log import collective_log
 from verl_like.platforms import get_platform
 from verl_like.platforms.network import build_interface_env
 from verl_like.platforms.rendezvous import connect_to_store, start_store
@@ -68,6 +70,32 @@ class Rank:
         )
         self._joined = True
 
+    async def leave(self) -> None:
+        """Leave a process group that has lost a rank, and keep the workers. `join` must follow."""
+        if dist.group.WORLD:
+            dist.group.WORLD.abort()  # NCCL's orderly shutdown would wait for the rank that is gone.
+            dist.destroy_process_group()
+        self._store, self._joined = None, False
+
+    async def restore_workers(self, recipes: Mapping[str, tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
+        """Have exactly these workers: create those that are missing, and remove any other."""
+        for name in self._workers.keys() - recipes.keys():
+            await self.remove(name)
+        for name, recipe in recipes.items():
+            if name not in self._workers:
+                await self.create(name, *recipe)
+
+    async def stop_collectives(self) -> RankHistory:
+        """From the side thread, stop the pass that the main thread runs, or is about to, at its next collective."""
+        return collective_log.stop()
+
+    async def catch_up(self, pass_number: int, calls: Sequence[Call]) -> None:
+        """After that pass has stopped, make the collectives that the other ranks had begun in it."""
+        while collective_log.pass_number < pass_number:  # This call has overtaken the pass's.
+            await asyncio.sleep(0.01)
+        collective_log.catch_up(calls)
+        self.platform.synchronize()
+
     async def create(self, name: str, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         """Build a worker."""
         self._workers[name] = build(self.platform, *arguments)
@@ -97,6 +125,8 @@ class Rank:
     async def stop_profile(self, process: str, origin_ns: int) -> str:
         """Stop the profiler, and return its events in Chrome's trace format."""
         profiler, self._profiler = self._profiler, None
+        if not profiler:  # This process has replaced the one that began it.
+            return ""
         self.platform.synchronize()
         profiler.stop()
         return export_profiler_events(profiler, process, origin_ns)

@@ -1,10 +1,10 @@
 """A pool's ranks as Ray actors in a placement group."""
 
+import asyncio
 import os
 import re
 import sys
 import traceback
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from verl_like.cluster.object_store import Outbox
 from verl_like.cluster.pickling import Payload, pack, pack_result, unpack
 from verl_like.cluster.rank import Rank
+from verl_like.cluster.ray_roster import Roster
 from verl_like.cluster.ray_session import ray_session, set_environment
 from verl_like.cluster.relay import FAN_OUT, Branch, Caller, Peer, Request, Route, Sendable, store_if_large
 from verl_like.cluster.replies import CallFailed
@@ -138,7 +139,6 @@ class RayRanks:
         at_start = {**platform.worker_environment, **overridable}
         self.bytes_sent = 0
         self._caller = Caller(heartbeat)
-        self._names = [f"rank-{rank}-{uuid.uuid4().hex}" for rank in range(nodes * per_node)]
         self._branches: dict[DPAssignments | None, list[Branch]] = {}  # They have the names. None is for broadcasts.
         self._modules_seen, device = 0, platform.ray_resource
         resources = {"CPU": 0.01} | ({device: 1} if device else {})
@@ -157,18 +157,21 @@ class RayRanks:
                     "the whole cluster. The pools of the trainer, the rollout and the critic must fit side by side."
                 )
             actor_class = ray.remote(concurrency_groups={_SIDE_THREAD: _SIDE_THREAD_SLOTS})(_RankActor)
-            for rank, actor_name in enumerate(self._names):
-                actor = actor_class.options(
+
+            def start_actor(slot: int, actor_name: str) -> Any:
+                return actor_class.options(
                     name=actor_name,  # By which a relay finds it.
                     num_cpus=resources["CPU"],
                     num_gpus=resources.get("GPU", 0),
                     resources={name: amount for name, amount in resources.items() if name not in ("CPU", "GPU")},
                     runtime_env={"env_vars": at_start},
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank // per_node),
-                ).remote(rank, environment, log_prefix, heartbeat)
-                stack.callback(ray.kill, actor)
-                self._caller.actors[actor_name] = actor
-                self._caller.starting.add(actor_name)
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, slot // per_node),
+                ).remote(slot, environment, log_prefix, heartbeat)
+
+            self._roster = Roster(group, per_node, start_actor, self._caller.actors)
+            stack.callback(self._roster.kill_all)
+            self._names = self._roster.names
+            self._caller.starting.update(self._names)
             self._cleanup = stack.pop_all()
 
     async def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float) -> list[Any]:
@@ -213,6 +216,37 @@ class RayRanks:
         calls = [self._caller.actors[name].poll_worker.remote(worker, method) for name in self._names]
         return ray.get(calls, timeout=self._caller.heartbeat)
 
+    def discard(self, failure: CallFailed) -> None:
+        """Kill the ranks that a call found dead, silent or late, but not those that only lost their peers."""
+        gone = [rank for rank, error in failure.errors.items() if isinstance(error, WorkerLost) and not error.cause]
+        for rank in (*gone, *failure.late_ranks):
+            self._roster.discard(rank)
+
+    def has_spare_nodes(self, nodes_per_replica: int) -> bool:
+        """Whether the workers of nodes that were lost have started again, and are not yet in use."""
+        return self._roster.has_spare_nodes(nodes_per_replica)
+
+    async def regroup(self, nodes_per_replica: int, timeout: float) -> int:
+        """Take the ranks out of their process group, replace those that do not answer, and return their new number."""
+
+        async def leave(rank: int) -> None:
+            try:
+                await self.call("leave", {rank: ()}, self._caller.heartbeat)
+            except CallFailed:  # It is gone too, or stuck in a collective with one that is.
+                self._roster.discard(rank)
+
+        await asyncio.gather(*map(leave, self._roster.remaining_ranks()))
+        try:
+            await self._roster.regroup(nodes_per_replica, timeout)
+        except TimeoutError:
+            raise UserError(
+                f"The rollout has no worker left, and Ray has found no room for one within trainer.worker_timeout="
+                f"{timeout:g} s. Add a node to the cluster or change rollout.nnodes, and run the same command again."
+            ) from None
+        self._names = self._roster.names
+        self._branches.clear()
+        return len(self._names)
+
     def _send(self, value: Any, num_calls: int = 1) -> Sendable:
         """Pickle a value once, as an argument of this many calls."""
         payload = self._pack(value)
@@ -236,11 +270,11 @@ class RayRanks:
 
     def close(self) -> None:
         with suppress(ray.exceptions.RayError):  # A worker that is stuck or gone is killed all the same.
-            closing = [actor.close_workers.remote() for actor in self._caller.actors.values()]
+            closing = [actor.close_workers.remote() for name in self._names if (actor := self._caller.actors.get(name))]
             ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_TIMEOUT)
-        self._caller.actors.clear()
         self._branches.clear()
         self._cleanup.close()
+        self._caller.actors.clear()
 
 
 def _build_branch(route: Route) -> Branch:

@@ -229,16 +229,18 @@ def reopen_grad_buffers(ddp: Any) -> None:
         group.reset()
 
 
-def abandon_grad_reduce(ddp: Any) -> None:
+def abandon_grad_reduce(ddp: Any, has_caught_up: bool) -> None:
     """End the overlapped reduce-scatters of a pass that raised. Every rank must call it.
 
-    A rank whose pass did not raise has started some, so each rank starts those that it has not.
+    A rank whose pass did not raise has started some, so each rank starts those that it has not, unless it has already
+    caught up with its peers' collectives.
     """
     for group in _get_bucket_groups(ddp):
-        if MEGATRON.get(group, "grad_reduce_handle") is None:
+        if MEGATRON.get(group, "grad_reduce_handle") is None and not has_caught_up:
             group.start_grad_sync()
     for group in _get_bucket_groups(ddp):
-        MEGATRON.replace(group, "grad_reduce_handle", None).wait()
+        if handle := MEGATRON.replace(group, "grad_reduce_handle", None):
+            handle.wait()
         MEGATRON.get(group, "per_param_grad_ready_counts").clear()  # Or they would pass for those of a whole pass.
 
 

@@ -204,6 +204,11 @@ def force_num_threads(num_threads: int) -> None:
     _resolve("_C.set_num_threads")(num_threads)
 
 
+def was_written_in_place(tensor: Tensor) -> bool:
+    """Whether an operator has changed a tensor, or a view of it, since it was made. Only autograd keeps count."""
+    return TORCH.get(tensor, "_version") > 0
+
+
 def count_storage_references(tensor: Tensor) -> int:
     """Count the references to a tensor's storage. Each live view of the tensor adds one.
 
@@ -276,13 +281,19 @@ def foreach_mul_(tensors: list[Tensor], factor: float) -> None:
 def reset_fsdp_iteration(root: Any) -> None:
     """Return an FSDP root module to its idle state after a forward or backward pass that raised halfway.
 
-    This is `FSDPModule.reset_iter_state`, which torch 2.11 lacks. The fallback for that version serves only a single
-    rank, which has no collective in flight.
+    This is `FSDPModule.reset_iter_state`, which torch 2.11 lacks, and which would leave the gradients that are not yet
+    reduce-scattered to be added to the next pass's. Every collective in flight must be able to finish.
     """
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
     else:
         _reset_fsdp_iteration_by_hand(root)
+    for state in TORCH.get(TORCH.get(root, "_get_fsdp_state")(), "_state_ctx.all_states"):
+        group = TORCH.get(state, "_fsdp_param_group")
+        for parameter in TORCH.get(group, "fsdp_params") if group else ():
+            TORCH.replace(parameter, "unsharded_accumulated_grad", None)
+            if hasattr(parameter, "_unsharded_param"):  # From its first all-gather on.
+                TORCH.get(parameter, "unsharded_param").grad = None
 
 
 def _reset_fsdp_iteration_by_hand(root: Any) -> None:
@@ -296,6 +307,7 @@ def _reset_fsdp_iteration_by_hand(root: Any) -> None:
         if group := TORCH.get(state, "_fsdp_param_group"):
             TORCH.get(group, "finalize_backward")()
             TORCH.replace(group, "_training_state", idle)
+            TORCH.replace(group, "_partial_reduce_output", None)
             TORCH.get(group, "_to_sharded")()
     TORCH.replace(state_context, "iter_forward_root", None)
     TORCH.replace(state_context, "post_backward_final_callback_queued", False)

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 
 from verl_like.cluster import Pool, WorkerGroup
-from verl_like.errors import WorkerError
+from verl_like.errors import EngineLost, RolloutWorkerLost, WorkerError
 from verl_like.fleet.balancer import Backend, LoadBalancer
 from verl_like.fleet.base import Fleet, WeightVersion
 from verl_like.fleet.probe import WeightProbe
@@ -34,7 +35,7 @@ class ReplicaFleet(Fleet):
     """One engine replica for each `spec.tp_size` consecutive ranks of a pool.
 
     The engines begin at `start`, or at the first weight sync. On a pool with no trainer, set `runs_concurrently`, so
-    that the fleets of several policies generate at once.
+    that the fleets of several policies generate at once, and a lost worker is replaced.
     """
 
     def __init__(self, name: str, pool: Pool, spec: RolloutSpec, *, runs_concurrently: bool = False) -> None:
@@ -47,6 +48,8 @@ class ReplicaFleet(Fleet):
         self._create_replicas()
         self._priorities = count()
         self._metrics: dict[str, float] = {}
+        if runs_concurrently:
+            pool.replace_lost_workers(self.workers.name, spec.tp_size, self._follow_new_ranks)
 
     def _create_replicas(self) -> None:
         """Make a client of each replica that the pool has now. No request may be in flight; routes stay valid."""
@@ -65,6 +68,8 @@ class ReplicaFleet(Fleet):
         pool = self.workers.pool
         logger.info("Starting %d replica(s) of the %s engine", len(self._replicas), self.spec.engine)
         self.workers.start(pool.addresses, pool.per_node)
+        if self.generation:  # The engines that were kept may have requests that nobody awaits.
+            self.workers.drop_requests()
         pool.set_resident_bytes(self.workers.name, max(self.workers.resident_bytes()))
         self._is_started = True
 
@@ -78,6 +83,7 @@ class ReplicaFleet(Fleet):
         if self._is_started:
             pool.run(self.pause())
         self.spec = replace(self.spec, gpu_memory_utilization=fraction)
+        pool.set_recipe(self.workers.name, RolloutWorker, (self.spec,))
         self.workers.reconfigure(self.spec)
         self._is_started, self._weight_version = False, None
         pool.set_resident_bytes(self.workers.name, 0)
@@ -147,11 +153,40 @@ class ReplicaFleet(Fleet):
         for replica in self._replicas:
             replica.drop_requests()
         if self._is_started and self.workers.owns_device:  # Otherwise nothing is in flight.
-            await self.workers.call("drop_requests")
+            with suppress(RolloutWorkerLost):  # The next weight sync or request finds it out.
+                await self.workers.call("drop_requests")
+
+    @property
+    def engine_error(self) -> EngineLost | None:
+        return self.workers.pool.loss or super().engine_error
+
+    def report_lost(self, error: EngineLost) -> None:
+        if isinstance(error, RolloutWorkerLost):  # If only a weight sync's link broke, the pool does not know.
+            self.workers.pool.mark_lost(error)
+        super().report_lost(error)
+
+    async def add_returned_workers(self) -> None:
+        await self.workers.pool.add_returned_nodes()
+
+    def _follow_new_ranks(self) -> None:
+        """Hold the requests for the replicas that the pool has now. The next weight sync starts the new engines."""
+        self._open_gate.clear()
+        self._balancer.drop_waiting()
+        for replica in self._replicas:
+            replica.drop_requests()
+        self._create_replicas()
+        self._is_started = False
+        self._forget_loss()
+        self.generation += 1
 
     async def restart(self) -> None:
-        await super().restart()
-        await self.workers.call("start", self.workers.pool.addresses, self.workers.pool.per_node)
+        pool = self.workers.pool
+        if not pool.loss:
+            await super().restart()
+        if pool.loss:  # Perhaps only now.
+            await pool.regroup()
+        else:
+            await self.workers.call("start", pool.addresses, pool.per_node)
 
     def _route(
         self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams], is_asynchronous: bool

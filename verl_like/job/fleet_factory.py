@@ -1,10 +1,11 @@
 """FleetFactory: decides which rollout engines serve each policy of a job."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from verl_like.config import Config
-from verl_like.errors import UserError
+from verl_like.errors import RolloutWorkerLost, UserError
 from verl_like.fleet import Fleet, ReplicaFleet
 from verl_like.fleet.sharing import describe_engine_model, split_device_memory
 from verl_like.job.placement import pool_shape, rollout_pool
@@ -82,7 +83,8 @@ class FleetFactory:
     def start_engines(self) -> None:
         """Start the engines that stay awake. They wait until now, since their memory depends on how many they are."""
         for each in self._placed:
-            each.fleet.start()
+            with suppress(RolloutWorkerLost):  # The first weight sync replaces the worker.
+                each.fleet.start()
 
     def _build_spec(self, policy: Model, pool: str) -> RolloutSpec:
         config, source = self._config, policy.spec.source

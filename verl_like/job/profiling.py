@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from verl_like.cluster import Pool
+from verl_like.errors import RolloutWorkerLost
 from verl_like.tracking.trace import SpanRecorder, build_trace_file
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,8 @@ def profile_step(
     """Trace the block with torch's profiler on every rank, and write one Chrome trace with the driver's phases."""
     pools = dict(pools)
     for pool in pools.values():
-        pool.run(pool.call_ranks("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))
+        with suppress(RolloutWorkerLost):
+            pool.run(pool.call_ranks("start_profile", dict.fromkeys(range(pool.size), ()), "profiling"))
     origin_ns, recorders = time.time_ns(), [phases, *(pool.spans for pool in pools.values())]
     for spans in recorders:
         spans.start(origin_ns)
@@ -29,6 +31,7 @@ def profile_step(
         parts = [spans.stop() for spans in recorders]
     for name, pool in pools.items():
         ranks = {rank: (f"{name} rank {rank}", origin_ns) for rank in range(pool.size)}
-        parts += pool.run(pool.call_ranks("stop_profile", ranks, "profiling"))
+        with suppress(RolloutWorkerLost):
+            parts += pool.run(pool.call_ranks("stop_profile", ranks, "profiling"))
     write(path, build_trace_file(parts))
     logger.info("The trace is in %s. Perfetto and chrome://tracing open it.", path)

@@ -20,7 +20,7 @@ def save_after_error(
 ) -> None:
     """Save the last complete step after an error, or say why that is not possible."""
     step = checkpoints.progress.step
-    if isinstance(error, WorkerLost) or not all(pool.is_healthy for pool in pools):
+    if isinstance(error, WorkerLost) or not all(pool.is_healthy or pool.replaces_lost_workers for pool in pools):
         reason = "a worker is lost or stuck"
     elif checkpoints.has_uncommitted_update():
         reason = f"step {step + 1} had begun to change the weights"

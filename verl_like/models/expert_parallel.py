@@ -102,6 +102,14 @@ class RouterLoad:
             elif isinstance(router := getattr(block, "router", None), nn.Linear):
                 router.register_forward_hook(partial(self._count_gated_tokens, layer))
 
+    def snapshot(self) -> dict[int, Tensor]:
+        """Return the counts so far, for `restore`."""
+        return dict(self._counts)
+
+    def restore(self, snapshot: dict[int, Tensor]) -> None:
+        """Forget what has been counted since a snapshot."""
+        self._counts = snapshot
+
     def take(self) -> dict[int, Tensor]:
         """Return each layer's counts, on the CPU, and reset them."""
         counts, self._counts = self._counts, {}

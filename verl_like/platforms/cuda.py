@@ -29,6 +29,20 @@ _DEVICE_FILES = Path("/dev")
 _warn_once = cache(logger.warning)
 
 
+@contextmanager
+def _surviving_nccl_errors() -> Iterator[None]:
+    """Have a group that is built within the block abort itself when it loses a peer, and not end this process."""
+    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+    previous, os.environ[name] = os.environ.get(name), clean_up_only
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous
+
+
 class CUDA(Accelerator):
     """NVIDIA's GPUs: NCCL, flash attention, Triton kernels, CUDA graphs and CUDA IPC."""
 
@@ -114,7 +128,8 @@ class CUDA(Accelerator):
     ) -> tuple[Any, torch.device]:
         options = dist.ProcessGroupNCCL.Options()
         set_collective_timeout(options, timeout)
-        return dist.ProcessGroupNCCL(store, rank, world_size, options), self.device
+        with _surviving_nccl_errors():
+            return dist.ProcessGroupNCCL(store, rank, world_size, options), self.device
 
     @final
     def create_shared_buffer(self, num_bytes: int) -> tuple[Tensor, Any]:

@@ -9,8 +9,10 @@ from verl_like.algorithms.loss import Objective
 from verl_like.batch import Batch
 from verl_like.batch.routed_experts import ROUTED_EXPERTS, check_routed_experts
 from verl_like.cluster import MicroBatchSpec, WorkerGroup
+from verl_like.cluster.group import PlannedBatch
 from verl_like.config.keys import AUTO
 from verl_like.errors import OutOfMemory, UserError, WorkerLost
+from verl_like.roles.by_reference import record_lost_routing
 from verl_like.roles.worker import COMPUTED_TOKENS
 from verl_like.tracking.recoveries import Recoveries
 from verl_like.training.engine import Columns, EngineInfo, ForwardOptions, TrainEngineSpec, WeightsPart
@@ -93,37 +95,61 @@ class MicroBatchRunner:
             self._resumed_budget = token_budget
             self.token_budget = int(min(self.token_budget, token_budget))
 
-    def forward(self, batch: Batch, objective: Objective | None = None, *, return_hidden: bool = False) -> Columns:
+    def forward(
+        self, batch: Batch | PlannedBatch, objective: Objective | None = None, *, return_hidden: bool = False
+    ) -> Columns:
         """The model's per-token outputs, or with an objective its metrics. No gradient."""
         options = ForwardOptions(part=self._part, return_hidden=return_hidden)
         return self._run(self._workers.forward, batch, objective, options)
 
-    def forward_backward(self, batch: Batch, objective: Objective) -> Columns:
-        """Accumulate the objective's gradient on the workers, and return its metrics."""
+    def forward_backward(self, batch: Batch | PlannedBatch, objective: Objective) -> Columns:
+        """Compute the objective's gradient on the workers, and return its metrics.
+
+        An optimizer step must follow before any other pass, since one that runs out of memory drops the gradient.
+        """
         return self._run(self._workers.forward_backward, batch, objective)
 
-    def _run(
-        self, method: Callable[..., Columns], batch: Batch, objective: Objective | None, *options: ForwardOptions
-    ) -> Columns:
+    def plan_ahead(self, batch: Batch, objective: Objective | None = None) -> PlannedBatch:
+        """Plan and stage a later pass, which then takes the result in place of the batch. It calls no worker."""
+        return self._workers.plan(self._with_checked_routing(batch), self._micro_batch_spec(objective))
+
+    def _with_checked_routing(self, batch: Batch) -> Batch:
         if ROUTED_EXPERTS in batch and self._spec.routed_experts == "ignore":
-            batch = batch.select_columns(name for name in batch.names if name != ROUTED_EXPERTS)
-        elif ROUTED_EXPERTS in batch:
+            return batch.select_columns(name for name in batch.names if name != ROUTED_EXPERTS)
+        if ROUTED_EXPERTS in batch:
             check_routed_experts(batch)
+        return batch
+
+    def _run(
+        self,
+        method: Callable[..., Columns],
+        batch: Batch | PlannedBatch,
+        objective: Objective | None,
+        *options: ForwardOptions,
+    ) -> Columns:
+        planned = batch if isinstance(batch, PlannedBatch) else None
+        batch = batch.batch if isinstance(batch, PlannedBatch) else self._with_checked_routing(batch)
         while True:
             self.fit_to_memory()
+            spec = self._micro_batch_spec(objective)
+            if planned is None or planned.spec != spec:  # The budget has changed since.
+                planned = self._workers.plan(batch, spec)
             try:
-                columns = method(
-                    batch, self._micro_batch_spec(objective), objective.reduce if objective else None, *options
-                )
+                columns = method(planned, objective.reduce if objective else None, *options)
             except OutOfMemory as error:
                 self._halve_budget(batch, error)
+                if isinstance(error, WorkerLost):  # The restart keeps the new budget.
+                    raise
                 continue
+            record_lost_routing(columns, self._name, self._recoveries)
             if COMPUTED_TOKENS in columns:
                 self.computed_tokens += int(columns.pop(COMPUTED_TOKENS).sum())
             return columns
 
     def _halve_budget(self, batch: Batch, error: OutOfMemory) -> None:
-        """Recover from running out of memory. With several ranks that takes a restart, which keeps the new budget."""
+        """Undo a pass that ran out of memory, and make the next one's micro-batches smaller."""
+        if not isinstance(error, WorkerLost):
+            self._workers.undo_pass()
         prompts_and_lengths = zip(batch["prompt_ids"], batch.lengths.tolist(), strict=True)
         sequence_lengths = [len(prompt) + length for prompt, length in prompts_and_lengths]
         spec = self._spec
@@ -139,8 +165,6 @@ class MicroBatchRunner:
         self._recoveries.set_token_budget(self._name, self.token_budget)
         remedy = f"Its micro-batches now hold {self.token_budget} tokens"
         self._recoveries.record("out_of_memory", f"The {self._name} ran out of memory: {error}", remedy)
-        if self._workers.pool.size > 1:
-            raise WorkerLost("The other workers wait in a collective that cannot be finished.") from None
 
     def _micro_batch_spec(self, objective: Objective | None) -> MicroBatchSpec:
         return MicroBatchSpec(

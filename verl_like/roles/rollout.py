@@ -3,17 +3,21 @@
 import asyncio
 import uuid
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from verl_like.batch import Batch
-from verl_like.errors import EngineLost
+from verl_like.errors import EngineLost, RolloutWorkerLost
 from verl_like.fleet import Fleet, WeightProbe, WeightVersion
+from verl_like.fleet.weight_sync import WeightSync
 from verl_like.roles.model import Model
 from verl_like.rollout.requests import Generate, SamplingParams
 from verl_like.tracking.metrics import StepMetrics
 
 T = TypeVar("T")
+
+_STOP_POLL_SECONDS = 0.5
 
 
 def collect_results(tasks: Collection[asyncio.Task[T]]) -> list[T]:
@@ -43,37 +47,72 @@ class Rollout:
         max_restarts: int = 0,
     ) -> None:
         self.policy, self.fleet = policy, fleet
-        self.weight_sync = fleet.connect(policy.workers, weights_directory)
+        self._weights_directory = weights_directory
+        self._weight_sync: WeightSync | None = None
+        self._connected_generation = 0
         self._probe_ids, self._probe_tolerance = probe_ids, probe_tolerance
         self._metrics, self._max_restarts = metrics, max_restarts
         self._run = policy.workers.pool.run
         self._owner = uuid.uuid4().hex
         self._gate = asyncio.Event()
         self._is_stopping = False
+        with suppress(RolloutWorkerLost):  # The first sync replaces the worker, and connects then.
+            self._connect()
 
-    def route(self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams]) -> list[list[Generate]]:
-        """For each sample of each prompt, the function that generates its turns."""
-        return self.fleet.route(self._gate, prompt_lengths, sampling_params)
+    def route(
+        self, prompt_lengths: Sequence[int], sampling_params: Sequence[SamplingParams], is_asynchronous: bool = False
+    ) -> list[list[Generate]]:
+        """For each sample of each prompt, the function that generates its turns. See `Fleet.route`."""
+        return self.fleet.route(self._gate, prompt_lengths, sampling_params, is_asynchronous)
 
     def sync_weights(self) -> None:
         """Give the engines the policy's weights, unless they have them, and let its requests run."""
         self.sync_and_wait(())
 
     def sync_and_wait(self, tasks: Collection[asyncio.Task[Any]]) -> None:
-        """Sync the weights if needed, and generate until the tasks end or one fails. A lost engine is replaced."""
-        restarts_left = self._max_restarts
+        """Sync the weights if needed, and generate until the tasks end or one fails.
+
+        A lost engine is replaced, and so is a lost worker of the rollout's own pool.
+        """
+        restarts = 0
         while not self._is_stopping:
             try:
+                if restarts:
+                    self._run(self._restart_fleet())
+                    if self._is_stopping:  # `stop` may be called while the event loop runs.
+                        return None  # type: ignore[unreachable]
                 self._update_weights()
                 return self._run(self._generate_until(tasks))
             except EngineLost as error:
-                if self._is_stopping:  # `stop` may be called while the event loop runs.
+                if self._is_stopping:
                     return None  # type: ignore[unreachable]
-                if not restarts_left:
-                    raise
-                self._metrics.recoveries.record("engine_restarts", str(error), "The engine is replaced")
-            restarts_left -= 1
-            self._run(self.fleet.restart())
+                restarts += 1
+                self._record_loss(error, restarts)
+
+    def _record_loss(self, error: EngineLost, number: int) -> None:
+        """Note what the fleet must replace, or raise if it has been tried often enough."""
+        self.fleet.report_lost(error)
+        is_within_limit, recoveries = number <= self._max_restarts, self._metrics.recoveries
+        if not isinstance(error, RolloutWorkerLost):
+            if not is_within_limit:
+                raise error
+            recoveries.record("engine_restarts", str(error), "The engine is replaced")
+        elif is_within_limit:
+            tries = f"{number} of trainer.max_restarts={self._max_restarts}"
+            recoveries.record("rollout_restarts", str(error), f"It is replaced, and the trainers go on ({tries})")
+        else:  # No WorkerLost, for which the trainers would be restarted.
+            raise EngineLost(f"{error}\nThat is more losses in a row than trainer.max_restarts={self._max_restarts}.")
+
+    async def _restart_fleet(self) -> None:
+        """Restart the fleet, unless the run stops first: it may wait long for a node."""
+        restart = asyncio.create_task(self.fleet.restart())
+        try:
+            while not (self._is_stopping or restart.done()):
+                await asyncio.wait([restart], timeout=_STOP_POLL_SECONDS)
+            if restart.done():
+                restart.result()
+        finally:
+            restart.cancel()
 
     def stop(self) -> None:
         """Sync and replace no engine from now on: the signal that stops a run may have ended its engines too."""
@@ -89,7 +128,25 @@ class Rollout:
         try:
             self.drop_requests()
         finally:
-            self.weight_sync.close()
+            self._disconnect()
+
+    @property
+    def weight_sync(self) -> WeightSync:
+        """The path from the policy to the fleet's present workers."""
+        return self._connect()
+
+    def _connect(self) -> WeightSync:
+        if self._connected_generation != self.fleet.generation:
+            self._disconnect()
+        if not self._weight_sync:
+            self._weight_sync = self.fleet.connect(self.policy.workers, self._weights_directory)
+            self._connected_generation = self.fleet.generation
+        return self._weight_sync
+
+    def _disconnect(self) -> None:
+        weight_sync, self._weight_sync = self._weight_sync, None
+        if weight_sync:
+            weight_sync.close()
 
     async def _generate_until(self, tasks: Collection[asyncio.Task[Any]]) -> None:
         await self.fleet.resume(self._gate)
@@ -103,6 +160,7 @@ class Rollout:
         version = WeightVersion(self._owner, self.policy.version)
         if self.fleet.has_weights(version):
             return
+        self._run(self.fleet.add_returned_workers())
         self._run(self.policy.workers.take_device())
         with self._metrics.timed("probe"):
             probe = self._score_probe()

@@ -1,5 +1,6 @@
 """ModelWorker: a training engine on one rank of a pool."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -7,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from verl_like.batch import Batch
 from verl_like.cluster import broadcast, split_by_tokens
-from verl_like.errors import OutOfMemory, UserError, describe_error
+from verl_like.errors import OutOfMemory, UserError, WorkerLost, describe_error
 from verl_like.models.lm_head.divergence import TeacherHead, TopK
 from verl_like.models.packing import count_computed_tokens
 from verl_like.models.weights.names import weight_shapes
+from verl_like.parallel.collective_log import collective_log
 from verl_like.platforms import Platform
 from verl_like.platforms.transfer import download
+from verl_like.roles.by_reference import hidden_by_reference, load_routed_experts
 from verl_like.training.checkpoint_writer import CheckpointWriter
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
@@ -52,6 +54,7 @@ class ModelWorker:
             self.engine = FSDPEngine(spec, platform)
         trained_lm = spec.source if spec.optim and spec.head == "lm" else None
         self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters, platform, trained_lm)
+        self._before_pass: tuple[dict[int, Tensor], Tensor | None] = {}, None
         self._saving: Future[str | None]
 
     @broadcast
@@ -80,20 +83,42 @@ class ModelWorker:
         self, run: Callable[..., list[Columns]], micro_batches: list[Batch], loss: LossFunction | None, *options: Any
     ) -> list[Columns]:
         """Run a pass of the engine, and only then wait for the device, to fetch every micro-batch's columns at once."""
+        reads_experts = self.spec.routed_experts != "ignore"
+        reports = load_routed_experts(micro_batches) if reads_experts else [{}] * len(micro_batches)
+        scaler = self.engine.loss_scaler
+        self._before_pass = self.engine.router_load.snapshot(), scaler.state.clone() if scaler else None
         try:
-            results = run(micro_batches, loss, *options)
+            with collective_log.recording():
+                results = run(micro_batches, loss, *options)
             if loss and self.engine.info.is_output_rank:
                 results = list(map(self._with_computed_tokens, results, micro_batches))
             fetched = iter(download([column for columns in results for column in columns.values()]))
-            return [{name: next(fetched) for name in columns} for columns in results]
-        except (MemoryError, RuntimeError) as error:
-            if not self._platform.is_out_of_memory(error):
+            results = [{name: next(fetched) for name in columns} for columns in results]
+            is_output_rank = self.engine.info.is_output_rank
+            return [
+                hidden_by_reference(columns, batch, is_output_rank) | report
+                for columns, batch, report in zip(results, micro_batches, reports, strict=False)
+            ]
+        except Exception as error:
+            # Once another rank has run out, this one may have computed on zeros, and so failed in any way.
+            if not (collective_log.is_stopped or self._is_out_of_memory(error)):
                 raise
             cause = describe_error(error).splitlines()[0]
-        if dist.get_world_size() == 1:  # Only now: the error's frames held the activations.
-            self.engine.reset_after_error()
-            self._platform.release_memory()
-        raise OutOfMemory(cause)
+        raise OutOfMemory(cause)  # Only now: the first error's frames hold the activations.
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError | RuntimeError) and self._platform.is_out_of_memory(error)
+
+    @broadcast
+    def undo_pass(self) -> None:
+        """Drop all that a pass did before some rank ran out of memory in it, and with it any gradient."""
+        gc.collect()  # Megatron's schedule holds contexts open, such as `no_sync`, until its frames are freed.
+        self.engine.reset_after_error(has_caught_up=True)
+        router_load, loss_scale = self._before_pass
+        self.engine.router_load.restore(router_load)
+        if self.engine.loss_scaler and loss_scale is not None:
+            self.engine.loss_scaler.state.copy_(loss_scale)
+        self._platform.release_memory()
 
     def _with_computed_tokens(self, columns: Columns, batch: Batch) -> Columns:
         counts = torch.zeros_like(batch.lengths)
@@ -103,7 +128,17 @@ class ModelWorker:
     @broadcast
     def step(self, lr: float) -> tuple[float, int, dict[int, Tensor]]:
         """Take an optimizer step. Returns the gradient norm, this rank's peak bytes, and each MoE layer's load."""
-        return self.engine.step(lr), self._platform.peak_memory(), self.engine.router_load.take()
+        try:
+            grad_norm = self.engine.step(lr)
+        except Exception as error:
+            if not self._is_out_of_memory(error):
+                raise
+            role = self.spec.parallel.role
+            raise WorkerLost(
+                f"The {role} ran out of memory in its optimizer step, which may have changed some of the weights. Set "
+                f"{role}.optimizer_offload=true, or see `verl-like plan`. ({describe_error(error).splitlines()[0]})"
+            ) from None
+        return grad_norm, self._platform.peak_memory(), self.engine.router_load.take()
 
     @broadcast
     def take_loss_scale_metrics(self) -> dict[str, float]:

@@ -11,11 +11,13 @@ logger = logging.getLogger(__name__)
 _KINDS = (
     "restarts",
     "engine_restarts",
+    "rollout_restarts",
     "reward_restarts",
     "environment_restarts",
     "out_of_memory",
     "batch_retries",
     "failed_saves",
+    "lost_routing",
 )
 
 

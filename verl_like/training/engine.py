@@ -55,6 +55,7 @@ class TrainEngineSpec:
     freeze_vision_tower: bool = False
     adapter: LoraAdapter | None = None
     shares_base: bool = False  # Whether another LoRA model on the pool already holds its frozen weights.
+    has_remote_reader: bool = False  # Whether its weights are synced to an engine in another process.
     # What to do with a batch's `routed_experts`. Both "compare" and "replay" add the output `routing_mismatch`.
     routed_experts: Literal["ignore", "compare", "replay"] = "ignore"
     timeout: timedelta = timedelta(hours=1)  # Of the process groups that the engine creates.
@@ -131,8 +132,11 @@ class TrainEngine(Protocol):
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Overwrite the model with the stream that another engine's `weights` yields."""
 
-    def reset_after_error(self) -> None:
-        """Drop the state of a pass that raised halfway, and any accumulated gradient."""
+    def reset_after_error(self, has_caught_up: bool = False) -> None:
+        """Drop the state of a pass that raised halfway, and any accumulated gradient.
+
+        `has_caught_up` says that every rank has since made the collectives that any other had begun.
+        """
 
     def save(self, directory: Path, writer: CheckpointWriter) -> None:
         """Start writing the sharded model and optimizer state to `directory/state`."""

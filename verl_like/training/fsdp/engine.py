@@ -130,8 +130,11 @@ class FSDPEngine:
     def _parallelize(self, spec: TrainEngineSpec, platform: Platform, shared: Mapping[str, Tensor]) -> list[Any]:
         """Shard the meta model and allocate this rank's shards. Return the FSDP modules, if any are needed."""
         is_single_rank = dist.get_world_size() == 1
+        # Only where it saves a copy: shared memory has no huge pages, and offloading cannot free it.
+        has_readers = spec.has_remote_reader or spec.parallel.dp_shard > 1
+        in_shared_memory = platform.is_cpu and has_readers and not spec.parallel.param_offload
         if is_single_rank and all(parameter.dtype == self._dtype for parameter in self._model.parameters()):
-            materialize_unsharded(self._wrapper, shared)
+            materialize_unsharded(self._wrapper, shared, in_shared_memory=in_shared_memory)
             return []
         fsdp_modules = apply_fsdp(
             self._wrapper,
@@ -139,6 +142,7 @@ class FSDPEngine:
             param_dtype=self._dtype,
             stay_unsharded=self._stays_unsharded,
             shared_base_params=shared,
+            in_shared_memory=in_shared_memory,
             timeout=spec.timeout,
         )
         if is_single_rank:
@@ -245,7 +249,7 @@ class FSDPEngine:
         if missing:
             raise ValueError(f"no weights came for {', '.join(missing)}")
 
-    def reset_after_error(self) -> None:
+    def reset_after_error(self, has_caught_up: bool = False) -> None:
         if self._fsdp_modules:
             reset_fsdp_iteration(self._wrapper)
         self._wrapper.zero_grad()

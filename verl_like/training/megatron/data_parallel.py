@@ -68,11 +68,11 @@ class DataParallelStages:
             finalize_model_grads(self.modules)
             self._has_grads = False
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, has_caught_up: bool = False) -> None:
         """Zero the buffers in which the gradients accumulate, even after a pass that raised halfway."""
         for module in self.modules:
             if self._has_grads and self._overlaps:
-                abandon_grad_reduce(module)
+                abandon_grad_reduce(module, has_caught_up)
             module.zero_grad_buffer()
         self._has_grads = False
 

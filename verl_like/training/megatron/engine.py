@@ -254,10 +254,10 @@ class MegatronEngine:
         if self._optimizer:
             self._optimizer.reload_model_params()
 
-    def reset_after_error(self) -> None:
+    def reset_after_error(self, has_caught_up: bool = False) -> None:
         if self._optimizer:
             with self._megatron_context():
-                self._optimizer.zero_grad()
+                self._optimizer.zero_grad(has_caught_up)
 
     def save(self, directory: Path, writer: CheckpointWriter) -> None:
         with self._megatron_context():

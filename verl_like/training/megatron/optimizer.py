@@ -88,10 +88,10 @@ class DistributedAdamW:
         if parameters and self._clip_grad > 0:
             clip_grad_by_total_norm_fp32(parameters, self._clip_grad, grad_norm)
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, has_caught_up: bool = False) -> None:
         """Zero the gradients of the optimizer and the buffers in which they accumulate."""
         self._chain.zero_grad()
-        self.ddp.zero_grad()
+        self.ddp.zero_grad(has_caught_up)
 
     def reload_model_params(self) -> None:
         """Copy the model's weights to the master weights, after the model's were overwritten."""
