@@ -20,3 +20,8 @@ def common_array_prefix_length(first: "np.ndarray", second: "np.ndarray") -> int
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length
+
+
+def sort_key(token_ids: "np.ndarray") -> bytes:
+    """Bytes that sort as int64 ids do: big-endian, with the sign bit flipped for an image's negative ids."""
+    return (token_ids ^ -(2**63)).astype(">i8").tobytes()

@@ -33,7 +33,7 @@ class Reduction:
             "seq-mean-token-mean": num_seqs * action_counts,
             "seq-mean-token-sum-norm": num_seqs * self.divisor,
         }[self.mode]
-        return batch.masked(1 / divisor.expand(len(batch))).float()
+        return batch.masked((1 / divisor.expand(len(batch))).float())
 
 
 TOKEN_MEAN = Reduction("token-mean")

@@ -83,11 +83,12 @@ def apply_per_group(batch: Batch, function: Callable[..., Tensor], *columns: Ten
     result = torch.zeros_like(batch.lengths, dtype=torch.double)
     episode = batch.episode_ids
     is_first_branch = episode.diff(prepend=episode[:1] - 1) > 0
-    for rows in batch.rows_by("group"):
-        index = batch.lengths.new_tensor(rows)
-        index = index[is_first_branch[index]]
-        if len(index) > 1:
-            result[index] = function(*(column[index] for column in columns)).double()
+    is_supplier = is_first_branch.tolist()
+    suppliers = ([row for row in rows if is_supplier[row]] for rows in batch.rows_by("group"))
+    if groups := [rows for rows in suppliers if len(rows) > 1]:
+        index, sizes = batch.lengths.new_tensor([row for rows in groups for row in rows]), list(map(len, groups))
+        by_group = map(function, *(column[index].split(sizes) for column in columns))
+        result[index] = torch.cat([each.double().expand(size) for each, size in zip(by_group, sizes, strict=True)])
     return result[is_first_branch][is_first_branch.cumsum(0) - 1]
 
 
@@ -100,11 +101,11 @@ def estimator(function: Callable[Concatenate[Batch, P], Tensor]) -> Callable[Con
 
     @functools.wraps(function)
     def estimate(batch: Batch, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        result = torch.zeros_like(batch.mask, dtype=torch.float)
         rows = scored_rows(batch).nonzero().flatten()
-        if len(rows):
-            scored = batch if len(rows) == len(batch) else batch.select(rows)
-            result[batch.token_indices(rows)] = scored.masked(function(scored, *args, **kwargs)).float()
-        return result
+        if not len(rows):
+            return torch.zeros_like(batch.mask, dtype=torch.float)
+        scored = batch if len(rows) == len(batch) else batch.select(rows)
+        values = scored.masked(function(scored, *args, **kwargs).float())
+        return values if scored is batch else batch.tokens_of(rows).scatter(values, values.new_zeros(batch.token_count))
 
     return estimate

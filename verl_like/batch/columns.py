@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -50,6 +50,20 @@ def group_by_prompt(prompts: Iterable[Sequence[int]]) -> Tensor:
     """
     digests = (hashlib.blake2b(array("q", ids), digest_size=6).digest() for ids in prompts)
     return cpu_tensor([-1 - int.from_bytes(digest) for digest in digests], torch.long)
+
+
+def find_first_equal(entries: Sequence[Hashable]) -> list[int]:
+    """Give for each entry the index of the first one that equals it.
+
+    Each object is hashed once. That reads all of a prompt's tokens, and a group's rows share one prompt object.
+    """
+    identities = list(map(id, entries))
+    first_by_identity: dict[int, int] = {}
+    first_by_value: dict[Hashable, int] = {}
+    for index, identity in enumerate(identities):
+        if identity not in first_by_identity:
+            first_by_identity[identity] = first_by_value.setdefault(entries[index], index)
+    return list(map(first_by_identity.__getitem__, identities))
 
 
 def as_column(name: str, values: Any, lengths: Tensor) -> Tensor | list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from verl_like.batch.columns import BatchError, as_column, cpu_tensor, to_numbers, to_token_column
+from verl_like.batch.columns import BatchError, as_column, cpu_tensor, find_first_equal, to_numbers, to_token_column
 from verl_like.batch.concat import concat_columns
 from verl_like.batch.scores import AWAITS_SCORE, columns_for_score, scored_rows
 from verl_like.batch.token_selection import TokenSelection
@@ -35,6 +35,13 @@ class Batch:
         self._columns = {name: self._checked(name, column) for name, column in columns.items()}
 
     @classmethod
+    def _from_checked(cls, columns: dict[str, Any]) -> Self:
+        """Build a batch from parts of another's columns, which need no second check."""
+        batch = cls.__new__(cls)
+        vars(batch).update(lengths=columns["length"], token_count=len(columns["response_ids"]), _columns=columns)
+        return batch
+
+    @classmethod
     def from_token_ids(
         cls,
         prompts: Sequence[Sequence[int]],
@@ -43,9 +50,10 @@ class Batch:
     ) -> Self:
         """Build a batch from token ids. An empty response is stored as one masked token."""
         masks = masks or [[1] * len(response) for response in responses]
+        distinct: dict[tuple[int, ...], tuple[int, ...]] = {}  # Equal prompts become one object, which pickles once.
         return cls(
             {
-                "prompt_ids": [tuple(prompt) for prompt in prompts],
+                "prompt_ids": [distinct.setdefault(prompt, prompt) for prompt in map(tuple, prompts)],
                 "length": cpu_tensor([max(len(response), 1) for response in responses], torch.long),
                 "response_ids": to_token_column(responses, torch.long),
                 "response_mask": to_token_column(masks, torch.bool),
@@ -140,7 +148,7 @@ class Batch:
     def select_columns(self, names: Iterable[str]) -> Self:
         """Return a shallow copy with the four columns that every batch has, and those of `names` that exist."""
         wanted = {*_REQUIRED_COLUMNS, *names}
-        return type(self)({name: column for name, column in self._columns.items() if name in wanted})
+        return self._from_checked({name: column for name, column in self._columns.items() if name in wanted})
 
     def select(self, rows: Tensor | Sequence[int]) -> Self:
         """Return the sequences at the given indices, in that order, or those where a boolean mask is true."""
@@ -148,14 +156,14 @@ class Batch:
         if not isinstance(rows, Tensor) and len(rows) and _is_boolean(rows[0]):
             index = index.bool()
         index = index.nonzero().flatten() if index.dtype == torch.bool else index
-        tokens, num_seqs = self.tokens_of(index), len(self)
+        tokens, num_seqs, row_list = self.tokens_of(index), len(self), index.tolist()
 
         def pick(column: Any) -> Any:
             if isinstance(column, Tensor):
                 return column[index] if len(column) == num_seqs else tokens.gather(column)
-            return [column[row] for row in index.tolist()]
+            return list(map(column.__getitem__, row_list))
 
-        return type(self)({name: pick(column) for name, column in self._columns.items()})
+        return self._from_checked({name: pick(column) for name, column in self._columns.items()})
 
     def filter(self, keep: Tensor | Sequence[bool] | Callable[[Any], Any], by: str | None = None) -> Self:
         """Return the sequences where a boolean mask, `[num_seqs]`, is true, or those that a predicate accepts.
@@ -226,15 +234,11 @@ class Batch:
         index = rows if isinstance(rows, Tensor) else self.lengths.new_tensor(rows)
         return TokenSelection(self._token_starts[index], self.lengths[index])
 
-    def token_indices(self, rows: Tensor) -> Tensor:
-        """Return the positions that the tokens of the given sequences have in a per-token column."""
-        return self.tokens_of(rows).indices
-
     def rows_by(self, name: str) -> list[list[int]]:
         """Group the row indices by their value in a per-sequence column, in order of first appearance."""
         column = self[name]
         rows: dict[Any, list[int]] = {}
-        for row, value in enumerate(column.tolist() if isinstance(column, Tensor) else column):
+        for row, value in enumerate(column.tolist() if isinstance(column, Tensor) else find_first_equal(column)):
             rows.setdefault(value, []).append(row)
         return list(rows.values())
 

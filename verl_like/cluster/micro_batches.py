@@ -5,14 +5,19 @@ and sequence length balancing. Rows that share a prompt stay together, so that s
 once. Nothing has to divide evenly.
 """
 
+import heapq
 import math
+import struct
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from verl_like.batch import Batch
+from verl_like.batch.columns import find_first_equal
 from verl_like.batch.routed_experts import routed_prompt_keys
-from verl_like.prefix import common_prefix_length
+from verl_like.prefix import common_array_prefix_length, sort_key
 
 # Two chunks are merged only if their common prefix is more than this fraction of the second one's tokens. For a
 # smaller saving, they are better left apart, to balance the ranks.
@@ -75,34 +80,51 @@ def plan_micro_batches(batch: Batch, dp_size: int, spec: MicroBatchSpec) -> list
     if dp_size > 1 and len(chunks) < 2 * dp_size:  # Too coarse to balance: computing a prompt twice beats an idle rank.
         chunks = _build_chunks(prompt_groups, spec, min(token_budget, _divide_tokens(chunks, dp_size)))
 
-    prompts, response_lengths = batch["prompt_ids"], batch.lengths.tolist()
+    prompt_lengths, response_lengths = list(map(len, batch["prompt_ids"])), batch.lengths.tolist()
+    response_pairs = [size * (prompt + size / 2) for prompt, size in zip(prompt_lengths, response_lengths, strict=True)]
 
     def estimate_cost(chunk: _Chunk) -> float:
         """The chunk's FLOPs, in units of one token's FLOPs in the linear layers."""
-        response_pairs = sum(
-            response_lengths[row] * (len(prompts[row]) + response_lengths[row] / 2) for row in chunk.rows
-        )
-        prompt_tokens = chunk.num_tokens - sum(response_lengths[row] for row in chunk.rows)  # Padding included.
-        query_key_pairs = response_pairs + prompt_tokens * len(prompts[chunk.rows[0]]) / 2
+        prompt_tokens = chunk.num_tokens - sum(map(response_lengths.__getitem__, chunk.rows))  # Padding included.
+        prompt_pairs = prompt_tokens * prompt_lengths[chunk.rows[0]] / 2
+        query_key_pairs = sum(map(response_pairs.__getitem__, chunk.rows)) + prompt_pairs
         return chunk.num_tokens + query_key_pairs / spec.linear_to_attention_flops
 
     # The costliest chunk goes first, to the least loaded rank, and there into the first micro-batch that has room.
     micro_batches_by_rank: list[list[_Chunk]] = [[] for _ in range(dp_size)]
-    loads = [0.0] * dp_size
+    loads = [(0.0, dp_rank) for dp_rank in range(dp_size)]  # A heap.
     for cost, chunk in sorted(zip(map(estimate_cost, chunks), chunks, strict=True), key=itemgetter(0), reverse=True):
-        dp_rank = loads.index(min(loads))
-        loads[dp_rank] += cost
-        micro_batches = micro_batches_by_rank[dp_rank]
-        first_fit = next((each for each in micro_batches if each.num_tokens + chunk.num_tokens <= token_budget), None)
-        if first_fit is None or not spec.uses_packing:
-            micro_batches.append(chunk)
-        else:
-            first_fit.extend(chunk)
+        load, dp_rank = loads[0]
+        heapq.heapreplace(loads, (load + cost, dp_rank))
+        micro_batches_by_rank[dp_rank].append(chunk)
+    if spec.uses_packing:
+        micro_batches_by_rank = [_pack_first_fit(each, token_budget) for each in micro_batches_by_rank]
 
     num_micro_batches = max(map(len, micro_batches_by_rank))
     for micro_batches in micro_batches_by_rank:
         micro_batches.extend(_Chunk() for _ in range(num_micro_batches - len(micro_batches)))
     return [[each.rows for each in micro_batches] for micro_batches in micro_batches_by_rank]
+
+
+def _pack_first_fit(chunks: list[_Chunk], token_budget: int) -> list[_Chunk]:
+    """Put each chunk in turn into the first micro-batch that has room for it, or else into a new one."""
+    micro_batches: list[_Chunk] = []
+    # A segment tree: leaf i has the room in micro-batch i, and node n the most of nodes 2n and 2n + 1.
+    first_leaf = 1 << (len(chunks) - 1).bit_length()
+    room = [0] * (2 * first_leaf)
+    for chunk in chunks:
+        if room[1] < chunk.num_tokens:
+            node = first_leaf + len(micro_batches)
+            micro_batches.append(chunk)
+        else:
+            node = 1
+            while node < first_leaf:
+                node = 2 * node + (room[2 * node] < chunk.num_tokens)
+            micro_batches[node - first_leaf].extend(chunk)
+        room[node] = token_budget - micro_batches[node - first_leaf].num_tokens
+        while node := node // 2:
+            room[node] = max(room[2 * node], room[2 * node + 1])
+    return micro_batches
 
 
 def _divide_tokens(chunks: list[_Chunk], num_parts: int) -> int:
@@ -111,30 +133,43 @@ def _divide_tokens(chunks: list[_Chunk], num_parts: int) -> int:
 
 
 def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
-    """Group the rows by prompt. Only this reads the prompts' tokens, which costs more than all the other planning.
+    """Group the rows by prompt. Only this reads tokens: those of each distinct prompt.
 
     With sequence packing the groups are sorted, so that prompts with a long common prefix are neighbours.
     """
-    prompts, response_lengths = routed_prompt_keys(batch), batch.lengths.tolist()
-    first_rows: dict[tuple[int, ...], int] = {}
-    prompt_keys = [first_rows.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
+    prompts = routed_prompt_keys(batch)
+    prompt_keys = find_first_equal(prompts)
+    own_prompt = {key: {key: len(prompts[key])} for key in set(prompt_keys)}
+    units = [
+        _Unit([row], length, len(prompts[row]) + length, own_prompt[key])
+        for row, (key, length) in enumerate(zip(prompt_keys, batch.lengths.tolist(), strict=True))
+    ]
+    if spec.keep_together:
+        units = [_join_units([units[row] for row in rows]) for rows in batch.rows_by(spec.keep_together)]
     units_by_prompt: dict[int, list[_Unit]] = {}
-    for rows in batch.rows_by(spec.keep_together) if spec.keep_together else [[row] for row in range(len(batch))]:
-        unit = _Unit(
-            rows=rows,
-            response_tokens=sum(response_lengths[row] for row in rows),
-            longest_sequence=max(len(prompts[row]) + response_lengths[row] for row in rows),
-            prompt_lengths={prompt_keys[row]: len(prompts[row]) for row in rows},
-        )
-        units_by_prompt.setdefault(prompt_keys[rows[0]], []).append(unit)
+    for unit in units:
+        units_by_prompt.setdefault(prompt_keys[unit.rows[0]], []).append(unit)
     if not spec.uses_packing:
         return [_PromptGroup(units, prefix_length=0) for units in units_by_prompt.values()]
-    groups = []
-    previous_prompt: tuple[int, ...] = ()
-    for key in sorted(units_by_prompt, key=prompts.__getitem__):
-        groups.append(_PromptGroup(units_by_prompt[key], common_prefix_length(previous_prompt, prompts[key])))
-        previous_prompt = prompts[key]
+    token_ids = {key: _to_array(prompts[key]) for key in units_by_prompt}
+    groups, previous = [], _to_array(())
+    for key in sorted(token_ids, key=lambda key: sort_key(token_ids[key])):
+        groups.append(_PromptGroup(units_by_prompt[key], common_array_prefix_length(previous, token_ids[key])))
+        previous = token_ids[key]
     return groups
+
+
+def _join_units(units: list[_Unit]) -> _Unit:
+    return _Unit(
+        rows=[row for unit in units for row in unit.rows],
+        response_tokens=sum(unit.response_tokens for unit in units),
+        longest_sequence=max(unit.longest_sequence for unit in units),
+        prompt_lengths={key: length for unit in units for key, length in unit.prompt_lengths.items()},
+    )
+
+
+def _to_array(token_ids: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(struct.pack(f"{len(token_ids)}q", *token_ids), np.int64)  # Faster than NumPy reads a tuple.
 
 
 def _build_chunks(prompt_groups: list[_PromptGroup], spec: MicroBatchSpec, max_tokens: int) -> list[_Chunk]:
@@ -158,18 +193,18 @@ def _build_chunks(prompt_groups: list[_PromptGroup], spec: MicroBatchSpec, max_t
 
 def _cut_packed(units: list[_Unit], max_tokens: int) -> list[_Chunk]:
     """Cut one prompt's units into chunks, in which each distinct prompt takes its tokens once."""
-    chunks = [_Chunk()]
-    held_prompts: set[int] = set()
-
-    def count_new_tokens(unit: _Unit) -> int:
-        return unit.response_tokens + sum(size for key, size in unit.prompt_lengths.items() if key not in held_prompts)
-
-    for unit in units:
-        if chunks[-1].rows and chunks[-1].num_tokens + count_new_tokens(unit) > max_tokens:
-            chunks.append(_Chunk())
-            held_prompts.clear()
-        chunks[-1].extend(_Chunk(unit.rows, count_new_tokens(unit)))
-        held_prompts.update(unit.prompt_lengths)
+    chunks = [chunk := _Chunk()]
+    held_prompts: dict[int, int] = {}
+    for rows, response_tokens, _, prompt_lengths in units:
+        new_tokens = response_tokens
+        if prompt_lengths != held_prompts:
+            new_tokens += sum(length for key, length in prompt_lengths.items() if key not in held_prompts)
+            held_prompts = held_prompts | prompt_lengths
+        if chunk.rows and chunk.num_tokens + new_tokens > max_tokens:
+            chunks.append(chunk := _Chunk())
+            new_tokens, held_prompts = response_tokens + sum(prompt_lengths.values()), prompt_lengths
+        chunk.rows += rows
+        chunk.num_tokens += new_tokens
     return chunks
 
 

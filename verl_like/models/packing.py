@@ -19,7 +19,7 @@ from verl_like.platforms import Platform
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, select_shared
 from verl_like.platforms.sparse_attention import Indexer, select_varlen_keys
 from verl_like.platforms.transfer import upload
-from verl_like.prefix import common_array_prefix_length
+from verl_like.prefix import common_array_prefix_length, sort_key
 
 _MAX_PADDING_SEGMENT = 64
 _EMPTY = np.empty(0, np.int64)
@@ -52,7 +52,7 @@ class PrefixTree:
         while padding := min(-self.num_tokens % multiple, _MAX_PADDING_SEGMENT):
             append_segment(padding, _EMPTY)
 
-        self.paths = [path_of[_sort_key(each)] for each in labels]  # The indices in the row of each sequence's tokens.
+        self.paths = [path_of[sort_key(each)] for each in labels]  # The indices in the row of each sequence's tokens.
         self.token_ids = np.zeros(self.num_tokens, np.int64)
         for path, ids in zip(self.paths, sequences, strict=True):
             self.token_ids[path] = ids
@@ -162,11 +162,6 @@ def _sort_depth_first(sequences: list[np.ndarray]) -> Iterator[tuple[bytes, int,
 
     In sorted order, that is the longest prefix that it shares with any before it.
     """
-    ids_of = {_sort_key(ids): ids for ids in (_EMPTY, *sequences)}
+    ids_of = {sort_key(ids): ids for ids in (_EMPTY, *sequences)}
     for previous, key in pairwise(sorted(ids_of)):
         yield key, len(ids_of[key]), common_array_prefix_length(ids_of[previous], ids_of[key])
-
-
-def _sort_key(ids: np.ndarray) -> bytes:
-    """Bytes that sort as the ids do: big-endian, with the sign bit flipped for an image's negative ids."""
-    return (ids ^ np.iinfo(np.int64).min).astype(">i8").tobytes()

@@ -1,6 +1,7 @@
 """FLOP accounting, for MFU and for the step's compute-bound (roofline) time."""
 
 from verl_like.batch import Batch
+from verl_like.batch.columns import find_first_equal
 from verl_like.tracking.metrics import StepMetrics
 from verl_like.training.engine import EngineInfo
 
@@ -19,7 +20,8 @@ class FlopsCounter:
         A forward pass has one matmul per weight. A backward pass adds one for the inputs' gradient, and one for the
         weight's unless that is frozen.
         """
-        num_tokens = batch.token_count + sum(map(len, set(batch["prompt_ids"])))
+        prompts = batch["prompt_ids"]
+        num_tokens = batch.token_count + sum(len(prompts[row]) for row in set(find_first_equal(prompts)))
         return 2 * matmuls_per_weight * self._active_parameters * num_tokens
 
     def record(self, batch: Batch, matmuls_per_weight: int = 1) -> float:
