@@ -184,7 +184,8 @@ class EpisodeRunner:
         if not draws:
             return []
         self.rollout.sync_weights()
-        routes = self.rollout.route([len(draw.prompt.token_ids) for draw in draws], sampling_params)
+        prompt_lengths = [len(draw.prompt.token_ids) for draw in draws]
+        routes = self.rollout.route(prompt_lengths, sampling_params, self._config.rollout.max_staleness > 0)
         return [
             self._start_group(draw, sampling_params, route, own)
             for draw, route, own in zip(draws, routes, rewards, strict=True)
