@@ -32,7 +32,7 @@ def test_a_run_of_format_1_exports_and_ends_as_it_did_then(format_1, monkeypatch
     ended, then = (oracle.load(path).state_dict() for path in (f"{name}/final_model", f"{name}_at_step_3"))
     torch.testing.assert_close(ended, then, atol=2e-5, rtol=0)
     versions = [json.loads((format_1 / name / f"global_step_{step}/job.json").read_text()) for step in (2, 3)]
-    assert [state["format_version"] for state in versions] == [1, 4]
+    assert [state["format_version"] for state in versions] == [1, 5]
 
 
 def test_sft_of_format_1_keeps_its_epochs_and_its_schedule(format_1, monkeypatch):

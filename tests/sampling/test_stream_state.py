@@ -4,6 +4,7 @@ import json
 
 from tests.support.runs import WORDS
 from verl_like.algorithms import ClippedPolicy, group_normalized
+from verl_like.checkpoint.migrations import move_stream
 from verl_like.sampling.prompt_order import PromptOrder
 from verl_like.sampling.state import StreamState
 
@@ -22,6 +23,28 @@ def test_only_a_commit_moves_a_stream():
     state.commit()
     restored.load_state_dict(json.loads(json.dumps(state.state_dict())))
     assert restored.peek(99) == draws[5:] and [draw.number for draw in draws] == list(range(12))
+
+
+def test_draws_that_were_used_out_of_order_are_saved_and_follow_a_change_of_the_order():
+    order = PromptOrder(list("abcdef"), 2, epochs=2, seed=None)
+    state = StreamState("actor", order)
+    draws = state.peek(12)
+    state.consume_draws([draws[0], draws[2], draws[5]])
+    state.commit()
+
+    def resume(order, remap_position):
+        saved, restored = json.loads(json.dumps(state.state_dict())), StreamState("actor", order)
+        move_stream(saved, remap_position)
+        restored.load_state_dict(saved)
+        return restored
+
+    same = resume(order, lambda position: position)
+    assert same.peek(99) == [draws[1], *draws[3:5], *draws[6:]] and same.peek(2, skip=2) == [draws[4], draws[6]]
+    assert (same.num_left, same.left_in_epoch, same.epochs_done) == (9, 3, 0.5)
+    shorter = resume(order.with_full_batches(4), lambda position: position // 6 * 4 + min(position % 6, 4))
+    afresh = resume(order, lambda _: 0)
+    for restored, prompts in ((shorter, "bdabcd"), (afresh, "abcdefabcdef")):
+        assert "".join(draw.prompt for draw in restored.peek(99)) == prompts and restored.peek(1)[0].number > 5
 
 
 def test_no_two_draws_share_a_seed_even_of_one_prompt():

@@ -199,7 +199,7 @@ class CheckpointManager:
             return
         remap_position = check_resume(checkpoint, saved, self._setup, self.progress.step)
         for stream in self._unclaimed_streams.values():
-            stream["position"] = remap_position(stream["position"])
+            migrations.move_stream(stream, remap_position)
         if self.progress.step >= self.inputs.total_steps:
             check_same_objective(checkpoint, saved, self._setup)
 

@@ -4,6 +4,7 @@ These depend on the current command's config or data. `state.read_state` applies
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -93,6 +94,19 @@ def restart_epoch_with_other_rows(
     ):
         logger.info("%d rows are now usable, and not %d, so this epoch begins again.", num_usable, num_saved)
         _restart_epoch(history, inputs, streams)
+
+
+def move_stream(stream: dict[str, Any], remap_position: Callable[[int], int]) -> None:
+    """Move a saved stream, in place, to its position in the current prompt order, with the draws used ahead of it."""
+    position, used = stream["position"], stream["used_ahead"]
+    stream["position"] = remap_position(position)
+    stream["used_ahead"] = [
+        remap_position(position + offset) - stream["position"]
+        for offset in used
+        if remap_position(position + offset) < remap_position(position + offset + 1)  # The order still has it.
+    ]
+    if stream["used_ahead"] != used:  # Or other prompts would get those draws' group ids and seeds.
+        stream["num_draws"] += max(used) + 1
 
 
 def _restart_epoch(history: History, inputs: Inputs, streams: dict[str, dict[str, Any]]) -> None:

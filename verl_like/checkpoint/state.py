@@ -17,7 +17,8 @@ from verl_like.output import always_replace, atomic_write
 # Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
 # Version 4 has each stream's state under `streams`, where those before have one position for the run.
-FORMAT_VERSION = 4
+# Version 5 has the draws that each stream has used ahead of its position, where those before used all in order.
+FORMAT_VERSION = 5
 UNNAMED_STREAM = "*"  # The one position of an earlier format, from which every stream goes on. It is never saved.
 STATE_FILE = "job.json"
 TIMED_SAVE_KEY = "saved_by_the_clock"  # Marks a checkpoint that only the timer asked for. Later saves prune those.
@@ -70,6 +71,9 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
         state["history"] = _migrate_identity(state.pop("identity"))
     if version < 4:
         _migrate_streams(state)
+    if version < 5:
+        for stream in state["streams"].values():
+            stream["used_ahead"] = []
     return state
 
 

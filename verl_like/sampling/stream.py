@@ -182,9 +182,9 @@ class Stream:
         self.state.consume(0)  # A step that was dropped used none.
         last_step = self.estimate_last_step(step - 1, total_steps)
         self.metrics.record({"rollout/temperature": compute_temperature(settings, step, last_step)})
-        batch, num_used = self._fill_batch(step, last_step)
-        self.state.consume(num_used)
-        self._in_flight.forget_before(self.state.num_draws + num_used)
+        batch, used = self._fill_batch(step, last_step)
+        self.state.consume_draws(used)
+        self._in_flight.forget(used)
         rollout.policy.flops.record(batch)
         self._idle_timer.batch_is_ready()
         self._mark_off_policy_tokens(batch)
@@ -200,39 +200,56 @@ class Stream:
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
         return validate(self.config, self.episode_runner, prompts, measure=self.measure, worst=self.state.worst_scores)
 
-    def _fill_batch(self, step: int, last_step: float) -> tuple[Batch, int]:
-        """A full batch of groups that pass the filters, and how many draws that took.
-
-        Groups are taken in the order of their draws, however long each takes, so that a count says which are used.
-        """
+    def _fill_batch(self, step: int, last_step: float) -> tuple[Batch, list[Draw]]:
+        """A full batch of groups that pass the filters, and the draws that it took, the rejected ones included."""
         batch_size, epoch_size = self.config.data.train_batch_size, self.state.order.epoch_size
         kept: list[Batch] = []
-        num_seen, give_up_after, reported_at = 0, epoch_size, -math.inf
+        used: list[Draw] = []
+        upcoming: list[Draw] = []  # The first draws that are not used, as far as later steps may start them.
+        give_up_after, reported_at = epoch_size, -math.inf
         while (num_missing := batch_size - len(kept)) > 0:
-            max_draws = self._max_draws_per_step or give_up_after
+            max_draws, num_seen = self._max_draws_per_step or give_up_after, len(used)
             if num_seen >= 3 * batch_size and time.monotonic() > reported_at + _SECONDS_BETWEEN_REPORTS:
                 logger.info(
                     "Step %d is still filling its batch: %s.", step, self._describe_filtering(len(kept), num_seen)
                 )
                 reported_at = time.monotonic()
+            num_wanted = batch_size * (1 + self._in_flight.steps_ahead) - len(upcoming)
+            upcoming += self.state.peek(num_wanted, skip=num_seen + len(upcoming))
             # As many as the pass rate so far suggests. Seeds belong to draws, so the number changes no sample.
             estimate = math.ceil(num_missing * num_seen / len(kept)) if kept else batch_size
-            draws = self.state.peek(min(estimate, batch_size, max_draws - num_seen), skip=num_seen)
+            draws = upcoming[: min(estimate, batch_size, max_draws - num_seen)]
             if not draws or (len(draws) < batch_size and not self.filters):
                 raise self._ended(len(kept), num_seen, gave_up=num_seen >= max_draws)
             self._start_groups(draws, step, last_step)
-            self._start_later_steps(num_seen + num_missing, step, last_step)
-            batch = self._finish_groups(self._in_flight.get(draws))
+            self._start_later_steps(upcoming[num_missing:], step, last_step)
+            groups = self._choose_groups(upcoming, len(draws), num_seen)
+            batch = self._finish_groups(groups)
             if not self.filters:
-                return batch, len(draws)
-            for rows in batch.rows_by("group"):
+                return batch, [group.draw for group in groups]
+            for group, rows in zip(groups, batch.rows_by("group"), strict=True):
                 if len(kept) < batch_size:
-                    num_seen += 1
-                    if self._passes_filters(group := batch.select(rows)):
-                        kept.append(group)
-                        give_up_after = num_seen + max(epoch_size, _MAX_BATCHES_REJECTED * batch_size)
-        self.metrics.record({"training/groups_sampled": num_seen, "training/groups_rejected": num_seen - batch_size})
-        return Batch.concat(kept), num_seen
+                    used.append(group.draw)
+                    if self._passes_filters(samples := batch.select(rows)):
+                        kept.append(samples)
+                        give_up_after = len(used) + max(epoch_size, _MAX_BATCHES_REJECTED * batch_size)
+            just_used = {draw.number for draw in used[num_seen:]}
+            upcoming = [draw for draw in upcoming if draw.number not in just_used]
+        self.metrics.record({"training/groups_sampled": len(used), "training/groups_rejected": len(used) - batch_size})
+        return Batch.concat(kept), used
+
+    def _choose_groups(self, upcoming: list[Draw], count: int, num_seen: int) -> list[Group]:
+        """The next `count` groups: without staleness those of the next draws, and with it those that finish first.
+
+        No draw overtakes one of an earlier epoch, so each epoch trains on each prompt once.
+        """
+        left_in_epoch = (self.state.left_in_epoch - num_seen - 1) % self.state.order.epoch_size + 1
+        groups = self._in_flight.get(upcoming[: max(count, left_in_epoch)])
+        if not self._in_flight.steps_ahead or len(groups) == count:
+            return groups[:count]
+        with self.metrics.timed("gen"):
+            waiting = self._in_flight.wait_for_first(groups, count, self.config.data.train_batch_size)
+            return self.episode_runner.wait_for(waiting)
 
     @property
     def _max_draws_per_step(self) -> int | None:
@@ -244,14 +261,14 @@ class Stream:
         scored = group.select(group["scored"] & (group["branch"] == 0))
         return len(scored) > 0 and all(bool(each.keep(scored)) for each in self.filters)
 
-    def _start_later_steps(self, skip: int, step: int, last_step: float) -> None:
-        """Start the groups of the steps within the staleness bound, after the `skip` draws that this one must use.
+    def _start_later_steps(self, later: list[Draw], step: int, last_step: float) -> None:
+        """Start the groups of the steps within the staleness bound, from the draws after those that this one needs.
 
-        Each later step takes at least a whole batch, which bounds how late a draw so far ahead is trained on.
+        Each later step takes at least a whole batch, so together they can train on all of these in time.
         """
         batch_size = self.config.data.train_batch_size
         for ahead in range(self._in_flight.steps_ahead):
-            draws = self.state.peek(batch_size, skip=skip + ahead * batch_size)
+            draws = later[ahead * batch_size : (ahead + 1) * batch_size]
             if len(draws) == batch_size:
                 self._start_groups(draws, step + 1 + ahead, last_step)
 
