@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -184,8 +185,12 @@ def test_the_streaming_copy_has_torchs_bits(dtype):
 def connect(monkeypatch):
     """A function that gives a new connection to one link's store."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    server = start_store("127.0.0.1", 60)
-    return lambda: connect_to_store("127.0.0.1", 60, server.port)
+    server, earlier_threads = start_store("127.0.0.1", 60), set(threading.enumerate())
+    yield partial(connect_to_store, "127.0.0.1", 60, server.port)
+    del server  # Which ends any rendezvous that was left behind.
+    for thread in set(threading.enumerate()) - earlier_threads:
+        thread.join(60)
+        assert not thread.is_alive()
 
 
 def join(link, routes, rank):
@@ -264,7 +269,7 @@ def test_a_receiver_that_goes_silent_holds_up_nobody_once_the_link_is_aborted(na
             if when == "sending":
                 next(join(link, routes, rank).receive())
             return abort_link(connect(), "lost")
-        with pytest.raises(LinkBroken, match="lost"):
+        with pytest.raises(LinkBroken, match="lost|is not the shared memory"):
             exchange(join(link, routes, rank), Stream())
         link.close()
 

@@ -147,5 +147,5 @@ class DisaggregatedWeightSync(WeightSync):
 
 
 def _remove_unless_broken(workers: WorkerGroup) -> None:
-    if workers.pool.is_healthy:
+    if workers.pool.is_healthy or workers.pool.loss:  # A lost pool only forgets them.
         workers.remove_workers()

@@ -86,8 +86,10 @@ class SharedMemoryReceiver:
             metadata, handle = _fetch(self._link, key := f"{self._source}/{number}")
             if not handle:
                 break
-            buffer = self._regions.view(handle, 0, (handle.num_bytes,), torch.uint8)
-            yield from Bucket(buffer, metadata).unpack(self._regions)
+            with self._link.aborting_on_error():  # Its owner may have died since.
+                buffer = self._regions.view(handle, 0, (handle.num_bytes,), torch.uint8)
+                tensors = Bucket(buffer, metadata).unpack(self._regions)
+            yield from tensors
             self._link.acknowledge(key)
         self._regions.finish_update()
 

@@ -67,7 +67,7 @@ class Link:
             except Exception as error:
                 joined.set_exception(error)
 
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             # A rendezvous cannot be interrupted, so it gets a thread and a connection that can be left behind.
             own_keys = dist.PrefixStore(f"groups/{name}", self._store.clone())
             threading.Thread(target=join, args=[own_keys], daemon=True).start()
@@ -76,11 +76,11 @@ class Link:
 
     def start_broadcast(self, group: str, tensor: Tensor, root: int) -> Callable[[], None]:
         """Launch a broadcast, and return a function that waits for its end."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             work = self._groups[group].broadcast(tensor, root)
 
         def wait() -> None:
-            with self._aborting_on_error():
+            with self.aborting_on_error():
                 self._wait_until(work.is_completed)
                 work.wait()
 
@@ -88,30 +88,30 @@ class Link:
 
     def post(self, key: str, message: Any) -> None:
         """Leave a message of JSON for any number of ranks."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             self._store.set(key, json.dumps(message))
         self._posted.append(key)
 
     def fetch(self, key: str) -> Any:
         """Wait for a message."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             self._wait_until(lambda: self._store.check([key]))
             return json.loads(self._store.get(key))
 
     def acknowledge(self, key: str) -> None:
         """Tell a message's sender that this rank has finished with it."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             self._store.add(f"{key}/acks", 1)
 
     def wait_for_acks(self, key: str, count: int) -> None:
         """Wait until this many ranks have acknowledged a message."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             self._wait_until(lambda: self._store.add(f"{key}/acks", 0) >= count)
             self._store.delete_key(f"{key}/acks")
 
     def delete_messages(self) -> None:
         """Take this rank's messages off the store, once every rank has read them."""
-        with self._aborting_on_error():
+        with self.aborting_on_error():
             while self._posted:
                 self._store.delete_key(self._posted.pop())
 
@@ -139,10 +139,11 @@ class Link:
             time.sleep(min(max((now - started) / 50, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS))
 
     @contextmanager
-    def _aborting_on_error(self) -> Iterator[None]:
+    def aborting_on_error(self) -> Iterator[None]:
+        """Within the block, an error of a connection or of another rank's memory breaks the link."""
         try:
             yield
-        except (LinkBroken, RuntimeError) as error:
+        except (RuntimeError, OSError) as error:
             reason = str(error) if isinstance(error, LinkBroken) else describe_error(error)
             self.abort(reason)
             raise LinkBroken(reason) from None
