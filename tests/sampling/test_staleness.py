@@ -101,7 +101,7 @@ def test_a_kill_skips_no_prompt_and_repeats_none(run, tmp_path, bound):
 @pytest.mark.cluster
 @pytest.mark.parametrize(
     "case",
-    [engines.case(name, at, more=True) for name, at in (("hf", 1), ("vllm", 0), ("sglang", 1))],
+    [engines.case(name, at, more=True) for name, at in (("hf", 2), ("vllm", 0), ("sglang", 1))],
 )
 def test_under_ray_on_a_pool_of_its_own_or_a_shared_one(run, model_path, case):
     (engine, apart), run.model = case, model_path("qwen3", **engines.WIDE)

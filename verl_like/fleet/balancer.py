@@ -109,9 +109,9 @@ class LoadBalancer:
         if state == "ready" and self._num_ready == 1:  # Only from now on are the others late.
             for other in self._backends:
                 other.expected_at = now
-        self._replan()
+        self.replan()
 
-    def _replan(self) -> None:
+    def replan(self) -> None:
         """Have the plan redone, since a replica has changed."""
         self._changes_since_plan = math.inf
         self._schedule_plan()
@@ -275,7 +275,7 @@ class LoadBalancer:
             self._timer.cancel()
         loop = asyncio.get_running_loop()
         delay = loop.time() - max(backend.expected_at for backend in backends)
-        self._timer = loop.call_later(max(delay / 4, _MIN_REPLAN_SECONDS), self._replan)
+        self._timer = loop.call_later(max(delay / 4, _MIN_REPLAN_SECONDS), self.replan)
 
 
 def _drop(waiters: Iterable[_Waiter]) -> None:

@@ -29,6 +29,7 @@ _OTHER_WEIGHTS, _BUSY, _SERVER_ERROR = 409, 429, 500  # HTTP statuses.
 _WATCH_SECONDS_PER_SERVER = 1e-4  # Between two looks at all servers, so that a large pool's changes are taken together.
 # A server is timed on a 32nd of the longest response, within these bounds.
 _TIMED_SHARE, _MIN_TIMED_TOKENS, _MAX_TIMED_TOKENS = 32, 2, 16
+_TIMED_BATCH_SIZE = 16
 _MAX_TIMINGS, _MAX_DRIVER_SHARE = 3, 0.25  # A timing is repeated if the driver was busy for more than this share of it.
 
 
@@ -102,8 +103,7 @@ class RemoteFleet(Fleet):
 
     async def _attempt(self, server: Server, prompt_ids: Sequence[int], params: SamplingParams) -> Generation:
         version = self._weight_version
-        if self._config.max_rate:
-            await self._wait_for_turn(self._config.max_rate)
+        await self._wait_for_turn()
         if not (version and version == self._weight_version and self._has_current_weights(server)):
             self._update_member(server)
             raise RequestDropped
@@ -116,10 +116,11 @@ class RemoteFleet(Fleet):
         self._failovers += 1
         raise RequestDropped
 
-    async def _wait_for_turn(self, max_rate: float) -> None:
-        async with self._rate_queue:
-            await asyncio.sleep(self._next_request_at - time.monotonic())
-            self._next_request_at = time.monotonic() + 1 / max_rate
+    async def _wait_for_turn(self) -> None:
+        if max_rate := self._config.max_rate:
+            async with self._rate_queue:
+                await asyncio.sleep(self._next_request_at - time.monotonic())
+                self._next_request_at = time.monotonic() + 1 / max_rate
 
     def _handle_error(self, error: ServiceError, server: Server, seed: int) -> None:
         if error.status == _OTHER_WEIGHTS:  # It has restarted, or another run has used it.
@@ -169,6 +170,8 @@ class RemoteFleet(Fleet):
             self._update_member(server)
             if self._pool.servers.get(server.client.url) is not server:
                 del self._members[server]
+        if any(member.timing for member in self._members.values()):
+            self._balancer.replan()
 
     def _update_member(self, server: Server) -> None:
         if not (member := self._members.get(server)):
@@ -187,23 +190,30 @@ class RemoteFleet(Fleet):
         self._balancer.set_state(member.backend, state)
 
     async def _time_server(self, server: Server, member: _Member) -> None:
-        """Measure a server's seconds for each token. If that fails, its first real request will show why."""
-        wanted = min(max(self._balancer.lengths.max_tokens // _TIMED_SHARE, _MIN_TIMED_TOKENS), _MAX_TIMED_TOKENS)
-        params = SamplingParams(max_tokens=min(wanted, self.spec.max_model_len - 1))
-        latency = math.inf
+        """Time one request alone, and then a batch. If that fails, the server's first real request will show why."""
+        speed, config = member.backend.speed, self._config
+        batch_size = 1 if config.max_rate else min(_TIMED_BATCH_SIZE, config.max_concurrent)
         with suppress(ServiceError):
-            for _ in range(_MAX_TIMINGS):
-                if not (version := server.weight_version):
-                    break
-                started, cpu_at_start = time.monotonic(), time.thread_time()
-                generation = await self._calls.generate(server, version, self._timed_prompt, params)
-                seconds = time.monotonic() - started
-                if not (generation and generation.token_ids):
-                    break
-                latency = min(latency, seconds / len(generation.token_ids))
-                if time.thread_time() - cpu_at_start < _MAX_DRIVER_SHARE * seconds:
-                    break
-        if latency < math.inf:
-            member.backend.speed.set_latency(latency)
+            if latency := await self._time_batch(server, 1):
+                speed.set_latency(latency)
+                self._pool.changed.set()  # Groups may have been kept for it that it is too slow for.
+                if batch_size > 1 and (batch_latency := await self._time_batch(server, batch_size)):
+                    speed.set_batch_latency(batch_latency, batch_size)
         member.needs_timing, member.timing = False, None
         self._pool.changed.set()
+
+    async def _time_batch(self, server: Server, batch_size: int) -> float | None:
+        """The seconds for each token of so many short requests at once, unless they are cut short."""
+        wanted = min(max(self._balancer.lengths.max_tokens // _TIMED_SHARE, _MIN_TIMED_TOKENS), _MAX_TIMED_TOKENS)
+        params = SamplingParams(max_tokens=min(wanted, self.spec.max_model_len - 1))
+        loop, timings = asyncio.get_running_loop(), list[float]()
+        while len(timings) < _MAX_TIMINGS and (version := server.weight_version):
+            await self._wait_for_turn()
+            started, cpu_at_start = loop.time(), time.thread_time()
+            requests = (self._calls.generate(server, version, self._timed_prompt, params) for _ in range(batch_size))
+            if not all(each and each.finish_reason != "abort" for each in await asyncio.gather(*requests)):
+                break
+            timings.append(loop.time() - started)
+            if time.thread_time() - cpu_at_start < _MAX_DRIVER_SHARE * timings[-1]:
+                break
+        return min(timings) / params.max_tokens if timings else None

@@ -77,6 +77,7 @@ class Speed:
     def __init__(self) -> None:
         self.in_flight = 0
         self.latency: float | None = None  # Seconds for each token of a request that runs alone, if one was timed.
+        self.marginal_seconds: float | None = None  # What each further request adds to that, if a batch was timed.
         self.current, self.earlier = Totals(), Totals()
         self._share = self._counted_at = 0.0  # The seconds that a request would have had, if always in flight.
         self._shares_at_start = 0.0  # The sum of that figure when each request in flight began.
@@ -111,8 +112,14 @@ class Speed:
     def set_latency(self, latency: float) -> None:
         """Record a timing. If it shows that the replica has changed, what its requests showed is forgotten."""
         if self.latency and not 1 / _OTHER_SPEED < latency / self.latency < _OTHER_SPEED:
-            self.current, self.earlier = Totals(), Totals()
+            self.current, self.earlier, self.marginal_seconds = Totals(), Totals(), None
         self.latency = latency
+
+    def set_batch_latency(self, batch_latency: float, batch_size: int) -> None:
+        """Record the timing of a batch, after that of one request. A small difference may be noise, and counts as 0."""
+        latency = self.latency or batch_latency
+        is_slower = batch_latency > _OTHER_SPEED**2 * latency
+        self.marginal_seconds = (batch_latency - latency) / (batch_size - 1) if is_slower else 0.0
 
     def end_period(self) -> None:
         """Let the responses so far count for less."""
@@ -159,18 +166,25 @@ def forecast(speeds: Sequence[Speed], limits: Sequence[int], lengths: Lengths, n
     """Each replica's forecast, for `num_requests` on all together. `limits` are the most that each decodes at once."""
     timed = [speed.latency for speed in speeds if speed.latency]
     untimed = statistics.median_low(timed) / (_UNTIMED_SPEEDUP if 2 * len(timed) < len(speeds) else 1) if timed else 0.0
-    latencies = [speed.latency or untimed for speed in speeds]
+    latencies = _even_out([speed.latency or untimed for speed in speeds])
     mean, shortest, longest = lengths.mean, lengths.shortest, lengths.longest
     # Whole periods, if any is known: where an engine has a queue, the first requests to end flatter it.
     has_earlier = any(speed.earlier.tokens for speed in speeds)
     observed = [speed.earlier if has_earlier else speed.current for speed in speeds]
     token_seconds = _estimate_token_seconds(observed, latencies, _PRIOR_REQUESTS * mean)
     even_share, forecasts = max(num_requests / len(speeds), 1), []
-    for totals, limit, latency, seconds in zip(observed, limits, latencies, token_seconds, strict=True):
-        if latency and seconds and totals.seconds > _SATURATED_SLOWDOWN / 2 * latency * totals.tokens > 0:
-            limit = min(limit, math.ceil(_SATURATED_SLOWDOWN * max(latency / seconds, 1)))
+    marginals = _estimate_marginal_seconds(speeds, latencies)
+    for totals, limit, latency, seconds, marginal in zip(
+        observed, limits, latencies, token_seconds, marginals, strict=True
+    ):
+        if totals.seconds > _SATURATED_SLOWDOWN / 2 * latency * totals.tokens > 0:  # It was close to saturated.
+            marginal = seconds
+        elif seconds:  # A batch that was timed while the engine compiled for it must not keep its batches small.
+            marginal = min(marginal, seconds)
+        if marginal:
+            limit = min(limit, math.ceil(_SATURATED_SLOWDOWN * max(latency / marginal, 1)))
         # No replica is assumed to take more than an even share at no cost, or a slightly faster one would get all.
-        seconds_per_request = max(seconds * mean, latency * longest / even_share) or 1.0
+        seconds_per_request = max((seconds or marginal) * mean, latency * longest / even_share) or 1.0
         forecasts.append(Forecast(limit, latency, seconds_per_request, mean, shortest, longest))
     return forecasts
 
@@ -183,5 +197,16 @@ def _estimate_token_seconds(totals: Sequence[Totals], latencies: Sequence[float]
     estimates = [
         (each.busy_seconds + prior_tokens * ratio * latency) / (each.tokens + prior_tokens) for each, latency in pairs
     ]
+    return _even_out(estimates)
+
+
+def _estimate_marginal_seconds(speeds: Sequence[Speed], latencies: Sequence[float]) -> list[float]:
+    """Each replica's `marginal_seconds`. An unknown one is taken to be in the same proportion to latency as others."""
+    pairs = [(speed.marginal_seconds, latency) for speed, latency in zip(speeds, latencies, strict=True)]
+    ratio = statistics.median_low([seconds / latency for seconds, latency in pairs if seconds is not None] or [0.0])
+    return _even_out([ratio * latency if seconds is None else seconds for seconds, latency in pairs])
+
+
+def _even_out(estimates: Sequence[float]) -> list[float]:
     usual = statistics.median_low(estimates)
     return [usual if usual / _SAME_SPEED < each < usual * _SAME_SPEED else each for each in estimates]
