@@ -11,7 +11,7 @@ from tests.support.runs import WORDS, row, write_lines
 from tests.support.saved_runs import grpo_with, saved_steps
 from verl_like import UserError
 from verl_like.checkpoint import manifest
-from verl_like.training import checkpoint_writer
+from verl_like.training import checkpoint_writer, digests, sharded_export
 
 
 def test_the_last_every_kth_and_the_best_are_kept(run):
@@ -29,17 +29,17 @@ def test_the_last_every_kth_and_the_best_are_kept(run):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(run, monkeypatch):
-    step_3_began, export = threading.Event(), checkpoint_writer.write_hf_model
+    step_3_began, export = threading.Event(), sharded_export.write_weight_files
 
     def slow_export(*arguments, **keywords):
         assert step_3_began.wait(60)
-        export(*arguments, **keywords)
+        return export(*arguments, **keywords)
 
     def note():
         assert not run.role(2).exists()
         step_3_began.set()
 
-    monkeypatch.setattr(checkpoint_writer, "write_hf_model", slow_export)
+    monkeypatch.setattr(sharded_export, "write_weight_files", slow_export)
     run.train("trainer.total_training_steps=3", "trainer.save_freq=2", dataflow=grpo_with({3: note}))
     monkeypatch.setattr(checkpoint_writer.host_memory, "available", lambda: 0)
     waiting = replace(run, directory=run.directory / "waiting")
@@ -72,7 +72,7 @@ def test_with_no_intact_checkpoint_a_run_does_not_start_over_unasked(run):
 
 
 def test_a_large_checkpoint_is_checked_at_its_ends_and_between(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifest, "_MAX_MANIFEST_BYTES", 3 * 2**20)
+    monkeypatch.setattr(digests, "MAX_CHECKSUMMED_BYTES", 3 * 2**20)
     (tmp_path / "file").write_bytes(bytes(9 * 2**20))
     files = manifest.build_manifest(tmp_path)
     for place in (0, 4 * 2**20, 9 * 2**20 - 1):

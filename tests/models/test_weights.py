@@ -11,7 +11,7 @@ from verl_like.compat.transformers_weights import forget_weight_conversions
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights import writer
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import weight_shapes, weight_views
+from verl_like.models.weights.names import HubNameConverter, weight_shapes, weight_views
 
 pytestmark = pytest.mark.contract
 
@@ -32,9 +32,10 @@ def test_weights_load_from_any_form_and_export_in_shards(model_path, tmp_path, m
     skeleton = source.build_skeleton()
     monkeypatch.setattr(writer, "MAX_EXPORT_FILE_BYTES", 3000)
     stream = WeightFiles(source, "lm", skeleton).read(weight_shapes(skeleton))
-    writer.write_hf_model(
-        skeleton, writer.copy_for_export(skeleton, stream, torch.float32), torch.float32, tmp_path / "export"
-    )
+    copies = writer.copy_for_export(HubNameConverter(skeleton), stream, torch.float32)
+    files = writer.write_weight_files(copies, tmp_path / "export", 0)
+    files = writer.rename_weight_files(files, num_before=0, total=len(files))
+    writer.write_index_and_configs(skeleton, files, torch.float32, tmp_path / "export")
     torch.testing.assert_close(oracle.load(tmp_path / "export").state_dict(), model.state_dict(), atol=0, rtol=0)
     assert len(list((tmp_path / "export").glob("model-*.safetensors"))) > 2
     assert ("loads all of it" in caplog.text) == (form == "pickle")

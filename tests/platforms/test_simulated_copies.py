@@ -38,16 +38,16 @@ def test_offloads_queue_their_copies_and_wait_once(local_pool, model_path, monke
     assert len(is_queued) == 6 * len(list(worker.engine._model.parameters())) and all(is_queued)
 
 
-def test_a_save_waits_twice_and_reuses_its_pinned_memory(local_pool, model_path, tmp_path, device):
+def test_a_save_waits_once_and_reuses_its_pinned_memory(local_pool, model_path, tmp_path, device):
     gc.collect()  # The roles of earlier tests.
     before = set(device.pinned)
     actor, regions = parity.build(local_pool, model_path(num_hidden_layers=4)), []
     for name in ("first", "second"):
         with device.counting() as counts:
             actor.checkpointer.save(tmp_path / name)
-        assert counts.syncs.total() == 2  # For the state, and for the export.
+        assert counts.syncs.total() == 1
         regions.append({start: size for start, size in device.pinned.items() if start not in before})
-    staged_bytes = 16 * actor.workers.info()[0].parameters
+    staged_bytes = 12 * actor.workers.info()[0].parameters  # The export is made from the state's copy.
     assert regions[0] == regions[1] and staged_bytes <= sum(regions[0].values()) < 1.25 * staged_bytes
     other = parity.build(local_pool, model_path(num_hidden_layers=4), "other")
     other.checkpointer.save(tmp_path / "other")
@@ -57,7 +57,7 @@ def test_a_save_waits_twice_and_reuses_its_pinned_memory(local_pool, model_path,
 
 
 def test_a_save_leaves_alone_the_memory_that_an_earlier_one_is_writing(local_pool, platform, tmp_path):
-    writer, may_write, written = checkpoint_writer.CheckpointWriter(4, platform), threading.Event(), []
+    writer, may_write, written = checkpoint_writer.CheckpointWriter(platform), threading.Event(), []
 
     class SlowAdapter:
         def write(self, weights, directory):
@@ -65,10 +65,9 @@ def test_a_save_leaves_alone_the_memory_that_an_earlier_one_is_writing(local_poo
             written.append(weights["weight"].tolist())
 
     for value in (1.0, 2.0):
-        writer.write_adapter(
-            SlowAdapter(), iter([("weight", torch.full([2], value, device=platform.device))]), tmp_path
-        )
-        saving = writer.finish()
+        staged = {"weight": writer.stage(torch.full([2], value, device=platform.device))}
+        writer.write_adapter(SlowAdapter(), staged, tmp_path)
+        saving = writer.finish(with_digests=False)
     may_write.set()
-    assert saving.result() is None and written == [[1, 1], [2, 2]]
+    assert saving.result().error is None and written == [[1, 1], [2, 2]]
     writer.close()

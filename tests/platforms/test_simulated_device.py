@@ -134,7 +134,7 @@ def test_an_offloaded_optimizer_never_comes_back_whole(build, model_path, tmp_pa
     actor.update(small_batch(), ClippedPolicy())
     weights, held = 4 * actor.workers.info()[0].parameters, device.allocated()
     monkeypatch.setattr(checkpoint_writer.host_memory, "available", lambda: 0)
-    monkeypatch.setattr(checkpoint_writer, "MAX_STATE_FILE_BYTES", 2**13)
+    monkeypatch.setattr("verl_like.training.dcp_writer.MAX_STATE_FILE_BYTES", 2**13)
     monkeypatch.setattr("verl_like.models.weights.writer.MAX_EXPORT_FILE_BYTES", 2**13)
     with device.counting(memory=True) as counts, HostAllocations() as host:
         actor.checkpointer.load(tmp_path, actor.checkpointer.save(tmp_path))

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from verl_like.cluster import broadcast
-from verl_like.training import checkpoint_writer
+from verl_like.training import checkpoint_writer, dcp_writer
 
 
 def _storages(tree):
@@ -42,18 +42,18 @@ class CheckpointMemoryMeter:
     @broadcast
     def save_and_load(self, worker, directory):
         """Return the peak bytes of a save and of a load, when the last rank's host has no room to stage the state."""
-        before = checkpoint_writer.host_memory.available, checkpoint_writer.MAX_STATE_FILE_BYTES
+        before = checkpoint_writer.host_memory.available, dcp_writer.MAX_STATE_FILE_BYTES
         is_last = torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
-        checkpoint_writer.host_memory.available, checkpoint_writer.MAX_STATE_FILE_BYTES = (
+        checkpoint_writer.host_memory.available, dcp_writer.MAX_STATE_FILE_BYTES = (
             lambda: 0 if is_last else 2**50,
             2**13,
         )
         try:
             with HostAllocations() as saved:
                 worker.engine.save(directory, worker._checkpoint_writer)
-            assert worker._checkpoint_writer.finish().result() is None
+            assert worker._checkpoint_writer.finish(with_digests=False).result().error is None
         finally:
-            checkpoint_writer.host_memory.available, checkpoint_writer.MAX_STATE_FILE_BYTES = before
+            checkpoint_writer.host_memory.available, dcp_writer.MAX_STATE_FILE_BYTES = before
         with HostAllocations() as loaded:
             worker.engine.load(directory)
         return saved.peak, loaded.peak

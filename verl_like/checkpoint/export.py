@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +23,9 @@ from verl_like.models.lora.adapter import CONFIG_FILE, WEIGHTS_FILE
 from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.output import atomic_write, describe_disk_error, never_replace
 from verl_like.platforms.precision import dtype_name
+from verl_like.training.digests import fsync
 from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR, TRAINING_STATE_DIR
+from verl_like.training.file_workers import THIS_PROCESS, FileWorkers
 from verl_like.training.float32_export import export_master_weights, export_merged_lora
 
 _WEIGHTS_AND_CONFIG = ("*.safetensors", "*.safetensors.index.json", "config.json")
@@ -50,7 +53,7 @@ def export(config: Config) -> Path:
             else:
                 if _needs_float32_rebuild(role_dir, settings.dtype) and not _has_adapter(role_dir):
                     verify_checkpoint(checkpoint)  # `find_checkpoint` skipped the files with the master weights.
-                export_role(role_dir, staged, config, state["history"])
+                export_role(role_dir, staged, config, state["history"], THIS_PROCESS)
             history, step = state["history"], state["progress"]["step"]
             write_model_card(staged, history, step, checkpoint.parent, role=settings.role, is_adapter=settings.adapter)
     except CorruptCheckpoint as error:
@@ -60,7 +63,9 @@ def export(config: Config) -> Path:
     return output
 
 
-def export_role(role_dir: Path, target: Path, config: Config, history: History, *, move_files: bool = False) -> None:
+def export_role(
+    role_dir: Path, target: Path, config: Config, history: History, workers: FileWorkers, *, move_files: bool = False
+) -> None:
     """Write a saved role as a full model in `export.dtype`, with its adapter, if it has one, in a subdirectory.
 
     A model in another dtype than it was trained in is built from the master weights, and never from rounded ones. With
@@ -76,22 +81,22 @@ def export_role(role_dir: Path, target: Path, config: Config, history: History, 
                 base = _find_base_model(role_dir, config, history)
                 export_merged_lora(rounded, base, role_dir / LORA_ADAPTER_DIR, float32_dir)
             else:
-                export_master_weights(rounded, role_dir / TRAINING_STATE_DIR, float32_dir)
-            _copy_files(model_dir, target, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
-            _copy_files(float32_dir, target, move=True)
+                export_master_weights(rounded, role_dir / TRAINING_STATE_DIR, float32_dir, workers)
+            _copy_files(model_dir, target, workers, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
+            _copy_files(float32_dir, target, workers, move=True)
     else:
-        _copy_files(model_dir, target, move=move_files)
+        _copy_files(model_dir, target, workers, move=move_files)
     if dtype and dtype != read_model_dtype(target):
-        _cast_weights(target, getattr(torch, dtype))
-    _copy_files(role_dir / LORA_ADAPTER_DIR, target / LORA_ADAPTER_DIR, move=move_files)
+        _cast_weights(target, getattr(torch, dtype), workers)
+    _copy_files(role_dir / LORA_ADAPTER_DIR, target / LORA_ADAPTER_DIR, workers, move=move_files)
 
 
 def _export_adapter(role_dir: Path, target: Path, dtype: str | None) -> None:
     """Write a saved role's LoRA adapter and tokenizer, without the model."""
-    _copy_files(role_dir / HF_MODEL_DIR, target, exclude=_WEIGHTS_AND_CONFIG)
-    _copy_files(role_dir / LORA_ADAPTER_DIR, target)
+    _copy_files(role_dir / HF_MODEL_DIR, target, THIS_PROCESS, exclude=_WEIGHTS_AND_CONFIG)
+    _copy_files(role_dir / LORA_ADAPTER_DIR, target, THIS_PROCESS)
     if dtype:
-        _cast_weights(target, getattr(torch, dtype))
+        _cast_weights(target, getattr(torch, dtype), THIS_PROCESS)
 
 
 def write_model_card(
@@ -150,8 +155,11 @@ def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelS
     )
 
 
-def _copy_files(source: Path, target: Path, *, move: bool = False, exclude: tuple[str, ...] = ()) -> None:
+def _copy_files(
+    source: Path, target: Path, workers: FileWorkers, *, move: bool = False, exclude: tuple[str, ...] = ()
+) -> None:
     """Copy or move a directory's files. The results are never links, and have the mode of the user's umask."""
+    copies = []
     for file in filter(Path.is_file, sorted(source.rglob("*"))):
         if any(map(file.match, exclude)):
             continue
@@ -161,7 +169,13 @@ def _copy_files(source: Path, target: Path, *, move: bool = False, exclude: tupl
         if move:
             _replace_keeping_mode(destination, file)
         else:
-            shutil.copyfile(file, destination)
+            copies.append((file, destination))
+    if copies:
+        workers.map(_copy_file, copies)
+
+
+def _copy_file(source_and_destination: tuple[Path, Path]) -> None:
+    fsync(shutil.copyfile(*source_and_destination))
 
 
 def _replace_keeping_mode(old: Path, new: Path) -> None:
@@ -170,20 +184,24 @@ def _replace_keeping_mode(old: Path, new: Path) -> None:
     new.replace(old)
 
 
-def _cast_weights(model_dir: Path, dtype: torch.dtype) -> None:
-    """Cast the weights of a model or an adapter in place, one file at a time."""
-    total_bytes = 0
-    for file in model_dir.glob("*.safetensors"):
-        tensors = safetensors.torch.load_file(file)
-        tensors = {name: tensor.to(transfer_dtype(tensor, dtype)) for name, tensor in tensors.items()}
-        total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        cast_file = file.with_suffix(".cast")
-        safetensors.torch.save_file(tensors, cast_file, {"format": "pt"})
-        _replace_keeping_mode(file, cast_file)
+def _cast_weights(model_dir: Path, dtype: torch.dtype, workers: FileWorkers) -> None:
+    """Cast the weights of a model or an adapter in place. Each worker holds one file at a time."""
+    total_bytes = sum(workers.map(partial(_cast_file, dtype=dtype), list(model_dir.glob("*.safetensors"))))
     is_adapter = (model_dir / WEIGHTS_FILE).exists()
     if not is_adapter:
         _update_json(model_dir / "config.json", {"dtype": dtype_name(dtype)})
         _update_json(model_dir / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}})
+
+
+def _cast_file(file: Path, dtype: torch.dtype) -> int:
+    """Cast a safetensors file in place, and return the bytes of its tensors."""
+    tensors = safetensors.torch.load_file(file)
+    tensors = {name: tensor.to(transfer_dtype(tensor, dtype)) for name, tensor in tensors.items()}
+    cast_file = file.with_suffix(".cast")
+    safetensors.torch.save_file(tensors, cast_file, {"format": "pt"})
+    fsync(cast_file)
+    _replace_keeping_mode(file, cast_file)
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def _update_json(file: Path, changes: dict[str, Any]) -> None:

@@ -73,15 +73,17 @@ class ModelExporter:
             role_dir = self._find_saved_role(role)
             step, history = self._checkpoints.progress.step, self._checkpoints.history
 
+        workers = self._checkpoints.models[role].checkpointer.file_workers
+
         def create(target: Path) -> None:
             source = role_dir or self._save_for_export(role, target.with_name("saved"))
-            export_role(source, target, self._config, history, move_files=not role_dir)
+            export_role(source, target, self._config, history, workers, move_files=not role_dir)
             write_model_card(target, history, step, checkpoint.parent if checkpoint else run, role=role)
             if add_files:
                 add_files(target)
 
         try:
-            self._directory.write_model(name, create)
+            self._directory.write_model(name, create, workers)
         except WorkerLost:
             raise
         except Exception as error:

@@ -4,7 +4,6 @@ import copy
 import functools
 import logging
 import shutil
-import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -137,7 +136,7 @@ class CheckpointManager:
         self._saved_step: int | None = None
         self._pending_save: Future[None] | None = None
         self._commit_thread = ThreadPoolExecutor(1)
-        self._abandoned = threading.Event()
+        self._abandoned = Future[None]()  # Cancelling it ends the commit thread's wait for the workers.
 
         self.resumed_from, self._resumed_state = directory.find_resume_checkpoint(recoveries.has_begun)
         if self.resumed_from:
@@ -343,6 +342,7 @@ class CheckpointManager:
             state["models"][name] = model.checkpointer.save(partial / name, wait=False)
             if state["models"][name]["has_weights"]:
                 writers.append(model)
+        self._abandoned = Future()
         return self._commit_thread.submit(self._commit, partial, state, writers)
 
     def _collect_driver_state(self, is_timed: bool) -> dict[str, Any]:
@@ -370,10 +370,11 @@ class CheckpointManager:
         """On the commit thread: wait for the workers' files, add the tokenizer, and commit the checkpoint."""
         step = state["progress"]["step"]
         try:
+            digests = {}
             for model in writers:
-                model.checkpointer.wait_for_save(self._abandoned)
+                digests |= model.checkpointer.wait_for_save(self._abandoned)
                 self.save_tokenizer(partial / model.name)
-            checkpoint = self._directory.commit_checkpoint(partial, state)
+            checkpoint = self._directory.commit_checkpoint(partial, state, digests)
             logger.info("Saved %s", checkpoint)
             self._recoveries.mark_saved(step)
         except Exception as error:  # The tokenizer's and safetensors' writers have no error type of their own.
@@ -418,5 +419,5 @@ class CheckpointManager:
         try:
             self.wait_for_last_checkpoint(run_error)
         finally:
-            self._abandoned.set()
+            self._abandoned.cancel()
             self._commit_thread.shutdown()

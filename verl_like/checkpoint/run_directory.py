@@ -14,7 +14,6 @@ from typing import Any
 import psutil
 
 from verl_like.checkpoint.history import History, get_latest_setup
-from verl_like.checkpoint.manifest import fsync
 from verl_like.checkpoint.retention import RetentionPolicy
 from verl_like.checkpoint.run_files import LEDGER_FILE, FileLedger, WriteQueue
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, verify_checkpoint, write_state
@@ -44,6 +43,8 @@ from verl_like.output import (
 )
 from verl_like.tracking.metrics import read_step_records
 from verl_like.tracking.store import TrackingStore
+from verl_like.training.digests import FileDigests, fsync
+from verl_like.training.file_workers import FileWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -310,11 +311,11 @@ class RunDirectory:
         self._partial_inode = partial.stat().st_ino
         return partial
 
-    def commit_checkpoint(self, partial: Path, state: dict[str, Any]) -> Path:
+    def commit_checkpoint(self, partial: Path, state: dict[str, Any], from_workers: FileDigests) -> Path:
         """Write job.json, flush the checkpoint to disk, rename it to the path that is returned, and prune old ones."""
         if partial.stat().st_ino != self._partial_inode:
             raise OSError("its directory was moved meanwhile")
-        write_state(partial, state)
+        write_state(partial, state, from_workers)
         if (metrics := self.path / METRICS_FILE).exists():  # A resume does not log these steps again.
             fsync(metrics)
         checkpoint = partial.rename(partial.with_suffix(""))
@@ -324,17 +325,17 @@ class RunDirectory:
         self._retention.prune(self.path)
         return checkpoint
 
-    def write_model(self, name: str, create: Callable[[Path], None]) -> None:
+    def write_model(self, name: str, create: Callable[[Path], None], workers: FileWorkers) -> None:
         """Write the model directory `name` atomically. `create` must make the directory whose path it is passed.
 
         An older model of that name stays until the new one is on disk, and is backed up if a user has edited it.
         """
         destination = self.path / name
-        with atomic_write(destination, self._ledger.is_unmodified) as staged:
+        with atomic_write(destination, lambda old: self._ledger.is_unmodified(old, workers)) as staged:
             create(staged)
             for path in staged.rglob("*"):
                 fsync(path)
-            self._ledger.record(staged, destination)
+            self._ledger.record(staged, destination, workers)
 
     def close(self) -> None:
         """Retry the queued writes a last time, and release the lock."""

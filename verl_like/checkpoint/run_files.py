@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from verl_like.checkpoint.manifest import digest_file
 from verl_like.output import append_line, atomic_write, describe_disk_error
+from verl_like.training.digests import digest_file
+from verl_like.training.file_workers import THIS_PROCESS, FileWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +35,18 @@ class FileLedger:
                 with suppress(ValueError, TypeError):
                     self._entries.add(tuple(json.loads(line)))
 
-    def is_unmodified(self, path: Path) -> bool:
+    def is_unmodified(self, path: Path, workers: FileWorkers = THIS_PROCESS) -> bool:
         """Whether `path` is a file that is as the run wrote it, or a directory of only such files."""
-        return all(entry in self._entries for entry in self._build_entries(path, path))
+        return all(entry in self._entries for entry in self._build_entries(path, path, workers))
 
     def list_directories(self) -> list[str]:
         """The names of the run directory's subdirectories in which the run has written a file."""
         paths = (Path(path) for path, _, _ in self._entries)
         return sorted({path.parts[0] for path in paths if len(path.parts) > 1 and not path.is_absolute()})
 
-    def record(self, staged: Path, destination: Path) -> None:
+    def record(self, staged: Path, destination: Path, workers: FileWorkers = THIS_PROCESS) -> None:
         """Record a file or directory that is about to be renamed from `staged` to `destination`."""
-        for entry in self._build_entries(staged, destination):
+        for entry in self._build_entries(staged, destination, workers):
             if entry not in self._entries:
                 append_line(self._get_root() / LEDGER_FILE, entry)
                 self._entries.add(entry)
@@ -55,15 +57,16 @@ class FileLedger:
             staged.write_bytes(content)
             self.record(staged, path)
 
-    def _build_entries(self, source: Path, destination: Path) -> list[_LedgerEntry]:
+    def _build_entries(self, source: Path, destination: Path, workers: FileWorkers) -> list[_LedgerEntry]:
         """Digest the files at `source`, under the names that they have at `destination`."""
         root = self._get_root()
+        files = list(filter(Path.is_file, (source, *source.rglob("*"))))
+        digests = workers.map(partial(digest_file, max_bytes=_MAX_DIGEST_BYTES), files)
         entries = []
-        for file in filter(Path.is_file, (source, *source.rglob("*"))):
+        for file, (size, checksum) in zip(files, digests, strict=True):
             path = destination.absolute() / file.relative_to(source)
             if path.is_relative_to(root):
                 path = path.relative_to(root)
-            size, checksum = digest_file(file, _MAX_DIGEST_BYTES)
             entries.append((str(path), size, checksum))
         return entries
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.checkpoint.history import History, select_state_settings
-from verl_like.checkpoint.manifest import build_manifest, find_corrupt_file, fsync
+from verl_like.checkpoint.manifest import build_manifest, find_corrupt_file
 from verl_like.config.settings import redact_settings
 from verl_like.errors import UserError
 from verl_like.output import always_replace, atomic_write
+from verl_like.training.digests import FileDigests, fsync
 
 # Version 1 has Megatron's optimizer in a regular grid of shards. Its keys and shapes are 2's, so one loader reads both.
 # Version 3 has the run's `history`, with no secret in it, where those before have only the last settings.
@@ -29,9 +30,9 @@ class CorruptCheckpoint(Exception):
     """A checkpoint's file is missing, cannot be read, or does not match its checksum. The message says which."""
 
 
-def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
+def write_state(checkpoint: Path, state: dict[str, Any], from_workers: FileDigests) -> None:
     """Write job.json and flush the checkpoint to disk. All its other files must have been written."""
-    state = {"format_version": FORMAT_VERSION, **state, "files": build_manifest(checkpoint)}
+    state = {"format_version": FORMAT_VERSION, **state, "files": build_manifest(checkpoint, from_workers)}
     _write_with_checksum(checkpoint / STATE_FILE, state)
     fsync(checkpoint)
 

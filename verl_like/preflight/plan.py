@@ -24,7 +24,7 @@ from verl_like.preflight.hardware import (
 from verl_like.preflight.rollout_footprint import FleetEstimate, estimate_fleets, load_model_size
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.roles.specs import engine_spec, holds_same_base, model_source, role_settings, role_source, weights_owner
-from verl_like.training.checkpoint_writer import MAX_STATE_FILE_BYTES
+from verl_like.training.dcp_writer import MAX_STATE_FILE_BYTES
 from verl_like.training.engine import TrainEngineSpec
 from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.memory import (

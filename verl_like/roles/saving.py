@@ -1,12 +1,16 @@
 """Saving and restoring one role. Its workers write the files, while the controller goes on."""
 
-import threading
-import time
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_like.errors import UserError
+from verl_like.training.digests import FileDigests
 from verl_like.training.engine import HF_MODEL_DIR
+from verl_like.training.file_workers import THIS_PROCESS, FileWorkers
 
 if TYPE_CHECKING:
     from verl_like.roles.model import Model
@@ -29,7 +33,7 @@ class ModelCheckpointer:
         if has_weights:
             model.workers.save(directory)
             if wait:
-                self.wait_for_save(threading.Event())
+                self.wait_for_save()
         return {
             "has_weights": has_weights,
             "version": model.version,
@@ -41,20 +45,49 @@ class ModelCheckpointer:
     def export(self, directory: Path) -> None:
         """Write only the Hugging Face model, with no optimizer or master weights."""
         self._model.workers.export(directory)
-        self.wait_for_save(threading.Event())
+        self.wait_for_save()
 
-    def wait_for_save(self, cancelled: threading.Event) -> None:
-        """Wait until every rank has written, or raise OSError. Any thread may, while the workers train on."""
+    def wait_for_save(self, cancelled: Future[None] | None = None) -> FileDigests:
+        """Wait until every rank has written, and return the digests of their files. Any thread may, while they train.
+
+        Raises WorkerLost for a rank that is gone, and OSError if one fails or is late, or once `cancelled` is done.
+        """
+        return {
+            file: digest for digests in self._wait_for("end_of_save", (), cancelled) for file, digest in digests.items()
+        }
+
+    @property
+    def file_workers(self) -> FileWorkers:
+        """The ranks, to share work on files. If they are only one or may be stuck, this process does it."""
+        pool = self._model.workers.pool
+        return FileWorkers(pool.size, self._map) if pool.size > 1 and pool.is_healthy else THIS_PROCESS
+
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        return [result for results in self._wait_for("map_files", (function, items)) for result in results]
+
+    def _wait_for(self, method: str, arguments: tuple[Any, ...], cancelled: Future[None] | None = None) -> list[Any]:
+        """Call each rank once, and return the values with which their background work ends."""
         workers = self._model.workers
-        deadline = time.monotonic() + workers.pool.timeout
-        while True:
-            by_rank = workers.poll("save_status")
-            if all(is_done for is_done, _ in by_rank):
-                break
-            if cancelled.wait(0.01 if workers.pool.size == 1 else 0.05) or time.monotonic() > deadline:
-                raise OSError(f"the {self._model.name}'s workers did not finish writing")
-        if errors := [error for _, error in by_rank if error]:
+        unfinished = f"the {self._model.name}'s workers did not finish writing"
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # Which leaves the thread's own loop set.
+            loop = runner.get_loop()
+            call = loop.create_task(workers.call_in_background(method, *arguments, timeout=workers.pool.timeout))
+
+            def cancel(_: object) -> None:
+                with suppress(RuntimeError):  # The wait is over, and its loop is closed.
+                    loop.call_soon_threadsafe(call.cancel)
+
+            if cancelled:
+                cancelled.add_done_callback(cancel)
+            try:
+                outcomes = loop.run_until_complete(call)
+            except asyncio.CancelledError:
+                raise OSError(unfinished) from None
+            except TimeoutError as error:
+                raise OSError(f"{unfinished}: {error}") from None
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
             raise OSError(errors[0])
+        return [outcome.value for outcome in outcomes]
 
     def load(self, directory: Path, state: dict[str, Any]) -> None:
         """Restore what `save` wrote and returned, in any parallel layout of the same backend."""

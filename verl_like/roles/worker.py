@@ -20,7 +20,7 @@ from verl_like.parallel.collective_log import collective_log
 from verl_like.platforms import Platform
 from verl_like.platforms.transfer import download
 from verl_like.roles.by_reference import hidden_by_reference, load_routed_experts
-from verl_like.training.checkpoint_writer import CheckpointWriter
+from verl_like.training.checkpoint_writer import CheckpointWriter, Outcome
 from verl_like.training.engine import (
     DEFAULT_FORWARD,
     Columns,
@@ -53,9 +53,9 @@ class ModelWorker:
 
             self.engine = FSDPEngine(spec, platform)
         trained_lm = spec.source if spec.optim and spec.head == "lm" else None
-        self._checkpoint_writer = CheckpointWriter(self.engine.info.parameters, platform, trained_lm)
+        self._checkpoint_writer = CheckpointWriter(platform, trained_lm)
         self._before_pass: tuple[dict[int, Tensor], Tensor | None] = {}, None
-        self._saving: Future[str | None]
+        self._saving: Future[Outcome]
 
     @broadcast
     def info(self) -> EngineInfo:
@@ -171,19 +171,24 @@ class ModelWorker:
 
     @broadcast
     def save(self, directory: Path) -> None:
-        """Start writing the state that resuming needs, and the Hugging Face model. `save_status` tells the end."""
+        """Start writing the state that resuming needs, and the Hugging Face model. `end_of_save` tells the end."""
         self.engine.save(directory, self._checkpoint_writer)
-        self.export(directory)
+        self.engine.export(directory, self._checkpoint_writer)
+        self._saving = self._checkpoint_writer.finish(with_digests=True)
 
     @broadcast
     def export(self, directory: Path) -> None:
         """Start writing the Hugging Face model alone."""
         self.engine.export(directory, self._checkpoint_writer)
-        self._saving = self._checkpoint_writer.finish()
+        self._saving = self._checkpoint_writer.finish(with_digests=False)
 
-    def save_status(self) -> tuple[bool, str | None]:
-        """Whether the last save has ended, and its error message if it failed."""
-        return (True, self._saving.result()) if self._saving.done() else (False, None)
+    def end_of_save(self) -> Future[Outcome]:
+        """A future that is done when this rank's part of the last save or export is."""
+        return self._saving
+
+    def map_files(self, function: Callable[[Any], Any], items: list[Any]) -> Future[Outcome]:
+        """Start this rank's share of some work on files, such as copying an export."""
+        return self._checkpoint_writer.map_share(function, items)
 
     @broadcast
     def load(self, directory: Path) -> None:

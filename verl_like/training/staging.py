@@ -1,6 +1,7 @@
 """Staging: copying a checkpoint's tensors from the device to the host, where a thread then writes them."""
 
 import mmap
+from bisect import bisect, insort
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,31 @@ class StagingBuffers:
         offset = region.used_bytes
         region.used_bytes += num_bytes
         return torch.frombuffer(region.memory, dtype=dtype, count=numel, offset=offset)
+
+
+class StagedCopies:
+    """The copies that one save has staged so far, so that its export need not copy the same weights again."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []  # Sorted.
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}  # The source is held, so that its address is not reused.
+
+    def add(self, source: Tensor, copy: Tensor) -> None:
+        """Record a copy, if it has the same bytes as its source."""
+        if source.numel() and source.is_contiguous() and source.dtype == copy.dtype:
+            insort(self._addresses, source.data_ptr())
+            self._pairs[source.data_ptr()] = source, copy
+
+    def find(self, tensor: Tensor) -> Tensor | None:
+        """Return the copy of a tensor that was staged, whole or as a contiguous part of another."""
+        position = bisect(self._addresses, tensor.data_ptr())
+        if not (position and tensor.is_contiguous()):
+            return None
+        source, copy = self._pairs[self._addresses[position - 1]]
+        start = (tensor.data_ptr() - source.data_ptr()) // source.itemsize
+        if (source.device, source.dtype) != (tensor.device, tensor.dtype) or start + tensor.numel() > source.numel():
+            return None
+        return copy.view(-1)[start : start + tensor.numel()].view(tensor.shape)
 
 
 _ALL_BUFFERS = WeakSet[StagingBuffers]()

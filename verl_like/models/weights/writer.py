@@ -1,13 +1,13 @@
 """Writes a stream of weights as a Hugging Face model directory, with bounded memory.
 
-`save_pretrained` and huggingface_hub's `save_torch_state_dict` need the whole state dict at once. Here weights are
-gathered from the ranks one by one, and only one file's worth is held at a time.
+`save_pretrained` and huggingface_hub's `save_torch_state_dict` need the whole state dict at once. Here each of any
+number of writers holds one file's worth at a time. Files are named last, since a name includes how many there are.
 """
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,55 +20,37 @@ from verl_like.compat.transformers import save_remote_code
 from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.names import HubNameConverter
 from verl_like.models.weights.score_head_code import get_architecture, save_score_head_code
-from verl_like.models.weights.unloaded import UnloadedWeights
 
 MAX_EXPORT_FILE_BYTES = 2**32
 
 
-def _copy_to_host(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to("cpu", dtype, memory_format=torch.contiguous_format, copy=True)
+@dataclass(frozen=True)
+class WeightFile:
+    """A safetensors file of an export."""
+
+    path: Path
+    names: list[str]
+    weight_bytes: int
 
 
 def copy_for_export(
-    skeleton: Any,
-    weights: Iterable[tuple[str, Tensor]],
-    dtype: torch.dtype,
-    copy_to_host: Callable[[Tensor, torch.dtype], Tensor] = _copy_to_host,
+    converter: HubNameConverter, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield a contiguous CPU copy of each weight, under the name that the model's files on the Hub use."""
-    for name, tensor in HubNameConverter(skeleton)(weights):
-        yield name, copy_to_host(tensor, transfer_dtype(tensor, dtype))
+    for name, tensor in converter(weights):
+        yield name, tensor.to("cpu", transfer_dtype(tensor, dtype), memory_format=torch.contiguous_format, copy=True)
 
 
-def write_hf_model(
-    skeleton: Any,
-    weights: Iterable[tuple[str, Tensor]],
-    dtype: torch.dtype,
-    directory: Path,
-    unloaded: UnloadedWeights | None = None,
-) -> None:
-    """Write the weights from `copy_for_export`, any unloaded ones and the configs, for `from_pretrained` to load."""
+def write_weight_files(weights: Iterable[tuple[str, Tensor]], directory: Path, writer_id: int) -> list[WeightFile]:
+    """Write the weights from `copy_for_export` to files with temporary names, which no other writer uses."""
     directory.mkdir(parents=True, exist_ok=True)
-    _write_safetensors(chain(weights, unloaded.read() if unloaded else ()), directory)
-    config = copy.deepcopy(skeleton.config)
-    config.dtype = dtype
-    config.architectures = [get_architecture(skeleton)]
-    save_remote_code(skeleton, config, directory)
-    save_score_head_code(skeleton, config, directory)
-    config.save_pretrained(directory)
-    if skeleton.can_generate():
-        skeleton.generation_config.to_json_file(directory / "generation_config.json")
-
-
-def _write_safetensors(weights: Iterable[tuple[str, Tensor]], directory: Path) -> None:
-    """Write one file, or several and their index. Files are named last, since a name includes how many there are."""
-    names_per_file: list[list[str]] = []
+    files: list[WeightFile] = []
     pending: dict[str, Tensor] = {}
-    pending_bytes = total_bytes = 0
+    pending_bytes = 0
 
     def flush() -> None:
-        safetensors.torch.save_file(pending, directory / str(len(names_per_file)), {"format": "pt"})
-        names_per_file.append(list(pending))
+        files.append(WeightFile(directory / f"{writer_id}_{len(files)}", list(pending), pending_bytes))
+        safetensors.torch.save_file(pending, files[-1].path, {"format": "pt"})
         pending.clear()
 
     for name, tensor in weights:
@@ -77,15 +59,32 @@ def _write_safetensors(weights: Iterable[tuple[str, Tensor]], directory: Path) -
             pending_bytes = 0
         pending[name] = tensor
         pending_bytes += tensor.nbytes
-        total_bytes += tensor.nbytes
     flush()
+    return files
 
-    num_files = len(names_per_file)
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(names_per_file):
-        file = f"model-{number + 1:05}-of-{num_files:05}.safetensors" if num_files > 1 else SAFE_WEIGHTS_NAME
-        (directory / str(number)).rename(directory / file)
-        weight_map |= dict.fromkeys(names, file)
-    if num_files > 1:
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+
+def rename_weight_files(files: list[WeightFile], *, num_before: int, total: int) -> list[WeightFile]:
+    """Give files their final names, as those that follow the first `num_before` of the model's `total`."""
+    renamed = []
+    for number, file in enumerate(files, num_before + 1):
+        name = f"model-{number:05}-of-{total:05}.safetensors" if total > 1 else SAFE_WEIGHTS_NAME
+        renamed.append(replace(file, path=file.path.rename(file.path.with_name(name))))
+    return renamed
+
+
+def write_index_and_configs(skeleton: Any, files: list[WeightFile], dtype: torch.dtype, directory: Path) -> None:
+    """Add all that `from_pretrained` needs beside a model's renamed weight files. A single file has no index."""
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(file.weight_bytes for file in files)},
+            "weight_map": {name: file.path.name for file in files for name in file.names},
+        }
         (directory / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index))
+    config = copy.deepcopy(skeleton.config)
+    config.dtype = dtype
+    config.architectures = [get_architecture(skeleton)]
+    save_remote_code(skeleton, config, directory)
+    save_score_head_code(skeleton, config, directory)
+    config.save_pretrained(directory)
+    if skeleton.can_generate():
+        skeleton.generation_config.to_json_file(directory / "generation_config.json")

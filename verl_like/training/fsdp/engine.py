@@ -20,7 +20,7 @@ from verl_like.models.expert_parallel import RouterLoad
 from verl_like.models.lm_head.divergence import TeacherHead
 from verl_like.models.lora.peft import disable_lora_adapter
 from verl_like.models.vision.processor import has_vision
-from verl_like.models.weights.dtypes import cast_to_float32, transfer_dtype
+from verl_like.models.weights.dtypes import transfer_dtype
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import count_active_parameters, is_lora_weight, unique_state_dict
 from verl_like.models.wrapper import HFModelWrapper
@@ -43,6 +43,7 @@ from verl_like.training.engine import (
     dummy_if_empty,
 )
 from verl_like.training.footprint import ModelSize, estimate_footprint
+from verl_like.training.fsdp.export import collect_export_shards
 from verl_like.training.fsdp.initial_adapter import InitialAdapter
 from verl_like.training.fsdp.layers import DecoderLayers, Probe, build_probe_batch
 from verl_like.training.fsdp.lora_base import LoraBase
@@ -58,7 +59,7 @@ class FSDPEngine:
     """A TrainEngine that runs a Transformers model under FSDP2 or HSDP, with context and expert parallelism."""
 
     def __init__(self, spec: TrainEngineSpec, platform: Platform) -> None:
-        parallel = spec.parallel
+        self._dims = parallel = spec.parallel
         self._platform, self._device = platform, platform.device
         self._dtype = platform.compute_dtype(spec.dtype)
         self._adapter = spec.adapter
@@ -260,13 +261,14 @@ class FSDPEngine:
 
     def export(self, directory: Path, writer: CheckpointWriter) -> None:
         if not (self._adapter and self._lora_base):
-            writer.write_export(self._skeleton, self.weights(), self._dtype, directory / HF_MODEL_DIR)
+            shards = collect_export_shards(self._model, self._dtype, self._dims)
+            writer.write_export(self._skeleton, shards, self._dtype, directory / HF_MODEL_DIR)
             return
-        trained = dict(self.weights("adapter"))
-        merged = self._adapter.merge_into(self._lora_base.gather_for_export(), trained)
+        trained = {name: writer.stage(tensor) for name, tensor in self.weights("adapter")}
+        merged = self._lora_base.collect_for_export(self._adapter, trained)
         # In float32, since bfloat16 would round away much of a small update.
-        writer.write_export(self._skeleton, cast_to_float32(merged), torch.float32, directory / HF_MODEL_DIR)
-        writer.write_adapter(self._adapter, iter(trained.items()), directory / LORA_ADAPTER_DIR)
+        writer.write_export(self._skeleton, merged, torch.float32, directory / HF_MODEL_DIR)
+        writer.write_adapter(self._adapter, trained, directory / LORA_ADAPTER_DIR)
 
     def load(self, directory: Path) -> None:
         saved_keys = DcpReader(directory / TRAINING_STATE_DIR).shapes

@@ -45,6 +45,7 @@ from verl_like.training.footprint import ModelSize, estimate_footprint
 from verl_like.training.loss_scaling import LossScaler
 from verl_like.training.megatron.checkpoint_reader import MegatronCheckpointReader
 from verl_like.training.megatron.checkpointing import load_sharded_state, save_sharded_state
+from verl_like.training.megatron.export import collect_export_shards
 from verl_like.training.megatron.fusions import enable_fusions
 from verl_like.training.megatron.hf_layout import get_text_decoder
 from verl_like.training.megatron.layers.router import hook_routers, upload_routed_experts
@@ -264,7 +265,10 @@ class MegatronEngine:
             save_sharded_state(self._sharded_state_dict(), directory / TRAINING_STATE_DIR, writer)
 
     def export(self, directory: Path, writer: CheckpointWriter) -> None:
-        writer.write_export(self._skeleton, self.weights(), self._dtype, directory / HF_MODEL_DIR)
+        self._wait_for_params()
+        with self._megatron_context():
+            shards = collect_export_shards(self._bridge, self._text_config)
+        writer.write_export(self._skeleton, shards, self._dtype, directory / HF_MODEL_DIR)
 
     def load(self, directory: Path) -> None:
         with self._megatron_context():
