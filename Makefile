@@ -12,6 +12,10 @@ ARGS ?=
 TWO_AT_ONCE := -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
+# The path of uv, if it should fill each environment before pip does, which then finds nothing missing. uv links the
+# packages from its cache and compiles nothing, in an eighth of the time. The first import of each module is then slow.
+UV ?=
+prefill = $(if $(UV),-$(UV) pip install --quiet --python $(@D)/bin/python $1)
 
 .PHONY: install install-verifiers install-openenv quickstart test test-simulated test-triton test-cluster test-engines test-slow test-megatron test-all families chaos test-gpu check-installs lint docs bench bench-turns bench-sync convergence
 
@@ -19,6 +23,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(call prefill,--constraint constraints.txt --editable '.[$(EXTRAS)]')
 	$(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
@@ -43,12 +48,15 @@ test-cluster: $(INSTALLED)
 	.ci/isolated $(BIN)/python -m pytest $(TWO_AT_ONCE) -m 'cluster and not engines' $(ARGS)
 
 .venv-%/.installed: pyproject.toml scripts/install_engine.sh $(wildcard scripts/cpu_engines/*.*)
-	PYTHON=$(PYTHON) scripts/install_engine.sh $* --cpu
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(call prefill,--constraint scripts/cpu_engines/$*-constraints.txt torch uv)
+	$(if $(UV),UV_COMPILE_BYTECODE=0) scripts/install_engine.sh $* --cpu
 	touch $@
 
 # Their dependencies clash with ours and with each other's. The import compiles the few modules that are used.
 $(ENVIRONMENTS): .venv-%/.installed: Makefile
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(call prefill,$(filter $*==%,$(ENVIRONMENT_LIBRARIES)))
 	$(@D)/bin/python -m pip install --quiet --no-compile $(filter $*==%,$(ENVIRONMENT_LIBRARIES))
 	$(@D)/bin/python -c 'import verl_like.agents.environments.libraries.$*_adapter'
 	touch $@

@@ -33,7 +33,7 @@ scripts=$(dirname "$(realpath "$0")")
 python=$directory/bin/python
 
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$directory"
-install() { "$python" -m uv pip install --quiet --compile-bytecode "$@"; }
+install() { UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE:-1} "$python" -m uv pip install --quiet "$@"; }
 
 if [ "$mode" != cpu ]; then
   "$python" -m pip install --quiet uv
