@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx2
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -25,7 +26,7 @@ from verl_like import UserError
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.wire import chat_completions
 from verl_like.chat.wire.anthropic import MessagesBody, decode_request
-from verl_like.cli.commands import run_serve
+from verl_like.cli.commands import run_host, run_serve
 from verl_like.errors import ConfigError
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.delta import compute_checksum, encode_delta
@@ -330,6 +331,61 @@ def test_every_rank_uploads_even_while_it_computes_and_the_driver_sends_no_weigh
     assert [line["rollout/weight_upload/whole"] for line in run.metrics.values()] == [1, 1, 0, 0]
     assert {method for method, _ in sent} == {"GET", "POST"} and max(size for _, size in sent) < 2000
     assert not any(TOKEN.encode() in file.read_bytes() for file in run.directory.rglob("*") if file.is_file())
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+def test_a_rank_that_is_lost_during_an_upload_restarts_the_run(server, run, monkeypatch):
+    from verl_like.fleet.remote_sync import RemoteWeightSync
+
+    killed = []
+
+    async def kill_at_the_first_delta(sync, upload, original=RemoteWeightSync.upload):
+        if upload.is_delta and not killed:
+            killed.extend(each for each in psutil.Process().children(recursive=True) if "ray::_Rank" in each.name())
+            killed[0].kill()
+        return await original(sync, upload)
+
+    monkeypatch.setattr(RemoteWeightSync, "upload", kill_at_the_first_delta)
+    run.train(*remote(server.url), *BFLOAT16, "trainer.launcher=ray", "trainer.total_training_steps=3")
+    assert run.metrics[3]["recovery/restarts"] == 1 and run.metrics[3]["rollout/weight_upload/whole"] == 0
+
+
+@pytest.mark.exhaustive
+def test_hosted_lora_runs_take_turns_on_it_and_get_what_they_would_alone(server, run, tmp_path):
+    pytest.importorskip("peft")
+    settings = [*remote(server.url), "data.max_prompt_length=32", "trainer.total_training_steps=3"]
+    for rank in (2, 4):
+        (tmp_path / f"runs/{rank}").mkdir(parents=True)
+        (tmp_path / f"runs/{rank}/run.yaml").write_text(f"model.lora_rank: {rank}")
+    hosted = [f"host.directory={tmp_path / 'runs'}", "host.stay=false", "trainer.rollout_data_dir=null"]
+    run_host(run.overrides(*settings, *hosted))
+    run.train(*settings, "model.lora_rank=2")
+    assert 0 < run.metrics[3]["rollout/weight_upload/share"] < 1  # LoRA leaves the embeddings as they are.
+    torch.testing.assert_close(
+        *(
+            safetensors.torch.load_file(directory / "final_model/lora_adapter/adapter_model.safetensors")
+            for directory in (run.directory, tmp_path / "runs/2")
+        ),
+        atol=1e-4,
+        rtol=0,
+    )
+    assert (tmp_path / "runs/4/final_model").exists() and not list(tmp_path.rglob("weights_in_transit"))
+
+
+def test_a_group_in_one_call_gets_what_its_requests_would_alone(server):
+    def post(**fields):
+        return httpx2.post(f"{server.url}/v1/generate", json=body | fields, headers=AUTHORIZED)
+
+    def by_index(response):
+        return sorted(map(json.loads, response.text.splitlines()), key=lambda line: line["index"])
+
+    loaded = get_status(server)
+    body = {"owner": loaded["owner"], "version": loaded["version"], "prompt_ids": [1, 9], "max_tokens": 12}
+    together = [line["reply"]["token_ids"] for line in by_index(post(seeds=[5, 6, 7]))]
+    assert together == [post(seed=seed).json()["token_ids"] for seed in (5, 6, 7)] and together[0] != together[1]
+    assert [line["status"] for line in by_index(post(seeds=[1, 2], owner="another"))] == [409, 409]
+    assert post(seeds=[1] * 257).status_code == post(seeds=[1, 2], prompt_ids=[99]).status_code == 400
 
 
 def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):

@@ -126,6 +126,8 @@ class ServerClient:
 def _build_generate_body(version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> dict[str, Any]:
     settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
     del settings["is_only_turn"]
+    if not params.stop:  # A server of an older release refuses these.
+        del settings["stop"], settings["resumed_tokens"]
     return {**version._asdict(), "prompt_ids": prompt_ids, **settings}
 
 

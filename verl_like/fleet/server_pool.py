@@ -254,7 +254,7 @@ class ServerPool:
             if not _is_refusal(error):
                 raise
             if error.status != _OTHER_WEIGHTS:
-                logger.warning("The server %s gets whole weights, since to a delta %s", server.client.url, error)
+                logger.warning("The server %s gets whole weights, since a delta failed: %s", server.client.url, error)
             return None
 
     async def _load(

@@ -1,13 +1,13 @@
 """WeightUploader: one trainer rank's share of the weights, on disk, and its uploads to remote servers."""
 
 import asyncio
-import logging
 import shutil
 import threading
 import uuid
 from collections import deque
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -29,8 +29,6 @@ from verl_like.rollout.transports.buckets import Bucket, BucketPacker, WeightStr
 from verl_like.rollout.transports.delta import compute_checksum, encode_delta
 from verl_like.rpc.http import ServiceError
 from verl_like.training.engine import WeightsPart
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -90,20 +88,19 @@ class _Snapshot:
         for write in writes:
             write.result()
 
-    def write_deltas(self, base: "_Snapshot") -> list[Path] | None:
-        """Write each part's delta, and remove the base's files on the way. Returns None if it does not finish."""
+    def write_deltas(self, base: "_Snapshot") -> str | None:
+        """Write each part's delta, and remove the base's files on the way. Returns why, if it does not finish."""
         try:
             for part, base_part in zip(self.parts, base.parts, strict=True):
                 if self.is_superseded:
-                    return None
+                    return "newer weights have come"
                 _write_delta(base_part, part, part.with_suffix(".delta"))
                 base_part.unlink()
         except (OSError, ValueError, safetensors.SafetensorError) as error:
-            logger.warning("No delta can be written (%s), so the servers get whole weights.", error)
-            return None
+            return str(error)
         finally:
             base.remove()
-        return [part.with_suffix(".delta") for part in self.parts]
+        return None
 
     def remove(self) -> None:
         """Delete the files."""
@@ -138,7 +135,7 @@ class WeightUploader:
         self._directory, self._rank = directory, dist.get_rank()
         # These three change only on the loop.
         self._snapshot: _Snapshot | None = None
-        self._deltas: asyncio.Task[list[Path] | None] | None = None
+        self._deltas: asyncio.Task[str | None] | None = None
         self._uploads: dict[str, tuple[Upload, asyncio.Task[Sent | ServiceError]]] = {}  # The latest, by URL.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="weight uploads", daemon=True)
@@ -174,6 +171,8 @@ class WeightUploader:
     def close(self) -> None:
         """As `discard`, and end the thread."""
         self.discard()
+        with suppress(OSError):  # Another rank's files are still there.
+            self._directory.rmdir()
         self._submit(self._loop.shutdown_default_executor()).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -215,17 +214,20 @@ class WeightUploader:
         return task
 
     async def _send(self, upload: Upload, snapshot: _Snapshot) -> Sent | ServiceError:
-        files: list[Path] | None = snapshot.parts
+        files = snapshot.parts
         if upload.is_delta:
-            files = await asyncio.shield(self._deltas) if self._deltas else None
-        if files is None:
-            return ServiceError(f"rank {self._rank} has no delta", 409)
+            assert self._deltas
+            if cause := await asyncio.shield(self._deltas):
+                return ServiceError(f"the trainer's rank {self._rank} could not write one: {cause}", 400)
+            files = [file.with_suffix(".delta") for file in files]
         client = ServerClient(upload.url, upload.token, upload.timeout)
         try:
             for file in files:
                 await client.upload_part(upload.update_id, int(file.stem), file)
+            return Sent(len(files), sum(file.stat().st_size for file in files))
         except ServiceError as error:
             return error if error.status else ServiceError(f"the trainer's rank {self._rank} cannot reach it: {error}")
+        except OSError as error:
+            raise WorkerError(f"Rank {self._rank} cannot read back its weights: {error}") from None
         finally:
             await client.close()
-        return Sent(len(files), sum(file.stat().st_size for file in files))
