@@ -227,9 +227,11 @@ def test_policies_on_megatron(run, settings):
 @pytest.mark.parametrize(
     "case",
     [
-        engines.case("vllm", "shared"),
-        engines.case("sglang", "shared", more=True),
-        *(engines.case(engine, layout, more=True) for engine in engines.REAL for layout in ("lora", "sizes", "apart")),
+        *(
+            engines.case(engine, layout, more=True)
+            for engine in engines.REAL
+            for layout in ("shared", "lora", "sizes", "apart")
+        ),
     ],
 )
 def test_two_policies_on_an_engine(run, model_path, case):

@@ -109,10 +109,6 @@ class WorkerGroup:
         """
         return await self.pool.call_in_background(self.name, method, arguments, timeout)
 
-    def poll(self, method: str) -> list[Any]:
-        """Call a quick method that does not touch the device. Any thread may, even while the ranks are busy."""
-        return self.pool.poll(self.name, method)
-
     def remove_workers(self) -> None:
         """Free the group's workers. The pool goes on."""
         self.pool.remove_group(self.name)

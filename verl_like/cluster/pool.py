@@ -5,10 +5,10 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from itertools import chain, count
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from verl_like.cluster.rank import Rank
-from verl_like.cluster.replies import CallFailed, await_rank, gather_results
+from verl_like.cluster.launcher import LocalRanks, Ranks
+from verl_like.cluster.replies import CallFailed
 from verl_like.cluster.shares import DPAssignments, PartialColumns, Shares
 from verl_like.cluster.stopped_pass import stop_pass
 from verl_like.errors import OutOfMemory, RolloutWorkerLost, WorkerLost
@@ -20,73 +20,6 @@ if TYPE_CHECKING:
     from verl_like.cluster.ray_ranks import RayRanks
 
 T = TypeVar("T")
-
-
-class Ranks(Protocol):
-    """The launcher of a pool's rank processes: Ray actors, or the calling process.
-
-    A call on which any rank fails, or misses the timeout, raises CallFailed.
-    """
-
-    spans_machines: bool  # Whether the cluster does, even if this pool does not.
-    bytes_sent: int  # Of the pickled arguments that have left this process.
-
-    async def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float) -> list[Any]:
-        """Call a method of `Rank` on some ranks, each directly and with its own arguments."""
-
-    async def broadcast(
-        self, method: str, arguments: tuple[Any, ...], timeout: float | None, in_background: bool = False
-    ) -> list[Any]:
-        """Call a method of `Rank` on every rank. A call in the background runs even while the ranks compute."""
-
-    def stage(self, shares: Shares) -> Any:
-        """Make shares ready for `scatter`, without calling a rank."""
-
-    async def scatter(
-        self, arguments: tuple[Any, ...], staged: Any, assignments: DPAssignments, timeout: float
-    ) -> PartialColumns:
-        """Call `Rank.call_worker_on_share` on every rank, and join the output ranks' results."""
-
-    def poll(self, worker: str, method: str) -> list[Any]:
-        """Call a quick method on every rank, from any thread, whatever the ranks are doing."""
-
-    def close(self) -> None:
-        """Close the workers and end their processes."""
-
-
-class _LocalRanks:
-    """A single rank inside the calling process, for `trainer.launcher=local`."""
-
-    spans_machines = False
-    bytes_sent = 0
-
-    def __init__(self) -> None:
-        self._rank = Rank()
-
-    async def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout: float) -> list[Any]:
-        return await self.broadcast(method, arguments[0], timeout)
-
-    async def broadcast(
-        self, method: str, arguments: tuple[Any, ...], timeout: float | None, in_background: bool = False
-    ) -> list[Any]:
-        async def run() -> Any:  # A task that is cancelled before it starts must leave no coroutine unawaited.
-            return await await_rank(0, getattr(self._rank, method)(*arguments), timeout)
-
-        return await gather_results([run()])
-
-    def stage(self, shares: Shares) -> Shares:
-        return shares
-
-    async def scatter(
-        self, arguments: tuple[Any, ...], staged: Shares, assignments: DPAssignments, timeout: float
-    ) -> PartialColumns:
-        return (await self.broadcast("call_worker_on_share", (*arguments, staged), timeout))[0]
-
-    def poll(self, worker: str, method: str) -> list[Any]:
-        return [self._rank.poll(worker, method)]
-
-    def close(self) -> None:
-        self._rank.close()
 
 
 @dataclass
@@ -130,7 +63,7 @@ class Pool:
         self._device_owner: str | None = None
         self._ranks: Ranks
         if launcher == "local":
-            self._ranks = _LocalRanks()
+            self._ranks = LocalRanks()
         else:
             from verl_like.cluster.ray_ranks import RayRanks
 
@@ -224,9 +157,13 @@ class Pool:
             if state.after_regroup:
                 state.after_regroup()
         self.loss, self.is_healthy = None, True
-        await self._connect(self.platform.name, self.per_node)
         recipes = {name: state.recipe for name, state in self._groups.items() if state.recipe}
-        await self.broadcast("restore_workers", (recipes,), "replacing a worker")
+        try:
+            await self._connect(self.platform.name, self.per_node)
+            await self.broadcast("restore_workers", (recipes,), "replacing a worker")
+        except BaseException:
+            self.mark_lost(RolloutWorkerLost("The replacement of a rollout worker was cut short."))
+            raise
 
     async def add_returned_nodes(self) -> None:
         """Regroup if the workers of a node that was left out have started. The groups' background work stops first."""
@@ -271,10 +208,6 @@ class Pool:
 
     async def _call_workers(self, group: str, method: str) -> None:
         await self.broadcast("call_worker", (group, method, ()), f"{group}.{method}")
-
-    def poll(self, group: str, method: str) -> list[Any]:
-        """Call a quick method of a group's worker on every rank, from any thread, whatever the ranks are doing."""
-        return self._ranks.poll(group, method)
 
     @property
     def bytes_sent(self) -> int:

@@ -139,10 +139,6 @@ class Rank:
         gc.collect()  # A sharded model is full of cycles.
         self.platform.release_memory()
 
-    def poll(self, name: str, method: str) -> Any:
-        """Call a worker's quick, synchronous method."""
-        return getattr(self._workers[name], method)()
-
     def close_workers(self) -> None:
         """Close every worker, the newest first."""
         while self._workers:

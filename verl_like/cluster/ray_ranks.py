@@ -54,11 +54,6 @@ class _RankActor(Rank):
         """Answer a heartbeat, while the main thread computes."""
 
     @ray.method(concurrency_group=_SIDE_THREAD)
-    async def poll_worker(self, worker: str, method: str) -> Any:
-        """Call a worker's quick method, while the main thread computes."""
-        return self.poll(worker, method)
-
-    @ray.method(concurrency_group=_SIDE_THREAD)
     async def relay(
         self, request: Request, arguments: Payload, shares: Payload | None, route: Route
     ) -> list[Payload] | CallFailed:
@@ -211,10 +206,6 @@ class RayRanks:
         if len(assignments) <= _NUM_ROOTS:
             return [Branch([[peer]]) for peers in route for peer in peers]
         return [_build_branch(part) for part in divide_evenly(route, FAN_OUT)]
-
-    def poll(self, worker: str, method: str) -> list[Any]:
-        calls = [self._caller.actors[name].poll_worker.remote(worker, method) for name in self._names]
-        return ray.get(calls, timeout=self._caller.heartbeat)
 
     def discard(self, failure: CallFailed) -> None:
         """Kill the ranks that a call found dead, silent or late, but not those that only lost their peers."""

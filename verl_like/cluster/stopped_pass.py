@@ -1,18 +1,14 @@
 """The controller's part in ending a pass in which a rank ran out of memory, so that the pass can be run again."""
 
-from typing import TYPE_CHECKING
-
+from verl_like.cluster.launcher import Ranks
 from verl_like.cluster.replies import CallFailed
 from verl_like.errors import OutOfMemoryLost, WorkerLost, describe_error
 from verl_like.parallel.catch_up import plan_catch_up
 
-if TYPE_CHECKING:
-    from verl_like.cluster.pool import Ranks
-
 _MAX_SECONDS = 600  # Each rank has only to reach its next collective.
 
 
-async def stop_pass(ranks: "Ranks", error: Exception, timeout: float) -> None:
+async def stop_pass(ranks: Ranks, error: Exception, timeout: float) -> None:
     """Bring every rank out of the pass, with the process groups in step, or else raise OutOfMemoryLost."""
     seconds = min(timeout, _MAX_SECONDS)
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from verl_like.checkpoint.best_model import ValidationScore
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def save_after_error(
-    error: BaseException, checkpoints: CheckpointManager, pools: Iterable[Pool], drop_requests: Callable[[], None]
+    error: BaseException, checkpoints: CheckpointManager, pools: Collection[Pool], drop_requests: Callable[[], None]
 ) -> None:
     """Save the last complete step after an error, or say why that is not possible."""
     step = checkpoints.progress.step
@@ -28,7 +28,8 @@ def save_after_error(
         return
     else:
         try:
-            drop_requests()
+            if all(pool.is_healthy for pool in pools):  # The rollout's own may be stuck, and a save does not need it.
+                drop_requests()
             for model in checkpoints.models.values():
                 model.workers.reset_after_error()
             return checkpoints.save(force=True)
