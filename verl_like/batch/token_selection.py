@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ class TokenSelection:
 
     def __init__(self, starts: Tensor, lengths: Tensor) -> None:
         self._starts, self._lengths = starts, lengths
-        self._runs = _find_long_runs(starts, lengths) if starts.is_cpu else None
+        self._runs = _find_long_runs(starts.numpy(), lengths.numpy()) if starts.is_cpu else None
 
     @cached_property
     def indices(self) -> Tensor:
@@ -40,7 +41,7 @@ class TokenSelection:
         return column
 
 
-def _find_long_runs(starts: Tensor, lengths: Tensor) -> list[slice] | None:
+def _find_long_runs(starts: np.ndarray, lengths: np.ndarray) -> list[slice] | None:
     """Merge the sequences that lie end to end into slices. Returns None if those are too short to be worth it."""
     if not len(starts):
         return None

@@ -9,7 +9,8 @@ import heapq
 import math
 import struct
 from dataclasses import dataclass, field
-from operator import itemgetter
+from functools import reduce
+from operator import itemgetter, or_
 from typing import NamedTuple
 
 import numpy as np
@@ -50,13 +51,12 @@ class _Chunk:
         self.num_tokens += other.num_tokens
 
 
-class _Unit(NamedTuple):
-    """Rows that cannot be parted: one row, or a pair."""
+_Unit = tuple[tuple[int, ...], int, int, dict[int, int]]
+"""Rows that cannot be parted, which are one row or a pair. A plain tuple, since a batch makes one for each row.
 
-    rows: list[int]
-    response_tokens: int
-    longest_sequence: int
-    prompt_lengths: dict[int, int]  # Of its distinct prompts, each by the first row of the batch that has it.
+It has the rows, their response tokens, their longest sequence, and the lengths of their distinct prompts, each by the
+first row of the batch that has it.
+"""
 
 
 class _PromptGroup(NamedTuple):
@@ -140,15 +140,14 @@ def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
     prompts = routed_prompt_keys(batch)
     prompt_keys = find_first_equal(prompts)
     own_prompt = {key: {key: len(prompts[key])} for key in set(prompt_keys)}
-    units = [
-        _Unit([row], length, len(prompts[row]) + length, own_prompt[key])
-        for row, (key, length) in enumerate(zip(prompt_keys, batch.lengths.tolist(), strict=True))
-    ]
+    rows = enumerate(zip(prompt_keys, batch.lengths.tolist(), strict=True))
+    units: list[_Unit] = [((row,), size, len(prompts[row]) + size, own_prompt[key]) for row, (key, size) in rows]
     if spec.keep_together:
-        units = [_join_units([units[row] for row in rows]) for rows in batch.rows_by(spec.keep_together)]
+        units = [_join_units([units[row] for row in pair]) for pair in batch.rows_by(spec.keep_together)]
     units_by_prompt: dict[int, list[_Unit]] = {}
     for unit in units:
-        units_by_prompt.setdefault(prompt_keys[unit.rows[0]], []).append(unit)
+        first_row = unit[0][0]
+        units_by_prompt.setdefault(prompt_keys[first_row], []).append(unit)
     if not spec.uses_packing:
         return [_PromptGroup(units, prefix_length=0) for units in units_by_prompt.values()]
     token_ids = {key: _to_array(prompts[key]) for key in units_by_prompt}
@@ -160,12 +159,8 @@ def _group_by_prompt(batch: Batch, spec: MicroBatchSpec) -> list[_PromptGroup]:
 
 
 def _join_units(units: list[_Unit]) -> _Unit:
-    return _Unit(
-        rows=[row for unit in units for row in unit.rows],
-        response_tokens=sum(unit.response_tokens for unit in units),
-        longest_sequence=max(unit.longest_sequence for unit in units),
-        prompt_lengths={key: length for unit in units for key, length in unit.prompt_lengths.items()},
-    )
+    rows, response_tokens, longest_sequences, prompt_lengths = zip(*units, strict=True)
+    return sum(rows, ()), sum(response_tokens), max(longest_sequences), reduce(or_, prompt_lengths)
 
 
 def _to_array(token_ids: tuple[int, ...]) -> np.ndarray:
@@ -212,11 +207,11 @@ def _cut_padded(units: list[_Unit], max_tokens: int) -> list[_Chunk]:
     """Cut one prompt's units into chunks, in which every row takes as many tokens as the longest."""
     chunks = [_Chunk()]
     width = 0
-    for unit in units:
-        width = max(width, unit.longest_sequence)
-        if chunks[-1].rows and (len(chunks[-1].rows) + len(unit.rows)) * width > max_tokens:
+    for rows, _, longest_sequence, _ in units:
+        width = max(width, longest_sequence)
+        if chunks[-1].rows and (len(chunks[-1].rows) + len(rows)) * width > max_tokens:
             chunks.append(_Chunk())
-            width = unit.longest_sequence
-        chunks[-1].rows += unit.rows
+            width = longest_sequence
+        chunks[-1].rows += rows
         chunks[-1].num_tokens = len(chunks[-1].rows) * width
     return chunks

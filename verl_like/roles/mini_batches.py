@@ -4,7 +4,9 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,6 +22,7 @@ from verl_like.algorithms.rollout_correction import (
 )
 from verl_like.batch import Batch
 from verl_like.batch.references import REFERENCE_COLUMNS
+from verl_like.cluster.group import PlannedBatch
 from verl_like.config.sections.training import TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
@@ -45,6 +48,15 @@ class OptimizerStep:
     flops: float
 
 
+@dataclass(frozen=True)
+class _Pass:
+    """Some rows of a mini-batch, planned and ready for the workers."""
+
+    rows: list[int]
+    planned: PlannedBatch
+    needs_gradient: bool
+
+
 class MiniBatchTrainer:
     """Splits a batch into mini-batches of whole groups, and runs an objective over them on a model's workers."""
 
@@ -53,7 +65,7 @@ class MiniBatchTrainer:
         self.num_steps_begun = 0
         self._consecutive_skips = 0
 
-    def train(self, batch: Batch, objective: Objective, lr: float, prepare: Prepare) -> list[OptimizerStep]:
+    def train(self, batch: Batch, objective: Objective, lr: float, prepare: Prepare | None) -> list[OptimizerStep]:
         """Take one optimizer step for each mini-batch, in each of `ppo_epochs` epochs."""
         model = self._model
         assert isinstance(model.config, TrainedRoleConfig)
@@ -68,11 +80,7 @@ class MiniBatchTrainer:
                 mini_batch["old_log_probs"] = model.log_probs(mini_batch)
         for mini_batch in mini_batches:
             objective.add_token_weights(mini_batch)
-        steps = [
-            self._train_mini_batch(mini_batch, prepare(mini_batch), objective, lr, is_first=index == 0)
-            for _ in range(model.config.ppo_epochs)
-            for index, mini_batch in enumerate(mini_batches)
-        ]
+        steps = self._train_epochs(mini_batches, model.config.ppo_epochs, objective, lr, prepare)
         if model.name == "actor":  # Any other role's would later pass for the actor's.
             self._return_old_log_probs(batch, partition, mini_batches)
             self._record_mismatch(mini_batches)
@@ -109,31 +117,61 @@ class MiniBatchTrainer:
         corrects_off_policy_tokens = STALE_COLUMN in batch and any(loss.on_policy for _, loss in objective.parts())
         return objective.uses_old_log_probs or corrects_off_policy_tokens
 
-    def _train_mini_batch(
-        self, mini_batch: Batch, prepared: Mapping[str, Any], objective: Objective, lr: float, is_first: bool
-    ) -> OptimizerStep:
-        """Forward and backward over all micro-batches, then the optimizer step."""
+    def _train_epochs(
+        self, mini_batches: list[Batch], num_epochs: int, objective: Objective, lr: float, prepare: Prepare | None
+    ) -> list[OptimizerStep]:
+        """Train on each mini-batch in turn. While one computes, the next is planned and staged.
+
+        That is impossible if its columns depend on the step before it, as those of `prepare` may.
+        """
+        schedule, steps = mini_batches * num_epochs, []
+        may_prefetch = prepare is None and not _normalizes_by_current_policy(objective)
+        prefetched: dict[int, list[_Pass]] = {}
+
+        def prefetch(index: int) -> None:
+            with suppress(Exception):  # It will be raised again in its turn, when the workers are not in a call.
+                prefetched[index] = self._plan_passes(schedule[index], {}, objective)
+
+        for index, (mini_batch, following) in enumerate(zip(schedule, [*schedule[1:], None], strict=True)):
+            passes = prefetched.pop(index, None)
+            if passes is None:
+                passes = self._plan_passes(mini_batch, prepare(mini_batch) if prepare else {}, objective)
+            sets_old_log_probs = index == 0 and self._model.spec.head == "lm" and "old_log_probs" not in mini_batch
+            is_following_final = following is not None and not (following is mini_batch and sets_old_log_probs)
+            meanwhile = partial(prefetch, index + 1) if may_prefetch and is_following_final else None
+            with self._model.workers.while_computing(meanwhile):
+                metrics, flops = self._run_passes(mini_batch, passes, objective, sets_old_log_probs)
+            steps.append(OptimizerStep({**metrics, **self._optimizer_step(lr), **self._loss_scale_metrics()}, flops))
+        return steps
+
+    def _plan_passes(self, mini_batch: Batch, prepared: Mapping[str, Any], objective: Objective) -> list[_Pass]:
         model = self._model
         inputs = _for_workers(mini_batch, prepared)
         add_mean_importance_weight(objective, inputs, model.log_probs, use_current_policy=True)
         grad_rows, zero_grad_rows = self._rows_by_gradient(mini_batch, inputs, objective)
-        flops_multiplier = 2 if model.spec.adapter else 3  # A frozen weight needs no matmul for its own gradient.
+        return [
+            _Pass(rows, model.runner.plan_ahead(_select(inputs, rows), objective), needs_gradient)
+            for rows, needs_gradient in ((zero_grad_rows, False), (grad_rows, True))
+            if rows
+        ]
 
+    def _run_passes(
+        self, mini_batch: Batch, passes: list[_Pass], objective: Objective, sets_old_log_probs: bool
+    ) -> tuple[Mapping[str, float], float]:
+        """Forward and backward over all micro-batches. Returns the metrics and the FLOPs."""
+        model = self._model
+        matmuls_per_weight = 2 if model.spec.adapter else 3  # A frozen weight needs no matmul for its own gradient.
         metrics, flops = Counter[str](), 0.0
-        sets_old_log_probs = is_first and model.spec.head == "lm" and "old_log_probs" not in mini_batch
         if sets_old_log_probs:
             mini_batch["old_log_probs"] = torch.zeros_like(mini_batch.mask, dtype=torch.float)
-        for rows, run, multiplier in (
-            (zero_grad_rows, model.runner.forward, 1),
-            (grad_rows, model.runner.forward_backward, flops_multiplier),
-        ):
-            if rows:
-                columns = run(selected := _select(inputs, rows), objective)
-                if sets_old_log_probs and "log_probs" in columns:
-                    mini_batch.tokens_of(rows).scatter(columns["log_probs"], mini_batch["old_log_probs"])
-                metrics.update(_sum_metrics(columns))
-                flops += model.flops.record(selected, multiplier)
-        return OptimizerStep({**metrics, **self._optimizer_step(lr), **self._loss_scale_metrics()}, flops)
+        for each in passes:
+            run = model.runner.forward_backward if each.needs_gradient else model.runner.forward
+            columns = run(each.planned, objective)
+            if sets_old_log_probs and "log_probs" in columns:
+                mini_batch.tokens_of(each.rows).scatter(columns["log_probs"], mini_batch["old_log_probs"])
+            metrics.update(_sum_metrics(columns))
+            flops += model.flops.record(each.planned.batch, matmuls_per_weight if each.needs_gradient else 1)
+        return metrics, flops
 
     def _rows_by_gradient(self, mini_batch: Batch, inputs: Batch, objective: Objective) -> tuple[list[int], list[int]]:
         """The rows that need a backward pass, and those of groups whose gradient is exactly zero.
@@ -184,7 +222,15 @@ class MiniBatchTrainer:
         if known and (mask := torch.cat([each.get(SAMPLED_MASK_COLUMN, each.mask) for each in known])).any():
             trainer = torch.cat([each["old_log_probs"] for each in known])
             engine = torch.cat([each["rollout_log_probs"] for each in known])
-            self._metrics.record(compute_mismatch_metrics(trainer.masked_select(mask), engine.masked_select(mask)))
+            if not mask.all():
+                actions = mask.nonzero().flatten()
+                trainer, engine = trainer.index_select(0, actions), engine.index_select(0, actions)
+            self._metrics.record(compute_mismatch_metrics(trainer, engine))
+
+
+def _normalizes_by_current_policy(objective: Objective) -> bool:
+    corrections = (loss.correction for _, loss in objective.parts())
+    return any(each and each.batch_normalize and each.use_current_policy for each in corrections)
 
 
 def _select(batch: Batch, rows: list[int]) -> Batch:

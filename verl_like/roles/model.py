@@ -145,7 +145,7 @@ class Model:
                 return prepare(mini_batch) if prepare else {}
 
         tokens_before = self.runner.computed_tokens
-        steps = self._trainer.train(batch, objective, lr, timed_prepare) if len(batch) else []
+        steps = self._trainer.train(batch, objective, lr, prepare and timed_prepare) if len(batch) else []
         seconds = time.perf_counter() - started - sum(prepare_timer.take().values())
         self._version += 1
         self._num_writes += 1
@@ -189,12 +189,14 @@ class Model:
 
     def forward(self, batch: Batch) -> Columns:
         """All per-token outputs, 0 where masked: `log_probs` and `entropy`, or `values`."""
+        return {name: batch.masked(values) for name, values in self._forward_unmasked(batch).items()}
+
+    def _forward_unmasked(self, batch: Batch) -> Columns:
         if not len(batch):
             return {name: torch.zeros_like(batch.mask, dtype=torch.float) for name in self._output_names}
         self.flops.record(batch)
         with self._metrics.timed(_FORWARD_TIMERS.get(self.name, self.name)):
-            outputs = self.runner.forward(batch.select_columns(["temperature", "token_types", ROUTED_EXPERTS]))
-            return {name: batch.masked(values) for name, values in outputs.items()}
+            return self.runner.forward(batch.select_columns(["temperature", "token_types", ROUTED_EXPERTS]))
 
     def hidden_states(self, batch: Batch) -> list[Rows]:
         """The LM head's input for each sequence, by reference. A student takes it as the column `teacher_hidden`."""
@@ -227,7 +229,7 @@ class Model:
 
     def _output(self, batch: Batch, name: str) -> Tensor:
         self._check_outputs([name])
-        return self.forward(batch)[name]
+        return batch.masked(self._forward_unmasked(batch)[name])
 
     def _check_owns_weights(self) -> None:
         if self.spec.adapter or self.weights_part != "merged":
