@@ -1,7 +1,6 @@
 """An elastic fleet of remote inference servers (`verl-like serve`), which may join and leave during a run."""
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Sequence
