@@ -7,6 +7,7 @@ import tarfile
 from functools import cache
 from pathlib import Path
 
+import omegaconf.base
 import psutil
 import pytest
 import torch
@@ -24,6 +25,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # For child processes. This one has `ieee_float32`.
 torch.set_num_threads(1)
+# Every config has the same few interpolations, and parsing them anew takes a quarter of the time of loading it.
+omegaconf.base.parse = cache(omegaconf.base.parse)
 
 
 def pytest_addoption(parser):

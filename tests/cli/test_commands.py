@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support.matrices import only
 from verl_like import Config, load_config
 from verl_like.cli import main
 from verl_like.config.keys import iter_keys
@@ -20,7 +21,7 @@ def test_a_mistyped_key_is_reported_without_heavy_imports():
     assert not re.search(r"\| +(torch|ray|transformers|pandas)$", result.stderr, re.MULTILINE)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", only(["ppo", "dapo", "prime", "dpo", "distill", "opsd"], list(PRESETS)))
 def test_a_printed_config_loads_as_itself(preset, tmp_path, capsys):
     from verl_like.cli.commands import show_config
 

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from tests.support import formulas, oracle, rewards, tiny
-from tests.support.matrices import only
+from tests.support.matrices import more, only
 from tests.support.runs import KEEP_GRADIENT
 from verl_like import UserError
 from verl_like.config.presets import PRESETS
 
 # The others learn from supervised data or from a teacher, and have their own tests.
 REWARDED = [name for name in PRESETS if name not in ("sft", "dpo", "kto", "rm", "distill", "opsd")]
+# These differ from GRPO in their advantages alone, so a second epoch tests the same clips again.
+ESTIMATORS = ["rloo", "opo", "grpo_passk", "reinforce_pp", "reinforce_pp_baseline", "remax"]
 
 
 def assert_rows(samples, name, expected, tolerance=1e-4):
@@ -27,8 +29,11 @@ def assert_gradient(directory, model, loss):
     oracle.assert_same_gradient(oracle.saved_gradient(directory, expected), expected)
 
 
-@pytest.mark.parametrize("preset", REWARDED)
-def test_advantages_and_gradient_are_the_formulas(run, preset):
+@pytest.mark.parametrize(
+    ("preset", "epochs"),
+    [*((name, 1 if name in ESTIMATORS else 2) for name in REWARDED), *(more(name, 2) for name in ESTIMATORS)],
+)
+def test_advantages_and_gradient_are_the_formulas(run, preset, epochs):
     reward = "coin" if preset in ("prime", "gpg", "dapo") else "compute_score"
     settings = [
         f"algorithm={preset}",
@@ -43,6 +48,8 @@ def test_advantages_and_gradient_are_the_formulas(run, preset):
     first = oracle.load(run.model)
     old = formulas.log_probs(first, samples)
     assert_gradient(run.role(1), first, formulas.loss(preset, samples, old, old))
+    if epochs == 1:
+        return
 
     # A second epoch meets the weights that the first left, so its ratios are not 1 and the clips act.
     twice = replace(run, directory=run.directory / "twice").train(
@@ -54,7 +61,7 @@ def test_advantages_and_gradient_are_the_formulas(run, preset):
     assert twice.metrics[1].get("actor/pg_clipfrac", 1) > 0
 
 
-@pytest.mark.parametrize("preset", only(["ppo", "grpo", "dapo", "prime", "spin", "sppo"], REWARDED))
+@pytest.mark.parametrize("preset", only(["ppo", "grpo", "spin"], REWARDED))
 def test_it_learns_to_write_early_letters(run, preset):
     settings = ["custom_reward_function.name=early_letters", "data.max_response_length=7", "rollout.n=8"]
     settings += ["trainer.total_training_steps=10", "trainer.save_freq=-1", "critic.optim.lr=1e-2"]

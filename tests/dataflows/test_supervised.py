@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support import oracle, tiny
+from tests.support import matrices, oracle, tiny
 from tests.support.judges import drop_control_tokens
 from tests.support.runs import KEEP_GRADIENT, Run, read_lines, write_lines
 from verl_like import UserError, load_config
@@ -85,11 +85,11 @@ def trl_loss(algorithm, path, reference, rows, directory, **options):
     [
         ("sft", "text", [], {}),
         ("sft", "plain", [], {}),
-        ("sft", "chat", [], {}),
+        matrices.more("sft", "chat", [], {}),
         ("sft", "messages", [], {"assistant_only_loss": True}),
         ("dpo", "plain pair", [], {}),
         ("dpo", "implicit plain pair", ["dpo_beta=0.5", "dpo.loss_type=ipo"], {"beta": 0.5, "loss_type": "ipo"}),
-        ("dpo", "implicit chat pair", [], {}),
+        matrices.more("dpo", "implicit chat pair", [], {}),
         (
             "dpo",
             "chat pair",

@@ -17,7 +17,6 @@ from tests.support.runs import KEEP_GRADIENT, row, write_lines
 from tests.support.scripted import AGENTS, call, play, replies, said, tools
 from verl_like import ConfigError, UserError
 from verl_like.cli import main
-from verl_like.config.presets import PRESETS
 from verl_like.sampling.prompt_order import PromptOrder
 
 
@@ -83,7 +82,7 @@ def test_a_run_executes_calls_in_the_models_own_format(run, model_path, form, is
 
 
 @pytest.mark.parametrize(
-    "preset", [name for name in PRESETS if name in ("ppo", "remax", "dapo", "gspo", "spin", "prime", "sppo")]
+    "preset", only(["ppo", "remax", "gspo", "spin"], ["ppo", "remax", "dapo", "gspo", "spin", "prime", "sppo"])
 )
 def test_every_dataflow_trains_on_episodes_with_branches(run, preset):
     graph = f"+rollout.agent.graphs.twice={AGENTS}:second_thoughts"

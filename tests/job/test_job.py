@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from tests.support import formulas, oracle, rewards, tiny
+from tests.support.matrices import more, only
 from tests.support.runs import KEEP_GRADIENT, WORDS
 from verl_like import Job, UserError, load_config
 from verl_like.algorithms import KL, ClippedPolicy, group_normalized
@@ -21,7 +22,7 @@ def weights(run, step, role="actor"):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "mamba"])
+@pytest.mark.parametrize("family", only(["gemma2", "mamba"], ["llama", "qwen3", "gemma2", "mamba"]))
 def test_a_step_has_the_plain_gradient_and_the_next_samples_from_its_result(run, model_path, family):
     run.model = model_path(family)
     steps = ["trainer.total_training_steps=2", "trainer.save_freq=1"]
@@ -78,7 +79,7 @@ def test_any_eos_id_ends_a_response_without_counting_as_cut_off(run, model_path)
     "settings",
     [
         ["actor.use_kl_loss=true", "model.dtype=bfloat16"],
-        ["algorithm=dapo", "custom_reward_function.name=coin", "rollout.n=2"],
+        more(["algorithm=dapo", "custom_reward_function.name=coin", "rollout.n=2"]),  # test_chaos.py resumes DAPO.
         [
             "algorithm=ppo",
             "trainer.critic_warmup=4",

@@ -75,7 +75,7 @@ def test_an_error_in_the_dataflow_saves_no_half_of_a_step(run, caplog, fault):
     assert_ends_as_unbroken(run.train(*FOUR_STEPS, dataflow=lambda job: flow(job, fails=False)))
 
 
-@pytest.mark.parametrize("how", ["after the update", "before the update", "islice"])
+@pytest.mark.parametrize("how", ["after the update", "before the update", more("islice")])
 def test_a_break_ends_the_run_as_at_its_last_step(run, how):
     def flow(job):
         actor = job.actor()

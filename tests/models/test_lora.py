@@ -118,7 +118,7 @@ def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     "more",
     [
         ["algorithm=ppo", "critic.model.lora_rank=2", "critic.optim.lr=1e-2", "model.dtype=bfloat16"],
-        ["algorithm=spin", "algorithm.ref_update_freq=2"],
+        pytest.param(["algorithm=spin", "algorithm.ref_update_freq=2"], marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_run_resumes_exactly_and_only_with_the_same_adapter(run, tmp_path, more):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import oracle, parity, tiny
-from tests.support.matrices import more
+from tests.support.matrices import more, only
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy
 from verl_like.algorithms.loss import Objective
@@ -53,7 +53,14 @@ def test_the_gradient_is_that_of_transformers_at_any_budget(
     torch.testing.assert_close(exported, original, rtol=precision.rounding, atol=0)
 
 
-@pytest.mark.parametrize("mode", AGGREGATIONS)
+@pytest.mark.parametrize(
+    ("build", "mode"),
+    [
+        *(("fsdp", mode) for mode in AGGREGATIONS),
+        *only([("megatron", "seq-mean-token-mean")], [("megatron", mode) for mode in AGGREGATIONS]),
+    ],
+    indirect=["build"],
+)
 def test_each_aggregation_is_its_formula(build, model_path, tmp_path, precision, mode):
     batch, actor = parity.ragged_batch(), build(model_path(), dtype=precision.dtype, ppo_max_token_len_per_gpu=25)
     expected = parity.hf_gradient(model_path(), batch, mode=mode)
