@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -59,28 +60,42 @@ class ProcessTree:
         return by_kind
 
 
-def measure(launcher: str, options: argparse.Namespace) -> dict[str, Counter[str]]:
-    """Run the workload, and return the CPU seconds by kind of process: of a step after the first, and of it all."""
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """One run's CPU seconds by kind of process, and the time that it took to start."""
+
+    step: Counter[str]  # The mean of the steps after the first.
+    command: Counter[str]
+    start_up_seconds: float  # By the wall clock, from the command to the start of the first step.
+
+
+def measure(launcher: str, options: argparse.Namespace) -> Measurement:
+    """Run the workload under a launcher."""
     with tempfile.TemporaryDirectory() as scratch:
         directory, data, log = Path(scratch), Path(scratch, "prompts.json"), Path(scratch, "log")
         data.write_text(json.dumps(prompts(WORKLOADS[options.workload], options.gsm8k, options.steps)))
         command = build_verl_like_command(launcher, options.workload, data, directory, options)
+        started = time.monotonic()
         with log.open("w") as output:
             driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         tree, metrics = ProcessTree(driver), directory / "metrics.jsonl"
-        at_step_ends: list[Counter[str]] = []
+        step_ends: list[tuple[float, Counter[str]]] = []
         is_running = True
         while is_running:
             time.sleep(SAMPLE_SECONDS)
             is_running = driver.status() != psutil.STATUS_ZOMBIE  # Until it is reaped, its clock can still be read.
             steps_done = metrics.read_text().count("\n") if metrics.exists() else 0
             so_far = tree.sample()
-            at_step_ends += [so_far] * (steps_done - len(at_step_ends))
+            step_ends += [(time.monotonic(), so_far)] * (steps_done - len(step_ends))
         if driver.wait():
             sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-4000:]}")
-    first, last = at_step_ends[0], at_step_ends[-1]
-    step = Counter({kind: (last[kind] - first[kind]) / (options.steps - 1) for kind in last})
-    return {"a step": step, "the whole command": so_far}
+        first_step_seconds = json.loads(metrics.read_text().splitlines()[0])["timing_s/step"]
+    (first_end, first), (_, last) = step_ends[0], step_ends[-1]
+    return Measurement(
+        step=Counter({kind: (last[kind] - first[kind]) / (options.steps - 1) for kind in last}),
+        command=so_far,
+        start_up_seconds=first_end - first_step_seconds - started,
+    )
 
 
 def print_comparison(runs: dict[str, list[Counter[str]]]) -> None:
@@ -110,14 +125,17 @@ def main() -> None:
 
     print(f"{options.model} on {processor()}, {psutil.cpu_count()} cores, dtype {options.dtype}.")
     print(f"Medians and ranges of {options.runs} run(s) of {options.steps} steps of `{options.workload}`.", flush=True)
-    results: dict[str, dict[str, list[Counter[str]]]] = defaultdict(lambda: defaultdict(list))
+    results: dict[str, list[Measurement]] = {launcher: [] for launcher in LAUNCHERS}
     for _ in range(options.runs):
         for launcher in LAUNCHERS:
-            for span, seconds in measure(launcher, options).items():
-                results[span][launcher].append(seconds)
-    for span, runs in results.items():
-        print(f"\nCPU seconds of {span}:\n")
-        print_comparison(runs)
+            results[launcher].append(measure(launcher, options))
+    print("\nCPU seconds of a step:\n")
+    print_comparison({launcher: [run.step for run in runs] for launcher, runs in results.items()})
+    print("\nCPU seconds of the whole command:\n")
+    print_comparison({launcher: [run.command for run in runs] for launcher, runs in results.items()})
+    print("\nSeconds from the command to the start of the first step:")
+    for launcher, runs in results.items():
+        print(f"{launcher}: {format_spread([run.start_up_seconds for run in runs], 1)}")
 
 
 if __name__ == "__main__":
