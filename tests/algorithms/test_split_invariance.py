@@ -12,9 +12,9 @@ from tests.support.losses import every_loss, fill
 from verl_like import Batch
 from verl_like.algorithms import Reduction
 from verl_like.algorithms.loss import Objective
-from verl_like.cluster import MicroBatchSpec
+from verl_like.cluster.micro_batches import MicroBatchSpec, plan_micro_batches
+from verl_like.cluster.shares import Shares, assemble_column, join_columns
 from verl_like.config.sections.training import AGGREGATIONS
-from verl_like.roles.worker import ModelWorker
 
 ROW = st.tuples(st.integers(1, 3), st.lists(st.booleans(), max_size=9))
 
@@ -25,15 +25,16 @@ def toy_outputs(table, batch):
 
 def run(objective, table, batch, ranks, budget):
     split = MicroBatchSpec(budget, "pair" if objective.unit == "pair" else None)
-    by_rank, join = ModelWorker.forward_backward.scatter(ranks, (batch, split))
-    gradient, results = torch.zeros_like(table), []
-    for [micro_batches] in by_rank:
-        results.append([])
-        for micro in micro_batches:
+    shares = Shares(batch, plan_micro_batches(batch, ranks, split), torch.arange(len(batch)))
+    gradient, by_share = torch.zeros_like(table), []
+    for share in shares.divide(ranks):
+        results = []
+        for micro in share.select_micro_batches():
             loss, columns = objective.reduce(toy_outputs(table, micro), micro) if len(micro) else (table.sum() * 0, {})
             gradient += torch.autograd.grad(loss, table)[0]
-            results[-1].append(columns)
-    return gradient, join(results)
+            results.append(columns)
+        by_share.append(share.join_results(results))
+    return gradient, {name: assemble_column(batch, *part) for name, part in join_columns(by_share).items()}
 
 
 @pytest.mark.parametrize("name", every_loss(Reduction()))

@@ -1,4 +1,4 @@
-"""Calling many of Ray's ranks through a tree, so that no process makes more than a few dozen calls.
+"""Calling many of Ray's ranks through a tree, so that no process makes more than a few calls.
 
 The driver divides a call among a few ranks. Each of those relays it to a part of the pool, itself included, and joins
 that part's results. Several data-parallel shares are divided further, and a single one goes to all of its ranks.
@@ -20,8 +20,8 @@ from verl_like.cluster.replies import CallFailed, await_rank, gather_results
 from verl_like.cluster.shares import divide_evenly
 from verl_like.errors import WorkerLost
 
-FAN_OUT = 32
-"""The most calls that the driver, or one relay, makes for one call on a pool."""
+FAN_OUT = 8
+"""The most other ranks that the driver, or one relay, calls. Each costs it some tenths of a millisecond."""
 
 # Ray passes a smaller argument inside the call, which is quicker than the object store.
 _MIN_BYTES_TO_STORE = 100_000
@@ -87,7 +87,8 @@ class Caller:
             branches = [Branch(part, common, pack(part_shares)) for part, part_shares in parts]
         else:
             share = shares and store_if_large(shares)
-            branches = [Branch([peers], common, share) for peers in divide_evenly(route[0], FAN_OUT)]
+            own, *others = route[0]
+            branches = [Branch([peers], common, share) for peers in ([own], *divide_evenly(others, FAN_OUT))]
         try:
             results = await self._call_branches(request, branches)
         except CallFailed as failure:

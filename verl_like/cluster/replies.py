@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from verl_like.errors import WorkerLost
+from verl_like.errors import OutOfMemory, WorkerLost
 
 T = TypeVar("T")
 
@@ -27,6 +27,12 @@ class CallFailed(Exception):
     def has_lost_rank(self) -> bool:
         """Whether a rank is dead, silent or cut off from its peers."""
         return any(isinstance(error, WorkerLost) for error in self.errors.values())
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the other ranks' answers could explain no more. A relay that has abandoned a call has had them."""
+        is_out_of_memory = any(isinstance(error, OutOfMemory) for error in self.errors.values())
+        return self.has_lost_rank or is_out_of_memory or self.is_abandoned
 
     @property
     def root_cause(self) -> Exception | None:
@@ -60,7 +66,7 @@ async def gather_results(calls: Iterable[Awaitable[T]]) -> list[T]:
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         _, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-        if (failure := _merge_failures(tasks)) and waiting and not failure.has_lost_rank:
+        if (failure := _merge_failures(tasks)) and waiting and not failure.is_conclusive:
             # A rank's death first shows as its peers' broken connections, and a relay's deadline is a little later.
             await asyncio.wait(waiting, timeout=_ROOT_CAUSE_WAIT_SECONDS)
             failure = _merge_failures(tasks)
