@@ -31,7 +31,7 @@ def fork_pool(inherited: Any = None) -> Iterator[ProcessPoolExecutor]:
         initargs=(inherited, os.getpid()),
     )
     try:
-        # The first task forks. Python's warning about threads does not apply: the workers use none of this process.
+        # The first task forks. Python's warning about threads does not apply: the workers use none of ours.
         with _disable_tokenizer_threads(), warnings.catch_warnings(action="ignore"):
             pool.submit(os.getpid)
         yield pool
