@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.support import lost_workers
+from tests.support import lost_workers, oracle
 from tests.support.lost_workers import CLUSTER_ENVIRONMENT, HEAD, ask, kill_before_sync, ray_node
 from tests.support.saved_runs import FOUR_STEPS, assert_ends_as_unbroken, grpo_with, saved_steps
 from verl_like.algorithms import ClippedPolicy, group_normalized
@@ -73,4 +75,6 @@ def test_a_run_goes_on_without_a_node_takes_a_new_one_and_saves_when_none_is_lef
     assert [len(step["rollout"]) for step in pids] == [2, 1, 2, 2]
     assert all(pids[0]["rollout"][1] in step["rollout"] for step in pids)
     assert saved_steps(run) == [4] and run.metrics[3]["recovery/rollout_restarts"] == 1
-    assert_ends_as_unbroken(run, *STEADY)
+    unbroken = replace(run, directory=tmp_path / "unbroken").train(*FOUR_STEPS, *STEADY, dataflow=grpo_with({}))
+    weights = (oracle.load(side.role(4) / "huggingface").state_dict() for side in (run, unbroken))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
