@@ -22,11 +22,16 @@ from verl_like import load_config
 from verl_like.checkpoint import manifest
 from verl_like.checkpoint.export import export_role
 from verl_like.cluster import Pool, WorkerGroup
+from verl_like.config.roles import actor as actor_role
 from verl_like.config.sections.training import OptimConfig
 from verl_like.errors import WorkerLost
+from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import HubNameConverter, weight_shapes
 from verl_like.models.weights.shares import plan_shares
 from verl_like.platforms import get_platform
+from verl_like.roles import Model
+from verl_like.roles.specs import engine_spec
+from verl_like.tracking.metrics import StepMetrics
 from verl_like.training import digests
 from verl_like.training.file_workers import THIS_PROCESS
 from verl_like.training.staging import StagedCopies
@@ -110,8 +115,31 @@ def ranks():
     ],
 )
 def test_every_rank_writes_a_part_of_the_files_that_transformers_wrote(ranks, model_path, tmp_path, family, settings):
-    pool, files = ranks
     path = save_variant(tmp_path / "model", family) if family == "qwen3_5_moe" else model_path(family)
+    assert_exports_its_model(*ranks, path, tmp_path, settings)
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    with start_ranks(4) as started:
+        yield started
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("deepseek_v3", EXPERTS, id="sharded experts"),
+        pytest.param("afmoe", EXPERTS | {"fsdp_size": 2}, id="hsdp"),
+        pytest.param("qwen3_moe", TENSOR | PIPELINE | EXPERTS, id="tensor x pipeline x experts"),
+    ],
+)
+def test_four_ranks_write_in_any_layout(four_ranks, model_path, tmp_path, family, settings):
+    assert_exports_its_model(*four_ranks, model_path(family), tmp_path, settings)
+
+
+def assert_exports_its_model(pool, files, path, tmp_path, settings):
     actor = parity.build(pool, path, next(NAMES), **settings)
     for name, write in (("saved", actor.checkpointer.save), ("exported", actor.checkpointer.export)):
         files.take_written()
@@ -155,6 +183,29 @@ def test_the_ranks_checksum_copy_and_cast_their_files(ranks, model_path, tmp_pat
     with pytest.raises(OSError, match="Every node must share the run directory"):
         manifest.build_manifest(role_dir, from_workers)
     actor.workers.remove_workers()
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("settings", [[], ["model.dtype=bfloat16"], ["model.quantization=nf4"]])
+def test_the_ranks_merge_an_adapter_as_one_rank_does(ranks, local_pool, run, model_path, tmp_path, settings):
+    """In bfloat16 the base comes from the model's float32 files, and otherwise from the ranks' shards."""
+    pool, files = ranks
+    run.model = model_path("qwen3_moe")
+    config = load_config(run.overrides("model.lora_rank=4", *settings))
+    roles = []
+    for where in (local_pool, pool):
+        spec = engine_spec(config, actor_role(), ModelSource(run.model), world_size=where.size, longest_sequence=64)
+        roles.append(Model.start(next(NAMES), where, spec, config=config.actor, total_steps=9, metrics=StepMetrics()))
+    alone, spread = roles
+    alone.update(parity.ragged_batch(2), parity.grpo_loss())
+    spread.checkpointer.load(tmp_path / "alone", alone.checkpointer.save(tmp_path / "alone"))
+    files.take_written()
+    spread.checkpointer.save(tmp_path / "spread")
+    assert all(files.take_written())
+    for folder in ("huggingface", "lora_adapter"):
+        assert_same_weights(tmp_path / "spread" / folder, tmp_path / "alone" / folder)
+    spread.workers.remove_workers()
 
 
 @pytest.mark.cluster

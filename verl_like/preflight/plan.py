@@ -264,10 +264,12 @@ class _Timeline:
             workers = self._workers_per_node[role.pool]
             state = role.footprint.checkpoint
             export = (FLOAT32_BYTES if role.spec.adapter else self._device.itemsize) * role.size.total
-            # Every worker holds one file of its state at a time, and one worker also holds a file of the export.
-            file_buffers = workers * min(state, MAX_STATE_FILE_BYTES) + min(export, MAX_EXPORT_FILE_BYTES)
+            export /= role.spec.parallel.world_size
+            # Every worker holds one file of its state at a time, and one of its share of the export.
+            file_buffers = workers * (min(state, MAX_STATE_FILE_BYTES) + min(export, MAX_EXPORT_FILE_BYTES))
             self._add(f"{role.name} save", {role.name: role.footprint.weight_gather}, transient_host_bytes=file_buffers)
-            staged_by_pool[role.pool] += workers * state + export
+            is_in_state = role.spec.parallel.backend == "fsdp" and not role.spec.adapter
+            staged_by_pool[role.pool] += workers * (state if is_in_state else state + export)
         return max(staged_by_pool.values())
 
     def _add(self, name: str, active: dict[str, float], transient_host_bytes: float = 0) -> None:
