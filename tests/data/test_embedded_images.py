@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support import tiny_vision
 from verl_like import DataError
 from verl_like.chat.images import ImageStore
 from verl_like.data import image_loader, images
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import read_rows
+from verl_like.models.loading import ModelSource
+from verl_like.models.vision import processor
 
 NUM_ROWS = 60
 
@@ -72,3 +75,14 @@ def test_the_reader_neither_decodes_nor_keeps_the_images(monkeypatch, tmp_path):
 def test_the_first_bad_row_is_named(later):
     with pytest.raises(DataError, match=r"row 5 .*: images\[0\]: it is damaged or cut off"):
         read_rows([list_records({5: {"images": [bitmap(5)[:999]]}, 6: later})])
+
+
+def test_other_processes_find_the_tokens_of_each_size(monkeypatch, tmp_path):
+    monkeypatch.setattr(processor, "_SIZES_PER_TASK", 2)
+    tiny_vision.save_model(tmp_path, "qwen2_5_vl")
+    source = ModelSource(str(tmp_path), images=processor.ImageSettings(tmp_path))
+    prepared, plain = source.image_processor(), source.image_processor()
+    sizes = [(28, 28), (56, 28), (28, 56), (112, 84)]
+    prepared.prepare_expansions([*sizes, (9000, 1)])  # The processor refuses the last.
+    monkeypatch.setattr(prepared, "_process", None)
+    assert list(map(prepared.expansion, sizes)) == list(map(plain.expansion, sizes))

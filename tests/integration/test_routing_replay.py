@@ -133,3 +133,19 @@ def test_each_of_verls_keys_turns_it_on(setting):
 def test_r2_is_refused():
     with pytest.raises(ConfigError, match="R3"):
         load_config(["actor.router_replay.mode=R2"])
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+def test_under_ray_the_driver_loads_no_experts_and_the_update_is_the_same(run, model_path):
+    from tests.support.by_reference import watching_the_driver
+
+    run.model = model_path("qwen3_moe", **MANY_EXPERTS)
+    sample_and_update(run, R3)
+    expected = run.metrics[1]
+    run.directory /= "ray"
+    with watching_the_driver():
+        [rows], _ = sample_and_update(run, R3, "trainer.launcher=ray")
+    assert {type(part.bulk).__name__ for row in rows for part in row[ROUTED_EXPERTS]} == {"StoredBulk"}
+    for name in ("actor/grad_norm", "actor/computed_tokens", "actor/router/mismatch_share"):
+        assert run.metrics[1][name] == pytest.approx(expected[name], rel=1e-5)
