@@ -269,7 +269,7 @@ def test_a_receiver_that_goes_silent_holds_up_nobody_once_the_link_is_aborted(na
             if when == "sending":
                 next(join(link, routes, rank).receive())
             return abort_link(connect(), "lost")
-        with pytest.raises(LinkBroken, match="lost|is not the shared memory"):
+        with pytest.raises(LinkBroken, match=r"lost|is not the shared memory"):
             exchange(join(link, routes, rank), Stream())
         link.close()
 

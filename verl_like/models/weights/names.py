@@ -1,6 +1,7 @@
 """The names of weights in weight sync and export: Transformers' own, with MoE experts unstacked as on the Hub."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -63,13 +64,32 @@ def count_active_parameters(model: Any) -> int:
     )
 
 
+class WeightIndex:
+    """Where each tensor of a model's `unique_state_dict` is, for code that would otherwise walk its modules each step.
+
+    It holds no reference to the model, whose tensors may be replaced, but whose modules must stay.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.stacked = stacked_expert_names(model)
+        paths = {id(tensor): path for path, tensor in (*model.named_parameters(), *model.named_buffers())}
+        self._getters = {name: attrgetter(paths[id(tensor)]) for name, tensor in unique_state_dict(model).items()}
+
+    def get_tensors(self, model: Any) -> dict[str, Tensor]:
+        """Return the model's `unique_state_dict`."""
+        return {name: get(model) for name, get in self._getters.items()}
+
+    def get_views(self, model: Any) -> dict[str, Tensor]:
+        """Return a view of every weight of an unsharded model, under its name in a weight stream."""
+        views: dict[str, Tensor] = {}
+        for name, value in self.get_tensors(model).items():
+            views.update(unstack_experts(name, value.detach()) if name in self.stacked else {name: value.detach()})
+        return views
+
+
 def weight_views(model: Any) -> dict[str, Tensor]:
-    """Return a view of every weight of an unsharded model, under its name in a weight stream."""
-    stacked = stacked_expert_names(model)
-    views: dict[str, Tensor] = {}
-    for name, value in unique_state_dict(model).items():
-        views.update(unstack_experts(name, value.detach()) if name in stacked else {name: value.detach()})
-    return views
+    """Return `WeightIndex.get_views` of a model that is read only once."""
+    return WeightIndex(model).get_views(model)
 
 
 def weight_shapes(model: Any) -> dict[str, torch.Size]:

@@ -42,8 +42,10 @@ extern "C" void copy_weight(Stored* target, const float* source, Index count) {
     {
 #pragma omp for nowait
         for (Index line = start; line < stop; line += PER_LINE) {
-            __builtin_prefetch(source + line + 1024);  // The processor's own prefetching stops at the end of a page.
-            for (Index i = line; i < line + PER_LINE; i += LANES) stream(target + i, load(source + i, LANES));
+            for (Index i = line; i < line + PER_LINE; i += LANES) {
+                __builtin_prefetch(source + i + 1024);  // The processor's own prefetching stops at the end of a page.
+                stream(target + i, load(source + i, LANES));
+            }
         }
 #ifdef __AVX__
         _mm_sfence();

@@ -11,7 +11,7 @@ from verl_like.models.quantization.fp8 import FP8
 from verl_like.models.quantization.weights import QuantizedWeights, find_linear_weights
 from verl_like.models.weights.dummy import replace_parameters
 from verl_like.models.weights.files import WeightFiles
-from verl_like.models.weights.names import unique_state_dict, weight_shapes, weight_views
+from verl_like.models.weights.names import WeightIndex, unique_state_dict, weight_shapes, weight_views
 from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms.cpu.weight_copy import copy_weight
 from verl_like.platforms.fp8 import has_fp8_matmul, round_rows
@@ -65,6 +65,7 @@ class _MergedLoader:
         self._rounded = {name for each in in_fp8.values() for name in each.stream_names if name not in self._packed}
 
         replace_parameters(model, lambda meta: torch.zeros_like(meta, device=self._device))
+        self._index = WeightIndex(model)
         self._parameter_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
     def load(self, weights: WeightStream) -> None:
@@ -73,7 +74,7 @@ class _MergedLoader:
             weights = adapter.merge_into(self._base_files.read(self._weight_shapes), factors)
         for name, parameter in self._model.named_parameters():
             parameter.data = parameter.new_empty(self._parameter_shapes[name])
-        views = weight_views(self._model)
+        views = self._index.get_views(self._model)
         for name, tensor in self._packed.quantize(validate_weights(weights, self._weight_shapes), self._device):
             copy_weight(views[name], tensor)
             if name in self._rounded:

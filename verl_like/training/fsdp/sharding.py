@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,11 +17,19 @@ from torch.distributed.tensor import DTensor, Shard
 
 from verl_like.compat.torch import convert_module_tensors, local_shard, local_shard_offset
 from verl_like.models.expert_parallel import ExpertParallelForward, find_expert_modules
-from verl_like.models.weights.names import expert_weight_names, stacked_expert_names, unique_state_dict, unstack_experts
+from verl_like.models.weights.names import (
+    WeightIndex,
+    expert_weight_names,
+    stacked_expert_names,
+    unique_state_dict,
+    unstack_experts,
+)
 from verl_like.models.wrapper import HFModelWrapper, find_decoder_layers
 from verl_like.parallel.dims import ParallelDims
 from verl_like.training.fsdp.row_gather import RowShard, all_gather_rows, find_row_group
 from verl_like.training.fsdp.shared_weights import allocate_shared_weights, view_shared_weights
+
+_weight_indexes = WeakKeyDictionary[nn.Module, WeightIndex]()
 
 
 class LocalShard(NamedTuple):
@@ -178,8 +187,10 @@ def all_gather_weights(
     A matrix that needs no all-gather, on a single rank or in shared memory, is yielded as it is, with no copy, for the
     receiver to cast.
     """
-    stacked = stacked_expert_names(model)
-    tensors = {name: tensor for name, tensor in unique_state_dict(model).items() if include(name)}
+    if model not in _weight_indexes:
+        _weight_indexes[model] = WeightIndex(model)
+    stacked = _weight_indexes[model].stacked
+    tensors = {name: tensor for name, tensor in _weight_indexes[model].get_tensors(model).items() if include(name)}
     if dist.get_world_size() == 1:
         wholes = {name: local_shard(tensor) for name, tensor in tensors.items() if isinstance(tensor, DTensor)}
     else:
