@@ -30,7 +30,7 @@ async def create_completion(model: ServedModel, request: CompletionRequest) -> J
         prompt_log_probs = [[None, *await model.score(prompt)] if scores_prompts else [] for prompt in prompts]
         choices = []
         for index, generation in enumerate(generations):
-            text = _decode_response(model, generation.token_ids, stops)
+            text = _decode_response(model, list(generation.token_ids), stops)
             prompt_ids = prompts[index // request.n]
             logprobs = None
             if request.logprobs is not None:
