@@ -58,7 +58,7 @@ class _ManyRankActor(_RankActor):
         await super().create(name, build, arguments)
 
     async def _run(
-        self, rank: int, method: str, arguments: Payload, share: Payload | None, is_output_rank: bool, load: Any
+        self, rank: int, method: str, arguments: Payload, share: Payload | None, is_output_rank: bool, *, load: Any
     ) -> Any:
         run = partial(super()._run, rank, method, share=share, is_output_rank=is_output_rank, load=load)
         if share:

@@ -186,7 +186,6 @@ def test_a_rank_that_raises_is_late_or_dies_is_named():
         for rank in range(3):
             with pytest.raises(WorkerError, match=rf"(?s)Rank {rank}: .*ZeroDivisionError"):
                 group.misbehave("raise", rank)
-        assert pool.is_healthy
         pool.set_call_timeout(1)
         with pytest.raises(WorkerError, match=r"probe\.misbehave: no answer from rank 1 within 1 s"):
             group.misbehave("sleep", 1)

@@ -5,6 +5,7 @@ that part's results. Several data-parallel shares are divided further, and a sin
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ FAN_OUT = 8
 
 # Ray passes a smaller argument inside the call, which is quicker than the object store.
 _MIN_BYTES_TO_STORE = 100_000
+_GRACE_SECONDS_PER_DOUBLING = 4
 
 Sendable = Any
 """A value, or an ObjectRef to it. As an argument of an actor's method, either arrives as the value."""
@@ -64,6 +66,11 @@ class Branch(NamedTuple):
         """Whether the route has several ranks."""
         return len(self.route) > 1 or len(self.route[0]) > 1
 
+    @property
+    def grace_seconds(self) -> float:
+        """The time past the deadline in which a relay can say who is late: more than any relay behind it has."""
+        return _GRACE_SECONDS_PER_DOUBLING * math.log2(sum(map(len, self.route)))
+
 
 @dataclass
 class Caller:
@@ -101,7 +108,7 @@ class Caller:
         replies: list[asyncio.Future[Any]] = []
 
         async def call_branch(branch: Branch) -> list[Payload]:
-            timeout = None if branch.is_relayed else request.timeout  # A relay says who behind it is late.
+            timeout = None if request.timeout is None else request.timeout + branch.grace_seconds
             return await await_rank(branch.route[0][0].rank, self._call_branch(request, branch, replies), timeout)
 
         try:

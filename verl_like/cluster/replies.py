@@ -1,7 +1,7 @@
 """Waiting for several ranks' results. The driver does so, and so does each relay for the ranks behind it."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -78,7 +78,7 @@ async def gather_results(calls: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
 
 
-def _merge_failures(tasks: list[asyncio.Future[Any]]) -> CallFailed | None:
+def _merge_failures(tasks: Sequence[asyncio.Future[Any]]) -> CallFailed | None:
     failures = [error for task in tasks if task.done() and isinstance(error := task.exception(), CallFailed)]
     if not failures:
         return None

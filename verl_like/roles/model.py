@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -203,7 +203,7 @@ class Model:
         self._check_outputs(["log_probs"])
         self.flops.record(batch)
         with self._metrics.timed(self.name):
-            return self.runner.forward(batch.select_columns([]), return_hidden=True)["hidden"]
+            return cast(list[Rows], self.runner.forward(batch.select_columns([]), return_hidden=True)["hidden"])
 
     def distill_from(
         self, teacher: "Model", beta: float, top_k: int | None = None, min_log_prob: float | None = None
