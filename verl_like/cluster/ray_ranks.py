@@ -89,6 +89,7 @@ class _RankActor(Rank):
         arguments: Payload,
         share: Payload | None,
         is_output_rank: bool,
+        *,
         load: Callable[[Payload], Any],
     ) -> list[Payload] | CallFailed:
         """An error is returned as a value, and as one of ours: the user's own class may not survive the trip."""

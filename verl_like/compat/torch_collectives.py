@@ -60,4 +60,4 @@ def find_process_group(name: str) -> Any:
 
 def is_native_thread() -> bool:
     """Whether a library's C++ started this thread, as it does those that run the backward pass on an accelerator."""
-    return isinstance(threading.current_thread(), threading._DummyThread)  # type: ignore[attr-defined]
+    return isinstance(threading.current_thread(), threading._DummyThread)
