@@ -189,7 +189,7 @@ class RemoteFleet(Fleet):
         self._balancer.set_state(member.backend, state)
 
     async def _time_server(self, server: Server, member: _Member) -> None:
-        """Time one request alone, and then a batch. If that fails, the server's first real request will show why."""
+        """Time one request, a batch, and one again. If that fails, the server's first real request will show why."""
         speed, config = member.backend.speed, self._config
         batch_size = 1 if config.max_rate else min(_TIMED_BATCH_SIZE, config.max_concurrent)
         with suppress(ServiceError):
@@ -197,6 +197,8 @@ class RemoteFleet(Fleet):
                 speed.set_latency(latency)
                 self._pool.changed.set()  # Groups may have been kept for it that it is too slow for.
                 if batch_size > 1 and (batch_latency := await self._time_batch(server, batch_size)):
+                    # A first request may be slow for other reasons, which would hide what the batch adds.
+                    speed.set_latency(min(latency, batch_latency, await self._time_batch(server, 1) or latency))
                     speed.set_batch_latency(batch_latency, batch_size)
         member.needs_timing, member.timing = False, None
         self._pool.changed.set()

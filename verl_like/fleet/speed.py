@@ -9,6 +9,7 @@ from typing import NamedTuple
 _PRIOR_REQUESTS = 2  # A replica's own throughput outweighs the fleet's after so many requests.
 _SAME_SPEED = 1.15  # Replicas within this factor of the median count as equal, or noise would skew an even fleet.
 _OTHER_SPEED = 1.5  # A latency that differs by this factor is not noise.
+_SLOWER_BATCH = 2.25  # A timed batch counts as slower than one request from this factor on. HTTP alone adds some.
 _UNTIMED_SPEEDUP = 4  # While most replicas have yet to be timed, those that have been may be the slow ones.
 # A replica whose tokens take this many times as long as they would alone gains at most a 16th from a larger batch.
 _SATURATED_SLOWDOWN = 16
@@ -118,7 +119,7 @@ class Speed:
     def set_batch_latency(self, batch_latency: float, batch_size: int) -> None:
         """Record the timing of a batch, after that of one request. A small difference may be noise, and counts as 0."""
         latency = self.latency or batch_latency
-        is_slower = batch_latency > _OTHER_SPEED**2 * latency
+        is_slower = batch_latency > _SLOWER_BATCH * latency
         self.marginal_seconds = (batch_latency - latency) / (batch_size - 1) if is_slower else 0.0
 
     def end_period(self) -> None:
@@ -154,11 +155,8 @@ class Forecast(NamedTuple):
 
     def count_remaining(self, speed: Speed, now: float) -> float:
         """What the requests in flight amount to, in new ones. Even the longest response has only so far to go."""
-        done = (
-            speed.measure_unfinished(now) / self.seconds_per_request
-            if speed.current.tokens or speed.earlier.tokens or self.latency
-            else 0.0
-        )
+        is_measured = self.latency or speed.current.tokens or speed.earlier.tokens
+        done = speed.measure_unfinished(now) / self.seconds_per_request if is_measured else 0.0
         return min(max(speed.in_flight * self.longest / self.mean_length - done, 0), speed.in_flight)
 
 
@@ -208,5 +206,6 @@ def _estimate_marginal_seconds(speeds: Sequence[Speed], latencies: Sequence[floa
 
 
 def _even_out(estimates: Sequence[float]) -> list[float]:
+    """Replace the estimates that are close to the median by it."""
     usual = statistics.median_low(estimates)
     return [usual if usual / _SAME_SPEED < each < usual * _SAME_SPEED else each for each in estimates]
