@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from tests.support import oracle, parity, routing
+from tests.support import by_reference, oracle, parity, routing
 from tests.support.allocations import CheckpointMemoryMeter
 from tests.support.matrices import more, only
 from tests.support.megatron_models import save_variant
@@ -241,6 +241,15 @@ def test_megatron_counts_the_routing_mismatch_as_fsdp_does(build, model_path, la
     actual, expected = (role.evaluate(batch, parity.grpo_loss()) for role in roles)
     assert 0.5 < actual["router/layer_mismatch_share"] < actual["router/mismatch_share"] < 1
     assert actual == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(("world_size", "own", "teachers"), [(4, TENSOR, {}), more(2, ULYSSES, PIPELINE)])
+def test_hidden_states_and_experts_travel_by_reference(build, model_path, tmp_path, world_size, own, teachers):
+    student = build(world_size, path := model_path("qwen3_moe"), routed_experts="replay", **own)
+    by_reference.assert_routed_experts_go_round_the_driver(student, path, tmp_path)
+    paths = [model_path("llama", seed=1, hidden_size=size, head_dim=8) for size in (32, 2048)]
+    roles = [(build(world_size, each, **teachers), each) for each in paths]
+    by_reference.assert_hidden_states_go_round_the_driver(student, path, roles, tmp_path)
 
 
 class OpenCollectives:

@@ -100,5 +100,5 @@ def join_tensor(parts: Sequence[Rows]) -> Tensor:
     """Load handles that `split_tensor` made, and join their rows."""
     for part in parts:
         part.bulk.prefetch()
-    joined = torch.from_numpy(np.concatenate(parts))  # type: ignore[arg-type]
+    joined = torch.from_numpy(np.concatenate(parts))
     return joined.view(torch.bfloat16) if joined.dtype == torch.uint16 else joined

@@ -1,5 +1,7 @@
 """What a training worker does with the values that travel by reference, before and after a pass."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -41,8 +43,8 @@ def record_lost_routing(columns: Columns, role: str, recoveries: Recoveries) -> 
         )
 
 
-def hidden_by_reference(columns: Columns, batch: Batch, is_output_rank: bool) -> Columns:
+def hidden_by_reference(columns: Columns, batch: Batch, is_output_rank: bool) -> dict[str, Any]:
     """Replace a micro-batch's `hidden` column, if it has one, by a handle for each sequence."""
     if (hidden := columns.pop("hidden", None)) is None or not is_output_rank:
         return columns
-    return columns | {"hidden": split_tensor(hidden, batch.lengths.tolist())}  # type: ignore[dict-item]
+    return columns | {"hidden": split_tensor(hidden, batch.lengths.tolist())}
