@@ -31,10 +31,13 @@ def allocate_shared_weights(model: nn.Module, dp_shard: int) -> dict[int, Tensor
     This is a collective. Each HSDP replica gets its own memory. It returns nothing unless every replica's ranks can
     share memory, and leaves out experts that are sharded in two dimensions.
     """
+    tensors = unique_state_dict(model)
+    if any(map(is_lora_weight, tensors)):  # An adapter is small, and each rank swaps its shards at its own time.
+        return {}
     weights = {
         name: tensor
-        for name, tensor in unique_state_dict(model).items()
-        if tensor.requires_grad and not is_lora_weight(name) and (dp_shard == 1 or find_row_group(tensor))
+        for name, tensor in tensors.items()
+        if tensor.requires_grad and (dp_shard == 1 or find_row_group(tensor))
     }
     *offsets, total = accumulate((round_up(each.nbytes, _ALIGNMENT_BYTES) for each in weights.values()), initial=0)
     if not total or not (region := _share_region(total, dp_shard)):
