@@ -42,7 +42,8 @@ class SaveMeter:
 
         writer.stage = count_staged
         worker.engine.weights = lambda: (gathered.append(pair[1].nbytes) or pair for pair in weights())
-        writer._executor.submit(may_write.wait)  # Holds the background work back, so that the two are timed apart.
+        # Holds the background work back, to time it apart. Not for ever: a save with no room to stage waits for it.
+        writer._executor.submit(may_write.wait, 60)
         started = time.process_time()
         worker.save(directory)
         resumed = time.process_time()
