@@ -27,8 +27,8 @@ class HFAdapter:
     ) -> EngineOutput:
         generation = await self._engine.generate(prompt_ids, params)
         return EngineOutput(
-            token_ids=generation.token_ids,
-            log_probs=generation.log_probs,
+            token_ids=list(generation.token_ids),
+            log_probs=list(generation.log_probs),
             finish_reason=generation.finish_reason,
             prefilled=generation.prefilled,
             routed_experts=generation.routed_experts,

@@ -69,7 +69,7 @@ class Link:
 
         with self.aborting_on_error():
             # A rendezvous cannot be interrupted, so it gets a thread and a connection that can be left behind.
-            own_keys = dist.PrefixStore(f"groups/{name}", self._store.clone())
+            own_keys = dist.PrefixStore(f"groups/{name}", self._store.clone())  # type: ignore[attr-defined]
             threading.Thread(target=join, args=[own_keys], daemon=True).start()
             self._wait_until(joined.done)
             self._groups[name] = joined.result()
