@@ -40,6 +40,7 @@ from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
+from verl_like.training.digests import FileDigests
 from verl_like.training.engine import HF_MODEL_DIR
 
 logger = logging.getLogger(__name__)
@@ -370,7 +371,7 @@ class CheckpointManager:
         """On the commit thread: wait for the workers' files, add the tokenizer, and commit the checkpoint."""
         step = state["progress"]["step"]
         try:
-            digests = {}
+            digests: FileDigests = {}
             for model in writers:
                 digests |= model.checkpointer.wait_for_save(self._abandoned)
                 self.save_tokenizer(partial / model.name)

@@ -263,8 +263,8 @@ class _Timeline:
                 continue
             workers = self._workers_per_node[role.pool]
             state = role.footprint.checkpoint
-            export = (FLOAT32_BYTES if role.spec.adapter else self._device.itemsize) * role.size.total
-            export /= role.spec.parallel.world_size
+            itemsize = FLOAT32_BYTES if role.spec.adapter else self._device.itemsize
+            export = itemsize * role.size.total / role.spec.parallel.world_size
             # Every worker holds one file of its state at a time, and one of its share of the export.
             file_buffers = workers * (min(state, MAX_STATE_FILE_BYTES) + min(export, MAX_EXPORT_FILE_BYTES))
             self._add(f"{role.name} save", {role.name: role.footprint.weight_gather}, transient_host_bytes=file_buffers)
