@@ -163,7 +163,7 @@ class _GraphEpisode:
             raise
         if turn.branch.trajectory.truncated:
             raise _EpisodeOver
-        message = self._build_ai_message(conversation.strip_stop_token(turn.generation.token_ids), tools)
+        message = self._build_ai_message(list(conversation.strip_stop_token(turn.generation.token_ids)), tools)
         [turn.told] = _from_langchain([message])
         return ChatResult(generations=[ChatGeneration(message=message)])
 

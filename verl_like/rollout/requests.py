@@ -31,7 +31,8 @@ class SamplingParams:
     def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
-        return SamplingParams(**vars(self) | changes | {"seed": int.from_bytes(digest) >> 1})
+        changes["seed"] = int.from_bytes(digest) >> 1
+        return SamplingParams(**vars(self) | changes)  # Faster than `replace`, and every sample needs two.
 
     def get_resumed_ids(self, prompt_ids: Sequence[int]) -> Sequence[int]:
         """Return the end of the prompt that `resumed_tokens` counts."""
