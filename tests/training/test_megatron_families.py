@@ -15,6 +15,7 @@ from verl_like.config.sections.training import MegatronConfig
 from verl_like.models.loading import ModelSource
 from verl_like.parallel.dims import ParallelDims
 from verl_like.parallel.megatron_support import MEGATRON_FAMILIES, megatron_unsupported_reason
+from verl_like.training.file_workers import THIS_PROCESS
 from verl_like.training.float32_export import export_master_weights
 
 
@@ -43,7 +44,7 @@ def test_megatron_gives_back_the_files_that_it_read(local_pool, tmp_path, varian
     path = save_variant(tmp_path / "model", variant)
     parity.build(local_pool, path, strategy="megatron").checkpointer.save(tmp_path / "saved")
     export_master_weights(
-        ModelSource(str(tmp_path / "saved/huggingface")), tmp_path / "saved/state", tmp_path / "again"
+        ModelSource(str(tmp_path / "saved/huggingface")), tmp_path / "saved/state", tmp_path / "again", THIS_PROCESS
     )
     for directory in ("saved/huggingface", "again"):
         torch.testing.assert_close(read_files(tmp_path / directory), read_files(tmp_path / "model"), atol=0, rtol=0)

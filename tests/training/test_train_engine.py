@@ -159,7 +159,7 @@ def test_groups_with_zero_gradient_skip_the_backward_pass(build, model_path, tmp
             seen.append(sum(map(len, micro)))
             return original(self, micro, *others)
 
-        counting.scatter = original.scatter
+        counting.dispatch_mode = original.dispatch_mode
         monkeypatch.setattr(ModelWorker, name, counting)
     batch, actor = parity.ragged_batch(), build(model_path())
     batch["advantages"][4:13] = 0
