@@ -106,3 +106,15 @@ def test_a_rank_with_a_long_sequence_gets_fewer_tokens():
             batch, 2, MicroBatchSpec(10**4, linear_to_attention_flops=linear_to_attention_flops)
         )
         assert first[0][0] == 0 and len(first[0]) == 1 + beside_it
+
+
+def test_counts_and_spread_values_follow_the_mask_and_the_lengths():
+    batch = example()
+    assert batch.action_counts.tolist() == [2, 0, 2]
+    assert batch.count_nonzero(torch.tensor([0, 1, 0, 1, torch.nan, -1])).tolist() == [0, 0, 2]
+    assert batch.count_nonzero(torch.tensor([0.5, 1, 0])).tolist() == [2, 0, 0]
+    assert batch.select([]).action_counts.tolist() == []
+    for values in (batch["score"], batch["score"].bfloat16(), batch["score"].clone().requires_grad_()):
+        spread = batch.spread(values)
+        assert spread.tolist() == [10, 10, 10, 20, 30, 30]
+        assert (spread.dtype, spread.requires_grad) == (values.dtype, values.requires_grad)

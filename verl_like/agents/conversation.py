@@ -12,9 +12,9 @@ from verl_like.agents.timing import TimeBudget
 from verl_like.agents.trajectory import Trajectory
 from verl_like.chat.images import ImageStore
 from verl_like.chat.messages import Messages, ToolSchemas
-from verl_like.chat.replies import get_reply_encoder
+from verl_like.chat.replies import ReplyEncoder, get_reply_encoder
 from verl_like.chat.template import ChatTemplate
-from verl_like.chat.tool_calls import get_turn_parser
+from verl_like.chat.tool_calls import TurnParser, get_turn_parser
 from verl_like.config.sections.agents import MultiTurnConfig
 from verl_like.data.rows import Row
 from verl_like.rewards.score import Score
@@ -71,8 +71,6 @@ class Conversation:
     ) -> None:
         self.row = row
         self.template = episode_context.template.with_options(row.template_options)
-        self.parser = get_turn_parser(self.template, episode_context.limits.format)
-        self.reply_encoder = get_reply_encoder(self.template)
         self.limits = episode_context.limits
         self.seed = params.seed
         self.params = params
@@ -89,8 +87,9 @@ class Conversation:
         """Forget every turn, to run the episode again. The same replies then lead to the same samples."""
         self.branches = [Branch(self._prompt_ids, self.row.messages)]
         self.last_branch = self.branches[0]  # The branch of the latest turn, which holds the final response.
-        self.last_branch.trajectory.append_observation(self._prefix, version=0)
-        self.last_branch.trajectory.given.update(range(len(self._prefix)))
+        if self._prefix:
+            self.last_branch.trajectory.append_observation(self._prefix, version=0)
+            self.last_branch.trajectory.given.update(range(len(self._prefix)))
         self.turns = 0  # The assistant's, over all branches.
         self.rewards: dict[str, float] = {}  # By component: "tools", "environment" or "turns".
         self.reward_failures: dict[str, str] = {}  # By component, why its reward is incomplete.
@@ -100,6 +99,16 @@ class Conversation:
         self.failure: str | None = None  # Why the episode cannot be scored.
         self.time_budget = TimeBudget(self.limits.episode_timeout)
         self._request_numbers = count()  # Each request's seed derives from its number.
+
+    @property
+    def parser(self) -> TurnParser:
+        """What reads the reasoning and the tool calls in the policy's turns."""
+        return get_turn_parser(self.template, self.limits.format)
+
+    @property
+    def reply_encoder(self) -> ReplyEncoder:
+        """What renders the replies of tools and the environment."""
+        return get_reply_encoder(self.template)
 
     @property
     def is_over(self) -> bool:

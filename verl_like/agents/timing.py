@@ -7,7 +7,7 @@ episode's waits for shared resources, and `Stopwatch` the time for which other e
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -37,16 +37,17 @@ class TimeBudget:
         """Whether no time remains."""
         return self.seconds_left <= 0
 
-    @contextmanager
-    def pause(self) -> Iterator[None]:
+    def pause(self) -> AbstractContextManager[None]:
         """Stop counting during a wait that depends on other episodes: a queue, or an engine or process they share."""
+        return self
+
+    def __enter__(self) -> None:
         self._update()
         self._num_pauses += 1
-        try:
-            yield
-        finally:
-            self._update()
-            self._num_pauses -= 1
+
+    def __exit__(self, *_: object) -> None:
+        self._update()
+        self._num_pauses -= 1
 
     def charge(self, seconds: float) -> None:
         """Count the episode's own part of a wait during which the budget was paused."""

@@ -46,7 +46,7 @@ class PolicyLoss(Loss):
         return self.correction(terms, outputs, batch) if self.correction else terms
 
     def has_zero_gradient(self, batch: Batch) -> Tensor:
-        return batch.sum(batch["advantages"].abs()) == 0
+        return batch.count_nonzero(batch["advantages"]) == 0
 
 
 @dataclass

@@ -105,7 +105,7 @@ def add_mean_importance_weight(
 
 def compute_mismatch_metrics(trainer_log_probs: Tensor, rollout_log_probs: Tensor) -> dict[str, float]:
     """Measure the gap between the trainer's and the rollout engine's log-probs of the same actions, `[num_actions]`."""
-    probs_diff = (trainer_log_probs.exp() - rollout_log_probs.exp()).abs()
+    probs_diff = trainer_log_probs.exp().sub_(rollout_log_probs.exp()).abs_()
     return {
         "training/rollout_probs_diff_mean": probs_diff.mean().item(),
         "training/rollout_probs_diff_max": probs_diff.max().item(),

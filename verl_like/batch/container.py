@@ -16,6 +16,7 @@ from verl_like.batch.token_selection import TokenSelection
 
 _REQUIRED_COLUMNS = ("length", "prompt_ids", "response_ids", "response_mask")
 _PER_TOKEN_COLUMNS = ("response_ids", "response_mask", "rollout_log_probs", "version")  # Even if each has one token.
+_NUMPY_DTYPES = (torch.bool, torch.long, torch.float, torch.double)
 
 
 class Batch:
@@ -124,7 +125,16 @@ class Batch:
     @property
     def action_counts(self) -> Tensor:
         """The number of actions (unmasked tokens) in each response, `[num_seqs]`."""
-        totals = self.mask.cumsum(0, dtype=torch.int)[self._token_starts + self.lengths - 1]
+        return self._count_tokens(self.mask)
+
+    def count_nonzero(self, values: Tensor) -> Tensor:
+        """Count each sequence's actions whose value is not 0, giving `[num_seqs]`."""
+        return self._count_tokens(self.spread(values).bool() & self.mask)
+
+    def _count_tokens(self, flags: Tensor) -> Tensor:
+        if flags.is_cpu and len(self):  # A tenth of the time of torch's cumsum.
+            return torch.from_numpy(np.add.reduceat(flags.numpy(), self._token_starts.numpy(), dtype=np.int32)).long()
+        totals = flags.cumsum(0, dtype=torch.int)[self._token_starts + self.lengths - 1]
         return totals.diff(prepend=totals.new_zeros(1)).long()
 
     @cached_property
@@ -244,7 +254,11 @@ class Batch:
 
     def spread(self, values: Tensor) -> Tensor:
         """Broadcast `[num_seqs]` values to `[num_tokens]`. A per-token tensor is returned as it is."""
-        return values if len(values) == self.token_count else values[self.token_to_sequence]
+        if len(values) == self.token_count:
+            return values
+        if values.is_cpu and values.dtype in _NUMPY_DTYPES and not values.requires_grad and len(values) == len(self):
+            return torch.from_numpy(values.numpy().repeat(self.lengths.numpy(), axis=0))  # It needs no index.
+        return values[self.token_to_sequence]
 
     def split(self, values: Tensor) -> tuple[Tensor, ...]:
         """Split a `[num_tokens]` tensor into one tensor per sequence."""

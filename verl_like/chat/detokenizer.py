@@ -55,7 +55,7 @@ class Detokenizer:
 
 
 class TokenTable:
-    """All tokens' bytes in one array. Entry i + 1 is token i's. Ids out of range get the empty entries at the ends."""
+    """The tokens' bytes. Entry i + 1 is token i's. Ids out of range get the empty entries at the ends."""
 
     def __init__(self, tokenizer: Any, *, is_byte_level: bool, strips_first_space: bool) -> None:
         self._errors, self._strips_first_space = "replace" if is_byte_level else "strict", strips_first_space
@@ -67,27 +67,23 @@ class TokenTable:
                 pieces[index + 1] = read_byte_level(token) or token.encode()
             else:
                 pieces[index + 1] = read_byte_fallback(token) or token.replace(_SPACE, " ").encode()
-        self._bytes = np.frombuffer(b"".join(pieces), np.uint8)
-        self._lengths = np.array(list(map(len, pieces)), np.int32)
-        self._ends = self._lengths.cumsum(dtype=np.int32)
-        self._shown_lengths: dict[tuple[frozenset[int], bool], np.ndarray] = {}
+        self._pieces = np.array(pieces, object)
+        self._shown_pieces: dict[tuple[frozenset[int], bool], np.ndarray] = {}
 
     def decode(self, token_ids: Sequence[int], hidden: frozenset[int], skip_special_tokens: bool) -> str:
         """Join the bytes of the tokens that are shown, and decode those."""
         entries = np.asarray(token_ids, np.int64) + 1
-        lengths = self._get_shown_lengths(hidden, skip_special_tokens).take(entries, mode="clip")
-        offsets = (self._ends.take(entries, mode="clip") - lengths.cumsum()).repeat(lengths)
-        offsets += np.arange(len(offsets))
-        text = self._bytes.take(offsets).tobytes().decode(errors=self._errors)
+        pieces = self._get_shown_pieces(hidden, skip_special_tokens).take(entries, mode="clip")
+        text = b"".join(pieces.tolist()).decode(errors=self._errors)
         return text.removeprefix(" ") if self._strips_first_space else text
 
-    def _get_shown_lengths(self, hidden: frozenset[int], skip_special_tokens: bool) -> np.ndarray:
-        if (lengths := self._shown_lengths.get((hidden, skip_special_tokens))) is None:
-            lengths = self._lengths.copy()
+    def _get_shown_pieces(self, hidden: frozenset[int], skip_special_tokens: bool) -> np.ndarray:
+        if (pieces := self._shown_pieces.get((hidden, skip_special_tokens))) is None:
+            pieces = self._pieces.copy()
             left_out = hidden.union(self._special_ids) if skip_special_tokens else hidden
-            lengths.put([index + 1 for index in left_out], 0, mode="clip")
-            self._shown_lengths[hidden, skip_special_tokens] = lengths
-        return lengths
+            pieces.put([index + 1 for index in left_out], b"", mode="clip")
+            self._shown_pieces[hidden, skip_special_tokens] = pieces
+        return pieces
 
 
 def _read_decoder_steps(tokenizer: Any) -> list[dict[str, Any]]:

@@ -68,9 +68,10 @@ async def gather_results(calls: Iterable[Awaitable[T]]) -> list[T]:
         _, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
         if (failure := _merge_failures(tasks)) and waiting and not failure.is_conclusive:
             # A rank's death first shows as its peers' broken connections, and a relay's deadline is a little later.
-            await asyncio.wait(waiting, timeout=_ROOT_CAUSE_WAIT_SECONDS)
+            _, waiting = await asyncio.wait(waiting, timeout=_ROOT_CAUSE_WAIT_SECONDS)
             failure = _merge_failures(tasks)
         if failure:
+            failure.is_abandoned |= bool(waiting)
             raise failure
         return [task.result() for task in tasks]
     finally:
@@ -85,5 +86,5 @@ def _merge_failures(tasks: Sequence[asyncio.Future[Any]]) -> CallFailed | None:
     return CallFailed(
         errors={rank: error for failure in failures for rank, error in failure.errors.items()},
         late_ranks=[rank for failure in failures for rank in failure.late_ranks],
-        is_abandoned=any(failure.is_abandoned for failure in failures) or not all(task.done() for task in tasks),
+        is_abandoned=any(failure.is_abandoned for failure in failures),
     )

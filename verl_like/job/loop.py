@@ -17,7 +17,7 @@ from verl_like.config import Config
 from verl_like.config.keys import AUTO
 from verl_like.config.sections.data import is_supervised
 from verl_like.errors import Interrupted, SaveFailed, UserError
-from verl_like.job.garbage_collection import defer_garbage_collection
+from verl_like.job.driver_process import compute_on_one_thread, defer_garbage_collection
 from verl_like.job.loop_streams import LoopStreams
 from verl_like.job.metrics_logger import MetricsLogger
 from verl_like.job.profiling import profile_step
@@ -201,8 +201,9 @@ class TrainingLoop:
         self._stream_factory.generate_calls.open_step(step, temperature)
         self._stream_factory.expire_prefix_caches()
         with ExitStack() as timers:
-            if self._config.trainer.launcher != "local":  # There a cycle may hold a model's tensors.
+            if self._config.trainer.launcher != "local":
                 timers.enter_context(defer_garbage_collection())
+                timers.enter_context(compute_on_one_thread())
             if step in (self._config.trainer.profile_steps or ()):
                 trace = self._directory.path / "profile" / f"step_{step}.json.gz"
                 timers.enter_context(

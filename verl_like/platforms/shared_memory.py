@@ -7,6 +7,7 @@ import sys
 import uuid
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -62,10 +63,12 @@ def create_region(num_bytes: int, *, holds_weights: bool = False) -> SharedRegio
 
 def open_region(handle: RegionHandle, *, copy_on_write: bool = True) -> SharedRegion:
     """Map another process's region, or raise OSError. By default, this process's writes never reach the others."""
-    if not can_open_region(handle):
-        raise FileNotFoundError(f"{handle.path} is not the shared memory {handle.name}")
-    with open(handle.path, "rb" if copy_on_write else "r+b", buffering=0) as file:
-        return _map(file.fileno(), handle, mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED)
+    if can_open_region(handle):
+        # Its creator may close it just now, and give the descriptor to another file.
+        with suppress(FileNotFoundError), open(handle.path, "rb" if copy_on_write else "r+b", buffering=0) as file:
+            if can_open_region(handle._replace(path=f"/proc/self/fd/{file.fileno()}")):
+                return _map(file.fileno(), handle, mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED)
+    raise FileNotFoundError(f"{handle.path} is not the shared memory {handle.name}")
 
 
 def can_open_region(handle: RegionHandle) -> bool:

@@ -119,13 +119,16 @@ class RewardMix:
 
         The accuracy, `acc`, stays that of the rule or of a program, where there is one.
         """
+        rule = scores.get("rule")
+        if rule and len(scores) == 1 and self.config.weights.rule == 1 and not (rule.failure or rule.is_absent):
+            return rule
         weights = vars(self.config.weights) | _PROGRAM_WEIGHTS
         if not weights["tools"]:  # By default the tools' reward is only reported, so its failure does not count.
             scores = {name: score for name, score in scores.items() if not (name == "tools" and score.failure)}
         if failure := next((score.failure for score in scores.values() if score.failure), None):
             return Score(failure=sanitize_text(failure))
         info = {name: value for score in scores.values() for name, value in score.info.items()}
-        metrics = scores["rule"].metrics if "rule" in scores else {}
+        metrics = rule.metrics if rule else {}
         values = {name: score.value for name, score in scores.items() if not score.is_absent}
         if list(values) != ["rule"]:
             info = {f"rule/{key}" if key in values else key: value for key, value in info.items()} | values

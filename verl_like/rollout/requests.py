@@ -31,8 +31,9 @@ class SamplingParams:
     def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
         digest = hashlib.blake2b(repr((self.seed, *parts)).encode(), digest_size=8).digest()
-        changes["seed"] = int.from_bytes(digest) >> 1
-        return SamplingParams(**vars(self) | changes)  # Faster than `replace`, and every sample needs two.
+        copy = object.__new__(SamplingParams)  # Several times as fast as `replace`, and every sample needs two.
+        vars(copy).update(vars(self), seed=int.from_bytes(digest) >> 1, **changes)
+        return copy
 
     def get_resumed_ids(self, prompt_ids: Sequence[int]) -> Sequence[int]:
         """Return the end of the prompt that `resumed_tokens` counts."""

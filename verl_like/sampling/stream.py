@@ -299,8 +299,8 @@ class Stream:
 
     def _mark_off_policy_tokens(self, batch: Batch) -> None:
         """Log the tokens' staleness, and mark those of older weights for truncated importance sampling."""
-        staleness = batch.masked(self.episode_runner.rollout.policy.version - batch["version"])
-        mean = staleness.sum() / batch.mask.sum().clamp(min=1)
+        staleness = (self.episode_runner.rollout.policy.version - batch["version"]).masked_fill_(~batch.mask, 0)
+        mean = staleness.sum() / batch.mask.count_nonzero().clamp(min=1)
         self.metrics.record({"training/staleness/max": staleness.max(), "training/staleness/mean": mean})
         if self.config.rollout.correct_staleness and staleness.any():
             batch[STALE_COLUMN] = staleness > 0

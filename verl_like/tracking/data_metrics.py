@@ -40,8 +40,9 @@ def compute_data_metrics(batch: Batch) -> dict[str, float]:
     has_zero_variance = [len(set(group)) == 1 for group in group_scores if len(group) > 1]
     if has_zero_variance:
         metrics["critic/score/flat_groups"] = statistics.fmean(has_zero_variance)
+    actions = slice(None) if batch.mask.all() else batch.mask
     per_action = {
-        name: batch.spread(batch[name])[batch.mask] for name in ("advantages", "returns", "values") if name in batch
+        name: batch.spread(batch[name])[actions] for name in ("advantages", "returns", "values") if name in batch
     }
     for name, values in per_action.items():
         metrics |= _mean_max_min(f"critic/{name}", values)
