@@ -210,7 +210,8 @@ class Conversation:
             self.add_counts({"speculation/drafted": turn.drafted, "speculation/accepted": turn.accepted})
 
         trajectory.append_observation(observation_ids, turn.version)
-        trajectory.given.update(range(len(trajectory.token_ids) - len(given_ids), len(trajectory.token_ids)))
+        if given_ids:
+            trajectory.given.update(range(len(trajectory.token_ids) - len(given_ids), len(trajectory.token_ids)))
         trajectory.append_generation(turn)
         own_ids = self.strip_stop_token(turn.token_ids)
         content = self.template.decode([*given_ids, *own_ids] if given_ids else own_ids)
@@ -238,6 +239,8 @@ class Conversation:
     @property
     def trainable_branches(self) -> list[Branch]:
         """The branches to train on: the last one first, and then every other that has a sampled token."""
+        if len(self.branches) == 1:
+            return [self.last_branch]
         others = (
             branch for branch in self.branches if branch is not self.last_branch and branch.trajectory.has_sampled_token
         )

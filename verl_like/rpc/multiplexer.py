@@ -26,7 +26,7 @@ class PendingRequests(Generic[T]):
     def __init__(self, on_cancel: Callable[[int], None] = lambda _: None) -> None:
         self._ids = count()
         self._on_cancel = on_cancel
-        self._replies: dict[int, asyncio.Future[T]] = {}
+        self._replies: dict[int, tuple[asyncio.Future[T], Callable[[asyncio.Future[T]], None]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._replies)
@@ -34,8 +34,9 @@ class PendingRequests(Generic[T]):
     def add(self) -> tuple[int, asyncio.Future[T]]:
         """Register a new request, and return its id and the future of its reply."""
         request_id = next(self._ids)
-        reply = self._replies[request_id] = asyncio.get_running_loop().create_future()
-        reply.add_done_callback(partial(self._report_if_cancelled, request_id))
+        reply, on_done = asyncio.get_running_loop().create_future(), partial(self._report_if_cancelled, request_id)
+        self._replies[request_id] = reply, on_done
+        reply.add_done_callback(on_done)
         return request_id, reply
 
     def _report_if_cancelled(self, request_id: int, _: asyncio.Future[T]) -> None:
@@ -44,9 +45,12 @@ class PendingRequests(Generic[T]):
 
     def resolve(self, request_id: int, error: BaseException | None, result: Any = None) -> None:
         """Complete a request with `error`, or else with `result`. A reply to an unknown id is dropped."""
-        reply = self._replies.pop(request_id, None)
-        if reply is None or reply.done():
+        if request_id not in self._replies:
             return
+        reply, on_done = self._replies.pop(request_id)
+        if reply.done():
+            return
+        reply.remove_done_callback(on_done)  # It would do nothing, at the cost of an event for each sample.
         if error is None:
             reply.set_result(result)
         else:
