@@ -32,7 +32,7 @@ from verl_like.job import Job
 
 GROUP_SIZE, PROMPT_WORDS, MAX_RESPONSE_TOKENS = 8, 226, 512
 MINI_BATCHES = 2
-CASES = ["4096:1x1", "40960:1x1", "4096:32x1", "4096:32x8", "4096:32x32", "40960:32x32", "4096:128x8"]
+CASES = ["4096:1x1", "40960:1x1", "4096:32x1", "40960:32x1", "4096:32x8", "4096:32x32"]
 
 
 class Measured(Exception):

@@ -17,10 +17,10 @@ def three_threads(monkeypatch):
 
 def test_the_threads_and_the_collector_come_back_after_a_step_that_fails(three_threads):
     thresholds = gc.get_threshold()
-    with pytest.raises(ZeroDivisionError), compute_on_one_thread(), defer_garbage_collection():
+    with pytest.raises(ZeroDivisionError), compute_on_one_thread(), defer_garbage_collection(40_000):
         during = torch.get_num_threads(), gc.get_threshold()[0]
         raise ZeroDivisionError
-    assert during == (1, 1_000_000)
+    assert during == (1, 10_000_000)
     assert (torch.get_num_threads(), gc.get_threshold()) == (3, thresholds)
 
 

@@ -1,4 +1,4 @@
-"""Settings of the driver's process that save CPU time in a step, if no worker runs in that process."""
+"""Settings of the driver's process that save CPU time, if no worker runs in that process."""
 
 import gc
 import os
@@ -7,21 +7,24 @@ from contextlib import contextmanager
 
 import torch
 
-_NEW_OBJECTS_PER_COLLECTION = 1_000_000
+from verl_like.platforms import glibc_malloc
+
+_OBJECTS_PER_SAMPLE, _MIN_OBJECTS = 250, 1_000_000  # A single-turn episode has about 70.
+_HUGE_PAGE_BYTES = 2**31
 
 
 @contextmanager
-def defer_garbage_collection() -> Iterator[None]:
-    """Collect cycles after the block, or once a great many objects are new.
+def defer_garbage_collection(num_samples: int) -> Iterator[None]:
+    """Collect cycles after the block, or once more objects are new than a step of so many samples needs.
 
     A step's episodes live until its batch is full. By default the collector would scan them again and again, which
     takes longer than all the driver's other work.
     """
     threshold, *older = gc.get_threshold()
-    if not 0 < threshold < _NEW_OBJECTS_PER_COLLECTION:  # It is off, or another job of this process has deferred it.
+    if not 0 < threshold < _MIN_OBJECTS:  # It is off, or another job of this process has deferred it.
         yield
         return
-    gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION, *older)
+    gc.set_threshold(min(max(_OBJECTS_PER_SAMPLE * num_samples, _MIN_OBJECTS), 2**31 - 1), *older)
     try:
         yield
     finally:
@@ -43,3 +46,13 @@ def compute_on_one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(num_threads)
+
+
+@contextmanager
+def reuse_freed_memory() -> Iterator[None]:
+    """Keep freed memory until the block ends. Or each large per-token column costs more in page faults than in work."""
+    glibc_malloc.keep_freed_memory(_HUGE_PAGE_BYTES)
+    try:
+        yield
+    finally:
+        glibc_malloc.return_freed_memory()

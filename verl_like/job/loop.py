@@ -202,7 +202,8 @@ class TrainingLoop:
         self._stream_factory.expire_prefix_caches()
         with ExitStack() as timers:
             if self._config.trainer.launcher != "local":
-                timers.enter_context(defer_garbage_collection())
+                num_samples = self._config.data.train_batch_size * self._config.rollout.n
+                timers.enter_context(defer_garbage_collection(num_samples))
                 timers.enter_context(compute_on_one_thread())
             if step in (self._config.trainer.profile_steps or ()):
                 trace = self._directory.path / "profile" / f"step_{step}.json.gz"

@@ -7,6 +7,7 @@ from pathlib import Path
 from verl_like.cluster import Pool
 from verl_like.config import Config
 from verl_like.fleet import Fleet, RemoteFleet, ReplicaFleet
+from verl_like.job.driver_process import reuse_freed_memory
 from verl_like.job.placement import pool_shape, rollout_pool, runs_megatron
 from verl_like.platforms import get_platform
 from verl_like.rollout.engine import REMOTE, RolloutSpec
@@ -26,6 +27,8 @@ class ClusterResources:
         """The pool of `trainer`, `critic`, `rollout` or `roles.NAME`."""
         if name not in self.pools:
             trainer = self._config.trainer
+            if trainer.launcher != "local" and not self.pools:
+                self._cleanup.enter_context(reuse_freed_memory())
             nodes, per_node = pool_shape(self._config, name, self.platform)
             pool = Pool(
                 self.platform,

@@ -1,7 +1,5 @@
 """The CPU platform: workers are processes that share a machine's cores and memory."""
 
-import ctypes
-import mmap
 import os
 import resource
 import sys
@@ -20,7 +18,7 @@ from verl_like.compat.megatron import redirect_cuda_to_cpu
 from verl_like.compat.torch import cpu_has_avx512_bf16, cpu_has_float16_matmul, force_num_threads
 from verl_like.compat.vllm import repack_cpu_experts
 from verl_like.config.keys import AUTO
-from verl_like.platforms import host_memory
+from verl_like.platforms import glibc_malloc, host_memory
 from verl_like.platforms.attention import AttentionOptions, VarlenMetadata, round_up
 from verl_like.platforms.base import Platform
 from verl_like.platforms.cpu import attention, engines, float16, gemm, kernels
@@ -28,15 +26,6 @@ from verl_like.platforms.cpu.graphs import CPUGraphPool
 from verl_like.platforms.cpu.kernels import CPUKernels
 from verl_like.platforms.engines import EngineRequirements, EngineSetup
 from verl_like.platforms.precision import dtype_name
-
-# The parameters of glibc's `mallopt`.
-_M_MXFAST = 1
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_M_MMAP_MAX = -4
-_M_ARENA_MAX = -8
-# glibc's defaults. Once `mallopt` has been called its two thresholds no longer adapt, so these are their upper limits.
-_GLIBC_DEFAULTS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
 
 
 @cache
@@ -91,7 +80,8 @@ class CPU(Platform):
         torch.set_num_threads(max(num_threads, 1))
         # Transformers' loading threads would each keep the memory of what they had loaded.
         os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
-        _tune_glibc_malloc(self.memory() // 2)
+        glibc_malloc.use_one_heap()
+        glibc_malloc.keep_freed_memory(self.memory() // 2)
 
     @final
     @contextmanager
@@ -101,7 +91,7 @@ class CPU(Platform):
             yield
         finally:
             torch.set_num_threads(num_threads)
-            _reset_glibc_malloc()
+            glibc_malloc.return_freed_memory()
 
     def has_bfloat16(self) -> bool:
         return cpu_has_avx512_bf16()
@@ -216,36 +206,6 @@ class CPU(Platform):
     @final
     def prepack_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
         return gemm.prepack_linear(weight, bias)
-
-
-def _tune_glibc_malloc(expected_bytes: int) -> None:
-    """Make glibc keep freed memory in one heap, with huge pages on its first `expected_bytes`.
-
-    By default it hands large blocks back to the OS, which then zeroes them again, page by page, in every layer.
-    """
-    if not (libc := _load_glibc()):
-        return
-    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1), (_M_MXFAST, 0)):
-        libc.mallopt(option, value)
-    # Stretch the heap once and ask for huge pages on it. These are addresses only, until a tensor uses them.
-    libc.malloc.restype = ctypes.c_void_p
-    if start := libc.malloc(ctypes.c_size_t(expected_bytes)):
-        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        libc.madvise(first_page, ctypes.c_size_t(expected_bytes), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
-
-
-def _reset_glibc_malloc() -> None:
-    """Hand the freed memory back to the OS, and have glibc do so again from now on."""
-    if libc := _load_glibc():
-        for option, value in _GLIBC_DEFAULTS.items():
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
-
-
-def _load_glibc() -> ctypes.CDLL | None:
-    libc = ctypes.CDLL(None)
-    return libc if hasattr(libc, "gnu_get_libc_version") else None
 
 
 def _count_cores() -> int:
