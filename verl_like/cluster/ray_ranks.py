@@ -19,7 +19,7 @@ from verl_like.cluster.object_store import Outbox
 from verl_like.cluster.pickling import Payload, pack, pack_result, unpack
 from verl_like.cluster.rank import Rank
 from verl_like.cluster.ray_roster import Roster
-from verl_like.cluster.ray_session import ray_session, set_environment
+from verl_like.cluster.ray_session import ray_session
 from verl_like.cluster.relay import FAN_OUT, Branch, Caller, Peer, Request, Route, Sendable, store_if_large
 from verl_like.cluster.replies import CallFailed
 from verl_like.cluster.shares import DPAssignments, PartialColumns, Shares, count_shares, divide_evenly, join_columns
@@ -27,6 +27,7 @@ from verl_like.errors import ConfigError, UserError, WorkerError, WorkerLost, de
 from verl_like.platforms import Platform
 from verl_like.platforms.network import is_interface_variable, read_collective_env
 from verl_like.plugins import find_user_modules, pause_gc_for_imports
+from verl_like.rpc.environment import set_environment
 from verl_like.tracking.worker_log import WorkerLog
 
 _PLACEMENT_TIMEOUT, _CLOSE_TIMEOUT = 30, 3

@@ -23,6 +23,7 @@ from verl_like.compat.ray import (
 )
 from verl_like.errors import UserError
 from verl_like.platforms.network import choose_socket_directory
+from verl_like.rpc.environment import override_environment
 
 # A private Ray's processes must not see the user's HOME, and Ray changes the thread count. Workers get these back.
 _RESTORED_IN_WORKERS = ("HOME", "OMP_NUM_THREADS")
@@ -74,7 +75,7 @@ def _start_private_ray(devices: Mapping[str, int]) -> Iterator[None]:
         reset_auth_token_cache()
         stack.callback(reset_auth_token_cache)
         stack.callback(shut_down_immediately)
-        with _override_environment(environment), _block_sigterm():
+        with override_environment(environment), _block_sigterm():
             init_minimal_ray(devices)
         janitor.stdin.write(b"\n")
         yield
@@ -105,22 +106,3 @@ def _join_cluster(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def set_environment(variables: Mapping[str, str | None]) -> None:
-    """Set this process's environment variables. A value of None unsets one."""
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-
-
-@contextmanager
-def _override_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ.get(name) for name in variables}
-    set_environment(variables)
-    try:
-        yield
-    finally:
-        set_environment(previous)

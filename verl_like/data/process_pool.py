@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from verl_like.rpc.children import call_on_parent_exit
+from verl_like.rpc.environment import override_environment
 
 _MAX_PROCESSES = 32
 _inherited: Any  # Set only in a forked worker.
@@ -32,7 +33,8 @@ def fork_pool(inherited: Any = None) -> Iterator[ProcessPoolExecutor]:
     )
     try:
         # The first task forks. Python's warning about threads does not apply: the workers use none of ours.
-        with _disable_tokenizer_threads(), warnings.catch_warnings(action="ignore"):
+        # A forked process would lack the tokenizer's thread pool.
+        with override_environment({"TOKENIZERS_PARALLELISM": "false"}), warnings.catch_warnings(action="ignore"):
             pool.submit(os.getpid)
         yield pool
     finally:
@@ -42,21 +44,6 @@ def fork_pool(inherited: Any = None) -> Iterator[ProcessPoolExecutor]:
 def get_inherited() -> Any:
     """In a pool's process, return what `fork_pool` was given."""
     return _inherited
-
-
-@contextmanager
-def _disable_tokenizer_threads() -> Iterator[None]:
-    """Keep a process that is forked inside the block from using the tokenizer's thread pool, which it would lack."""
-    name = "TOKENIZERS_PARALLELISM"
-    previous = os.environ.get(name)
-    os.environ[name] = "false"
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous
 
 
 def _init_worker(inherited: Any, parent_pid: int) -> None:

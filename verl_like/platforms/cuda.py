@@ -22,25 +22,14 @@ from verl_like.platforms.accelerator import Accelerator
 from verl_like.platforms.attention import AttentionKernel, AttentionOptions, VarlenMetadata
 from verl_like.platforms.graphs import CUDAGraphPool
 from verl_like.platforms.triton import TritonKernels
+from verl_like.rpc.environment import override_environment
 
 logger = logging.getLogger(__name__)
 
 _DEVICE_FILES = Path("/dev")
 _warn_once = cache(logger.warning)
-
-
-@contextmanager
-def _surviving_nccl_errors() -> Iterator[None]:
-    """Have a group that is built within the block abort itself when it loses a peer, and not end this process."""
-    name, clean_up_only = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
-    previous, os.environ[name] = os.environ.get(name), clean_up_only
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous
+# A group that is built under this aborts itself when it loses a peer, and does not end the process.
+_CLEAN_UP_ONLY = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
 
 
 class CUDA(Accelerator):
@@ -128,7 +117,7 @@ class CUDA(Accelerator):
     ) -> tuple[Any, torch.device]:
         options = dist.ProcessGroupNCCL.Options()
         set_collective_timeout(options, timeout)
-        with _surviving_nccl_errors():
+        with override_environment(_CLEAN_UP_ONLY):
             return dist.ProcessGroupNCCL(store, rank, world_size, options), self.device
 
     @final
