@@ -14,19 +14,18 @@ from verl_like.rpc.multiplexer import RpcServer
 
 BATCH_SECONDS = 0.05
 """After this long, a process begins no further call of a batch."""
-POSITION_BYTES = 4
 
 
 class RewardHandler:
     """Handles the pool's requests: `load` with the configs, and then `score` with a batch of calls.
 
-    Before each call it writes that call's position to a file, so that the pool can tell which one hung or crashed.
+    Before each call it writes a byte to a pipe, so that the pool can tell which one hung or crashed.
     """
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         if method == "score":
             return self._score(*arguments)
-        functions_config, code_config, self._position_descriptor = arguments
+        functions_config, code_config, self._progress_pipe = arguments
         self._rule: FunctionSet = FunctionSet.from_config(functions_config)
         CodeScorer(code_config).make_default()
         return None
@@ -35,8 +34,8 @@ class RewardHandler:
         """Return the outcome of each call that was made, and whether they used up the time."""
         outcomes: list[list[Score] | Exception] = []
         deadline = time.monotonic() + BATCH_SECONDS
-        for position, (function_index, inputs) in enumerate(calls):
-            os.pwrite(self._position_descriptor, position.to_bytes(POSITION_BYTES), 0)
+        for function_index, inputs in calls:
+            os.write(self._progress_pipe, b".")
             try:
                 outcomes.append(self._rule.functions[function_index].call_and_wait(pickle.loads(inputs)))
             except Exception as error:

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import pickle
-import tempfile
 from collections import deque
 from dataclasses import dataclass
+from io import FileIO
 from typing import Any
 
 from verl_like.config.sections.rewards import CustomRewardConfig, RewardConfig
-from verl_like.rewards.process import BATCH_SECONDS, POSITION_BYTES
+from verl_like.rewards.process import BATCH_SECONDS
 from verl_like.rewards.score import Score
 from verl_like.rpc import clock
 from verl_like.rpc.children import ChildLost, ChildProcess
@@ -128,12 +128,15 @@ class _RewardProcess:
         self.was_slow = False  # Whether the last batch used up `BATCH_SECONDS`.
         self._configs = config, code_config
         self._child: ChildProcess | None = None
-        self._position_file = tempfile.TemporaryFile()  # noqa: SIM115
+        # It carries a byte for each call that is begun. With a file, a full disk would end the run.
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        self._progress, self._progress_for_child = FileIO(reading), FileIO(writing, "w")
 
     async def run(self, calls: list[_Call]) -> list[list[Score] | Exception]:
         """Return the scores or the error of the first call, and of as many more as begin within `BATCH_SECONDS`."""
-        descriptor = self._position_file.fileno()
-        os.pwrite(descriptor, bytes(POSITION_BYTES), 0)
+        descriptor = self._progress_for_child.fileno()
+        self._progress.readall()  # The last batch's bytes.
         try:
             if self._child is None:
                 self._child = ChildProcess(f"{__package__}.process", pass_fds=[descriptor])
@@ -148,7 +151,7 @@ class _RewardProcess:
 
     def read_position(self) -> int:
         """Read which call of its batch the process had begun, when it hung or died."""
-        return int.from_bytes(os.pread(self._position_file.fileno(), POSITION_BYTES, 0))
+        return max(len(self._progress.readall() or b"") - 1, 0)
 
     def _stop(self) -> None:
         if self._child is not None:
@@ -159,4 +162,5 @@ class _RewardProcess:
         if self.task and not self.task.get_loop().is_closed():
             self.task.cancel()
         self._stop()
-        self._position_file.close()
+        self._progress.close()
+        self._progress_for_child.close()
