@@ -9,7 +9,7 @@ import torch
 
 from verl_like.platforms import glibc_malloc
 
-_OBJECTS_PER_SAMPLE, _MIN_OBJECTS = 250, 1_000_000  # A single-turn episode has about 70.
+_OBJECTS_PER_SAMPLE, _MIN_OBJECTS = 250, 1_000_000
 _HUGE_PAGE_BYTES = 2**31
 
 

@@ -201,7 +201,7 @@ class TrainingLoop:
         self._stream_factory.generate_calls.open_step(step, temperature)
         self._stream_factory.expire_prefix_caches()
         with ExitStack() as timers:
-            if self._config.trainer.launcher != "local":
+            if self._config.trainer.launcher != "local":  # A local worker needs its threads, and its tensors freed.
                 num_samples = self._config.data.train_batch_size * self._config.rollout.n
                 timers.enter_context(defer_garbage_collection(num_samples))
                 timers.enter_context(compute_on_one_thread())
