@@ -296,9 +296,12 @@ def test_aborted_requests_return_their_tokens_so_far(harness, how):
     requests = [(PROMPTS[0], SamplingParams(1900, seed=seed)) for seed in range(20)]  # More than run at once.
 
     async def interrupted():
-        short = asyncio.create_task(harness.engine.generate(PROMPTS[0], SamplingParams(6)))
-        tasks = [asyncio.create_task(harness.engine.generate(*request)) for request in requests]
-        await short
+        # vLLM reads requests on a pool of threads, so they reach it in no fixed order. Only one that follows several
+        # others, and leaves itself a free slot, is sure to end after some of those have tokens.
+        tasks = [asyncio.create_task(harness.engine.generate(*request)) for request in requests[:12]]
+        await asyncio.create_task(harness.engine.generate(PROMPTS[0], SamplingParams(6)))
+        tasks += [asyncio.create_task(harness.engine.generate(*request)) for request in requests[12:]]
+        await asyncio.sleep(0.05)  # For these to join the engine's queue. Any that are late must be aborted too.
         await getattr(harness.engine, how)()
         return await asyncio.gather(*tasks)
 
