@@ -17,6 +17,7 @@ from tests.support.saved_runs import FOUR_STEPS, assert_ends_as_unbroken, grpo_w
 from tests.support.stopping import last_end, service, terminate
 from verl_like import UserError
 from verl_like.algorithms import ClippedPolicy, group_normalized
+from verl_like.fleet import Fleet
 
 UNSAVED = ["trainer.total_training_steps=4"]
 
@@ -38,6 +39,18 @@ def test_a_reward_service_that_fails_leaves_the_last_whole_step(run, tmp_path, m
     outage.unlink()
     assert_ends_as_unbroken(run.train(*FOUR_STEPS, *settings, dataflow=grpo_with({})))
     assert last_end(run) == ("finished", 4, 4, "all steps are done")
+
+
+def test_a_step_whose_weight_sync_fails_is_saved_with_its_samples(run, monkeypatch):
+    def break_sync():
+        monkeypatch.setattr(Fleet, "send_weights", lambda *_: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        run.train(*UNSAVED, dataflow=grpo_with({2: break_sync}))
+    assert last_end(run)[:3] == ("failed", 2, 2)
+    assert len(run.samples(2)) == len(run.samples(1)) > 0
+    monkeypatch.undo()
+    assert_ends_as_unbroken(run.train(*FOUR_STEPS, dataflow=grpo_with({})))
 
 
 class Counter:

@@ -246,7 +246,9 @@ class TrainingLoop:
         generations: ValGenerations = []
         try:
             with done.timers:
-                samples = self._collect_samples(done)
+                generated = self._stream_factory.generate_calls.close_step()
+                samples = self._dump_samples(self._streams.name_batches(done.batches, generated))
+                self._streams.end_step(done.batches, generated)  # After the dump, since its weight sync may fail.
                 self._inputs.image_store.trim()
             step_values = self._step_metrics()
             if self._validates and (is_last or (test_freq and progress.step % test_freq == 0)):
@@ -259,9 +261,8 @@ class TrainingLoop:
         if not is_last and self._on_step_end and self._on_step_end(step_values):
             self._stop.request(signal.SIGTERM)
 
-    def _collect_samples(self, done: _OpenStep) -> dict[str, list[Batch]]:
-        """Record the metrics of a step's samples, dump them, and return them by stream."""
-        sampled = self._streams.end_step(done.batches, self._stream_factory.generate_calls.close_step())
+    def _dump_samples(self, sampled: dict[str, list[Batch]]) -> dict[str, list[Batch]]:
+        """Add what the step's updates made of each stream's samples, dump them, and return them."""
         trained = [batch for model in self._checkpoints.models.values() for batch in model.take_trained_batches()]
         samples = add_training_columns(sampled, trained)
         self._stream_factory.dumper.dump_batches(samples, self._progress.step)

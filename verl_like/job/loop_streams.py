@@ -73,25 +73,24 @@ class LoopStreams:
         for stream in self._by_name.values():
             stream.state.commit()
 
-    def end_step(self, batches: Sequence[Any], generated: Sequence[GeneratedBatch]) -> dict[str, list[Batch]]:
-        """Record the metrics of a step's batches, and return those batches by their stream's name."""
-        by_name: dict[str, list[Batch]] = {}
+    def name_batches(self, batches: Sequence[Any], generated: Sequence[GeneratedBatch]) -> dict[str, list[Batch]]:
+        """A step's batches of samples, by their stream's name."""
+        drawn = zip(self._by_name.items(), batches, strict=True)
+        by_name = {name: [batch] for (name, stream), batch in drawn if not isinstance(stream, PromptLoader)}
+        return by_name | {name: [call.batch for call in calls] for name, calls in self._group_calls(generated).items()}
+
+    def end_step(self, batches: Sequence[Any], generated: Sequence[GeneratedBatch]) -> None:
+        """Record the metrics of a step's batches, and have each stream prepare for the next, as by a weight sync."""
         for (name, stream), batch in zip(self._by_name.items(), batches, strict=True):
             with self._metrics.prefixed(self._prefix(name)):
                 self._metrics.record({"training/epoch": stream.state.epoch})
                 if not isinstance(stream, PromptLoader):
                     stream.end_step(batch)
-                    by_name[name] = [batch]
         if self._by_name and not self._sources:
             self._metrics.record({"training/epoch": next(iter(self._by_name.values())).state.epoch})
-        calls: dict[str, list[GeneratedBatch]] = {}
-        for call in generated:
-            calls.setdefault(self._name_generated(call), []).append(call)
-        for name, same_name in calls.items():
-            by_name[name] = [call.batch for call in same_name]
+        for name, calls in self._group_calls(generated).items():
             with self._metrics.prefixed(self._prefix(name)):
-                self._record_generated(same_name)
-        return by_name
+                self._record_generated(calls)
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
         """Validate the main stream's model, and under its stream's name each other model that has a stream."""
@@ -109,6 +108,12 @@ class LoopStreams:
 
     def _prefix(self, name: str) -> str:
         return "" if (main := self.main) and main.state.name == name else f"{name}/"
+
+    def _group_calls(self, generated: Sequence[GeneratedBatch]) -> dict[str, list[GeneratedBatch]]:
+        calls: dict[str, list[GeneratedBatch]] = {}
+        for call in generated:
+            calls.setdefault(self._name_generated(call), []).append(call)
+        return calls
 
     def _name_generated(self, call: GeneratedBatch) -> str:
         """The name that the dataflow gave, or else the policy's. It is never that of one of the loop's streams."""
