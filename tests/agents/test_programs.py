@@ -1,7 +1,10 @@
 """Programs in their worker processes: functions and commands, their failures, and their scores in a run."""
 
+import asyncio
 import json
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -12,6 +15,7 @@ from tests.support.episodes import LONG, TEMPLATE
 from tests.support.runs import WORDS, write_lines
 from tests.support.scripted import play
 from verl_like import Batch, ConfigError, UserError, load_config
+from verl_like.agents.programs.command import CommandFailed, run_command
 from verl_like.algorithms.returns import compute_token_rewards, rewards
 from verl_like.checkpoint.history import digest_reward_files
 
@@ -74,6 +78,14 @@ def test_a_command_gets_its_address_and_prompt_and_may_give_a_score(tmp_path):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     [unscored] = obey(tmp_path, ["fine"], command())
     assert unscored.failure is None and unscored.score.is_absent
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This Python cannot make a file in memory.")
+def test_a_command_that_names_no_file_needs_no_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    task = {"base_url": "http://127.0.0.1/v1", "api_key": "key", "messages": [{"role": "user", "content": "héllo"}]}
+    with pytest.raises(CommandFailed, match=r"status 3: héllo$"):
+        asyncio.run(run_command(["sh", "-c", "cat >&2; exit 3"], **task))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -394,3 +395,9 @@ def test_the_system_call_numbers_are_the_kernels(machine, header):
     numbers = {name: int(n) for name, n in re.findall(r"#define __NR(?:3264)?_(\w+)\s+(\d+)", path.read_text())}
     ours = {name: seccomp.get_syscall_number(name, machine) for name in seccomp.SYSCALLS}
     assert ours == {name: numbers.get(name) for name in ours}
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This Python cannot make a file in memory.")
+def test_a_run_needs_no_disk(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert run("print(input().upper())", "word").stdout == "WORD\n"

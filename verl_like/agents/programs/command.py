@@ -4,17 +4,16 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import signal
-import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from verl_like.agents.user_code import kill_descendants
 from verl_like.chat.messages import normalize_message
+from verl_like.rpc.child_streams import StderrRelay, open_input
 from verl_like.tracking.metrics import to_jsonable
 
 _MAX_QUOTED_BYTES = 1000
@@ -32,13 +31,16 @@ async def run_command(arguments: Sequence[str], *, base_url: str, api_key: str, 
     Only a command that names `{task_file}` or `{result_file}` learns of them. So an agent with a shell can neither
     find the ground truth nor write its own reward, unless it is told to.
     """
+    environment = _build_environment(base_url, api_key)
+    named = {match[0] for argument in arguments for match in _PLACEHOLDER.finditer(argument)}
+    if not named:  # It then needs no room on the disk.
+        return await _run_to_end(arguments, environment, task)
     with tempfile.TemporaryDirectory(prefix="verl-like-episode-", ignore_cleanup_errors=True) as name:
         files = {_TASK_FILE: Path(name, "task.json"), _RESULT_FILE: Path(name, "result.json")}
-        named = {match[0] for argument in arguments for match in _PLACEHOLDER.finditer(argument)}
         if _TASK_FILE in named:
             files[_TASK_FILE].write_text(json.dumps(to_jsonable(task)))
         filled = [_PLACEHOLDER.sub(lambda match: str(files[match[0]]), argument) for argument in arguments]
-        await _run_to_end(filled, _build_environment(base_url, api_key), task)
+        await _run_to_end(filled, environment, task)
         if _RESULT_FILE not in named:
             return None
         try:
@@ -58,29 +60,21 @@ def _build_environment(base_url: str, api_key: str) -> dict[str, str]:
     }
 
 
-async def _run_to_end(arguments: list[str], environment: dict[str, str], task: dict[str, Any]) -> None:
+async def _run_to_end(arguments: Sequence[str], environment: dict[str, str], task: dict[str, Any]) -> None:
     """Run the process in this one's process group, so that it cannot outlive the run."""
     questions = [message for message in task["messages"] if message["role"] == "user"]
     prompt = normalize_message(questions[-1], "the prompt")["content"] if questions else ""
-    with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stderr:
-        stdin.write(prompt.encode(errors="replace"))
-        stdin.seek(0)
+    relay = StderrRelay(_MAX_QUOTED_BYTES)
+    with relay as stderr, open_input(prompt.encode(errors="replace")) as stdin:
         process = await asyncio.create_subprocess_exec(*arguments, stdin=stdin, stderr=stderr, env=environment)
-        try:
-            status = await process.wait()
-        except asyncio.CancelledError:
-            kill_descendants(process.pid)
-            with suppress(ProcessLookupError):
-                process.kill()
-            raise
-        finally:
-            stderr.seek(0)
-            shutil.copyfileobj(stderr, sys.stderr.buffer)
-        if status:
-            ending = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
-            raise CommandFailed(f"the command {ending}: {_read_end(stderr)}")
-
-
-def _read_end(file: IO[bytes]) -> str:
-    file.seek(max(file.seek(0, os.SEEK_END) - _MAX_QUOTED_BYTES, 0))
-    return file.read().decode(errors="replace").strip() or "it printed no error"
+    try:
+        status = await process.wait()
+    except asyncio.CancelledError:
+        kill_descendants(process.pid)
+        with suppress(ProcessLookupError):
+            process.kill()
+        raise
+    if status:
+        ending = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+        printed = relay.read_tail().decode(errors="replace").strip() or "it printed no error"
+        raise CommandFailed(f"the command {ending}: {printed}")

@@ -7,12 +7,11 @@ import selectors
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -21,6 +20,7 @@ from typing import IO, cast
 from verl_like.errors import ConfigError
 from verl_like.rewards.sandbox import mounts, seccomp
 from verl_like.rewards.sandbox.base import LimitName, Limits, RunResult, Sandbox, SandboxError
+from verl_like.rpc.child_streams import open_input
 
 _DEFAULT_MEMORY_MB = 1024
 _SUPERVISOR_PATH = "/supervisor.pyc"
@@ -126,7 +126,7 @@ class _Launcher:
         }
         with ExitStack() as passed_files:
             passed_files.callback(os.close, write_fd)
-            fds = {path: passed_files.enter_context(_open_with(data)) for path, data in contents.items()}
+            fds = {path: passed_files.enter_context(open_input(data)).fileno() for path, data in contents.items()}
             # The supervisor enforces the limit on files. The size only bounds what is written between two samples.
             tmpfs_bytes = sum(map(len, contents.values())) + 2 * (limits.file_mb << 20)
             command = [
@@ -164,15 +164,6 @@ class _Launcher:
 def _compute_wall_seconds(limits: Limits) -> float:
     """The wall time after which a run is out of time, however little of it the machine gave to the program."""
     return 20 * limits.seconds + 10
-
-
-@contextmanager
-def _open_with(data: bytes) -> Iterator[int]:
-    """Yield the descriptor of a temporary file that holds `data`."""
-    with tempfile.TemporaryFile() as file:
-        file.write(data)
-        file.seek(0)
-        yield file.fileno()
 
 
 @cache
