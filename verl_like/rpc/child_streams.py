@@ -13,7 +13,7 @@ _READ_BYTES = 2**20  # No pipe holds more by default.
 
 @contextmanager
 def open_input(content: bytes) -> Iterator[IO[bytes]]:
-    """Yield a file with no name from which a child reads `content`. It is in memory, except on systems with no memfd."""
+    """Yield a file with no name from which a child reads `content`. It is in memory if the system has memfds."""
     with open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)
