@@ -11,11 +11,12 @@ import pytest
 
 from benchmarks.routing import Cost, SimulatedEngine, find_best_split
 from verl_like.config.sections.inference import RemoteConfig
-from verl_like.fleet import balancer, replicas, server_pool
+from verl_like.fleet import balancer, replicas
 from verl_like.fleet.balancer import Backend, LoadBalancer
 from verl_like.fleet.base import WeightVersion
 from verl_like.fleet.probe import WeightProbe
-from verl_like.fleet.remote import RemoteFleet
+from verl_like.fleet.remote import server_pool
+from verl_like.fleet.remote.fleet import RemoteFleet
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.http import ServiceError

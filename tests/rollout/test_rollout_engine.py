@@ -14,7 +14,7 @@ from tests.support import engines, oracle, tiny
 from tests.support.generation import PROMPTS, REQUESTS, find_stop_length
 from verl_like import UserError
 from verl_like.config.sections.inference import RemoteConfig
-from verl_like.fleet.remote import RemoteFleet
+from verl_like.fleet.remote.fleet import RemoteFleet
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
 from verl_like.platforms.network import find_free_port

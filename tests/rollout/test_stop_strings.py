@@ -12,7 +12,7 @@ from tests.support.generation import PROMPTS, find_stop_length, generate
 from tests.support.servers import ServerProcess
 from verl_like.config.sections.inference import SpeculationConfig
 from verl_like.fleet.base import WeightVersion
-from verl_like.fleet.server_client import ServerClient
+from verl_like.fleet.remote.server_client import ServerClient
 from verl_like.models.loading import ModelSource
 from verl_like.models.weights.names import weight_views
 from verl_like.rollout.engine import RolloutSpec

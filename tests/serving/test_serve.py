@@ -270,7 +270,7 @@ def test_a_chain_of_deltas_gives_the_trainers_bits_and_a_server_off_the_chain_ge
 
 
 def test_a_server_that_knows_no_deltas_gets_whole_weights(server, run, monkeypatch):
-    from verl_like.fleet.server_client import ServerClient
+    from verl_like.fleet.remote.server_client import ServerClient
 
     async def older_info(client, info=ServerClient.info):
         return {name: value for name, value in (await info(client)).items() if name != "delta_format"}
@@ -336,7 +336,7 @@ def test_every_rank_uploads_even_while_it_computes_and_the_driver_sends_no_weigh
 @pytest.mark.cluster
 @pytest.mark.exhaustive
 def test_a_rank_that_is_lost_during_an_upload_restarts_the_run(server, run, monkeypatch):
-    from verl_like.fleet.remote_sync import RemoteWeightSync
+    from verl_like.fleet.remote.weight_sync import RemoteWeightSync
 
     killed = []
 
@@ -389,7 +389,7 @@ def test_a_group_in_one_call_gets_what_its_requests_would_alone(server):
 
 
 def test_a_run_trains_through_it_within_the_limits_on_rate_and_concurrency(server, run, monkeypatch):
-    from verl_like.fleet.server_client import ServerClient
+    from verl_like.fleet.remote.server_client import ServerClient
 
     generate, begun, out = ServerClient.generate, [], set()
 

@@ -5,7 +5,7 @@ A request goes from `Fleet.generate` to a `Replica` and its `RolloutWorker`, or 
 
 from verl_like.fleet.base import Fleet, WeightVersion
 from verl_like.fleet.probe import WeightProbe
-from verl_like.fleet.remote import RemoteFleet
+from verl_like.fleet.remote.fleet import RemoteFleet
 from verl_like.fleet.replicas import ReplicaFleet
 
 __all__ = ["Fleet", "RemoteFleet", "ReplicaFleet", "WeightProbe", "WeightVersion"]

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from verl_like.chat.wire.chat_completions import CompletionBody
 from verl_like.chat.wire.fields import PositiveInt, Texts
-from verl_like.fleet.server_client import MAX_SEEDS_PER_CALL
+from verl_like.fleet.remote.server_client import MAX_SEEDS_PER_CALL
 
 # Without `fail_fast`, each wrong entry of a long list would get an error object of its own.
 _TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]

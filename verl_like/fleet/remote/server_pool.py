@@ -15,9 +15,9 @@ from verl_like.config.sections.inference import RemoteConfig
 from verl_like.errors import ConfigError, WorkerError
 from verl_like.fleet.base import WeightVersion
 from verl_like.fleet.probe import WeightProbe
-from verl_like.fleet.remote_sync import RemoteWeightSync
-from verl_like.fleet.server_client import ServerClient, resolve_servers
-from verl_like.fleet.uploader import Upload
+from verl_like.fleet.remote.server_client import ServerClient, resolve_servers
+from verl_like.fleet.remote.uploader import Upload
+from verl_like.fleet.remote.weight_sync import RemoteWeightSync
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rollout.transports.delta import DELTA_FORMAT
 from verl_like.rpc.http import ServiceError

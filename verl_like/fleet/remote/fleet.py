@@ -15,8 +15,8 @@ from verl_like.errors import UserError, WorkerError
 from verl_like.fleet.balancer import Backend, LoadBalancer, State
 from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
 from verl_like.fleet.probe import WeightProbe
-from verl_like.fleet.server_calls import ServerCalls
-from verl_like.fleet.server_pool import Server, ServerPool
+from verl_like.fleet.remote.server_calls import ServerCalls
+from verl_like.fleet.remote.server_pool import Server, ServerPool
 from verl_like.fleet.speed import find_doubtful
 from verl_like.fleet.weight_sync import WeightSync
 from verl_like.rollout.engine import RolloutSpec

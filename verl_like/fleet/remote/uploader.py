@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from verl_like.cluster import broadcast
 from verl_like.errors import WorkerError
-from verl_like.fleet.server_client import ServerClient
+from verl_like.fleet.remote.server_client import ServerClient
 from verl_like.fleet.sync_worker import TrainerWorker
 from verl_like.parallel.ownership import keep_owned
 from verl_like.platforms import Platform

@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from verl_like.cluster import WorkerGroup
-from verl_like.fleet.uploader import Sent, Upload, WeightUploader
+from verl_like.fleet.remote.uploader import Sent, Upload, WeightUploader
 from verl_like.fleet.weight_sync import WeightSync, remove_weight_files
 from verl_like.rollout.engine import RolloutSpec
 from verl_like.rpc.http import ServiceError

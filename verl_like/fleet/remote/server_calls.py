@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from verl_like.fleet.base import WeightVersion
-from verl_like.fleet.server_client import MAX_SEEDS_PER_CALL
-from verl_like.fleet.server_pool import Server
+from verl_like.fleet.remote.server_client import MAX_SEEDS_PER_CALL
+from verl_like.fleet.remote.server_pool import Server
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rpc.http import ServiceError
 
