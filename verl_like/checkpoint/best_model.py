@@ -12,7 +12,8 @@ from statistics import fmean
 
 from verl_like.checkpoint.exporter import ModelExporter
 from verl_like.checkpoint.history import digest_reward_files, get_latest_setup, select_scoring_settings
-from verl_like.checkpoint.manager import CheckpointManager, Progress
+from verl_like.checkpoint.manager import CheckpointManager
+from verl_like.checkpoint.progress import Progress
 from verl_like.checkpoint.run_directory import BEST_RECORD_FILE, RunDirectory
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read_state, verify_checkpoint
 from verl_like.config import Config, settings

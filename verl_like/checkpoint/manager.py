@@ -3,11 +3,10 @@
 import copy
 import functools
 import logging
-import shutil
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
@@ -25,22 +24,22 @@ from verl_like.checkpoint.history import (
     get_latest_setup,
     get_validated_role,
 )
+from verl_like.checkpoint.progress import Progress
 from verl_like.checkpoint.role_record import as_inputs, build_role_record, check_same_role, read_role_record
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, exempt_from_pruning, list_checkpoints
+from verl_like.checkpoint.writer import CheckpointWriter
 from verl_like.config import Config
 from verl_like.config.roles import Role
 from verl_like.errors import SaveFailed, UserError, WorkerLost
 from verl_like.models.loading import ModelSource
 from verl_like.models.vision.processor_files import read_processor_files
-from verl_like.output import describe_disk_error
 from verl_like.roles import Model
 from verl_like.roles.specs import is_trained
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.state import StreamState
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
-from verl_like.training.digests import FileDigests
 from verl_like.training.engine import HF_MODEL_DIR
 
 logger = logging.getLogger(__name__)
@@ -57,34 +56,6 @@ class Stateful(Protocol):
 
     def load_state_dict(self, state: Any) -> None:
         """Restore a state that `state_dict` returned."""
-
-
-@dataclass
-class Progress:
-    """How far the training loop has come, and its last validation. A stream keeps its own position in the data.
-
-    The fields' names are keys in job.json.
-    """
-
-    step: int = 0  # The number of finished steps.
-    held_out_score: float | None = None  # This step's validation score, if any. Higher is better, so a loss is negated.
-    held_out_metric: str | None = None
-    validation: int | None = None  # A checksum of the validation's setup. Only scores with the same one are comparable.
-    first_generations: list[dict[str, Any]] = field(default_factory=list)
-    last_generations: list[dict[str, Any]] = field(default_factory=list)
-
-    def advance(self) -> None:
-        """Count a finished step, which has not been validated yet."""
-        self.step += 1
-        self.held_out_score = None
-
-    def record_validation(
-        self, *, score: float | None, metric: str | None, checksum: int, generations: list[dict[str, Any]]
-    ) -> None:
-        """Keep the result of validating the last finished step."""
-        self.held_out_score, self.held_out_metric, self.validation = score, metric, checksum
-        self.first_generations = self.first_generations or generations
-        self.last_generations = generations
 
 
 @dataclass(frozen=True)
@@ -105,9 +76,8 @@ def _refuse_state(name: str, value: Any) -> NoReturn:
 class CheckpointManager:
     """Resumes a run from its checkpoint, and saves new ones asynchronously.
 
-    A model or object is restored when it is registered, so a dataflow never sees one in its initial state. During a
-    save, training waits only while the workers copy their state. They write it in the background, and a thread here
-    commits the checkpoint once they are done.
+    A model or object is restored when it is registered, so a dataflow never sees one in its initial state. This
+    class decides when to save and what, and a `CheckpointWriter` writes it.
     """
 
     def __init__(
@@ -136,8 +106,7 @@ class CheckpointManager:
         # The latest save, which may still be under way.
         self._saved_step: int | None = None
         self._pending_save: Future[None] | None = None
-        self._commit_thread = ThreadPoolExecutor(1)
-        self._abandoned = Future[None]()  # Cancelling it ends the commit thread's wait for the workers.
+        self._writer = CheckpointWriter(directory, recoveries, self.save_tokenizer)
 
         self.resumed_from, self._resumed_state = directory.find_resume_checkpoint(recoveries.has_begun)
         if self.resumed_from:
@@ -332,19 +301,7 @@ class CheckpointManager:
         state = self._collect_driver_state(is_timed)
         self._saved_step = step
         self._last_save_time = time.monotonic()
-        try:
-            partial = self._directory.start_checkpoint(step)
-        except OSError as error:
-            failed: Future[None] = Future()
-            failed.set_exception(self._build_save_error(step, error))
-            return failed
-        writers = []
-        for name, model in self.models.items():
-            state["models"][name] = model.checkpointer.save(partial / name, wait=False)
-            if state["models"][name]["has_weights"]:
-                writers.append(model)
-        self._abandoned = Future()
-        return self._commit_thread.submit(self._commit, partial, state, writers)
+        return self._writer.start(state, self.models)
 
     def _collect_driver_state(self, is_timed: bool) -> dict[str, Any]:
         """Build the content of job.json, with the models' entries still to be filled in."""
@@ -367,21 +324,6 @@ class CheckpointManager:
             for name, stateful in self._objects.items()
         }
 
-    def _commit(self, partial: Path, state: dict[str, Any], writers: list[Model]) -> None:
-        """On the commit thread: wait for the workers' files, add the tokenizer, and commit the checkpoint."""
-        step = state["progress"]["step"]
-        try:
-            digests: FileDigests = {}
-            for model in writers:
-                digests |= model.checkpointer.wait_for_save(self._abandoned)
-                self.save_tokenizer(partial / model.name)
-            checkpoint = self._directory.commit_checkpoint(partial, state, digests)
-            logger.info("Saved %s", checkpoint)
-            self._recoveries.mark_saved(step)
-        except Exception as error:  # The tokenizer's and safetensors' writers have no error type of their own.
-            shutil.rmtree(partial, ignore_errors=True)
-            raise self._build_save_error(step, error) from None
-
     def save_tokenizer(self, role_dir: Path) -> None:
         """Add the tokenizer, the template's stop tokens and any image processor to a role's Hugging Face model."""
         if self.inputs.processor:
@@ -390,11 +332,6 @@ class CheckpointManager:
             (role_dir / HF_MODEL_DIR / name).write_bytes(content)
         self.inputs.tokenizer.save_pretrained(role_dir / HF_MODEL_DIR)
         add_stop_tokens(role_dir / HF_MODEL_DIR, self.inputs.template.stop_ids)
-
-    def _build_save_error(self, step: int, error: Exception) -> SaveFailed:
-        run = self._directory.path
-        cause = describe_disk_error(run, error)
-        return SaveFailed(f"Step {step} could not be saved in {run}: {cause}. Earlier checkpoints are unharmed.")
 
     def find_current_checkpoint(self) -> Path | None:
         """Return the checkpoint of the last complete step, if that step has been saved."""
@@ -416,9 +353,8 @@ class CheckpointManager:
         return max(list_checkpoints(self._directory.path), default=None)
 
     def close(self, run_error: BaseException | None) -> None:
-        """Wait for the background save as long as `run_error` allows, and stop the commit thread."""
+        """Wait for the background save as long as `run_error` allows, and stop the writer."""
         try:
             self.wait_for_last_checkpoint(run_error)
         finally:
-            self._abandoned.cancel()
-            self._commit_thread.shutdown()
+            self._writer.close()
