@@ -20,6 +20,7 @@ from verl_like.batch.routed_experts import ROUTED_EXPERTS
 R3 = "actor.router_replay.mode=R3"
 RECORD = "rollout.enable_rollout_routing_replay=true"
 MANY_EXPERTS = {"num_experts": 32, "num_experts_per_tok": 4}
+WIDE_AND_DEEP = {"hidden_size": 256, "num_hidden_layers": 4}
 
 
 def sample_and_update(run, *settings):
@@ -56,9 +57,17 @@ def count_distinct_tokens(rows):
     return Counter(prefix[-1] for prefix in prefixes)
 
 
-@pytest.mark.parametrize("settings", [[R3], more([RECORD, "model.lora_rank=4"])])
-def test_in_bfloat16_the_update_has_the_engines_experts_only_with_replay(run, model_path, settings):
-    run.model = model_path("qwen3_moe", **MANY_EXPERTS)
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        # The engine must differ from the trainer. With AVX2 they round a small model alike, but not in FP8.
+        ([R3, "rollout.quantization=fp8"], {}),
+        more([R3], WIDE_AND_DEEP),
+        more([RECORD, "model.lora_rank=4"], WIDE_AND_DEEP),
+    ],
+)
+def test_in_bfloat16_the_update_has_the_engines_experts_only_with_replay(run, model_path, settings, size):
+    run.model = model_path("qwen3_moe", **MANY_EXPERTS, **size)
     common = ["model.dtype=bfloat16", "data.max_response_length=40"]
     [rows], trained = sample_and_update(run, *common, *settings)
     assert trained == count_distinct_tokens(rows)
