@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +17,7 @@ from verl_like import Batch, ConfigError, UserError, load_config
 from verl_like.agents.programs.command import CommandFailed, run_command
 from verl_like.algorithms.returns import compute_token_rewards, rewards
 from verl_like.checkpoint.history import digest_reward_files
+from verl_like.rpc.memfd import HAS_MEMFD
 
 PROGRAMS = Path(__file__).parents[1] / "support" / "plain_programs.py"
 KEY = "+rollout.agent.programs.mine"
@@ -80,7 +80,7 @@ def test_a_command_gets_its_address_and_prompt_and_may_give_a_score(tmp_path):
     assert unscored.failure is None and unscored.score.is_absent
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This Python cannot make a file in memory.")
+@pytest.mark.skipif(not HAS_MEMFD, reason="This system cannot make a file in memory.")
 def test_a_command_that_names_no_file_needs_no_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     task = {"base_url": "http://127.0.0.1/v1", "api_key": "key", "messages": [{"role": "user", "content": "héllo"}]}

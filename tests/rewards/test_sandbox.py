@@ -25,6 +25,7 @@ import pytest
 
 from tests.support.sandbox import needs_sandbox
 from verl_like.rewards.sandbox import Limits, RunResult, SandboxError, bubblewrap, open_sandbox, seccomp
+from verl_like.rpc.memfd import HAS_MEMFD
 
 pytestmark = [needs_sandbox, pytest.mark.cluster]
 
@@ -397,7 +398,7 @@ def test_the_system_call_numbers_are_the_kernels(machine, header):
     assert ours == {name: numbers.get(name) for name in ours}
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This Python cannot make a file in memory.")
+@pytest.mark.skipif(not HAS_MEMFD, reason="This system cannot make a file in memory.")
 def test_a_run_needs_no_disk(run, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     assert run("print(input().upper())", "word").stdout == "WORD\n"

@@ -13,6 +13,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from verl_like.rpc.memfd import HAS_MEMFD, create_memfd
+
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller, which cgroup v2 leaves empty: the files of the limit and the usage, and the prefix in memory.stat.
 _CGROUP_FILES = {
@@ -63,8 +65,8 @@ def page_aligned_region(num_bytes: int) -> mmap.mmap:
 def create_shared_buffer(num_bytes: int) -> tuple[Tensor, tuple[str, int]]:
     """Allocate a uint8 buffer. Returns it and the handle by which another process on this machine opens it."""
     # A memfd needs no room in /dev/shm, which is small in containers, and cannot be left behind.
-    if hasattr(os, "memfd_create"):
-        file: Any = os.fdopen(os.memfd_create("weights"))
+    if HAS_MEMFD:
+        file: Any = os.fdopen(create_memfd("weights"))
         path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
     else:
         file = tempfile.NamedTemporaryFile()  # noqa: SIM115

@@ -3,7 +3,6 @@
 import math
 import mmap
 import os
-import sys
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -12,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from verl_like.rpc.memfd import create_memfd
 
 _NAME_PREFIX = "verl-like-"
 
@@ -46,10 +47,8 @@ _weight_regions = weakref.WeakSet[SharedRegion]()
 
 def create_region(num_bytes: int, *, holds_weights: bool = False) -> SharedRegion:
     """Create a region of zeros, or raise OSError."""
-    if sys.platform != "linux":
-        raise OSError("shared regions need Linux")
     name = _NAME_PREFIX + uuid.uuid4().hex
-    descriptor = os.memfd_create(name)
+    descriptor = create_memfd(name)
     try:
         os.ftruncate(descriptor, num_bytes)
         handle = RegionHandle(f"/proc/{os.getpid()}/fd/{descriptor}", name, num_bytes, holds_weights)

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
+from verl_like.rpc.memfd import HAS_MEMFD, create_memfd
+
 _READ_BYTES = 2**20  # No pipe holds more by default.
 
 
 @contextmanager
 def open_input(content: bytes) -> Iterator[IO[bytes]]:
     """Yield a file with no name from which a child reads `content`. It is in memory if the system has memfds."""
-    with open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+    with open(create_memfd("input"), "w+b") if HAS_MEMFD else tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)
         yield file
