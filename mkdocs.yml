@@ -33,6 +33,7 @@ nav:
       - lora.md
       - optimization.md
       - evaluation.md
+      - export.md
       - extending.md
       - examples.md
       - policies.md

@@ -9,9 +9,10 @@ from typing import Any
 from verl_like.config.keys import AUTO, MAX_TOKENS, key, section
 from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.algorithm import AlgorithmConfig
-from verl_like.config.sections.commands import DoctorConfig, EvalConfig, ExportConfig, HostConfig, PlanConfig
+from verl_like.config.sections.commands import DoctorConfig, ExportConfig, HostConfig, PlanConfig
 from verl_like.config.sections.data import DataConfig, is_supervised
 from verl_like.config.sections.distillation import TeacherConfig
+from verl_like.config.sections.evaluation import EvalConfig
 from verl_like.config.sections.inference import ServeConfig
 from verl_like.config.sections.model import ModelConfig
 from verl_like.config.sections.rewards import RewardConfig
