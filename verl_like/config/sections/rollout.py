@@ -21,6 +21,12 @@ class ValidationSamplingConfig:
     )
     top_p: float = key(1.0, "The top-p (nucleus) threshold in validation, with do_sample.", above=0, at_most=1)
     top_k: int = key(-1, "The top-k limit in validation, with do_sample; -1 or 0 is no limit.", at_least=-1)
+    min_p: float = key(0.0, "The min-p threshold in validation, with do_sample; 0 is no limit.", at_least=0, at_most=1)
+    json_schema: Any = key(
+        None, "A JSON schema that each validation response must fit: a file's path, JSON text or a mapping."
+    )
+    regex: str | None = key(None, "A regular expression that the whole of each validation response must match.")
+    choice: list[str] | None = key(None, "The texts of which each validation response must be exactly one.")
 
 
 @dataclass
@@ -56,6 +62,13 @@ class RolloutConfig:
     top_k: int = key(
         -1, "Top-k sampling: sample from this many of the likeliest tokens; -1 or 0 is no limit.", at_least=-1
     )
+    min_p: float = key(
+        0.0,
+        "Min-p sampling: leave out tokens less than this fraction as likely as the likeliest; 0 is no limit.",
+        at_least=0,
+        at_most=1,
+    )
+    stop: list[str] = key([], "Stop strings. A response, or a turn, ends with the token that completes one of them.")
     stop_token_ids: list[int] = key([], "Token ids that end a response, in addition to the model's EOS tokens.")
     ignore_eos: bool = key(False, "Keep generating past the model's EOS tokens.")
     max_model_len: int | None = key(
