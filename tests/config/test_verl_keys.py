@@ -222,7 +222,7 @@ SIGNS_OF_ARRIVAL = {
     "Adapters other than LoRA, and LoRA dropout": "dora|dropout",
     "Multi-token prediction": "mtp",
     "Quantization-aware training": r"\bqat\b",
-    "Stop strings, min-p and penalties in sampling": r"^rollout\.(stop(?!_token)|min_p|\w+_penalty)",
+    "Penalties in sampling": r"^rollout\.\w+_penalty",
     "Video and audio inputs": "video|audio",
     "Custom datasets, subsets and other names for these columns": "train_max_samples|tools_key",
     "Prompt samplers": "sampler",

@@ -9,7 +9,7 @@ from verl_like.config.sections.training import OptimConfig
 def compute_learning_rate(
     optim: OptimConfig, num_updates: int, total_steps: int, horizon: float | None = None
 ) -> float:
-    """Compute the learning rate after `num_updates` updates: a linear warm-up, then a constant or a cosine decay.
+    """Compute the learning rate after `num_updates` updates: a linear warm-up, then a constant or a decay.
 
     `horizon` is the number of updates that the run will really have, if that is below the planned `total_steps`. As in
     verl, the warm-up of a cosine schedule starts from `min_lr_ratio`, not from 0.
@@ -17,11 +17,12 @@ def compute_learning_rate(
     horizon = total_steps if horizon is None else horizon
     warmup_steps = _count_warmup_steps(optim, total_steps, horizon)
     is_cosine = optim.lr_scheduler_type == "cosine"
-    min_ratio = optim.min_lr_ratio if is_cosine else 0.0
     if num_updates < warmup_steps:
-        return optim.lr * _lerp(min_ratio, 1.0, num_updates / warmup_steps)
-    progress = (num_updates - warmup_steps) / max(horizon - warmup_steps, 1)
-    return optim.lr * _lerp(1.0, min_ratio, _cosine_ramp(progress) if is_cosine else 0.0)
+        return optim.lr * _lerp(optim.min_lr_ratio if is_cosine else 0.0, 1.0, num_updates / warmup_steps)
+    if optim.lr_scheduler_type == "constant":
+        return optim.lr
+    progress = min((num_updates - warmup_steps) / max(horizon - warmup_steps, 1), 1.0)
+    return optim.lr * _lerp(1.0, optim.min_lr_ratio, _cosine_ramp(progress) if is_cosine else progress)
 
 
 def _count_warmup_steps(optim: OptimConfig, total_steps: int, horizon: float) -> float:
@@ -52,4 +53,4 @@ def _lerp(start: float, end: float, progress: float) -> float:
 
 def _cosine_ramp(progress: float) -> float:
     """Map a progress from 0 to 1 onto half a cosine wave, which also runs from 0 to 1."""
-    return (1 - math.cos(math.pi * min(progress, 1.0))) / 2
+    return (1 - math.cos(math.pi * progress)) / 2

@@ -25,6 +25,7 @@ from verl_like.tracking.console import sanitize_line
 from verl_like.tracking.metrics import to_jsonable
 from verl_like.tracking.recoveries import Recoveries
 
+_BASIC_SAMPLING_KEYS = ("n", "do_sample", "temperature", "top_p", "top_k")
 _LOSS_METRIC = re.compile(r"validation/(\w+_)?(loss|nll|divergence)|val-aux/.+/(\w+_)?loss/mean@\d+")
 
 
@@ -73,6 +74,10 @@ class ValidationScore:
         """The value, negated if it is a loss, so that higher is always better."""
         return _get_sign(self.metric) * self.value
 
+    def reaches(self, target: float) -> bool:
+        """Whether the value is as good as `target`, up to the rounding of a mean."""
+        return self.signed_value >= _get_sign(self.metric) * target or math.isclose(self.value, target)
+
     def __str__(self) -> str:
         return f"{sanitize_line(self.metric)} {self.value:.3f} at step {self.step}"
 
@@ -86,7 +91,10 @@ def _compute_validation_checksum(config: Config, inputs: Inputs) -> int:
     scoring = {
         name: value for name, value in select_scoring_settings(config).items() if not name.endswith(("path", "rubric"))
     }
-    sampling = asdict(config.rollout.val_kwargs), config.data.max_response_length
+    options = asdict(config.rollout.val_kwargs) | {"stop": config.rollout.stop}
+    # An option that is off changes no sample, so it must not change the checksum that a checkpoint holds.
+    options = {name: value for name, value in options.items() if value or name in _BASIC_SAMPLING_KEYS}
+    sampling = options, config.data.max_response_length
     setup = (
         inputs.fingerprint.val_rows_checksum,
         len(inputs.val_prompts),

@@ -22,6 +22,7 @@ from verl_like.config.sections.data import is_supervised
 from verl_like.config.sections.inference import parse_host_port
 from verl_like.config.sections.model import has_lora
 from verl_like.config.sections.rewards import REWARD_STYLES
+from verl_like.config.sections.trainer import parse_time_limit
 from verl_like.config.sections.training import POLICY_LOSSES
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.plugins import is_import_path
@@ -59,6 +60,7 @@ def check_consistency(config: Config) -> None:
     _check_servers(config)
     _check_rewards(config)
     _check_trainer(config)
+    _check_stopping(config)
 
 
 def parse_importance_bounds(threshold: str) -> tuple[float | None, float]:
@@ -118,9 +120,9 @@ def _check_data(config: Config) -> None:
     data = config.data
     if data.kind == "prompts" and (data.response_key or data.response_dict_keys):
         raise ConfigError("data.response_key names supervised responses, which RL does not read. Add algorithm=sft.")
-    if config.trainer.val_samples.enable and (
-        not is_supervised(data) or trains_reward_model(config) or not data.val_files
-    ):
+    samples = config.trainer.val_samples
+    can_sample = is_supervised(data) and data.val_files and not trains_reward_model(config)
+    if (samples.enable or samples.score) and not can_sample:
         raise ConfigError("trainer.val_samples is for sft, dpo and kto, with data.val_files. Remove it.")
 
 
@@ -245,3 +247,15 @@ def _check_trainer(config: Config) -> None:
         raise ConfigError("eval.after_training scores final_model. Remove trainer.final_model=false.")
     if trainer.val_only and not config.data.val_files:
         raise ConfigError("trainer.val_only needs data.val_files.")
+
+
+def _check_stopping(config: Config) -> None:
+    trainer = config.trainer
+    parse_time_limit(trainer.time_limit)
+    for name in ("early_stopping_patience", "target_score"):
+        if getattr(trainer, name) is None or trainer.val_only:
+            continue
+        if not (config.data.val_files or config.rollout.agent.environments):
+            raise ConfigError(f"trainer.{name} judges validations. Set data.val_files.")
+        if (trainer.test_freq or 0) <= 0:
+            raise ConfigError(f"trainer.{name} needs validations during training. Set trainer.test_freq=STEPS.")

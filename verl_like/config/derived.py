@@ -8,11 +8,11 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from verl_like.config.algorithms import base_algorithm, builtin_algorithm, default_data_kind
+from verl_like.config.algorithms import base_algorithm, builtin_algorithm, default_data_kind, trains_reward_model
 from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.keys import AUTO, as_string_list, set_key
 from verl_like.config.schema import Config
-from verl_like.config.sections.data import check_tasks, is_reasoning_gym
+from verl_like.config.sections.data import check_tasks, is_reasoning_gym, is_supervised
 from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
@@ -35,7 +35,17 @@ def _asks_for_val_sampling(config: Config) -> bool:
     settings = config.rollout.val_kwargs
     if settings.temperature is not None:
         return settings.temperature > 0
-    return settings.n > 1 or settings.top_p < 1 or settings.top_k > 1
+    return settings.n > 1 or settings.top_p < 1 or settings.top_k > 1 or settings.min_p > 0
+
+
+def _asks_for_scored_validation(config: Config) -> bool:
+    """Whether a supervised run has a reward that nothing else would call, or selects its best model by a reward."""
+    if not (is_supervised(config.data) and config.data.val_files) or trains_reward_model(config):
+        return False
+    reward = config.reward
+    has_reward = reward.custom_reward_function.path or reward.judge.rubric or reward.reward_model.enable
+    has_other_use = config.eval.after_training or not builtin_algorithm(config)
+    return bool(has_reward and not has_other_use) or (config.trainer.best_metric or "").startswith("val-")
 
 
 def _has_dist_checkpoint(role: str, config: Config) -> bool:
@@ -58,6 +68,7 @@ DERIVED_DEFAULTS: dict[str, Callable[[Config], Any]] = {
     "rollout.val_kwargs.temperature": lambda config: (
         config.rollout.temperature if config.rollout.val_kwargs.do_sample else 0.0
     ),
+    "trainer.val_samples.score": _asks_for_scored_validation,
     "trainer.resume_mode": lambda config: "resume_path" if config.trainer.resume_from_path else AUTO,
     **{f"{role}.megatron.use_dist_checkpointing": partial(_has_dist_checkpoint, role) for role in ROLE_SECTIONS},
 }

@@ -67,4 +67,9 @@ def max_rollout_length(config: Config, prompt_length: int) -> int:
 
 def uses_rollout(config: Config) -> bool:
     """Whether training generates: for its batches, or on supervised data for samples at each validation."""
-    return not is_supervised(config.data) or config.trainer.val_samples.enable
+    return scores_samples(config) or config.trainer.val_samples.enable
+
+
+def scores_samples(config: Config) -> bool:
+    """Whether training scores responses that it samples: always in RL, and on supervised data if it validates so."""
+    return not is_supervised(config.data) or bool(config.trainer.val_samples.score)

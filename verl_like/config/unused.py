@@ -12,8 +12,8 @@ from verl_like.config.derived import ROLE_SECTIONS, TRAINED_ROLE_SECTIONS
 from verl_like.config.keys import AUTO, iter_keys
 from verl_like.config.provenance import is_set_by_user
 from verl_like.config.role_overrides import role_overrides
-from verl_like.config.schema import Config, has_agents, uses_rollout
-from verl_like.config.sections.data import is_reasoning_gym
+from verl_like.config.schema import Config, has_agents, scores_samples, uses_rollout
+from verl_like.config.sections.data import is_reasoning_gym, is_supervised
 from verl_like.config.sections.model import LoraSettings
 from verl_like.plugins import is_import_path
 
@@ -76,6 +76,10 @@ _DATAFLOW_FEATURES = (
     ),
     Feature("a reference", partial(has_role, name="reference"), ("ref.*",)),
     Feature("sampling", _generates, ("rollout.*", "reward.*", "actor.router_replay.*")),
+    Feature(
+        "trainer.val_samples.score", lambda config: scores_samples(config) or config.eval.after_training, ("reward.*",)
+    ),
+    Feature("sampling", lambda config: not is_supervised(config.data), ("actor.mask_truncated_completions",)),
     _switch("actor.use_kl_loss", "actor.kl_loss_*"),
     _switch("algorithm.use_kl_in_reward", "algorithm.kl_ctrl.*", "algorithm.kl_penalty"),
     _choice("algorithm.kl_ctrl.type", ("adaptive",), "algorithm.kl_ctrl.target_kl", "algorithm.kl_ctrl.horizon"),
@@ -97,7 +101,7 @@ _DATAFLOW_FEATURES = (
 _GENERAL_FEATURES = (
     Feature("clip_ratio_low or _high unset", _clip_ratio_is_read, ("actor.clip_ratio",)),
     Feature("rollout.multi_turn.enable, or a row's agent_name", has_agents, ("rollout.multi_turn.*",)),
-    _switch("rollout.val_kwargs.do_sample", "rollout.val_kwargs.t*"),
+    _switch("rollout.val_kwargs.do_sample", "rollout.val_kwargs.t*", "rollout.val_kwargs.min_p"),
     _choice("rollout.temperature_schedule", ("linear", "cosine"), "rollout.final_temperature"),
     _switch("rollout.speculation.enable", "rollout.speculation.*"),
     _choice("rollout.name", ("remote",), "rollout.remote.*"),
@@ -109,7 +113,7 @@ _GENERAL_FEATURES = (
     _switch("reward.reward_model.enable", "reward.reward_model.*", "reward.weights.model"),
     _switch("reward.judge.rubric", "reward.judge.*", "reward.weights.judge"),
     _switch("reward.custom_reward_function.path", "reward.custom_reward_function.name"),
-    _switch("trainer.val_samples.enable", "trainer.val_samples.*"),
+    _switch("trainer.val_samples.enable", "trainer.val_samples.prompts", "trainer.val_samples.max_tokens"),
     _switch("trainer.max_actor_ckpt_to_keep", "trainer.max_critic_ckpt_to_keep"),
     _choice("trainer.resume_mode", ("resume_path",), "trainer.resume_from_path"),
     Feature("trainer.monitor.port", lambda config: config.trainer.monitor.port is not None, ("trainer.monitor.*",)),
@@ -126,7 +130,7 @@ _GENERAL_FEATURES = (
         for role in ROLE_SECTIONS
     ),
     *(
-        _choice(f"{role}.optim.lr_scheduler_type", ("cosine",), f"{role}.optim.min_lr_ratio")
+        _choice(f"{role}.optim.lr_scheduler_type", ("cosine", "linear"), f"{role}.optim.min_lr_ratio")
         for role in TRAINED_ROLE_SECTIONS
     ),
     *(_choice(f"{role}.optim.optimizer", ("muon",), f"{role}.optim.muon_*") for role in TRAINED_ROLE_SECTIONS),

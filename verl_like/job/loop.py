@@ -1,6 +1,7 @@
 """The training loop: what happens between two steps, and the one way in which a run ends."""
 
 import logging
+import math
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +25,7 @@ from verl_like.job.profiling import profile_step
 from verl_like.job.resources import ClusterResources
 from verl_like.job.run_end import describe_end, log_model_paths, save_after_error
 from verl_like.job.signals import StopRequest
+from verl_like.job.stopping import EarlyStopping, TimeLimit
 from verl_like.job.stream_factory import StreamFactory
 from verl_like.job.trained_samples import add_training_columns
 from verl_like.sampling.inputs import Inputs
@@ -78,11 +80,12 @@ class TrainingLoop:
         self._best = BestModel(
             config, inputs, directory=directory, checkpoints=checkpoints, recoveries=metrics.recoveries
         )
+        self._early_stopping = EarlyStopping(config.trainer, self._progress, self._best.validation_checksum)
+        self._time_limit = TimeLimit(config.trainer, metrics.recoveries.started)
         self._metrics_logger: MetricsLogger
         self._streams = LoopStreams((), streams, metrics)
         self._open: _OpenStep | None = None
-        self._validated_step: int | None = None
-        self._has_begun = self._is_iterating = self._is_generating = self._is_cancelled = False
+        self._has_begun = self._is_iterating = self._is_generating = self._is_cancelled = self._is_out_of_time = False
         self._finish_reason = ""  # Empty until the run has finished.
         self._exported: dict[str, int] = {}  # Each trained role's count of updates when it finished.
 
@@ -149,14 +152,25 @@ class TrainingLoop:
         progress, reason = self._progress, "all steps are done"
         self._stream_factory.take_metrics()  # What the dataflow generated before its loop belongs to no step.
         self._stop.arm(lambda: self._resources.loop.call_soon_threadsafe(self._on_stop_request))
+        if math.isfinite(seconds_left := self._time_limit.seconds_left):
+            self._cleanup.callback(self._resources.loop.call_later(seconds_left, self._cancel_if_stopping).cancel)
         try:
+            if self._is_validation_due and not progress.is_validated:  # The last command stopped during it.
+                self._validate_logged_step()
             while progress.step < self._inputs.total_steps and not self._stop.signal:
+                if early_reason := self._early_stopping.reason:
+                    logger.info("Stopped after step %d: %s.", progress.step, reason := early_reason)
+                    break
+                if not self._time_limit.fits_another_step:
+                    reason = self._run_out_of_time()
+                    break
                 self._open = self._open_step()
                 batches = self._open.batches
                 yield batches[0] if len(batches) == 1 else tuple(batches) or progress.step + 1
                 self._complete_step()
         except SamplingCancelled:
-            pass
+            if not self._stop.signal:
+                reason = self._run_out_of_time()
         except StreamEnded as ended:
             if ended.is_error or not progress.step:
                 self._checkpoints.save(force=ended.is_error)
@@ -164,14 +178,25 @@ class TrainingLoop:
             logger.info("Stopped after step %d: %s.", progress.step, reason := str(ended))
         self._finish(reason)
 
+    def _run_out_of_time(self) -> str:
+        """Note that the time limit ends the run, and return that reason. With no step done, it is an error."""
+        if self._progress.step == self._first_step and not self._metrics.recoveries.counts["restarts"]:
+            limit = self._config.trainer.time_limit
+            raise UserError(f"trainer.time_limit={limit} leaves no time for a step. Raise it.")
+        self._is_out_of_time = True
+        reason = self._time_limit.reason
+        logger.info("Stopped after step %d: %s. The same command goes on from there.", self._progress.step, reason)
+        return reason
+
     def _on_stop_request(self) -> None:
         logger.info("Saving, and then stopping. Ctrl-C again stops at once.")
         self._cancel_if_stopping()
 
     def _cancel_if_stopping(self) -> None:
-        """Cut sampling short after a signal, unless the open step may still need it to become complete."""
+        """Cut sampling short at a signal or the time limit, unless the open step may need it to become complete."""
         can_drop_step = self._is_generating and not self._checkpoints.has_uncommitted_update()
-        if self._stop.signal and (not self._open or can_drop_step):
+        is_late = self._time_limit.seconds_left <= 0 and not self._open and not self._finish_reason
+        if is_late or (self._stop.signal and (not self._open or can_drop_step)):
             self._is_cancelled = True
             self._stream_factory.cancel()
 
@@ -179,7 +204,12 @@ class TrainingLoop:
     def _interruptible(self) -> Iterator[None]:
         """Around `generate`: a signal drops the open step and ends the run, if the step has changed no model yet."""
         if not self._open:
-            yield
+            try:
+                yield
+            except SamplingCancelled:
+                if self._is_out_of_time:
+                    raise UserError(f"Nothing more can be generated: {self._time_limit.reason}.") from None
+                raise
             return
         self._is_generating = True
         try:
@@ -240,7 +270,6 @@ class TrainingLoop:
             self._directory.record_config()
 
         is_last = progress.step == self._inputs.total_steps or self._streams.is_exhausted
-        test_freq = self._config.trainer.test_freq
         step_values: dict[str, Any] = {}
         samples: dict[str, list[Batch]] = {}
         generations: ValGenerations = []
@@ -251,7 +280,8 @@ class TrainingLoop:
                 self._streams.end_step(done.batches, generated)  # After the dump, since its weight sync may fail.
                 self._inputs.image_store.trim()
             step_values = self._step_metrics()
-            if self._validates and (is_last or (test_freq and progress.step % test_freq == 0)):
+            self._time_limit.record_step(step_values["timing_s/step"])
+            if self._is_validation_due or (self._validates and is_last):
                 with suppress(SamplingCancelled):
                     generations = self._validate()
         finally:  # The step is saved even so, and is then never run again.
@@ -274,6 +304,12 @@ class TrainingLoop:
         every = self._config.trainer.test_freq
         return bool(self._inputs.val_prompts) and (every is None or every > 0)
 
+    @property
+    def _is_validation_due(self) -> bool:
+        """Whether `trainer.test_freq` asks for a validation of the last finished step."""
+        step, every = self._progress.step, self._config.trainer.test_freq
+        return self._validates and bool(step and every and step % every == 0)
+
     def _step_metrics(self) -> dict[str, Any]:
         metrics = self._metrics.take() | self._metrics.recoveries.metrics() | self._stream_factory.take_metrics()
         workers = sum(pool.size for pool in self._resources.pools.values())
@@ -283,12 +319,12 @@ class TrainingLoop:
 
     def _validate(self) -> ValGenerations:
         self._stream_factory.expire_prefix_caches()
-        with self._metrics.timed("testing"):
+        with self._metrics.timed("testing"), self._time_limit.timing_validation():
             metrics, generations = self._streams.validate(self._inputs.val_prompts, self._progress.step)
         self._metrics.record(metrics)
         progress = self._progress
-        self._validated_step = progress.step
         score = ValidationScore.from_metrics(metrics, progress.step, self._config.trainer.best_metric)
+        self._early_stopping.record(score, is_scheduled=self._is_validation_due)
         progress.record_validation(
             score=score.signed_value if score else None,
             metric=score.metric if score else None,
@@ -296,6 +332,14 @@ class TrainingLoop:
             generations=generations,
         )
         return generations
+
+    def _validate_logged_step(self) -> None:
+        """Validate the last finished step, and add the scores to the line of metrics that it already has."""
+        self._metrics.take()  # Of a step that was dropped.
+        with suppress(SamplingCancelled):
+            generations = self._validate()
+            self._metrics_logger.log_step(self._progress.step, self._metrics.take(), {}, generations, amends=True)
+            self._best.update()
 
     def _resolve_open_step(self) -> None:
         """After a `break`: complete the open step if it updated a model, and otherwise drop it."""
@@ -309,13 +353,9 @@ class TrainingLoop:
     def _finish(self, reason: str) -> None:
         """End the run: validate if due, save, and write `final_model`. After a signal, save and raise Interrupted."""
         step = self._progress.step
-        is_due = self._validates and step and self._progress.held_out_score is None
-        if is_due and self._validated_step != step and not self._stop.signal:
-            self._metrics.take()  # Of a step that was dropped.
-            with suppress(SamplingCancelled):
-                generations = self._validate()
-                self._metrics_logger.log_step(step, self._metrics.take(), {}, generations, amends=True)
-                self._best.update()
+        is_stopping = self._stop.signal or self._time_limit.seconds_left <= 0
+        if self._validates and step and not self._progress.is_validated and not is_stopping:
+            self._validate_logged_step()
         if self._stop.signal:
             if step:
                 self._checkpoints.save(force=True)
@@ -323,7 +363,7 @@ class TrainingLoop:
         self._finish_reason, self._exported = reason, self._count_updates()
         try:
             if step:
-                self._checkpoints.save()
+                self._checkpoints.save(force=self._is_out_of_time)
         except SaveFailed as error:  # The model alone is far smaller, and may fit.
             try:
                 written = ", ".join(path.name for path in self._exporter.write_final_models(is_trained=True).values())
@@ -383,8 +423,7 @@ class TrainingLoop:
                 )
         finally:
             if self._writes_run_directory:
-                status, reason = (
-                    describe_end(error) if error else ("finished", self._finish_reason or "it only validated")
-                )
+                status = "stopped" if self._is_out_of_time else "finished"
+                status, reason = describe_end(error) if error else (status, self._finish_reason or "it only validated")
                 self._directory.record_end(status, self._progress.step, reason)
             self._metrics_logger.close(error)

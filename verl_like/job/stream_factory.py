@@ -82,6 +82,7 @@ class StreamFactory:
             dumper=self.dumper,
             loop=self._loop,
             rollout=self._rollout(model) if self._config.trainer.val_samples.enable else None,
+            scorer=self.rollout_stream(model) if self._config.trainer.val_samples.score else None,
             reward_pad_id=reward_pad_id,
         )
 

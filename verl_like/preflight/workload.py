@@ -9,8 +9,7 @@ from typing import Any, NoReturn, Self, cast
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm
 from verl_like.config.roles import Role
-from verl_like.config.schema import uses_rollout
-from verl_like.config.sections.data import is_supervised
+from verl_like.config.schema import scores_samples, uses_rollout
 from verl_like.dataflows import load_dataflow
 from verl_like.errors import UserError
 from verl_like.job import Job
@@ -73,7 +72,7 @@ def _build_workload(config: Config, declared: list[Role], policies: list[Role], 
     for role in declared:
         role = weights_owner(config, role)
         with_weights.setdefault(role.name, role)
-    if config.reward.reward_model.enable and policies and not is_supervised(config.data):
+    if config.reward.reward_model.enable and policies and scores_samples(config):
         with_weights["scorer"] = roles.scorer(config)
     return Workload(roles=tuple(with_weights.values()), policies=tuple(policies), group_size=group_size)
 
@@ -167,7 +166,7 @@ class _Recorder:
         return _StreamStub(self._note_group_size)
 
     def supervised_loader(self, model: _ModelStub) -> _StreamStub:
-        if self._config.trainer.val_samples.enable:
+        if uses_rollout(self._config):
             self.policies.setdefault(model.name, model.role)
         return _StreamStub(self._note_group_size)
 

@@ -20,10 +20,11 @@ from verl_like.algorithms.rollout_correction import (
     add_mean_importance_weight,
     compute_mismatch_metrics,
 )
+from verl_like.algorithms.truncation import mask_truncated
 from verl_like.batch import Batch
 from verl_like.batch.references import REFERENCE_COLUMNS
 from verl_like.cluster.group import PlannedBatch
-from verl_like.config.sections.training import TrainedRoleConfig
+from verl_like.config.sections.training import ActorConfig, TrainedRoleConfig
 from verl_like.errors import UserError
 from verl_like.models.expert_parallel import compute_router_metrics
 from verl_like.platforms.precision import FLOAT16_RANGE_HINT
@@ -69,8 +70,11 @@ class MiniBatchTrainer:
         """Take one optimizer step for each mini-batch, in each of `ppo_epochs` epochs."""
         model = self._model
         assert isinstance(model.config, TrainedRoleConfig)
-        add_mean_importance_weight(objective, batch, model.log_probs, use_current_policy=False)
-        kept, rejection_metrics = reject_before_update(objective, batch, model.log_probs)
+        kept = batch
+        if isinstance(model.config, ActorConfig) and model.config.mask_truncated_completions:
+            kept = mask_truncated(batch, whole_pairs=objective.unit == "pair")
+        add_mean_importance_weight(objective, kept, model.log_probs, use_current_policy=False)
+        kept, rejection_metrics = reject_before_update(objective, kept, model.log_probs)
         self._metrics.record(rejection_metrics)
         partition = self._partition(batch, objective)
         mini_batches = [_select(kept, rows) for rows in partition]

@@ -18,6 +18,7 @@ from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.horizon import estimate_last_step
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import (
+    BatchSource,
     Measure,
     StreamEnded,
     ValGenerations,
@@ -83,6 +84,7 @@ class SupervisedLoader(_Loader):
     dumper: SampleDumper
     loop: asyncio.AbstractEventLoop
     rollout: Rollout | None = None  # For the generations of a validation.
+    scorer: BatchSource | None = None  # Validates by the reward of sampled responses.
     reward_pad_id: int | None = None  # A reward model's pad token. It scores a text at the last non-pad token.
     measure: Measure | None = None
 
@@ -98,8 +100,12 @@ class SupervisedLoader(_Loader):
 
     def validate(self, prompts: Sequence[Prompt], step: int) -> tuple[dict[str, float], ValGenerations]:
         metrics = apply_measure(self.measure, self._collate(prompts))
+        generations: ValGenerations = []
+        if self.scorer:
+            scores, generations = self.scorer.validate(self.inputs.scored_val_prompts, step)
+            metrics |= scores
         if not self.rollout:
-            return metrics, []
+            return metrics, generations
         shown = [prompts[index] for index in evenly_spaced(self.config.trainer.val_samples.prompts, len(prompts))]
         generations = [
             {"question": prompt.row.question, "output": self.inputs.template.decode(generation.token_ids)}
@@ -145,6 +151,8 @@ class SupervisedLoader(_Loader):
             temperature=(settings.temperature or 0) if settings.do_sample else 0,
             top_p=settings.top_p,
             top_k=settings.top_k,
+            min_p=settings.min_p,
+            stop=tuple(self.config.rollout.stop),
             stop_ids=self.inputs.stop_ids,
             seed=trainer.seed,
         )

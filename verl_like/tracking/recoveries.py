@@ -1,6 +1,7 @@
 """The record of the failures that a run has recovered from."""
 
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Mapping
 
@@ -25,6 +26,7 @@ class Recoveries:
     """The counts of a run's recoveries, and what the next attempt must know. It outlives a restart of the job."""
 
     def __init__(self) -> None:
+        self.started = time.monotonic()  # When the first attempt began.
         self.counts = Counter[str]()
         self.token_budgets: dict[str, int] = {}  # By role: the micro-batch budget, lowered after running out of memory.
         self.has_begun = False  # Whether an earlier attempt has already claimed the run directory.

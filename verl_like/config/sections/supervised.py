@@ -38,8 +38,13 @@ class RMConfig:
 
 @dataclass
 class ValidationSamplesConfig:
-    """The `trainer.val_samples` section: sample generations during supervised training."""
+    """The `trainer.val_samples` section: generation in the validation of supervised training."""
 
     enable: bool = key(False, "On supervised data, also generate sample responses at each validation.")
+    score: bool | None = key(
+        None,
+        "On supervised data, also validate by the reward of responses sampled to every validation prompt; null is "
+        "true if a reward is set.",
+    )
     prompts: int = key(8, "The number of validation prompts to generate a sample response for.", at_least=1)
     max_tokens: int = key(128, "The maximum number of tokens in each sample response.", at_least=1, at_most=MAX_TOKENS)

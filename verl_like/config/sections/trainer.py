@@ -1,11 +1,15 @@
 """The keys of the run as a whole: its length, devices, logging, validation and checkpoints."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from verl_like.config.keys import AUTO, key, section
 from verl_like.config.sections.supervised import ValidationSamplesConfig
+from verl_like.errors import ConfigError
 from verl_like.plugins import find_vendor_platforms
+
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass
@@ -38,6 +42,15 @@ class TrainerConfig:
         at_least=1,
     )
     total_training_steps: int | None = key(None, "Steps to train; null is as many as total_epochs holds.", at_least=1)
+    time_limit: float | str | None = key(
+        None, "Save and stop within this time of the command's start: seconds, or as in 90m, 12h, 2d or 11:30:00."
+    )
+    early_stopping_patience: int | None = key(
+        None, "End the run after this many validations in a row with no new best score.", at_least=1
+    )
+    target_score: float | None = key(
+        None, "End the run once a validation's trainer.best_metric is at least this, or for a loss at most this."
+    )
     critic_warmup: int = key(
         0, "The first step at which the actor is updated. Earlier steps train only the critic.", at_least=0
     )
@@ -80,7 +93,7 @@ class TrainerConfig:
         at_least=-1,
     )
     best_metric: str | None = key(
-        None, "The metric that selects best_model; null is the mean of val-core, or validation/loss."
+        None, "The metric of best_model and of early stopping; null is the mean of val-core, or validation/loss."
     )
     log_val_generations: int = key(
         0, "The number of validation responses to show at the end, from before and after training.", at_least=0
@@ -108,3 +121,20 @@ class TrainerConfig:
         choices=(AUTO, "disable", "resume_path"),
     )
     resume_from_path: str | None = key(None, "A global_step_N directory to resume from.")
+
+
+def parse_time_limit(limit: float | str | None) -> float | None:
+    """Return the value of `trainer.time_limit` in seconds."""
+    if limit is None:
+        return None
+    seconds = 0.0
+    if not isinstance(limit, str):
+        seconds = limit
+    elif clock := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", limit):  # As Slurm writes it.
+        days, hours, minutes, rest = map(int, clock.groups("0"))
+        seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    elif amount := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhd]?)", limit):
+        seconds = float(amount[1]) * _SECONDS_PER_UNIT[amount[2]]
+    if not seconds > 0:
+        raise ConfigError(f"trainer.time_limit={limit} must be seconds above 0, or look like 90m, 12h, 2d or 11:30:00.")
+    return seconds

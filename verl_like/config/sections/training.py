@@ -28,7 +28,7 @@ class OptimConfig:
     weight_decay: float = key(0.01, "The decoupled weight decay.", at_least=0)
     clip_grad: float = key(1.0, "Clip the global gradient norm to this value.", above=0)
     lr_scheduler_type: str = key(
-        "constant", "The learning rate schedule after warm-up.", choices=("constant", "cosine")
+        "constant", "The learning rate schedule after warm-up.", choices=("constant", "cosine", "linear")
     )
     lr_warmup_steps: int | None = key(
         -1, "Steps of linear learning rate warm-up; -1 uses lr_warmup_steps_ratio.", at_least=-1
@@ -37,7 +37,7 @@ class OptimConfig:
         0.0, "The length of the learning rate warm-up, as a fraction of all steps.", at_least=0, at_most=1
     )
     min_lr_ratio: float = key(
-        0.0, "The final learning rate of the cosine schedule, as a fraction of lr.", at_least=0, at_most=1
+        0.0, "The final learning rate of a cosine or linear schedule, as a fraction of lr.", at_least=0, at_most=1
     )
     muon_momentum: float = key(0.95, "The decay of Muon's moving average of gradients.", at_least=0, at_most=0.9999)
     muon_nesterov: bool = key(False, "Use Nesterov momentum in Muon.")
@@ -185,6 +185,9 @@ class ActorConfig(TrainedRoleConfig):
     )
     loss_scale_factor: float | None = key(
         None, "The constant divisor of seq-mean-token-sum-norm; null is data.max_response_length.", above=0
+    )
+    mask_truncated_completions: bool = key(
+        False, "Leave out of the actor's loss each sample that a length limit cut off. It still counts in its group."
     )
     clip_ratio: float = key(0.2, "PPO's clip range: how far the importance ratio may move from 1.", at_least=0)
     clip_ratio_low: float = key(

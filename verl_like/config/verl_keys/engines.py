@@ -40,10 +40,11 @@ def _choose_engine(script: Script, entry: Entry, role: str, engine: str) -> None
     if engine in _DEFAULT_DECAYS and role != "ref" and not script.find(schedule):
         logger.warning(
             "%s runs on FSDP, whose learning rate is constant by default. verl's would have a %s decay: "
-            "%s=cosine gives a decay.",
+            "%s=%s gives that.",
             entry,
             _DEFAULT_DECAYS[engine],
             schedule,
+            _DEFAULT_DECAYS[engine],
         )
 
 

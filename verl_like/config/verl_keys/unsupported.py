@@ -64,8 +64,8 @@ UNSUPPORTED = (
             "ROLE.optim.use_checkpoint_opt_param_scheduler": _OFF,
         },
         ("ROLE.optim.lr_wsd_decay_{style,steps}",),
-        {"{actor,critic}.optim.lr_scheduler_type": ("linear", "sqrt", "inverse-square-root", "WSD")},
-        instead="After a linear warm-up, the rate is constant or follows half a cosine to the last step.",
+        {"{actor,critic}.optim.lr_scheduler_type": ("sqrt", "inverse-square-root", "WSD")},
+        instead="After a linear warm-up, the rate is constant, or follows a line or half a cosine to the last step.",
     ),
     # Models.
     Unsupported(
@@ -131,13 +131,9 @@ UNSUPPORTED = (
     Unsupported("TensorRT-LLM", details=("rollout.engine_kwargs.trtllm.*",), choices={"rollout.name": ("trtllm",)}),
     Unsupported("Training on greedy samples", {"rollout.do_sample": (True,)}),
     Unsupported(
-        "Stop strings, min-p and penalties in sampling",
-        {
-            "rollout.stop": (None, []),
-            "rollout.{min_p,presence_penalty,frequency_penalty}": _ZERO,
-            "rollout.repetition_penalty": (1.0, None),
-        },
-        instead="`rollout.stop_token_ids`, `rollout.top_p` and `rollout.top_k` are the limits here.",
+        "Penalties in sampling",
+        {"rollout.{presence_penalty,frequency_penalty}": _ZERO, "rollout.repetition_penalty": (1.0, None)},
+        instead="`rollout.top_p`, `rollout.top_k` and `rollout.min_p` are the limits here.",
     ),
     Unsupported("Rollout log-probs without the temperature", {"rollout.logprobs_mode": ("processed_logprobs", None)}),
     Unsupported(
