@@ -1,66 +1,124 @@
-"""Exporting a checkpoint as a standalone Hugging Face directory: the model or its adapter, tokenizer and model card."""
+"""Exporting a run's model, or its adapter, as a standalone Hugging Face directory with its tokenizer and card."""
 
 import json
+import logging
 import os
-import shutil
 from collections.abc import Collection
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 
+from verl_like.checkpoint.export_source import ExportedModel, SavedRole, find_export_source
 from verl_like.checkpoint.history import WEIGHT_FILE_PATTERNS, History, get_latest_setup
+from verl_like.checkpoint.hub import HubRepository
+from verl_like.checkpoint.lineage import Lineage
 from verl_like.checkpoint.manifest import digest_contents
-from verl_like.checkpoint.model_card import render_model_card
-from verl_like.checkpoint.state import CorruptCheckpoint, find_checkpoint, verify_checkpoint
+from verl_like.checkpoint.model_card import CARD_FILE
+from verl_like.checkpoint.model_files import cast_weights, copy_files, list_files, update_json
+from verl_like.checkpoint.publishing import complete_loader, prepare_to_publish
+from verl_like.checkpoint.stages import build_lineage
+from verl_like.checkpoint.state import CorruptCheckpoint, verify_checkpoint
 from verl_like.config import Config
 from verl_like.errors import ConfigError, UserError
 from verl_like.models.loading import ModelSource
-from verl_like.models.lora.adapter import CONFIG_FILE, WEIGHTS_FILE
-from verl_like.models.weights.dtypes import transfer_dtype
-from verl_like.output import atomic_write, describe_disk_error, never_replace
-from verl_like.platforms.precision import dtype_name
-from verl_like.training.digests import fsync
+from verl_like.models.lora.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
+from verl_like.models.lora.adapter import WEIGHTS_FILE as ADAPTER_WEIGHTS_FILE
+from verl_like.output import atomic_write, check_replaceable, describe_disk_error, never_replace
 from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR, TRAINING_STATE_DIR
 from verl_like.training.file_workers import THIS_PROCESS, FileWorkers
 from verl_like.training.float32_export import export_master_weights, export_merged_lora
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS_AND_CONFIG = ("*.safetensors", "*.safetensors.index.json", "config.json")
 # The keys by which a role may name another base model than `model.path`.
 _BASE_MODEL_KEYS = {"critic": "critic.model.path", "reward_model": "algorithm.prime.model.path"}
 
 
-def export(config: Config) -> Path:
-    """Run `verl-like export`: write one role of `export.checkpoint` to `export.output`, and return that path."""
+def export(config: Config) -> Path | str:
+    """Run `verl-like export`: write one role of `export.checkpoint` to `export.output`, to the Hub, or to both.
+
+    Returns the path of `export.output` or, without one, the repository's URL.
+    """
     settings = config.export
-    if not settings.checkpoint or not settings.output:
-        raise ConfigError("Give export.checkpoint=RUN_DIRECTORY and export.output=NEW_DIRECTORY.")
-    checkpoint, state = find_checkpoint(Path(settings.checkpoint).expanduser().absolute(), "export.checkpoint")
-    roles = [name for name, model in state["models"].items() if model["has_weights"]]
-    if settings.role not in roles:
-        raise UserError(f"export.role={settings.role}: {checkpoint} holds only {', '.join(roles)}. Name one.")
-    role_dir = checkpoint / settings.role
-    if settings.adapter and not _has_adapter(role_dir):
-        raise UserError(f"The {settings.role} in {checkpoint} has no adapter. Remove export.adapter.")
-    output = Path(settings.output).expanduser().absolute()
+    if not settings.checkpoint or not (settings.output or settings.push_to_hub):
+        raise ConfigError(
+            "Give export.checkpoint=RUN_DIRECTORY, and export.output=NEW_DIRECTORY or export.push_to_hub=OWNER/NAME."
+        )
+    repository = HubRepository(settings.push_to_hub, settings.private) if settings.push_to_hub else None
+    source = find_export_source(config)
+    if settings.adapter and not (_has_adapter(source.directory) or _is_adapter(source.directory)):
+        raise UserError(f"{source.directory} has no adapter. Remove export.adapter.")
+    with ExitStack() as stack:
+        location = settings.output or Path(stack.enter_context(TemporaryDirectory(prefix="verl-like-export-")), "model")
+        output = Path(location).expanduser().absolute()
+        check_replaceable(output, never_replace, "export.output")
+        if repository:
+            repository.prepare()
+        _write_export(source, output, config)
+        if repository:
+            _push(repository, output, config)
+    return repository.url if repository and not settings.output else output
+
+
+def _write_export(source: SavedRole | ExportedModel, output: Path, config: Config) -> None:
     try:
         with atomic_write(output, never_replace, "export.output") as staged:
-            if settings.adapter:
-                _export_adapter(role_dir, staged, settings.dtype)
+            if isinstance(source, SavedRole):
+                lineage = _export_saved_role(source, staged, config)
             else:
-                if _needs_float32_rebuild(role_dir, settings.dtype) and not _has_adapter(role_dir):
-                    verify_checkpoint(checkpoint)  # `find_checkpoint` skipped the files with the master weights.
-                export_role(role_dir, staged, config, state["history"], THIS_PROCESS)
-            history, step = state["history"], state["progress"]["step"]
-            write_model_card(staged, history, step, checkpoint.parent, role=settings.role, is_adapter=settings.adapter)
+                lineage = _copy_exported_model(source, staged, config)
+            prepare_to_publish(staged, lineage, shows_prompt=config.export.show_prompt)
     except CorruptCheckpoint as error:
+        checkpoint = source.directory.parent
         raise UserError(f"The float32 weights in {checkpoint} are damaged: {error}. Remove export.dtype.") from None
+    except json.JSONDecodeError as error:
+        raise UserError(f"A JSON file in {source.directory} is damaged: {error}. Name a checkpoint.") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"export.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
-    return output
+
+
+def _push(repository: HubRepository, model_dir: Path, config: Config) -> None:
+    settings = config.export
+    try:
+        repository.push(model_dir, "Upload the model with verl-like")
+    except UserError as error:
+        if not settings.output:
+            raise
+        raise UserError(f"{error} The export is kept: push it with export.checkpoint={model_dir}.") from None
+    logger.info("Pushed to %s, which is %s.", repository.url, "private" if repository.is_private else "public")
+    if repository.is_private and not settings.private:
+        logger.warning("export.private=false does not change a repository that exists. Make it public on the Hub.")
+
+
+def _export_saved_role(source: SavedRole, target: Path, config: Config) -> Lineage:
+    settings, role_dir = config.export, source.directory
+    model_dir, checkpoint = role_dir / HF_MODEL_DIR, role_dir.parent
+    if settings.adapter:
+        _export_adapter(model_dir, list_files(model_dir), role_dir / LORA_ADAPTER_DIR, target, settings.dtype)
+    else:
+        if _needs_float32_rebuild(role_dir, settings.dtype) and not _has_adapter(role_dir):
+            verify_checkpoint(checkpoint)  # `find_checkpoint` skipped the files with the master weights.
+        export_role(role_dir, target, config, source.history, THIS_PROCESS)
+    return complete_loader(build_lineage(source.history, source.step, checkpoint.parent, role_dir.name), model_dir)
+
+
+def _copy_exported_model(source: ExportedModel, target: Path, config: Config) -> Lineage:
+    """Copy a model that has been exported already. Its card, which a user may have edited, is kept while it holds."""
+    settings, model_dir = config.export, source.directory
+    takes_adapter_out = settings.adapter and not _is_adapter(model_dir)
+    keeps_card = not takes_adapter_out and (settings.show_prompt or not source.lineage.prompt)
+    files = [name for name in source.files if keeps_card or name != CARD_FILE]
+    if takes_adapter_out:
+        _export_adapter(model_dir, files, model_dir / LORA_ADAPTER_DIR, target, settings.dtype)
+    else:
+        copy_files(model_dir, files, target, THIS_PROCESS)
+        if settings.dtype:
+            cast_weights(target, getattr(torch, settings.dtype), THIS_PROCESS)
+    return source.lineage
 
 
 def export_role(
@@ -82,30 +140,23 @@ def export_role(
                 export_merged_lora(rounded, base, role_dir / LORA_ADAPTER_DIR, float32_dir)
             else:
                 export_master_weights(rounded, role_dir / TRAINING_STATE_DIR, float32_dir, workers)
-            _copy_files(model_dir, target, workers, move=move_files, exclude=_WEIGHTS_AND_CONFIG)
-            _copy_files(float32_dir, target, workers, move=True)
+            copy_files(model_dir, list_files(model_dir, _WEIGHTS_AND_CONFIG), target, workers, move=move_files)
+            copy_files(float32_dir, list_files(float32_dir), target, workers, move=True)
     else:
-        _copy_files(model_dir, target, workers, move=move_files)
+        copy_files(model_dir, list_files(model_dir), target, workers, move=move_files)
     if dtype and dtype != read_model_dtype(target):
-        _cast_weights(target, getattr(torch, dtype), workers)
-    _copy_files(role_dir / LORA_ADAPTER_DIR, target / LORA_ADAPTER_DIR, workers, move=move_files)
+        cast_weights(target, getattr(torch, dtype), workers)
+    adapter_dir = role_dir / LORA_ADAPTER_DIR
+    copy_files(adapter_dir, list_files(adapter_dir), target / LORA_ADAPTER_DIR, workers, move=move_files)
 
 
-def _export_adapter(role_dir: Path, target: Path, dtype: str | None) -> None:
-    """Write a saved role's LoRA adapter and tokenizer, without the model."""
-    _copy_files(role_dir / HF_MODEL_DIR, target, THIS_PROCESS, exclude=_WEIGHTS_AND_CONFIG)
-    _copy_files(role_dir / LORA_ADAPTER_DIR, target, THIS_PROCESS)
+def _export_adapter(model_dir: Path, files: list[str], adapter_dir: Path, target: Path, dtype: str | None) -> None:
+    """Write a LoRA adapter, with those of the merged model's `files` that belong to its tokenizer."""
+    excluded = (*_WEIGHTS_AND_CONFIG, f"{LORA_ADAPTER_DIR}/*")
+    copy_files(model_dir, [name for name in files if not any(map(Path(name).match, excluded))], target, THIS_PROCESS)
+    copy_files(adapter_dir, (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE), target, THIS_PROCESS)
     if dtype:
-        _cast_weights(target, getattr(torch, dtype), THIS_PROCESS)
-
-
-def write_model_card(
-    model_dir: Path, history: History, step: int, run: Path, *, role: str, is_adapter: bool = False
-) -> None:
-    """Write the README.md of an exported role, with its validation scores for `step` in the directory `run`."""
-    config_file = model_dir / (CONFIG_FILE if is_adapter else "config.json")
-    card = render_model_card(json.loads(config_file.read_text()), history, step, run, role)
-    (model_dir / "README.md").write_text(card, encoding="utf-8")
+        cast_weights(target, getattr(torch, dtype), THIS_PROCESS)
 
 
 def add_stop_tokens(model_dir: Path, stop_ids: Collection[int]) -> None:
@@ -116,7 +167,7 @@ def add_stop_tokens(model_dir: Path, stop_ids: Collection[int]) -> None:
     eos = json.loads(file.read_text()).get("eos_token_id")
     listed = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if missing := sorted(set(stop_ids) - set(listed)):
-        _update_json(file, {"eos_token_id": [*listed, *missing], "_from_model_config": False})
+        update_json(file, {"eos_token_id": [*listed, *missing], "_from_model_config": False})
 
 
 def read_model_dtype(model_dir: Path) -> str:
@@ -126,6 +177,10 @@ def read_model_dtype(model_dir: Path) -> str:
 
 def _has_adapter(role_dir: Path) -> bool:
     return (role_dir / LORA_ADAPTER_DIR).is_dir()
+
+
+def _is_adapter(model_dir: Path) -> bool:
+    return (model_dir / ADAPTER_CONFIG_FILE).is_file()
 
 
 def _needs_float32_rebuild(role_dir: Path, dtype: str | None) -> bool:
@@ -153,58 +208,3 @@ def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelS
         overrides=saved["settings"]["model.override_config"],
         revision=saved["inputs"].get("model_commit"),
     )
-
-
-def _copy_files(
-    source: Path, target: Path, workers: FileWorkers, *, move: bool = False, exclude: tuple[str, ...] = ()
-) -> None:
-    """Copy or move a directory's files. The results are never links, and have the mode of the user's umask."""
-    copies = []
-    for file in filter(Path.is_file, sorted(source.rglob("*"))):
-        if any(map(file.match, exclude)):
-            continue
-        destination = target / file.relative_to(source)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        destination.touch()
-        if move:
-            _replace_keeping_mode(destination, file)
-        else:
-            copies.append((file, destination))
-    if copies:
-        workers.map(_copy_file, copies)
-
-
-def _copy_file(source_and_destination: tuple[Path, Path]) -> None:
-    fsync(shutil.copyfile(*source_and_destination))
-
-
-def _replace_keeping_mode(old: Path, new: Path) -> None:
-    """Rename `new` over `old`, with the mode of `old`: safetensors writes files that only their owner may read."""
-    shutil.copymode(old, new)
-    new.replace(old)
-
-
-def _cast_weights(model_dir: Path, dtype: torch.dtype, workers: FileWorkers) -> None:
-    """Cast the weights of a model or an adapter in place. Each worker holds one file at a time."""
-    total_bytes = sum(workers.map(partial(_cast_file, dtype=dtype), list(model_dir.glob("*.safetensors"))))
-    is_adapter = (model_dir / WEIGHTS_FILE).exists()
-    if not is_adapter:
-        _update_json(model_dir / "config.json", {"dtype": dtype_name(dtype)})
-        _update_json(model_dir / "model.safetensors.index.json", {"metadata": {"total_size": total_bytes}})
-
-
-def _cast_file(file: Path, dtype: torch.dtype) -> int:
-    """Cast a safetensors file in place, and return the bytes of its tensors."""
-    tensors = safetensors.torch.load_file(file)
-    tensors = {name: tensor.to(transfer_dtype(tensor, dtype)) for name, tensor in tensors.items()}
-    cast_file = file.with_suffix(".cast")
-    safetensors.torch.save_file(tensors, cast_file, {"format": "pt"})
-    fsync(cast_file)
-    _replace_keeping_mode(file, cast_file)
-    return sum(tensor.nbytes for tensor in tensors.values())
-
-
-def _update_json(file: Path, changes: dict[str, Any]) -> None:
-    """Set top-level keys of a JSON file, if it exists."""
-    if file.exists():
-        file.write_text(json.dumps(json.loads(file.read_text()) | changes, indent=2))

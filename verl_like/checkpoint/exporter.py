@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from verl_like.checkpoint.export import export_role, read_model_dtype, write_model_card
+from verl_like.checkpoint.export import export_role, read_model_dtype
 from verl_like.checkpoint.manager import CheckpointManager
 from verl_like.checkpoint.manifest import digest_contents
+from verl_like.checkpoint.publishing import complete_loader, prepare_to_publish
 from verl_like.checkpoint.run_directory import RunDirectory, final_model_name
+from verl_like.checkpoint.stages import build_lineage
 from verl_like.checkpoint.state import read_state
 from verl_like.config import Config
 from verl_like.errors import SaveFailed, WorkerLost
@@ -78,7 +80,8 @@ class ModelExporter:
         def create(target: Path) -> None:
             source = role_dir or self._save_for_export(role, target.with_name("saved"))
             export_role(source, target, self._config, history, workers, move_files=not role_dir)
-            write_model_card(target, history, step, checkpoint.parent if checkpoint else run, role=role)
+            lineage = build_lineage(history, step, checkpoint.parent if checkpoint else run, role)
+            prepare_to_publish(target, complete_loader(lineage, target), shows_prompt=self._config.export.show_prompt)
             if add_files:
                 add_files(target)
 

@@ -17,6 +17,12 @@ MAX_ENTRIES = 64  # In each list or table of a stage.
 MAX_TEXT_CHARACTERS = 500
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
+AutoClass = Literal[
+    "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
+]
 PromptNote = Literal[
     "several_system_prompts", "earlier_turns", "withheld", "several_formats", "several_options", "own_prompts"
 ]
@@ -48,6 +54,7 @@ class Stage(BaseModel):
     role: Text
     start: Artifact | None  # The model that it began from. Early checkpoints record only the actor's.
     initial_adapter: Artifact | None = None
+    merges_initial_adapter: bool = False  # Into the model before training. Otherwise that adapter was trained further.
     algorithms: list[tuple[Text, int]] = Field(min_length=1, max_length=MAX_ENTRIES)  # Each with its first step.
     steps: int = Field(ge=0, lt=2**63)
     data: list[Artifact] = Field(max_length=MAX_ENTRIES)
@@ -77,6 +84,16 @@ class TrainingPrompt(BaseModel):
     notes: list[PromptNote] = []
 
 
+class Loader(BaseModel):
+    """How Transformers loads the model, or the base of its adapter."""
+
+    auto_class: AutoClass = "AutoModelForCausalLM"
+    needs_remote_code: bool = False
+    has_own_head_class: bool = False  # Transformers has no class for this head, so only a full export has one.
+    has_repetition_penalty: bool = False  # In its generation config. Training applied none.
+    base_config: dict[str, JsonValue] = {}  # What training changed in the config of the model that it began from.
+
+
 class Lineage(BaseModel):
     """The content of lineage.json. The last stage is the model's own."""
 
@@ -84,8 +101,16 @@ class Lineage(BaseModel):
     name: Text
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
     prompt: TrainingPrompt | None = None  # Of the last stage. Early checkpoints do not record it.
-    config_overrides: dict[str, JsonValue] = {}  # Those with which the last stage loaded the model that it began from.
+    loader: Loader = Loader()
     files: list[str] = []  # All that the export wrote, so that a user's own files beside them are never published.
+
+    @property
+    def adapter_base(self) -> Artifact | None:
+        """The model to which the last stage's adapter applies, if it trained one."""
+        stage = self.stages[-1]
+        if stage.merges_initial_adapter and stage.initial_adapter:
+            return Artifact(name=f"{stage.initial_adapter.name.rpartition('/')[2]:.400}-merged")
+        return stage.start
 
     @property
     def hub_ancestor(self) -> Artifact | None:

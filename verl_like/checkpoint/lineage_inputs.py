@@ -5,11 +5,15 @@ By the time of an export, the parent run and the data may be gone. A resume is n
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from verl_like.checkpoint.history import History, get_latest_setup
 from verl_like.checkpoint.lineage import LINEAGE_FILE, Artifact, InvalidLineage, Stage, read_lineage
+from verl_like.checkpoint.model_names import ResolvedModel
 from verl_like.checkpoint.stages import (
     ORIGIN_KEY,
     PROMPT_KEY,
@@ -17,6 +21,7 @@ from verl_like.checkpoint.stages import (
     build_lineage,
     name_cached_repository,
     name_file,
+    name_local_model,
 )
 from verl_like.checkpoint.state import STATE_FILE, CorruptCheckpoint, read_state
 from verl_like.checkpoint.training_prompt import PromptSurvey
@@ -36,6 +41,14 @@ from verl_like.tracking.metrics import to_jsonable
 from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR
 
 logger = logging.getLogger(__name__)
+
+_MERGED_FROM_FILE = ".verl-like-merged-from.json"
+
+
+class _MergedFrom(BaseModel):
+    base: str
+    revision: str | None
+    adapter: str | None
 
 
 def record_training(config: Config, inputs: Inputs, history: History) -> dict[str, Any]:
@@ -69,27 +82,39 @@ def record_origin(config: Config, role: Role, source: ModelSource, history: Hist
     key = ORIGIN_KEY.format(role=role.name)
     if saved := get_latest_setup(history)["inputs"].get(key):
         return {key: saved}
-    commit = source.commit()
-    stages = _read_stages(source.path, commit)
-    hub_model, adapter = _name_on_hub(source.path, commit), None
-    if adapter_path := lora_settings(config, role).lora_adapter_path:
+    merged_from = Path(source.path, _MERGED_FROM_FILE)
+    if is_merged := merged_from.is_file():
+        parts = _MergedFrom.model_validate_json(merged_from.read_bytes())
+        base, adapter_path = replace(source, path=parts.base, revision=parts.revision), parts.adapter
+    else:
+        base, adapter_path = source, lora_settings(config, role).lora_adapter_path
+    commit = base.commit()
+    model, adapter, stages = _name_model(base.path, commit), None, _read_stages(base.path, commit)
+    if adapter_path:
         location, commit = locate_adapter(adapter_path), find_adapter_commit(adapter_path)
+        adapter = _name_model(location, commit)
         stages = _read_stages(location, commit) or stages  # An adapter's stages begin with those of its base.
-        adapter = _name_on_hub(location, commit) or Artifact(name=name_file(location))
     origin = {
-        "hub_model": hub_model and hub_model.model_dump(),
+        # Otherwise the settings name it, which hold no value from the environment.
+        "model": model.model_dump() if model.is_on_hub or is_merged else None,
         "adapter": adapter and adapter.model_dump(),
+        "merges_adapter": is_merged,
         "stages": [stage.model_dump() for stage in stages],
         "config_overrides": source.complete_overrides(),
     }
     return {key: to_jsonable(origin)}
 
 
-def _name_on_hub(location: str, commit: str | None) -> Artifact | None:
+def pass_on_lineage(resolved: ResolvedModel, merged_dir: Path) -> None:
+    """Note in a temporary merge of an adapter what it was made of, so that a run from it names those."""
+    parts = _MergedFrom(base=resolved.path, revision=resolved.revision, adapter=resolved.adapter)
+    (merged_dir / _MERGED_FROM_FILE).write_text(parts.model_dump_json(), encoding="utf-8")
+
+
+def _name_model(location: str, commit: str | None) -> Artifact:
     if commit:
         return Artifact(name=location, is_on_hub=True, commit=commit)
-    cached = name_cached_repository(str(Path(location).resolve()))
-    return cached if cached and not cached.part else None
+    return name_local_model(str(Path(location).resolve()))
 
 
 def _read_stages(location: str, commit: str | None) -> list[Stage]:

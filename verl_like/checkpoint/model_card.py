@@ -1,163 +1,172 @@
-"""The model card (README.md) of an exported model. It is meant to be published, so it names no local directory."""
+"""The model card (README.md) of an exported model, rendered from its lineage. It is meant to be published."""
 
 import re
-from collections.abc import Iterable
-from itertools import groupby
-from operator import itemgetter
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import yaml
+from huggingface_hub import EvalResult, ModelCardData
 
-from verl_like.checkpoint.history import History, RunSetup, get_latest_setup, get_validated_role
-from verl_like.checkpoint.role_record import read_role_record
-from verl_like.config.files.run_config import METRICS_FILE
-from verl_like.config.presets import algorithm_label
-from verl_like.tracking.metrics import read_step_records
+from verl_like.checkpoint.card_snippets import can_generate, is_local_base, render_python, render_request
+from verl_like.checkpoint.lineage import LINEAGE_FILE, Artifact, AutoClass, Lineage, PromptNote, Stage
+from verl_like.checkpoint.stages import format_timeline, format_value
 
-# Each role has its own of these. Its record names them without `actor.`.
-_ROLE_KEYS = (
-    "actor.ppo_mini_batch_size",
-    "actor.optim.optimizer",
-    "actor.optim.lr",
-    "actor.optim.lr_scheduler_type",
-    "model.lora_rank",
-)
-_SAMPLING_KEYS = ("rollout.n", "rollout.temperature", "data.max_response_length")
+CARD_FILE = "README.md"
 
-_Timeline = list[tuple[str, int]]  # The values that something took, each with its first step.
-
-
-class _BaseModel(NamedTuple):
-    name: str  # On the Hub, or that of its directory.
-    is_on_hub: bool
-    commit: str | None
+_PIPELINE_TAGS: dict[AutoClass, str] = {
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
+    "AutoModelForSequenceClassification": "text-classification",
+    "AutoModelForTokenClassification": "token-classification",
+}
+_NOTES: dict[PromptNote, str] = {
+    "several_system_prompts": "The training rows had several system prompts, so none is shown. Add the one for your "
+    "task.",
+    "earlier_turns": "The training rows had other turns of their own, which are not shown.",
+    "withheld": "The training prompts had more in common than is shown, which may be private. Add it to the prompt.",
+    "several_formats": "Some training rows had another form than this.",
+    "several_options": "The training rows had several sets of tools or of template arguments, which are not shown.",
+    "own_prompts": "A custom dataflow or agent trained the model, and may have given it other prompts.",
+}
 
 
-def render_model_card(model_config: dict[str, Any], history: History, step: int, run: Path, role: str) -> str:
+def render_model_card(lineage: Lineage, adapter_config: dict[str, Any] | None) -> str:
     """Return the Markdown of a model card, with the YAML header that the Hub reads.
 
-    `model_config` is the model's or the adapter's config, and `run` is the directory with its validation scores.
+    `adapter_config` is given for the export of an adapter without its model.
     """
-    setup = get_latest_setup(history)
-    settings = setup["settings"]
-    algorithms = _build_algorithm_timeline(history)
-    base = _find_base_model(setup, role)
-    is_adapter = "peft_type" in model_config
-
-    library = "peft" if is_adapter else "transformers"
-    header = {"library_name": library, "tags": ["verl-like", *dict.fromkeys(name for name, _ in algorithms)]}
-    if base and base.is_on_hub:
-        header["base_model"] = base.name
-    model_class = model_config["architectures"][0] if model_config.get("architectures") else "AutoPeftModel"
-    training = f"{step} steps of {_format_code(_format_timeline(algorithms))} with verl-like"
-    timelines = _build_timelines(history, role)
-
-    lines = [
-        f"---\n{yaml.safe_dump(header)}---\n",
-        f"# {_format_code(settings['trainer.experiment_name'])}\n",
-        _describe_model(base, role, training, is_adapter),
-        f"```python\nfrom {library} import {model_class}\n\nmodel = {model_class}.from_pretrained(path)\n```\n",
-        *_format_table("Setting", {key: _format_timeline(timeline) for key, timeline in timelines.items()}),
+    paragraphs = [
+        f"---\n{_build_metadata(lineage, bool(adapter_config)).to_yaml()}\n---",
+        f"# {_format_code(lineage.name)}",
+        _summarize(lineage, bool(adapter_config)),
+        "## Use",
+        *_describe_use(lineage, adapter_config),
+        "## Training",
+        f"Each stage's scores are those of its own last weights. `{LINEAGE_FILE}` has all this for programs.",
     ]
-    stream = "" if role == get_validated_role(setup) else f"{role}/"
-    if scores := _read_validation_metrics(run, step, stream):
-        lines += _format_table(f"Held out, at step {step}", scores)
-    return "\n".join(lines)
+    for number, stage in enumerate(lineage.stages, 1):
+        paragraphs += _describe_stage(number, stage)
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _find_base_model(setup: RunSetup, role: str) -> _BaseModel | None:
-    """The model that a role started from, if the run recorded it. A local model is recorded by its digests."""
-    if role == "actor":
-        path = str(setup["settings"]["model.path"])
-        is_on_hub = setup["inputs"]["model"] == path
-        return _BaseModel(path if is_on_hub else Path(path).name, is_on_hub, setup["inputs"].get("model_commit"))
-    if record := read_role_record(setup, role):
-        return _BaseModel(record["base_name"], record["base"] == record["base_name"], record["base_commit"])
-    return None
+def _build_metadata(lineage: Lineage, is_adapter: bool) -> ModelCardData:
+    """Fill in the Hub's own fields. The licence is not among them, since no run knows it."""
+    last, ancestor, task = lineage.stages[-1], lineage.hub_ancestor, _PIPELINE_TAGS[lineage.loader.auto_class]
+    relation = "adapter" if is_adapter and ancestor == lineage.adapter_base else "finetune"
+    algorithms = [_to_one_line(name) for stage in lineage.stages for name, _ in stage.algorithms]
+    datasets = [each.name for stage in lineage.stages for each in stage.data if each.is_on_hub]
+    # One set of scores may be of several datasets, so only a single one is named by its id and commit.
+    held_out = last.validation_data[0] if len(last.validation_data) == 1 else Artifact(name="held-out")
+    results = [
+        EvalResult(
+            task_type=task,
+            dataset_type=held_out.name if held_out.is_on_hub else "custom",
+            dataset_name=_to_one_line(", ".join(f"{each.name} {each.part}".strip() for each in last.validation_data))
+            or held_out.name,
+            dataset_revision=held_out.commit,
+            metric_type=_to_one_line(name),
+            metric_value=value,
+        )
+        for name, value in last.scores.items()
+    ]
+    return ModelCardData(
+        base_model=ancestor and ancestor.name,
+        base_model_relation=ancestor and relation,
+        datasets=list(dict.fromkeys(datasets)) or None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag=task,
+        tags=["verl-like", *algorithms, *(["lora"] if is_adapter else [])],
+        model_name=_to_one_line(lineage.name) if results else None,
+        eval_results=results or None,
+    )
 
 
-def _describe_model(base: _BaseModel | None, role: str, training: str, is_adapter: bool) -> str:
-    subject = "a model" if is_adapter else "A model"
-    if base:
-        subject = _format_code(base.name) + (f" at commit {_format_code(base.commit)}" if base.commit else "")
+def _summarize(lineage: Lineage, is_adapter: bool) -> str:
+    start = lineage.stages[0].start
+    base = _format_artifact(start) if start else "a model"
+    trainings = ", then ".join(
+        f"{'trained for' if stage.role == 'actor' else f'as the {_format_code(stage.role)} after'} "
+        f"{stage.steps} steps of {_format_code(format_timeline(stage.algorithms))}"
+        for stage in lineage.stages
+    )
+    subject = base if start else "A model"
     if is_adapter:
-        subject = f"A LoRA adapter for {subject}"
-    if role == "actor":
-        return f"{subject}, trained for {training}.\n"
-    return f"{subject}, as the {_format_code(role)} after {training}.\n"
+        subject = f"A LoRA adapter {'for' if len(lineage.stages) == 1 else 'that descends from'} {base}"
+    return f"{subject}, {trainings} with verl-like."
 
 
-def _build_timelines(history: History, role: str) -> dict[str, _Timeline]:
-    """The settings to show, each with the values that it took."""
-    timelines = {"data.train_batch_size": _build_setting_timeline(history, "data.train_batch_size")}
-    for key in _ROLE_KEYS:
-        if role == "actor":
-            timelines[key] = _build_setting_timeline(history, key)
-        else:
-            key = key.removeprefix("actor.")
-            timelines[key] = _build_setting_timeline(history, f"roles.{role}.{key}", part="inputs")
-    keys = ["trainer.seed"]
-    # Only the actor's sampling is known: a dataflow gives another role samples and prompts as it likes.
-    if role == "actor" and get_latest_setup(history)["settings"]["data.kind"] in ("prompts", "demonstrations"):
-        keys += _SAMPLING_KEYS
-    timelines |= {key: _build_setting_timeline(history, key) for key in (*keys, "data.train_files")}
-    return {key: timeline for key, timeline in timelines.items() if timeline}
+def _describe_use(lineage: Lineage, adapter_config: dict[str, Any] | None) -> list[str]:
+    prompt, loader = lineage.prompt, lineage.loader
+    if adapter_config and loader.has_own_head_class:
+        return ["Transformers has no class for the base model with this head. Use the merged export, which brings one."]
+    paragraphs = []
+    if not prompt:
+        paragraphs.append("The training prompt is not recorded. The model works best when it is prompted as it was.")
+    elif can_generate(loader):
+        paragraphs.append("This is the prompt of training. With another, the model may answer far worse.")
+    else:
+        paragraphs.append("This model scores a response, and generates no text. This is the form that it trained on.")
+    if prompt and prompt.notes:
+        paragraphs.append("\n".join(f"- {_NOTES[note]}" for note in prompt.notes))
+    lacks_base = adapter_config is not None and is_local_base(adapter_config)
+    if lacks_base:
+        paragraphs.append(_describe_local_base(lineage))
+    paragraphs.append(f"```python\n{render_python(lineage, adapter_config)}\n```")
+    if prompt and can_generate(loader) and not (prompt.has_images or lacks_base):  # The server reads no images.
+        trust = " It needs `model.trust_remote_code=true`." if loader.needs_remote_code else ""
+        paragraphs.append(f"A server adds nothing to a request, so send it the same prompt, from another shell.{trust}")
+        paragraphs.append(f"```bash\n{render_request(prompt)}\n```")
+    return paragraphs
 
 
-def _build_algorithm_timeline(history: History) -> _Timeline:
-    timeline = []
-    for index, entry in enumerate(history):
-        setup = get_latest_setup(history[: index + 1])
-        name = setup["inputs"].get("own_dataflow") or algorithm_label(setup["settings"])
-        timeline.append((str(name), entry["first_step"]))
-    return _drop_repeats(timeline)
+def _describe_local_base(lineage: Lineage) -> str:
+    stage = lineage.stages[-1]
+    base = _format_artifact(stage.start) if stage.start else "the model that it was trained on"
+    if stage.merges_initial_adapter and stage.initial_adapter:
+        base += f" with the adapter {_format_artifact(stage.initial_adapter)} merged into it"
+    elif len(lineage.stages) > 1 and not stage.initial_adapter:
+        base += f", which is the result of stage {len(lineage.stages) - 1}"
+    return (
+        f"The adapter applies only to {base}, and the run did not get that from the Hub. Set `base_path` to its "
+        "folder. For tools that load the base themselves, set `base_model_name_or_path` in `adapter_config.json` too."
+    )
 
 
-def _build_setting_timeline(history: History, key: str, part: str = "settings") -> _Timeline:
-    timeline = []
-    for index, entry in enumerate(history):
-        if key not in entry[part]:
-            continue
-        value = entry[part][key]
-        if key == "data.train_files":
-            commits = get_latest_setup(history[: index + 1])["inputs"].get("data_commits", {})
-            value = ", ".join(_name_data(file, commits) for file in (value if isinstance(value, list) else [value]))
-        timeline.append((_format_value(value), entry["first_step"]))
-    return _drop_repeats(timeline)
+def _describe_stage(number: int, stage: Stage) -> list[str]:
+    facts = {
+        "Began from": stage.start and _format_artifact(stage.start),
+        "With the adapter": stage.initial_adapter and _format_artifact(stage.initial_adapter),
+        "Role": stage.role != "actor" and _format_code(stage.role),
+        "Steps": str(stage.steps),
+        "Data": ", ".join(map(_format_artifact, stage.data)),
+        "Reward": _format_code(stage.reward),
+        "Validation data": ", ".join(map(_format_artifact, stage.validation_data)),
+    }
+    return [
+        f"### Stage {number}: {_format_code(format_timeline(stage.algorithms))}",
+        "\n".join(f"- {name}: {text}" for name, text in facts.items() if text),
+        *([_format_table(f"Held out, at step {stage.steps}", stage.scores)] if stage.scores else []),
+        _format_table("Setting", stage.settings),
+    ]
 
 
-def _name_data(location: str, commits: dict[str, str]) -> str:
-    """Return a Hub dataset's name with its commit, or a local file's name without its directory."""
-    return f"{location.partition('@')[0]}@{commits[location]}" if location in commits else Path(location).name
+def _format_artifact(artifact: Artifact) -> str:
+    text = _format_code(artifact.name)
+    if artifact.part:
+        text += f" ({_format_code(artifact.part)})"
+    return f"{text} at commit {_format_code(artifact.commit)}" if artifact.commit else text
 
 
-def _drop_repeats(timeline: Iterable[tuple[str, int]]) -> _Timeline:
-    return [next(repeats) for _, repeats in groupby(timeline, itemgetter(0))]
+def _format_table(title: str, rows: Mapping[str, Any]) -> str:
+    lines = (f"| {_format_code(name)} | {_format_code(format_value(value))} |" for name, value in rows.items())
+    return "\n".join([f"| {title} | Value |", "|---|---|", *lines])
 
 
-def _read_validation_metrics(run: Path, step: int, stream: str) -> dict[str, Any]:
-    """Return a stream's validation metrics of exactly this step, since those of any other describe other weights."""
-    line = next((line for line in read_step_records(run / METRICS_FILE) if line["step"] == step), {})
-    prefixes = (f"{stream}val-core/", f"{stream}validation/")
-    return {name: value for name, value in line.items() if name.startswith(prefixes)}
-
-
-def _format_timeline(timeline: _Timeline) -> str:
-    """Return text such as "0.01, then 0.5 from step 3"."""
-    return ", then ".join(value if step == 1 else f"{value} from step {step}" for value, step in timeline)
-
-
-def _format_value(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _format_table(title: str, rows: dict[str, Any]) -> list[str]:
-    lines = (f"| {_format_code(name)} | {_format_code(_format_value(value))} |" for name, value in rows.items())
-    return [f"| {title} | Value |", "|---|---|", *lines, ""]
-
-
-def _format_code(value: Any) -> str:
+def _format_code(text: str) -> str:
     """Return a Markdown code span, so that text from data and settings cannot become markup."""
-    text = re.sub(r"[`|\s]+", " ", str(value)).strip()
-    return f"`{text}`" if text else ""
+    line = _to_one_line(text)
+    return f"`{line}`" if line else ""
+
+
+def _to_one_line(text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"[`|\s]+", " ", printable).strip()

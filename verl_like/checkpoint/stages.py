@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.checkpoint.history import History, RunSetup, get_latest_setup, get_validated_role
-from verl_like.checkpoint.lineage import MAX_ENTRIES, MAX_STAGES, MAX_TEXT_CHARACTERS, Artifact, Lineage, Stage
+from verl_like.checkpoint.lineage import MAX_ENTRIES, MAX_STAGES, MAX_TEXT_CHARACTERS, Artifact, Lineage, Loader, Stage
 from verl_like.checkpoint.role_record import read_role_record
+from verl_like.config.defaults import DEFAULTS
 from verl_like.config.files.run_config import METRICS_FILE
 from verl_like.config.keys import as_string_list
 from verl_like.config.presets import algorithm_label
+from verl_like.data.sources.names import HUB_PREFIX, parse_hub_name
 from verl_like.tracking.metrics import read_step_records
 
 # What lineage_inputs.py adds to a setup's `inputs`. Early checkpoints have none of them.
@@ -31,7 +33,7 @@ _ROLE_KEYS = (
 )
 _SAMPLING_KEYS = ("rollout.n", "rollout.temperature", "data.max_response_length")
 _IN_HUB_CACHE = re.compile(r"/(?:models|datasets)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.*))?$")
-_HUB_DATASET = re.compile(r"hf:([^/]+/[^/:@]+)/?([^@]*)")
+_IN_CHECKPOINT = re.compile(r"(global_step_\d+)/[^/]+/(?:huggingface|lora_adapter)/?$")
 
 Timeline = list[tuple[str, int]]
 """The values that something took, each with its first step."""
@@ -47,8 +49,9 @@ def build_lineage(history: History, step: int, run: Path, role: str) -> Lineage:
     data = [each for earlier in setups for each in _name_datasets(earlier, "data.train_files")]
     stage = Stage(
         role=shorten(role),
-        start=origin.get("hub_model") or _name_start(setup, role),
+        start=origin.get("model") or _name_start(setup, role),
         initial_adapter=origin.get("adapter"),
+        merges_initial_adapter=origin.get("merges_adapter", False),
         algorithms=_drop_repeats(
             zip(map(_name_algorithm, setups), map(itemgetter("first_step"), history), strict=True)
         ),
@@ -61,10 +64,10 @@ def build_lineage(history: History, step: int, run: Path, role: str) -> Lineage:
     )
     stages = [*map(Stage.model_validate, origin.get("stages", ())), stage]
     return Lineage(
-        name=name_file(setup["settings"]["trainer.experiment_name"]),
+        name=_name_model(setup, stages),
         stages=[stages[0], *stages[1:][1 - MAX_STAGES :]],  # The first names the base model.
         prompt=setup["inputs"].get(PROMPT_KEY),
-        config_overrides=origin.get("config_overrides", {}),
+        loader=Loader(base_config=origin.get("config_overrides", {})),
     )
 
 
@@ -87,6 +90,12 @@ def name_cached_repository(location: str) -> Artifact | None:
     return None
 
 
+def name_local_model(location: str) -> Artifact:
+    """Name a model's directory: by the Hub's name if it is in the Hub's cache, and else by its own or its step's."""
+    cached = name_cached_repository(location)
+    return cached if cached and not cached.part else Artifact(name=name_file(_IN_CHECKPOINT.sub(r"\1", location)))
+
+
 def format_timeline(timeline: Timeline) -> str:
     """Return text such as "0.01, then 0.5 from step 3"."""
     return ", then ".join(value if step == 1 else f"{value} from step {step}" for value, step in timeline)
@@ -95,6 +104,14 @@ def format_timeline(timeline: Timeline) -> str:
 def format_value(value: Any) -> str:
     """Return a setting or a score as a card shows it."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def _name_model(setup: RunSetup, stages: list[Stage]) -> str:
+    """The experiment's name if the user gave one, or else one made of the base model's and the algorithms'."""
+    if (name := setup["settings"]["trainer.experiment_name"]) != DEFAULTS["trainer.experiment_name"]:
+        return name_file(name)
+    base = name_file(stages[0].start.name) if stages[0].start else "model"
+    return shorten("-".join([base, *dict.fromkeys(stage.algorithms[-1][0] for stage in stages)]))
 
 
 def _name_start(setup: RunSetup, role: str) -> Artifact | None:
@@ -109,8 +126,7 @@ def _name_start(setup: RunSetup, role: str) -> Artifact | None:
     if identity == location:
         with suppress(ValueError):
             return Artifact(name=location, is_on_hub=True, commit=commit)
-    cached = name_cached_repository(str(location))
-    return cached if cached and not cached.part else Artifact(name=name_file(str(location)))
+    return name_local_model(str(location))
 
 
 def _name_algorithm(setup: RunSetup) -> str:
@@ -122,9 +138,11 @@ def _name_datasets(setup: RunSetup, key: str) -> list[Artifact]:
     commits = setup["inputs"].get("data_commits", {})
     datasets = []
     for location in as_string_list(key, setup["settings"].get(key)):
-        if location in commits and (match := _HUB_DATASET.match(location)):
-            part = shorten(match[2].removeprefix(":"))
-            datasets.append(Artifact(name=match[1], is_on_hub=True, commit=commits[location], part=part))
+        if location in commits and location.startswith(HUB_PREFIX):
+            name = parse_hub_name(location)
+            rows = f"[{name.start or ''}:{name.stop or ''}]" if name.start or name.stop else ""
+            part = shorten(":".join(filter(None, (name.subset, name.split))) + rows)
+            datasets.append(Artifact(name=name.place, is_on_hub=True, commit=commits[location], part=part))
         else:
             datasets.append(name_cached_repository(location) or Artifact(name=name_file(location)))
     return datasets

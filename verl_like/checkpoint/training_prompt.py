@@ -96,7 +96,7 @@ class PromptSurvey:
         config, template = self._config, self._inputs.template
         [(is_chat, _), *other_formats] = self._num_rows_by_is_chat.most_common()
         system = self._system.value
-        is_configured = [each["content"] for each in system] == [getattr(config.data, "system_prompt", None)]
+        is_configured = [each["content"] for each in system] == [config.data.system_prompt]
         system = self._show(system, 1 if is_configured else _MIN_FOR_SYSTEM_PROMPT)
         turns, trailing = (self._show(part.value, _MIN_FOR_TURNS) for part in (self._turns, self._trailing))
         has_own_tools = bool(self._inputs.agents.toolbox.tools)

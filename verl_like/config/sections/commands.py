@@ -31,7 +31,9 @@ class ExportConfig:
     """The `export` section, for `verl-like export`."""
 
     checkpoint: str | None = key(
-        None, "What verl-like export reads: a global_step_N directory, or a run directory for its latest checkpoint."
+        None,
+        "What verl-like export reads: a run for its latest checkpoint, a global_step_N, best_model, final_model, or an "
+        "earlier export.",
     )
     output: str | None = key(None, "The directory that verl-like export creates.")
     role: str = key("actor", "The role whose weights are exported.")
@@ -41,6 +43,11 @@ class ExportConfig:
         "The dtype of every exported model; null is model.dtype, or float32 under LoRA.",
         choices=("bfloat16", "float16", "float32"),
     )
+    show_prompt: bool = key(
+        True, "Put what the training prompts share, such as the system prompt, in the card of every exported model."
+    )
+    push_to_hub: str | None = key(None, "The OWNER/NAME on the Hugging Face Hub to which verl-like export pushes.")
+    private: bool = key(True, "Create the repository of export.push_to_hub as private, and refuse a public one.")
 
 
 @dataclass
