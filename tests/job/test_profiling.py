@@ -39,7 +39,7 @@ def test_bench_leaves_the_run_alone_and_its_phases_add_up(run, capsys):
     assert all(label in printed for label in ("response tokens/s", "peak memory", "floor"))
     assert run.metrics == before and len(list((run.directory / "samples").iterdir())) == 1
     with pytest.raises(SystemExit, match="2"):
-        commands.run_bench(run.overrides())
+        commands.run_bench([*run.overrides(), "--steps", "1"])
     assert "2 or more" in capsys.readouterr().err
 
 

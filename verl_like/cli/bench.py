@@ -1,4 +1,4 @@
-"""`verl-like bench`: trains a few steps of a config, and tabulates where their time goes."""
+"""`verl-like bench`: trains a few steps of a config, tabulates where their time goes, and projects the run."""
 
 import statistics
 import tempfile
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.api import train
+from verl_like.cli.projection import RunSize, format_projection
 from verl_like.config import Config
 from verl_like.config.files.run_config import METRICS_FILE
 from verl_like.errors import ConfigError
@@ -17,8 +18,11 @@ _NON_PHASE_TIMERS = ("step", "testing")
 
 
 def bench(config: Config, steps: int | None) -> str:
-    """Train for `steps` steps, or a few by default, and return the timing table."""
-    return format_timing_table(run_timed_steps(config, steps))
+    """Train for `steps` steps, or a few by default. Return the timing table, and a projection of the whole run."""
+    size = RunSize.from_config(config)  # First, since timing changes the config's number of steps.
+    timed = run_timed_steps(config, steps)
+    step_seconds = statistics.fmean(step[f"{_TIMING_PREFIX}step"] for step in timed)
+    return f"{format_timing_table(timed)}\n\n{format_projection(size, step_seconds)}"
 
 
 def run_timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
@@ -26,12 +30,13 @@ def run_timed_steps(config: Config, steps: int | None) -> list[dict[str, Any]]:
 
     It changes `config`, to turn off validation, checkpoints and loggers. The real run directory is never touched.
     """
-    if steps == 1:
-        raise ConfigError("The first step is warm-up. Set trainer.total_training_steps to 2 or more.")
+    if steps is not None and steps < 2:
+        raise ConfigError("The first step is warm-up. Set --steps to 2 or more.")
     trainer = config.trainer
     trainer.total_training_steps = steps or _DEFAULT_STEPS
     trainer.save_freq = trainer.test_freq = -1
     trainer.val_before_train = trainer.val_only = trainer.final_model = config.eval.after_training = False
+    trainer.time_limit = trainer.early_stopping_patience = trainer.target_score = None
     trainer.logger = ["console"]
     trainer.resume_mode = "disable"
     trainer.resume_from_path = trainer.rollout_data_dir = trainer.profile_steps = trainer.monitor.port = None

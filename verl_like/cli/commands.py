@@ -9,6 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import metadata
 from pathlib import Path
 
 from verl_like.cli import sweep
@@ -22,7 +23,7 @@ from verl_like.cli.arguments import (
 from verl_like.cli.failures import report_errors
 from verl_like.config import Config
 from verl_like.config.files import saved
-from verl_like.config.provenance import is_set_by_user, source_of
+from verl_like.config.provenance import is_set_by_user
 from verl_like.errors import UserError, did_you_mean
 from verl_like.plugins import pause_gc_for_imports
 from verl_like.tracking.console import print_message
@@ -68,14 +69,17 @@ def show_plan(arguments: Sequence[str]) -> None:
 
 
 def run_bench(arguments: Sequence[str]) -> None:
-    """Run `verl-like bench`: train a few steps, and print the time of each phase."""
+    """Run `verl-like bench`: train a few steps, and print the time of each phase and of the whole run."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--steps", type=int)
+    options, training_arguments = parser.parse_known_args(arguments)
+    description = "Time 3 steps of a training command, or with --steps N that many, and project the whole run."
     with report_errors():
-        config = parse_arguments("Time a few steps, phase by phase.", arguments).load()
+        config = parse_arguments(description, training_arguments).load()
         with pause_gc_for_imports():
             from verl_like.cli.bench import bench
 
-        has_steps = source_of(config, "trainer.total_training_steps") == "command line"
-        print(bench(config, config.trainer.total_training_steps if has_steps else None))
+        print(bench(config, options.steps))
 
 
 def run_report(arguments: Sequence[str]) -> None:
@@ -138,9 +142,9 @@ def run_export(arguments: Sequence[str]) -> None:
 
 
 def run_eval(arguments: Sequence[str]) -> None:
-    """Run `verl-like eval`: score a model or checkpoint on prompts."""
+    """Run `verl-like eval`: score and compare models on prompts."""
     with report_errors():
-        config = load_eval_config("Score a model or checkpoint, with confidence intervals.", arguments)
+        config = load_eval_config("Score and compare models, with confidence intervals.", arguments)
         with pause_gc_for_imports():
             from verl_like.evaluation import evaluate
 
@@ -187,10 +191,10 @@ _COMMANDS: dict[str, tuple[Callable[[Sequence[str]], None], str]] = {
     "doctor": (run_doctor, "test this machine or cluster with a tiny model"),
     "config": (show_config, "print the config that training would use"),
     "plan": (show_plan, "print the memory that training would take, and a parallel layout that fits"),
-    "bench": (run_bench, "time a few steps, phase by phase"),
+    "bench": (run_bench, "time a few steps, phase by phase, and project the whole run"),
     "report": (run_report, "write a run's HTML report, or one that compares several runs"),
     "export": (run_export, "write a checkpoint as a standalone Hugging Face model"),
-    "eval": (run_eval, "score a model or checkpoint, with confidence intervals"),
+    "eval": (run_eval, "score and compare models, with confidence intervals"),
     "generate": (run_generate, "write a model's responses to Parquet"),
     "serve": (run_serve, "serve a model over an OpenAI-compatible API, also for remote rollouts"),
     "host": (run_host, "train many LoRA runs on one base model"),
@@ -203,7 +207,9 @@ def command() -> None:
     if name in _COMMANDS:
         run, _ = _COMMANDS[name]
         return run(arguments)
-    usage = "usage: verl-like COMMAND [--config-name NAME] [key=value ...]\n\n"
+    if name == "--version":
+        return print(f"verl-like {metadata.version('verl-like')}")
+    usage = "usage: verl-like COMMAND [--config-name NAME] [key=value ...]\n       verl-like --version\n\n"
     usage += "\n".join(f"  {other:10}{summary}" for other, (_, summary) in _COMMANDS.items())
     if name in ("-h", "--help"):
         return print(usage)
