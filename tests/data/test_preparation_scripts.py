@@ -79,3 +79,31 @@ def test_a_hub_dataset_is_prepared_by_split(tmp_path, monkeypatch):
 def test_gsm8k_is_prepared_from_a_directory(shared, tmp_path):
     assert run_script("gsm8k", shared / "data/gsm8k", tmp_path).returncode == 0
     assert [len(read_rows([str(tmp_path / f"{split}.parquet")])) for split in ("train", "test")] == [7473, 1319]
+
+
+def test_several_columns_become_one_object_with_one_type_in_all_splits(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "train.csv").write_text("note,who,quantity,area,item\none,ann,3,90210,mug\ntwo,bo,,10001,tee\n")
+    (source / "test.csv").write_text("note,who,quantity,area,item\nthree,cy,2.5,01234,\n")
+    options = ["--prompt_column", "note", "--answer_column", "quantity", "item", "area", "--keep", "who"]
+    assert run_script("table", source, tmp_path / "out", *options, "--system", "Use JSON.").returncode == 0
+    rows = read_rows([str(tmp_path / f"out/{name}.parquet") for name in ("train", "test")])
+    assert [repr(each.ground_truth) for each in rows] == [
+        "{'quantity': 3, 'item': 'mug', 'area': '90210'}",
+        "{'quantity': None, 'item': 'tee', 'area': '10001'}",
+        "{'quantity': 2.5, 'item': None, 'area': '01234'}",
+    ]
+    assert (rows[0].data_source, rows[0].get_column("who"), rows[0].messages[0]["content"]) == (
+        "json",
+        "ann",
+        "Use JSON.",
+    )
+    refused = run_script("table", source, tmp_path / "none", *options, "--answer_types", "area=number")
+    assert refused.returncode == 2 and "line 2: area has the type number, and holds '01234'" in refused.stderr
+
+
+def test_objects_with_different_keys_are_prepared_as_they_were_written(tmp_path):
+    answers = [{"b": 1, "a": None}, {"a": 2.5, "c": {"d": []}}, {"a": 2}]
+    source = write_lines(tmp_path / "t.jsonl", [{"question": str(each), "answer": each} for each in answers])
+    assert run_script("table", source, tmp_path / "out").returncode == 0
+    assert repr([each.ground_truth for each in read_rows([str(tmp_path / "out/train.parquet")])]) == repr(answers)

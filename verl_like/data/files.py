@@ -1,6 +1,7 @@
 """Reading the records of a data file. Its content tells its format, except that a CSV or TSV file is named so."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,12 @@ _LFS_POINTER = b"version https://git-lfs"
 def is_data_file(name: str) -> bool:
     """Tell whether a name ends as those of the formats that can be read."""
     return _get_suffix(name) in _DATA_SUFFIXES
+
+
+@lru_cache  # It is asked for each row.
+def is_csv(name: str) -> bool:
+    """Tell whether a name is that of a CSV or TSV file, whose every cell is text."""
+    return _get_suffix(name) in _CSV_SUFFIXES
 
 
 def _get_suffix(name: str) -> str:
@@ -60,7 +67,7 @@ def _read_values(file: str) -> Iterator[tuple[int | None, Any]]:
             yield from ((None, record) for record in read_arrow(path))
         elif file.endswith(TYPED_SUFFIX):
             yield from ((line, decode_record(record)) for line, record in read_json(file))
-        elif _get_suffix(file) in _CSV_SUFFIXES:
+        elif is_csv(file):
             yield from read_csv(file)
         else:
             yield from read_json(file)

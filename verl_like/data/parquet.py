@@ -3,7 +3,7 @@
 import json
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -58,11 +58,13 @@ def _choose_batch_size(path: Path, group: Any) -> int:
     return min(max(int(_MAX_READ_BYTES / max_row_bytes), 1), _MAX_READ_ROWS)
 
 
-def write_parquet(path: Path, rows: Callable[[], Iterable[Record]], mark: str | None = None) -> None:
+def write_parquet(
+    path: Path, rows: Callable[[], Iterable[Record]], mark: str | None = None, json_columns: Container[str] = ()
+) -> None:
     """Write rows to a Parquet file. `rows` is called twice: to infer the columns' types, and to write.
 
-    A column that Parquet cannot hold, such as one of mixed types or of empty objects, is written as JSON text. `mark`
-    goes into the file's metadata with a checksum of the rows, for `read_mark`.
+    A column that Parquet cannot hold, such as one of mixed types or of empty objects, is written as JSON text, as are
+    `json_columns`. `mark` goes into the file's metadata with a checksum of the rows, for `read_mark`.
     """
     types: dict[str, Any] = {}  # None stands for JSON text.
     for chunk in _split_into_chunks(rows()):
@@ -70,7 +72,7 @@ def write_parquet(path: Path, rows: Callable[[], Iterable[Record]], mark: str | 
             if (known := types.get(name, pyarrow.null())) is not None:
                 types[name] = _widen_type(known, [row.get(name) for row in chunk])
     types = {
-        name: arrow_type if arrow_type is not None and _is_writable(arrow_type) else None
+        name: arrow_type if arrow_type is not None and name not in json_columns and _is_writable(arrow_type) else None
         for name, arrow_type in types.items()
     }
     schema = pyarrow.schema(

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 MAX_ROW_BYTES = 2**23
 MAX_NESTING = 64
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _to_canonical_json = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -98,6 +100,29 @@ class _RowUnpickler(pickle.Unpickler):
     def persistent_load(self, stored: Any) -> ImageRef:
         key, size, offset, length = stored
         return ImageRef(key, size, SpooledImage(self._spool, offset, length))
+
+
+def canonicalize(value: Any) -> Any:
+    """Convert a value to JSON types for the checksum, so that it is the same from any file format.
+
+    Arrow fills objects with nulls, and may turn integers into floats.
+    """
+    if type(value) is str or value is None:
+        return value
+    if isinstance(value, dict):
+        return {str(key): canonicalize(entry) for key, entry in value.items() if entry is not None}
+    if isinstance(value, list | tuple):
+        return [canonicalize(entry) for entry in value]
+    if isinstance(value, ImageRef):
+        return value.key
+    if hasattr(value, "tolist"):
+        return canonicalize(value.tolist())
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    # The repr of an environment's own object may hold its memory address.
+    return value if isinstance(value, str | int | float) else _ADDRESS.sub("", repr(value))
 
 
 def check_nesting(value: Any) -> None:

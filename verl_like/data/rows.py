@@ -2,9 +2,8 @@
 
 import copy
 import logging
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -12,11 +11,18 @@ from typing import Any, NamedTuple
 
 from verl_like.chat.images import ImageRef
 from verl_like.chat.messages import Messages, ToolSchemas, as_messages, join_content
-from verl_like.config.sections.data import DataConfig, is_supervised
+from verl_like.config.sections.data import DataConfig, get_answer_columns, is_supervised
 from verl_like.data.columns import ColumnStore, StoredColumns, read_columns
 from verl_like.data.files import read_records
 from verl_like.data.formats.conversations import parse_prompt
-from verl_like.data.formats.standard import read_answer, reads_answer_from_reply, select_columns, standardize
+from verl_like.data.formats.standard import (
+    read_answer,
+    read_field,
+    reads_answer_from_reply,
+    select_columns,
+    standardize,
+    warn_of_padded_answer,
+)
 from verl_like.data.formats.template_inputs import drop_foreign_arguments, read_template_options, read_tools
 from verl_like.data.formats.values import (
     check_encodable,
@@ -24,18 +30,19 @@ from verl_like.data.formats.values import (
     get_dict,
     get_name,
     is_empty,
+    is_nan,
     parse_json,
 )
 from verl_like.data.image_loader import load_images_ahead
 from verl_like.data.images import attach_images
 from verl_like.data.location import RowLocation
-from verl_like.data.row_table import MAX_NESTING, RowTable
+from verl_like.data.prompt_additions import add_instruction, set_system_prompt
+from verl_like.data.row_table import MAX_NESTING, RowTable, canonicalize
 from verl_like.errors import DataError
 
 logger = logging.getLogger(__name__)
 
 UNKNOWN_SOURCE = "unknown"
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 Records = Iterable[tuple[RowLocation, dict[str, Any]]]
 
@@ -87,6 +94,19 @@ class Row(NamedTuple):
             added["tools"] = list(self.tools)
         return record | copy.deepcopy(added | {"prompt": self.prompt})
 
+    def get_column(self, name: str) -> Any:
+        """Return the value of a column, or else of that field of `extra_info`, or None. Dots lead into an object."""
+        for record in (read_columns(self.columns), self.extra_info, {"data_source": self.data_source}):
+            with suppress(ValueError):  # The dots lead into text.
+                if (value := read_field(record, name)) is not None and not is_nan(value):
+                    return value
+        return None
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names that `get_column` knows, without those with dots."""
+        return list(dict.fromkeys([*self.columns, *self.extra_info, "data_source"]))
+
     @property
     def question(self) -> str:
         """The text of the prompt's last message."""
@@ -120,16 +140,18 @@ def read_rows(
     config: DataConfig | None = None,
     inspect: Callable[[Row], Collection[str]] = lambda _: (),
     parse: Callable[[RowLocation, dict[str, Any], DataConfig], Row] | None = None,
-    keeps_columns: bool = True,
+    keeps_columns: bool | None = None,
 ) -> RowTable[Row]:
     """Read and validate every row of the sources, each of which is a file's name or an iterable of records.
 
     `parse` turns a record into a Row. `inspect` may refuse a row by raising, and returns which of `data_source` and
     `ground_truth` the row must have. Every error becomes a DataError that names the row. Without `keeps_columns`, no
-    row has `columns`.
+    row has `columns`. By default all but supervised rows do.
     """
     config = config or DataConfig()
-    store = ColumnStore() if keeps_columns and not is_supervised(config) else None
+    if keeps_columns is None:
+        keeps_columns = not is_supervised(config)
+    store = ColumnStore() if keeps_columns else None
 
     def build_row(number: int, file: str, index: int, line: int | None, *fields: Any) -> Row:
         row = Row(RowLocation(file, index, line), *fields)
@@ -137,7 +159,7 @@ def read_rows(
 
     rows = RowTable[Row](build_row)
     parse = parse or parse_prompt_row
-    has_answers = False
+    has_answers = has_padded_answers = False
     records = chain.from_iterable(read_records(source) if isinstance(source, str) else source for source in sources)
     with closing(load_images_ahead(records, config)) as loaded_records:
         for loaded in loaded_records:
@@ -151,7 +173,8 @@ def read_rows(
                 _append(rows, row)
                 check_row(row, record, inspect(row._replace(columns=columns) if store else row), config)
                 if config.answer_key and not has_answers:
-                    has_answers = read_answer(record, config.answer_key) is not None
+                    has_answers = read_answer(record, config) is not None
+                has_padded_answers = has_padded_answers or warn_of_padded_answer(location, columns, config)
             except RecursionError:
                 raise DataError(f"{location}: it is nested more than {MAX_NESTING} deep. Flatten it.") from None
             except (DataError, ValueError) as error:
@@ -164,10 +187,10 @@ def read_rows(
 def parse_record(record: Mapping[str, Any], location: RowLocation, config: DataConfig) -> Row:
     """Read a record that a dataflow made, or got from `Row.to_record`. Raises DataError.
 
-    Its `prompt`, if it has one, is the prompt whatever data.prompt_key is. data.instruction is not added. It may be
-    blank, since a model may have written it.
+    Its `prompt`, if it has one, is the prompt whatever data.prompt_key is. data.instruction and data.system_prompt are
+    not added. It may be blank, since a model may have written it.
     """
-    config = replace(config, kind="prompts", instruction=None)
+    config = replace(config, kind="prompts", instruction=None, system_prompt=None)
     columns = select_columns(dict(record), config)
     if columns.get("prompt") is not None:
         has_answer = reads_answer_from_reply(config) and columns.get("reward_model") is not None
@@ -197,7 +220,7 @@ def _append(rows: RowTable[Row], row: Row) -> None:
     fields = row[1:-1] if row.template_options else row[1:-2]  # Stored checksums lack empty options.
     image_keys = str([image.key for image in images]) if (images := row.images) else ""
     question = row.question + image_keys + row.response_text
-    rows.append((*row.location, *fields), question, _canonicalize(fields), has_images=bool(images))
+    rows.append((*row.location, *fields), question, canonicalize(fields), has_images=bool(images))
 
 
 def _finish_row(row: Row, record: dict[str, Any], config: DataConfig) -> Row:
@@ -207,45 +230,19 @@ def _finish_row(row: Row, record: dict[str, Any], config: DataConfig) -> Row:
     if row.tools:
         for text in (row.prompt, *(row.supervision.responses if row.supervision else ())):
             drop_foreign_arguments(as_messages(text), record.get("tools"))
-    if not config.instruction:
+    if not (config.instruction or config.system_prompt):
         return row
     if isinstance(row.prompt, str) and record.get(config.prompt_key) is None:
-        raise ValueError("it has no prompt to add data.instruction to. Remove that key.")
-    return row._replace(prompt=_add_instruction(row.prompt, config.instruction))
-
-
-def _add_instruction(prompt: str | Messages, instruction: str) -> str | Messages:
-    """End the last user message with the instruction, after a space unless that starts with its own."""
-    if isinstance(prompt, str):
-        return prompt + instruction if instruction[0].isspace() else f"{prompt} {instruction}"
-    last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
-    if last is None:
-        raise ValueError("its prompt has no user's message to add data.instruction to.")
-    content = _add_instruction(prompt[last]["content"], instruction)
-    return [*prompt[:last], prompt[last] | {"content": content}, *prompt[last + 1 :]]
-
-
-def _canonicalize(value: Any) -> Any:
-    """Convert a value to JSON types for the checksum, so that it is the same from any file format.
-
-    Arrow fills objects with nulls, and may turn integers into floats.
-    """
-    if type(value) is str or value is None:
-        return value
-    if isinstance(value, dict):
-        return {str(key): _canonicalize(entry) for key, entry in value.items() if entry is not None}
-    if isinstance(value, list | tuple):
-        return [_canonicalize(entry) for entry in value]
-    if isinstance(value, ImageRef):
-        return value.key
-    if hasattr(value, "tolist"):
-        return _canonicalize(value.tolist())
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    # The repr of an environment's own object may hold its memory address.
-    return value if isinstance(value, str | int | float) else _ADDRESS.sub("", repr(value))
+        key = "data.instruction" if config.instruction else "data.system_prompt"
+        raise ValueError(f"it has no prompt to add {key} to. Remove that key.")
+    if config.instruction:
+        row = row._replace(prompt=add_instruction(row.prompt, config.instruction))
+    if not config.system_prompt:
+        return row
+    if row.supervision and is_supervised(config):  # What answers a conversation is a message.
+        responses = tuple(as_messages(response, "assistant") for response in row.supervision.responses)
+        row = row._replace(supervision=row.supervision._replace(responses=responses))
+    return row._replace(prompt=set_system_prompt(row.prompt, config.system_prompt))
 
 
 def parse_prompt_row(
@@ -292,6 +289,10 @@ def list_images(record: dict[str, Any], config: DataConfig) -> list[Any]:
 def check_row(row: Row, record: Mapping[str, Any], needed: Collection[str], config: DataConfig) -> None:
     """Raise ValueError if a row lacks the `ground_truth` or the `data_source` that its reward needs."""
     if "ground_truth" in needed and row.ground_truth is None:
+        if columns := get_answer_columns(config):
+            raise ValueError(
+                f"{describe_missing_column(columns[0], record)} data.answer_key names the answer's columns."
+            )
         if config.answer_key in record:
             raise ValueError(f"{config.answer_key} holds no answer. Fill it in, or remove the row.")
         if config.answer_key:

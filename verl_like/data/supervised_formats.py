@@ -2,14 +2,30 @@
 
 import json
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
-from verl_like.config.sections.data import DataConfig
-from verl_like.data.formats.conversations import decode_messages, get_speaker, parse_conversation, parse_prompt
+from verl_like.config.sections.data import DataConfig, get_answer_columns
+from verl_like.data.formats.conversations import (
+    decode_messages,
+    get_speaker,
+    is_json_answer,
+    parse_conversation,
+    parse_prompt,
+)
 from verl_like.data.formats.sharegpt import SPEAKERS
-from verl_like.data.formats.values import Record, find_column, parse_flag, parse_text
+from verl_like.data.formats.standard import JSON_SOURCE, is_object_answer, read_answer
+from verl_like.data.formats.values import (
+    Record,
+    describe_missing_column,
+    find_column,
+    get_dict,
+    parse_flag,
+    parse_text,
+    to_json_text,
+)
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row, Supervision, list_images, parse_prompt_row
 from verl_like.prefix import common_prefix_length
@@ -18,8 +34,8 @@ Text = str | Messages
 
 _EXPECTED_COLUMNS = {
     "completions": (
-        "{messages}; {prompt} and completion; conversations; instruction and output; or text. data.prompt_key and "
-        "data.response_key name other columns"
+        "{messages}; {prompt} and completion; conversations; instruction and output; text; or {prompt} and "
+        "reward_model.ground_truth. data.prompt_key and data.answer_key name other columns"
     ),
     "pairs": "chosen and rejected, with or without {prompt}",
     "labels": "{prompt}, completion and label; or chosen and rejected",
@@ -27,6 +43,11 @@ _EXPECTED_COLUMNS = {
 _DEMONSTRATION_COLUMNS = ("demonstration", "solution", "completion")
 _QUESTION_COLUMNS = ("question", "problem", "query", "input")
 _CONTEXT_COLUMNS = ("context", "history", "post", "messages", "conversations", "conversation")
+
+
+def choose_parser(config: DataConfig) -> Callable[[RowLocation, Record, DataConfig], Row]:
+    """Return the function that parses a record of the kind that data.kind names."""
+    return parse_prompt_row if config.kind == "prompts" else parse_supervised_row
 
 
 def parse_supervised_row(location: RowLocation, record: Record, config: DataConfig) -> Row:
@@ -41,10 +62,10 @@ def parse_supervised_row(location: RowLocation, record: Record, config: DataConf
         return _parse_pair(location, record, config, prompt)
     if config.kind != "pairs" and (config.kind == "completions" or "label" in columns):
         label = parse_flag(record["label"], "label") if config.kind == "labels" else True
-        if response_column := _find_response_column(record, config):
+        if config.response_key or config.answer_key:
             # verl puts plain text through the chat template, and TRL does not.
             prompt = _read_column(record, config.prompt_key, config.prompt_dict_keys)
-            response = _read_response(record, *response_column)
+            response = _read_named_response(record, config)
             return _parse_single(location, record, config, prompt=prompt, response=response, label=label, is_chat=True)
         if prompt is not None and "completion" in columns:
             response = _read_response(record, "completion", may_be_empty=True)
@@ -54,18 +75,37 @@ def parse_supervised_row(location: RowLocation, record: Record, config: DataConf
         if "text" in columns and config.kind == "completions":
             text = parse_text(record["text"], "text")
             return _parse_single(location, record, config, prompt="", response=text, label=label)
+        if prompt is not None and (answer := _read_ground_truth(record)):
+            return _parse_single(location, record, config, prompt=prompt, response=answer, label=label, is_chat=True)
     expected = _EXPECTED_COLUMNS[config.kind].format(messages=config.messages_key, prompt=config.prompt_key)
     raise ValueError(f"it has the columns {', '.join(sorted(columns)) or 'none'}, and needs {expected}.")
 
 
-def _find_response_column(record: Record, config: DataConfig) -> tuple[str, list[str] | None] | None:
-    """Return the column that the keys name for the response, and the nested keys that lead to it there."""
+def _read_named_response(record: Record, config: DataConfig) -> Text:
+    """Read the response from data.response_key, or else from data.answer_key."""
     if config.response_key:
-        return config.response_key, config.response_dict_keys
-    if not config.answer_key:
-        return None
+        return _read_response(record, config.response_key, config.response_dict_keys)
+    if columns := get_answer_columns(config):
+        if (answer := read_answer(record, config)) is None:
+            raise ValueError(describe_missing_column(columns[0], record))
+        return to_json_text(answer, "the answer")
     column, *nested_keys = [config.answer_key] if config.answer_key in record else config.answer_key.split(".")
-    return column, nested_keys
+    return _read_response(record, column, nested_keys)
+
+
+def _read_ground_truth(record: Record) -> str | None:
+    """Read the ground truth of a row for RL as its response. None if it has none."""
+    if (truth := get_dict(record, "reward_model").get("ground_truth")) is None:
+        return None
+    if record.get("ability") == "code":
+        raise ValueError("its ground truth is the tests of a program, and no response. Name one in data.response_key.")
+    name = "reward_model.ground_truth"
+    is_json = record.get("data_source") == JSON_SOURCE or is_object_answer(truth)
+    if is_json and not isinstance(truth, str):
+        return to_json_text(truth, name)
+    if isinstance(truth, dict | list):
+        raise ValueError(f"{name} lists several answers. Name the one to train on in data.response_key.")
+    return (to_json_text(truth, name) if isinstance(truth, bool) else parse_text(truth, name)).strip()
 
 
 def _parse_single(
@@ -118,7 +158,7 @@ def _split_off_response(row: Row, num_prompt_messages: int, label: bool, is_tran
 
 def _parse_pair(location: RowLocation, record: Record, config: DataConfig, prompt: Text | None) -> Row:
     """Build the row of a preference pair. Without a prompt column, the prompt is what the two responses share."""
-    chosen, rejected = (_read_column(record, name, may_be_empty=True) for name in ("chosen", "rejected"))
+    chosen, rejected = (_read_reply(record, name, may_be_empty=True) for name in ("chosen", "rejected"))
     margin = _parse_margin(record.get("margin"))
     responses: list[Any]
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
@@ -179,6 +219,13 @@ def _read_response(record: Record, name: str, nested_keys: list[str] | None = No
     messages = decode_messages(value, name) if isinstance(value, str) else None
     if messages and SPEAKERS.get(get_speaker(messages[0])) != "assistant":
         return str(value)
+    return _read_reply(record, name, nested_keys, may_be_empty)
+
+
+def _read_reply(record: Record, name: str, nested_keys: list[str] | None = None, may_be_empty: bool = False) -> Text:
+    """Read a column that the assistant writes. An object that is no message is its JSON text."""
+    if is_json_answer(value := _follow_keys(record, name, nested_keys)):
+        return to_json_text(value, name)
     return _read_column(record, name, nested_keys, may_be_empty)
 
 
@@ -209,7 +256,7 @@ def _read_demonstration(record: Record, config: DataConfig) -> str:
         found = [(config.response_key, config.response_dict_keys)]
     if not found:
         raise ValueError(f"it has no column {' or '.join(_DEMONSTRATION_COLUMNS)}. data.response_key names another.")
-    text = _read_column(record, *found[0])
+    text = _read_reply(record, *found[0])
     return text if isinstance(text, str) else "\n".join(message["content"] for message in text)
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from verl_like.batch import Batch
@@ -51,6 +52,8 @@ class MetricsLogger:
         self._report_due = 0.0
         if monitor:
             monitor.begin(step)
+        if overlap := inputs.overlap:
+            logger.log(logging.WARNING if overlap.num_trained else logging.INFO, "%s", overlap)
         if not directory:
             return
         for line in read_step_records(directory.path / METRICS_FILE):
@@ -66,6 +69,9 @@ class MetricsLogger:
             )
             if step < inputs.total_steps or trainer.val_only:  # Or they would show settings that trained nothing.
                 self._loggers = [QueuedLogger(name, run) for name in LOGGERS if name in trainer.logger]
+        if step < inputs.total_steps and not trainer.val_only:  # Or the record is of the command that trained.
+            with self._best_effort("Keeping the overlap for the report"):
+                self._tracking_store.set_overlap(asdict(overlap) if overlap else None)
         if others := [name for name in trainer.logger if name not in (*LOGGERS, "console", "file")]:
             logger.warning("There is no logger for %s. Every metric is in metrics.jsonl.", ", ".join(others))
 

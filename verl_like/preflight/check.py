@@ -11,10 +11,12 @@ from pathlib import Path
 
 from verl_like.checkpoint.retention import MAX_TIMED_CHECKPOINTS, get_retention_limit
 from verl_like.config import Config
+from verl_like.config.schema import scores_samples
 from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.data import is_supervised
 from verl_like.config.sections.trainer import TrainerConfig
 from verl_like.config.sections.training import TrainedRoleConfig
+from verl_like.data.prompts import Prompt
 from verl_like.data.rows import Row
 from verl_like.job.placement import pool_shape, rollout_pool
 from verl_like.job.role_checks import check_role
@@ -24,6 +26,7 @@ from verl_like.preflight.hardware import BFLOAT16_BYTES, FLOAT32_BYTES, GIB, Tar
 from verl_like.preflight.plan import make_plan
 from verl_like.preflight.reward_probe import RewardProbe
 from verl_like.preflight.rollout_footprint import load_model_size
+from verl_like.preflight.truth_lengths import report_truth_lengths
 from verl_like.preflight.workload import Workload, find_workload
 from verl_like.rewards.code.scorer import CodeScorer
 from verl_like.rewards.pool import RewardPool
@@ -50,10 +53,14 @@ def check(config: Config) -> Iterator[str]:
     yield f"Roles: {', '.join(role.name for role in workload.roles)}"
     yield from report_data(config, inputs)
     if is_supervised(config.data):
+        scored_prompts, group_size = inputs.scored_val_prompts, config.rollout.val_kwargs.n
         batch_unit = "rows"
     else:
-        yield from _report_rewards(config, inputs, workload)
-        batch_unit = f"prompts x {workload.group_size} samples"
+        scored_prompts, group_size = [*inputs.val_prompts, *inputs.order.prompts], workload.group_size
+        batch_unit = f"prompts x {group_size} samples"
+    if scores_samples(config):
+        yield from _report_rewards(config, inputs, scored_prompts, group_size)
+        yield from report_truth_lengths(config, inputs.template, scored_prompts)
     batch_size = config.data.train_batch_size
     steps_per_epoch = math.ceil(inputs.order.epoch_size / batch_size)
     yield f"Steps: {inputs.total_steps}, of {batch_size} {batch_unit} ({steps_per_epoch} an epoch)"
@@ -75,11 +82,11 @@ def _import_plugins(config: Config) -> None:
             load_callable(name, key)
 
 
-def _report_rewards(config: Config, inputs: Inputs, workload: Workload) -> Iterator[str]:
+def _report_rewards(config: Config, inputs: Inputs, prompts: list[Prompt], group_size: int) -> Iterator[str]:
     """Name the agents and the judge, and try the rule-based reward on the first row of each data source."""
     mix, agents = inputs.rewards, inputs.agents
     first_rows: dict[str, Row] = {}
-    for prompt in reversed([*inputs.val_prompts, *inputs.order.prompts]):  # An earlier row replaces a later one.
+    for prompt in reversed(prompts):  # An earlier row replaces a later one.
         if "rule" in mix.select_components(prompt.row, agents.can_score(prompt.row)):
             first_rows[prompt.row.data_source] = prompt.row
     rows = list(first_rows.values())[:_MAX_DATA_SOURCES_SCORED]
@@ -91,7 +98,7 @@ def _report_rewards(config: Config, inputs: Inputs, workload: Workload) -> Itera
     async def probe_all() -> list[str]:
         reward = config.reward
         with closing(RewardPool(reward.custom_reward_function, 1, reward.timeout, code=CodeScorer(reward))) as pool:
-            probe = RewardProbe(inputs, pool, workload.group_size)
+            probe = RewardProbe(inputs, pool, group_size)
             return [line for row in rows for line in await probe.report(row)]
 
     yield from asyncio.run(probe_all())

@@ -25,6 +25,8 @@ def report_data(config: Config, inputs: Inputs) -> Iterator[str]:
     identical = f" ({inputs.num_identical_pairs} as identical pairs)" if inputs.num_identical_pairs else ""
     dropped = f"{inputs.fingerprint.num_train_rows - len(prompts)} rows dropped{identical}"
     yield f"Data: {len(prompts)} training prompts, {dropped}, {len(inputs.val_prompts)} for validation"
+    if overlap := inputs.overlap:
+        yield f"{'Warning' if overlap.num_trained else 'Overlap'}: {overlap}"
     if prompts and isinstance(prompts[0], SupervisedExample):
         yield from _report_examples(config, inputs.template, cast(list[SupervisedExample], prompts))
     elif prompts:

@@ -1,7 +1,9 @@
 """What `verl-like check` says of the reward functions: their scores for a right answer and for a wrong one."""
 
+import json
 import math
 from itertools import cycle, islice
+from typing import Any
 
 from verl_like.data.rows import Row
 from verl_like.errors import UserError
@@ -9,6 +11,7 @@ from verl_like.rewards.answers.truths import read_answers
 from verl_like.rewards.code.scorer import CODE_SOURCES
 from verl_like.rewards.function import find_ground_truth
 from verl_like.rewards.group_function import Completion, TrainerState
+from verl_like.rewards.json_answers import format_json_truth
 from verl_like.rewards.pool import RewardPool
 from verl_like.rewards.score import Score
 from verl_like.sampling.inputs import Inputs
@@ -30,11 +33,8 @@ class RewardProbe:
         if self._mix.is_built_in and row.data_source in CODE_SOURCES:
             return [await self._report_code(row)]
         truth = find_ground_truth(row) if self._mix.rule.per_group else row.ground_truth
-        try:
-            answer = read_answers(truth)[0]
-        except ValueError:  # Only the user's own function knows how to read it.
-            answer = truth
-        responses = [_RESPONSE_TEMPLATE.format(answer), str(truth), _RESPONSE_TEMPLATE.format(_WRONG_ANSWER)]
+        as_json = format_json_truth(truth, row.data_source)
+        responses = _write_json_responses(as_json) if as_json else _write_responses(truth)
         by_function = await self._score(row, responses)
         *correct, wrong = scores = [self._mix.rule.sum_scores(each) for each in by_function]
         failures = [score.failure for score in scores if score.failure]
@@ -47,7 +47,7 @@ class RewardProbe:
         best = max((score.value for score in correct if not (score.failure or score.is_absent)), default=math.nan)
         if is_compared and not all(score.is_absent for score in scores):
             lines = [
-                f"Reward, {source}: {best:g} for its ground truth ({sanitize_line(str(truth))}), "
+                f"Reward, {source}: {best:g} for its ground truth ({sanitize_line(as_json or str(truth))}), "
                 f"{wrong.value:g} for a wrong answer"
             ]
         else:
@@ -88,6 +88,22 @@ class RewardProbe:
     def _complete(self, row: Row, text: str) -> Completion:
         content = text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
         return Completion(content=content, token_ids=self._inputs.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _write_responses(truth: Any) -> list[str]:
+    """Write right responses in two forms, and then a wrong one."""
+    try:
+        answer = read_answers(truth)[0]
+    except ValueError:  # Only the user's own function knows how to read it.
+        answer = truth
+    return [_RESPONSE_TEMPLATE.format(answer), str(truth), _RESPONSE_TEMPLATE.format(_WRONG_ANSWER)]
+
+
+def _write_json_responses(truth: str) -> list[str]:
+    """Write the JSON bare, in a code block and marked as an answer, and then with every field wrong."""
+    value = json.loads(truth)
+    wrong = dict.fromkeys(value or ["answer"], _WRONG_ANSWER) if isinstance(value, dict) else [_WRONG_ANSWER]
+    return [truth, f"```json\n{truth}\n```", _RESPONSE_TEMPLATE.format(truth), json.dumps(wrong)]
 
 
 def _format(score: Score) -> str:

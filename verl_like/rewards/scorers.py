@@ -27,6 +27,7 @@ from verl_like.rewards.answers.reasoning import strip_control_tokens, strip_reas
 from verl_like.rewards.answers.time_limit import is_equivalent
 from verl_like.rewards.answers.truths import describe_unmarked_solution, is_numeric, read_answers, read_targets
 from verl_like.rewards.code.scorer import CODE_SOURCES, score_code
+from verl_like.rewards.json_answers import score_json
 from verl_like.rewards.reasoning_gym import score_reasoning_gym
 
 Scorer = Callable[[str, Any], float | dict[str, Any]]
@@ -187,6 +188,7 @@ def _canonicalize_json(text: str) -> str | None:
 
 SCORERS: dict[str, Scorer] = {  # A name that ends in * stands for all that start with it.
     "final_answer": score_final_answer,
+    "json": score_json,
     "openai/gsm8k": score_gsm8k,
     "gsm8k": score_gsm8k,
     "lighteval/MATH": score_boxed,

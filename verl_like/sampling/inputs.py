@@ -4,7 +4,7 @@ import logging
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,17 @@ from verl_like.chat.images import ImageStore
 from verl_like.chat.template import ChatTemplate, mark_reads_plain_text
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm, trains_reward_model
-from verl_like.config.schema import max_rollout_length
+from verl_like.config.schema import max_rollout_length, scores_samples
 from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.data import get_task_weights, is_reasoning_gym, is_supervised
 from verl_like.data.dataset import PromptDataset
 from verl_like.data.location import RowLocation
+from verl_like.data.overlap import Overlap, count_overlap
 from verl_like.data.prompts import Prompt, PromptEncoder
 from verl_like.data.row_table import RowTable
-from verl_like.data.rows import Row, parse_prompt_row, read_rows
-from verl_like.data.sources import Source, open_training_data
+from verl_like.data.rows import Row
+from verl_like.data.sources import open_training_data
 from verl_like.data.supervised import DemonstrationEncoder, SupervisedEncoder
-from verl_like.data.supervised_formats import parse_supervised_row
 from verl_like.errors import ConfigError, DataError
 from verl_like.models.loading import ModelSource
 from verl_like.models.reward_output import build_logits_to_reward
@@ -33,6 +33,7 @@ from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has
 from verl_like.rewards.function import Reward
 from verl_like.rewards.mix import RewardMix
 from verl_like.roles.specs import model_source, role_source
+from verl_like.sampling.input_rows import build_scored_prompts, read_splits
 from verl_like.sampling.prompt_order import PromptOrder
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ class Inputs:
     vocab_size: int | None  # The rows of the actor's embedding, if its config says.
     order: PromptOrder  # Of the training prompts.
     val_prompts: list[Prompt]
+    scored_val_prompts: list[Prompt]  # On supervised data: those that are also sampled and scored, as plain prompts.
+    overlap: Overlap | None  # None unless the run has both training and validation rows.
     total_steps: int
     longest_prompt: int
     longest_sequence: int
@@ -119,7 +122,7 @@ def read_inputs(
         raise ConfigError(
             f"data.train_files is not set. Give a file, a folder, hf:OWNER/NAME or reasoning_gym:TASK.{remedy}"
         )
-    train_rows, val_rows, unscorable_row = _read_splits(
+    train_rows, val_rows, unscorable_row = read_splits(
         config, train_sources, val_files, rewards, agents, makes_own_prompts=makes_own_prompts
     )
 
@@ -161,10 +164,17 @@ def read_inputs(
     val_prompts = list(validation)
     if 0 < data.val_max_samples < len(val_prompts):
         val_prompts = random.Random(trainer.seed).sample(val_prompts, data.val_max_samples)
+    scores_examples = is_supervised(data) and scores_samples(config)
+    scored_val_prompts = build_scored_prompts(data, val_prompts, rewards, agents) if scores_examples else []
+    overlap = None
+    if val_prompts and len(training):
+        overlap = Overlap(count_overlap((prompt.row for prompt in val_prompts), training.rows()), len(val_prompts))
 
     order, total_steps = _build_order(config, training, agents)
     eos_ids = () if config.rollout.ignore_eos else template.stop_ids
-    _check_positions(source, longest_sequence, "data.max_length" if is_supervised(data) else "data.max_response_length")
+    longest_example = max(training.longest_sequence, validation.longest_sequence)
+    is_example_longest = is_supervised(data) and not (scores_examples and longest_sequence > longest_example)
+    _check_positions(source, longest_sequence, "data.max_length" if is_example_longest else "data.max_response_length")
     if makes_own_prompts:
         longest_prompt = max(longest_prompt, _safe_prompt_length(config, source))
         longest_sequence = max(longest_sequence, _longest_generated(config, source, longest_prompt))
@@ -179,6 +189,8 @@ def read_inputs(
         vocab_size=vocab_size,
         order=order,
         val_prompts=val_prompts,
+        scored_val_prompts=scored_val_prompts,
+        overlap=overlap,
         total_steps=total_steps,
         longest_prompt=longest_prompt,
         longest_sequence=max(longest_sequence, 3),
@@ -195,48 +207,6 @@ def read_inputs(
     )
     _check_other_models(config, inputs)
     return inputs
-
-
-def _read_splits(
-    config: Config,
-    train_sources: list[Any],
-    val_files: list[Source],
-    rewards: RewardMix,
-    agents: AgentRegistry,
-    *,
-    makes_own_prompts: bool,
-) -> tuple[RowTable[Row], RowTable[Row], RowLocation | None]:
-    """The training and validation rows. Each is checked against its agent and its rewards.
-
-    A dataflow that `makes_own_prompts` may need no reward for the training rows. The first without one is returned.
-    """
-    data, keeps_columns = config.data, rewards.reads_columns or makes_own_prompts
-    unscorable_row = None
-    if data.kind != "prompts" and (agents.writes_own_prompts or agents.environments):
-        raise ConfigError(
-            f"{config.algorithm.dataflow} cannot use programs, graphs or environments, which write their own prompts."
-        )
-
-    def inspect(row: Row) -> Collection[str]:
-        if is_supervised(data):
-            return ()
-        agents.check(row)
-        return rewards.check(row, agents.can_score(row))
-
-    def inspect_training(row: Row) -> Collection[str]:
-        nonlocal unscorable_row
-        needed = inspect(row)
-        if makes_own_prompts and rewards.is_built_in and "ground_truth" in needed and row.ground_truth is None:
-            unscorable_row = unscorable_row or row.location
-            return ()
-        return needed
-
-    parse = parse_prompt_row if data.kind == "prompts" else parse_supervised_row
-    train_rows = read_rows(train_sources, data, inspect_training, parse, keeps_columns)
-    val_rows = read_rows([*val_files, *agents.tasks("validation")], data, inspect, parse, keeps_columns)
-    if not is_supervised(data) and (train_sources or val_rows):
-        rewards.check_all_are_used()
-    return train_rows, val_rows, unscorable_row
 
 
 def _name_template(config: Config) -> str:
@@ -297,7 +267,7 @@ def _build_order(config: Config, prompts: PromptDataset, agents: AgentRegistry) 
 
 def _check_other_models(config: Config, inputs: Inputs) -> None:
     """Raise now what loading the reward model or the teacher would raise later."""
-    if config.reward.reward_model.enable and not is_supervised(config.data):
+    if config.reward.reward_model.enable and scores_samples(config):
         build_logits_to_reward(role_source(config, roles.scorer(config)))
     if config.teacher.path:
         inputs.align_with_actor(role_source(config, roles.teacher(config)))
@@ -336,15 +306,22 @@ def _longest_lengths(
     if is_supervised(config.data):
         samples = config.trainer.val_samples
         sampled = validation.longest_prompt + samples.max_tokens if samples.enable and len(validation) else 0
+        if samples.score:
+            _check_room_to_answer(config, validation.longest_prompt, "data.max_length")
+            sampled = max(sampled, max_rollout_length(config, validation.longest_prompt))
         return prompt, max(training.longest_sequence, validation.longest_sequence, sampled)
-    if (max_model_len := config.rollout.max_model_len) and prompt >= max_model_len:
-        raise ConfigError(
-            f"rollout.max_model_len={max_model_len} leaves no room to answer the longest prompt, of {prompt} tokens. "
-            "Raise it, or lower data.max_prompt_length and set data.filter_overlong_prompts=true."
-        )
+    _check_room_to_answer(config, prompt, "data.max_prompt_length")
     if has_own_prompts:  # Of a graph or a program.
         prompt = config.data.max_prompt_length
     return prompt, max_rollout_length(config, prompt)
+
+
+def _check_room_to_answer(config: Config, prompt_length: int, limit_key: str) -> None:
+    if (max_model_len := config.rollout.max_model_len) and prompt_length >= max_model_len:
+        raise ConfigError(
+            f"rollout.max_model_len={max_model_len} leaves no room to answer the longest prompt, of {prompt_length} "
+            f"tokens. Raise it, or lower {limit_key} and set data.filter_overlong_prompts=true."
+        )
 
 
 def _build_mixture(config: Config, prompts: PromptDataset, agents: AgentRegistry) -> list[tuple[float, list[int]]]:

@@ -14,16 +14,17 @@ _MAX_SAMPLE_STEPS = 32  # Samples are kept for about this many steps at most, ho
 
 
 class TrackingStore:
-    """A run's id, its recoveries, and sample responses from some of its steps. Resuming needs none of them."""
+    """A run's id, recoveries and data overlap, and sample responses from some steps. Resuming needs none of them."""
 
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / "tracking"
         self._id_file = self._path / "id"
         self._recoveries_file = self._path / "recoveries.jsonl"
+        self._overlap_file = self._path / "overlap.json"
 
     def files(self) -> list[Path]:
-        """List the files that the store owns. The first two need not exist."""
-        return [self._id_file, self._recoveries_file, *self.sample_files().values()]
+        """List the files that the store owns. The first three need not exist."""
+        return [self._id_file, self._recoveries_file, self._overlap_file, *self.sample_files().values()]
 
     def begin(self, step: int) -> str:
         """Start or resume after `step`: delete the samples of later steps, and return the run's lasting id."""
@@ -34,6 +35,20 @@ class TrackingStore:
         if not self._id_file.exists() or not self._id_file.read_text().isalnum():
             write_text(self._id_file, uuid.uuid4().hex, always_replace)
         return self._id_file.read_text()
+
+    def set_overlap(self, overlap: dict[str, int] | None) -> None:
+        """Store how many validation prompts there are, and how many are trained on. None is for a run with none."""
+        if overlap:
+            write_text(self._overlap_file, json.dumps(overlap), always_replace)
+        else:
+            self._overlap_file.unlink(missing_ok=True)
+
+    def read_overlap(self) -> dict[str, int] | None:
+        """Read what `set_overlap` stored, or None if there is nothing that can be read."""
+        with suppress(OSError, ValueError, TypeError, KeyError, OverflowError):
+            stored = json.loads(self._overlap_file.read_bytes())
+            return {name: int(stored[name]) for name in ("num_trained", "num_prompts")}
+        return None
 
     def add_recoveries(self, recoveries: Iterable[dict[str, Any]]) -> None:
         """Append records of recoveries, each with its `step`."""

@@ -10,6 +10,8 @@ from verl_like.errors import ConfigError
 SUPERVISED_KINDS = ("completions", "pairs", "labels")
 DATA_KINDS = ("prompts", "demonstrations", *SUPERVISED_KINDS)
 
+ANSWER_TYPES = ("text", "number", "boolean", "json")
+
 REASONING_GYM_PREFIX = "reasoning_gym:"
 TASK_KEYS = ("task", "weight", "size", "val_size", "seed")
 """The keys of an entry of data.reasoning_gym.tasks that are not the task's own settings."""
@@ -51,9 +53,17 @@ class DataConfig:
         choices=(AUTO, *DATA_KINDS),
     )
     prompt_key: str = key("prompt", "The column that holds the prompt.")
-    answer_key: str | None = key(
-        None, "The column that holds the ground truth, in place of reward_model.ground_truth. Dots lead into an object."
+    answer_key: Any = key(
+        None,
+        "The column that holds the ground truth, in place of reward_model.ground_truth. Dots lead into an object. A "
+        "list of columns makes one JSON object.",
     )
+    answer_types: dict[str, Any] = key(
+        {},
+        "By column in the list of data.answer_key: text, number, boolean or json. A CSV or TSV file's others are "
+        "inferred from their cells, and saved here.",
+    )
+    system_prompt: str | None = key(None, "The system message of every prompt, in place of any that a row has.")
     instruction: str | None = key(None, "Text to add to the end of each prompt's last user message.")
     data_source: str | None = key(
         None, "Every row's data_source, which selects its scorer; null is the row's own, or final_answer for an answer."
@@ -102,6 +112,23 @@ class DataConfig:
 def is_supervised(data: DataConfig) -> bool:
     """Whether the rows hold the responses to train on. Otherwise the policy samples them."""
     return data.kind in SUPERVISED_KINDS
+
+
+def get_answer_columns(data: DataConfig) -> list[str]:
+    """Return the columns that data.answer_key joins into one object. There are none if it names a single column."""
+    return data.answer_key if isinstance(data.answer_key, list) else []
+
+
+def check_answer_keys(data: DataConfig) -> None:
+    """Check data.answer_key and data.answer_types. A column that is named by a number becomes text, in place."""
+    names = data.answer_key if isinstance(data.answer_key, list) else [data.answer_key or ""]
+    if not names or not all(type(name) in (str, int) for name in names) or len(set(names)) < len(names):
+        raise ConfigError(f"data.answer_key={data.answer_key} must be a column, or a list of different columns.")
+    if data.answer_key:
+        data.answer_key = list(map(str, names)) if isinstance(data.answer_key, list) else str(data.answer_key)
+    for column, type_name in data.answer_types.items():
+        if type_name not in ANSWER_TYPES:
+            raise ConfigError(f"data.answer_types.{column}={type_name} is not one of {', '.join(ANSWER_TYPES)}.")
 
 
 def is_reasoning_gym(source: str) -> bool:

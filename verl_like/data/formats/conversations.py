@@ -66,6 +66,14 @@ def get_speaker(entry: dict[str, Any]) -> str:
     return str(entry.get("role") or entry.get("from")).strip().lower()
 
 
+def is_json_answer(value: Any) -> bool:
+    """Tell whether a value is an object that is no message. An answer may have a field named role or from, too."""
+    if not isinstance(value, dict):
+        return False
+    role = sharegpt.SPEAKERS.get(get_speaker(value))
+    return role is None or not (role == "assistant" or _is_message(value))
+
+
 def _is_message(entry: Any) -> bool:
     if not isinstance(entry, dict):
         return False

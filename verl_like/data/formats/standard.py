@@ -1,19 +1,27 @@
 """Rewriting a record of any format in the columns of verl and TRL, as the `data` keys direct."""
 
 import json
+import logging
+from contextlib import suppress
 from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
-from verl_like.config.sections.data import DataConfig, is_supervised
+from verl_like.config.sections.data import DataConfig, get_answer_columns, is_supervised
+from verl_like.data.answer_columns import build_answer
 from verl_like.data.formats import alpaca, openai
-from verl_like.data.formats.conversations import is_list, parse_conversation
+from verl_like.data.formats.conversations import is_json_answer, is_list, parse_conversation
 from verl_like.data.formats.template_inputs import parse_tools, wrap_functions
 from verl_like.data.formats.unsupported import refuse_unsupported
 from verl_like.data.formats.values import Record, find_column, get_dict, is_empty, is_nan, parse_json, parse_text
+from verl_like.data.location import RowLocation
 from verl_like.prefix import common_prefix_length
+
+logger = logging.getLogger(__name__)
 
 ANSWER_SOURCE = "final_answer"
 """The data_source, and so the scorer, of a row that has an answer column and no data_source."""
+JSON_SOURCE = "json"
+"""The same, if that answer is an object."""
 
 _DEFAULT_PROMPT_KEY, _DEFAULT_IMAGE_KEY = DataConfig.prompt_key, DataConfig.image_key
 _SHAREGPT_COLUMNS = ("conversations", "conversation")
@@ -29,8 +37,10 @@ def select_columns(record: Record, config: DataConfig) -> Record:
 def standardize(columns: Record, config: DataConfig) -> Record:
     """Return a record with its prompt, responses, ground truth and images in the columns that rows are read from."""
     record = {name: None if is_nan(value) else value for name, value in columns.items()}
-    refuse_unsupported(record, config.kind, (config.prompt_key, config.response_key, config.answer_key))
-    if "image" in record and config.image_key == _DEFAULT_IMAGE_KEY and is_empty(record.get(config.image_key)):
+    answer_columns = get_answer_columns(config) or [config.answer_key]
+    refuse_unsupported(record, config.kind, (config.prompt_key, config.response_key, *answer_columns))
+    has_image = "image" in record and "image" not in get_answer_columns(config)
+    if has_image and config.image_key == _DEFAULT_IMAGE_KEY and is_empty(record.get(config.image_key)):
         record[config.image_key] = record["image"]  # TRL's and LLaVA's column for one image.
     if config.prompt_key == alpaca.INSTRUCTION or record.keys().isdisjoint((config.prompt_key, config.messages_key)):
         record = alpaca.fold_case(record)
@@ -48,21 +58,60 @@ def reads_answer_from_reply(config: DataConfig) -> bool:
     return config.answer_key in (config.messages_key, *_SHAREGPT_COLUMNS)
 
 
-def read_answer(record: Record, answer_key: str) -> Any:
-    """Read the column that data.answer_key names, or the field of one that it names with dots. None if it has none."""
-    if answer_key in record:
-        return record[answer_key]
+def read_answer(record: Record, config: DataConfig) -> Any:
+    """Read what data.answer_key names: a column, a field of one, or several as an object. None if there is none."""
+    if not (columns := get_answer_columns(config)):
+        return read_field(record, config.answer_key) if config.answer_key else None
+    if record.keys().isdisjoint(columns):
+        return None
+    return build_answer(record, columns, config.answer_types, "data.answer_types")
+
+
+def read_field(record: Record, name: str) -> Any:
+    """Read a column, or the field of one that is named with dots. None if the record has none."""
+    if name in record:
+        return record[name]
     value: Any = record
-    for key in answer_key.split("."):
-        value = parse_json(value, answer_key)
+    for key in name.split("."):
+        value = parse_json(value, name)
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def warn_of_padded_answer(location: RowLocation, columns: Record, config: DataConfig) -> bool:
+    """Warn if an answer from a Parquet or Arrow struct has a null, which may be another row's key. Tell whether."""
+    if not location.file.endswith((".parquet", ".arrow")):
+        return False
+    reward = columns.get("reward_model")
+    answers = [reward.get("ground_truth") if isinstance(reward, dict) else None, columns.get("completion")]
+    answers += [columns.get(key) for key in (config.answer_key, config.response_key) if isinstance(key, str)]
+    if not any(is_json_answer(answer) and any(value is None for value in answer.values()) for answer in answers):
+        return False
+    logger.warning(
+        "%s: its answer has a null field, which is trained and scored as such. A struct column adds those for the keys "
+        "of other rows. If it is one of them, store the answers as JSON text.",
+        location,
+    )
+    return True
+
+
+def choose_answer_source(answer: Any, config: DataConfig) -> str:
+    """Choose the data_source, and so the scorer, of a row that has this answer and names none."""
+    return JSON_SOURCE if get_answer_columns(config) or is_object_answer(answer) else ANSWER_SOURCE
+
+
+def is_object_answer(answer: Any) -> bool:
+    """Tell whether a ground truth is an object, or its JSON text. {"target": [...]} lists several answers instead."""
+    if isinstance(answer, str) and answer.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            answer = json.loads(answer)
+    return isinstance(answer, dict) and answer.keys() != {"target"}
 
 
 def _standardize_prompt(record: Record, config: DataConfig) -> Record:
     """Fill in the prompt of a row that the policy answers, and its ground truth."""
     prompt_key, answer_key = config.prompt_key, config.answer_key
-    answer = read_answer(record, answer_key) if answer_key else None
+    answer = read_answer(record, config)
     reply = None
     may_detect = prompt_key == _DEFAULT_PROMPT_KEY and record.get(prompt_key) is None
     if may_detect:
@@ -87,7 +136,7 @@ def _standardize_prompt(record: Record, config: DataConfig) -> Record:
         record["demonstration"] = reply
     if answer is not None and not (isinstance(answer, str) and not answer.strip()):
         record["reward_model"] = get_dict(record, "reward_model") | {"ground_truth": answer}
-        record["data_source"] = record.get("data_source") or ANSWER_SOURCE
+        record["data_source"] = record.get("data_source") or choose_answer_source(answer, config)
     return record
 
 

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
 from typing import Any
 
 from verl_like.errors import did_you_mean
@@ -41,6 +43,29 @@ def parse_json(value: Any, column: str) -> Any:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{column} is a string but not valid JSON ({error}): {value!r:.60}") from None
+
+
+def to_json_text(value: Any, column: str) -> str:
+    """Write a value as the JSON that a model should answer with: on one line, with its keys in their own order."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_to_json_type)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{column} cannot be written as JSON ({error}): {value!r:.60}") from None
+
+
+def normalize_number(number: float) -> float:
+    """Turn 2.0 into 2, which JSON takes for the same number."""
+    return int(number) if isinstance(number, float) and number.is_integer() and abs(number) < 2**53 else number
+
+
+def _to_json_type(value: Any) -> Any:
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def get_dict(record: Record, column: str) -> dict[str, Any]:

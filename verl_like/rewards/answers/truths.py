@@ -81,7 +81,7 @@ def _spell(value: Any) -> list[str]:
     if not isinstance(value, str | int | Decimal | Fraction):
         raise ValueError(
             f"the ground truth {value!r:.60} is not text or a number. Save the answer as text, or score it with "
-            "reward.custom_reward_function.path."
+            "data.data_source=json or reward.custom_reward_function.path."
         )
     text = str(value).strip()
     return [] if text in ("nan", "NaN", "<NA>") else [text]

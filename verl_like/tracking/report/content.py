@@ -77,6 +77,7 @@ def load_run_content(run_dir: Path, name: str, budget_fraction: float) -> dict[s
         "steps": step,
         "curves": {metric: _downsample(curves[metric], max_points) for metric in by_priority[:_MAX_CURVES_PER_RUN]},
         "findings": list(map(asdict, diagnosis.symptoms)),
+        "overlap": store.read_overlap(),
         "recoveries": store.read_recoveries()[-max_recoveries:],
         "samples": store.read_samples(int(_MAX_SAMPLE_BYTES * budget_fraction)),
         "config": _read_flat_config(run_dir / RUN_CONFIG_FILE),

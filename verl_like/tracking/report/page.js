@@ -89,12 +89,28 @@ function showSummary() {
     const heading = element("h3", "", `Failed (${name})`);
     byId("findings").append(element("div", "card finding", heading, element("p", "text", reason)));
   }
+  showOverlaps();
   for (const run of runs)
     for (const { step, title, evidence, remedy } of run.findings) {
       const heading = element("h3", "", `${title} (${runs.length > 1 ? `${run.name}, ` : ""}step ${step})`);
       const text = `${evidence[0].toUpperCase()}${evidence.slice(1)}. Try ${remedy}.`;
       byId("findings").append(element("div", "card finding", heading, text));
     }
+}
+
+/** Say how many validation prompts are also trained on, once for all the runs that have the same counts. */
+function showOverlaps() {
+  const describe = ({ overlap }) =>
+    `${overlap.num_trained} of ${overlap.num_prompts} validation prompts are also in the training data`;
+  const counted = runs.filter((run) => run.overlap);
+  for (const text of new Set(counted.map(describe))) {
+    const alike = counted.filter((run) => describe(run) === text);
+    const names = alike.length < runs.length ? ` (${alike.map((run) => run.name).join(", ")})` : "";
+    if (alike[0].overlap.num_trained) {
+      const consequence = "Validation may overstate how the model does on new prompts.";
+      byId("findings").append(element("div", "card finding", element("h3", "", text + names), consequence));
+    } else byId("summary").append(element("p", "aside", `${text}${names}.`));
+  }
 }
 
 /** Draw the standard charts and one for any metric. Returns a promise per chart. */
