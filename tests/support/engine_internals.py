@@ -26,24 +26,36 @@ def check_vllm():
         start_weight_reload,
     )
 
-    def sample(is_patched):
-        """Run the GPU sampler's own `sample`, with stand-ins for its kernels. Top-k leaves only token 1."""
+    def sample(is_patched, min_p=0.0):
+        """Run the GPU sampler's own `sample`, with stand-ins for its kernels. Each truncation drops one token."""
+
+        def drop_lowest(logits, *_, **__):
+            return logits.masked_fill_(logits == logits[logits.isfinite()].min(), -torch.inf)
+
         sampler = object.__new__(sampler_module.Sampler)
         vars(sampler).update(use_flashinfer=False, use_xpu_sampler=False, use_fp64_gumbel=False)
-        sampler.sampling_states = mock.Mock(**{"get_top_k_top_p.return_value": (torch.tensor([1]), None, False)})
-        sampler.apply_sampling_params = lambda logits, *_, **__: logits
+        sampler.sampling_states = states = SimpleNamespace(
+            min_p=SimpleNamespace(np=np.array([min_p])),
+            get_top_k_top_p=lambda *_: (torch.tensor([2]), None, False),
+            apply_top_k_top_p=drop_lowest,
+            apply_min_p=lambda logits, *_: min_p and drop_lowest(logits),
+            **dict.fromkeys(("any_greedy", "any_explicit_seed", "temperature", "seeds"), mock.Mock()),
+        )
+        sampler.apply_sampling_params = lambda logits, *_, **__: (states.apply_min_p(logits), logits)[1]
         if is_patched:
             report_log_probs_before_truncation(SimpleNamespace(model_runner=SimpleNamespace(sampler=sampler)))
         with mock.patch.multiple(
             sampler_module,
-            apply_top_k_top_p=lambda logits, *_, **__: logits.masked_fill_(logits < logits.max(), -torch.inf),
+            apply_top_k_top_p=lambda logits, top_k, *_, **__: logits if top_k is None else drop_lowest(logits),
             gumbel_sample=lambda logits, *_, **__: logits.isfinite().nonzero()[:, 1],
         ):
-            token_ids, logits = sampler.sample(torch.tensor([[1.0, 3.0, 2.0]]), *[None] * 7)
+            token_ids, logits = sampler.sample(torch.tensor([[1.0, 3.0, 2.0]]), None, None, np.array([0]), *[None] * 4)
         return token_ids.tolist(), logits.tolist()
 
-    assert sample(is_patched=False) == ([1], [[-torch.inf, 3.0, -torch.inf]])
-    assert sample(is_patched=True) == ([1], [[1.0, 3.0, 2.0]])
+    assert sample(is_patched=False) == ([1, 2], [[-torch.inf, 3.0, 2.0]])
+    assert sample(is_patched=True) == ([1, 2], [[1.0, 3.0, 2.0]])
+    assert sample(is_patched=False, min_p=0.5) == ([1], [[-torch.inf, 3.0, -torch.inf]])
+    assert sample(is_patched=True, min_p=0.5) == ([1], [[1.0, 3.0, 2.0]])
 
     with (
         mock.patch.object(reload, "start_reload", autospec=True) as start,

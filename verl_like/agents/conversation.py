@@ -160,15 +160,21 @@ class Conversation:
         nothing and returns None. So a trajectory always ends with a sampled token, which is where its reward goes.
         """
         trajectory = branch.trajectory
-        stop_id = (trajectory.token_ids or branch.prompt_ids)[-1]
         try:
-            reply_ids = [] if replies is None else self.reply_encoder.encode(branch.messages, replies, stop_id, tools)
+            reply_ids = [] if replies is None else self._encode_replies(branch, replies, tools)
         except ValueError as error:
             self.fail(f"a reply cannot be shown to the model: {error}")
             return None
         given_ids = self._prefix if branch is self.branches[0] and not trajectory.has_sampled_token else []
         turn = await self.sample_turn(branch, reply_ids, [*branch.messages, *(replies or ())], given_ids=given_ids)
         return None if turn is None else [*given_ids, *self.strip_stop_token(turn.token_ids)]
+
+    def _encode_replies(self, branch: Branch, replies: Messages, tools: ToolSchemas) -> list[int]:
+        """Return the tokens between two turns. They first close a turn that a stop string has ended."""
+        last_id = (branch.trajectory.token_ids or branch.prompt_ids)[-1]
+        if self.params.stop and branch.trajectory.token_ids and last_id not in self.params.stop_ids:
+            return self.reply_encoder.encode_after_open_turn(branch.messages, "", replies, tools)
+        return self.reply_encoder.encode(branch.messages, replies, last_id, tools)
 
     async def sample_turn(
         self,
@@ -182,7 +188,8 @@ class Conversation:
     ) -> Generation | None:
         """Append an observation and the policy's next turn to a branch, or nothing if no room is left for the turn.
 
-        `messages` are all that come before the turn. `given_ids` are those of the context that begin it.
+        `messages` are all that come before the turn. `given_ids` are those of the context that begin it. The stop
+        strings are the run's and `stop`.
         """
         trajectory = branch.trajectory
         max_length = min(self.params.max_tokens, self.longest_sequence - len(branch.prompt_ids))
@@ -196,6 +203,7 @@ class Conversation:
             input_ids = (*input_ids, *trajectory.token_ids, *observation_ids)
         self.turns += 1
         max_tokens = min(room, max_tokens or room)
+        stop = self.params.stop + stop
         params = self.params.with_derived_seed(next(self._request_numbers), max_tokens=max_tokens, stop=stop)
         if params.routed_experts_start is not None:
             params = replace(params, routed_experts_start=trajectory.num_routed_tokens)

@@ -66,7 +66,9 @@ class PolicyChatModel(BaseChatModel):
     def _submit(self, messages: list[BaseMessage], stop: Any, options: dict[str, Any]) -> Any:
         """Check a call's options, and start it on the current episode's event loop. Returns a concurrent future."""
         if stop:
-            raise UserError("The policy takes no stop strings. Use rollout.stop_token_ids.")
+            raise UserError(
+                "The policy takes no stop strings from a graph. Set rollout.stop or rollout.stop_token_ids."
+            )
         for name, value in options.items():
             if name != "tools" and value not in (None, _NO_OP_OPTIONS.get(name)):
                 raise UserError(

@@ -43,6 +43,25 @@ def load_tokenizer(path: str, trust_remote_code: bool, revision: str | None) -> 
     return get_tokenizer(path, trust_remote_code=trust_remote_code, tokenizer_revision=revision)
 
 
+def get_vocab_size(engine: Any) -> int:
+    """Return the number of logits that an `Engine` samples from."""
+    return SGLANG.get(engine, "tokenizer_manager.model_config.vocab_size")
+
+
+def install_grammar_backend(build_backend: Callable[[int], Any]) -> None:
+    """Have this process's scheduler use the backend that is built from the vocabulary's size. Call it before the start.
+
+    SGLang has a registry of grammar backends, but builds none of them under `skip_tokenizer_init`.
+    """
+    manager_class = SGLANG.get(SGLANG.import_module("sglang.srt.constrained.grammar_manager"), "GrammarManager")
+
+    def initialize(manager: Any, scheduler: Any) -> None:
+        original(manager, scheduler)
+        SGLANG.replace(manager, "grammar_backend", build_backend(SGLANG.get(scheduler, "model_config.vocab_size")))
+
+    original = SGLANG.replace(manager_class, "__init__", initialize)
+
+
 class AsyncEngineControl:
     """Async abort, weight sync and memory control of an SGLang `Engine`, through its tokenizer manager.
 

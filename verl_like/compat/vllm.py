@@ -13,24 +13,53 @@ _RELOAD = "vllm.model_executor.model_loader.reload"
 
 
 def report_log_probs_before_truncation(worker: Any) -> None:
-    """Patch a worker's sampler to report log-probs after the temperature, but before top-k and top-p.
+    """Patch a worker's sampler to report log-probs after the temperature, but before top-k, top-p and min-p.
 
     Those are the log-probs that the trainer computes. vLLM's `logprobs_mode` offers only the ones before the
-    temperature, or after top-k and top-p, which mask the logits in place.
+    temperature, or after those three, which mask the logits in place. The patch also moves min-p from before top-k and
+    top-p to after them, where Transformers and SGLang have it.
     """
     sampler = VLLM.get(worker, "model_runner.sampler")
     sample_random = VLLM.get(sampler, "_sample_random")
+    sample, states = VLLM.get(sampler, "sample"), VLLM.get(sampler, "sampling_states")
+    apply_min_p, apply_top_k_top_p = VLLM.get(states, "apply_min_p"), VLLM.get(states, "apply_top_k_top_p")
     signature = inspect.signature(sample_random)
-    if not {"top_k", "top_p"} <= signature.parameters.keys():
+    if not {"top_k", "top_p", "expanded_idx_mapping", "idx_mapping_np"} <= signature.parameters.keys():
         raise VLLM.incompatible("Sampler._sample_random that takes top_k and top_p")
+
+    min_p = VLLM.get(states, "min_p_np" if hasattr(states, "min_p_np") else "min_p.np")  # A CPU's, or a GPU's.
+
+    def sample_without_min_p(*arguments: Any, **options: Any) -> Any:
+        # Only for this call: the rejection sampler of speculative decoding relies on the method.
+        with VLLM.patched(states, "apply_min_p", lambda *_: None):
+            return sample(*arguments, **options)
 
     def sample_from_copy(logits: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         bound = signature.bind(logits, *arguments, **options).arguments
-        truncates = bound["top_k"] is not None or bound["top_p"] is not None
-        token_ids, _ = sample_random(logits.clone() if truncates else logits, *arguments, **options)
+        rows = bound["expanded_idx_mapping"], bound["idx_mapping_np"]
+        if min_p[bound["idx_mapping_np"]].any():
+            truncated = apply_top_k_top_p(logits.clone(), *rows)
+            apply_min_p(truncated, *rows)
+            bound.update(top_k=None, top_p=None, has_topp_only_rows=False, use_fused_sampler=False)
+        else:
+            truncated = logits if bound["top_k"] is None and bound["top_p"] is None else logits.clone()
+        token_ids, _ = sample_random(truncated, **dict(list(bound.items())[1:]))
         return token_ids, logits
 
+    VLLM.replace(sampler, "sample", sample_without_min_p)
     VLLM.replace(sampler, "_sample_random", sample_from_copy)
+
+
+def add_logits_processor(worker: Any, processor: Any) -> None:
+    """Add a logits processor to a worker's sampler. The model runner for CPUs ignores vLLM's option for that."""
+    VLLM.get(worker, "model_runner.sampler.logits_processors").append(processor)
+
+
+def read_request_tokens(worker: Any, slot: int, start: int, stop: int) -> list[int]:
+    """Return a span of the prompt and the response of the request in one of a worker's slots."""
+    token_ids = VLLM.get(worker, "model_runner.sampler.req_states.all_token_ids")
+    on_device = token_ids if isinstance(token_ids, Tensor) else VLLM.get(token_ids, "gpu")
+    return on_device[slot, start:stop].tolist()
 
 
 def start_weight_reload(model: Any) -> None:

@@ -167,7 +167,7 @@ class Fleet(ABC):
                     return replace(response, finish_reason="length")
                 context = (*prompt_ids, *response.token_ids)
                 remaining = params.with_derived_seed("after", length, max_tokens=params.max_tokens - length)
-                if params.stop:
+                if params.stop or params.constraint:
                     remaining = replace(remaining, resumed_tokens=length)
                 if params.routed_experts_start is not None:  # Earlier tokens keep the experts that sampled them.
                     remaining = replace(remaining, routed_experts_start=len(context) - 1)

@@ -52,7 +52,8 @@ class RolloutEngine(Protocol):
         """Sample one response to a prompt. Cancelling the call aborts its request.
 
         Concurrent requests are batched together. A prefix that is in the prefix cache is not prefilled again.
-        The first request with stop strings loads the model's tokenizer, to decode responses as they grow.
+        The first request with stop strings or a constraint loads the model's tokenizer. A request whose constraint
+        cannot be enforced raises ConstraintError, and harms no other.
         """
 
     async def score(self, token_ids: Sequence[int]) -> list[float]:

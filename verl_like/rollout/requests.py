@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from verl_like.chat.constraints import Constraint
+
 FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -18,7 +20,8 @@ class SamplingParams:
     top_k: int = -1
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # Stop strings. The response ends with the token that completes the first of them.
-    # With stop strings, how many of the prompt's last tokens are a partial rollout's response. One may begin in those.
+    # How many of the prompt's last tokens are a partial rollout's response. A stop string may begin in those, and a
+    # constraint covers them.
     resumed_tokens: int = 0
     seed: int = 0
     # Likely responses, for speculative decoding to draft from. They may speed a request up, and never change a sample.
@@ -27,6 +30,9 @@ class SamplingParams:
     routed_experts_start: int | None = None
     # No later turn waits for the response, so a worker may hold it back a little, to return many in one call.
     is_only_turn: bool = False
+    # After top-k and top-p, it leaves out the tokens that are less than this fraction as likely as the likeliest.
+    min_p: float = 0.0
+    constraint: Constraint | None = None  # It needs `stop_ids`. The log-probs are then among the tokens that it allows.
 
     def with_derived_seed(self, *parts: int | str, **changes: Any) -> "SamplingParams":
         """Return a copy whose seed is a hash of this seed and `parts`, with `changes` to its other fields."""
@@ -45,7 +51,7 @@ class Generation:
     """A sampled response, with its log-probs and the versions of the weights that sampled it."""
 
     token_ids: Sequence[int]  # With the stop id, or the whole stop string, if one ended the response.
-    log_probs: Sequence[float]  # At the temperature (1 if greedy), before top-k and top-p.
+    log_probs: Sequence[float]  # At the temperature (1 if greedy), before top-k, top-p and min-p.
     finish_reason: FinishReason
     version: int  # The weight version of the last token.
     earlier_versions: tuple[int, ...] = ()  # In a partial rollout, that of each token before the last update.

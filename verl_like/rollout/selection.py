@@ -98,11 +98,11 @@ def _check_engine_limits(config: Config, engine: str, engine_kwargs: dict[str, A
             f"{traits.display_name} cannot take new weights once it has quantized its own. Remove "
             f"{section}.quantization, or use vLLM or the built-in engine, which quantize each update again."
         )
-    truncates = rollout.top_p < 1 or rollout.top_k > 0
+    truncates = rollout.top_p < 1 or rollout.top_k > 0 or rollout.min_p > 0
     if rollout.speculation.enable and truncates and not traits.can_speculate_with_truncation:
         raise ConfigError(
-            f"{traits.display_name} reports a drafted token's log-prob after top-k and top-p, and training needs it "
-            "before. Remove rollout.top_k and rollout.top_p, or rollout.speculation.enable."
+            f"{traits.display_name} reports a drafted token's log-prob after top-k, top-p and min-p, and training "
+            "needs it before. Remove rollout.top_k, rollout.top_p and rollout.min_p, or rollout.speculation.enable."
         )
 
 

@@ -6,7 +6,7 @@ import json
 import multiprocessing.connection
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,18 @@ from sglang.srt.entrypoints.engine import Engine
 from torch import Tensor
 
 from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
-from verl_like.compat.sglang import AsyncEngineControl, get_text_config, load_tokenizer, raise_if_refused
+from verl_like.compat.sglang import (
+    AsyncEngineControl,
+    get_text_config,
+    get_vocab_size,
+    install_grammar_backend,
+    load_tokenizer,
+    raise_if_refused,
+)
 from verl_like.platforms import get_platform
 from verl_like.platforms.cpu.weight_copy import WeightCopyMode
+from verl_like.rollout.grammar.matcher import GrammarCompiler
+from verl_like.rollout.grammar.sglang import GrammarBackend, encode_grammar
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import SamplingParams
 from verl_like.rollout.transports.ipc import get_weight_receiver
@@ -53,7 +62,7 @@ def build_engine_args(launch: LaunchConfig) -> dict[str, Any]:
         "context_length": launch.max_model_len + _RESERVED_TOKENS,
         "max_running_requests": launch.max_num_seqs,
         "sampling_defaults": "openai",  # Not the model's generation config, which may add penalties.
-        "grammar_backend": "none",
+        "grammar_backend": "none",  # `_run_scheduler` installs one.
         "sleep_on_idle": True,  # Or its scheduler spins on a core while the trainer works.
         "log_level": "warning",
     }
@@ -68,20 +77,42 @@ def build_engine_args(launch: LaunchConfig) -> dict[str, Any]:
     return launch.merge_arguments(fixed, defaults)
 
 
+def _run_scheduler(load_tokenizer: Callable[[], Any], *arguments: Any, **options: Any) -> None:
+    """The main function of a scheduler's process: SGLang's own, with the grammar backend that all engines share."""
+    install_grammar_backend(lambda vocab_size: GrammarBackend(GrammarCompiler(load_tokenizer, vocab_size)))
+    Engine.run_scheduler_process_func(*arguments, **options)
+
+
 class SGLangAdapter:
     """The `EngineAdapter` for SGLang."""
 
     def __init__(self, launch: LaunchConfig) -> None:
         self._launch = launch
-        self._engine = Engine(**build_engine_args(launch))
+        self._load_tokenizer = partial(load_tokenizer, launch.model, launch.trust_remote_code, launch.revision)
+
+        class EngineWithGrammars(Engine):
+            run_scheduler_process_func = staticmethod(partial(_run_scheduler, self._load_tokenizer))
+
+        self._engine = EngineWithGrammars(**build_engine_args(launch))
         # The later nodes of a multi-node replica only run schedulers, and are never called.
         if not launch.multi_node or launch.multi_node.node_rank == 0:
             self._control = AsyncEngineControl(self._engine)
+            self._grammars = GrammarCompiler(self._load_tokenizer, get_vocab_size(self._engine))
         self._subprocesses = multiprocessing.active_children()
         self._sleeping_tags: set[str] = set()
         self._lora_name: str | None = None
 
     async def generate(
+        self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
+    ) -> EngineOutput:
+        grammar_matcher = self._grammars.start_request(prompt_ids, params)
+        output = await self._sample(request_id, prompt_ids, params, images)
+        if grammar_matcher:  # The schedulers' own matchers cannot fail a request. They only make it stop.
+            grammar_matcher.advance(output.token_ids)
+            grammar_matcher.check()
+        return output
+
+    async def _sample(
         self, request_id: str, prompt_ids: Sequence[int], params: SamplingParams, images: MultiModalInputs | None
     ) -> EngineOutput:
         token_ids: list[int] = []
@@ -98,15 +129,19 @@ class SGLangAdapter:
         # SGLang cannot heed the request's stop ids and ignore the model's EOS ids. So a response that stopped at an
         # EOS id that the request does not list is continued by another request.
         while True:
-            sampling_params = {
+            sampling_params: dict[str, Any] = {
                 "max_new_tokens": params.max_tokens - len(token_ids),
                 "temperature": params.temperature,
                 "top_p": params.top_p,
                 "top_k": params.top_k if params.top_k > 0 else -1,
+                "min_p": params.min_p,
                 "sampling_seed": params.seed if self._launch.per_request_seed else None,
                 "stop_token_ids": list(params.stop_ids),
                 "ignore_eos": not params.stop_ids,
             }
+            if params.constraint:
+                resumed_ids = [*params.get_resumed_ids(prompt_ids), *token_ids]
+                sampling_params["regex"] = encode_grammar(params.constraint, params.stop_ids, resumed_ids)
             meta_info = await self._run_request(
                 f"{request_id}{len(token_ids)}",
                 [*prompt_ids, *token_ids],
@@ -139,8 +174,7 @@ class SGLangAdapter:
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        launch = self._launch
-        return Detokenizer(load_tokenizer(launch.model, launch.trust_remote_code, launch.revision))
+        return Detokenizer(self._load_tokenizer())
 
     def _decode_routed_experts(self, encoded: str) -> np.ndarray:
         """Turn the base64 of an int32 array into `[num_tokens, num_decoder_layers, top_k]`."""

@@ -21,7 +21,7 @@ class EngineTraits:
     temperature_range: tuple[float, float] | None = None  # Every engine also takes 0, which is greedy.
     # Its `quantization` option for FP8 with a scale for each channel. None if, once quantized, it takes no new weights.
     fp8_method: str | None = None
-    can_speculate_with_truncation: bool = True  # Whether a draft token's log-prob is from before top-k and top-p.
+    can_speculate_with_truncation: bool = True  # Whether a draft token's log-prob is from before the truncation.
     environment: Mapping[str, str] = field(default_factory=dict)  # For the engine's processes.
     host_ip_variable: str | None = None  # The environment variable that tells the engine its node's address.
     init_method_variable: str | None = None  # The one that overrides its torch.distributed `init_method`.

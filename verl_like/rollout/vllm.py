@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,12 +22,16 @@ from verl_like.chat.stop_strings import Detokenizer, StopStringMatcher
 from verl_like.compat.vllm import (
     HeadlessWorkers,
     PlannedLoader,
+    add_logits_processor,
     finish_weight_reload,
+    read_request_tokens,
     report_log_probs_before_truncation,
     start_weight_reload,
 )
 from verl_like.platforms import get_platform
 from verl_like.platforms.cpu.weight_copy import copy_weight
+from verl_like.rollout.grammar.matcher import GrammarCompiler
+from verl_like.rollout.grammar.vllm import GrammarLogitsProcessor, build_extra_args
 from verl_like.rollout.process.protocol import EngineOutput, LaunchConfig, MultiModalInputs
 from verl_like.rollout.requests import FinishReason, SamplingParams
 from verl_like.rollout.transports.ipc import get_weight_receiver
@@ -102,6 +106,7 @@ class VLLMAdapter:
             self._headless_workers = HeadlessWorkers(engine_args.create_engine_config(USAGE_CONTEXT, headless=True))
         else:
             self._engine = AsyncLLM.from_engine_args(engine_args, usage_context=USAGE_CONTEXT)
+            self._grammars = _build_grammar_compiler(self._engine.model_config)
         self._sleeping_tags: set[str] = set()
         self._are_workers_initialized = False
         self._lora_request: Any = None
@@ -116,6 +121,7 @@ class VLLMAdapter:
         stop_matcher = None
         if params.stop:
             stop_matcher = StopStringMatcher(self._detokenizer, params.stop, params.get_resumed_ids(prompt_ids))
+        grammar_matcher = self._grammars.start_request(prompt_ids, params)
         output = await self._run_request(
             request_id,
             prompt,
@@ -124,6 +130,8 @@ class VLLMAdapter:
             temperature=params.temperature,
             top_p=params.top_p,
             top_k=max(params.top_k, 0),
+            min_p=params.min_p,
+            extra_args=build_extra_args(prompt_ids, params),
             seed=params.seed,
             stop_token_ids=list(params.stop_ids),
             logprobs=0,
@@ -136,6 +144,9 @@ class VLLMAdapter:
         if completion.finish_reason not in ("stop", "length", "abort"):
             raise RuntimeError(f"a request ended with {completion.finish_reason!r}")
         token_ids = list(completion.token_ids)
+        if grammar_matcher:  # The workers' own matchers cannot fail a request. They only make it stop.
+            grammar_matcher.advance(token_ids)
+            grammar_matcher.check()
         log_probs = _gather_log_probs(token_ids, completion.logprobs or [])
         has_experts = params.routed_experts_start is not None and completion.routed_experts is not None
         routed_experts = (completion.routed_experts,) if has_experts else ()
@@ -145,11 +156,7 @@ class VLLMAdapter:
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        launch = self._launch
-        tokenizer = get_tokenizer(
-            launch.model, tokenizer_mode="hf", trust_remote_code=launch.trust_remote_code, revision=launch.revision
-        )
-        return Detokenizer(tokenizer)
+        return Detokenizer(_load_tokenizer(self._engine.model_config))
 
     async def score(self, request_id: str, token_ids: Sequence[int]) -> list[float]:
         output = await self._run_request(request_id, {"prompt_token_ids": token_ids}, max_tokens=1, prompt_logprobs=0)
@@ -235,6 +242,15 @@ class VLLMAdapter:
         return self._headless_workers.has_died() if self._headless_workers else self._engine.errored
 
 
+def _load_tokenizer(model_config: Any) -> Any:
+    options = {"trust_remote_code": model_config.trust_remote_code, "revision": model_config.revision}
+    return get_tokenizer(model_config.model, tokenizer_mode="hf", **options)
+
+
+def _build_grammar_compiler(model_config: Any) -> GrammarCompiler:
+    return GrammarCompiler(partial(_load_tokenizer, model_config), model_config.get_vocab_size())
+
+
 @lru_cache(16)
 def _load_image(file: Path) -> Any:
     return open_image(file.read_bytes())
@@ -248,9 +264,11 @@ def _gather_log_probs(token_ids: Sequence[int], logprobs: Any) -> list[float]:
 class WorkerExtension:
     """Methods for `collective_rpc`. vLLM mixes this class into each worker, and so imports this module there."""
 
-    def patch_sampler(self) -> None:
-        """Make this worker report the log-probs that the trainer computes."""
+    def patch_sampler(self: Any) -> None:
+        """Make this worker report the log-probs that the trainer computes, and mask constrained requests."""
         report_log_probs_before_truncation(self)
+        compiler = _build_grammar_compiler(self.model_config)
+        add_logits_processor(self, GrammarLogitsProcessor(compiler, partial(read_request_tokens, self)))
 
 
 @dataclass

@@ -78,7 +78,7 @@ class EpisodeRunner:
         draft_hints: DraftHints | None,
     ) -> None:
         self.rollout, self.rewards = rollout, rewards
-        self._config, self._inputs = config, inputs
+        self._config, self.inputs = config, inputs
         self._recoveries, self._loop, self._draft_hints = recoveries, loop, draft_hints
         self._episode_context = EpisodeContext(
             inputs.template, config.rollout.multi_turn, inputs.image_store, inputs.longest_sequence
@@ -93,14 +93,16 @@ class EpisodeRunner:
                 "rollout.enable_rollout_routing_replay, or under `verl-like host` set them for the host too."
             )
 
-    def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1) -> SamplingParams:
-        """Sampling parameters with the run's length limit, stop tokens and seed."""
+    def params(self, temperature: float, top_p: float = 1.0, top_k: int = -1, min_p: float = 0.0) -> SamplingParams:
+        """Sampling parameters with the run's length limit, stop tokens, stop strings and seed."""
         return SamplingParams(
             max_tokens=self._config.data.max_response_length,
             temperature=temperature,
             top_p=top_p,
             top_k=top_k,
-            stop_ids=self._inputs.stop_ids,
+            min_p=min_p,
+            stop_ids=self.inputs.stop_ids,
+            stop=tuple(self._config.rollout.stop),
             seed=self._config.trainer.seed,
         )
 
@@ -201,7 +203,7 @@ class EpisodeRunner:
         prompt_ids = tuple(draw.prompt.token_ids)
         hints = self._draft_hints.get(draw.train_index) if self._draft_hints and draw.train_index is not None else ()
         experts_start = 0 if self._needs_routed_experts and not draw.is_validation else None
-        is_only_turn = self._inputs.agents.get_agent_name(draw.prompt.row) == SINGLE_TURN
+        is_only_turn = self.inputs.agents.get_agent_name(draw.prompt.row) == SINGLE_TURN
         episodes = []
         for index, (params, generate) in enumerate(zip(sampling_params, route, strict=True)):
             params = params.with_derived_seed(
@@ -220,7 +222,7 @@ class EpisodeRunner:
         rewards: CallRewards | None,
     ) -> Sample:
         conversation = Conversation(self._episode_context, draw.prompt.row, prompt_ids, generate, params, draw.prefix)
-        await self._inputs.agents.run_episode(conversation)
+        await self.inputs.agents.run_episode(conversation)
         if not draw.is_validation:
             self._prefill_tokens += conversation.prefill_tokens
         generated_at = time.perf_counter()
@@ -263,7 +265,7 @@ class EpisodeRunner:
 
     async def _score_group(self, group: Group) -> None:
         """Add the group's scores to its samples. The functions also see the episodes that have failed."""
-        samples, draw, agents = collect_results(group.episodes), group.draw, self._inputs.agents
+        samples, draw, agents = collect_results(group.episodes), group.draw, self.inputs.agents
         if not (group.rewards and any(sample.partial_scores.rewards for sample in samples)):
             return
         row = draw.prompt.row

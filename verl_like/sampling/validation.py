@@ -1,18 +1,40 @@
 """Validation: rollouts of the held-out prompts, and their scores under verl's metric names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from verl_like.batch import Batch
 from verl_like.config import Config
 from verl_like.data.prompts import Prompt
 from verl_like.data.rows import Row
+from verl_like.rewards.score import Score
+from verl_like.rollout.requests import SamplingParams
 from verl_like.sampling.episode_runner import EpisodeRunner
+from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import Measure, ValGenerations, apply_measure, evenly_spaced
 from verl_like.sampling.state import Draw, WorstScores
 from verl_like.tracking.data_metrics import average_records, collect_numbers
 
 _VALIDATION_STREAM = -1  # Its seeds are apart from training's, and the same at every step and for every model.
+
+
+def build_validation_params(config: Config, inputs: Inputs) -> SamplingParams:
+    """How validation samples, by `rollout.val_kwargs`."""
+    settings, constraint = config.rollout.val_kwargs, getattr(inputs, "val_constraint", None)
+    greedy = SamplingParams(
+        max_tokens=config.data.max_response_length,
+        temperature=0,
+        stop_ids=inputs.stop_ids,
+        stop=() if constraint else tuple(config.rollout.stop),  # A stop string would cut a response before it fits.
+        constraint=constraint,
+        seed=config.trainer.seed,
+    )
+    if not settings.do_sample:
+        return greedy
+    return replace(
+        greedy, temperature=settings.temperature or 0, top_p=settings.top_p, top_k=settings.top_k, min_p=settings.min_p
+    )
 
 
 def sample_validation(
@@ -28,20 +50,21 @@ def sample_validation(
     `first_index` is the first prompt's place in the whole validation set, on which its seeds depend.
     """
     settings = config.rollout.val_kwargs
-    params = episode_runner.params(0)
-    if settings.do_sample:
-        params = episode_runner.params(settings.temperature or 0, settings.top_p, settings.top_k)
+    params = build_validation_params(config, episode_runner.inputs)
     draws = [
         Draw(prompt=prompt, number=index, seed_key=(_VALIDATION_STREAM, index), is_validation=True)
         for index, prompt in enumerate(prompts, first_index)
     ]
     batch, sampling_metrics = episode_runner.finish(episode_runner.start(draws, [params] * settings.n), limit_failures)
     batch = batch.select(batch["branch"] == 0)
-    _score_failures(batch, episode_runner, [prompt.row for prompt in prompts for _ in range(settings.n)], settings.n)
+    rows = [prompt.row for prompt in prompts for _ in range(settings.n)]
+    score_failures(batch, episode_runner.score_empty_response, rows, settings.n)
     return batch, sampling_metrics
 
 
-def _score_failures(batch: Batch, episode_runner: EpisodeRunner, rows: Sequence[Row], group_size: int) -> None:
+def score_failures(
+    batch: Batch, score_empty_response: Callable[[Row, int], Score], rows: Sequence[Row], group_size: int
+) -> None:
     """Give each sample whose scoring failed what an empty response gets, where that is below 0.
 
     Otherwise, on a scale of -1 to 1 and with no wrong answer to show it, a failure would beat a wrong answer.
@@ -50,7 +73,7 @@ def _score_failures(batch: Batch, episode_runner: EpisodeRunner, rows: Sequence[
         if not (failed := [index for index in indices if batch["failure"][index]]):
             continue
         example = next((index for index in indices if batch["scored"][index]), failed[0])
-        empty = episode_runner.score_empty_response(rows[example], group_size)
+        empty = score_empty_response(rows[example], group_size)
         negative = {name: value for name, value in empty.info.items() if isinstance(value, int | float) and value < 0}
         batch["score"][failed] = min(empty.value, 0.0)
         batch["acc"][failed] = negative.get("acc", 0.0) if "acc" in empty.info else min(empty.value, 0.0)

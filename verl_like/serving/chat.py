@@ -4,7 +4,7 @@ import secrets
 from functools import partial
 
 from verl_like.chat.template import ChatTemplate
-from verl_like.chat.tool_calls import get_turn_parser
+from verl_like.chat.tool_calls import TurnParser, get_turn_parser
 from verl_like.chat.wire.choices import build_choice, configure_template, render_chat_prompt
 from verl_like.chat.wire.fields import NO_FORCED_CALLS, build_refusal
 from verl_like.chat.wire.response_store import ResponseStore
@@ -32,6 +32,8 @@ class ServedChat:
         template = configure_template(model.template, request)
         prompt_ids = self._encode_prompt(template, request)
         parser = get_turn_parser(template, model.tool_call_format)
+        if request.constraint:
+            _check_is_constrainable(request, parser)
         if request.tools:
             parser.check()
         max_tokens = request.max_tokens or max(model.max_length - len(prompt_ids), 1)
@@ -66,3 +68,16 @@ class ServedChat:
         except ValueError as error:
             raise RequestError(f"Cannot read the messages: {error}") from None
         return tokenize_prompt(self._model, text, is_plain=False)
+
+
+def _check_is_constrainable(request: ChatRequest, parser: TurnParser) -> None:
+    """Refuse a constraint where the model must write something else first, since it holds from the first token."""
+    if request.tools:
+        raise build_refusal(
+            "Constrained decoding with tools", "The model could call none of them. Set tool_choice to none."
+        )
+    if parser.opens_reasoning:
+        raise build_refusal(
+            "Constrained decoding where the chat template has the model reason first",
+            'Turn the reasoning off, as chat_template_kwargs={"enable_thinking": false} may.',
+        )

@@ -8,9 +8,12 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
+from verl_like.chat.constraints import ConstraintError, build_constraint
 from verl_like.chat.wire.error_bodies import format_openai_error
 from verl_like.chat.wire.fields import list_stop_strings
+from verl_like.errors import RequestError
 from verl_like.fleet.base import WeightVersion
+from verl_like.fleet.remote.server_client import CONSTRAINT_FAILED
 from verl_like.rollout.requests import SamplingParams
 from verl_like.rpc.http_server import build_endpoint, run_while_connected
 from verl_like.serving.model import ServedModel
@@ -24,17 +27,23 @@ async def generate_for_trainer(model: ServedModel, request: Request, body: Gener
         temperature=body.temperature,
         top_p=body.top_p,
         top_k=body.top_k,
+        min_p=body.min_p,
+        constraint=build_constraint(body.constraint.kind, body.constraint.text) if body.constraint else None,
         stop_ids=frozenset(body.stop_ids),
         stop=list_stop_strings(body.stop),
         resumed_tokens=min(body.resumed_tokens, len(body.prompt_ids)),
         hints=tuple(map(tuple, body.hints)),
     )
     version = WeightVersion(body.owner, body.version)
+    await model.check_constraint(params.constraint)
 
     async def generate_one(seed: int) -> dict[str, Any]:
         with model.admit(1):
             generating = model.generate_partial(version, body.prompt_ids, replace(params, seed=seed))
-            generation = await run_while_connected(request, generating)
+            try:
+                generation = await run_while_connected(request, generating)
+            except ConstraintError as error:
+                raise RequestError(str(error), CONSTRAINT_FAILED) from None
             return vars(generation) | {"log_probs": list(generation.log_probs)}
 
     if not body.seeds:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from verl_like.chat.constraints import Constraint, check_constraint
 from verl_like.chat.template import ChatTemplate
 from verl_like.config import Config
 from verl_like.errors import CONTEXT_LENGTH_EXCEEDED, EngineLost, RequestError, WorkerError, WorkerLost
@@ -37,6 +38,7 @@ class ServedModel:
         self.max_length = fleet.spec.max_model_len
         self.template = template
         self.stop_ids = frozenset({*template.stop_ids, *config.rollout.stop_token_ids})
+        self.stop_strings = tuple(config.rollout.stop)
         self.tool_call_format = config.rollout.multi_turn.format
         self.uploads = WeightUploads(upload_dir, weight_shapes(skeleton))
         self._fleet = fleet
@@ -45,6 +47,7 @@ class ServedModel:
         self._dtype = fleet.workers.dtype()[0]
         self._gate = asyncio.Event()  # The fleet holds requests at it while weights load.
         self._weights_lock = asyncio.Lock()  # Keeps weight loads, restarts and scoring from overlapping.
+        self._compile_lock = asyncio.Lock()  # Each check of a new constraint is a process, which may take much memory.
         self._weights_dir: Path | None = None  # Of the last update. None means the model's own weights.
         self._weight_version = WeightVersion("", 0)
         self._num_pending = 0
@@ -198,6 +201,12 @@ class ServedModel:
                 f"This one has {len(prompt_ids)}, and asks for {params.max_tokens}.",
                 code=CONTEXT_LENGTH_EXCEEDED if prompt_ids else None,
             )
+
+    async def check_constraint(self, constraint: Constraint | None) -> None:
+        """Reject a constraint that does not compile. Other requests go on meanwhile."""
+        if constraint:
+            async with self._compile_lock:
+                await asyncio.to_thread(check_constraint, constraint)
 
     async def _report_if_lost(self, work: Awaitable[T]) -> T:
         """Await `work`, and wake `supervise_engines` if it fails because an engine or a worker is lost."""

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
+from verl_like.chat.constraints import ConstraintKind
 from verl_like.chat.wire.chat_completions import CompletionBody
 from verl_like.chat.wire.fields import PositiveInt, Texts
 from verl_like.fleet.remote.server_client import MAX_SEEDS_PER_CALL
@@ -31,6 +32,11 @@ class UpdateWeightsRequest(_OwnedVersion):
     probe_ids: _TokenIds = []  # Tokens whose log-probs under the new weights the trainer compares with its own.
 
 
+class _ConstraintFields(_StrictRequest):
+    kind: ConstraintKind
+    text: str
+
+
 class GenerateRequest(_StrictRequest):
     """`POST /v1/generate`: a trainer's request in token ids, for its own weights of at least this version."""
 
@@ -41,9 +47,11 @@ class GenerateRequest(_StrictRequest):
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = -1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    constraint: _ConstraintFields | None = None
     stop_ids: _TokenIds = []
     stop: Texts = []
-    resumed_tokens: Annotated[int, Field(ge=0)] = 0  # The prompt's last tokens, in which a stop string may begin.
+    resumed_tokens: Annotated[int, Field(ge=0)] = 0  # The prompt's last tokens, which began this response.
     seed: _Seed = 0
     # In place of `seed`, one response for each. They are streamed as JSON lines, as they end.
     seeds: Annotated[list[_Seed], Field(max_length=MAX_SEEDS_PER_CALL, fail_fast=True)] = []

@@ -35,11 +35,13 @@ async def sample(
 ) -> list[Generation]:
     """Check the request, and sample `n` consecutive responses to each prompt."""
     model.check_name(request.model)
-    options = {name: getattr(request, name) for name in ("temperature", "top_p", "top_k")}
+    options = {name: getattr(request, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+    constraint = request.constraint
     params = SamplingParams(
         max_tokens=max_tokens,
         stop_ids=model.stop_ids,
-        stop=stops,
+        stop=stops if constraint else model.stop_strings + stops,
+        constraint=constraint,
         seed=secrets.randbits(63) if request.seed is None else request.seed,
         **{name: value for name, value in options.items() if value is not None},
     )
@@ -47,6 +49,7 @@ async def sample(
         params = replace(params, top_p=1.0, top_k=1)
     for prompt in prompts:
         model.check_request(prompt, replace(params, max_tokens=max(max_tokens, 1)))
+    await model.check_constraint(constraint)
     if max_tokens == 0:  # The request asks only for its prompts' log-probs.
         return [Generation([], [], "length", 0)] * (len(prompts) * request.n)
     return await asyncio.gather(

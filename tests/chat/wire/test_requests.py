@@ -29,7 +29,7 @@ def user(*parts):
 
 
 def test_the_apis_give_equal_requests(backend, post):
-    shared, text = {"model": "m", "temperature": 0.5, "top_p": 0.9}, {"type": "text", "text": "See "}
+    shared, text = {"model": "m", "temperature": 0.5, "top_p": 0.9, "min_p": 0.1}, {"type": "text", "text": "See "}
     function, parameters = {"name": "f"}, {"type": "object"}
     post(
         CHAT,
@@ -75,7 +75,7 @@ def test_the_apis_give_equal_requests(backend, post):
 
 
 def test_harmless_fields_change_nothing(backend, post):
-    neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "min_p": 0, "metadata": {"user_id": "a"}, "seed": None}
+    neutral = {"frequency_penalty": 0.0, "logit_bias": {}, "metadata": {"user_id": "a"}, "seed": None}
     post(CHAT, **neutral, store=True, modalities=["text"], response_format={"type": "text"}, return_token_ids=True)
     post(CHAT, tools=[{"function": {"name": "f"}}], tool_choice="none", verbosity="low")
     codex = {"include": ["reasoning.encrypted_content"], "store": False, "client_metadata": {}, "prompt_cache_key": "k"}
@@ -118,7 +118,14 @@ def test_anthropics_prefill_and_its_continuation_are_one_turn(backend, post):
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 REFUSALS = [
     (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "set tool_choice to auto"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+    (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format, of the type structural_tag"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema must be an object"),
+    (CHAT, {"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar is not supported"),
+    (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "may have only one of"),
+    (CHAT, {"structured_outputs": {"choice": [1]}}, "structured_outputs.choice: The list of choices cannot"),
+    (CHAT, {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "only one of"),
+    (CHAT, {"guided_json": {}}, "Use structured_outputs"),
+    (CHAT, {"min_p": 1.5}, "min_p"),
     (CHAT, {"logit_bias": {"1": 5}}, "logit_bias is not supported"),
     (CHAT, {"presence_penalty": 0.1}, "presence_penalty is not supported"),
     (CHAT, {"modalities": ["audio"]}, "modalities is not supported"),
@@ -131,7 +138,7 @@ REFUSALS = [
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content must be text"),
     (CHAT, {"messages": [BAD_CALL]}, "messages[0].tool_calls[0].function.arguments is not valid JSON"),
     (RESPONSES, {"tool_choice": {"type": "function", "name": "f"}}, "set tool_choice to auto"),
-    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format is not supported"),
+    (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema must be an object"),
     (RESPONSES, {"background": True}, "background is not supported"),
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0], of the type web_search"),
     (RESPONSES, {"input": user({"type": "input_file"})}, "input[0].content[0], of the type input_file"),
@@ -141,7 +148,7 @@ REFUSALS = [
     (RESPONSES, {"input": []}, "at least one item"),
     (RESPONSES, {"previous_response_id": "x"}, "'x' not found"),
     (MESSAGES, {"tool_choice": {"type": "tool", "name": "f"}}, "set tool_choice to auto"),
-    (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format is not supported"),
+    (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format.schema must be an object"),
     (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0], of the type bash_20250124"),
     (MESSAGES, {"messages": user({"type": "tool_result"}, {"type": "document"})}, "content[1], of the type document"),
     (MESSAGES, {"messages": user({"type": "image", "source": {"type": "url", "url": "a"}})}, "an image by reference"),

@@ -11,6 +11,7 @@ from verl_like.agents.gateway.limits import EpisodeLimits
 from verl_like.agents.tree import ContextTooLong, EpisodeTree, Turn, TurnRequest, UnreadableMessages
 from verl_like.chat.tool_calls import get_turn_parser
 from verl_like.chat.wire.choices import build_choice, configure_template
+from verl_like.chat.wire.fields import build_refusal
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
 from verl_like.errors import RequestError
@@ -18,6 +19,10 @@ from verl_like.errors import RequestError
 ENDED = "The episode has ended, or there is none at this address."
 
 _MAX_CHOICES = 64
+_NO_CONSTRAINTS = (
+    "An episode's tokens are trained on as the policy's own, so none may be forced. Ask for the format in the prompt "
+    "and reward it, or give the model a tool."
+)
 _LAYOUT_OPTIONS = ("continue_final_message", "add_generation_prompt")
 
 
@@ -77,10 +82,12 @@ class GatewayEpisode:
             raise RequestError(ENDED, 410)
         if request.n > _MAX_CHOICES:
             raise RequestError(f"n may be at most {_MAX_CHOICES}.")
-        options = ("temperature", "top_p", "top_k", "seed")
+        if request.constraint:
+            raise build_refusal("Constrained decoding, such as response_format,", _NO_CONSTRAINTS)
+        options = ("temperature", "top_p", "top_k", "min_p", "seed")
         if any(getattr(request, name) not in (None, getattr(self._conversation.params, name)) for name in options):
             self._notify(
-                "An agent sets its own temperature, top_p, top_k or seed. They give way to the run's, such as "
+                "An agent sets its own temperature, top_p, top_k, min_p or seed. They give way to the run's, such as "
                 "rollout.temperature, since the update must know how each token was sampled."
             )
         if request.requires_tool_call:

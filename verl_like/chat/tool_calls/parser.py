@@ -8,6 +8,7 @@ from verl_like.chat.probes import try_render
 from verl_like.chat.template import ChatTemplate
 from verl_like.chat.tool_calls.blocks import is_reasoning_open
 from verl_like.chat.tool_calls.call import ParsedTurn, ToolCall, ToolFormat
+from verl_like.chat.tool_calls.channels import ChannelFormat
 from verl_like.chat.tool_calls.detection import detect_format, reads_template
 from verl_like.chat.tool_calls.formats import FORMATS
 from verl_like.chat.tool_calls.probe import PROBE_CALL, TURN_MARK, CallProbe
@@ -30,6 +31,11 @@ class TurnParser:
     def format_name(self) -> str:
         """The name of the format in use. It is `unknown` if the template writes calls that no format reads."""
         return self._format[0]
+
+    @cached_property
+    def opens_reasoning(self) -> bool:
+        """Whether the generation prompt ends inside the reasoning, or inside a header that comes before any answer."""
+        return is_reasoning_open(self._probe.generation_prompt) or isinstance(self._format[1], ChannelFormat)
 
     def check(self) -> None:
         """Refuse a template whose calls cannot be read. Call this wherever the model has tools."""

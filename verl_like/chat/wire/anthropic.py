@@ -15,7 +15,6 @@ from verl_like.chat.wire.events import format_named_events
 from verl_like.chat.wire.fields import (
     NO_HOSTED_TOOLS,
     NO_SERVER_STATE,
-    NO_STRUCTURED_OUTPUT,
     Json,
     JsonObjects,
     PositiveInt,
@@ -28,6 +27,7 @@ from verl_like.chat.wire.fields import (
     list_stop_strings,
     read_tool_choice,
 )
+from verl_like.chat.wire.formats import read_format
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
 from verl_like.errors import RequestError
 
@@ -47,7 +47,7 @@ class MessagesBody(RequestBody):
     }
     UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = {
         **RequestBody.UNSUPPORTED,
-        "output_format": Unsupported(NO_STRUCTURED_OUTPUT),
+        "output_format": Unsupported("Use output_config.format, which has replaced it."),
         "mcp_servers": Unsupported(NO_HOSTED_TOOLS, ([],)),
         "container": Unsupported(NO_HOSTED_TOOLS),
         "thread": Unsupported(NO_SERVER_STATE),
@@ -65,8 +65,6 @@ class MessagesBody(RequestBody):
 
 def decode_request(body: MessagesBody) -> ChatRequest:
     """Bring a request to normal form. A last message of the assistant's is a prefill, which the model continues."""
-    if body.output_config.get("format"):
-        raise build_refusal("output_config.format", NO_STRUCTURED_OUTPUT)
     messages = _read_system(body.system)
     for index, message in enumerate(body.messages):
         messages += _read_message(message, f"messages[{index}]")
@@ -79,6 +77,9 @@ def decode_request(body: MessagesBody) -> ChatRequest:
         messages=history.link_tool_replies(messages),
         max_tokens=body.max_tokens,
         stop=list_stop_strings(body.stop_sequences),
+        constraint=read_format(
+            get_optional(body.output_config, "format", dict, "output_config"), "output_config.format"
+        ),
         parallel_tool_calls=not body.tool_choice.get("disable_parallel_tool_use"),
         template_options=({"continue_final_message": True} if is_prefill else {}) | body.chat_template_kwargs,
         **read_tool_choice(body.tool_choice, tools),

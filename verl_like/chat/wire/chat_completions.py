@@ -9,13 +9,13 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from verl_like.chat.constraints import Constraint
 from verl_like.chat.dialect import get_reasoning
 from verl_like.chat.messages import Message, is_structured_result
 from verl_like.chat.wire import history
 from verl_like.chat.wire.events import format_chunks
 from verl_like.chat.wire.fields import (
     NO_HOSTED_TOOLS,
-    NO_STRUCTURED_OUTPUT,
     Json,
     JsonObjects,
     PositiveInt,
@@ -28,10 +28,12 @@ from verl_like.chat.wire.fields import (
     list_stop_strings,
     read_tool_choice,
 )
+from verl_like.chat.wire.formats import read_format, read_structured_outputs
 from verl_like.chat.wire.types import ChatReply, ChatRequest, Choice
+from verl_like.errors import RequestError
 
 _TEXT_ONLY = "The model writes text alone: remove it."
-_VLLM_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_OLD_VLLM_CONSTRAINTS = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class CompletionBody(RequestBody):
@@ -44,13 +46,24 @@ class CompletionBody(RequestBody):
     }
     UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = {
         **RequestBody.UNSUPPORTED,
-        **dict.fromkeys(_VLLM_CONSTRAINTS, Unsupported(NO_STRUCTURED_OUTPUT)),
+        **dict.fromkeys(_OLD_VLLM_CONSTRAINTS, Unsupported("Use structured_outputs, which has replaced it.")),
         "include_stop_str_in_output": Unsupported("Append the stop string in the client.", (False,)),
     }
 
     n: PositiveInt = 1
     stop: str | StopStrings = []
     stream_options: Json = {}
+    response_format: Json = {}
+    structured_outputs: Json = {}  # vLLM's.
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """What the request asks each response to fit."""
+        formatted = read_format(self.response_format, "response_format", schema_parent="json_schema")
+        structured = read_structured_outputs(self.structured_outputs)
+        if formatted and structured:
+            raise RequestError("Send only one of response_format and structured_outputs.")
+        return formatted or structured
 
 
 class ChatCompletionBody(CompletionBody):
@@ -59,7 +72,6 @@ class ChatCompletionBody(CompletionBody):
     IGNORED: ClassVar[frozenset[str]] = CompletionBody.IGNORED | {"verbosity", "prediction", "usage"}
     UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = {
         **CompletionBody.UNSUPPORTED,
-        "response_format": Unsupported(NO_STRUCTURED_OUTPUT, ({}, {"type": "text"})),
         "web_search_options": Unsupported(NO_HOSTED_TOOLS),
         "audio": Unsupported(_TEXT_ONLY),
         "modalities": Unsupported(_TEXT_ONLY, (["text"],)),
@@ -88,6 +100,7 @@ def decode_request(body: ChatCompletionBody) -> ChatRequest:
         n=body.n,
         max_tokens=body.max_completion_tokens or body.max_tokens,
         stop=list_stop_strings(body.stop),
+        constraint=body.constraint,
         logprobs=body.logprobs,
         parallel_tool_calls=body.parallel_tool_calls,
         template_options=effort | body.chat_template_kwargs,

@@ -67,7 +67,11 @@ def build_choice(
     text_ids = token_ids[:-1] if token_ids and token_ids[-1] in stop_ids else token_ids
     match = find_stop_string(template.decode(text_ids, special=True), request.stop) if request.stop else None
     is_cut_short = finish_reason == "length" and not match
-    turn = parser.parse(text_ids, is_cut_short=is_cut_short)
+    if request.constraint:  # All of it is the answer, even what looks like a call or like reasoning.
+        text = template.decode(text_ids)
+        turn = ParsedTurn(text=text, content=text, calls=[])
+    else:
+        turn = parser.parse(text_ids, is_cut_short=is_cut_short)
     if match:
         turn = _cut_before(turn, match.stop)
 

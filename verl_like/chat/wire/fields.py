@@ -31,7 +31,6 @@ class Unsupported(NamedTuple):
     neutral_values: tuple[Any, ...] = ()
 
 
-NO_STRUCTURED_OUTPUT = "Decoding is never constrained: ask for JSON in the prompt, or give the model a tool."
 NO_HOSTED_TOOLS = "Give the model a function tool, which the agent runs itself."
 NO_FORCED_CALLS = "A call cannot be forced: set tool_choice to auto, and ask for the call in the prompt."
 NO_SERVER_STATE = "Send the whole conversation with each request."
@@ -55,7 +54,6 @@ class RequestBody(BaseModel):
         "presence_penalty": Unsupported(_UNCHANGED_DISTRIBUTION, (0,)),
         "repetition_penalty": Unsupported(_UNCHANGED_DISTRIBUTION, (1,)),
         "logit_bias": Unsupported(_UNCHANGED_DISTRIBUTION, ({},)),
-        "min_p": Unsupported("Use top_p or top_k.", (0,)),
         "min_tokens": Unsupported(_UNCHANGED_DISTRIBUTION, (0,)),
         "best_of": Unsupported("Use n, and choose among the replies.", (1,)),
         "top_logprobs": Unsupported("Only the sampled tokens have log-probs: remove it.", (0,)),
@@ -66,6 +64,7 @@ class RequestBody(BaseModel):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     seed: Seed | None = None
 
     @model_validator(mode="before")
@@ -81,7 +80,7 @@ class RequestBody(BaseModel):
 
     def get_shared_fields(self) -> Json:
         """Return the fields that a `ChatRequest` has under the same names."""
-        return {name: getattr(self, name) for name in ("model", "temperature", "top_p", "top_k", "seed")}
+        return {name: getattr(self, name) for name in ("model", "temperature", "top_p", "top_k", "min_p", "seed")}
 
 
 def build_refusal(what: str, remedy: str) -> RequestError:

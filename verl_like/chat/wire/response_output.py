@@ -37,7 +37,7 @@ def encode_reply(reply: ChatReply, body: ResponseBody) -> Json:
         "parallel_tool_calls": body.parallel_tool_calls,
         "tool_choice": body.tool_choice,
         "tools": body.tools,
-        "text": {"format": {"type": "text"}},
+        "text": {"format": body.text.get("format") or {"type": "text"}},
     }
 
 

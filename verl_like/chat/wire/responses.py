@@ -12,7 +12,6 @@ from verl_like.chat.wire import history
 from verl_like.chat.wire.fields import (
     NO_HOSTED_TOOLS,
     NO_SERVER_STATE,
-    NO_STRUCTURED_OUTPUT,
     Json,
     JsonObjects,
     PositiveInt,
@@ -26,6 +25,7 @@ from verl_like.chat.wire.fields import (
     list_stop_strings,
     read_tool_choice,
 )
+from verl_like.chat.wire.formats import read_format
 from verl_like.chat.wire.response_store import ResponseStore
 from verl_like.chat.wire.types import ChatRequest
 from verl_like.errors import RequestError
@@ -94,8 +94,6 @@ def _resolve_reference(item: Json, store: ResponseStore) -> Json:
 
 def decode_request(body: ResponseBody, items: list[Json]) -> ChatRequest:
     """Bring a request to normal form, given its items from `list_items`."""
-    if get_optional(body.text, "format", dict, "text").get("type", "text") != "text":
-        raise build_refusal("text.format", NO_STRUCTURED_OUTPUT)
     messages = _read_items(items, num_earlier=len(items) - (1 if isinstance(body.input, str) else len(body.input)))
     if body.instructions:  # As at OpenAI, those of the previous response do not carry over.
         messages.insert(0, {"role": "system", "content": body.instructions})
@@ -107,6 +105,7 @@ def decode_request(body: ResponseBody, items: list[Json]) -> ChatRequest:
         messages=history.link_tool_replies(messages),
         max_tokens=body.max_output_tokens,
         stop=list_stop_strings(body.stop),
+        constraint=read_format(get_optional(body.text, "format", dict, "text"), "text.format"),
         logprobs="message.output_text.logprobs" in body.include,
         parallel_tool_calls=body.parallel_tool_calls,
         template_options=({"reasoning_effort": effort} if effort else {}) | body.chat_template_kwargs,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from verl_like.chat.constraints import Constraint
 from verl_like.chat.messages import Message, Messages, ToolSchemas
 
 
@@ -23,6 +24,8 @@ class ChatRequest:
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    constraint: Constraint | None = None  # It has not been compiled yet.
     seed: int | None = None
     logprobs: bool = False
     parallel_tool_calls: bool = True

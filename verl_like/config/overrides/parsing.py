@@ -1,5 +1,6 @@
 """Parses one `key=value` argument by Hydra's override grammar, and takes as text some values that Hydra refuses."""
 
+import json
 import re
 from contextlib import suppress
 from functools import cache
@@ -16,8 +17,11 @@ from verl_like.config.files.limits import MAX_DEPTH, check_size
 from verl_like.config.secrets import is_secret_name
 from verl_like.errors import ConfigError
 
-# A sentence has commas, braces and backslashes, which Hydra's grammar would take for its own.
-_UNQUOTED_PROSE = re.compile(r"""\+*(?P<name>data\.instruction)=(?!(?i:null)$|'.*'$|".*"$)(?P<value>.+)""", re.DOTALL)
+# A sentence, a regular expression and JSON have commas, braces and backslashes, which Hydra would take for its own.
+_DECODING = r"(?:eval|(?:actor_rollout_ref\.)?rollout\.val_kwargs)"
+_PROSE_KEYS = rf"""data\.(?:instruction|system_prompt)|{_DECODING}\.(?:regex|json_schema(?==\s*\{{\s*"))"""
+_UNQUOTED_PROSE = re.compile(rf"""\+*(?P<name>{_PROSE_KEYS})=(?!(?i:null)$|'.*'$|".*"$)(?P<value>.+)""", re.DOTALL)
+_TEXT_LISTS = ("rollout.stop", "rollout.val_kwargs.choice", "eval.choice")
 _SWEEP_FUNCTION = re.compile(r"\s*(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\s*\(.*\)\s*")
 
 
@@ -58,6 +62,9 @@ def parse_setting(text: str) -> tuple[str, Any]:
     name, value = override.key_or_group, override.value()
     raw_value = text.partition("=")[2]
     native = verl_keys.native_name(name)
+    if native in _TEXT_LISTS and raw_value.startswith('["'):
+        with suppress(ValueError):
+            return name, json.loads(raw_value)  # Hydra has no escapes, such as that of a newline.
     is_string_key = isinstance(DEFAULTS.get(native), str) or native.endswith(".rollout_rs_threshold")
     if is_string_key and isinstance(value, int | float) and "_" in raw_value:
         # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
@@ -66,7 +73,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 
 def is_prose(text: str) -> bool:
-    """Whether an override's value is an unquoted sentence, whose commas separate nothing."""
+    """Whether an override's value is unquoted text, such as a sentence, whose commas separate nothing."""
     return bool(_UNQUOTED_PROSE.fullmatch(text))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from verl_like.chat.constraints import ConstraintError
 from verl_like.cluster import WorkerGroup
 from verl_like.config.sections.inference import RemoteConfig
 from verl_like.errors import UserError, WorkerError
@@ -16,6 +17,7 @@ from verl_like.fleet.balancer import Backend, LoadBalancer, State
 from verl_like.fleet.base import Fleet, RequestDropped, WeightVersion
 from verl_like.fleet.probe import WeightProbe
 from verl_like.fleet.remote.server_calls import ServerCalls
+from verl_like.fleet.remote.server_client import CONSTRAINT_FAILED
 from verl_like.fleet.remote.server_pool import Server, ServerPool
 from verl_like.fleet.speed import find_doubtful
 from verl_like.fleet.weight_sync import WeightSync
@@ -110,6 +112,8 @@ class RemoteFleet(Fleet):
             if generation := await self._calls.generate(server, version, prompt_ids, params):
                 return generation
         except ServiceError as error:
+            if error.status == CONSTRAINT_FAILED:  # No server could do better, and this one is healthy.
+                raise ConstraintError(f"{server.client.url} refuses a request: {error}") from None
             self._handle_error(error, server, params.seed)
         self._update_member(server)
         self._failovers += 1

@@ -16,6 +16,7 @@ from verl_like.rpc.http import ServiceError
 from verl_like.rpc.local_token import find_token
 
 MAX_SEEDS_PER_CALL = 256
+CONSTRAINT_FAILED = 422  # The HTTP status of a response that could not be kept to its constraint.
 _CHUNK_BYTES = 2**22
 
 
@@ -126,8 +127,10 @@ class ServerClient:
 def _build_generate_body(version: WeightVersion, prompt_ids: Sequence[int], params: SamplingParams) -> dict[str, Any]:
     settings = vars(params) | {"stop_ids": sorted(params.stop_ids)}
     del settings["is_only_turn"]
-    if not params.stop:  # A server of an older release refuses these.
-        del settings["stop"], settings["resumed_tokens"]
+    settings["constraint"] = params.constraint and vars(params.constraint)
+    for name in ("stop", "resumed_tokens", "min_p", "constraint"):  # A server of an older release refuses these.
+        if not settings[name]:
+            del settings[name]
     return {**version._asdict(), "prompt_ids": prompt_ids, **settings}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from verl_like.models.wrapper import HFModelWrapper
 from verl_like.platforms import Platform
 from verl_like.platforms.precision import FLOAT16_RANGE_HINT
 from verl_like.rollout.engine import RolloutSpec, check_request
+from verl_like.rollout.grammar.matcher import GrammarCompiler, mask_rows
 from verl_like.rollout.hf.fused_linears import InferenceLinears
 from verl_like.rollout.hf.model_runner import ModelRunner, PagedModelRunner
 from verl_like.rollout.hf.request import Request
@@ -52,6 +54,8 @@ class HFEngine:
         self._step_task: asyncio.Task[None] | None = None
 
         self._vocab_size = self._model.get_input_embeddings().num_embeddings
+        head_size = self._model.get_output_embeddings().out_features
+        self._grammars = GrammarCompiler(spec.source.tokenizer, head_size)
         self._linears = InferenceLinears(self._model, platform)
         self._version: int | None = None
         self._free_memory()
@@ -62,10 +66,14 @@ class HFEngine:
         request = Request(prompt=tuple(prompt_ids), params=params, result=result, weight_version=version)
         if params.stop:
             request.stop_matcher = StopStringMatcher(self._detokenizer, params.stop, params.get_resumed_ids(prompt_ids))
+        if matcher := self._grammars.start_request(prompt_ids, params):
+            request.grammar_matcher = matcher
         self._scheduler.add(request)
         if self._step_task is None or self._step_task.done():
             self._step_task = asyncio.create_task(self._run_until_idle())
         generation = await result
+        if matcher:
+            matcher.check()
         # The experts were collected after that, as the request left the scheduler.
         return replace(generation, routed_experts=request.routed_experts) if request.routed_experts else generation
 
@@ -152,8 +160,13 @@ def _sample_batch(logits: Tensor, batch: ScheduledBatch) -> tuple[list[int], lis
     """Sample a token from each row of `[num_rows, vocab_size]` logits, by its request's settings and random numbers."""
     params: list[SamplingParams] = []
     uniforms: list[float] = []
+    masks: dict[int, np.ndarray] = {}
     for request, draft in zip(batch.requests, batch.drafts, strict=True):
         num_rows = 1 + len(draft)
+        if request.grammar_matcher:
+            masks.update(enumerate(request.grammar_matcher.compute_masks(draft), len(params)))
         params += [request.params] * num_rows
         uniforms += request.draw_uniforms(num_rows)
+    if masks:
+        mask_rows(logits, masks)
     return sample(logits, params, uniforms)

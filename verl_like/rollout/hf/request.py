@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from verl_like.batch.routed_experts import RoutedExperts
 from verl_like.chat.stop_strings import StopStringMatcher
+from verl_like.rollout.grammar.matcher import GrammarMatcher
 from verl_like.rollout.hf.prefix_tree import TokenIds
 from verl_like.rollout.requests import FinishReason, Generation, SamplingParams
 
@@ -19,6 +20,7 @@ class Request:
     result: asyncio.Future[Generation]
     weight_version: int  # It never changes, since new weights abort every request.
     stop_matcher: StopStringMatcher | None = None
+    grammar_matcher: GrammarMatcher | None = None
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     num_prefilled_tokens: int = 0
@@ -71,6 +73,8 @@ class Request:
         self.log_probs += log_probs
         if stop_length := self.stop_matcher and self.stop_matcher.update(self.token_ids):
             del self.token_ids[stop_length:], self.log_probs[stop_length:]
+        if self.grammar_matcher:
+            self.grammar_matcher.advance(self.token_ids[num_earlier_tokens:])
         self.num_draft_tokens += num_draft_tokens
         self.num_accepted_tokens += len(self.token_ids) - num_earlier_tokens - 1
         if stop_length or token_ids[-1] in self.params.stop_ids:

@@ -1,4 +1,4 @@
-"""The sampler: temperature, top-k, top-p and inverse-CDF sampling.
+"""The sampler: temperature, top-k, top-p, min-p and inverse-CDF sampling.
 
 Each request spends one random number of its own on each token, so its sample does not depend on the rest of the batch.
 """
@@ -18,7 +18,7 @@ _INITIAL_CANDIDATES = 128
 def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) -> tuple[list[int], list[float]]:
     """Sample a token from each row of `[num_rows, vocab_size]` logits, given each row's settings and uniform number.
 
-    Returns the token ids and their log-probs. As in the trainer, those are at the temperature, before top-k and top-p.
+    Returns the token ids and their log-probs. As in the trainer, those are at the temperature, before any truncation.
     """
     vocab_size = logits.shape[1]
 
@@ -36,6 +36,9 @@ def sample(logits: Tensor, params: list[SamplingParams], uniforms: list[float]) 
         top_p = to_device([row.top_p if row.temperature and row.top_p < 1 else torch.inf for row in params])
         max_top_k = min(max(row.top_k if row.top_k > 0 else vocab_size for row in truncating), vocab_size)
         truncated_probs = _apply_top_k_top_p(probs, top_k, top_p, max_top_k)
+    if any(row.min_p for row in params):
+        threshold = to_device([row.min_p for row in params], probs.dtype) * probs.amax(-1, keepdim=True)
+        truncated_probs = truncated_probs * (probs >= threshold)
     tokens = _sample_inverse_cdf(truncated_probs, to_device(uniforms, dtype=torch.double)).clamp(max=vocab_size - 1)
     if any(row.temperature == 0 for row in params):
         is_greedy = to_device([row.temperature == 0 for row in params])
