@@ -7,7 +7,7 @@ import importlib.util
 import inspect
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from verl_like.errors import ConfigError, describe_error, describe_user_code_err
 
 _MIN_MODULES_TO_FREEZE = 300
 _user_directories: set[Path] = set()
+_import_roots: dict[Path, bool] = {}  # Each with whether it comes before all other directories.
 
 
 @cache
@@ -51,6 +52,10 @@ def load_callable(spec: str, key: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
     if not source or spec.endswith(".py"):
         raise ConfigError(f"{key}={spec} names no function. Write path/file.py:name or package.module.name.")
+    for root, is_first in _import_roots.items():
+        if is_first and root not in _user_directories:
+            sys.path.insert(0, str(root))
+        _add_user_directory(root)
     try:
         module = _import_file(source, key) if source.endswith(".py") or "/" in source else _import_module(source)
     except ConfigError:
@@ -63,6 +68,26 @@ def load_callable(spec: str, key: str) -> Callable[..., Any]:
         defined = [other for other, value in vars(module).items() if callable(value)]
         raise ConfigError(f"{key}: {source} has no function {name}.{did_you_mean(name, defined)}")
     return found
+
+
+def add_import_roots(roots: Iterable[Path], *, is_first: bool = False) -> None:
+    """Name the directories from which a saved run's code imports its own modules.
+
+    They join `sys.path` only when a user's function is loaded, so a command that loads none imports nothing there.
+    """
+    _import_roots.update(dict.fromkeys(roots, is_first))
+
+
+def list_import_roots() -> list[Path]:
+    """List the directories from which users' code imports: any saved run's, the working directory and the script's."""
+    script = find_script()
+    return [*_import_roots, Path.cwd(), *([script.parent] if script else [])]
+
+
+def find_script() -> Path | None:
+    """Find the file that this process was started with. A notebook has none."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    return Path(script).resolve() if script else None
 
 
 def check_arguments(function: Callable[..., Any], positional: int, kwargs: Mapping[str, Any], key: str) -> None:
@@ -88,10 +113,7 @@ def find_user_modules() -> list[ModuleType]:
 
     Another machine may not have them installed, so they must be pickled by value.
     """
-    script = getattr(sys.modules["__main__"], "__file__", None)
-    directories = {*_user_directories, Path.cwd()}
-    if script:
-        directories.add(Path(script).resolve().parent)
+    directories = {*_user_directories, *list_import_roots()}
     roots = {str(directory) for directory in directories if directory.name not in ("site-packages", "dist-packages")}
     found = []
     for name, module in list(sys.modules.items()):

@@ -79,10 +79,7 @@ def test_a_reward_file_that_came_beside_a_downloaded_run_is_not_trusted(model_pa
 
 
 def test_ones_own_run_is_trusted_after_a_rename_and_its_copy_is_not(run, tmp_path, capsys):
-    run.overrides()
-    plant_reward_file(run.directory)
-    run.train(f"custom_reward_function.path={run.directory / 'evil.py'}")
-    run_generate(generate_arguments(run.directory, tmp_path))
+    run.train("model.trust_remote_code=true")
     original = run.directory.rename(tmp_path / "renamed")
     shutil.copytree(original, run.directory)
     run_generate(generate_arguments(original, tmp_path))

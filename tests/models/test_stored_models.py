@@ -260,6 +260,5 @@ def test_an_adapter_that_is_more_than_plain_lora_is_refused(run, tmp_path, name,
 
 def test_an_adapter_in_the_models_folder_is_not_ignored(run, folder, tmp_path):
     adapter = save_adapter(run.model, tmp_path / "adapter")
-    assert_refused(run, "is an adapter, with no model", f"model.path={adapter}")
     shutil.copytree(adapter, folder, dirs_exist_ok=True)
     assert_refused(run, "has an adapter beside its weights")

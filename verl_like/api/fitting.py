@@ -61,7 +61,7 @@ def fit(
     """Train a model, and return the run's `run_dir`, `model_path` and `metrics`.
 
     Args:
-        model: A name on the Hugging Face Hub, or a directory.
+        model: A name on the Hugging Face Hub, a model's directory, a run, a checkpoint or an adapter.
         data: A path or `hf:` name, a list of them, a list of dicts, a DataFrame or a `datasets.Dataset`. None is for
             a dataflow that makes its own prompts.
         reward: A reward function of TRL's or verl's kind, or a list of them to sum. None uses the built-in scorers.
@@ -104,6 +104,7 @@ class _FitCall:
                 f'algorithm must be a name, such as "grpo", not {algorithm!r:.60}. A function is a dataflow.'
             )
         self._loader = ConfigLoader(settings=read_config_argument(config), has_custom_dataflow=dataflow is not None)
+        self._implied: Settings = {}  # Defaults that follow from the arguments.
         self._location: RunLocation | None = None
         self._saved_data: dict[Path, DataArgument] = {}
 
@@ -131,7 +132,7 @@ class _FitCall:
         chosen = choose_batch_size_and_length(draft, train_files) | choose_launcher(draft)
         if self._reward is None:
             chosen |= choose_answer_column(draft, train_files)
-        defaults = self._build_defaults(files) | self._location.settings | chosen
+        defaults = self._build_defaults(files) | self._implied | self._location.settings | chosen
         with log_to_console(as_json=draft.trainer.log_format == "json"):
             config = replace(self._loader, defaults=defaults).load()
             logger.info("The run directory is %s", self._location.path)
@@ -157,10 +158,13 @@ class _FitCall:
             check_given_once(draft, "reward.custom_reward_function.path", "reward", None)
             scores_samples = self._loader.has_custom_dataflow or draft.eval.after_training
             if is_supervised(draft.data) and not scores_samples:
-                raise ConfigError(
-                    f"algorithm={draft.algorithm.name} trains on the data's responses, and would never call reward. "
-                    "Remove reward, or choose an RL algorithm, such as grpo."
-                )
+                if not draft.data.val_files:
+                    raise ConfigError(
+                        f"algorithm={draft.algorithm.name} trains on the data's responses, and would never call "
+                        "reward. Give val_data, and reward judges sampled answers. Or remove reward, or choose an RL "
+                        "algorithm, such as grpo."
+                    )
+                self._implied = {"trainer.val_samples.score": True}
         return draft
 
     def _save(self, argument: DataArgument, rows: Any, draft: Config) -> str:

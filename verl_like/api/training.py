@@ -5,8 +5,10 @@ from pathlib import Path
 
 from verl_like.api.calling_process import borrow_process, release_frames
 from verl_like.api.result import TrainResult
+from verl_like.checkpoint.user_code import note_objects
 from verl_like.config import Config
 from verl_like.config.algorithms import builtin_algorithm
+from verl_like.config.files.relocation import restore_missing_code
 from verl_like.config.files.run_config import FINAL_MODEL_DIR
 from verl_like.dataflows import Dataflow, load_dataflow
 from verl_like.errors import ConfigError
@@ -14,7 +16,7 @@ from verl_like.evaluation import check_final_evaluation, evaluate_final_model
 from verl_like.job.restarts import run_with_restarts
 from verl_like.job.role_checks import check_roles_are_used
 from verl_like.rewards.function import Reward
-from verl_like.rewards.function_set import move_reward_model_to_config
+from verl_like.rewards.function_set import list_rewards, move_reward_model_to_config
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,9 @@ def train(config: Config, dataflow: Dataflow | None = None, *, reward: Reward | 
 
 
 def _train_and_evaluate(config: Config, dataflow: Dataflow | None, reward: Reward | None) -> None:
-    config, reward = move_reward_model_to_config(config, reward)
+    config, reward = move_reward_model_to_config(restore_missing_code(config), reward)
+    objects = {"dataflow": [dataflow] if dataflow else [], "reward": [] if reward is None else list_rewards(reward)}
+    config = note_objects(config, objects)
     if dataflow is None and (algorithm := builtin_algorithm(config)):
         check_roles_are_used(config, algorithm.roles(config))
     custom_name = getattr(dataflow, "__name__", "a dataflow of its own") if dataflow else None

@@ -14,6 +14,7 @@ from verl_like.config.defaults import DEFAULTS
 from verl_like.config.files.trees import iter_leaves
 from verl_like.config.keys import iter_keys
 from verl_like.config.presets import algorithm_label
+from verl_like.config.provenance import provenance_of
 from verl_like.config.sections.model import LoraSettings
 from verl_like.errors import UserError
 from verl_like.models.lora.stored import find_adapter_commit
@@ -163,6 +164,15 @@ def extend_history(history: History, first_step: int, setup: RunSetup) -> Histor
     if not any(changes.values()):
         return earlier
     return [*earlier, {"first_step": first_step, **changes}]
+
+
+def adopt_relocated(saved: RunSetup, current: RunSetup, config: Config) -> RunSetup:
+    """Return a saved setup with this command's spelling of each path that was rewritten, which is no change."""
+    provenance = provenance_of(config)
+    places = [".".join(map(str, place)) + "." for place in provenance.relocated]
+    names = [name for name in current["settings"] if any(place.startswith(f"{name}.") for place in places)]
+    names += ["trainer.default_local_dir"] if provenance.saved_run else []
+    return saved | {"settings": saved["settings"] | {name: current["settings"][name] for name in names}}
 
 
 def check_same_model(checkpoint: Path, saved: RunSetup, current: RunSetup) -> None:

@@ -16,6 +16,7 @@ from verl_like.checkpoint.history import (
     VALIDATED_ROLE_KEY,
     History,
     StartRules,
+    adopt_relocated,
     build_setup,
     check_resume,
     check_same_model,
@@ -24,7 +25,10 @@ from verl_like.checkpoint.history import (
     get_latest_setup,
     get_validated_role,
 )
+from verl_like.checkpoint.lineage_inputs import record_origin, record_training
+from verl_like.checkpoint.model_resolver import PINS_KEY, ModelResolver
 from verl_like.checkpoint.progress import Progress
+from verl_like.checkpoint.recorder import RunRecorder
 from verl_like.checkpoint.role_record import as_inputs, build_role_record, check_same_role, read_role_record
 from verl_like.checkpoint.run_directory import RunDirectory
 from verl_like.checkpoint.state import TIMED_SAVE_KEY, UNNAMED_STREAM, exempt_from_pruning, list_checkpoints
@@ -87,8 +91,10 @@ class CheckpointManager:
         inputs: Inputs,
         recoveries: Recoveries,
         custom_dataflow: str | None,
+        resolver: ModelResolver | None = None,
     ) -> None:
         self._config = config
+        self.resolver = resolver or ModelResolver.for_preflight(config)
         self._directory = directory
         self._recoveries = recoveries
         self.inputs = replace(inputs, source=inputs.source.pinned())
@@ -114,6 +120,8 @@ class CheckpointManager:
             self._return_to_saved_commit()
             self._migrate_earlier_formats()
         self._setup = build_setup(config, self.inputs, custom_dataflow, self.start_rules)
+        self._setup["inputs"] |= record_training(config, self.inputs, self.history)
+        self._recorder = directory.recorder = RunRecorder(config, self.inputs, self.progress.step + 1)
         # Read now, since the model's directory may be gone by the time of a save.
         self._processor_files = {} if self.inputs.processor else read_processor_files(self.inputs.source)
         if self.resumed_from:
@@ -166,6 +174,7 @@ class CheckpointManager:
         if self._config.trainer.val_only:
             check_same_model(checkpoint, saved, self._setup)
             return
+        saved = adopt_relocated(saved, self._setup, self._config)
         remap_position = check_resume(checkpoint, saved, self._setup, self.progress.step)
         for stream in self._unclaimed_streams.values():
             migrations.move_stream(stream, remap_position)
@@ -182,6 +191,9 @@ class CheckpointManager:
     def declare_role(self, role: Role, source: ModelSource) -> None:
         """Before a role loads, check it against the run directory and the checkpoint, and record how it is trained."""
         self._directory.add_input(source.path, source.key)
+        self._recorder.add_model(source)
+        if self.resolver.pins:
+            self._extend_setup({PINS_KEY: dict(self.resolver.pins)})
         if role.name == "actor" or not is_trained(self._config, role):
             return
         self._directory.add_final_model(role.name)
@@ -189,7 +201,7 @@ class CheckpointManager:
         if self.resumed_from:
             saved = read_role_record(get_latest_setup(self.history), role.name)
             check_same_role(self.resumed_from, role, saved, record)
-        self._extend_setup(as_inputs(role.name, record))
+        self._extend_setup(as_inputs(role.name, record) | record_origin(self._config, role, source, self.history))
 
     def set_validated_role(self, name: str) -> None:
         """Record which role the unprefixed validation metrics score, so that no other role's export claims them."""

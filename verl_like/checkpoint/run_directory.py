@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from verl_like.checkpoint.history import History, get_latest_setup
+from verl_like.checkpoint.history import History, RunSetup, get_latest_setup
+from verl_like.checkpoint.recorder import RunRecorder
 from verl_like.checkpoint.retention import RetentionPolicy
 from verl_like.checkpoint.run_files import LEDGER_FILE, FileLedger, WriteQueue
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, verify_checkpoint, write_state
@@ -27,6 +28,7 @@ from verl_like.config.files.run_config import (
     TRUST_MARKER,
     write_trust_marker,
 )
+from verl_like.config.files.run_record import RECORD_FILE
 from verl_like.config.keys import iter_keys
 from verl_like.config.role_overrides import role_overrides
 from verl_like.errors import UserError
@@ -52,7 +54,7 @@ RUBRICS_FILE = "rubrics.json"
 BEST_RECORD_FILE = "best.json"
 _HISTORY_FILE = "history.json"
 _LATEST_STEP_FILE = "latest_checkpointed_iteration.txt"
-_RECORD_FILES = (RUN_CONFIG_FILE, METRICS_FILE, _HISTORY_FILE, "report.html", RUBRICS_FILE)
+_RECORD_FILES = (RUN_CONFIG_FILE, METRICS_FILE, _HISTORY_FILE, "report.html", RUBRICS_FILE, RECORD_FILE)
 _INPUT_PATH_KEY = re.compile(r"(?!eval\.|trainer\.).*(path|_files|rubric|chat_template)")
 _MAX_RECORDED_ENDS = 100
 _FINAL_PREFIX = "final_"
@@ -90,6 +92,8 @@ class RunDirectory:
         self._write_queue = WriteQueue()
         self._history_record: dict[str, Any] = {"state": "running", "ends": [], "periods": []}
         self._partial_inode = 0
+        self._working_directory = Path.cwd()
+        self.recorder: RunRecorder | None = None  # Set once the run's inputs are known.
 
     @property
     def path(self) -> Path:
@@ -211,6 +215,8 @@ class RunDirectory:
         """Prepare the directory for a run that continues after `step`: back up what is outdated, and trim the rest."""
         run = self.path
         continues = self._is_own_checkpoint(checkpoint)
+        if self.recorder:
+            self.recorder.log_differences(checkpoint.parent if checkpoint else None)
         try:
             clean_stale_staging(run / BEST_MODEL_DIR)
             outdated = list(dict.fromkeys(self._find_outdated(checkpoint, step, is_restart)))
@@ -250,7 +256,7 @@ class RunDirectory:
         self._write_history()
 
     def record_config(self) -> None:
-        """Write this command's config to config.yaml."""
+        """Write this command's config to config.yaml, and the rest of what it trains with to record.json."""
         self._write_queue.submit(self.path / RUN_CONFIG_FILE, self._write_config)
 
     def record_end(self, state: str, step: int, reason: str) -> None:
@@ -269,9 +275,11 @@ class RunDirectory:
 
     @cached_property
     def _config_yaml(self) -> bytes:
-        return saved.as_yaml(self._config).encode()
+        return saved.as_yaml(self._config, self._working_directory).encode()
 
     def _write_config(self) -> None:
+        if self.recorder:
+            self.recorder.write(self.path, self._ledger)
         self._ledger.write(self.path / RUN_CONFIG_FILE, self._config_yaml)
         write_trust_marker(self.path)
 
@@ -363,12 +371,17 @@ def _find_last_intact(checkpoints: list[Path]) -> tuple[Path | None, dict[str, A
     return None, {}
 
 
+def read_latest_setup(run: Path) -> RunSetup:
+    """Read the settings and inputs of a run's last step from history.json. They are empty if it cannot be read."""
+    try:
+        return get_latest_setup(json.loads((run / _HISTORY_FILE).read_text())["periods"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return get_latest_setup([])
+
+
 def read_base_commit(run: Path, model_path: str) -> str | None:
     """Return the commit of the Hub model `model_path` that a run began from, if the run recorded one."""
-    try:
-        inputs = get_latest_setup(json.loads((run / _HISTORY_FILE).read_text())["periods"])["inputs"]
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    inputs = read_latest_setup(run)["inputs"]
     return inputs.get("model_commit") if inputs.get("model") == model_path else None
 
 

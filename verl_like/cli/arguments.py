@@ -1,17 +1,22 @@
 """From a command's arguments to its config."""
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from verl_like.config import Config
-from verl_like.config.files.run_config import RUN_CONFIG_FILE, check_trusted, find_run_directory
+from verl_like.config.files.run_config import RUN_CONFIG_FILE, find_run_directory
+from verl_like.config.files.trust import check_trusted
 from verl_like.config.keys import iter_keys
 from verl_like.config.load import ConfigLoader, peek_override
 from verl_like.config.presets import PRESETS
 from verl_like.errors import ConfigError
 from verl_like.tracking.console import set_json_output
+
+# What one evaluation compares and where it writes, which a run's config must not decide for another.
+_KEYS_OF_ONE_EVALUATION = ("output", "against", "models", "candidate", "min_value", "max_drop")
 
 
 def load(loader: ConfigLoader) -> Config:
@@ -35,7 +40,7 @@ def load_eval_config(description: str, arguments: Sequence[str]) -> Config:
     run = find_run_directory(Path(str(checkpoint)).expanduser().absolute()) if checkpoint else None
     if run is None:
         return load(replace(loader, config_name=ConfigLoader.config_name))
-    overrides = ("eval.output=null", "eval.against=null", *loader.overrides)
+    overrides = (*(f"eval.{name}=null" for name in _KEYS_OF_ONE_EVALUATION), *loader.overrides)
     config = load(replace(loader, overrides=overrides, config_name=str(run / RUN_CONFIG_FILE)))
     check_trusted(config, run)
     return config
@@ -64,6 +69,7 @@ def _parse(description: str, arguments: Sequence[str] | None, multirun_help: str
     parser.add_argument("--config-name", "-cn", help="a built-in config, or a YAML file")
     parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", help="a directory to look for it in first")
     parser.add_argument("--multirun", "-m", action="store_true", help=multirun_help)
+    parser.add_argument("--version", action="version", version=f"verl-like {importlib.metadata.version('verl-like')}")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args(arguments)
     # Set the log format now, so that errors in the config itself are printed in it.

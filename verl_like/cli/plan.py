@@ -1,5 +1,6 @@
 """`verl-like plan`: prints a memory plan, and overrides that fit if the config does not."""
 
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.config import Config
 from verl_like.config.keys import format_value
 from verl_like.errors import ConfigError
@@ -17,6 +18,7 @@ def print_plan(config: Config) -> None:
     """Print the config's memory use and whether it fits. If it does not, suggest a parallel layout that does."""
     # Outside the `try`, since no other layout can fix an unknown device or a model that cannot be read.
     resolve_target_device(config)
+    config = ModelResolver.for_preflight(config).config
     load_model_size(model_source(config), "lm")
     workload = find_workload(config)
     try:

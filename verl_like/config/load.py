@@ -1,6 +1,7 @@
 """Loads a config: the defaults, then the preset, the config file and the command-line overrides."""
 
 import copy
+import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,16 +17,19 @@ from verl_like.config.defaults import DEFAULTS, default_tree
 from verl_like.config.derived import finalize
 from verl_like.config.files import saved
 from verl_like.config.files.limits import MAX_DEPTH, check_interpolations
-from verl_like.config.files.reading import read_config
+from verl_like.config.files.reading import find_config, read_config
+from verl_like.config.files.relocation import read_origin, relocate_saved_config
+from verl_like.config.files.trees import KeyPath, iter_leaves
 from verl_like.config.keys import iter_keys
 from verl_like.config.overrides.parsing import parse_override, parse_setting
 from verl_like.config.precedence import Layer, Setting, order_assignments
 from verl_like.config.presets import PRESETS
-from verl_like.config.provenance import LoadedKey, Provenance, Source
+from verl_like.config.provenance import LoadedKey, Provenance, Source, with_provenance
 from verl_like.config.schema import Config
 from verl_like.config.secrets import sanitize_text
 from verl_like.config.settings import (
     check_nothing_redacted,
+    escape_interpolations,
     find_private_values,
     flatten_tree,
     register_unresolved_secrets,
@@ -62,7 +66,9 @@ class ConfigLoader:
         """Load and validate the config. Each of `files` overrides all before it, the command line included."""
         settings = [setting for name, value in self.settings.items() for setting in _flatten(name, value)]
         command_line = Layer("command line", [*_parse_overrides(self.overrides), *settings])
-        layers = [*_read_layers(self.config_name), Layer("file", list(self.defaults.items())), command_line]
+        base = list(_read_layers(self.config_name))
+        origin = read_origin(find_config(self.config_name), [layer.origin for layer in base])
+        layers = [*base, Layer("file", list(self.defaults.items())), command_line]
         for file in files:
             layers += _read_layers(str(file))
         for layer in layers:
@@ -70,8 +76,14 @@ class ConfigLoader:
                 _register_secrets(verl_keys.native_name(name), value)
         try:
             config, ignored = _build_config(layers)
+            if origin and (run := origin.find_moved_run(config)):
+                moved = Layer("file", [("trainer.default_local_dir", escape_interpolations(str(run)))])
+                config, ignored = _build_config([*base, moved, *layers[len(base) :]])
         except ConfigError as error:  # The message may quote a secret.
             raise ConfigError(sanitize_text(str(error))) from None
+        config = with_provenance(config, command_line=frozenset(_list_places(command_line)))
+        if origin:
+            config = relocate_saved_config(config, origin)
         if self.trains:
             ignored += find_unused_keys(config, self.has_custom_dataflow)
         if ignored:
@@ -83,6 +95,11 @@ def peek_override(overrides: Iterable[str], name: str) -> Any:
     """Return the value that the overrides give a key, or None, without loading a config. Sweeps are left out."""
     single = [text for text in overrides if not parse_override(text).is_sweep_override()]
     return {verl_keys.native_name(written): value for written, value in _parse_overrides(single)}.get(name)
+
+
+def _list_places(layer: Layer) -> Iterator[KeyPath]:
+    for name, value in layer.values.items():
+        yield from (place for place, _ in iter_leaves(value, tuple(name.split("."))))
 
 
 def _register_secrets(name: str, value: Any) -> None:
@@ -172,12 +189,12 @@ def _read_layers(config_name: str) -> Iterator[Layer]:
     """Yield a layer for each file of a config. A saved config gives two: what the user wrote, and their later edits."""
     for tree in read_config(config_name):
         tree.pop("hydra", None)
-        sources = tree.pop(saved.SOURCES, None)
+        sources, origin = tree.pop(saved.SOURCES, None), tree.pop(saved.ORIGIN, None)
         settings = [setting for name, value in tree.items() for setting in _flatten(str(name), value)]
         values = dict(settings)
         if saved.is_saved_config(values, sources):
             written, edited = saved.recover_user_settings(values, sources)
-            yield Layer("file", list(written.items()), saved_values=values)
+            yield Layer("file", list(written.items()), saved_values=values, origin=origin)
             settings = list(edited.items())
         yield Layer("file", settings)
 
@@ -190,7 +207,9 @@ def _parse_overrides(overrides: Iterable[str]) -> Iterator[Setting]:
 
 def _flatten(name: str, value: Any) -> Iterator[Setting]:
     """Yield the dotted settings of a nested value. An open dictionary stays whole, unless it is screened."""
-    if name == "algorithm" and not isinstance(value, dict):
+    if name.endswith(("val_kwargs.json_schema", "eval.json_schema")) and isinstance(value, dict):
+        yield name, json.dumps(value, default=str)  # As text, one layer's schema is never merged into another's.
+    elif name == "algorithm" and not isinstance(value, dict):
         yield "algorithm.name", value
     elif isinstance(value, dict) and (name.endswith(_SCREENED_DICTS) or not _is_in_open_dict(name)):
         for child, entry in value.items():
@@ -208,7 +227,7 @@ def _assign(tree: DictConfig, written: str, name: str, value: Any) -> None:
     if name.count(".") > MAX_DEPTH:
         raise ConfigError(f"{written:.100} is nested more than {MAX_DEPTH} deep.")
     try:
-        OmegaConf.update(tree, name, value)
+        OmegaConf.update(tree, name, value, merge=isinstance(value, dict))
     except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
         remedy = f" Its entries have names: write +{written}.NAME=VALUE." if DEFAULTS.get(name) == {} else ""
         raise ConfigError(f"{written}={value!s:.200} has the wrong type: {_first_line(error)}.{remedy}") from None

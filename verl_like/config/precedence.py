@@ -29,6 +29,7 @@ class Layer:
     source: Source
     settings: list[Setting]
     saved_values: dict[str, Any] | None = None  # If the file is a saved config: all its values, derived ones too.
+    origin: Any = None  # If a run saved it: its entry of that name.
 
     @property
     def values(self) -> dict[str, Any]:

@@ -60,6 +60,26 @@ def redact_written_value(name: str, written: Any) -> Any:
     return map_leaves(redact, written, tuple(name.split(".")))
 
 
+def redact_document(document: Any) -> Any:
+    """Redact the secrets of a parsed tool, MCP or interaction config, and those among a command's arguments."""
+    leaves = dict(iter_leaves(document))
+
+    def redact(path: KeyPath, value: Any) -> Any:
+        if "tool_schema" in path:  # Its names are those of a tool's parameters.
+            return value
+        names = list(path[2:])  # A server's own name says nothing of its keys.
+        if path[-2:-1] == ("args",) and isinstance(path[-1], int):
+            option, has_value, _ = str(value).partition("=") if "=" in str(value) else str(value).partition(": ")
+            before = str(leaves.get((*path[:-1], path[-1] - 1), ""))
+            follows_option = before.startswith("-") and "=" not in before and not str(value).startswith("-")
+            names += [option] * bool(has_value) + [before] * follows_option
+        if not is_secret(names, value):
+            return value
+        return _drop_env_default(value) if _ENV_VARIABLE.search(str(value)) else REDACTED
+
+    return map_leaves(redact, document)
+
+
 def redact_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Redact settings by dotted key that were stored with their secrets."""
 

@@ -1,15 +1,19 @@
 """The host's scheduler: it admits tenants, steps them round-robin, and evicts those that fail."""
 
+import json
 import logging
 import time
 import traceback
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from verl_like.checkpoint.model_resolver import ModelResolver
+from verl_like.config import Config
 from verl_like.config.files.limits import MAX_FILE_BYTES
 from verl_like.config.load import ConfigLoader
+from verl_like.config.provenance import with_value
 from verl_like.config.schema import max_rollout_length
 from verl_like.config.secrets import sanitize_text
 from verl_like.dataflows import load_dataflow
@@ -21,7 +25,7 @@ from verl_like.job.resources import ClusterResources
 from verl_like.job.restarts import retry_on_worker_loss
 from verl_like.job.signals import StopRequest
 from verl_like.models.inspection import untie_stored_head
-from verl_like.output import lock_directory, never_replace, write_text
+from verl_like.output import always_replace, lock_directory, never_replace, write_text
 from verl_like.roles.specs import model_source
 from verl_like.rollout.selection import build_rollout_spec
 from verl_like.tracking.recoveries import Recoveries
@@ -29,6 +33,7 @@ from verl_like.tracking.recoveries import Recoveries
 logger = logging.getLogger(__name__)
 
 _EVICTED_FILE = "evicted.txt"
+_PINS_FILE = ".model_pins.json"
 _IDLE_POLL_SECONDS = 1.0
 
 
@@ -65,10 +70,24 @@ class _TenantScheduler:
             raise UserError(f"Another host is using {self._directory}. Give this one its own host.directory.")
         self._lock = lock
         self.config.trainer.default_local_dir = str(self._directory)  # For the engines' logs.
+        with ExitStack() as on_error:
+            on_error.callback(lock.close)
+            self._base_config = self._resolve_base_model()
+            on_error.pop_all()
         # These three are keyed by a run's directory.
         self._tenants: dict[Path, Tenant] = {}
         self._recoveries = defaultdict[Path, Recoveries](Recoveries)  # They outlast a restart of the workers.
         self._seen_run_files: dict[Path, bytes] = {}  # As admitted. A run joins again only once its file changes.
+
+    def _resolve_base_model(self) -> Config:
+        """Resolve `model.path` once for all runs, and pin it, so that they resume on the same weights."""
+        file, earlier = self._directory / _PINS_FILE, {}
+        with suppress(OSError, ValueError):
+            earlier = json.loads(file.read_bytes()) if any(self._directory.glob("*/global_step_*")) else {}
+        resolver = ModelResolver(self.config, self._directory, earlier)
+        if resolver.pins:
+            write_text(file, json.dumps(resolver.pins), always_replace)
+        return resolver.config
 
     def close(self) -> None:
         """Release the host's directory."""
@@ -104,7 +123,7 @@ class _TenantScheduler:
 
     def _start_shared_workers(self, resources: ClusterResources) -> None:
         """Start the pools here and not on a tenant's thread: Ray's processes end with the thread that started them."""
-        config = self.config
+        config = self._base_config
         source = untie_stored_head(model_source(config).pinned())
         max_model_len = max_rollout_length(config, config.data.max_prompt_length)
         shape = pool_shape(config, "rollout", resources.platform)
@@ -155,6 +174,7 @@ class _TenantScheduler:
     def _admit(self, directory: Path, run_file: bytes, resources: ClusterResources) -> None:
         try:
             config = load_tenant_config(directory, self._loader, self.config)
+            config = with_value(config, ("model", "path"), self._base_config.model.path, saved_as=config.model.path)
             dataflow = load_dataflow(config)
             tenant = Tenant(directory, config, dataflow, resources=resources, recoveries=self._recoveries[directory])
         except Exception as error:  # Whatever one run's file holds, the others go on.

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from verl_like.config import Config, settings
+from verl_like.config.files.relocation import restore_missing_code
 from verl_like.config.keys import iter_keys
 from verl_like.config.load import ConfigLoader
 from verl_like.config.role_overrides import role_overrides
@@ -47,4 +48,4 @@ def load_tenant_config(directory: Path, loader: ConfigLoader, host_config: Confi
     if config.eval.after_training:
         raise ConfigError("eval.after_training would start workers of its own. Remove it, and run `verl-like eval`.")
     config.trainer.default_local_dir = str(directory)
-    return config
+    return restore_missing_code(config)

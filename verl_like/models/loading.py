@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 import transformers
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
+from transformers.utils import cached_file
 
 from verl_like.config.roles import HeadType
 from verl_like.errors import ConfigError
@@ -57,11 +57,6 @@ class ModelSource:
 
     def config(self) -> Any:
         """Load a fresh copy of the model's config, with the overrides applied."""
-        if Path(self.path, ADAPTER_CONFIG_NAME).is_file() and not Path(self.path, CONFIG_NAME).exists():
-            raise ConfigError(
-                f"{self.key}={self.path} is an adapter, with no model. Merge it with PEFT, or for the actor give its "
-                "base as model.path and this as model.lora_adapter_path."
-            )
         with self.explain_errors("config"):
             config, unused = transformers.AutoConfig.from_pretrained(
                 self.path, return_unused_kwargs=True, **self.hub_options, **self.complete_overrides()

@@ -51,8 +51,9 @@ class ChildProcess:
         if python:
             command = [python, "-u", "-c", _RUN_MODULE, str(Path(__file__).parents[1] / "__init__.py"), module]
         else:
-            command = [sys.executable, "-u", "-m", module]
-            variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+            # With -P the working directory does not come first, so each module is the one that the parent finds.
+            command = [sys.executable, "-u", "-P", "-m", module]
+            variables["PYTHONPATH"] = os.pathsep.join([*sys.path, os.curdir])
         parent_socket, child_socket = socket.socketpair()
         self._client = RpcClient(parent_socket, decode_error=_decode_error, build_lost_error=ChildLost)
         with child_socket, ExitStack() as stack:

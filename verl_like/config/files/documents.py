@@ -8,9 +8,13 @@ import pydantic
 import yaml
 
 from verl_like.config.files.limits import check_size, check_yaml, read_small_text, reject_duplicate_keys
+from verl_like.config.files.trees import iter_leaves, map_leaves
+from verl_like.config.secrets import REDACTED
 from verl_like.errors import ConfigError
 
 ModelT = TypeVar("ModelT", bound=pydantic.BaseModel)
+
+_relocations: dict[Path, dict[str, str]] = {}
 
 
 class StrictModel(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -19,6 +23,30 @@ class StrictModel(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True
 
 def read_document(path: str, key: str, model: type[ModelT]) -> ModelT:
     """Read and validate a YAML or JSON file. `key` is the config key that names the file, for errors."""
+    document = parse_document(path, key)
+    for place, value in iter_leaves(document):
+        if value == REDACTED:
+            raise ConfigError(
+                f"{key}={path}: {'.'.join(map(str, place))} is a secret, so it was left out of the run's copy. Write "
+                "it in that file again. Under a tool's config, env and headers, ${oc.env:NAME} can stand for it."
+            )
+    if moved := get_relocations(Path(path)):
+        document = map_leaves(lambda _, value: moved.get(value, value) if isinstance(value, str) else value, document)
+    return validate_document(document, f"{key}={path}", model)
+
+
+def set_relocations(document: Path, moved: dict[str, str]) -> None:
+    """Have this process read other paths in a saved run's document. Its own are relative to where the run began."""
+    _relocations[document.expanduser().resolve()] = moved
+
+
+def get_relocations(document: Path) -> dict[str, str]:
+    """Return the text that is read in place of each path that a document names, if that has moved."""
+    return _relocations.get(document.expanduser().resolve(), {})
+
+
+def parse_document(path: str, key: str) -> Any:
+    """Read a YAML or JSON file as it is written, within the limits on its size."""
     try:
         text = read_small_text(Path(path).expanduser())
         try:
@@ -30,7 +58,7 @@ def read_document(path: str, key: str, model: type[ModelT]) -> ModelT:
             value = yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"{key}={path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    return validate_document(value, f"{key}={path}", model)
+    return value
 
 
 def validate_document(value: Any, where: str, model: type[ModelT]) -> ModelT:

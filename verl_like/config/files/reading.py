@@ -26,13 +26,19 @@ _READ_ERRORS = (
 )
 
 
-def read_config(config_name: str) -> list[dict[str, Any]]:
-    """Read a config as one tree for each of its files, the later overriding, with interpolations unresolved."""
+def find_config(config_name: str) -> Path:
+    """Return the file of a built-in config, or of a path with or without its suffix."""
     file = config_name if config_name.lower().endswith((".yaml", ".yml")) else f"{config_name}.yaml"
     path = next((path for path in (_BUILTIN_DIRECTORY / file, Path(file).expanduser()) if path.is_file()), None)
     if path is None:
         names = sorted(path.stem for path in _BUILTIN_DIRECTORY.glob("*.yaml"))
         raise ConfigError(f"There is no config {config_name}. Give a YAML file's path, or one of {', '.join(names)}.")
+    return path
+
+
+def read_config(config_name: str) -> list[dict[str, Any]]:
+    """Read a config as one tree for each of its files, the later overriding, with interpolations unresolved."""
+    path = find_config(config_name)
     try:
         tree = _parse(path)
         if isinstance(tree, DictConfig) and "defaults" in tree:

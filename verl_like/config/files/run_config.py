@@ -1,20 +1,10 @@
-"""Finds the run directory that a path belongs to, and decides whether that run's config may run code.
-
-`eval` and `generate` load a run's config implicitly. A downloaded folder can look like a run, so a config is trusted
-only in the directory that training wrote it to.
-"""
+"""Finds the run directory that a path belongs to, and tells the directory that training wrote from a copy of it."""
 
 import json
 import os
-import re
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 
-from verl_like.config.keys import iter_keys
-from verl_like.config.provenance import source_of
-from verl_like.config.schema import Config
-from verl_like.errors import ConfigError
 from verl_like.output import always_replace, write_text
 
 # Names in a run directory.
@@ -25,26 +15,6 @@ BEST_MODEL_DIR = "best_model"
 TRUST_MARKER = ".made_here"
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
-_REWARD_FILE_KEY = "reward.custom_reward_function.path"
-# A reward function of verl's kind takes the first, and one of TRL's kind either of the others.
-_REWARD_PARAMETER = re.compile(rb"solution_str|\bdef \w+\([^)]*\b(completions|completion_ids)\b")
-# The keys that generation reads and that name code to run, or a server that is sent a key from the environment.
-_UNSAFE_KEY_PATTERNS = (
-    "model.trust_remote_code",
-    "rollout.python",
-    "rollout.engine_kwargs.*",
-    "rollout.agent.environments",
-    "rollout.agent.graphs",
-    "rollout.agent.programs",
-    "rollout.agent.gateway.*",
-    "rollout.multi_turn.*_config_path",
-    "rollout.multi_turn.tools",
-    _REWARD_FILE_KEY,
-    "rollout.remote.urls",
-    "rollout.remote.dns_name",
-    "reward.judge.url",
-    "reward.sandbox_fusion.url",
-)
 
 
 def find_run_directory(path: Path) -> Path | None:
@@ -57,7 +27,7 @@ def find_run_directory(path: Path) -> Path | None:
         belongs_to_run = not top or top[0] == BEST_MODEL_DIR or top[0].startswith(("final_", "global_step_"))
         if belongs_to_run and (run / RUN_CONFIG_FILE).is_file() and (run / METRICS_FILE).is_file():
             is_model_folder = any((run / name).exists() for name in _MODEL_FILES)
-            return None if is_model_folder and not _has_valid_trust_marker(run) else run
+            return None if is_model_folder and not is_made_here(run) else run
     return None
 
 
@@ -72,7 +42,8 @@ def _directory_identity(run: Path) -> list[int]:
     return [lock.st_ino, lock.st_ctime_ns, lock.st_uid]
 
 
-def _has_valid_trust_marker(run: Path) -> bool:
+def is_made_here(run: Path) -> bool:
+    """Whether this user trained the run in this very directory, which its trust marker shows."""
     with suppress(OSError, ValueError), (run / TRUST_MARKER).open() as file:
         identity = _directory_identity(run)
         owner = identity[-1]
@@ -80,39 +51,11 @@ def _has_valid_trust_marker(run: Path) -> bool:
     return False
 
 
-def check_trusted(config: Config, run: Path) -> None:
-    """Refuse an untrusted run's config if it names code or a server. `config` includes the user's overrides."""
-    if _has_valid_trust_marker(run):
-        return
-    for name, value, _ in iter_keys(config):
-        is_harmless = not value or value == ["calculator"] or (name == _REWARD_FILE_KEY and _is_own_reward(config, run))
-        is_unsafe_key = any(fnmatchcase(name, pattern) for pattern in _UNSAFE_KEY_PATTERNS)
-        if is_unsafe_key and not is_harmless and source_of(config, name) == "file":
-            file = run / RUN_CONFIG_FILE
-            raise ConfigError(
-                f"{file} sets {name}, and nothing shows that you trained this run here. It could run code, "
-                f"or send a key to a server. If you trust it, add --config-name {file}."
-            )
-
-
-def _is_own_reward(config: Config, run: Path) -> bool:
-    """Whether the reward file is the user's own.
-
-    It must not have come with the run, nor be a library whose functions the config's `reward_kwargs` could misuse.
-    """
-    settings = config.reward.custom_reward_function
-    configured_file = Path(str(settings.path))
-    configured_run = Path(config.trainer.default_local_dir)
-    file = configured_file.expanduser().resolve()
-    run = run.resolve()
-    # Either of these shows that the file and the run were not downloaded together. A download cannot know its own
-    # absolute path, and it is a folder that the user is not working in.
-    is_at_saved_path = (
-        configured_file.is_absolute() and configured_run.is_absolute() and configured_run.resolve() == run
+def is_download(run: Path) -> bool:
+    """Whether the Hub's client downloaded a run, to its cache or to a folder of the user's."""
+    config = run.resolve() / RUN_CONFIG_FILE
+    return any(
+        (folder.name == "snapshots" and "--" in folder.parent.name)
+        or os.path.exists(folder / ".cache/huggingface/download" / f"{config.relative_to(folder)}.metadata")
+        for folder in config.parents
     )
-    is_in_working_tree = Path.cwd().is_relative_to(os.path.commonpath([file, run]))
-    if file.suffix != ".py" or file.is_relative_to(run) or not (is_in_working_tree or is_at_saved_path):
-        return False
-    with suppress(OSError):
-        return not settings.reward_kwargs or bool(_REWARD_PARAMETER.search(file.read_bytes()))
-    return False

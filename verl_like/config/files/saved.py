@@ -6,6 +6,7 @@ wrote or has edited since, so that derived values are derived again.
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -21,6 +22,7 @@ from verl_like.config.schema import Config
 from verl_like.errors import ConfigError
 
 SOURCES = "sources"
+ORIGIN = "origin"
 
 _VAL_TEMPERATURE = "rollout.val_kwargs.temperature"
 # A config.yaml of run format 1 has no `sources`, and a few more keys than this. No user writes so many.
@@ -30,8 +32,11 @@ _OVERRIDING_KEYS = ("algorithm.name", "actor.clip_ratio")
 _INTERPOLATION = re.compile(r"\$\{(\.?)([\w.]+)\}")
 
 
-def as_yaml(config: Config) -> str:
-    """Serialize a config, with its `sources` and with no secret, as a file that `--config-name` can load."""
+def as_yaml(config: Config, working_directory: Path | None = None) -> str:
+    """Serialize a config, with its `sources` and with no secret, as a file that `--config-name` can load.
+
+    A run gives its `working_directory`, from which the file's relative paths then start.
+    """
     tree = settings.as_tree(config)
     saved_values = settings.flatten_tree(tree)
     loaded = provenance_of(config).keys
@@ -48,7 +53,11 @@ def as_yaml(config: Config) -> str:
             sources[name] = source
         else:
             sources[name] = {"from": source, "written": written, "value": saved_values[name]}
-    return _dump(tree | {SOURCES: sources})
+    tree[SOURCES] = sources
+    if working_directory:
+        directory = settings.escape_interpolations(str(working_directory))
+        tree[ORIGIN] = {"working_directory": directory, "run_directory": saved_values["trainer.default_local_dir"]}
+    return _dump(tree)
 
 
 def _dump(tree: dict[str, Any]) -> str:
