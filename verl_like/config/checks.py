@@ -53,7 +53,7 @@ def check_consistency(config: Config) -> None:
     if algorithm := builtin_algorithm(config):
         _check_algorithm(config, algorithm)
     _check_data(config)
-    _check_endpoint("teacher.endpoint", config.teacher.endpoint.url, config.teacher.endpoint.api_key_env)
+    check_endpoint("teacher.endpoint", config.teacher.endpoint.url, config.teacher.endpoint.api_key_env)
     _check_lora(config)
     check_backends(config)
     _check_sampling(config)
@@ -149,7 +149,7 @@ def _is_plain_url(url: str, may_have_query: bool = True) -> bool:
     return bool(re.fullmatch(rf"https?://[^\s@?#/]+(/[^\s?#]*)?{query}", url)) and not is_secret((), url)
 
 
-def _check_endpoint(section: str, url: str | None, api_key_env: str, url_key: str = "url") -> None:
+def check_endpoint(section: str, url: str | None, api_key_env: str, url_key: str = "url") -> None:
     """Check a section's URL, which is under the key `url_key`, and the name of its API key's variable."""
     if url and not _is_plain_url(url, may_have_query=url_key == "url"):
         raise ConfigError(
@@ -184,8 +184,8 @@ def _check_sampling(config: Config) -> None:
 def _check_servers(config: Config) -> None:
     rollout, remote = config.rollout, config.rollout.remote
     for url in remote.urls or [None]:
-        _check_endpoint("rollout.remote", url, remote.api_key_env, "urls")
-    _check_endpoint("serve", None, config.serve.api_key_env)
+        check_endpoint("rollout.remote", url, remote.api_key_env, "urls")
+    check_endpoint("serve", None, config.serve.api_key_env)
     if rollout.name == "remote" and not (remote.urls or remote.dns_name):
         raise ConfigError("rollout.name=remote needs rollout.remote.urls or rollout.remote.dns_name.")
     if rollout.name == "remote" and rollout.n_gpus_per_node:
@@ -212,7 +212,7 @@ def _check_rewards(config: Config) -> None:
         raise ConfigError("reward.reward_model.enable=true needs reward.reward_model.model_path.")
     if len({bool(judge.rubric), bool(judge.url), bool(judge.model)}) > 1:
         raise ConfigError("Set reward.judge.rubric, reward.judge.url and reward.judge.model together.")
-    _check_endpoint("reward.judge", judge.url, judge.api_key_env)
+    check_endpoint("reward.judge", judge.url, judge.api_key_env)
     if (url := config.reward.sandbox_fusion.url) and not _is_plain_url(url):
         raise ConfigError("reward.sandbox_fusion.url must look like http://HOST:8080/run_code, with no password.")
     if style is not None and not set(style.split("+")) <= set(REWARD_STYLES):

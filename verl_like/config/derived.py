@@ -12,7 +12,7 @@ from verl_like.config.algorithms import base_algorithm, builtin_algorithm, defau
 from verl_like.config.checks import check_consistency, check_values
 from verl_like.config.keys import AUTO, as_string_list, set_key
 from verl_like.config.schema import Config
-from verl_like.config.sections.data import check_tasks, is_reasoning_gym, is_supervised
+from verl_like.config.sections.data import check_answer_keys, check_tasks, is_reasoning_gym, is_supervised
 from verl_like.config.sections.inference import RemoteConfig
 
 _LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
@@ -81,6 +81,7 @@ def finalize(config: Config, assigned_keys: Container[str] = ()) -> None:
     """
     check_values(config)
     check_tasks(config.data.reasoning_gym)
+    check_answer_keys(config.data)
     _hold_out_generated_tasks(config)
     _normalize_lists(config)
     _derive_defaults(config)

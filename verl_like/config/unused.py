@@ -114,6 +114,7 @@ _GENERAL_FEATURES = (
     _switch("reward.judge.rubric", "reward.judge.*", "reward.weights.judge"),
     _switch("reward.custom_reward_function.path", "reward.custom_reward_function.name"),
     _switch("trainer.val_samples.enable", "trainer.val_samples.prompts", "trainer.val_samples.max_tokens"),
+    _switch("eval.after_training", "eval.models", "eval.min_value", "eval.max_drop"),
     _switch("trainer.max_actor_ckpt_to_keep", "trainer.max_critic_ckpt_to_keep"),
     _choice("trainer.resume_mode", ("resume_path",), "trainer.resume_from_path"),
     Feature("trainer.monitor.port", lambda config: config.trainer.monitor.port is not None, ("trainer.monitor.*",)),

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Self, TypeVar, overload
 
 from verl_like.batch import Batch
 from verl_like.checkpoint.manager import CheckpointManager, Stateful
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.checkpoint.run_directory import RUBRICS_FILE, RunDirectory
 from verl_like.config import Config, roles
 from verl_like.config.roles import HeadType
@@ -52,16 +54,23 @@ class Job:
         custom_dataflow: str | None = None,
         reward: Reward | None = None,
     ) -> None:
-        self.config = config
         self._is_shared = resources is not None
         self._metrics = metrics = StepMetrics(recoveries)
-        inputs = read_inputs(config, reward=reward, has_custom_dataflow=custom_dataflow is not None)
+        read = partial(read_inputs, reward=reward, has_custom_dataflow=custom_dataflow is not None)
+        resolver = ModelResolver.for_run(config, read, is_restart=metrics.recoveries.has_begun)
+        self.config = config = resolver.config
+        inputs = read(config)
         rollout_spec = choose_rollout_spec(config, inputs) if uses_rollout(config) and not self._is_shared else None
         check_actor_dims(config, inputs)
         with ExitStack() as stack:
             directory = stack.enter_context(closing(RunDirectory(config)))
             self._checkpoints = CheckpointManager(
-                config, directory, inputs, recoveries=metrics.recoveries, custom_dataflow=custom_dataflow
+                config,
+                directory,
+                inputs,
+                recoveries=metrics.recoveries,
+                custom_dataflow=custom_dataflow,
+                resolver=resolver,
             )
             inputs = self._checkpoints.inputs  # A resumed run keeps its model's commit, and perhaps its epoch size.
             self.tokenizer, self.total_steps = inputs.tokenizer, inputs.total_steps

@@ -73,6 +73,7 @@ class RoleFactory:
 
     def model(self, role: Role) -> Model:
         """The model of a role, which is loaded at the first call."""
+        role = self._checkpoints.resolver.resolve_role(role)
         if not self._checkpoints.start_rules.roles_follow_actor_lora:
             role = replace(role, follows_actor_lora=False)
         self._roles.setdefault(role.name, role)

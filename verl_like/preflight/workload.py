@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Self, cast
 
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.config import Config, roles
 from verl_like.config.algorithms import builtin_algorithm
 from verl_like.config.roles import Role
@@ -68,6 +69,8 @@ def dry_run(config: Config, dataflow: Callable[[Job], None], inputs: Inputs | No
 
 def _build_workload(config: Config, declared: list[Role], policies: list[Role], group_size: int) -> Workload:
     """Fold a reference that is a policy's LoRA base into that policy, and add the reward model if there is one."""
+    resolve = ModelResolver.for_preflight(config).resolve_role
+    declared, policies = list(map(resolve, declared)), list(map(resolve, policies))
     with_weights: dict[str, Role] = {}
     for role in declared:
         role = weights_owner(config, role)

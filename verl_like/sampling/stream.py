@@ -153,7 +153,7 @@ class Stream:
             raise ConfigError(
                 f"generate(max_tokens={max_tokens!r}) must be from 1 to data.max_response_length={limit}."
             )
-        params = self.episode_runner.params(float(temperature), settings.top_p, settings.top_k)
+        params = self.episode_runner.params(float(temperature), settings.top_p, settings.top_k, settings.min_p)
         return replace(params, max_tokens=int(max_tokens or limit))
 
     @property
@@ -276,7 +276,7 @@ class Stream:
         """Start those that are not in flight, at the temperature of the step that is expected to train on them."""
         settings = self.config.rollout
         temperature = compute_temperature(settings, step, last_step)
-        params = self.episode_runner.params(temperature, settings.top_p, settings.top_k)
+        params = self.episode_runner.params(temperature, settings.top_p, settings.top_k, settings.min_p)
         sampling_params = [params] * self.n
         if self.greedy:
             sampling_params.append(self.episode_runner.params(0.0))

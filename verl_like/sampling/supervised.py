@@ -13,7 +13,7 @@ from verl_like.data.prompts import Prompt
 from verl_like.data.supervised import SupervisedExample, SupervisedSequence
 from verl_like.roles import Model, Rollout
 from verl_like.roles.rollout import collect_results
-from verl_like.rollout.requests import Generation, SamplingParams
+from verl_like.rollout.requests import Generation
 from verl_like.sampling.dump import SampleDumper
 from verl_like.sampling.horizon import estimate_last_step
 from verl_like.sampling.inputs import Inputs
@@ -28,6 +28,7 @@ from verl_like.sampling.source import (
     evenly_spaced,
 )
 from verl_like.sampling.state import StreamState
+from verl_like.sampling.validation import build_validation_params
 from verl_like.tracking.data_metrics import compute_length_metrics
 from verl_like.tracking.metrics import StepMetrics
 
@@ -145,17 +146,8 @@ class SupervisedLoader(_Loader):
 
     def _generate(self, rollout: Rollout, prompts: Sequence[Prompt]) -> list[Generation]:
         """One single-turn response to each prompt."""
-        settings, trainer = self.config.rollout.val_kwargs, self.config.trainer
-        params = SamplingParams(
-            max_tokens=trainer.val_samples.max_tokens,
-            temperature=(settings.temperature or 0) if settings.do_sample else 0,
-            top_p=settings.top_p,
-            top_k=settings.top_k,
-            min_p=settings.min_p,
-            stop=tuple(self.config.rollout.stop),
-            stop_ids=self.inputs.stop_ids,
-            seed=trainer.seed,
-        )
+        params = build_validation_params(self.config, self.inputs)
+        params = replace(params, max_tokens=self.config.trainer.val_samples.max_tokens)
         max_length = self.config.rollout.max_model_len or self.inputs.longest_sequence
         rollout.sync_weights()
         routes = rollout.route([len(prompt.token_ids) for prompt in prompts], [params])

@@ -6,15 +6,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from verl_like.config.roles import HeadType
 from verl_like.config.sections.model import LoraSettings
 from verl_like.models.loading import ModelSource
-from verl_like.models.lora.adapter import WEIGHTS_FILE, peft_file_key
+from verl_like.models.lora.adapter import peft_file_key
 from verl_like.models.lora.peft import resolve_lora_adapter
+from verl_like.models.lora.stored import find_adapter_weights
 from verl_like.models.weights.dtypes import cast_to_float32
 from verl_like.models.weights.files import WeightFiles
 from verl_like.models.weights.names import (
@@ -25,6 +25,7 @@ from verl_like.models.weights.names import (
     weight_shapes,
 )
 from verl_like.models.weights.shares import Share, plan_shares
+from verl_like.models.weights.stored import map_tensors
 from verl_like.models.weights.unloaded import UnloadedWeights
 from verl_like.models.weights.writer import (
     WeightFile,
@@ -64,16 +65,18 @@ def _write_master_weights(
     return _write_float32(rounded, skeleton, weights, target, number)
 
 
-def export_merged_lora(rounded: ModelSource, base: ModelSource, adapter_directory: Path, target: Path) -> None:
-    """Merge a saved LoRA adapter into its base model again, and export the result to `target` in float32."""
-    stored = safetensors.torch.load_file(adapter_directory / WEIGHTS_FILE)
-    head = _infer_head(rounded, has_score=peft_file_key("score.weight") in stored)
+def export_merged_lora(
+    rounded: ModelSource, base: ModelSource, adapter_directory: Path, target: Path, head: HeadType | None = None
+) -> None:
+    """Merge a saved LoRA adapter into its base model, and export the result to `target` in float32."""
+    stored = map_tensors(find_adapter_weights(str(adapter_directory)))
+    head = head or _infer_head(rounded, has_score=peft_file_key("score.weight") in stored)
     skeleton = rounded.build_skeleton(head)
     adapter = resolve_lora_adapter(
         rounded, head, LoraSettings(lora_adapter_path=str(adapter_directory)), "actor", seed=0
     )
     assert adapter
-    trained = {name: stored[peft_file_key(name)] for name in adapter.shapes}
+    trained = {name: stored[peft_file_key(name)] for name in adapter.shapes if peft_file_key(name) in stored}
     weights = WeightFiles(base, head, skeleton).read(weight_shapes(skeleton))
     _finish(skeleton, _write_float32(rounded, skeleton, adapter.merge_into(weights, trained), target), target)
 
