@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 _ROUTE = re.compile(r"/(?:api/)?datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
 
-class _Handler(BaseHTTPRequestHandler):
+class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         if not (route := _ROUTE.fullmatch(urlsplit(self.path).path)):
@@ -42,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):
@@ -60,7 +60,7 @@ def commit_of(branch):
 @contextmanager
 def serve_datasets(repositories):
     """Serve {name: {branch: folder}}. The server has its `url`, and the paths of its `requests`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.repositories, server.requests = repositories, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -22,6 +22,7 @@ from verl_like.checkpoint.publishing import complete_loader, prepare_to_publish
 from verl_like.checkpoint.stages import build_lineage
 from verl_like.checkpoint.state import CorruptCheckpoint, verify_checkpoint
 from verl_like.config import Config
+from verl_like.config.provenance import is_set_by_user
 from verl_like.errors import ConfigError, UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
@@ -71,7 +72,7 @@ def _write_export(source: SavedRole | ExportedModel, output: Path, config: Confi
                 lineage = _export_saved_role(source, staged, config)
             else:
                 lineage = _copy_exported_model(source, staged, config)
-            prepare_to_publish(staged, lineage, shows_prompt=config.export.show_prompt)
+            prepare_to_publish(staged, lineage, shows_prompt=_shows_prompt(source, config))
     except CorruptCheckpoint as error:
         checkpoint = source.directory.parent
         raise UserError(f"The float32 weights in {checkpoint} are damaged: {error}. Remove export.dtype.") from None
@@ -79,6 +80,14 @@ def _write_export(source: SavedRole | ExportedModel, output: Path, config: Confi
         raise UserError(f"A JSON file in {source.directory} is damaged: {error}. Name a checkpoint.") from None
     except (OSError, safetensors.SafetensorError) as error:
         raise UserError(f"export.output={output} cannot be written: {describe_disk_error(output, error)}.") from None
+
+
+def _shows_prompt(source: SavedRole | ExportedModel, config: Config) -> bool:
+    """A run that was told to keep its prompt out of its cards keeps it out of later exports, unless told otherwise."""
+    key = "export.show_prompt"
+    if isinstance(source, SavedRole) and config.export.show_prompt and not is_set_by_user(config, key):
+        return get_latest_setup(source.history)["settings"].get(key, True) is True
+    return config.export.show_prompt
 
 
 def _push(repository: HubRepository, model_dir: Path, config: Config) -> None:

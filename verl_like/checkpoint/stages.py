@@ -32,6 +32,8 @@ _ROLE_KEYS = (
     "model.quantization",
 )
 _SAMPLING_KEYS = ("rollout.n", "rollout.temperature", "data.max_response_length")
+# A reader must know that the scores needed one. Its value may be a path.
+_CONSTRAINT_KEYS = tuple(f"rollout.val_kwargs.{name}" for name in ("json_schema", "regex", "choice"))
 _IN_HUB_CACHE = re.compile(r"/(?:models|datasets)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.*))?$")
 _IN_CHECKPOINT = re.compile(r"(global_step_\d+)/[^/]+/(?:huggingface|lora_adapter)/?$")
 
@@ -47,6 +49,8 @@ def build_lineage(history: History, step: int, run: Path, role: str) -> Lineage:
     scores = _read_validation_metrics(run, step, stream)
     setups = [get_latest_setup(history[: index + 1]) for index in range(len(history))]
     data = [each for earlier in setups for each in _name_datasets(earlier, "data.train_files")]
+    settings = {key: shorten(format_timeline(each)) for key, each in _build_timelines(history, role).items()}
+    settings |= {key: "set" for key in _CONSTRAINT_KEYS if scores and setup["settings"].get(key)}
     stage = Stage(
         role=shorten(role),
         start=origin.get("model") or _name_start(setup, role),
@@ -58,7 +62,7 @@ def build_lineage(history: History, step: int, run: Path, role: str) -> Lineage:
         steps=step,
         data=[each for index, each in enumerate(data) if each not in data[:index]][:MAX_ENTRIES],
         reward=shorten(format_timeline(_build_timeline(history, REWARD_KEY, "inputs"))),
-        settings={key: shorten(format_timeline(each)) for key, each in _build_timelines(history, role).items()},
+        settings=settings,
         validation_data=_name_datasets(setup, "data.val_files")[:MAX_ENTRIES] if scores else [],
         scores=scores,
     )

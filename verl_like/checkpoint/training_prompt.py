@@ -28,7 +28,8 @@ T = TypeVar("T")
 
 # How many different questions must share a part before it is shown.
 _MIN_FOR_SYSTEM_PROMPT, _MIN_FOR_TURNS, _MIN_FOR_USER_TEXT = 4, 8, 32
-_MAX_CHARACTERS = 2**16  # Of each part.
+_MAX_PART_BYTES = 2**16
+_MAX_USER_TEXT_CHARACTERS = 1000  # More is a document that the questions are about, and no instruction.
 _SYSTEM_ROLES = ("system", "developer")
 # Only whole sentences, lines and labels are a template's, since questions may all begin with "What is". The escapes
 # are the punctuation of Chinese and Japanese.
@@ -141,16 +142,16 @@ class PromptSurvey:
     def _split_user_text(self) -> tuple[str, str, bool]:
         """Return the fixed text before and after a row's own, and whether the rows have any text of their own."""
         opening, closing = self._opening.value, self._reversed_closing.value[::-1]
-        if not self._opening.varies and self._show(opening, _MIN_FOR_USER_TEXT):
+        if not self._opening.varies and self._show_user_text(opening):
             return opening, "", False
         sentences, start = _WHOLE_OPENING.match(opening), _CLOSING_START.search(closing)
-        before = self._show(sentences[0] if sentences else "", _MIN_FOR_USER_TEXT)
+        before = self._show_user_text(sentences[0]) if sentences else ""
         after = self._find_instruction(closing)
         if start and len(closing) - start.start() > len(after) and self._opening.varies:
-            after = self._show(closing[start.start() :], _MIN_FOR_USER_TEXT) or after
+            after = self._show_user_text(closing[start.start() :]) or after
         if self._has_images:  # Where the images stand is no row's secret.
             before = max(before, _match_images(opening), key=len)
-            rest = closing.removesuffix(after)
+            rest = closing.removesuffix(after).removeprefix("" if self._opening.varies else before)
             after = _match_images(rest[::-1], IMAGE_TAG[::-1])[::-1] + after
             before = before if IMAGE_TAG in before + after else IMAGE_TAG + before
         return before, after, True
@@ -160,6 +161,12 @@ class PromptSurvey:
         instruction = self._config.data.instruction or ""
         added = instruction if instruction[:1].isspace() else f" {instruction}"
         return self._show(added, 1) if instruction and closing.endswith(added) else ""
+
+    def _show_user_text(self, text: str) -> str:
+        if len(text) > _MAX_USER_TEXT_CHARACTERS:
+            self._notes["withheld"] = True
+            return ""
+        return self._show(text, _MIN_FOR_USER_TEXT)
 
     def _show_options(self, options: dict[str, Any], min_questions: int) -> dict[str, Any]:
         shown = (self._show({name: value}, min_questions) for name, value in options.items())
@@ -175,7 +182,7 @@ class PromptSurvey:
     def _is_publishable(self, part: Any) -> bool:
         """Whether a part is JSON of a moderate size, with no image, no secret and no value from the environment."""
         try:
-            if len(json.dumps(part, ensure_ascii=False).encode()) > _MAX_CHARACTERS:
+            if len(json.dumps(part, ensure_ascii=False).encode()) > _MAX_PART_BYTES:
                 return False
         except (TypeError, ValueError):
             return False
