@@ -72,6 +72,10 @@ class OutOfMemoryLost(OutOfMemory, WorkerLost):
     """A micro-batch did not fit in memory, and the other ranks could not be brought out of the pass."""
 
 
+class ThresholdMissed(Exception):
+    """An evaluation has finished, and a model is below a threshold. Commands print it and exit with status 1."""
+
+
 class SaveFailed(UserError):
     """A checkpoint could not be written."""
 

@@ -20,7 +20,7 @@ from tests.support.saved_runs import same_weights
 from verl_like import UserError, load_config
 from verl_like.checkpoint.export import export
 from verl_like.cli.commands import run_eval, run_export, run_generate
-from verl_like.evaluation import evaluate, scores
+from verl_like.evaluation import evaluate, watch
 from verl_like.evaluation.statistics import (
     compute_confidence_interval,
     compute_p_value,
@@ -98,7 +98,7 @@ def test_eval_compares_two_checkpoints_with_the_runs_own_reward(finished, tmp_pa
     first, second = (finished.role(step).parent for step in (1, 2))
     run_eval([f"eval.checkpoint={finished.directory}", f"eval.against={first}", f"eval.output={tmp_path}", "eval.n=3"])
     old, new = read_lines(tmp_path / "results.jsonl")
-    assert (old["name"], new["name"]) == (first.name, second.name) and "p = " in capsys.readouterr().out
+    assert (old["name"], new["name"]) == (first.name, second.name) and "difference" in capsys.readouterr().out
     means = []
     for result in (old, new):
         lines = read_lines(tmp_path / result["samples"])
@@ -130,7 +130,7 @@ def test_pass_and_majority_at_k_of_a_model_with_no_run(model_path, tmp_path):
 
 
 def test_watching_scores_each_checkpoint_once_until_the_run_ends(run, monkeypatch):
-    monkeypatch.setattr(scores, "_WATCH_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(watch, "_POLL_SECONDS", 0.05)
     run.train("trainer.total_training_steps=2", "trainer.save_freq=1")
     hidden = run.role(2).parent.rename(run.directory / "later")
     watching = [f"eval.checkpoint={run.directory}", f"eval.files={run.directory / 'data.jsonl'}", "eval.watch=true"]

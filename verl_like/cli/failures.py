@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from verl_like.errors import UserError, WorkerError, describe_error, describe_user_code_error
+from verl_like.errors import ThresholdMissed, UserError, WorkerError, describe_error, describe_user_code_error
 from verl_like.tracking.console import LogHandler, print_message, set_json_output
 
 
@@ -28,6 +28,9 @@ def print_failure(error: BaseException) -> Failure:
         number = getattr(error, "signal", signal.SIGINT)
         print_message("Interrupted.", "info", sys.stderr)
         return Failure(128 + number, signal.Signals(number).name)
+    if isinstance(error, ThresholdMissed):
+        print_message(str(error), "error", sys.stderr)
+        return Failure(1, str(error))
     if mistake := (str(error) if isinstance(error, UserError) else describe_user_code_error(error)):
         print_message(mistake, "error", sys.stderr)
         return Failure(2, mistake)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.config import Config
 from verl_like.config.sections.trainer import parse_time_limit
 from verl_like.job.placement import rollout_pool, world_size
@@ -27,6 +28,7 @@ class RunSize:
     @classmethod
     def from_config(cls, config: Config) -> Self:
         """Read the data, and find the pools that the dataflow's roles and engines run on."""
+        config = ModelResolver.for_preflight(config).config
         inputs, platform = read_inputs(config), get_platform(config.trainer.device)
         workload = find_workload(config, inputs)
         pools = [role.pool for role in workload.roles]

@@ -1,15 +1,15 @@
-"""Resolves which model to evaluate from a hub name, a model directory, a checkpoint or a run directory."""
+"""A model to evaluate: local weights or a hosted endpoint, with its label and what its responses must fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from verl_like.checkpoint.state import find_checkpoint
+from verl_like.chat.constraints import Constraint, read_constraint
+from verl_like.checkpoint.model_names import find_adapter_base, resolve_adapter, resolve_model
 from verl_like.config import Config
-from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
-from verl_like.errors import ConfigError
+from verl_like.config.files.run_config import BEST_MODEL_DIR
+from verl_like.config.sections.endpoint import HostedModelConfig
 from verl_like.roles.specs import model_source
-from verl_like.training.engine import HF_MODEL_DIR
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,39 +17,58 @@ class EvalModel:
     """A model to sample from."""
 
     name: str  # The label of its results and of its file of samples.
-    path: str  # What `from_pretrained` loads.
+    key: str  # The config key that names it, for errors.
+    path: str  # What `from_pretrained` loads, or the model's name at its endpoint.
+    revision: str | None = None  # Of `path`, on the Hub.
     adapter: str | None = None  # The path of a LoRA adapter to apply.
+    endpoint: HostedModelConfig | None = None
+    constraint: Constraint | None = None
     is_configured: bool = False  # Whether it is the model that `model.*` describes, and not one that `eval.*` names.
+    is_pending: bool = False  # Whether a run has yet to write it.
 
     @classmethod
-    def from_config(cls, config: Config) -> Self:
+    def from_config(cls, config: Config, unfinished_run: Path | None = None) -> Self:
         """Resolve `eval.checkpoint`, or else `model.path` with its adapter."""
+        constraint, adapter = read_eval_constraint(config), config.model.lora_adapter_path
         if config.eval.checkpoint:
-            return cls.from_path(config.eval.checkpoint, "eval.checkpoint")
-        path = model_source(config).path
-        adapter = config.model.lora_adapter_path
-        base = cls.from_path(path, "model.path")
+            return cls.from_name(config.eval.checkpoint, "eval.checkpoint", constraint, unfinished_run)
+        adapter = adapter and resolve_adapter(adapter, "model.lora_adapter_path")
+        if adapter and not config.model.path:
+            path = find_adapter_base(adapter, "model.lora_adapter_path").path
+        else:
+            path = model_source(config).path
+        base = cls.from_name(path, "model.path", constraint)
         name = f"{base.name}+{Path(adapter).name}" if adapter else base.name
-        return cls(name=name, path=base.path, adapter=adapter, is_configured=base.path == path)
+        return replace(base, name=name, adapter=adapter or base.adapter, is_configured=base.path == path)
 
     @classmethod
-    def from_path(cls, name_or_path: str, key: str) -> Self:
-        """Resolve the value of the config's `key`. A run stands for its last checkpoint, or else its final model."""
-        path = Path(name_or_path).expanduser().absolute()
-        if not path.exists():
-            is_hub_name = not name_or_path.startswith(("/", ".", "~")) and name_or_path.count("/") <= 1
-            if not is_hub_name:
-                raise ConfigError(f"{key}={name_or_path} does not exist.")
-            return cls(name=name_or_path.rpartition("/")[2], path=name_or_path)
-        if (path / "config.json").is_file():
-            is_in_checkpoint = path.name == HF_MODEL_DIR and find_run_directory(path) is not None
-            return cls(name=path.parents[1].name if is_in_checkpoint else path.name, path=str(path))
-        if (path / FINAL_MODEL_DIR).is_dir() and not any(path.glob("global_step_*")):
-            return cls(name=FINAL_MODEL_DIR, path=str(path / FINAL_MODEL_DIR))
-        checkpoint, state = find_checkpoint(path, key)
-        if "actor" not in state["models"]:
-            raise ConfigError(
-                f"{key}={path} is a run with no actor. Name one of its final_ROLE directories, or "
-                f"global_step_N/ROLE/{HF_MODEL_DIR}."
-            )
-        return cls(name=checkpoint.name, path=str(checkpoint / "actor" / HF_MODEL_DIR))
+    def from_name(cls, name: str, key: str, constraint: Constraint | None, unfinished_run: Path | None = None) -> Self:
+        """Resolve the value of the config's `key`: a name on the Hub, a folder, a run, a checkpoint or an adapter."""
+        path = Path(name).expanduser().absolute()
+        if unfinished_run and _is_written_by(unfinished_run, path):
+            return cls(name=path.name, key=key, path=str(path), constraint=constraint, is_pending=True)
+        found = resolve_model(name, key)
+        return cls(
+            name=found.label,
+            key=key,
+            path=found.path,
+            revision=found.revision,
+            adapter=found.adapter,
+            constraint=constraint,
+        )
+
+    def has_weights_of(self, other: "EvalModel") -> bool:
+        """Whether both are the same local or Hub model, whatever their labels and constraints."""
+        own, others = ([name and Path(name).resolve() for name in (each.path, each.adapter)] for each in (self, other))
+        return own == others and not (self.endpoint or other.endpoint)
+
+
+def _is_written_by(run: Path, path: Path) -> bool:
+    """Whether a path is the run, or a place in it where training puts a model."""
+    parts = path.relative_to(run).parts if path.is_relative_to(run) else None
+    return parts is not None and (not parts or parts[0].startswith((BEST_MODEL_DIR, "final_", "global_step_")))
+
+
+def read_eval_constraint(config: Config) -> Constraint | None:
+    """Read and compile `eval.json_schema`, `eval.regex` or `eval.choice`."""
+    return read_constraint(config.eval.json_schema, config.eval.regex, config.eval.choice, "eval")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.config import Config
+from verl_like.config.provenance import source_of
 from verl_like.data.formats.values import Record
 from verl_like.data.parquet import write_parquet
 from verl_like.data.sources import Source, open_sources
@@ -27,6 +28,9 @@ def generate(config: Config) -> Path:
     files = config.eval.files or config.data.val_files
     if not config.eval.output or not files:
         raise ConfigError("Give eval.files=PROMPTS and eval.output=FILE.parquet.")
+    for name in ("models", "min_value", "max_drop"):  # A config file may serve both commands.
+        if getattr(config.eval, name) not in (None, {}) and source_of(config, f"eval.{name}") == "command line":
+            raise ConfigError(f"eval.{name} is for `verl-like eval`. generate takes one model, and checks no score.")
     output = Path(config.eval.output).expanduser().absolute()
     if output.suffix.lower() in (".csv", ".tsv", ".txt", ".gz"):
         raise ConfigError(f"eval.output={output} must end in .parquet, .jsonl or .json.")

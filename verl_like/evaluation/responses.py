@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,16 @@ from verl_like.config import Config
 from verl_like.config.files.run_config import find_run_directory
 from verl_like.config.sections.algorithm import AlgorithmConfig
 from verl_like.config.sections.distillation import TeacherConfig
+from verl_like.config.sections.model import ModelConfig
 from verl_like.config.sections.training import FrozenRoleConfig
+from verl_like.data.prompts import Prompt
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel
 from verl_like.job import Job
 from verl_like.rewards.function import Reward
 from verl_like.roles.specs import model_source
+from verl_like.sampling.scoring import RewardManager
 from verl_like.sampling.validation import sample_validation
 from verl_like.tracking.metrics import to_jsonable
 
@@ -28,6 +31,8 @@ logger = logging.getLogger(__name__)
 UNSCORED = "unscored"  # The key that marks a sample to which no reward applies.
 _MIN_PROMPTS_PER_BATCH = 64
 _SAMPLE_COLUMNS = ("output", "score", "acc", "scored", "truncated", "length", "num_turns")
+# Every key of a sample that is not one of the reward's own.
+SAMPLE_FIELDS = frozenset({*_SAMPLE_COLUMNS, UNSCORED, "failure", "own_output"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +47,14 @@ class PromptResult:
 def build_eval_config(config: Config, model: EvalModel | None, directory: Path, require_rewards: bool = True) -> Config:
     """Build the config of a validation-only job, with the same data format, agents, rewards and engine.
 
-    `directory` is that job's run directory. With `model=None` it samples from the config's own model.
+    `directory` is that job's run directory. With `model=None` it samples from the config's own model, with no
+    constraint.
     """
     config = copy.deepcopy(config)
     data, trainer = config.data, config.trainer
-    if model and not model.is_configured:
+    if model and model.endpoint:
+        config.model = ModelConfig(dtype=config.model.dtype, trust_remote_code=config.model.trust_remote_code)
+    elif model and not model.is_configured:
         _replace_model(config, model)
 
     if config.eval.files:
@@ -71,6 +79,10 @@ def build_eval_config(config: Config, model: EvalModel | None, directory: Path, 
     sampling.temperature = config.rollout.temperature if config.eval.temperature is None else config.eval.temperature
     sampling.top_p = config.rollout.top_p
     sampling.top_k = config.rollout.top_k
+    sampling.min_p = config.rollout.min_p
+    sampling.json_schema = sampling.regex = sampling.choice = None
+    if model and model.constraint:
+        setattr(sampling, model.constraint.kind, model.constraint.value)
 
     trainer.default_local_dir = str(directory)
     trainer.val_only = True
@@ -88,9 +100,10 @@ def _replace_model(config: Config, model: EvalModel) -> None:
     is_base_model = config.model.path and model.path == model_source(config).path
     if not is_base_model:
         config.model.path = model.path
-        # A saved model's files already reflect these two.
-        config.model.revision = None
-        config.model.override_config = {}
+        config.model.revision = model.revision
+        config.model.override_config = {}  # A saved model's files already reflect it.
+    elif model.revision:
+        config.model.revision = model.revision
     elif config.eval.checkpoint and (run := find_run_directory(Path(config.eval.checkpoint).expanduser().absolute())):
         config.model.revision = read_base_commit(run, model.path) or config.model.revision  # The Hub's may have moved.
 
@@ -106,32 +119,52 @@ def sample_responses(
     with Job(eval_config, reward=reward) as job:
         policy = job.actor() if eval_config.model.lora_adapter_path else job.model("policy")
         episode_runner = job.rollout(policy).episode_runner
-        last_step = eval_config.trainer.total_training_steps or 1
-        episode_runner.rewards.set_step(last_step + 1, last_step, epoch=eval_config.trainer.total_epochs or 0)
-        prompts = job.val_prompts
-        batch_size = max(eval_config.data.train_batch_size, _MIN_PROMPTS_PER_BATCH)
-        max_failures = eval_config.reward.max_failure_share * len(prompts) * eval_config.eval.n
-        num_failures = 0
-        for start in range(0, len(prompts), batch_size):
-            chunk = prompts[start : start + batch_size]
-            batch, _ = sample_validation(eval_config, episode_runner, chunk, first_index=start, limit_failures=False)
-            for prompt, indices in zip(chunk, batch.rows_by("group"), strict=True):
-                samples = [_extract_sample(batch, index) for index in indices]
-                failures = [failure for index in indices if (failure := batch["failure"][index])]
-                num_failures += len(failures)
-                yield PromptResult(row=prompt.row, samples=to_jsonable(samples), failures=failures)
-            logger.info("Sampled responses to %d of %d prompts", start + len(chunk), len(prompts))
-            if fail_fast and num_failures > max_failures:
-                return
+
+        def sample(prompts: Sequence[Prompt], first_index: int) -> Batch:
+            return sample_validation(
+                eval_config, episode_runner, prompts, first_index=first_index, limit_failures=False
+            )[0]
+
+        yield from sample_in_batches(eval_config, job.val_prompts, episode_runner.rewards, sample, fail_fast)
+
+
+def sample_in_batches(
+    eval_config: Config,
+    prompts: Sequence[Prompt],
+    rewards: RewardManager,
+    sample: Callable[[Sequence[Prompt], int], Batch],
+    fail_fast: bool,
+) -> Iterator[PromptResult]:
+    """Yield each prompt's results. `sample` gets a batch of prompts and the first one's index, and scores them."""
+    last_step = eval_config.trainer.total_training_steps or 1
+    rewards.set_step(last_step + 1, last_step, epoch=eval_config.trainer.total_epochs or 0)
+    batch_size = max(eval_config.data.train_batch_size, _MIN_PROMPTS_PER_BATCH)
+    max_failures = eval_config.reward.max_failure_share * len(prompts) * eval_config.eval.n
+    num_failures = 0
+    for start in range(0, len(prompts), batch_size):
+        chunk = prompts[start : start + batch_size]
+        batch = sample(chunk, start)
+        for prompt, indices in zip(chunk, batch.rows_by("group"), strict=True):
+            samples = [_extract_sample(batch, index) for index in indices]
+            failures = [failure for index in indices if (failure := batch["failure"][index])]
+            num_failures += len(failures)
+            yield PromptResult(row=prompt.row, samples=to_jsonable(samples), failures=failures)
+        logger.info("Sampled responses to %d of %d prompts", start + len(chunk), len(prompts))
+        if fail_fast and num_failures > max_failures:
+            return
 
 
 def _extract_sample(batch: Batch, index: int) -> dict[str, Any]:
     """Return one response's columns, with whatever else its reward function reported."""
     columns = {name: batch[name][index] for name in _SAMPLE_COLUMNS}
-    clashes = columns.keys() - {"acc"}  # The function's own `acc` is that column.
+    if "reply_length" in batch:  # A hosted model's, by the endpoint's count.
+        columns["length"] = batch["reply_length"][index]
+    clashes = SAMPLE_FIELDS - {"acc"}  # The function's own `acc` is that column.
     sample = {f"reward/{key}" if key in clashes else key: value for key, value in batch["reward_info"][index].items()}
     sample |= columns
-    if not (batch["scored"][index] or batch["failure"][index]):
+    if failure := batch["failure"][index]:
+        sample["failure"] = failure
+    elif not batch["scored"][index]:
         sample[UNSCORED] = True
     if (own_output := batch["own_output"][index]) != sample["output"]:  # The policy's text, without tools' results.
         sample["own_output"] = own_output

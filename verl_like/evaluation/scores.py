@@ -1,107 +1,81 @@
-"""`verl-like eval`: scores one model, compares two, or scores each checkpoint of a run as it is saved."""
+"""`verl-like eval`: scores any number of models on the same prompts, or each checkpoint of a run as it is saved."""
 
-import copy
-import json
+import gc
 import logging
-import time
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, count
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from verl_like.checkpoint.history import digest_reward_files, get_latest_setup, select_scoring_settings
-from verl_like.checkpoint.manifest import digest_contents
+from verl_like.checkpoint.history import get_latest_setup
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read_state
 from verl_like.config import Config
-from verl_like.config.algorithms import trains_reward_model
-from verl_like.config.files.run_config import FINAL_MODEL_DIR, METRICS_FILE, find_run_directory
-from verl_like.config.sections.data import is_reasoning_gym
-from verl_like.config.settings import as_dict
-from verl_like.data.sources import open_source
-from verl_like.errors import ConfigError, UserError
+from verl_like.config.files.run_config import find_run_directory
+from verl_like.data.overlap import count_trained_prompts
+from verl_like.data.sources.names import HUB_PREFIX
+from verl_like.errors import ConfigError, ThresholdMissed, UserError, did_you_mean
+from verl_like.evaluation.decision import apply_thresholds, check_metric, find_candidate, get_metric
 from verl_like.evaluation.eval_model import EvalModel
+from verl_like.evaluation.hosted_responses import check_hosted_model, sample_hosted_responses
+from verl_like.evaluation.model_list import list_models
+from verl_like.evaluation.prompt_metrics import find_metric
+from verl_like.evaluation.prompts import EvalPrompts
+from verl_like.evaluation.records import (
+    EvalRecord,
+    append_record,
+    explain_write_errors,
+    identify_evaluation,
+    write_new_file,
+    write_new_lines,
+    write_samples,
+)
+from verl_like.evaluation.regressions import Regressions
 from verl_like.evaluation.responses import PromptResult, build_eval_config, check_failures, sample_responses
-from verl_like.evaluation.summary import Summary, compare, summarize
-from verl_like.output import append_line, describe_disk_error, is_locked, never_replace, write_text
-from verl_like.rewards.callables import compute_digest
+from verl_like.evaluation.reward_description import add_built_in_scorers, describe_reward
+from verl_like.evaluation.slices import check_slices, split_results
+from verl_like.evaluation.summary import Slice, compare, summarize
+from verl_like.evaluation.table import format_table
+from verl_like.evaluation.watch import watch_checkpoints
 from verl_like.rewards.function import Reward
-from verl_like.rewards.function_set import list_rewards, move_reward_model_to_config
+from verl_like.rewards.function_set import move_reward_model_to_config
 from verl_like.roles.specs import model_source
 from verl_like.sampling.inputs import read_inputs
-from verl_like.tracking.console import sanitize_line
-from verl_like.tracking.metrics import read_step_records, to_jsonable
 
 logger = logging.getLogger(__name__)
 
-EvalRecord = dict[str, Any]  # One line of `results.jsonl`: a model, the settings, and the metrics by data source.
-
-_RESULTS_FILE = "results.jsonl"
-_WATCH_POLL_SECONDS = 2.0
-_COLUMN_KEYS = ("answer_key", "instruction", "data_source")  # Of `data`: they change a prompt or its score.
-
 
 def evaluate(config: Config, reward: Reward | None = None) -> list[EvalRecord]:
-    """Score the models that `eval.*` names. Each record is logged, appended to `results.jsonl`, and returned.
+    """Score the models that `eval.*` names, and log their table. Each record is appended to `results.jsonl`.
 
-    `reward` takes the place of the config's reward functions.
+    `reward` takes the place of the config's reward functions. Returns the records, the baseline's first. If a threshold
+    is missed, it raises ThresholdMissed once everything is written.
     """
     config, reward = move_reward_model_to_config(config, reward)
     settings = config.eval
-    path = Path(settings.checkpoint or model_source(config).path).expanduser().absolute()
-    run = find_run_directory(path)
+    named = settings.checkpoint or config.model.path
+    path = Path(named).expanduser().absolute() if named else None
+    run = find_run_directory(path) if path else None
     output = Path(settings.output or (run / "eval" if run else "eval")).expanduser().absolute()
-    if settings.watch and run != path:
+    if settings.watch and (run is None or run != path):
         raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
     if run and reward is None:
         _check_has_runs_reward(config, run)
-    baseline = EvalModel.from_path(settings.against, "eval.against") if settings.against else None
-    models = (
-        _watch_checkpoints(config, reward, run, output) if run and settings.watch else [EvalModel.from_config(config)]
-    )
-
-    baseline_results: list[PromptResult] | None = None
-    records = []
-    for model in models:
-        try:
-            record, results = _score_model(config, reward, model, output)
-        except UserError:
-            if not settings.watch or Path(model.path).exists():
-                raise
-            logger.warning("%s was removed before it could be scored.", model.name)
-            continue
-        if baseline:
-            if baseline_results is None:
-                baseline_record, baseline_results = _score_model(config, reward, baseline, output)
-                _append_record(baseline_record, output)
-                records.append(baseline_record)
-            record["against"] = baseline.path
-            record["difference"] = compare(results, baseline_results, settings.confidence)
-            labels = (model.path, baseline.path) if model.name == baseline.name else (model.name, baseline.name)
-            _log_summary(" minus ".join(labels), record["difference"], settings.confidence)
-        _append_record(record, output)
-        records.append(record)
-    return records
-
-
-def check_final_evaluation(config: Config, reward: Reward | None = None) -> None:
-    """Raise now, and not after days of training, if `eval.after_training` could not run."""
-    if trains_reward_model(config):
-        raise ConfigError("eval.after_training samples responses, which a reward model cannot give. Remove it.")
-    read_inputs(build_eval_config(config, None, Path(config.trainer.default_local_dir, "eval")), reward=reward)
-    if config.eval.against:
-        EvalModel.from_path(config.eval.against, "eval.against")
-
-
-def evaluate_final_model(config: Config, reward: Reward | None = None) -> None:
-    """Score the model that a finished run exported, for `eval.after_training`."""
-    final = Path(config.trainer.default_local_dir, FINAL_MODEL_DIR)
-    config = copy.deepcopy(config)
-    config.eval.checkpoint, config.eval.watch = str(final), False
-    if records := read_step_records(final.with_name(METRICS_FILE)):  # For `trainer_state`, if epochs set the length.
-        config.trainer.total_training_steps = config.trainer.total_training_steps or records[-1]["step"] or None
-    evaluate(config, reward)
+    evaluation = Evaluation(config, reward, output)
+    evaluation.check()
+    if run and settings.watch:
+        for checkpoint in watch_checkpoints(config, reward, run, output):
+            try:
+                evaluation.run(checkpoint)
+            except UserError:
+                if Path(checkpoint.path).exists():
+                    raise
+                logger.warning("%s was removed before it could be scored.", checkpoint.name)
+    else:
+        evaluation.run()
+    return evaluation.records
 
 
 def _check_has_runs_reward(config: Config, run: Path) -> None:
@@ -117,131 +91,169 @@ def _check_has_runs_reward(config: Config, run: Path) -> None:
             )
 
 
-def _score_model(
-    config: Config, reward: Reward | None, model: EvalModel, output: Path
-) -> tuple[EvalRecord, list[PromptResult]]:
-    """Sample from one model, write the samples to `output`, and log their metrics."""
-    eval_config = build_eval_config(config, model, output)
-    identity = _identify_evaluation(config, reward, model)
-    results = list(sample_responses(eval_config, reward, fail_fast=True))
-    samples_file = _write_samples(results, model.name, output)
-    check_failures(results, eval_config, samples_file)
-    summary = summarize(results, config.eval.confidence)
-    _log_summary(model.name, summary, config.eval.confidence)
-    return {**identity, "samples": samples_file.name, "sources": summary}, results
+@dataclass(frozen=True)
+class _ScoredModel:
+    record: EvalRecord
+    results: list[PromptResult]
 
 
-def _identify_evaluation(config: Config, reward: Reward | None, model: EvalModel) -> EvalRecord:
-    """Return the fields of a record that say what was scored and how, by which `eval.watch` knows a finished one.
+class Evaluation:
+    """Scores the models of a table one at a time, and reports them together.
 
-    They cover the files' contents too, since a run that starts over writes other weights under the same names.
+    With `unfinished_run` it can only `check`: a model that this run has yet to write is taken on trust.
     """
-    eval_config = build_eval_config(config, None, Path())
-    data, values = eval_config.data, as_dict(config)
-    identity: EvalRecord = {
-        "name": model.name,
-        "model": model.path,
-        "weights": digest_contents(model.path, "*.safetensors") if Path(model.path).is_dir() else [],
-    }
-    if model.adapter:
-        identity["adapter"] = model.adapter
-    identity["settings"] = {
-        "files": values["eval.files"] or values["data.val_files"],
-        **vars(eval_config.rollout.val_kwargs),
-        "max_tokens": eval_config.data.max_response_length,
-    }
-    # Only where they are set, so that a record without them still stands for the same evaluation.
-    identity["settings"] |= {name: values[f"data.{name}"] for name in _COLUMN_KEYS if values[f"data.{name}"]}
-    if any(map(is_reasoning_gym, data.val_files)):
-        identity["settings"]["reasoning_gym"] = vars(data.reasoning_gym)
-    stored = [open_source(name, "validation") for name in data.val_files if not is_reasoning_gym(name)]
-    identity["inputs"] = {
-        "data": [digest_contents(file) for source in stored for file in source.files],
-        **digest_reward_files(eval_config),
-        "reward": zlib.crc32(json.dumps(to_jsonable(select_scoring_settings(eval_config))).encode()),
-    }
-    if reward is not None:
-        identity["inputs"]["reward_function"] = compute_digest(tuple(list_rewards(reward)))
-    return to_jsonable(identity)
 
+    def __init__(self, config: Config, reward: Reward | None, output: Path, unfinished_run: Path | None = None) -> None:
+        self.records: list[EvalRecord] = []  # Those that it has appended to `results.jsonl`.
+        self._config, self._reward, self._output = config, reward, output
+        self._table = list_models(config, unfinished_run)
+        self._candidate = find_candidate(config, self._table)
+        self._metric = get_metric(config)
+        self._prompts = EvalPrompts(build_eval_config(config, None, output), reward)
+        self._scored: dict[str, _ScoredModel] = {}  # The table's rows, by label.
+        self._overlaps: dict[tuple[Any, ...], int | None] = {}  # By the locations of the evaluated rows.
 
-def _write_samples(results: list[PromptResult], model_name: str, output: Path) -> Path:
-    """Write one line for each prompt to a new file that is named after the model, and return its path."""
-    names = chain([f"{model_name}.jsonl"], (f"{model_name}_{number}.jsonl" for number in count(1)))
-    file = next(output / name for name in names if name != _RESULTS_FILE and not (output / name).exists())
-    lines = (
-        {
-            "place": str(result.row.location),
-            "data_source": result.row.data_source,
-            "question": result.row.question,
-            "gts": to_jsonable(result.row.ground_truth),
-            "samples": result.samples,
+    def check(self) -> None:
+        """Refuse, before any weights load, a slice, a metric or a model that cannot be used."""
+        if column := self._config.eval.slice_by:
+            check_slices(self._prompts.rows, column)
+        check_metric(self._config, self._prompts)
+        # Endpoints last, since a request may cost money.
+        for model in sorted(self._table.models, key=lambda model: model.endpoint is not None):
+            eval_config = build_eval_config(self._config, model, self._output)
+            if model.endpoint:
+                check_hosted_model(eval_config, model, self._prompts)
+            elif not model.is_pending:
+                self._check_local_model(eval_config, model)
+
+    def _check_local_model(self, eval_config: Config, model: EvalModel) -> None:
+        source = replace(model_source(eval_config, model.path), key=model.key)
+        source.config()
+        source.tokenizer()
+        if model is not self._table.baseline_first[0]:  # The first is about to read its own.
+            read_inputs(ModelResolver(eval_config, self._output, merges=False).config, reward=self._reward)
+
+    def run(self, checkpoint: EvalModel | None = None) -> None:
+        """Score the rows that have no result yet, and a watched `checkpoint` as the last, and report the table."""
+        try:
+            for model in self._table.baseline_first:
+                if model.name not in self._scored:
+                    self._scored[model.name] = self._score(model)
+            watched = [self._score(checkpoint)] if checkpoint else []
+        except Exception:
+            if self._scored and not checkpoint:
+                logger.warning("A model failed. These were scored before it:\n%s", self._format_table([]))
+            raise
+        self._report(watched)
+
+    def _score(self, model: EvalModel) -> _ScoredModel:
+        """Sample from one model, compare it with the baseline, and write its files and its record."""
+        config, output = self._config, self._output
+        eval_config = build_eval_config(config, model, output)
+        logger.info("Evaluating %s on %s", model.name, ", ".join(eval_config.data.val_files) or "the tasks")
+        identity, reward = identify_evaluation(config, self._reward, model), describe_reward(self._prompts)
+        if model.endpoint:
+            with explain_write_errors(output):
+                output.mkdir(parents=True, exist_ok=True)
+            results = list(sample_hosted_responses(eval_config, model, self._prompts))
+        else:
+            results = list(sample_responses(eval_config, self._reward, fail_fast=True))
+        gc.collect()  # A worker in this process may be part of a cycle, which would keep its weights in memory.
+        samples_file = write_samples(results, model.name, output)
+        check_failures(results, eval_config, samples_file)
+
+        summary = summarize(results, config.eval.confidence)
+        record = {
+            **identity,
+            "version": metadata.version("verl-like"),
+            "reward": add_built_in_scorers(reward, summary),
+            "samples": samples_file.name,
+            "sources": summary,
         }
-        for result in results
-    )
-    with _explain_write_errors(file):
-        write_text(file, "".join(json.dumps(line) + "\n" for line in lines), never_replace)
-    return file
+        if (overlap := self._count_overlap(results)) is not None:
+            record["trained_on"] = {"prompts": overlap, "of": len(results)}
+        baseline = None
+        if self._table.baseline and model is not self._table.baseline:
+            baseline = self._scored[self._table.baseline.name].results
+            record["against"] = self._table.baseline.path
+            record["difference"] = compare(results, baseline, config.eval.confidence)
+            record["worse"] = self._write_regressions(model.name, results, baseline)
+        if column := config.eval.slice_by:
+            record["slices"] = self._summarize_slices(column, results, baseline)
+        append_record(record, output)
+        self.records.append(record)
+        return _ScoredModel(record, results)
 
-
-def _append_record(record: EvalRecord, output: Path) -> None:
-    with _explain_write_errors(output / _RESULTS_FILE):
-        append_line(output / _RESULTS_FILE, record)
-
-
-def _read_records(output: Path) -> list[EvalRecord]:
-    """Read `results.jsonl`, skipping any line that is not a whole record."""
-    file = output / _RESULTS_FILE
-    values = []
-    for line in file.read_bytes().splitlines() if file.exists() else ():
-        with suppress(ValueError):
-            values.append(json.loads(line))
-    return [value for value in values if isinstance(value, dict)]
-
-
-@contextmanager
-def _explain_write_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {describe_disk_error(path, error)}.") from None
-
-
-def _watch_checkpoints(config: Config, reward: Reward | None, run: Path, output: Path) -> Iterator[EvalModel]:
-    """Yield each of a run's checkpoints that has no record yet, and wait for more until the run has ended."""
-    records = _read_records(output)
-    seen: set[Path] = set()
-    while True:
-        is_running = is_locked(run)  # Read before the listing, so that the run's last checkpoint is not missed.
-        new_checkpoints = [path for path in list_checkpoints(run).values() if path not in seen]
-        seen.update(new_checkpoints)
-        for checkpoint in new_checkpoints:
+    def _count_overlap(self, results: Sequence[PromptResult]) -> int | None:
+        """Count the prompts that `data.train_files` also has, or return None if that is not known."""
+        rows, data = [result.row for result in results], self._config.data
+        if not data.train_files or any(name.startswith(HUB_PREFIX) for name in data.train_files):
+            return None  # A count is not worth a download of the training data.
+        if (key := tuple(row.location for row in rows)) not in self._overlaps:
+            self._overlaps[key] = None
             try:
-                model = EvalModel.from_path(str(checkpoint), "eval.checkpoint")
-                identity = _identify_evaluation(config, reward, model)
+                self._overlaps[key] = count_trained_prompts(rows, data)
             except (UserError, OSError) as error:
-                logger.warning("%s It is skipped.", error)
-                continue
-            if not any(identity.items() <= record.items() for record in records):
-                yield model
-        if not new_checkpoints:
-            if not is_running:
-                return
-            time.sleep(_WATCH_POLL_SECONDS)
+                logger.info("It is not known whether these prompts were trained on. %s", error)
+        return self._overlaps[key]
 
+    def _write_regressions(
+        self, label: str, results: Sequence[PromptResult], baseline: Sequence[PromptResult]
+    ) -> dict[str, Any]:
+        found = Regressions.find(results, baseline, self._metric)
+        entry = {
+            "metric": self._metric,
+            "prompts": len(found.worse),
+            "better": found.num_better,
+            "of": found.num_prompts,
+        }
+        if not found.worse:
+            return entry
+        file = write_new_lines(self._output, f"{label}_worse", found.to_lines())
+        title = f"{label} is worse than the baseline on {len(found.worse)} of {found.num_prompts} prompts. The worst:"
+        logger.info("%s", "\n".join([title, *found.describe_worst()]))
+        return entry | {"file": file.name}
 
-def _log_summary(title: str, summary: Summary, confidence: float) -> None:
-    """Log a table of metrics and their confidence intervals for each data source."""
-    for source, entry in summary.items():
-        lines = [f"{title} on {sanitize_line(source)}: {entry['prompts']} prompts, {confidence:.0%} intervals"]
-        for name, metric in entry["metrics"].items():
-            low, high = metric["interval"]
-            p_value = f"  p = {metric['p']:.3g}" if "p" in metric else ""
-            lines.append(f"  {name:<12}{metric['value']:7.3f}  [{low:.3f}, {high:.3f}]{p_value}")
-        if entry.get("failures") or entry.get("truncated"):
-            lines.append(
-                f"  {entry['truncated']:.0%} of the responses were truncated, and {entry['failures']} have no score"
+    def _summarize_slices(
+        self, column: str, results: Sequence[PromptResult], baseline: Sequence[PromptResult] | None
+    ) -> dict[str, Any]:
+        confidence, values = self._config.eval.confidence, {}
+        for value, prompts in split_results(results, column).items():
+            values[value] = {"sources": summarize(results, confidence, only=Slice(prompts, self._metric))}
+            if baseline:
+                values[value]["difference"] = compare(results, baseline, confidence, only=Slice(prompts, self._metric))
+        return {"column": column, "metric": self._metric, "values": values}
+
+    def _list_records(self, watched: Sequence[_ScoredModel]) -> list[EvalRecord]:
+        rows = [self._scored[model.name] for model in self._table.models if model.name in self._scored]
+        return [row.record for row in (*rows, *watched)]
+
+    def _format_table(self, watched: Sequence[_ScoredModel]) -> str:
+        baseline, settings = self._table.baseline, self._config.eval
+        label = baseline.name if baseline else None
+        return format_table(self._list_records(watched), label, settings.confidence, settings.n)
+
+    def _report(self, watched: Sequence[_ScoredModel]) -> None:
+        """Write and log the table, and raise if it lacks `eval.metric` or a threshold is missed."""
+        verdicts = []
+        try:
+            self._check_has_metric(self._list_records(watched))
+            if self._candidate:
+                results = {label: row.results for label, row in self._scored.items()}
+                baseline = self._table.baseline.name if self._table.baseline else None
+                verdicts = apply_thresholds(self._config, results, self._candidate, baseline)
+        finally:
+            text = "\n".join([self._format_table(watched), *map(str, verdicts)])
+            file = write_new_file(self._output, "table", ".txt", f"{text}\n")
+            logger.info("Wrote %s\n\n%s", file, text)
+        if missed := [verdict.description for verdict in verdicts if not verdict.has_passed]:
+            raise ThresholdMissed(f"A threshold is missed: {' '.join(missed)}")
+
+    def _check_has_metric(self, records: Sequence[EvalRecord]) -> None:
+        entries = [entry for record in records for entry in record["sources"].values()]
+        names = dict.fromkeys(name for entry in entries for name in (*entry["metrics"], *entry["keys"]))
+        if self._config.eval.metric and not self._config.eval.watch and not find_metric(names, self._metric):
+            raise UserError(
+                f"eval.metric={self._metric}: no sample has a number for it.{did_you_mean(self._metric, names)} "
+                f"There are {', '.join(names) or 'no scores'}."
             )
-        if entry.get("unscored"):
-            lines.append(f"  {entry['unscored']} responses are left out, since no reward applies to them")
-        logger.info("%s", "\n".join(lines))
