@@ -9,8 +9,10 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.checkpoint.retention import MAX_TIMED_CHECKPOINTS, get_retention_limit
 from verl_like.config import Config
+from verl_like.config.files.relocation import restore_missing_code
 from verl_like.config.schema import scores_samples
 from verl_like.config.sections.agents import SINGLE_TURN
 from verl_like.config.sections.data import is_supervised
@@ -42,6 +44,7 @@ _TRAINING_STATE_BYTES = 3 * FLOAT32_BYTES  # For each trained parameter: its mas
 
 def check(config: Config) -> Iterator[str]:
     """Yield the lines of the report. Raise UserError for a mistake that would stop the run."""
+    config = ModelResolver.for_preflight(restore_missing_code(config)).config
     _import_plugins(config)
     yield "Config: valid"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_like.agents.registry import AgentRegistry
+from verl_like.chat.constraints import Constraint
 from verl_like.chat.images import ImageStore
 from verl_like.chat.template import ChatTemplate, mark_reads_plain_text
 from verl_like.config import Config, roles
@@ -33,6 +34,7 @@ from verl_like.models.vision.processor import ImageProcessor, ImageSettings, has
 from verl_like.rewards.function import Reward
 from verl_like.rewards.mix import RewardMix
 from verl_like.roles.specs import model_source, role_source
+from verl_like.sampling.constraint import read_val_constraint
 from verl_like.sampling.input_rows import build_scored_prompts, read_splits
 from verl_like.sampling.prompt_order import PromptOrder
 
@@ -69,6 +71,7 @@ class Inputs:
     order: PromptOrder  # Of the training prompts.
     val_prompts: list[Prompt]
     scored_val_prompts: list[Prompt]  # On supervised data: those that are also sampled and scored, as plain prompts.
+    val_constraint: Constraint | None  # What validation's responses must fit.
     overlap: Overlap | None  # None unless the run has both training and validation rows.
     total_steps: int
     longest_prompt: int
@@ -190,6 +193,7 @@ def read_inputs(
         order=order,
         val_prompts=val_prompts,
         scored_val_prompts=scored_val_prompts,
+        val_constraint=read_val_constraint(config, template, agents, val_prompts),
         overlap=overlap,
         total_steps=total_steps,
         longest_prompt=longest_prompt,
