@@ -10,15 +10,16 @@ from tests.support.matrices import more
 from tests.support.runs import WORDS, row, write_lines
 from verl_like import UserError, load_config
 from verl_like.algorithms import ClippedPolicy
+from verl_like.algorithms.schedules import compute_learning_rate
 from verl_like.preflight.check import check
 
 COSINE = ["actor.optim.lr_scheduler_type=cosine", "trainer.total_training_steps=null", "trainer.total_epochs=1"]
 SMALL = ["data.train_batch_size=1", "rollout.n=2", "data.max_response_length=2", "trainer.final_model=false"]
 
 
-def transformers_rates(warmup_steps, total_steps):
+def transformers_rates(warmup_steps, total_steps, schedule=transformers.get_cosine_schedule_with_warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-2)
-    [factor] = transformers.get_cosine_schedule_with_warmup(optimizer, warmup_steps, total_steps).lr_lambdas
+    [factor] = schedule(optimizer, warmup_steps, total_steps).lr_lambdas
     return pytest.approx([1e-2 * factor(step) for step in range(total_steps)])
 
 
@@ -92,3 +93,11 @@ def test_a_warmup_that_outlasts_the_data_is_refused(run):
     for command in (lambda: run.train(*settings), lambda: list(check(load_config(run.overrides(*settings))))):
         with pytest.raises(UserError, match=r"actor\.optim\.lr_warmup_steps=10, and the run has 3 steps"):
             command()
+
+
+def test_the_linear_schedule_is_that_of_transformers(run):
+    linear = ["actor.optim.lr_scheduler_type=linear", "actor.optim.lr_warmup_steps=2"]
+    run.train(*SMALL, *linear, "trainer.total_training_steps=6")
+    assert column(run, "actor/lr") == transformers_rates(2, 6, transformers.get_linear_schedule_with_warmup)
+    optim = load_config([*linear, "actor.optim.lr=1", "actor.optim.min_lr_ratio=0.2"]).actor.optim
+    assert [compute_learning_rate(optim, step, 6) for step in (0, 2, 4, 6, 9)] == pytest.approx([0, 1, 0.6, 0.2, 0.2])

@@ -42,7 +42,7 @@ class TrainerConfig:
         at_least=1,
     )
     total_training_steps: int | None = key(None, "Steps to train; null is as many as total_epochs holds.", at_least=1)
-    time_limit: float | str | None = key(
+    time_limit: float | int | str | None = key(
         None, "Save and stop within this time of the command's start: seconds, or as in 90m, 12h, 2d or 11:30:00."
     )
     early_stopping_patience: int | None = key(
