@@ -21,7 +21,7 @@ DELIVERY = {
 
 
 def invent_order(rng: random.Random) -> dict[str, object]:
-    """Return a note and its fields. The note is plain, or corrects itself, or also names something that is not wanted."""
+    """Return a note and its fields. The note is plain, corrects itself, or also names what is not wanted."""
     item, other_item = rng.sample(ITEMS, 2)
     color, other_color = rng.sample(COLORS, 2)
     quantity, other_quantity = rng.sample(sorted(WORDS), 2)

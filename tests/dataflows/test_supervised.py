@@ -58,6 +58,7 @@ def chat(run, model_path):
 def settings(run, algorithm, rows):
     file = write_lines(run.directory.with_name("rows.jsonl"), rows)
     common = [f"data.train_batch_size={len(rows)}", "data.shuffle=false", "actor.optim.lr=3e-3", "trainer.test_freq=1"]
+    common.append("reward.custom_reward_function.path=null")
     return [f"algorithm={algorithm}", f"data.train_files={file}", f"data.val_files={file}", *common]
 
 
@@ -256,7 +257,8 @@ def test_check_shows_the_loss_mask(chat):
     report = "\n".join(
         check(load_config(chat.overrides(*settings(chat, "sft", [{"messages": chat_messages("q", "a")}]))))
     )
-    assert "<s><user>q<bot>[[a</s>]]" in report and "Engine" not in report and "Warning" not in report
+    assert "<s><user>q<bot>[[a</s>]]" in report and "Engine" not in report
+    assert report.count("Warning") == 1 and "1 of 1 validation prompts" in report
 
 
 def test_sft_resumes_exactly_and_shows_samples(chat, tmp_path):

@@ -25,9 +25,10 @@ from verl_like.job.profiling import profile_step
 from verl_like.job.resources import ClusterResources
 from verl_like.job.run_end import describe_end, log_model_paths, save_after_error
 from verl_like.job.signals import StopRequest
-from verl_like.job.stopping import EarlyStopping, TimeLimit
+from verl_like.job.stopping import TimeLimit
 from verl_like.job.stream_factory import StreamFactory
 from verl_like.job.trained_samples import add_training_columns
+from verl_like.job.validator import Validator
 from verl_like.sampling.inputs import Inputs
 from verl_like.sampling.source import SamplingCancelled, StreamEnded, ValGenerations
 from verl_like.tracking.metrics import StepMetrics
@@ -80,7 +81,13 @@ class TrainingLoop:
         self._best = BestModel(
             config, inputs, directory=directory, checkpoints=checkpoints, recoveries=metrics.recoveries
         )
-        self._early_stopping = EarlyStopping(config.trainer, self._progress, self._best.validation_checksum)
+        self._validator = Validator(
+            config.trainer,
+            inputs.val_prompts,
+            progress=self._progress,
+            checksum=self._best.validation_checksum,
+            metrics=metrics,
+        )
         self._time_limit = TimeLimit(config.trainer, metrics.recoveries.started)
         self._metrics_logger: MetricsLogger
         self._streams = LoopStreams((), streams, metrics)
@@ -155,10 +162,10 @@ class TrainingLoop:
         if math.isfinite(seconds_left := self._time_limit.seconds_left):
             self._cleanup.callback(self._resources.loop.call_later(seconds_left, self._cancel_if_stopping).cancel)
         try:
-            if self._is_validation_due and not progress.is_validated:  # The last command stopped during it.
+            if self._validator.is_due:  # The last command stopped during it.
                 self._validate_logged_step()
             while progress.step < self._inputs.total_steps and not self._stop.signal:
-                if early_reason := self._early_stopping.reason:
+                if early_reason := self._validator.early_stopping.reason:
                     logger.info("Stopped after step %d: %s.", progress.step, reason := early_reason)
                     break
                 if not self._time_limit.fits_another_step:
@@ -281,7 +288,7 @@ class TrainingLoop:
                 self._inputs.image_store.trim()
             step_values = self._step_metrics()
             self._time_limit.record_step(step_values["timing_s/step"])
-            if self._is_validation_due or (self._validates and is_last):
+            if self._validator.is_due or (self._validator.is_pending and is_last):
                 with suppress(SamplingCancelled):
                     generations = self._validate()
         finally:  # The step is saved even so, and is then never run again.
@@ -298,18 +305,6 @@ class TrainingLoop:
         self._stream_factory.dumper.dump_batches(samples, self._progress.step)
         return samples
 
-    @property
-    def _validates(self) -> bool:
-        """Whether the run validates at all once training has begun."""
-        every = self._config.trainer.test_freq
-        return bool(self._inputs.val_prompts) and (every is None or every > 0)
-
-    @property
-    def _is_validation_due(self) -> bool:
-        """Whether `trainer.test_freq` asks for a validation of the last finished step."""
-        step, every = self._progress.step, self._config.trainer.test_freq
-        return self._validates and bool(step and every and step % every == 0)
-
     def _step_metrics(self) -> dict[str, Any]:
         metrics = self._metrics.take() | self._metrics.recoveries.metrics() | self._stream_factory.take_metrics()
         workers = sum(pool.size for pool in self._resources.pools.values())
@@ -319,19 +314,8 @@ class TrainingLoop:
 
     def _validate(self) -> ValGenerations:
         self._stream_factory.expire_prefix_caches()
-        with self._metrics.timed("testing"), self._time_limit.timing_validation():
-            metrics, generations = self._streams.validate(self._inputs.val_prompts, self._progress.step)
-        self._metrics.record(metrics)
-        progress = self._progress
-        score = ValidationScore.from_metrics(metrics, progress.step, self._config.trainer.best_metric)
-        self._early_stopping.record(score, is_scheduled=self._is_validation_due)
-        progress.record_validation(
-            score=score.signed_value if score else None,
-            metric=score.metric if score else None,
-            checksum=self._best.validation_checksum,
-            generations=generations,
-        )
-        return generations
+        with self._time_limit.timing_validation():
+            return self._validator.validate(self._streams)
 
     def _validate_logged_step(self) -> None:
         """Validate the last finished step, and add the scores to the line of metrics that it already has."""
@@ -354,7 +338,7 @@ class TrainingLoop:
         """End the run: validate if due, save, and write `final_model`. After a signal, save and raise Interrupted."""
         step = self._progress.step
         is_stopping = self._stop.signal or self._time_limit.seconds_left <= 0
-        if self._validates and step and not self._progress.is_validated and not is_stopping:
+        if self._validator.is_pending and not is_stopping:
             self._validate_logged_step()
         if self._stop.signal:
             if step:
