@@ -369,6 +369,17 @@ def test_a_crash_after_a_cut_turn_is_a_failure_unless_the_cut_caused_it():
             play(partial(agent, error=error), "hello", room=room)
 
 
+def test_a_constrained_request_is_refused_and_samples_nothing():
+    async def agent(client):
+        for fields in ({"response_format": {"type": "json_object"}}, {"structured_outputs": {"choice": ["a"]}}):
+            with pytest.raises(openai.BadRequestError, match="trained on as the policy's own"):
+                await client.ask(user("go"), extra_body=fields)
+        await client.ask(user("go"))
+
+    [params] = play(agent, "a").policy.params
+    assert params.constraint is None
+
+
 def test_an_agent_may_compact_its_history_when_it_is_too_long():
     async def agent(client):
         for size in (10**5, *range(200, 180, -1)):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pickle
+import secrets
 import socket
 import threading
 import time
@@ -27,7 +28,7 @@ from verl_like.chat.template import ChatTemplate
 from verl_like.chat.wire import chat_completions
 from verl_like.chat.wire.anthropic import MessagesBody, decode_request
 from verl_like.cli.commands import run_host, run_serve
-from verl_like.errors import ConfigError
+from verl_like.errors import ConfigError, RequestError
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.delta import compute_checksum, encode_delta
 from verl_like.serving.chat import ServedChat
@@ -36,7 +37,7 @@ openai = pytest.importorskip("openai")
 pytest.importorskip("dns")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its completions are, by OpenAI.
 
-TOKEN = "a-token-of-this-test"
+TOKEN = secrets.token_hex(8)  # Not a literal, since a run keeps a copy of the file that has its dataflow.
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
 BFLOAT16 = ["model.dtype=bfloat16", "data.max_prompt_length=32", "actor.optim.lr=3e-5", "trainer.save_freq=1"]
 QUESTION = [{"role": "user", "content": "a cat"}]
@@ -550,7 +551,10 @@ class ScriptedModel:
         self.template, self.prompts = template or ChatTemplate(scripted.byte_tokenizer(source), {}), []
         self._ids, self.stop_ids = self.template.tokenizer.encode(response), self.template.stop_ids
         self.check_request = self.check_name = lambda *_: None
-        self.admit = lambda _: ExitStack()
+        self.admit, self.stop_strings = lambda _: ExitStack(), ()
+
+    async def check_constraint(self, constraint):
+        pass
 
     async def generate(self, prompt_ids, params):
         self.prompts.append(self.template.decode_prompt(prompt_ids))
@@ -657,3 +661,21 @@ def test_clients_that_disconnect_are_cancelled_and_large_bad_requests_are_refuse
         peak_kib = int(Path(f"/proc/{served.process.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
         assert peak_kib < 1.5 * 2**20
     assert served.process.returncode == 143 and "Traceback" not in served.log.read_text()
+
+
+def test_a_constrained_reply_is_all_text_even_if_it_looks_like_a_call():
+    rendered = call_templates.Oracle("mistral_list", [call_templates.schema("look_up")])
+    text = json.dumps({"note": "</think> " + scripted.call("a")})
+    model = ScriptedModel(text, rendered.template)
+    assert model.chat(response_format={"type": "json_object"})["message"] == {"role": "assistant", "content": text}
+
+
+def test_a_constraint_is_refused_where_the_template_has_the_model_reason_first():
+    opening = "assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}{% endif %}"
+    source = scripted.CHATML.replace("assistant\n{% endif %}", opening)
+    thinking, as_json = ScriptedModel("{}", ChatTemplate(scripted.byte_tokenizer(source), {})), {"type": "json_object"}
+    for model in (thinking, ScriptedModel("{}", call_templates.Oracle("gptoss", []).template)):
+        with pytest.raises(RequestError, match="has the model reason first"):
+            model.chat(response_format=as_json)
+    reply = thinking.chat(response_format=as_json, chat_template_kwargs={"enable_thinking": False})
+    assert reply["message"]["content"] == "{}"

@@ -26,7 +26,7 @@ ORDER = {
     "$defs": {"size": {"anyOf": [{"type": "boolean"}, {"const": {"cm": 2}}]}},
 }
 SCHEMA = build_constraint("json_schema", ORDER)
-REGEX = build_constraint("regex", r"[a-c ]{2,5}(é|語)\d+/(yes|no)")
+REGEX = build_constraint("regex", r"[a-c ]{2,5}(é|語)\d{1,3}/(yes|no)")
 CHOICE = build_constraint("choice", ["yes", "yes, twice", " no", "n/a (語)", 'say "a|b"\n', "</s>"])
 VOCAB_SIZE = 384  # The tokenizers have fewer tokens, as a real one has fewer than its model's head.
 

@@ -70,7 +70,7 @@ def play(directory, scripts, *overrides, room=2000, template=CHATML, extra_info=
             kept = ids[: params.max_tokens]
             return Generation(kept, [-1.0] * len(kept), "stop" if kept == ids else "length", 0)
 
-        params = SamplingParams(room, stop_ids=chat.stop_ids)
+        params = SamplingParams(room, stop_ids=chat.stop_ids, stop=tuple(config.stop))
         conversation = Conversation(episode_context, row, prompt, generate, params)
         conversation.contexts = []
         return conversation

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +16,7 @@ ConstraintKind = Literal["json_schema", "regex", "choice"]
 
 MAX_CONSTRAINT_BYTES = 2**18
 _MAX_COMPILE_SECONDS = 10
+_MAX_EXACT_INTEGER = 2**53  # llguidance reads numbers as float64.
 _CHECK_SCRIPT = Path(__file__).with_name("grammar_check.py")
 _KIND_NAMES = {"json_schema": "JSON schema", "regex": "regular expression", "choice": "list of choices"}
 # JSON on one line. With free whitespace, a weak model may write nothing else until its tokens run out.
@@ -69,7 +70,7 @@ def build_constraint(kind: ConstraintKind, value: Any) -> Constraint:
     try:
         if kind != "regex" and isinstance(value, str | bytes):
             value = json.loads(value)
-        if reason := _find_wrong_shape(kind, value):
+        if reason := _find_flaw(kind, value):
             raise empty.build_error(reason)
         text = value if kind == "regex" else json.dumps(value, ensure_ascii=False, allow_nan=False)
         num_bytes = len(text.encode())
@@ -80,9 +81,11 @@ def build_constraint(kind: ConstraintKind, value: Any) -> Constraint:
     return Constraint(kind, text)
 
 
-def _find_wrong_shape(kind: ConstraintKind, value: Any) -> str | None:
+def _find_flaw(kind: ConstraintKind, value: Any) -> str | None:
     if kind == "regex":
-        return None if value and isinstance(value, str) else "it must be text, and not empty."
+        if not (value and isinstance(value, str)):
+            return "it must be text, and not empty."
+        return "it ends with a lone backslash." if (len(value) - len(value.rstrip("\\"))) % 2 else None
     if kind == "choice":
         is_valid = value and isinstance(value, list) and all(each and isinstance(each, str) for each in value)
         return None if is_valid else "it must be a list of one or more texts, none of them empty."
@@ -90,7 +93,21 @@ def _find_wrong_shape(kind: ConstraintKind, value: Any) -> str | None:
         return 'it must be an object, such as {"type": "object"}.'
     if value and _ROOT_KEYWORDS.isdisjoint(value):  # It is an example of an answer, or has the schema inside it.
         return 'it names no "type", so any JSON would fit. Write it as {"type": "object", "properties": {...}}.'
-    return None
+    return next(_find_unsound_keywords(value), None)
+
+
+def _find_unsound_keywords(node: Any) -> Iterator[str]:
+    """Describe each part of a schema that llguidance compiles, but to a grammar that allows other values."""
+    if isinstance(node, dict):
+        required, least = node.get("required"), node.get("minProperties")
+        if isinstance(least, int | float) and least > max(len(required) if isinstance(required, list) else 0, 1):
+            yield "minProperties could be met by repeating one property. List them in required."
+        constants = [node.get("const"), *(node["enum"] if isinstance(node.get("enum"), list) else ())]
+        if any(isinstance(each, int) and abs(each) > _MAX_EXACT_INTEGER for each in constants):
+            yield "an integer above 2**53 in const or enum would be rounded. Make it a string."
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _find_unsound_keywords(child)
 
 
 @lru_cache(maxsize=64)

@@ -21,7 +21,7 @@ _VALIDATION_STREAM = -1  # Its seeds are apart from training's, and the same at 
 
 def build_validation_params(config: Config, inputs: Inputs) -> SamplingParams:
     """How validation samples, by `rollout.val_kwargs`."""
-    settings, constraint = config.rollout.val_kwargs, getattr(inputs, "val_constraint", None)
+    settings, constraint = config.rollout.val_kwargs, inputs.val_constraint
     greedy = SamplingParams(
         max_tokens=config.data.max_response_length,
         temperature=0,

@@ -34,7 +34,7 @@ class ServedModel:
     def __init__(self, fleet: ReplicaFleet, template: ChatTemplate, upload_dir: Path, config: Config) -> None:
         source = fleet.spec.source
         skeleton = source.build_skeleton()
-        self.name = config.serve.model_name or str(config.model.path)
+        self.name = config.serve.model_name or str(config.model.path or config.model.lora_adapter_path)
         self.max_length = fleet.spec.max_model_len
         self.template = template
         self.stop_ids = frozenset({*template.stop_ids, *config.rollout.stop_token_ids})

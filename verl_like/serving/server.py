@@ -12,9 +12,9 @@ from pathlib import Path
 import uvicorn
 
 from verl_like.chat.template import ChatTemplate
+from verl_like.checkpoint.model_resolver import resolve_whole_model
 from verl_like.config import Config
 from verl_like.config.sections.inference import ServeConfig
-from verl_like.config.sections.model import has_lora
 from verl_like.errors import ConfigError, Interrupted
 from verl_like.fleet.replicas import ReplicaFleet
 from verl_like.job.placement import pool_shape
@@ -37,18 +37,20 @@ _KEEP_ALIVE_SECONDS = 75
 
 def serve(config: Config) -> None:
     """Serve `model.path` over HTTP until a signal ends the server, which raises Interrupted."""
-    if config.rollout.name == REMOTE or has_lora(config.model) or config.trainer.nnodes * config.rollout.nnodes > 1:
+    trains_adapter = config.model.lora_rank or config.model.quantization
+    if config.rollout.name == REMOTE or trains_adapter or config.trainer.nnodes * config.rollout.nnodes > 1:
         raise ConfigError(
-            "A server runs a whole model on the devices of one machine. Remove rollout.name=remote, nnodes and the "
-            "LoRA keys; `verl-like export` merges an adapter."
+            "A server runs a whole model on the devices of one machine. Remove rollout.name=remote, nnodes, "
+            "model.lora_rank and model.quantization."
         )
     settings = config.serve
-    source = model_source(config).pinned()
     token = os.environ.get(settings.api_key_env, "").strip()
     stop = StopRequest()
     with ExitStack() as stack:
         listener = stack.enter_context(_bind_port(settings, token))
         weights_token = token or _issue_weights_token(listener, stack, settings)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="verl-like-merged-")))
+        source = model_source(resolve_whole_model(config, scratch)).pinned()
 
         resources = stack.enter_context(closing(ClusterResources(config)))
         max_model_len = min(filter(None, (settings.max_length, config.rollout.max_model_len, source.max_positions())))
