@@ -1,10 +1,12 @@
 """`verl-like eval` with several models: the table, the reward's keys, slices, worse prompts and thresholds."""
 
 import hashlib
+import json
 import math
 import re
 import shutil
 import weakref
+import zlib
 from itertools import product
 from statistics import NormalDist, fmean, pstdev
 
@@ -14,6 +16,8 @@ import pytest
 from tests.support.faults import refusal
 from tests.support.runs import WORDS, Run, read_lines, row, write_lines
 from verl_like import load_config
+from verl_like.checkpoint.history import select_scoring_settings
+from verl_like.cli.arguments import load_eval_config
 from verl_like.cli.commands import run_eval, run_generate
 from verl_like.data.location import RowLocation
 from verl_like.data.rows import Row
@@ -178,7 +182,7 @@ def test_a_training_command_ends_with_the_table_and_its_threshold(run):
 
 
 def test_generate_takes_a_constraint(trained, tmp_path):
-    run_generate(arguments(trained, tmp_path / "out.jsonl", "eval.regex='(ab|cd){2}'"))
+    run_generate(arguments(trained, tmp_path / "out.jsonl", "eval.regex='(ab|cd){2}'", "eval.temperature=5"))
     responses = {response for line in read_lines(tmp_path / "out.jsonl") for response in line["responses"]}
     assert len(responses) > 1 and responses <= {"abab", "abcd", "cdab", "cdcd"}
 
@@ -251,3 +255,37 @@ def test_the_table_fits_100_columns_with_long_names_and_large_numbers():
     records[1]["difference"] = compare(sides[1], sides[0], 0.95)
     table = format_table(records, records[0]["name"], 0.95, 1)
     assert max(map(len, table.splitlines())) <= 100 and "\x1b" not in table and "-8.0e+07" in table
+
+
+def test_a_watch_knows_its_results_in_a_copy_of_the_run_and_from_before_they_had_a_version(trained, tmp_path):
+    def watch(run, *more):
+        run_eval(arguments(trained, tmp_path / "out", f"eval.checkpoint={run}", "eval.watch=true", *more))
+        return read_lines(tmp_path / "out/results.jsonl")
+
+    records = watch(trained.directory)
+    moved = shutil.copy(trained.directory.with_name("reward.py"), tmp_path / "moved.py")
+    copy = shutil.copytree(trained.directory, tmp_path / "copy")
+    assert len(records) == 2 and watch(copy, f"custom_reward_function.path={moved}") == records
+
+    scoring = select_scoring_settings(load_eval_config("", arguments(trained, tmp_path)))
+    sampling = {"n": 2, "do_sample": True, "temperature": 1.0, "top_p": 1.0, "top_k": -1, "max_tokens": 10}
+    for record in records:
+        del record["version"], record["reward"]
+        record["settings"] = {"files": record["settings"]["files"], **sampling}
+        record["inputs"]["reward"] = zlib.crc32(json.dumps(scoring).encode())
+    write_lines(tmp_path / "out/results.jsonl", records)
+    assert watch(trained.directory) == records
+    assert len(watch(trained.directory, "eval.choice=[a,b]")) == 4
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_is_a_row_with_the_responses_of_its_merged_model(trained, run, tmp_path):
+    run.train("model.lora_rank=4", "actor.optim.lr=0.1")
+    adapter = shutil.copytree(run.role(1) / "lora_adapter", tmp_path / "adapter")
+    models = f"eval.models=[{run.model},{adapter},{run.directory}]"
+    run_eval(arguments(trained, tmp_path / "out", models, "eval.temperature=0"))
+    base, adapted, merged, _ = (
+        [line["samples"][0]["output"] for line in read_lines(tmp_path / "out" / record["samples"])]
+        for record in read_lines(tmp_path / "out/results.jsonl")
+    )
+    assert base != adapted == merged
