@@ -10,7 +10,7 @@ from typing import Any
 
 from verl_like.algorithms.schedules import compute_temperature
 from verl_like.batch import Batch
-from verl_like.checkpoint.best_model import BestModel, ValidationScore
+from verl_like.checkpoint.best_model import BestModel
 from verl_like.checkpoint.exporter import ModelExporter
 from verl_like.checkpoint.manager import CheckpointManager
 from verl_like.checkpoint.run_directory import RUBRICS_FILE, RunDirectory
