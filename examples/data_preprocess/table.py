@@ -6,6 +6,7 @@ from pathlib import Path
 from verl_like.config.sections.data import ANSWER_TYPES
 from verl_like.data.answer_columns import build_answer, describe_types, infer_types
 from verl_like.data.files import is_csv
+from verl_like.data.formats.standard import is_object_answer
 from verl_like.data.prepare import Record, arguments, exit_on_error, make_row, match_column, run
 from verl_like.data.sources.preparation import open_splits
 
@@ -63,7 +64,8 @@ def choose_types() -> dict[str, str]:
 def convert(record: Record) -> Record:
     question, cells = record[match_column(record, options.prompt_column)], select(record, options.answer_column)
     [answer] = [build_answer(cells, list(cells), types, "--answer_types")] if len(cells) > 1 else cells.values()
-    data_source = options.data_source or ("json" if isinstance(answer, dict) else "custom")
+    is_object = isinstance(answer, dict) and is_object_answer(answer)
+    data_source = options.data_source or ("json" if is_object else "custom")
     row = make_row(data_source, question, answer, "custom")
     row["extra_info"] = select(record, [*options.keep, *options.group_by])
     if options.instruction:

@@ -98,6 +98,7 @@ def test_two_runs_side_by_side_on_a_narrow_screen(runs, open_page, tmp_path):
     page = open_page(tmp_path / "both.html", width=380)
     assert list(map(len, plotted_values(page, "Reward"))) == [3, 6]
     assert "Most responses are truncated (short, step 5)" in page.inner_text("#findings")
+    assert page.inner_text("#findings").count("4 of 4 validation prompts are also in the training data") == 1
     assert HOSTILE in page.inner_text("#recovery-list") and page.locator("img").count() == 0
     settings = page.inner_text("#settings")
     assert "data.max_response_length" in settings and "model.path" not in settings

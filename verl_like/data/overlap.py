@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from verl_like.chat.messages import as_messages
-from verl_like.config.sections.agents import SINGLE_TURN, TOOL_AGENT
 from verl_like.config.sections.data import DataConfig
-from verl_like.data.prompt_identity import digest_prompt
+from verl_like.data.prompt_identity import digest_prompt, list_task_fields
 from verl_like.data.rows import Row, read_rows
 from verl_like.data.sources import open_sources
 from verl_like.data.supervised_formats import choose_parser
@@ -52,9 +51,5 @@ def _digest_row(row: Row) -> bytes:
         turns = as_messages(row.supervision.responses[0])
         last_reply = max(index for index, turn in enumerate(turns) if turn["role"] == "assistant")
         prompt = [*row.messages, *turns[:last_reply]]
-    others: list[object] = [image.key for message in as_messages(prompt) for image in message.get("images", ())]
-    if row.agent not in (None, SINGLE_TURN, TOOL_AGENT):  # An environment may start all its tasks with one prompt.
-        others += sorted(
-            (str(name), repr(value)) for name, value in row.extra_info.items() if name not in ("split", "index")
-        )
-    return digest_prompt(prompt, others)
+    images = [image.key for message in as_messages(prompt) for image in message.get("images", ())]
+    return digest_prompt(prompt, [*images, *list_task_fields(row.agent, row.extra_info)])

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from verl_like.chat.messages import Messages, as_messages
+from verl_like.config.sections.agents import SINGLE_TURN, TOOL_AGENT
 from verl_like.data.formats.conversations import parse_prompt
 from verl_like.data.formats.values import Record
 
@@ -31,6 +32,13 @@ def _collapse_spaces(text: str) -> str:
     return text.strip() if is_collapsed else " ".join(text.split())
 
 
+def list_task_fields(agent: str | None, extra_info: Record) -> list[tuple[str, str]]:
+    """List what tells apart the tasks of an environment, which may start them all with one prompt."""
+    if agent in (None, SINGLE_TURN, TOOL_AGENT):
+        return []
+    return sorted((str(name), repr(value)) for name, value in extra_info.items() if name not in ("split", "index"))
+
+
 def digest_written_prompt(record: Record) -> bytes:
     """Digest the prompt of a row that is about to be written. Its images are told apart by their bytes or paths."""
     prompt, images = record.get("prompt"), record.get("images") or record.get("image")
@@ -39,4 +47,5 @@ def digest_written_prompt(record: Record) -> bytes:
     except ValueError:  # Its prompt is in another column, or training will say what is wrong with it.
         return digest_prompt("", [record])
     own_images = [message["images"] for message in as_messages(prompt) if "images" in message]
-    return digest_prompt(prompt, [*own_images, *([images] if images else [])])
+    task = list_task_fields(record.get("agent_name"), record["extra_info"])
+    return digest_prompt(prompt, [*own_images, *([images] if images else []), *task])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -85,7 +86,8 @@ def warn_of_padded_answer(location: RowLocation, columns: Record, config: DataCo
     reward = columns.get("reward_model")
     answers = [reward.get("ground_truth") if isinstance(reward, dict) else None, columns.get("completion")]
     answers += [columns.get(key) for key in (config.answer_key, config.response_key) if isinstance(key, str)]
-    if not any(is_json_answer(answer) and any(value is None for value in answer.values()) for answer in answers):
+    objects: Iterator[Any] = filter(is_json_answer, answers)
+    if not any(value is None for answer in objects for value in answer.values()):
         return False
     logger.warning(
         "%s: its answer has a null field, which is trained and scored as such. A struct column adds those for the keys "
