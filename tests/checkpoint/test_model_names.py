@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 from tests.support import oracle, tiny
 from tests.support.adapters import load_adapted, save_adapter, update_json
@@ -173,6 +174,7 @@ def test_a_reward_model_may_be_a_run_or_its_adapter(run, tmp_path):
         "algorithm=rm", "model.lora_rank=2", f"data.train_files={pairs}", "reward.custom_reward_function.path=null"
     )
     adapter = shutil.copytree(trained.role(1) / "lora_adapter", tmp_path / "adapter")
+    transformers.AutoTokenizer.from_pretrained(trained.directory / "final_model").save_pretrained(adapter)
     scores = []
     for index, name in enumerate((trained.directory / "final_model", trained.directory, adapter)):
         scored = replace(run, directory=tmp_path / str(index)).train(
@@ -190,7 +192,7 @@ def test_a_host_keeps_the_weights_that_its_runs_began_from(run, parent, tmp_path
     settings = [f"model.path={parent.directory}", f"host.directory={tenant.parent}", "trainer.rollout_data_dir=null"]
     for steps in (1, 2):
         (tenant / "run.yaml").write_text(f"model: {{lora_rank: 2}}\ntrainer: {{total_training_steps: {steps}}}")
-        run_host(run.overrides(*settings))
+        run_host(run.overrides(*settings, "host.stay=false"))
         parent.train("trainer.total_training_steps=3")
     stored = json.loads((tenant / "global_step_2/actor/lora_adapter/adapter_config.json").read_text())
     assert stored["base_model_name_or_path"] == str(parent.role(2) / "huggingface")

@@ -167,8 +167,9 @@ def test_the_record_and_the_copies_follow_the_users_own_edits(project, capsys):
 def test_the_same_command_resumes_with_the_copy_of_a_file_that_is_gone(project, capsys):
     project.train("trainer.total_training_steps=1")
     shutil.rmtree(project.path / "scoring")
-    project.train()
-    assert project.files_that_scored() == {project.run / "code/1/reward.py"}
+    for steps in (2, 3):
+        project.train(f"trainer.total_training_steps={steps}")
+        assert project.files_that_scored() == {project.run / "code/1/reward.py"}
     assert "as the originals are gone: letters.py, reward.py" in "".join(capsys.readouterr())
     assert "there is no Python file" in refusal(
         lambda arguments: project.train(*arguments), ["trainer.resume_mode=disable"], capsys
@@ -294,6 +295,49 @@ def test_a_project_that_moved_with_its_run_uses_its_own_files(project):
     moved = project.path.rename(project.root / "moved")
     project.evaluate(moved / "runs/first")
     assert project.files_that_scored() == {moved / "scoring/reward.py"}
+
+
+MCP_SERVER = """
+from mcp.server import MCPServer
+from kit import FOUND
+
+server = MCPServer("search")
+
+@server.tool()
+def search() -> str:
+    return FOUND
+
+server.run()
+"""
+AGENT = """
+import json, os, sys, kit
+from urllib.request import Request, urlopen
+
+body = json.dumps({"model": "policy", "messages": [{"role": "user", "content": "ox"}]}).encode()
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
+urlopen(Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
+json.dump(len(kit.FOUND), open(sys.argv[1], "w"))
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("isolated")
+def test_the_scripts_of_an_mcp_server_and_of_a_command_run_from_the_copy(project):
+    pytest.importorskip("mcp")
+    server = {"command": sys.executable, "args": ["bin/server.py"]}
+    files = {"tools.yaml": "tools: [{mcp: {mcp_servers_config_path: servers.json}}]", "bin/kit.py": "FOUND = 'cat'"}
+    files |= {"servers.json": json.dumps({"mcpServers": {"a": server}}), "bin/server.py": MCP_SERVER}
+    project.write(files | {"bin/agent.py": AGENT})
+    project.train(
+        "rollout.multi_turn.tool_config_path=tools.yaml",
+        f"+rollout.agent.programs.mine=[{sys.executable},bin/agent.py,'{{result_file}}']",
+        "trainer.total_training_steps=1",
+    )
+    copy, scores = project.copy(), project.evaluate(project.run)
+    shutil.rmtree(project.path / "bin")
+    for name in ("tools.yaml", "servers.json"):
+        (project.path / name).unlink()
+    assert project.evaluate(copy) == scores == [3] * 8
 
 
 SCRIPT = """

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.support.faults import refusal
-from tests.support.runs import Run, write_lines
+from tests.support.runs import Run, read_lines, write_lines
 from verl_like import UserError
 from verl_like.checkpoint.manifest import build_manifest
 from verl_like.cli.commands import run_eval, run_generate
@@ -86,10 +86,10 @@ def test_ones_own_run_is_trusted_after_a_rename_and_its_copy_is_not(run, tmp_pat
     assert "add --config-name" in refusal(run_generate, generate_arguments(run.directory, tmp_path), capsys)
 
 
-def test_a_run_of_format_1_is_still_scored_by_the_users_own_reward(format_1, monkeypatch, capsys):
+def test_a_run_of_format_1_is_still_scored_by_the_users_own_reward(format_1, monkeypatch):
     monkeypatch.chdir(format_1)
     run_eval(["eval.checkpoint=ppo", "eval.files=prompts.jsonl", "eval.n=1"])
-    assert "global_step_2 on" in capsys.readouterr().out
+    assert read_lines(format_1 / "ppo/eval/results.jsonl")[-1]["name"] == "global_step_2"
 
 
 class Touches:

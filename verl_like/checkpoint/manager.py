@@ -91,10 +91,10 @@ class CheckpointManager:
         inputs: Inputs,
         recoveries: Recoveries,
         custom_dataflow: str | None,
-        resolver: ModelResolver | None = None,
+        resolver: ModelResolver,
     ) -> None:
         self._config = config
-        self.resolver = resolver or ModelResolver.for_preflight(config)
+        self.resolver = resolver
         self._directory = directory
         self._recoveries = recoveries
         self.inputs = replace(inputs, source=inputs.source.pinned())

@@ -116,8 +116,9 @@ class RunRecorder:
         """Write the copies of the code, unless the run has them already, and add a period if anything has changed."""
         period, contents = self._described
         copies = _write_copies(run, contents, Path(period.code.originals)) if contents else ""
-        period = period.model_copy(update={"code": period.code.model_copy(update={"copies": copies})})
         periods = [each for each in read_periods(run) if each.first_step < period.first_step]
+        names = (_carry_over_names(periods[-1].code, period.code) if periods else {}) | period.code.names
+        period = period.model_copy(update={"code": period.code.model_copy(update={"copies": copies, "names": names})})
         if not periods or periods[-1].model_copy(update={"first_step": period.first_step}) != period:
             periods.append(period)
         ledger.write(run / RECORD_FILE, serialize_periods(periods))
@@ -138,6 +139,13 @@ def _write_copies(run: Path, contents: dict[str, bytes], originals: Path) -> str
             if all((folder / name).read_bytes() == content for name, content in contents.items()):
                 break
     return f"{CODE_DIR}/{number}"
+
+
+def _carry_over_names(old: CodeRecord, new: CodeRecord) -> dict[str, str]:
+    """Return the earlier names of the files that are unchanged, by which the first command still finds their copies."""
+    by_digest = {digest: name for name, digest in new.sha256.items()}
+    digests = {text: old.sha256.get(name, "") for text, name in old.names.items()}
+    return {text: by_digest[digest] for text, digest in digests.items() if digest in by_digest}
 
 
 def _compare(old: Period, new: Period) -> Iterator[str]:
