@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from statistics import fmean
 from verl_like.checkpoint.exporter import ModelExporter
 from verl_like.checkpoint.history import digest_reward_files, get_latest_setup, select_scoring_settings
 from verl_like.checkpoint.manager import CheckpointManager
+from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.progress import Progress
 from verl_like.checkpoint.run_directory import BEST_RECORD_FILE, RunDirectory
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read_state, verify_checkpoint
@@ -94,6 +96,8 @@ def _compute_validation_checksum(config: Config, inputs: Inputs) -> int:
     options = asdict(config.rollout.val_kwargs) | {"stop": config.rollout.stop}
     # An option that is off changes no sample, so it must not change the checksum that a checkpoint holds.
     options = {name: value for name, value in options.items() if value or name in _BASIC_SAMPLING_KEYS}
+    if isinstance(schema := options.get("json_schema"), str) and os.path.isfile(os.path.expanduser(schema)):
+        options["json_schema"] = digest_contents(schema)
     sampling = options, config.data.max_response_length
     setup = (
         inputs.fingerprint.val_rows_checksum,

@@ -41,7 +41,7 @@ def merge_adapter(model: ResolvedModel, key: str, directory: Path, *, trust_remo
     target = directory / f"{model.label}-{zlib.crc32(json.dumps(identity).encode()):08x}"
     if target.is_dir():
         return target
-    logger.info("%s is an adapter. Merging it into %s, as %s", key, base.path, target)
+    logger.info("%s is an adapter on %s. Writing the merged model to %s", key, base.path, target)
     task_type = json.loads((adapter / CONFIG_FILE).read_text(encoding="utf-8-sig")).get("task_type")
     has_tokenizer = (adapter / "tokenizer_config.json").is_file()
     try:
