@@ -327,8 +327,12 @@ def test_the_snippet_of_a_vision_model(tmp_path, family):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-def test_the_cards_request_gets_the_snippets_answer_from_the_server(grpo, tmp_path):
-    final = grpo.directory / "final_model"
+@pytest.mark.parametrize("kind", ["full", "adapter"])
+def test_the_cards_request_gets_the_snippets_answer_from_the_server(grpo, base, root, tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("HF_HUB_CACHE", str(root / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(root / "hub"))
+    run = grpo if kind == "full" else train_grpo(tmp_path / "run", base, *LORA)
+    final = export_to(tmp_path / "out", run.directory, f"export.adapter={kind == 'adapter'}")
     _, request = find_code(read_card(final), "bash").split("\n", 1)
     with ServerProcess(final, tmp_path / "log") as server:
         command = request.replace("http://127.0.0.1:8000", server.url)
@@ -340,3 +344,15 @@ def test_the_cards_request_gets_the_snippets_answer_from_the_server(grpo, tmp_pa
     assert variables["tokenizer"].decode(variables["tokenizer"].encode(text), skip_special_tokens=True).strip() == (
         variables["answer"].strip()
     )
+
+
+@pytest.mark.exhaustive
+def test_a_checkpoint_from_before_lineages_gets_a_card_without_a_prompt(format_1, tmp_path):
+    adapter = export_to(tmp_path / "adapter", format_1 / "lora", "export.adapter=true")
+    assert "The training prompt is not recorded" in read_card(adapter)
+    assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == "path/to/fsdp_model"
+    model = run_snippet(adapter, base_path=str(format_1 / "fsdp_model"))["model"]
+    merged = oracle.load(format_1 / "lora/global_step_2/actor/huggingface")
+    torch.testing.assert_close(*(oracle.logits(each, [1, 5], [6, 7]) for each in (model, merged)), atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match=r"has no lineage\.json, and no checkpoint beside it has the same model"):
+        export_to(tmp_path / "out", format_1 / "fsdp_model")

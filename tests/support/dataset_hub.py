@@ -57,12 +57,16 @@ def commit_of(branch):
     return _digest(branch.encode())
 
 
-@contextmanager
 def serve_datasets(repositories):
     """Serve {name: {branch: folder}}. The server has its `url`, and the paths of its `requests`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.repositories, server.requests = repositories, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
+    return serve_hub(HubHandler, repositories=repositories, requests=[])
+
+
+@contextmanager
+def serve_hub(handler, **state):
+    """Run a handler on a free port. The server has its `url`, and the `state` as attributes."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        vars(server).update(state, url=f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

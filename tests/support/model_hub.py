@@ -4,13 +4,10 @@ import base64
 import hashlib
 import json
 import re
-import threading
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from tests.support.dataset_hub import HubHandler
+from tests.support.dataset_hub import HubHandler, serve_hub
 
 WRITE_TOKEN, READ_TOKEN = "hf_MadeUpTokenThatWrites1", "hf_MadeUpTokenThatReads2"
 OWNER = "team"  # The only namespace that the tokens belong to.
@@ -108,14 +105,6 @@ class _Handler(HubHandler):
         )
 
 
-@contextmanager
 def serve_models():
     """Serve an empty Hub. The server has its `url`, its `repositories` by name, and the `commit_status` to answer."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repositories, server.blobs, server.commit_status = {}, {}, 200
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return serve_hub(_Handler, repositories={}, blobs={}, commit_status=200)

@@ -69,8 +69,8 @@ def _build_metadata(lineage: Lineage, is_adapter: bool) -> ModelCardData:
         for name, value in last.scores.items()
     ]
     return ModelCardData(
-        base_model=ancestor and ancestor.name,
-        base_model_relation=ancestor and relation,
+        base_model=ancestor.name if ancestor else None,
+        base_model_relation=relation if ancestor else None,
         datasets=list(dict.fromkeys(datasets)) or None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag=task,
