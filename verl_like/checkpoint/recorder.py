@@ -159,7 +159,8 @@ def _compare(old: Period, new: Period) -> Iterator[str]:
             yield f"the files of {key}"
     if changed := _list_changed_files(old.code, new.code):
         yield f"the code of {', '.join(changed)}"
-    versions = [("verl_like", old.verl_like, new.verl_like), ("Python", old.python, new.python)]
+    versions: list[tuple[str, str | None, str | None]] = [("verl_like", old.verl_like, new.verl_like)]
+    versions.append(("Python", old.python, new.python))
     for name in _MAIN_PACKAGES:
         versions.append((name, old.packages.get(name), new.packages.get(name)))
         if old.engine_packages and new.engine_packages:
@@ -198,8 +199,8 @@ def _hash_file(file: Path) -> str:
 
 @cache
 def _list_packages() -> dict[str, str]:
-    metadata = (distribution.metadata for distribution in importlib.metadata.distributions())
-    return _by_name([(each.get("Name"), each.get("Version")) for each in metadata])
+    metadata = (distribution.metadata.json for distribution in importlib.metadata.distributions())
+    return _by_name([(each.get("name"), each.get("version")) for each in metadata])
 
 
 def _list_packages_of(python: str) -> dict[str, str] | None:

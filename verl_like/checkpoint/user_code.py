@@ -60,16 +60,16 @@ def collect_user_code(config: Config) -> UserCode:
     for reference in follow_documents(list_config_references(config)):
         read = reference.as_read()
         root_and_file = ((root, read.find(root)) for root in (search_roots if read.is_module_name else [Path.cwd()]))
-        root, file = next((pair for pair in root_and_file if pair[1]), (Path(), None))
-        if not file or (content := _read(file, is_document=reference.kind == "document")) is None:
+        root, found = next((pair for pair in root_and_file if pair[1]), (Path(), None))
+        if not found or (content := _read(found, is_document=reference.kind == "document")) is None:
             continue
-        contents[file], names[reference.text] = content, file
+        contents[found], names[reference.text] = content, found
         if read.is_module_name:
             used_roots.add(root.resolve())
-            parents = (folder / "__init__.py" for folder in file.parents if root.resolve() in folder.parents)
+            parents = (folder / "__init__.py" for folder in found.parents if root.resolve() in folder.parents)
             contents |= _read_all(parents)
-        elif file.suffix == ".py":
-            used_roots.add(file.parent)
+        elif found.suffix == ".py":
+            used_roots.add(found.parent)
     script = find_script() if objects else None
     script = script if script and not is_installed(script) and script.is_file() else None
     contents |= _read_all([*provenance_of(config).object_files, *([script] if script else [])])
@@ -80,8 +80,8 @@ def collect_user_code(config: Config) -> UserCode:
     pending = [file for file in contents if file.suffix == ".py"]
     while pending:
         importer = pending.pop()
-        for root, file in _find_imported_files(importer, contents[importer], roots):
-            used_roots.update([root] if root else [])
+        for import_root, file in _find_imported_files(importer, contents[importer], roots):
+            used_roots.update([import_root] if import_root else [])
             if file not in contents and (content := _read(file)) is not None:
                 contents[file] = content
                 pending.append(file)

@@ -81,9 +81,9 @@ class _TenantScheduler:
 
     def _resolve_base_model(self) -> Config:
         """Resolve `model.path` once for all runs, and pin it, so that they resume on the same weights."""
-        file, earlier = self._directory / _PINS_FILE, {}
+        file, earlier = self._directory / _PINS_FILE, None
         with suppress(OSError, ValueError):
-            earlier = json.loads(file.read_bytes()) if any(self._directory.glob("*/global_step_*")) else {}
+            earlier = json.loads(file.read_bytes()) if any(self._directory.glob("*/global_step_*")) else None
         resolver = ModelResolver(self.config, self._directory, earlier)
         if resolver.pins:
             write_text(file, json.dumps(resolver.pins), always_replace)

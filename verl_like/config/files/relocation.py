@@ -150,15 +150,22 @@ class _CodeLocator:
         if self._uses_originals or (self._uses_copies and self._is_own):
             add_import_roots(self._originals / root for root in roots)
         if self._uses_copies:
-            copied = [self._copies / root for root in roots]
-            inside = [root.resolve() for root in copied if root.resolve().is_relative_to(self._copies.resolve())]
-            add_import_roots(inside, is_first=not self._is_own)
-            names = [name for name in self._record.sha256 if not (self._is_own and (self._originals / name).exists())]
-            reason = "as the originals are gone" if self._is_own else "whose code may run"
-            logger.warning(
-                "%s", sanitize_text(f"Using the run's copies in {self._copies}, {reason}: {', '.join(names)}")
-            )
+            copied = [(self._copies / root).resolve() for root in roots]
+            add_import_roots(filter(self._is_among_copies, copied), is_first=not self._is_own)
+            self._log_copies()
         return config
+
+    def _is_among_copies(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self._copies.resolve())
+
+    def _log_copies(self) -> None:
+        """Name the files that are on disk, whatever the record lists."""
+        files = (file for file in self._copies.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+        names = sorted(str(file.relative_to(self._copies)) for file in files)
+        if self._is_own:
+            names = [name for name in names if not (self._originals / name).exists()]
+        reason = "as the originals are gone" if self._is_own else "whose code may run"
+        logger.warning("%s", sanitize_text(f"Using the run's copies in {self._copies}, {reason}: {', '.join(names)}"))
 
     def _locate(self, reference: Reference, is_saved: bool, depth: int = 0) -> str:
         """Return the text that names a reference's file now. Those in a document are located with it."""
@@ -181,7 +188,7 @@ class _CodeLocator:
             return self._originals / name
         if self._is_own and not self._originals.is_dir() and (moved := self._find_unrecorded(reference)):
             return moved  # The whole project has moved, with the run in it.
-        if is_copy(self._copies / name, self._run):
+        if is_copy(self._copies / name, self._run) and self._is_among_copies(self._copies / name):
             self._uses_copies = True
             return (self._copies / name).resolve()
         return None

@@ -16,7 +16,7 @@ CODE_DIR = "code"
 class CodeRecord(BaseModel):
     """The user's own files, as one command read them."""
 
-    copies: str = ""  # The folder that holds them, within the run directory.
+    copies: str = Field(default="", pattern=rf"^({CODE_DIR}/\d+)?$")  # The folder that holds them.
     originals: str = ""  # The folder that they were copied from. All paths below are relative to these two.
     sha256: dict[str, str] = Field(default_factory=dict)  # Of each copy.
     names: dict[str, str] = Field(default_factory=dict)  # The file that each value of a config or tool config names.
