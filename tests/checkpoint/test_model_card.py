@@ -155,7 +155,9 @@ def test_no_exported_file_has_a_path_a_secret_or_a_users_code(grpo, lora, root, 
     ]
     assert find_in_files(grpo.role(1).parent, root) and find_in_files(lora.role(1), lora.model)  # The search works.
     for directory in (*models, *exports):
-        assert not find_in_files(directory, root.parent, Path(__file__).parents[1], SECRET)
+        assert not find_in_files(directory, SECRET)
+        with_paths = find_in_files(directory, root.parent, Path(__file__).parents[1])
+        assert with_paths == [file.name for file in directory.rglob("adapter_config.json")]  # Its local base.
     assert not [file for directory in exports for file in directory.rglob("*.py")]
     assert same_weights(exports[0], models[1]) and read_card(exports[0]) == read_card(models[1])
     assert {file.name for file in exports[2].iterdir()} >= {"adapter_model.safetensors", "tokenizer.json"}
@@ -207,7 +209,6 @@ def test_a_hub_model_that_is_read_offline_is_named_without_a_warning(base, root,
 def test_a_parent_may_be_named_in_any_way_and_a_resume_keeps_it(lora, parent, tmp_path, caplog):
     copy = shutil.copytree(lora.directory, tmp_path / "parent")
     adapter = export_to(copy / "adapter", copy, "export.adapter=true")
-    update_json(adapter / "adapter_config.json", base_model_name_or_path=lora.model)
     settings = {
         "run": f"model.path={copy}",
         "checkpoint": f"model.path={copy / 'global_step_1'}",
@@ -225,7 +226,8 @@ def test_a_parent_may_be_named_in_any_way_and_a_resume_keeps_it(lora, parent, tm
     shutil.rmtree(copy)
     first, second = read_stages(exported := export_to(tmp_path / "out", child.directory))
     assert (first["steps"], second["steps"]) == (1 if parent == "checkpoint" else 2, 2)
-    assert first["start"]["name"] == Path(lora.model).name and not find_in_files(exported, tmp_path.parent)
+    assert first["start"]["name"] == Path(lora.model).name
+    assert set(find_in_files(exported, tmp_path.parent)) <= {"adapter_config.json"}
 
 
 @pytest.mark.exhaustive
@@ -350,7 +352,7 @@ def test_the_cards_request_gets_the_snippets_answer_from_the_server(grpo, base, 
 def test_a_checkpoint_from_before_lineages_gets_a_card_without_a_prompt(format_1, tmp_path):
     adapter = export_to(tmp_path / "adapter", format_1 / "lora", "export.adapter=true")
     assert "The training prompt is not recorded" in read_card(adapter)
-    assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == "path/to/fsdp_model"
+    assert "path/to/fsdp_model" in read_card(adapter)
     model = run_snippet(adapter, base_path=str(format_1 / "fsdp_model"))["model"]
     merged = oracle.load(format_1 / "lora/global_step_2/actor/huggingface")
     torch.testing.assert_close(*(oracle.logits(each, [1, 5], [6, 7]) for each in (model, merged)), atol=1e-4, rtol=0)

@@ -81,6 +81,7 @@ def test_only_weights_that_would_shadow_the_new_ones_are_deleted(hub, trained, t
         local = export_to(tmp_path / str(index), trained, PUSH, f"export.adapter={is_adapter}")
         exported = {file.relative_to(local).as_posix() for file in local.rglob("*") if file.is_file()}
         assert repository.files.keys() == exported | own.keys() and own.items() <= repository.files.items()
+        assert not [name for name, content in repository.files.items() if str(tmp_path.parent).encode() in content]
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_an_export_is_the_trained_policy_and_keeps_its_alpha(run, tmp_path):
     rollout_log_probs = torch.tensor([value for sample in samples for value in sample["rollout_log_probs"]])
     for model in (
         oracle.load(tmp_path / "merged"),
-        peft.PeftModel.from_pretrained(oracle.load(run.model), tmp_path / "adapter"),
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"),
     ):
         torch.testing.assert_close(torch.cat(formulas.log_probs(model, samples)), rollout_log_probs, atol=1e-4, rtol=0)
 

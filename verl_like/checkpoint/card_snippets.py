@@ -24,7 +24,7 @@ class _Code(str):
 
 
 def name_local_base(name: str) -> str:
-    """Return what an adapter's config says in place of the path of a local base model."""
+    """Return what a card and a pushed adapter's config say in place of the path of a local base model."""
     return _LOCAL_BASE_PREFIX + name
 
 

@@ -1,5 +1,6 @@
 """Pushing an exported model to the Hugging Face Hub, as one commit."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +13,10 @@ from huggingface_hub.utils import validate_repo_id
 from verl_like.checkpoint.card_snippets import point_at_repository
 from verl_like.checkpoint.model_card import CARD_FILE
 from verl_like.checkpoint.model_files import list_files
+from verl_like.checkpoint.publishing import read_public_adapter_config
 from verl_like.config.secrets import register_secret, sanitize_text
 from verl_like.errors import ConfigError, UserError
+from verl_like.models.lora.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
 
 # What Transformers or PEFT would load in place of a newer push's weights, or on top of them.
 _WEIGHTS_FILE = re.compile(
@@ -56,10 +59,12 @@ class HubRepository:
         """Commit a model directory's files, and with them the removal of any weights that they replace."""
         names = list_files(model_dir)
         card = point_at_repository((model_dir / CARD_FILE).read_text(encoding="utf-8-sig"), self._repo_id)
+        rewritten = {CARD_FILE: card.encode()}
+        for name in names:
+            if Path(name).name == ADAPTER_CONFIG_FILE:
+                rewritten[name] = json.dumps(read_public_adapter_config(model_dir / name), indent=2).encode()
         with self._explain_errors():
-            added = [
-                CommitOperationAdd(name, card.encode() if name == CARD_FILE else model_dir / name) for name in names
-            ]
+            added = [CommitOperationAdd(name, rewritten.get(name, model_dir / name)) for name in names]
             stale = [name for name in self._list_files_if_allowed() if _WEIGHTS_FILE.fullmatch(name)]
             deleted = [CommitOperationDelete(name) for name in stale if name not in names]
             self._api.create_commit(self._repo_id, [*deleted, *added], commit_message=message)

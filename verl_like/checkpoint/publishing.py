@@ -18,6 +18,7 @@ from verl_like.models.score_head import SEQUENCE_CLASSIFICATION, TOKEN_CLASSIFIC
 
 # The keys under which Transformers and PEFT note where a file was read from. Loading needs none of them.
 _PATH_KEY = re.compile(r"_?name_or_path|\w+_file|cache_dir")
+_BASE_KEY = "base_model_name_or_path"
 _SCORE_HEAD_MODULE = "modeling_score_head."
 
 
@@ -47,7 +48,7 @@ def complete_loader(lineage: Lineage, model_dir: Path) -> Lineage:
 def prepare_to_publish(model_dir: Path, lineage: Lineage, *, shows_prompt: bool) -> None:
     """Write the lineage of a model or an adapter, and its card unless it has one. Remove paths from its configs."""
     for file in model_dir.rglob(ADAPTER_CONFIG_FILE):
-        _name_adapter_base(file, lineage)
+        _name_hub_base(file, lineage)
     for file in model_dir.rglob("*config.json"):
         config = read_json(file)
         if (cleaned := _drop_paths(config)) != config:
@@ -56,7 +57,7 @@ def prepare_to_publish(model_dir: Path, lineage: Lineage, *, shows_prompt: bool)
     lineage = lineage.model_copy(update={"files": files, "prompt": lineage.prompt if shows_prompt else None})
     write_lineage(model_dir, lineage)
     if not (model_dir / CARD_FILE).exists():
-        card = render_model_card(lineage, read_json(model_dir / ADAPTER_CONFIG_FILE) or None)
+        card = render_model_card(lineage, read_public_adapter_config(model_dir / ADAPTER_CONFIG_FILE) or None)
         (model_dir / CARD_FILE).write_text(card, encoding="utf-8")
 
 
@@ -70,13 +71,20 @@ def _find_auto_class(config: dict[str, Any]) -> AutoClass:
     return "AutoModelForImageTextToText" if reads_images else "AutoModelForCausalLM"
 
 
-def _name_adapter_base(config_file: Path, lineage: Lineage) -> None:
-    """Have an adapter's config name its base on the Hub, or else hold a placeholder for its folder."""
-    stored = str(read_json(config_file).get("base_model_name_or_path"))
+def read_public_adapter_config(config_file: Path) -> dict[str, Any]:
+    """Read an adapter's config, with a placeholder for a local base's path, which PEFT needs on this machine."""
+    config = read_json(config_file)
+    if _is_path(stored := config.get(_BASE_KEY)):
+        config[_BASE_KEY] = name_local_base(name_local_model(str(stored)).name)
+    return config
+
+
+def _name_hub_base(config_file: Path, lineage: Lineage) -> None:
+    """Have an adapter's config name its base by its Hub name and commit, if it has those."""
+    stored = str(read_json(config_file).get(_BASE_KEY))
     base = lineage.adapter_base or (name_local_model(stored) if _is_path(stored) else None)
-    if base:
-        name = base.name if base.is_on_hub else name_local_base(base.name)
-        update_json(config_file, {"base_model_name_or_path": name, "revision": base.commit})
+    if base and base.is_on_hub:
+        update_json(config_file, {_BASE_KEY: base.name, "revision": base.commit})
 
 
 def _drop_paths(value: Any) -> Any:
