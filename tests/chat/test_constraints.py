@@ -31,6 +31,8 @@ def test_the_command_line_takes_a_pattern_and_lists_of_text_as_they_are_typed():
     assert read(r"rollout.val_kwargs.regex=[a-z]{2,3}\d+(x|y)").value == r"[a-z]{2,3}\d+(x|y)"
     assert read("rollout.val_kwargs.choice=[yes,no,1]").value == ["yes", "no", "1"]
     assert load_config([r'rollout.stop=["\n\n","</answer>"]']).rollout.stop == ["\n\n", "</answer>"]
+    assert load_config([r'rollout.stop="\n"']).rollout.stop == ["\n"]
+    assert load_config(["actor_rollout_ref.rollout.stop=null"]).rollout.stop == []
 
 
 def chain_references(length):

@@ -105,7 +105,28 @@ def check_vllm_routed_experts():
     assert asked == [2, 0] and wanted.routed_experts[0] is experts and unwanted.routed_experts == ()
 
 
+def check_sglang_draft_masks():
+    """Its build for CPUs cannot speculate, so only its walk through a tree of drafts is run."""
+    from sglang.srt.sampling.grammar_mask import traverse_tree
+
+    from tests.support import tiny
+    from verl_like.chat.constraints import Constraint
+    from verl_like.rollout.grammar.matcher import GrammarCompiler
+    from verl_like.rollout.grammar.sglang import GrammarBackend, encode_grammar
+
+    compiler, constraint = GrammarCompiler(tiny.tokenizer, tiny.VOCABULARY), Constraint("regex", "a(bd|ce)")
+    a, b, c = tiny.tokenizer().convert_tokens_to_ids(list("abc"))
+    grammar = GrammarBackend(compiler).dispatch_regex(encode_grammar(constraint, frozenset({tiny.EOS}), ())).copy()
+    grammar.accept_token(a)
+    masks = grammar.allocate_vocab_mask(tiny.VOCABULARY, 3, "cpu")
+    children, siblings = torch.tensor([1, -1, -1]), torch.tensor([-1, 2, -1])
+    traverse_tree(children, siblings, torch.tensor([a, b, c]), grammar, masks, vocab_size=tiny.VOCABULARY)
+    expected = [compiler.start(constraint, {tiny.EOS}, ids).compute_mask().tolist() for ids in ([a], [a, b], [a, c])]
+    assert masks.tolist() == expected
+
+
 def check_sglang():
+    check_sglang_draft_masks()
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
     from verl_like.compat.sglang import AsyncEngineControl

@@ -15,7 +15,14 @@ from verl_like.config.schema import Config
 from verl_like.config.sections.data import check_answer_keys, check_tasks, is_reasoning_gym, is_supervised
 from verl_like.config.sections.inference import RemoteConfig
 
-_LIST_KEYS = ("data.train_files", "data.val_files", "rollout.multi_turn.tools", "eval.files", "trainer.logger")
+_LIST_KEYS = (
+    "data.train_files",
+    "data.val_files",
+    "rollout.stop",
+    "rollout.multi_turn.tools",
+    "eval.files",
+    "trainer.logger",
+)
 _PER_SEQUENCE_LOSSES = ("gspo", "geo_mean", "sapo")
 _ROLLOUT_IS = "algorithm.rollout_correction.rollout_is"
 ROLE_SECTIONS = ("actor", "ref", "critic", "teacher", "algorithm.prime")

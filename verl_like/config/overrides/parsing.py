@@ -62,7 +62,7 @@ def parse_setting(text: str) -> tuple[str, Any]:
     name, value = override.key_or_group, override.value()
     raw_value = text.partition("=")[2]
     native = verl_keys.native_name(name)
-    if native in _TEXT_LISTS and raw_value.startswith('["'):
+    if native in _TEXT_LISTS and raw_value.startswith(('["', '"')):
         with suppress(ValueError):
             return name, json.loads(raw_value)  # Hydra has no escapes, such as that of a newline.
     is_string_key = isinstance(DEFAULTS.get(native), str) or native.endswith(".rollout_rs_threshold")

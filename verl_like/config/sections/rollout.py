@@ -68,7 +68,7 @@ class RolloutConfig:
         at_least=0,
         at_most=1,
     )
-    stop: list[str] = key([], "Stop strings. A response, or a turn, ends with the token that completes one of them.")
+    stop: Any = key([], "One stop string or a list. A response, or a turn, ends with the token that completes one.")
     stop_token_ids: list[int] = key([], "Token ids that end a response, in addition to the model's EOS tokens.")
     ignore_eos: bool = key(False, "Keep generating past the model's EOS tokens.")
     max_model_len: int | None = key(
