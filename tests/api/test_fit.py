@@ -284,3 +284,10 @@ def test_a_file_that_exits_as_it_is_imported_is_an_error(model_path):
     Path("script.py").write_text("import sys\nsys.exit('usage: script.py FILE')\n")
     with pytest.raises(ConfigError, match=r"usage: script\.py FILE"):
         fit(model_path(), PROMPTS, config=SMALL | {"reward.custom_reward_function.path": "script.py"})
+
+
+def test_a_reward_judges_the_sampled_answers_of_supervised_training(model_path, tmp_path):
+    rows = [{"prompt": "ox", "completion": "cat"}] * 2
+    config = {"trainer.total_training_steps": 1, "data.max_response_length": 2, "trainer.default_local_dir": tmp_path}
+    result = fit(model_path(), rows, lambda solution_str: 3, algorithm="sft", val_data=rows, config=config)
+    assert result.metrics.filter(like="val-core").values.tolist() == [[3], [3]]

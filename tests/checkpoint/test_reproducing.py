@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -338,6 +339,17 @@ def test_the_scripts_of_an_mcp_server_and_of_a_command_run_from_the_copy(project
     for name in ("tools.yaml", "servers.json"):
         (project.path / name).unlink()
     assert project.evaluate(copy) == scores == [3] * 8
+
+
+@pytest.mark.exhaustive
+def test_a_large_model_is_sampled_and_the_engines_packages_are_listed(run, monkeypatch):
+    monkeypatch.setattr("verl_like.checkpoint.recorder._MAX_HASHED_MODEL_BYTES", 1000)
+    monkeypatch.setattr("verl_like.checkpoint.recorder._SAMPLED_BYTES", 20_000)
+    [period] = periods(run.train("rollout.name=hf", f"rollout.python={sys.executable}").directory)
+    content, model = Path(run.model, "model.safetensors").read_bytes(), period["models"]["model.path"]
+    assert model["size_and_sampled_crc32"] == {"model.safetensors": [len(content), zlib.crc32(content)]}
+    assert "config.json" in model["sha256"] and "model.safetensors" not in model["sha256"]
+    assert period["engine_packages"]["torch"] == importlib.metadata.version("torch")
 
 
 SCRIPT = """
