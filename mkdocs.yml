@@ -11,6 +11,7 @@ nav:
   - index.md
   - Usage:
       - running.md
+      - orders.md
       - python.md
       - watching.md
       - migrating.md
@@ -21,6 +22,7 @@ nav:
       - code.md
       - sandbox.md
       - reliability.md
+      - reproducing.md
       - limits.md
   - Methods:
       - algorithms.md

@@ -1,19 +1,21 @@
 """The code of the docs, the examples and the recipes, on a tiny model."""
 
+import os
 import re
 import runpy
 import shlex
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import formulas, oracle
+from tests.support import constraints, formulas, oracle, tiny
 from tests.support.chat_policy import save_chat_policy
 from tests.support.matrices import more
-from tests.support.runs import KEEP_GRADIENT, ROOT, row, write_lines
+from tests.support.runs import KEEP_GRADIENT, ROOT, read_lines, row, write_lines
 from tests.support.scripted import call
 from verl_like import AdvantageOutputs, ConfigError, LossOutputs, UserError, load_config, train
 from verl_like.algorithms import CustomAdvantage, CustomLoss
@@ -180,3 +182,20 @@ def test_the_example_programs_calculate_and_train(run, tmp_path, monkeypatch, ag
     assert metrics[observed] > 0 == metrics["program/solver/failures"]
     assert 0 < metrics["critic/score/mean"] < 1 and metrics["actor/grad_norm"] > 0
     assert agent == "smolagents" or any("tool\n7\n" in sample["output"] for sample in run.samples(1))
+
+
+@pytest.mark.cluster
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_the_orders_example_ends_with_one_table_on_rows_that_chose_nothing(model_path, tmp_path):
+    model = constraints.save_model(model_path, tmp_path / "model", template=tiny.chat_template())
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "MODEL": model}
+    command = [EXAMPLES / "orders/run.sh", "trainer.total_training_steps=1", "data.val_max_samples=4"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
+    assert result.returncode == 0, result.stderr
+    out = tmp_path / "checkpoints/examples/orders"
+    assert result.stdout.rstrip().endswith((out / "eval/table.txt").read_text().rstrip()) and "\n-> {" in result.stdout
+    records = read_lines(out / "eval/results.jsonl")
+    assert {record["name"] for record in records} == {"base", "schema", "sft", "grpo"}
+    assert all(record["trained_on"] == {"prompts": 0, "of": 120} for record in records)
