@@ -28,11 +28,12 @@ python -m main_ppo algorithm=grpo model.path=$out/sft/best_model "${common[@]}" 
 # The model card, model/README.md, has both stages and the prompt to use.
 test -d $out/model || verl-like export export.checkpoint=$out/grpo/best_model export.output=$out/model
 
-verl-like serve model.path=$out/model serve.model_name=orders serve.port=0 trainer.launcher=local >$out/serve.log &
+: >$out/serve.log
+verl-like serve model.path=$out/model serve.model_name=orders serve.port=0 trainer.launcher=local &>$out/serve.log &
 server=$!
 trap 'kill $server 2>/dev/null || true' EXIT
-until url=$(grep -so 'http://[0-9.:]*' $out/serve.log); do
-  kill -0 $server
+until url=$(sed -n 's/^Serving orders at //p' $out/serve.log | grep .); do
+  kill -0 $server 2>/dev/null || { cat $out/serve.log; exit 1; }
   sleep 1
 done
 python "$here/ask.py" "$url" "$system" "Could you send half a dozen green mugs? Sorry, make that 4. It's urgent."

@@ -67,6 +67,8 @@ def test_rows_in_memory_and_a_closure_train_the_same_bits_as_files_and_overrides
 
     # The run directory has all that the command line needs to repeat the run, but the function.
     again = ["trainer.default_local_dir=again", f"reward.custom_reward_function.path={REWARDS}"]
+    with pytest.raises(verl_like.ConfigError, match=r"or set reward\.custom_reward_function\.path"):
+        verl_like.train(load_config(again[:1], str(result.run_dir / "config.yaml")))
     repeated = verl_like.train(load_config(again, str(result.run_dir / "config.yaml")))
     assert_same_weights(repeated.model_path, result.model_path)
 

@@ -377,8 +377,10 @@ def test_a_script_with_its_own_dataflow_is_copied_and_trains_again(project):
     saved = ["--config-name", str(copy / "config.yaml")]
     python(project.elsewhere, copy / "code/1/train.py", *saved, "trainer.default_local_dir=new")
     assert weights(project.elsewhere / "new") == weights(copy)
-    log = python(project.elsewhere, "-m", "main_ppo", *saved, "trainer.default_local_dir=other")
-    assert "own_loop, was passed by a program" in log and f"run {copy / 'code/1/train.py'}" in log
+    with pytest.raises(UserError, match=f"own_loop, was passed by a program.* Run {copy / 'code/1/train.py'} with"):
+        train(load_config(["trainer.default_local_dir=other"], saved[1]))
+    project.train_from(copy, "trainer.default_local_dir=other", "algorithm.dataflow=ppo")
+    assert weights(project.elsewhere / "other") == weights(copy)
 
 
 def test_a_damaged_origin_is_named(tmp_path):

@@ -24,6 +24,7 @@ from verl_like.errors import Interrupted
 from verl_like.job import stopping
 from verl_like.sampling import stream
 from verl_like.sampling.source import SamplingCancelled
+from verl_like.tracking.diagnosis import Diagnosis
 
 ACC = "val-core/letters/acc/mean@1"
 EVERY_STEP = [steps(20), "trainer.test_freq=1"]
@@ -135,6 +136,14 @@ def test_supervised_training_is_judged_by_the_reward_of_what_plain_transformers_
     [name] = (name for name in run.metrics[0] if name.startswith("val-core/"))
     assert scores(run, name) == pytest.approx(expected) and len(scores(run, "validation/loss")) == 3
     assert best_step(run) == max(expected, key=expected.get)
+
+
+def test_the_falling_entropy_of_supervised_training_raises_no_alarm():
+    def count_alarms(other):
+        diagnosis = Diagnosis()
+        return sum(len(diagnosis.observe(step, {"actor/entropy": 0.5**step, other: 1})) for step in range(20))
+
+    assert (count_alarms("train/loss"), count_alarms("critic/score/mean")) == (0, 1)
 
 
 def test_a_supervised_rows_completion_and_columns_reach_the_reward(run, supervised):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from verl_like.api.calling_process import borrow_process, release_frames
 from verl_like.api.result import TrainResult
-from verl_like.checkpoint.user_code import note_objects
+from verl_like.checkpoint.user_code import check_objects_are_given, note_objects
 from verl_like.config import Config
 from verl_like.config.algorithms import builtin_algorithm
 from verl_like.config.files.relocation import restore_missing_code
@@ -45,6 +45,7 @@ def _train_and_evaluate(config: Config, dataflow: Dataflow | None, reward: Rewar
     config, reward = move_reward_model_to_config(restore_missing_code(config), reward)
     objects = {"dataflow": [dataflow] if dataflow else [], "reward": [] if reward is None else list_rewards(reward)}
     config = note_objects(config, objects)
+    check_objects_are_given(config)
     if dataflow is None and (algorithm := builtin_algorithm(config)):
         check_roles_are_used(config, algorithm.roles(config))
     custom_name = getattr(dataflow, "__name__", "a dataflow of its own") if dataflow else None

@@ -104,13 +104,6 @@ class RunRecorder:
             logger.warning("This command differs from %s in: %s.", run / RECORD_FILE, sanitize_text("; ".join(notes)))
         elif not resumed_run:
             logger.info("The data, models, code and main packages are those of %s.", run / RECORD_FILE)
-        for use in earlier.code.objects.keys() - current.code.objects.keys():
-            script = earlier.code.script and run / earlier.code.copies / earlier.code.script
-            logger.warning(
-                "That run's %s, %s, was passed by a program, and its config does not name it. %s",
-                *(use, sanitize_text(earlier.code.objects[use])),
-                f"To use it, run {sanitize_text(str(script))}." if script else "To use it, pass it again.",
-            )
 
     def write(self, run: Path, ledger: FileLedger) -> None:
         """Write the copies of the code, unless the run has them already, and add a period if anything has changed."""
@@ -159,6 +152,8 @@ def _compare(old: Period, new: Period) -> Iterator[str]:
             yield f"the files of {key}"
     if changed := _list_changed_files(old.code, new.code):
         yield f"the code of {', '.join(changed)}"
+    for use in old.code.objects.keys() - new.code.objects.keys():
+        yield f"the {use}, which was {old.code.objects[use]}"
     versions: list[tuple[str, str | None, str | None]] = [("verl_like", old.verl_like, new.verl_like)]
     versions.append(("Python", old.python, new.python))
     for name in _MAIN_PACKAGES:

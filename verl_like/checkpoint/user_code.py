@@ -21,15 +21,16 @@ import yaml
 from verl_like.config import Config
 from verl_like.config.files.documents import parse_document
 from verl_like.config.files.references import follow_documents, is_installed, list_config_references
-from verl_like.config.files.run_record import CodeRecord
-from verl_like.config.provenance import provenance_of, with_provenance
+from verl_like.config.files.run_record import CodeRecord, read_periods
+from verl_like.config.provenance import provenance_of, source_of, with_provenance
 from verl_like.config.settings import redact_document
 from verl_like.errors import ConfigError
-from verl_like.plugins import find_script, list_import_roots
+from verl_like.plugins import find_script, is_import_path, list_import_roots
 
 logger = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 2**24
+_OBJECT_KEYS = {"dataflow": "algorithm.dataflow", "reward": "reward.custom_reward_function.path"}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,26 @@ def note_objects(config: Config, objects: Mapping[str, list[Any]]) -> Config:
     }
     files = (_find_source(function) for functions in objects.values() for function in functions)
     return with_provenance(config, objects=names, object_files=tuple(filter(None, files)))
+
+
+def check_objects_are_given(config: Config) -> None:
+    """Refuse a saved run's config without the functions that the run was passed, since others would take their place."""
+    provenance = provenance_of(config)
+    if not (run := provenance.saved_run) or not (periods := read_periods(run)):
+        return
+    code = periods[-1].code
+    is_named = {
+        "dataflow": is_import_path(config.algorithm.dataflow) or source_of(config, "algorithm.name") == "command line",
+        "reward": bool(config.reward.custom_reward_function.path),
+    }
+    for use, key in _OBJECT_KEYS.items():
+        is_given = use in provenance.objects or is_named[use] or source_of(config, key) == "command line"
+        if use in code.objects and not is_given:
+            remedy = f"Run {run / code.copies / code.script} with these arguments" if code.script else "Pass it again"
+            raise ConfigError(
+                f"The {use} of {run}, {code.objects[use]}, was passed by a program, so its config does not name it. "
+                f"{remedy}, or set {key}."
+            )
 
 
 def collect_user_code(config: Config) -> UserCode:

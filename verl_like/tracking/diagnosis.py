@@ -50,6 +50,9 @@ class Diagnosis:
     def observe(self, step: int, metrics: Mapping[str, Any]) -> list[Symptom]:
         """Take in a step's metrics, and return the symptoms that appear for the first time."""
         by_owner = defaultdict[str, dict[str, float]](dict)
+        # Supervised training is meant to lower the entropy, and has no rollouts to watch.
+        if "train/loss" in metrics and not metrics.keys() & {_SCORE, "train/divergence"}:
+            return []
         for name, value in select_scalars(metrics).items():
             if name.startswith("val-core/"):
                 by_owner[""][name] = value
