@@ -53,7 +53,7 @@ def note_objects(config: Config, objects: Mapping[str, list[Any]]) -> Config:
 
 
 def check_objects_are_given(config: Config) -> None:
-    """Refuse a saved run's config without the functions that the run was passed, since others would take their place."""
+    """Refuse a saved config without the functions that its run was passed, since others would take their place."""
     provenance = provenance_of(config)
     if not (run := provenance.saved_run) or not (periods := read_periods(run)):
         return
