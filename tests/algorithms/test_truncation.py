@@ -26,9 +26,10 @@ def test_the_gradient_is_that_of_the_finished_samples_alone(run):
     oracle.assert_same_gradient(oracle.saved_gradient(run.role(1), expected), expected)
 
 
-def test_a_batch_with_no_finished_sample_has_no_gradient(run):
+def test_a_batch_with_no_finished_sample_has_no_gradient(run, caplog):
     run.train("actor.mask_truncated_completions=true", "rollout.ignore_eos=true")
     assert run.metrics[1]["actor/grad_norm"] == 0 and run.metrics[1]["response_length/mean"] == 10
+    assert "actor/entropy" not in run.metrics[1] and "leaves nothing to train on" in caplog.text
 
 
 def test_an_episodes_branches_and_a_pairs_sides_are_masked_together():

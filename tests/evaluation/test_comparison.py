@@ -249,6 +249,16 @@ def test_failures_of_the_baseline_cannot_pass_a_candidate():
         apply_thresholds(config, {"new": [result(0, "unscored")]}, "new", None)
 
 
+def test_a_key_that_only_good_answers_have_cannot_pass_a_worse_model():
+    def passes(new, old=None):
+        results = {"new": [result(0, *new)], "old": [result(0, *(old or new))]}
+        config = load_config(["eval.n=2", "eval.metric=f1", "eval.min_value=0.9"])
+        return all(each.has_passed for each in apply_thresholds(config, results, "new", "old" if old else None))
+
+    whole, half = [{"f1": 1}] * 2, [{"f1": 1}, {}]
+    assert [passes(whole), passes(half), passes(half, whole), passes(half, half)] == [True, False, False, True]
+
+
 def test_the_table_fits_100_columns_with_long_names_and_large_numbers():
     sides = [[result(at, {"k" * 200: sign * at * 1e7, "\x1b[2Jx": at}) for at in range(9)] for sign in (1, -1)]
     records = [{"name": name * 100, "sources": summarize(side, 0.95)} for name, side in zip("ab", sides, strict=True)]

@@ -37,7 +37,7 @@ def test_an_endpoint_needs_no_weights_and_its_failures_are_counted_and_its_key_i
 ):
     answers = {
         "right": reply("é \U0001f600 , so\nAnswer: 4"),
-        "cut": reply("Answer: 4", "length"),
+        "cut": reply([{"type": "thinking", "thinking": []}, {"type": "text", "text": "Answer: 4"}], "length"),
         PROBE: reply("Hello."),
         "echo": reply(f"{KEY}\nAnswer: 4"),
         "down": (500, {}, f"no such key: {KEY}"),

@@ -165,6 +165,7 @@ def skip_time(monkeypatch):
 
 def test_a_run_saves_before_its_time_limit_and_goes_on_as_if_unbroken(run, skip_time):
     settings = [steps(4), "trainer.save_freq=-1", "trainer.time_limit=1h"]
+    settings += ["eval.after_training=true", f"eval.files={run.directory}/data.jsonl", "eval.min_value=2"]
     run.train(*settings, dataflow=grpo_with({1: lambda: skip_time(3000), 2: lambda: skip_time(250)}))
     assert last_end(run) == ("stopped", 2, 2, "trainer.time_limit=1h is nearly over") and saved_steps(run) == [2]
     assert same_weights(run.directory / "final_model", run.role(2) / "huggingface")

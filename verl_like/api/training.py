@@ -5,6 +5,7 @@ from pathlib import Path
 
 from verl_like.api.calling_process import borrow_process, release_frames
 from verl_like.api.result import TrainResult
+from verl_like.checkpoint.run_directory import has_stopped
 from verl_like.checkpoint.user_code import check_objects_are_given, note_objects
 from verl_like.config import Config
 from verl_like.config.algorithms import builtin_algorithm
@@ -56,7 +57,10 @@ def _train_and_evaluate(config: Config, dataflow: Dataflow | None, reward: Rewar
     run_with_restarts(config, dataflow, custom_dataflow=custom_name, reward=reward)
     if not evaluates:
         return
-    if Path(config.trainer.default_local_dir, FINAL_MODEL_DIR).expanduser().is_dir():
+    run = Path(config.trainer.default_local_dir).expanduser()
+    if has_stopped(run):
+        logger.info("eval.after_training is left to the command that finishes the run.")
+    elif (run / FINAL_MODEL_DIR).is_dir():
         evaluate_final_model(config, reward=reward)
     else:  # A dataflow need not train the actor.
         logger.warning("eval.after_training has no final_model to score. Name another model to `verl-like eval`.")

@@ -379,6 +379,14 @@ def read_latest_setup(run: Path) -> RunSetup:
         return get_latest_setup([])
 
 
+def has_stopped(run: Path) -> bool:
+    """Whether a run's last command stopped it before its end, as at a time limit."""
+    try:
+        return bool(json.loads((run / _HISTORY_FILE).read_text())["state"] == "stopped")
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
 def read_base_commit(run: Path, model_path: str) -> str | None:
     """Return the commit of the Hub model `model_path` that a run began from, if the run recorded one."""
     inputs = read_latest_setup(run)["inputs"]

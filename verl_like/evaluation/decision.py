@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -140,4 +141,34 @@ def apply_thresholds(
     for key, found in verdicts.items():
         if not found:
             raise UserError(f"{key} has nothing to check: no prompt has {metric} from the models that it compares.")
-    return [verdict for found in verdicts.values() for verdict in found]
+    gaps = _find_gaps(results, metric, candidate, baseline)
+    return [*(verdict for found in verdicts.values() for verdict in found), *gaps]
+
+
+def _find_gaps(
+    results: Mapping[str, Sequence[PromptResult]], metric: str, candidate: str, baseline: str | None
+) -> Iterator[Verdict]:
+    """Miss each source on which the candidate lacks a reward's key more often than the baseline, or with none at all.
+
+    A key that is reported only for good responses, as for those that parse, would otherwise pass a worse model.
+    """
+    if "@" in metric:
+        return
+    expected = _measure_coverage(results[baseline], metric) if baseline else {}
+    for source, share in _measure_coverage(results[candidate], metric).items():
+        if share < expected.get(source, float(share > 0)):
+            yield Verdict(
+                False,
+                f"only {share:.1%} of the samples of {candidate} on {source} have {metric}, so its mean may hide the "
+                "worst. Have the reward give it for every sample.",
+            )
+
+
+def _measure_coverage(results: Sequence[PromptResult], key: str) -> dict[str, float]:
+    """Return, by data source, the share of the scored samples that have a number for a key."""
+    has_key = defaultdict[str, list[bool]](list)
+    for result in results:
+        for sample in result.samples:
+            if sample["scored"]:
+                has_key[result.row.data_source].append(key in collect_numbers([sample]))
+    return {source: fmean(flags) for source, flags in has_key.items()}

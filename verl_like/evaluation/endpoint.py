@@ -22,9 +22,21 @@ class Reply(NamedTuple):
     num_tokens: int | None  # By the endpoint's own count, if it gives one.
 
 
+class _ContentPart(pydantic.BaseModel):
+    type: str
+    text: str = ""
+
+
 class _Message(pydantic.BaseModel):
-    content: str | None = None
+    content: str | list[_ContentPart] | None = None
     refusal: str | None = None
+
+    @property
+    def text(self) -> str:
+        """The answer, without any parts that hold reasoning."""
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content if part.type == "text")
+        return self.content or self.refusal or ""
 
 
 class _Choice(pydantic.BaseModel):
@@ -95,7 +107,7 @@ class HostedModel:
         except pydantic.ValidationError:
             raise ServiceError(f"{self._service.url} answered with no chat completion: {answer!r:.200}") from None
         [choice, *_] = completion.choices
-        text, is_truncated = choice.message.content or choice.message.refusal or "", choice.finish_reason == "length"
+        text, is_truncated = choice.message.text, choice.finish_reason == "length"
         if choice.finish_reason in ("content_filter", "error", "abort") or not (text or choice.finish_reason):
             raise ServiceError(f"{self._service.url} gave no answer, with finish_reason={choice.finish_reason!s:.40}")
         return Reply(text, is_truncated, completion.usage.completion_tokens if completion.usage else None)

@@ -40,7 +40,9 @@ def generate(config: Config) -> Path:
         with atomic_write(output, never_replace, "eval.output") as temporary:
             eval_config = build_eval_config(config, model, temporary.with_name("run"), require_rewards=False)
             eval_config.data.val_max_samples = -1
-            sources = open_sources([(name, "validation") for name in dict.fromkeys(files)], config.data)
+            sources = open_sources(
+                [(name, "validation") for name in dict.fromkeys(eval_config.data.val_files)], config.data
+            )
             results = list(sample_responses(eval_config))
             write(temporary, lambda: _join_responses(sources, results))
     except OSError as error:

@@ -5,11 +5,13 @@ from functools import cached_property
 
 from verl_like.agents.registry import AgentRegistry
 from verl_like.config import Config
+from verl_like.config.sections.data import is_supervised
+from verl_like.data.prompts import Prompt
 from verl_like.data.rows import Row
 from verl_like.data.sources import open_training_data
 from verl_like.rewards.function import Reward
 from verl_like.rewards.mix import RewardMix
-from verl_like.sampling.input_rows import read_splits
+from verl_like.sampling.input_rows import build_scored_prompts, read_splits
 
 
 @dataclass(frozen=True)
@@ -34,4 +36,7 @@ class EvalPrompts:
         """Every row, also one that is too long for some model."""
         _, files = open_training_data(self.config.data)
         _, rows, _ = read_splits(self.config, [], files, self.rewards, self.agents, makes_own_prompts=False)
-        return list(rows)
+        if not is_supervised(self.config.data):
+            return list(rows)
+        examples = [Prompt(row, ()) for row in rows]
+        return [prompt.row for prompt in build_scored_prompts(self.config, examples, self.rewards, self.agents)]

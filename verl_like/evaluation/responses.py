@@ -19,6 +19,7 @@ from verl_like.data.prompts import Prompt
 from verl_like.data.rows import Row
 from verl_like.errors import ConfigError, UserError
 from verl_like.evaluation.eval_model import EvalModel
+from verl_like.evaluation.files import has_supervised_examples, prefer_test_split
 from verl_like.job import Job
 from verl_like.rewards.function import Reward
 from verl_like.roles.specs import model_source
@@ -58,13 +59,15 @@ def build_eval_config(config: Config, model: EvalModel | None, directory: Path, 
         _replace_model(config, model)
 
     if config.eval.files:
-        data.val_files = config.eval.files
+        data.val_files = list(map(prefer_test_split, config.eval.files))
         data.val_max_samples = -1
     if not data.val_files and not config.rollout.agent.environments:
         raise ConfigError("eval.files is not set. Give a Parquet, JSON or JSON Lines file of prompts.")
     data.train_files = []
-    data.kind = "prompts"
-    data.response_key = None
+    trainer.val_samples.score = require_rewards and has_supervised_examples(data)
+    if not trainer.val_samples.score:
+        data.kind = "prompts"
+        data.response_key = None
 
     config.algorithm = AlgorithmConfig()
     config.teacher = TeacherConfig()
@@ -125,7 +128,7 @@ def sample_responses(
                 eval_config, episode_runner, prompts, first_index=first_index, limit_failures=False
             )[0]
 
-        yield from sample_in_batches(eval_config, job.val_prompts, episode_runner.rewards, sample, fail_fast)
+        yield from sample_in_batches(eval_config, job.scored_val_prompts, episode_runner.rewards, sample, fail_fast)
 
 
 def sample_in_batches(

@@ -59,6 +59,8 @@ def evaluate(config: Config, reward: Reward | None = None) -> list[EvalRecord]:
     path = Path(named).expanduser().absolute() if named else None
     run = find_run_directory(path) if path else None
     output = Path(settings.output or (run / "eval" if run else "eval")).expanduser().absolute()
+    if output.exists() and not output.is_dir():
+        raise ConfigError(f"eval.output={output} is a file. Name a directory for the results.")
     if settings.watch and (run is None or run != path):
         raise ConfigError("eval.watch needs a run directory as eval.checkpoint. Start it once the run has begun.")
     if run and reward is None:

@@ -75,6 +75,7 @@ class Job:
             inputs = self._checkpoints.inputs  # A resumed run keeps its model's commit, and perhaps its epoch size.
             self.tokenizer, self.total_steps = inputs.tokenizer, inputs.total_steps
             self.val_prompts, self._inputs = inputs.val_prompts, inputs
+            self.scored_val_prompts = inputs.scored_val_prompts or inputs.val_prompts
             stack.enter_context(tee_to_file(directory.path / "logs" / "driver.log"))
             resources = resources or stack.enter_context(closing(ClusterResources(config)))
             self._role_factory = RoleFactory(

@@ -110,7 +110,8 @@ class TrainingLoop:
             self._stream_factory.update_trainer_state(self._streams.epochs_done)
             if not self._has_begun:
                 self._begin()
-                self._validate_before_training()
+                with suppress(SamplingCancelled):  # By the time limit, which then ends the run.
+                    self._validate_before_training()
             if not self._config.trainer.val_only:
                 yield from self._train()
         finally:  # A `break` and an error in the dataflow look the same here. `close` tells them apart.
@@ -126,6 +127,8 @@ class TrainingLoop:
         if main := self._streams.main:
             self._checkpoints.set_validated_role(main.model.name)
         self._cleanup.enter_context(self._stop.listening())  # Only now, since Ray sets handlers of its own.
+        if math.isfinite(seconds_left := self._time_limit.seconds_left):
+            self._cleanup.callback(self._resources.loop.call_later(seconds_left, self._cancel_if_stopping).cancel)
         if directory:
             directory.begin(resumed, step, recoveries.has_begun)
             recoveries.mark_begun()
@@ -159,8 +162,6 @@ class TrainingLoop:
         progress, reason = self._progress, "all steps are done"
         self._stream_factory.take_metrics()  # What the dataflow generated before its loop belongs to no step.
         self._stop.arm(lambda: self._resources.loop.call_soon_threadsafe(self._on_stop_request))
-        if math.isfinite(seconds_left := self._time_limit.seconds_left):
-            self._cleanup.callback(self._resources.loop.call_later(seconds_left, self._cancel_if_stopping).cancel)
         try:
             if self._validator.is_due:  # The last command stopped during it.
                 self._validate_logged_step()

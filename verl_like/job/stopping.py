@@ -64,7 +64,7 @@ class TimeLimit:
     def __init__(self, trainer: TrainerConfig, started: float) -> None:
         self.reason = f"trainer.time_limit={trainer.time_limit} is nearly over"
         self._deadline = float("inf")
-        if seconds := parse_time_limit(trainer.time_limit):
+        if (seconds := parse_time_limit(trainer.time_limit)) and not trainer.val_only:
             self._deadline = started + seconds - min(_SAVE_SHARE * seconds, _MAX_SAVE_SECONDS)
         self._step_seconds = self._validation_seconds = 0.0
 

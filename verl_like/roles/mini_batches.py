@@ -73,6 +73,11 @@ class MiniBatchTrainer:
         kept = batch
         if isinstance(model.config, ActorConfig) and model.config.mask_truncated_completions:
             kept = mask_truncated(batch, whole_pairs=objective.unit == "pair")
+            if batch.mask.any() and not kept.mask.any():
+                logger.warning(
+                    "Every sample was cut off, so actor.mask_truncated_completions leaves nothing to train on. "
+                    "Raise data.max_response_length."
+                )
         add_mean_importance_weight(objective, kept, model.log_probs, use_current_policy=False)
         kept, rejection_metrics = reject_before_update(objective, kept, model.log_probs)
         self._metrics.record(rejection_metrics)
@@ -145,6 +150,8 @@ class MiniBatchTrainer:
             meanwhile = partial(prefetch, index + 1) if may_prefetch and is_following_final else None
             with self._model.workers.while_computing(meanwhile):
                 metrics, flops = self._run_passes(mini_batch, passes, objective, sets_old_log_probs)
+            if not mini_batch.mask.any():  # A mean over no tokens is not 0, which would look like a collapse.
+                metrics = {name: value for name, value in metrics.items() if name != "entropy"}
             steps.append(OptimizerStep({**metrics, **self._optimizer_step(lr), **self._loss_scale_metrics()}, flops))
         return steps
 

@@ -85,13 +85,14 @@ def read_splits(
 
 
 def build_scored_prompts(
-    data: DataConfig, examples: Sequence[Prompt], rewards: RewardMix, agents: AgentRegistry
+    config: Config, examples: Sequence[Prompt], rewards: RewardMix, agents: AgentRegistry
 ) -> list[Prompt]:
     """Turn supervised validation examples into prompts whose sampled responses the rewards can score.
 
     An example whose response is undesirable is left out.
     """
-    prompts = []
+    data, prompts = config.data, []
+    remedy = "" if config.trainer.val_only else " To validate by the loss alone, set trainer.val_samples.score=false."
     for example in examples:
         assert example.row.supervision
         if not example.row.supervision.labels[0]:
@@ -101,12 +102,10 @@ def build_scored_prompts(
             agents.check(row)
             check_row(row, row.columns, rewards.check(row, agents.can_score(row)), data)
         except (DataError, ValueError) as error:
-            raise DataError(
-                f"{example.row.location}: {error} To validate by the loss alone, set trainer.val_samples.score=false."
-            ) from None
+            raise DataError(f"{example.row.location}: {error}{remedy}") from None
         prompts.append(Prompt(row, example.token_ids))
     if not prompts:
-        raise DataError("data.val_files has no row with a desirable response. Set trainer.val_samples.score=false.")
+        raise DataError(f"{', '.join(data.val_files)} has no row with a desirable response.{remedy}")
     rewards.check_all_are_used()
     return prompts
 

@@ -168,7 +168,7 @@ def read_inputs(
     if 0 < data.val_max_samples < len(val_prompts):
         val_prompts = random.Random(trainer.seed).sample(val_prompts, data.val_max_samples)
     scores_examples = is_supervised(data) and scores_samples(config)
-    scored_val_prompts = build_scored_prompts(data, val_prompts, rewards, agents) if scores_examples else []
+    scored_val_prompts = build_scored_prompts(config, val_prompts, rewards, agents) if scores_examples else []
     overlap = None
     if val_prompts and len(training):
         overlap = Overlap(count_overlap((prompt.row for prompt in val_prompts), training.rows()), len(val_prompts))
