@@ -26,6 +26,7 @@ parser.add_argument("--answer_column", nargs="+", default=["answer"], help="seve
 parser.add_argument(
     "--answer_types",
     nargs="+",
+    action="extend",
     default=[],
     type=parse_type,
     metavar="COLUMN=TYPE",

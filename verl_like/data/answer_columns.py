@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+][0-9]{1,2})?")  # A float holds 15 digits.
 _DIGITS = re.compile(r"\+?[0-9]+")
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?[0-9]*([.,'\u2019\s][0-9]+)+|\u2212[0-9]+")  # 1,250 or 2,5 or .5
+_ROUNDED_DIGITS = re.compile(r"-?[1-9]([.,][0-9]+)?E\+0?(1[1-9]|[2-9][0-9])")  # Excel's form for 12 digits or more.
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")  # In German, 1.250 is 1250.
 _CODE_WORDS = {"id", "zip", "zipcode", "postcode", "code", "phone", "sku", "isbn"}
 _BOOLEANS = {"true": True, "false": False}
 
@@ -61,7 +64,7 @@ def infer_types(
 ) -> dict[str, str]:
     """Return `given`, with a type for each other column that the records from CSV and TSV files fill.
 
-    `setting` shows how the user gives a column the type text, with COLUMN for its name.
+    `setting` shows what the user types in a shell to give a column the type text, with COLUMN=text for that pair.
     """
     tallies = {name: _Tally() for name in columns if name not in given}
     unanswered = []
@@ -85,17 +88,43 @@ class _Tally:
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, tuple[str, RowLocation]] = field(default_factory=dict)
+    first_rounded: tuple[str, RowLocation] | None = None
+    first_maybe_thousands: tuple[str, RowLocation] | None = None
+    has_decimal_point: bool = False  # Whether a number such as 2.5 or 0.125 shows what the point means.
 
     def add(self, cell: str, location: RowLocation) -> None:
-        if cell:
-            self.counts[form := _classify(cell)] += 1
-            self.first.setdefault(form, (cell, location))
+        if not cell:
+            return
+        self.counts[form := _classify(cell)] += 1
+        self.first.setdefault(form, (cell, location))
+        if _ROUNDED_DIGITS.fullmatch(cell):
+            self.first_rounded = self.first_rounded or (cell, location)
+        elif _MAYBE_THOUSANDS.fullmatch(cell):
+            self.first_maybe_thousands = self.first_maybe_thousands or (cell, location)
+        elif form == "number" and "." in cell:
+            self.has_decimal_point = True
 
     def choose_type(self, column: str, setting: str) -> str:
         """Choose the type that all cells have, or else text. Refuse a column that only a few cells would make text."""
         counts = self.counts
+        as_text, as_number = (_write_setting(setting, column, type_name) for type_name in ("text", "number"))
+        if self.first_rounded:
+            cell, location = self.first_rounded
+            raise DataError(
+                f"{location}: {column} holds {cell!r:.60}, which is how a spreadsheet saves a long code whose last "
+                "digits it has dropped. Format the column as text, fill it from the original and save it again. If "
+                f"the cell is right, read it as a number with {as_number} or as text with {as_text}."
+            )
         if "code" in counts or _is_named_like_a_code(column):
             return "text"
+        is_numeric = 2 * (counts["number"] + counts["local number"]) > counts.total()
+        if is_numeric and self.first_maybe_thousands and not self.has_decimal_point:
+            cell, location = self.first_maybe_thousands
+            raise DataError(
+                f"{location}: {column} holds {cell!r}, which may mean {float(cell):g} or {cell.replace('.', '')}. If "
+                f"the point separates thousands, save the column without it. If it is a decimal point, say so with "
+                f"{as_number} or keep the column as text with {as_text}."
+            )
         usual = {"number": ("number", "local number"), "boolean": ("boolean",), "json": ("json",)}
         for type_name, forms in usual.items():
             if counts.keys() == {type_name}:
@@ -105,9 +134,14 @@ class _Tally:
                 example = {"number": "numbers, such as 1250.5", "boolean": "true or false", "json": "JSON"}[type_name]
                 raise DataError(
                     f"{location}: {column} seems to be a column of {example}, but holds {cell!r:.60}. Mend or empty "
-                    f"that cell, or keep the column as text with {setting.replace('COLUMN', column)}."
+                    f"that cell, or keep the column as text with {as_text}."
                 )
         return "text"
+
+
+def _write_setting(setting: str, column: str, type_name: str) -> str:
+    """Fill in the `setting` of `infer_types`, quoted for a shell whatever the column's name."""
+    return shlex.join(word.replace("COLUMN=text", f"{column}={type_name}") for word in shlex.split(setting))
 
 
 def _classify(cell: str) -> str:

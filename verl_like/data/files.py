@@ -5,9 +5,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from verl_like.data.csv_files import read_csv
 from verl_like.data.generated import GENERATED
 from verl_like.data.location import RowLocation
-from verl_like.data.text_files import read_csv, read_json
+from verl_like.data.text_files import read_json
 from verl_like.data.typed_json import TYPED_SUFFIX, decode_record
 from verl_like.errors import DataError
 
@@ -68,7 +69,7 @@ def _read_values(file: str) -> Iterator[tuple[int | None, Any]]:
         elif file.endswith(TYPED_SUFFIX):
             yield from ((line, decode_record(record)) for line, record in read_json(file))
         elif is_csv(file):
-            yield from read_csv(file)
+            yield from read_csv(file, is_tsv=_get_suffix(file) == ".tsv")
         else:
             yield from read_json(file)
     except FileNotFoundError:

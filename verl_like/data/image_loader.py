@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_like.chat.images import ImageRef
-from verl_like.config.sections.data import DataConfig
+from verl_like.config.sections.data import DataConfig, get_answer_columns
 from verl_like.data.formats.values import Record, is_empty
 from verl_like.data.images import picture
 from verl_like.data.location import RowLocation
@@ -37,7 +37,8 @@ def load_images_ahead(
     records: Iterable[tuple[RowLocation, Record]], config: DataConfig
 ) -> Generator[LoadedRecord, None, None]:
     """Yield the records in order. Close the iterator to end its pool."""
-    columns = [name for name in (config.image_key, "image") if name not in config.ignore_columns]
+    others = [*config.ignore_columns, *(get_answer_columns(config) or [config.answer_key])]
+    columns = [name for name in (config.image_key, "image") if name not in others]
     ahead, num_with_images = deque[LoadedRecord](), 0
     max_ahead = _ROWS_AHEAD_PER_PROCESS * count_pool_processes()
     pool: Executor | None = None

@@ -207,7 +207,8 @@ def _find_leftovers(output: Path, written: Iterable[Path], sources: Container[Pa
 def _may_be_prepared(path: Path, split: str) -> bool:
     """Tell whether a file looks like a preparation's output for this split."""
     with suppress(DataError, KeyError, TypeError):
-        return next(read_records(str(path)))[1]["extra_info"]["split"] == split
+        extra_info = next(read_records(str(path)))[1]["extra_info"]
+        return extra_info["prepared_split" if "prepared_split" in extra_info else "split"] == split
     return bool(read_mark(path))
 
 

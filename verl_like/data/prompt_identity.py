@@ -36,7 +36,8 @@ def list_task_fields(agent: str | None, extra_info: Record) -> list[tuple[str, s
     """List what tells apart the tasks of an environment, which may start them all with one prompt."""
     if agent in (None, SINGLE_TURN, TOOL_AGENT):
         return []
-    return sorted((str(name), repr(value)) for name, value in extra_info.items() if name not in ("split", "index"))
+    numbering = ("split", "index", "prepared_split", "prepared_index")
+    return sorted((str(name), repr(value)) for name, value in extra_info.items() if name not in numbering)
 
 
 def digest_written_prompt(record: Record) -> bytes:

@@ -16,6 +16,7 @@ from verl_like.data.columns import ColumnStore, StoredColumns, read_columns
 from verl_like.data.files import read_records
 from verl_like.data.formats.conversations import parse_prompt
 from verl_like.data.formats.standard import (
+    locate_answer_column,
     read_answer,
     read_field,
     reads_answer_from_reply,
@@ -293,7 +294,7 @@ def check_row(row: Row, record: Mapping[str, Any], needed: Collection[str], conf
             raise ValueError(
                 f"{describe_missing_column(columns[0], record)} data.answer_key names the answer's columns."
             )
-        if config.answer_key in record:
+        if locate_answer_column(record, config.answer_key) in record:
             raise ValueError(f"{config.answer_key} holds no answer. Fill it in, or remove the row.")
         if config.answer_key:
             missing = describe_missing_column(config.answer_key, record)

@@ -29,11 +29,17 @@ class SpooledRows:
         return replace(self, is_selected=is_selected)
 
     def read_numbered(self, split: str) -> Iterator[Record]:
-        """Read the selected rows, adding the split and each row's index to its `extra_info`."""
+        """Read the selected rows, adding the split and each row's index to its `extra_info`.
+
+        If a row has its own `split` or `index`, that stays, and the added one is `prepared_split` or `prepared_index`.
+        """
         self.file.seek(0)
         stored_rows = (pickle.load(self.file) for _ in self.is_selected)
         for index, row in enumerate(compress(stored_rows, self.is_selected)):
-            yield row | {"extra_info": {**row["extra_info"], "split": split, "index": index}}
+            extra_info = dict(row["extra_info"])
+            for name, value in (("split", split), ("index", index)):
+                extra_info.setdefault(f"prepared_{name}" if name in extra_info else name, value)
+            yield row | {"extra_info": extra_info}
 
 
 def spool_rows(rows: Iterable[tuple[Record, Iterable[Hashable]]], file: IO[bytes]) -> SpooledRows:

@@ -16,7 +16,7 @@ from verl_like.data.formats.conversations import (
     parse_prompt,
 )
 from verl_like.data.formats.sharegpt import SPEAKERS
-from verl_like.data.formats.standard import JSON_SOURCE, is_object_answer, read_answer
+from verl_like.data.formats.standard import JSON_SOURCE, is_object_answer, locate_answer_column, read_answer
 from verl_like.data.formats.values import (
     Record,
     describe_missing_column,
@@ -89,7 +89,8 @@ def _read_named_response(record: Record, config: DataConfig) -> Text:
         if (answer := read_answer(record, config)) is None:
             raise ValueError(describe_missing_column(columns[0], record))
         return to_json_text(answer, "the answer")
-    column, *nested_keys = [config.answer_key] if config.answer_key in record else config.answer_key.split(".")
+    name = locate_answer_column(record, config.answer_key)
+    column, *nested_keys = [name] if name in record else name.split(".")
     return _read_response(record, column, nested_keys)
 
 

@@ -1,12 +1,9 @@
-"""Streaming readers for JSON, JSON Lines, CSV and TSV files."""
+"""Streaming readers for the lines of a text file, and for JSON and JSON Lines."""
 
 import codecs
-import csv
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +44,8 @@ def read_json(file: str) -> Iterator[tuple[int | None, Any]]:
     Yields each row's line number, which is None inside an array, and its value.
     """
     reader = _JsonReader(file)
+    if reader.peek() not in "[{":
+        _refuse_table(file, reader.peek_line())
     row = 0
     while start := reader.peek():
         line = reader.line
@@ -59,6 +58,16 @@ def read_json(file: str) -> Iterator[tuple[int | None, Any]]:
         else:
             yield line, value
         row += 1
+
+
+def _refuse_table(file: str, first_line: str) -> None:
+    """Refuse a table whose name does not say that it is one, such as the .txt that Excel saves with tabs."""
+    if re.search(r"[\t,;|]", first_line.strip()):
+        separators, suffix = ("tabs", ".tsv") if "\t" in first_line else ("separators", ".csv")
+        raise DataError(
+            f"{file}: not valid JSON. If it is a table with {separators} between its cells, rename the file "
+            f"to end in {suffix}."
+        )
 
 
 def _read_array(reader: "_JsonReader") -> Iterator[Any]:
@@ -97,10 +106,14 @@ class _JsonReader:
             self._position += 1
         return is_next
 
+    def peek_line(self) -> str:
+        """Return the rest of this line, as far as it has been read."""
+        return self._window[self._position :].partition("\n")[0]
+
     def next_line_is_json(self) -> bool:
         """Tell whether a whole JSON value starts here and ends on this line."""
         try:
-            return self._decode(self._window[self._position :].partition("\n")[0]) is not None
+            return self._decode(self.peek_line()) is not None
         except (ValueError, RecursionError):
             return False
 
@@ -146,44 +159,8 @@ class _JsonReader:
         return bool(more)
 
 
-def read_csv(file: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Read a CSV or TSV file, detecting its separator. Yields each row's line number and its cells.
-
-    Cells stay text, so that 007 and 1.50 are not rewritten.
-    """
-    lines = _read_lines(Path(file).expanduser())
-    first_lines: list[str] = []  # Up to the first that is not blank.
-    for line in lines:
-        first_lines.append(line)
-        if line.strip():
-            break
-    declared = re.fullmatch(r"sep=(.)\n", "".join(first_lines[:1]))  # Excel's way to name the separator
-    separator = declared[1] if declared else max(",\t;|", key="".join(first_lines).count)
-    header = "".join(first_lines)
-    is_padded = header.count(f"{separator} ") == header.count(separator) > 0  # Then that space is in no cell.
-    reader = csv.reader(chain(first_lines, lines), delimiter=separator, strict=True, skipinitialspace=is_padded)
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    names: list[str] = []
-    row = 0
-    try:
-        for cells in reader:
-            location = RowLocation(file, row, reader.line_num)
-            if not any(cell.strip() for cell in cells) or (declared and reader.line_num == 1):
-                continue
-            if not names:
-                names = [cell.strip() for cell in cells]
-                if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
-                    raise DataError(f"{file}: its header has the column {repeated:.60} twice. Rename one.")
-            elif any(cell.strip() for cell in cells[len(names) :]):
-                raise DataError(f"{location}: more cells than the header's {len(names)}. Quote those with a separator.")
-            elif [cell.strip() for cell in cells] != names:  # Joined files repeat their header.
-                yield reader.line_num, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
-                row += 1
-    except csv.Error as error:
-        raise DataError(f"{file}, line {reader.line_num}: {error}. Check its quotes.") from None
-
-
-def _read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path) -> Iterator[str]:
+    """Read a text file line by line. Each but the last ends with a line feed."""
     rest, number = "", 1
     for chunk in _read_chunks(path):
         *whole, rest = (rest + chunk).split("\n")

@@ -22,11 +22,17 @@ _DECODING = r"(?:eval|(?:actor_rollout_ref\.)?rollout\.val_kwargs)"
 _PROSE_KEYS = rf"""data\.(?:instruction|system_prompt)|{_DECODING}\.(?:regex|json_schema(?==\s*\{{\s*"))"""
 _UNQUOTED_PROSE = re.compile(rf"""\+*(?P<name>{_PROSE_KEYS})=(?!(?i:null)$|'.*'$|".*"$)(?P<value>.+)""", re.DOTALL)
 _TEXT_LISTS = ("rollout.stop", "rollout.val_kwargs.choice", "eval.choice")
+# A table's header may have any character. A list with quoted names, escapes or interpolations is left to Hydra.
+_COLUMN_TYPE = re.compile(r"\+*data\.answer_types\.(?P<column>.+)=(?P<type>\w+)", re.DOTALL)
+_COLUMN_LIST = re.compile(r"\+*(?P<name>data\.(?:answer_key|ignore_columns))=(?P<list>\[.+\])", re.DOTALL)
+_HYDRA_LIST_SYNTAX = re.compile(r"""[\[,]\s*['"\[{]|\\|\$\{""")
 _SWEEP_FUNCTION = re.compile(r"\s*(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\s*\(.*\)\s*")
 
 
 def parse_override(text: str) -> Override:
     """Parse an override, which may be a sweep, or raise ConfigError."""
+    if override := _parse_column_names(text):
+        return override
     prose = _UNQUOTED_PROSE.fullmatch(text)
     is_too_deep = _nesting_depth(text) > MAX_DEPTH
     if not is_too_deep and _SWEEP_FUNCTION.fullmatch(text.partition("=")[2]):
@@ -43,9 +49,10 @@ def parse_override(text: str) -> Override:
     except (HydraException, ValueError) as error:
         # Hydra's message quotes the override.
         cause = "" if _has_secret(text) else f": {str(error).strip().splitlines()[0].rstrip('.')}"
-        raise ConfigError(
-            f"Cannot read {redact_override(text)}{cause}. Write key=value, or key=\"'value'\" for odd characters."
-        ) from None
+        remedy = "Write key=value, or key=\"'value'\" for odd characters."
+        if text.partition("=")[2].startswith("["):
+            remedy = """Write a list as key=[a,b], or as 'key=["a (1)","b, c"]' for odd characters."""
+        raise ConfigError(f"Cannot read {redact_override(text)}{cause}. {remedy}") from None
     if override.is_delete():
         raise ConfigError(f"{text}: a key cannot be deleted. Set it to the value that you want.")
     return override
@@ -73,13 +80,41 @@ def parse_setting(text: str) -> tuple[str, Any]:
 
 
 def is_prose(text: str) -> bool:
-    """Whether an override's value is unquoted text, such as a sentence, whose commas separate nothing."""
-    return bool(_UNQUOTED_PROSE.fullmatch(text))
+    """Whether an override has unquoted text, such as a sentence or a column's name, whose commas separate nothing."""
+    return bool(_UNQUOTED_PROSE.fullmatch(text) or _COLUMN_TYPE.fullmatch(text))
+
+
+def split_commas(text: str) -> list[str]:
+    """Split unquoted text at the commas that no bracket encloses."""
+    words, depth = [""], 0
+    for character in text:
+        if character in "([{":
+            depth += 1
+        elif character in ")]}":
+            depth -= 1
+        if character == "," and depth <= 0:
+            words.append("")
+        else:
+            words[-1] += character
+    return [word.strip() for word in words]
 
 
 def redact_override(text: str) -> str:
     """Shorten an override for an error message, to its key alone if it may hold a secret."""
     return text.partition("=")[0][:200] if _has_secret(text) else text[:200]
+
+
+def _parse_column_names(text: str) -> Override | None:
+    """Parse an override that names columns as their header spells them. Return None for any other."""
+    if typed := _COLUMN_TYPE.fullmatch(text):
+        # As an entry of a dict, since the dot of "Order No." would lead into another.
+        return Override(OverrideType.CHANGE, "data.answer_types", ValueType.ELEMENT, {typed["column"]: typed["type"]})
+    listed = _COLUMN_LIST.fullmatch(text)
+    if listed and not _HYDRA_LIST_SYNTAX.search(listed["list"]):
+        columns: list[Any] = split_commas(listed["list"][1:-1])
+        if all(columns) and len(split_commas(listed["list"])) == 1:
+            return Override(OverrideType.CHANGE, listed["name"], ValueType.ELEMENT, columns)
+    return None
 
 
 def _parse(text: str) -> Override:

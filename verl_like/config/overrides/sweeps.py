@@ -10,7 +10,7 @@ from typing import Any
 from hydra.core.override_parser.types import Glob, Override, RangeSweep
 
 from verl_like.config import verl_keys
-from verl_like.config.overrides.parsing import is_prose, parse_override, redact_override
+from verl_like.config.overrides.parsing import is_prose, parse_override, redact_override, split_commas
 from verl_like.config.presets import PRESETS
 from verl_like.errors import ConfigError
 
@@ -50,7 +50,7 @@ def _list_values(text: str, override: Override) -> list[str] | None:
     """Return a sweep's values as they would be typed, but only one past the limit. Return None for a single value."""
     written = text.partition("=")[2]
     # A list of plain words is taken as written, since it may hold ~/paths and ranges like 0.5_5, which Hydra cannot.
-    if not is_prose(text) and not re.search(r"""['"\\]""", written) and len(words := _split_commas(written)) > 1:
+    if not is_prose(text) and not re.search(r"""['"\\]""", written) and len(words := split_commas(written)) > 1:
         return words
     if not override.is_sweep_override():
         return None
@@ -76,18 +76,3 @@ def _list_values(text: str, override: Override) -> list[str] | None:
 
 def _has_an_end(sweep: RangeSweep) -> bool:
     return sweep.step != 0 and all(math.isfinite(number or 0) for number in (sweep.start, sweep.stop, sweep.step))
-
-
-def _split_commas(text: str) -> list[str]:
-    """Split unquoted text at the commas that no bracket encloses."""
-    words, depth = [""], 0
-    for character in text:
-        if character in "([{":
-            depth += 1
-        elif character in ")]}":
-            depth -= 1
-        if character == "," and depth <= 0:
-            words.append("")
-        else:
-            words[-1] += character
-    return [word.strip() for word in words]

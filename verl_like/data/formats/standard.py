@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +26,12 @@ JSON_SOURCE = "json"
 
 _DEFAULT_PROMPT_KEY, _DEFAULT_IMAGE_KEY = DataConfig.prompt_key, DataConfig.image_key
 _SHAREGPT_COLUMNS = ("conversations", "conversation")
+# These act on a row by their names alone, unless data.answer_key says that they hold its answer.
+_SPECIAL_COLUMNS = (
+    *("tools", "functions", "images", "image", "system", "enable_thinking", "chat_template_kwargs"),
+    *("agent_name", "data_source", "reward_model", "extra_info"),
+)
+_SET_ASIDE = "{} (answer)"
 
 
 def select_columns(record: Record, config: DataConfig) -> Record:
@@ -40,8 +46,8 @@ def standardize(columns: Record, config: DataConfig) -> Record:
     record = {name: None if is_nan(value) else value for name, value in columns.items()}
     answer_columns = get_answer_columns(config) or [config.answer_key]
     refuse_unsupported(record, config.kind, (config.prompt_key, config.response_key, *answer_columns))
-    has_image = "image" in record and "image" not in get_answer_columns(config)
-    if has_image and config.image_key == _DEFAULT_IMAGE_KEY and is_empty(record.get(config.image_key)):
+    _set_aside_answer(record, answer_columns, config)
+    if "image" in record and config.image_key == _DEFAULT_IMAGE_KEY and is_empty(record.get(config.image_key)):
         record[config.image_key] = record["image"]  # TRL's and LLaVA's column for one image.
     if config.prompt_key == alpaca.INSTRUCTION or record.keys().isdisjoint((config.prompt_key, config.messages_key)):
         record = alpaca.fold_case(record)
@@ -54,6 +60,21 @@ def standardize(columns: Record, config: DataConfig) -> Record:
     return record
 
 
+def _set_aside_answer(record: Record, answer_columns: list[str], config: DataConfig) -> None:
+    """Rename, in place, the answer's columns that would be taken for a row's tools, images and the like."""
+    for name in answer_columns:
+        if name in _SPECIAL_COLUMNS and name in record:
+            record[_SET_ASIDE.format(name)] = record[name]
+            is_chosen_for_images = name == config.image_key != _DEFAULT_IMAGE_KEY
+            if name not in (config.prompt_key, config.response_key) and not is_chosen_for_images:
+                del record[name]
+
+
+def locate_answer_column(record: Mapping[str, Any], name: str) -> str:
+    """Return the name under which a record, standardized or not, has a column of data.answer_key."""
+    return aside if name in _SPECIAL_COLUMNS and (aside := _SET_ASIDE.format(name)) in record else name
+
+
 def reads_answer_from_reply(config: DataConfig) -> bool:
     """Tell whether data.answer_key names a conversation, whose last reply is then the ground truth."""
     return config.answer_key in (config.messages_key, *_SHAREGPT_COLUMNS)
@@ -62,7 +83,8 @@ def reads_answer_from_reply(config: DataConfig) -> bool:
 def read_answer(record: Record, config: DataConfig) -> Any:
     """Read what data.answer_key names: a column, a field of one, or several as an object. None if there is none."""
     if not (columns := get_answer_columns(config)):
-        return read_field(record, config.answer_key) if config.answer_key else None
+        return read_field(record, locate_answer_column(record, config.answer_key)) if config.answer_key else None
+    record = record | {name: record[found] for name in columns if (found := locate_answer_column(record, name)) != name}
     if record.keys().isdisjoint(columns):
         return None
     return build_answer(record, columns, config.answer_types, "data.answer_types")
