@@ -38,6 +38,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in constants.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # Its client keeps the endpoint that it began with.
         monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
         yield server
 

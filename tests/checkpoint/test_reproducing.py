@@ -266,6 +266,28 @@ def test_a_tool_config_is_copied_without_its_secrets_and_with_its_code(project, 
     assert project.evaluate(copy) == scores
 
 
+def test_secrets_are_known_by_a_variables_name_and_by_their_form():
+    def redact(name, value):
+        return redact_document({"tools": [{"config": {name: value}}]})["tools"][0]["config"][name]
+
+    for name in ("PGPASSWORD", "MYSQL_PASS", "AUTHTOKEN", "GITHUB_PAT"):
+        assert redact(name, SECRET) == "<redacted>"
+    forms = ["Bearer {}", "Authorization: Bearer {}", "host=db user=me password={} port=1", "https://x{}@host/"]
+    assert {redact("setting", form.format(SECRET)) for form in forms} == {"<redacted>"}
+    harmless = {"first_pass": "yes", "title": "Bearer of bad news", "url": "ssh://git@host/a", "hint": "Say password=x"}
+    assert {name: redact(name, value) for name, value in harmless.items()} == harmless
+
+
+@pytest.mark.exhaustive
+def test_a_renamed_run_uses_the_edited_reward_that_lies_inside_it(project):
+    project.run.mkdir(parents=True)
+    (project.run / "reward.py").write_text("def compute_score(solution_str): return 1")
+    project.train("reward.custom_reward_function.path=runs/first/reward.py", "trainer.total_training_steps=1")
+    renamed = project.run.rename(project.path / "runs/renamed")
+    (renamed / "reward.py").write_text("def compute_score(solution_str): return 7")
+    assert set(project.evaluate(renamed)) == {7}
+
+
 def test_the_secrets_of_an_mcp_server_are_redacted():
     def build(secret, from_environment):
         arguments = ["server.py", "--api-key", secret, "--port", "80", "--no-auth", "--verbose"]
@@ -377,7 +399,7 @@ def test_a_script_with_its_own_dataflow_is_copied_and_trains_again(project):
     saved = ["--config-name", str(copy / "config.yaml")]
     python(project.elsewhere, copy / "code/1/train.py", *saved, "trainer.default_local_dir=new")
     assert weights(project.elsewhere / "new") == weights(copy)
-    with pytest.raises(UserError, match=f"own_loop, was passed by a program.* Run {copy / 'code/1/train.py'} with"):
+    with pytest.raises(UserError, match=f"own_loop, was passed by a program.* as {copy / 'code/1/train.py'} does"):
         train(load_config(["trainer.default_local_dir=other"], saved[1]))
     project.train_from(copy, "trainer.default_local_dir=other", "algorithm.dataflow=ppo")
     assert weights(project.elsewhere / "other") == weights(copy)

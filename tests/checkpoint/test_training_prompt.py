@@ -70,6 +70,7 @@ def test_a_prompt_from_the_environment_is_withheld(survey, monkeypatch):
     monkeypatch.setenv("MY_PROMPT", "the private rules")
     card, _ = survey(NAMES, "data.system_prompt=${oc.env:MY_PROMPT}", "+data.apply_chat_template_kwargs.api_key=k3y-77")
     assert "private rules" not in card and "k3y" not in card and "more in common than is shown" in card
+    assert "private rules" not in survey(NAMES, "rollout.stop=['${oc.env:MY_PROMPT}']")[0]
 
 
 def test_fixed_turns_and_whole_sentences_around_many_questions_are_shown(survey):

@@ -30,6 +30,10 @@ T = TypeVar("T")
 _MIN_FOR_SYSTEM_PROMPT, _MIN_FOR_TURNS, _MIN_FOR_USER_TEXT = 4, 8, 32
 _MAX_PART_BYTES = 2**16
 _MAX_USER_TEXT_CHARACTERS = 1000  # More is a document that the questions are about, and no instruction.
+_SHOWN_KEYS = (
+    *("data.system_prompt", "data.instruction", "data.apply_chat_template_kwargs", "data.mm_processor_kwargs"),
+    "rollout.stop",
+)
 _SYSTEM_ROLES = ("system", "developer")
 # Only whole sentences, lines and labels are a template's, since questions may all begin with "What is". The escapes
 # are the punctuation of Chinese and Japanese.
@@ -189,7 +193,7 @@ class PromptSurvey:
         private = [
             each.value
             for path, each in provenance_of(self._config).private.items()
-            if path[0] == "data" and path[1] in ("system_prompt", "instruction", "apply_chat_template_kwargs")
+            if ".".join(map(str, path[:2])) in _SHOWN_KEYS
         ]
         return not any(
             is_secret(path if isinstance(part, dict) else (), value)

@@ -65,10 +65,10 @@ def check_objects_are_given(config: Config) -> None:
     for use, key in _OBJECT_KEYS.items():
         is_given = use in provenance.objects or is_named[use] or source_of(config, key) == "command line"
         if use in code.objects and not is_given:
-            remedy = f"Run {run / code.copies / code.script} with these arguments" if code.script else "Pass it again"
+            script = f", as {run / code.copies / code.script} does" if code.script else ""
             raise ConfigError(
                 f"The {use} of {run}, {code.objects[use]}, was passed by a program, so its config does not name it. "
-                f"{remedy}, or set {key}."
+                f"Pass it again{script}, or set {key}."
             )
 
 

@@ -19,7 +19,13 @@ _TOKEN_WORDS = (
     "bos eos pad unk sep cls mask stop start end special image video think answer split per max min first last"
 )
 _HARMLESS_PREFIXES = {"key": set(_COLUMN_WORDS.split()), "token": set(_TOKEN_WORDS.split()), "auth": set[str]()}
-_URL_PASSWORD = re.compile(r"://[^/\s@]*:[^/\s@]+@")
+# As variables are named: PGPASSWORD, AUTHTOKEN, MYSQL_PASS, GITHUB_PAT.
+_SECRET_VARIABLE = re.compile(r"[A-Z0-9_]*(?:PASSWORD|PASSWD|SECRET|APIKEY|(?:AUTH|ACCESS|API)TOKEN|_PASS|_PAT)")
+_URL_PASSWORD = re.compile(r"://(?:[^/\s@]*:[^/\s@]+|[^/\s@]{16,})@")  # A token may stand in the user's place.
+_CREDENTIAL = re.compile(  # A header, or a database's connection string.
+    r"(?i)(?:[\w-]+: ?)?bearer \S{8,}|authorization: ?basic \S+|\w[\w ]*+=.*[\s;](?:password|pwd)=\S.*"
+)
+_MAX_CREDENTIAL_LENGTH = 2**13
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # Redacting a short or ordinary word would garble messages.
 _ORDINARY_WORD = re.compile(rf"(?s).{{,5}}|[A-Za-z][a-z]{{,10}}|{REDACTED}")
@@ -35,6 +41,8 @@ def is_secret_name(name: object) -> bool:
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
     if not words or name == "PWD" or words[-1] in ("env", "path", "file", "name"):
         return False
+    if _SECRET_VARIABLE.fullmatch(str(name)):
+        return True
     if words[-1] in _HARMLESS_PREFIXES and "".join(words[-2:-1]) not in _HARMLESS_PREFIXES[words[-1]]:
         return True
     return not _SECRET_WORDS.isdisjoint(words) or words[-2:] == ["api", "keys"]
@@ -43,10 +51,13 @@ def is_secret_name(name: object) -> bool:
 def is_secret(names: Sequence[object], value: Any) -> bool:
     """Whether a value is a secret, given the user-defined keys that lead to it, outermost first.
 
-    A URL with a password or a secret query parameter is a secret under any key.
+    A URL or a connection string with a password, a URL with a secret query parameter, and a bearer token are secrets
+    under any key.
     """
     if value is None or isinstance(value, bool) or value == "":
         return False
+    if isinstance(value, str) and len(value) <= _MAX_CREDENTIAL_LENGTH and _CREDENTIAL.fullmatch(value):
+        return True
     if isinstance(value, str) and "://" in value:
         parameters = re.findall(r"[?&]([^=&]+)=", value)
         if _URL_PASSWORD.search(value) or any(is_secret_name(name) or name == "sig" for name in parameters):

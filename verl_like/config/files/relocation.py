@@ -186,6 +186,11 @@ class _CodeLocator:
         if self._is_own and os.path.isfile(self._originals / name):
             self._uses_originals = True
             return self._originals / name
+        first_location = self._origin.first_location if self._origin else self._run
+        if self._is_own and (self._originals / name).is_relative_to(first_location):  # The run has been renamed.
+            renamed = self._run / (self._originals / name).relative_to(first_location)
+            if os.path.isfile(renamed):
+                return renamed
         if self._is_own and not self._originals.is_dir() and (moved := self._find_unrecorded(reference)):
             return moved  # The whole project has moved, with the run in it.
         if is_copy(self._copies / name, self._run) and self._is_among_copies(self._copies / name):
