@@ -35,6 +35,11 @@ def test_the_command_line_takes_a_pattern_and_lists_of_text_as_they_are_typed():
     assert load_config(["actor_rollout_ref.rollout.stop=null"]).rollout.stop == []
 
 
+def test_unquoted_choices_keep_their_spelling():
+    typed = ["true", "null", "1.50", "1e3", "n/a", "not sure"]
+    assert load_config([f"eval.choice=[{', '.join(typed)}]"]).eval.choice == typed
+
+
 def chain_references(length):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(length)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}

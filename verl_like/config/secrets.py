@@ -21,7 +21,7 @@ _TOKEN_WORDS = (
 _HARMLESS_PREFIXES = {"key": set(_COLUMN_WORDS.split()), "token": set(_TOKEN_WORDS.split()), "auth": set[str]()}
 # As variables are named: PGPASSWORD, AUTHTOKEN, MYSQL_PASS, GITHUB_PAT.
 _SECRET_VARIABLE = re.compile(r"[A-Z0-9_]*(?:PASSWORD|PASSWD|SECRET|APIKEY|(?:AUTH|ACCESS|API)TOKEN|_PASS|_PAT)")
-_URL_PASSWORD = re.compile(r"://(?:[^/\s@]*:[^/\s@]+|[^/\s@]{16,})@")  # A token may stand in the user's place.
+_URL_PASSWORD = re.compile(r"://(?:[^/\s@]*:[^/\s@]+|[^/\s@$]{16,})@")  # A token may stand in the user's place.
 _CREDENTIAL = re.compile(  # A header, or a database's connection string.
     r"(?i)(?:[\w-]+: ?)?bearer \S{8,}|authorization: ?basic \S+|\w[\w ]*+=.*[\s;](?:password|pwd)=\S.*"
 )
@@ -56,7 +56,8 @@ def is_secret(names: Sequence[object], value: Any) -> bool:
     """
     if value is None or isinstance(value, bool) or value == "":
         return False
-    if isinstance(value, str) and len(value) <= _MAX_CREDENTIAL_LENGTH and _CREDENTIAL.fullmatch(value):
+    is_literal = isinstance(value, str) and "${" not in value  # An interpolation is judged by what it refers to.
+    if is_literal and len(value) <= _MAX_CREDENTIAL_LENGTH and _CREDENTIAL.fullmatch(value):
         return True
     if isinstance(value, str) and "://" in value:
         parameters = re.findall(r"[?&]([^=&]+)=", value)

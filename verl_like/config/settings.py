@@ -169,6 +169,8 @@ def _drop_env_default(interpolation: str) -> str:
 def _is_secret(path: KeyPath, value: Any) -> bool:
     """`is_secret` by the user-defined end of the path. No schema key holds a secret: data.prompt_key names a column."""
     names = [str(name) for name in path]
+    if names[:2] == ["data", "answer_types"]:  # Its keys are columns, such as "Issue key".
+        return False
     schema_depth = next((depth for depth in range(len(names), 0, -1) if ".".join(names[:depth]) in DEFAULTS), 0)
     if names[:1] == ["roles"]:  # A role's name, which may be `secret_keeper`, says nothing of its keys.
         schema_depth = 2

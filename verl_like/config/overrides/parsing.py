@@ -72,6 +72,8 @@ def parse_setting(text: str) -> tuple[str, Any]:
     if native in _TEXT_LISTS and raw_value.startswith(('["', '"')):
         with suppress(ValueError):
             return name, json.loads(raw_value)  # Hydra has no escapes, such as that of a newline.
+    if native in _TEXT_LISTS and isinstance(value, list) and value and not _HYDRA_LIST_SYNTAX.search(raw_value):
+        return name, [each.strip() for each in raw_value.strip()[1:-1].split(",")]  # true and 1.50 stay as they are.
     is_string_key = isinstance(DEFAULTS.get(native), str) or native.endswith(".rollout_rs_threshold")
     if is_string_key and isinstance(value, int | float) and "_" in raw_value:
         # Hydra drops the underscore of what looks like a number, which would turn the range 0.5_5 into 0.55.
