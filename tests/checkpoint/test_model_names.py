@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -11,12 +12,13 @@ import transformers
 
 from tests.support import oracle, tiny
 from tests.support.adapters import load_adapted, save_adapter, update_json
+from tests.support.faults import refusal
 from tests.support.matrices import more
 from tests.support.runs import Run, write_lines
 from verl_like import UserError, load_config, train
 from verl_like.checkpoint.model_names import resolve_adapter, resolve_model
-from verl_like.checkpoint.model_resolver import resolve_whole_model
-from verl_like.cli.commands import run_check, run_host, show_plan
+from verl_like.checkpoint.model_resolver import ModelResolver, resolve_whole_model
+from verl_like.cli.commands import run_check, run_export, run_host, show_plan
 
 TOKENS = torch.tensor([[1, 7, 9, 8, 12, 10]])
 FROZEN = "actor.optim.lr=0"
@@ -196,3 +198,96 @@ def test_a_host_keeps_the_weights_that_its_runs_began_from(run, parent, tmp_path
         parent.train("trainer.total_training_steps=3")
     stored = json.loads((tenant / "global_step_2/actor/lora_adapter/adapter_config.json").read_text())
     assert stored["base_model_name_or_path"] == str(parent.role(2) / "huggingface")
+
+
+@pytest.fixture(scope="module")
+def lora_run(tmp_path_factory, model_path):
+    """A LoRA run of two steps on its own copy of the base, with its adapter exported beside it."""
+    folder = tmp_path_factory.mktemp("lora")
+    run = Run(folder / "run", str(shutil.copytree(model_path(), folder / "base")))
+    run.train("model.lora_rank=2", *EACH_STEP)
+    run_export([f"export.checkpoint={run.directory}", "export.adapter=true", f"export.output={folder / 'adapter'}"])
+    return run
+
+
+def test_an_adapter_whose_base_was_replaced_is_refused_unless_the_base_is_named(lora_run, model_path, tmp_path):
+    exported, file = lora_run.directory.with_name("adapter"), Path(lora_run.model, "model.safetensors")
+    assert resolve_model(str(exported), "model.path").path == lora_run.model
+    assert str(exported.parent) not in (exported / "lineage.json").read_text()
+    original = file.read_bytes()
+    file.write_bytes(weights(Path(model_path(seed=1))))
+    try:
+        adapters = (exported, lora_run.directory, lora_run.directory / "final_model")
+        for setting in (f"model.path={exported}", *(f"model.lora_adapter_path={each}" for each in adapters)):
+            with pytest.raises(UserError, match="now holds other weights than it was trained on"):
+                ModelResolver(load_config([setting]), tmp_path)
+        named = load_config([f"model.path={lora_run.model}", f"model.lora_adapter_path={exported}"])
+        assert_computes(resolve_whole_model(named, tmp_path).model.path, load_adapted(lora_run.model, exported))
+    finally:
+        file.write_bytes(original)
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter"),
+    [("run", "run"), ("run/final_model", "run"), ("run", "adapter"), ("adapter", "run"), ("run", "run/global_step_1")],
+)
+def test_an_adapter_is_not_applied_to_a_model_that_has_it(run, lora_run, capsys, model, adapter):
+    model, adapter = (lora_run.directory.parent / name for name in (model, adapter))
+    settings = [f"model.path={model}", f"model.lora_adapter_path={adapter}"]
+    assert "Remove model.path" in refusal(run_check, run.overrides(*settings), capsys)
+    with pytest.raises(UserError, match="applied twice"):
+        run.train(*settings)
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_is_not_applied_to_the_run_that_continued_it(run, tmp_path):
+    adapter = save_adapter(run.model, tmp_path / "adapter")
+    run.train(f"model.lora_adapter_path={adapter}")
+    with pytest.raises(UserError, match="applied twice"):
+        ModelResolver(load_config([f"model.path={run.directory}"], str(run.directory / "config.yaml")), tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_critics_adapter_is_not_applied_to_a_model_that_has_it(run, tmp_path):
+    first = replace(run, directory=tmp_path / "first").train("algorithm=ppo", "critic.model.lora_rank=2")
+    keys = (f"critic.model.{key}={first.directory}" for key in ("path", "lora_adapter_path"))
+    with pytest.raises(UserError, match=r"Remove critic\.model\.path"):
+        run.train("algorithm=ppo", *keys)
+
+
+def test_a_run_and_its_copy_resume_once_their_adapter_is_gone(run, tmp_path, monkeypatch):
+    adapter = save_adapter(run.model, tmp_path / "adapter")
+    monkeypatch.chdir(tmp_path)
+    run.train("model.path=adapter", "model.lora_rank=2")
+    shutil.rmtree(adapter)
+    copy = replace(run, directory=shutil.copytree(run.directory, tmp_path / "elsewhere/copy"))
+    train(load_config(EACH_STEP, str(run.directory / "config.yaml")))
+    shutil.rmtree(run.directory / "merged_models")
+    monkeypatch.chdir(copy.directory.parent)
+    train(load_config(EACH_STEP, "copy/config.yaml"))
+    assert 2 in copy.metrics and weights(copy.directory / "final_model") == weights(run.directory / "final_model")
+
+
+def test_a_run_that_format_1_merged_in_bfloat16_is_its_base_with_its_adapter(format_1, model_path, tmp_path):
+    role, base = format_1 / "half/global_step_1/actor", format_1 / "fsdp_model"
+    expected = load_adapted(str(base), role / "lora_adapter").merge_and_unload().state_dict()
+    (base / "chat_template.jinja").write_text("not the run's")
+    for name in (format_1 / "half", role.parent, role, role / "lora_adapter"):
+        merged = Path(resolve_whole_model(load_config([f"model.path={name}"]), tmp_path).model.path)
+        torch.testing.assert_close(oracle.load(str(merged)).state_dict(), expected, atol=1e-7, rtol=0)
+        assert (merged / "chat_template.jinja").read_text() == (role / "huggingface/chat_template.jinja").read_text()
+
+    (base / "model.safetensors").write_bytes(weights(Path(model_path(seed=1))))
+    with pytest.raises(UserError, match=r"rounds much of it away.* give \S+/actor/huggingface for the rounded model"):
+        resolve_model(str(format_1 / "half"), "model.path")
+    assert resolve_model(str(role / "huggingface"), "model.path").path == str(role / "huggingface")
+
+
+@pytest.mark.exhaustive
+def test_a_run_from_a_bfloat16_merge_of_format_1_resumes_without_its_base(run, format_1):
+    run.model = str(format_1 / "half")
+    expected = load_adapted(str(format_1 / "fsdp_model"), format_1 / "half/global_step_1/actor/lora_adapter")
+    run_check(run.overrides())
+    run.train(FROZEN)
+    shutil.rmtree(format_1 / "fsdp_model")
+    assert_computes(run.train(FROZEN, *EACH_STEP).directory / "final_model", expected)

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 import safetensors
 import torch
 
+from verl_like.checkpoint.adapter_base import BASE_MODEL_KEYS
 from verl_like.checkpoint.export_source import ExportedModel, SavedRole, find_export_source
 from verl_like.checkpoint.history import WEIGHT_FILE_PATTERNS, History, get_latest_setup
 from verl_like.checkpoint.hub import HubRepository
@@ -35,8 +36,6 @@ from verl_like.training.float32_export import export_master_weights, export_merg
 logger = logging.getLogger(__name__)
 
 _WEIGHTS_AND_CONFIG = ("*.safetensors", "*.safetensors.index.json", "config.json")
-# The keys by which a role may name another base model than `model.path`.
-_BASE_MODEL_KEYS = {"critic": "critic.model.path", "reward_model": "algorithm.prime.model.path"}
 
 
 def export(config: Config) -> Path | str:
@@ -202,7 +201,7 @@ def _find_base_model(role_dir: Path, config: Config, history: History) -> ModelS
     """Return the model on which a role's adapter was trained. `model.path` may say where it has moved."""
     saved = get_latest_setup(history)
     trust_remote_code = config.model.trust_remote_code
-    if own_base := saved["settings"].get(_BASE_MODEL_KEYS.get(role_dir.name)):
+    if own_base := saved["settings"].get(BASE_MODEL_KEYS.get(role_dir.name)):
         return ModelSource(os.path.expanduser(own_base), "model.path", trust_remote_code)
     path = os.path.expanduser(config.model.path or saved["settings"]["model.path"])
     if digest_contents(path, *WEIGHT_FILE_PATTERNS) != saved["inputs"]["model"]:

@@ -102,6 +102,7 @@ class Lineage(BaseModel):
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
     prompt: TrainingPrompt | None = None  # Of the last stage. Early checkpoints do not record it.
     loader: Loader = Loader()
+    base_checksum: int | None = None  # Of the local weights on which the adapter was trained, if the export has one.
     files: list[str] = []  # All that the export wrote, so that a user's own files beside them are never published.
 
     @property

@@ -29,7 +29,8 @@ _HEADS: dict[str, HeadType] = {"SEQ_CLS": "reward", "TOKEN_CLS": "value"}  # By 
 
 def merge_adapter(model: ResolvedModel, key: str, directory: Path, *, trust_remote_code: bool) -> Path:
     """Write the merged model in float32 to a folder in `directory`, unless it is there already, and return that."""
-    base = ModelSource(model.path, f"the base of {key}", trust_remote_code, revision=model.revision).pinned()
+    base = ModelSource(model.path, f"the base of {key}", trust_remote_code, model.overrides, revision=model.revision)
+    base = base.pinned()
     saved = ModelSource(str(model.adapter), key, trust_remote_code, revision=model.adapter_revision)
     with saved.explain_errors("adapter"):
         adapter = _download(saved)
@@ -43,18 +44,18 @@ def merge_adapter(model: ResolvedModel, key: str, directory: Path, *, trust_remo
         return target
     logger.info("%s is an adapter on %s. Writing the merged model to %s", key, base.path, target)
     task_type = json.loads((adapter / CONFIG_FILE).read_text(encoding="utf-8-sig")).get("task_type")
-    has_tokenizer = (adapter / "tokenizer_config.json").is_file()
+    own_files = Path(model.rounded or adapter)
+    own = ModelSource(str(own_files), key, trust_remote_code)
+    has_tokenizer = (own_files / "tokenizer_config.json").is_file()
     try:
         with atomic_write(target, never_replace) as staged:
             staged.mkdir()
-            export_merged_lora(base, base, adapter, staged, _HEADS.get(task_type, "lm"))
+            export_merged_lora(own if model.rounded else base, base, adapter, staged, _HEADS.get(task_type, "lm"))
             for name, content in read_processor_files(base).items():
                 (staged / name).write_bytes(content)
-            (ModelSource(str(adapter), key, trust_remote_code) if has_tokenizer else base).tokenizer().save_pretrained(
-                staged
-            )
-            if (adapter / _GENERATION_CONFIG).is_file():
-                shutil.copyfile(adapter / _GENERATION_CONFIG, staged / _GENERATION_CONFIG)
+            (own if has_tokenizer else base).tokenizer().save_pretrained(staged)
+            if (own_files / _GENERATION_CONFIG).is_file():
+                shutil.copyfile(own_files / _GENERATION_CONFIG, staged / _GENERATION_CONFIG)
             pass_on_lineage(model, staged)
     except ConfigError as error:
         raise ConfigError(str(error).replace(f"model.lora_adapter_path={adapter}", f"{key}={model.adapter}")) from None

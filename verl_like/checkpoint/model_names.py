@@ -5,9 +5,13 @@ A name gives weights and a tokenizer only. No config or code of a run is read he
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from verl_like.checkpoint.adapter_base import find_base_of_rounded_merge, has_rounded_merge, is_other_base
+from verl_like.checkpoint.manifest import digest_contents
+from verl_like.checkpoint.run_directory import read_latest_setup
 from verl_like.checkpoint.state import STATE_FILE, find_checkpoint, list_checkpoints
 from verl_like.compat.transformers import find_optional_file
 from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_directory
@@ -17,6 +21,7 @@ from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR
 
 _MODEL_CONFIG_FILE = "config.json"
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ADAPTER_WEIGHTS = "adapter_model.*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +34,8 @@ class ResolvedModel:
     adapter: str | None = None  # A LoRA adapter to apply: an absolute folder, or a name on the Hub.
     adapter_revision: str | None = None
     run: Path | None = None  # The local run directory that holds the weights, if one does.
+    rounded: str | None = None  # A folder with the same merge in 16 bits. It has the model's config and tokenizer.
+    overrides: dict[str, Any] = field(default_factory=dict)  # What that merge's run changed in the base's config.
 
 
 def resolve_model(name: str, key: str, *, role: str = "actor", revision: str | None = None) -> ResolvedModel:
@@ -47,7 +54,12 @@ def resolve_model(name: str, key: str, *, role: str = "actor", revision: str | N
     if _is_adapter(folder):
         return replace(_resolve_adapter(str(folder), folder / ADAPTER_CONFIG_FILE, key), run=run)
     is_in_checkpoint = folder.name == HF_MODEL_DIR and (folder.parents[1] / STATE_FILE).exists()
-    return ResolvedModel(label=folder.parents[1].name if is_in_checkpoint else folder.name, path=str(folder), run=run)
+    model = ResolvedModel(label=folder.parents[1].name if is_in_checkpoint else folder.name, path=str(folder), run=run)
+    # Named directly, the folder stays what it holds: a run may have begun from it, and its base may be gone.
+    if is_in_checkpoint and folder != path and has_rounded_merge(folder.parent):
+        base, adapter = find_base_of_rounded_merge(folder.parent, key), folder.with_name(LORA_ADAPTER_DIR)
+        return replace(model, path=base.path, overrides=base.overrides, adapter=str(adapter), rounded=str(folder))
+    return model
 
 
 def resolve_adapter(name: str, key: str, *, role: str = "actor") -> str:
@@ -71,6 +83,23 @@ def find_adapter_base(adapter: str, key: str) -> ResolvedModel:
     if not (config_file := _find_file(location, ADAPTER_CONFIG_FILE, None)):
         raise ConfigError(f"{key}={adapter} has no {ADAPTER_CONFIG_FILE}. Give an adapter that PEFT saved.")
     return _resolve_adapter(location, config_file, key)
+
+
+def check_is_not_merged(model: ResolvedModel, adapter: str, key: str) -> None:
+    """Refuse to apply an adapter to a model that has it, or an earlier or later state of it, merged in."""
+    folder = Path(model.path)
+    own = model.adapter or str((folder.parent if folder.name == HF_MODEL_DIR else folder) / LORA_ADAPTER_DIR)
+    if not (model.adapter or Path(own).is_dir()):
+        return
+    run = find_run_directory(Path(adapter).expanduser().absolute())
+    is_same_run = bool(run and model.run and run.samefile(model.run))
+    is_same = digest_contents(own, _ADAPTER_WEIGHTS) == digest_contents(adapter, _ADAPTER_WEIGHTS)
+    initial = read_latest_setup(model.run)["inputs"].get("model.lora_adapter_path") if model.run else None
+    if is_same or is_same_run or initial == digest_contents(adapter, "adapter_*"):
+        raise ConfigError(
+            f"{key} already has the adapter {adapter} merged in, so that would be applied twice. Remove {key} to use "
+            "the adapter on its own base, or remove lora_adapter_path to use the merged model."
+        )
 
 
 def is_run(path: Path) -> bool:
@@ -136,6 +165,12 @@ def _resolve_adapter(adapter: str, config_file: Path, key: str) -> ResolvedModel
         raise ConfigError(
             f"{key}={adapter} is an adapter {problem}. Correct base_model_name_or_path in its {ADAPTER_CONFIG_FILE}, "
             "or give the base as model.path and this as model.lora_adapter_path."
+        )
+    if is_local and is_other_base(local, config_file.parent):
+        raise ConfigError(
+            f"{key}={adapter} is an adapter whose base, {base}, now holds other weights than it was trained on. "
+            f"Restore those, or correct base_model_name_or_path in its {ADAPTER_CONFIG_FILE}. To apply it to any "
+            "model, give that as model.path and this as model.lora_adapter_path."
         )
     return ResolvedModel(
         label=Path(adapter).name,

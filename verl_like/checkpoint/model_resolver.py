@@ -13,7 +13,14 @@ from typing import Any, Self
 from verl_like.checkpoint.history import START_OVER, WEIGHT_FILE_PATTERNS, get_latest_setup
 from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.merged_adapter import CHAT_TEMPLATE_FILE, MERGED_DIR, merge_adapter
-from verl_like.checkpoint.model_names import ResolvedModel, find_adapter_base, is_run, resolve_adapter, resolve_model
+from verl_like.checkpoint.model_names import (
+    ResolvedModel,
+    check_is_not_merged,
+    find_adapter_base,
+    is_run,
+    resolve_adapter,
+    resolve_model,
+)
 from verl_like.checkpoint.run_directory import read_latest_setup
 from verl_like.checkpoint.state import CorruptCheckpoint, list_checkpoints, read_state
 from verl_like.compat.transformers import find_optional_file
@@ -22,13 +29,13 @@ from verl_like.config.provenance import iter_settings, provenance_of, source_of,
 from verl_like.config.roles import Role
 from verl_like.errors import UserError
 from verl_like.models.lora.stored import locate_adapter
-from verl_like.roles.specs import model_source
+from verl_like.roles.specs import lora_settings, model_source
 
 logger = logging.getLogger(__name__)
 
 PINS_KEY = "model_pins"  # Among a setup's `inputs`.
 Pins = dict[str, dict[str, Any]]
-"""By config key: a checksum of the `name` that it gave, the `folder` that this stood for, and that one's `weights`."""
+"""By config key: checksums of its `name` and `spelling`, the `folder` that it stood for, and that one's `weights`."""
 
 _MODEL_PATH, _REWARD_MODEL_PATH = ("model", "path"), ("reward", "reward_model", "model_path")
 _FOLDERS_OF_RUN = ("final_*", "best_model", "global_step_*/*/huggingface")
@@ -39,11 +46,20 @@ class ModelResolver:
     """Turns the names of a command's models into what `from_pretrained` loads.
 
     An adapter that is given as a model is merged into `directory`. Unless this `merges`, its base stands in for it,
-    which has the same shapes. `earlier` is what an earlier command of the same run has pinned.
+    which has the same shapes. `earlier` is what an earlier command of the same run has pinned. Errors call
+    `model.path` by `model_key`.
     """
 
-    def __init__(self, config: Config, directory: Path, earlier: Pins | None = None, *, merges: bool = True) -> None:
-        self._named, self._earlier, self._merges = config, earlier or {}, merges
+    def __init__(
+        self,
+        config: Config,
+        directory: Path,
+        earlier: Pins | None = None,
+        *,
+        merges: bool = True,
+        model_key: str = "model.path",
+    ) -> None:
+        self._named, self._earlier, self._merges, self._model_key = config, earlier or {}, merges, model_key
         self._merge_directory = directory / MERGED_DIR
         self._resolved: dict[tuple[str, str], str] = {}
         self.pins: Pins = {}
@@ -63,6 +79,11 @@ class ModelResolver:
         resolver.start_merging(check)
         return resolver
 
+    @classmethod
+    def for_evaluation(cls, config: Config, directory: Path, model_key: str) -> Self:
+        """Resolve the models of a job that trains nothing, with the pins of its saved config's run. Merge none yet."""
+        return cls(config, directory, _read_saved_pins(config), merges=False, model_key=model_key)
+
     def start_merging(self, check: Callable[[Config], object]) -> None:
         """Merge adapters from now on, those of `config` included, once `check` has passed it with their bases."""
         self._merges = True
@@ -76,7 +97,8 @@ class ModelResolver:
             return role
         in_run = "actor" if role.section == "teacher" else (role.initial_of or role).name
         if (entry := (role.path_key, role.path)) not in self._resolved:
-            model = self._resolve(role.path, role.path_key, in_run)
+            adapter = lora_settings(self.config, role).lora_adapter_path
+            model = self._resolve(role.path, role.path_key, in_run, adapter=adapter)
             self._resolved[entry] = model.path if model else role.path
         return replace(role, path=self._resolved[entry])
 
@@ -93,7 +115,11 @@ class ModelResolver:
             base = find_adapter_base(settings.lora_adapter_path, "model.lora_adapter_path")
             config = with_value(config, _MODEL_PATH, base.path)
             config = with_value(config, ("model", "revision"), settings.revision or base.revision)
-        elif settings.path and (model := self._resolve(settings.path, "model.path", "actor", settings.revision)):
+        elif settings.path and (
+            model := self._resolve(
+                settings.path, self._model_key, "actor", settings.revision, settings.lora_adapter_path
+            )
+        ):
             config = with_value(config, _MODEL_PATH, model.path, saved_as=settings.path)
             if model.adapter:
                 config = _use_base_as_stand_in(config, model)
@@ -103,20 +129,29 @@ class ModelResolver:
             config = with_value(config, _REWARD_MODEL_PATH, model.path, saved_as=scorer.model_path) if model else config
         return config
 
-    def _resolve(self, name: str, key: str, role: str, revision: str | None = None) -> ResolvedModel | None:
-        """Resolve a name, or return None for one that `from_pretrained` takes as it is, or is left to refuse."""
+    def _resolve(
+        self, name: str, key: str, role: str, revision: str | None = None, adapter: str | None = None
+    ) -> ResolvedModel | None:
+        """Resolve a name, or return None for one that `from_pretrained` takes as it is, or is left to refuse.
+
+        `adapter` is the one that will be applied to the result.
+        """
         if folder := self._find_pinned(name, key, _FOLDERS_OF_RUN):
             return ResolvedModel(label=folder.name, path=str(folder))
         local = Path(name).expanduser().absolute()
         if not os.path.exists(local) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             return None
         model = resolve_model(name, key, role=role, revision=revision)
+        if adapter:
+            check_is_not_merged(model, adapter, key)
         if model.adapter and self._merges:
             trusts = self._named.model.trust_remote_code
             merged = merge_adapter(model, key, self._merge_directory, trust_remote_code=trusts)
             self._pin(name, key, merged, self._merge_directory)
             return ResolvedModel(label=model.label, path=str(merged))
         self._has_stand_in |= bool(model.adapter)
+        if model.rounded:
+            return ResolvedModel(label=model.label, path=model.rounded)
         if is_run(local):
             self._pin(name, key, Path(model.path), local)
             logger.info("%s=%s stands for its %s", key, name, Path(model.path).relative_to(local))
@@ -132,7 +167,7 @@ class ModelResolver:
 
     def _pin(self, name: str, key: str, folder: Path, parent: Path) -> None:
         self.pins[key] = {
-            "name": _checksum_name(name),
+            **_identify_name(name),
             "folder": str(folder.relative_to(parent)),
             "weights": digest_contents(str(folder), *WEIGHT_FILE_PATTERNS),
             "is_merged": parent == self._merge_directory,
@@ -142,14 +177,14 @@ class ModelResolver:
         """Find the weights that this key stood for when the run began, or return None if it names another model."""
         if not (pin := self._earlier.get(key)):
             return None
-        local, is_same_name = Path(name).expanduser().absolute(), pin["name"] == _checksum_name(name)
+        local, is_same_name = Path(name).expanduser().absolute(), _is_pinned_name(name, pin)
         if pin["is_merged"]:
             candidates = [self._merge_directory / pin["folder"]] if is_same_name else []
         else:  # The run may have moved, and may still hold a pruned checkpoint's weights as its final or best model.
             candidates = [local / pin["folder"], *(folder for each in patterns for folder in sorted(local.glob(each)))]
         for folder in candidates:
             if digest_contents(str(folder), *WEIGHT_FILE_PATTERNS) == pin["weights"]:
-                self.pins[key] = pin | {"name": _checksum_name(name)}
+                self.pins[key] = pin | _identify_name(name)
                 return folder
         if is_same_name and not pin["is_merged"]:
             raise UserError(
@@ -177,11 +212,22 @@ def _use_base_as_stand_in(config: Config, model: ResolvedModel) -> Config:
     return with_value(config, ("model", "custom_chat_template"), config.model.custom_chat_template or template)
 
 
-def _checksum_name(name: str) -> int:
+def _identify_name(name: str) -> dict[str, int]:
     """Identify a name without storing it, since it may come from the environment."""
     local = Path(name).expanduser()
     is_path = os.path.exists(local) or name.startswith(("/", ".", "~"))
-    return zlib.crc32(json.dumps(os.path.abspath(local) if is_path else name).encode())
+    return {"name": _checksum(os.path.abspath(local) if is_path else name), "spelling": _checksum(name)}
+
+
+def _is_pinned_name(name: str, pin: dict[str, Any]) -> bool:
+    """A folder that is gone looks like a name on the Hub, and the run may have been copied to another place since."""
+    local = Path(name).expanduser()
+    is_same_place = pin["name"] == _checksum(os.path.abspath(local))
+    return is_same_place or (not os.path.exists(local) and _checksum(name) in (pin["name"], pin.get("spelling")))
+
+
+def _checksum(text: str) -> int:
+    return zlib.crc32(json.dumps(text).encode())
 
 
 def _read_pins(config: Config, run: Path, is_restart: bool) -> Pins:
@@ -194,6 +240,10 @@ def _read_pins(config: Config, run: Path, is_restart: bool) -> Pins:
     for checkpoint in checkpoints:
         with suppress(CorruptCheckpoint):
             return dict(get_latest_setup(read_state(checkpoint)["history"])["inputs"].get(PINS_KEY, {}))
+    return _read_saved_pins(config)
+
+
+def _read_saved_pins(config: Config) -> Pins:
     saved_run = provenance_of(config).saved_run
     pins = read_latest_setup(saved_run)["inputs"].get(PINS_KEY, {}) if saved_run else {}
     return {

@@ -47,14 +47,16 @@ def complete_loader(lineage: Lineage, model_dir: Path) -> Lineage:
 
 def prepare_to_publish(model_dir: Path, lineage: Lineage, *, shows_prompt: bool) -> None:
     """Write the lineage of a model or an adapter, and its card unless it has one. Remove paths from its configs."""
-    for file in model_dir.rglob(ADAPTER_CONFIG_FILE):
+    adapter_configs = list(model_dir.rglob(ADAPTER_CONFIG_FILE))
+    for file in adapter_configs:
         _name_hub_base(file, lineage)
     for file in model_dir.rglob("*config.json"):
         config = read_json(file)
         if (cleaned := _drop_paths(config)) != config:
             file.write_text(json.dumps(cleaned, indent=2))
     files = sorted({*list_files(model_dir), CARD_FILE, LINEAGE_FILE})
-    lineage = lineage.model_copy(update={"files": files, "prompt": lineage.prompt if shows_prompt else None})
+    prompt, base_checksum = lineage.prompt if shows_prompt else None, lineage.base_checksum if adapter_configs else None
+    lineage = lineage.model_copy(update={"files": files, "prompt": prompt, "base_checksum": base_checksum})
     write_lineage(model_dir, lineage)
     if not (model_dir / CARD_FILE).exists():
         card = render_model_card(lineage, read_public_adapter_config(model_dir / ADAPTER_CONFIG_FILE) or None)

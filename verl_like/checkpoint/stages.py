@@ -1,7 +1,9 @@
 """From a run's history and validation metrics to the lineage of one of its roles at one step."""
 
+import json
 import math
 import re
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import groupby, islice
@@ -72,7 +74,19 @@ def build_lineage(history: History, step: int, run: Path, role: str) -> Lineage:
         stages=[stages[0], *stages[1:][1 - MAX_STAGES :]],  # The first names the base model.
         prompt=setup["inputs"].get(PROMPT_KEY),
         loader=Loader(base_config=origin.get("config_overrides", {})),
+        base_checksum=checksum_start(setup, role),
     )
+
+
+def checksum_start(setup: RunSetup, role: str) -> int | None:
+    """Return the checksum of the weights that a role started from, if they were local and the run recorded them."""
+    digests = setup["inputs"]["model"] if role == "actor" else (read_role_record(setup, role) or {}).get("base")
+    return checksum_weights(digests) if isinstance(digests, list) else None
+
+
+def checksum_weights(digests: list[list[int]] | str) -> int:
+    """Reduce the digests of a model's weight files to one number, which names no file."""
+    return zlib.crc32(json.dumps(digests).encode())
 
 
 def shorten(text: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from verl_like.chat.constraints import Constraint, read_constraint
-from verl_like.checkpoint.model_names import find_adapter_base, resolve_adapter, resolve_model
+from verl_like.checkpoint.model_names import ResolvedModel, find_adapter_base, resolve_adapter, resolve_model
 from verl_like.config import Config
 from verl_like.config.files.run_config import BEST_MODEL_DIR
 from verl_like.config.sections.endpoint import HostedModelConfig
@@ -20,7 +20,9 @@ class EvalModel:
     key: str  # The config key that names it, for errors.
     path: str  # What `from_pretrained` loads, or the model's name at its endpoint.
     revision: str | None = None  # Of `path`, on the Hub.
-    adapter: str | None = None  # The path of a LoRA adapter to apply.
+    merged_adapter: str | None = None  # A LoRA adapter that was given as the model. `path` is then its base.
+    merged_adapter_revision: str | None = None
+    adapter: str | None = None  # That of `model.lora_adapter_path`, which is applied to all of the above.
     endpoint: HostedModelConfig | None = None
     constraint: Constraint | None = None
     is_configured: bool = False  # Whether it is the model that `model.*` describes, and not one that `eval.*` names.
@@ -34,12 +36,13 @@ class EvalModel:
             return cls.from_name(config.eval.checkpoint, "eval.checkpoint", constraint, unfinished_run)
         adapter = adapter and resolve_adapter(adapter, "model.lora_adapter_path")
         if adapter and not config.model.path:
-            path = find_adapter_base(adapter, "model.lora_adapter_path").path
+            named = find_adapter_base(adapter, "model.lora_adapter_path")
+            path, revision = named.path, config.model.revision or named.revision
         else:
-            path = model_source(config).path
-        base = cls.from_name(path, "model.path", constraint)
+            path, revision = model_source(config).path, config.model.revision
+        base = cls._from_resolved(resolve_model(path, "model.path", revision=revision), "model.path", constraint)
         name = f"{base.name}+{Path(adapter).name}" if adapter else base.name
-        return replace(base, name=name, adapter=adapter or base.adapter, is_configured=base.path == path)
+        return replace(base, name=name, adapter=adapter, is_configured=True)
 
     @classmethod
     def from_name(cls, name: str, key: str, constraint: Constraint | None, unfinished_run: Path | None = None) -> Self:
@@ -47,19 +50,28 @@ class EvalModel:
         path = Path(name).expanduser().absolute()
         if unfinished_run and _is_written_by(unfinished_run, path):
             return cls(name=path.name, key=key, path=str(path), constraint=constraint, is_pending=True)
-        found = resolve_model(name, key)
+        return cls._from_resolved(resolve_model(name, key), key, constraint)
+
+    @classmethod
+    def _from_resolved(cls, found: ResolvedModel, key: str, constraint: Constraint | None) -> Self:
         return cls(
             name=found.label,
             key=key,
             path=found.path,
             revision=found.revision,
-            adapter=found.adapter,
+            merged_adapter=found.adapter,
+            merged_adapter_revision=found.adapter_revision,
             constraint=constraint,
         )
 
+    @property
+    def parts(self) -> list[str]:
+        """The model, and then each adapter that is applied to it. The last is the one that the user named."""
+        return [part for part in (self.path, self.merged_adapter, self.adapter) if part]
+
     def has_weights_of(self, other: "EvalModel") -> bool:
         """Whether both are the same local or Hub model, whatever their labels and constraints."""
-        own, others = ([name and Path(name).resolve() for name in (each.path, each.adapter)] for each in (self, other))
+        own, others = ([Path(part).resolve() for part in each.parts] for each in (self, other))
         return own == others and not (self.endpoint or other.endpoint)
 
 

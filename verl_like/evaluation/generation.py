@@ -43,7 +43,7 @@ def generate(config: Config) -> Path:
             sources = open_sources(
                 [(name, "validation") for name in dict.fromkeys(eval_config.data.val_files)], config.data
             )
-            results = list(sample_responses(eval_config))
+            results = list(sample_responses(eval_config, model_key=model.key))
             write(temporary, lambda: _join_responses(sources, results))
     except OSError as error:
         raise ConfigError(f"eval.output={output} cannot be written: {describe_disk_error(output, error)}.") from None

@@ -16,7 +16,7 @@ from verl_like.config.keys import iter_keys
 from verl_like.config.sections.endpoint import HostedModelConfig
 from verl_like.errors import ConfigError, did_you_mean
 from verl_like.evaluation.eval_model import EvalModel, read_eval_constraint
-from verl_like.training.engine import HF_MODEL_DIR
+from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR
 
 _MAX_LABEL_LENGTH = 100
 _CONSTRAINT_KEYS = frozenset({"json_schema", "regex", "choice"})
@@ -121,8 +121,9 @@ def _read_endpoint(fields: dict[str, Any], key: str) -> HostedModelConfig:
 
 def _stands_for(model: EvalModel, checkpoint: EvalModel, directory: str) -> bool:
     """Whether a listed model is `eval.checkpoint`'s, or lies inside the directory that this key names."""
-    is_inside = Path(model.adapter or model.path).resolve().is_relative_to(Path(directory).expanduser().resolve())
-    return (is_inside and Path(model.adapter or model.path).is_absolute()) or model.has_weights_of(checkpoint)
+    path = Path(model.parts[-1])
+    is_inside = path.resolve().is_relative_to(Path(directory).expanduser().resolve())
+    return (is_inside and path.is_absolute()) or model.has_weights_of(checkpoint)
 
 
 def _check_is_no_mistyped_label(name: str, labels: list[str]) -> None:
@@ -144,8 +145,9 @@ def _make_labels_unique(models: list[EvalModel], num_labelled: int) -> list[Eval
     for model in models[num_labelled:]:
         label = model.name
         if counts[label] > 1:
-            path = Path(model.adapter or model.path)
-            above = path.parents[2] if path.name == HF_MODEL_DIR and label != HF_MODEL_DIR else path.parent
+            path = Path(model.parts[-1])
+            is_in_checkpoint = path.name in (HF_MODEL_DIR, LORA_ADAPTER_DIR) and label == path.parent.parent.name
+            above = path.parents[2] if is_in_checkpoint else path.parent
             label = f"{above.name}/{label}".removeprefix("/")
         numbered = (label, *(f"{label}_{number}" for number in range(2, len(models) + 2)))
         unique.append(replace(model, name=next(each for each in numbered if all(each != old.name for old in unique))))

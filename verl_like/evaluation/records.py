@@ -53,8 +53,10 @@ def identify_evaluation(config: Config, reward: Reward | None, model: EvalModel)
         "model": model.path,
         "weights": digest_contents(model.path, "*.safetensors") if is_local else [],
     }
-    if model.adapter:
-        identity["adapter"] = model.adapter
+    if adapter := model.adapter or model.merged_adapter:
+        identity["adapter"] = adapter
+    if model.adapter and model.merged_adapter:
+        identity["merged_adapter"] = model.merged_adapter
     if model.endpoint:
         identity["endpoint"] = redact_settings({"url": model.endpoint.url, "request": model.endpoint.request})
     identity["settings"] = _describe_settings(config, eval_config, model)

@@ -2,12 +2,17 @@
 
 import copy
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from verl_like.batch import Batch
+from verl_like.checkpoint.model_resolver import ModelResolver
 from verl_like.checkpoint.run_directory import read_base_commit
 from verl_like.config import Config
 from verl_like.config.files.run_config import find_run_directory
@@ -23,6 +28,7 @@ from verl_like.evaluation.files import has_supervised_examples, prefer_test_spli
 from verl_like.job import Job
 from verl_like.rewards.function import Reward
 from verl_like.roles.specs import model_source
+from verl_like.sampling.inputs import read_inputs
 from verl_like.sampling.scoring import RewardManager
 from verl_like.sampling.validation import sample_validation
 from verl_like.tracking.metrics import to_jsonable
@@ -57,6 +63,10 @@ def build_eval_config(config: Config, model: EvalModel | None, directory: Path, 
         config.model = ModelConfig(dtype=config.model.dtype, trust_remote_code=config.model.trust_remote_code)
     elif model and not model.is_configured:
         _replace_model(config, model)
+    elif model and config.model.path and model_source(config).path != (model.merged_adapter or model.path):
+        # It names a run, which may save another checkpoint before this one is loaded.
+        config.model.path = model.merged_adapter or model.path
+        config.actor.megatron.use_dist_checkpointing = False
 
     if config.eval.files:
         data.val_files = list(map(prefer_test_split, config.eval.files))
@@ -98,28 +108,29 @@ def build_eval_config(config: Config, model: EvalModel | None, directory: Path, 
 def _replace_model(config: Config, model: EvalModel) -> None:
     """Point the config at another model, and drop the settings that described the old one."""
     config.model.lora_rank = 0
-    config.model.lora_adapter_path = model.adapter
+    config.model.lora_adapter_path = None
     config.actor.megatron.use_dist_checkpointing = False
     is_base_model = config.model.path and model.path == model_source(config).path
     if not is_base_model:
-        config.model.path = model.path
-        config.model.revision = model.revision
         config.model.override_config = {}  # A saved model's files already reflect it.
-    elif model.revision:
-        config.model.revision = model.revision
+    if model.merged_adapter:
+        config.model.path, config.model.revision = model.merged_adapter, model.merged_adapter_revision
+    elif not is_base_model:
+        config.model.path, config.model.revision = model.path, model.revision
     elif config.eval.checkpoint and (run := find_run_directory(Path(config.eval.checkpoint).expanduser().absolute())):
         config.model.revision = read_base_commit(run, model.path) or config.model.revision  # The Hub's may have moved.
 
 
 def sample_responses(
-    eval_config: Config, reward: Reward | None = None, fail_fast: bool = False
+    eval_config: Config, reward: Reward | None = None, fail_fast: bool = False, model_key: str = "model.path"
 ) -> Iterator[PromptResult]:
     """Yield each prompt's scored responses. A prompt's seeds are the same for every model.
 
     `eval_config` comes from `build_eval_config`. With `fail_fast`, sampling ends once so many samples have failed that
-    `check_failures` is sure to raise. `reward` takes the place of the config's reward functions.
+    `check_failures` is sure to raise. `reward` takes the place of the config's reward functions. `model_key` is the
+    key that named the model, for errors.
     """
-    with Job(eval_config, reward=reward) as job:
+    with _resolve_models(eval_config, reward, model_key) as resolved, Job(resolved, reward=reward) as job:
         policy = job.actor() if eval_config.model.lora_adapter_path else job.model("policy")
         episode_runner = job.rollout(policy).episode_runner
 
@@ -129,6 +140,19 @@ def sample_responses(
             )[0]
 
         yield from sample_in_batches(eval_config, job.scored_val_prompts, episode_runner.rewards, sample, fail_fast)
+
+
+@contextmanager
+def _resolve_models(eval_config: Config, reward: Reward | None, model_key: str) -> Iterator[Config]:
+    """Yield the config with its models resolved. An adapter that is given as a model is merged for that long."""
+    # In the job's directory, since workers on other nodes can read that, and the temporary directory may be small.
+    scratch = Path(eval_config.trainer.default_local_dir).expanduser().absolute() / f".merged-{uuid4().hex}"
+    try:
+        resolver = ModelResolver.for_evaluation(eval_config, scratch, model_key)
+        resolver.start_merging(partial(read_inputs, reward=reward))
+        yield resolver.config
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def sample_in_batches(

@@ -72,7 +72,7 @@ def evaluate(config: Config, reward: Reward | None = None) -> list[EvalRecord]:
             try:
                 evaluation.run(checkpoint)
             except UserError:
-                if Path(checkpoint.path).exists():
+                if Path(checkpoint.parts[-1]).exists():
                     raise
                 logger.warning("%s was removed before it could be scored.", checkpoint.name)
     else:
@@ -129,11 +129,12 @@ class Evaluation:
                 self._check_local_model(eval_config, model)
 
     def _check_local_model(self, eval_config: Config, model: EvalModel) -> None:
-        source = replace(model_source(eval_config, model.path), key=model.key)
+        resolved = ModelResolver.for_evaluation(eval_config, self._output, model.key).config
+        source = replace(model_source(resolved), key=model.key)
         source.config()
         source.tokenizer()
         if model is not self._table.baseline_first[0]:  # The first is about to read its own.
-            read_inputs(ModelResolver(eval_config, self._output, merges=False).config, reward=self._reward)
+            read_inputs(resolved, reward=self._reward)
 
     def run(self, checkpoint: EvalModel | None = None) -> None:
         """Score the rows that have no result yet, and a watched `checkpoint` as the last, and report the table."""
@@ -159,7 +160,7 @@ class Evaluation:
                 output.mkdir(parents=True, exist_ok=True)
             results = list(sample_hosted_responses(eval_config, model, self._prompts))
         else:
-            results = list(sample_responses(eval_config, self._reward, fail_fast=True))
+            results = list(sample_responses(eval_config, self._reward, fail_fast=True, model_key=model.key))
         gc.collect()  # A worker in this process may be part of a cycle, which would keep its weights in memory.
         samples_file = write_samples(results, model.name, output)
         check_failures(results, eval_config, samples_file)
@@ -177,7 +178,7 @@ class Evaluation:
         baseline = None
         if self._table.baseline and model is not self._table.baseline:
             baseline = self._scored[self._table.baseline.name].results
-            record["against"] = self._table.baseline.path
+            record["against"] = self._table.baseline.parts[-1]
             record["difference"] = compare(results, baseline, config.eval.confidence)
             record["worse"] = self._write_regressions(model.name, results, baseline)
         if column := config.eval.slice_by:
