@@ -268,7 +268,7 @@ def test_a_run_and_its_copy_resume_once_their_adapter_is_gone(run, tmp_path, mon
     assert 2 in copy.metrics and weights(copy.directory / "final_model") == weights(run.directory / "final_model")
 
 
-def test_a_run_that_format_1_merged_in_bfloat16_is_its_base_with_its_adapter(format_1, model_path, tmp_path):
+def test_a_run_that_format_1_merged_in_bfloat16_is_its_base_with_its_adapter(format_1, model_path, tmp_path, caplog):
     role, base = format_1 / "half/global_step_1/actor", format_1 / "fsdp_model"
     expected = load_adapted(str(base), role / "lora_adapter").merge_and_unload().state_dict()
     (base / "chat_template.jinja").write_text("not the run's")
@@ -278,9 +278,9 @@ def test_a_run_that_format_1_merged_in_bfloat16_is_its_base_with_its_adapter(for
         assert (merged / "chat_template.jinja").read_text() == (role / "huggingface/chat_template.jinja").read_text()
 
     (base / "model.safetensors").write_bytes(weights(Path(model_path(seed=1))))
-    with pytest.raises(UserError, match=r"rounds much of it away.* give \S+/actor/huggingface for the rounded model"):
-        resolve_model(str(format_1 / "half"), "model.path")
-    assert resolve_model(str(role / "huggingface"), "model.path").path == str(role / "huggingface")
+    for name in (role / "huggingface", format_1 / "half"):
+        assert resolve_model(str(name), "model.path").path == str(role / "huggingface")
+    assert caplog.text.count("rounds much of its adapter away") == 1
 
 
 @pytest.mark.exhaustive

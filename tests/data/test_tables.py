@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.data.test_preparation_scripts import run_script
+from tests.support.preparation import run_script
 from verl_like import ConfigError, DataError, load_config
 from verl_like.config.files.saved import as_yaml
 from verl_like.config.overrides.sweeps import expand_sweeps
@@ -78,6 +78,11 @@ def test_an_ambiguous_number_needs_a_type(save, separator, cells, named, type_na
 def test_ordinary_numbers_need_none(save, cells):
     file = save([["note", "n"], *(["hi", cell] for cell in cells)], separator=";")
     assert read_column(file) == list(map(float, cells))
+
+
+def test_the_type_of_a_column_that_is_named_like_a_secret_is_saved():
+    config = configure("data.answer_key=[Issue key]", "+data.answer_types.Issue key=text")
+    assert "Issue key: text" in as_yaml(config)
 
 
 def test_any_header_can_be_listed_typed_as_the_error_says_and_saved(save, tmp_path):

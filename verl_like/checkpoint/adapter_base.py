@@ -10,7 +10,7 @@ from verl_like.checkpoint.manifest import digest_contents
 from verl_like.checkpoint.model_files import read_json
 from verl_like.checkpoint.stages import checksum_start, checksum_weights
 from verl_like.checkpoint.state import STATE_FILE, CorruptCheckpoint, read_state
-from verl_like.errors import ConfigError, UserError
+from verl_like.errors import UserError
 from verl_like.models.loading import ModelSource
 from verl_like.models.lora.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
 from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR
@@ -42,8 +42,8 @@ def has_rounded_merge(role_dir: Path) -> bool:
     return False
 
 
-def find_base_of_rounded_merge(role_dir: Path, key: str) -> ModelSource:
-    """Return the model on which such a role's adapter was trained, or refuse if that is gone or has changed."""
+def find_base_of_rounded_merge(role_dir: Path, key: str) -> ModelSource | None:
+    """Return the model on which such a role's adapter was trained, or None if that is gone or has changed."""
     try:
         setup = get_latest_setup(read_state(role_dir.parent)["history"])
         named = str(read_json(role_dir / LORA_ADAPTER_DIR / ADAPTER_CONFIG_FILE).get("base_model_name_or_path"))
@@ -57,8 +57,4 @@ def find_base_of_rounded_merge(role_dir: Path, key: str) -> ModelSource:
         for path in (written,) if isinstance(recorded, str) else (os.path.abspath(named), *folders):
             if digest_contents(path, *WEIGHT_FILE_PATTERNS) == recorded:
                 return ModelSource(path, base_key, overrides=settings["model.override_config"])
-    raise ConfigError(
-        f"{key}: {role_dir} has its adapter merged in 16 bits, which rounds much of it away, and its base, {named}, is "
-        "gone or is not known to be the same. Name the base as model.path to `verl-like export` and give the result, "
-        f"or give {role_dir / HF_MODEL_DIR} for the rounded model."
-    )
+    return None

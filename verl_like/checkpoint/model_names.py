@@ -4,6 +4,7 @@ A name gives weights and a tokenizer only. No config or code of a run is read he
 """
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from verl_like.config.files.run_config import FINAL_MODEL_DIR, find_run_director
 from verl_like.errors import ConfigError
 from verl_like.models.lora.adapter import CONFIG_FILE as ADAPTER_CONFIG_FILE
 from verl_like.training.engine import HF_MODEL_DIR, LORA_ADAPTER_DIR
+
+logger = logging.getLogger(__name__)
 
 _MODEL_CONFIG_FILE = "config.json"
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -57,8 +60,14 @@ def resolve_model(name: str, key: str, *, role: str = "actor", revision: str | N
     model = ResolvedModel(label=folder.parents[1].name if is_in_checkpoint else folder.name, path=str(folder), run=run)
     # Named directly, the folder stays what it holds: a run may have begun from it, and its base may be gone.
     if is_in_checkpoint and folder != path and has_rounded_merge(folder.parent):
-        base, adapter = find_base_of_rounded_merge(folder.parent, key), folder.with_name(LORA_ADAPTER_DIR)
-        return replace(model, path=base.path, overrides=base.overrides, adapter=str(adapter), rounded=str(folder))
+        if base := find_base_of_rounded_merge(folder.parent, key):
+            adapter = folder.with_name(LORA_ADAPTER_DIR)
+            return replace(model, path=base.path, overrides=base.overrides, adapter=str(adapter), rounded=str(folder))
+        logger.warning(
+            "%s stands for %s, a merge in 16 bits that rounds much of its adapter away, since the base is gone or is "
+            "not known to be the same. For a float32 merge, name the base as model.path to `verl-like export`.",
+            *(key, folder),
+        )
     return model
 
 

@@ -58,7 +58,9 @@ class ModelResolver:
         *,
         merges: bool = True,
         model_key: str = "model.path",
+        is_resuming: bool = False,
     ) -> None:
+        self._is_resuming = is_resuming
         self._named, self._earlier, self._merges, self._model_key = config, earlier or {}, merges, model_key
         self._merge_directory = directory / MERGED_DIR
         self._resolved: dict[tuple[str, str], str] = {}
@@ -70,7 +72,8 @@ class ModelResolver:
     def for_preflight(cls, config: Config, is_restart: bool = False) -> Self:
         """Resolve a training command's models, with the pins of the run that it resumes or repeats. Merge none."""
         run = Path(config.trainer.default_local_dir).expanduser().absolute()
-        return cls(config, run, _read_pins(config, run, is_restart), merges=False)
+        checkpoints = _list_resumable(config, run, is_restart)
+        return cls(config, run, _read_pins(config, checkpoints), merges=False, is_resuming=bool(checkpoints))
 
     @classmethod
     def for_run(cls, config: Config, check: Callable[[Config], object], is_restart: bool) -> Self:
@@ -142,7 +145,7 @@ class ModelResolver:
         if not os.path.exists(local) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             return None
         model = resolve_model(name, key, role=role, revision=revision)
-        if adapter:
+        if adapter and not self._is_resuming:  # A run keeps the model that it began with.
             check_is_not_merged(model, adapter, key)
         if model.adapter and self._merges:
             trusts = self._named.model.trust_remote_code
@@ -230,13 +233,18 @@ def _checksum(text: str) -> int:
     return zlib.crc32(json.dumps(text).encode())
 
 
-def _read_pins(config: Config, run: Path, is_restart: bool) -> Pins:
-    """Read the pins of the checkpoint that a command resumes, or else of the run whose saved config it was given."""
+def _list_resumable(config: Config, run: Path, is_restart: bool) -> list[Path]:
+    """List the checkpoints that a command may resume, the likeliest first."""
     trainer, checkpoints = config.trainer, []
     if trainer.resume_mode == "resume_path":
         checkpoints.append(Path(str(trainer.resume_from_path)).expanduser())
     if (trainer.resume_mode != "disable" or is_restart) and os.path.isdir(run):
         checkpoints += reversed(list_checkpoints(run).values())
+    return checkpoints
+
+
+def _read_pins(config: Config, checkpoints: list[Path]) -> Pins:
+    """Read the pins of the checkpoint that a command resumes, or else of the run whose saved config it was given."""
     for checkpoint in checkpoints:
         with suppress(CorruptCheckpoint):
             return dict(get_latest_setup(read_state(checkpoint)["history"])["inputs"].get(PINS_KEY, {}))
