@@ -81,9 +81,10 @@ def check_sglang(launch):
     from verl_like.rollout import sglang as adapter
 
     for is_seeded in (True, False):
-        with mock.patch.object(adapter, "Engine") as engine:
-            output = {"meta_info": {"output_token_logprobs": [(0.0, 5)]}}
-            engine().async_generate = generate = mock.AsyncMock(return_value=output)
+        generate = mock.AsyncMock(return_value={"meta_info": {"output_token_logprobs": [(0.0, 5)]}})
+        engine = mock.MagicMock(async_generate=generate)
+        # A class, since the adapter derives its own from it.
+        with mock.patch.object(adapter, "Engine", type("Engine", (), {"__new__": lambda _, got=engine, **__: got})):
             built = adapter.SGLangAdapter(replace(launch, per_request_seed=is_seeded))
             asyncio.run(built.generate("request", [1], SamplingParams(1, seed=7), None))
         assert Sampling(**generate.call_args.kwargs["sampling_params"]).sampling_seed == (7 if is_seeded else None)
