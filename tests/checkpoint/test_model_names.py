@@ -63,6 +63,7 @@ def test_each_kind_of_name_gives_its_weights(parent):
         resolve_model(str(run), "teacher.path")
 
 
+@pytest.mark.cluster
 def test_a_child_run_keeps_the_weights_that_it_began_from(run, parent, tmp_path, caplog):
     settings = ["actor.use_kl_loss=true", "actor.kl_loss_coef=1"]
     unbroken = Run(tmp_path / "unbroken", str(parent.role(2) / "huggingface")).train(*settings, *EACH_STEP)
@@ -255,6 +256,7 @@ def test_a_critics_adapter_is_not_applied_to_a_model_that_has_it(run, tmp_path):
         run.train("algorithm=ppo", *keys)
 
 
+@pytest.mark.cluster
 def test_a_run_and_its_copy_resume_once_their_adapter_is_gone(run, tmp_path, monkeypatch):
     adapter = save_adapter(run.model, tmp_path / "adapter")
     monkeypatch.chdir(tmp_path)

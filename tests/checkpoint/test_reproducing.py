@@ -137,6 +137,7 @@ def test_a_copied_run_gives_the_same_scores_and_the_same_bits_without_the_reward
     assert list_files(project.path) == untouched and sorted(os.listdir(project.elsewhere)) == ["letters.py", "new"]
 
 
+@pytest.mark.cluster
 def test_the_record_and_the_copies_follow_the_users_own_edits(project, capsys):
     project.train("trainer.total_training_steps=1")
     [first] = periods(project.run)
@@ -165,6 +166,7 @@ def test_the_record_and_the_copies_follow_the_users_own_edits(project, capsys):
     assert (project.path / "dumps/2.jsonl").exists() and not os.listdir(project.elsewhere)
 
 
+@pytest.mark.cluster
 def test_the_same_command_resumes_with_the_copy_of_a_file_that_is_gone(project, capsys):
     project.train("trainer.total_training_steps=1")
     shutil.rmtree(project.path / "scoring")
@@ -177,6 +179,7 @@ def test_the_same_command_resumes_with_the_copy_of_a_file_that_is_gone(project, 
     )
 
 
+@pytest.mark.cluster
 def test_a_run_that_is_named_as_a_model_runs_none_of_its_code(project):
     project.train("trainer.total_training_steps=1")
     copy, ran = project.copy(), project.root / "ran"
@@ -243,6 +246,7 @@ class Search:
 """
 
 
+@pytest.mark.cluster
 def test_a_tool_config_is_copied_without_its_secrets_and_with_its_code(project, capsys):
     kit = {"kit/__init__.py": "", "kit/words.py": "from .found import FOUND", "kit/found.py": "FOUND = 'ox'"}
     template = (project.path / "model/chat_template.jinja").read_text()

@@ -63,6 +63,7 @@ def test_a_run_that_collapses_stops_early_with_its_best_weights_also_across_a_ki
         assert same_weights(killed.directory / model, run.directory / model)
 
 
+@pytest.mark.cluster
 def test_a_tie_is_no_new_best_and_a_stopped_run_goes_on_only_with_more_patience(run):
     run.train(*script_validation_scores(run, 0.2, 0.1, 0.5, 0.5, 0.4), *EVERY_STEP, patience(2))
     reason = f"2 validations did not beat {ACC} 0.500 at step 2 (trainer.early_stopping_patience=2)"
@@ -163,6 +164,7 @@ def skip_time(monkeypatch):
     return skipped.append
 
 
+@pytest.mark.cluster
 def test_a_run_saves_before_its_time_limit_and_goes_on_as_if_unbroken(run, skip_time):
     settings = [steps(4), "trainer.save_freq=-1", "trainer.time_limit=1h"]
     settings += ["eval.after_training=true", f"eval.files={run.directory}/data.jsonl", "eval.min_value=2"]

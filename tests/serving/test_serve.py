@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import secrets
+import signal
 import socket
 import threading
 import time
@@ -29,6 +30,7 @@ from verl_like.chat.wire import chat_completions
 from verl_like.chat.wire.anthropic import MessagesBody, decode_request
 from verl_like.cli.commands import run_host, run_serve
 from verl_like.errors import ConfigError, RequestError
+from verl_like.fleet.remote.server_client import ServerClient
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.delta import compute_checksum, encode_delta
 from verl_like.serving.chat import ServedChat
@@ -448,17 +450,24 @@ def test_it_serves_as_the_teacher_in_distillation(server, run, monkeypatch):
 
 
 @pytest.mark.cluster
-def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, caplog):
+def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, caplog, monkeypatch):
     with socket.create_server(("127.0.0.2", 0)) as free:
         port = free.getsockname()[1]
     listed, killed = ["127.0.0.2"], threading.Event()
 
     def kill_when_busy(server):
-        with httpx2.Client() as asking:
-            while asking.get(f"{server.url}/v1/weights").json()["pending"] < 3:
-                pass
-        server.process.kill()
-        killed.set()
+        """Kill it while it holds a request. It is frozen first, or it could answer before the signal arrives."""
+        generate_group = ServerClient.generate_group
+
+        async def freeze_and_generate(client, version, prompt_ids, *arguments):
+            is_sample = len(prompt_ids) > 1  # A request that only times the server has one token, and is no failover.
+            if is_sample and client.url == server.url and not killed.is_set():
+                server.process.send_signal(signal.SIGSTOP)
+                threading.Timer(0.05, server.process.kill).start()
+                killed.set()
+            return await generate_group(client, version, prompt_ids, *arguments)
+
+        monkeypatch.setattr(ServerClient, "generate_group", freeze_and_generate)
 
     def bring_back_when_missed():
         while "no server to generate" not in caplog.text:
@@ -475,7 +484,7 @@ def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, ca
                 if job.step == 1:
                     listed.extend(["127.0.0.3", "127.0.0.4"])
                 if job.step == 3:
-                    threading.Thread(target=kill_when_busy, args=[servers[0]], daemon=True).start()
+                    kill_when_busy(servers[0])
                 if job.step == 6:
                     listed.clear()
                     threading.Thread(target=bring_back_when_missed, daemon=True).start()
