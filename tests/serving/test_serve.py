@@ -30,7 +30,7 @@ from verl_like.chat.wire import chat_completions
 from verl_like.chat.wire.anthropic import MessagesBody, decode_request
 from verl_like.cli.commands import run_host, run_serve
 from verl_like.errors import ConfigError, RequestError
-from verl_like.fleet.remote.server_client import ServerClient
+from verl_like.fleet.remote.server_calls import ServerCalls
 from verl_like.rollout.requests import Generation, SamplingParams
 from verl_like.rollout.transports.delta import compute_checksum, encode_delta
 from verl_like.serving.chat import ServedChat
@@ -453,21 +453,21 @@ def test_it_serves_as_the_teacher_in_distillation(server, run, monkeypatch):
 def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, caplog, monkeypatch):
     with socket.create_server(("127.0.0.2", 0)) as free:
         port = free.getsockname()[1]
-    listed, killed = ["127.0.0.2"], threading.Event()
+    listed, killed = ["127.0.0.2"], []
 
-    def kill_when_busy(server):
-        """Kill it while it holds a request. It is frozen first, or it could answer before the signal arrives."""
-        generate_group = ServerClient.generate_group
+    def kill_when_busy(candidates):
+        """Kill the first that is sent a sample. It is frozen at once, or it could answer before it dies."""
+        generate, by_url = ServerCalls.generate, {each.url: each for each in candidates}
 
-        async def freeze_and_generate(client, version, prompt_ids, *arguments):
-            is_sample = len(prompt_ids) > 1  # A request that only times the server has one token, and is no failover.
-            if is_sample and client.url == server.url and not killed.is_set():
-                server.process.send_signal(signal.SIGSTOP)
-                threading.Timer(0.05, server.process.kill).start()
-                killed.set()
-            return await generate_group(client, version, prompt_ids, *arguments)
+        async def freeze_and_generate(calls, server, version, prompt_ids, params):
+            is_sample = len(prompt_ids) > 1  # A request that only times a server has one token, and is no failover.
+            if is_sample and not killed and (victim := by_url.get(server.client.url)):
+                victim.process.send_signal(signal.SIGSTOP)
+                threading.Timer(0.05, victim.process.kill).start()
+                killed.append(victim)
+            return await generate(calls, server, version, prompt_ids, params)
 
-        monkeypatch.setattr(ServerClient, "generate_group", freeze_and_generate)
+        monkeypatch.setattr(ServerCalls, "generate", freeze_and_generate)
 
     def bring_back_when_missed():
         while "no server to generate" not in caplog.text:
@@ -484,7 +484,7 @@ def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, ca
                 if job.step == 1:
                     listed.extend(["127.0.0.3", "127.0.0.4"])
                 if job.step == 3:
-                    kill_when_busy(servers[0])
+                    kill_when_busy(servers[:2])
                 if job.step == 6:
                     listed.clear()
                     threading.Thread(target=bring_back_when_missed, daemon=True).start()
@@ -506,11 +506,12 @@ def test_servers_come_and_go_by_dns_name_and_no_sample_is_lost(run, tmp_path, ca
         settings = ["rollout.name=remote", *(f"rollout.remote.{each}" for each in (*pool, "check_interval=0.05"))]
         settings += ["rollout.max_staleness=1", "trainer.total_training_steps=9", "data.max_response_length=60"]
         run.train(*STAGGERED, *settings, dataflow=flow)
-        assert httpx2.get(f"{servers[1].url}/v1/weights").json()["version"] >= 3
+        survivor = next(each for each in servers if each not in killed)
+        assert httpx2.get(f"{survivor.url}/v1/weights").json()["version"] >= 3
     assert_each_prompt_once_an_epoch(run, 1, steps=9)
     assert_drawn_by_their_versions(run)
     counts = [line["rollout/servers"] for line in run.metrics.values()]
-    assert killed.is_set() and sum(line["rollout/failovers"] for line in run.metrics.values()) > 0
+    assert killed and sum(line["rollout/failovers"] for line in run.metrics.values()) > 0
     assert (max(counts), counts[-1]) == (3, 1) and "no server to generate" in caplog.text
 
 
