@@ -9,6 +9,7 @@ from pathlib import Path
 from verl_like.checkpoint.history import WEIGHT_FILE_PATTERNS
 from verl_like.checkpoint.lineage_inputs import pass_on_lineage
 from verl_like.checkpoint.manifest import digest_contents
+from verl_like.checkpoint.model_files import read_json
 from verl_like.checkpoint.model_names import ResolvedModel
 from verl_like.compat.transformers import find_optional_file
 from verl_like.config.roles import HeadType
@@ -43,7 +44,7 @@ def merge_adapter(model: ResolvedModel, key: str, directory: Path, *, trust_remo
     if target.is_dir():
         return target
     logger.info("%s is an adapter on %s. Writing the merged model to %s", key, base.path, target)
-    task_type = json.loads((adapter / CONFIG_FILE).read_text(encoding="utf-8-sig")).get("task_type")
+    task_type = read_json(adapter / CONFIG_FILE).get("task_type", "")
     own_files = Path(model.rounded or adapter)
     own = ModelSource(str(own_files), key, trust_remote_code)
     has_tokenizer = (own_files / "tokenizer_config.json").is_file()

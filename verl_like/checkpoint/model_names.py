@@ -49,7 +49,7 @@ def resolve_model(name: str, key: str, *, role: str = "actor", revision: str | N
     """
     path = Path(name).expanduser().absolute()
     if not path.exists():
-        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        if not may_be_hub_name(name):
             raise ConfigError(f"{key}={name} does not exist. Give a folder, a run, or a model's name on the Hub.")
         return _resolve_hub_name(name, key, revision)
     folder = _find_weights_folder(path, key, role)
@@ -77,7 +77,7 @@ def resolve_adapter(name: str, key: str, *, role: str = "actor") -> str:
     if not path.is_dir() or (path / ADAPTER_CONFIG_FILE).exists():
         return name
     folder = _find_weights_folder(path, key, role)
-    adapter = (folder.parent if folder.name == HF_MODEL_DIR else folder) / LORA_ADAPTER_DIR
+    adapter = _locate_own_adapter(folder)
     if adapter.is_dir():
         return str(adapter)
     if folder == path and not find_run_directory(path):
@@ -96,8 +96,7 @@ def find_adapter_base(adapter: str, key: str) -> ResolvedModel:
 
 def check_is_not_merged(model: ResolvedModel, adapter: str, key: str) -> None:
     """Refuse to apply an adapter to a model that has it, or an earlier or later state of it, merged in."""
-    folder = Path(model.path)
-    own = model.adapter or str((folder.parent if folder.name == HF_MODEL_DIR else folder) / LORA_ADAPTER_DIR)
+    own = model.adapter or str(_locate_own_adapter(Path(model.path)))
     if not (model.adapter or Path(own).is_dir()):
         return
     run = find_run_directory(Path(adapter).expanduser().absolute())
@@ -109,6 +108,11 @@ def check_is_not_merged(model: ResolvedModel, adapter: str, key: str) -> None:
             f"{key} already has the adapter {adapter} merged in, so that would be applied twice. Remove {key} to use "
             "the adapter on its own base, or remove lora_adapter_path to use the merged model."
         )
+
+
+def may_be_hub_name(name: str) -> bool:
+    """Whether a name has the form of one on the Hub, and is not plainly a path."""
+    return not name.startswith(("/", ".", "~")) and name.count("/") <= 1
 
 
 def is_run(path: Path) -> bool:
@@ -141,6 +145,11 @@ def _find_weights_folder(path: Path, key: str, role: str) -> Path:
     raise ConfigError(
         f"{key}={path} is a run with no actor. Name one of its final_ROLE directories, or global_step_N/ROLE."
     )
+
+
+def _locate_own_adapter(model_dir: Path) -> Path:
+    """Return where a LoRA run keeps a merged model's adapter: beside it in a checkpoint, and else inside it."""
+    return (model_dir.parent if model_dir.name == HF_MODEL_DIR else model_dir) / LORA_ADAPTER_DIR
 
 
 def _is_adapter(folder: Path) -> bool:

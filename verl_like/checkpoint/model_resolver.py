@@ -18,6 +18,7 @@ from verl_like.checkpoint.model_names import (
     check_is_not_merged,
     find_adapter_base,
     is_run,
+    may_be_hub_name,
     resolve_adapter,
     resolve_model,
 )
@@ -142,7 +143,7 @@ class ModelResolver:
         if folder := self._find_pinned(name, key, _FOLDERS_OF_RUN):
             return ResolvedModel(label=folder.name, path=str(folder))
         local = Path(name).expanduser().absolute()
-        if not os.path.exists(local) and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        if not (os.path.exists(local) or may_be_hub_name(name)):
             return None
         model = resolve_model(name, key, role=role, revision=revision)
         if adapter and not self._is_resuming:  # A run keeps the model that it began with.

@@ -33,12 +33,17 @@ _ORDINARY_WORD = re.compile(rf"(?s).{{,5}}|[A-Za-z][a-z]{{,10}}|{REDACTED}")
 _registered_secrets: set[str] = set()
 
 
+def split_words(name: str) -> list[str]:
+    """Split a name in snake case, camel case or any other into its words, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
 def is_secret_name(name: object) -> bool:
     """Whether the name of a setting or variable suggests a secret.
 
     api_key, apiKey, X-API-Key, HF_TOKEN and password do; prompt_key, eos_token and api_key_env do not.
     """
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
+    words = split_words(str(name))
     if not words or name == "PWD" or words[-1] in ("env", "path", "file", "name"):
         return False
     if _SECRET_VARIABLE.fullmatch(str(name)):

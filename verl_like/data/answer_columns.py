@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from verl_like.config.secrets import split_words
 from verl_like.data.files import is_csv
 from verl_like.data.formats.values import Record, describe_missing_column, is_nan, normalize_number, to_json_text
 from verl_like.data.location import RowLocation
@@ -167,7 +168,7 @@ def _is_grouped_as_a_number(cell: str) -> bool:
 
 def _is_named_like_a_code(column: str) -> bool:
     """Tell whether a name such as order_id, orderID or "Phone number" says that its digits are no quantity."""
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", column)]
+    words = split_words(column)
     if words[-1:] in (["number"], ["no"]):
         words.pop()
     return bool(words) and words[-1] in _CODE_WORDS

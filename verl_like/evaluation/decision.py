@@ -71,9 +71,8 @@ async def _probe_reward_keys(prompts: EvalPrompts) -> set[str]:
         )
         try:
             for row in rows:
-                if list(components := prompts.rewards.select_components(row, prompts.agents.can_score(row))) != [
-                    "rule"
-                ]:
+                components = list(prompts.rewards.select_components(row, prompts.agents.can_score(row)))
+                if components != ["rule"]:
                     keys.update(components)
                 score = await manager.score_empty_response(row, prompts.config.eval.n)
                 keys.update(collect_numbers([score.info]))
